@@ -1,0 +1,51 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto stageward_proto/control.proto
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: demo test test-full test-gpu lint stubs install redis
+
+demo: install
+	$(BIN)/stageward run examples/demo.yaml
+
+test: lint redis
+	$(BIN)/pytest
+
+test-full: lint redis
+	$(BIN)/pytest -m ""
+
+test-gpu: install
+	$(BIN)/pytest tests/gpu
+
+lint: install .venv-protoc/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
+	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
+	for stub in $$fresh/stageward_proto/*; do \
+		cmp $$stub proto/stageward_proto/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
+	done
+
+stubs: .venv-protoc/installed
+	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
+
+install: .venv/installed
+
+redis:
+	@command -v redis-server >/dev/null || \
+	{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq redis-server; }
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -qq "$(TORCH)"
+	$(BIN)/pip install -qq -e ".[dev]"
+	touch $@
+
+# Stubs from this generator load on protobuf 5.29 and later; those from newer ones do not.
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install -qq grpcio-tools==1.71.2
+	touch $@

@@ -1,0 +1,211 @@
+"""The job file."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from stageward.errors import BadInput
+from stageward.lowering import StreamPolicy
+from stageward.schedules import SCHEDULES
+from stageward.schema import AnyCase, Count, Index, Positive, Section, suggest, unique_keys
+
+MAX_RANKS = 4096
+MAX_JOB_BYTES = 1 << 20
+_MAX_VALUES = 100_000
+_PATH_ARGS = ("text", "eval_text", "tokenizer")
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+class Workload(Section):
+    python: Text | None = None
+    huggingface: Text | None = None
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.python is None) == (self.huggingface is None):
+            raise ValueError("give exactly one of 'python' (FILE.py:Class) and 'huggingface' (a name or folder).")
+        return self
+
+    @field_validator("python")
+    @classmethod
+    def _file_and_class(cls, value: str) -> str:
+        file, _, name = value.rpartition(":")
+        if not file or not name.isidentifier():
+            raise ValueError(f"should be FILE.py:Class, such as train.py:Workload, not {value!r}.")
+        return value
+
+
+class Pipeline(Section):
+    ranks: Annotated[Count, Field(le=MAX_RANKS)]
+    microbatches: Count | None = None
+    """Left out: what the plan or the CSV schedule holds, or else 8."""
+    schedule: Text = "auto"
+    chunks: Count = 2
+    streams: Annotated[StreamPolicy, AnyCase] = "overlap"
+    layers_per_stage: tuple[Count, ...] | None = None
+    plan: Text | None = None
+    allow_unsafe: bool = False
+    memory_limit_mb: Positive | None = None
+
+    @field_validator("schedule")
+    @classmethod
+    def _known_schedule(cls, value: str) -> str:
+        return schedule_name(value)
+
+
+def schedule_name(value: str) -> str:
+    """A built-in schedule's name in its usual case, or the path of a CSV file as it is."""
+    if is_csv(value):
+        return value
+    if (name := value.strip().lower()) not in ("auto", *SCHEDULES):
+        raise BadInput(f"there is no schedule '{value}'. {suggest(name, ['auto', *SCHEDULES, 'FILE.csv'])}")
+    return name
+
+
+def is_csv(schedule: str) -> bool:
+    return schedule.lower().endswith((".csv", ".tsv"))
+
+
+def _one_rank(ranks: int) -> int:
+    if ranks != 1:
+        raise ValueError("this release runs pipeline parallelism alone. Leave it at 1.")
+    return ranks
+
+
+class TensorParallel(Section):
+    ranks: Count = 1
+    partial_send: bool = True
+    backward_stream: Annotated[Literal["default", "side"], AnyCase] = "default"
+
+    _ranks = field_validator("ranks")(_one_rank)
+
+
+class DataParallel(Section):
+    ranks: Count = 1
+    sharding: Annotated[Literal["none", "broadcast", "allgather"], AnyCase] = "none"
+    overlap: bool = True
+
+    _ranks = field_validator("ranks")(_one_rank)
+
+
+class Evaluation(Section):
+    every_steps: Count = 10
+    microbatches: Count = 4
+
+
+class Checkpoints(Section):
+    every_steps: Count = 100
+    keep: Count = 3
+
+
+class Trace(Section):
+    steps: tuple[Count, ...] = ()
+
+
+class Timeouts(Section):
+    startup_s: Positive = 600
+    compute_s: Positive = 120
+    eval_s: Positive = 600
+    checkpoint_s: Positive = 600
+    node_s: Positive = 10
+
+
+class Fault(Section):
+    kind: Annotated[Literal["side_stream_recv", "one_queue"], AnyCase]
+    rank: Index | None = None
+    """Left out: every rank."""
+    step: Count = 1
+
+
+class Job(Section):
+    version: Literal[1] = 1
+    name: Annotated[Text, Field(max_length=200)] = "job"
+    steps: Annotated[Count, Field(lt=1 << 53)]
+    seed: Annotated[Index, Field(lt=1 << 64)] = 0
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    output: Text | None = None
+    resume: Text | None = None
+    workload: Workload
+    pipeline: Pipeline
+    tensor_parallel: TensorParallel = TensorParallel()
+    data_parallel: DataParallel = DataParallel()
+    precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
+    recompute: bool = False
+    clip_grad_norm: Positive | None = None
+    eval: Evaluation | None = None
+    checkpoint: Checkpoints = Checkpoints()
+    trace: Trace = Trace()
+    timeouts: Timeouts = Timeouts()
+    max_recoveries: Index = 5
+    faults: tuple[Fault, ...] = ()
+
+    @model_validator(mode="after")
+    def _within_the_job(self) -> Self:
+        for index, fault in enumerate(self.faults):
+            if fault.rank is not None and fault.rank >= self.world_size:
+                raise ValueError(f"faults[{index}].rank: the ranks are 0 to {self.world_size - 1}.")
+        if max(self.trace.steps, default=0) > self.steps:
+            raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
+        return self
+
+    @property
+    def world_size(self) -> int:
+        return self.pipeline.ranks * self.data_parallel.ranks * self.tensor_parallel.ranks
+
+    def anchored(self, folder: str, exists: Callable[[str], bool]) -> "Job":
+        """The same job with absolute paths. A model is a path only if `exists` finds it, and else a hub name."""
+
+        def anchor(path: Any) -> Any:
+            if isinstance(path, list):
+                return [anchor(item) for item in path]
+            if not isinstance(path, str):
+                return path
+            return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+        def anchor_model(name: Any) -> Any:
+            is_path = isinstance(name, str) and (name.startswith((".", "~")) or exists(anchor(name)))
+            return anchor(name) if is_path else name
+
+        document = self.model_dump()
+        workload, pipeline = document["workload"], document["pipeline"]
+        for section, key in ((document, "output"), (document, "resume"), (workload, "python"), (pipeline, "plan")):
+            section[key] = anchor(section[key])
+        if is_csv(pipeline["schedule"]):
+            pipeline["schedule"] = anchor(pipeline["schedule"])
+        if workload["huggingface"]:
+            workload["huggingface"] = anchor_model(workload["huggingface"])
+            for key, value in workload["args"].items():
+                if key.lower() in _PATH_ARGS:
+                    workload["args"][key] = anchor_model(value) if key.lower() == "tokenizer" else anchor(value)
+        return Job.parse(document)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `1e-4` is a number, a date stays text, and a repeated key is a mistake."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        unique_keys((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def load_yaml(data: bytes) -> object:
+    try:
+        document = yaml.load(data, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"not valid YAML: {error}".replace('in "<byte string>", ', "at ")) from None
+    values = [document]
+    for value in values:  # Aliases can make a small file stand for a huge document.
+        if len(values) > _MAX_VALUES:
+            raise BadInput(f"a job file may hold at most {_MAX_VALUES:,} values.")
+        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+    return document

@@ -1,0 +1,50 @@
+"""Ops, in the text form of PyTorch's schedule CSV: `<stage><action><micro-batch>`."""
+
+import re
+from typing import Literal, NamedTuple, cast
+
+Action = Literal["F", "B", "I", "W", "SEND_F", "RECV_F", "SEND_B", "RECV_B"]
+Channel = tuple[int, int]
+"""One direction between two stages: the stage that sends, and the stage that receives."""
+
+COMPUTE = frozenset({"F", "B", "I", "W"})
+SENDS = frozenset({"SEND_F", "SEND_B"})
+RECEIVES = frozenset({"RECV_F", "RECV_B"})
+
+_FAR_END: dict[Action, tuple[int, Action]] = {
+    "SEND_F": (+1, "RECV_F"),
+    "RECV_F": (-1, "SEND_F"),
+    "SEND_B": (-1, "RECV_B"),
+    "RECV_B": (+1, "SEND_B"),
+}
+_TEXT = re.compile(r"([0-9]{1,9})(F|B|I|W|SEND_F|RECV_F|SEND_B|RECV_B)([0-9]{1,9})")
+OP_FORM = "Write <stage><action><micro-batch>, such as 0F3, with F, B, I, W, SEND_F, RECV_F, SEND_B or RECV_B."
+
+
+class Op(NamedTuple):
+    stage: int
+    action: Action
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.action}{self.microbatch}"
+
+    def doing(self, action: Action) -> "Op":
+        """Another op of the same stage and micro-batch."""
+        return Op(self.stage, action, self.microbatch)
+
+    @property
+    def partner(self) -> "Op":
+        """The other end of this transfer."""
+        offset, action = _FAR_END[self.action]
+        return Op(self.stage + offset, action, self.microbatch)
+
+    @property
+    def channel(self) -> Channel:
+        far = self.stage + _FAR_END[self.action][0]
+        return (self.stage, far) if self.action in SENDS else (far, self.stage)
+
+
+def parse_op(text: str) -> Op | None:
+    match = _TEXT.fullmatch(text.strip().upper())
+    return Op(int(match[1]), cast(Action, match[2]), int(match[3])) if match else None

@@ -1,0 +1,92 @@
+"""Strict reading of users' documents, with errors that name the field and the cure."""
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from stageward.errors import BadInput
+
+_ERRORS_SHOWN = 10
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {json.dumps(value)}")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Count = Annotated[Integer, Field(ge=1)]
+Index = Annotated[Integer, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Amount = Annotated[Number, Field(ge=0)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows the report of an unknown word."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def load_json(data: bytes) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=unique_keys)
+    except BadInput:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"not valid JSON: {error}") from None
+
+
+def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise BadInput(f"the key '{key}' appears twice. Keep one.")
+        mapping[key] = value
+    return mapping
+
+
+class Section(BaseModel):
+    """A mapping in a user's document. Keys take any letter case, and one with no value counts as left out."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, document: object) -> object:
+        if not isinstance(document, dict):
+            return document
+        folded = unique_keys((str(key).lower(), value) for key, value in document.items())
+        for key in folded:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
+        return {key: value for key, value in folded.items() if value is not None}
+
+    @classmethod
+    def parse(cls, document: object, *within: str) -> Self:
+        """Validate `document`, which lies under the keys `within` of a larger one."""
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            problems = error.errors()[:_ERRORS_SHOWN]
+            raise BadInput("\n".join(_describe(problem, within) for problem in problems)) from None
+
+
+def _describe(problem: Mapping[str, Any], within: tuple[str, ...]) -> str:
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in (*within, *problem["loc"]))
+    match problem["type"]:
+        case "value_error":
+            text = str(problem["ctx"]["error"])
+        case "missing":
+            text = "is required. Add it."
+        case "model_type" | "dict_type":
+            text = f"should be a mapping of keys to values, not {problem['input']!r:.60}."
+        case _:
+            text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}."
+    return f"{path.lstrip('.')}: {text}" if path else text

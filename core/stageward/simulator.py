@@ -1,0 +1,96 @@
+"""Times a plan under given costs."""
+
+from dataclasses import dataclass
+
+from stageward.costs import StageCosts
+from stageward.errors import BadInput
+from stageward.ops import COMPUTE, Op
+from stageward.plan import Plan
+from stageward.schedule import Schedule
+from stageward.trace import Span
+from stageward.waits import finishing_order, plan_waits, stream_queues
+
+
+@dataclass(frozen=True)
+class RankLoad:
+    busy: float
+    idle_share: float
+    """Of the whole step."""
+    peak_memory: float
+
+
+@dataclass(frozen=True)
+class Simulation:
+    step_time: float
+    ranks: list[RankLoad]
+    bubble_rate: float
+    """As in Qi et al.: idle time within the longest stretch from a rank's first compute op to its last."""
+    spans: list[Span]
+
+    @property
+    def idle_share(self) -> float:
+        return sum(rank.idle_share for rank in self.ranks) / len(self.ranks)
+
+    @property
+    def peak_memory(self) -> float:
+        return max(rank.peak_memory for rank in self.ranks)
+
+
+def simulate(plan: Plan, costs: StageCosts) -> Simulation:
+    """A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank."""
+    schedule, waits = plan.schedule, plan_waits(plan)
+    order = finishing_order(stream_queues(plan), waits)
+    if len(order) < len(waits):
+        raise BadInput("The plan deadlocks, so it has no step time.")
+    starts: dict[Op, float] = {}
+    ends: dict[Op, float] = {}
+    arrivals: dict[Op, float] = {}
+    for op in order:
+        if op.action in COMPUTE:
+            starts[op] = max([arrivals.get(op, 0.0), *(ends[earlier] for earlier in waits[op])])
+            ends[op] = starts[op] + costs.time(op)
+        else:
+            starts[op] = ends[op] = max([0.0, *(ends[earlier] for earlier in waits[op] + waits[op.partner])])
+            if op.action.startswith("RECV"):
+                arrivals[schedule.compute_of(op)] = ends[op] + costs.transfer
+
+    updates = update_times(schedule, costs)
+    step_time = max(ends.values()) + costs.commit + max(updates)
+    computing = [sum(map(costs.time, ops)) for ops in schedule.ranks]
+    longest = max(ends[ops[-1]] - starts[ops[0]] for ops in schedule.ranks)
+    loads = [
+        RankLoad(busy, _idle(busy + update, step_time), peak)
+        for busy, update, peak in zip(computing, updates, peak_memory(schedule, costs), strict=True)
+    ]
+    spans = [
+        Span(rank, op, stream, starts[op], ends[op] + (0 if op.action in COMPUTE else costs.transfer))
+        for rank, entries in enumerate(plan.ranks)
+        for op, stream, _, _ in entries
+    ]
+    return Simulation(step_time, loads, _idle(sum(computing) / len(computing), longest), spans)
+
+
+def _idle(busy: float, total: float) -> float:
+    return max(0.0, 1 - busy / total) if total else 0.0
+
+
+def update_times(schedule: Schedule, costs: StageCosts) -> list[float]:
+    times = [0.0] * len(schedule.ranks)
+    for stage, rank in schedule.rank_of.items():
+        times[rank] += costs.update[stage]
+    return times
+
+
+def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:
+    """For each rank. A stage holds memory for a micro-batch from its F to its B or W."""
+    peaks = []
+    for ops in schedule.ranks:
+        held = peak = 0.0
+        for op in ops:
+            if op.action == "F":
+                held += costs.memory[op.stage]
+                peak = max(peak, held)
+            elif op.action != "I":
+                held -= costs.memory[op.stage]
+        peaks.append(peak)
+    return peaks

@@ -1,0 +1,152 @@
+"""The one definition of "waits for", shared by the verifier, simulator, executor and diagnoser."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from stageward.ops import COMPUTE, Op
+from stageward.plan import Entry, Plan
+
+
+def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
+    """For each entry: the op before it on its stream, the op before it at its end of its channel, and `after`."""
+    latest: dict[object, Op] = {}
+    for op, stream, after, _ in entries:
+        earlier: tuple[Op, ...] = ()
+        for queue in (stream,) if op.action in COMPUTE else (stream, op[:2]):
+            if queue in latest and latest[queue] not in earlier:
+                earlier += (latest[queue],)
+            latest[queue] = op
+        yield earlier + after
+
+
+def plan_waits(plan: Plan) -> dict[Op, tuple[Op, ...]]:
+    return {
+        entry.op: waits for entries in plan.ranks for entry, waits in zip(entries, waits_in(entries), strict=True)
+    }
+
+
+def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[Op]]) -> list[Op]:
+    """Run in-order queues as far as they go. The two ends of a transfer finish together."""
+    finished: dict[Op, None] = {}
+    started: set[Op] = set()
+    sleepers: dict[Op, list[int]] = {}
+    cursors = [0] * len(queues)
+    awake = list(range(len(queues)))
+
+    def finish(op: Op) -> None:
+        finished[op] = None
+        if op in sleepers:
+            awake.extend(sleepers.pop(op))
+
+    def advance(op: Op) -> Op | None:
+        """Finish `op`, or return the op whose end would let it go further."""
+        for earlier in waits.get(op, ()):
+            if earlier not in finished:
+                return earlier
+        if op.action not in COMPUTE:
+            if (partner := op.partner) not in started:
+                started.add(op)
+                return op
+            finish(partner)
+        finish(op)
+        return None
+
+    while awake:
+        queue = awake.pop()
+        ops = queues[queue]
+        while cursors[queue] < len(ops):
+            op = ops[cursors[queue]]
+            if op not in finished and (obstacle := advance(op)):
+                sleepers.setdefault(obstacle, []).append(queue)
+                break
+            cursors[queue] += 1
+    return list(finished)
+
+
+def stream_queues(plan: Plan) -> list[list[Op]]:
+    queues: dict[tuple[int, str], list[Op]] = {}
+    for rank, entries in enumerate(plan.ranks):
+        for entry in entries:
+            queues.setdefault((rank, entry.stream), []).append(entry.op)
+    return list(queues.values())
+
+
+class Precedence:
+    """Which ops of one rank are known to end before which: a vector clock over its streams."""
+
+    def __init__(self, streams: Iterable[str]) -> None:
+        self._axis = {stream: axis for axis, stream in enumerate(dict.fromkeys(streams))}
+        self._clocks: dict[Op, tuple[int, list[int]]] = {}
+
+    def add(self, op: Op, stream: str, waits: Iterable[Op]) -> None:
+        clock = None
+        for earlier in waits:
+            known = self._clocks[earlier][1]
+            clock = known.copy() if clock is None else list(map(max, clock, known))
+        clock = clock or [0] * len(self._axis)
+        axis = self._axis[stream]
+        clock[axis] += 1
+        self._clocks[op] = axis, clock
+
+    def holds(self, earlier: Op, later: Op) -> bool:
+        axis, clock = self._clocks[earlier]
+        return self._clocks[later][1][axis] >= clock[axis]
+
+
+class Standoff(NamedTuple):
+    """A started transfer whose other end cannot start until `behind`, on that rank, has ended."""
+
+    op: Op
+    behind: Op
+
+
+def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list[Standoff]:
+    """Follow the waits from each of `heads`, and return the first cycle, as the transfers that close it."""
+    cleared: set[Op] = set()
+    for head in heads:
+        path: dict[Op, int] = {}
+        op: Op | None = head
+        while op is not None and op not in cleared and op not in path:
+            path[op] = len(path)
+            op = obstacle(op)
+        if op in path:
+            cycle = list(path)[path[op] :]
+            # Waits within a rank point backwards, so only a transfer's wait for its partner can close a cycle.
+            links = [a for a, b in _around(cycle) if a.action not in COMPUTE and a.partner == b]
+            return _from_lowest([Standoff(a, b) for a, b in _around(links)])
+        cleared.update(path)
+    return []
+
+
+def _around(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
+    return zip(ops, ops[1:] + ops[:1], strict=True)
+
+
+def _from_lowest(cycle: list[Standoff]) -> list[Standoff]:
+    first = cycle.index(min(cycle))
+    return cycle[first:] + cycle[:first]
+
+
+def cycle_ops(cycle: Iterable[Standoff]) -> tuple[str, ...]:
+    return tuple(str(op) for link in cycle for op in (link.op, link.op.partner))
+
+
+def describe_cycle(cycle: Sequence[Standoff], place: Callable[[Op], tuple[int, str]]) -> str:
+    """Explain a cycle, given the rank and the stream of each op."""
+    ranks = sorted({place(link.op)[0] for link in cycle})
+    actions = {link.op.action[:4] for link in cycle}
+    habit = {"SEND": "each send before they receive", "RECV": "each receive before they send"}
+    cause = habit[actions.pop()] if len(actions) == 1 else "wait for each other"
+    lines = [f"{name_ranks(ranks)} {cause}."]
+    for op, behind in cycle:
+        rank, stream = place(op)
+        lines.append(f"  rank {rank}  {op} (stream {stream})  waits for  {op.partner}, queued behind {behind}")
+    return "\n".join(lines)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 8:
+        return f"ranks {', '.join(map(str, ranks[:6]))} and {len(ranks) - 6} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
