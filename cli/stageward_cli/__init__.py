@@ -1,0 +1,1 @@
+"""The `stageward` command, and the Python client that it is built on."""

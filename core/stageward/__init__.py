@@ -1,4 +1,4 @@
-"""Jobs and plans as plain data, and the pure functions over them. No torch and no I/O.
+"""Jobs and plans as plain data, and the pure functions over them. No torch.
 
 The Python modules of Stageward are internal; `docs/reference.md` lists the public surface.
 """

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -40,6 +40,14 @@ class Costs(Section):
     commit: Amount = 0
     """From the end of the last op to the optimizer step: tied gradients, and the agreement."""
 
+    @property
+    def split_costs_more(self) -> bool:
+        return self.op_overhead > 0 or any(layer.backward is not None for layer in self.layers)
+
+    def weights(self, microbatches: int) -> list[float]:
+        """Each layer's work for a micro-batch."""
+        return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
+
     def of_stages(self, layers_per_stage: Sequence[int]) -> "StageCosts":
         stages = [self.layers[start:end] for start, end in pairwise(accumulate(layers_per_stage, initial=0))]
         fields = {"F": "forward", "B": "whole_backward", "I": "backward_input", "W": "backward_weight"}
@@ -67,7 +75,30 @@ class StageCosts:
     def time(self, op: Op) -> float:
         return self.times[op.action][op.stage]
 
+    def updates(self, rank_of_stage: Sequence[int]) -> list[float]:
+        """The time of each rank's optimizer step."""
+        times = [0.0] * (max(rank_of_stage) + 1)
+        for rank, update in zip(rank_of_stage, self.update, strict=True):
+            times[rank] += update
+        return times
 
-def unit_costs(layers: int) -> Costs:
+    def tail(self, rank_of_stage: Sequence[int]) -> float:
+        """From the end of a step's last op to the start of the next step."""
+        return self.commit + max(self.updates(rank_of_stage))
+
+
+def mean_costs(measurements: Sequence[Costs]) -> Costs:
+    def mean(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return {key: mean([value[key] for value in values]) for key in values[0]}
+        if isinstance(values[0], tuple):
+            return [mean(column) for column in zip(*values, strict=True)]
+        return sum(values) / len(values)
+
+    return Costs.parse(mean([costs.model_dump(exclude={"version"}, exclude_none=True) for costs in measurements]))
+
+
+def unit_costs(layers: int, each: float = 1) -> Costs:
     """Equal layers and a free link, for when nothing was measured."""
-    return Costs(layers=(LayerCost(forward=1, backward_input=1, backward_weight=1, memory=1),) * layers)
+    layer = LayerCost(forward=each, backward_input=each, backward_weight=each, memory=each)
+    return Costs.model_construct(layers=(layer,) * layers)

@@ -12,13 +12,17 @@ from stageward.errors import BadInput
 from stageward.lowering import StreamPolicy
 from stageward.schedules import SCHEDULES
 from stageward.schema import AnyCase, Count, Index, Positive, Section, suggest, unique_keys
+from stageward.topology import Topology
 
 MAX_RANKS = 4096
 MAX_JOB_BYTES = 1 << 20
 _MAX_VALUES = 100_000
 _PATH_ARGS = ("text", "eval_text", "tokenizer")
 
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+_NO_NUL = r"^[^\x00]*$"
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=_NO_NUL)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Workload(Section):
@@ -143,6 +147,7 @@ class Job(Section):
     trace: Trace = Trace()
     timeouts: Timeouts = Timeouts()
     max_recoveries: Index = 5
+    env: dict[Variable, Annotated[str, Field(pattern=_NO_NUL)]] = Field(default_factory=dict)
     faults: tuple[Fault, ...] = ()
 
     @model_validator(mode="after")
@@ -155,8 +160,12 @@ class Job(Section):
         return self
 
     @property
+    def topology(self) -> Topology:
+        return Topology(self.pipeline.ranks, self.data_parallel.ranks, self.tensor_parallel.ranks)
+
+    @property
     def world_size(self) -> int:
-        return self.pipeline.ranks * self.data_parallel.ranks * self.tensor_parallel.ranks
+        return self.topology.size
 
     def anchored(self, folder: str, exists: Callable[[str], bool]) -> "Job":
         """The same job with absolute paths. A model is a path only if `exists` finds it, and else a hub name."""
@@ -174,7 +183,12 @@ class Job(Section):
 
         document = self.model_dump()
         workload, pipeline = document["workload"], document["pipeline"]
-        for section, key in ((document, "output"), (document, "resume"), (workload, "python"), (pipeline, "plan")):
+        for section, key in (
+            (document, "output"),
+            (document, "resume"),
+            (workload, "python"),
+            (pipeline, "plan"),
+        ):
             section[key] = anchor(section[key])
         if is_csv(pipeline["schedule"]):
             pipeline["schedule"] = anchor(pipeline["schedule"])
@@ -195,7 +209,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_yaml(data: bytes) -> object:

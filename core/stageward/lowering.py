@@ -14,6 +14,7 @@ from stageward.costs import Costs, StageCosts, unit_costs
 from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
 from stageward.plan import DEFAULT_STREAM, Entry, Plan
 from stageward.schedule import Schedule
+from stageward.simulator import timeline
 from stageward.waits import Precedence
 
 StreamPolicy = Literal["overlap", "recv_on_default", "default"]
@@ -80,19 +81,15 @@ def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) ->
     # A point is a simulated time, then a sequence number for ties, then before (0), at (1) or after (2) that op.
     points: list[list[tuple[float, int, int, Op]]] = [[] for _ in schedule.ranks]
     ends: dict[Op, tuple[float, int]] = {}
-    free_at = [0.0] * len(schedule.ranks)
-    for sequence, (rank, op, source) in enumerate(schedule.in_dependency_order()):
-        start = free_at[rank]
-        if source and (sender := schedule.rank_of[source.stage]) != rank:
-            start = max(start, ends[source][0] + costs.transfer)
+    for sequence, (rank, op, source, start, end) in enumerate(timeline(schedule, costs)):
+        if source:
             # An early transfer overlaps compute. On the default stream it would hold compute up, so it goes late.
             point = (start, sequence, 0) if rank in routing.receives else (*ends[source], 2)
             receive = op.doing("RECV_F" if op.action == "F" else "RECV_B")
             points[rank].append((*point, receive))
-            points[sender].append((*point, receive.partner))
-        free_at[rank] = start + costs.time(op)
-        ends[op] = free_at[rank], sequence
-        points[rank].append((*ends[op], 1, op))
+            points[schedule.rank_of[source.stage]].append((*point, receive.partner))
+        ends[op] = end, sequence
+        points[rank].append((end, sequence, 1, op))
     return [[point[-1] for point in sorted(placed)] for placed in points]
 
 

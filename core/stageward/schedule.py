@@ -22,6 +22,11 @@ class Schedule:
     def ops(self) -> frozenset[Op]:
         return frozenset(op for ops in self.ranks for op in ops)
 
+    @cached_property
+    def placement(self) -> list[int]:
+        """The rank of each stage."""
+        return [self.rank_of[stage] for stage in range(self.stages)]
+
     def backward(self, stage: int, microbatch: int) -> Op:
         """The op that turns the gradient of a stage's output into that of its input."""
         whole = Op(stage, "B", microbatch)

@@ -1,8 +1,13 @@
-"""The built-in schedules. Each is a pure function that takes any count of ranks and micro-batches."""
+"""The built-in schedules. Each is a pure function that takes any count of ranks and micro-batches.
+
+Most are written as a pattern of actions, in which a stage takes its micro-batches in turn. Lower case is the
+rank's first stage. Upper case is its second in a V, where stages go down the ranks and come back.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
+from typing import cast
 
 from stageward.errors import BadInput
 from stageward.ops import Action, Op
@@ -10,17 +15,13 @@ from stageward.plan import check_size
 from stageward.schedule import Schedule
 from stageward.schema import suggest
 
-Pattern = list[tuple[int, Action]]
-"""A rank's order as stages and actions. Each stage takes its micro-batches in turn."""
-
 
 def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    return _number([(rank, "F")] * microbatches + [(rank, "B")] * microbatches, microbatches)
+    return _number("f" * microbatches + "b" * microbatches, rank, ranks, microbatches)
 
 
 def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    steady: Pattern = [(rank, "F"), (rank, "B")]
-    return _number([(rank, "F")] * (ranks - 1 - rank) + steady * microbatches, microbatches)
+    return _number("f" * (ranks - 1 - rank) + "fb" * microbatches, rank, ranks, microbatches)
 
 
 def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
@@ -37,18 +38,16 @@ def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[O
 
 def zero_bubble(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
     """ZB-H1 (Qi et al., 2023): 1F1B in which rank r holds r weight gradients back, to fill the final bubble."""
-    ahead: Pattern = [(rank, "F"), (rank, "I")]
-    steady: Pattern = [*ahead, (rank, "W")]
-    return _number([(rank, "F")] * (ranks - 1 - rank) + ahead * rank + steady * microbatches, microbatches)
+    return _number("f" * (ranks - 1 - rank) + "fi" * rank + "fiw" * microbatches, rank, ranks, microbatches)
 
 
 def zbv(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    """ZB-V (Qi et al., 2024). Lower case is the rank's stage on the way down, upper case on the way back."""
+    """ZB-V (Qi et al., 2024)."""
     below = ranks - rank
     steady = max(microbatches, 2 * ranks - 1) - ranks
     text = "f" * (2 * below - 1) + "Ff" * rank + "FIW" * below + "fiwFIW" * steady
     text += "iI" * rank + "iw" * below + "W" * rank + "w" * rank
-    return _number(_v_pattern(text, rank, ranks), microbatches)
+    return _number(text, rank, ranks, microbatches)
 
 
 def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
@@ -61,22 +60,16 @@ def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]
     inputs = split + "i" * below
     weights = inputs.translate(str.maketrans("Ii", "Ww"))
     text += ("Bb" * above)[:above] + split + "".join(f"{weight}i" for weight in weights[:below]) + weights[below:]
-    return _number(_v_pattern(text, rank, ranks), microbatches)
+    return _number(text, rank, ranks, microbatches)
 
 
-def _v_pattern(text: str, rank: int, ranks: int) -> Pattern:
-    actions: tuple[Action, ...] = ("F", "B", "I", "W")
-    meanings = {action.lower(): (rank, action) for action in actions}
-    meanings |= {action: (2 * ranks - 1 - rank, action) for action in actions}
-    return [meanings[letter] for letter in text]
-
-
-def _number(pattern: Iterable[tuple[int, Action]], microbatches: int) -> list[Op]:
+def _number(pattern: str, rank: int, ranks: int, microbatches: int) -> list[Op]:
     """Number a pattern, and drop what it has to spare: leaving micro-batches out cannot make a cycle."""
     taken: Counter[tuple[int, str]] = Counter()
     unweighted: dict[int, list[int]] = {}
     ops = []
-    for stage, action in pattern:
+    for letter in pattern:
+        stage, action = rank if letter.islower() else 2 * ranks - 1 - rank, cast(Action, letter.upper())
         if action == "W":
             microbatch = unweighted[stage].pop(0)
         else:
@@ -98,6 +91,7 @@ SCHEDULES: dict[str, Callable[[int, int, int, int], list[Op]]] = {
     "zbv": zbv,
     "dualpipev": dualpipev,
 }
+UNSPLIT = ("gpipe", "1f1b", "interleaved")
 
 
 def stage_count(name: str, ranks: int, chunks: int) -> int:
@@ -105,7 +99,7 @@ def stage_count(name: str, ranks: int, chunks: int) -> int:
 
 
 def check_schedule_size(name: str, ranks: int, microbatches: int, chunks: int) -> None:
-    ops_each = 6 if name in ("gpipe", "1f1b", "interleaved") else 7
+    ops_each = 6 if name in UNSPLIT else 7
     check_size(stage_count(name, ranks, chunks) * microbatches * ops_each)
 
 

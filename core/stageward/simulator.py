@@ -1,5 +1,6 @@
 """Times a plan under given costs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stageward.costs import StageCosts
@@ -54,8 +55,8 @@ def simulate(plan: Plan, costs: StageCosts) -> Simulation:
             if op.action.startswith("RECV"):
                 arrivals[schedule.compute_of(op)] = ends[op] + costs.transfer
 
-    updates = update_times(schedule, costs)
-    step_time = max(ends.values()) + costs.commit + max(updates)
+    updates = costs.updates(schedule.placement)
+    step_time = max(ends.values()) + costs.tail(schedule.placement)
     computing = [sum(map(costs.time, ops)) for ops in schedule.ranks]
     longest = max(ends[ops[-1]] - starts[ops[0]] for ops in schedule.ranks)
     loads = [
@@ -74,11 +75,20 @@ def _idle(busy: float, total: float) -> float:
     return max(0.0, 1 - busy / total) if total else 0.0
 
 
-def update_times(schedule: Schedule, costs: StageCosts) -> list[float]:
-    times = [0.0] * len(schedule.ranks)
-    for stage, rank in schedule.rank_of.items():
-        times[rank] += costs.update[stage]
-    return times
+def compute_time(schedule: Schedule, costs: StageCosts) -> float:
+    """The step time if no transfer is ever held up, which lowering achieves with the `overlap` policy."""
+    return max(end for *_, end in timeline(schedule, costs)) + costs.tail(schedule.placement)
+
+
+def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, Op | None, float, float]]:
+    """In dependency order: each op's rank, the op, its source if that is on another rank, its start and its end."""
+    ends: dict[Op, float] = {}
+    free_at = [0.0] * len(schedule.ranks)
+    for rank, op, source in schedule.in_dependency_order():
+        remote = source if source and schedule.rank_of[source.stage] != rank else None
+        start = max(free_at[rank], ends[remote] + costs.transfer) if remote else free_at[rank]
+        ends[op] = free_at[rank] = start + costs.time(op)
+        yield rank, op, remote, start, free_at[rank]
 
 
 def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:

@@ -36,7 +36,12 @@ def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float) -> dict[
             if op.action in SENDS:
                 arrows.setdefault(op, {})[op] = {"ph": "s", "ts": at, **place}
             elif kind == "transfer":
-                arrows.setdefault(op.partner, {})[op] = {"ph": "f", "bp": "e", "ts": at + length * 0.99, **place}
+                arrows.setdefault(op.partner, {})[op] = {
+                    "ph": "f",
+                    "bp": "e",
+                    "ts": at + length * 0.99,
+                    **place,
+                }
     for number, (send, ends) in enumerate(arrows.items(), start=1):
         events.extend({"name": str(send), "cat": "transfer", "id": number, **end} for end in ends.values())
     return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -20,9 +20,7 @@ def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
 
 
 def plan_waits(plan: Plan) -> dict[Op, tuple[Op, ...]]:
-    return {
-        entry.op: waits for entries in plan.ranks for entry, waits in zip(entries, waits_in(entries), strict=True)
-    }
+    return {entry.op: waits for entries in plan.ranks for entry, waits in zip(entries, waits_in(entries), strict=True)}
 
 
 def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[Op]]) -> list[Op]:

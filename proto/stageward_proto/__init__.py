@@ -1,0 +1,1 @@
+"""The gRPC control plane: its messages, and what both ends share."""

@@ -1,0 +1,123 @@
+"""`schedule: auto` against PyTorch's built-in schedules, in the simulator, and the cost of planning.
+
+python -m benchmarks.planner [--random N]
+"""
+
+import argparse
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.torch_schedules import built_in_schedules
+from stageward.costs import Costs, LayerCost
+from stageward.files import read_costs
+from stageward.lowering import Routing, lower
+from stageward.planner import choose, lower_bound
+from stageward.schedules import make_schedule
+from stageward.simulator import compute_time, peak_memory, simulate
+
+# "Zero Bubble Pipeline Parallelism" (Qi et al.), Tables 5 and 9: ranks, micro-batches, F, I, W and transfer in ms.
+PUBLISHED = [
+    (8, 24, 18.522, 18.086, 9.337, 0.601),
+    (8, 24, 29.718, 29.444, 19.927, 0.527),
+    (16, 48, 11.347, 11.248, 8.132, 0.377),
+    (32, 96, 10.419, 10.207, 7.715, 0.408),
+]
+_LARGE = """
+import resource, time
+from stageward.lowering import Routing, lower
+from stageward.schedules import make_schedule
+from stageward.verifier import verify
+began = time.perf_counter()
+assert verify(lower(make_schedule("interleaved", {ranks}, {microbatches}, 2), Routing())).verdict == "safe"
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+print(f"{{time.perf_counter() - began:.2f}} s, {{int(peak) >> 10}} MiB")
+"""
+
+
+def best_of_torch(costs, ranks, microbatches):
+    """With the blocks spread evenly, and the embedding and the head added at the ends."""
+    blocks = len(costs.layers) - 2
+    single = [(name, make_schedule(name, ranks, microbatches)) for name in ("gpipe", "1f1b")]
+    times = []
+    for name, schedule in [*single, *built_in_schedules(ranks, microbatches)]:
+        cut = [blocks // schedule.stages + (stage < blocks % schedule.stages) for stage in range(schedule.stages)]
+        cut[0] += 1
+        cut[-1] += 1
+        stage_costs = costs.of_stages(cut)
+        if min(cut) and max(peak_memory(schedule, stage_costs)) <= costs.memory_limit + 1e-9:
+            times.append((compute_time(schedule, stage_costs), name))
+    return min(times)
+
+
+def simulated_auto(costs, ranks, microbatches):
+    began = time.perf_counter()
+    choice = choose(costs, ranks, microbatches)
+    plan = lower(choice.schedule, Routing(), choice.layers_per_stage, costs)
+    seconds = time.perf_counter() - began
+    simulation = simulate(plan, costs.of_stages(choice.layers_per_stage))
+    assert simulation.peak_memory <= costs.memory_limit * (1 + 1e-6)
+    return simulation, seconds
+
+
+def compare(profiles):
+    speed_ups = []
+    for name, costs, ranks, microbatches in profiles:
+        theirs, schedule = best_of_torch(costs, ranks, microbatches)
+        ours, seconds = simulated_auto(costs, ranks, microbatches)
+        speed_ups.append(theirs / ours.step_time)
+        gap = ours.step_time / lower_bound(costs, ranks, microbatches) - 1
+        print(f"{name:52} {speed_ups[-1]:.3f} x {schedule:26} {gap:6.1%} above the bound, planned in {seconds:.1f} s")
+    print(f"geometric mean {statistics.geometric_mean(speed_ups):.3f}, least {min(speed_ups):.3f}\n")
+
+
+def stored_profiles():
+    for path in sorted((Path(__file__).parent / "costs").glob("*.json")):
+        ranks, microbatches = map(int, re.findall(r"(\d+)-(?:ranks|microbatches)", path.name))
+        yield path.stem, read_costs(path), ranks, microbatches
+
+
+def random_profiles(count):
+    for seed in range(count):
+        pick = random.Random(seed)
+        ranks = pick.choice((2, 4, 8))
+        blocks, microbatches = ranks * pick.choice((2, 3, 4, 6)), ranks * pick.choice((1, 2, 4))
+        sizes = [0.03, *(pick.uniform(1, pick.choice((1, 1.5))) for _ in range(blocks)), pick.choice((0.03, 1, 3, 6))]
+        layers = [LayerCost(forward=s, backward_input=1.05 * s, backward_weight=0.8 * s, memory=s) for s in sizes]
+        limit = pick.choice((1.1, 1.1, 2)) * max(sum(sizes), 1.5 * blocks)
+        costs = Costs(layers=layers, transfer=pick.choice((0, 0.2, 1)), memory_limit=limit)
+        yield f"seed {seed}: {blocks} blocks, {ranks} ranks, {microbatches} micro-batches", costs, ranks, microbatches
+
+
+def published_rows():
+    for ranks, microbatches, forward, inputs, weights, transfer in PUBLISHED:
+        half = LayerCost(forward=forward / 2, backward_input=inputs / 2, backward_weight=weights / 2, memory=0.5)
+        costs = Costs(layers=[half] * 2 * ranks, transfer=transfer, memory_limit=ranks)
+        zbv = dict(built_in_schedules(ranks, microbatches))["ZBVZeroBubble x2"]
+        theirs = 1 - microbatches * (forward + inputs + weights) / compute_time(zbv, costs.of_stages([1] * 2 * ranks))
+        ours, seconds = simulated_auto(costs, ranks, microbatches)
+        print(
+            f"{ranks} ranks: idle share {ours.idle_share:.4f}, PyTorch's ZBV {theirs:.4f}, planned in {seconds:.1f} s"
+        )
+
+
+def cost_of_planning():
+    costs = read_costs(Path(__file__).parent / "costs/32-blocks.8-ranks.16-microbatches.json")
+    print(f"\nauto for 8 ranks and 32 micro-batches: {simulated_auto(costs, 8, 32)[1]:.1f} s")
+    for ranks, microbatches in ((32, 128), (64, 128), (64, 256), (64, 512)):
+        print(f"lowering and verifying {ranks} ranks, 2 chunks, {microbatches} micro-batches: ", end="", flush=True)
+        subprocess.run([sys.executable, "-c", _LARGE.format(ranks=ranks, microbatches=microbatches)], check=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--random", type=int, default=0, help="also compare on this many seeded random profiles")
+    compare(stored_profiles())
+    if count := parser.parse_args().random:
+        compare(random_profiles(count))
+    published_rows()
+    cost_of_planning()

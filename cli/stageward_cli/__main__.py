@@ -1,0 +1,3 @@
+from stageward_cli.main import main
+
+main()

@@ -1,0 +1,132 @@
+"""A small client of the REST API. Records are plain dictionaries, as `docs/api.md` describes them."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from stageward.errors import BadInput, Unreachable
+from stageward.files import read_job
+from stageward_cli.settings import DEFAULT_HTTP, find_token
+
+Record = dict[str, Any]
+ENDED = ("succeeded", "failed", "stopped")
+
+
+class Away(Unreachable):
+    """No coordinator can answer just now. Unlike a refused token, that may pass."""
+
+
+class Client:
+    """Raises `BadInput` when a request is refused, and `Unreachable` when it cannot be made."""
+
+    def __init__(self, address: str | None = None, token: str | None = None) -> None:
+        """`address` may list a leader and its standbys, with commas between."""
+        listed = address or os.environ.get("STAGEWARD_ADDRESS") or DEFAULT_HTTP
+        addresses = [part.strip().rstrip("/") for part in listed.split(",")]
+        self._urls = [part if "://" in part else f"http://{part}" for part in addresses]
+        headers = {"Authorization": f"Bearer {token or find_token()}"}
+        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(60, connect=3), trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    @property
+    def url(self) -> str:
+        return self._urls[0]
+
+    def submit(self, job: str | Path | Mapping[str, Any], *, idempotency_key: str | None = None) -> Record:
+        """A job file, or its content, whose relative paths then start at the current folder."""
+        if isinstance(job, Mapping):
+            document, folder = job, Path.cwd()
+        else:
+            document, folder = read_job(Path(job)).model_dump(mode="json"), Path(job).absolute().parent
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        return self._record("POST", "jobs", json=document, params={"folder": str(folder)}, headers=headers)
+
+    def job(self, id: str) -> Record:
+        return self._record("GET", f"jobs/{_segment(id)}")
+
+    def jobs(self) -> list[Record]:
+        return list(self._pages("jobs"))
+
+    def wait(self, id: str, poll_s: float = 0.5) -> Record:
+        while (record := self.job(id))["state"] not in ENDED:
+            time.sleep(poll_s)
+        return record
+
+    def stop(self, id: str) -> Record:
+        return self._record("POST", f"jobs/{_segment(id)}/stop")
+
+    def delete(self, id: str) -> None:
+        self.request("DELETE", f"jobs/{_segment(id)}")
+
+    def logs(self, id: str, *, rank: int | None = None, after: int = 0) -> list[Record]:
+        return list(self._pages(f"jobs/{_segment(id)}/logs", rank=rank, after=after))
+
+    def metrics(self, id: str, *, after: int = 0) -> list[Record]:
+        return list(self._pages(f"jobs/{_segment(id)}/metrics", after=after))
+
+    def nodes(self) -> list[Record]:
+        return list(self._pages("nodes"))
+
+    def drain(self, node: str, *, undo: bool = False) -> Record:
+        return self._record("DELETE" if undo else "PUT", f"nodes/{_segment(node)}/drain")
+
+    def clear_reroute(self, node: str) -> Record:
+        return self._record("DELETE", f"nodes/{_segment(node)}/reroute")
+
+    def alerts(self, *, job: str | None = None, state: str | None = None) -> list[Record]:
+        return list(self._pages("alerts", job=job, state=state))
+
+    def acknowledge(self, alert: str) -> Record:
+        return self._record("POST", f"alerts/{_segment(alert)}/acknowledge")
+
+    def request(self, method: str, route: str, **options: Any) -> httpx.Response:
+        """Any route under `/api/v1`."""
+        troubles = []
+        for url in list(self._urls):
+            try:
+                response = self._http.request(method, f"{url}/api/v1/{route}", **options)
+            except (httpx.TransportError, httpx.InvalidURL) as error:
+                troubles.append(f"Cannot reach the coordinator at {url} ({error}).")
+                continue
+            if response.status_code >= 500:
+                troubles.append(f"{url}: {_message(response)}")
+                continue
+            self._urls.sort(key=lambda other: other != url)
+            if response.status_code in (401, 403):
+                raise Unreachable(f"The coordinator at {url} refused the token. {_message(response)}")
+            if not response.is_success:
+                raise BadInput(_message(response))
+            return response
+        raise Away(" ".join([*troubles, "Check that it runs, and STAGEWARD_ADDRESS."]))
+
+    def _record(self, method: str, route: str, **options: Any) -> Record:
+        return dict(self.request(method, route, **options).json())
+
+    def _pages(self, route: str, **filters: object) -> Iterator[Record]:
+        response = self.request("GET", route, params={k: v for k, v in filters.items() if v is not None})
+        yield from response.json()
+        while following := response.links.get("next"):
+            response = self.request("GET", following["url"].partition("/api/v1/")[2])
+            yield from response.json()
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E") or "%20"
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        raise Away(f"{response.url} answered {response.status_code}, and is no Stageward coordinator.") from None

@@ -1,0 +1,95 @@
+"""`stageward coordinator` and `stageward worker`."""
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stageward.addresses import Address
+from stageward_cli import settings
+from stageward_cli.local import until_first_ends
+from stageward_cli.logs import log_to_stderr
+from stageward_worker.agent.spawning import Spawner
+
+log = logging.getLogger(__name__)
+
+JsonLogs = Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")]
+
+
+def coordinator(
+    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="For REST and the dashboard.")] = settings.DEFAULT_HTTP,
+    grpc: Annotated[str, typer.Option(metavar="HOST:PORT", help="For agents.")] = settings.DEFAULT_GRPC,
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="STAGEWARD_REDIS", help="Keep the state in Redis.")
+    ] = None,
+    store: Annotated[Path | None, typer.Option(help="Without Redis: the SQLite file for the state.")] = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run the service that plans jobs, watches them and recovers them."""
+    from stageward_coordinator.service import Service, Settings
+    from stageward_coordinator.store.redis import RedisStore
+    from stageward_coordinator.store.sqlite import SqliteStore
+    from stageward_coordinator.tokens import Tokens
+
+    log_to_stderr(as_json=json_logs)
+    http_address, grpc_address = Address.parse(http), Address.parse(grpc)
+    tokens, folder = Tokens(settings.find_or_make_token()), settings.state_folder()
+    for role in ("agent", "viewer"):
+        settings.write_secret(folder / f"{role}-token", tokens.by_role[role])
+    records = RedisStore(redis) if redis else SqliteStore(store or folder / f"store-{http_address.port}.sqlite")
+
+    async def serve() -> None:
+        service = Service(Settings(http_address, grpc_address, tokens, records))
+        await service.listen()
+        log.info("Serving HTTP on %s and gRPC on %s. Tokens are in %s.", service.http, service.grpc, folder)
+        await until_first_ends(_signalled(), service.run())
+
+    asyncio.run(serve())
+
+
+def worker(
+    coordinator: Annotated[
+        str,
+        typer.Option(metavar="HOST:PORT", help="Its gRPC address. List standbys too, with commas between."),
+    ] = settings.DEFAULT_GRPC,
+    name: Annotated[str | None, typer.Option(help="Left out: the host's name.")] = None,
+    slots: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="How many ranks it runs. Left out: its GPUs, or else its cores."),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(help="The IP that its ranks listen on. Left out: the one that reaches the coordinator."),
+    ] = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run a node's agent, which starts and watches its ranks."""
+    from stageward_worker.agent.agent import Agent, NodeSettings
+    from stageward_worker.agent.link import Link
+
+    log_to_stderr(as_json=json_logs)
+    link = Link([Address.parse(part) for part in coordinator.split(",")], settings.find_token())
+    node = NodeSettings(name or socket.gethostname(), slots, address)
+
+    async def leave_in_order(agent: Agent) -> None:
+        await _signalled()
+        log.info("Shutting down once the ranks have saved. Signal again to end them at once.")
+        await until_first_ends(_signalled(), agent.wind_down())
+
+    async def serve(agent: Agent) -> None:
+        await until_first_ends(leave_in_order(agent), agent.run())
+
+    with closing(Spawner()) as spawner:
+        asyncio.run(serve(Agent(node, spawner, link)))
+
+
+async def _signalled() -> None:
+    arrived = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, arrived.set)
+    await arrived.wait()

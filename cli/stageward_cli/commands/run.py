@@ -1,0 +1,52 @@
+"""`stageward run`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stageward.files import read_job
+from stageward_cli.follow import Follower, conclude
+from stageward_cli.local import local_cluster
+from stageward_cli.terminal import AsJson, say
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+
+
+def run(job_file: JobFile, as_json: AsJson = False) -> None:
+    """Run a job on this machine, with a coordinator and an agent of its own."""
+    job = read_job(job_file)
+    with local_cluster(job.world_size) as cluster:
+        id = cluster.client.submit(job_file)["id"]
+        say(f"Job {id}: {job.name}, {job.steps} steps on {job.world_size} rank{'s' * (job.world_size > 1)}.")
+        stop = _StopOnSignal()
+
+        def between_polls() -> None:
+            cluster.check()
+            if stop.take():
+                say("Stopping after this step, with a checkpoint. Press Ctrl-C to leave at once without one.")
+                cluster.client.stop(id)
+
+        record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
+        code = conclude(record, as_json=as_json)
+    raise typer.Exit(128 + signal.SIGINT if stop.signal == signal.SIGINT and record["state"] == "stopped" else code)
+
+
+class _StopOnSignal:
+    """The first Ctrl-C or SIGTERM asks for a stop. A Ctrl-C after that interrupts."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._taken = False
+        signal.signal(signal.SIGINT, self._note)
+        signal.signal(signal.SIGTERM, self._note)
+
+    def take(self) -> bool:
+        is_new = self.signal is not None and not self._taken
+        self._taken |= is_new
+        return is_new
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = self.signal or number
+        signal.signal(signal.SIGINT, signal.default_int_handler)

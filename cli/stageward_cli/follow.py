@@ -1,0 +1,114 @@
+"""Tells a job's story on standard error as it happens, under a live progress line."""
+
+import time
+from collections.abc import Callable
+
+from rich.live import Live
+from rich.text import Text
+
+from stageward_cli.client import ENDED, Away, Client, Record
+from stageward_cli.terminal import duration, err, plain, say, show, show_json
+
+_POLL_S = 0.5
+_PATIENCE_S = 60
+_LINE_EVERY_S = 5
+"""Without a terminal, steps are printed as lines: all of the first few, and then one this often."""
+
+
+class Follower:
+    def __init__(self, client: Client, id: str, *, quiet_queue: bool = False) -> None:
+        self._client, self._id, self._quiet_queue = client, id, quiet_queue
+        self._told: set[object] = set()
+        self._line = self._step = self._steps_told = 0
+        self._step_told_at = 0.0
+
+    def until_ended(self, between_polls: Callable[[], None] = lambda: None) -> Record:
+        heard_at = time.monotonic()
+        with Live(Text("starting"), console=err, transient=True, auto_refresh=False) as live:
+            while True:
+                between_polls()
+                try:
+                    record = self._catch_up()
+                except Away as error:
+                    if time.monotonic() - heard_at > _PATIENCE_S:
+                        raise
+                    self._once(("away", heard_at), f"{error} The job goes on; waiting for it.", "yellow")
+                else:
+                    if record["state"] in ENDED:
+                        return record
+                    heard_at = time.monotonic()
+                    live.update(Text(progress_line(record)), refresh=True)
+                time.sleep(_POLL_S)
+
+    def _catch_up(self) -> Record:
+        record = self._client.job(self._id)
+        if record["reason"].startswith("Waiting") and not self._quiet_queue:
+            self._once(record["reason"], record["reason"])
+        if plan := record["plan"]:
+            self._once("plan", describe_plan(plan))
+        for warning in record["warnings"]:
+            self._once(warning, warning, "yellow")
+        for line in self._client.logs(self._id, after=self._line):
+            self._line = line["number"]
+            say(f"[rank {line['rank']}] {line['text']}", "dim")
+        if record["step"] > self._step:
+            for metrics in self._client.metrics(self._id, after=self._step):
+                self._tell_incidents(record, up_to_step=metrics["step"])
+                self._tell_step(record, metrics)
+        self._tell_incidents(record, up_to_step=record["steps"])
+        for alert in self._client.alerts(job=self._id) if record["alerts"] else ():
+            if alert["incident"] is None:
+                self._once(alert["id"], f"{alert['summary']}\n{alert['stack']}".strip(), "yellow")
+        return record
+
+    def _tell_incidents(self, record: Record, up_to_step: int) -> None:
+        for index, incident in enumerate(record["incidents"]):
+            if incident["step"] <= up_to_step and incident["action"] != "fail":
+                finding, _, action = incident["explanation"].rpartition("\n")
+                self._once(("incident", index), finding, "bold yellow")
+                if incident["resumed_at"] or incident["action"] == "none":
+                    self._once(("resumed", index), action, "green")
+
+    def _tell_step(self, record: Record, metrics: Record) -> None:
+        self._step = metrics["step"]
+        is_due = self._steps_told < 20 or time.monotonic() - self._step_told_at > _LINE_EVERY_S
+        if is_due or "eval_loss" in metrics or self._step == record["steps"]:
+            self._steps_told, self._step_told_at = self._steps_told + 1, time.monotonic()
+            evaluation = f"  eval loss {metrics['eval_loss']:.4f}" if "eval_loss" in metrics else ""
+            say(progress_line(record | metrics | {"state": "running"}) + evaluation)
+
+    def _once(self, key: object, text: str, style: str | None = None) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            say(text, style)
+
+
+def progress_line(record: Record) -> str:
+    parts = [f"step {record['step']}/{record['steps']}"]
+    if record["loss"] is not None:
+        parts.append(f"loss {record['loss']:.4f}")
+    if record["step_s"] and record["state"] not in ENDED:
+        left_s = (record["steps"] - record["step"]) * record["step_s"]
+        parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{duration(left_s)} left"]
+    if record["state"] in ("queued", "recovering"):
+        parts.append(record["state"])
+    return plain("  ".join(parts))
+
+
+def describe_plan(plan: Record) -> str:
+    layout = f"layers {plan['layers_per_stage']} on ranks {plan['rank_of_stage']}"
+    predicted = f" Predicted step: {plan['predicted_step_s']:.3g} s." if plan["predicted_step_s"] else ""
+    return f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip() + predicted
+
+
+def conclude(record: Record, *, as_json: bool) -> int:
+    """Print how a job ended, and return the exit code."""
+    if record["state"] == "failed":
+        say(record["reason"], "red")
+    if as_json:
+        show_json(record)
+    elif record["state"] == "succeeded":
+        show(f"Job {record['id']} succeeded: {progress_line(record)}. The model is in {record['output']}.")
+    elif record["state"] == "stopped":
+        show(f"Job {record['id']} stopped. {record['reason']}")
+    return 2 if record["refused"] else int(record["state"] == "failed")

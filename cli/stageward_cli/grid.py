@@ -1,0 +1,35 @@
+"""Draws a simulated step as text: a row for each rank, and time from left to right."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from stageward.ops import COMPUTE
+from stageward.simulator import Simulation
+
+_STYLES = {"F": "black on bright_blue", "B": "black on green", "I": "black on cyan", "W": "black on yellow"}
+MAX_ROWS = 32
+
+
+def draw_grid(simulation: Simulation, width: int) -> Iterator[Text]:
+    """Each op shows as much of its name as fits, and a dot is idle time."""
+    ranks = len(simulation.ranks)
+    spans = [span for span in simulation.spans if span.op.action in COMPUTE]
+    margin = len(f"rank {ranks - 1} ")
+    scale = (width - margin) / (max(span.end for span in spans) or 1)
+    rows = [Text(f"rank {rank}".ljust(margin)) for rank in range(min(ranks, MAX_ROWS))]
+    for rank, op, _, start, end in spans:
+        if rank < len(rows):
+            row = rows[rank]
+            row.append("." * (margin + round(start * scale) - len(row)), "dim")
+            if (cells := margin + round(end * scale) - len(row)) > 0:
+                label = next(
+                    text
+                    for text in (str(op), f"{op.action}{op.microbatch}", op.action)
+                    if len(text) < cells or len(text) == 1
+                )
+                row.append(label.ljust(cells), _STYLES[op.action])
+    for row in rows:
+        yield row.append("." * (width - len(row)), "dim")
+    if ranks > MAX_ROWS:
+        yield Text(f"and {ranks - MAX_ROWS} more ranks; --trace shows them all")

@@ -1,0 +1,88 @@
+"""A coordinator and one agent inside this process, with a token and a store that end with it."""
+
+import asyncio
+import secrets
+import socket
+import tempfile
+import threading
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from stageward.addresses import Address
+from stageward_cli.client import Client
+from stageward_worker.agent.spawning import Spawner
+
+
+@dataclass(frozen=True)
+class LocalCluster:
+    client: Client
+    token: str
+    serving: Future[None]
+
+    def check(self) -> None:
+        """Raise whatever ended the coordinator or the agent."""
+        if self.serving.done():
+            self.serving.result()
+
+
+@contextmanager
+def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalCluster]:
+    token = secrets.token_urlsafe(32)
+    with closing(Spawner()) as spawner, tempfile.TemporaryDirectory(prefix="stageward-") as folder:
+        # Imported only now, so that they load while the spawner loads torch.
+        from stageward_coordinator.service import Service, Settings
+        from stageward_coordinator.store.sqlite import SqliteStore
+        from stageward_coordinator.tokens import Tokens
+        from stageward_worker.agent.agent import Agent, NodeSettings
+        from stageward_worker.agent.link import Link
+
+        loopback = Address("127.0.0.1", 0)
+        ready: Future[Address] = Future()
+        serving: Future[None] = Future()
+        leave: Future[None] = Future()
+
+        async def serve() -> None:
+            service = Service(Settings(http or loopback, loopback, Tokens(token), SqliteStore(Path(folder, "store"))))
+            await service.listen()
+            agent = Agent(NodeSettings(socket.gethostname(), slots), spawner, Link([service.grpc], token))
+
+            async def attach() -> None:
+                await service.leading.wait()
+                ready.set_result(service.http)
+                await agent.run()
+
+            await until_first_ends(asyncio.wrap_future(leave), attach(), service.run())
+
+        def run() -> None:
+            try:
+                serving.set_result(asyncio.run(serve()))
+            except BaseException as error:
+                serving.set_exception(error)
+                if not ready.done():
+                    ready.set_exception(error)
+
+        thread = threading.Thread(target=run, name="local cluster", daemon=True)
+        thread.start()
+        try:
+            with Client(str(ready.result()), token) as client:
+                yield LocalCluster(client, token, serving)
+        finally:
+            if leave.set_running_or_notify_cancel():
+                leave.set_result(None)
+            thread.join()
+
+
+async def until_first_ends(*work: Awaitable[object]) -> None:
+    """Then cancel the others, in the order given, and raise the error of the first, if any."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+        await asyncio.wait([task])
+    if error := ended.pop().exception():
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error

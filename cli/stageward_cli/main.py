@@ -1,0 +1,60 @@
+"""The entry point: the commands, and the exit code that each kind of error gets."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from stageward.errors import BadInput, Unreachable
+from stageward_cli.commands import daemons, plans, remote, run
+from stageward_cli.terminal import say, show
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "plan": plans.plan,
+    "verify": plans.verify,
+    "coordinator": daemons.coordinator,
+    "worker": daemons.worker,
+    "submit": remote.submit,
+    "status": remote.status,
+    "logs": remote.logs,
+    "stop": remote.stop,
+    "delete": remote.delete,
+    "list": remote.list_jobs,
+    "nodes": remote.nodes,
+    "drain": remote.drain,
+    "clear-reroute": remote.clear_reroute,
+    "alerts": remote.alerts,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        show(version("stageward"))
+        raise typer.Exit
+
+
+@app.callback()
+def _stageward(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    """Pipeline-parallel PyTorch training that names the op behind a hang, and goes on."""
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core logs every closed stream.
+    logging.lastResort = logging.StreamHandler()
+    logging.lastResort.setLevel(logging.ERROR)  # `run` tells the story itself.
+    try:
+        app()
+    except (BadInput, Unreachable, ChildProcessError) as error:
+        say(str(error), "red")
+        sys.exit(2 if isinstance(error, BadInput) else 3 if isinstance(error, Unreachable) else 1)

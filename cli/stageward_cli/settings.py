@@ -1,0 +1,48 @@
+"""Where the coordinator is, and the token for it."""
+
+import os
+import secrets
+from pathlib import Path
+
+from stageward.errors import BadInput, Unreachable
+
+DEFAULT_HTTP = "127.0.0.1:7410"
+DEFAULT_GRPC = "127.0.0.1:7411"
+
+
+def state_folder() -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "stageward")
+    return Path(os.environ.get("STAGEWARD_STATE") or default)
+
+
+def token_file() -> Path:
+    return Path(os.environ.get("STAGEWARD_TOKEN_FILE") or state_folder() / "token")
+
+
+def find_token() -> str:
+    try:
+        token = os.environ.get("STAGEWARD_TOKEN", "").strip() or token_file().read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError):
+        raise Unreachable(
+            f"There is no token: {token_file()} cannot be read. Set STAGEWARD_TOKEN or STAGEWARD_TOKEN_FILE. "
+            "A coordinator writes that file when it first starts."
+        ) from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise BadInput("The token should be one line of ASCII text. Check STAGEWARD_TOKEN or its file.")
+    return token
+
+
+def find_or_make_token() -> str:
+    if not os.environ.get("STAGEWARD_TOKEN", "").strip() and not token_file().exists():
+        write_secret(token_file(), secrets.token_urlsafe(32))
+    return find_token()
+
+
+def write_secret(path: Path, text: str) -> None:
+    """Into a file that only its owner reads."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(text + "\n")
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Set STAGEWARD_STATE to a writable folder.") from None

@@ -1,0 +1,51 @@
+"""Alerts. Each has an id that says what it is about, so that it fires once, whoever raises it again."""
+
+import asyncio
+
+from stageward_coordinator.ledger import Ledger
+from stageward_coordinator.records import Alert, now
+
+_KEPT_RESOLVED = 1000
+
+
+class Alerts:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.all = dict(sorted(ledger.take("alert", Alert).items(), key=lambda item: item[1].fired_at))
+        """Oldest first."""
+        self.changed = asyncio.Event()
+
+    def fire(self, alert: Alert) -> None:
+        if alert.id not in self.all:
+            self.all[alert.id] = alert
+            self.save(alert)
+            resolved = [old for old in self.all.values() if old.state == "resolved"]
+            self._remove(resolved[:-_KEPT_RESOLVED])
+
+    def firing(self, job: str) -> list[Alert]:
+        return [alert for alert in self.all.values() if alert.job == job and alert.state == "firing"]
+
+    def resolve(self, alert: Alert) -> None:
+        if alert.state == "firing":
+            alert.state, alert.resolved_at = "resolved", now()
+            self.save(alert)
+
+    def acknowledge(self, alert: Alert) -> None:
+        """Nothing but a person can resolve the alert of a job that has failed."""
+        alert.acknowledged_at = alert.acknowledged_at or now()
+        self.save(alert)
+        if alert.severity == "critical":
+            self.resolve(alert)
+
+    def forget_job(self, job: str) -> None:
+        self._remove([alert for alert in self.all.values() if alert.job == job])
+
+    def save(self, alert: Alert) -> None:
+        if alert.id in self.all:
+            self._ledger.put("alert", alert.id, alert)
+            self.changed.set()
+
+    def _remove(self, alerts: list[Alert]) -> None:
+        for alert in alerts:
+            del self.all[alert.id]
+            self._ledger.put("alert", alert.id, None)

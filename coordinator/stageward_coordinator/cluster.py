@@ -1,0 +1,149 @@
+"""The leader's view of everything: nodes, jobs and alerts, and the queue that joins them."""
+
+import asyncio
+import hashlib
+import os
+import secrets
+from contextlib import suppress
+from itertools import groupby
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward_coordinator.alerts import Alerts
+from stageward_coordinator.job_plans import admit
+from stageward_coordinator.jobs import Brief, Run, StoredJob
+from stageward_coordinator.journal import Journal
+from stageward_coordinator.ledger import Ledger
+from stageward_coordinator.nodes import Node, Nodes
+from stageward_coordinator.records import JobRecord
+from stageward_coordinator.store import StoreAway
+from stageward_coordinator.supervisor import Supervisor
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import AwakeClock
+
+MAX_OPEN_JOBS = 1000
+KEPT_ENDED_JOBS = 200
+_TICK_S = 0.1
+
+
+class Conflict(BadInput):
+    """A request that is well formed, but at odds with the state of things."""
+
+
+class Cluster:
+    def __init__(self, ledger: Ledger, epoch: int) -> None:
+        self.ledger, self.epoch = ledger, epoch
+        self._clock = AwakeClock()
+        self.nodes = Nodes(ledger, self._clock)
+        self.alerts = Alerts(ledger)
+        self.jobs = {stored.record.id: stored for stored in StoredJob.load_all(ledger)}
+        """Oldest first."""
+        self.supervisors: dict[str, Supervisor] = {}
+        """Of the jobs that have not ended."""
+        self._submitting = asyncio.Lock()
+        self._news = asyncio.Event()
+
+    async def take_up_jobs(self) -> None:
+        for id, stored in self.jobs.items():
+            if not stored.record.ended:
+                self.supervisors[id] = Supervisor(stored, self.nodes, self.alerts, self._clock)
+                await self.supervisors[id].take_up()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as self._tasks:
+            for supervisor in self.supervisors.values():
+                self._tasks.create_task(self._supervise(supervisor))
+            while True:
+                self._clock.now()
+                self._hand_out_seats()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), _TICK_S)
+                self._news.clear()
+
+    async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
+        """Returns once the job is durable. `folder` is where relative paths start."""
+        digest = hashlib.sha256(f"{folder} {job.model_dump_json()}".encode()).hexdigest()
+        async with self._submitting:
+            for stored in self.jobs.values():
+                if key and stored.brief.idempotency_key == key:
+                    if stored.brief.digest != digest:
+                        raise Conflict(
+                            f"That idempotency key belongs to another job, {stored.record.id}. Use a new one."
+                        )
+                    return stored.record
+            id = secrets.token_hex(6)
+            job = job.model_copy(update={"output": job.output or os.path.join("out", id)})
+            job, given_plan = await asyncio.to_thread(lambda: admit(job.anchored(folder, os.path.exists)))
+            self._check_room_for(job)
+            assert job.output
+            record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
+            brief = Brief(job=job, idempotency_key=key, digest=digest, given_plan=given_plan)
+            stored = StoredJob(self.ledger, record, brief, Run(), Journal())
+            stored.save()
+            stored.save_brief()
+            try:
+                await self.ledger.flush()
+            except StoreAway:
+                stored.delete()
+                raise
+            self.jobs[id] = stored
+            self.supervisors[id] = Supervisor(stored, self.nodes, self.alerts, self._clock)
+            self._tasks.create_task(self._supervise(self.supervisors[id]))
+            self._hand_out_seats()
+            return record
+
+    def delete(self, stored: StoredJob) -> None:
+        """Forget a job. Its output stays."""
+        if not stored.record.ended:
+            raise Conflict(f"Job {stored.record.id} is {stored.record.state}. Stop it first.")
+        del self.jobs[stored.record.id]
+        stored.delete()
+        self.alerts.forget_job(stored.record.id)
+
+    def hear(self, node: Node, heartbeat: pb.Heartbeat) -> None:
+        node.hear(heartbeat)
+        for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
+            if stored := self.jobs.get(job):
+                stored.journal.add_lines((line.rank, line.text) for line in lines)
+        for process, assignment in node.assignments.items():
+            if assignment.rank == 0 and (state := node.states.get(process)) and state.history:
+                self.supervisors[assignment.job].chronicle.steps(state.history)
+        if heartbeat.urgent:
+            for assignment in node.assignments.values():
+                self.supervisors[assignment.job].news.set()
+
+    def _check_room_for(self, job: Job) -> None:
+        if len(self.supervisors) >= MAX_OPEN_JOBS:
+            raise Conflict(f"There are {MAX_OPEN_JOBS} open jobs, which is the limit. Wait, or stop some.")
+        for id, supervisor in self.supervisors.items():
+            if supervisor.stored.record.output == job.output:
+                raise Conflict(f"output: job {id} is using {job.output}. Choose another folder.")
+
+    async def _supervise(self, supervisor: Supervisor) -> None:
+        await supervisor.supervise()
+        del self.supervisors[supervisor.stored.record.id]
+        for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
+            self.delete(stored)
+        self._news.set()
+
+    def _hand_out_seats(self) -> None:
+        """Whole jobs, in order. One that the cluster could not hold even if idle keeps nobody waiting."""
+        ahead = None
+        for id, supervisor in self.supervisors.items():
+            crew, record = supervisor.crew, supervisor.stored.record
+            if record.ended or not (needed := len(crew.vacancies())):
+                continue
+            free = crew.room(lambda node: len(node.free_slots()))
+            if needed <= free and not ahead:
+                supervisor.seat()
+                continue
+            total = crew.room(lambda node: node.record.slots)
+            wanted = f"{needed} {'GPU ' if crew.job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
+            if record.state == "recovering":
+                reason = f"Waiting for a spare node: it needs {wanted}, and {free} are free."
+            elif total < record.ranks:
+                reason = f"Waiting for nodes: it needs {wanted}, and the cluster has {total}."
+            else:
+                reason = f"Waiting behind job {ahead}." if ahead else f"Waiting for {wanted}; {free} are free."
+            supervisor.chronicle.state(record.state, reason)
+            ahead = ahead or (id if total >= record.ranks else None)

@@ -1,0 +1,46 @@
+"""Finds a cycle of waits among ranks that were all seen standing still at the same time."""
+
+from functools import partial
+
+from stageward.ops import COMPUTE, Op
+from stageward.waits import Standoff, find_cycle
+from stageward_coordinator.scene import RankView, Scene
+
+TOGETHER_S = 0.35
+"""Reports arrive at different times. A cycle is real only if all its ranks' standstills overlap by this much."""
+
+
+def find_deadlock(scene: Scene) -> tuple[RankView, list[Standoff]] | None:
+    """A cycle, and one of its ranks."""
+    if scene.training is None or scene.training.safe:  # A safe plan has no cycle, even in one queue.
+        return None
+    for view in scene.ranks:
+        if _stands_still(view) and not view.report.evaluating:
+            cycle = find_cycle([running.op for running in view.running], partial(_obstacle, scene, view))
+            members = [scene.holder(view, link.op) for link in cycle]
+            if cycle and _overlap_s(members) >= TOGETHER_S:
+                return members[0], cycle
+    return None
+
+
+def _stands_still(view: RankView) -> bool:
+    return view.fresh and view.working_s is None and min(view.still_s, view.report.steady_s) >= TOGETHER_S
+
+
+def _overlap_s(views: list[RankView]) -> float:
+    """A rank stood still from `unheard_s + still_s` ago until `unheard_s` ago."""
+    return min(view.unheard_s + view.still_s for view in views) - max(view.unheard_s for view in views)
+
+
+def _obstacle(scene: Scene, view: RankView, op: Op) -> Op | None:
+    holder, atlas = scene.holder(view, op), scene.atlas(view)
+    if not _stands_still(holder) or holder.report.round != view.report.round:
+        return None
+    if scene.reached(view, op)[0]:
+        return None if op.action in COMPUTE or scene.reached(view, op.partner)[0] else op.partner
+    for earlier in atlas.waits[op]:
+        if not scene.reached(view, earlier)[1]:
+            return earlier
+    # By the plan it could run. If it does not, its stream shares a queue with one that is blocked.
+    ahead = [running.op for running in holder.running if atlas.places[running.op] < atlas.places[op]]
+    return min(ahead, key=atlas.places.__getitem__, default=None)

@@ -1,0 +1,131 @@
+"""A job's plans: what can be checked at submission, and what is made once the workload has been probed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stageward.costs import Costs
+from stageward.errors import BadInput
+from stageward.files import read_plan, read_schedule
+from stageward.job import Job, is_csv
+from stageward.lowering import Routing, lower, lower_again
+from stageward.plan import Plan, check_size, dump_plan
+from stageward.planner import choose
+from stageward.planning import Choice, check_cut, cut_for
+from stageward.schedules import check_schedule_size, make_schedule, stage_count
+from stageward.simulator import simulate
+from stageward.verifier import verify
+from stageward_coordinator.records import PlanSummary
+from stageward_coordinator.scene import Atlas
+
+DEFAULT_MICROBATCHES = 8
+
+
+def admit(job: Job) -> tuple[Job, str | None]:
+    """The job with its micro-batch count settled, and the text of its plan if its own files give one."""
+    pipeline = job.pipeline
+    plan = _given_plan(job)
+    microbatches = plan.schedule.microbatches if plan else pipeline.microbatches or DEFAULT_MICROBATCHES
+    if plan:
+        key = "pipeline.plan" if pipeline.plan else "pipeline.schedule"
+        for name, wanted, held in (
+            ("ranks", pipeline.ranks, len(plan.ranks)),
+            ("microbatches", pipeline.microbatches, microbatches),
+            ("layers_per_stage", pipeline.layers_per_stage, plan.layers_per_stage),
+        ):
+            if wanted and held and wanted != held:
+                raise BadInput(
+                    f"pipeline.{name}: it is {wanted}, but the file under {key} has {held}. Make them agree."
+                )
+        stages = plan.schedule.stages
+    elif pipeline.schedule == "auto":
+        stages = max(pipeline.ranks, len(pipeline.layers_per_stage or ()))
+        check_size(stages * microbatches * 7)
+    else:
+        stages = stage_count(pipeline.schedule, pipeline.ranks, pipeline.chunks)
+        check_schedule_size(pipeline.schedule, pipeline.ranks, microbatches, pipeline.chunks)
+    check_cut(stages, None, pipeline.layers_per_stage)
+    check_size(stages * 3 * (job.eval.microbatches if job.eval else 0))
+    settled = job.model_copy(update={"pipeline": pipeline.model_copy(update={"microbatches": microbatches})})
+    return settled, dump_plan(plan) if plan else None
+
+
+def _given_plan(job: Job) -> Plan | None:
+    pipeline = job.pipeline
+    try:
+        if not pipeline.plan:
+            return lower(read_schedule(Path(pipeline.schedule)), Routing()) if is_csv(pipeline.schedule) else None
+        plan = read_plan(Path(pipeline.plan))
+    except BadInput as error:
+        raise BadInput(f"pipeline.{'plan' if pipeline.plan else 'schedule'}: {error}") from None
+    finding = verify(plan)
+    risky = finding.verdict in ("deadlock", "needs_concurrency")
+    if finding.verdict != "safe" and not (risky and pipeline.allow_unsafe):
+        cure = " To run it as it is, set pipeline.allow_unsafe." if risky else ""
+        raise BadInput(f"pipeline.plan: its verdict is {finding.verdict}, not safe. {finding.message}{cure}")
+    return plan
+
+
+@dataclass(frozen=True)
+class JobPlans:
+    training: Atlas
+    evaluation: Atlas | None
+    compute_s: list[float]
+    """What the costs predict for each pipeline rank in a step."""
+
+    @classmethod
+    def of(cls, job: Job, plan: Plan, costs: Costs) -> "JobPlans":
+        assert plan.layers_per_stage
+        verdict = verify(plan).verdict
+        assert verdict == "safe" or job.pipeline.allow_unsafe, verdict
+        evaluation = None
+        if job.eval:
+            forwards = plan.schedule.forward_only(job.eval.microbatches)
+            evaluation = Atlas(lower(forwards, Routing.of_plan(plan)), safe=True)
+        stage_costs = costs.of_stages(plan.layers_per_stage)
+        compute_s = [sum(map(stage_costs.time, ops)) for ops in plan.schedule.ranks]
+        return cls(Atlas(plan, safe=verdict == "safe"), evaluation, compute_s)
+
+
+def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int]) -> tuple[Plan, PlanSummary]:
+    """`rerouted` are the pipeline ranks that sit on a node where a transfer once stuck."""
+    pipeline = job.pipeline
+    choice = _choose(job, given, costs)
+    if given and pipeline.plan:
+        plan = replace(given, layers_per_stage=tuple(choice.layers_per_stage))
+    else:
+        plan = lower(
+            choice.schedule,
+            Routing.of_policy(pipeline.streams, pipeline.ranks),
+            choice.layers_per_stage,
+            costs,
+        )
+    reason, routing = choice.reason, Routing.of_plan(plan)
+    if (cautious := routing.with_receives(rerouted)) != routing:
+        plan = lower_again(plan, cautious, costs)
+        reason += " Receives start on the default stream on nodes where a transfer once stuck."
+    try:
+        predicted_s = simulate(plan, costs.of_stages(choice.layers_per_stage)).step_time
+    except BadInput:  # It deadlocks, and was admitted all the same.
+        predicted_s = None
+    summary = PlanSummary(
+        schedule=choice.name,
+        layers_per_stage=list(choice.layers_per_stage),
+        rank_of_stage=plan.schedule.placement,
+        reason=reason.strip(),
+        predicted_step_s=predicted_s,
+    )
+    return plan, summary
+
+
+def _choose(job: Job, given: Plan | None, costs: Costs) -> Choice:
+    pipeline = job.pipeline
+    assert pipeline.microbatches
+    if given:
+        name = Path(pipeline.plan or pipeline.schedule).name
+        return cut_for(name, given.schedule, costs, given.layers_per_stage or pipeline.layers_per_stage)
+    if pipeline.schedule == "auto":
+        limited = costs.model_copy(update={"memory_limit": pipeline.memory_limit_mb})
+        return choose(limited, pipeline.ranks, pipeline.microbatches, pipeline.layers_per_stage)
+    schedule = make_schedule(pipeline.schedule, pipeline.ranks, pipeline.microbatches, pipeline.chunks)
+    return cut_for(pipeline.schedule, schedule, costs, pipeline.layers_per_stage)

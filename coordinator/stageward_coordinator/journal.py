@@ -1,0 +1,42 @@
+"""What a job has printed and how its steps went, within bounds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel
+
+MAX_LINES = 5000
+MAX_LINE_BYTES_IN_ALL = 2 << 20
+MAX_STEPS = 2000
+
+
+class LogLine(BaseModel):
+    number: int
+    rank: int
+    text: str
+
+
+class Journal(BaseModel):
+    lines: list[LogLine] = []
+    steps: list[dict[str, Any]] = []
+    """As in `metrics.jsonl`. Past the bound, the older half is thinned out."""
+
+    def add_lines(self, lines: Iterable[tuple[int, str]]) -> None:
+        first = self.lines[-1].number + 1 if self.lines else 1
+        self.lines.extend(LogLine(number=n, rank=rank, text=text) for n, (rank, text) in enumerate(lines, first))
+        del self.lines[:-MAX_LINES]
+        excess = sum(len(line.text) for line in self.lines) - MAX_LINE_BYTES_IN_ALL
+        while excess > 0:
+            excess -= len(self.lines.pop(0).text)
+
+    def add_step(self, line: dict[str, Any]) -> None:
+        if self.steps and line["step"] <= self.steps[-1]["step"]:
+            return
+        self.steps.append(line)
+        if len(self.steps) > MAX_STEPS:
+            older, recent = self.steps[: -MAX_STEPS // 2], self.steps[-MAX_STEPS // 2 :]
+            first, stride = older[0]["step"], (older[-1]["step"] - older[0]["step"]) // (MAX_STEPS // 2) + 1
+            self.steps = [*{(old["step"] - first) // stride: old for old in reversed(older)}.values()][::-1] + recent
+
+    def tail(self, rank: int | None, count: int) -> list[str]:
+        return [line.text for line in self.lines if rank in (None, line.rank)][-count:]

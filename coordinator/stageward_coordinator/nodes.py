@@ -1,0 +1,118 @@
+"""The nodes that a coordinator knows: what each should run, and what it last said."""
+
+import asyncio
+from collections.abc import Iterator
+
+from stageward.errors import BadInput
+from stageward_coordinator.ledger import Ledger
+from stageward_coordinator.records import NodeRecord, NodeView
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import AwakeClock
+
+SILENT_S = 1.5
+"""A node that has been silent for longer gets no new ranks, and its reports count as old."""
+
+
+class Node:
+    def __init__(self, record: NodeRecord, clock: AwakeClock) -> None:
+        self.record, self._clock = record, clock
+        self.assignments: dict[str, pb.Assignment] = {}
+        self.states: dict[str, pb.ProcessState] = {}
+        self.leaving = False
+        self.heard_at = clock.now()
+        self.outbox: asyncio.Queue[str | None] | None = None
+        """Of the attached stream. It holds ids of processes whose stacks to read, and "" for the assignments."""
+        self._stacks: dict[str, asyncio.Future[str]] = {}
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def silent_s(self) -> float:
+        return self._clock.now() - self.heard_at
+
+    @property
+    def present(self) -> bool:
+        return self.outbox is not None and self.silent_s < SILENT_S
+
+    @property
+    def takes_ranks(self) -> bool:
+        return self.present and not self.record.draining and not self.leaving
+
+    def free_slots(self) -> list[int]:
+        used = {assignment.slot for assignment in self.assignments.values()}
+        return [slot for slot in range(self.record.slots) if slot not in used]
+
+    def assign(self, process: str, assignment: pb.Assignment | None) -> None:
+        if assignment is None:
+            self.assignments.pop(process, None)
+        else:
+            self.assignments[process] = assignment
+        self.send_assignments()
+
+    def send_assignments(self) -> None:
+        if self.outbox and self.outbox.empty():
+            self.outbox.put_nowait("")
+
+    def hear(self, heartbeat: pb.Heartbeat) -> None:
+        self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
+        self.states = {state.process: state for state in heartbeat.processes}
+        for process, stack in heartbeat.stacks.items():
+            if (reading := self._stacks.get(process)) and not reading.done():
+                reading.set_result(stack)
+
+    async def read_stack(self, process: str, timeout_s: float) -> str:
+        if self.outbox is None:
+            return "No stack: the node is not attached."
+        reading = self._stacks[process] = asyncio.Future[str]()
+        self.outbox.put_nowait(process)
+        try:
+            return await asyncio.wait_for(reading, timeout_s)
+        except TimeoutError:
+            return "No stack: the node did not send it in time."
+        finally:
+            self._stacks.pop(process, None)
+
+    def view(self) -> NodeView:
+        return NodeView(
+            **self.record.model_dump(),
+            state="silent" if not self.present else "ready" if self.takes_ranks else "draining",
+            free_slots=len(self.free_slots()),
+            heartbeat_age_s=self.silent_s,
+            jobs=sorted({assignment.job for assignment in self.assignments.values()}),
+        )
+
+
+class Nodes:
+    def __init__(self, ledger: Ledger, clock: AwakeClock) -> None:
+        self._ledger, self._clock = ledger, clock
+        self.by_name = {name: Node(record, clock) for name, record in ledger.take("node", NodeRecord).items()}
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.by_name.values())
+
+    def attach(self, hello: pb.Node) -> Node:
+        facts = {
+            field: getattr(hello, field)
+            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads")
+        }
+        node = self.by_name.setdefault(hello.name, Node(NodeRecord(**facts), self._clock))
+        if hello.instance != node.record.instance:
+            if node.present:
+                raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
+            node.assignments, node.states = {}, {}  # They ended with the agent before it.
+        if node.outbox:
+            node.outbox.put_nowait(None)
+        node.record = node.record.model_copy(update=facts)
+        node.outbox, node.heard_at, node.leaving = asyncio.Queue(), self._clock.now(), False
+        node.send_assignments()
+        self.save(node)
+        return node
+
+    def save(self, node: Node) -> None:
+        self._ledger.put("node", node.name, node.record)
+
+    def forget(self, node: Node) -> None:
+        del self.by_name[node.name]
+        self._ledger.put("node", node.name, None)

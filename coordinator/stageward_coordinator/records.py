@@ -1,0 +1,149 @@
+"""What the REST API shows and the store keeps. Unknown stored fields are ignored, and new ones need defaults."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
+
+Timestamp = Annotated[
+    datetime,
+    PlainSerializer(lambda time: time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"), when_used="json"),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+JobState = Literal["queued", "running", "recovering", "succeeded", "failed", "stopped"]
+IncidentKind = Literal[
+    "deadlock",
+    "stuck_transfer",
+    "stuck_compute",
+    "rank_died",
+    "rank_frozen",
+    "node_lost",
+    "workload_error",
+    "straggler",
+]
+IncidentAction = Literal["reroute", "restart", "fail", "none"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Wait(BaseModel):
+    """One link in the chain of waits."""
+
+    rank: int
+    op: str
+    """An op, or the purpose of a collective."""
+    stream: str
+    on_rank: int
+    on_op: str
+
+
+class StreamChange(BaseModel):
+    rank: int
+    """A pipeline rank."""
+    transfers: Literal["receives", "sends"]
+    before: list[str]
+    after: list[str]
+
+
+class Incident(BaseModel):
+    kind: IncidentKind
+    rank: int | None = None
+    node: str | None = None
+    ops: list[str] = []
+    explanation: str
+    action: IncidentAction = "none"
+    detected_at: Timestamp = Field(default_factory=now)
+    resumed_at: Timestamp | None = None
+    steps_lost: int = 0
+
+    step: int = 0
+    phase: str = ""
+    stage: int | None = None
+    microbatch: int | None = None
+    stream: str | None = None
+    stalled_s: float = 0
+    """How long the trouble had lasted when it was detected."""
+    waits: list[Wait] = []
+    stack: str = ""
+    log_tail: list[str] = []
+    stream_changes: list[StreamChange] = []
+
+
+class PlanSummary(BaseModel):
+    schedule: str
+    layers_per_stage: list[int]
+    rank_of_stage: list[int]
+    reason: str
+    predicted_step_s: float | None
+
+
+class JobRecord(BaseModel):
+    id: str
+    name: str
+    state: JobState = "queued"
+    reason: str = ""
+    step: int = 0
+    loss: float | None = None
+    incidents: list[Incident] = []
+
+    steps: int
+    ranks: int
+    output: str
+    refused: bool = False
+    """Whether it failed because of its input, rather than while it ran."""
+    tokens_per_s: float | None = None
+    step_s: float | None = None
+    plan: PlanSummary | None = None
+    nodes: list[str] = []
+    warnings: list[str] = []
+    alerts: int = 0
+    """How many it has raised."""
+    submitted_at: Timestamp = Field(default_factory=now)
+    started_at: Timestamp | None = None
+    ended_at: Timestamp | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("succeeded", "failed", "stopped")
+
+
+class NodeRecord(BaseModel):
+    name: str
+    instance: str
+    address: str
+    slots: int
+    gpus: int
+    cores: int
+    threads: int
+    draining: bool = False
+    rerouted: str | None = None
+    """Why jobs start with this node's receives on the default stream."""
+
+
+class NodeView(NodeRecord):
+    state: Literal["ready", "draining", "silent"]
+    free_slots: int
+    heartbeat_age_s: float
+    jobs: list[str]
+
+
+class Alert(BaseModel):
+    id: str
+    job: str
+    job_name: str
+    kind: IncidentKind | Literal["slow_compute", "checkpoint_failed"]
+    severity: Literal["warning", "critical"]
+    summary: str
+    rank: int | None = None
+    node: str | None = None
+    incident: int | None = None
+    """Its index in the job's incidents."""
+    stack: str = ""
+    state: Literal["firing", "resolved"] = "firing"
+    fired_at: Timestamp = Field(default_factory=now)
+    resolved_at: Timestamp | None = None
+    acknowledged_at: Timestamp | None = None
+    delivered: list[str] = []
+    """Each `<destination>:<state>` that has been sent."""

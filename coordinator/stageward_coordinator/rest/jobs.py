@@ -1,0 +1,80 @@
+"""Routes about jobs."""
+
+import os
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request
+
+from stageward.job import MAX_JOB_BYTES, Job
+from stageward.schema import load_json
+from stageward_coordinator.journal import LogLine
+from stageward_coordinator.records import JobRecord, JobState
+from stageward_coordinator.rest.access import Leader, TheJob, read_body
+from stageward_coordinator.rest.paging import Page
+
+router = APIRouter(prefix="/jobs", tags=["Jobs"])
+
+_JOB_BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Job"}}},
+}
+_Folder = Annotated[
+    str | None,
+    Query(
+        pattern=r"^/[^\x00]*$",
+        max_length=2048,
+        description="Where relative paths start, as the nodes see it.",
+    ),
+]
+
+
+@router.post("", status_code=201, openapi_extra={"requestBody": _JOB_BODY})
+async def submit_job(
+    request: Request,
+    cluster: Leader,
+    folder: _Folder = None,
+    idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
+) -> JobRecord:
+    """Takes a job file as JSON. Repeating a request with the same `Idempotency-Key` returns the same job."""
+    job = Job.parse(load_json(await read_body(request, MAX_JOB_BYTES)))
+    return await cluster.submit(job, folder or os.getcwd(), idempotency_key)
+
+
+@router.get("")
+async def list_jobs(cluster: Leader, page: Page, state: JobState | None = None) -> list[JobRecord]:
+    """Newest first."""
+    records = {id: stored.record for id, stored in reversed(cluster.jobs.items())}
+    return page.of(records, lambda record: state in (None, record.state))
+
+
+@router.get("/{id}")
+async def get_job(job: TheJob) -> JobRecord:
+    return job.record
+
+
+@router.post("/{id}/stop")
+async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
+    """The job saves a checkpoint after the step under way, and then becomes `stopped`."""
+    if supervisor := cluster.supervisors.get(job.record.id):
+        supervisor.stop("It was stopped on request.")
+        await cluster.ledger.flush()
+    return job.record
+
+
+@router.delete("/{id}", status_code=204)
+async def delete_job(job: TheJob, cluster: Leader) -> None:
+    """Forgets a job that has ended, with its logs and alerts. Its output folder stays."""
+    cluster.delete(job)
+    await cluster.ledger.flush()
+
+
+@router.get("/{id}/logs")
+async def get_logs(job: TheJob, after: int = 0, rank: int | None = None) -> list[LogLine]:
+    """What the ranks have printed. To follow, ask again for what comes `after` the last `number`."""
+    return [line for line in job.journal.lines if line.number > after and rank in (None, line.rank)]
+
+
+@router.get("/{id}/metrics")
+async def get_metrics(job: TheJob, after: int = 0) -> list[dict[str, Any]]:
+    """The lines of `metrics.jsonl` for the steps `after` this one. A long job's older steps are thinned out."""
+    return [line for line in job.journal.steps if line["step"] > after]

@@ -1,0 +1,82 @@
+"""Routes about nodes and alerts."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, HTTPException
+
+from stageward_coordinator.cluster import Cluster, Conflict
+from stageward_coordinator.nodes import Node
+from stageward_coordinator.records import Alert, NodeView
+from stageward_coordinator.rest.access import Leader
+from stageward_coordinator.rest.paging import Page
+
+nodes = APIRouter(prefix="/nodes", tags=["Nodes"])
+alerts = APIRouter(prefix="/alerts", tags=["Alerts"])
+
+
+async def _node(name: str, cluster: Leader) -> Node:
+    if name not in cluster.nodes.by_name:
+        raise HTTPException(404, f"There is no node {name!r:.60}. `stageward nodes` shows them all.")
+    return cluster.nodes.by_name[name]
+
+
+TheNode = Annotated[Node, Depends(_node)]
+
+
+@nodes.get("")
+async def list_nodes(cluster: Leader, page: Page) -> list[NodeView]:
+    return [node.view() for node in page.of(dict(sorted(cluster.nodes.by_name.items())))]
+
+
+@nodes.put("/{name}/drain")
+async def drain_node(node: TheNode, cluster: Leader) -> NodeView:
+    """The node gets no new ranks. Those that it has run to their end."""
+    node.record.draining = True
+    return await _saved(node, cluster)
+
+
+@nodes.delete("/{name}/drain")
+async def undrain_node(node: TheNode, cluster: Leader) -> NodeView:
+    node.record.draining = False
+    return await _saved(node, cluster)
+
+
+@nodes.delete("/{name}/reroute")
+async def clear_reroute(node: TheNode, cluster: Leader) -> NodeView:
+    """Forgets that a transfer stuck on this node, so that later jobs use side streams there again."""
+    node.record.rerouted = None
+    return await _saved(node, cluster)
+
+
+@nodes.delete("/{name}", status_code=204)
+async def forget_node(node: TheNode, cluster: Leader) -> None:
+    """Takes a node that has gone off the list."""
+    if node.outbox or node.assignments:
+        raise Conflict(f"Node {node.name} is still attached, or still holds ranks. Stop its agent first.")
+    cluster.nodes.forget(node)
+    await cluster.ledger.flush()
+
+
+async def _saved(node: Node, cluster: Cluster) -> NodeView:
+    cluster.nodes.save(node)
+    await cluster.ledger.flush()
+    return node.view()
+
+
+@alerts.get("")
+async def list_alerts(
+    cluster: Leader, page: Page, state: Literal["firing", "resolved"] | None = None, job: str | None = None
+) -> list[Alert]:
+    """Newest first."""
+    newest_first = dict(reversed(cluster.alerts.all.items()))
+    return page.of(newest_first, lambda alert: state in (None, alert.state) and job in (None, alert.job))
+
+
+@alerts.post("/{id}/acknowledge")
+async def acknowledge_alert(id: str, cluster: Leader) -> Alert:
+    """Marks it as seen. That resolves the alert of a failed job; the others resolve when their cause ends."""
+    if (alert := cluster.alerts.all.get(id)) is None:
+        raise HTTPException(404, f"There is no alert {id!r:.60}.")
+    cluster.alerts.acknowledge(alert)
+    await cluster.ledger.flush()
+    return alert

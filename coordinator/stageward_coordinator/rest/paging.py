@@ -1,0 +1,36 @@
+"""Lists come as JSON arrays, a page at a time. A `Link` header names the next page."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Query, Request, Response
+
+from stageward.errors import BadInput
+
+T = TypeVar("T")
+
+
+class _Page:
+    def __init__(
+        self,
+        request: Request,
+        response: Response,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        after: Annotated[str | None, Query(description="The id or name that ended the page before.")] = None,
+    ) -> None:
+        self._request, self._response, self._limit, self._after = request, response, limit, after
+
+    def of(self, items: Mapping[str, T], keep: Callable[[T], bool] = lambda _: True) -> list[T]:
+        keys = list(items)
+        if self._after is not None:
+            if self._after not in items:
+                raise BadInput("after: that item is not in the list. Start again from the first page.")
+            keys = keys[keys.index(self._after) + 1 :]
+        keys = [key for key in keys if keep(items[key])]
+        if len(keys) > self._limit:
+            url = self._request.url.include_query_params(after=keys[self._limit - 1])
+            self._response.headers["Link"] = f'<{url.path}?{url.query}>; rel="next"'
+        return [items[key] for key in keys[: self._limit]]
+
+
+Page = Annotated[_Page, Depends()]

@@ -1,0 +1,62 @@
+"""The gRPC service that agents attach to."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from stageward.errors import BadInput
+from stageward_coordinator.cluster import Cluster
+from stageward_coordinator.nodes import Node
+from stageward_coordinator.store import LEASE_S
+from stageward_coordinator.tokens import Tokens
+from stageward_proto import control_pb2 as pb
+from stageward_proto.control_pb2_grpc import ControlServicer
+
+log = logging.getLogger(__name__)
+
+
+class Control(ControlServicer):
+    def __init__(self, tokens: Tokens, leading: Callable[[], Cluster | None]) -> None:
+        self._tokens, self._leading = tokens, leading
+
+    async def Attach(self, heartbeats: AsyncIterator[pb.Heartbeat], context: Any) -> AsyncIterator[pb.Instruction]:
+        authorization = dict(context.invocation_metadata()).get("authorization", "")
+        if self._tokens.role_of(authorization) not in ("agent", "operator"):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")
+        hello = (await anext(heartbeats, pb.Heartbeat())).node
+        if (cluster := self._leading()) is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
+            return
+        try:
+            node = cluster.nodes.attach(hello)
+        except BadInput as error:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(error))
+        outbox = node.outbox
+        assert outbox
+        log.info("Node %s has attached, with %d slots.", node.name, hello.slots, extra={"node": node.name})
+        listener = asyncio.create_task(self._listen(cluster, node, heartbeats))
+        listener.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while (process := await outbox.get()) is not None:
+                if process:
+                    yield pb.Instruction(read_stack=process, epoch=cluster.epoch)
+                yield pb.Instruction(
+                    assignments=pb.Assignments(processes=node.assignments.values()), epoch=cluster.epoch
+                )
+        finally:
+            listener.cancel()
+            if node.outbox is outbox:
+                node.outbox = None
+
+    async def _listen(self, cluster: Cluster, node: Node, heartbeats: AsyncIterator[pb.Heartbeat]) -> None:
+        outbox, attached_at = node.outbox, time.monotonic()
+        async for heartbeat in heartbeats:
+            if self._leading() is not cluster or node.outbox is not outbox:
+                return
+            cluster.hear(node, heartbeat)
+            if cluster.ledger.lease_lapsed and time.monotonic() - attached_at > LEASE_S / 2:
+                return  # A standby may have taken over. The agent looks, and comes back if none has.

@@ -1,0 +1,193 @@
+"""A job's ranks at one moment, read against its plan: who works, and who waits for whom."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from stageward.job import Job
+from stageward.ops import COMPUTE, Op
+from stageward.plan import DEFAULT_STREAM, Plan
+from stageward.waits import plan_waits
+from stageward_coordinator.records import Wait
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import op_of
+from stageward_proto.phases import Phase
+
+FRESH_S = 0.8
+
+_op = lru_cache(maxsize=1 << 16)(op_of)
+
+
+class Sighting(NamedTuple):
+    node: str
+    state: pb.ProcessState
+    node_silent_s: float
+    """Infinite if the agent has been replaced."""
+
+
+class Atlas:
+    """Finds ops in a plan."""
+
+    def __init__(self, plan: Plan, *, safe: bool) -> None:
+        self.plan, self.safe = plan, safe
+
+    @cached_property
+    def places(self) -> dict[Op, tuple[int, str]]:
+        """Each op's index in its list, and its stream."""
+        return {entry.op: (index, entry.stream) for ops in self.plan.ranks for index, entry in enumerate(ops)}
+
+    @cached_property
+    def waits(self) -> dict[Op, tuple[Op, ...]]:
+        return plan_waits(self.plan)
+
+
+class Running(NamedTuple):
+    """An op that has started and not finished."""
+
+    op: Op
+    position: pb.Position
+
+
+class RankView:
+    def __init__(self, rank: int, sighting: Sighting, order: tuple[int, int]) -> None:
+        self.rank = rank
+        self.node, self.state, self.node_silent_s = sighting
+        self.report = report = self.state.report
+        self.current = (report.attempt, report.kind) == order
+        """Whether its report is about the order in force."""
+        self.done = self.current and report.done
+        self.unheard_s = self.node_silent_s + self.state.silent_s
+
+    @property
+    def phase(self) -> str:
+        return self.report.phase or Phase.STARTING
+
+    @property
+    def fresh(self) -> bool:
+        return self.current and self.unheard_s < FRESH_S
+
+    @cached_property
+    def running(self) -> list[Running]:
+        return [Running(_op(at.started), at) for at in self.report.streams if at.started != at.finished]
+
+    @cached_property
+    def computing(self) -> Running | None:
+        return next((running for running in self.running if running.op.action in COMPUTE), None)
+
+    @property
+    def meeting(self) -> pb.Meeting | None:
+        return self.report.meeting if self.report.HasField("meeting") else None
+
+    @cached_property
+    def still_s(self) -> float:
+        """Since anything about it changed."""
+        return min([self.report.phase_s, *(position.age_s for position in self.report.streams)])
+
+    @cached_property
+    def working_s(self) -> float | None:
+        """How long it has been at one piece of work of its own; None if it waits for others."""
+        if self.done or self.meeting or self.report.link_error:
+            return None
+        if self.computing:
+            return min(self.computing.position.age_s, self.report.phase_s)
+        return None if self.running else self.still_s
+
+    @property
+    def resting_s(self) -> float:
+        """How long it has done no work, and has been reporting without a gap."""
+        if self.working_s is not None:
+            return 0.0
+        default = [position.age_s for position in self.report.streams if position.stream == DEFAULT_STREAM]
+        return min([self.report.phase_s, self.report.steady_s, *default])
+
+    def activity(self) -> str:
+        if self.meeting:
+            return self.meeting.purpose
+        if self.running:
+            return str((self.computing or self.running[0]).op)
+        return self.phase
+
+
+@dataclass
+class Scene:
+    job: Job
+    ranks: Sequence[RankView]
+    training: Atlas | None = None
+    evaluation: Atlas | None = None
+    output_still_s: float = float("inf")
+    """Since the job's metrics file last grew: a witness that needs no agent."""
+
+    def atlas(self, view: RankView) -> Atlas:
+        atlas = self.evaluation if view.report.evaluating else self.training
+        assert atlas
+        return atlas
+
+    def holder(self, view: RankView, op: Op) -> RankView:
+        """The rank that runs `op` in the same pipeline as `view`."""
+        return self.ranks[self.job.topology.peer(view.rank, self.atlas(view).plan.schedule.rank_of[op.stage])]
+
+    def reached(self, view: RankView, op: Op) -> tuple[bool, bool]:
+        """Whether `op`, of the round that `view` is in, has started and whether it has finished."""
+        holder = self.holder(view, op)
+        if not holder.current or holder.report.round != view.report.round:
+            passed = holder.current and holder.report.round > view.report.round
+            return passed, passed
+        places = self.atlas(view).places
+        index, stream = places[op]
+        for position in holder.report.streams:
+            if position.stream == stream:
+                started, finished = (
+                    bool(at) and places[_op(at)][0] >= index for at in (position.started, position.finished)
+                )
+                return started, finished
+        return False, False
+
+    def members(self, meeting: pb.Meeting) -> list[RankView]:
+        return [
+            view for view in map(self.ranks.__getitem__, meeting.members or range(len(self.ranks))) if not view.done
+        ]
+
+    def absentee(self, view: RankView, meeting: pb.Meeting) -> RankView | None:
+        """A member that has not entered the meeting that `view` waits in."""
+        key = meeting.group, view.report.joined[meeting.group]
+        if key not in self._absentees:
+            late = [m for m in self.members(meeting) if not m.current or m.report.joined.get(key[0], 0) < key[1]]
+            self._absentees[key] = min(late, key=lambda member: member.working_s is None, default=None)
+        return self._absentees[key]
+
+    @cached_property
+    def _absentees(self) -> dict[tuple[str, int], RankView | None]:
+        return {}
+
+    def waits(self, view: RankView) -> Iterator[Wait]:
+        if not view.current or (view.computing and not view.meeting):
+            return
+        if meeting := view.meeting:
+            if absent := self.absentee(view, meeting):
+                yield Wait(
+                    rank=view.rank,
+                    op=meeting.purpose,
+                    stream="host",
+                    on_rank=absent.rank,
+                    on_op=absent.activity(),
+                )
+            return
+        for op, position in view.running:
+            peer = self.holder(view, op.partner)
+            yield Wait(rank=view.rank, op=str(op), stream=position.stream, on_rank=peer.rank, on_op=str(op.partner))
+
+    def chain_to(self, culprit: int, most: int) -> list[Wait]:
+        """The waits that lead to a rank, nearest first, and one for each waiting rank."""
+        waiting_on: dict[int, list[Wait]] = {}
+        for view in self.ranks:
+            for wait in self.waits(view):
+                waiting_on.setdefault(wait.on_rank, []).append(wait)
+        chain: dict[int, Wait] = {}
+        reached = [culprit]
+        for rank in reached:
+            for wait in waiting_on.get(rank, ()):
+                if wait.rank != culprit and wait.rank not in chain and len(chain) < most:
+                    chain[wait.rank] = wait
+                    reached.append(wait.rank)
+        return list(chain.values())

@@ -1,0 +1,126 @@
+"""The coordinator as a process: two listeners, and a term of leadership whenever it can get the lease."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import grpc
+import uvicorn
+
+from stageward.addresses import Address
+from stageward.errors import BadInput
+from stageward_coordinator.cluster import Cluster
+from stageward_coordinator.ledger import Ledger
+from stageward_coordinator.rest.app import make_app
+from stageward_coordinator.rpc import Control
+from stageward_coordinator.store import Deposed, Store, StoreAway
+from stageward_coordinator.tokens import Tokens
+from stageward_proto.control_pb2_grpc import add_ControlServicer_to_server
+from stageward_proto.transport import SERVER_OPTIONS
+
+log = logging.getLogger(__name__)
+
+_STANDBY_RETRY_S = 0.25
+
+
+@dataclass(frozen=True)
+class Settings:
+    http: Address
+    grpc: Address
+    tokens: Tokens
+    store: Store
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to whoever runs the service.
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.cluster: Cluster | None = None
+        self.leading = asyncio.Event()
+
+    async def listen(self) -> None:
+        """Bind both ports. Afterwards `http` and `grpc` hold the addresses, with any port 0 made real."""
+        settings = self._settings
+        try:
+            listener = socket.create_server(settings.http, family=settings.http.family, backlog=1024)
+        except OSError as error:
+            raise BadInput(f"--http: cannot listen on {settings.http} ({error.strerror}). Choose another.") from None
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.http = settings.http._replace(port=listener.getsockname()[1])
+        self._rpc = grpc.aio.server(options=SERVER_OPTIONS)
+        add_ControlServicer_to_server(Control(settings.tokens, lambda: self.cluster), self._rpc)
+        try:
+            self.grpc = settings.grpc._replace(port=self._rpc.add_insecure_port(str(settings.grpc)))
+        except RuntimeError:
+            listener.close()
+            raise BadInput(f"--grpc: cannot listen on {settings.grpc}. Choose another.") from None
+        self._listener = listener
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        app = make_app(self._settings.tokens, lambda: self.cluster)
+        config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
+        http = _HttpServer(config)
+        serving = asyncio.create_task(http.serve([self._listener]))
+        await self._rpc.start()
+        try:
+            while True:
+                await self._lead(await self._elected())
+                log.warning("Another coordinator has taken over. This one is now a standby.")
+        finally:
+            http.should_exit = True
+            await self._rpc.stop(None)
+            await serving
+
+    async def _elected(self) -> Cluster:
+        store, told = self._settings.store, ""
+        while True:
+            try:
+                if epoch := await asyncio.to_thread(store.acquire):
+                    return Cluster(Ledger(store, await asyncio.to_thread(store.load)), epoch)
+                news = f"Another coordinator holds {store}. Standing by."
+            except StoreAway as error:
+                news = f"The store is away ({error}). Standing by."
+            if news != told:
+                log.warning(told := news)
+            await asyncio.sleep(_STANDBY_RETRY_S)
+
+    async def _lead(self, cluster: Cluster) -> None:
+        keeping = asyncio.create_task(cluster.ledger.keep())
+        work = [keeping]
+        try:
+            await cluster.take_up_jobs()
+            work.append(asyncio.create_task(cluster.run()))
+            await asyncio.sleep(0)
+            self.cluster = cluster
+            self.leading.set()
+            log.info("Leading, with the state in %s.", self._settings.store)
+            ended, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
+            with suppress(Deposed):
+                ended.pop().result()
+        finally:
+            self.cluster = None
+            self.leading.clear()
+            for task in work[1:]:
+                task.cancel()
+            if not keeping.done():
+                await self._resign(cluster, keeping)
+
+    async def _resign(self, cluster: Cluster, keeping: asyncio.Task[None]) -> None:
+        """Write what is left, and free the lease so that a standby need not wait for it."""
+        for supervisor in cluster.supervisors.values():
+            supervisor.stored.save()
+            supervisor.stored.save_journal()
+        with suppress(StoreAway):
+            await cluster.ledger.flush()
+        keeping.cancel()
+        with suppress(StoreAway):
+            await asyncio.to_thread(self._settings.store.release)

@@ -1,0 +1,61 @@
+"""The embedded store. Its lease is a lock on a file, which ends with the process that holds it."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from stageward_coordinator.store import Deposed, Key, StoreAway
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = FileLock(f"{path}.lock", thread_local=False)
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def acquire(self) -> int | None:
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            return None
+        self._path.touch(0o600)
+        with self._transaction() as database:
+            database.execute("CREATE TABLE IF NOT EXISTS records (kind, id, value, PRIMARY KEY (kind, id))")
+            database.execute("CREATE TABLE IF NOT EXISTS epochs (epoch)")
+            (last,) = database.execute("SELECT coalesce(max(epoch), 0) FROM epochs").fetchone()
+            epoch = max(int(last) + 1, int(time.time() * 1000))
+            database.execute("REPLACE INTO epochs (rowid, epoch) VALUES (1, ?)", (epoch,))
+        return epoch
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def load(self) -> dict[Key, str]:
+        with self._transaction() as database:
+            return {(kind, id): value for kind, id, value in database.execute("SELECT * FROM records")}
+
+    def write(self, changes: Mapping[Key, str | None]) -> None:
+        if not self._lock.is_locked:
+            raise Deposed
+        if not changes:
+            return
+        with self._transaction() as database:
+            for key, value in changes.items():
+                if value is None:
+                    database.execute("DELETE FROM records WHERE kind = ? AND id = ?", key)
+                else:
+                    database.execute("REPLACE INTO records VALUES (?, ?, ?)", (*key, value))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path)) as database, database:
+                yield database
+        except sqlite3.DatabaseError as error:
+            raise StoreAway(f"{self._path}: {error}") from error

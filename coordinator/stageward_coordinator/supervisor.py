@@ -1,0 +1,303 @@
+"""Sees one job through: seat, muster, probe, plan, train, and recover as often as it may."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from contextlib import suppress
+from itertools import islice
+
+from stageward.costs import Costs, mean_costs
+from stageward.errors import BadInput
+from stageward.lowering import lower_again
+from stageward.plan import DEFAULT_STREAM, Plan, dump_plan, parse_plan
+from stageward_coordinator.alerts import Alerts
+from stageward_coordinator.chronicle import Chronicle
+from stageward_coordinator.crew import Crew
+from stageward_coordinator.diagnosis import Diagnosis, diagnose, slow_work
+from stageward_coordinator.job_plans import JobPlans, make_plan
+from stageward_coordinator.jobs import StoredJob
+from stageward_coordinator.nodes import SILENT_S, Nodes
+from stageward_coordinator.records import JobState
+from stageward_coordinator.recovery import decide, resume_point, signature, stream_changes
+from stageward_coordinator.scene import RankView, Scene
+from stageward_coordinator.stragglers import Stragglers
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import program_of
+from stageward_proto.timing import AwakeClock
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY_S = 0.1
+_SAVE_EVERY_S = 5.0
+_STACK_TIMEOUT_S = 1.0
+_SLOW_ALERTS = 3
+
+
+class _Trouble(Exception):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
+
+
+class _End(Exception):
+    def __init__(self, state: JobState, reason: str = "") -> None:
+        self.state, self.reason = state, reason
+
+
+class Supervisor:
+    def __init__(self, stored: StoredJob, nodes: Nodes, alerts: Alerts, clock: AwakeClock) -> None:
+        self.stored, self._nodes, self._clock = stored, nodes, clock
+        self._record, self._brief, self._run = stored.record, stored.brief, stored.run
+        self.crew = Crew(stored.record.id, stored.brief.job, stored.run.seats, nodes)
+        self.chronicle = Chronicle(stored, alerts)
+        self.news = asyncio.Event()
+        self.plans: JobPlans | None = None
+        self._order = pb.Order(attempt=self._run.attempt)
+        self._stragglers = Stragglers()
+        self._highest_step = 0
+        self._output_seen = 0, -float("inf")
+        self._saved_at = clock.now()
+
+    async def take_up(self) -> None:
+        """Repeat what the last coordinator had ordered. Agents must not attach before this, or they would end it."""
+        if self._brief.plan:
+            await self._adopt(await asyncio.to_thread(lambda: _parse(self._brief.plan)))
+        if self._run.training_order is not None:
+            self._give(pb.Order.FromString(bytes.fromhex(self._run.training_order)))
+        elif self._run.seats:
+            self._run.attempt += 1  # It may have begun an attempt that it did not live to record.
+            self._call_muster()
+
+    async def supervise(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._attempt()
+                except _Trouble as trouble:
+                    await self._recover(trouble.diagnosis)
+        except _End as end:
+            state, reason = end.state, end.reason
+        except BadInput as refusal:
+            state, reason, self._record.refused = "failed", str(refusal), True
+        except Exception as error:
+            log.exception("Job %s met a fault in the coordinator.", self._record.id)
+            state, reason = "failed", f"The coordinator met a fault of its own: {error!r}. Its log has more."
+        self.crew.vacate(range(len(self.crew.seats)))
+        self.chronicle.state(state, reason)
+
+    def seat(self) -> None:
+        """Called by the cluster when it is this job's turn, and there is room."""
+        crew, record = self.crew, self._record
+        crew.take_seats()
+        record.nodes = sorted({seat.node for seat in crew.seats})
+        if crew.job.device == "auto":
+            has_gpus = all(self._nodes.by_name[name].record.gpus for name in record.nodes)
+            crew.job = self._brief.job = crew.job.model_copy(update={"device": "cuda" if has_gpus else "cpu"})
+            self.stored.save_brief()
+        self._call_muster()
+        self.chronicle.state(
+            *(("running", "") if record.state == "queued" else ("recovering", "Starting on a spare node."))
+        )
+        self.news.set()
+
+    def stop(self, reason: str) -> None:
+        if not self._run.stopping:
+            self._run.stopping = reason
+            if self._run.seats:
+                self._give(self._order)
+            self.stored.save()
+            self.news.set()
+
+    def scene(self) -> Scene:
+        order = self._order.attempt, self._order.kind
+        views = [RankView(rank, sighting, order) for rank, sighting in enumerate(self.crew.sightings())]
+        plans = self.plans
+        return Scene(self.crew.job, views, plans.training, plans.evaluation) if plans else Scene(self.crew.job, views)
+
+    async def _attempt(self) -> None:
+        if self._run.training_order is None:
+            await self._seated()
+            scene = await self._mustered()
+            if self.plans is None:
+                self._give(self._next_order(pb.Order.PROBE, scene))
+                await self._plan(await self._watch())
+            while (order := resume_point([view.report.holdings for view in scene.ranks])) is None:
+                self.crew.replace(view.rank for view in scene.ranks if view.report.holdings.built)
+                self._call_muster()
+                scene = await self._mustered()
+            order.MergeFrom(self._next_order(pb.Order.TRAIN, scene))
+            self._run.training_order = order.SerializeToString().hex()
+            self._give(order)
+        scene = await self._watch()
+        if (step := scene.ranks[0].report.holdings.committed.step) == self._record.steps:
+            raise _End("succeeded")
+        unsaved = next((view.report.save_error for view in scene.ranks if view.report.save_error), "")
+        outcome = f"{unsaved}." if unsaved else f"The checkpoint of step {step} is in {self._record.output}."
+        raise _End("stopped", f"{self._run.stopping or 'A rank or its agent was told to stop.'} {outcome}")
+
+    async def _seated(self) -> None:
+        """The cluster hands out seats, in the order of submission."""
+        while self.crew.vacancies():
+            self._check_stop()
+            await self._pause()
+
+    def _call_muster(self) -> None:
+        """Begin a new attempt. Every rank aborts what it does, and says what state it holds."""
+        self._run.attempt += 1
+        self._give(pb.Order(attempt=self._run.attempt))
+
+    async def _mustered(self) -> Scene:
+        scene = await self._watch()
+        self._highest_step = max(self._highest_step, *(view.report.holdings.committed.step for view in scene.ranks))
+        return scene
+
+    def _next_order(self, kind: pb.Order.Kind, mustered: Scene) -> pb.Order:
+        return pb.Order(attempt=self._run.attempt, kind=kind, rendezvous=mustered.ranks[0].report.rendezvous)
+
+    async def _plan(self, probed: Scene) -> None:
+        job, brief = self.crew.job, self._brief
+        measured = [view.report.costs_json for view in probed.ranks if view.report.costs_json]
+        costs = mean_costs([Costs.model_validate_json(text) for text in measured])
+        nodes = [self.crew.node_of(rank) for rank in range(job.world_size)]
+        rerouted = {job.topology.pipeline(rank) for rank, node in enumerate(nodes) if node and node.record.rerouted}
+        plan, self._record.plan = await asyncio.to_thread(
+            lambda: make_plan(job, _parse(brief.given_plan) if brief.given_plan else None, costs, rerouted)
+        )
+        brief.costs = costs
+        await self._adopt(plan)
+        brief.first_plan = brief.plan
+
+    async def _adopt(self, plan: Plan) -> None:
+        job, costs = self.crew.job, self._brief.costs
+        assert costs
+
+        def prepare() -> tuple[JobPlans, list[pb.Program], str]:
+            plans = JobPlans.of(job, plan, costs)
+            evaluation = plans.evaluation.plan if plans.evaluation else None
+            return (
+                plans,
+                [program_of(rank, plan, evaluation) for rank in range(len(plan.ranks))],
+                dump_plan(plan),
+            )
+
+        self.plans, self._programs, self._brief.plan = await asyncio.to_thread(prepare)
+        self.stored.save_brief()
+
+    def _give(self, order: pb.Order) -> None:
+        def order_for(rank: int) -> pb.Order:
+            if order.kind != pb.Order.TRAIN:
+                return order
+            own = pb.Order(program=self._programs[self.crew.job.topology.pipeline(rank)])
+            own.plan_json = "" if rank else self._brief.first_plan or ""
+            own.MergeFrom(order)
+            return own
+
+        self._order, self.crew.stop = order, bool(self._run.stopping)
+        self.crew.give(order_for, self._run.recoveries)
+        self.stored.save()
+
+    async def _watch(self) -> Scene:
+        """Until every rank has carried the order out."""
+        while True:
+            began = time.perf_counter()
+            scene = self.scene()
+            if self._order.kind == pb.Order.TRAIN:
+                self._follow_training(scene)
+            if all(view.done for view in scene.ranks):
+                return scene
+            if any(view.node_silent_s > SILENT_S for view in scene.ranks):
+                scene.output_still_s = await self._output_still_s()
+            if diagnosis := diagnose(scene):
+                raise _Trouble(diagnosis)
+            slow = list(islice(slow_work(scene), _SLOW_ALERTS))
+            self._check_stop(can_save=not slow)
+            busy_s = time.perf_counter() - began
+            await self.chronicle.slow_work(self._run.attempt, slow, self._read_stack)
+            await asyncio.sleep(min(3 * busy_s, SILENT_S / 4))  # A huge job must leave time to hear heartbeats.
+            await self._pause()
+
+    def _follow_training(self, scene: Scene) -> None:
+        assert self.plans
+        leader = scene.ranks[0].report
+        is_news = self._record.state == "recovering" or leader.resumed_step > self._record.step
+        if is_news and all(view.current and view.report.HasField("resumed_step") for view in scene.ranks):
+            self.chronicle.resumed(leader.resumed_step, max(self._highest_step, leader.recorded_step))
+            self._highest_step = 0
+        for incident in self._stragglers.update(scene, self.plans.compute_s, self._clock.now()):
+            if not any((i.kind, i.rank) == ("straggler", incident.rank) for i in self._record.incidents):
+                self.chronicle.incident(incident)
+        self.chronicle.stragglers(self._stragglers.current)
+        self.chronicle.findings(scene)
+        if self._clock.now() - self._saved_at > _SAVE_EVERY_S:
+            self._saved_at = self._clock.now()
+            self.stored.save()
+            self.stored.save_journal()
+
+    def _check_stop(self, *, can_save: bool = False) -> None:
+        """A stop waits for the ranks to save, unless they have nothing to save or are in no state to."""
+        if not self._run.stopping:
+            return
+        if self._order.kind != pb.Order.TRAIN and not self._record.step:
+            raise _End("stopped", f"{self._run.stopping} It had not begun to train.")
+        if not can_save:
+            raise _End("stopped", f"{self._run.stopping} It was stalled, so no new checkpoint was saved.")
+
+    async def _recover(self, diagnosis: Diagnosis) -> None:
+        incident, job, run = diagnosis.incident, self.crew.job, self._run
+        if diagnosis.failure and diagnosis.failure.refusal:
+            raise BadInput(diagnosis.failure.summary)
+        if incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen") and incident.rank is not None:
+            incident.stack = await self._read_stack(incident.rank)
+        plan = self.plans.training.plan if self.plans else None
+        decision = await asyncio.to_thread(decide, diagnosis, job, plan, run.recoveries, run.errors)
+        if decision.routing and plan:
+            rerouted = await asyncio.to_thread(lower_again, plan, decision.routing, self._brief.costs)
+            await self._adopt(rerouted)
+            incident.stream_changes = stream_changes(plan, rerouted)
+
+        incident.action = decision.action
+        incident.explanation += f"\n{decision.sentence}"
+        self.chronicle.incident(incident)
+        self._remember_node(diagnosis)
+        if decision.action == "fail":
+            evidence = incident.stack or "\n".join(incident.log_tail)
+            raise _End("failed", f"{incident.explanation}\n{evidence}".strip())
+        run.recoveries, run.training_order = run.recoveries + 1, None
+        run.errors += [signature(diagnosis)] if diagnosis.failure else []
+        self._highest_step = max(self._highest_step, incident.step - 1)
+        self.chronicle.state("recovering", incident.explanation.partition("\n")[0])
+        if incident.kind == "node_lost":
+            self.crew.vacate(rank for rank, seat in enumerate(self.crew.seats) if seat.node == incident.node)
+        elif decision.action == "restart" and incident.rank is not None:
+            self.crew.replace([incident.rank])
+        self._call_muster()
+
+    def _remember_node(self, diagnosis: Diagnosis) -> None:
+        incident = diagnosis.incident
+        node = self.crew.node_of(diagnosis.receivers[0]) if diagnosis.receivers else None
+        if node and incident.kind == "stuck_transfer" and incident.stream != DEFAULT_STREAM:
+            node.record.rerouted = f"{incident.ops[0]} stuck on stream {incident.stream} in job {self._record.id}."
+            self._nodes.save(node)
+
+    async def _read_stack(self, rank: int) -> str:
+        node = self.crew.node_of(rank)
+        return await node.read_stack(self.crew.seats[rank].process, _STACK_TIMEOUT_S) if node else ""
+
+    async def _output_still_s(self) -> float:
+        with suppress(OSError):  # A time-out is one too. The coordinator need not see the job's storage.
+            path = os.path.join(self._record.output, "metrics.jsonl")
+            size = await asyncio.wait_for(asyncio.to_thread(os.path.getsize, path), SILENT_S / 4)
+            if size != self._output_seen[0]:
+                self._output_seen = size, self._clock.now()
+        return self._clock.now() - self._output_seen[1]
+
+    async def _pause(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.news.wait(), _LOOK_EVERY_S)
+        self.news.clear()
+
+
+def _parse(text: str | None) -> Plan:
+    assert text
+    return parse_plan(json.loads(text))

@@ -1,0 +1,22 @@
+"""Who may do what. The agents' and the viewers' tokens derive from the operator's, so standbys agree on them."""
+
+import hmac
+from typing import Literal
+
+Role = Literal["operator", "agent", "viewer"]
+
+
+class Tokens:
+    def __init__(self, operator: str) -> None:
+        self.by_role: dict[Role, str] = {"operator": operator}
+        for role in ("agent", "viewer"):
+            self.by_role[role] = hmac.new(operator.encode(), f"stageward {role}".encode(), "sha256").hexdigest()
+
+    def role_of(self, authorization: str) -> Role | None:
+        """From the value of an `Authorization` header."""
+        scheme, _, token = authorization.partition(" ")
+        offered = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+        return next(
+            (role for role, known in self.by_role.items() if hmac.compare_digest(offered, known.encode())),
+            None,
+        )

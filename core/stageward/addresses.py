@@ -1,0 +1,29 @@
+"""HOST:PORT."""
+
+import socket
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from stageward.errors import BadInput
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        try:
+            parts = urlsplit(f"//{text.strip()}")
+            if parts.hostname and parts.port is not None and not parts.path:
+                return cls(parts.hostname, parts.port)
+        except ValueError:
+            pass
+        raise BadInput(f"'{text}' is not an address. Write HOST:PORT, such as 127.0.0.1:7411.")

@@ -1,0 +1,49 @@
+"""Cutting a chain of layers into stages of even cost."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+
+def balanced_cut(weights: Sequence[float], rank_of_stage: Sequence[int]) -> list[int]:
+    """Layers for each stage, such that the busiest rank has little to do."""
+    sums = list(accumulate(weights, initial=0.0))
+    bounds = _smallest_largest_stage(sums, len(rank_of_stage))
+
+    def unevenness(bounds: Sequence[int]) -> tuple[float, float]:
+        stages = [sums[end] - sums[start] for start, end in pairwise(bounds)]
+        loads = [0.0] * (max(rank_of_stage) + 1)
+        for rank, weight in zip(rank_of_stage, stages, strict=True):
+            loads[rank] += weight
+        return round(max(loads), 12), round(sum(x * x for x in loads) + 0.1 * sum(x * x for x in stages), 18)
+
+    # Moving a run of boundaries by one layer hands one layer's worth from one stage to another.
+    reach = max(1, 512 // len(bounds))
+    best, improved = unevenness(bounds), True
+    while improved:
+        improved = False
+        for first in range(1, len(bounds) - 1):
+            for last in range(first, min(first + reach, len(bounds) - 1)):
+                for shift in (-1, 1):
+                    moved = [bound + shift * (first <= index <= last) for index, bound in enumerate(bounds)]
+                    keeps_stages = moved[first - 1] < moved[first] and moved[last] < moved[last + 1]
+                    if keeps_stages and (score := unevenness(moved)) < best:
+                        bounds, best, improved = moved, score, True
+    return [end - start for start, end in pairwise(bounds)]
+
+
+def _smallest_largest_stage(sums: Sequence[float], stages: int) -> list[int]:
+    layers = len(sums) - 1
+
+    def greedy(limit: float) -> list[int]:
+        bounds = [0]
+        for later_stages in reversed(range(stages)):
+            end = bisect_right(sums, sums[bounds[-1]] + limit) - 1
+            bounds.append(min(max(end, bounds[-1] + 1), layers - later_stages))
+        return bounds
+
+    low, high = 0.0, sums[-1] * 2 + 1
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (low, middle) if greedy(middle)[-1] == layers else (middle, high)
+    return greedy(high)

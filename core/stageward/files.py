@@ -1,0 +1,60 @@
+"""Reads the files that users write. It is the only module of this package that does I/O."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stageward.costs import Costs
+from stageward.errors import BadInput
+from stageward.job import MAX_JOB_BYTES, Job, load_yaml
+from stageward.plan import MalformedOp, Plan, parse_plan
+from stageward.schedule import Schedule
+from stageward.schedule_csv import parse_schedule_csv
+from stageward.schema import load_json
+
+MAX_PLAN_BYTES = 128 << 20
+MAX_TABLE_BYTES = 16 << 20
+
+
+def read_job(path: Path) -> Job:
+    """With its paths made absolute, and named after the file unless it has a name."""
+    with _reading(path, MAX_JOB_BYTES) as data:
+        job = Job.parse(load_json(data) if path.suffix.lower() == ".json" else load_yaml(data))
+        if "name" not in job.model_fields_set:
+            job = job.model_copy(update={"name": path.stem[:200]})
+        return job.anchored(str(path.absolute().parent), os.path.exists)
+
+
+def read_plan(path: Path) -> Plan:
+    with _reading(path, MAX_PLAN_BYTES) as data:
+        return parse_plan(load_json(data))
+
+
+def read_schedule(path: Path) -> Schedule:
+    with _reading(path, MAX_TABLE_BYTES) as data:
+        return parse_schedule_csv(data)
+
+
+def read_costs(path: Path) -> Costs:
+    with _reading(path, MAX_TABLE_BYTES) as data:
+        return Costs.parse(load_json(data))
+
+
+@contextmanager
+def _reading(path: Path, limit: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise BadInput(f"{path} is larger than the limit of {limit >> 20} MiB.")
+    try:
+        yield data
+    except MalformedOp:
+        raise
+    except BadInput as error:
+        raise BadInput(
+            "\n".join(f"{path}: {line}" if line[:1] != " " else line for line in str(error).splitlines())
+        ) from None

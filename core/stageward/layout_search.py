@@ -1,0 +1,146 @@
+"""Local search over the cut, the placement of stages and the list scheduler's policy."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import exp, inf
+
+from stageward.costs import Costs
+from stageward.cuts import balanced_cut
+from stageward.list_scheduler import ListScheduler, Ordering, Policy
+
+MAX_STAGES_PER_RANK = 6
+_OPS_BUDGET = 1_100_000
+"""The search simulates this many ops at most. A budget of time would make its result depend on the machine."""
+_TRIALS_PER_LAYER = 120
+
+
+@dataclass(frozen=True)
+class Layout:
+    cut: tuple[int, ...]
+    rank_of: tuple[int, ...]
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    ordering: Ordering
+    step_time: float
+    score: float
+    """The step time, and a little of every rank's finish, which shows the way across plateaus."""
+
+
+class LayoutSearch:
+    def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
+        self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
+        self._weights = costs.weights(microbatches)
+        self._random = random.Random(0)
+        self._tried: dict[Layout, Trial | None] = {}
+        self._ops_left = _OPS_BUDGET
+        self._trials = min(_TRIALS_PER_LAYER * len(costs.layers), 150 * ranks * ranks)
+
+    def run(self) -> Trial | None:
+        """Several starts get a short walk each, and the best of them go on."""
+        walkers = [trial for layout in self._starts() if self._ops_left > 0 and (trial := self._try(layout))]
+        budget = self._ops_left
+        for count, share in ((8, 0.3), (3, 0.3), (1, 0.4)):
+            walkers = sorted(walkers, key=lambda trial: trial.score)[:count]
+            walkers = [
+                self._walk(trial, budget * share / len(walkers), self._trials * share / len(walkers))
+                for trial in walkers
+            ]
+        return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.layout.cut)), default=None)
+
+    def _starts(self) -> Iterator[Layout]:
+        for placement in dict.fromkeys(self._placements()):
+            fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._weights)
+            if fits and len(set(placement)) == self._ranks:
+                cut = tuple(self._cut or balanced_cut(self._weights, placement))
+                for policy in (Policy(stretch=1.3), Policy(split=False, stretch=1.3))[
+                    : 1 + self._costs.split_costs_more
+                ]:
+                    yield Layout(cut, placement, replace(policy, extra_in_flight=(0,) * len(cut)))
+
+    def _placements(self) -> Iterator[tuple[int, ...]]:
+        """Zigzags and loops. A heavy last layer may get a rank of its own, or one that it shares only with the first."""
+        for chunks in (2, 1, 3, 4, -(-len(self._cut or ()) // self._ranks)):
+            for body in (range(self._ranks), range(1, self._ranks)):
+                zigzag = tuple(rank for chunk in range(chunks) for rank in (body[::-1] if chunk % 2 else body))
+                for path in (zigzag, tuple(body) * chunks):
+                    if self._cut:
+                        yield path[: len(self._cut)]
+                    yield from (path,) if len(body) == self._ranks else ((*path, 0), (0, *path, 0))
+
+    def _walk(self, start: Trial, ops: float, trials: float) -> Trial:
+        best = current = start
+        stop_at = self._ops_left - ops
+        for _ in range(int(trials) * 4):
+            if self._ops_left < stop_at or trials <= 0:
+                break
+            layout = self._neighbour(current.layout)
+            if layout is None or layout in self._tried or self._load(layout) > current.step_time:
+                continue
+            trials -= 1
+            if trial := self._try(layout):
+                worsening = (trial.score - current.score) / (0.002 * current.score or 1)
+                if worsening <= 0 or self._random.random() < exp(-worsening):
+                    current = trial
+                    best = min(best, current, key=lambda trial: trial.score)
+        return best
+
+    def _load(self, layout: Layout) -> float:
+        """The work of the busiest rank, which rules many layouts out without a simulation."""
+        loads, first = [0.0] * self._ranks, 0
+        for count, rank in zip(layout.cut, layout.rank_of, strict=True):
+            loads[rank] += sum(self._weights[first : first + count])
+            first += count
+        return (
+            max(loads) * self._microbatches if min(layout.cut) > 0 and len(set(layout.rank_of)) == self._ranks else inf
+        )
+
+    def _try(self, layout: Layout) -> Trial | None:
+        costs = self._costs.of_stages(layout.cut)
+        scheduler = ListScheduler(layout.rank_of, costs, self._limit, layout.policy)
+        trial = None
+        self._ops_left -= len(self._weights)
+        if scheduler.fits():
+            self._ops_left -= len(layout.cut) * self._microbatches * 3
+            ordering = scheduler.order(self._microbatches)
+            step_time = ordering.makespan + costs.tail(layout.rank_of)
+            trial = Trial(layout, ordering, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
+        self._tried[layout] = trial
+        return trial
+
+    def _neighbour(self, layout: Layout) -> Layout | None:
+        pick, policy = self._random, layout.policy
+        stages = [list(stage) for stage in zip(layout.cut, layout.rank_of, policy.extra_in_flight, strict=True)]
+        one, other = pick.choice(stages), pick.choice(stages)
+        moves = {"cap": 4, "stretch": 2, "patience": 1, "split": self._costs.split_costs_more, "swap": 1, "move": 1}
+        if not self._cut:
+            moves |= {"give": 6, "carve": 2}
+        match pick.choices(list(moves), list(moves.values()))[0]:
+            case "cap":
+                one[2] += pick.choice((-1, 1))
+            case "stretch":
+                policy = replace(policy, stretch=round(max(0.3, policy.stretch * pick.uniform(0.75, 1.33)), 3))
+            case "patience":
+                policy = replace(policy, patience=pick.choice((0, 0.1, 0.2, 0.35, 0.5, 0.75)))
+            case "split":
+                policy = replace(policy, split=not policy.split)
+            case "swap":
+                one[1], other[1] = other[1], one[1]
+            case "move":
+                one[1] = pick.randrange(self._ranks)
+            case "give":  # One layer's worth goes to another stage, half of the time to one on the same rank.
+                other = pick.choice([s for s in stages if s[1] == one[1]]) if pick.random() < 0.5 else other
+                one[0], other[0] = one[0] - 1, other[0] + (1 if other is not one else 0)
+            case "carve":  # A layer becomes a stage of its own.
+                one[0] -= 1
+                stages.insert(pick.randrange(len(stages) + 1), [1, pick.choice((one[1], other[1])), 0])
+        cut, rank_of, extras = (
+            zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
+        )
+        if sum(cut) != len(self._weights) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(layout.cut)):
+            return None
+        return Layout(cut, rank_of, replace(policy, extra_in_flight=extras))

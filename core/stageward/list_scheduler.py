@@ -1,0 +1,162 @@
+"""Orders the ops of any placement of stages, within a memory limit, by simulating ranks that never idle needlessly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import accumulate
+from math import inf
+
+from stageward.costs import StageCosts
+from stageward.ops import Action, Op
+from stageward.schedule import Schedule
+
+_FORWARD, _BACKWARD, _WEIGHTS = range(3)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the search varies besides the placement."""
+
+    split: bool = True
+    stretch: float = 1.0
+    """How much longer than without waits a micro-batch is expected to take on its way."""
+    patience: float = 0.0
+    """A rank waits for a more urgent op if that is due within this share of the op that it could start."""
+    extra_in_flight: tuple[int, ...] = ()
+    """For each stage: how many micro-batches it may hold beyond its estimated need."""
+
+
+@dataclass(frozen=True)
+class Ordering:
+    makespan: float
+    last_ends: list[float]
+    """For each rank."""
+    _lanes: list[list[int]]
+    _actions: tuple[Action, ...]
+
+    def schedule(self) -> Schedule:
+        taken = dict.fromkeys((lane for lanes in self._lanes for lane in lanes), 0)
+        ranks: list[list[Op]] = [[] for _ in self._lanes]
+        for ops, lanes in zip(ranks, self._lanes, strict=True):
+            for lane in lanes:
+                ops.append(Op(lane // 3, self._actions[lane % 3], taken[lane]))
+                taken[lane] += 1
+        return Schedule(ranks)
+
+
+class ListScheduler:
+    """A lane is one kind of op of one stage, numbered `3 * stage + kind`. It takes its micro-batches in turn."""
+
+    def __init__(self, rank_of: Sequence[int], costs: StageCosts, limit: float, policy: Policy) -> None:
+        self._rank_of, self._memory, self._limit, self._policy = rank_of, costs.memory, limit, policy
+        self._actions: tuple[Action, ...] = ("F", "I", "W") if policy.split else ("F", "B")
+        stages = range(len(rank_of))
+        self._stages_on: list[list[int]] = [[] for _ in range(max(rank_of) + 1)]
+        for stage in stages:
+            self._stages_on[rank_of[stage]].append(stage)
+        self._durations = [
+            costs.times[self._actions[kind]][stage] if kind < len(self._actions) else 0.0
+            for stage in stages
+            for kind in range(3)
+        ]
+        # A micro-batch goes down the forward lanes and back up the backward ones.
+        self._way = [3 * stage for stage in stages] + [3 * stage + _BACKWARD for stage in reversed(stages)]
+        self._delays = [0.0] * len(self._durations)
+        self._next = [-1] * len(self._durations)
+        for lane, following in zip(self._way, self._way[1:], strict=False):
+            self._next[lane] = following
+            self._delays[lane] = costs.transfer * (rank_of[lane // 3] != rank_of[following // 3])
+        self._period = (
+            max(sum(sum(self._durations[3 * s : 3 * s + 3]) for s in held) for held in self._stages_on) or 1.0
+        )
+        self._set_urgencies()
+
+    def fits(self) -> bool:
+        """Whether every rank can hold one micro-batch in each of its stages."""
+        return all(sum(self._memory[stage] for stage in held) <= self._limit for held in self._stages_on)
+
+    def _set_urgencies(self) -> None:
+        """When each lane would run for the first micro-batch of a steady pipeline, and how many each stage needs."""
+        policy, period = self._policy, self._period
+        steps = ((self._durations[lane] + self._delays[lane]) * policy.stretch for lane in self._way)
+        self._due = [0.0] * len(self._durations)
+        for lane, due in zip(self._way, accumulate(steps, initial=0.0), strict=False):
+            self._due[lane] = due
+        self._caps = [1] * len(self._rank_of)
+        for held in self._stages_on:
+            stays = {
+                s: self._due[3 * s + _BACKWARD]
+                - self._due[3 * s]
+                + sum(self._durations[3 * s + 1 : 3 * s + 3])
+                + period / 2
+                for s in held
+            }
+            share = self._limit / (sum(stay * self._memory[stage] for stage, stay in stays.items()) or 1e-30)
+            for stage, stay in stays.items():
+                extra = policy.extra_in_flight[stage] if policy.extra_in_flight else 0
+                self._caps[stage] = max(1, round(min(stay * share, 1e6) + 0.25) + extra)
+                # A weight gradient is due when the forward that needs its memory is.
+                needed_at = self._due[3 * stage] + self._caps[stage] * period - self._durations[3 * stage + _WEIGHTS]
+                self._due[3 * stage + _WEIGHTS] = max(needed_at, self._due[3 * stage + _BACKWARD])
+
+    def order(self, microbatches: int) -> Ordering:
+        durations, due, period, patience = self._durations, self._due, self._period, self._policy.patience
+        rank_of, memory, last_kind = self._rank_of, self._memory, len(self._actions) - 1
+        lanes_on = [[3 * stage + kind for stage in held for kind in range(last_kind + 1)] for held in self._stages_on]
+        ready: list[list[float]] = [[] for _ in durations]
+        """For each lane, when each micro-batch's input is there."""
+        ready[0] = [0.0] * microbatches
+        taken = [0] * len(durations)
+        in_flight = [0] * len(rank_of)
+        room = [self._limit] * len(lanes_on)
+        free_at = [0.0] * len(lanes_on)
+        chosen: list[list[int]] = [[] for _ in lanes_on]
+        wake_ups = [(0.0, rank_of[0])]
+
+        while wake_ups:
+            now, rank = heappop(wake_ups)
+            if now < free_at[rank]:
+                continue
+            best, best_due, coming = -1, inf, []
+            for lane in lanes_on[rank]:
+                index = taken[lane]
+                if index == len(ready[lane]) or (
+                    lane % 3 == _FORWARD and not self._admits(lane // 3, in_flight, room[rank])
+                ):
+                    continue
+                urgency = index * period + due[lane]
+                if ready[lane][index] > now:
+                    coming.append((ready[lane][index], urgency))
+                elif urgency < best_due:
+                    best, best_due = lane, urgency
+            if best < 0:
+                continue
+            if coming and any(urgency < best_due and at < now + patience * durations[best] for at, urgency in coming):
+                continue  # Its arrival wakes this rank.
+
+            end = free_at[rank] = now + durations[best]
+            stage, kind = divmod(best, 3)
+            taken[best] += 1
+            chosen[rank].append(best)
+            heappush(wake_ups, (end, rank))
+            if kind in (_FORWARD, last_kind):
+                change = 1 if kind == _FORWARD else -1
+                in_flight[stage] += change
+                room[rank] -= change * memory[stage]
+            else:
+                ready[best + 1].append(end)
+            if (following := self._next[best]) >= 0:
+                ready[following].append(arrival := end + self._delays[best])
+                if arrival > free_at[receiver := rank_of[following // 3]] or receiver != rank:
+                    heappush(wake_ups, (arrival, receiver))
+        assert sum(taken) == microbatches * len(rank_of) * (last_kind + 1)
+        return Ordering(max(free_at), free_at, chosen, self._actions)
+
+    def _admits(self, stage: int, in_flight: list[int], room: float) -> bool:
+        """A forward must leave each later stage of its rank room for one micro-batch, or all could be stuck."""
+        if in_flight[stage] >= self._caps[stage]:
+            return False
+        for later in self._stages_on[self._rank_of[stage]]:
+            if later > stage and not in_flight[later]:
+                room -= self._memory[later]
+        return room >= self._memory[stage] * (1 - 1e-10) - 1e-12

@@ -1,0 +1,106 @@
+"""`schedule: auto`: the fastest of the built-in schedules and a search beyond them, within a memory limit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from stageward.costs import Costs
+from stageward.errors import BadInput
+from stageward.layout_search import LayoutSearch
+from stageward.plan import check_size
+from stageward.planning import Choice, check_cut, cut_for
+from stageward.schedules import make_schedule, stage_count
+from stageward.simulator import compute_time, peak_memory
+
+_FIXED = (("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1))
+_FIXED += (("interleaved", 3), ("interleaved", 4))
+_FIXED_OPS_BUDGET = 500_000
+_ROUNDING = 1 + 1e-9
+
+
+class _Rated(NamedTuple):
+    choice: Choice
+    step_time: float
+    memory: float
+
+
+def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None = None) -> Choice:
+    """`cut` fixes the layers of each stage, and leaves their placement and order to choose."""
+    check_cut(max(ranks, len(cut or ())), len(costs.layers), cut)
+    check_size(max(ranks, len(cut or ())) * microbatches * 7)
+    plain = _rate(_evenly(costs, ranks, microbatches), costs)
+    candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
+    limit = costs.memory_limit or max(plain.memory, _default_floor(costs, ranks, candidates, cut))
+    if found := LayoutSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
+        candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.layout.cut), costs))
+
+    fitting = [rated for rated in candidates if rated.memory <= limit * _ROUNDING**2]
+    if not fitting:
+        raise BadInput(
+            f"No plan was found that keeps {ranks} ranks within the memory limit of {limit:g}. Raise it "
+            "(memory_limit in a costs file, pipeline.memory_limit_mb in a job), or use more ranks."
+        )
+    fastest = min(rated.step_time for rated in fitting)
+    best = next(rated for rated in fitting if rated.step_time <= fastest * _ROUNDING)  # The simplest, of equals.
+    origin = "" if costs.memory_limit else ", which is about what 1F1B needs"
+    reason = (
+        f"Chosen as the fastest found within a memory limit of {limit:.4g}{origin}: "
+        f"{plain.step_time / (best.step_time or 1):.2f} times as fast as 1F1B on an even cut, and at most "
+        f"{best.step_time / (lower_bound(costs, ranks, microbatches) or 1) - 1:.0%} slower than any plan can be."
+    )
+    return replace(best.choice, reason=reason)
+
+
+def _default_floor(costs: Costs, ranks: int, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
+    """What the first built-in schedule needs on the cut in use, as it may differ much from an even one."""
+    if candidates:
+        return candidates[0].memory
+    assert cut
+    return max(costs.of_stages(cut).memory) * len(cut)
+
+
+def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None) -> Iterator[Choice]:
+    budget = _FIXED_OPS_BUDGET
+    for name, chunks in _FIXED:
+        stages = stage_count(name, ranks, chunks)
+        ops = stages * microbatches * 7
+        if (stages == len(cut) if cut else stages <= len(costs.layers)) and (ops < budget or name == "1f1b"):
+            budget -= ops
+            schedule = make_schedule(name, ranks, microbatches, chunks)
+            yield cut_for(name, schedule, costs, cut)
+            if not cut:
+                yield Choice(name, schedule, even_cut(len(costs.layers), stages))
+
+
+def _evenly(costs: Costs, ranks: int, microbatches: int) -> Choice:
+    return Choice("1f1b", make_schedule("1f1b", ranks, microbatches), even_cut(len(costs.layers), ranks))
+
+
+def even_cut(layers: int, stages: int) -> list[int]:
+    """As people cut: the blocks spread evenly, with the first and the last layer added at the ends."""
+    ends = 2 if layers - 2 >= stages and layers % stages else 0
+    counts = [b - a for a, b in pairwise((layers - ends) * stage // stages for stage in range(stages + 1))]
+    counts[0] += ends // 2
+    counts[-1] += ends // 2
+    return counts
+
+
+def _rate(choice: Choice, costs: Costs) -> _Rated:
+    stage_costs = costs.of_stages(choice.layers_per_stage)
+    return _Rated(choice, compute_time(choice.schedule, stage_costs), max(peak_memory(choice.schedule, stage_costs)))
+
+
+def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:
+    """No plan takes less, whatever its memory."""
+    layers = costs.layers
+    work = [layer.forward + min(layer.whole_backward, layer.backward_input + layer.backward_weight) for layer in layers]
+    reached_at = list(accumulate((layer.forward for layer in layers), initial=0.0))
+    # The n-th rank to start cannot do so before n layers and n transfers are behind the first micro-batch.
+    shared = (microbatches * sum(work) + sum(reached_at[n] + n * costs.transfer for n in range(ranks))) / ranks
+    alone = max(start + microbatches * each for start, each in zip(reached_at, work, strict=False))
+    # Of the k * ranks + 1 heaviest layers, some rank has k + 1.
+    heaviest = sorted(work, reverse=True)
+    crowded = max(sum(heaviest[k * ranks - k : k * ranks + 1]) for k in range((len(work) - 1) // ranks + 1))
+    one_way = sum(layer.forward + min(layer.backward_input, layer.whole_backward) for layer in layers)
+    return max(shared, alone, microbatches * crowded, one_way + 2 * (ranks - 1) * costs.transfer) + costs.commit

@@ -1,0 +1,41 @@
+"""How global ranks map to pipeline, data and tensor ranks."""
+
+from typing import NamedTuple
+
+
+class Topology(NamedTuple):
+    """A global rank is `(pipeline * D + data) * T + tensor`."""
+
+    pipeline_ranks: int
+    data_ranks: int = 1
+    tensor_ranks: int = 1
+
+    @property
+    def replicas(self) -> int:
+        """How many ranks run each list of the plan."""
+        return self.data_ranks * self.tensor_ranks
+
+    @property
+    def size(self) -> int:
+        return self.pipeline_ranks * self.replicas
+
+    def pipeline(self, rank: int) -> int:
+        return rank // self.replicas
+
+    def data(self, rank: int) -> int:
+        return rank % self.replicas // self.tensor_ranks
+
+    def tensor(self, rank: int) -> int:
+        return rank % self.tensor_ranks
+
+    def peer(self, rank: int, pipeline: int) -> int:
+        """The rank at that place in the same pipeline as `rank`."""
+        return pipeline * self.replicas + rank % self.replicas
+
+    def tensor_group(self, rank: int) -> range:
+        first = rank - self.tensor(rank)
+        return range(first, first + self.tensor_ranks)
+
+    def data_group(self, rank: int) -> range:
+        first = rank - self.data(rank) * self.tensor_ranks
+        return range(first, first + self.replicas, self.tensor_ranks)

@@ -1,0 +1,316 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Instruction(_message.Message):
+    __slots__ = ("assignments", "read_stack", "epoch")
+    ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    READ_STACK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    assignments: Assignments
+    read_stack: str
+    epoch: int
+    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Assignments(_message.Message):
+    __slots__ = ("processes",)
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    processes: _containers.RepeatedCompositeFieldContainer[Assignment]
+    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop")
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    JOB_JSON_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    job: str
+    rank: int
+    slot: int
+    threads: int
+    job_json: str
+    environment: _containers.ScalarMap[str, str]
+    order: Order
+    stop: bool
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MUSTER: _ClassVar[Order.Kind]
+        PROBE: _ClassVar[Order.Kind]
+        TRAIN: _ClassVar[Order.Kind]
+    MUSTER: Order.Kind
+    PROBE: Order.Kind
+    TRAIN: Order.Kind
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    kind: Order.Kind
+    rendezvous: str
+    program: Program
+    snapshot_step: int
+    commit: Commit
+    plan_json: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ...) -> None: ...
+
+class Program(_message.Message):
+    __slots__ = ("layers_per_stage", "rank_of_stage", "microbatches", "training", "evaluation")
+    LAYERS_PER_STAGE_FIELD_NUMBER: _ClassVar[int]
+    RANK_OF_STAGE_FIELD_NUMBER: _ClassVar[int]
+    MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    layers_per_stage: _containers.RepeatedScalarFieldContainer[int]
+    rank_of_stage: _containers.RepeatedScalarFieldContainer[int]
+    microbatches: int
+    training: _containers.RepeatedCompositeFieldContainer[Entry]
+    evaluation: _containers.RepeatedCompositeFieldContainer[Entry]
+    def __init__(self, layers_per_stage: _Optional[_Iterable[int]] = ..., rank_of_stage: _Optional[_Iterable[int]] = ..., microbatches: _Optional[int] = ..., training: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("op", "stream", "after", "buffer")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    stream: str
+    after: _containers.RepeatedScalarFieldContainer[str]
+    buffer: str
+    def __init__(self, op: _Optional[str] = ..., stream: _Optional[str] = ..., after: _Optional[_Iterable[str]] = ..., buffer: _Optional[str] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    PEAK_MEMORY_MB_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    loss: float
+    count: float
+    grad_norm: float
+    snapshot: bool
+    stop: bool
+    idle_share: float
+    peak_memory_mb: float
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "urgent")
+    class StacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    URGENT_FIELD_NUMBER: _ClassVar[int]
+    node: Node
+    processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
+    stacks: _containers.ScalarMap[str, str]
+    lines: _containers.RepeatedCompositeFieldContainer[LogLine]
+    leaving: bool
+    urgent: bool
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., urgent: bool = ...) -> None: ...
+
+class LogLine(_message.Message):
+    __slots__ = ("job", "rank", "text")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    rank: int
+    text: str
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("name", "instance", "address", "slots", "gpus", "cores", "threads")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    instance: str
+    address: str
+    slots: int
+    gpus: int
+    cores: int
+    threads: int
+    def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ...) -> None: ...
+
+class ProcessState(_message.Message):
+    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_S_FIELD_NUMBER: _ClassVar[int]
+    SILENT_S_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    pid: int
+    exit_code: int
+    stopped_s: float
+    silent_s: float
+    report: Report
+    history: _containers.RepeatedCompositeFieldContainer[StepResult]
+    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history")
+    class JoinedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_S_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    SAVING_S_FIELD_NUMBER: _ClassVar[int]
+    STEADY_S_FIELD_NUMBER: _ClassVar[int]
+    LINK_ERROR_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    COSTS_JSON_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_STEP_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_STEP_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    EVALUATING_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    kind: Order.Kind
+    done: bool
+    failure: Failure
+    phase: str
+    phase_s: float
+    step: int
+    round: int
+    streams: _containers.RepeatedCompositeFieldContainer[Position]
+    meeting: Meeting
+    joined: _containers.ScalarMap[str, int]
+    saving_s: float
+    steady_s: float
+    link_error: str
+    holdings: Holdings
+    rendezvous: str
+    costs_json: str
+    resumed_step: int
+    recorded_step: int
+    result: StepResult
+    save_error: str
+    evaluating: bool
+    history: _containers.RepeatedCompositeFieldContainer[StepResult]
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("stream", "started", "finished", "age_s", "bytes")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    started: str
+    finished: str
+    age_s: float
+    bytes: int
+    def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class Meeting(_message.Message):
+    __slots__ = ("group", "purpose", "members", "bytes", "age_s")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    purpose: str
+    members: _containers.RepeatedScalarFieldContainer[int]
+    bytes: int
+    age_s: float
+    def __init__(self, group: _Optional[str] = ..., purpose: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
+
+class Holdings(_message.Message):
+    __slots__ = ("committed", "gradients", "snapshot_steps", "built")
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    BUILT_FIELD_NUMBER: _ClassVar[int]
+    committed: Commit
+    gradients: bool
+    snapshot_steps: _containers.RepeatedScalarFieldContainer[int]
+    built: bool
+    def __init__(self, committed: _Optional[_Union[Commit, _Mapping]] = ..., gradients: bool = ..., snapshot_steps: _Optional[_Iterable[int]] = ..., built: bool = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("commit", "seconds", "compute_s", "eval_loss", "longest_op_s")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_S_FIELD_NUMBER: _ClassVar[int]
+    EVAL_LOSS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_OP_S_FIELD_NUMBER: _ClassVar[int]
+    commit: Commit
+    seconds: float
+    compute_s: float
+    eval_loss: float
+    longest_op_s: float
+    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("summary", "traceback", "origin", "refusal")
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    summary: str
+    traceback: str
+    origin: str
+    refusal: bool
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ...) -> None: ...

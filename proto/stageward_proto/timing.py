@@ -1,0 +1,33 @@
+"""The pace of the control plane, and the clock by which its observers judge silence."""
+
+import time
+
+REPORT_INTERVAL_S = 0.1
+HEARTBEAT_INTERVAL_S = 0.2
+GAP_S = 0.6
+"""A pause longer than this means that the process was not running, or could not speak."""
+
+
+class AwakeClock:
+    """Counts only the time in which its owner ran, so that a paused observer blames nobody when it wakes.
+
+    The owner has to read it more often than every `gap_s`.
+    """
+
+    def __init__(self, gap_s: float = GAP_S) -> None:
+        self._gap_s = gap_s
+        self._last = time.monotonic()
+        self._now = self._gap_at = 0.0
+
+    def now(self) -> float:
+        reading = time.monotonic()
+        elapsed, self._last = reading - self._last, reading
+        self._now += min(elapsed, self._gap_s)
+        if elapsed > self._gap_s:
+            self._gap_at = self._now
+        return self._now
+
+    @property
+    def steady_s(self) -> float:
+        """The time since the last gap."""
+        return self._now - self._gap_at

@@ -1,0 +1,1 @@
+"""The daemon of a node. It imports no torch, so nothing that a rank does can silence it."""

@@ -1,0 +1,137 @@
+"""Keeps a node's processes as the coordinator wants them, and tells it how they are."""
+
+import asyncio
+import os
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
+from stageward_worker.agent.link import Link
+from stageward_worker.agent.processes import RankProcess
+from stageward_worker.agent.spawning import Spawner
+from stageward_worker.agent.stacks import read_stack
+
+_BACKLOG_LINES = 2000
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    name: str
+    slots: int | None = None
+    """Left out: one for each GPU, or for each core if there is none."""
+    address: str | None = None
+    """Where this node's ranks listen. Left out: the address by which it reaches the coordinator."""
+
+
+class Agent:
+    def __init__(self, settings: NodeSettings, spawner: Spawner, link: Link) -> None:
+        self._settings, self._spawner, self._link = settings, spawner, link
+        self._clock = AwakeClock()
+        self._processes: dict[str, RankProcess] = {}
+        self._started: deque[str] = deque(maxlen=10_000)
+        self._snapshot_files: dict[tuple[str, int], list[int]] = {}
+        self._news = asyncio.Event()
+        self._stacks: dict[str, str] = {}
+        self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
+        self._leaving = False
+
+    async def run(self) -> None:
+        gpus, cores = (await self._spawner.news())["gpus"], len(os.sched_getaffinity(0))
+        self._node = pb.Node(
+            name=self._settings.name,
+            instance=uuid.uuid4().hex,
+            address=self._settings.address or "",
+            slots=self._settings.slots or gpus or cores,
+            gpus=gpus,
+            cores=cores,
+            threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0,
+        )
+        async with asyncio.TaskGroup() as self._tasks:
+            self._tasks.create_task(self._follow_spawner())
+            await self._link.keep_attached(self._node, self._heartbeats, self._obey)
+
+    async def wind_down(self) -> None:
+        """Have the ranks save and stop, and return when they have."""
+        self._leaving = True
+        for process in self._processes.values():
+            process.update(self._adjusted(process.assignment))
+        self._news.set()
+        while any(self._is_working(process) for process in self._processes.values()):
+            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+
+    def _is_working(self, process: RankProcess) -> bool:
+        report = process.state.report
+        finished = report.done and report.kind == pb.Order.TRAIN
+        return process.alive and (self._link.attached or not finished)
+
+    async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
+        """For a stream that the coordinator has just accepted."""
+        for process in self._processes.values():
+            process.resend_history()
+        while True:
+            heartbeat = pb.Heartbeat(
+                processes=[process.observe() for process in self._processes.values()],
+                stacks=self._stacks,
+                lines=self._lines,
+                leaving=self._leaving,
+                urgent=self._news.is_set(),
+            )
+            self._news.clear()
+            self._stacks.clear()
+            self._lines.clear()
+            yield heartbeat
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), HEARTBEAT_INTERVAL_S)
+
+    def _obey(self, instruction: pb.Instruction) -> None:
+        if instruction.HasField("assignments"):
+            self._reconcile({assignment.process: assignment for assignment in instruction.assignments.processes})
+        elif process := self._processes.get(instruction.read_stack):
+            self._tasks.create_task(self._send_stack(process))
+
+    def _reconcile(self, wanted: dict[str, pb.Assignment]) -> None:
+        for unwanted in self._processes.keys() - wanted.keys():
+            self._spawner.kill(unwanted)
+            del self._processes[unwanted]
+        for rank in self._snapshot_files.keys() - {(assignment.job, assignment.rank) for assignment in wanted.values()}:
+            for descriptor in self._snapshot_files.pop(rank):
+                os.close(descriptor)
+        for name, assignment in wanted.items():
+            if name in self._processes:
+                self._processes[name].update(self._adjusted(assignment))
+            else:
+                self._start(self._adjusted(assignment))
+
+    def _start(self, assignment: pb.Assignment) -> None:
+        process = self._processes[assignment.process] = RankProcess(assignment, self._clock, self._news.set, self._log)
+        if assignment.process in self._started:
+            process.state.exit_code = -9  # An instruction from the past. That launch has been ended.
+            return
+        self._started.append(assignment.process)
+        if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
+            self._snapshot_files[rank] = [os.memfd_create("stageward snapshot") for _ in range(3)]
+        process.start(self._spawner, self._node.address, self._snapshot_files[rank])
+
+    def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
+        adjusted = pb.Assignment(stop=self._leaving)
+        adjusted.MergeFrom(assignment)
+        return adjusted
+
+    def _log(self, assignment: pb.Assignment, text: str) -> None:
+        self._lines.append(pb.LogLine(job=assignment.job, rank=assignment.rank, text=text))
+
+    async def _send_stack(self, process: RankProcess) -> None:
+        self._stacks[process.state.process] = await read_stack(process.state.pid)
+        self._news.set()
+
+    async def _follow_spawner(self) -> None:
+        while True:
+            news: dict[str, Any] = await self._spawner.news()
+            if process := self._processes.get(news["process"]):
+                process.state.MergeFrom(pb.ProcessState(**news))
+                self._news.set()

@@ -1,0 +1,99 @@
+"""An agent's stream to the coordinator, made again whenever it breaks."""
+
+import asyncio
+import itertools
+import logging
+import random
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+
+import grpc
+
+from stageward.addresses import Address
+from stageward.errors import BadInput, Unreachable
+from stageward_proto import control_pb2 as pb
+from stageward_proto.control_pb2_grpc import ControlStub
+from stageward_proto.transport import CLIENT_OPTIONS
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 2.0
+_ANSWER_TIMEOUT_S = 2.0
+
+
+class Link:
+    def __init__(self, coordinators: Sequence[Address], token: str, authority: bytes | None = None) -> None:
+        """`coordinators` are the leader and its standbys. `authority` is the certificate to trust, for TLS."""
+        self._coordinators, self._token, self._authority = coordinators, token, authority
+        self.attached = False
+        self._epoch = 0
+
+    async def keep_attached(
+        self,
+        node: pb.Node,
+        heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
+        obey: Callable[[pb.Instruction], None],
+    ) -> None:
+        delay_s, complaint = _FIRST_RETRY_S, ""
+        for coordinator in itertools.cycle(self._coordinators):
+            try:
+                node.address = node.address or await asyncio.to_thread(_own_address, coordinator)
+                await self._attach(coordinator, node, heartbeats, obey)
+                trouble = "it closed the stream"
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise Unreachable(
+                        f"The coordinator at {coordinator} refused the token. {error.details()}"
+                    ) from None
+                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+                    raise BadInput(error.details()) from None
+                trouble = error.details() or error.code().name
+            except OSError as error:
+                trouble = str(error) or "it does not answer"
+            if self.attached:
+                self.attached, delay_s, complaint = False, _FIRST_RETRY_S, ""
+            if not complaint:
+                complaint = trouble
+                log.warning("No coordinator at %s (%s). Ranks go on, and this keeps trying.", coordinator, trouble)
+            await asyncio.sleep(delay_s * random.uniform(0.5, 1) / len(self._coordinators))
+            delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+
+    async def _attach(
+        self,
+        coordinator: Address,
+        node: pb.Node,
+        heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
+        obey: Callable[[pb.Instruction], None],
+    ) -> None:
+        accepted = asyncio.Event()
+
+        async def messages() -> AsyncIterator[pb.Heartbeat]:
+            yield pb.Heartbeat(node=node)
+            await accepted.wait()
+            async for heartbeat in heartbeats():
+                yield heartbeat
+
+        async with self._channel(coordinator) as channel:
+            call = ControlStub(channel).Attach(messages(), metadata=[("authorization", f"Bearer {self._token}")])
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S) as first_answer:
+                async for instruction in call:
+                    if instruction.epoch < self._epoch:
+                        raise ConnectionError("it has been replaced by another")
+                    self._epoch = instruction.epoch
+                    if not self.attached:
+                        accepted.set()
+                        first_answer.reschedule(None)
+                        self.attached = True
+                        log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
+                    obey(instruction)
+
+    def _channel(self, coordinator: Address) -> grpc.aio.Channel:
+        if self._authority is None:
+            return grpc.aio.insecure_channel(str(coordinator), CLIENT_OPTIONS)
+        return grpc.aio.secure_channel(str(coordinator), grpc.ssl_channel_credentials(self._authority), CLIENT_OPTIONS)
+
+
+def _own_address(coordinator: Address) -> str:
+    with socket.socket(coordinator.family, socket.SOCK_DGRAM) as probe:
+        probe.connect(coordinator)  # Picks a route; sends nothing.
+        return str(probe.getsockname()[0])

@@ -1,0 +1,136 @@
+"""One rank's process, as its agent sees it: dead, suspended, silent or reporting."""
+
+import asyncio
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import psutil
+
+from stageward.job import Job
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import GAP_S, AwakeClock
+from stageward_proto.transport import MAX_HISTORY
+from stageward_worker.agent.spawning import Spawner
+
+_LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
+_MAX_LINE_BYTES = 4096
+
+
+class RankProcess:
+    def __init__(
+        self,
+        assignment: pb.Assignment,
+        clock: AwakeClock,
+        on_news: Callable[[], None],
+        on_line: Callable[[pb.Assignment, str], None],
+    ) -> None:
+        self.assignment = assignment
+        self.state = pb.ProcessState(process=assignment.process)
+        self._clock, self._on_news, self._on_line = clock, on_news, on_line
+        self._heard_at = self._running_at = clock.now()
+        self._orders: asyncio.Queue[pb.Assignment] = asyncio.Queue()
+        self._orders.put_nowait(assignment)
+        self._history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
+        self._unsent = 0
+
+    @property
+    def alive(self) -> bool:
+        return not self.state.HasField("exit_code")
+
+    def start(self, spawner: Spawner, host: str, snapshot_files: Sequence[int]) -> None:
+        (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
+        huggingface = bool(Job.model_validate_json(self.assignment.job_json).workload.huggingface)
+        descriptors = [their_control.fileno(), their_log, *snapshot_files]
+        spawner.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
+        their_control.close()
+        os.close(their_log)
+        self._tasks = [asyncio.create_task(self._converse(control)), asyncio.create_task(self._read_log(log))]
+
+    def update(self, assignment: pb.Assignment) -> None:
+        if assignment != self.assignment:
+            self.assignment = assignment
+            self._orders.put_nowait(assignment)
+
+    def resend_history(self) -> None:
+        self._unsent = len(self._history)
+
+    def observe(self) -> pb.ProcessState:
+        self.state.ClearField("history")
+        self.state.history.extend(reversed(list(islice(reversed(self._history), self._unsent))))
+        self._unsent = 0
+        now = self._clock.now()
+        self.state.silent_s = now - self._heard_at
+        if not (self.alive and self.state.silent_s > GAP_S / 2 and self._is_suspended()):
+            self._running_at = now
+        self.state.stopped_s = now - self._running_at
+        return self.state
+
+    def _is_suspended(self) -> bool:
+        """A rank that holds the GIL is silent too, but the system shows it as running or sleeping."""
+        with suppress(psutil.NoSuchProcess):
+            return bool(self.state.pid) and psutil.Process(self.state.pid).status() in _SUSPENDED
+        return False
+
+    async def _converse(self, control: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=control)
+
+        async def pass_on_orders() -> None:
+            while True:
+                message = (await self._orders.get()).SerializeToString()
+                writer.write(_LENGTH.pack(len(message)) + message)
+
+        passing = asyncio.create_task(pass_on_orders())
+        try:
+            while True:
+                (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+                self._hear(pb.Report.FromString(await reader.readexactly(length)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            passing.cancel()
+            writer.close()
+
+    def _hear(self, report: pb.Report) -> None:
+        before = _milestones(self.state.report)
+        self._history.extend(report.history)
+        self._unsent += len(report.history)
+        report.ClearField("history")
+        self.state.report.CopyFrom(report)
+        self._heard_at = self._running_at = self._clock.now()
+        if _milestones(report) != before:
+            self._on_news()
+
+    async def _read_log(self, descriptor: int) -> None:
+        reader = asyncio.StreamReader()
+        with open(descriptor, "rb", buffering=0) as pipe:
+            await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+            rest = b""
+            while block := await reader.read(1 << 16):
+                *lines, rest = (rest + block).split(b"\n")
+                if len(rest) > _MAX_LINE_BYTES:
+                    lines, rest = [*lines, rest], b""
+                self._log(lines)
+            self._log([rest] if rest else [])
+
+    def _log(self, lines: list[bytes]) -> None:
+        for line in lines:
+            self._on_line(self.assignment, line[:_MAX_LINE_BYTES].decode(errors="replace").rstrip())
+
+
+_SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def _milestones(report: pb.Report) -> object:
+    """What the coordinator should hear of at once."""
+    return (
+        report.attempt,
+        report.kind,
+        report.done,
+        report.HasField("failure"),
+        report.HasField("resumed_step"),
+    )

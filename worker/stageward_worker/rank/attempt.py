@@ -1,0 +1,195 @@
+"""One attempt at training: connect, find the place to go on from, and step until the job ends or is aborted."""
+
+import json
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stageward.ops import COMPUTE
+from stageward.trace import Span, perfetto_trace
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import entries_of, metrics_line, op_of
+from stageward_proto.phases import Phase
+from stageward_worker.rank import checkpoints
+from stageward_worker.rank.backends.base import Backend
+from stageward_worker.rank.commit import Ballot, agree
+from stageward_worker.rank.executor import Executor
+from stageward_worker.rank.export import export_model
+from stageward_worker.rank.links import TiedGradients, open_channels
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.output import Metrics, Output
+from stageward_worker.rank.reporter import Reporter
+from stageward_worker.rank.saver import Saver
+from stageward_worker.rank.snapshots import Snapshots
+from stageward_worker.rank.stage import Batch
+
+
+@dataclass
+class Keepsakes:
+    """What a rank carries from one attempt to the next."""
+
+    job_id: str
+    snapshots: Snapshots
+    model: Model | None = None
+    restored: bool = False
+    """Whether the model holds the job's state, and not just its initial weights."""
+    metrics: Metrics | None = None
+    stop: bool = False
+    step_ended_at: float = 0.0
+    result: pb.StepResult | None = None
+
+
+class Attempt:
+    def __init__(self, kept: Keepsakes, model: Model, backend: Backend, reporter: Reporter) -> None:
+        self._kept, self._model, self._backend, self._reporter = kept, model, backend, reporter
+        self._job, self._hosts, self._progress = model.setting.job, backend.hosts, backend.hosts.progress
+        self._order = order = self._progress.order
+        program = order.program
+        rank_of_layer = [
+            rank
+            for rank, count in zip(program.rank_of_stage, program.layers_per_stage, strict=True)
+            for _ in range(count)
+        ]
+        channels = open_channels(backend, program.rank_of_stage)
+        self._tied = TiedGradients(model, backend, rank_of_layer)
+        self._training = Executor(entries_of(program.training), model.stages, channels, backend)
+        self._evaluation = Executor(entries_of(program.evaluation), model.stages, channels, backend)
+        assert self._job.output
+        self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
+        self._op_times: list[float] = []
+
+    def run(self) -> None:
+        job, model = self._job, self._model
+        self._resume()
+        self._progress.note(resumed_step=model.committed.step)
+        self._reporter.hurry()
+        if model.committed.step > self._saver.last_step:  # A checkpoint comes after all else that a step owes.
+            self._after_step()
+        while model.committed.step < job.steps and not model.committed.stop:
+            self._train_step(model.committed.step + 1)
+            self._after_step()
+        self._progress.phase = Phase.SAVING
+        self._saver.finish()
+        if model.committed.step == job.steps:
+            self._progress.phase = Phase.EXPORTING
+            export_model(model, self._output, self._hosts)
+
+    def _resume(self) -> None:
+        kept, model, order, output = self._kept, self._model, self._order, self._output
+        self._progress.phase = Phase.STARTING
+        newest = self._hosts.gather_json("opening the output", self._open_output())[0]
+        saved_step = checkpoints.step_of(Path(newest)) if newest else 0
+        if order.HasField("snapshot_step"):
+            kept.restored = False
+            kept.snapshots.restore(model, order.snapshot_step)
+        elif order.commit.step > model.committed.step:
+            self._update(order.commit)
+        model.discard_step()
+        kept.snapshots.forget_after(model.committed.step)
+        if saved_step > model.committed.step:
+            kept.restored = False
+            checkpoints.load_checkpoint(model, Path(newest))
+        kept.restored = True
+        kept.step_ended_at = kept.step_ended_at or time.perf_counter()
+        self._saver = Saver(output, self._hosts, self._job.checkpoint.keep, saved_step)
+        self._hosts.gather("restoring the state", torch.zeros(1))
+
+    def _open_output(self) -> str | None:
+        """Rank 0 takes the folder over, and finds the newest checkpoint."""
+        if self._hosts.rank != 0:
+            return None
+        kept, output = self._kept, self._output
+        output.claim()
+        if kept.metrics is None:
+            kept.metrics = Metrics(output)
+            output.publish_text("plan.json", self._order.plan_json)
+        self._progress.note(recorded_step=kept.metrics.last_step)
+        if own := checkpoints.whole_checkpoints(output.folder):
+            return str(own[-1])
+        return str(checkpoints.find_checkpoint(Path(self._job.resume))) if self._job.resume else None
+
+    def _train_step(self, step: int) -> None:
+        kept, model, progress = self._kept, self._model, self._progress
+        progress.step, progress.phase = step, Phase.TRAINING
+        began = time.perf_counter()
+        model.begin_step()
+        self._training.run(Batch(step, training=True, upload=self._backend.upload))
+        spans = self._training.spans()
+        self._op_times = [span.end - span.start for span in spans if span.op.action in COMPUTE]
+
+        progress.phase = Phase.COMMITTING
+        self._tied.add_up()
+        ballot = Ballot(
+            *model.take_losses(),
+            stop=kept.stop,
+            snapshot=kept.snapshots.affordable(model),
+            checkpoint_part=self._saver.part,
+            idle_share=max(0.0, 1 - sum(self._op_times) / (time.perf_counter() - began)),
+            peak_memory_bytes=self._backend.peak_memory_bytes(),
+        )
+        commit, ballots = agree(model, self._hosts, step, ballot)
+        agreed_at = time.perf_counter()
+        self._update(commit)
+        progress.phase = Phase.SAVING
+        self._saver.settle([ballot.checkpoint_part for ballot in ballots])
+        if step in self._job.trace.steps:
+            self._write_trace(step, spans, agreed_at)
+
+    def _update(self, commit: pb.Commit) -> None:
+        kept = self._kept
+        self._progress.phase = Phase.UPDATING
+        kept.restored = False  # Until the update is whole.
+        self._model.apply(commit)
+        kept.restored = True
+        if commit.snapshot:
+            self._progress.phase = Phase.SNAPSHOTTING
+            kept.snapshots.take(self._model)
+
+    def _after_step(self) -> None:
+        """Everything here is safe to do again, which an attempt does for the step that it resumes after."""
+        job, kept, commit = self._job, self._kept, self._model.committed
+        self._progress.step = commit.step
+        evaluates = job.eval and (commit.step % job.eval.every_steps == 0 or commit.step == job.steps)
+        eval_loss = self._evaluate(commit.step) if evaluates else None
+        now = time.perf_counter()
+        result = pb.StepResult(
+            commit=commit,
+            seconds=now - kept.step_ended_at,
+            compute_s=sum(self._op_times),
+            longest_op_s=max(self._op_times, default=0),
+            eval_loss=eval_loss,
+        )
+        if self._op_times:
+            kept.result = result
+            self._progress.note(result=result)
+        if kept.metrics and kept.metrics.last_step < commit.step:
+            kept.metrics.append(metrics_line(result))
+            kept.step_ended_at = now
+            self._reporter.history.append(result)
+        elif not kept.metrics:
+            kept.step_ended_at = now
+
+        is_last = commit.stop or commit.step == job.steps
+        due = commit.step if is_last else commit.step - commit.step % job.checkpoint.every_steps
+        if self._saver.last_step < due:
+            self._progress.phase = Phase.SAVING
+            self._saver.begin(self._model)
+
+    def _evaluate(self, step: int) -> float | None:
+        self._progress.phase = Phase.EVALUATING
+        with self._model.evaluating():
+            self._evaluation.run(Batch(step, training=False, upload=self._backend.upload))
+            losses = torch.tensor(self._model.take_losses(), dtype=torch.float64)
+        total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
+        return total / count if count and math.isfinite(total) else None
+
+    def _write_trace(self, step: int, spans: list[Span], agreed_at: float) -> None:
+        """Ranks leave the commit together, which is what lines their clocks up."""
+        rows = [(rank, str(op), stream, start - agreed_at, end - agreed_at) for rank, op, stream, start, end in spans]
+        gathered = self._hosts.gather_json("gathering the trace", rows)
+        if self._hosts.rank == 0:
+            timeline = [Span(rank, op_of(op), *rest) for rows in gathered for rank, op, *rest in rows]
+            self._output.publish_text(f"trace-step-{step}.json", json.dumps(perfetto_trace(timeline, 1e6)))

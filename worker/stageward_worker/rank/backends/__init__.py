@@ -1,0 +1,1 @@
+"""Streams, events and transfers, on CUDA and on the CPU."""

@@ -1,0 +1,66 @@
+"""What the executor asks of a device. `tests/contract.py` holds both back ends to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from stageward_worker.rank.backends.hosts import Hosts
+
+
+class Task(Protocol):
+    """Work on a stream, and the event that marks its end."""
+
+    finished: bool
+    """Whether the host knows it to be over. On CUDA this lags the device."""
+    bytes: int
+
+    def query(self) -> tuple[bool, bool]:
+        """Whether the device has started it, and whether it has finished it."""
+
+    def span(self) -> tuple[float, float]:
+        """After a drain: its start and end, in seconds of `time.perf_counter`."""
+
+
+class Wire(Protocol):
+    """One direction between two ranks, used from within a task and so on that task's stream.
+
+    Sends pair with receives by order alone, and either may hold its stream until the other has started.
+    """
+
+    def send(self, data: torch.Tensor) -> None: ...
+
+    def receive(self, data: torch.Tensor) -> None: ...
+
+
+class Group(Protocol):
+    """A communicator, used from within a task like a wire."""
+
+    def all_reduce(self, tensor: torch.Tensor) -> None: ...
+
+
+class Backend(Protocol):
+    """Lives for one attempt. Cancelling that aborts all transfers, and the training thread meets `Aborted`."""
+
+    device: torch.device
+    hosts: Hosts
+    tasks: list[Task]
+    """Those launched since `begin`. A task is listed before its work is called."""
+
+    def begin(self) -> None: ...
+
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
+        """Queue `work` behind the stream's earlier tasks and `after`. It may be called now or later."""
+
+    def drain(self) -> None:
+        """Wait for every stream. If this returns, no transfer was cut short."""
+
+    def wire(self, name: str, sender: int, receiver: int) -> Wire:
+        """Both ranks open their wires and groups in one global order."""
+
+    def group(self, name: str, members: Sequence[int]) -> Group: ...
+
+    def upload(self, batch: Any) -> Any:
+        """From within a task on the default stream: the same structure, with its tensors on the device."""
+
+    def peak_memory_bytes(self) -> int: ...

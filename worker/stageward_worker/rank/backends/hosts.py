@@ -1,0 +1,113 @@
+"""Host-to-host communication over gloo, in waits that an abort can end.
+
+Nothing releases a thread that is blocked in gloo. So the training thread never blocks there itself: it hands
+the call to another thread, which an abort abandons, together with its group.
+"""
+
+import json
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stageward.addresses import Address
+from stageward_worker.rank.cancellation import Aborted, Cancellation
+from stageward_worker.rank.progress import Progress
+
+T = TypeVar("T")
+
+_FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
+_KEPT: list[object] = []  # A group's destructor would wait for its abandoned threads.
+
+
+def open_rendezvous(host: str) -> Address:
+    """Serve the store through which a job's ranks find each other, on `host` alone."""
+    listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=4096)
+    address = Address(host, listener.getsockname()[1])
+    descriptor = listener.detach()
+    _KEPT.append(dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=descriptor))
+    return address
+
+
+class Hosts:
+    def __init__(self, rank: int, size: int, host: str, progress: Progress, cancellation: Cancellation) -> None:
+        self.rank, self.size = rank, size
+        self.progress, self.cancellation = progress, cancellation
+        self._host = host
+        self._owner = threading.get_ident()
+        self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Any] = SimpleQueue()
+        cancellation.on_cancel(self._abort)
+        threading.Thread(target=self._serve, name="host waits", daemon=True).start()
+
+        order = progress.order
+        with progress.meet("all", "connecting the ranks"):
+            store = self.wait(lambda: dist.TCPStore(*Address.parse(order.rendezvous), timeout=_FOREVER))
+            self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
+            self.world = self.new_group("all", range(size))
+
+    def new_group(self, name: str, members: Sequence[int]) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=self._host)]
+        options._timeout = _FOREVER
+        store = dist.PrefixStore(name, self.store)
+        group = self.wait(lambda: gloo(store, members.index(self.rank), len(members), options))
+        _KEPT.append(group)
+        return group
+
+    def wait(self, call: Callable[[], T]) -> T:
+        """Make a call that blocks until a peer acts."""
+        if threading.get_ident() != self._owner:
+            return self.guarded(call)
+        self.cancellation.check()
+        self._calls.put(call)
+        outcome = self._outcomes.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    def gather(self, purpose: str, values: torch.Tensor) -> torch.Tensor:
+        """Every rank's `values`, stacked in the order of ranks."""
+        rows = values.new_empty((self.size, *values.shape))
+        with self.progress.meet("all", purpose, size=rows.nbytes):
+            self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
+        return rows
+
+    def gather_json(self, purpose: str, value: object) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = int(self.gather(purpose, torch.tensor([len(text)])).max())
+        return [json.loads(to_bytes(row)) for row in self.gather(purpose, from_bytes(text.ljust(longest)))]
+
+    def guarded(self, call: Callable[[], T]) -> T:
+        """Make a call into gloo on this thread."""
+        try:
+            return call()
+        except RuntimeError as error:
+            # The error often names a healthy peer. Looking stuck leaves the blame to the coordinator.
+            self.progress.link_error = str(error).partition("\n")[0]
+            self.cancellation.park()
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            try:
+                self._outcomes.put(self.guarded(call))
+            except BaseException as error:
+                self._outcomes.put(error)
+
+    def _abort(self) -> None:
+        self._outcomes.put(Aborted())
+        self._calls.put(None)
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.numpy().tobytes()

@@ -1,0 +1,113 @@
+"""A stage's backward for one micro-batch: whole, or as input gradients now and weight gradients later.
+
+The split puts off exactly those weight gradients that autograd can compute apart from everything else: of a
+matrix product or convolution whose weight reaches it by a private path. All others (norms, shared weights,
+custom functions, recomputed regions) come with the input gradients. So nothing is computed twice, and any
+layer gets the gradients of plain autograd.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, Node
+
+Gradients = Sequence[torch.Tensor | None] | None
+"""One for each output, where None stands for an output that nothing used. None in all, for a loss."""
+
+# Each node that computes its gradients separately, with the name of one tensor that it saves.
+_SEPARABLE = {
+    "AddmmBackward0": "mat1",
+    "MmBackward0": "self",
+    "BmmBackward0": "self",
+    "BaddbmmBackward0": "batch1",
+    "ConvolutionBackward0": "input",
+}
+
+
+class Backward:
+    def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
+        self._outputs = outputs
+        self._deferred: list[_Deferred] = []
+
+    def whole(self, gradients: Gradients) -> None:
+        outputs, given = self._with_gradients(gradients)
+        if outputs:
+            torch.autograd.backward(outputs, given)
+
+    def inputs(self, gradients: Gradients) -> None:
+        outputs, given = self._with_gradients(gradients)
+        uses = _count_uses(outputs)
+        # A reentrant checkpoint runs a backward of its own, which autograd forbids in a partial one.
+        if not any(node.name() == "CheckpointFunctionBackward" for node in uses):
+            self._deferred = [_Deferred(node, weights) for node in uses if (weights := _private_weights(node, uses))]
+        if not self._deferred:
+            self.whole(gradients)
+            return
+        later = {id(weight) for deferred in self._deferred for weight in deferred.weights}
+        leaves = [leaf for node in uses if (leaf := _leaf(node)) is not None and id(leaf) not in later]
+        wanted: Any = [*leaves, *(deferred.edge for deferred in self._deferred)]
+        torch.autograd.backward(outputs, given, retain_graph=True, inputs=wanted)
+
+    def weights(self) -> None:
+        while self._deferred:
+            self._deferred.pop().run()
+
+    def _with_gradients(self, gradients: Gradients) -> tuple[list[torch.Tensor], list[Any]]:
+        if gradients is None:
+            return list(self._outputs), [None] * len(self._outputs)
+        pairs = [pair for pair in zip(self._outputs, gradients, strict=True) if pair[1] is not None]
+        return [output for output, _ in pairs], [gradient for _, gradient in pairs]
+
+
+class _Deferred:
+    """Keeps the gradient that reaches a node, to run the node again for its weights alone."""
+
+    def __init__(self, node: Node, weights: list[torch.Tensor]) -> None:
+        self.edge, self.weights = GradientEdge(node, 0), weights
+        kept: list[Any] = []
+        self._kept = kept
+
+        # Hooks on the output tensor fire in both runs. Handing back the kept gradient undoes the second.
+        def keep(gradients: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+            if not kept:
+                kept.append(gradients[0])
+            return (kept[0],)
+
+        node.register_prehook(keep)
+
+    def run(self) -> None:
+        if self._kept and self._kept[0] is not None:
+            torch.autograd.backward([self.edge], self._kept, inputs=self.weights)
+
+
+def _count_uses(outputs: Sequence[torch.Tensor]) -> Counter[Node]:
+    """For each node of the graph, how many edges lead to it."""
+    uses = Counter(torch.autograd.graph.get_gradient_edge(output).node for output in outputs)
+    pending = list(uses)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None:
+                if node not in uses:
+                    pending.append(node)
+                uses[node] += 1
+    return uses
+
+
+def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
+    saved = _SEPARABLE.get(node.name())
+    if saved is None or getattr(node, f"_raw_saved_{saved}").unpack_hook is not None:
+        return []
+    weights: list[torch.Tensor] = []
+    for step, _ in node.next_functions:
+        while step is not None and uses[step] == 1 and step.name() not in _SEPARABLE:
+            if isinstance(leaf := _leaf(step), torch.nn.Parameter):
+                weights.append(leaf)
+            onward = [following for following, _ in step.next_functions if following is not None]
+            step = onward[0] if len(onward) == 1 else None
+    return weights
+
+
+def _leaf(node: Node) -> torch.Tensor | None:
+    return node.variable if node.name() == "torch::autograd::AccumulateGrad" else None  # type: ignore[attr-defined]

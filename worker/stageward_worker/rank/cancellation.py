@@ -1,0 +1,39 @@
+"""How a new order interrupts the one that is running."""
+
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+
+class Aborted(BaseException):
+    """Unwinds an attempt that is over. Not an `Exception`, so that a workload's handlers let it pass."""
+
+
+class Cancellation:
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._callbacks: list[Callable[[], None]] = []
+        self._event = threading.Event()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
+        self._event.set()
+
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self.check()
+            self._callbacks.append(callback)
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Aborted
+
+    def park(self) -> NoReturn:
+        """Stay where we are until the coordinator has decided what to do."""
+        self._event.wait()
+        raise Aborted

@@ -1,0 +1,171 @@
+"""The checkpoint format: one `torch.distributed.checkpoint` folder, keyed by names that no layout changes.
+
+    model.<name>               a parameter or buffer
+    volatile.<name>            a buffer that the layer's `state_dict` leaves out
+    optimizer.<name>/<key>     the optimizer's state for that parameter
+    group.<name>               what the optimizer itself has changed in that parameter's group
+
+`stageward.json` holds the version and the step. The step is the learning-rate schedule's state too: a fresh
+scheduler is stepped that often, since its own state is tied to one rank's parameter groups.
+"""
+
+import copy
+import json
+import os
+import pickle
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from stageward.errors import BadInput
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.output import CHECKPOINTS
+from stageward_worker.rank.workloads.contract import layer_of
+
+VERSION = 1
+MANIFEST = "stageward.json"
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def whole_checkpoints(output: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((path.parent for path in output.glob(f"{CHECKPOINTS}/step-*/{MANIFEST}")), key=step_of)
+
+
+def find_checkpoint(resume: Path) -> Path:
+    if (resume / MANIFEST).exists():
+        return resume
+    if found := whole_checkpoints(resume):
+        return found[-1]
+    raise BadInput(f"resume: there is no whole checkpoint in {resume}. Name a job's output folder, or one checkpoint.")
+
+
+def step_of(checkpoint: Path) -> int:
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        version, step = manifest["version"], int(manifest["step"])
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(f"resume: {checkpoint / MANIFEST} is damaged. Name an earlier checkpoint.") from None
+    if version != VERSION:
+        raise BadInput(f"resume: {checkpoint} has format version {version}. It needs a newer Stageward.")
+    return step
+
+
+def stage_state(model: Model) -> dict[str, Any]:
+    """A copy of this rank's part, on the CPU, which training can go on beside."""
+    tied = model.setting.workload.tied
+    state = {f"model.{name}": value for name, value in model.weights().items()}
+    state |= {f"volatile.{name}": value for name, value in model.volatile_buffers().items()}
+    if optimizer := model.optimizer:
+        for group, initial in zip(optimizer.param_groups, model.initial_groups, strict=True):
+            changed = {key: value for key, value in group.items() if key != "params" and _differs(value, initial, key)}
+            if model.scheduler:
+                changed.pop("lr", None)
+            for parameter in group["params"]:
+                name = model.name_of[id(parameter)]
+                if name in tied and layer_of(name) not in model.layers:
+                    continue
+                state |= {f"optimizer.{name}/{key}": v for key, v in optimizer.state.get(parameter, {}).items()}
+                if changed:
+                    state[f"group.{name}"] = changed
+    return {key: _detached_copy(value) for key, value in state.items()}
+
+
+def _differs(value: Any, initial: dict[str, Any], key: str) -> bool:
+    return key not in initial or isinstance(value, torch.Tensor) or bool(value != initial[key])
+
+
+def _detached_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to_dense().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def write_part(state: dict[str, Any], checkpoint: Path, rank: int) -> None:
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+    dcp.save(state, checkpoint_id=checkpoint / f"rank-{rank}", planner=planner, no_dist=True)
+
+
+def seal(checkpoint: Path, step: int, ranks: int) -> None:
+    """Make one checkpoint of the ranks' parts."""
+    whole: Any = None
+    for rank in range(ranks):
+        part: Any = dcp.FileSystemReader(checkpoint / f"rank-{rank}").read_metadata()
+        files = {
+            index: replace(place, relative_path=f"rank-{rank}/{place.relative_path}")
+            for index, place in part.storage_data.items()
+        }
+        whole = whole or replace(part, state_dict_metadata={}, storage_data={})
+        whole.state_dict_metadata.update(part.state_dict_metadata)
+        whole.storage_data.update(files)
+    _write_durably(checkpoint / ".metadata", pickle.dumps(whole))
+    _write_durably(checkpoint / MANIFEST, json.dumps({"version": VERSION, "step": step}).encode())
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def load_checkpoint(model: Model, checkpoint: Path) -> None:
+    """Into a model that is at the same step or an earlier one."""
+    step = step_of(checkpoint)
+    sections = _read(model, checkpoint)
+    try:
+        model.load_weights(sections["model"], sections["volatile"])
+    except RuntimeError as error:
+        raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
+    if optimizer := model.optimizer:
+        for _ in range(step - model.committed.step):
+            model.step_scheduler()
+        saved: dict[str, dict[str, Any]] = {}
+        for key, value in sections["optimizer"].items():
+            name, _, field = key.rpartition("/")
+            saved.setdefault(name, {})[field] = value
+        state = optimizer.state_dict()
+        for group, numbered in zip(optimizer.param_groups, state["param_groups"], strict=True):
+            for parameter, number in zip(group["params"], numbered["params"], strict=True):
+                name = model.name_of[id(parameter)]
+                numbered.update(sections["group"].get(name, {}))
+                if name in saved:
+                    state["state"][number] = saved[name]
+        optimizer.load_state_dict(state)
+    model.committed = pb.Commit(step=step)
+
+
+def _read(model: Model, checkpoint: Path) -> dict[str, dict[str, Any]]:
+    """This rank's entries, by section."""
+    sections: dict[str, dict[str, Any]] = {"model": {}, "volatile": {}, "optimizer": {}, "group": {}}
+    try:
+        metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
+        wanted: dict[str, Any] = {}
+        for key, entry in metadata.state_dict_metadata.items():
+            section, _, name = key.partition(".")
+            if layer_of(name) >= model.setting.workload.num_layers:
+                raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
+            is_layers = section in ("model", "volatile")
+            if layer_of(name) in model.layers if is_layers else name.partition("/")[0] in model.trainable:
+                is_tensor = isinstance(entry, TensorStorageMetadata)
+                wanted[key] = torch.empty(entry.size, dtype=entry.properties.dtype) if is_tensor else None  # type: ignore[union-attr]
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)
+    except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise BadInput(f"resume: cannot read {checkpoint} ({cause}). Name an earlier checkpoint.") from None
+    for key, value in wanted.items():
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+    return sections

@@ -1,0 +1,128 @@
+"""Runs one rank's list of a plan: one loop, which knows no schedule by name and no device."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from stageward import ops
+from stageward.ops import COMPUTE, Op
+from stageward.plan import Entry
+from stageward.schedule import Schedule
+from stageward.trace import Span
+from stageward.waits import waits_in
+from stageward_worker.rank.backends.base import Backend
+from stageward_worker.rank.channels import Channel
+from stageward_worker.rank.messages import Buffer, Parcel
+from stageward_worker.rank.stage import Batch, Stage
+
+
+class Executor:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        stages: Mapping[int, Stage],
+        channels: Mapping[ops.Channel, Channel],
+        backend: Backend,
+    ) -> None:
+        self._entries, self._stages, self._channels, self._backend = entries, stages, channels, backend
+        self._position = {entry.op: position for position, entry in enumerate(entries)}
+        self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
+        self._outgrown: list[torch.Tensor] = []
+        self._named: dict[str, Buffer] = defaultdict(self._new_buffer)
+        self._pools: dict[object, deque[tuple[Buffer, int]]] = defaultdict(deque)
+        self._inputs: dict[Op, Buffer] = {}
+        """For each op that reads a message, the buffer that holds it."""
+        self._program = [
+            (entry.stream, self._work(entry), self._on_other_streams(entry, waits))
+            for entry, waits in zip(entries, waits_in(entries), strict=True)
+        ]
+
+    def run(self, batch: Batch) -> None:
+        self._batch = batch
+        backend = self._backend
+        backend.begin()
+        tasks = backend.tasks
+        backend.hosts.progress.begin_round(self._entries, tasks, evaluating=not batch.training)
+        for stream, work, waits in self._program:
+            backend.launch(stream, work, [tasks[position] for position in waits])
+        backend.drain()
+        self._tasks = tasks
+        for channel in self._channels.values():
+            channel.flush()
+        self._outgrown.clear()
+        for key, pool in self._pools.items():
+            self._pools[key] = deque((buffer, -1) for buffer, _ in pool)
+
+    def spans(self) -> list[Span]:
+        """The timeline of the run that has just ended."""
+        rank = self._backend.hosts.rank
+        return [
+            Span(rank, entry.op, entry.stream, *task.span())
+            for entry, task in zip(self._entries, self._tasks, strict=False)
+        ]
+
+    def _on_other_streams(self, entry: Entry, waits: Sequence[Op]) -> list[int]:
+        positions = (self._position[op] for op in waits)
+        return [position for position in positions if self._entries[position].stream != entry.stream]
+
+    def _work(self, entry: Entry) -> Callable[[], None]:
+        op = entry.op
+        match op.action:
+            case "F":
+                return partial(self._forward, op, self._reader(op.doing("SEND_F")))
+            case "B" | "I":
+                return partial(self._backward, op, self._reader(op.doing("SEND_B")))
+            case "W":
+                return partial(self._stages[op.stage].backward_weights, op.microbatch)
+            case "SEND_F" | "SEND_B":
+                return partial(self._send, op, self._channels[op.channel])
+            case "RECV_F" | "RECV_B":
+                return partial(self._receive, entry, self._channels[op.channel], self._schedule.compute_of(op))
+
+    def _reader(self, send: Op) -> Op | None:
+        """The op that takes a compute op's result: its send, or the neighbour's compute if that is local."""
+        if send in self._position:
+            return send
+        return self._schedule.compute_of(send.partner) if send.partner.stage in self._stages else None
+
+    def _forward(self, op: Op, reader: Op | None) -> None:
+        source = self._inputs[op] if op.stage else None
+        self._hand_over(self._stages[op.stage].forward(self._batch, op.microbatch, source), reader)
+
+    def _backward(self, op: Op, reader: Op | None) -> None:
+        stage = self._stages[op.stage]
+        source = None if stage.has_loss else self._inputs[op]
+        self._hand_over(stage.backward(op.microbatch, source, split=op.action == "I"), reader)
+
+    def _hand_over(self, parcel: Parcel | None, reader: Op | None) -> None:
+        if parcel and reader:
+            buffer = self._borrow(reader, until=self._schedule.last_use(reader) if reader.action in COMPUTE else reader)
+            buffer.pack(parcel)
+            self._inputs[reader] = buffer
+
+    def _send(self, op: Op, channel: Channel) -> None:
+        buffer = self._inputs[op]
+        self._backend.tasks[self._position[op]].bytes = buffer.layout.nbytes
+        channel.send(buffer)
+
+    def _receive(self, entry: Entry, channel: Channel, reader: Op) -> None:
+        if entry.buffer is None:
+            buffer = self._borrow(entry.op, until=self._schedule.last_use(reader))
+        else:
+            buffer = self._named[entry.buffer]
+        channel.receive(buffer)
+        self._inputs[reader] = buffer
+
+    def _borrow(self, op: Op, until: Op) -> Buffer:
+        """A buffer that no op can still be using, and that none will be given before `until` is over."""
+        pool, tasks = self._pools[op[:2]], self._backend.tasks
+        oldest = pool[0][1] if pool else len(tasks)
+        is_free = oldest < 0 or (oldest < len(tasks) and tasks[oldest].finished)
+        buffer = pool.popleft()[0] if pool and is_free else self._new_buffer()
+        pool.append((buffer, self._position[until]))
+        return buffer
+
+    def _new_buffer(self) -> Buffer:
+        return Buffer(self._backend.device, self._outgrown)

@@ -1,0 +1,154 @@
+"""What crosses a stage boundary, packed into one buffer.
+
+Packing costs a copy. In return a transfer is one message whatever it holds, and a send never reads memory
+that compute could free or change.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from stageward.errors import BadInput
+
+PREFIX_BYTES = 64
+"""Zeros at the head of each message, for its channel's use. Tensors are aligned to the same size."""
+
+_CONTAINERS: dict[str, type[Any]] = {"tuple": tuple, "list": list, "size": torch.Size}
+_CONTAINER_NAMES = {kind: name for name, kind in _CONTAINERS.items()}
+
+
+class Uncrossable(BadInput):
+    """A value that cannot travel between stages."""
+
+
+class Slot(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int] | None
+    requires_grad: bool
+    aliased: bool
+    """Whether it shared memory with another tensor of its message before it was packed."""
+    offset: int
+
+
+class Layout:
+    """The structure, shapes and types of a message: the word that a receiver needs before the data."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self.structure, tensors = json.loads(text)
+        self.slots: list[Slot] = []
+        self.nbytes = PREFIX_BYTES
+        for name, shape, strides, requires_grad, aliased in tensors:
+            dtype = getattr(torch, name.removeprefix("torch."))
+            self.slots.append(Slot(dtype, shape, strides, requires_grad, aliased, self.nbytes))
+            self.nbytes += -(-prod(shape) * dtype.itemsize // PREFIX_BYTES) * PREFIX_BYTES
+
+
+@lru_cache(maxsize=1024)
+def layout_from_text(text: bytes) -> Layout:
+    return Layout(text)
+
+
+@lru_cache(maxsize=1024)
+def _layout(structure: object, tensors: object) -> Layout:
+    return layout_from_text(json.dumps([structure, tensors], default=str).encode())
+
+
+EMPTY = _layout(("tuple",), ())
+
+
+class Parcel(NamedTuple):
+    """Values, taken apart for packing."""
+
+    layout: Layout
+    tensors: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, values: tuple[Any, ...], device: torch.device) -> "Parcel":
+        tensors: list[torch.Tensor] = []
+        structure = _take_apart(values, tensors)
+        for tensor in tensors:
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+                raise Uncrossable("a sparse, quantized or nested tensor")
+            if tensor.device != device:
+                raise Uncrossable(f"a tensor on {tensor.device}, while the rank is on {device}")
+        descriptions = tuple(
+            (tensor.dtype, tensor.shape, _strides(tensor), tensor.requires_grad, _aliased(index, tensors))
+            for index, tensor in enumerate(tensors)
+        )
+        return cls(_layout(structure, descriptions), tensors)
+
+
+def _take_apart(value: Any, tensors: list[torch.Tensor]) -> object:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return None
+    if type(value) in _CONTAINER_NAMES:
+        return (_CONTAINER_NAMES[type(value)], *[_take_apart(item, tensors) for item in value])
+    if type(value) is dict:
+        return ("dict", *[_take_apart(item, tensors) for item in value.items()])
+    if value is None or type(value) in (bool, int, float, str):
+        return json.dumps(value)
+    raise Uncrossable(f"a {type(value).__name__}")
+
+
+def put_together(structure: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if structure is None:
+        return next(tensors)
+    if isinstance(structure, str):
+        return json.loads(structure)
+    items = [put_together(item, tensors) for item in structure[1:]]
+    return dict(items) if structure[0] == "dict" else _CONTAINERS[structure[0]](items)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """A permuted tensor stays permuted: the next layer's `view` and its choice of kernel depend on that."""
+    return None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+
+
+def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
+    return any(shares_memory(tensors[index], other) for at, other in enumerate(tensors) if at != index)
+
+
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.layout != torch.strided:
+        return shares_memory(one._values(), other) or shares_memory(one._indices(), other)
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0
+
+
+class Buffer:
+    """Memory for one message at a time. It grows to the largest that it has held."""
+
+    def __init__(self, device: torch.device, outgrown: list[torch.Tensor]) -> None:
+        self._memory = torch.zeros(PREFIX_BYTES, dtype=torch.uint8, device=device)
+        self._outgrown = outgrown
+        self.layout = EMPTY
+        self.frame = self._memory
+        """The bytes that travel."""
+        self.views: list[torch.Tensor] = []
+
+    def fit(self, layout: Layout) -> None:
+        if layout is self.layout:
+            return
+        if layout.nbytes > len(self._memory):
+            self._outgrown.append(self._memory)  # Queued kernels may use it until the streams have drained.
+            self._memory = self._memory.new_zeros(layout.nbytes)
+        storage = self._memory.untyped_storage()
+        # `set_` gives each tensor a version counter of its own, which views of one base would share.
+        self.views = [
+            self._memory.new_empty(0, dtype=slot.dtype).set_(
+                storage, slot.offset // slot.dtype.itemsize, slot.shape, slot.strides or ()
+            )
+            for slot in layout.slots
+        ]
+        self.layout, self.frame = layout, self._memory[: layout.nbytes]
+
+    def pack(self, parcel: Parcel) -> None:
+        self.fit(parcel.layout)
+        for view, tensor in zip(self.views, parcel.tensors, strict=True):
+            view.copy_(tensor.detach())

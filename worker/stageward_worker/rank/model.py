@@ -1,0 +1,180 @@
+"""A rank's part of the model: its stages, their parameters, and the optimizer that updates them."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from stageward.errors import BadInput
+from stageward.schema import suggest
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank import gradients
+from stageward_worker.rank.stage import Setting, Stage
+from stageward_worker.rank.workloads.contract import layer_of
+
+# A step with no terms, and a resumed schedule, step the scheduler alone on purpose.
+warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+
+
+class Model:
+    def __init__(self, setting: Setting, layers_per_stage: Sequence[int], stages: Sequence[int]) -> None:
+        self.setting = setting
+        bounds = list(pairwise(accumulate(layers_per_stage, initial=0)))
+        self.layers = {index: self._build(index) for stage in stages for index in range(*bounds[stage])}
+        self._tie()
+        self.stages = {
+            stage: Stage({index: self.layers[index] for index in range(*bounds[stage])}, setting) for stage in stages
+        }
+        named = {
+            f"{index}.{name}": parameter
+            for index, layer in self.layers.items()
+            for name, parameter in layer.named_parameters(remove_duplicate=False)
+        }
+        self.name_of: dict[int, str] = {}
+        """By identity: the name under which a parameter is updated, which is its first or its first tied one."""
+        for name, parameter in named.items():
+            self.name_of.setdefault(id(parameter), name)
+        self.name_of.update((id(named[name]), first) for name, first in setting.workload.tied.items() if name in named)
+        self.trainable = {self.name_of[id(p)]: p for p in named.values() if p.requires_grad}
+
+        setting.seeds.all_for("optimizer")
+        self.optimizer = setting.workload.optimizer(self.trainable) if self.trainable else None
+        self.scheduler = setting.workload.scheduler(self.optimizer) if self.optimizer else None
+        self.initial_groups = [dict(group) for group in self.optimizer.param_groups] if self.optimizer else []
+        self._modules = [module for layer in self.layers.values() for module in layer.modules()]
+        self._saved_buffers: list[tuple[nn.Module, dict[str, torch.Tensor | None]]] = []
+        self.committed = pb.Commit()
+        """The last step that reached the weights."""
+        self.holds_gradients = False
+        """Whether the next step's gradients are complete, and await only the commit."""
+
+    def begin_step(self) -> None:
+        self._saved_buffers = [
+            (
+                module,
+                {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()},
+            )
+            for module in self._modules
+            if module._buffers
+        ]
+
+    def discard_step(self) -> None:
+        """Go back to the last commit, for a replay."""
+        for module, buffers in self._saved_buffers:
+            module._buffers.update(buffers)
+        self._end_step()
+
+    def apply(self, commit: pb.Commit) -> None:
+        """Turn the summed gradients into the clipped mean, and update the weights."""
+        if self.optimizer and commit.count:
+            limit = self.setting.job.clip_grad_norm
+            clip = min(1.0, limit / (commit.grad_norm + 1e-6)) if limit else 1.0  # As `clip_grad_norm_` does.
+            gradients.scale(list(self.gradients().values()), clip / commit.count)
+            self.setting.seeds.torch_for("update", commit.step)
+            self.optimizer.step()
+        self.step_scheduler()
+        self.committed = commit
+        self._end_step()
+
+    def step_scheduler(self) -> None:
+        if self.scheduler:
+            self.scheduler.step()
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: parameter.grad for name, parameter in self.trainable.items() if parameter.grad is not None}
+
+    def take_losses(self) -> tuple[float, float]:
+        """The total of the sums, and that of the counts."""
+        losses = [loss for stage in self.stages.values() for loss in stage.losses]
+        for stage in self.stages.values():
+            stage.losses.clear()
+        return (
+            gradients.exact_sum([float(total) for total, _ in losses]),
+            gradients.exact_sum([float(count) for _, count in losses]),
+        )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Leaves no trace: each module gets back its own mode, and its buffers."""
+        modes = [module.training for module in self._modules]
+        self.begin_step()
+        try:
+            for layer in self.layers.values():
+                layer.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in zip(self._modules, modes, strict=True):
+                module.training = mode
+            self.discard_step()
+
+    def weights(self) -> dict[str, Any]:
+        """The state of the layers, by `<layer index>.<name in that layer>`."""
+        return {
+            f"{index}.{name}": value
+            for index, layer in self.layers.items()
+            for name, value in layer.state_dict().items()
+        }
+
+    def volatile_buffers(self) -> dict[str, torch.Tensor]:
+        """Buffers that `state_dict` leaves out, though training may change them."""
+        return {
+            f"{index}.{path}{'.' if path else ''}{name}": buffer
+            for index, layer in self.layers.items()
+            for path, module in layer.named_modules()
+            for name in module._non_persistent_buffers_set
+            if (buffer := module._buffers.get(name)) is not None
+        }
+
+    def load_weights(self, weights: Mapping[str, Any], volatile: Mapping[str, torch.Tensor]) -> None:
+        by_layer: dict[int, dict[str, Any]] = {index: {} for index in self.layers}
+        for name, value in {**weights, **volatile}.items():
+            layer, (path, _, leaf) = self.layers[layer_of(name)], name.partition(".")[2].rpartition(".")
+            module = dict(layer.named_modules(remove_duplicate=False)).get(path)
+            if module is not None and leaf in module._buffers:  # Training may have changed its shape.
+                module._buffers[leaf] = value.to(self.setting.device, copy=True)
+            if name in weights:
+                by_layer[layer_of(name)][name.partition(".")[2]] = value
+        for index, state in by_layer.items():
+            self.layers[index].load_state_dict(state)
+
+    def _end_step(self) -> None:
+        self._saved_buffers = []
+        self.holds_gradients = False
+        for parameter in self.trainable.values():
+            parameter.grad = None
+        for stage in self.stages.values():
+            stage.reset()
+
+    def _build(self, index: int) -> nn.Module:
+        self.setting.seeds.all_for("layer", index)
+        return self.setting.workload.layer(index).to(self.setting.device)
+
+    def _tie(self) -> None:
+        """Give each tied name the parameter of its list's first, building that layer if another rank has it."""
+        originals: dict[str, nn.Parameter] = {}
+        for name, first in self.setting.workload.tied.items():
+            if (layer := self.layers.get(layer_of(name))) is None:
+                continue
+            if first not in originals:
+                home = self.layers[layer_of(first)] if layer_of(first) in self.layers else self._build(layer_of(first))
+                originals[first] = tied_parameter(home, first)
+            replaced = tied_parameter(layer, name)
+            for module in layer.modules():
+                for key, parameter in module._parameters.items():
+                    if parameter is replaced:
+                        setattr(module, key, originals[first])
+
+
+def tied_parameter(layer: nn.Module, name: str) -> nn.Parameter:
+    index, _, local = name.partition(".")
+    parameters = dict(layer.named_parameters(remove_duplicate=False))
+    if local not in parameters:
+        known = [f"{index}.{known}" for known in parameters]
+        cure = suggest(name, known) if known else f"Layer {index} has no parameters."
+        raise BadInput(f"workload: tied names '{name}', which is no parameter. {cure}")
+    return parameters[local]

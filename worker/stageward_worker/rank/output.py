@@ -1,0 +1,81 @@
+"""A job's output folder.
+
+An attempt writes under a staging folder of its own, and publishes by renaming out of it. A new attempt
+replaces every other staging folder with a plain file. A rank that wakes up after the job has moved on therefore
+finds that it can neither publish nor start over.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from stageward.errors import BadInput
+
+METRICS = "metrics.jsonl"
+MODEL = "model.safetensors"
+CHECKPOINTS = "checkpoints"
+_PRIVATE = ".stageward"
+
+
+def check_output(folder: Path, job: str) -> None:
+    """Refuse a folder that cannot be written, or that holds what another job made."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BadInput(f"output: cannot write to {folder}, as {nearest} is not a writable folder. Choose another.")
+    owner = folder / _PRIVATE / "job"
+    if owner.exists() and owner.read_text() == job:
+        return
+    leftovers = [MODEL, CHECKPOINTS, "config.json", *([] if owner.exists() else ["plan.json"])]
+    has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    if has_metrics or any((folder / name).exists() for name in leftovers):
+        raise BadInput(
+            f"output: {folder} holds another job's results, which are never overwritten. Choose another folder, "
+            "or leave 'output' out. To continue that job, name the folder under 'resume'."
+        )
+
+
+class Output:
+    def __init__(self, folder: Path, job: str, attempt: int) -> None:
+        self.folder, self._job, self._attempt = folder, job, attempt
+        self.staging = folder / _PRIVATE / f"{job}.{attempt}"
+
+    def claim(self) -> None:
+        """For rank 0, before any rank of the attempt writes."""
+        check_output(self.folder, self._job)
+        self.staging.mkdir(parents=True)
+        private = self.staging.parent
+        self.publish_text(f"{_PRIVATE}/job", self._job)
+        earlier = [private / f"{self._job}.{attempt}" for attempt in range(1, self._attempt)]
+        foreign = [path for path in private.glob("*.*") if path.stem != self._job]
+        for path in earlier + foreign:
+            if path.is_dir():
+                shutil.rmtree(path.rename(self.staging / uuid.uuid4().hex), ignore_errors=True)
+            path.touch()
+
+    def publish(self, name: str) -> None:
+        (self.staging / Path(name).name).replace(self.folder / name)
+
+    def publish_text(self, name: str, text: str) -> None:
+        (self.staging / Path(name).name).write_text(text)
+        self.publish(name)
+
+
+class Metrics:
+    """`metrics.jsonl`: one line for each step, however often it was replayed."""
+
+    def __init__(self, output: Output) -> None:
+        path = output.folder / METRICS
+        text = path.read_text() if path.exists() else ""
+        whole_lines = text[: text.rfind("\n") + 1]
+        self.last_step: int = json.loads(whole_lines.splitlines()[-1])["step"] if whole_lines else 0
+        # A fresh copy takes the name, which leaves any earlier writer appending to a file that nobody sees.
+        self._file = (output.staging / METRICS).open("w", buffering=1)
+        self._file.write(whole_lines)
+        output.publish(METRICS)
+
+    def append(self, line: dict[str, Any]) -> None:
+        self._file.write(json.dumps(line) + "\n")
+        self.last_step = line["step"]

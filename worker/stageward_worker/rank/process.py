@@ -1,0 +1,155 @@
+"""A rank's process. It carries out one order at a time, and a new order aborts the last."""
+
+import faulthandler
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from stageward.addresses import Address
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward.schedules import UNSPLIT
+from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+from stageward_worker.rank import checkpoints
+from stageward_worker.rank.attempt import Attempt, Keepsakes
+from stageward_worker.rank.backends.base import Backend
+from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
+from stageward_worker.rank.cancellation import Aborted, Cancellation
+from stageward_worker.rank.devices import choose_device, open_backend
+from stageward_worker.rank.faults import with_faults
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.output import check_output
+from stageward_worker.rank.probe import PROBING_RANKS, measure_costs
+from stageward_worker.rank.progress import Progress
+from stageward_worker.rank.reporter import Reporter
+from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.snapshots import Snapshots
+from stageward_worker.rank.stage import Setting
+from stageward_worker.rank.workloads.loading import load_workload
+
+_MAX_TEXT = 20_000
+
+
+class Rank:
+    def __init__(self, agent: Connection, snapshot_files: Sequence[int], host: str) -> None:
+        self._agent, self._host = agent, host
+        self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
+        os.environ.update(first.environment)
+        torch.set_num_threads(first.threads)
+        self._job = Job.model_validate_json(first.job_json)
+        self._kept = Keepsakes(first.job, Snapshots(snapshot_files), stop=first.stop)
+        self._setting: Setting | None = None
+        self._rendezvous = str(open_rendezvous(host)) if first.rank == 0 else ""
+        self._orders: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
+        self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes)
+        faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
+
+    def serve(self) -> None:
+        threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
+        while True:
+            self._carry_out(*self._orders.get())
+            self._reporter.hurry()
+
+    def _take_orders(self) -> None:
+        assignment, running, cancellation = self._assignment, None, Cancellation()
+        try:
+            while True:
+                self._kept.stop |= assignment.stop
+                if (order := assignment.order) != running:
+                    cancellation.cancel()
+                    running, cancellation = order, Cancellation()
+                    self._orders.put((order, cancellation))
+                assignment = pb.Assignment.FromString(self._agent.recv_bytes())
+        except (EOFError, ConnectionError):
+            os.killpg(0, signal.SIGKILL)  # The agent has gone.
+        finally:
+            traceback.print_exc()
+            os._exit(os.EX_SOFTWARE)
+
+    def _carry_out(self, order: pb.Order, cancellation: Cancellation) -> None:
+        progress = Progress(order)
+        progress.note(result=self._kept.result)
+        self._reporter.progress = progress
+        if order.rendezvous:
+            host, port = Address.parse(order.rendezvous)
+            os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        try:
+            if order.kind == pb.Order.PROBE:
+                self._probe(progress, cancellation)
+            elif order.kind == pb.Order.TRAIN:
+                self._train(progress, cancellation)
+        except Aborted:
+            return
+        except Exception as error:
+            if not cancellation.cancelled:  # After an abort, queued kernels compute on garbage.
+                progress.note(failure=_failure(error))
+            return
+        progress.phase = Phase.IDLE
+        progress.note(done=True, holdings=self._holdings(), rendezvous=self._rendezvous)
+
+    def _holdings(self) -> pb.Holdings:
+        kept = self._kept
+        holdings = pb.Holdings(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
+        if kept.model and kept.restored:
+            holdings.committed.CopyFrom(kept.model.committed)
+            holdings.gradients = kept.model.holds_gradients
+        return holdings
+
+    def _load(self) -> Setting:
+        if self._setting is None:
+            job = self._job
+            device = choose_device(job.device, self._assignment.slot)
+            seeds = Seeds(job.seed, device)
+            seeds.all_for("workload")
+            self._setting = Setting(job, load_workload(job), device, seeds)
+        return self._setting
+
+    def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:
+        progress.phase = Phase.CONNECTING
+        return open_backend(Hosts(self._assignment.rank, size, self._host, progress, cancellation), self._load().device)
+
+    def _probe(self, progress: Progress, cancellation: Cancellation) -> None:
+        job, rank = self._job, self._assignment.rank
+        assert job.output
+        check_output(Path(job.output), self._assignment.job)
+        if job.resume and (step := checkpoints.step_of(checkpoints.find_checkpoint(Path(job.resume)))) > job.steps:
+            raise BadInput(f"steps: the checkpoint is already at step {step}. 'steps' is the total; raise it.")
+        setting = self._load()
+        if rank == 0:
+            setting.workload.self_check()
+        if rank < PROBING_RANKS:
+            backend = self._connect(min(job.world_size, PROBING_RANKS), progress, cancellation)
+            progress.phase = Phase.PROBING
+            split = job.pipeline.schedule not in UNSPLIT or bool(job.pipeline.plan)
+            progress.note(costs_json=measure_costs(setting, backend, split=split).model_dump_json())
+
+    def _train(self, progress: Progress, cancellation: Cancellation) -> None:
+        kept, program = self._kept, progress.order.program
+        if kept.model is None:
+            stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == self._assignment.rank]
+            kept.model = Model(self._load(), program.layers_per_stage, stages)
+        backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
+        Attempt(kept, kept.model, backend, self._reporter).run()
+
+
+def _failure(error: Exception) -> pb.Failure:
+    def printable(text: str) -> str:
+        return text.encode(errors="backslashreplace").decode()
+
+    if isinstance(error, BadInput):
+        return pb.Failure(summary=printable(str(error)), refusal=True)
+    raised_at = traceback.extract_tb(error.__traceback__)[-1]
+    return pb.Failure(
+        summary=printable(f"{type(error).__name__}: {error}")[:1000],
+        traceback=printable("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
+        origin=printable(f"{type(error).__name__} {raised_at.filename}:{raised_at.lineno}"),
+    )

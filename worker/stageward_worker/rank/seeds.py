@@ -1,0 +1,28 @@
+"""Random numbers that depend on the job's seed and on what is computed, never on where or when."""
+
+import hashlib
+import random
+
+import numpy
+import torch
+
+
+class Seeds:
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed = seed
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+
+    def torch_for(self, *purpose: object) -> int:
+        digest = hashlib.blake2b(repr((self._seed, purpose)).encode(), digest_size=8).digest()
+        seed = int.from_bytes(digest)
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        return seed
+
+    def all_for(self, *purpose: object) -> None:
+        """Python's and NumPy's generators too, which cost too much to seed for every op."""
+        seed = self.torch_for(*purpose)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)

@@ -1,0 +1,1 @@
+"""Loading what a job trains."""

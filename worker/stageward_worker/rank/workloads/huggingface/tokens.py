@@ -1,0 +1,129 @@
+"""Turns text files into tokens once, and keeps those in a cache that all ranks and later jobs map into memory."""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+import numpy
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from stageward.errors import BadInput
+
+_CACHE_VERSION = 1
+_PIECE_CHARACTERS = 1 << 16
+_PIECES_AT_ONCE = 256
+_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokens: NDArray[numpy.int32]
+    ends: NDArray[numpy.int64]
+    """Where each document ends, after its end-of-text token."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read the files."""
+
+    setting: str
+    """The key under which the user named them."""
+    field: str
+    by_line: bool
+    """Whether each line of a plain text file is a document, rather than the whole file."""
+
+
+def load_corpus(files: Sequence[Path], reading: Reading, tokenizer: Any) -> Corpus:
+    for file in files:
+        if not file.is_file():
+            raise BadInput(
+                f"{reading.setting}: there is no file {file}. Relative paths start at the job file's folder."
+            )
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = _CACHE_VERSION, stamps, reading, tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stageward", "tokens")
+    folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                _tokenize(files, reading, tokenizer, draft)
+                draft.rename(folder)
+    return Corpus(numpy.memmap(folder / "tokens", numpy.int32, "r"), numpy.memmap(folder / "ends", numpy.int64, "r"))
+
+
+def _tokenize(files: Sequence[Path], reading: Reading, tokenizer: Any, folder: Path) -> None:
+    marked = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    opening = [tokenizer.bos_token_id] if marked else []
+    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    pieces = (piece for file in files for piece in _pieces(file, reading))
+    count, is_first = 0, True
+    with (folder / "tokens").open("wb") as tokens, (folder / "ends").open("wb") as ends:
+        while batch := list(islice(pieces, _PIECES_AT_ONCE)):
+            encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
+            for ids, (_, is_last) in zip(encoded, batch, strict=True):
+                ids = opening * is_first + ids + closing * is_last
+                tokens.write(numpy.array(ids, numpy.int32).tobytes())
+                count, is_first = count + len(ids), is_last
+                if is_last:
+                    ends.write(numpy.int64(count).tobytes())
+
+
+def _pieces(file: Path, reading: Reading) -> Iterator[tuple[str, bool]]:
+    """The file's text in pieces of a bounded size, each with whether it ends a document."""
+    lines = _lines(file, reading)
+    if file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        pieces = (
+            (text, True) for number, line in lines if line.strip() and (text := _field(file, number, line, reading))
+        )
+    elif reading.by_line:
+        pieces = ((line.rstrip("\n"), True) for _, line in lines if line.strip())
+    else:
+        pieces = _whole_file(line for _, line in lines)
+    empty = True
+    for piece in pieces:
+        empty = False
+        yield piece
+    if empty:
+        raise BadInput(f"{reading.setting}: {file} holds no text. Fill it, or leave it out.")
+
+
+def _whole_file(lines: Iterator[str]) -> Generator[tuple[str, bool], None, None]:
+    """Empty lines at either end of the file do not count."""
+    piece = ""
+    for line in dropwhile(str.isspace, lines):
+        if len(piece) > _PIECE_CHARACTERS and not line.isspace():
+            yield piece, False
+            piece = ""
+        piece += line
+    if piece:
+        yield piece.rstrip(), True
+
+
+def _lines(file: Path, reading: Reading) -> Iterator[tuple[int, str]]:
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
+        for number, line in enumerate(text, start=1):
+            if _NOT_TEXT.search(line):
+                raise BadInput(f"{reading.setting}: line {number} of {file} is not UTF-8 text. Save the file as UTF-8.")
+            yield number, line
+
+
+def _field(file: Path, number: int, line: str, reading: Reading) -> str:
+    place = f"{reading.setting}: line {number} of {file}"
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{place} is not JSON ({getattr(error, 'msg', error)}). Put one object on each line.") from None
+    text = record.get(reading.field) if isinstance(record, dict) else None
+    if not isinstance(text, str) or _NOT_TEXT.search(text):
+        raise BadInput(f"{place} has no text under '{reading.field}'. Mend it, or set workload.args.text_field.")
+    return text
