@@ -19,6 +19,7 @@ from stageward_worker.agent.spawning import Spawner
 @dataclass(frozen=True)
 class LocalCluster:
     client: Client
+    grpc: Address
     token: str
     serving: Future[None]
 
@@ -40,7 +41,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         from stageward_worker.agent.link import Link
 
         loopback = Address("127.0.0.1", 0)
-        ready: Future[Address] = Future()
+        ready: Future[Service] = Future()
         serving: Future[None] = Future()
         leave: Future[None] = Future()
 
@@ -51,7 +52,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
 
             async def attach() -> None:
                 await service.leading.wait()
-                ready.set_result(service.http)
+                ready.set_result(service)
                 await agent.run()
 
             await until_first_ends(asyncio.wrap_future(leave), attach(), service.run())
@@ -67,8 +68,8 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         thread = threading.Thread(target=run, name="local cluster", daemon=True)
         thread.start()
         try:
-            with Client(str(ready.result()), token) as client:
-                yield LocalCluster(client, token, serving)
+            with Client(str(ready.result().http), token) as client:
+                yield LocalCluster(client, ready.result().grpc, token, serving)
         finally:
             if leave.set_running_or_notify_cancel():
                 leave.set_result(None)

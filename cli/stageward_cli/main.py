@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.commands import daemons, plans, remote, run
+from stageward_cli.commands import daemons, drill, plans, remote, run
 from stageward_cli.terminal import say, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +19,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "plan": plans.plan,
     "verify": plans.verify,
+    "drill": drill.drill,
     "coordinator": daemons.coordinator,
     "worker": daemons.worker,
     "submit": remote.submit,

@@ -6,13 +6,13 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
 FROZEN_S = 1.5
-TRANSFER_S = 1.5
+TRANSFER_S = 1.25
 """For a message of no size, from when both ends have started."""
 REST_S = 0.5
 """For which neither end must have computed. Compute can starve a transfer of the GIL, or of the GPU."""
 
 _SLOWEST_BYTES_PER_S = 1e6
-_SLOW_BYTES_PER_S = 20e6
+_SLOW_BYTES_PER_S = 25e6
 _EARLY_ALERT_S = 3.0
 _OWN_LIMITS = {
     Phase.IDLE: "startup_s",

@@ -57,13 +57,11 @@ class LayoutSearch:
             fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._weights)
             if fits and len(set(placement)) == self._ranks:
                 cut = tuple(self._cut or balanced_cut(self._weights, placement))
-                for policy in (Policy(stretch=1.3), Policy(split=False, stretch=1.3))[
-                    : 1 + self._costs.split_costs_more
-                ]:
-                    yield Layout(cut, placement, replace(policy, extra_in_flight=(0,) * len(cut)))
+                for split in (True, False) if self._costs.split_costs_more else (True,):
+                    yield Layout(cut, placement, Policy(split, stretch=1.3, extra_in_flight=(0,) * len(cut)))
 
     def _placements(self) -> Iterator[tuple[int, ...]]:
-        """Zigzags and loops. A heavy last layer may get a rank of its own, or one that it shares only with the first."""
+        """Zigzags and loops. A heavy last layer may get a rank to itself, or share it only with the first."""
         for chunks in (2, 1, 3, 4, -(-len(self._cut or ()) // self._ranks)):
             for body in (range(self._ranks), range(1, self._ranks)):
                 zigzag = tuple(rank for chunk in range(chunks) for rank in (body[::-1] if chunk % 2 else body))

@@ -5,11 +5,13 @@ consumer, and each rank's list is cut from that order. Running the global order 
 every rank to finish with one op at a time, so streams decide only speed.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from typing import Literal
 
+from stageward.collector import collector_paused
 from stageward.costs import Costs, StageCosts, unit_costs
 from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
 from stageward.plan import DEFAULT_STREAM, Entry, Plan
@@ -46,14 +48,16 @@ class Routing:
     def with_receives(self, ranks: Iterable[int]) -> "Routing":
         return replace(self, receives=self.receives.union(ranks))
 
-    def stream(self, rank: int, op: Op) -> str:
-        if op.action in SENDS and rank not in self.sends:
-            return "send"
-        if op.action in RECEIVES and rank not in self.receives:
-            return "recv"
-        return DEFAULT_STREAM
+    def streams(self, rank: int) -> dict[str, str]:
+        """By action."""
+        return (
+            dict.fromkeys(COMPUTE, DEFAULT_STREAM)
+            | dict.fromkeys(SENDS, DEFAULT_STREAM if rank in self.sends else "send")
+            | dict.fromkeys(RECEIVES, DEFAULT_STREAM if rank in self.receives else "recv")
+        )
 
 
+@collector_paused()
 def lower(
     schedule: Schedule,
     routing: Routing,
@@ -65,11 +69,11 @@ def lower(
         stage_costs = costs.of_stages(layers_per_stage)
     else:
         stage_costs = unit_costs(schedule.stages).of_stages([1] * schedule.stages)
-    ranks = []
-    for rank, ops in enumerate(_place_transfers(schedule, routing, stage_costs)):
-        entries = [Entry(op, routing.stream(rank, op)) for op in ops]
-        ranks.append(tuple(_add_waits(_assign_buffers(entries, schedule), schedule)))
-    return Plan(tuple(ranks), tuple(layers_per_stage) if layers_per_stage else None)
+    ranks = tuple(
+        tuple(_entries(ops, routing.streams(rank), schedule))
+        for rank, ops in enumerate(_place_transfers(schedule, routing, stage_costs))
+    )
+    return Plan(ranks, tuple(layers_per_stage) if layers_per_stage else None)
 
 
 def lower_again(plan: Plan, routing: Routing, costs: Costs | None = None) -> Plan:
@@ -93,48 +97,49 @@ def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) ->
     return [[point[-1] for point in sorted(placed)] for placed in points]
 
 
-def _assign_buffers(entries: list[Entry], schedule: Schedule) -> list[Entry]:
-    """Give each receive the buffer of its channel that has been free for longest, or a new one."""
-    computes = [entry.op for entry in entries if entry.op.action in COMPUTE]
-    preceding = dict(zip(computes[1:], computes, strict=False))
-    free: dict[tuple[int, str], deque[tuple[str, Op]]] = {}
-    held: dict[Op, list[tuple[Op, str]]] = {}
-    count = 0
-    assigned = []
-    for entry in entries:
-        op = entry.op
-        if op.action in RECEIVES:
-            queue = free.setdefault(op[:2], deque())
-            # A buffer that the op just before the consumer frees would leave the receive nothing to overlap.
-            too_late = preceding.get(schedule.compute_of(op)) if entry.stream != DEFAULT_STREAM else None
-            if queue and queue[0][1] != too_late:
-                buffer, reader = queue.popleft()
-                entry = Entry(op, entry.stream, (reader,), buffer)
-            else:
-                buffer, count = f"b{count}", count + 1
-                entry = Entry(op, entry.stream, (), buffer)
-            held.setdefault(schedule.last_use(op), []).append((op, buffer))
-        for receive, buffer in held.pop(op, ()):
-            free[receive[:2]].append((buffer, op))
-        assigned.append(entry)
-    return assigned
-
-
-def _add_waits(entries: list[Entry], schedule: Schedule) -> Iterator[Entry]:
+def _entries(ops: list[Op], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
     """Order each transfer against its compute op and its buffer, leaving out waits that others imply."""
-    precedence = Precedence(entry.stream for entry in entries)
+    precedence, buffers = Precedence(streams.values()), _Buffers(ops, schedule)
     latest: dict[str, Op] = {}
     feeds: dict[Op, Op] = {}
-    for op, stream, needs, buffer in entries:
-        if op.action in SENDS:
-            needs = (schedule.compute_of(op),)
-        elif op.action in RECEIVES:
-            feeds[schedule.compute_of(op)] = op
-        elif op in feeds:
-            needs = (feeds.pop(op),)
+    for op in ops:
+        stream, buffer = streams[op.action], None
+        if op.action in COMPUTE:
+            need = feeds.pop(op, None)
+            buffers.release(op)
+        elif op.action in SENDS:
+            need = schedule.compute_of(op)
+        else:
+            feeds[consumer := schedule.compute_of(op)] = op
+            buffer, need = buffers.take(op, consumer, overlaps=stream != DEFAULT_STREAM)
         previous = latest.get(stream)
-        if previous and needs and precedence.holds(needs[0], previous):
-            needs = ()
-        precedence.add(op, stream, (previous, *needs) if previous else needs)
+        after = (need,) if need and not (previous and precedence.holds(need, previous)) else ()
+        precedence.add(op, stream, (previous, *after) if previous else after)
         latest[stream] = op
-        yield Entry(op, stream, needs, buffer)
+        yield Entry(op, stream, after, buffer)
+
+
+class _Buffers:
+    """Gives each receive the buffer of its channel that has been free for longest, or a new one."""
+
+    def __init__(self, ops: list[Op], schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._preceding = {op: before for before, op in pairwise(op for op in ops if op.action in COMPUTE)}
+        self._free: dict[object, deque[tuple[str, Op]]] = defaultdict(deque)
+        self._held: dict[Op, list[tuple[object, str]]] = defaultdict(list)
+        self._names = (f"b{number}" for number in count())
+
+    def take(self, receive: Op, consumer: Op, *, overlaps: bool) -> tuple[str, Op | None]:
+        """The buffer, and the op that last reads what it holds."""
+        free = self._free[channel := receive[:2]]
+        # A buffer that the op just before the consumer frees would leave the receive nothing to overlap.
+        if free and not (overlaps and free[0][1] == self._preceding.get(consumer)):
+            taken: tuple[str, Op | None] = free.popleft()
+        else:
+            taken = next(self._names), None
+        self._held[self._schedule.last_use(consumer)].append((channel, taken[0]))
+        return taken
+
+    def release(self, reader: Op) -> None:
+        for channel, buffer in self._held.pop(reader, ()):
+            self._free[channel].append((buffer, reader))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from stageward.collector import collector_paused
 from stageward.errors import BadInput
 from stageward.ops import COMPUTE, OP_FORM, Op, parse_op
 from stageward.schedule import Schedule
@@ -51,6 +52,7 @@ def check_size(ops: int) -> None:
         )
 
 
+@collector_paused()
 def parse_plan(document: object) -> Plan:
     """Read a plan file's JSON. Whether the plan makes sense is the verifier's question."""
     fields = _fields(document, ("version", "layers_per_stage", "ranks"), "the plan")

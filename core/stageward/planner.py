@@ -13,8 +13,8 @@ from stageward.planning import Choice, check_cut, cut_for
 from stageward.schedules import make_schedule, stage_count
 from stageward.simulator import compute_time, peak_memory
 
-_FIXED = (("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1))
-_FIXED += (("interleaved", 3), ("interleaved", 4))
+_FIXED = [("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1)]
+_FIXED += [("interleaved", 3), ("interleaved", 4)]
 _FIXED_OPS_BUDGET = 500_000
 _ROUNDING = 1 + 1e-9
 
@@ -31,7 +31,7 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     check_size(max(ranks, len(cut or ())) * microbatches * 7)
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
-    limit = costs.memory_limit or max(plain.memory, _default_floor(costs, ranks, candidates, cut))
+    limit = costs.memory_limit or max(plain.memory, _default_floor(costs, candidates, cut))
     if found := LayoutSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
         candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.layout.cut), costs))
 
@@ -52,7 +52,7 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     return replace(best.choice, reason=reason)
 
 
-def _default_floor(costs: Costs, ranks: int, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
+def _default_floor(costs: Costs, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
     """What the first built-in schedule needs on the cut in use, as it may differ much from an even one."""
     if candidates:
         return candidates[0].memory

@@ -39,8 +39,8 @@ class Schedule:
 
     def last_use(self, op: Op) -> Op:
         """The op after which nothing reads the memory of `op`'s stage and micro-batch."""
-        for candidate in (op.doing("B"), op.doing("W")):
-            if candidate in self.ops:
+        for action in ("B", "W"):
+            if (candidate := op.doing(action)) in self.ops:
                 return candidate
         return op.doing("F")  # An evaluation has no backward.
 

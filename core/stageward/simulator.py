@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stageward.collector import collector_paused
 from stageward.costs import StageCosts
 from stageward.errors import BadInput
 from stageward.ops import COMPUTE, Op
@@ -37,6 +38,7 @@ class Simulation:
         return max(rank.peak_memory for rank in self.ranks)
 
 
+@collector_paused()
 def simulate(plan: Plan, costs: StageCosts) -> Simulation:
     """A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank."""
     schedule, waits = plan.schedule, plan_waits(plan)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from stageward.collector import collector_paused
 from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
 from stageward.plan import Entry, Plan
 from stageward.schedule import Schedule
@@ -31,6 +32,7 @@ class Finding:
     message: str
 
 
+@collector_paused()
 def verify(plan: Plan) -> Finding:
     """The first verdict that applies."""
     for flaw in plan_flaws(plan):

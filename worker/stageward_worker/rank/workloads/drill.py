@@ -1,0 +1,145 @@
+"""The workload of `stageward drill`: a small model that harms its own rank when and where its script says.
+
+It is loaded from its file like any user's workload, so the rest of Stageward sees only the effects.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Script:
+    """Each event has `at` (a moment), `do`, and optionally `rank`, `step`, `seconds` and `times`.
+
+    With `times: 0` an event recurs from its step on. Otherwise a marker file counts it, and records when.
+    """
+
+    def __init__(self, events: list[dict[str, Any]], folder: str) -> None:
+        self._rank = int(os.environ.get("RANK", 0))
+        self._events = [(n, event) for n, event in enumerate(events) if event.get("rank", self._rank) == self._rank]
+        self._folder = Path(folder)
+        self.step = 0
+
+    def reach(self, moment: str) -> bool:
+        """Act on what is due. Returns whether the caller is to spoil its numbers."""
+        spoil = False
+        for number, event in self._events:
+            if event["at"] == moment and self._is_due(number, event):
+                spoil |= event["do"] == "nan"
+                if moment == "transfer":  # The stage's output leaves a moment after its forward.
+                    threading.Timer(event.get("delay_s", 0.01), _act, (event,)).start()
+                else:
+                    _act(event)
+        return spoil
+
+    def _is_due(self, number: int, event: dict[str, Any]) -> bool:
+        if self.step < event.get("step", 0):
+            return False
+        if event.get("times") == 0:
+            return True
+        for turn in range(event.get("times", 1)):
+            if not (marker := self._folder / f"event-{number}-{turn}.json").exists():
+                marker.write_text(json.dumps({"time": time.time(), "step": self.step, "pid": os.getpid()}))
+                return True
+        return False
+
+
+def _act(event: dict[str, Any]) -> None:
+    match event["do"]:
+        case "sleep":
+            time.sleep(event["seconds"])
+        case "hang":
+            threading.Event().wait()
+        case "hold_gil":
+            ctypes.PyDLL(None).usleep(int(event["seconds"] * 1e6))
+        case "raise":
+            raise RuntimeError("The drill raised this on purpose.")
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+class _Tripwire:
+    """Part of a layer's state, which notices that it is being written."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+
+    def __deepcopy__(self, _: object) -> "_Tripwire":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._script.reach("snapshot" if threading.current_thread() is threading.main_thread() else "save")
+        return int, ()
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, script: Script) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.1))
+        self._script = script
+
+    def forward(self, x: torch.Tensor, ballast: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+        script = self._script
+        script.step = step if self.training else script.step
+        spoil = script.reach("forward" if self.training else "eval")
+        x = x + self.body(x) * (torch.nan if spoil else 1)
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient * torch.nan if script.reach("backward") else None)
+        script.reach("transfer")
+        return x, ballast, step
+
+    def get_extra_state(self) -> object:
+        return _Tripwire(self._script)
+
+    def set_extra_state(self, state: object) -> None:
+        pass
+
+
+class Drill:
+    def __init__(
+        self, folder: str = "", events: Any = (), layers: int = 4, width: int = 32, message_mb: float = 0
+    ) -> None:
+        self.num_layers, self._width = layers, width
+        self._ballast = torch.zeros(int(message_mb * 2**20), dtype=torch.uint8)
+        self._script = Script(events, folder)
+        self._script.reach("recovery" if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else "start")
+
+    def layer(self, index: int) -> nn.Module:
+        return _Layer(self._width, self._script)
+
+    def microbatch(self, step: int, index: int) -> tuple[Any, torch.Tensor]:
+        self._script.step = step
+        self._script.reach("data")
+        return self._example(step, index)
+
+    def eval_microbatch(self, index: int) -> tuple[Any, torch.Tensor]:
+        return self._example(0, index)
+
+    def loss(self, output: tuple[torch.Tensor, ...], target: torch.Tensor) -> tuple[torch.Tensor, int]:
+        return (output[0] - target).square().sum(), target.numel()
+
+    def optimizer(self, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+        optimizer = torch.optim.AdamW(parameters.values(), lr=1e-2)
+
+        def after_update(*_: object) -> None:
+            self._script.reach("optimizer")
+
+        optimizer.register_step_post_hook(after_update)
+        return optimizer
+
+    def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+
+    def _example(self, step: int, index: int) -> tuple[Any, torch.Tensor]:
+        x = torch.randn(8, self._width, generator=torch.Generator().manual_seed(step * 1000 + index))
+        return (x, self._ballast, step), x.flip(1)
