@@ -1,0 +1,46 @@
+"""Workloads that Stageward and its peers both run."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Linears:
+    def __init__(self, layers=8, width=64, rows=4, log=None):
+        self.num_layers, self.width, self.log = layers, width, log
+        self.data = torch.randn(64, rows, width, generator=torch.Generator().manual_seed(0))
+        self.step = 0
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return nn.Linear(self.width, self.width)
+
+    def microbatch(self, step, index):
+        self.step = step
+        return self.data[(step + index) % 64], self.data[index % 64]
+
+    def loss(self, output, target):
+        return nn.functional.mse_loss(output, target, reduction="sum"), target.numel()
+
+    def optimizer(self, parameters):
+        optimizer = torch.optim.SGD(parameters.values(), lr=1e-3)
+        if self.log:
+            optimizer.register_step_post_hook(self._record)
+        return optimizer
+
+    def _record(self, *_):
+        """After each update: when, in which process, and the processor time of the threads that report."""
+        reporting = [thread for thread in threading.enumerate() if thread.name.startswith(("reporter", "sampler"))]
+        line = {
+            "time": time.time(),
+            "pid": os.getpid(),
+            "step": self.step,
+            "reporting_s": sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in reporting),
+        }
+        with Path(self.log, f"rank-{os.environ['RANK']}.jsonl").open("a") as file:
+            file.write(json.dumps(line) + "\n")

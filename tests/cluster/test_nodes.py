@@ -1,0 +1,107 @@
+"""Real coordinator and agent processes that are killed, paused and replaced."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.harness import Jobs, assert_same_bits, model, wait_until
+from tests.processes import all_gone
+
+PACED = {"at": "data", "do": "sleep", "seconds": 0.01, "times": 0}
+OPTIONS = {"checkpoint": {"every_steps": 5}, "timeouts": {"node_s": 2}}
+
+
+@pytest.fixture
+def remote(daemons, tmp_path):
+    (tmp_path / "remote").mkdir()
+    return Jobs(daemons.client, tmp_path / "remote")
+
+
+def stop_and_compare(remote, jobs, id):
+    """Runs an undisturbed job up to the same step, and has both export their weights."""
+    remote.client.stop(id)
+    stopped = remote.finish(id)
+    steps = stopped.record["step"]
+    assert [line["step"] for line in stopped.metrics] == list(range(1, steps + 1))
+    resumed = jobs.run(jobs.scripted(), steps=steps, resume=str(stopped.output))
+    assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=steps).weights)
+    return stopped
+
+
+def until_it_advances(remote, id, by=10):
+    step = remote.client.job(id)["step"]
+    return remote.until(id, lambda record: record["step"] > step + by)
+
+
+def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, jobs):
+    coordinator, agents = daemons.coordinator(), daemons.agents(a=1, b=1)
+    id = remote.submit(remote.scripted(PACED), steps=10**6, **OPTIONS)
+    metrics = remote.folder / "out-0/metrics.jsonl"
+    for paused in ([coordinator], [agents["b"]], agents.values()):
+        until_it_advances(remote, id)
+        for process in paused:
+            process.send_signal(signal.SIGSTOP)
+        lines = metrics.read_text().count("\n")
+        wait_until(lambda enough=lines + 70: metrics.read_text().count("\n") > enough)  # At least 2.8 s.
+        for process in paused:
+            process.send_signal(signal.SIGCONT)
+    until_it_advances(remote, id)
+    assert stop_and_compare(remote, jobs, id).incidents == []
+
+
+def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons, remote, jobs):
+    daemons.coordinator()
+    agent = psutil.Process(daemons.agents(a=2)["a"].pid)
+    id = remote.submit(remote.scripted(PACED), steps=10**6, **OPTIONS)
+    until_it_advances(remote, id)
+    spawner, *ranks = agent.children(recursive=True)
+    for process in (agent, spawner, *ranks):
+        process.suspend()
+    remote.until(id, lambda record: record["reason"].startswith("Waiting for a spare node"))
+    daemons.agents(spare=2)
+    until_it_advances(remote, id)
+    for process in (*ranks, spawner, agent):
+        process.resume()
+    wait_until(lambda: all_gone(ranks))
+    stopped = stop_and_compare(remote, jobs, id)
+    assert [(i["kind"], i["node"], i["steps_lost"] <= 10) for i in stopped.incidents] == [("node_lost", "a", True)]
+
+
+def test_the_limit_on_recoveries_holds_across_a_replaced_agent_which_leaves_nothing_behind(daemons, remote, tmp_path):
+    daemons.coordinator()
+    agent = daemons.agents(a=2)["a"]
+    id = remote.submit(model("Talkative", folder=str(tmp_path)), steps=10**6, max_recoveries=2)
+
+    def kill_rank_1():
+        until_it_advances(remote, id)
+        psutil.Process(int((tmp_path / "pids-1").read_text().split()[0])).kill()
+
+    kill_rank_1()
+    remote.until(id, lambda record: record["incidents"] and record["state"] == "running")
+    family = psutil.Process(agent.pid).children(recursive=True)
+    assert len(family) == 5
+    agent.kill()
+    wait_until(lambda: all_gone(family))
+    agent = daemons.agents(a=2)["a"]
+    remote.until(id, lambda record: len(record["incidents"]) == 2 and record["state"] == "running")
+    kill_rank_1()
+    result = remote.finish(id)
+    assert [(kind, action) for kind, _, action in result.culprits] == [
+        ("rank_died", "restart"),
+        ("node_lost", "restart"),
+        ("rank_died", "fail"),
+    ]
+    wait_until(lambda: len(psutil.Process(agent.pid).children(recursive=True)) == 1)
+
+
+def test_sigterm_to_an_agent_saves_first(daemons, remote):
+    daemons.coordinator()
+    agent = daemons.agents(a=2)["a"]
+    id = remote.submit(remote.scripted(), steps=10**6, checkpoint={"every_steps": 10**6})
+    until_it_advances(remote, id)
+    agent.terminate()
+    assert agent.wait(60) == 0
+    result = remote.finish(id)
+    assert result.record["state"] == "stopped"
+    assert (result.output / f"checkpoints/step-{result.metrics[-1]['step']:08}").exists()

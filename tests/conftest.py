@@ -1,0 +1,54 @@
+import os
+
+import pytest
+import torch
+
+from stageward_cli.local import local_cluster
+from tests.harness import Jobs
+from tests.processes import Daemons, RedisServer
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """Tests neither read nor leave anything in the user's own state."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("STAGEWARD_")]:
+            patch.delenv(name)
+        from huggingface_hub import constants
+
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("STAGEWARD_STATE", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(_private_environment):
+    """A real coordinator and agent, shared so that torch loads once."""
+    with local_cluster(slots=8) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def jobs(cluster, tmp_path):
+    jobs = Jobs(cluster.client, tmp_path)
+    yield jobs
+    jobs.clean_up()
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    daemons = Daemons(tmp_path)
+    yield daemons
+    daemons.end_all()
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.kill()

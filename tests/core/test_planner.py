@@ -1,0 +1,77 @@
+import random
+
+import pytest
+
+from benchmarks.planner import best_of_torch
+from stageward import layout_search
+from stageward.costs import Costs, LayerCost
+from stageward.cuts import balanced_cut
+from stageward.errors import BadInput
+from stageward.lowering import Routing, lower
+from stageward.planner import choose, lower_bound
+from stageward.simulator import simulate
+from stageward.verifier import verify
+
+
+@pytest.fixture(autouse=True)
+def _short_search(monkeypatch):
+    monkeypatch.setattr(layout_search, "_OPS_BUDGET", 60_000)
+
+
+def costs_of(sizes, **more):
+    return Costs(
+        layers=[LayerCost(forward=s, backward_input=s, backward_weight=0.8 * s, memory=s) for s in sizes], **more
+    )
+
+
+def simulated(choice, costs):
+    plan = lower(choice.schedule, Routing(), choice.layers_per_stage, costs)
+    assert verify(plan).verdict == "safe"
+    assert sum(plan.layers_per_stage) == len(costs.layers)
+    return simulate(plan, costs.of_stages(choice.layers_per_stage))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_costs_give_a_safe_plan_within_the_memory_limit_and_above_the_bound(seed):
+    pick = random.Random(seed)
+    ranks, microbatches = pick.randint(1, 4), pick.randint(1, 9)
+    sizes = [pick.choice((0, 0.1, 1, 1, 5)) for _ in range(pick.randint(ranks, 12))]
+    costs = costs_of(sizes, transfer=pick.choice((0, 1)), memory_limit=sum(sizes) * pick.uniform(1, 2) + 0.1)
+    simulation = simulated(choose(costs, ranks, microbatches), costs)
+    assert len(simulation.ranks) == ranks
+    assert simulation.peak_memory <= costs.memory_limit + 1e-6
+    assert simulation.step_time >= lower_bound(costs, ranks, microbatches) - 1e-9
+
+
+def test_a_heavy_head_is_planned_around():
+    costs = costs_of([0.05, *[1] * 8, 4], transfer=0.2, memory_limit=12)
+    assert simulated(choose(costs, 4, 8), costs).step_time < best_of_torch(costs, 4, 8)[0] / 1.25
+
+
+def test_the_price_of_more_stages_and_of_a_split_is_counted():
+    cheap = costs_of([1] * 8)
+    dear = Costs(layers=[layer.model_copy(update={"backward": 0.9}) for layer in cheap.layers], op_overhead=3)
+    shapes = [
+        (s.stages > 2, any(op.action == "W" for op in s.ops)) for s in (choose(c, 2, 4).schedule for c in (cheap, dear))
+    ]
+    assert shapes == [(True, True), (False, False)]
+
+
+def test_the_same_costs_give_the_same_plan_and_a_given_cut_is_kept():
+    costs = costs_of([1, 2, 1, 1, 3, 1], transfer=0.1)
+    assert choose(costs, 2, 6).schedule.ranks == choose(costs, 2, 6).schedule.ranks
+    assert list(choose(costs, 2, 6, [1, 3, 2]).layers_per_stage) == [1, 3, 2]
+
+
+def test_what_cannot_be_planned_is_refused():
+    with pytest.raises(BadInput, match="memory limit of 1"):
+        choose(costs_of([1] * 8, memory_limit=1), 2, 4)
+    with pytest.raises(BadInput, match="only 3 layers"):
+        choose(costs_of([1] * 3), 4, 4)
+    with pytest.raises(BadInput, match="limit is 1,000,000"):
+        choose(costs_of([1] * 8), 8, 10**9)
+
+
+def test_a_cut_evens_out_ranks_rather_than_stages():
+    assert balanced_cut([1, 1, 1, 1, 4], [0, 1]) == [4, 1]
+    assert balanced_cut([1] * 10 + [8], [0, 1, 1, 0])[::3] == [1, 1]

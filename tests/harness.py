@@ -1,0 +1,109 @@
+"""Submitting jobs, and reading what they leave."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from stageward_cli.client import ENDED
+from stageward_worker.rank.workloads import drill
+
+ROOT = Path(__file__).parents[1]
+PLANS = ROOT / "tests/core/plans"
+
+
+def wait_until(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never held: {condition.__code__}"
+        time.sleep(0.02)
+    return value
+
+
+def model(name, **args):
+    """A class of `tests/models.py` as a job's workload."""
+    return {"python": f"{ROOT}/tests/models.py:{name}", "args": args}
+
+
+class Result:
+    def __init__(self, record):
+        self.record, self.output = record, Path(record["output"])
+        self.incidents = [incident for incident in record["incidents"] if incident["kind"] != "straggler"]
+
+    @property
+    def culprits(self):
+        return [(incident["kind"], incident["rank"], incident["action"]) for incident in self.incidents]
+
+    @property
+    def weights(self):
+        assert self.record["state"] == "succeeded", self.record["reason"]
+        return load_file(self.output / "model.safetensors")
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.output / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def refusal(self):
+        assert (self.record["state"], self.record["refused"]) == ("failed", True), self.record["reason"]
+        assert "Traceback" not in self.record["reason"]
+        assert self.record["step"] == 0
+        return self.record["reason"]
+
+
+class Jobs:
+    def __init__(self, client, folder, device="cpu"):
+        self.client, self.folder, self.device, self.ids = client, folder, device, []
+
+    def document(self, workload, ranks=2, *, steps=5, pipeline=(), schedule="1f1b", microbatches=4, **more):
+        return {
+            "steps": steps,
+            "device": self.device,
+            "output": str(self.folder / f"out-{len(self.ids)}"),
+            "workload": workload,
+            "pipeline": {"ranks": ranks, "schedule": schedule, "microbatches": microbatches, **dict(pipeline)},
+            **more,
+        }
+
+    def submit(self, *args, **options):
+        self.ids.append(self.client.submit(self.document(*args, **options))["id"])
+        return self.ids[-1]
+
+    def finish(self, id):
+        return Result(self.until(id, lambda record: record["state"] in ENDED, timeout_s=280))
+
+    def run(self, *args, **options):
+        return self.finish(self.submit(*args, **options))
+
+    def until(self, id, condition, timeout_s=90):
+        return wait_until(lambda: condition(record := self.client.job(id)) and record, timeout_s)
+
+    def scripted(self, *events, **args):
+        """The drill's workload, which has dropout, running statistics, AdamW and a schedule."""
+        folder = self.folder / f"events-{len(self.ids)}"
+        folder.mkdir(exist_ok=True)
+        self.markers = folder
+        return {"python": f"{drill.__file__}:Drill", "args": {"folder": str(folder), "events": events, **args}}
+
+    def reached(self, event):
+        """Waits for an event of the last script, and returns its marker."""
+        marker = self.markers / f"event-{event}-0.json"
+        return json.loads(wait_until(lambda: marker.exists() and marker.read_text()))
+
+    def clean_up(self):
+        for id in {record["id"] for record in self.client.jobs() if record["state"] not in ENDED}:
+            self.client.stop(id)
+            self.finish(id)
+        for node in self.client.nodes():
+            self.client.clear_reroute(node["name"])
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)

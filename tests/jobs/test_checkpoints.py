@@ -1,0 +1,80 @@
+import json
+import shutil
+
+import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from tests.harness import assert_close, assert_same_bits, model, wait_until
+from tests.reference import train_in_one_process
+
+
+def kept(result):
+    return sorted(path.name for path in (result.output / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(("ranks", "schedule"), [(1, "1f1b"), (3, "zbv"), (4, "gpipe")])
+def test_a_job_resumes_under_another_layout(jobs, ranks, schedule):
+    workload = model("Language", adam=True)
+    first = jobs.run(workload, steps=3, clip_grad_norm=0.5)
+    second = jobs.run(workload, ranks, schedule=schedule, resume=str(first.output), clip_grad_norm=0.5)
+    assert_close(second.weights, dict(train_in_one_process(workload, clip=0.5)[0]), 1e-9)
+    assert [line["step"] for line in second.metrics] == [4, 5]
+
+
+def test_the_last_few_are_kept_and_any_of_them_resumes_to_the_same_bits(jobs):
+    whole = jobs.run(jobs.scripted(), steps=9, checkpoint={"every_steps": 2})
+    assert kept(whole) == ["step-00000006", "step-00000008", "step-00000009"]
+    resumed = jobs.run(jobs.scripted(), steps=9, resume=str(whole.output / "checkpoints/step-00000006"))
+    assert_same_bits(resumed.weights, whole.weights)
+
+
+def test_torchs_own_tools_read_a_checkpoint(jobs, tmp_path):
+    result = jobs.run(model("Language", adam=True))
+    dcp_to_torch_save(result.output / "checkpoints/step-00000005", tmp_path / "whole.pt")
+    state = torch.load(tmp_path / "whole.pt")
+    assert_same_bits({name: state[f"model.{name}"] for name in result.weights}, result.weights)
+    assert state["optimizer.6.up.weight/step"] == 5
+
+
+def test_stop_saves_first(jobs):
+    id = jobs.submit(jobs.scripted(), steps=100_000, checkpoint={"every_steps": 100_000})
+    jobs.until(id, lambda record: record["step"] > 2)
+    jobs.client.stop(id)
+    stopped = jobs.finish(id)
+    last = stopped.metrics[-1]["step"]
+    assert (stopped.record["state"], stopped.record["step"], kept(stopped)) == ("stopped", last, [f"step-{last:08}"])
+    resumed = jobs.run(jobs.scripted(), steps=last + 2, resume=str(stopped.output))
+    assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=last + 2).weights)
+
+
+def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
+    """Rank 1's part of the second checkpoint goes to /dev/full, where every write meets a real ENOSPC."""
+    pauses = [{"at": "data", "do": "sleep", "seconds": 1, "rank": 0, "step": step} for step in (4, 7)]
+    id = jobs.submit(
+        jobs.scripted(*pauses, {"at": "data", "do": "hang", "step": 9}), steps=20, checkpoint={"every_steps": 3}
+    )
+    staging = wait_until(lambda: next(jobs.folder.glob(f"out-0/.stageward/{id}.*"), None))
+    (part := staging / "step-00000006/rank-1").mkdir(parents=True)
+    (part / "__0_0.distcp").symlink_to("/dev/full")
+    alert = wait_until(lambda: next((a for a in jobs.client.alerts(job=id) if a["kind"] == "checkpoint_failed"), None))
+    assert "No space left on device" in alert["summary"]
+    assert alert["rank"] == 1
+    jobs.reached(2)
+    jobs.client.stop(id)
+    result = jobs.finish(id)
+    assert (kept(result), result.incidents) == (["step-00000003"], [])
+    resumed = jobs.run(jobs.scripted(), resume=str(result.output))
+    assert_same_bits(resumed.weights, jobs.run(jobs.scripted()).weights)
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
+    saved = jobs.run(model("Mlp"), steps=3).output / "checkpoints/step-00000003"
+    assert "already at step 3" in jobs.run(model("Mlp"), steps=2, resume=str(saved)).refusal
+    assert "more layers" in jobs.run(model("Mlp", layers=4), resume=str(saved)).refusal
+    assert "another model" in jobs.run(model("Language"), resume=str(saved)).refusal
+    damaged = shutil.copytree(saved, tmp_path / "damaged")
+    (damaged / "rank-1/__0_0.distcp").write_bytes(b"")
+    assert "cannot read" in jobs.run(model("Mlp"), resume=str(damaged)).refusal
+    (damaged / "stageward.json").write_text(json.dumps({"version": 2, "step": 3}))
+    assert "newer Stageward" in jobs.run(model("Mlp"), resume=str(damaged)).refusal

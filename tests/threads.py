@@ -1,0 +1,50 @@
+"""Ranks as threads of the test's process, on a real back end, for what no job would be allowed to do."""
+
+import itertools
+import threading
+from concurrent.futures import Future
+from functools import cache
+
+import torch
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
+from stageward_worker.rank.cancellation import Cancellation
+from stageward_worker.rank.devices import open_backend
+from stageward_worker.rank.progress import Progress
+
+_attempts = itertools.count(1)
+_rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
+
+
+class Threads:
+    """Calls `work(backend)` on each rank. Leaving the block aborts them all."""
+
+    def __init__(self, size, work):
+        order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous())
+        self.progress = [Progress(order) for _ in range(size)]
+        self.cancellations = [Cancellation() for _ in range(size)]
+        self.futures = [Future() for _ in range(size)]
+        self.threads = [threading.Thread(target=self._run, args=(rank, work), daemon=True) for rank in range(size)]
+
+    def _run(self, rank, work):
+        try:
+            hosts = Hosts(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
+            self.futures[rank].set_result(work(open_backend(hosts, torch.device("cpu"))))
+        except BaseException as error:
+            self.futures[rank].set_exception(error)
+
+    def results(self):
+        return [future.result(60) for future in self.futures]
+
+    def __enter__(self):
+        for thread in self.threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        for cancellation in self.cancellations:
+            cancellation.cancel()
+        for thread in self.threads:
+            thread.join(30)
+            assert not thread.is_alive()

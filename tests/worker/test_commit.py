@@ -1,0 +1,92 @@
+"""The agreement that ends a step can be cut halfway."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from stageward.job import Job
+from stageward.lowering import Routing, lower
+from stageward.schedules import make_schedule
+from stageward_coordinator.recovery import resume_point
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import program_of
+from stageward_worker.rank.attempt import Attempt, Keepsakes
+from stageward_worker.rank.cancellation import Aborted
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.output import Metrics, Output
+from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.snapshots import Snapshots
+from stageward_worker.rank.stage import Setting
+from stageward_worker.rank.workloads.contract import Workload
+from tests import models
+from tests.harness import assert_close, model, wait_until
+from tests.reference import train_in_one_process
+from tests.threads import Threads
+
+CPU = torch.device("cpu")
+PLAN = lower(make_schedule("1f1b", 2, 4), Routing(), [4, 4])
+
+
+@pytest.mark.parametrize("laggard", [0, 1])
+def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_count(tmp_path, laggard):
+    document = {"steps": 5, "output": str(tmp_path / "out"), "clip_grad_norm": 0.5, "pipeline": {"ranks": 2}}
+    job = Job.parse(document | {"workload": model("Language")})
+    setting = Setting(job, Workload(models.Language(adam=True), job), CPU, Seeds(0, CPU))
+    kept = [
+        Keepsakes("job", Snapshots([os.memfd_create("test") for _ in range(3)]), Model(setting, [4, 4], [rank]))
+        for rank in (0, 1)
+    ]
+
+    def train(backend, resume=None):
+        hosts, rank = backend.hosts, backend.hosts.rank
+        gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None), attempt=2 if resume else 1)
+        order.MergeFrom(resume or pb.Order())
+        hosts.progress.order = order
+
+        def gather_and_lose_the_answer(purpose, values):
+            rows = gather(purpose, values)
+            if (purpose, hosts.progress.step, rank, resume) == ("the commit", 3, laggard, None):
+                raise Aborted
+            return rows
+
+        hosts.gather = gather_and_lose_the_answer
+        Attempt(kept[rank], kept[rank].model, backend, SimpleNamespace(hurry=lambda: None, history=[])).run()
+
+    with Threads(2, train) as ranks:
+        assert isinstance(ranks.futures[laggard].exception(60), Aborted)
+        wait_until(lambda: ranks.progress[1 - laggard].step == 4)
+    holdings = [pb.Holdings(committed=k.model.committed, gradients=k.model.holds_gradients) for k in kept]
+    assert [(held.committed.step, held.gradients) for held in holdings][:: -1 if laggard else 1] == [
+        (2, True),
+        (3, False),
+    ]
+    with Threads(2, lambda backend: train(backend, resume_point(holdings))) as ranks:
+        ranks.results()
+
+    expected, _ = train_in_one_process(model("Language", adam=True), clip=0.5)
+    assert_close(kept[0].model.weights() | kept[1].model.weights(), dict(expected), 1e-9)
+    assert [json.loads(line)["step"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+
+
+def test_an_attempt_that_has_been_overtaken_can_write_nothing(tmp_path):
+    stale, late, current = (Output(tmp_path, "job", attempt) for attempt in (1, 2, 3))
+    stale.claim()
+    stale_metrics = Metrics(stale)
+    stale_metrics.append({"step": 1})
+    current.claim()
+    assert Metrics(current).last_step == 1
+    stale_metrics.append({"step": 2})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+    with pytest.raises(NotADirectoryError):
+        stale.publish_text("model.safetensors", "stale")
+    with pytest.raises(FileExistsError):
+        late.claim()

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward_worker.rank.workloads.huggingface import tokens, weights
+from stageward_worker.rank.workloads.huggingface.batches import Epochs, Examples
+from stageward_worker.rank.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
+from tests.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
+
+
+@pytest.fixture
+def load(tmp_path):
+    tokenizer = save_tokenizer(tmp_path)
+
+    def load(data, suffix=".txt", by_line=True):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}{suffix}"
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return tokens.load_corpus([path], tokens.Reading("text", "text", by_line), tokenizer)
+
+    return load
+
+
+def test_text_and_json_lines_read_alike_however_they_were_saved(load):
+    lines = "\n".join(json.dumps({"text": line}) for line in TEXT.splitlines())
+    clean = load(TEXT)
+    assert [WORDS[token] for token in clean.tokens[: clean.ends[0]]] == ["the", "the", "the", "<end>"]
+    for text, suffix in ((TEXT, ".txt"), (lines, ".JSONL")):
+        for variant in (text, "\ufeff" + text.replace("\n", "\r\n"), f"\n{text}\n".replace("\n", "\n\n")):
+            corpus = load(variant, suffix)
+            assert (corpus.tokens.tolist(), corpus.ends.tolist()) == (clean.tokens.tolist(), clean.ends.tolist())
+
+
+@pytest.mark.parametrize(
+    ("data", "suffix", "cause"),
+    [
+        (b"a\n\xe9\n", ".txt", "line 2 of .* is not UTF-8"),
+        ("a".encode("utf-16"), ".txt", "line 1 of .* is not UTF-8"),
+        ('{"text": "a"}\n{"body": "a"}', ".jsonl", "line 2 of .* has no text under 'text'"),
+        ("", ".jsonl", "holds no text"),
+    ],
+)
+def test_a_bad_line_is_named(load, data, suffix, cause):
+    with pytest.raises(BadInput, match=cause):
+        load(data, suffix)
+
+
+def test_a_file_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
+    tokenizer, path, runs = save_tokenizer(tmp_path), tmp_path / "a.txt", []
+    tokenize = tokens._tokenize
+    monkeypatch.setattr(tokens, "_tokenize", lambda *args: runs.append(tokenize(*args)))
+    path.write_text("a rank")
+    sizes = [len(tokens.load_corpus([path], tokens.Reading("text", "text", False), tokenizer).tokens) for _ in range(2)]
+    path.write_text("a rank waits")
+    sizes.append(len(tokens.load_corpus([path], tokens.Reading("text", "text", False), tokenizer).tokens))
+    assert (sizes, len(runs)) == ([3, 3, 4], 2)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_every_token_but_a_first_is_a_target_exactly_once(load, packed):
+    corpus = load(TEXT)
+    examples = Examples(corpus, 5, packed=packed)
+    inputs, targets = examples.microbatch(range(len(examples)))
+    firsts = {0} if packed else {0, *corpus.ends.tolist()}
+    expected = [(corpus.tokens[at - 1], token) for at, token in enumerate(corpus.tokens) if at not in firsts]
+    assert list(zip(inputs[targets >= 0].tolist(), targets[targets >= 0].tolist(), strict=True)) == expected
+    assert inputs.shape[1] == 5
+
+
+def test_each_epoch_is_a_new_order_that_the_seed_decides():
+    def order(seed, epoch):
+        return [Epochs(20, seed, shuffle=True)[20 * epoch + offset] for offset in range(20)]
+
+    assert sorted(order(0, 1)) == list(range(20))
+    assert order(0, 0) == order(0, 0) != order(0, 1) != order(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("decay", "factors"),
+    [("constant", [1, 1, 1]), ("linear", [1, 0.7, 0.4]), ("cosine", [1, 0.775, 0.325])],
+)
+def test_the_learning_rate_warms_up_and_decays(decay, factors):
+    args = Arguments(text="a", learning_rate=1, final_learning_rate=0.1, warmup_steps=2, decay=decay)
+    assert [learning_rate_factor(args, 5, done) for done in range(5)] == pytest.approx([0.5, 1, *factors])
+
+
+def test_a_layer_reads_only_its_own_weights_and_the_probe_none(tmp_path, monkeypatch):
+    model = save_tiny_model("llama", tmp_path, max_shard_size="8KB")
+    save_tokenizer(tmp_path)
+    (tmp_path / "a.txt").write_text(TEXT)
+    args = {"text": str(tmp_path / "a.txt"), "sequence_length": 8}
+    job = Job.parse({"steps": 1, "pipeline": {"ranks": 1}, "workload": {"huggingface": str(tmp_path), "args": args}})
+    workload, opened = HuggingFaceWorkload(job), set()
+    real_open = weights.safe_open
+    monkeypatch.setattr(weights, "safe_open", lambda path, kind: opened.add(path) or real_open(path, kind))
+    workload.self_check()
+    workload.probe_layer(2)
+    assert opened == set()
+    torch.testing.assert_close(workload.layer(2).part.state_dict(), model.model.layers[1].state_dict(), rtol=0, atol=0)
+    files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert opened == {str(tmp_path / file) for name, file in files.items() if ".layers.1." in name}

@@ -1,0 +1,149 @@
+"""Holds the verifier against the real executor on the real CPU back end."""
+
+import time
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import partial
+
+import pytest
+import torch
+
+from stageward.costs import Costs, unit_costs
+from stageward.job import Fault, Job
+from stageward.lowering import Routing, lower
+from stageward.ops import RECEIVES, parse_op
+from stageward.schedule import Schedule
+from stageward.schedules import make_schedule
+from stageward.verifier import verify
+from stageward.waits import finishing_order, plan_waits, stream_queues
+from stageward_worker.rank.executor import Executor
+from stageward_worker.rank.faults import with_faults
+from stageward_worker.rank.links import open_channels
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.progress import stream_positions
+from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.stage import Batch, Setting
+from stageward_worker.rank.workloads.contract import Workload
+from tests import models
+from tests.harness import assert_same_bits, wait_until
+from tests.random_plans import random_lowered_plan, random_shuffled_plan, without_each_wait
+from tests.threads import Threads
+
+CPU = torch.device("cpu")
+JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}})
+
+
+def execute(plan, *, one_queue=False, delays=None, source=None):
+    """Two steps. In the second, ops start late by `delays`, and buffers turn to NaN as they become free."""
+    schedule = plan.schedule
+    setting = Setting(JOB, Workload(source or models.Mlp(schedule.stages), JOB), CPU, Seeds(0, CPU))
+    stages = [[s for s, home in enumerate(schedule.placement) if home == rank] for rank in range(len(plan.ranks))]
+    parts = [Model(setting, [1] * schedule.stages, own) for own in stages]
+
+    def work(backend):
+        rank = backend.hosts.rank
+        backend.hosts.progress.step = 1
+        backend = with_faults(backend, [Fault(kind="one_queue")] * one_queue)
+        executor = Executor(plan.ranks[rank], parts[rank].stages, open_channels(backend, schedule.placement), backend)
+        executor.run(Batch(1, True, backend.upload))
+        parts[rank].discard_step()
+        if delays is not None:
+            executor._program = [
+                (stream, partial(hostile, executor, entry.op, run), waits)
+                for entry, (stream, run, waits) in zip(plan.ranks[rank], executor._program, strict=True)
+            ]
+        executor.run(Batch(2, True, backend.upload))
+        return parts[rank].gradients()
+
+    def hostile(executor, op, run):
+        time.sleep(delays(op))
+        readers = [op.doing(action) for action in "FBI"] if op == schedule.last_use(op) else []
+        readers += [op] * (op.action.startswith("SEND"))
+        run()
+        for reader in readers:
+            for view in executor._inputs[reader].views if reader in executor._inputs else ():
+                view.data.fill_(torch.nan)
+
+    return Threads(len(plan.ranks), work)
+
+
+def gradients(plan, **options):
+    with execute(plan, **options) as ranks:
+        return {name: gradient for part in ranks.results() for name, gradient in part.items()}
+
+
+def on_one_stream(plan):
+    return lower(plan.schedule, Routing.of_policy("default", len(plan.ranks)))
+
+
+def plans_with(verdict, count):
+    plans = (random_shuffled_plan(seed) for seed in range(1000))
+    return [next(plan for plan in plans if verify(plan).verdict == verdict) for _ in range(count)]
+
+
+def assert_hangs_at_its_cycle(plan, **options):
+    blocked = set(verify(plan).ops[::2])
+    with execute(plan, **options) as ranks:
+
+        def running():
+            return {at.started for p in ranks.progress for at in stream_positions(p.round) if at.started != at.finished}
+
+        wait_until(lambda: running() >= blocked)
+        wait(ranks.futures, timeout=0.15)  # That nothing happens can only be seen by waiting.
+        assert running() >= blocked
+        assert ranks.progress[plan.schedule.rank_of[parse_op(min(blocked)).stage]].round.number == 1
+
+
+@pytest.mark.parametrize("plan", plans_with("safe", 8) + [random_lowered_plan(seed) for seed in range(8)])
+def test_a_safe_plan_finishes_with_the_same_bits_however_its_streams_run(plan):
+    expected = gradients(on_one_stream(plan))
+    assert_same_bits(gradients(plan, one_queue=True), expected)
+    assert_same_bits(gradients(plan, delays=lambda op: 0.001 * (hash(op[::2]) % 3 + len(op.action) % 5)), expected)
+
+
+@pytest.mark.parametrize("plan", plans_with("needs_concurrency", 8))
+def test_a_plan_that_needs_concurrency_finishes_only_with_it(plan):
+    assert_same_bits(gradients(plan), gradients(on_one_stream(plan)))
+    assert_hangs_at_its_cycle(plan, one_queue=True)
+
+
+@pytest.mark.parametrize("plan", plans_with("deadlock", 8))
+def test_a_deadlock_hangs(plan):
+    assert_hangs_at_its_cycle(plan)
+
+
+def test_a_send_that_reads_late_beside_a_skip_tensor_and_poisoned_buffers_changes_nothing():
+    plan, skipping = lower(make_schedule("1f1b", 4, 6), Routing()), models.Odd("skip tensor")
+    late = gradients(plan, source=skipping, delays=lambda op: 0.05 * op.action.startswith("SEND"))
+    assert_same_bits(late, gradients(on_one_stream(plan), source=skipping))
+
+
+def can_overtake(plan, hasty, awaited):
+    """The race rules look at one rank alone, so a wait that they ask for may also follow from another rank's order."""
+    waits = plan_waits(plan)
+    return hasty in finishing_order(stream_queues(plan), waits | {awaited: (awaited,)})
+
+
+EAGER = Schedule([make_schedule("gpipe", 2, 4).ranks[0], make_schedule("1f1b", 2, 4).ranks[1]])
+SLOW_FIRST_STAGE = Costs(layers=[unit_costs(1, each).layers[0] for each in (9, 1)])
+WEAKENED = [
+    case for case in without_each_wait(lower(EAGER, Routing(), [1, 1], SLOW_FIRST_STAGE)) if can_overtake(*case)
+]
+
+
+def test_the_dropped_waits_are_of_all_three_kinds():
+    assert {hasty.action[:4] for _, hasty, _ in WEAKENED} == {"F", "B", "SEND", "RECV"}
+
+
+@pytest.mark.parametrize(
+    ("plan", "hasty", "awaited"), WEAKENED, ids=[f"{op} before {other}" for _, op, other in WEAKENED]
+)
+def test_dropping_a_needed_wait_changes_the_result(plan, hasty, awaited):
+    """The op that should have been waited for is late. What the hasty op meets is wrong data, or none."""
+    expected = gradients(on_one_stream(plan))
+    with execute(plan, delays=lambda op: 0.3 * (op == awaited)) as ranks:
+        ended, _ = wait(ranks.futures, return_when=FIRST_EXCEPTION, timeout=60)
+        errors = [future.exception() for future in ended if future.exception()]
+        actual = {} if errors else {name: gradient for part in ranks.results() for name, gradient in part.items()}
+    assert all(isinstance(error, KeyError) for error in errors)
+    assert not errors or hasty.action not in RECEIVES
+    assert errors or any(not torch.equal(actual[name], expected[name]) for name in expected)
