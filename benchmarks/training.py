@@ -71,10 +71,8 @@ def memory(runs, device, rounds):
     print(f"peak memory after 100 steps {peaks[99]:.1f} MiB, after 2,000 {peaks[-1]:.1f} MiB")
     for count in (8, 80):
         job = tiny_job(device, steps=4, microbatches=count, rows=4096)
-        ours, theirs = runs.stageward(job)[-1], runs.peer(PEER, job)[-1]
-        print(
-            f"{count} micro-batches of 1 MiB: {ours['peak_memory_mb']:.0f} MiB, the peer {theirs['peak_memory_mb']:.0f} MiB"
-        )
+        ours, theirs = (lines[-1]["peak_memory_mb"] for lines in (runs.stageward(job), runs.peer(PEER, job)))
+        print(f"{count} micro-batches of 1 MiB: {ours:.0f} MiB, the peer {theirs:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ def cluster(_private_environment):
 def jobs(cluster, tmp_path):
     jobs = Jobs(cluster.client, tmp_path)
     yield jobs
+    cluster.check()
     jobs.clean_up()
 
 

@@ -171,7 +171,7 @@ ODDITIES = {
         lambda s, t, half, wide: s.linear(t.T.view(-1).view(4, -1)) + half.repeat(1, 2) + wide,
     ),
     "complex and half": (
-        lambda s, x: (torch.fft.fft(s.linear(x)).conj(), s.other(x).bfloat16()),
+        lambda s, x: (torch.fft.fft(s.linear(x)).conj(), x.detach().bfloat16()),
         lambda s, z, half: s.linear(z.imag) + half / 1024,
     ),
     "gradient handed straight back": (lambda s, x: x + s.shift.view(4, WIDTH), _plain),

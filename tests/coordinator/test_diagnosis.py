@@ -65,7 +65,7 @@ def test_a_transfer_with_both_ends_started_blames_the_receiver_once_both_have_wa
         rank(*SENDING, age_s=60, silent_s=5),
         rank(*SENDING, age_s=60, steady_s=0.3),
         rank(*SENDING, age_s=9, node_silent_s=5),
-        rank(*SENDING, age_s=60, round=2),
+        rank(age_s=60, round=2, phase="updating weights"),
         rank(*SENDING, age_s=60, attempt=1),
     ],
     ids=["not sent", "computing", "holds the GIL", "just woke", "agent paused", "a step behind", "last attempt"],

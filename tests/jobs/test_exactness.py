@@ -27,7 +27,7 @@ def assert_reference(jobs, workload, ranks=2, *, microbatches=4, clip=None, **op
     assert_close(result.weights, dict(weights), 1e-9 if workload["args"].get("adam") else 1e-5)
     assert [line["step"] for line in result.metrics] == [1, 2, 3, 4, 5]
     for line, (loss, norm) in zip(result.metrics, history, strict=True):
-        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss, norm), rel=1e-4)
+        assert (line["loss"] or 0, line["grad_norm"]) == pytest.approx((loss or 0, norm), rel=1e-4)
     assert result.incidents == []
     return result
 

@@ -90,7 +90,7 @@ def test_training_from_a_config_learns_and_starts_alike_on_any_cut(jobs, tiny, t
     alone, cut = (jobs.run(tiny(from_scratch=True, learning_rate=0), ranks, steps=1).weights for ranks in (1, 3))
     assert_same_bits(cut, alone)
     for name, tensor in alone.items():
-        assert (tensor.mean(), tensor.std()) == pytest.approx((reference[name].mean(), reference[name].std()), abs=0.03)
+        assert_close(torch.std_mean(tensor), torch.std_mean(reference[name]), 0.03)
     schedule = {"learning_rate": 0.02, "warmup_steps": 3, "decay": "cosine"}
     options = {"eval": {"every_steps": 5}, "precision": "bf16", "recompute": True, "schedule": "zero_bubble"}
     metrics = jobs.run(tiny(from_scratch=True, **schedule), steps=20, **options).metrics

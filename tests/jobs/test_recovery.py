@@ -100,12 +100,16 @@ def test_a_kill_before_any_snapshot_or_checkpoint_starts_over_and_counts_the_los
 
 @pytest.mark.parametrize("moment", ["forward", "snapshot"])
 def test_a_snapshot_outlives_its_rank_even_if_the_next_is_cut_short(jobs, moment):
-    """Steps this slow can afford a snapshot each."""
-    slow = [{"at": "data", "do": "sleep", "seconds": 1, "step": slow_step, "rank": 0} for slow_step in (3, 4)]
-    result = run(jobs, *slow, {"at": moment, "do": "kill", "rank": 1, "step": 4})
-    assert result.culprits == [("rank_died", 1, "restart")]
-    assert "Went on from step 4." in result.incidents[0]["explanation"]
-    assert_undisturbed(jobs, result)
+    """So small a model takes its first snapshot after step 2, and no checkpoint is due."""
+    script = jobs.scripted({"at": moment, "do": "kill", "rank": 1, "step": 3})
+    id = jobs.submit(script, steps=10**6, checkpoint={"every_steps": 10**6})
+    (incident,) = jobs.until(id, lambda record: any(i["resumed_at"] for i in record["incidents"]))["incidents"]
+    assert (incident["kind"], incident["rank"]) == ("rank_died", 1)
+    assert "Went on from step 3." in incident["explanation"]
+    assert incident["steps_lost"] == jobs.reached(0)["step"] - 3 + (moment == "snapshot")
+    jobs.client.stop(id)
+    losses = [line["loss"] for line in jobs.finish(id).metrics]
+    assert losses == [line["loss"] for line in jobs.run(jobs.scripted(), steps=len(losses)).metrics]
 
 
 def test_a_frozen_rank_is_named_with_its_stack_and_those_that_wait_are_not(jobs):

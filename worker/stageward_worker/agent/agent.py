@@ -115,7 +115,7 @@ class Agent:
         self._started.append(assignment.process)
         if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
             self._snapshot_files[rank] = [os.memfd_create("stageward snapshot") for _ in range(3)]
-        process.start(self._spawner, self._node.address, self._snapshot_files[rank])
+        process.start(self._spawner, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
         adjusted = pb.Assignment(stop=self._leaving)

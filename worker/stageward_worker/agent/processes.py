@@ -6,7 +6,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 
 import psutil
@@ -42,14 +42,15 @@ class RankProcess:
     def alive(self) -> bool:
         return not self.state.HasField("exit_code")
 
-    def start(self, spawner: Spawner, host: str, snapshot_files: Sequence[int]) -> None:
+    def start(self, spawner: Spawner, host: str, snapshot_files: Sequence[int], tasks: asyncio.TaskGroup) -> None:
+        """Its tasks end when the process has, which may be after the agent has let go of this object."""
         (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
         huggingface = bool(Job.model_validate_json(self.assignment.job_json).workload.huggingface)
-        descriptors = [their_control.fileno(), their_log, *snapshot_files]
-        spawner.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
-        their_control.close()
-        os.close(their_log)
-        self._tasks = [asyncio.create_task(self._converse(control)), asyncio.create_task(self._read_log(log))]
+        with their_control, open(their_log, "wb"):
+            descriptors = [their_control.fileno(), their_log, *snapshot_files]
+            spawner.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
+        tasks.create_task(self._converse(control))
+        tasks.create_task(self._read_log(log))
 
     def update(self, assignment: pb.Assignment) -> None:
         if assignment != self.assignment:
@@ -107,8 +108,11 @@ class RankProcess:
 
     async def _read_log(self, descriptor: int) -> None:
         reader = asyncio.StreamReader()
-        with open(descriptor, "rb", buffering=0) as pipe:
-            await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+        pipe = os.fdopen(descriptor, "rb", buffering=0)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), pipe
+        )
+        with closing(transport):
             rest = b""
             while block := await reader.read(1 << 16):
                 *lines, rest = (rest + block).split(b"\n")

@@ -29,7 +29,7 @@ async def read_stack(pid: int) -> str:
     blocks = []
     for thread in json.loads(output):
         frames = thread["frames"]
-        roles = [_ROLES[frame["name"]] for frame in frames if frame["name"] in _ROLES]
+        roles = [role for frame in frames if (role := _ROLES.get(frame["name"].rpartition(".")[2]))]
         if roles:
             lines = [f'  File "{f["filename"]}", line {f["line"]}, in {f["name"]}' for f in frames[:_MAX_FRAMES]]
             blocks.append("\n".join([f"{roles[-1]} (most recent call last):", *reversed(lines)]))
