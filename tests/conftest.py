@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from stageward_cli.local import local_cluster
+from stageward_cli.main import allow_many_sockets
 from tests.harness import Jobs
 from tests.processes import Daemons, RedisServer
 
 torch.set_num_threads(1)
+allow_many_sockets()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -50,7 +51,14 @@ def _stageward(
     """Pipeline-parallel PyTorch training that names the op behind a hang, and goes on."""
 
 
+def allow_many_sockets() -> None:
+    """A coordinator has one for each agent, and a rank, which inherits this, one for each peer."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def main() -> None:
+    allow_many_sockets()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core logs every closed stream.
     logging.lastResort = logging.StreamHandler()
     logging.lastResort.setLevel(logging.ERROR)  # `run` tells the story itself.

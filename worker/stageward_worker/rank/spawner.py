@@ -9,13 +9,12 @@ import gc
 import importlib
 import json
 import os
-import select
 import signal
 import socket
 import sys
 import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 import psutil
@@ -43,7 +42,7 @@ class Spawner:
         try:
             self._tell(gpus=torch.cuda.device_count())
             while True:
-                ready, _, _ = select.select([self._agent, self._wake_up], [], [])
+                ready = wait([self._agent, self._wake_up])
                 if self._wake_up in ready:
                     self._wake_up.recv(4096)
                     self._reap()
