@@ -1,6 +1,7 @@
 """Runs a job under Stageward, or under a peer, and returns one line of metrics for each step."""
 
 import json
+import logging
 import os
 import shutil
 import socket
@@ -11,6 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stageward_cli.local import local_cluster
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+logging.getLogger("stageward_coordinator").setLevel(logging.ERROR)
 
 ROOT = Path(__file__).parents[1]
 

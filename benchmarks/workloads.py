@@ -4,7 +4,9 @@ import json
 import os
 import threading
 import time
+from collections import OrderedDict
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -13,7 +15,7 @@ from torch import nn
 class Linears:
     def __init__(self, layers=8, width=64, rows=4, log=None):
         self.num_layers, self.width, self.log = layers, width, log
-        self.data = torch.randn(64, rows, width, generator=torch.Generator().manual_seed(0))
+        self.data = torch.randn(4, rows, width, generator=torch.Generator().manual_seed(0))
         self.step = 0
 
     def layer(self, index):
@@ -22,7 +24,7 @@ class Linears:
 
     def microbatch(self, step, index):
         self.step = step
-        return self.data[(step + index) % 64], self.data[index % 64]
+        return self.data[(step + index) % 4], self.data[index % 4]
 
     def loss(self, output, target):
         return nn.functional.mse_loss(output, target, reduction="sum"), target.numel()
@@ -44,3 +46,18 @@ class Linears:
         }
         with Path(self.log, f"rank-{os.environ['RANK']}.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+
+class Blocks(Linears):
+    """Blocks that a tensor group can split, trained with Adam."""
+
+    tensor_parallel: ClassVar = {"*.up": "column", "*.down": "row"}
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return nn.Sequential(
+            OrderedDict(up=nn.Linear(self.width, self.width), act=nn.Tanh(), down=nn.Linear(self.width, self.width))
+        )
+
+    def optimizer(self, parameters):
+        return torch.optim.Adam(parameters.values(), lr=1e-4)

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import traceback
+from functools import partial
 
 import pytest
 import torch
@@ -101,6 +102,25 @@ def a_group_sums(backend, rank):
     backend.launch("side", lambda: group.all_reduce(x))
     backend.drain()
     assert x.tolist() == [3] * 4
+
+
+@clause
+def each_collective_works_in_place_beside_the_default_stream(backend, rank):
+    group = backend.group("pair", (0, 1))
+    calls = [partial(group.reduce, root=1), group.reduce_scatter, partial(group.broadcast, root=1), group.all_gather]
+    tensors, copies = ([filled(backend, rank + 1) for _ in calls] for _ in range(2))
+
+    def work():
+        for call, tensor, copy in zip(calls, tensors, copies, strict=True):
+            tensor.mul_(2)
+            backend.join(backend.aside("side", lambda c=call, t=tensor: (linger(backend), c(t)), lambda task: None))
+            copy.copy_(tensor)
+
+    backend.launch("default", work)
+    backend.drain()
+    reduced, scattered, broadcast, gathered = (copy.tolist() for copy in copies)
+    assert rank == 0 or reduced == [6] * 4
+    assert (scattered[2 * rank :][:2], broadcast, gathered) == ([6, 6], [4] * 4, [2, 2, 4, 4])
 
 
 @clause

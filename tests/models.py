@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -279,3 +280,18 @@ class Talkative(Base):
         stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
         child = subprocess.Popen([sys.executable, "-c", stubborn], start_new_session=True)
         Path(folder, f"pids-{os.environ['RANK']}").write_text(f"{os.getpid()} {child.pid}")
+
+
+class Gated(Base):
+    """Has a parameter between its column and row splits, and may have an optimizer that is not element-wise."""
+
+    def __init__(self, adam=False, rules=None, factored=False):
+        super().__init__(2, adam)
+        self.tensor_parallel = rules or {"*.up": "column", "*.gate": "partial", "*.down": "row"}
+        self.factored = factored
+
+    def build(self, index):
+        return nn.Sequential(OrderedDict(up=nn.Linear(WIDTH, 12), gate=nn.PReLU(), down=nn.Linear(12, WIDTH)))
+
+    def optimizer(self, parameters):
+        return torch.optim.Adafactor(parameters.values()) if self.factored else super().optimizer(parameters)

@@ -98,7 +98,9 @@ def progress_line(record: Record) -> str:
 def describe_plan(plan: Record) -> str:
     layout = f"layers {plan['layers_per_stage']} on ranks {plan['rank_of_stage']}"
     predicted = f" Predicted step: {plan['predicted_step_s']:.3g} s." if plan["predicted_step_s"] else ""
-    return f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip() + predicted
+    streams = ", ".join(f"{kind} on {stream}" for kind, stream in plan["collective_streams"].items())
+    collectives = f"\nStreams of collectives: {streams}." if streams else ""
+    return f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip() + predicted + collectives
 
 
 def conclude(record: Record, *, as_json: bool) -> int:

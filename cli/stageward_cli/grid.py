@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from stageward.ops import COMPUTE
+from stageward.ops import COMPUTE, Op
 from stageward.simulator import Simulation
 
 _STYLES = {"F": "black on bright_blue", "B": "black on green", "I": "black on cyan", "W": "black on yellow"}
@@ -14,11 +14,15 @@ MAX_ROWS = 32
 def draw_grid(simulation: Simulation, width: int) -> Iterator[Text]:
     """Each op shows as much of its name as fits, and a dot is idle time."""
     ranks = len(simulation.ranks)
-    spans = [span for span in simulation.spans if span.op.action in COMPUTE]
+    spans = [
+        (rank, op, start, end)
+        for rank, op, _, start, end in simulation.spans
+        if isinstance(op, Op) and op.action in COMPUTE
+    ]
     margin = len(f"rank {ranks - 1} ")
-    scale = (width - margin) / (max(span.end for span in spans) or 1)
+    scale = (width - margin) / (max(end for *_, end in spans) or 1)
     rows = [Text(f"rank {rank}".ljust(margin)) for rank in range(min(ranks, MAX_ROWS))]
-    for rank, op, _, start, end in spans:
+    for rank, op, start, end in spans:
         if rank < len(rows):
             row = rows[rank]
             row.append("." * (margin + round(start * scale) - len(row)), "dim")

@@ -14,6 +14,7 @@ from stageward_proto.conversions import metrics_line
 log = logging.getLogger(__name__)
 
 _LOG_TAIL_LINES = 30
+_MOST_WARNINGS = 50
 
 
 class Chronicle:
@@ -92,7 +93,11 @@ class Chronicle:
         self._resolve_others("straggler", ranks)
 
     def findings(self, scene: Scene) -> None:
-        """Checkpoints that could not be written."""
+        """Warnings about the workload, and checkpoints that could not be written."""
+        warnings = self._record.warnings
+        for warning in (warning for view in scene.ranks for warning in view.report.warnings):
+            if warning not in warnings and len(warnings) < _MOST_WARNINGS:
+                warnings.append(warning)
         failing = [view for view in scene.ranks if view.report.save_error]
         if failing and not any(alert.kind == "checkpoint_failed" for alert in self._alerts.firing(self._record.id)):
             view = failing[0]

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import os
 import secrets
-from contextlib import suppress
 from itertools import groupby
 
 from stageward.errors import BadInput
@@ -19,11 +18,11 @@ from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.supervisor import Supervisor
 from stageward_proto import control_pb2 as pb
-from stageward_proto.timing import AwakeClock
+from stageward_proto.timing import AwakeClock, wait_at_most
 
 MAX_OPEN_JOBS = 1000
 KEPT_ENDED_JOBS = 200
-_TICK_S = 0.1
+_TICK_S = 0.4
 
 
 class Conflict(BadInput):
@@ -56,8 +55,7 @@ class Cluster:
             while True:
                 self._clock.now()
                 self._hand_out_seats()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), _TICK_S)
+                await wait_at_most(self._news, _TICK_S)
                 self._news.clear()
 
     async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
@@ -100,17 +98,20 @@ class Cluster:
         stored.delete()
         self.alerts.forget_job(stored.record.id)
 
+    def attach(self, hello: pb.Node) -> Node:
+        self._news.set()
+        return self.nodes.attach(hello)
+
     def hear(self, node: Node, heartbeat: pb.Heartbeat) -> None:
         node.hear(heartbeat)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
             if stored := self.jobs.get(job):
                 stored.journal.add_lines((line.rank, line.text) for line in lines)
         for process, assignment in node.assignments.items():
+            supervisor = self.supervisors[assignment.job]
+            supervisor.news.set()
             if assignment.rank == 0 and (state := node.states.get(process)) and state.history:
-                self.supervisors[assignment.job].chronicle.steps(state.history)
-        if heartbeat.urgent:
-            for assignment in node.assignments.values():
-                self.supervisors[assignment.job].news.set()
+                supervisor.chronicle.steps(state.history)
 
     def _check_room_for(self, job: Job) -> None:
         if len(self.supervisors) >= MAX_OPEN_JOBS:

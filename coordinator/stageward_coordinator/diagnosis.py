@@ -186,7 +186,7 @@ def _stuck_meetings(scene: Scene) -> Iterator[Diagnosis]:
         meeting = view.meeting
         if not meeting or not view.fresh or meeting.age_s < deadlines.TRANSFER_S or scene.absentee(view, meeting):
             continue
-        if (key := (meeting.group, view.report.joined[meeting.group])) in judged:
+        if (key := (meeting.group, meeting.number)) in judged:
             continue
         judged.add(key)
         members = scene.members(meeting)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stageward.collectives import collective_streams
 from stageward.costs import Costs
 from stageward.errors import BadInput
 from stageward.files import read_plan, read_schedule
@@ -113,6 +114,7 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
         layers_per_stage=list(choice.layers_per_stage),
         rank_of_stage=plan.schedule.placement,
         reason=reason.strip(),
+        collective_streams=collective_streams(job),
         predicted_step_s=predicted_s,
     )
     return plan, summary

@@ -5,13 +5,13 @@ import json
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TypeVar
 
 from pydantic import BaseModel
 
 from stageward.errors import BadInput
 from stageward_coordinator.store import LEASE_S, Key, Store, StoreAway
+from stageward_proto.timing import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,7 @@ class Ledger:
         """Runs until it raises `Deposed`."""
         try:
             while True:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), _RENEW_EVERY_S)
+                await wait_at_most(self._changed, _RENEW_EVERY_S)
                 await self._write()
         finally:
             _settle(self._waiters, StoreAway("This coordinator no longer leads."))

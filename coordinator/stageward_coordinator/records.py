@@ -77,6 +77,7 @@ class PlanSummary(BaseModel):
     rank_of_stage: list[int]
     reason: str
     predicted_step_s: float | None
+    collective_streams: dict[str, str] = {}
 
 
 class JobRecord(BaseModel):

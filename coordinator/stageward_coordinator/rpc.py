@@ -32,7 +32,7 @@ class Control(ControlServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
             return
         try:
-            node = cluster.nodes.attach(hello)
+            node = cluster.attach(hello)
         except BadInput as error:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(error))
         outbox = node.outbox

@@ -150,7 +150,7 @@ class Scene:
 
     def absentee(self, view: RankView, meeting: pb.Meeting) -> RankView | None:
         """A member that has not entered the meeting that `view` waits in."""
-        key = meeting.group, view.report.joined[meeting.group]
+        key = meeting.group, meeting.number
         if key not in self._absentees:
             late = [m for m in self.members(meeting) if not m.current or m.report.joined.get(key[0], 0) < key[1]]
             self._absentees[key] = min(late, key=lambda member: member.working_s is None, default=None)

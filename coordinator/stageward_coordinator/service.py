@@ -35,9 +35,17 @@ class Settings:
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.leaving = asyncio.Event()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to whoever runs the service.
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, which ranks on the same machine would pay for."""
+        await self.leaving.wait()
 
 
 class Service:
@@ -76,7 +84,7 @@ class Service:
                 await self._lead(await self._elected())
                 log.warning("Another coordinator has taken over. This one is now a standby.")
         finally:
-            http.should_exit = True
+            http.leaving.set()
             await self._rpc.stop(None)
             await serving
 

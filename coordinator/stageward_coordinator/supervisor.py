@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 
+from stageward.collectives import collective_streams
 from stageward.costs import Costs, mean_costs
 from stageward.errors import BadInput
 from stageward.lowering import lower_again
@@ -25,11 +26,13 @@ from stageward_coordinator.scene import RankView, Scene
 from stageward_coordinator.stragglers import Stragglers
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
-from stageward_proto.timing import AwakeClock
+from stageward_proto.timing import AwakeClock, wait_at_most
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 0.1
+_LOOK_EVERY_S = 0.3
+"""If no heartbeat comes sooner."""
+_BRIEF_S = 0.005
 _SAVE_EVERY_S = 5.0
 _STACK_TIMEOUT_S = 1.0
 _SLOW_ALERTS = 3
@@ -175,11 +178,9 @@ class Supervisor:
         def prepare() -> tuple[JobPlans, list[pb.Program], str]:
             plans = JobPlans.of(job, plan, costs)
             evaluation = plans.evaluation.plan if plans.evaluation else None
-            return (
-                plans,
-                [program_of(rank, plan, evaluation) for rank in range(len(plan.ranks))],
-                dump_plan(plan),
-            )
+            streams = collective_streams(job)
+            programs = [program_of(rank, plan, evaluation, streams) for rank in range(len(plan.ranks))]
+            return plans, programs, dump_plan(plan)
 
         self.plans, self._programs, self._brief.plan = await asyncio.to_thread(prepare)
         self.stored.save_brief()
@@ -214,7 +215,8 @@ class Supervisor:
             self._check_stop(can_save=not slow)
             busy_s = time.perf_counter() - began
             await self.chronicle.slow_work(self._run.attempt, slow, self._read_stack)
-            await asyncio.sleep(min(3 * busy_s, SILENT_S / 4))  # A huge job must leave time to hear heartbeats.
+            if busy_s > _BRIEF_S or len(self._record.nodes) > 2:  # A large job must leave time to hear heartbeats.
+                await asyncio.sleep(min(max(3 * busy_s, _BRIEF_S * 10), SILENT_S / 4))
             await self._pause()
 
     def _follow_training(self, scene: Scene) -> None:
@@ -293,8 +295,7 @@ class Supervisor:
         return self._clock.now() - self._output_seen[1]
 
     async def _pause(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.news.wait(), _LOOK_EVERY_S)
+        await wait_at_most(self.news, _LOOK_EVERY_S)
         self.news.clear()
 
 

@@ -76,26 +76,17 @@ def is_csv(schedule: str) -> bool:
     return schedule.lower().endswith((".csv", ".tsv"))
 
 
-def _one_rank(ranks: int) -> int:
-    if ranks != 1:
-        raise ValueError("this release runs pipeline parallelism alone. Leave it at 1.")
-    return ranks
-
-
 class TensorParallel(Section):
     ranks: Count = 1
     partial_send: bool = True
     backward_stream: Annotated[Literal["default", "side"], AnyCase] = "default"
-
-    _ranks = field_validator("ranks")(_one_rank)
 
 
 class DataParallel(Section):
     ranks: Count = 1
     sharding: Annotated[Literal["none", "broadcast", "allgather"], AnyCase] = "none"
     overlap: bool = True
-
-    _ranks = field_validator("ranks")(_one_rank)
+    bucket_mb: Positive = 25
 
 
 class Evaluation(Section):
@@ -152,6 +143,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _within_the_job(self) -> Self:
+        if self.world_size > MAX_RANKS:
+            raise ValueError(f"the job would have {self.world_size:,} ranks, and the limit is {MAX_RANKS:,}.")
         for index, fault in enumerate(self.faults):
             if fault.rank is not None and fault.rank >= self.world_size:
                 raise ValueError(f"faults[{index}].rank: the ranks are 0 to {self.world_size - 1}.")

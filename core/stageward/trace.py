@@ -8,20 +8,21 @@ from stageward.ops import COMPUTE, SENDS, Op
 
 class Span(NamedTuple):
     rank: int
-    op: Op
+    op: Op | str
+    """Text for a collective."""
     stream: str
     start: float
     end: float
 
 
-def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float) -> dict[str, Any]:
+def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float, replicas: int = 1) -> dict[str, Any]:
     """A process for each rank, a track for each stream, and an arrow from each send to its receive."""
     tracks: dict[tuple[int, str], list[Span]] = {}
     for span in spans:
         tracks.setdefault((span.rank, span.stream), []).append(span)
     origin = min(track[0].start for track in tracks.values())
     events: list[dict[str, Any]] = []
-    arrows: dict[Op, dict[Op, dict[str, Any]]] = {}
+    arrows: dict[tuple[int, Op], dict[Op, dict[str, Any]]] = {}
     for number, ((rank, stream), track) in enumerate(sorted(tracks.items()), start=1):
         place = {"pid": rank + 1, "tid": number}
         events.append({"ph": "M", "name": "process_name", **place, "args": {"name": f"rank {rank}"}})
@@ -31,17 +32,19 @@ def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float) -> dict[
         for (_, op, _, start, end), limit in zip(track, limits, strict=True):
             at = (start - origin) * microseconds_per_unit
             length = max(0.0, min(end, limit) - start) * microseconds_per_unit
-            kind = "compute" if op.action in COMPUTE else "transfer"
+            kind = "collective" if isinstance(op, str) else "compute" if op.action in COMPUTE else "transfer"
             events.append({"ph": "X", "name": str(op), "cat": kind, "ts": at, "dur": length, **place})
+            if isinstance(op, str) or kind == "compute":
+                continue
             if op.action in SENDS:
-                arrows.setdefault(op, {})[op] = {"ph": "s", "ts": at, **place}
-            elif kind == "transfer":
-                arrows.setdefault(op.partner, {})[op] = {
+                arrows.setdefault((rank % replicas, op), {})[op] = {"ph": "s", "ts": at, **place}
+            else:
+                arrows.setdefault((rank % replicas, op.partner), {})[op] = {
                     "ph": "f",
                     "bp": "e",
                     "ts": at + length * 0.99,
                     **place,
                 }
-    for number, (send, ends) in enumerate(arrows.items(), start=1):
+    for number, ((_, send), ends) in enumerate(arrows.items(), start=1):
         events.extend({"name": str(send), "cat": "transfer", "id": number, **end} for end in ends.values())
     return {"traceEvents": events, "displayTimeUnit": "ms"}

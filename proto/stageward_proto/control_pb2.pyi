@@ -78,18 +78,27 @@ class Order(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ...) -> None: ...
 
 class Program(_message.Message):
-    __slots__ = ("layers_per_stage", "rank_of_stage", "microbatches", "training", "evaluation")
+    __slots__ = ("layers_per_stage", "rank_of_stage", "microbatches", "training", "evaluation", "collective_streams")
+    class CollectiveStreamsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     LAYERS_PER_STAGE_FIELD_NUMBER: _ClassVar[int]
     RANK_OF_STAGE_FIELD_NUMBER: _ClassVar[int]
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_STREAMS_FIELD_NUMBER: _ClassVar[int]
     layers_per_stage: _containers.RepeatedScalarFieldContainer[int]
     rank_of_stage: _containers.RepeatedScalarFieldContainer[int]
     microbatches: int
     training: _containers.RepeatedCompositeFieldContainer[Entry]
     evaluation: _containers.RepeatedCompositeFieldContainer[Entry]
-    def __init__(self, layers_per_stage: _Optional[_Iterable[int]] = ..., rank_of_stage: _Optional[_Iterable[int]] = ..., microbatches: _Optional[int] = ..., training: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
+    collective_streams: _containers.ScalarMap[str, str]
+    def __init__(self, layers_per_stage: _Optional[_Iterable[int]] = ..., rank_of_stage: _Optional[_Iterable[int]] = ..., microbatches: _Optional[int] = ..., training: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., collective_streams: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("op", "stream", "after", "buffer")
@@ -104,7 +113,14 @@ class Entry(_message.Message):
     def __init__(self, op: _Optional[str] = ..., stream: _Optional[str] = ..., after: _Optional[_Iterable[str]] = ..., buffer: _Optional[str] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb")
+    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes")
+    class WaitedSEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +129,8 @@ class Commit(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     IDLE_SHARE_FIELD_NUMBER: _ClassVar[int]
     PEAK_MEMORY_MB_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     step: int
     loss: float
     count: float
@@ -121,10 +139,12 @@ class Commit(_message.Message):
     stop: bool
     idle_share: float
     peak_memory_mb: float
-    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ...) -> None: ...
+    waited_s: _containers.ScalarMap[str, float]
+    sent_bytes: int
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "urgent")
+    __slots__ = ("node", "processes", "stacks", "lines", "leaving")
     class StacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,14 +157,12 @@ class Heartbeat(_message.Message):
     STACKS_FIELD_NUMBER: _ClassVar[int]
     LINES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
-    URGENT_FIELD_NUMBER: _ClassVar[int]
     node: Node
     processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
     stacks: _containers.ScalarMap[str, str]
     lines: _containers.RepeatedCompositeFieldContainer[LogLine]
     leaving: bool
-    urgent: bool
-    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., urgent: bool = ...) -> None: ...
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
 
 class LogLine(_message.Message):
     __slots__ = ("job", "rank", "text")
@@ -193,7 +211,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +242,7 @@ class Report(_message.Message):
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     EVALUATING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -247,7 +266,8 @@ class Report(_message.Message):
     save_error: str
     evaluating: bool
     history: _containers.RepeatedCompositeFieldContainer[StepResult]
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("stream", "started", "finished", "age_s", "bytes")
@@ -264,18 +284,20 @@ class Position(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Meeting(_message.Message):
-    __slots__ = ("group", "purpose", "members", "bytes", "age_s")
+    __slots__ = ("group", "purpose", "members", "bytes", "age_s", "number")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     group: str
     purpose: str
     members: _containers.RepeatedScalarFieldContainer[int]
     bytes: int
     age_s: float
-    def __init__(self, group: _Optional[str] = ..., purpose: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
+    number: int
+    def __init__(self, group: _Optional[str] = ..., purpose: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Holdings(_message.Message):
     __slots__ = ("committed", "gradients", "snapshot_steps", "built")

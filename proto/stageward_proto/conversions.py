@@ -1,6 +1,6 @@
 """Between messages and the forms that the rest of Stageward uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stageward.ops import Op, parse_op
@@ -8,12 +8,13 @@ from stageward.plan import Entry, Plan
 from stageward_proto import control_pb2 as pb
 
 
-def program_of(rank: int, training: Plan, evaluation: Plan | None) -> pb.Program:
+def program_of(rank: int, training: Plan, evaluation: Plan | None, collective_streams: Mapping[str, str]) -> pb.Program:
     """What one pipeline rank needs to know of a job's plans."""
     schedule = training.schedule
     return pb.Program(
         layers_per_stage=training.layers_per_stage,
         rank_of_stage=schedule.placement,
+        collective_streams=collective_streams,
         microbatches=schedule.microbatches,
         training=map(_entry_message, training.ranks[rank]),
         evaluation=map(_entry_message, evaluation.ranks[rank] if evaluation else ()),
@@ -49,5 +50,7 @@ def metrics_line(result: pb.StepResult) -> dict[str, Any]:
         "tokens_per_s": commit.count / result.seconds,
         "idle_share": commit.idle_share,
         "peak_memory_mb": commit.peak_memory_mb,
+        "waited_s": dict(sorted(commit.waited_s.items())),
+        "sent_bytes": commit.sent_bytes,
     }
     return line | {"eval_loss": result.eval_loss} if result.HasField("eval_loss") else line

@@ -1,8 +1,11 @@
 """The pace of the control plane, and the clock by which its observers judge silence."""
 
+import asyncio
 import time
 
-REPORT_INTERVAL_S = 0.1
+REPORT_INTERVAL_S = 0.2
+QUICK_REPORT_INTERVAL_S = 0.1
+"""For a job whose plan may deadlock, so that a cycle is named within a second."""
 HEARTBEAT_INTERVAL_S = 0.2
 GAP_S = 0.6
 """A pause longer than this means that the process was not running, or could not speak."""
@@ -31,3 +34,12 @@ class AwakeClock:
     def steady_s(self) -> float:
         """The time since the last gap."""
         return self._now - self._gap_at
+
+
+async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
+    """Leaves the event set."""
+    timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()

@@ -109,7 +109,7 @@ def test_a_cycle_is_real_only_if_its_ranks_stood_still_at_the_same_time():
 
 
 def test_a_stall_while_connecting_names_the_link():
-    meeting = pb.Meeting(group="link", purpose="connecting the link from rank 0 to rank 1", members=[0, 1])
+    meeting = pb.Meeting(group="link", purpose="connecting the link from rank 0 to rank 1", members=[0, 1], number=1)
 
     def connecting(age_s):
         meeting.age_s = age_s

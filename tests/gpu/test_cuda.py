@@ -10,6 +10,10 @@ from tests.reference import train_in_one_process
 POLICIES = ["overlap", "recv_on_default", "default"]
 
 
+def profiled(folder):
+    return {"python": f"{ROOT}/tests/gpu/profiled.py:Profiled", "args": {"folder": str(folder)}}
+
+
 @pytest.fixture(scope="module")
 def outcomes():
     return run_contract("cuda")
@@ -31,8 +35,7 @@ def test_every_stream_policy_gives_the_weights_of_one_process(jobs, schedule):
 
 @pytest.mark.parametrize("streams", POLICIES)
 def test_each_nccl_kernel_runs_on_the_stream_that_the_plan_names(jobs, tmp_path, streams):
-    workload = {"python": f"{ROOT}/tests/gpu/profiled.py:Profiled", "args": {"folder": str(tmp_path)}}
-    result = jobs.run(workload, pipeline={"streams": streams, "layers_per_stage": [4, 4]})
+    result = jobs.run(profiled(tmp_path), pipeline={"streams": streams, "layers_per_stage": [4, 4]})
     for rank, entries in enumerate(json.loads((result.output / "plan.json").read_text())["ranks"]):
         compute, nccl = kernels(tmp_path, rank)
         planned = [entry.get("stream", "default") for entry in entries if "_" in entry["op"]]
@@ -61,3 +64,33 @@ def test_a_killed_rank_is_replaced(jobs):
     result = jobs.run(jobs.scripted({"at": "transfer", "do": "kill", "rank": 0, "step": 3}, message_mb=16))
     assert result.culprits == [("rank_died", 0, "restart")]
     assert_same_bits(result.weights, jobs.run(jobs.scripted()).weights)
+
+
+@pytest.mark.parametrize("backward_stream", ["default", "side"])
+def test_the_tensor_all_reduces_run_on_the_streams_chosen(jobs, tmp_path, backward_stream):
+    result = jobs.run(profiled(tmp_path), 1, tensor_parallel={"ranks": 2, "backward_stream": backward_stream})
+    assert_close(result.weights, dict(train_in_one_process(model("Language"))[0]), 1e-4)
+    compute, nccl = kernels(tmp_path, 0)
+    on_compute = [stream == compute for name, stream in nccl if "AllReduce" in name]
+    assert on_compute == ([True] * 6 + [backward_stream == "default"] * 6) * 4
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
+def test_data_collectives_run_beside_compute_only_with_overlap(jobs, tmp_path, sharding, overlap):
+    result = jobs.run(
+        profiled(tmp_path), 1, microbatches=2, data_parallel={"ranks": 2, "sharding": sharding, "overlap": overlap}
+    )
+    assert_close(result.weights, dict(train_in_one_process(model("Language"))[0]), 1e-4)
+    compute, nccl = kernels(tmp_path, 0)
+    assert {stream != compute for _, stream in nccl} == {overlap}
+
+
+def test_a_partial_send_is_gathered_on_the_compute_stream(jobs, tmp_path):
+    assert_close(
+        jobs.run(profiled(tmp_path), tensor_parallel={"ranks": 2}).weights,
+        dict(train_in_one_process(model("Language"))[0]),
+        1e-4,
+    )
+    compute, nccl = kernels(tmp_path, 2)
+    assert [stream for name, stream in nccl if "AllGather" in name] == [compute] * 4

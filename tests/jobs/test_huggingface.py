@@ -49,6 +49,7 @@ def train_whole(model, tokenizer, rate, steps, rows_each_step):
 
 def assert_trains_like_the_whole(result, model, tokenizer, rate, steps, rows_each_step):
     assert result.record["state"] == "succeeded", result.record["reason"]
+    assert result.record["warnings"] == []
     losses = train_whole(model, tokenizer, rate, steps, rows_each_step)
     assert [line["loss"] for line in result.metrics] == pytest.approx(losses, rel=1e-4)
     trained, report = AutoModelForCausalLM.from_pretrained(result.output, output_loading_info=True)
@@ -124,3 +125,12 @@ def test_bad_settings_and_data_are_named(jobs, tiny, tmp_path):
         ({"config": {"num_hidden_layers": 4}}, "its files hold no tensor model.layers.3."),
     ]:
         assert cause in jobs.run(tiny(**args)).refusal
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_llama_style_models_split_over_a_tensor_group(jobs, tiny, tmp_path, family):
+    model = save_tiny_model(family, tmp_path / "model")
+    sizes = {"tensor_parallel": {"ranks": 2}, "data_parallel": {"ranks": 2, "sharding": "allgather"}}
+    result = jobs.run(tiny(learning_rate=0.1, **PLAIN_SGD), 1, microbatches=2, clip_grad_norm=1, **sizes)
+    assert_trains_like_the_whole(result, model, save_tokenizer(tmp_path / "tokenizer"), 0.1, 5, 8)
+    assert "num_key_value_heads of 2" in jobs.run(tiny(), 1, tensor_parallel={"ranks": 4}).refusal

@@ -42,7 +42,7 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
 
     def train(backend, resume=None):
         hosts, rank = backend.hosts, backend.hosts.rank
-        gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None), attempt=2 if resume else 1)
+        gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None, {}), attempt=2 if resume else 1)
         order.MergeFrom(resume or pb.Order())
         hosts.progress.order = order
 

@@ -52,7 +52,9 @@ class Runner:
     def run(self, trial: Trial) -> Outcome:
         expected_weights = self._undisturbed(trial.shape)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        job = trial.shape.job(folder, self._device, trial.events, trial.message_mb) | {"faults": trial.faults}
+        job: dict[str, Any] = trial.shape.job(folder, self._device, trial.events, trial.message_mb) | {
+            "faults": trial.faults
+        }
         if trial.plan:
             (folder / "plan.json").write_text(dump_plan(trial.plan))
             job["pipeline"] |= {"plan": str(folder / "plan.json"), "allow_unsafe": True}

@@ -5,12 +5,11 @@ import os
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
+from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
 from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import RankProcess
 from stageward_worker.agent.spawning import Spawner
@@ -79,14 +78,12 @@ class Agent:
                 stacks=self._stacks,
                 lines=self._lines,
                 leaving=self._leaving,
-                urgent=self._news.is_set(),
             )
             self._news.clear()
             self._stacks.clear()
             self._lines.clear()
             yield heartbeat
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), HEARTBEAT_INTERVAL_S)
+            await wait_at_most(self._news, HEARTBEAT_INTERVAL_S)
 
     def _obey(self, instruction: pb.Instruction) -> None:
         if instruction.HasField("assignments"):

@@ -8,23 +8,27 @@ from pathlib import Path
 
 import torch
 
-from stageward.ops import COMPUTE
+from stageward.ops import parse_op
 from stageward.trace import Span, perfetto_trace
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import entries_of, metrics_line, op_of
+from stageward_proto.conversions import entries_of, metrics_line
 from stageward_proto.phases import Phase
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.commit import Ballot, agree
 from stageward_worker.rank.executor import Executor
 from stageward_worker.rank.export import export_model
-from stageward_worker.rank.links import TiedGradients, open_channels
+from stageward_worker.rank.host_syncs import HostSyncCheck
+from stageward_worker.rank.links import Links
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import Metrics, Output
 from stageward_worker.rank.reporter import Reporter
 from stageward_worker.rank.saver import Saver
 from stageward_worker.rank.snapshots import Snapshots
-from stageward_worker.rank.stage import Batch
+from stageward_worker.rank.timeline import Timeline
+
+WATCHED_STEPS = 2
+"""How many of the first steps are searched for host synchronisations."""
 
 
 @dataclass
@@ -48,18 +52,15 @@ class Attempt:
         self._job, self._hosts, self._progress = model.setting.job, backend.hosts, backend.hosts.progress
         self._order = order = self._progress.order
         program = order.program
-        rank_of_layer = [
-            rank
-            for rank, count in zip(program.rank_of_stage, program.layers_per_stage, strict=True)
-            for _ in range(count)
-        ]
-        channels = open_channels(backend, program.rank_of_stage)
-        self._tied = TiedGradients(model, backend, rank_of_layer)
-        self._training = Executor(entries_of(program.training), model.stages, channels, backend)
-        self._evaluation = Executor(entries_of(program.evaluation), model.stages, channels, backend)
+        self._links = links = Links(model, backend, program)
+        self._training, self._evaluation = (
+            Executor(entries_of(entries), model.stages, links.channels, backend, links.sharing)
+            for entries in (program.training, program.evaluation)
+        )
+        self._host_syncs = HostSyncCheck()
         assert self._job.output
         self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
-        self._op_times: list[float] = []
+        self._timeline: Timeline | None = None
 
     def run(self) -> None:
         job, model = self._job, self._model
@@ -75,6 +76,7 @@ class Attempt:
         self._saver.finish()
         if model.committed.step == job.steps:
             self._progress.phase = Phase.EXPORTING
+            self._links.drain()
             export_model(model, self._output, self._hosts)
 
     def _resume(self) -> None:
@@ -116,27 +118,32 @@ class Attempt:
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
         model.begin_step()
-        self._training.run(Batch(step, training=True, upload=self._backend.upload))
-        spans = self._training.spans()
-        self._op_times = [span.end - span.start for span in spans if span.op.action in COMPUTE]
+        progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
+        self._links.start_sync()
+        watch = self._host_syncs if step <= WATCHED_STEPS else None
+        self._training.run(self._links.batch(step, self._order.program.microbatches, training=True, watch=watch))
+        if watch:
+            progress.note(warnings=watch.warnings.values())
 
         progress.phase = Phase.COMMITTING
-        self._tied.add_up()
+        self._links.finish_gradients()
+        timeline = self._timeline = Timeline(self._hosts.rank, began, self._training.spans(), progress.take_marks())
         ballot = Ballot(
-            *model.take_losses(),
+            *model.losses(),
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(model),
             checkpoint_part=self._saver.part,
-            idle_share=max(0.0, 1 - sum(self._op_times) / (time.perf_counter() - began)),
+            idle_share=max(0.0, 1 - timeline.compute_s / (time.perf_counter() - began)),
             peak_memory_bytes=self._backend.peak_memory_bytes(),
+            sent_bytes=self._training.sent_bytes(),
         )
-        commit, ballots = agree(model, self._hosts, step, ballot)
+        commit, ballots = agree(model, self._hosts, step, ballot, timeline.waited_s)
         agreed_at = time.perf_counter()
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([ballot.checkpoint_part for ballot in ballots])
         if step in self._job.trace.steps:
-            self._write_trace(step, spans, agreed_at)
+            self._write_trace(step, timeline.spans(), agreed_at)
 
     def _update(self, commit: pb.Commit) -> None:
         kept = self._kept
@@ -153,16 +160,15 @@ class Attempt:
         job, kept, commit = self._job, self._kept, self._model.committed
         self._progress.step = commit.step
         evaluates = job.eval and (commit.step % job.eval.every_steps == 0 or commit.step == job.steps)
-        eval_loss = self._evaluate(commit.step) if evaluates else None
+        eval_loss = self._evaluate(commit.step, job.eval.microbatches) if job.eval and evaluates else None
         now = time.perf_counter()
         result = pb.StepResult(
             commit=commit,
             seconds=now - kept.step_ended_at,
-            compute_s=sum(self._op_times),
-            longest_op_s=max(self._op_times, default=0),
             eval_loss=eval_loss,
         )
-        if self._op_times:
+        if self._timeline:
+            result.compute_s, result.longest_op_s = self._timeline.compute_s, self._timeline.longest_op_s
             kept.result = result
             self._progress.note(result=result)
         if kept.metrics and kept.metrics.last_step < commit.step:
@@ -176,13 +182,16 @@ class Attempt:
         due = commit.step if is_last else commit.step - commit.step % job.checkpoint.every_steps
         if self._saver.last_step < due:
             self._progress.phase = Phase.SAVING
+            self._links.drain()
             self._saver.begin(self._model)
 
-    def _evaluate(self, step: int) -> float | None:
+    def _evaluate(self, step: int, microbatches: int) -> float | None:
         self._progress.phase = Phase.EVALUATING
+        self._links.drain()
         with self._model.evaluating():
-            self._evaluation.run(Batch(step, training=False, upload=self._backend.upload))
-            losses = torch.tensor(self._model.take_losses(), dtype=torch.float64)
+            self._evaluation.run(self._links.batch(step, microbatches, training=False))
+            self._progress.take_marks()
+            losses = torch.tensor(self._model.losses(), dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
         return total / count if count and math.isfinite(total) else None
 
@@ -191,5 +200,7 @@ class Attempt:
         rows = [(rank, str(op), stream, start - agreed_at, end - agreed_at) for rank, op, stream, start, end in spans]
         gathered = self._hosts.gather_json("gathering the trace", rows)
         if self._hosts.rank == 0:
-            timeline = [Span(rank, op_of(op), *rest) for rows in gathered for rank, op, *rest in rows]
-            self._output.publish_text(f"trace-step-{step}.json", json.dumps(perfetto_trace(timeline, 1e6)))
+            timeline = [Span(rank, parse_op(op) or op, *rest) for rows in gathered for rank, op, *rest in rows]
+            self._output.publish_text(
+                f"trace-step-{step}.json", json.dumps(perfetto_trace(timeline, 1e6, self._job.topology.replicas))
+            )

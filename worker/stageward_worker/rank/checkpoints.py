@@ -4,6 +4,9 @@
     volatile.<name>            a buffer that the layer's `state_dict` leaves out
     optimizer.<name>/<key>     the optimizer's state for that parameter
     group.<name>               what the optimizer itself has changed in that parameter's group
+    replica.<name>/<data rank> that replica's own buffer, such as its running statistics
+
+A tensor that is spread over ranks is stored as its pieces, with `#` and a `pieces.Place` after the key.
 
 `stageward.json` holds the version and the step. The step is the learning-rate schedule's state too: a fresh
 scheduler is stepped that often, since its own state is tied to one rank's parameter groups.
@@ -14,6 +17,8 @@ import json
 import os
 import pickle
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +31,7 @@ from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import CHECKPOINTS
+from stageward_worker.rank.pieces import Place, assemble
 from stageward_worker.rank.workloads.contract import layer_of
 
 VERSION = 1
@@ -64,22 +70,39 @@ def step_of(checkpoint: Path) -> int:
 
 def stage_state(model: Model) -> dict[str, Any]:
     """A copy of this rank's part, on the CPU, which training can go on beside."""
-    tied = model.setting.workload.tied
-    state = {f"model.{name}": value for name, value in model.weights().items()}
-    state |= {f"volatile.{name}": value for name, value in model.volatile_buffers().items()}
-    if optimizer := model.optimizer:
-        for group, initial in zip(optimizer.param_groups, model.initial_groups, strict=True):
-            changed = {key: value for key, value in group.items() if key != "params" and _differs(value, initial, key)}
-            if model.scheduler:
-                changed.pop("lr", None)
-            for parameter in group["params"]:
-                name = model.name_of[id(parameter)]
-                if name in tied and layer_of(name) not in model.layers:
-                    continue
-                state |= {f"optimizer.{name}/{key}": v for key, v in optimizer.state.get(parameter, {}).items()}
+    data, tensor = (
+        axis(model.setting.rank) for axis in (model.setting.job.topology.data, model.setting.job.topology.tensor)
+    )
+    state: dict[str, Any] = {}
+    for section, values in (("model", model.weights()), ("volatile", model.volatile_buffers())):
+        for name, value in values.items():
+            if name in model.splits.dimensions:
+                state |= {f"{section}.{name}{model.place(name, value).suffix()}": value} if data == 0 else {}
+            elif tensor == 0 and data == 0:
+                state[f"{section}.{name}"] = value
+            elif tensor == 0 and name not in model.parameters:
+                state[f"replica.{name}/{data}"] = value
+    return {key: _detached_copy(value) for key, value in (state | dict(_optimizer_state(model))).items()}
+
+
+def _optimizer_state(model: Model) -> Iterator[tuple[str, Any]]:
+    if not (optimizer := model.optimizer):
+        return
+    for group, initial in zip(optimizer.param_groups, model.initial_groups, strict=True):
+        changed = {key: value for key, value in group.items() if key != "params" and _differs(value, initial, key)}
+        if model.scheduler:
+            changed.pop("lr", None)
+        for shard in group["params"]:
+            if model.speaks_for(name := model.name_of[id(shard)]):
+                for key, value in optimizer.state.get(shard, {}).items():
+                    is_piece = isinstance(value, torch.Tensor) and value.shape == shard.shape
+                    yield f"optimizer.{name}/{key}{_shard_place(model, name).suffix() if is_piece else ''}", value
                 if changed:
-                    state[f"group.{name}"] = changed
-    return {key: _detached_copy(value) for key, value in state.items()}
+                    yield f"group.{name}", changed
+
+
+def _shard_place(model: Model, name: str) -> Place:
+    return model.place(name, model.trainable[name], model.shards[name].elements)
 
 
 def _differs(value: Any, initial: dict[str, Any], key: str) -> bool:
@@ -124,8 +147,15 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
     """Into a model that is at the same step or an earlier one."""
     step = step_of(checkpoint)
     sections = _read(model, checkpoint)
+    weights, volatile = sections["model"], sections["volatile"]
+    for key, value in sections["replica"].items():
+        name, _, data = key.rpartition("/")
+        if int(data) == model.setting.job.topology.data(model.setting.rank):
+            (volatile if name in volatile else weights)[name] = value
     try:
-        model.load_weights(sections["model"], sections["volatile"])
+        for name in model.splits.dimensions.keys() & weights.keys():
+            weights[name] = model.place(name, model.parameters[name]).cut(weights[name])
+        model.load_weights(weights, volatile)
     except RuntimeError as error:
         raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
     if optimizer := model.optimizer:
@@ -134,7 +164,9 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
         saved: dict[str, dict[str, Any]] = {}
         for key, value in sections["optimizer"].items():
             name, _, field = key.rpartition("/")
-            saved.setdefault(name, {})[field] = value
+            place = _shard_place(model, name)
+            is_whole = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
+            saved.setdefault(name, {})[field] = place.cut(value) if is_whole and not place.is_whole else value
         state = optimizer.state_dict()
         for group, numbered in zip(optimizer.param_groups, state["param_groups"], strict=True):
             for parameter, number in zip(group["params"], numbered["params"], strict=True):
@@ -148,7 +180,7 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
 
 def _read(model: Model, checkpoint: Path) -> dict[str, dict[str, Any]]:
     """This rank's entries, by section."""
-    sections: dict[str, dict[str, Any]] = {"model": {}, "volatile": {}, "optimizer": {}, "group": {}}
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
         wanted: dict[str, Any] = {}
@@ -156,8 +188,8 @@ def _read(model: Model, checkpoint: Path) -> dict[str, dict[str, Any]]:
             section, _, name = key.partition(".")
             if layer_of(name) >= model.setting.workload.num_layers:
                 raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
-            is_layers = section in ("model", "volatile")
-            if layer_of(name) in model.layers if is_layers else name.partition("/")[0] in model.trainable:
+            is_layers = section in ("model", "volatile", "replica")
+            if layer_of(name) in model.layers if is_layers else name.partition("/")[0] in model.shards:
                 is_tensor = isinstance(entry, TensorStorageMetadata)
                 wanted[key] = torch.empty(entry.size, dtype=entry.properties.dtype) if is_tensor else None  # type: ignore[union-attr]
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -165,7 +197,7 @@ def _read(model: Model, checkpoint: Path) -> dict[str, dict[str, Any]]:
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
         cause = str(error).strip().splitlines()[-1]
         raise BadInput(f"resume: cannot read {checkpoint} ({cause}). Name an earlier checkpoint.") from None
-    for key, value in wanted.items():
+    for key, value in assemble(wanted).items():
         section, _, name = key.partition(".")
         sections[section][name] = value
     return sections

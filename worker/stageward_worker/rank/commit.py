@@ -1,6 +1,7 @@
 """The agreement that ends a step. No rank updates its weights before all have finished their transfers."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.hosts import Hosts
 from stageward_worker.rank.gradients import exact_sum, squared_norms
 from stageward_worker.rank.model import Model
+from stageward_worker.rank.timeline import WAIT_KINDS
 from stageward_worker.rank.workloads.contract import layer_of
 
 
@@ -22,24 +24,30 @@ class Ballot(NamedTuple):
     checkpoint_part: float
     idle_share: float
     peak_memory_bytes: float
+    sent_bytes: float
 
 
-def agree(model: Model, hosts: Hosts, step: int, ballot: Ballot) -> tuple[pb.Commit, list[Ballot]]:
+def agree(
+    model: Model, hosts: Hosts, step: int, ballot: Ballot, waited_s: Mapping[str, float]
+) -> tuple[pb.Commit, list[Ballot]]:
     terms: list[list[float]] = [[] for _ in range(model.setting.workload.num_layers)]
-    squares = squared_norms(model.gradients())
+    squares = squared_norms({name: gradient for name, gradient in model.gradients().items() if model.speaks_for(name)})
     for name, square in squares.items():
-        if layer_of(name) in model.layers:  # A tied parameter counts once, where its first name is.
-            terms[layer_of(name)].append(square)
+        terms[layer_of(name)].append(square)
     model.holds_gradients = True
-    rows = hosts.gather("the commit", torch.tensor([*ballot, *map(exact_sum, terms)], dtype=torch.float64))
-    ballots = [Ballot(*row) for row in rows[:, : len(ballot)].tolist()]
-    by_layer = rows[:, len(ballot) :].sum(dim=0).tolist()
+    rows = hosts.gather(
+        "the commit",
+        torch.tensor([*ballot, *(waited_s[kind] for kind in WAIT_KINDS), *map(exact_sum, terms)], dtype=torch.float64),
+    )
+    votes, waits, by_rank = rows.split([len(ballot), len(WAIT_KINDS), len(terms)], dim=1)
+    ballots = [Ballot(*row) for row in votes.tolist()]
+    by_layer = by_rank.sum(dim=0).tolist()
 
     total, count = exact_sum([b.loss_sum for b in ballots]), exact_sum([b.terms for b in ballots])
     norm = math.sqrt(exact_sum(by_layer))
     if not (math.isfinite(count) and (count == 0 or math.isfinite(total + norm))):
         model.holds_gradients = False
-        _blame(hosts, step, ballots, rows[:, len(ballot) :], squares)
+        _blame(hosts, step, ballots, by_rank, squares)
     commit = pb.Commit(
         step=step,
         loss=total / count if count else None,
@@ -49,6 +57,8 @@ def agree(model: Model, hosts: Hosts, step: int, ballot: Ballot) -> tuple[pb.Com
         stop=any(b.stop for b in ballots),
         idle_share=sum(b.idle_share for b in ballots) / len(ballots),
         peak_memory_mb=max(b.peak_memory_bytes for b in ballots) / 2**20,
+        sent_bytes=int(sum(b.sent_bytes for b in ballots)),
+        waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
     )
     return commit, ballots
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from stageward import ops
+from stageward.collectives import PARTIAL_SEND
 from stageward.ops import COMPUTE, Op
 from stageward.plan import Entry
 from stageward.schedule import Schedule
@@ -16,6 +17,7 @@ from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import Channel
 from stageward_worker.rank.messages import Buffer, Parcel
 from stageward_worker.rank.stage import Batch, Stage
+from stageward_worker.rank.teams import Team
 
 
 class Executor:
@@ -25,12 +27,15 @@ class Executor:
         stages: Mapping[int, Stage],
         channels: Mapping[ops.Channel, Channel],
         backend: Backend,
+        sharing: Team | None = None,
     ) -> None:
+        """With `sharing`, each rank of that team sends one slice of a message, and they gather it on arrival."""
+        self._sharing = sharing
         self._entries, self._stages, self._channels, self._backend = entries, stages, channels, backend
         self._position = {entry.op: position for position, entry in enumerate(entries)}
         self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
         self._outgrown: list[torch.Tensor] = []
-        self._named: dict[str, Buffer] = defaultdict(self._new_buffer)
+        self._named: dict[str, Buffer] = defaultdict(partial(self._new_buffer, travels=True))
         self._pools: dict[object, deque[tuple[Buffer, int]]] = defaultdict(deque)
         self._inputs: dict[Op, Buffer] = {}
         """For each op that reads a message, the buffer that holds it."""
@@ -38,6 +43,9 @@ class Executor:
             (entry.stream, self._work(entry), self._on_other_streams(entry, waits))
             for entry, waits in zip(entries, waits_in(entries), strict=True)
         ]
+        for stage, position in {e.op.stage: at for at, e in enumerate(entries) if e.op.action in ("B", "W")}.items():
+            stream, work, waits = self._program[position]
+            self._program[position] = stream, partial(self._last_backward, stage, work), waits
 
     def run(self, batch: Batch) -> None:
         self._batch = batch
@@ -54,6 +62,10 @@ class Executor:
         self._outgrown.clear()
         for key, pool in self._pools.items():
             self._pools[key] = deque((buffer, -1) for buffer, _ in pool)
+
+    def sent_bytes(self) -> int:
+        """In the run that has just ended."""
+        return sum(task.bytes for task in self._tasks)
 
     def spans(self) -> list[Span]:
         """The timeline of the run that has just ended."""
@@ -88,13 +100,23 @@ class Executor:
         return self._schedule.compute_of(send.partner) if send.partner.stage in self._stages else None
 
     def _forward(self, op: Op, reader: Op | None) -> None:
-        source = self._inputs[op] if op.stage else None
+        source = self._input(op) if op.stage else None
         self._hand_over(self._stages[op.stage].forward(self._batch, op.microbatch, source), reader)
 
     def _backward(self, op: Op, reader: Op | None) -> None:
         stage = self._stages[op.stage]
-        source = None if stage.has_loss else self._inputs[op]
+        source = None if stage.has_loss else self._input(op)
         self._hand_over(stage.backward(op.microbatch, source, split=op.action == "I"), reader)
+
+    def _input(self, op: Op) -> Buffer:
+        buffer, team = self._inputs[op], self._sharing
+        if team and buffer.to_gather is not None:
+            team.run(PARTIAL_SEND, f"the all-gather for {op}", team.group.all_gather, buffer.to_gather)
+        return buffer
+
+    def _last_backward(self, stage: int, work: Callable[[], None]) -> None:
+        with self._batch.last_backward(stage):
+            work()
 
     def _hand_over(self, parcel: Parcel | None, reader: Op | None) -> None:
         if parcel and reader:
@@ -104,7 +126,7 @@ class Executor:
 
     def _send(self, op: Op, channel: Channel) -> None:
         buffer = self._inputs[op]
-        self._backend.tasks[self._position[op]].bytes = buffer.layout.nbytes
+        self._backend.tasks[self._position[op]].bytes = buffer.frame.nbytes
         channel.send(buffer)
 
     def _receive(self, entry: Entry, channel: Channel, reader: Op) -> None:
@@ -120,9 +142,10 @@ class Executor:
         pool, tasks = self._pools[op[:2]], self._backend.tasks
         oldest = pool[0][1] if pool else len(tasks)
         is_free = oldest < 0 or (oldest < len(tasks) and tasks[oldest].finished)
-        buffer = pool.popleft()[0] if pool and is_free else self._new_buffer()
+        buffer = pool.popleft()[0] if pool and is_free else self._new_buffer(travels=op.action not in COMPUTE)
         pool.append((buffer, self._position[until]))
         return buffer
 
-    def _new_buffer(self) -> Buffer:
-        return Buffer(self._backend.device, self._outgrown)
+    def _new_buffer(self, *, travels: bool) -> Buffer:
+        share = (self._sharing.index, self._sharing.size) if self._sharing and travels else (0, 1)
+        return Buffer(self._backend.device, self._outgrown, share)

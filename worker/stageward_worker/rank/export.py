@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,8 +18,8 @@ _BLOCK_BYTES = 16 << 20
 def export_model(model: Model, output: Output, hosts: Hosts) -> None:
     workload = model.setting.workload
     tensors, seen = {}, set()
-    for name, value in model.weights().items():
-        if isinstance(value, torch.Tensor) and (exported := workload.exported_name(name)):
+    for name, value in _whole_weights(model):
+        if exported := workload.exported_name(name):
             tensor = value.cpu().contiguous()
             memory = tensor.untyped_storage().data_ptr()
             tensors[exported] = tensor.clone() if memory in seen else tensor  # safetensors refuses shared memory.
@@ -38,6 +38,19 @@ def export_model(model: Model, output: Output, hosts: Hosts) -> None:
         extras.rmdir()
         for part in parts:
             part.unlink()
+
+
+def _whole_weights(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
+    """Only the first of a stage's replicas yields any, after its tensor group has joined the slices."""
+    setting, group = model.setting, model.setting.tensor_group
+    for name, value in model.weights().items() if setting.job.topology.data(setting.rank) == 0 else ():
+        if name in model.splits.dimensions:
+            slices = value.expand(group.size, *value.shape).contiguous()
+            group.team.run("export", f"the gathering of {name}", group.team.group.all_gather, slices.view(-1))
+            group.team.settle()
+            value = torch.cat(list(slices), model.splits.dimensions[name])
+        if isinstance(value, torch.Tensor) and group.index == 0:
+            yield name, value
 
 
 def splice(parts: Sequence[Path], whole: Path) -> None:

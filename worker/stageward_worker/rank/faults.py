@@ -40,6 +40,9 @@ class _FaultyBackend:
             after = [*after, *self._backend.tasks[-1:]]
         return self._backend.launch(stream, work_on_stream, after)
 
+    def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
+        return self._backend.aside(DEFAULT_STREAM if self.active("one_queue") else stream, work, watch)
+
     def wire(self, name: str, sender: int, receiver: int) -> Wire:
         wire = self._backend.wire(name, sender, receiver)
         if any(fault.kind == "side_stream_recv" and fault.rank in (None, receiver) for fault in self._faults):

@@ -1,17 +1,100 @@
-"""Opens an attempt's channels and groups, in one order that all ranks share."""
+"""An attempt's channels and teams, opened in one order that all ranks share."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
 from stageward import ops
-from stageward.plan import DEFAULT_STREAM
+from stageward.collectives import GRADIENTS, PARTIAL_SEND, TENSOR_BACKWARD
+from stageward.topology import Topology
+from stageward.waits import name_ranks
+from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import AnnouncedChannel, Channel, InlineChannel
 from stageward_worker.rank.model import Model
+from stageward_worker.rank.parallel.data import Replica
+from stageward_worker.rank.stage import Batch
+from stageward_worker.rank.teams import Team
 from stageward_worker.rank.workloads.contract import layer_of
+
+
+class Links:
+    def __init__(self, model: Model, backend: Backend, program: pb.Program) -> None:
+        self._model, self._backend = model, backend
+        rank, topology, streams = backend.hosts.rank, model.setting.job.topology, dict(program.collective_streams)
+        rank_of_stage = [topology.peer(rank, pipeline) for pipeline in program.rank_of_stage]
+        self.channels = open_channels(backend, rank_of_stage)
+        self._sums = self._open_tied(rank_of_stage, program.layers_per_stage)
+        self.sharing: Team | None = None
+        """The tensor group, if it shares out the sending of each message."""
+        if topology.tensor_ranks > 1:
+            group = model.setting.tensor_group
+            group.team, group.backward_stream = open_tensor_team(backend, topology), streams[TENSOR_BACKWARD]
+            self.sharing = group.team if PARTIAL_SEND in streams else None
+            self._sums.append((group.team, sorted(model.splits.partial & model.trainable.keys())))
+        self.replica: Replica | None = None
+        if topology.data_ranks > 1:
+            members = topology.data_group(rank)
+            self.replica = Replica(model, Team(backend, f"the data group of {name_ranks(members)}", members), streams)
+
+    def batch(
+        self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
+    ) -> Batch:
+        setting = self._model.setting
+        first_index = setting.job.topology.data(setting.rank) * microbatches
+        batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext())
+        if self.replica:
+            return replace(batch, before_layer=self.replica.before_layer, last_backward=self.replica.last_backward)
+        return batch
+
+    def start_sync(self) -> None:
+        if self.replica:
+            self.replica.start_sync()
+
+    def drain(self) -> None:
+        if self.replica:
+            self.replica.drain()
+
+    def finish_gradients(self) -> None:
+        for team, names in self._sums:
+            if names:
+                self._add_up(team, [self._model.trainable[name] for name in names])
+        if self.replica:
+            self.replica.finish_gradients()
+
+    def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[Team, list[str]]]:
+        """For each set of ranks that hold copies of the same parameters, their team and those names."""
+        rank_of_layer = [rank for rank, count in zip(rank_of_stage, cut, strict=True) for _ in range(count)]
+        holders: dict[str, set[int]] = {}
+        for name, first in self._model.setting.workload.tied.items():
+            holders.setdefault(first, set()).add(rank_of_layer[layer_of(name)])
+        shared: dict[tuple[int, ...], list[str]] = {}
+        for first, ranks in holders.items():
+            if len(ranks) > 1 and first in self._model.trainable:
+                shared.setdefault(tuple(sorted(ranks)), []).append(first)
+        return [
+            (Team(self._backend, f"the tied weights of {name_ranks(members)}", members), names)
+            for members, names in sorted(shared.items())
+        ]
+
+    def _add_up(self, team: Team, parameters: Sequence[torch.nn.Parameter]) -> None:
+        # A parameter that no copy has a gradient for must end with none, or the optimizer would decay it.
+        flags = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+        present = flags.to(self._backend.device, non_blocking=True)
+        sums = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).contiguous() for p in parameters]
+        for tensor in (present, *sums):
+            team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, tensor)
+        team.settle()
+        for parameter, total, copies in zip(parameters, sums, present.tolist(), strict=True):
+            parameter.grad = total if copies else None
+
+
+def open_tensor_team(backend: Backend, topology: Topology) -> Team:
+    members = topology.tensor_group(backend.hosts.rank)
+    return Team(backend, f"the tensor group of {name_ranks(members)}", members)
 
 
 def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.Channel, Channel]:
@@ -28,36 +111,3 @@ def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.Ch
             else:
                 channels[source, target] = AnnouncedChannel(wire, hosts, sender + receiver - hosts.rank, number)
     return channels
-
-
-class TiedGradients:
-    """Sums the gradients of each parameter that has copies on several ranks."""
-
-    def __init__(self, model: Model, backend: Backend, rank_of_layer: Sequence[int]) -> None:
-        self._backend = backend
-        holders: dict[str, set[int]] = {}
-        for name, first in model.setting.workload.tied.items():
-            holders.setdefault(first, set()).add(rank_of_layer[layer_of(name)])
-        shared: dict[tuple[int, ...], list[torch.nn.Parameter]] = {}
-        for first, ranks in holders.items():
-            if len(ranks) > 1 and first in model.trainable:
-                shared.setdefault(tuple(sorted(ranks)), []).append(model.trainable[first])
-        self._sums = []
-        for members, parameters in sorted(shared.items()):
-            name = f"the tied weights of ranks {', '.join(map(str, members))}"
-            self._sums.append((name, members, backend.group(name, members), parameters))
-
-    def add_up(self) -> None:
-        for name, members, group, parameters in self._sums:
-            # A parameter that no copy has a gradient for must end with none, or the optimizer would decay it.
-            present = torch.tensor(
-                [p.grad is not None for p in parameters], dtype=torch.int32, device=self._backend.device
-            )
-            sums = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).contiguous() for p in parameters]
-            size = sum(tensor.nbytes for tensor in sums)
-            with self._backend.hosts.progress.meet(name, "summing tied gradients", members, size):
-                for tensor in (present, *sums):
-                    self._backend.launch(DEFAULT_STREAM, partial(group.all_reduce, tensor))
-                self._backend.drain()
-            for parameter, total, copies in zip(parameters, sums, present.tolist(), strict=True):
-                parameter.grad = total if copies else None

@@ -124,12 +124,15 @@ def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 class Buffer:
     """Memory for one message at a time. It grows to the largest that it has held."""
 
-    def __init__(self, device: torch.device, outgrown: list[torch.Tensor]) -> None:
+    def __init__(self, device: torch.device, outgrown: list[torch.Tensor], share: tuple[int, int] = (0, 1)) -> None:
+        """With `share`, only the slice with that index, of that many, travels. Sizes that do not divide go whole."""
         self._memory = torch.zeros(PREFIX_BYTES, dtype=torch.uint8, device=device)
-        self._outgrown = outgrown
+        self._outgrown, self._share = outgrown, share
         self.layout = EMPTY
         self.frame = self._memory
         """The bytes that travel."""
+        self.to_gather: torch.Tensor | None = None
+        """All the tensors' bytes, if only a slice of them travels."""
         self.views: list[torch.Tensor] = []
 
     def fit(self, layout: Layout) -> None:
@@ -146,9 +149,16 @@ class Buffer:
             )
             for slot in layout.slots
         ]
-        self.layout, self.frame = layout, self._memory[: layout.nbytes]
+        self.layout, self.frame, self.to_gather = layout, self._memory[: layout.nbytes], None
+        index, count = self._share
+        size, rest = divmod(layout.nbytes - PREFIX_BYTES, count)
+        if count > 1 and size and not rest:
+            # The bytes before the slice serve as its prefix. They are another rank's to send.
+            self.frame, self.to_gather = self.frame[index * size :][: PREFIX_BYTES + size], self.frame[PREFIX_BYTES:]
 
     def pack(self, parcel: Parcel) -> None:
         self.fit(parcel.layout)
         for view, tensor in zip(self.views, parcel.tensors, strict=True):
             view.copy_(tensor.detach())
+        if self.to_gather is not None:
+            self.frame[:PREFIX_BYTES].zero_()

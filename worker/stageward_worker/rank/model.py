@@ -13,6 +13,9 @@ from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank import gradients
+from stageward_worker.rank.parallel.buckets import Bucket, Shard, plan_buckets, shards_of
+from stageward_worker.rank.parallel.tensor import Splits, split_layer
+from stageward_worker.rank.pieces import Place
 from stageward_worker.rank.stage import Setting, Stage
 from stageward_worker.rank.workloads.contract import layer_of
 
@@ -24,12 +27,13 @@ class Model:
     def __init__(self, setting: Setting, layers_per_stage: Sequence[int], stages: Sequence[int]) -> None:
         self.setting = setting
         bounds = list(pairwise(accumulate(layers_per_stage, initial=0)))
+        self.splits = Splits()
         self.layers = {index: self._build(index) for stage in stages for index in range(*bounds[stage])}
         self._tie()
         self.stages = {
             stage: Stage({index: self.layers[index] for index in range(*bounds[stage])}, setting) for stage in stages
         }
-        named = {
+        named = self.parameters = {
             f"{index}.{name}": parameter
             for index, layer in self.layers.items()
             for name, parameter in layer.named_parameters(remove_duplicate=False)
@@ -40,9 +44,16 @@ class Model:
             self.name_of.setdefault(id(parameter), name)
         self.name_of.update((id(named[name]), first) for name, first in setting.workload.tied.items() if name in named)
         self.trainable = {self.name_of[id(p)]: p for p in named.values() if p.requires_grad}
+        self.buckets: list[Bucket] = []
+        self.shards = {name: Shard(p, range(p.numel())) for name, p in self.trainable.items()}
+        """What this rank updates."""
+        if setting.job.data_parallel.ranks > 1:
+            self._shard()
+        self.name_of.update((id(shard.parameter), name) for name, shard in self.shards.items())
 
         setting.seeds.all_for("optimizer")
-        self.optimizer = setting.workload.optimizer(self.trainable) if self.trainable else None
+        updated = {name: shard.parameter for name, shard in self.shards.items()}
+        self.optimizer = setting.workload.optimizer(updated) if updated else None
         self.scheduler = setting.workload.scheduler(self.optimizer) if self.optimizer else None
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups] if self.optimizer else []
         self._modules = [module for layer in self.layers.values() for module in layer.modules()]
@@ -85,17 +96,29 @@ class Model:
             self.scheduler.step()
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return {name: parameter.grad for name, parameter in self.trainable.items() if parameter.grad is not None}
+        return {name: parameter.grad for name, (parameter, _) in self.shards.items() if parameter.grad is not None}
 
-    def take_losses(self) -> tuple[float, float]:
-        """The total of the sums, and that of the counts."""
-        losses = [loss for stage in self.stages.values() for loss in stage.losses]
-        for stage in self.stages.values():
-            stage.losses.clear()
+    def speaks_for(self, name: str) -> bool:
+        """Whether this rank is the one, of all with the same shard, that counts it in the norm and saves its state."""
+        job, rank = self.setting.job, self.setting.rank
         return (
-            gradients.exact_sum([float(total) for total, _ in losses]),
-            gradients.exact_sum([float(count) for _, count in losses]),
+            layer_of(name) in self.layers  # A tied parameter belongs where its first name is.
+            and (job.topology.tensor(rank) == 0 or name in self.splits.dimensions)
+            and (job.topology.data(rank) == 0 or job.data_parallel.sharding != "none")
         )
+
+    def place(self, name: str, like: torch.Tensor, elements: range | None = None) -> Place:
+        """Where this rank's tensor, or that run of its elements, lies in the whole."""
+        group, elements = self.setting.tensor_group, elements or range(like.numel())
+        slicing = (
+            (self.splits.dimensions[name], group.index, group.size) if name in self.splits.dimensions else (0, 0, 1)
+        )
+        return Place(list(like.shape), *slicing, elements.start, elements.stop)
+
+    def losses(self) -> tuple[float, float]:
+        """The total of the sums, and that of the counts. The first rank of a tensor group speaks for it."""
+        stages = [] if self.setting.tensor_group.index else list(self.stages.values())
+        return sum(float(stage.loss_sum) for stage in stages), sum(float(stage.loss_terms) for stage in stages)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -145,14 +168,33 @@ class Model:
     def _end_step(self) -> None:
         self._saved_buffers = []
         self.holds_gradients = False
-        for parameter in self.trainable.values():
+        for parameter in (*self.trainable.values(), *(shard.parameter for shard in self.shards.values())):
             parameter.grad = None
         for stage in self.stages.values():
             stage.reset()
 
     def _build(self, index: int) -> nn.Module:
         self.setting.seeds.all_for("layer", index)
-        return self.setting.workload.layer(index).to(self.setting.device)
+        layer = self.setting.workload.layer(index)
+        splits = split_layer(index, layer, self.setting.workload.tensor_parallel, self.setting.tensor_group)
+        self.splits.dimensions |= splits.dimensions
+        self.splits.partial |= splits.partial
+        return layer.to(self.setting.device)
+
+    def _shard(self) -> None:
+        job = self.setting.job
+        shared = [*dict.fromkeys(self.setting.workload.tied.values()), *sorted(self.splits.partial)]
+        late = {name: number for number, name in enumerate(dict.fromkeys(shared)) if name in self.trainable}
+        by_stage = {
+            number: {
+                name: p for name, p in self.trainable.items() if name not in late and layer_of(name) in stage.layers
+            }
+            for number, stage in self.stages.items()
+        }
+        numbered = [(number, name, self.trainable[name]) for name, number in late.items()]
+        self.buckets = plan_buckets(by_stage, numbered, job.data_parallel, job.topology.data(self.setting.rank))
+        shards = dict(shards_of(self.buckets))
+        self.shards = {name: shards[name] for name in self.trainable if name in shards}
 
     def _tie(self) -> None:
         """Give each tied name the parameter of its list's first, building that layer if another rank has it."""

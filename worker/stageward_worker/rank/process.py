@@ -18,6 +18,7 @@ from stageward.job import Job
 from stageward.schedules import UNSPLIT
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
+from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.attempt import Attempt, Keepsakes
 from stageward_worker.rank.backends.base import Backend
@@ -27,7 +28,8 @@ from stageward_worker.rank.devices import choose_device, open_backend
 from stageward_worker.rank.faults import with_faults
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import check_output
-from stageward_worker.rank.probe import PROBING_RANKS, measure_costs
+from stageward_worker.rank.parallel.tensor import TensorGroup
+from stageward_worker.rank.probe import measure_costs, probing_ranks
 from stageward_worker.rank.progress import Progress
 from stageward_worker.rank.reporter import Reporter
 from stageward_worker.rank.seeds import Seeds
@@ -49,7 +51,8 @@ class Rank:
         self._setting: Setting | None = None
         self._rendezvous = str(open_rendezvous(host)) if first.rank == 0 else ""
         self._orders: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
-        self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes)
+        interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
+        self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
 
@@ -110,7 +113,8 @@ class Rank:
             device = choose_device(job.device, self._assignment.slot)
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
-            self._setting = Setting(job, load_workload(job), device, seeds)
+            group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
+            self._setting = Setting(job, load_workload(job), device, seeds, self._assignment.rank, group)
         return self._setting
 
     def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:
@@ -126,8 +130,8 @@ class Rank:
         setting = self._load()
         if rank == 0:
             setting.workload.self_check()
-        if rank < PROBING_RANKS:
-            backend = self._connect(min(job.world_size, PROBING_RANKS), progress, cancellation)
+        if rank < probing_ranks(job):
+            backend = self._connect(probing_ranks(job), progress, cancellation)
             progress.phase = Phase.PROBING
             split = job.pipeline.schedule not in UNSPLIT or bool(job.pipeline.plan)
             progress.note(costs_json=measure_costs(setting, backend, split=split).model_dump_json())
@@ -135,7 +139,8 @@ class Rank:
     def _train(self, progress: Progress, cancellation: Cancellation) -> None:
         kept, program = self._kept, progress.order.program
         if kept.model is None:
-            stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == self._assignment.rank]
+            pipeline = self._job.topology.pipeline(self._assignment.rank)
+            stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
             kept.model = Model(self._load(), program.layers_per_stage, stages)
         backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
         Attempt(kept, kept.model, backend, self._reporter).run()

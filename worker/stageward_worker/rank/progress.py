@@ -17,6 +17,62 @@ class Watchable(Protocol):
     def query(self) -> tuple[bool, bool]:
         """Whether it has started, and whether it has finished."""
 
+    def span(self) -> tuple[float, float]: ...
+
+
+class Collective(NamedTuple):
+    kind: str
+    purpose: str
+    group: str
+    members: Sequence[int]
+    number: int
+    """Among the meetings of its group."""
+    bytes: int
+    stream: str
+
+
+class Mark(NamedTuple):
+    """A task that runs a collective, or that blocks the default stream until one is over, or both."""
+
+    collective: Collective
+    runs: bool
+    blocks: bool
+    task: Watchable
+
+
+class Marks:
+    """Those of one step, in the order of their issue."""
+
+    def __init__(self) -> None:
+        self.listed: list[Mark] = []
+        self._over = 0
+        self._joined: dict[str, int] = {}
+
+    def sample(self) -> pb.Report:
+        """Which collectives have started, and which the default stream waits in. It asks the device, as streams do."""
+        blocked = None
+        for index, (collective, runs, blocks, task) in enumerate(self.listed[self._over :], self._over):
+            started, finished = task.query()
+            if started and runs:
+                self._joined[collective.group] = max(collective.number, self._joined.get(collective.group, 0))
+            if started and blocks and not finished:
+                blocked = collective
+            self._over += finished and index == self._over
+        report = pb.Report(joined=self._joined)
+        if blocked:
+            # What it waits for may be queued behind an earlier one, which is then what the others have to join.
+            number = min(blocked.number, self._joined.get(blocked.group, blocked.number))
+            report.meeting.MergeFrom(
+                pb.Meeting(
+                    group=blocked.group,
+                    purpose=blocked.purpose,
+                    members=blocked.members,
+                    number=number,
+                    bytes=blocked.bytes,
+                )
+            )
+        return report
+
 
 class Round(NamedTuple):
     """One run of an op list. `tasks` grows as the ops are issued."""
@@ -37,6 +93,7 @@ class Progress:
         self.round = Round(0, (), ())
         self.meeting: pb.Meeting | None = None
         self.joined: Counter[str] = Counter()
+        self.marks = Marks()
         self.saving_step = 0
         self.link_error = self.save_error = ""
         self.findings = pb.Report()
@@ -54,11 +111,19 @@ class Progress:
     def begin_round(self, entries: Sequence[Entry], tasks: Sequence[Watchable], *, evaluating: bool) -> None:
         self.round = Round(self.round.number + 1, entries, tasks, evaluating)
 
+    def take_marks(self) -> list[Mark]:
+        """Once all their tasks are over."""
+        marks = self.marks.listed
+        for mark in marks:
+            self.joined[mark.collective.group] = max(mark.collective.number, self.joined[mark.collective.group])
+        self.marks = Marks()
+        return marks
+
     @contextmanager
     def meet(self, group: str, purpose: str, members: Sequence[int] = (), size: int = 0) -> Iterator[None]:
         """Mark a wait for other ranks. All members enter a group's meetings in the same order."""
         self.joined[group] += 1
-        self.meeting = pb.Meeting(group=group, purpose=purpose, members=members, bytes=size)
+        self.meeting = pb.Meeting(group=group, purpose=purpose, members=members, number=self.joined[group], bytes=size)
         try:
             yield
         finally:

@@ -4,24 +4,25 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.timing import REPORT_INTERVAL_S, AwakeClock
+from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.rank.progress import Progress, stream_positions
+from stageward_worker.rank.progress import Marks, Progress, Round, stream_positions
 
 
 class Reporter:
-    def __init__(self, progress: Progress, send: Callable[[bytes], None]) -> None:
+    def __init__(self, progress: Progress, send: Callable[[bytes], None], interval_s: float) -> None:
         self.progress = progress
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
-        self._send = send
-        self._clock = AwakeClock(gap_s=3.5 * REPORT_INTERVAL_S)
+        self._send, self._interval_s = send, interval_s
+        self._clock = AwakeClock(gap_s=interval_s + 0.25)
         self._since: dict[Hashable, tuple[Hashable, float]] = {}
         self._urgent = threading.Event()
         self._sampler = ThreadPoolExecutor(1, "sampler")
-        self._sample: tuple[Hashable, Future[list[pb.Position]]] | None = None
-        self._positions: tuple[Hashable, list[pb.Position]] = (None, [])
+        self._asking: tuple[Hashable, Future[pb.Report]] | None = None
+        self._answer: tuple[Hashable, pb.Report] = (None, pb.Report())
         threading.Thread(target=self._run, name="reporter", daemon=True).start()
 
     def hurry(self) -> None:
@@ -31,44 +32,53 @@ class Reporter:
         while True:
             self._urgent.clear()
             self._send(self._report(self.progress).SerializeToString())
-            self._urgent.wait(REPORT_INTERVAL_S)
+            self._urgent.wait(self._interval_s)
 
     def _report(self, progress: Progress) -> pb.Report:
-        order, current, meeting = progress.order, progress.round, progress.meeting
-        report = pb.Report(
-            attempt=order.attempt,
-            kind=order.kind,
-            phase=progress.phase,
-            step=progress.step,
-            round=current.number,
-            evaluating=current.evaluating,
-            meeting=meeting,
-            joined=dict(progress.joined),
-            link_error=progress.link_error,
-            save_error=progress.save_error,
+        order, current, marks = progress.order, progress.round, progress.marks
+        scope = order.attempt, order.kind, current.number
+        report = self._ask_device((scope, marks), partial(_sample, current, marks))
+        report.MergeFrom(
+            pb.Report(
+                attempt=order.attempt,
+                kind=order.kind,
+                phase=progress.phase,
+                step=progress.step,
+                round=current.number,
+                evaluating=current.evaluating,
+                link_error=progress.link_error,
+                save_error=progress.save_error,
+            )
         )
         report.MergeFrom(progress.findings)
+        for group, count in dict(progress.joined).items():
+            report.joined[group] = max(count, report.joined[group])
+        if meeting := progress.meeting:
+            report.meeting.CopyFrom(meeting)
         while self.history:
             report.history.append(self.history.popleft())
-        scope = order.attempt, order.kind, current.number
-        if self._sample is None:
-            self._sample = scope, self._sampler.submit(stream_positions, current)
-        if wait([self._sample[1]], REPORT_INTERVAL_S).done:
-            (sampled, future), self._sample = self._sample, None
-            if not future.exception():  # A device in error; training meets it too, and reports it.
-                self._positions = sampled, future.result()
-        if self._positions[0] == scope:
-            report.streams.extend(self._positions[1])
 
-        meetings = sum(report.joined.values()), meeting is None
+        meetings = sum(report.joined.values()), report.meeting.group, report.meeting.purpose
         report.phase_s = self._age("phase", (scope, report.phase, report.step, meetings))
         for position in report.streams:
             position.age_s = self._age((position.stream,), (scope, position.started, position.finished))
-        if meeting:
-            report.meeting.age_s = self._age("meeting", (scope, meetings))
+        if report.HasField("meeting"):
+            report.meeting.age_s = report.phase_s
         if saving_step := progress.saving_step:
             report.saving_s = self._age("saving", (order.attempt, saving_step))
         report.steady_s = self._clock.steady_s
+        return report
+
+    def _ask_device(self, scope: Hashable, question: Callable[[], pb.Report]) -> pb.Report:
+        """From another thread, as a query can hang. Until it answers, the last answer about `scope` stands."""
+        self._asking = self._asking or (scope, self._sampler.submit(question))
+        if wait([self._asking[1]], self._interval_s / 2).done:
+            (asked, answer), self._asking = self._asking, None
+            if not answer.exception():  # A device in error; training meets it too, and reports it.
+                self._answer = asked, answer.result()
+        report = pb.Report()
+        if self._answer[0] == scope:
+            report.CopyFrom(self._answer[1])
         return report
 
     def _age(self, subject: Hashable, state: Hashable) -> float:
@@ -77,3 +87,9 @@ class Reporter:
         if subject not in self._since or self._since[subject][0] != state:
             self._since[subject] = state, now
         return now - self._since[subject][1]
+
+
+def _sample(current: Round, marks: Marks) -> pb.Report:
+    report = marks.sample()
+    report.streams.extend(stream_positions(current))
+    return report

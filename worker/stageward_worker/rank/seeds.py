@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import struct
 
 import numpy
 import torch
@@ -14,15 +15,15 @@ class Seeds:
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
 
-    def torch_for(self, *purpose: object) -> int:
-        digest = hashlib.blake2b(repr((self._seed, purpose)).encode(), digest_size=8).digest()
-        seed = int.from_bytes(digest)
+    def torch_for(self, purpose: str, *numbers: int) -> int:
+        key = struct.pack(f"<{len(numbers) + 1}Q", self._seed, *numbers) + purpose.encode()
+        seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
         for generator in self._generators:
             generator.manual_seed(seed)
         return seed
 
-    def all_for(self, *purpose: object) -> None:
+    def all_for(self, purpose: str, *numbers: int) -> None:
         """Python's and NumPy's generators too, which cost too much to seed for every op."""
-        seed = self.torch_for(*purpose)
+        seed = self.torch_for(purpose, *numbers)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from stageward.job import Job
 from stageward_worker.rank.backward import Backward
 from stageward_worker.rank.messages import Buffer, Parcel, Uncrossable, put_together, shares_memory
+from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.seeds import Seeds
 from stageward_worker.rank.workloads.contract import Workload
 
@@ -26,15 +27,23 @@ class Setting:
     workload: Workload
     device: torch.device
     seeds: Seeds
+    rank: int = 0
+    tensor_group: TensorGroup = field(default_factory=TensorGroup)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Which data a pass over the stages is about."""
+    """Which data a pass over the stages is about, and what else takes part in it."""
 
     step: int
     training: bool
     upload: Callable[[Any], Any]
+    first_index: int = 0
+    """The workload's index for this replica's micro-batch 0."""
+    watch: AbstractContextManager[object] = field(default_factory=nullcontext)
+    """Entered around the workload's layers and its loss."""
+    before_layer: Callable[[int], None] = lambda index: None
+    last_backward: Callable[[int], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass
@@ -56,21 +65,23 @@ class Stage:
 
     def reset(self) -> None:
         """Forget all micro-batches."""
-        self.losses: list[tuple[torch.Tensor, Any]] = []
+        self.loss_sum: Any = 0
+        self.loss_terms: Any = 0
         self._flights: dict[int, _Flight] = {}
         self._ungraded = [p for layer in self.layers.values() for p in layer.parameters() if p.requires_grad]
 
     def forward(self, batch: Batch, index: int, source: Buffer | None) -> Parcel | None:
-        """The output, unless this is the last stage, which adds to `losses` instead."""
+        """The output, unless this is the last stage, which adds to its loss instead."""
         input_gradients: list[torch.Tensor | None] = []
-        inputs, target = self._data(batch, index) if source is None or self.has_loss else (None, None)
+        number = batch.first_index + index
+        inputs, target = self._data(batch, number) if source is None or self.has_loss else (None, None)
         with self._precision():
             if source is None:
-                output = self._through_layers(batch, index, batch.upload(inputs))
+                output = self._through_layers(batch, number, batch.upload(inputs))
             else:
-                output = self._through_layers_from(source, batch, index, input_gradients)
+                output = self._through_layers_from(source, batch, number, input_gradients)
             if self.has_loss:
-                parcel, outputs = None, [self._loss(batch, index, output, batch.upload(target))]
+                parcel, outputs = None, [self._loss(batch, number, output, batch.upload(target))]
             else:
                 parcel = self._parcel(output)
                 outputs = parcel.tensors
@@ -135,17 +146,22 @@ class Stage:
         for number, layer in self.layers.items():
             arguments = value if isinstance(value, tuple) else (value,)
             seed = partial(self._setting.seeds.torch_for, "forward", batch.step, index, number)
+            batch.before_layer(number)
             if recompute and number < self._setting.workload.num_layers - 1:
-                value = _recomputed(layer, arguments, seed)
+                with batch.watch:
+                    value = _recomputed(layer, arguments, seed)
             else:
                 seed()
-                value = layer(*arguments)
+                with batch.watch:
+                    value = layer(*arguments)
         return value
 
     def _loss(self, batch: Batch, index: int, output: Any, target: Any) -> torch.Tensor:
         self._setting.seeds.torch_for("loss", batch.step, index)
-        total, count = self._setting.workload.loss(output, target)
-        self.losses.append((total.detach().clone(), count.detach().clone() if torch.is_tensor(count) else count))
+        with batch.watch:
+            total, count = self._setting.workload.loss(output, target)
+        self.loss_sum = total.detach().double() + self.loss_sum  # On the device: nothing is read before the commit.
+        self.loss_terms = (count.detach().double() if torch.is_tensor(count) else count) + self.loss_terms
         return total
 
     def _parcel(self, output: Any) -> Parcel:

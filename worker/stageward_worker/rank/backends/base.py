@@ -34,9 +34,20 @@ class Wire(Protocol):
 
 
 class Group(Protocol):
-    """A communicator, used from within a task like a wire."""
+    """A communicator, used from within a task like a wire. Each call sums or fills a contiguous tensor in place.
+
+    `root` is an index into the members. A member's share of a flat tensor is its chunk of it.
+    """
 
     def all_reduce(self, tensor: torch.Tensor) -> None: ...
+
+    def reduce(self, tensor: torch.Tensor, root: int) -> None: ...
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None: ...
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None: ...
+
+    def all_gather(self, flat: torch.Tensor) -> None: ...
 
 
 class Backend(Protocol):
@@ -52,6 +63,15 @@ class Backend(Protocol):
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
         """Queue `work` behind the stream's earlier tasks and `after`. It may be called now or later."""
 
+    def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
+        """From the default stream, inside a task or not: run `work` here, or queue it on a side stream behind here.
+
+        `watch` gets the task before its work is called. It is not among `tasks`, and only `join` waits for it.
+        """
+
+    def join(self, task: Task) -> None:
+        """From the default stream: make it wait for a task."""
+
     def drain(self) -> None:
         """Wait for every stream. If this returns, no transfer was cut short."""
 
@@ -64,3 +84,9 @@ class Backend(Protocol):
         """From within a task on the default stream: the same structure, with its tensors on the device."""
 
     def peak_memory_bytes(self) -> int: ...
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """As a collective can take it."""
+    assert tensor.is_contiguous()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from stageward.plan import DEFAULT_STREAM
-from stageward_worker.rank.backends.base import Task
+from stageward_worker.rank.backends.base import Task, as_real
 from stageward_worker.rank.backends.hosts import Hosts
 from stageward_worker.rank.cancellation import Aborted
 
@@ -37,6 +37,10 @@ class CpuTask:
 
     def span(self) -> tuple[float, float]:
         return self.started_at, self.ended_at
+
+
+def _nothing() -> None:
+    pass
 
 
 class _Stream:
@@ -61,14 +65,22 @@ class CpuBackend:
         self.tasks = []
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
-        if stream not in self._streams:
-            self._streams[stream] = _Stream()
-            threading.Thread(target=self._serve, args=(stream,), name=f"stream {stream}", daemon=True).start()
-        queued = self._streams[stream]
+        queued = self._stream(stream)
         task = queued.last = CpuTask(work, after)
         self.tasks.append(task)
         queued.queue.put(task)
         return task
+
+    def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
+        watch(task := CpuTask(work, ()))
+        if stream == DEFAULT_STREAM:
+            self._run(task, self._streams[DEFAULT_STREAM].bell)
+        else:
+            self._stream(stream).queue.put(task)
+        return task
+
+    def join(self, task: Any) -> None:
+        self._await([task], self._streams[DEFAULT_STREAM].bell)
 
     def drain(self) -> None:
         default = self._streams[DEFAULT_STREAM]
@@ -91,6 +103,12 @@ class CpuBackend:
     def peak_memory_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
+    def _stream(self, name: str) -> _Stream:
+        if name not in self._streams:
+            self._streams[name] = _Stream()
+            threading.Thread(target=self._serve, args=(name,), name=f"stream {name}", daemon=True).start()
+        return self._streams[name]
+
     def _serve(self, name: str) -> None:
         stream = self._streams[name]
         try:
@@ -105,7 +123,7 @@ class CpuBackend:
         task.work()
         task.ended_at = time.perf_counter()
         task.finished = True
-        task.after = ()
+        task.after, task.work = (), _nothing  # Its tensors need not last as long as its times.
         for listener in task.listeners:
             listener.put(None)
 
@@ -141,4 +159,20 @@ class GlooGroup:
         self._hosts, self._group = hosts, group
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        self._hosts.wait(lambda: self._group.allreduce([tensor]).wait())
+        self._hosts.wait(lambda: self._group.allreduce([as_real(tensor)]).wait())
+
+    def reduce(self, tensor: torch.Tensor, root: int) -> None:
+        self._hosts.wait(lambda: self._group.reduce(as_real(tensor), root).wait())
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        self.all_reduce(flat)  # gloo's own is an all-reduce of a copy.
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        self._hosts.wait(lambda: self._group.broadcast(as_real(tensor), root).wait())
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        """As broadcasts, which work in place, where gloo's own goes through two copies."""
+        shares = as_real(flat).chunk(self._group.size())
+        self._hosts.wait(
+            lambda: [work.wait() for work in [self._group.broadcast(s, root) for root, s in enumerate(shares)]]
+        )

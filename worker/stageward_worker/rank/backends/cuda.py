@@ -17,6 +17,7 @@ from stageward_worker.rank.backends.nccl import Communicators, NcclGroup, NcclWi
 RUN_AHEAD_TASKS = 16
 """How far the host may be ahead of the device. It bounds the send buffers in use."""
 ABORT_DEADLINE_S = 10
+_COPY_STREAM = "batches"
 _WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels.
 
 
@@ -60,9 +61,7 @@ class CudaBackend:
         if len(self.tasks) >= RUN_AHEAD_TASKS:
             self._retire(self.tasks[-RUN_AHEAD_TASKS])
         self.hosts.cancellation.check()
-        if stream not in self._streams:
-            self._streams[stream] = torch.cuda.Stream(self.device)
-        queue = self._streams[stream]
+        queue = self._stream(stream)
         for earlier in after:
             if not earlier.finished:
                 queue.wait_event(earlier.end)
@@ -73,6 +72,21 @@ class CudaBackend:
             work()
         task.end = self._record(queue)
         return task
+
+    def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
+        self.hosts.cancellation.check()
+        queue, task = self._stream(stream), CudaTask(self)
+        if stream != DEFAULT_STREAM:
+            queue.wait_stream(self._streams[DEFAULT_STREAM])
+        task.start = queue.record_event(torch.cuda.Event(enable_timing=True))  # Not pooled: it may outlast a `begin`.
+        watch(task)
+        with torch.cuda.stream(queue):
+            work()
+        task.end = queue.record_event(torch.cuda.Event(enable_timing=True))
+        return task
+
+    def join(self, task: Any) -> None:
+        self._streams[DEFAULT_STREAM].wait_event(task.end)
 
     def drain(self) -> None:
         for task in self.tasks[-RUN_AHEAD_TASKS:]:
@@ -88,12 +102,27 @@ class CudaBackend:
 
     def group(self, name: str, members: Sequence[int]) -> NcclGroup:
         with self.hosts.progress.meet(name, f"connecting {name}", members):
-            group = NcclGroup(self._communicators, self._communicators.open(name, members))
-            self._warm_up(group.all_reduce)
+            communicator = self._communicators.open(name, members)
+            group = NcclGroup(self._communicators, communicator, members.index(self.hosts.rank), len(members))
+            for use in (group.all_reduce, group.all_gather):  # They connect NCCL's rings, which the others use too.
+                self._warm_up(use, _WARM_UP_BYTES // len(members) * len(members))
         return group
 
     def upload(self, batch: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        """A copy from pageable memory would block the host. Torch's host allocator reuses the pinned buffers."""
+        default, copying = self._streams[DEFAULT_STREAM], self._stream(_COPY_STREAM)
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:
+                return tensor
+            with torch.cuda.stream(copying):
+                uploaded = tensor.pin_memory().to(self.device, non_blocking=True)
+            uploaded.record_stream(default)
+            return uploaded
+
+        batch = tree_map_only(torch.Tensor, upload, batch)
+        default.wait_stream(copying)
+        return batch
 
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
@@ -102,9 +131,14 @@ class CudaBackend:
         origin, at = self._origin
         return at + float(origin.elapsed_time(event)) / 1000
 
-    def _warm_up(self, use: Callable[[torch.Tensor], None]) -> None:
+    def _stream(self, name: str) -> torch.cuda.Stream:
+        if name not in self._streams:
+            self._streams[name] = torch.cuda.Stream(self.device)
+        return self._streams[name]
+
+    def _warm_up(self, use: Callable[[torch.Tensor], None], size: int = _WARM_UP_BYTES) -> None:
         """A communicator's first use blocks the host until the peer comes, so it must not fall inside a step."""
-        data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
+        data = torch.zeros(size, dtype=torch.uint8, device=self.device)
         self.launch(DEFAULT_STREAM, lambda: use(data))
         self.drain()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import nccl.core as nccl
 import torch
 
+from stageward_worker.rank.backends.base import as_real
 from stageward_worker.rank.backends.hosts import Hosts
 
 _SUCCESS, _IN_PROGRESS = 0, 7  # ncclResult_t
@@ -86,13 +87,31 @@ class NcclWire:
 
 
 class NcclGroup:
-    def __init__(self, communicators: Communicators, communicator: nccl.Communicator) -> None:
-        self._call, self._communicator = communicators.call, communicator
+    def __init__(self, communicators: Communicators, communicator: nccl.Communicator, index: int, size: int) -> None:
+        self._communicators, self._nccl, self._index, self._size = communicators, communicator, index, size
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        assert tensor.is_contiguous()
-        data = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        self._call(
-            self._communicator,
-            lambda: self._communicator.allreduce(data, data, nccl.SUM, stream=_current_stream()),
-        )
+        data = as_real(tensor)
+        self._call(lambda: self._nccl.allreduce(data, data, nccl.SUM, stream=_current_stream()))
+
+    def reduce(self, tensor: torch.Tensor, root: int) -> None:
+        data = as_real(tensor)
+        self._call(lambda: self._nccl.reduce(data, data, nccl.SUM, root=root, stream=_current_stream()))
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        data = as_real(flat)
+        self._call(lambda: self._nccl.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream()))
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        data = as_real(tensor)
+        self._call(lambda: self._nccl.broadcast(data, data, root, stream=_current_stream()))
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        data = as_real(flat)
+        self._call(lambda: self._nccl.allgather(self._share(data), data, stream=_current_stream()))
+
+    def _share(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.chunk(self._size)[self._index]
+
+    def _call(self, call: Callable[[], None]) -> None:
+        self._communicators.call(self._nccl, call)

@@ -29,6 +29,7 @@ class Workload:
         self.num_layers = int(source.num_layers)
         self.tied = self._read_tied(getattr(source, "tied", None) or ())
         """For each tied name, the first of its list."""
+        self.tensor_parallel = _read_splits(source) if job.tensor_parallel.ranks > 1 else {}
 
     def layer(self, index: int) -> nn.Module:
         layer = self.source.layer(index)
@@ -96,6 +97,16 @@ class Workload:
                     raise BadInput(f"workload: '{name}' is tied twice. Put all its names in one list.")
                 first_of[name] = names[0]
         return first_of
+
+
+def _read_splits(source: Any) -> dict[str, str]:
+    rules = getattr(source, "tensor_parallel", None)
+    if not (isinstance(rules, Mapping) and rules and set(rules.values()) <= {"column", "row", "partial"}):
+        raise BadInput(
+            "tensor_parallel.ranks: the workload's 'tensor_parallel' has to map patterns to column, row or partial, "
+            'such as {"*.up": "column", "*.down": "row"}. Add that, or use one tensor rank.'
+        )
+    return dict(rules)
 
 
 def layer_of(name: str) -> int:

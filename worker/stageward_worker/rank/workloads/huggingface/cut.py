@@ -8,11 +8,12 @@ batch's shape, because batches are padded on the right, where causal attention n
 import copy
 import zlib
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
@@ -21,6 +22,12 @@ from stageward.errors import BadInput
 Source = Callable[[str, torch.Tensor], torch.Tensor]
 """Gives a tensor's value, from the model's own name for it and a stand-in of the right shape and dtype."""
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_TENSOR_SPLITS = (
+    dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "column")
+    | dict.fromkeys(("o_proj", "down_proj"), "row")
+    | dict.fromkeys(("q_norm", "k_norm"), "partial")
+)
 
 
 class Cut:
@@ -72,6 +79,21 @@ class Cut:
             return local
         return f"{self._base}.{self._stack}.{int(index) - 1}.{local}" if int(index) else f"{self._base}.{local}"
 
+    def tensor_rules(self, ranks: int) -> dict[str, str]:
+        """For blocks in the style of Llama."""
+        names = {name.rpartition(".")[2] for name, _ in self._blocks[0].named_modules()}
+        if not names >= {name for name, split in _TENSOR_SPLITS.items() if split != "partial"}:
+            raise BadInput(
+                f"tensor_parallel.ranks: {type(self.model).__name__} has no separate query, key, value and gate "
+                "projections to split. Use one tensor rank, or a model in the style of Llama."
+            )
+        for key in ("num_attention_heads", "num_key_value_heads"):
+            if (heads := getattr(self.model.config, key, None) or ranks) % ranks:
+                raise BadInput(
+                    f"tensor_parallel.ranks: {ranks} does not divide the model's {key} of {heads}. Change it."
+                )
+        return {f"*.{name}": split for name, split in _TENSOR_SPLITS.items() if name in names}
+
     def check(self) -> None:
         """Hold the chain against the model's own forward, with random weights that all lie in one tensor."""
         pool = torch.randn(max(parameter.numel() for parameter in self.model.parameters()) + 1024)
@@ -103,14 +125,16 @@ class Cut:
 
     @torch.no_grad()
     def _record_arguments(self, batch: int, length: int, device: torch.device) -> list[Arguments]:
+        """On the host, where the model may read its masks as it likes without waiting for the device."""
         recorded: list[Arguments] = []
         base = self.model.base_model
         stand_ins: dict[str, nn.Module] = {name: nn.Identity() for name in self._norms}
         stand_ins |= {name: _Zeros(getattr(base, name).weight) for name in self._embeddings}
         stand_ins[self._stack] = nn.ModuleList(_Recorder(block, recorded) for block in self._blocks)
-        shell = _copy_with(base, stand_ins).to(device).eval()
-        shell(input_ids=torch.zeros(batch, length, dtype=torch.long, device=device), use_cache=False)
-        return recorded
+        with torch._C.DisableTorchFunction():
+            _copy_with(base, stand_ins).eval()(input_ids=torch.zeros(batch, length, dtype=torch.long), use_cache=False)
+            upload = cache(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))  # Blocks share tensors.
+            return recorded if device.type == "cpu" else list(tree_map_only(torch.Tensor, upload, recorded))
 
 
 class _Embeddings(nn.Module):

@@ -72,6 +72,7 @@ class LanguageModel:
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise BadInput(f"workload.huggingface: {self.name} has no tokenizer. Name one in workload.args.tokenizer.")
         self._read_data()
+        self.tensor_parallel = self.cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {}
 
         groups: dict[str, list[str]] = {}
         for index in (0, self.num_layers - 1):

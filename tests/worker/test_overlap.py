@@ -1,0 +1,108 @@
+"""Data-parallel overlap with its stream held back, and the check for what would break it."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from stageward.collectives import collective_streams
+from stageward.job import Job
+from stageward.lowering import Routing, lower
+from stageward.schedules import make_schedule
+from stageward_proto.conversions import program_of
+from stageward_worker.rank.attempt import Attempt, Keepsakes
+from stageward_worker.rank.host_syncs import HostSyncCheck
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.snapshots import Snapshots
+from stageward_worker.rank.stage import Setting
+from stageward_worker.rank.teams import Team
+from stageward_worker.rank.workloads.contract import Workload
+from tests import models
+from tests.harness import assert_close, assert_same_bits, model
+from tests.reference import train_in_one_process
+from tests.threads import Threads
+
+CPU = torch.device("cpu")
+
+
+def replicas(folder, source, ranks=2, **settings):
+    document = {"steps": 2, "output": str(folder), "pipeline": {"ranks": 1}, "workload": model("Mlp")}
+    job = Job.parse(document | {"data_parallel": {"ranks": ranks, "bucket_mb": 0.005, **settings}})
+    return [
+        Model(Setting(job, Workload(source, job), CPU, Seeds(0, CPU), rank), [source.num_layers], [0])
+        for rank in range(ranks)
+    ]
+
+
+def train(folder, delay_s, **settings):
+    parts = replicas(folder, models.Language(layers=4, adam=True), **settings)
+    program = program_of(
+        0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, collective_streams(parts[0].setting.job)
+    )
+
+    def work(backend):
+        aside, part = backend.aside, parts[backend.hosts.rank]
+        backend.aside = lambda stream, work, watch: aside(
+            stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
+        )
+        backend.hosts.progress.order.program.CopyFrom(program)
+        kept = Keepsakes("job", Snapshots([os.memfd_create("test") for _ in range(3)]), part)
+        Attempt(kept, part, backend, SimpleNamespace(hurry=lambda: None, history=[])).run()
+
+    with Threads(2, work) as ranks:
+        ranks.results()
+    return parts[0].weights()
+
+
+@pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
+def test_overlap_gives_the_same_bits_with_its_stream_delayed(tmp_path, sharding):
+    delayed = train(tmp_path / "delayed", 0.1 if sharding == "none" else 0.03, sharding=sharding)
+    assert_same_bits(delayed, train(tmp_path / "plain", 0, sharding=sharding, overlap=False))
+    assert_close(delayed, dict(train_in_one_process(model("Language", layers=4, adam=True), steps=2)[0]), 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["parameters", "gradients"])
+def test_without_either_wait_the_bits_differ(tmp_path, monkeypatch, kind):
+    expected, wait = train(tmp_path / "plain", 0, sharding="allgather"), Team.wait
+    monkeypatch.setattr(Team, "wait", lambda team, pending: pending[0].kind == kind or wait(team, pending))
+    hasty = train(tmp_path / "hasty", 0.03, sharding="allgather")
+    assert any(not torch.equal(hasty[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize("sharding", ["broadcast", "allgather"])
+def test_each_rank_has_about_its_share_of_the_optimizers_state(tmp_path, sharding):
+    parts = replicas(tmp_path, models.Language(layers=18, adam=True), ranks=4, sharding=sharding)
+    whole = sum(parameter.numel() for parameter in parts[0].trainable.values())
+    shares = [sum(p.numel() for group in part.optimizer.param_groups for p in group["params"]) for part in parts]
+    assert sum(shares) == whole
+    assert shares == pytest.approx([whole / 4] * 4, rel=0.05)
+    assert all(
+        shard.parameter.ndim == part.trainable[name].ndim for part in parts for name, shard in part.shards.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "syncs"),
+    [
+        ("x.sum().item()", True),
+        ("1 if (x > 0).all() else 0", True),
+        ("x[x > 0]", True),
+        ("x.cpu()", True),
+        ("x.to('cpu')", True),
+        ("f'{x.mean():.2f}'", True),
+        ("torch.tensor([1.0], device=x.device)", True),
+        ("torch.arange(3).to(x.device)", True),
+        ("torch.arange(3).to(x.device, non_blocking=True)", False),
+        ("torch.arange(3, device=x.device) + x.to(torch.float64).to(x.device)", False),
+        ("1 if torch.rand(()) < 0.5 else 0", False),
+        ("x.where(x > 0, 0).view(x.shape[0], -1)[1:]", False),
+    ],
+)
+def test_what_would_make_the_host_wait_is_found_on_the_cpu(code, syncs):
+    x = torch.ones(3)
+    with HostSyncCheck() as check:
+        eval(compile(code, "train.py", "eval"), {"x": x, "torch": torch})
+    assert list(check.warnings) == [("train.py", 1)] * syncs

@@ -1,0 +1,141 @@
+"""Data parallelism: gradients summed bucket by bucket, and sharded parameters synced from their owners.
+
+Collectives touch only this attempt's flat buffers, never a parameter. One that an abort has abandoned can
+therefore spoil nothing, however late its data arrives.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+from stageward.collectives import GRADIENTS, PARAMETERS
+from stageward.errors import BadInput
+from stageward_worker.rank.model import Model
+from stageward_worker.rank.parallel.buckets import Bucket
+from stageward_worker.rank.teams import Pending, Team
+
+
+class Replica:
+    def __init__(self, model: Model, team: Team, streams: Mapping[str, str]) -> None:
+        self._model, self._team, self._streams = model, team, streams
+        self._sharding = model.setting.job.data_parallel.sharding
+        self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in model.buckets}
+        bucket_of = {id(segment.parameter): bucket for bucket in model.buckets for segment in bucket.segments}
+        self._needs = {
+            index: list(dict.fromkeys(bucket_of[id(p)] for p in layer.parameters() if id(p) in bucket_of))
+            for index, layer in sorted(model.layers.items())
+        }
+        """For each layer, the buckets of all its parameters, be they tied or held by inner or outer modules."""
+        self._syncing: dict[Bucket, Pending] = {}
+        self._summing: list[Pending] = []
+        self._present: dict[str, bool] = {}
+        self._synced_step: int | None = None
+
+    def start_sync(self) -> None:
+        """Send out the last update, in the order in which the forward needs it. An attempt always begins with this."""
+        if self._sharding == "none" or self._synced_step == self._model.committed.step:
+            return
+        self._synced_step, group = self._model.committed.step, self._team.group
+        for bucket in dict.fromkeys(bucket for buckets in self._needs.values() for bucket in buckets):
+            for in_parameter, in_flat in self._pairs(bucket, bucket.owned):
+                in_flat.copy_(in_parameter)
+            call = group.all_gather if self._sharding == "allgather" else partial(group.broadcast, root=bucket.owner)
+            self._syncing[bucket] = self._start(PARAMETERS, f"the sync of {_name(bucket)}", call, self._flats[bucket])
+
+    def before_layer(self, index: int) -> None:
+        for bucket in self._needs[index] if self._syncing else ():
+            if pending := self._syncing.pop(bucket, None):
+                self._team.wait(pending)
+                for others in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
+                    for in_parameter, in_flat in self._pairs(bucket, others):
+                        in_parameter.copy_(in_flat)
+
+    def drain(self) -> None:
+        """Make every parameter current, for an evaluation or a save."""
+        self.start_sync()
+        for index in self._needs:
+            self.before_layer(index)
+        self._team.settle()
+
+    @contextmanager
+    def last_backward(self, stage: int) -> Iterator[None]:
+        """Sum each of the stage's buckets as soon as it, and all before it in a fixed order, are complete."""
+        queue = deque(bucket for bucket in reversed(self._flats) if bucket.stage == stage)
+        complete: set[str] = set()
+
+        def arrived(name: str, _: torch.Tensor) -> None:
+            if name in self._present:
+                raise BadInput(
+                    f"workload: {name} gets a gradient twice in one backward, as under a reentrant checkpoint, "
+                    "which data parallelism cannot follow. Pass use_reentrant=False."
+                )
+            complete.add(name)
+            while queue and all(segment.name in complete for segment in queue[0].segments):
+                self._sum(queue.popleft())
+
+        with ExitStack() as hooks:
+            for name, parameter, _ in (segment for bucket in queue for segment in bucket.segments):
+                hooks.callback(parameter.register_post_accumulate_grad_hook(partial(arrived, name)).remove)
+            yield
+        while queue:
+            self._sum(queue.popleft())
+
+    def finish_gradients(self) -> None:
+        """After the op list: give each shard its summed gradient, or none if no rank had one."""
+        for bucket in self._flats:
+            if bucket.stage is None:
+                self._sum(bucket)
+        present, self._present = self._present, {}
+        counts = torch.tensor([0, *present.values()], dtype=torch.int32).to(
+            self._model.setting.device, non_blocking=True
+        )
+        self._summing.append(self._start(GRADIENTS, "the count of gradients", self._team.group.all_reduce, counts))
+        while self._summing:
+            self._team.wait(self._summing.pop(0))
+        self._team.settle()
+        anywhere = {name for name, count in zip(present, counts.tolist()[1:], strict=True) if count}
+        for bucket, flat in self._flats.items():
+            for name, _, offset in bucket.segments:
+                if name in anywhere and name in self._model.shards:
+                    shard, elements = self._model.shards[name]
+                    shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
+
+    def _sum(self, bucket: Bucket) -> None:
+        flat, group = self._flats[bucket], self._team.group
+        for name, parameter, offset in bucket.segments:
+            place = flat[offset : offset + parameter.numel()].view(parameter.shape)
+            self._present[name] = parameter.grad is not None
+            if parameter.grad is None:
+                place.zero_()
+            else:
+                place.copy_(parameter.grad.to_dense())
+            parameter.grad = None
+        calls: dict[str, Callable[[torch.Tensor], None]] = {
+            "none": group.all_reduce,
+            "broadcast": partial(group.reduce, root=bucket.owner),
+            "allgather": group.reduce_scatter,
+        }
+        self._summing.append(
+            self._start(GRADIENTS, f"the gradient sum of {_name(bucket)}", calls[self._sharding], flat)
+        )
+
+    def _start(self, kind: str, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> Pending:
+        return self._team.start(kind, purpose, call, tensor, self._streams[kind])
+
+    def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The same elements in a parameter and in the flat buffer."""
+        for segment in bucket.segments:
+            if elements := segment.within(stretch):
+                in_flat = self._flats[bucket][segment.offset :]
+                yield (
+                    segment.parameter.data.view(-1)[elements.start : elements.stop],
+                    in_flat[elements.start : elements.stop],
+                )
+
+
+def _name(bucket: Bucket) -> str:
+    first, more = bucket.segments[0].name, len(bucket.segments) - 1
+    return f"{first} and {more} more" if more else first
