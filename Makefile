@@ -4,15 +4,15 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto stageward_proto/control.proto
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-full test-gpu lint stubs install redis
+.PHONY: demo test test-full test-gpu lint stubs install programs
 
 demo: install
 	$(BIN)/stageward run examples/demo.yaml
 
-test: lint redis
+test: lint programs
 	$(BIN)/pytest
 
-test-full: lint redis
+test-full: lint programs
 	$(BIN)/pytest -m ""
 
 test-gpu: install
@@ -34,9 +34,11 @@ stubs: .venv-protoc/installed
 
 install: .venv/installed
 
-redis:
-	@command -v redis-server >/dev/null || \
-	{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq redis-server; }
+# The tests start their own Redis and browser, and make network namespaces.
+programs:
+	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2; do \
+		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done); \
+	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $$missing; }
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -38,7 +38,8 @@ def sharded(runs, rounds):
             exposed, whole = waited(on, "parameters"), waited(off, "parameters")
             print(
                 f"{sharding}: overlap hides {1 - exposed / whole:.0%} of a sync of {whole:.3f} s. A step takes "
-                f"{typical(on, 2):.3f} s, {typical(off, 2):.3f} s without overlap, and {typical(on, 2) / theirs:.2f} of the peer's",
+                f"{typical(on, 2):.3f} s, {typical(off, 2):.3f} s without overlap, "
+                f"and {typical(on, 2) / theirs:.2f} of the peer's",
                 flush=True,
             )
 
@@ -49,7 +50,8 @@ def tensor(runs, rounds):
             runs.stageward(JOB | {"tensor_parallel": {"ranks": 2, "backward_stream": s}}) for s in ("default", "side")
         )
         print(
-            f"tensor all-reduce: a step takes {typical(compute, 2):.3f} s on the compute stream, {typical(side, 2):.3f} s on a side stream"
+            f"tensor all-reduce: a step takes {typical(compute, 2):.3f} s on the compute stream, "
+            f"{typical(side, 2):.3f} s on a side stream"
         )
 
 

@@ -1,5 +1,6 @@
 """Workloads for tests. Each seeds its own layers, so that the reference needs nothing of Stageward's."""
 
+import json
 import os
 import subprocess
 import sys
@@ -272,11 +273,12 @@ class Flawed(Base):
 
 
 class Talkative(Base):
-    """Prints its environment, and starts a child that ignores SIGTERM in a session of its own."""
+    """Prints, records its environment, and starts a child that ignores SIGTERM in a session of its own."""
 
     def __init__(self, folder):
         super().__init__(4)
-        print("environment:", dict(os.environ))
+        print("environment of", os.environ["RANK"], "<img src=x onerror=alert(1)>")
+        Path(folder, f"environment-{os.environ['RANK']}").write_text(json.dumps(dict(os.environ)))
         stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
         child = subprocess.Popen([sys.executable, "-c", stubborn], start_new_session=True)
         Path(folder, f"pids-{os.environ['RANK']}").write_text(f"{os.getpid()} {child.pid}")

@@ -1,6 +1,8 @@
 """A small client of the REST API. Records are plain dictionaries, as `docs/api.md` describes them."""
 
+import json
 import os
+import ssl
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,9 @@ import httpx
 
 from stageward.errors import BadInput, Unreachable
 from stageward.files import read_job
-from stageward_cli.settings import DEFAULT_HTTP, find_token
+from stageward.job import Job
+from stageward_cli.settings import DEFAULT_HTTP, find_authority, find_token
+from stageward_cli.submission import for_remote_nodes
 
 Record = dict[str, Any]
 ENDED = ("succeeded", "failed", "stopped")
@@ -28,10 +32,12 @@ class Client:
     def __init__(self, address: str | None = None, token: str | None = None) -> None:
         """`address` may list a leader and its standbys, with commas between."""
         listed = address or os.environ.get("STAGEWARD_ADDRESS") or DEFAULT_HTTP
+        authority = find_authority()
         addresses = [part.strip().rstrip("/") for part in listed.split(",")]
-        self._urls = [part if "://" in part else f"http://{part}" for part in addresses]
+        self._urls = [part if "://" in part else f"{'https' if authority else 'http'}://{part}" for part in addresses]
         headers = {"Authorization": f"Bearer {token or find_token()}"}
-        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(60, connect=3), trust_env=False)
+        trust = ssl.create_default_context(cadata=authority.decode() if authority else None)
+        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(60, connect=3), trust_env=False, verify=trust)
 
     def __enter__(self) -> Self:
         return self
@@ -43,12 +49,18 @@ class Client:
     def url(self) -> str:
         return self._urls[0]
 
-    def submit(self, job: str | Path | Mapping[str, Any], *, idempotency_key: str | None = None) -> Record:
-        """A job file, or its content, whose relative paths then start at the current folder."""
+    def submit(
+        self, job: str | Path | Mapping[str, Any], *, idempotency_key: str | None = None, upload: bool = False
+    ) -> Record:
+        """A job file, or its content, whose relative paths then start at the current folder.
+
+        With `upload`, its code, plan or CSV schedule travels with it, and so do this process's `NCCL_*` variables.
+        """
         if isinstance(job, Mapping):
-            document, folder = job, Path.cwd()
+            folder, parsed = Path.cwd(), Job.parse(json.loads(json.dumps(job))).anchored(os.getcwd(), os.path.exists)
         else:
-            document, folder = read_job(Path(job)).model_dump(mode="json"), Path(job).absolute().parent
+            folder, parsed = Path(job).absolute().parent, read_job(Path(job))
+        document = for_remote_nodes(parsed) if upload else parsed.model_dump(mode="json")
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         return self._record("POST", "jobs", json=document, params={"folder": str(folder)}, headers=headers)
 

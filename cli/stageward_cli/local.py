@@ -68,7 +68,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         thread = threading.Thread(target=run, name="local cluster", daemon=True)
         thread.start()
         try:
-            with Client(str(ready.result().http), token) as client:
+            with Client(ready.result().url, token) as client:
                 yield LocalCluster(client, ready.result().grpc, token, serving)
         finally:
             if leave.set_running_or_notify_cancel():

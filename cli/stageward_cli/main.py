@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.commands import daemons, drill, plans, remote, run
+from stageward_cli.commands import daemons, doctor, drill, plans, remote, run
 from stageward_cli.terminal import say, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -23,6 +23,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "drill": drill.drill,
     "coordinator": daemons.coordinator,
     "worker": daemons.worker,
+    "doctor": doctor.doctor,
     "submit": remote.submit,
     "status": remote.status,
     "logs": remote.logs,

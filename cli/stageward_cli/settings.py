@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import ssl
 from pathlib import Path
 
 from stageward.errors import BadInput, Unreachable
@@ -36,6 +37,17 @@ def find_or_make_token() -> str:
     if not os.environ.get("STAGEWARD_TOKEN", "").strip() and not token_file().exists():
         write_secret(token_file(), secrets.token_urlsafe(32))
     return find_token()
+
+
+def find_authority() -> bytes | None:
+    """The certificates to trust. With them, connections to the coordinator use TLS."""
+    if not (path := os.environ.get("STAGEWARD_TLS_CA")):
+        return None
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise BadInput(f"STAGEWARD_TLS_CA: {path} should be a file of PEM certificates ({error}).") from None
+    return Path(path).read_bytes()
 
 
 def write_secret(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """Alerts. Each has an id that says what it is about, so that it fires once, whoever raises it again."""
 
 import asyncio
+from collections import Counter
 
 from stageward_coordinator.ledger import Ledger
 from stageward_coordinator.records import Alert, now
@@ -13,11 +14,18 @@ class Alerts:
         self._ledger = ledger
         self.all = dict(sorted(ledger.take("alert", Alert).items(), key=lambda item: item[1].fired_at))
         """Oldest first."""
-        self.changed = asyncio.Event()
+        self.incident_counts: Counter[str] = Counter()
+        self._listeners: list[asyncio.Event] = []
+
+    def listen(self) -> asyncio.Event:
+        """An event that is set whenever an alert changes."""
+        self._listeners.append(changed := asyncio.Event())
+        return changed
 
     def fire(self, alert: Alert) -> None:
         if alert.id not in self.all:
             self.all[alert.id] = alert
+            self.incident_counts[alert.kind] += alert.incident is not None
             self.save(alert)
             resolved = [old for old in self.all.values() if old.state == "resolved"]
             self._remove(resolved[:-_KEPT_RESOLVED])
@@ -43,7 +51,8 @@ class Alerts:
     def save(self, alert: Alert) -> None:
         if alert.id in self.all:
             self._ledger.put("alert", alert.id, alert)
-            self.changed.set()
+            for changed in self._listeners:
+                changed.set()
 
     def _remove(self, alerts: list[Alert]) -> None:
         for alert in alerts:

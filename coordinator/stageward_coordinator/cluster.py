@@ -7,7 +7,7 @@ import secrets
 from itertools import groupby
 
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.job import MAX_JOB_BYTES, Job
 from stageward_coordinator.alerts import Alerts
 from stageward_coordinator.job_plans import admit
 from stageward_coordinator.jobs import Brief, Run, StoredJob
@@ -75,7 +75,7 @@ class Cluster:
             self._check_room_for(job)
             assert job.output
             record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
-            brief = Brief(job=job, idempotency_key=key, digest=digest, given_plan=given_plan)
+            brief = Brief(job=job, folder=folder, idempotency_key=key, digest=digest, given_plan=given_plan)
             stored = StoredJob(self.ledger, record, brief, Run(), Journal())
             stored.save()
             stored.save_brief()
@@ -112,8 +112,13 @@ class Cluster:
             supervisor.news.set()
             if assignment.rank == 0 and (state := node.states.get(process)) and state.history:
                 supervisor.chronicle.steps(state.history)
+        for state in heartbeat.processes:
+            if state.timeline_json and (source := node.assignments.get(state.process)):
+                self.jobs[source.job].journal.add_timeline(source.rank, state.timeline_json)
 
     def _check_room_for(self, job: Job) -> None:
+        if len(job.model_dump_json(exclude={"files"})) > MAX_JOB_BYTES:
+            raise BadInput(f"Without its files, a job may hold {MAX_JOB_BYTES >> 20} MiB. Put the rest in a file.")
         if len(self.supervisors) >= MAX_OPEN_JOBS:
             raise Conflict(f"There are {MAX_OPEN_JOBS} open jobs, which is the limit. Wait, or stop some.")
         for id, supervisor in self.supervisors.items():
@@ -123,6 +128,7 @@ class Cluster:
     async def _supervise(self, supervisor: Supervisor) -> None:
         await supervisor.supervise()
         del self.supervisors[supervisor.stored.record.id]
+        supervisor.stored.drop_upload()
         for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
             self.delete(stored)
         self._news.set()

@@ -23,8 +23,9 @@ class Seat(BaseModel):
 
 
 class Crew:
-    def __init__(self, job_id: str, job: Job, seats: list[Seat], nodes: Nodes) -> None:
+    def __init__(self, job_id: str, job: Job, folder: str, seats: list[Seat], nodes: Nodes) -> None:
         self._job_id, self.job, self.seats, self._nodes = job_id, job, seats, nodes
+        self._folder = folder
         self.stop = False
 
     def node_of(self, rank: int) -> Node | None:
@@ -64,7 +65,7 @@ class Crew:
             self.seats[rank : rank + 1] = [seat]
 
     def give(self, order_for: Callable[[int], pb.Order], restarts: int) -> None:
-        job_json = self.job.model_dump_json()
+        job_json = self.job.model_dump_json(exclude={"files"})
         for rank, environment in enumerate(self._environments(restarts)):
             if node := self.node_of(rank):
                 seat = self.seats[rank]
@@ -75,6 +76,7 @@ class Crew:
                     slot=seat.slot,
                     threads=seat.threads,
                     job_json=job_json,
+                    folder=self._folder,
                     environment=environment,
                     order=order_for(rank),
                     stop=self.stop,

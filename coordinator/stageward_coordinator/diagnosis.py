@@ -143,6 +143,7 @@ def _deadlocks(scene: Scene) -> Iterator[Diagnosis]:
             phase=view.phase,
             stalled_s=min(scene.ranks[wait.rank].still_s for wait in waits),
             waits=waits,
+            streams=scene.stream_states(wait.rank for wait in waits),
         )
         yield Diagnosis(incident, receivers=tuple(wait.rank for wait in waits))
 
@@ -232,6 +233,7 @@ def _blame(
         phase=view.phase,
         stalled_s=stalled_s,
         waits=waits,
+        streams=scene.stream_states([view.rank, *(wait.rank for wait in waits)]),
     )
     if at:
         op, incident.stream = at

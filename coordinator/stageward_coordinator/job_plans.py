@@ -1,5 +1,6 @@
 """A job's plans: what can be checked at submission, and what is made once the workload has been probed."""
 
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from stageward.planner import choose
 from stageward.planning import Choice, check_cut, cut_for
 from stageward.schedules import check_schedule_size, make_schedule, stage_count
 from stageward.simulator import simulate
+from stageward.uploads import unpack
 from stageward.verifier import verify
 from stageward_coordinator.records import PlanSummary
 from stageward_coordinator.scene import Atlas
@@ -25,7 +27,11 @@ DEFAULT_MICROBATCHES = 8
 def admit(job: Job) -> tuple[Job, str | None]:
     """The job with its micro-batch count settled, and the text of its plan if its own files give one."""
     pipeline = job.pipeline
-    plan = _given_plan(job)
+    with tempfile.TemporaryDirectory() as uploaded:
+        unpack(
+            {name: job.files[name] for name in (pipeline.plan, pipeline.schedule) if name in job.files}, Path(uploaded)
+        )
+        plan = _given_plan(job, Path(uploaded))
     microbatches = plan.schedule.microbatches if plan else pipeline.microbatches or DEFAULT_MICROBATCHES
     if plan:
         key = "pipeline.plan" if pipeline.plan else "pipeline.schedule"
@@ -51,14 +57,16 @@ def admit(job: Job) -> tuple[Job, str | None]:
     return settled, dump_plan(plan) if plan else None
 
 
-def _given_plan(job: Job) -> Plan | None:
+def _given_plan(job: Job, uploaded: Path) -> Plan | None:
     pipeline = job.pipeline
     try:
         if not pipeline.plan:
-            return lower(read_schedule(Path(pipeline.schedule)), Routing()) if is_csv(pipeline.schedule) else None
-        plan = read_plan(Path(pipeline.plan))
+            return lower(read_schedule(uploaded / pipeline.schedule), Routing()) if is_csv(pipeline.schedule) else None
+        plan = read_plan(uploaded / pipeline.plan)
     except BadInput as error:
-        raise BadInput(f"pipeline.{'plan' if pipeline.plan else 'schedule'}: {error}") from None
+        raise BadInput(
+            f"pipeline.{'plan' if pipeline.plan else 'schedule'}: {error}".replace(f"{uploaded}/", "")
+        ) from None
     finding = verify(plan)
     risky = finding.verdict in ("deadlock", "needs_concurrency")
     if finding.verdict != "safe" and not (risky and pipeline.allow_unsafe):

@@ -14,6 +14,7 @@ class Brief(BaseModel):
     """What was submitted, and what was planned for it. Large, and seldom changed."""
 
     job: Job
+    folder: str = ""
     idempotency_key: str | None = None
     digest: str = ""
     """Of the request, to tell a repeat from another job under the same key."""
@@ -57,6 +58,11 @@ class StoredJob:
 
     def save_brief(self) -> None:
         self._ledger.put("brief", self.record.id, self.brief)
+
+    def drop_upload(self) -> None:
+        if self.brief.job.files:
+            self.brief.job = self.brief.job.model_copy(update={"files": {}})
+            self.save_brief()
 
     def save_journal(self) -> None:
         self._ledger.put("journal", self.record.id, self.journal)

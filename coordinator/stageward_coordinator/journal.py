@@ -1,9 +1,10 @@
 """What a job has printed and how its steps went, within bounds."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 MAX_LINES = 5000
 MAX_LINE_BYTES_IN_ALL = 2 << 20
@@ -20,6 +21,13 @@ class Journal(BaseModel):
     lines: list[LogLine] = []
     steps: list[dict[str, Any]] = []
     """As in `metrics.jsonl`. Past the bound, the older half is thinned out."""
+    timelines: dict[int, dict[int, list[tuple[int, str, str, float, float]]]] = Field(default_factory=dict)
+    """By step, then by rank: the newest two, as the newest may still lack some ranks."""
+
+    def add_timeline(self, rank: int, text: str) -> None:
+        step, rows = json.loads(text)
+        self.timelines.setdefault(step, {})[rank] = [tuple(row) for row in rows]
+        self.timelines = {step: self.timelines[step] for step in sorted(self.timelines)[-2:]}
 
     def add_lines(self, lines: Iterable[tuple[int, str]]) -> None:
         first = self.lines[-1].number + 1 if self.lines else 1

@@ -47,6 +47,14 @@ class StreamChange(BaseModel):
     after: list[str]
 
 
+class StreamState(BaseModel):
+    rank: int
+    stream: str
+    op: str
+    """The last to have started."""
+    running: bool
+
+
 class Incident(BaseModel):
     kind: IncidentKind
     rank: int | None = None
@@ -66,6 +74,8 @@ class Incident(BaseModel):
     stalled_s: float = 0
     """How long the trouble had lasted when it was detected."""
     waits: list[Wait] = []
+    streams: list[StreamState] = []
+    """Of the culprit, and the ranks in `waits`."""
     stack: str = ""
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []

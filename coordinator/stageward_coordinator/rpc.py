@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -23,14 +24,14 @@ class Control(ControlServicer):
     def __init__(self, tokens: Tokens, leading: Callable[[], Cluster | None]) -> None:
         self._tokens, self._leading = tokens, leading
 
+    async def Greet(self, _: pb.Node, context: Any) -> pb.Instruction:
+        return pb.Instruction(epoch=(await self._admit(context)).epoch)
+
     async def Attach(self, heartbeats: AsyncIterator[pb.Heartbeat], context: Any) -> AsyncIterator[pb.Instruction]:
-        authorization = dict(context.invocation_metadata()).get("authorization", "")
-        if self._tokens.role_of(authorization) not in ("agent", "operator"):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")
+        cluster = await self._admit(context)
         hello = (await anext(heartbeats, pb.Heartbeat())).node
-        if (cluster := self._leading()) is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
-            return
+        if not re.fullmatch(r"[\w.:@-]{1,200}", hello.name) or not hello.slots:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "--name: use letters, digits and . : @ - _ alone.")
         try:
             node = cluster.attach(hello)
         except BadInput as error:
@@ -40,17 +41,32 @@ class Control(ControlServicer):
         log.info("Node %s has attached, with %d slots.", node.name, hello.slots, extra={"node": node.name})
         listener = asyncio.create_task(self._listen(cluster, node, heartbeats))
         listener.add_done_callback(lambda _: outbox.put_nowait(None))
+        uploaded: set[str] = set()
         try:
             while (process := await outbox.get()) is not None:
                 if process:
                     yield pb.Instruction(read_stack=process, epoch=cluster.epoch)
-                yield pb.Instruction(
-                    assignments=pb.Assignments(processes=node.assignments.values()), epoch=cluster.epoch
-                )
+                assignments = pb.Assignments(processes=node.assignments.values())
+                jobs = {assignment.job for assignment in assignments.processes}
+                uploads = [pb.Upload(job=job, files=cluster.jobs[job].brief.job.files) for job in jobs - uploaded]
+                uploaded = jobs
+                for upload in uploads:
+                    if upload.files:
+                        yield pb.Instruction(upload=upload, epoch=cluster.epoch)
+                yield pb.Instruction(assignments=assignments, epoch=cluster.epoch)
         finally:
             listener.cancel()
             if node.outbox is outbox:
                 node.outbox = None
+
+    async def _admit(self, context: Any) -> Cluster:
+        authorization = dict(context.invocation_metadata()).get("authorization", "")
+        if self._tokens.role_of(authorization) not in ("agent", "operator"):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")
+        if (cluster := self._leading()) is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
+        assert cluster
+        return cluster
 
     async def _listen(self, cluster: Cluster, node: Node, heartbeats: AsyncIterator[pb.Heartbeat]) -> None:
         outbox, attached_at = node.outbox, time.monotonic()

@@ -1,6 +1,6 @@
 """A job's ranks at one moment, read against its plan: who works, and who waits for whom."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from stageward.job import Job
 from stageward.ops import COMPUTE, Op
 from stageward.plan import DEFAULT_STREAM, Plan
 from stageward.waits import plan_waits
-from stageward_coordinator.records import Wait
+from stageward_coordinator.records import StreamState, Wait
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import op_of
 from stageward_proto.phases import Phase
@@ -176,6 +176,13 @@ class Scene:
         for op, position in view.running:
             peer = self.holder(view, op.partner)
             yield Wait(rank=view.rank, op=str(op), stream=position.stream, on_rank=peer.rank, on_op=str(op.partner))
+
+    def stream_states(self, ranks: Iterable[int]) -> list[StreamState]:
+        return [
+            StreamState(rank=rank, stream=at.stream, op=at.started, running=at.started != at.finished)
+            for rank in sorted(set(ranks))
+            for at in self.ranks[rank].report.streams
+        ]
 
     def chain_to(self, culprit: int, most: int) -> list[Wait]:
         """The waits that lead to a rank, nearest first, and one for each waiting rank."""

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Iterator
+import ssl
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import uvicorn
@@ -14,6 +16,7 @@ from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.ledger import Ledger
+from stageward_coordinator.notifications import Destination, notify
 from stageward_coordinator.rest.app import make_app
 from stageward_coordinator.rpc import Control
 from stageward_coordinator.store import Deposed, Store, StoreAway
@@ -32,6 +35,11 @@ class Settings:
     grpc: Address
     tokens: Tokens
     store: Store
+    tls: tuple[Path, Path] | None = None
+    """The files of the certificate chain and of its key, for both ports."""
+    destinations: Sequence[Destination] = ()
+    public_url: str | None = None
+    """Of the dashboard, for the links in alerts."""
 
 
 class _HttpServer(uvicorn.Server):
@@ -57,6 +65,13 @@ class Service:
     async def listen(self) -> None:
         """Bind both ports. Afterwards `http` and `grpc` hold the addresses, with any port 0 made real."""
         settings = self._settings
+        if settings.tls:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*settings.tls)
+            except OSError as error:
+                raise BadInput(
+                    f"--tls-cert and --tls-key: they should be a PEM certificate and its key ({error})."
+                ) from None
         try:
             listener = socket.create_server(settings.http, family=settings.http.family, backlog=1024)
         except OSError as error:
@@ -66,16 +81,28 @@ class Service:
         self._rpc = grpc.aio.server(options=SERVER_OPTIONS)
         add_ControlServicer_to_server(Control(settings.tokens, lambda: self.cluster), self._rpc)
         try:
-            self.grpc = settings.grpc._replace(port=self._rpc.add_insecure_port(str(settings.grpc)))
+            self.grpc = settings.grpc._replace(port=self._add_port(str(settings.grpc)))
         except RuntimeError:
             listener.close()
             raise BadInput(f"--grpc: cannot listen on {settings.grpc}. Choose another.") from None
         self._listener = listener
 
+    def _add_port(self, address: str) -> int:
+        if self._settings.tls is None:
+            return self._rpc.add_insecure_port(address)
+        certificate, key = (path.read_bytes() for path in self._settings.tls)
+        return self._rpc.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
+
+    @property
+    def url(self) -> str:
+        return (self._settings.public_url or f"{'https' if self._settings.tls else 'http'}://{self.http}").rstrip("/")
+
     async def run(self) -> None:
         """Until it is cancelled."""
         app = make_app(self._settings.tokens, lambda: self.cluster)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
+        if self._settings.tls:
+            config.ssl_certfile, config.ssl_keyfile = self._settings.tls
         http = _HttpServer(config)
         serving = asyncio.create_task(http.serve([self._listener]))
         await self._rpc.start()
@@ -107,6 +134,7 @@ class Service:
         try:
             await cluster.take_up_jobs()
             work.append(asyncio.create_task(cluster.run()))
+            work.append(asyncio.create_task(notify(cluster.alerts, self._settings.destinations, self.url)))
             await asyncio.sleep(0)
             self.cluster = cluster
             self.leading.set()

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -20,7 +21,7 @@ from stageward_coordinator.diagnosis import Diagnosis, diagnose, slow_work
 from stageward_coordinator.job_plans import JobPlans, make_plan
 from stageward_coordinator.jobs import StoredJob
 from stageward_coordinator.nodes import SILENT_S, Nodes
-from stageward_coordinator.records import JobState
+from stageward_coordinator.records import Incident, JobState
 from stageward_coordinator.recovery import decide, resume_point, signature, stream_changes
 from stageward_coordinator.scene import RankView, Scene
 from stageward_coordinator.stragglers import Stragglers
@@ -36,6 +37,8 @@ _BRIEF_S = 0.005
 _SAVE_EVERY_S = 5.0
 _STACK_TIMEOUT_S = 1.0
 _SLOW_ALERTS = 3
+_MANY = 256
+"""With more ranks, a diagnosis takes long enough to be kept off the event loop."""
 
 
 class _Trouble(Exception):
@@ -52,11 +55,12 @@ class Supervisor:
     def __init__(self, stored: StoredJob, nodes: Nodes, alerts: Alerts, clock: AwakeClock) -> None:
         self.stored, self._nodes, self._clock = stored, nodes, clock
         self._record, self._brief, self._run = stored.record, stored.brief, stored.run
-        self.crew = Crew(stored.record.id, stored.brief.job, stored.run.seats, nodes)
+        self.crew = Crew(stored.record.id, stored.brief.job, stored.brief.folder, stored.run.seats, nodes)
         self.chronicle = Chronicle(stored, alerts)
         self.news = asyncio.Event()
         self.plans: JobPlans | None = None
         self._order = pb.Order(attempt=self._run.attempt)
+        self.last_seen: Sequence[RankView] = []
         self._stragglers = Stragglers()
         self._highest_step = 0
         self._output_seen = 0, -float("inf")
@@ -203,15 +207,16 @@ class Supervisor:
         while True:
             began = time.perf_counter()
             scene = self.scene()
+            self.last_seen = scene.ranks
             if self._order.kind == pb.Order.TRAIN:
                 self._follow_training(scene)
             if all(view.done for view in scene.ranks):
                 return scene
             if any(view.node_silent_s > SILENT_S for view in scene.ranks):
                 scene.output_still_s = await self._output_still_s()
-            if diagnosis := diagnose(scene):
+            diagnosis, slow = await asyncio.to_thread(_examine, scene) if len(scene.ranks) > _MANY else _examine(scene)
+            if diagnosis:
                 raise _Trouble(diagnosis)
-            slow = list(islice(slow_work(scene), _SLOW_ALERTS))
             self._check_stop(can_save=not slow)
             busy_s = time.perf_counter() - began
             await self.chronicle.slow_work(self._run.attempt, slow, self._read_stack)
@@ -297,6 +302,10 @@ class Supervisor:
     async def _pause(self) -> None:
         await wait_at_most(self.news, _LOOK_EVERY_S)
         self.news.clear()
+
+
+def _examine(scene: Scene) -> tuple[Diagnosis | None, list[Incident]]:
+    return diagnose(scene), list(islice(slow_work(scene), _SLOW_ALERTS))
 
 
 def _parse(text: str | None) -> Plan:

@@ -11,8 +11,9 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from stageward.errors import BadInput
 from stageward.lowering import StreamPolicy
 from stageward.schedules import SCHEDULES
-from stageward.schema import AnyCase, Count, Index, Positive, Section, suggest, unique_keys
+from stageward.schema import AnyCase, Count, Index, Positive, Section, check_extent, suggest, unique_keys
 from stageward.topology import Topology
+from stageward.uploads import check_upload
 
 MAX_RANKS = 4096
 MAX_JOB_BYTES = 1 << 20
@@ -139,7 +140,15 @@ class Job(Section):
     timeouts: Timeouts = Timeouts()
     max_recoveries: Index = 5
     env: dict[Variable, Annotated[str, Field(pattern=_NO_NUL)]] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict)
+    """Uploaded code, by relative path, in base64. A workload, plan or schedule with such a path is read from here."""
     faults: tuple[Fault, ...] = ()
+
+    @field_validator("files")
+    @classmethod
+    def _safe_upload(cls, files: dict[str, str]) -> dict[str, str]:
+        check_upload(files)
+        return files
 
     @model_validator(mode="after")
     def _within_the_job(self) -> Self:
@@ -151,6 +160,12 @@ class Job(Section):
         if max(self.trace.steps, default=0) > self.steps:
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bounded(cls, document: object) -> object:
+        check_extent(document, _MAX_VALUES)
+        return document
 
     @property
     def topology(self) -> Topology:
@@ -166,7 +181,7 @@ class Job(Section):
         def anchor(path: Any) -> Any:
             if isinstance(path, list):
                 return [anchor(item) for item in path]
-            if not isinstance(path, str):
+            if not isinstance(path, str) or path in self.files or path.rpartition(":")[0] in self.files:
                 return path
             return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
@@ -207,12 +222,6 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def load_yaml(data: bytes) -> object:
     try:
-        document = yaml.load(data, _Loader)
+        return yaml.load(data, _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"not valid YAML: {error}".replace('in "<byte string>", ', "at ")) from None
-    values = [document]
-    for value in values:  # Aliases can make a small file stand for a huge document.
-        if len(values) > _MAX_VALUES:
-            raise BadInput(f"a job file may hold at most {_MAX_VALUES:,} values.")
-        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
-    return document

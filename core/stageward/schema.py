@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from stageward.errors import BadInput
 
 _ERRORS_SHOWN = 10
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _no_boolean(value: object) -> object:
@@ -41,6 +43,24 @@ def load_json(data: bytes) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise BadInput(f"not valid JSON: {error}") from None
+
+
+def check_extent(document: object, most_values: int, deepest: int = 32) -> None:
+    """Aliases and nesting can make a small file stand for a huge document."""
+    level, count = [document], 0
+    for _ in range(deepest):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                raise BadInput(f"{value!a:.60} is not valid Unicode text.")
+            inner.extend(
+                [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+            )
+            if count + len(inner) > most_values:
+                raise BadInput(f"a job may hold at most {most_values:,} values.")
+        level, count = inner, count + len(inner)
+    if level:
+        raise BadInput(f"a job may nest at most {deepest} levels deep.")
 
 
 def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

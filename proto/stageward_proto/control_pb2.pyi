@@ -7,14 +7,31 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Instruction(_message.Message):
-    __slots__ = ("assignments", "read_stack", "epoch")
+    __slots__ = ("assignments", "read_stack", "upload", "epoch")
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     READ_STACK_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     assignments: Assignments
     read_stack: str
+    upload: Upload
     epoch: int
-    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Upload(_message.Message):
+    __slots__ = ("job", "files")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    files: _containers.ScalarMap[str, str]
+    def __init__(self, job: _Optional[str] = ..., files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Assignments(_message.Message):
     __slots__ = ("processes",)
@@ -23,7 +40,7 @@ class Assignments(_message.Message):
     def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop")
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +57,8 @@ class Assignment(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    CODE_FOLDER_FIELD_NUMBER: _ClassVar[int]
     process: str
     job: str
     rank: int
@@ -49,7 +68,9 @@ class Assignment(_message.Message):
     environment: _containers.ScalarMap[str, str]
     order: Order
     stop: bool
-    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ...) -> None: ...
+    folder: str
+    code_folder: str
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json")
@@ -113,7 +134,7 @@ class Entry(_message.Message):
     def __init__(self, op: _Optional[str] = ..., stream: _Optional[str] = ..., after: _Optional[_Iterable[str]] = ..., buffer: _Optional[str] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes")
+    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes", "timeline")
     class WaitedSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +152,7 @@ class Commit(_message.Message):
     PEAK_MEMORY_MB_FIELD_NUMBER: _ClassVar[int]
     WAITED_S_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_FIELD_NUMBER: _ClassVar[int]
     step: int
     loss: float
     count: float
@@ -141,7 +163,8 @@ class Commit(_message.Message):
     peak_memory_mb: float
     waited_s: _containers.ScalarMap[str, float]
     sent_bytes: int
-    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
+    timeline: bool
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("node", "processes", "stacks", "lines", "leaving")
@@ -193,7 +216,7 @@ class Node(_message.Message):
     def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ...) -> None: ...
 
 class ProcessState(_message.Message):
-    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history")
+    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +224,7 @@ class ProcessState(_message.Message):
     SILENT_S_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
     process: str
     pid: int
     exit_code: int
@@ -208,10 +232,11 @@ class ProcessState(_message.Message):
     silent_s: float
     report: Report
     history: _containers.RepeatedCompositeFieldContainer[StepResult]
-    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ...) -> None: ...
+    timeline_json: str
+    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +268,7 @@ class Report(_message.Message):
     EVALUATING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -267,7 +293,8 @@ class Report(_message.Message):
     evaluating: bool
     history: _containers.RepeatedCompositeFieldContainer[StepResult]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    timeline_json: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("stream", "started", "finished", "age_s", "bytes")

@@ -39,6 +39,11 @@ class ControlStub(object):
                 request_serializer=stageward__proto_dot_control__pb2.Heartbeat.SerializeToString,
                 response_deserializer=stageward__proto_dot_control__pb2.Instruction.FromString,
                 _registered_method=True)
+        self.Greet = channel.unary_unary(
+                '/stageward.v1.Control/Greet',
+                request_serializer=stageward__proto_dot_control__pb2.Node.SerializeToString,
+                response_deserializer=stageward__proto_dot_control__pb2.Instruction.FromString,
+                _registered_method=True)
 
 
 class ControlServicer(object):
@@ -50,12 +55,24 @@ class ControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Greet(self, request, context):
+        """Answers only if this coordinator leads and takes the token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Attach': grpc.stream_stream_rpc_method_handler(
                     servicer.Attach,
                     request_deserializer=stageward__proto_dot_control__pb2.Heartbeat.FromString,
+                    response_serializer=stageward__proto_dot_control__pb2.Instruction.SerializeToString,
+            ),
+            'Greet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Greet,
+                    request_deserializer=stageward__proto_dot_control__pb2.Node.FromString,
                     response_serializer=stageward__proto_dot_control__pb2.Instruction.SerializeToString,
             ),
     }
@@ -85,6 +102,33 @@ class Control(object):
             target,
             '/stageward.v1.Control/Attach',
             stageward__proto_dot_control__pb2.Heartbeat.SerializeToString,
+            stageward__proto_dot_control__pb2.Instruction.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Greet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stageward.v1.Control/Greet',
+            stageward__proto_dot_control__pb2.Node.SerializeToString,
             stageward__proto_dot_control__pb2.Instruction.FromString,
             options,
             channel_credentials,

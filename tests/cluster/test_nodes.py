@@ -3,47 +3,20 @@
 import signal
 
 import psutil
-import pytest
 
-from tests.harness import Jobs, assert_same_bits, model, wait_until
+from tests.cluster.long_jobs import OPTIONS, PACED, stop_and_compare, until_it_advances, until_metrics_grow
+from tests.harness import model, wait_until
 from tests.processes import all_gone
-
-PACED = {"at": "data", "do": "sleep", "seconds": 0.01, "times": 0}
-OPTIONS = {"checkpoint": {"every_steps": 5}, "timeouts": {"node_s": 2}}
-
-
-@pytest.fixture
-def remote(daemons, tmp_path):
-    (tmp_path / "remote").mkdir()
-    return Jobs(daemons.client, tmp_path / "remote")
-
-
-def stop_and_compare(remote, jobs, id):
-    """Runs an undisturbed job up to the same step, and has both export their weights."""
-    remote.client.stop(id)
-    stopped = remote.finish(id)
-    steps = stopped.record["step"]
-    assert [line["step"] for line in stopped.metrics] == list(range(1, steps + 1))
-    resumed = jobs.run(jobs.scripted(), steps=steps, resume=str(stopped.output))
-    assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=steps).weights)
-    return stopped
-
-
-def until_it_advances(remote, id, by=10):
-    step = remote.client.job(id)["step"]
-    return remote.until(id, lambda record: record["step"] > step + by)
 
 
 def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, jobs):
     coordinator, agents = daemons.coordinator(), daemons.agents(a=1, b=1)
     id = remote.submit(remote.scripted(PACED), steps=10**6, **OPTIONS)
-    metrics = remote.folder / "out-0/metrics.jsonl"
     for paused in ([coordinator], [agents["b"]], agents.values()):
         until_it_advances(remote, id)
         for process in paused:
             process.send_signal(signal.SIGSTOP)
-        lines = metrics.read_text().count("\n")
-        wait_until(lambda enough=lines + 70: metrics.read_text().count("\n") > enough)  # At least 2.8 s.
+        until_metrics_grow(remote, by=70)  # At least 2.8 s.
         for process in paused:
             process.send_signal(signal.SIGCONT)
     until_it_advances(remote, id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import socket
 from contextlib import closing
@@ -11,6 +12,7 @@ from typing import Annotated
 import typer
 
 from stageward.addresses import Address
+from stageward.errors import BadInput
 from stageward_cli import settings
 from stageward_cli.local import until_first_ends
 from stageward_cli.logs import log_to_stderr
@@ -28,9 +30,20 @@ def coordinator(
         str | None, typer.Option(metavar="URL", envvar="STAGEWARD_REDIS", help="Keep the state in Redis.")
     ] = None,
     store: Annotated[Path | None, typer.Option(help="Without Redis: the SQLite file for the state.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, for both ports.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    alert_webhook: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="STAGEWARD_ALERT_WEBHOOK", help="Gets alerts in Alertmanager's format."),
+    ] = None,
+    slack_webhook: Annotated[str | None, typer.Option(metavar="URL", envvar="STAGEWARD_SLACK_WEBHOOK")] = None,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Of the dashboard, for links in alerts.")
+    ] = None,
     json_logs: JsonLogs = False,
 ) -> None:
     """Run the service that plans jobs, watches them and recovers them."""
+    from stageward_coordinator.notifications import Destination, alertmanager_message, slack_message
     from stageward_coordinator.service import Service, Settings
     from stageward_coordinator.store.redis import RedisStore
     from stageward_coordinator.store.sqlite import SqliteStore
@@ -38,15 +51,23 @@ def coordinator(
 
     log_to_stderr(as_json=json_logs)
     http_address, grpc_address = Address.parse(http), Address.parse(grpc)
+    if (tls_cert is None) != (tls_key is None):
+        raise BadInput("Give both --tls-cert and --tls-key, or neither.")
+    for flag, url in (("alert-webhook", alert_webhook), ("slack-webhook", slack_webhook), ("public-url", public_url)):
+        if url and not re.fullmatch(r"https?://[\w.:@\[\]-]+(/[^\s<>|]*)?", url):
+            raise BadInput(f"--{flag}: that is not a URL. Write http://HOST/PATH or https://HOST/PATH.")
+    wanted = (("webhook", alert_webhook, alertmanager_message), ("Slack webhook", slack_webhook, slack_message))
+    destinations = [Destination(name, url, message) for name, url, message in wanted if url]
+    tls = (tls_cert, tls_key) if tls_cert and tls_key else None
     tokens, folder = Tokens(settings.find_or_make_token()), settings.state_folder()
     for role in ("agent", "viewer"):
         settings.write_secret(folder / f"{role}-token", tokens.by_role[role])
     records = RedisStore(redis) if redis else SqliteStore(store or folder / f"store-{http_address.port}.sqlite")
 
     async def serve() -> None:
-        service = Service(Settings(http_address, grpc_address, tokens, records))
+        service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url))
         await service.listen()
-        log.info("Serving HTTP on %s and gRPC on %s. Tokens are in %s.", service.http, service.grpc, folder)
+        log.info("Serving %s, and gRPC on %s. Tokens are in %s.", service.url, service.grpc, folder)
         await until_first_ends(_signalled(), service.run())
 
     asyncio.run(serve())
@@ -73,7 +94,9 @@ def worker(
     from stageward_worker.agent.link import Link
 
     log_to_stderr(as_json=json_logs)
-    link = Link([Address.parse(part) for part in coordinator.split(",")], settings.find_token())
+    link = Link(
+        [Address.parse(part) for part in coordinator.split(",")], settings.find_token(), settings.find_authority()
+    )
     node = NodeSettings(name or socket.gethostname(), slots, address)
 
     async def leave_in_order(agent: Agent) -> None:

@@ -21,11 +21,12 @@ def submit(
     job_file: JobFile,
     follow: Annotated[bool, typer.Option("--follow/--no-follow", " /--detach", help="Follow it to its end.")] = True,
     idempotency_key: Annotated[str | None, typer.Option(help="Submitting again with it gives the same job.")] = None,
+    upload: Annotated[bool, typer.Option(help="Send the Python files beside the workload along.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Send a job to the coordinator, and follow it."""
     with Client() as client:
-        record = client.submit(job_file, idempotency_key=idempotency_key)
+        record = client.submit(job_file, idempotency_key=idempotency_key, upload=upload)
         if not follow:
             show_either(record, record["id"], as_json=as_json)
             return

@@ -1,11 +1,13 @@
 """`stageward run`."""
 
 import signal
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stageward.addresses import Address
 from stageward.files import read_job
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
@@ -14,12 +16,20 @@ from stageward_cli.terminal import AsJson, say
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 
 
-def run(job_file: JobFile, as_json: AsJson = False) -> None:
+def run(
+    job_file: JobFile,
+    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="For the dashboard. Port 0 is any.")] = "127.0.0.1:0",
+    keep_dashboard: Annotated[
+        bool, typer.Option("--keep-dashboard", help="Stay up after the job, until Ctrl-C.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Run a job on this machine, with a coordinator and an agent of its own."""
     job = read_job(job_file)
-    with local_cluster(job.world_size) as cluster:
+    with local_cluster(job.world_size, Address.parse(http)) as cluster:
         id = cluster.client.submit(job_file)["id"]
         say(f"Job {id}: {job.name}, {job.steps} steps on {job.world_size} rank{'s' * (job.world_size > 1)}.")
+        say(f"Dashboard: {cluster.client.url}/jobs/{id}#token={cluster.token}")
         stop = _StopOnSignal()
 
         def between_polls() -> None:
@@ -30,6 +40,11 @@ def run(job_file: JobFile, as_json: AsJson = False) -> None:
 
         record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
         code = conclude(record, as_json=as_json)
+        if keep_dashboard and not stop.signal:
+            say("The dashboard stays up. Press Ctrl-C to leave.")
+            while not stop.signal:
+                cluster.check()
+                time.sleep(0.2)
     raise typer.Exit(128 + signal.SIGINT if stop.signal == signal.SIGINT and record["state"] == "stopped" else code)
 
 

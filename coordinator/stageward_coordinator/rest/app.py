@@ -1,31 +1,63 @@
-"""The HTTP application."""
+"""The HTTP application: the API, its documentation, the probes for operators, and the dashboard."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from stageward.job import Job
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.rest import jobs, operations
-from stageward_coordinator.rest.access import authorized
+from stageward_coordinator.dashboard import add_dashboard
+from stageward_coordinator.metrics import make_registry
+from stageward_coordinator.rest import insight, jobs, operations
+from stageward_coordinator.rest.access import Leader, authorized
 from stageward_coordinator.rest.errors import ErrorBody, handle_errors
 from stageward_coordinator.tokens import Tokens
 
 
 def make_app(tokens: Tokens, leading: Callable[[], Cluster | None]) -> FastAPI:
-    app = FastAPI(title="Stageward", version=version("stageward"), docs_url=None, redoc_url=None, openapi_url=None)
+    app = FastAPIOffline(title="Stageward", version=version("stageward"), redoc_url=None)
     app.state.tokens, app.state.leading = tokens, leading
     handle_errors(app)
+    _describe_job_files(app)
 
     errors = {"model": ErrorBody, "description": "What went wrong, and what to do about it."}
     api = APIRouter(prefix="/api/v1", dependencies=[Depends(authorized)], responses={"4XX": errors, 503: errors})
-    for router in (jobs.router, operations.nodes, operations.alerts):
+    for router in (jobs.router, insight.router, operations.nodes, operations.alerts):
         api.include_router(router)
     app.include_router(api)
+    registry = make_registry(leading)
 
     @app.get("/healthz", tags=["Operations"])
     async def health() -> dict[str, str]:
-        """Whether the process is alive. It needs no token, and tells nothing else."""
+        """Whether the process is alive."""
         return {"status": "ok"}
 
+    @app.get("/readyz", tags=["Operations"], responses={503: errors})
+    async def readiness(_: Leader) -> dict[str, str]:
+        """Whether this coordinator leads."""
+        return {"status": "leading"}
+
+    @app.get("/metrics", tags=["Operations"], response_class=Response)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    add_dashboard(app)
     return app
+
+
+def _describe_job_files(app: FastAPI) -> None:
+    """Submission reads its own body, to bound it and to word its errors, so FastAPI does not know the schema."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document, job = generate(), Job.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= job.pop("$defs") | {"Job": job}
+        return document
+
+    app.openapi = cache(openapi)  # type: ignore[method-assign]

@@ -1,11 +1,12 @@
 """Routes about jobs."""
 
+import asyncio
 import os
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request
 
-from stageward.job import MAX_JOB_BYTES, Job
+from stageward.job import Job
 from stageward.schema import load_json
 from stageward_coordinator.journal import LogLine
 from stageward_coordinator.records import JobRecord, JobState
@@ -14,6 +15,8 @@ from stageward_coordinator.rest.paging import Page
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
+MAX_BODY_BYTES = 24 << 20
+"""A full upload in base64, and the job itself."""
 _JOB_BODY = {
     "required": True,
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Job"}}},
@@ -36,7 +39,8 @@ async def submit_job(
     idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
 ) -> JobRecord:
     """Takes a job file as JSON. Repeating a request with the same `Idempotency-Key` returns the same job."""
-    job = Job.parse(load_json(await read_body(request, MAX_JOB_BYTES)))
+    body = await read_body(request, MAX_BODY_BYTES)
+    job = await asyncio.to_thread(lambda: Job.parse(load_json(body)))
     return await cluster.submit(job, folder or os.getcwd(), idempotency_key)
 
 

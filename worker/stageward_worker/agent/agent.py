@@ -14,6 +14,7 @@ from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import RankProcess
 from stageward_worker.agent.spawning import Spawner
 from stageward_worker.agent.stacks import read_stack
+from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
 
@@ -37,6 +38,7 @@ class Agent:
         self._news = asyncio.Event()
         self._stacks: dict[str, str] = {}
         self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
+        self._uploads = Uploads(spawner.scratch)
         self._leaving = False
 
     async def run(self) -> None:
@@ -88,6 +90,8 @@ class Agent:
     def _obey(self, instruction: pb.Instruction) -> None:
         if instruction.HasField("assignments"):
             self._reconcile({assignment.process: assignment for assignment in instruction.assignments.processes})
+        elif instruction.HasField("upload"):
+            self._uploads.add(instruction.upload)
         elif process := self._processes.get(instruction.read_stack):
             self._tasks.create_task(self._send_stack(process))
 
@@ -98,6 +102,7 @@ class Agent:
         for rank in self._snapshot_files.keys() - {(assignment.job, assignment.rank) for assignment in wanted.values()}:
             for descriptor in self._snapshot_files.pop(rank):
                 os.close(descriptor)
+        self._uploads.keep_only({assignment.job for assignment in wanted.values()})
         for name, assignment in wanted.items():
             if name in self._processes:
                 self._processes[name].update(self._adjusted(assignment))
@@ -115,7 +120,7 @@ class Agent:
         process.start(self._spawner, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
-        adjusted = pb.Assignment(stop=self._leaving)
+        adjusted = pb.Assignment(stop=self._leaving, code_folder=str(self._uploads.folders.get(assignment.job, "")))
         adjusted.MergeFrom(assignment)
         return adjusted
 

@@ -24,9 +24,22 @@ _ANSWER_TIMEOUT_S = 2.0
 class Link:
     def __init__(self, coordinators: Sequence[Address], token: str, authority: bytes | None = None) -> None:
         """`coordinators` are the leader and its standbys. `authority` is the certificate to trust, for TLS."""
-        self._coordinators, self._token, self._authority = coordinators, token, authority
+        self._coordinators, self._authority = coordinators, authority
+        self._metadata = [("authorization", f"Bearer {token}")]
         self.attached = False
         self._epoch = 0
+
+    async def find_leader(self) -> Address:
+        troubles = []
+        for coordinator in self._coordinators:
+            try:
+                async with self._channel(coordinator) as channel:
+                    await ControlStub(channel).Greet(pb.Node(), metadata=self._metadata, timeout=_ANSWER_TIMEOUT_S)
+            except grpc.aio.AioRpcError as error:
+                troubles.append(f"{coordinator}: {error.code().name}. {error.details()}")
+            else:
+                return coordinator
+        raise Unreachable(" ".join(troubles))
 
     async def keep_attached(
         self,
@@ -45,7 +58,7 @@ class Link:
                     raise Unreachable(
                         f"The coordinator at {coordinator} refused the token. {error.details()}"
                     ) from None
-                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+                if error.code() in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT):
                     raise BadInput(error.details()) from None
                 trouble = error.details() or error.code().name
             except OSError as error:
@@ -74,7 +87,7 @@ class Link:
                 yield heartbeat
 
         async with self._channel(coordinator) as channel:
-            call = ControlStub(channel).Attach(messages(), metadata=[("authorization", f"Bearer {self._token}")])
+            call = ControlStub(channel).Attach(messages(), metadata=self._metadata)
             async with asyncio.timeout(_ANSWER_TIMEOUT_S) as first_answer:
                 async for instruction in call:
                     if instruction.epoch < self._epoch:

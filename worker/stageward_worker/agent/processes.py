@@ -36,7 +36,7 @@ class RankProcess:
         self._orders: asyncio.Queue[pb.Assignment] = asyncio.Queue()
         self._orders.put_nowait(assignment)
         self._history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
-        self._unsent = 0
+        self._unsent, self._timeline_json = 0, ""
 
     @property
     def alive(self) -> bool:
@@ -63,7 +63,7 @@ class RankProcess:
     def observe(self) -> pb.ProcessState:
         self.state.ClearField("history")
         self.state.history.extend(reversed(list(islice(reversed(self._history), self._unsent))))
-        self._unsent = 0
+        self._unsent, self.state.timeline_json, self._timeline_json = 0, self._timeline_json, ""
         now = self._clock.now()
         self.state.silent_s = now - self._heard_at
         if not (self.alive and self.state.silent_s > GAP_S / 2 and self._is_suspended()):
@@ -100,6 +100,7 @@ class RankProcess:
         before = _milestones(self.state.report)
         self._history.extend(report.history)
         self._unsent += len(report.history)
+        self._timeline_json, report.timeline_json = report.timeline_json or self._timeline_json, ""
         report.ClearField("history")
         self.state.report.CopyFrom(report)
         self._heard_at = self._running_at = self._clock.now()

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -14,13 +17,15 @@ class Spawner:
     """Starts at once, so that torch loads while the rest of the agent does."""
 
     def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="stageward-node-"))
+        """A folder that goes when the agent does, however it goes."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         environment = {name: value for name, value in os.environ.items() if not _is_secret(name)}
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
         environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: far fewer page faults.
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "stageward_worker.rank.spawner", str(theirs.fileno())],
+                [sys.executable, "-u", "-P", "-m", "stageward_worker.rank.spawner", str(theirs.fileno()), self.scratch],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
@@ -54,7 +59,8 @@ class Spawner:
         if not self._has_spawned:
             self._process.kill()  # It may still be loading torch.
         self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 def _is_secret(name: str) -> bool:
-    return name.startswith("STAGEWARD_") and ("TOKEN" in name or "REDIS" in name)
+    return name.startswith("STAGEWARD_")

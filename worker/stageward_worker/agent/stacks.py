@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import sysconfig
+from collections.abc import Mapping
 
 _TIMEOUT_S = 3
 _MAX_FRAMES = 60
+_ROLES = {"_become_rank": "Training thread", "write_part": "Checkpoint thread"}
 
 
-async def read_stack(pid: int) -> str:
+async def read_stack(pid: int, roles_by_function: Mapping[str, str] = _ROLES) -> str:
     """The threads that train and save, most recent call last; or why they cannot be read."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if program is None:
@@ -29,11 +31,8 @@ async def read_stack(pid: int) -> str:
     blocks = []
     for thread in json.loads(output):
         frames = thread["frames"]
-        roles = [role for frame in frames if (role := _ROLES.get(frame["name"].rpartition(".")[2]))]
+        roles = [role for frame in frames if (role := roles_by_function.get(frame["name"].rpartition(".")[2]))]
         if roles:
             lines = [f'  File "{f["filename"]}", line {f["line"]}, in {f["name"]}' for f in frames[:_MAX_FRAMES]]
             blocks.append("\n".join([f"{roles[-1]} (most recent call last):", *reversed(lines)]))
     return "\n".join(sorted(blocks)) or "No stack: the rank is not running Python code."
-
-
-_ROLES = {"_become_rank": "Training thread", "write_part": "Checkpoint thread"}

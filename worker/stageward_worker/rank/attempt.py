@@ -13,6 +13,7 @@ from stageward.trace import Span, perfetto_trace
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import entries_of, metrics_line
 from stageward_proto.phases import Phase
+from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.commit import Ballot, agree
@@ -27,6 +28,7 @@ from stageward_worker.rank.saver import Saver
 from stageward_worker.rank.snapshots import Snapshots
 from stageward_worker.rank.timeline import Timeline
 
+_FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10
 WATCHED_STEPS = 2
 """How many of the first steps are searched for host synchronisations."""
 
@@ -57,6 +59,7 @@ class Attempt:
             Executor(entries_of(entries), model.stages, links.channels, backend, links.sharing)
             for entries in (program.training, program.evaluation)
         )
+        self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
         assert self._job.output
         self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
@@ -83,6 +86,7 @@ class Attempt:
         kept, model, order, output = self._kept, self._model, self._order, self._output
         self._progress.phase = Phase.STARTING
         newest = self._hosts.gather_json("opening the output", self._open_output())[0]
+        output.check_shared()
         saved_step = checkpoints.step_of(Path(newest)) if newest else 0
         if order.HasField("snapshot_step"):
             kept.restored = False
@@ -132,6 +136,7 @@ class Attempt:
             *model.losses(),
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(model),
+            timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
             checkpoint_part=self._saver.part,
             idle_share=max(0.0, 1 - timeline.compute_s / (time.perf_counter() - began)),
             peak_memory_bytes=self._backend.peak_memory_bytes(),
@@ -142,6 +147,8 @@ class Attempt:
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([ballot.checkpoint_part for ballot in ballots])
+        if commit.timeline:
+            self._show_timeline(step, timeline.spans(), agreed_at)
         if step in self._job.trace.steps:
             self._write_trace(step, timeline.spans(), agreed_at)
 
@@ -194,6 +201,16 @@ class Attempt:
             losses = torch.tensor(self._model.losses(), dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
         return total / count if count and math.isfinite(total) else None
+
+    def _show_timeline(self, step: int, spans: list[Span], agreed_at: float) -> None:
+        self._timeline_due_at = time.monotonic() + _TIMELINE_EVERY_S
+        pipeline, replica = divmod(self._hosts.rank, self._job.topology.replicas)
+        if replica == 0 and pipeline < MAX_TIMELINE_RANKS:
+            rows = [
+                (pipeline, str(op), stream, round(a - agreed_at, 6), round(b - agreed_at, 6))
+                for _, op, stream, a, b in spans
+            ]
+            self._reporter.timeline_json = json.dumps([step, rows[:MAX_TIMELINE_OPS]])
 
     def _write_trace(self, step: int, spans: list[Span], agreed_at: float) -> None:
         """Ranks leave the commit together, which is what lines their clocks up."""

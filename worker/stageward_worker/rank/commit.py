@@ -21,6 +21,7 @@ class Ballot(NamedTuple):
     terms: float
     stop: float
     snapshot: float
+    timeline: float
     checkpoint_part: float
     idle_share: float
     peak_memory_bytes: float
@@ -54,6 +55,7 @@ def agree(
         count=count,
         grad_norm=norm / count if count else 0.0,
         snapshot=all(b.snapshot for b in ballots),
+        timeline=all(b.timeline for b in ballots),
         stop=any(b.stop for b in ballots),
         idle_share=sum(b.idle_share for b in ballots) / len(ballots),
         peak_memory_mb=max(b.peak_memory_bytes for b in ballots) / 2**20,

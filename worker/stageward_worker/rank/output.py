@@ -8,7 +8,9 @@ finds that it can neither publish nor start over.
 import json
 import os
 import shutil
+import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from stageward.errors import BadInput
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
+_SHARING_DELAY_S = 10
 _PRIVATE = ".stageward"
 
 
@@ -54,6 +57,19 @@ class Output:
             if path.is_dir():
                 shutil.rmtree(path.rename(self.staging / uuid.uuid4().hex), ignore_errors=True)
             path.touch()
+
+    def check_shared(self) -> None:
+        """After rank 0's claim. Listing each folder on the way makes a network file system forget what it cached."""
+        deadline = time.monotonic() + _SHARING_DELAY_S
+        while not self.staging.is_dir():
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"output: the job's nodes do not all see the same {self.folder}. Put it on shared storage."
+                )
+            time.sleep(0.1)
+            for parent in reversed(self.staging.parents):
+                with suppress(OSError):
+                    os.listdir(parent)
 
     def publish(self, name: str) -> None:
         (self.staging / Path(name).name).replace(self.folder / name)

@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -22,7 +23,7 @@ from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.attempt import Attempt, Keepsakes
 from stageward_worker.rank.backends.base import Backend
-from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
+from stageward_worker.rank.backends.hosts import Hosts, interface_of, open_rendezvous
 from stageward_worker.rank.cancellation import Aborted, Cancellation
 from stageward_worker.rank.devices import choose_device, open_backend
 from stageward_worker.rank.faults import with_faults
@@ -45,7 +46,10 @@ class Rank:
         self._agent, self._host = agent, host
         self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
         os.environ.update(first.environment)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))  # Or NCCL would listen where it likes.
         torch.set_num_threads(first.threads)
+        with suppress(OSError):
+            os.chdir(first.folder)
         self._job = Job.model_validate_json(first.job_json)
         self._kept = Keepsakes(first.job, Snapshots(snapshot_files), stop=first.stop)
         self._setting: Setting | None = None
@@ -114,7 +118,9 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            self._setting = Setting(job, load_workload(job), device, seeds, self._assignment.rank, group)
+            self._setting = Setting(
+                job, load_workload(job, Path(self._assignment.code_folder)), device, seeds, self._assignment.rank, group
+            )
         return self._setting
 
     def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:

@@ -17,6 +17,7 @@ class Reporter:
         self.progress = progress
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
         self._send, self._interval_s = send, interval_s
+        self.timeline_json = ""
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
         self._since: dict[Hashable, tuple[Hashable, float]] = {}
         self._urgent = threading.Event()
@@ -55,6 +56,7 @@ class Reporter:
             report.joined[group] = max(count, report.joined[group])
         if meeting := progress.meeting:
             report.meeting.CopyFrom(meeting)
+        report.timeline_json, self.timeline_json = self.timeline_json, ""
         while self.history:
             report.history.append(self.history.popleft())
 

@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -117,4 +118,5 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 if __name__ == "__main__":
     Spawner(socket.socket(fileno=int(sys.argv[1]))).serve()
+    shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)

@@ -165,7 +165,11 @@ class GlooGroup:
         self._hosts.wait(lambda: self._group.reduce(as_real(tensor), root).wait())
 
     def reduce_scatter(self, flat: torch.Tensor) -> None:
-        self.all_reduce(flat)  # gloo's own is an all-reduce of a copy.
+        """As an exchange of shares. gloo's own is an all-reduce, which moves twice as much."""
+        shares = as_real(flat).view(self._group.size(), -1)
+        arrived = torch.empty_like(shares)
+        self._hosts.wait(lambda: self._group.alltoall_base(arrived, shares, [], []).wait())
+        torch.sum(arrived, dim=0, dtype=shares.dtype, out=shares[self._group.rank()])
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         self._hosts.wait(lambda: self._group.broadcast(as_real(tensor), root).wait())

@@ -12,6 +12,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -32,6 +33,12 @@ def open_rendezvous(host: str) -> Address:
     descriptor = listener.detach()
     _KEPT.append(dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=descriptor))
     return address
+
+
+def interface_of(host: str) -> str:
+    """The network interface that has this address, as NCCL names exactly one."""
+    found = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
+    return f"={next(found, 'lo')}"
 
 
 class Hosts:

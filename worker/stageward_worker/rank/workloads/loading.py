@@ -13,9 +13,10 @@ from stageward.schema import suggest
 from stageward_worker.rank.workloads.contract import Workload
 
 
-def load_workload(job: Job) -> Workload:
+def load_workload(job: Job, uploaded: Path = Path()) -> Workload:
     if job.workload.python:
-        return _from_file(job, *job.workload.python.rsplit(":", 1))
+        file, name = job.workload.python.rsplit(":", 1)
+        return _from_file(job, uploaded / file, name)
     if not importlib.util.find_spec("transformers"):
         raise BadInput("workload.huggingface needs transformers. Install Stageward with its 'huggingface' extra.")
     from stageward_worker.rank.workloads.huggingface.workload import HuggingFaceWorkload
@@ -23,8 +24,7 @@ def load_workload(job: Job) -> Workload:
     return HuggingFaceWorkload(job)
 
 
-def _from_file(job: Job, file: str, name: str) -> Workload:
-    path = Path(file)
+def _from_file(job: Job, path: Path, name: str) -> Workload:
     if not path.is_file():
         raise BadInput(f"workload.python: there is no file {path}. Relative paths start at the job file's folder.")
     module = _import(path)

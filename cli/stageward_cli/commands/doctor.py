@@ -1,0 +1,94 @@
+"""`stageward doctor`."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from stageward.addresses import Address
+from stageward.errors import BadInput, Unreachable
+from stageward_cli import settings
+from stageward_cli.client import Client
+from stageward_cli.terminal import AsJson, show_json, show_table
+
+Finding = tuple[str, str, str]
+"""What was checked; ok, warning or failed; and what was seen."""
+
+_LEAST_SHARED_MEMORY = 1 << 30
+
+
+def doctor(
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also try this gRPC address.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this node: torch, GPUs, NCCL, shared memory, stacks, and the way to the coordinator."""
+    findings = [*_torch(), _shared_memory(), _stacks(), _grpc(coordinator) if coordinator else _rest()]
+    if as_json:
+        show_json([dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings])
+    else:
+        show_table(("CHECK", "STATUS", "DETAIL"), findings)
+    failed = [check for check, status, _ in findings if status == "failed"]
+    raise typer.Exit(3 if failed == ["coordinator"] else int(bool(failed)))
+
+
+def _torch() -> Iterator[Finding]:
+    """In a process of its own, as a broken driver can crash or hang it."""
+    try:
+        result = subprocess.run(
+            [sys.executable, "-m", "stageward_worker.rank.checkup"], capture_output=True, text=True, timeout=120
+        )
+    except subprocess.TimeoutExpired:
+        yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
+        return
+    yield from (tuple(json.loads(line)) for line in result.stdout.splitlines() if line.startswith('["'))
+    if result.returncode:
+        yield "torch", "failed", result.stderr.strip().rpartition("\n")[2] or f"It ended with code {result.returncode}."
+
+
+def _shared_memory() -> Finding:
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free < _LEAST_SHARED_MEMORY:
+        return (
+            "shared memory",
+            "warning",
+            f"/dev/shm has {free >> 20} MiB free. NCCL uses it within a node; give it 1 GiB.",
+        )
+    return "shared memory", "ok", f"/dev/shm has {free >> 20} MiB free."
+
+
+def _stacks() -> Finding:
+    from stageward_worker.agent.stacks import read_stack
+
+    waiting = "import ctypes, sys; ctypes.CDLL(None).prctl(0x59616D61, -1); print(flush=True); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", waiting], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        child.stdout.readline()
+        stack = asyncio.run(read_stack(child.pid, {"<module>": "Main thread"}))
+    if stack.startswith("Main thread"):
+        return "stacks", "ok", "py-spy can read a child process."
+    return "stacks", "warning", f"{stack} Incidents will have none; allow ptrace."
+
+
+def _rest() -> Finding:
+    try:
+        with Client() as client:
+            return "coordinator", "ok", f"{client.url} answers, and knows {len(client.nodes())} nodes."
+    except (Unreachable, BadInput) as error:
+        return "coordinator", "failed" if os.environ.get("STAGEWARD_ADDRESS") else "warning", str(error)
+
+
+def _grpc(coordinator: str) -> Finding:
+    from stageward_worker.agent.link import Link
+
+    addresses = [Address.parse(part) for part in coordinator.split(",")]
+    try:
+        leader = asyncio.run(Link(addresses, settings.find_token(), settings.find_authority()).find_leader())
+    except Unreachable as error:
+        return "coordinator", "failed", str(error)
+    return "coordinator", "ok", f"{leader} leads, and takes the token."

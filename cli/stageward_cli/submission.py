@@ -1,0 +1,28 @@
+"""Gets a job file ready for a coordinator on another machine."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from stageward.errors import BadInput
+from stageward.job import Job, is_csv
+from stageward.uploads import code_beside, pack
+
+
+def for_remote_nodes(job: Job) -> dict[str, Any]:
+    """With its code, plan or CSV schedule uploaded, and this shell's NCCL settings passed on."""
+    document = job.model_dump(mode="json")
+    document["env"] = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")} | job.env
+    paths: dict[str, Path] = {}
+    if job.workload.python and not job.files:
+        file, name = job.workload.python.rsplit(":", 1)
+        if not os.path.isfile(file):
+            raise BadInput(f"workload.python: there is no file {file}. If only the nodes have it, use --no-upload.")
+        paths |= code_beside(Path(file))
+        document["workload"]["python"] = f"{Path(file).name}:{name}"
+    for key in ("plan", "schedule"):
+        path = document["pipeline"][key]
+        if path and (key == "plan" or is_csv(path)) and path not in job.files:
+            document["pipeline"][key] = f".{key}/{Path(path).name}"
+            paths[document["pipeline"][key]] = Path(path)
+    return document | {"files": job.files | pack(paths)}

@@ -1,0 +1,116 @@
+"""Sends alerts to the operator's destinations, beside everything else, so that none can hold up a recovery."""
+
+import asyncio
+import html
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import httpx
+
+from stageward_coordinator.alerts import Alerts
+from stageward_coordinator.records import Alert, now
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 60.0
+_GIVE_UP_AFTER = timedelta(hours=1)
+
+
+def link_to(alert: Alert, dashboard: str) -> str:
+    return f"{dashboard}/jobs/{alert.job}" + ("" if alert.incident is None else f"/incidents/{alert.incident}")
+
+
+def alertmanager_message(alert: Alert, state: str, dashboard: str) -> dict[str, Any]:
+    """What Alertmanager itself sends to a webhook, in version 4."""
+    facts = {"alertname": f"Stageward{alert.kind.title().replace('_', '')}", "severity": alert.severity}
+    facts |= {"kind": alert.kind, "job_id": alert.job, "job_name": alert.job_name}
+    labels = facts | {key: str(value) for key in ("rank", "node") if (value := getattr(alert, key)) is not None}
+    annotations = {"summary": alert.summary, "dashboard": link_to(alert, dashboard)}
+    times = alert.model_dump(mode="json", include={"fired_at", "resolved_at"})
+    entry = {
+        "status": state,
+        "labels": labels,
+        "annotations": annotations,
+        "startsAt": times["fired_at"],
+        "endsAt": times["resolved_at"] if state == "resolved" else "0001-01-01T00:00:00Z",
+        "generatorURL": link_to(alert, dashboard),
+        "fingerprint": alert.id,
+    }
+    return {
+        "version": "4",
+        "groupKey": alert.id,
+        "truncatedAlerts": 0,
+        "status": state,
+        "receiver": "stageward",
+        "groupLabels": {"alertname": labels["alertname"]},
+        "commonLabels": labels,
+        "commonAnnotations": annotations,
+        "externalURL": dashboard,
+        "alerts": [entry],
+    }
+
+
+def slack_message(alert: Alert, state: str, dashboard: str) -> dict[str, Any]:
+    """Users' text goes in as plain text, where it can neither mention a channel nor make a link."""
+    heading = "Resolved" if state == "resolved" else "Needs you" if alert.severity == "critical" else "Firing"
+    text = f"{heading}: {alert.job_name}. {alert.summary}"[:2900]
+    link = f"<{link_to(alert, dashboard)}|Open in Stageward>"
+    return {
+        "text": f"{html.escape(text, quote=False)} {link}",
+        "blocks": [
+            {
+                "type": "section",
+                "text": {"type": "plain_text", "text": html.escape(text, quote=False)[:3000], "emoji": False},
+            },
+            {"type": "section", "text": {"type": "mrkdwn", "text": link}},
+        ],
+    }
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str
+    url: str
+    message: Callable[[Alert, str, str], dict[str, Any]]
+
+
+async def notify(alerts: Alerts, destinations: Sequence[Destination], dashboard: str) -> None:
+    """Runs until it is cancelled."""
+    if not destinations:
+        await asyncio.Event().wait()
+    async with httpx.AsyncClient(timeout=10) as http, asyncio.TaskGroup() as tasks:
+        for destination in destinations:
+            tasks.create_task(_serve(alerts, destination, dashboard, http))
+
+
+async def _serve(alerts: Alerts, destination: Destination, dashboard: str, http: httpx.AsyncClient) -> None:
+    changed, delay_s = alerts.listen(), _FIRST_RETRY_S
+    while True:
+        changed.clear()
+        if (owed := next(_owed(alerts, destination.name), None)) is None:
+            await changed.wait()
+            continue
+        alert, state = owed
+        try:
+            status = (await http.post(destination.url, json=destination.message(alert, state, dashboard))).status_code
+        except httpx.HTTPError:
+            status = 0
+        if status >= 300 or not status:  # The URL is a secret, so neither it nor the error's text is logged.
+            log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, status or "no answer")
+        if status in (0, 408, 429) or status >= 500:
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+        else:
+            delay_s = _FIRST_RETRY_S
+            alert.delivered.append(f"{destination.name}:{state}")
+            alerts.save(alert)
+
+
+def _owed(alerts: Alerts, name: str) -> Iterator[tuple[Alert, str]]:
+    for alert in alerts.all.values():
+        for state, since in (("firing", alert.fired_at), ("resolved", alert.resolved_at)):
+            if since and now() - since < _GIVE_UP_AFTER and f"{name}:{state}" not in alert.delivered:
+                yield alert, state

@@ -1,0 +1,99 @@
+"""Routes that show what a job's ranks are doing, and have done."""
+
+import asyncio
+import json
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Path
+from pydantic import BaseModel
+
+from stageward.collectives import collective_streams
+from stageward.errors import BadInput
+from stageward.plan import parse_plan
+from stageward.simulator import simulate
+from stageward_coordinator.jobs import Brief
+from stageward_coordinator.rest.access import Leader, TheJob
+from stageward_coordinator.scene import RankView
+from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
+
+router = APIRouter(prefix="/jobs", tags=["Jobs"])
+
+_SILENT_S = 2
+
+
+class Ranks(BaseModel):
+    """Three lists by global rank, which stay small at thousands of ranks. They are empty unless the job is running."""
+
+    states: list[Literal["computing", "waiting", "silent"]]
+    activities: list[str]
+    nodes: list[str]
+    replicas: int
+    """How many consecutive ranks make one pipeline rank."""
+
+
+class Timeline(BaseModel):
+    """Rows of pipeline rank, op, stream, and start and end in seconds, for the first pipeline."""
+
+    step: int | None
+    measured: list[tuple[int, str, str, float, float]]
+    predicted: list[tuple[int, str, str, float, float]]
+
+
+@router.get("/{id}/ranks")
+async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
+    supervisor = cluster.supervisors.get(job.record.id)
+    views = supervisor.last_seen if supervisor else []
+    return Ranks(
+        states=[_state(view) for view in views],
+        activities=[view.activity() for view in views],
+        nodes=[view.node for view in views],
+        replicas=job.brief.job.topology.replicas,
+    )
+
+
+def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
+    if view.unheard_s > _SILENT_S or view.state.HasField("exit_code"):
+        return "silent"
+    return "waiting" if view.working_s is None else "computing"
+
+
+@router.get("/{id}/timeline")
+async def get_timeline(job: TheJob) -> Timeline:
+    """A recent step, beside what the simulator makes of the plan and the measured costs."""
+    timelines = job.journal.timelines
+    step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
+    measured = [] if step is None else [row for rows in timelines[step].values() for row in rows]
+    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job.brief))
+
+
+def _predicted(brief: Brief) -> list[tuple[int, str, str, float, float]]:
+    if not (brief.plan and brief.costs) or brief.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
+        return []
+    plan = parse_plan(json.loads(brief.plan))
+    try:
+        spans = simulate(plan, brief.costs.of_stages(plan.layers_per_stage or ())).spans
+    except BadInput:  # It deadlocks.
+        return []
+    return [(rank, str(op), stream, start, end) for rank, op, stream, start, end in spans if rank < MAX_TIMELINE_RANKS]
+
+
+@router.get("/{id}/incidents/{index}/report")
+async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
+    """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
+    record, brief = job.record, job.brief
+    if index >= len(record.incidents):
+        raise HTTPException(404, f"Job {record.id} has no incident {index}.")
+    return {
+        "stageward": version("stageward"),
+        "incident": record.incidents[index],
+        "record": record,
+        "job": brief.job.model_dump(exclude={"files"}) | {"env": sorted(brief.job.env)},
+        "collective_streams": collective_streams(brief.job),
+        "costs": brief.costs,
+        "first_plan": json.loads(brief.first_plan or "null"),
+        "plan": json.loads(brief.plan or "null"),
+        "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, record.incidents[index].node)],
+        "metrics": job.journal.steps[-200:],
+        "logs": job.journal.lines[-1000:],
+    }

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.harness import Jobs
+
+
+@pytest.fixture
+def remote(daemons, tmp_path):
+    """Jobs on the test's own daemons."""
+    (tmp_path / "remote").mkdir()
+    return Jobs(daemons.client, tmp_path / "remote")
