@@ -10,10 +10,10 @@ demo: install
 	$(BIN)/stageward run examples/demo.yaml
 
 test: lint programs
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-full: lint programs
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n 2 --dist loadfile -m ""
 
 test-gpu: install
 	$(BIN)/pytest tests/gpu

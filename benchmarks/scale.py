@@ -66,9 +66,18 @@ class SimulatedAgent:
             commit=pb.Commit(step=int(step), loss=1, count=8), seconds=STEP_S, compute_s=STEP_S, longest_op_s=0.2
         )
         report = pb.Report(
-            attempt=order.attempt, kind=order.kind, phase="training", phase_s=share * STEP_S, step=int(step) + 1, round=int(step),
-            streams=streams, joined={"all": int(step)}, steady_s=100, resumed_step=0, result=result,
-        )  # fmt: skip
+            attempt=order.attempt,
+            kind=order.kind,
+            phase="training",
+            phase_s=share * STEP_S,
+            step=int(step) + 1,
+            round=int(step),
+            streams=streams,
+            joined={"all": int(step)},
+            steady_s=100,
+            resumed_step=0,
+            result=result,
+        )
         return pb.ProcessState(
             process=process,
             report=report,
@@ -117,7 +126,7 @@ def measure(agents, seconds, daemons, while_running=lambda id: None):
         print(
             f"{agents * SLOTS} ranks on {agents} agents: {cores:.2f} cores, {coordinator.memory_info().rss >> 20} MiB, "
             f"reads p99 {statistics.quantiles(latencies, n=100)[98] * 1000:.0f} ms, {false_alarms} false alarms, "
-            f"{incident['kind']} on the {'right' if incident['rank'] == culprit else 'WRONG'} rank after {detect_s:.2f} s"
+            f"{incident['kind']} on rank {incident['rank']} (planted: {culprit}) after {detect_s:.2f} s"
         )
     finally:
         simulation.kill()

@@ -58,7 +58,9 @@ def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number,
         assert run.wait(60) == code
     assert len(family) == 5  # The spawner, two ranks, and the stubborn child of each.
     assert all_gone(family) if number != signal.SIGKILL else wait_until(lambda: all_gone(family))
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert {
+        name for name in os.listdir("/dev/shm") if not name.startswith("sem.")
+    } <= shared_memory  # Other tests make those.
     assert len(list(tmp_path.glob("out/checkpoints/*"))) == (number != signal.SIGKILL)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 _TIMEOUT_S = 3
 _MAX_FRAMES = 60
-_ROLES = {"_become_rank": "Training thread", "write_part": "Checkpoint thread"}
+_ROLES = {"_carry_out": "Training thread", "write_part": "Checkpoint thread"}
 
 
 async def read_stack(pid: int, roles_by_function: Mapping[str, str] = _ROLES) -> str:
@@ -30,9 +30,10 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str] = _ROLES) ->
         return f"No stack: {complaint.decode(errors='replace').strip().partition(chr(10))[0]}"
     blocks = []
     for thread in json.loads(output):
-        frames = thread["frames"]
-        roles = [role for frame in frames if (role := roles_by_function.get(frame["name"].rpartition(".")[2]))]
-        if roles:
-            lines = [f'  File "{f["filename"]}", line {f["line"]}, in {f["name"]}' for f in frames[:_MAX_FRAMES]]
-            blocks.append("\n".join([f"{roles[-1]} (most recent call last):", *reversed(lines)]))
-    return "\n".join(sorted(blocks)) or "No stack: the rank is not running Python code."
+        lines = []
+        for frame in thread["frames"]:  # From the innermost, up to the function that tells what the thread is for.
+            lines.append(f'  File "{frame["filename"]}", line {frame["line"]}, in {frame["name"]}')
+            if role := roles_by_function.get(frame["name"].rpartition(".")[2]):
+                blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
+                break
+    return "\n".join(sorted(blocks)) or "No stack: the rank is between two pieces of work."

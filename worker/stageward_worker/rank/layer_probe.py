@@ -128,7 +128,7 @@ def typical_times(device: torch.device, *calls: Callable[[], object], runs: rang
             call()
             synchronize(device)
             samples[-1].append(time.perf_counter() - began)
-    return [statistics.median_low(column) for column in zip(*samples, strict=True)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
 @contextmanager

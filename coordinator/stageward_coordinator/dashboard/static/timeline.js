@@ -3,7 +3,7 @@
 import { empty, h, svg } from "./dom.js";
 import { duration } from "./words.js";
 
-const [LEFT, WIDTH, ROW] = [150, 950, 17];
+const [LEFT, WIDTH, ROW] = [190, 910, 17];
 
 export function timelines({ step, measured, predicted }) {
   const extent = (rows) => rows.reduce(([low, high], row) => [Math.min(low, row[3]), Math.max(high, row[4])], [Infinity, -Infinity]);
@@ -29,6 +29,6 @@ function picture(title, rows, origin, scale) {
       label && svg("text", { x: x + 2, y: y + 11, class: "op" }, label),
     ];
   });
-  const names = lanes.map((lane, index) => svg("text", { x: 0, y: index * ROW + 11 }, lane.slice(0, 24), svg("title", {}, lane)));
+  const names = lanes.map((lane, index) => svg("text", { x: 0, y: index * ROW + 11 }, lane.slice(0, 30), svg("title", {}, lane)));
   return svg("svg", { class: "timeline", viewBox: `0 0 ${LEFT + WIDTH} ${lanes.length * ROW}`, role: "img", "aria-label": title }, names, bars);
 }

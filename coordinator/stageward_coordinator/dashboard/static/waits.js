@@ -14,7 +14,7 @@ export function waitsPicture(incident) {
 
   const boxes = ranks.map((rank) => {
     const isCulprit = rank === incident.rank || incident.kind === "deadlock";
-    const rows = incident.streams.filter((state) => state.rank === rank);
+    const rows = incident.streams.filter((state) => state.rank === rank).sort((a, b) => a.stream.localeCompare(b.stream));
     const hostWait = waits.find((wait) => wait.rank === rank && wait.stream === "host");
     if (hostWait || !rows.length) rows.push({ stream: "host", op: hostWait?.op ?? incident.phase, running: true });
     const mark = incident.kind === "deadlock" ? "  ↻ in the cycle" : "  ✕ culprit";
@@ -23,7 +23,7 @@ export function waitsPicture(incident) {
     const lines = rows.map(({ stream, op, running }, row) => {
       const y = top + LINE * (row + 2);
       const isWaiting = waits.some((wait) => wait.rank === rank && wait.op === op);
-      const state = !op ? "not begun" : !running ? `${op} done` : `${op} ${isWaiting ? "waits" : isCulprit ? "stalled" : "runs"}`;
+      const state = !op ? "not begun" : !running ? `${op} done` : `${op} ${isWaiting ? "waits" : incident.ops.includes(op) ? "stalled" : "started"}`;
       rowAt.set(`${rank} ${op}`, y - 4);
       return [
         svg("text", { x: 14, y, class: "label" }, clip(stream, 10)),
