@@ -2,11 +2,13 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy
 import torch
 from torch import nn
 from torch.nn import functional
@@ -177,6 +179,10 @@ ODDITIES = {
         lambda s, z, half: s.linear(z.imag) + half / 1024,
     ),
     "gradient handed straight back": (lambda s, x: x + s.shift.view(4, WIDTH), _plain),
+    "gradient adopted through a view": (
+        lambda s, x: torch.tanh(s.linear(x) + s.shift.view(4, WIDTH)),
+        lambda s, x: torch.tanh(s.linear(x) + s.shift.view(4, WIDTH)),
+    ),
     "input kept as state": (_remember, _plain),
     "weight used twice": (lambda s, x: s.linear(torch.tanh(s.linear(x))), _plain),
     "custom function": (lambda s, x: _Square.apply(x, s.linear.weight), _plain),
@@ -253,6 +259,19 @@ class Prebuilt(Base):
 
     def layer(self, index):
         return self.layers[index]
+
+
+class Unusual(Base):
+    """Draws from Python's and NumPy's generators, and has optimizer state of another dtype than its weights."""
+
+    def __init__(self):
+        super().__init__(2, adam=True)
+
+    def build(self, index):
+        return Formula(lambda self, x: self.linear(x) * (random.random() + numpy.random.rand()))
+
+    def optimizer(self, parameters):
+        return torch.optim.NAdam(parameters.values())
 
 
 class Flawed(Base):

@@ -141,7 +141,9 @@ class Cluster:
             if record.ended or not (needed := len(crew.vacancies())):
                 continue
             free = crew.room(lambda node: len(node.free_slots()))
-            if needed <= free and not ahead:
+            if needed <= free and (
+                crew.seats or not ahead
+            ):  # One that holds slots must not wait for one that needs them.
                 supervisor.seat()
                 continue
             total = crew.room(lambda node: node.record.slots)

@@ -96,14 +96,11 @@ class Crew:
                 node.assign(self.seats[rank].process, None)
             self.seats[rank].vacant = True
 
-    def sightings(self) -> list[Sighting]:
-        silences = {node: node.silent_s for node in self._nodes}
-        sightings = []
-        for rank, seat in enumerate(self.seats):
-            node = self.node_of(rank)
-            state = (node and node.states.get(seat.process)) or _UNSEEN
-            sightings.append(Sighting(seat.node, state, silences[node] if node else float("inf")))
-        return sightings
+    def sighting(self, rank: int) -> Sighting:
+        seat, node = self.seats[rank], self.node_of(rank)
+        if node is None:
+            return Sighting(seat.node, _UNSEEN, float("inf"))
+        return Sighting(seat.node, node.states.get(seat.process, _UNSEEN), node.silent_s)
 
     def _environments(self, restarts: int) -> Iterator[dict[str, str]]:
         """What torchrun would set, less the address of rank 0, which comes with each order."""

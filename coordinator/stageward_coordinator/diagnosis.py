@@ -18,6 +18,8 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
 _WAITS_KEPT, _WAITS_TOLD = 64, 6
+_MOMENT_S = 1.0
+"""Work that has lasted less is never overdue."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def diagnose(scene: Scene) -> Diagnosis | None:
 def slow_work(scene: Scene) -> Iterator[Incident]:
     """Work that has run long enough for an alert, though not for a restart."""
     for view in scene.ranks:
-        if (busy_s := _busy_s(view)) > 1 and busy_s > deadlines.early_alert_s(view, scene.job.timeouts):
+        if (busy_s := _busy_s(view)) > _MOMENT_S and busy_s > deadlines.early_alert_s(view, scene.job.timeouts):
             name, limit = deadlines.work_limit(view, scene.job.timeouts)
             text = f"{_doing(view)} for {busy_s:.0f} s. It is restarted at {limit:g} s (timeouts.{name})."
             yield _blame(scene, "stuck_compute", view, f"Slow work{_when(view)}: {_who(view)} has been {text}", busy_s)
@@ -115,7 +117,9 @@ def _overdue(scene: Scene, view: RankView, background: Phase | None, busy_s: flo
 
 def _busy_s(view: RankView) -> float:
     """A rank that is silent, but neither dead nor suspended, is holding the GIL."""
-    return 0.0 if view.done else (view.working_s or 0.0) + view.state.silent_s
+    if view.done or view.longest_age_s + view.unheard_s < _MOMENT_S:
+        return 0.0
+    return (view.working_s or 0.0) + view.state.silent_s
 
 
 def _deadlocks(scene: Scene) -> Iterator[Diagnosis]:
@@ -151,7 +155,7 @@ def _deadlocks(scene: Scene) -> Iterator[Diagnosis]:
 def _stuck_transfers(scene: Scene) -> Iterator[Diagnosis]:
     found = []
     for view in scene.ranks:
-        if not view.fresh or view.report.phase_s < deadlines.TRANSFER_S or view.resting_s < deadlines.REST_S:
+        if view.longest_age_s < deadlines.TRANSFER_S or not view.fresh or view.resting_s < deadlines.REST_S:
             continue
         for op, position in view.running:
             if op.action in COMPUTE or position.age_s < deadlines.TRANSFER_S:
@@ -184,7 +188,7 @@ def _stuck_transfers(scene: Scene) -> Iterator[Diagnosis]:
 def _stuck_meetings(scene: Scene) -> Iterator[Diagnosis]:
     judged = set()
     for view in scene.ranks:
-        meeting = view.meeting
+        meeting = view.meeting if view.longest_age_s > deadlines.TRANSFER_S else None
         if not meeting or not view.fresh or meeting.age_s < deadlines.TRANSFER_S or scene.absentee(view, meeting):
             continue
         if (key := (meeting.group, meeting.number)) in judged:

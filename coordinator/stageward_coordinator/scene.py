@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from stageward.job import Job
@@ -16,6 +17,7 @@ from stageward_proto.phases import Phase
 
 FRESH_S = 0.8
 
+_age_s = attrgetter("age_s")
 _op = lru_cache(maxsize=1 << 16)(op_of)
 
 
@@ -58,6 +60,8 @@ class RankView:
         """Whether its report is about the order in force."""
         self.done = self.current and report.done
         self.unheard_s = self.node_silent_s + self.state.silent_s
+        self.longest_age_s = max(map(_age_s, report.streams), default=report.phase_s)
+        """No op of its has run for longer. It is cheap, and lets the rules pass over a rank that moves."""
 
     @property
     def phase(self) -> str:
@@ -86,8 +90,8 @@ class RankView:
 
     @cached_property
     def working_s(self) -> float | None:
-        """How long it has been at one piece of work of its own; None if it waits for others."""
-        if self.done or self.meeting or self.report.link_error:
+        """How long it has been at one piece of work of its own; None if it waits for others, or for an order."""
+        if self.report.done or self.meeting or self.report.link_error:
             return None
         if self.computing:
             return min(self.computing.position.age_s, self.report.phase_s)

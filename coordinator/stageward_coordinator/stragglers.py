@@ -26,6 +26,8 @@ class Stragglers:
 
     def update(self, scene: Scene, predicted_s: Sequence[float], now: float) -> Iterator[Incident]:
         """Yields each rank that has just become one. `predicted_s` is by pipeline rank."""
+        if scene.ranks[0].report.result.commit.step == self._judged_step:
+            return
         results = [view.report.result for view in scene.ranks]
         step = min(result.commit.step for result in results)
         if len(results) < 2 or step in (0, self._judged_step):

@@ -21,7 +21,7 @@ from stageward_coordinator.diagnosis import Diagnosis, diagnose, slow_work
 from stageward_coordinator.job_plans import JobPlans, make_plan
 from stageward_coordinator.jobs import StoredJob
 from stageward_coordinator.nodes import SILENT_S, Nodes
-from stageward_coordinator.records import Incident, JobState
+from stageward_coordinator.records import JobState
 from stageward_coordinator.recovery import decide, resume_point, signature, stream_changes
 from stageward_coordinator.scene import RankView, Scene
 from stageward_coordinator.stragglers import Stragglers
@@ -37,8 +37,9 @@ _BRIEF_S = 0.005
 _SAVE_EVERY_S = 5.0
 _STACK_TIMEOUT_S = 1.0
 _SLOW_ALERTS = 3
-_MANY = 256
-"""With more ranks, a diagnosis takes long enough to be kept off the event loop."""
+_MOST_UNRECORDED_ATTEMPTS = 100
+_RANKS_AT_ONCE = 256
+"""Looking at thousands without a break would hold up requests and heartbeats."""
 
 
 class _Trouble(Exception):
@@ -70,10 +71,12 @@ class Supervisor:
         """Repeat what the last coordinator had ordered. Agents must not attach before this, or they would end it."""
         if self._brief.plan:
             await self._adopt(await asyncio.to_thread(lambda: _parse(self._brief.plan)))
-        if self._run.training_order is not None:
-            self._give(pb.Order.FromString(bytes.fromhex(self._run.training_order)))
-        elif self._run.seats:
-            self._run.attempt += 1  # It may have begun an attempt that it did not live to record.
+        run = self._run
+        if run.seats:  # It may have begun attempts that it could not record, and no number may be used twice.
+            run.attempt += min(_MOST_UNRECORDED_ATTEMPTS, 3 * (self.crew.job.max_recoveries - run.recoveries + 1))
+        if run.training_order is not None:
+            self._give(pb.Order.FromString(bytes.fromhex(run.training_order)))
+        elif run.seats:
             self._call_muster()
 
     async def supervise(self) -> None:
@@ -116,9 +119,16 @@ class Supervisor:
             self.stored.save()
             self.news.set()
 
-    def scene(self) -> Scene:
-        order = self._order.attempt, self._order.kind
-        views = [RankView(rank, sighting, order) for rank, sighting in enumerate(self.crew.sightings())]
+    async def _scene(self) -> Scene:
+        order, count = (self._order.attempt, self._order.kind), len(self.crew.seats)
+        views: list[RankView] = []
+        for first in range(0, count, _RANKS_AT_ONCE):
+            if first:
+                await asyncio.sleep(0)
+            views += [
+                RankView(rank, self.crew.sighting(rank), order)
+                for rank in range(first, min(count, first + _RANKS_AT_ONCE))
+            ]
         plans = self.plans
         return Scene(self.crew.job, views, plans.training, plans.evaluation) if plans else Scene(self.crew.job, views)
 
@@ -206,7 +216,7 @@ class Supervisor:
         """Until every rank has carried the order out."""
         while True:
             began = time.perf_counter()
-            scene = self.scene()
+            scene = await self._scene()
             self.last_seen = scene.ranks
             if self._order.kind == pb.Order.TRAIN:
                 self._follow_training(scene)
@@ -214,14 +224,14 @@ class Supervisor:
                 return scene
             if any(view.node_silent_s > SILENT_S for view in scene.ranks):
                 scene.output_still_s = await self._output_still_s()
-            diagnosis, slow = await asyncio.to_thread(_examine, scene) if len(scene.ranks) > _MANY else _examine(scene)
-            if diagnosis:
+            if diagnosis := diagnose(scene):
                 raise _Trouble(diagnosis)
+            slow = list(islice(slow_work(scene), _SLOW_ALERTS))
             self._check_stop(can_save=not slow)
             busy_s = time.perf_counter() - began
             await self.chronicle.slow_work(self._run.attempt, slow, self._read_stack)
-            if busy_s > _BRIEF_S or len(self._record.nodes) > 2:  # A large job must leave time to hear heartbeats.
-                await asyncio.sleep(min(max(3 * busy_s, _BRIEF_S * 10), SILENT_S / 4))
+            if busy_s > _BRIEF_S or len(self._record.nodes) > 2:  # Heartbeats come too often to look after each.
+                await asyncio.sleep(min(max(10 * busy_s, 10 * _BRIEF_S), _LOOK_EVERY_S))
             await self._pause()
 
     def _follow_training(self, scene: Scene) -> None:
@@ -302,10 +312,6 @@ class Supervisor:
     async def _pause(self) -> None:
         await wait_at_most(self.news, _LOOK_EVERY_S)
         self.news.clear()
-
-
-def _examine(scene: Scene) -> tuple[Diagnosis | None, list[Incident]]:
-    return diagnose(scene), list(islice(slow_work(scene), _SLOW_ALERTS))
 
 
 def _parse(text: str | None) -> Plan:

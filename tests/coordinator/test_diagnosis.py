@@ -165,3 +165,7 @@ def held(step=None, gradients=False, snapshots=()):
 )
 def test_where_to_go_on_from(holdings, expected):
     assert resume_point(holdings) == expected
+
+
+def test_a_rank_that_idled_while_the_job_waited_for_a_spare_is_not_overdue():
+    assert culprit(rank(age_s=9999, phase="idle", attempt=1, kind=pb.Order.MUSTER, done=True), rank()) is None

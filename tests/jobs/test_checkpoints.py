@@ -78,3 +78,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
     assert "cannot read" in jobs.run(model("Mlp"), resume=str(damaged)).refusal
     (damaged / "stageward.json").write_text(json.dumps({"version": 2, "step": 3}))
     assert "newer Stageward" in jobs.run(model("Mlp"), resume=str(damaged)).refusal
+
+
+def test_other_generators_and_state_of_another_dtype_resume_to_the_same_bits(jobs):
+    resumed = jobs.run(model("Unusual"), resume=str(jobs.run(model("Unusual"), steps=2).output))
+    assert_same_bits(resumed.weights, jobs.run(model("Unusual")).weights)

@@ -1,6 +1,7 @@
 """`stageward coordinator` and `stageward worker`."""
 
 import asyncio
+import gc
 import logging
 import re
 import signal
@@ -67,6 +68,7 @@ def coordinator(
     async def serve() -> None:
         service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url))
         await service.listen()
+        gc.freeze()  # What has been imported stays. Scanning it again and again would stall requests.
         log.info("Serving %s, and gRPC on %s. Tokens are in %s.", service.url, service.grpc, folder)
         await until_first_ends(_signalled(), service.run())
 

@@ -122,6 +122,7 @@ class Attempt:
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
         model.begin_step()
+        model.setting.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
         progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
         self._links.start_sync()
         watch = self._host_syncs if step <= WATCHED_STEPS else None
@@ -195,6 +196,7 @@ class Attempt:
     def _evaluate(self, step: int, microbatches: int) -> float | None:
         self._progress.phase = Phase.EVALUATING
         self._links.drain()
+        self._model.setting.seeds.all_for("evaluation", step)
         with self._model.evaluating():
             self._evaluation.run(self._links.batch(step, microbatches, training=False))
             self._progress.take_marks()

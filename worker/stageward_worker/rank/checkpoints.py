@@ -174,7 +174,7 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
                 numbered.update(sections["group"].get(name, {}))
                 if name in saved:
                     state["state"][number] = saved[name]
-        optimizer.load_state_dict(state)
+        model.load_optimizer(state)
     model.committed = pb.Commit(step=step)
 
 

@@ -165,6 +165,18 @@ class Model:
         for index, state in by_layer.items():
             self.layers[index].load_state_dict(state)
 
+    def load_optimizer(self, saved: dict[str, Any]) -> None:
+        """Torch would cast all state to its parameter's dtype, and so round master weights and moments."""
+        assert self.optimizer
+        self.optimizer.load_state_dict(saved)
+        for number, parameter in enumerate(p for group in self.optimizer.param_groups for p in group["params"]):
+            for key, value in saved["state"].get(number, {}).items():
+                if (
+                    isinstance(value, torch.Tensor)
+                    and value.dtype != (cast := self.optimizer.state[parameter][key]).dtype
+                ):
+                    self.optimizer.state[parameter][key] = value.to(cast.device)
+
     def _end_step(self) -> None:
         self._saved_buffers = []
         self.holds_gradients = False

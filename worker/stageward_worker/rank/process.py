@@ -47,6 +47,7 @@ class Rank:
         self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
         os.environ.update(first.environment)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))  # Or NCCL would listen where it likes.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or it would connect some algorithms in mid-step.
         torch.set_num_threads(first.threads)
         with suppress(OSError):
             os.chdir(first.folder)

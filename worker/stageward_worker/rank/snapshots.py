@@ -67,7 +67,7 @@ class Snapshots:
         model.discard_step()
         model.load_weights(state["weights"], state["volatile"])
         if model.optimizer:
-            model.optimizer.load_state_dict(state["optimizer"])
+            model.load_optimizer(state["optimizer"])
         if model.scheduler:
             model.scheduler.load_state_dict(state["scheduler"])
         model.committed = pb.Commit.FromString(state["commit"])

@@ -98,7 +98,7 @@ class Stage:
             flight.buffers.append(source)
             gradients = put_together(source.layout.structure, (view.detach() for view in source.views))
         (flight.backward.inputs if split else flight.backward.whole)(gradients)
-        self._own_gradients(flight)
+        self._own_gradients(flight, always=split)
         if not split:
             del self._flights[index]
         dense = tuple(g.to_dense() if g is not None and g.is_sparse else g for g in flight.input_gradients)
@@ -173,12 +173,19 @@ class Stage:
                 "tensors, numbers, text or None, in tuples, lists or dicts."
             ) from None
 
-    def _own_gradients(self, flight: _Flight) -> None:
-        """Autograd may adopt an incoming tensor as a parameter's first gradient, and buffers are reused."""
+    def _own_gradients(self, flight: _Flight, *, always: bool = False) -> None:
+        """Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place.
+
+        So it must share memory with no buffer and no other parameter's, nor with what a split backward keeps.
+        """
+        taken = {buffer.frame.untyped_storage().data_ptr() for buffer in flight.buffers}
         for parameter in self._ungraded:
-            gradient = parameter.grad
-            if gradient is not None and any(shares_memory(gradient, buffer.frame) for buffer in flight.buffers):
-                parameter.grad = gradient.clone()
+            if (gradient := parameter.grad) is not None:
+                memory = None if gradient.is_sparse else gradient.untyped_storage().data_ptr()
+                if always or memory is None or memory in taken:
+                    parameter.grad = gradient.clone()
+                else:
+                    taken.add(memory)
         self._ungraded = [parameter for parameter in self._ungraded if parameter.grad is None]
 
 

@@ -32,6 +32,7 @@ class CudaTask:
     def query(self) -> tuple[bool, bool]:
         if self.finished:
             return True, True
+        torch.cuda.set_device(self._backend.device)  # It is called from another thread, which would start on GPU 0.
         return bool(self.start and self.start.query()), bool(self.end and self.end.query())
 
     def span(self) -> tuple[float, float]:
@@ -104,8 +105,7 @@ class CudaBackend:
         with self.hosts.progress.meet(name, f"connecting {name}", members):
             communicator = self._communicators.open(name, members)
             group = NcclGroup(self._communicators, communicator, members.index(self.hosts.rank), len(members))
-            for use in (group.all_reduce, group.all_gather):  # They connect NCCL's rings, which the others use too.
-                self._warm_up(use, _WARM_UP_BYTES // len(members) * len(members))
+            self._warm_up(group.all_reduce)
         return group
 
     def upload(self, batch: Any) -> Any:
@@ -136,9 +136,9 @@ class CudaBackend:
             self._streams[name] = torch.cuda.Stream(self.device)
         return self._streams[name]
 
-    def _warm_up(self, use: Callable[[torch.Tensor], None], size: int = _WARM_UP_BYTES) -> None:
+    def _warm_up(self, use: Callable[[torch.Tensor], None]) -> None:
         """A communicator's first use blocks the host until the peer comes, so it must not fall inside a step."""
-        data = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
         self.launch(DEFAULT_STREAM, lambda: use(data))
         self.drain()
 
@@ -160,5 +160,4 @@ class CudaBackend:
         deadline = threading.Timer(ABORT_DEADLINE_S, os._exit, (os.EX_SOFTWARE,))
         deadline.start()
         self._communicators.abort()
-        torch.cuda.synchronize(self.device)
         deadline.cancel()
