@@ -17,6 +17,7 @@ from stageward_worker.rank.parallel.checks import Pass
 from stageward_worker.rank.stage import Batch, Setting, Stage
 
 _ENOUGH_S = 0.02
+_LARGEST_CACHE_BYTES = 64 << 20
 
 
 class LayerProbe:
@@ -60,7 +61,12 @@ class LayerProbe:
         self.one_pass()
         stage, setting = self._stage, self._setting
         # Ranks that take part in each other's passes have to make the same number of them.
-        times = partial(typical_times, setting.device, runs=range(2, 3 if setting.tensor_group.size > 1 else 8))
+        times = partial(
+            typical_times,
+            setting.device,
+            runs=range(2, 3 if setting.tensor_group.size > 1 else 8),
+            before=self._cache_sweep(),
+        )
         backward = partial(stage.backward, 0, self._gradient)
         forward, whole = times(self._forward, partial(backward, split=False))
         inputs, weights = whole, 0.0
@@ -74,6 +80,11 @@ class LayerProbe:
             "memory": self._memory / 2**20,
             "update": self._update_time(),
         }
+
+    def _cache_sweep(self) -> Callable[[], object]:
+        """In training, the other layers push this one's weights out of the cache between its runs."""
+        others = sum(parameter.nbytes for parameter in self._layer.parameters()) * self._setting.workload.num_layers
+        return torch.zeros(min(others, _LARGEST_CACHE_BYTES) // 4, device=self._setting.device).neg_
 
     def _forward(self) -> Parcel | None:
         if self._source and self._pristine:
@@ -118,12 +129,16 @@ def _copy(buffer: Buffer) -> Buffer:
     return packed(Parcel(buffer.layout, buffer.views), buffer.frame.device)
 
 
-def typical_times(device: torch.device, *calls: Callable[[], object], runs: range = range(2, 8)) -> list[float]:
+def typical_times(
+    device: torch.device, *calls: Callable[[], object], runs: range = range(2, 8), before: Callable[[], object] = tuple
+) -> list[float]:
     """The time of each call, when they are made in turn: few runs if they are long, more if short."""
     samples: list[list[float]] = []
     while len(samples) < runs.start or (len(samples) < runs.stop - 1 and sum(map(sum, samples)) < _ENOUGH_S):
         samples.append([])
         for call in calls:
+            before()
+            synchronize(device)
             began = time.perf_counter()
             call()
             synchronize(device)
