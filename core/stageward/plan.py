@@ -87,6 +87,8 @@ def _parse_entry(document: object, place: str) -> Entry:
         if (op := parse_op(text)) is None:
             raise MalformedOp(text, place)
         ops.append(op)
+    if not (stream := stream.strip()):
+        raise BadInput(f"{place}.stream: is empty. Name a stream, or leave it out.")
     if stream.lower() == DEFAULT_STREAM:
         stream = DEFAULT_STREAM
     return Entry(ops[0], stream, tuple(ops[1:]), fields.get("buffer"))

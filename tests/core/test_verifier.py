@@ -80,6 +80,7 @@ def test_a_malformed_op_is_named(text):
         ({"version": 2, "ranks": []}, "version 1, not 2"),
         ({"version": 1, "rank": []}, "Did you mean 'ranks'"),
         ({"version": 1, "ranks": [[{"op": "0F0", "streem": "a"}]]}, "Did you mean 'stream'"),
+        ({"version": 1, "ranks": [[{"op": "0F0", "stream": " "}]]}, "is empty"),
         ({"version": 1, "ranks": [[{"op": 5}]]}, "should be text"),
         ({"version": 1, "ranks": [[{"op": "0F0"}] * 1_000_001]}, "limit is 1,000,000"),
     ],
