@@ -30,7 +30,7 @@ def clause(function):
 
 def linger(backend):
     """Holds the current stream for a while."""
-    torch.cuda._sleep(400_000_000) if backend.device.type == "cuda" else time.sleep(0.2)
+    torch.cuda._sleep(400_000_000) if backend.device.type == "cuda" else time.sleep(0.5)
 
 
 def filled(backend, value, size=4):

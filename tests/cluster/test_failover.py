@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from stageward_cli.client import Away, Client
-from tests.cluster.long_jobs import OPTIONS, PACED, stop_and_compare, until_it_advances, until_metrics_grow
+from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances, until_metrics_grow
 from tests.harness import model, wait_until
 from tests.processes import TOKEN, answers, free_port
 from tests.webhooks import Webhooks
@@ -17,7 +17,7 @@ def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(dae
         coordinator = daemons.coordinator(*flags)
         daemons.agents(a=2)
         kills = [{"at": "forward", "do": "kill", "rank": 1, "step": step} for step in (3, 60)]
-        id = remote.submit(remote.scripted(PACED, *kills), steps=10**6, name="<!channel> a&b", **OPTIONS)
+        id = remote.submit(remote.scripted(PACED, *kills), steps=10**6, name="<!channel> a&b")
         remote.until(id, lambda record: record["step"] > 5)  # It has recovered, though no alert gets through.
         wait_until(lambda: hooks.refused > 2)
         coordinator.kill()

@@ -53,10 +53,13 @@ def test_every_rpc_needs_an_agents_token(cluster, method):
 
 def test_submission_is_idempotent_and_jobs_page_and_can_be_deleted(jobs, http):
     document, key = jobs.document(model("Mlp"), steps=1), {"Idempotency-Key": "once"}
+    (node,) = jobs.client.nodes()
+    jobs.client.drain(node["name"])
     first, again = (http.post("/api/v1/jobs", json=document, headers=key).json() for _ in range(2))
     assert first["id"] == again["id"]
     assert http.post("/api/v1/jobs", json=document | {"steps": 2}, headers=key).status_code == 409
     assert http.delete(f"/api/v1/jobs/{first['id']}").json()["error"]["code"] == "conflict"
+    jobs.client.drain(node["name"], undo=True)
     jobs.ids.append(first["id"])
     second = jobs.run(model("Mlp"), steps=1).record
     page = http.get("/api/v1/jobs?limit=1")

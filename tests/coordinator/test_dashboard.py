@@ -1,7 +1,9 @@
 """Real Chromium against real jobs."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -37,13 +39,14 @@ def test_an_alert_appears_with_no_reload_names_the_rank_and_resolves(page, clust
     page.goto(f"{cluster.client.url}/#token={cluster.token}")
     expect(page.get_by_role("heading", name="Open alerts")).to_be_visible()
     assert cluster.token not in page.url
-    held = {"at": "recovery", "do": "freeze", "rank": 1}  # Keeps the alert open for a while.
+    held = {"at": "recovery", "do": "hang", "rank": 1}  # Keeps the alert open until it has been seen.
     id = jobs.submit(
         jobs.scripted({"at": "forward", "do": "raise", "rank": 1, "step": 3}, held), name=HOSTILE, steps=10**6
     )
     alert = page.locator(f"[data-alert='{id}-incident-0']")
     expect(alert).to_contain_text("Workload error in step 3: rank 1")
     expect(alert).to_contain_text(HOSTILE)
+    os.kill(jobs.reached(1)["pid"], signal.SIGKILL)
     expect(alert).to_have_count(0)
 
     page.goto(f"{cluster.client.url}/jobs/{id}/incidents/0")

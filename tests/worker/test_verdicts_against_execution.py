@@ -1,5 +1,6 @@
 """Holds the verifier against the real executor on the real CPU back end."""
 
+import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
@@ -32,8 +33,12 @@ CPU = torch.device("cpu")
 JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}})
 
 
-def execute(plan, *, one_queue=False, delays=None, source=None):
-    """Two steps. In the second, ops start late by `delays`, and buffers turn to NaN as they become free."""
+def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None, None)):
+    """Two steps. In the second, ops start late by `delays`, and buffers turn to NaN as they become free.
+
+    The second op of `overtaking` is held back until the first is over.
+    """
+    overtaken = threading.Event()
     schedule = plan.schedule
     setting = Setting(JOB, Workload(source or models.Mlp(schedule.stages), JOB), CPU, Seeds(0, CPU))
     stages = [[s for s, home in enumerate(schedule.placement) if home == rank] for rank in range(len(plan.ranks))]
@@ -58,7 +63,13 @@ def execute(plan, *, one_queue=False, delays=None, source=None):
         time.sleep(delays(op))
         readers = [op.doing(action) for action in "FBI"] if op == schedule.last_use(op) else []
         readers += [op] * (op.action.startswith("SEND"))
-        run()
+        if op == overtaking[1]:
+            overtaken.wait(30)
+        try:
+            run()
+        finally:
+            if op == overtaking[0]:
+                overtaken.set()
         for reader in readers:
             for view in executor._inputs[reader].views if reader in executor._inputs else ():
                 view.data.fill_(torch.nan)
@@ -140,7 +151,7 @@ def test_the_dropped_waits_are_of_all_three_kinds():
 def test_dropping_a_needed_wait_changes_the_result(plan, hasty, awaited):
     """The op that should have been waited for is late. What the hasty op meets is wrong data, or none."""
     expected = gradients(on_one_stream(plan))
-    with execute(plan, delays=lambda op: 0.3 * (op == awaited)) as ranks:
+    with execute(plan, delays=lambda op: 0, overtaking=(hasty, awaited)) as ranks:
         ended, _ = wait(ranks.futures, return_when=FIRST_EXCEPTION, timeout=60)
         errors = [future.exception() for future in ended if future.exception()]
         actual = {} if errors else {name: gradient for part in ranks.results() for name, gradient in part.items()}

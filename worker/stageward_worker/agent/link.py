@@ -17,7 +17,7 @@ from stageward_proto.transport import CLIENT_OPTIONS
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 2.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 1.0
 _ANSWER_TIMEOUT_S = 2.0
 
 
