@@ -41,7 +41,9 @@ def test_every_route_needs_a_token_that_is_good_enough(cluster, http):
         assert answers[0].json()["error"].keys() == {"code", "message"}
 
 
-@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Control"].methods, ids=lambda method: method.name)
+@pytest.mark.parametrize(
+    "method", list(pb.DESCRIPTOR.services_by_name["Control"].methods), ids=lambda method: method.name
+)
 def test_every_rpc_needs_an_agents_token(cluster, method):
     with grpc.insecure_channel(str(cluster.grpc)) as channel:
         for token in ("", "wrong", Tokens(cluster.token).by_role["viewer"]):

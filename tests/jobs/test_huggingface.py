@@ -72,7 +72,7 @@ def test_each_family_trains_like_the_whole_model_from_sharded_files(jobs, tiny, 
     ("name", "config"),
     [
         ("distilbert/distilgpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {}),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", {}, marks=pytest.mark.full),
     ],
     ids=["distilgpt2", "smollm2"],
 )
