@@ -188,7 +188,8 @@ def _rank(rank, device_kind, rendezvous, outcomes):
     for attempt, (name, function) in enumerate(CLAUSES.items()):
         progress = Progress(pb.Order(attempt=attempt, kind=pb.Order.PROBE, rendezvous=rendezvous))
         try:
-            function(open_backend(Hosts(rank, 2, "127.0.0.1", progress, Cancellation()), device), rank)
+            hosts = Hosts(rank, 2, "127.0.0.1", progress, Cancellation())
+            function(open_backend(hosts, device, lockstep=True), rank)
             outcomes.put((name, ""))
         except BaseException:
             outcomes.put((name, traceback.format_exc()))

@@ -20,7 +20,8 @@ _rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
 class Threads:
     """Calls `work(backend)` on each rank. Leaving the block aborts them all."""
 
-    def __init__(self, size, work):
+    def __init__(self, size, work, *, lockstep=True):
+        self.lockstep = lockstep
         order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous())
         self.progress = [Progress(order) for _ in range(size)]
         self.cancellations = [Cancellation() for _ in range(size)]
@@ -30,7 +31,7 @@ class Threads:
     def _run(self, rank, work):
         try:
             hosts = Hosts(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
-            self.futures[rank].set_result(work(open_backend(hosts, torch.device("cpu"))))
+            self.futures[rank].set_result(work(open_backend(hosts, torch.device("cpu"), lockstep=self.lockstep)))
         except BaseException as error:
             self.futures[rank].set_exception(error)
 

@@ -33,7 +33,7 @@ CPU = torch.device("cpu")
 JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}})
 
 
-def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None, None)):
+def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None, None), lockstep=True):
     """Two steps. In the second, ops start late by `delays`, and buffers turn to NaN as they become free.
 
     The second op of `overtaking` is held back until the first is over.
@@ -53,8 +53,8 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
         parts[rank].discard_step()
         if delays is not None:
             executor._program = [
-                (stream, partial(hostile, executor, entry.op, run), waits)
-                for entry, (stream, run, waits) in zip(plan.ranks[rank], executor._program, strict=True)
+                (partial(hostile, executor, entry.op, run), waits)
+                for entry, (run, waits) in zip(plan.ranks[rank], executor._program, strict=True)
             ]
         executor.run(Batch(2, True, backend.upload))
         return parts[rank].gradients()
@@ -74,7 +74,7 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
             for view in executor._inputs[reader].views if reader in executor._inputs else ():
                 view.data.fill_(torch.nan)
 
-    return Threads(len(plan.ranks), work)
+    return Threads(len(plan.ranks), work, lockstep=lockstep)
 
 
 def gradients(plan, **options):
@@ -104,11 +104,28 @@ def assert_hangs_at_its_cycle(plan, **options):
         assert ranks.progress[plan.schedule.rank_of[parse_op(min(blocked)).stage]].round.number == 1
 
 
-@pytest.mark.parametrize("plan", plans_with("safe", 8) + [random_lowered_plan(seed) for seed in range(8)])
+SAFE = plans_with("safe", 8) + [random_lowered_plan(seed) for seed in range(8)]
+
+
+@pytest.mark.parametrize("plan", SAFE)
 def test_a_safe_plan_finishes_with_the_same_bits_however_its_streams_run(plan):
     expected = gradients(on_one_stream(plan))
     assert_same_bits(gradients(plan, one_queue=True), expected)
     assert_same_bits(gradients(plan, delays=lambda op: 0.001 * (hash(op[::2]) % 3 + len(op.action) % 5)), expected)
+
+
+class Swelling(models.Mlp):
+    """Its messages outgrow the kernel's buffers in the second step."""
+
+    def microbatch(self, step, index):
+        return [part.repeat(50_000 if step == 2 and index != 1 else 1, 1) for part in super().microbatch(step, index)]
+
+
+@pytest.mark.parametrize("plan", SAFE)
+def test_a_safe_plan_finishes_with_the_same_bits_outside_lockstep(plan):
+    assert_same_bits(gradients(plan, lockstep=False, delays=lambda op: 0), gradients(plan))
+    source = Swelling(plan.schedule.stages)
+    assert_same_bits(gradients(plan, source=source, lockstep=False), gradients(plan, source=source))
 
 
 @pytest.mark.parametrize("plan", plans_with("needs_concurrency", 8))

@@ -24,7 +24,7 @@ class Channel(Protocol):
 class InlineChannel:
     """For a wire whose data the host can read. While the layout stays the same, a message is one transfer.
 
-    A change is announced by a short message in place of the expected one, which gloo allows. It starts with
+    A change is announced by a short message in place of the expected one, which the wire allows. It starts with
     the length of the new layout's text, where real messages start with zeros.
     """
 
@@ -56,10 +56,8 @@ class InlineChannel:
 class AnnouncedChannel:
     """For a device's wire. A word goes from host to host as each send is issued, without waiting for the device."""
 
-    _FIRST_TAG = 1 << 20  # Clear of the tags of gloo wires.
-
     def __init__(self, wire: Wire, hosts: Hosts, peer: int, number: int) -> None:
-        self._wire, self._hosts, self._peer, self._tag = wire, hosts, peer, self._FIRST_TAG + number
+        self._wire, self._hosts, self._peer, self._tag = wire, hosts, peer, number
         self._words: list[Any] = []  # gloo drops a message whose handle is dropped.
         self.layout = EMPTY
 

@@ -18,9 +18,10 @@ def choose_device(kind: str, slot: int) -> torch.device:
     return device
 
 
-def open_backend(hosts: Hosts, device: torch.device) -> Backend:
+def open_backend(hosts: Hosts, device: torch.device, *, lockstep: bool) -> Backend:
+    """`lockstep` is for a plan that may not be `safe`: on the CPU it then hangs exactly where it could on a GPU."""
     if device.type == "cpu":
-        return CpuBackend(hosts)
+        return CpuBackend(hosts, lockstep=lockstep)
     from stageward_worker.rank.backends.cuda import CudaBackend  # nccl4py needs CUDA's bindings to import.
 
     return CudaBackend(hosts, device)

@@ -8,7 +8,7 @@ import torch
 
 from stageward import ops
 from stageward.collectives import PARTIAL_SEND
-from stageward.ops import COMPUTE, Op
+from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
 from stageward.plan import Entry
 from stageward.schedule import Schedule
 from stageward.trace import Span
@@ -40,12 +40,12 @@ class Executor:
         self._inputs: dict[Op, Buffer] = {}
         """For each op that reads a message, the buffer that holds it."""
         self._program = [
-            (entry.stream, self._work(entry), self._on_other_streams(entry, waits))
+            (self._work(entry), self._on_other_streams(entry, waits))
             for entry, waits in zip(entries, waits_in(entries), strict=True)
         ]
         for stage, position in {e.op.stage: at for at, e in enumerate(entries) if e.op.action in ("B", "W")}.items():
-            stream, work, waits = self._program[position]
-            self._program[position] = stream, partial(self._last_backward, stage, work), waits
+            work, waits = self._program[position]
+            self._program[position] = partial(self._last_backward, stage, work), waits
 
     def run(self, batch: Batch) -> None:
         self._batch = batch
@@ -53,8 +53,9 @@ class Executor:
         backend.begin()
         tasks = backend.tasks
         backend.hosts.progress.begin_round(self._entries, tasks, evaluating=not batch.training)
-        for stream, work, waits in self._program:
-            backend.launch(stream, work, [tasks[position] for position in waits])
+        for entry, (work, waits) in zip(self._entries, self._program, strict=True):
+            after = [tasks[position] for position in waits]
+            backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)
         backend.drain()
         self._tasks = tasks
         for channel in self._channels.values():
@@ -65,7 +66,7 @@ class Executor:
 
     def sent_bytes(self) -> int:
         """In the run that has just ended."""
-        return sum(task.bytes for task in self._tasks)
+        return sum(t.bytes for entry, t in zip(self._entries, self._tasks, strict=False) if entry.op.action in SENDS)
 
     def spans(self) -> list[Span]:
         """The timeline of the run that has just ended."""
@@ -134,6 +135,8 @@ class Executor:
             buffer = self._borrow(entry.op, until=self._schedule.last_use(reader))
         else:
             buffer = self._named[entry.buffer]
+        # The last message's size, for the diagnosis: a buffered send is over while its data is still on the way.
+        self._backend.tasks[self._position[entry.op]].bytes = channel.layout.nbytes
         channel.receive(buffer)
         self._inputs[reader] = buffer
 

@@ -31,14 +31,14 @@ class _FaultyBackend:
             for fault in self._faults
         )
 
-    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = (), *, lazy: bool = False) -> Task:
         def work_on_stream() -> None:
             _stream.set(stream)
             work()
 
         if self.active("one_queue"):
             after = [*after, *self._backend.tasks[-1:]]
-        return self._backend.launch(stream, work_on_stream, after)
+        return self._backend.launch(stream, work_on_stream, after, lazy=lazy)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
         return self._backend.aside(DEFAULT_STREAM if self.active("one_queue") else stream, work, watch)

@@ -126,7 +126,8 @@ class Rank:
 
     def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:
         progress.phase = Phase.CONNECTING
-        return open_backend(Hosts(self._assignment.rank, size, self._host, progress, cancellation), self._load().device)
+        hosts = Hosts(self._assignment.rank, size, self._host, progress, cancellation)
+        return open_backend(hosts, self._load().device, lockstep=self._job.pipeline.allow_unsafe)
 
     def _probe(self, progress: Progress, cancellation: Cancellation) -> None:
         job, rank = self._job, self._assignment.rank

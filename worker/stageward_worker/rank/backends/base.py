@@ -60,8 +60,11 @@ class Backend(Protocol):
 
     def begin(self) -> None: ...
 
-    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
-        """Queue `work` behind the stream's earlier tasks and `after`. It may be called now or later."""
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = (), *, lazy: bool = False) -> Task:
+        """Queue `work` behind the stream's earlier tasks and `after`. It may be called now or later.
+
+        `lazy` says that it only receives, so that a small message loses nothing by waiting until it is needed.
+        """
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
         """From the default stream, inside a task or not: run `work` here, or queue it on a side stream behind here.

@@ -1,13 +1,18 @@
-"""The CPU back end: each side stream is a thread, and gloo's sends block until their receive is posted.
+"""The CPU back end: each side stream is a thread.
 
 The default stream runs on the training thread, once the host has issued everything and drains. So, as on a
 GPU, an op that blocks one stream keeps no later op from another.
+
+Waking a thread costs more than sending a small message, which the kernel buffers and delivers by itself. So
+while messages are small, the training thread holds the side streams' tasks and runs them too. It lets go before
+it waits for anything but the earliest receive, which keeps a `safe` plan from deadlocking. `lockstep` turns
+both the holding and the buffering off, so that any other plan does just what its verdict says.
 """
 
 import resource
 import threading
 import time
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
@@ -15,18 +20,23 @@ from typing import Any
 import torch
 
 from stageward.plan import DEFAULT_STREAM
-from stageward_worker.rank.backends.base import Task, as_real
+from stageward_worker.rank.backends.base import Task
+from stageward_worker.rank.backends.gloo import GlooGroup
 from stageward_worker.rank.backends.hosts import Hosts
+from stageward_worker.rank.backends.sockets import SocketWire, accept, connect
 from stageward_worker.rank.cancellation import Aborted
+
+SMALL_BYTES = 64 << 10
+"""A message up to this size fits a new connection's window."""
 
 Bell = SimpleQueue[None]
 
 
 class CpuTask:
-    __slots__ = ("after", "bytes", "ended_at", "finished", "listeners", "started_at", "work")
+    __slots__ = ("after", "bytes", "ended_at", "finished", "lazy", "listeners", "started_at", "stream", "work")
 
-    def __init__(self, work: Callable[[], None], after: Sequence[Any]) -> None:
-        self.work, self.after = work, after
+    def __init__(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> None:
+        self.stream, self.work, self.after, self.lazy = stream, work, after, lazy
         self.finished = False
         self.started_at = self.ended_at = 0.0
         self.bytes = 0
@@ -53,26 +63,33 @@ class _Stream:
 class CpuBackend:
     device = torch.device("cpu")
 
-    def __init__(self, hosts: Hosts) -> None:
+    def __init__(self, hosts: Hosts, *, lockstep: bool) -> None:
         self.hosts = hosts
         self.tasks: list[Task] = []
+        self._lockstep = lockstep
         self._streams = {DEFAULT_STREAM: _Stream()}
         self._failure: BaseException | None = None
-        self._wires: Counter[tuple[int, int]] = Counter()
+        self._wires: list[SocketWire] = []
+        self._holding = False
+        self._held: deque[CpuTask] = deque()
+        self._put_off: deque[CpuTask] = deque()
+        """The lazy ones of the held tasks that the training thread has passed."""
         hosts.cancellation.on_cancel(lambda: self._fail(Aborted()))
 
     def begin(self) -> None:
         self.tasks = []
+        self._holding = not self._lockstep and all(wire.last_bytes <= SMALL_BYTES for wire in self._wires)
 
-    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = ()) -> Task:
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = (), *, lazy: bool = False) -> Task:
         queued = self._stream(stream)
-        task = queued.last = CpuTask(work, after)
+        task = queued.last = CpuTask(stream, work, [*after, queued.last] if queued.last else after, lazy=lazy)
         self.tasks.append(task)
-        queued.queue.put(task)
+        (self._held.append if self._holding else queued.queue.put)(task)
         return task
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        watch(task := CpuTask(work, ()))
+        self._let_go()
+        watch(task := CpuTask(stream, work))
         if stream == DEFAULT_STREAM:
             self._run(task, self._streams[DEFAULT_STREAM].bell)
         else:
@@ -80,20 +97,29 @@ class CpuBackend:
         return task
 
     def join(self, task: Any) -> None:
+        self._let_go()
         self._await([task], self._streams[DEFAULT_STREAM].bell)
 
     def drain(self) -> None:
         default = self._streams[DEFAULT_STREAM]
+        while self._held:
+            if self._held[0].lazy:
+                self._put_off.append(self._held.popleft())
+            else:
+                is_ready = all(earlier.finished for earlier in self._held[0].after)
+                self._run((self._held if is_ready else self._put_off).popleft(), default.bell)
+        self._let_go()
         while not default.queue.empty() and (task := default.queue.get()):
             self._run(task, default.bell)
         self._await([stream.last for stream in self._streams.values() if stream.last], default.bell)
 
-    def wire(self, name: str, sender: int, receiver: int) -> "GlooWire":
-        pair = min(sender, receiver), max(sender, receiver)
-        self._wires[pair] += 1
-        return GlooWire(self.hosts, sender + receiver - self.hosts.rank, tag=self._wires[pair])
+    def wire(self, name: str, sender: int, receiver: int) -> SocketWire:
+        with self.hosts.progress.meet(name, f"connecting {name}", (sender, receiver)):
+            connection = (connect if self.hosts.rank == sender else accept)(self.hosts, name)
+        self._wires.append(SocketWire(self.hosts, connection, lockstep=self._lockstep, on_full=self._let_go))
+        return self._wires[-1]
 
-    def group(self, name: str, members: Sequence[int]) -> "GlooGroup":
+    def group(self, name: str, members: Sequence[int]) -> GlooGroup:
         with self.hosts.progress.meet(name, f"connecting {name}", members):
             return GlooGroup(self.hosts, self.hosts.new_group(name, members))
 
@@ -102,6 +128,14 @@ class CpuBackend:
 
     def peak_memory_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def _let_go(self) -> None:
+        """Hand the held tasks to their streams, until the next `begin`."""
+        if self._holding:
+            self._holding = False
+            for waiting in (self._put_off, self._held):
+                while waiting:
+                    self._streams[waiting[0].stream].queue.put(waiting.popleft())
 
     def _stream(self, name: str) -> _Stream:
         if name not in self._streams:
@@ -141,42 +175,3 @@ class CpuBackend:
         for stream in list(self._streams.values()):
             stream.queue.put(None)
             stream.bell.put(None)
-
-
-class GlooWire:
-    def __init__(self, hosts: Hosts, peer: int, tag: int) -> None:
-        self._hosts, self._peer, self._tag = hosts, peer, tag
-
-    def send(self, data: torch.Tensor) -> None:
-        self._hosts.wait(lambda: self._hosts.world.send([data], self._peer, self._tag).wait())
-
-    def receive(self, data: torch.Tensor) -> None:
-        self._hosts.wait(lambda: self._hosts.world.recv([data], self._peer, self._tag).wait())
-
-
-class GlooGroup:
-    def __init__(self, hosts: Hosts, group: Any) -> None:
-        self._hosts, self._group = hosts, group
-
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        self._hosts.wait(lambda: self._group.allreduce([as_real(tensor)]).wait())
-
-    def reduce(self, tensor: torch.Tensor, root: int) -> None:
-        self._hosts.wait(lambda: self._group.reduce(as_real(tensor), root).wait())
-
-    def reduce_scatter(self, flat: torch.Tensor) -> None:
-        """As an exchange of shares. gloo's own is an all-reduce, which moves twice as much."""
-        shares = as_real(flat).view(self._group.size(), -1)
-        arrived = torch.empty_like(shares)
-        self._hosts.wait(lambda: self._group.alltoall_base(arrived, shares, [], []).wait())
-        torch.sum(arrived, dim=0, dtype=shares.dtype, out=shares[self._group.rank()])
-
-    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        self._hosts.wait(lambda: self._group.broadcast(as_real(tensor), root).wait())
-
-    def all_gather(self, flat: torch.Tensor) -> None:
-        """As broadcasts, which work in place, where gloo's own goes through two copies."""
-        shares = as_real(flat).chunk(self._group.size())
-        self._hosts.wait(
-            lambda: [work.wait() for work in [self._group.broadcast(s, root) for root, s in enumerate(shares)]]
-        )

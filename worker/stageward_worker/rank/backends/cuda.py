@@ -58,7 +58,7 @@ class CudaBackend:
         self._events_used = 0
         self._origin = self._record(self._streams[DEFAULT_STREAM]), time.perf_counter()
 
-    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = ()) -> Task:
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
         if len(self.tasks) >= RUN_AHEAD_TASKS:
             self._retire(self.tasks[-RUN_AHEAD_TASKS])
         self.hosts.cancellation.check()

@@ -45,7 +45,7 @@ class Hosts:
     def __init__(self, rank: int, size: int, host: str, progress: Progress, cancellation: Cancellation) -> None:
         self.rank, self.size = rank, size
         self.progress, self.cancellation = progress, cancellation
-        self._host = host
+        self.host = host
         self._owner = threading.get_ident()
         self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Any] = SimpleQueue()
@@ -61,7 +61,7 @@ class Hosts:
     def new_group(self, name: str, members: Sequence[int]) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._host)]
+        options._devices = [gloo.create_device(hostname=self.host)]
         options._timeout = _FOREVER
         store = dist.PrefixStore(name, self.store)
         group = self.wait(lambda: gloo(store, members.index(self.rank), len(members), options))
@@ -92,10 +92,10 @@ class Hosts:
         return [json.loads(to_bytes(row)) for row in self.gather(purpose, from_bytes(text.ljust(longest)))]
 
     def guarded(self, call: Callable[[], T]) -> T:
-        """Make a call into gloo on this thread."""
+        """Make a call that may meet a broken link, on this thread."""
         try:
             return call()
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             # The error often names a healthy peer. Looking stuck leaves the blame to the coordinator.
             self.progress.link_error = str(error).partition("\n")[0]
             self.cancellation.park()

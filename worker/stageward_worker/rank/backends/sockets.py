@@ -1,0 +1,100 @@
+"""The CPU back end's wire: a TCP connection of its own.
+
+gloo takes three messages and a thread's wake-up for each transfer, which is more than a small op computes.
+And no abort releases a thread that is blocked in it, while shutting a socket down does.
+"""
+
+import secrets
+import socket
+import struct
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from stageward.addresses import Address
+from stageward_worker.rank.backends.hosts import Hosts
+
+_LENGTH = struct.Struct("!Q")
+_GREETING_S = 5
+
+
+class SocketWire:
+    """Carries tensors of bytes. A message may be shorter than the tensor that receives it."""
+
+    def __init__(self, hosts: Hosts, connection: socket.socket, *, lockstep: bool, on_full: Callable[[], None]) -> None:
+        """Under `lockstep` a send waits for its receive. Otherwise it waits only for room, after calling `on_full`."""
+        self._hosts, self._socket, self._lockstep, self._on_full = hosts, connection, lockstep, on_full
+        self.last_bytes = 0
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        weakref.finalize(self, connection.close)  # No sooner, as a thread may be about to use its descriptor.
+        _shut_on_abort(hosts, connection)
+
+    def send(self, data: torch.Tensor) -> None:
+        self._hosts.guarded(lambda: self._send(data.numpy().data))
+
+    def receive(self, data: torch.Tensor) -> None:
+        self._hosts.guarded(lambda: self._receive(data.numpy().data))
+
+    def _send(self, message: memoryview) -> None:
+        if self._lockstep:
+            self._fill(memoryview(bytearray(1)))
+        self.last_bytes, sent = len(message), 0
+        header = _LENGTH.pack(len(message))
+        with suppress(BlockingIOError):
+            sent = self._socket.sendmsg((header, message), (), socket.MSG_DONTWAIT)
+        if sent < len(header) + len(message):
+            self._on_full()
+            self._socket.sendall(header[sent:])
+            self._socket.sendall(message[max(0, sent - len(header)) :])
+
+    def _receive(self, room: memoryview) -> None:
+        if self._lockstep:
+            self._socket.sendall(b"\0")
+        self._fill(header := memoryview(bytearray(_LENGTH.size)))
+        (self.last_bytes,) = _LENGTH.unpack(header)
+        assert self.last_bytes <= len(room)
+        self._fill(room[: self.last_bytes])
+
+    def _fill(self, room: memoryview) -> None:
+        while room:
+            if not (count := self._socket.recv_into(room, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("The other rank closed the connection.")
+            room = room[count:]
+
+
+def connect(hosts: Hosts, name: str) -> socket.socket:
+    """To the rank that calls `accept` with the same name."""
+    address, greeting = hosts.wait(lambda: hosts.store.get(name)).split()
+    connection = hosts.wait(lambda: socket.create_connection(Address.parse(address.decode())))
+    hosts.guarded(lambda: connection.sendall(greeting))
+    return connection
+
+
+def accept(hosts: Hosts, name: str) -> socket.socket:
+    """The greeting tells the peer from anything else that finds the port."""
+    greeting = secrets.token_hex(16)
+
+    def wait_for_peer() -> socket.socket:
+        hosts.store.set(name, f"{Address(*listener.getsockname()[:2])} {greeting}")
+        while True:
+            connection, _ = listener.accept()
+            connection.settimeout(_GREETING_S)
+            with suppress(OSError):
+                if connection.recv(len(greeting)) == greeting.encode():
+                    connection.settimeout(None)
+                    return connection
+            connection.close()
+
+    with socket.create_server((hosts.host, 0), family=Address(hosts.host, 0).family) as listener:
+        _shut_on_abort(hosts, listener)
+        return hosts.wait(wait_for_peer)
+
+
+def _shut_on_abort(hosts: Hosts, connection: socket.socket) -> None:
+    def shut() -> None:
+        with suppress(OSError):  # It is closed already.
+            connection.shutdown(socket.SHUT_RDWR)
+
+    hosts.cancellation.on_cancel(shut)
