@@ -13,11 +13,10 @@ from typing import Literal
 
 from stageward.collector import collector_paused
 from stageward.costs import Costs, StageCosts, unit_costs
-from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
+from stageward.ops import COMPUTE, RECEIVES, SENDS, Action, Op
 from stageward.plan import DEFAULT_STREAM, Entry, Plan
 from stageward.schedule import Schedule
 from stageward.simulator import timeline
-from stageward.waits import Precedence
 
 StreamPolicy = Literal["overlap", "recv_on_default", "default"]
 
@@ -70,8 +69,8 @@ def lower(
     else:
         stage_costs = unit_costs(schedule.stages).of_stages([1] * schedule.stages)
     ranks = tuple(
-        tuple(_entries(ops, routing.streams(rank), schedule))
-        for rank, ops in enumerate(_place_transfers(schedule, routing, stage_costs))
+        tuple(_entries(placed, routing.streams(rank), schedule))
+        for rank, placed in enumerate(_place_transfers(schedule, routing, stage_costs))
     )
     return Plan(ranks, tuple(layers_per_stage) if layers_per_stage else None)
 
@@ -81,48 +80,55 @@ def lower_again(plan: Plan, routing: Routing, costs: Costs | None = None) -> Pla
     return lower(plan.schedule, routing, plan.layers_per_stage, costs)
 
 
-def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> list[list[Op]]:
+def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> Iterator[list[tuple[Op, Op]]]:
+    """Each rank's ops in order, each with the compute op that it serves or is."""
     # A point is a simulated time, then a sequence number for ties, then before (0), at (1) or after (2) that op.
-    points: list[list[tuple[float, int, int, Op]]] = [[] for _ in schedule.ranks]
+    points: list[list[tuple[float, int, int, Op, Action | None]]] = [[] for _ in schedule.ranks]
     ends: dict[Op, tuple[float, int]] = {}
     for sequence, (rank, op, source, start, end) in enumerate(timeline(schedule, costs)):
         if source:
             # An early transfer overlaps compute. On the default stream it would hold compute up, so it goes late.
-            point = (start, sequence, 0) if rank in routing.receives else (*ends[source], 2)
-            receive = op.doing("RECV_F" if op.action == "F" else "RECV_B")
-            points[rank].append((*point, receive))
-            points[schedule.rank_of[source.stage]].append((*point, receive.partner))
+            at, tie, side = (start, sequence, 0) if rank in routing.receives else (*ends[source], 2)
+            points[rank].append((at, tie, side, op, "RECV_F" if op.action == "F" else "RECV_B"))
+            points[schedule.rank_of[source.stage]].append(
+                (at, tie, side, source, "SEND_F" if op.action == "F" else "SEND_B")
+            )
         ends[op] = end, sequence
-        points[rank].append((end, sequence, 1, op))
-    return [[point[-1] for point in sorted(placed)] for placed in points]
+        points[rank].append((end, sequence, 1, op, None))
+    for placed in points:
+        yield [(op.doing(transfer) if transfer else op, op) for _, _, _, op, transfer in sorted(placed)]
 
 
-def _entries(ops: list[Op], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
-    """Order each transfer against its compute op and its buffer, leaving out waits that others imply."""
-    precedence, buffers = Precedence(streams.values()), _Buffers(ops, schedule)
-    latest: dict[str, Op] = {}
+def _entries(placed: list[tuple[Op, Op]], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
+    """Order each transfer against its compute op and its buffer, leaving out waits that others imply.
+
+    A stream waits for only one other, so a wait is implied just when an earlier one reached as far along that.
+    """
+    positions = {op: position for position, (op, _) in enumerate(placed)}
+    buffers = _Buffers(positions, schedule)
+    reached = dict.fromkeys(streams.values(), -1)
     feeds: dict[Op, Op] = {}
-    for op in ops:
+    for op, compute in placed:
         stream, buffer = streams[op.action], None
-        if op.action in COMPUTE:
+        if op is compute:
             need = feeds.pop(op, None)
             buffers.release(op)
         elif op.action in SENDS:
-            need = schedule.compute_of(op)
+            need = compute
         else:
-            feeds[consumer := schedule.compute_of(op)] = op
-            buffer, need = buffers.take(op, consumer, overlaps=stream != DEFAULT_STREAM)
-        previous = latest.get(stream)
-        after = (need,) if need and not (previous and precedence.holds(need, previous)) else ()
-        precedence.add(op, stream, (previous, *after) if previous else after)
-        latest[stream] = op
-        yield Entry(op, stream, after, buffer)
+            feeds[compute] = op
+            buffer, need = buffers.take(op, compute, overlaps=stream != DEFAULT_STREAM)
+        if need and streams[need.action] != stream and (position := positions[need]) > reached[stream]:
+            reached[stream] = position
+            yield Entry(op, stream, (need,), buffer)
+        else:
+            yield Entry(op, stream, (), buffer)
 
 
 class _Buffers:
     """Gives each receive the buffer of its channel that has been free for longest, or a new one."""
 
-    def __init__(self, ops: list[Op], schedule: Schedule) -> None:
+    def __init__(self, ops: Iterable[Op], schedule: Schedule) -> None:
         self._schedule = schedule
         self._preceding = {op: before for before, op in pairwise(op for op in ops if op.action in COMPUTE)}
         self._free: dict[object, deque[tuple[str, Op]]] = defaultdict(deque)

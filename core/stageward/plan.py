@@ -118,9 +118,10 @@ def entry_document(entry: Entry) -> dict[str, Any]:
     return document
 
 
+@collector_paused()
 def dump_plan(plan: Plan) -> str:
     """The plan file, with one op on each line so that people can edit and compare it."""
     cut = f'"layers_per_stage": {list(plan.layers_per_stage)}, ' if plan.layers_per_stage else ""
-    lists = (",\n".join(f"    {json.dumps(entry_document(entry))}" for entry in ops) for ops in plan.ranks)
-    body = ",\n".join(f"  [\n{lines}\n  ]" for lines in lists)
+    lists = (json.dumps(list(map(entry_document, entries)))[1:-1] for entries in plan.ranks)
+    body = ",\n".join(f"  [\n    {line}\n  ]" for line in lists).replace(', {"op"', ',\n    {"op"')
     return f'{{"version": {VERSION}, {cut}"ranks": [\n{body}\n]}}\n'

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from stageward.errors import BadInput
-from stageward.ops import Op
+from stageward.ops import COMPUTE, Op
 
 
 class CyclicOrder(BadInput):
@@ -19,8 +19,13 @@ class Schedule:
         self.microbatches = max((op.microbatch for ops in self.ranks for op in ops), default=-1) + 1
 
     @cached_property
-    def ops(self) -> frozenset[Op]:
-        return frozenset(op for ops in self.ranks for op in ops)
+    def _by_action(self) -> dict[str, dict[tuple[int, int], Op]]:
+        """Looking an op up is quicker than making it."""
+        tables: dict[str, dict[tuple[int, int], Op]] = {action: {} for action in COMPUTE}
+        for ops in self.ranks:
+            for op in ops:
+                tables[op.action][op.stage, op.microbatch] = op
+        return tables
 
     @cached_property
     def placement(self) -> list[int]:
@@ -29,20 +34,17 @@ class Schedule:
 
     def backward(self, stage: int, microbatch: int) -> Op:
         """The op that turns the gradient of a stage's output into that of its input."""
-        whole = Op(stage, "B", microbatch)
-        return whole if whole in self.ops else Op(stage, "I", microbatch)
+        return self._by_action["B"].get(key := (stage, microbatch)) or self._by_action["I"][key]
 
     def compute_of(self, transfer: Op) -> Op:
         """The op whose result a send carries, or which reads what a receive delivers."""
         stage, action, microbatch = transfer
-        return Op(stage, "F", microbatch) if action[-1] == "F" else self.backward(stage, microbatch)
+        return self._by_action["F"][stage, microbatch] if action[-1] == "F" else self.backward(stage, microbatch)
 
     def last_use(self, op: Op) -> Op:
         """The op after which nothing reads the memory of `op`'s stage and micro-batch."""
-        for action in ("B", "W"):
-            if (candidate := op.doing(action)) in self.ops:
-                return candidate
-        return op.doing("F")  # An evaluation has no backward.
+        key, tables = (op.stage, op.microbatch), self._by_action
+        return tables["B"].get(key) or tables["W"].get(key) or tables["F"][key]  # An evaluation has no backward.
 
     def source(self, op: Op) -> Op | None:
         """The op of a neighbouring stage whose result `op` reads."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from stageward.collector import collector_paused
 from stageward.errors import BadInput
 
 _ERRORS_SHOWN = 10
@@ -36,6 +37,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
+@collector_paused()
 def load_json(data: bytes) -> Any:
     try:
         return json.loads(data, object_pairs_hook=unique_keys)

@@ -1,9 +1,10 @@
 """The rules whose breach makes a plan `invalid`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stageward.ops import COMPUTE, RECEIVES, Op
+from stageward.ops import COMPUTE, RECEIVES, Action, Op
 from stageward.plan import DEFAULT_STREAM, Plan
 from stageward.schedule import Schedule
 
@@ -41,6 +42,7 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
     if not schedule.ranks:
         yield Flaw((), "There are no ranks.")
     positions: dict[Op, int] = {}
+    actions: dict[tuple[int, int], str] = defaultdict(str)
     for rank, ops in enumerate(schedule.ranks):
         if not ops:
             yield Flaw((), f"Rank {rank} computes nothing. Give it a stage, or remove it.")
@@ -50,16 +52,11 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
             if op in positions:
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
             positions[op] = position
+            actions[op.stage, op.microbatch] += op.action
     for stage in range(schedule.stages):
         for microbatch in range(schedule.microbatches):
-            forward = Op(stage, "F", microbatch)
-            whole, inputs, weights = forward.doing("B"), forward.doing("I"), forward.doing("W")
-            split = [op for op in (inputs, weights) if op in positions]
-            if split and whole in positions:
-                yield Flaw((whole, *split), f"{split[0]} repeats part of {whole}. Keep B, or both I and W.")
-            for op in (forward, inputs, weights) if split else (forward, whole):
-                if op not in positions:
-                    yield Flaw((op,), f"{op} is missing. Each micro-batch needs F, and B or both I and W.")
+            if (present := actions.get((stage, microbatch), "")) not in ("FB", "FIW"):
+                yield from _set_flaws(Op(stage, "F", microbatch), present)
     for rank, ops in enumerate(schedule.ranks):
         for position, op in enumerate(ops):
             for read in schedule.reads(op):
@@ -67,24 +64,36 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
                     yield Flaw((op, read), f"{op} comes before {read}, whose result it reads. Swap them.")
 
 
+def _set_flaws(forward: Op, present: str) -> Iterator[Flaw]:
+    """`present` holds the compute actions of `forward`'s stage and micro-batch."""
+    whole, inputs, weights = forward.doing("B"), forward.doing("I"), forward.doing("W")
+    split = [op for op in (inputs, weights) if op.action in present]
+    if split and "B" in present:
+        yield Flaw((whole, *split), f"{split[0]} repeats part of {whole}. Keep B, or both I and W.")
+    for op in (forward, inputs, weights) if split else (forward, whole):
+        if op.action not in present:
+            yield Flaw((op,), f"{op} is missing. Each micro-batch needs F, and B or both I and W.")
+
+
 def transfer_flaws(schedule: Schedule, ranks: Sequence[Sequence[Op]]) -> Iterator[Flaw]:
     """Hold the transfers in `ranks` against those that the schedule needs."""
-    needed: list[dict[Op, None]] = [{} for _ in ranks]
+    rank_of, microbatches = schedule.rank_of, range(schedule.microbatches)
+    ends: list[list[tuple[int, Action]]] = [[] for _ in ranks]
     for stage in range(schedule.stages - 1):
-        here, there = schedule.rank_of[stage], schedule.rank_of[stage + 1]
-        for index in range(schedule.microbatches if here != there else 0):
-            needed[here][Op(stage, "SEND_F", index)] = needed[here][Op(stage, "RECV_B", index)] = None
-            needed[there][Op(stage + 1, "RECV_F", index)] = needed[there][Op(stage + 1, "SEND_B", index)] = None
+        if rank_of[stage] != rank_of[stage + 1]:
+            ends[rank_of[stage]] += [(stage, "SEND_F"), (stage, "RECV_B")]
+            ends[rank_of[stage + 1]] += [(stage + 1, "RECV_F"), (stage + 1, "SEND_B")]
     for rank, ops in enumerate(ranks):
-        seen: set[Op] = set()
+        needed, seen = set(ends[rank]), set[Op]()
         for op in ops:
             if op.action in COMPUTE:
                 continue
             if op in seen:
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
-            if op not in needed[rank]:
+            if op[:2] not in needed or op.microbatch not in microbatches:
                 yield Flaw((op,), f"{op} is surplus: rank {rank} has no such transfer to make. Remove it.")
             seen.add(op)
-        for op in needed[rank]:
-            if op not in seen:
-                yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")
+        if len(seen) < len(needed) * len(microbatches):
+            for op in (Op(*end, index) for end in ends[rank] for index in microbatches):
+                if op not in seen:
+                    yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")

@@ -1,5 +1,6 @@
 """Gives a plan its verdict, before anything runs."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +15,7 @@ from stageward.waits import (
     cycle_ops,
     describe_cycle,
     find_cycle,
+    finishes_in_list_order,
     finishing_order,
     plan_waits,
     stream_queues,
@@ -39,15 +41,14 @@ def verify(plan: Plan) -> Finding:
         return _finding("invalid", flaw)
     for flaw in _mismatches(plan):
         return _finding("mismatch", flaw)
-    waits = plan_waits(plan)
     for entries in plan.ranks:
-        for flaw in _races(entries, waits, plan.schedule):
+        for flaw in _races(entries, plan.schedule):
             return _finding("race", flaw)
 
     lists = [[entry.op for entry in entries] for entries in plan.ranks]
-    if len(finishing_order(lists, {})) == len(waits):
+    if finishes_in_list_order(lists):
         return Finding("safe", (), "It finishes even if every rank runs one op at a time.")
-    if stall := _stall(plan, stream_queues(plan), waits):
+    if stall := _stall(plan, stream_queues(plan), plan_waits(plan)):
         return Finding("deadlock", stall[0], f"Deadlock: {stall[1]}\n{_REPAIR}")
     stall = _stall(plan, lists, {})
     assert stall
@@ -60,10 +61,11 @@ def _finding(verdict: Verdict, flaw: Flaw) -> Finding:
 
 
 def _mismatches(plan: Plan) -> Iterator[Flaw]:
-    ends: dict[tuple[int, str], list[Op]] = {}
+    ends: dict[tuple[int, str], list[Op]] = defaultdict(list)
     for entries in plan.ranks:
-        for entry in entries:
-            ends.setdefault(entry.op[:2], []).append(entry.op)
+        for op, _, _, _ in entries:
+            if op.action not in COMPUTE:
+                ends[op[:2]].append(op)
     for (_, action), sends in ends.items():
         if action in SENDS:
             for send, receive in zip(sends, ends[sends[0].partner[:2]], strict=True):
@@ -75,10 +77,8 @@ def _mismatches(plan: Plan) -> Iterator[Flaw]:
                     )
 
 
-def _races(entries: Sequence[Entry], waits: Waits, schedule: Schedule) -> Iterator[Flaw]:
-    precedence = Precedence(entry.stream for entry in entries)
-    for entry in entries:
-        precedence.add(entry.op, entry.stream, waits[entry.op])
+def _races(entries: Sequence[Entry], schedule: Schedule) -> Iterator[Flaw]:
+    precedence = Precedence(entries)
     holders: dict[str, Op] = {}
     for op, _, _, buffer in entries:
         if op.action in COMPUTE:

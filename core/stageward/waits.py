@@ -11,12 +11,12 @@ def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
     """For each entry: the op before it on its stream, the op before it at its end of its channel, and `after`."""
     latest: dict[object, Op] = {}
     for op, stream, after, _ in entries:
-        earlier: tuple[Op, ...] = ()
-        for queue in (stream,) if op.action in COMPUTE else (stream, op[:2]):
-            if queue in latest and latest[queue] not in earlier:
-                earlier += (latest[queue],)
-            latest[queue] = op
-        yield earlier + after
+        on_stream, latest[stream] = latest.get(stream), op
+        if op.action not in COMPUTE:
+            on_channel, latest[end] = latest.get(end := op[:2]), op
+            if on_channel and on_channel is not on_stream:
+                after = (on_channel, *after)
+        yield (on_stream, *after) if on_stream else after
 
 
 def plan_waits(plan: Plan) -> dict[Op, tuple[Op, ...]]:
@@ -61,6 +61,19 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
     return list(finished)
 
 
+def finishes_in_list_order(lists: Sequence[Sequence[Op]]) -> bool:
+    """`finishing_order` for ranks that run one op at a time, where only transfers wait. It is much quicker."""
+    transfers: list[Iterator[Op]] = [(op for op in ops if op.action not in COMPUTE) for ops in lists]
+    started: dict[Op, Iterator[Op]] = {}
+    while transfers:
+        for op in (rest := transfers.pop()):
+            if (peer := started.pop(op, None)) is None:
+                started[op.partner] = rest
+                break
+            transfers.append(peer)
+    return not started
+
+
 def stream_queues(plan: Plan) -> list[list[Op]]:
     queues: dict[tuple[int, str], list[Op]] = {}
     for rank, entries in enumerate(plan.ranks):
@@ -72,19 +85,22 @@ def stream_queues(plan: Plan) -> list[list[Op]]:
 class Precedence:
     """Which ops of one rank are known to end before which: a vector clock over its streams."""
 
-    def __init__(self, streams: Iterable[str]) -> None:
-        self._axis = {stream: axis for axis, stream in enumerate(dict.fromkeys(streams))}
-        self._clocks: dict[Op, tuple[int, list[int]]] = {}
-
-    def add(self, op: Op, stream: str, waits: Iterable[Op]) -> None:
-        clock = None
-        for earlier in waits:
-            known = self._clocks[earlier][1]
-            clock = known.copy() if clock is None else list(map(max, clock, known))
-        clock = clock or [0] * len(self._axis)
-        axis = self._axis[stream]
-        clock[axis] += 1
-        self._clocks[op] = axis, clock
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        axes = {stream: axis for axis, stream in enumerate({entry.stream for entry in entries})}
+        latest = [[0] * len(axes)] * len(axes)
+        clocks: dict[Op, tuple[int, list[int]]] = {}
+        for (op, stream, _, _), waits in zip(entries, waits_in(entries), strict=True):
+            axis = axes[stream]
+            clock = latest[axis] = latest[axis].copy()
+            clock[axis] += 1
+            for earlier in waits:
+                other, known = clocks[earlier]
+                if known[other] > clock[other]:
+                    for index, count in enumerate(known):
+                        if count > clock[index]:
+                            clock[index] = count
+            clocks[op] = axis, clock
+        self._clocks = clocks
 
     def holds(self, earlier: Op, later: Op) -> bool:
         axis, clock = self._clocks[earlier]

@@ -52,7 +52,8 @@ def test_the_price_of_more_stages_and_of_a_split_is_counted():
     cheap = costs_of([1] * 8)
     dear = Costs(layers=[layer.model_copy(update={"backward": 0.9}) for layer in cheap.layers], op_overhead=3)
     shapes = [
-        (s.stages > 2, any(op.action == "W" for op in s.ops)) for s in (choose(c, 2, 4).schedule for c in (cheap, dear))
+        (s.stages > 2, any(op.action == "W" for op in s.ranks[0]))
+        for s in (choose(c, 2, 4).schedule for c in (cheap, dear))
     ]
     assert shapes == [(True, True), (False, False)]
 

@@ -52,7 +52,7 @@ def test_it_reads_the_same_as_a_spreadsheet_saves_it(text):
     [
         (CLEAN.replace("1I1", "1I1junk").encode(), "row 2, column 4: '1I1junk' is not an op"),
         (CLEAN.replace("0B1", "0B0").encode(), "row 1, column 5: 0B0 appears twice"),
-        (CLEAN.replace(",,", ",0SEND_F0,").encode(), "0RECV_B0 is missing from rank 0"),
+        (CLEAN.replace(",,", ",0SEND_F0,").encode(), "0SEND_F1 is missing from rank 0"),
         (CLEAN.encode("utf-16"), "Save it as CSV UTF-8"),
         (b"", "no ranks"),
     ],

@@ -8,6 +8,7 @@ from typing import Annotated, cast, get_args
 
 import typer
 
+from stageward.collector import collector_paused
 from stageward.costs import MAX_LAYERS, Costs, unit_costs
 from stageward.errors import BadInput
 from stageward.files import read_costs, read_plan, read_schedule
@@ -28,6 +29,7 @@ from stageward_cli.grid import MAX_ROWS, draw_grid
 from stageward_cli.terminal import AsJson, out, say, show, show_either, show_json, show_table
 
 
+@collector_paused()
 def plan(
     ranks: Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="Pipeline ranks.")] = None,
     microbatches: Annotated[int | None, typer.Option(min=1)] = None,
@@ -167,6 +169,7 @@ def verify(
     raise typer.Exit(max([_verify_file(path, repair, output, as_json) for path in plans]))
 
 
+@collector_paused()
 def _verify_file(path: Path, repair: bool, output: Path | None, as_json: bool) -> int:
     """Returns the exit code."""
     read = None
