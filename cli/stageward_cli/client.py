@@ -1,4 +1,4 @@
-"""A small client of the REST API. Records are plain dictionaries, as `docs/api.md` describes them."""
+"""A small client of the REST API. Records are plain dictionaries, as `docs/reference.md` describes them."""
 
 import json
 import os

@@ -1,14 +1,15 @@
 """What layers cost, and what that makes of stages."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stageward.ops import Op
-from stageward.schema import Amount, Positive, Section
+from stageward.schema import Amount, Index, Positive, Section
 
 MAX_LAYERS = 4096
 
@@ -22,10 +23,22 @@ class LayerCost(Section):
     """An unsplit backward, where that is cheaper than its two halves."""
     update: Amount = 0
     """The layer's share of the optimizer step."""
+    state: Amount = 0
+    """Memory that it always holds: weights, gradients and the optimizer's state."""
 
     @property
     def whole_backward(self) -> float:
         return self.backward_input + self.backward_weight if self.backward is None else self.backward
+
+
+class TiedCost(Section):
+    """A parameter of several layers, whose own costs leave it out. Each rank that has any of them pays once."""
+
+    layers: Annotated[tuple[Index, ...], Field(min_length=1)]
+    update: Amount = 0
+    state: Amount = 0
+    sum: Amount = 0
+    """Adding up its gradients, if it is on more than one rank."""
 
 
 class Costs(Section):
@@ -38,7 +51,14 @@ class Costs(Section):
     op_overhead: Amount = 0
     """What a rank spends on each compute op besides its layers: the price of more stages."""
     commit: Amount = 0
-    """From the end of the last op to the optimizer step: tied gradients, and the agreement."""
+    """From the end of the last op to the optimizer step, apart from the sums of tied gradients."""
+    tied: Annotated[tuple[TiedCost, ...], Field(max_length=MAX_LAYERS)] = ()
+
+    @model_validator(mode="after")
+    def _tied_layers_exist(self) -> Self:
+        if (last := max((max(tied.layers) for tied in self.tied), default=0)) >= len(self.layers):
+            raise ValueError(f"tied: there is no layer {last}. Layers count from 0.")
+        return self
 
     @property
     def split_costs_more(self) -> bool:
@@ -49,7 +69,8 @@ class Costs(Section):
         return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
 
     def of_stages(self, layers_per_stage: Sequence[int]) -> "StageCosts":
-        stages = [self.layers[start:end] for start, end in pairwise(accumulate(layers_per_stage, initial=0))]
+        bounds = list(accumulate(layers_per_stage, initial=0))
+        stages = [self.layers[start:end] for start, end in pairwise(bounds)]
         fields = {"F": "forward", "B": "whole_backward", "I": "backward_input", "W": "backward_weight"}
         return StageCosts(
             {
@@ -58,6 +79,8 @@ class Costs(Section):
             },
             memory=[sum(layer.memory for layer in stage) for stage in stages],
             update=[sum(layer.update for layer in stage) for stage in stages],
+            state=[sum(layer.state for layer in stage) for stage in stages],
+            tied=[({bisect_right(bounds, layer) - 1 for layer in tied.layers}, tied) for tied in self.tied],
             transfer=self.transfer,
             commit=self.commit,
         )
@@ -69,6 +92,9 @@ class StageCosts:
     """By action, then by stage."""
     memory: list[float]
     update: list[float]
+    state: list[float]
+    tied: list[tuple[set[int], TiedCost]]
+    """Each with the stages that use it."""
     transfer: float
     commit: float
 
@@ -77,14 +103,25 @@ class StageCosts:
 
     def updates(self, rank_of_stage: Sequence[int]) -> list[float]:
         """The time of each rank's optimizer step."""
-        times = [0.0] * (max(rank_of_stage) + 1)
-        for rank, update in zip(rank_of_stage, self.update, strict=True):
-            times[rank] += update
-        return times
+        return self._by_rank("update", rank_of_stage)
+
+    def states(self, rank_of_stage: Sequence[int]) -> list[float]:
+        """The memory that each rank holds with no micro-batch in flight."""
+        return self._by_rank("state", rank_of_stage)
 
     def tail(self, rank_of_stage: Sequence[int]) -> float:
         """From the end of a step's last op to the start of the next step."""
-        return self.commit + max(self.updates(rank_of_stage))
+        sums = sum(tied.sum for stages, tied in self.tied if len({rank_of_stage[stage] for stage in stages}) > 1)
+        return sums + self.commit + max(self.updates(rank_of_stage))
+
+    def _by_rank(self, field: Literal["update", "state"], rank_of_stage: Sequence[int]) -> list[float]:
+        totals = [0.0] * (max(rank_of_stage) + 1)
+        for rank, amount in zip(rank_of_stage, getattr(self, field), strict=True):
+            totals[rank] += amount
+        for stages, tied in self.tied:
+            for rank in {rank_of_stage[stage] for stage in stages}:
+                totals[rank] += getattr(tied, field)
+        return totals
 
 
 def mean_costs(measurements: Sequence[Costs]) -> Costs:
@@ -93,7 +130,7 @@ def mean_costs(measurements: Sequence[Costs]) -> Costs:
             return {key: mean([value[key] for value in values]) for key in values[0]}
         if isinstance(values[0], tuple):
             return [mean(column) for column in zip(*values, strict=True)]
-        return sum(values) / len(values)
+        return values[0] if len(set(values)) == 1 else sum(values) / len(values)
 
     return Costs.parse(mean([costs.model_dump(exclude={"version"}, exclude_none=True) for costs in measurements]))
 

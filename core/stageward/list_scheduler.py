@@ -11,6 +11,8 @@ from stageward.ops import Action, Op
 from stageward.schedule import Schedule
 
 _FORWARD, _BACKWARD, _WEIGHTS = range(3)
+_MOST_TIMES_NEED = 2
+"""However much room there is, a stage is given no more than this many times what keeps the pipeline busy."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class ListScheduler:
     """A lane is one kind of op of one stage, numbered `3 * stage + kind`. It takes its micro-batches in turn."""
 
     def __init__(self, rank_of: Sequence[int], costs: StageCosts, limit: float, policy: Policy) -> None:
-        self._rank_of, self._memory, self._limit, self._policy = rank_of, costs.memory, limit, policy
+        self._rank_of, self._memory, self._policy = rank_of, costs.memory, policy
+        self._room = [limit - state for state in costs.states(rank_of)]
         self._actions: tuple[Action, ...] = ("F", "I", "W") if policy.split else ("F", "B")
         stages = range(len(rank_of))
         self._stages_on: list[list[int]] = [[] for _ in range(max(rank_of) + 1)]
@@ -73,7 +76,10 @@ class ListScheduler:
 
     def fits(self) -> bool:
         """Whether every rank can hold one micro-batch in each of its stages."""
-        return all(sum(self._memory[stage] for stage in held) <= self._limit for held in self._stages_on)
+        return all(
+            sum(self._memory[stage] for stage in held) <= room
+            for held, room in zip(self._stages_on, self._room, strict=True)
+        )
 
     def _set_urgencies(self) -> None:
         """When each lane would run for the first micro-batch of a steady pipeline, and how many each stage needs."""
@@ -83,7 +89,7 @@ class ListScheduler:
         for lane, due in zip(self._way, accumulate(steps, initial=0.0), strict=False):
             self._due[lane] = due
         self._caps = [1] * len(self._rank_of)
-        for held in self._stages_on:
+        for held, room in zip(self._stages_on, self._room, strict=True):
             stays = {
                 s: self._due[3 * s + _BACKWARD]
                 - self._due[3 * s]
@@ -91,10 +97,11 @@ class ListScheduler:
                 + period / 2
                 for s in held
             }
-            share = self._limit / (sum(stay * self._memory[stage] for stage, stay in stays.items()) or 1e-30)
+            share = room / (sum(stay * self._memory[stage] for stage, stay in stays.items()) or 1e-30)
+            share = min(share, _MOST_TIMES_NEED / period)
             for stage, stay in stays.items():
                 extra = policy.extra_in_flight[stage] if policy.extra_in_flight else 0
-                self._caps[stage] = max(1, round(min(stay * share, 1e6) + 0.25) + extra)
+                self._caps[stage] = max(1, round(stay * share + 0.25) + extra)
                 # A weight gradient is due when the forward that needs its memory is.
                 needed_at = self._due[3 * stage] + self._caps[stage] * period - self._durations[3 * stage + _WEIGHTS]
                 self._due[3 * stage + _WEIGHTS] = max(needed_at, self._due[3 * stage + _BACKWARD])
@@ -108,7 +115,7 @@ class ListScheduler:
         ready[0] = [0.0] * microbatches
         taken = [0] * len(durations)
         in_flight = [0] * len(rank_of)
-        room = [self._limit] * len(lanes_on)
+        room = self._room.copy()
         free_at = [0.0] * len(lanes_on)
         chosen: list[list[int]] = [[] for _ in lanes_on]
         wake_ups = [(0.0, rank_of[0])]

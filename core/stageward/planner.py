@@ -11,7 +11,7 @@ from stageward.layout_search import LayoutSearch
 from stageward.plan import check_size
 from stageward.planning import Choice, check_cut, cut_for
 from stageward.schedules import make_schedule, stage_count
-from stageward.simulator import compute_time, peak_memory
+from stageward.simulator import compute_time, peak_activations, peak_memory
 
 _FIXED = [("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1)]
 _FIXED += [("interleaved", 3), ("interleaved", 4)]
@@ -31,7 +31,7 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     check_size(max(ranks, len(cut or ())) * microbatches * 7)
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
-    limit = costs.memory_limit or max(plain.memory, _default_floor(costs, candidates, cut))
+    limit = costs.memory_limit or _default_limit(costs, plain, candidates, cut)
     if found := LayoutSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
         candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.layout.cut), costs))
 
@@ -52,12 +52,16 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     return replace(best.choice, reason=reason)
 
 
-def _default_floor(costs: Costs, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
-    """What the first built-in schedule needs on the cut in use, as it may differ much from an even one."""
+def _default_limit(costs: Costs, plain: _Rated, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
+    """Room for 1F1B on an even cut, and for the first built-in schedule on the cut in use, which may differ much."""
+    usual = [(costs.of_stages(r.choice.layers_per_stage), r.choice.schedule) for r in (plain, *candidates[:1])]
+    state = max(max(stages.states(schedule.placement)) for stages, schedule in usual)
+    in_flight = max(max(peak_activations(schedule, stages)) for stages, schedule in usual)
     if candidates:
-        return candidates[0].memory
+        return state + in_flight
     assert cut
-    return max(costs.of_stages(cut).memory) * len(cut)
+    stages = costs.of_stages(cut)
+    return stages.states([0] * len(cut))[0] + max(in_flight, max(stages.memory) * len(cut))
 
 
 def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None) -> Iterator[Choice]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import add
 
 from stageward.collector import collector_paused
 from stageward.costs import StageCosts
@@ -94,6 +95,11 @@ def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, O
 
 
 def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:
+    """For each rank."""
+    return list(map(add, costs.states(schedule.placement), peak_activations(schedule, costs)))
+
+
+def peak_activations(schedule: Schedule, costs: StageCosts) -> list[float]:
     """For each rank. A stage holds memory for a micro-batch from its F to its B or W."""
     peaks = []
     for ops in schedule.ranks:

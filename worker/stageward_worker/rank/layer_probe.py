@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from stageward_worker.rank import gradients
 from stageward_worker.rank.devices import synchronize
@@ -16,6 +17,8 @@ from stageward_worker.rank.messages import Buffer, Parcel
 from stageward_worker.rank.parallel.checks import Pass
 from stageward_worker.rank.stage import Batch, Setting, Stage
 
+RUNS = range(3, 8)
+"""Of fewer than three, the median would feel a run that was the first to touch its memory."""
 _ENOUGH_S = 0.02
 _LARGEST_CACHE_BYTES = 64 << 20
 
@@ -54,32 +57,42 @@ class LayerProbe:
                 kept.pop(tensor.untyped_storage().data_ptr(), None)
         self._memory = sum(kept.values())
         outputs = self.output.views if self.output else [self._stage.loss_sum]
-        return Pass(outputs, input_gradients, {name: parameter.grad for name, parameter in self._graded().items()})
+        graded = {name: p.grad for name, p in self._layer.named_parameters(str(self._index)) if p.grad is not None}
+        return Pass(outputs, input_gradients, graded)
 
     def measure(self, *, split: bool) -> dict[str, float]:
-        """In seconds and MiB."""
+        """In seconds and MiB, without its tied parameters."""
         self.one_pass()
         stage, setting = self._stage, self._setting
-        # Ranks that take part in each other's passes have to make the same number of them.
-        times = partial(
-            typical_times,
-            setting.device,
-            runs=range(2, 3 if setting.tensor_group.size > 1 else 8),
-            before=self._cache_sweep(),
-        )
         backward = partial(stage.backward, 0, self._gradient)
-        forward, whole = times(self._forward, partial(backward, split=False))
-        inputs, weights = whole, 0.0
+        calls: list[Callable[[], object]] = [self._forward, partial(backward, split=False)]
         if split:
-            _, inputs, weights = times(self._forward, partial(backward, split=True), partial(stage.backward_weights, 0))
+            calls += [self._forward, partial(backward, split=True), partial(stage.backward_weights, 0)]
+        # Ranks that take part in each other's passes have to make the same number of them.
+        runs = range(RUNS.start, RUNS.start + 1) if setting.tensor_group.size > 1 else RUNS
+        forward, whole, *halves = typical_times(setting.device, *calls, runs=runs, before=self._cache_sweep())
+        again, inputs, weights = halves or (forward, whole, 0.0)
+        upkeep = self.upkeep(self._parameters().keys() - setting.workload.tied.keys())
+        buffers = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
         return {
-            "forward": forward,
+            "forward": (forward + again) / 2,
             "backward": whole,
             "backward_input": inputs,
             "backward_weight": weights,
             "memory": self._memory / 2**20,
-            "update": self._update_time(),
+            "update": upkeep["update"],
+            "state": upkeep["state"] + buffers / 2**20,
         }
+
+    def upkeep(self, names: Container[str]) -> dict[str, float]:
+        """After a pass: the time of these parameters' update, and their memory with gradients and optimizer state."""
+        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
+        graded = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
+        seconds, optimizer_bytes = _try_update(graded, self._setting) if graded else (0.0, 0)
+        data = self._setting.job.data_parallel
+        sharers = data.ranks if data.sharding != "none" else 1
+        held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
+        return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 
     def _cache_sweep(self) -> Callable[[], object]:
         """In training, the other layers push this one's weights out of the cache between its runs."""
@@ -91,32 +104,37 @@ class LayerProbe:
             self._source.frame.copy_(self._pristine.frame)  # The layer may have changed it in place.
         return self._stage.forward(self._batch, 0, self._source)
 
-    def _graded(self) -> dict[str, Any]:
-        return {name: p for name, p in self._layer.named_parameters(prefix=str(self._index)) if p.grad is not None}
-
-    def _update_time(self) -> float:
-        copies = {}
-        for name, parameter in self._graded().items():
-            copies[name] = nn.Parameter(parameter.detach().clone())
-            copies[name].grad = parameter.grad
-        if not copies:
-            return 0.0
-        try:
-            optimizer = self._setting.workload.optimizer(copies)
-        except KeyError:  # It wants parameters of other layers too, which its rank may well have.
-            return 0.0
-        held: dict[str, Any] = {name: parameter.grad for name, parameter in copies.items()}
-
-        def update() -> None:
-            gradients.squared_norms(held)
-            gradients.scale(list(held.values()), 1.0)
-            optimizer.step()
-
-        update()  # The first step allocates the optimizer's state.
-        data = self._setting.job.data_parallel
-        return typical_times(self._setting.device, update, runs=range(1, 2))[0] / (
-            data.ranks if data.sharding != "none" else 1
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        """Each under one name, which is a tied one if it has any."""
+        tied, named = (
+            self._setting.workload.tied,
+            self._layer.named_parameters(str(self._index), remove_duplicate=False),
         )
+        names: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, parameter in sorted(named, key=lambda pair: (tied.get(pair[0]) != pair[0], pair[0] not in tied)):
+            names.setdefault(id(parameter), (name, parameter))
+        return dict(names.values())
+
+
+def _try_update(parameters: Mapping[str, nn.Parameter], setting: Setting) -> tuple[float, int]:
+    """On copies: the time of an update, and the bytes that the optimizer keeps."""
+    copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
+    held: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
+    for name, copy in copies.items():
+        copy.grad = held[name]
+    try:
+        optimizer = setting.workload.optimizer(copies)
+    except KeyError:  # It wants parameters of other layers too, which its rank may well have.
+        return 0.0, 0
+
+    def update() -> None:
+        gradients.squared_norms(held)
+        gradients.scale(list(held.values()), 1.0)
+        optimizer.step()
+
+    update()  # The first step allocates the optimizer's state.
+    kept = [value for value in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(value)]
+    return typical_times(setting.device, update, runs=range(1, 2))[0], sum(v.numel() * v.itemsize for v in kept)
 
 
 def packed(parcel: Parcel, device: torch.device) -> Buffer:
@@ -130,7 +148,7 @@ def _copy(buffer: Buffer) -> Buffer:
 
 
 def typical_times(
-    device: torch.device, *calls: Callable[[], object], runs: range = range(2, 8), before: Callable[[], object] = tuple
+    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
 ) -> list[float]:
     """The time of each call, when they are made in turn: few runs if they are long, more if short."""
     samples: list[list[float]] = []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward.costs import Costs, LayerCost
+from stageward.costs import Costs, LayerCost, TiedCost
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_worker.rank.backends.base import Backend
@@ -41,6 +41,7 @@ def measure_costs(setting: Setting, backend: Backend, *, split: bool) -> Costs:
     batch, sharing = Batch(step=1, training=True, upload=backend.upload), _SharingCheck(setting)
     unmatched = dict(workload.tensor_parallel)
     layers, overheads, sizes = [], [], []
+    upkeeps: dict[str, dict[str, float]] = {}
     source = None
     for index in range(workload.num_layers):
         backend.hosts.cancellation.check()
@@ -57,6 +58,9 @@ def measure_costs(setting: Setting, backend: Backend, *, split: bool) -> Costs:
             split_layer(index, layer, workload.tensor_parallel, group)
             probe = LayerProbe(index, layer, source, setting, batch)
             layers.append(probe.measure(split=split))
+            upkeeps |= {
+                first: probe.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
+            }
         if source := probe.output:
             sizes.append(source.layout.nbytes)
             overheads.append(_op_overhead(index, source, setting, batch))
@@ -65,9 +69,19 @@ def measure_costs(setting: Setting, backend: Backend, *, split: bool) -> Costs:
     if not sharing.trainable:
         raise BadInput("workload: no layer has a parameter that requires a gradient, so there is nothing to train.")
     overhead = min(overheads, default=0.0)
-    transfer, commit = _measure_link(backend, int(statistics.median(sizes or [0])), sharing.tied_bytes)
+    transfer, commit, sum_per_byte = _measure_link(
+        backend, int(statistics.median(sizes or [0])), max(sharing.tied_bytes.values(), default=0)
+    )
+    tied = tuple(
+        TiedCost(
+            layers=tuple(layer_of(name) for name in workload.tied if workload.tied[name] == first),
+            sum=2 * commit + sharing.tied_bytes[first] * sum_per_byte,
+            **upkeep,
+        )
+        for first, upkeep in sorted(upkeeps.items())
+    )
     net = [LayerCost(**{k: max(0, v - overhead) if k in _OP_TIMES else v for k, v in raw.items()}) for raw in layers]
-    return Costs(layers=tuple(net), transfer=transfer, commit=commit, op_overhead=overhead)
+    return Costs(layers=tuple(net), transfer=transfer, commit=commit, op_overhead=overhead, tied=tied)
 
 
 def _check_split(index: int, layer: nn.Module, source: Buffer | None, setting: Setting, batch: Batch) -> None:
@@ -108,12 +122,12 @@ def _op_overhead(index: int, source: Buffer, setting: Setting, batch: Batch) -> 
     return typical_times(setting.device, both)[0] / 2
 
 
-def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> tuple[float, float]:
-    """The time of a transfer, and that of summing tied gradients."""
+def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> list[float]:
+    """The times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
     hosts, device = backend.hosts, backend.device
     # Both ranks have to use the same sizes, even if a workload's shapes are random.
     message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes]))[0].tolist()
-    times = [0.0, 0.0]
+    times = [0.0] * 3
     if hosts.size > 1 and hosts.rank < 2:
         wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
         team = Team(backend, "ranks 0 and 1", (0, 1))
@@ -128,11 +142,12 @@ def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> tupl
             team.run("probe", "measuring the link", call, tensor)
             team.settle()
 
-        calls = partial(run, there_and_back, message), partial(run, team.group.all_reduce, sample)
-        round_trip, summing = typical_times(device, *calls, runs=range(3, 4))
-        times = [round_trip / 2, summing * max(1, tied_bytes / sample.nbytes)]
-    transfer, commit = hosts.gather("the probe", torch.tensor(times))[0].tolist()
-    return transfer, commit
+        sums = [partial(run, team.group.all_reduce, tensor) for tensor in (sample[:1], sample)]
+        round_trip, least, summing = typical_times(
+            device, partial(run, there_and_back, message), *sums, runs=range(5, 6)
+        )
+        times = [round_trip / 2, least, max(0.0, summing - least) / sample.nbytes]
+    return hosts.gather("the probe", torch.tensor(times))[0].tolist()
 
 
 class _SharingCheck:
@@ -143,7 +158,7 @@ class _SharingCheck:
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
         self._forms: dict[str, tuple[str, object]] = {}
         self.trainable = False
-        self.tied_bytes = 0
+        self.tied_bytes: dict[str, int] = {}
 
     def add(self, index: int, layer: nn.Module) -> None:
         for name, parameter in layer.named_parameters(prefix=str(index)):
@@ -166,4 +181,4 @@ class _SharingCheck:
                 other, expected = self._forms.setdefault(first, (name, form))
                 if form != expected:
                     raise BadInput(f"workload: {other} and {name} are tied, but differ: {expected} and {form}.")
-                self.tied_bytes += parameter.nbytes * (name == first and parameter.requires_grad)
+                self.tied_bytes[first] = parameter.nbytes * parameter.requires_grad
