@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.planner import best_of_torch
 from stageward import layout_search
-from stageward.costs import Costs, LayerCost
+from stageward.costs import Costs, LayerCost, TiedCost
 from stageward.cuts import balanced_cut
 from stageward.errors import BadInput
 from stageward.lowering import Routing, lower
@@ -56,6 +56,34 @@ def test_the_price_of_more_stages_and_of_a_split_is_counted():
         for s in (choose(c, 2, 4).schedule for c in (cheap, dear))
     ]
     assert shapes == [(True, True), (False, False)]
+
+
+def with_states(costs, states):
+    layers = (layer.model_copy(update={"state": state}) for layer, state in zip(costs.layers, states, strict=True))
+    return costs.model_copy(update={"layers": tuple(layers)})
+
+
+def test_weights_count_against_the_memory_limit():
+    """Six cheap layers would all go to one rank, if they were not large."""
+    costs = costs_of([*[0.1] * 6, 3], memory_limit=50)
+    assert list(choose(costs, 2, 4).layers_per_stage)[-1] == 1
+    large = with_states(costs, [10] * 7)
+    assert 40 < simulated(choose(large, 2, 4), large).peak_memory <= 50
+    with pytest.raises(BadInput, match="memory limit of 50"):
+        choose(with_states(costs, [13] * 7), 2, 4)
+
+
+def test_tied_layers_share_a_rank_when_their_sum_is_dear():
+    costs = costs_of([1] * 4, transfer=8)
+    tied = costs.model_copy(update={"tied": (TiedCost(layers=(0, 3), sum=200),)})
+    placements = [choose(each, 2, 8).schedule.placement for each in (costs, tied)]
+    assert [placement[0] == placement[-1] for placement in placements] == [False, True]
+
+
+def test_room_to_spare_is_not_filled_with_microbatches():
+    costs = with_states(costs_of([0.1, *[1] * 6, 6]), [0] * 7 + [1000])
+    few, many = ([r.peak_memory for r in simulated(choose(costs, 2, count), costs).ranks] for count in (16, 160))
+    assert min(many) < 1.5 * min(few)
 
 
 def test_the_same_costs_give_the_same_plan_and_a_given_cut_is_kept():

@@ -1,7 +1,8 @@
 import pytest
 
 from benchmarks.planner import PUBLISHED
-from stageward.costs import Costs, LayerCost, unit_costs
+from stageward.costs import Costs, LayerCost, TiedCost, unit_costs
+from stageward.errors import BadInput
 from stageward.lowering import Routing, lower
 from stageward.schedules import SCHEDULES, make_schedule
 from stageward.simulator import compute_time, simulate
@@ -25,6 +26,16 @@ def test_it_reproduces_the_published_bubble_rates(name):
 def test_memory_is_held_from_the_forward_to_the_last_backward(name, peaks):
     simulation = simulate(lower(make_schedule(name, 4, 8), Routing()), unit_costs(4).of_stages([1] * 4))
     assert [rank.peak_memory for rank in simulation.ranks] == peaks
+
+
+@pytest.mark.parametrize(("name", "tail", "peaks"), [("interleaved", 100 + 2 + 10, [25, 23]), ("zbv", 2 + 10, [24, 6])])
+def test_each_rank_pays_once_for_a_tied_parameter_and_two_ranks_for_its_sum(name, tail, peaks):
+    layer = LayerCost(forward=0, backward_input=0, backward_weight=0, memory=1, update=1, state=1)
+    costs = Costs(layers=[layer] * 4, tied=[TiedCost(layers=(0, 3), update=10, state=18, sum=100)])
+    simulation = simulate(lower(make_schedule(name, 2, 4), Routing()), costs.of_stages([1] * 4))
+    assert (simulation.step_time, [rank.peak_memory for rank in simulation.ranks]) == (tail, peaks)
+    with pytest.raises(BadInput, match="there is no layer 4"):
+        Costs.parse(costs.model_dump() | {"tied": [{"layers": [0, 4]}]})
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

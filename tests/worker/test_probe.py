@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from stageward.costs import mean_costs
+from stageward.job import Job
+from stageward_worker.rank.probe import measure_costs
+from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.stage import Setting
+from stageward_worker.rank.workloads.contract import Workload
+from tests import models
+from tests.models import VOCABULARY, WIDTH
+from tests.threads import Threads
+
+CPU = torch.device("cpu")
+JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 2}})
+
+
+@pytest.mark.parametrize(("adam", "bytes_each"), [(False, 2 * 4), (True, 4 * 8)])
+def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, bytes_each):
+    def work(backend):
+        workload = Workload(models.Language(layers=3, adam=adam), JOB)
+        return measure_costs(Setting(JOB, workload, CPU, Seeds(0, CPU)), backend, split=True)
+
+    with Threads(2, work) as ranks:
+        costs = mean_costs(ranks.results())
+    (tied,) = costs.tied
+    block = sum(parameter.numel() for parameter in models.Language().layer(1).parameters())
+    elements = [part.state * 2**20 / bytes_each for part in (*costs.layers, tied)]
+    assert elements == pytest.approx([0, block, VOCABULARY, VOCABULARY * WIDTH], abs=1)  # AdamW counts its steps.
+    assert tied.layers == (0, 2)
+    assert min(tied.update, tied.sum, costs.transfer) > 0 == costs.layers[0].update
