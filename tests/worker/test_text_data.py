@@ -39,6 +39,8 @@ def test_text_and_json_lines_read_alike_however_they_were_saved(load):
         (b"a\n\xe9\n", ".txt", "line 2 of .* is not UTF-8"),
         ("a".encode("utf-16"), ".txt", "line 1 of .* is not UTF-8"),
         ('{"text": "a"}\n{"body": "a"}', ".jsonl", "line 2 of .* has no text under 'text'"),
+        ("a\nb\0", ".txt", "line 2 of .* holds a NUL character"),
+        (r'{"text": "half an emoji \ud83d"}', ".jsonl", r"line 1 of .* holds the escape \\ud83d"),
         ("", ".jsonl", "holds no text"),
     ],
 )

@@ -113,7 +113,10 @@ def _lines(file: Path, reading: Reading) -> Iterator[tuple[int, str]]:
     with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
         for number, line in enumerate(text, start=1):
             if _NOT_TEXT.search(line):
-                raise BadInput(f"{reading.setting}: line {number} of {file} is not UTF-8 text. Save the file as UTF-8.")
+                raise BadInput(
+                    f"{reading.setting}: line {number} of {file} is not UTF-8 text, or holds a NUL character. "
+                    "Save the file as UTF-8, without any."
+                )
             yield number, line
 
 
@@ -124,6 +127,8 @@ def _field(file: Path, number: int, line: str, reading: Reading) -> str:
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{place} is not JSON ({getattr(error, 'msg', error)}). Put one object on each line.") from None
     text = record.get(reading.field) if isinstance(record, dict) else None
-    if not isinstance(text, str) or _NOT_TEXT.search(text):
+    if not isinstance(text, str):
         raise BadInput(f"{place} has no text under '{reading.field}'. Mend it, or set workload.args.text_field.")
+    if found := _NOT_TEXT.search(text):
+        raise BadInput(f"{place} holds the escape \\u{ord(found[0]):04x}, which is no character of a text. Remove it.")
     return text
