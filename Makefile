@@ -4,6 +4,9 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto stageward_proto/control.proto
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full test-gpu lint stubs install programs
 
 demo: install

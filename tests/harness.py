@@ -15,10 +15,10 @@ PLANS = ROOT / "tests/core/plans"
 
 
 def wait_until(condition, timeout_s=90):
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"never held: {condition.__code__}"
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - began) < timeout_s, f"never held: {condition.__code__}"
+        time.sleep(min(0.02 + waited / 20, 0.2))
     return value
 
 

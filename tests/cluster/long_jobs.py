@@ -3,7 +3,8 @@
 from tests.harness import assert_same_bits, wait_until
 from tests.processes import answers
 
-PACED = {"at": "data", "do": "sleep", "seconds": 0.01, "times": 0}
+PACED = {"at": "data", "do": "sleep", "seconds": 0.04, "times": 0}
+"""A step then takes at least 0.16 s, and leaves the cores to the daemons."""
 OPTIONS = {"checkpoint": {"every_steps": 5}, "timeouts": {"node_s": 2}}
 
 
@@ -18,7 +19,7 @@ def stop_and_compare(remote, jobs, id):
     return stopped
 
 
-def until_it_advances(remote, id, by=10):
+def until_it_advances(remote, id, by=5):
     step = wait_until(lambda: answers(lambda: remote.client.job(id)))["step"]
     return remote.until(id, lambda record: record["step"] > step + by)
 

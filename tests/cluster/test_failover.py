@@ -16,7 +16,7 @@ def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(dae
         flags = "--alert-webhook", f"{hooks.url}/hook", "--slack-webhook", f"{hooks.url}/slack"
         coordinator = daemons.coordinator(*flags)
         daemons.agents(a=2)
-        kills = [{"at": "forward", "do": "kill", "rank": 1, "step": step} for step in (3, 60)]
+        kills = [{"at": "forward", "do": "kill", "rank": 1, "step": step} for step in (3, 40)]
         id = remote.submit(remote.scripted(PACED, *kills), steps=10**6, name="<!channel> a&b")
         remote.until(id, lambda record: record["step"] > 5)  # It has recovered, though no alert gets through.
         wait_until(lambda: hooks.refused > 2)
@@ -24,7 +24,7 @@ def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(dae
         remote.reached(2)  # Training has gone on, up to a death that nobody is there to see.
         hooks.down = False
         daemons.coordinator(*flags)
-        until_it_advances(remote, id, by=70)
+        until_it_advances(remote, id, by=40)
         stopped = stop_and_compare(remote, jobs, id)
         assert stopped.culprits == [("rank_died", 1, "restart")] * 2
         assert remote.client.metrics(id) == stopped.metrics
@@ -51,7 +51,7 @@ def test_a_standby_takes_over_from_a_paused_leader_and_jobs_outlast_redis(daemon
 
     leader.send_signal(signal.SIGSTOP)
     remote.client = Client(http, TOKEN)
-    until_it_advances(remote, id, by=150)
+    until_it_advances(remote, id, by=40)
     leader.send_signal(signal.SIGCONT)
     wait_until(lambda: httpx.get(f"http://{daemons.http}/readyz").status_code == 503)
     remote.client = Client(f"{daemons.http},{http}", TOKEN)
@@ -60,7 +60,7 @@ def test_a_standby_takes_over_from_a_paused_leader_and_jobs_outlast_redis(daemon
     redis_server.kill()
     with pytest.raises(Away, match="store is away"):
         remote.submit(model("Mlp"))
-    until_metrics_grow(remote, by=150)  # For longer than the lease.
+    until_metrics_grow(remote, by=40)  # For longer than the lease.
     until_it_advances(remote, id)
     redis_server.start()
     wait_until(lambda: answers(lambda: remote.client.drain("a", undo=True)))

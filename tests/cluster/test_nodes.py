@@ -16,7 +16,7 @@ def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, j
         until_it_advances(remote, id)
         for process in paused:
             process.send_signal(signal.SIGSTOP)
-        until_metrics_grow(remote, by=70)  # At least 2.8 s.
+        until_metrics_grow(remote, by=18)  # At least 2.8 s.
         for process in paused:
             process.send_signal(signal.SIGCONT)
     until_it_advances(remote, id)
