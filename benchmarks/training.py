@@ -45,7 +45,7 @@ def tiny(runs, device, rounds):
 
 def distilgpt2(runs, device, rounds):
     args = {"text": [str(path) for path in sorted(ROOT.glob("core/stageward/*.py"))], "sequence_length": 64}
-    job = {"steps": 5, "device": device, "workload": {"huggingface": "distilbert/distilgpt2", "args": args}}
+    job = {"steps": 8, "device": device, "workload": {"huggingface": "distilbert/distilgpt2", "args": args}}
     even = job | {"pipeline": {"ranks": 2, "microbatches": 8, "schedule": "1f1b", "layers_per_stage": [4, 4]}}
     auto = job | {"pipeline": {"ranks": 2, "microbatches": 8}}
     results = {"1f1b, the same cut": [], "auto": [], "peer": [], "peer with huge pages": []}
