@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from stageward.costs import mean_costs
 from stageward.job import Job
+from stageward_worker.rank import layer_probe
 from stageward_worker.rank.probe import measure_costs
 from stageward_worker.rank.seeds import Seeds
 from stageward_worker.rank.stage import Setting
@@ -29,3 +32,15 @@ def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, byt
     assert elements == pytest.approx([0, block, VOCABULARY, VOCABULARY * WIDTH], abs=1)  # AdamW counts its steps.
     assert tied.layers == (0, 2)
     assert min(tied.update, tied.sum, costs.transfer) > 0 == costs.layers[0].update
+
+
+@pytest.mark.parametrize(
+    ("durations", "typical"),
+    [([9, 1, 1], 1), ([9, 5, 1, 1, 1], 1), ([1, 2, 3, 4, 5, 6, 7], 4), ([2**-10] * 7, 2**-10)],
+    ids=["a slow first run", "two slow runs", "never steady", "short runs"],
+)
+def test_a_layer_is_run_until_its_times_agree(monkeypatch, durations, typical):
+    past, coming = [], list(durations)
+    monkeypatch.setattr(layer_probe, "time", SimpleNamespace(perf_counter=lambda: sum(past)))
+    assert layer_probe.typical_times(CPU, lambda: past.append(coming.pop(0))) == [typical]
+    assert past == durations

@@ -20,6 +20,7 @@ from stageward_worker.rank.stage import Batch, Setting, Stage
 RUNS = range(3, 8)
 """Of fewer than three, the median would feel a run that was the first to touch its memory."""
 _ENOUGH_S = 0.02
+_STEADY = 1.15
 _LARGEST_CACHE_BYTES = 64 << 20
 
 
@@ -150,9 +151,9 @@ def _copy(buffer: Buffer) -> Buffer:
 def typical_times(
     device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
 ) -> list[float]:
-    """The time of each call, when they are made in turn: few runs if they are long, more if short."""
+    """The time of each call, when they are made in turn: few runs if they are long and agree, otherwise more."""
     samples: list[list[float]] = []
-    while len(samples) < runs.start or (len(samples) < runs.stop - 1 and sum(map(sum, samples)) < _ENOUGH_S):
+    while len(samples) < runs.start or (len(samples) < runs.stop - 1 and not _are_enough(samples)):
         samples.append([])
         for call in calls:
             before()
@@ -162,6 +163,13 @@ def typical_times(
             synchronize(device)
             samples[-1].append(time.perf_counter() - began)
     return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _are_enough(samples: list[list[float]]) -> bool:
+    """Noise only ever adds time, so medians far above the least times are themselves disturbed."""
+    columns = list(zip(*samples, strict=True))
+    is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
+    return is_steady and sum(map(sum, samples)) >= _ENOUGH_S
 
 
 @contextmanager
