@@ -17,7 +17,8 @@ PLANS = ROOT / "tests/core/plans"
 def wait_until(condition, timeout_s=90):
     began = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - began) < timeout_s, f"never held: {condition.__code__}"
+        waited = time.monotonic() - began
+        assert waited < timeout_s, f"never held: {condition.__code__}"
         time.sleep(min(0.02 + waited / 20, 0.2))
     return value
 
