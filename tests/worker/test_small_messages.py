@@ -1,5 +1,6 @@
 """Outside lockstep, the training thread runs small transfers itself, and a send ends before its receive starts."""
 
+import select
 import socket
 import threading
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from stageward.addresses import Address
+from stageward_worker.rank.backends import sockets
 from stageward_worker.rank.backends.cpu import SMALL_BYTES
 from stageward_worker.rank.cancellation import Aborted
 from tests.harness import wait_until
@@ -78,6 +80,21 @@ def test_a_receive_that_is_put_off_starts_before_anything_else_is_waited_for(obs
     assert run(work) == [True, True]
 
 
+def test_a_receive_on_the_default_stream_is_not_left_behind_a_send_that_blocks():
+    """Only the training thread serves that stream, and rank 0 receives only when its own send is over."""
+
+    def work(backend):
+        first, second, rank = backend.wire("first", 0, 1), backend.wire("second", 1, 0), backend.hosts.rank
+        x, y = filled(1 - rank, LARGE), filled(rank, LARGE)
+        backend.begin()
+        backend.launch("default", lambda: (first.receive if rank else first.send)(x), lazy=rank == 1)
+        backend.launch("send" if rank else "default", lambda: (second.send if rank else second.receive)(y))
+        backend.drain()
+        return bool(x.all() and y.all())
+
+    assert run(work) == [True, True]
+
+
 def test_a_stream_keeps_its_order_when_its_thread_takes_over_in_the_middle_of_a_send():
     def work(backend):
         wire, rank = backend.wire("wire", 0, 1), backend.hosts.rank
@@ -119,3 +136,32 @@ def test_a_stranger_at_the_port_is_not_taken_for_the_peer():
         return x[0]
 
     assert run(work) == [7, 7]
+
+
+def test_a_peer_that_was_taken_for_a_stranger_comes_again(monkeypatch):
+    def late_at_first(*args):
+        connections.append(create_connection(*args))
+        if len(connections) == 1:
+            select.select(connections, [], [])  # Until the other end has given up.
+        return connections[-1]
+
+    def work(backend):
+        wire, x = backend.wire("wire", 0, 1), filled(7 * (1 - backend.hosts.rank))
+        (wire.receive if backend.hosts.rank else wire.send)(x)
+        return x[0]
+
+    connections, create_connection = [], socket.create_connection
+    monkeypatch.setattr(sockets, "_GREETING_S", 0.05)
+    monkeypatch.setattr(socket, "create_connection", late_at_first)
+    assert run(work) == [7, 7]
+
+
+def test_a_workloads_default_socket_timeout_does_not_reach_a_wire():
+    def work(backend):
+        return backend.wire("wire", 0, 1)._socket.gettimeout()
+
+    socket.setdefaulttimeout(30)
+    try:
+        assert run(work) == [None, None]
+    finally:
+        socket.setdefaulttimeout(None)

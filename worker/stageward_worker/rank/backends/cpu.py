@@ -106,8 +106,7 @@ class CpuBackend:
             if self._held[0].lazy:
                 self._put_off.append(self._held.popleft())
             else:
-                is_ready = all(earlier.finished for earlier in self._held[0].after)
-                self._run((self._held if is_ready else self._put_off).popleft(), default.bell)
+                self._run((self._held if self._may_pass(self._held[0]) else self._put_off).popleft(), default.bell)
         self._let_go()
         while not default.queue.empty() and (task := default.queue.get()):
             self._run(task, default.bell)
@@ -128,6 +127,12 @@ class CpuBackend:
 
     def peak_memory_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def _may_pass(self, task: CpuTask) -> bool:
+        """If it blocks, what it has passed must go on without the training thread, as the default stream cannot."""
+        return all(earlier.finished for earlier in task.after) and all(
+            passed.stream != DEFAULT_STREAM for passed in self._put_off
+        )
 
     def _let_go(self) -> None:
         """Hand the held tasks to their streams, until the next `begin`."""

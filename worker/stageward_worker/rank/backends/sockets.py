@@ -29,7 +29,7 @@ class SocketWire:
         self.last_bytes = 0
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         weakref.finalize(self, connection.close)  # No sooner, as a thread may be about to use its descriptor.
-        _shut_on_abort(hosts, connection)
+        hosts.cancellation.on_cancel(lambda: _shut(connection))
 
     def send(self, data: torch.Tensor) -> None:
         self._hosts.guarded(lambda: self._send(data.numpy().data))
@@ -67,9 +67,17 @@ class SocketWire:
 def connect(hosts: Hosts, name: str) -> socket.socket:
     """To the rank that calls `accept` with the same name."""
     address, greeting = hosts.wait(lambda: hosts.store.get(name)).split()
-    connection = hosts.wait(lambda: socket.create_connection(Address.parse(address.decode())))
-    hosts.guarded(lambda: connection.sendall(greeting))
-    return connection
+
+    def greet() -> socket.socket:
+        while True:  # A greeting that comes late is not answered.
+            connection = socket.create_connection(Address.parse(address.decode()), None)
+            with suppress(ConnectionError):
+                connection.sendall(greeting)
+                if connection.recv(1):
+                    return connection
+            connection.close()
+
+    return hosts.wait(greet)
 
 
 def accept(hosts: Hosts, name: str) -> socket.socket:
@@ -84,17 +92,18 @@ def accept(hosts: Hosts, name: str) -> socket.socket:
             with suppress(OSError):
                 if connection.recv(len(greeting)) == greeting.encode():
                     connection.settimeout(None)
+                    connection.sendall(b"\0")
                     return connection
             connection.close()
 
     with socket.create_server((hosts.host, 0), family=Address(hosts.host, 0).family) as listener:
-        _shut_on_abort(hosts, listener)
-        return hosts.wait(wait_for_peer)
+        listener.settimeout(None)  # A workload may have set a default.
+        try:
+            return hosts.wait(wait_for_peer)
+        finally:
+            _shut(listener)  # Closing it would not release the thread that an abort leaves waiting.
 
 
-def _shut_on_abort(hosts: Hosts, connection: socket.socket) -> None:
-    def shut() -> None:
-        with suppress(OSError):  # It is closed already.
-            connection.shutdown(socket.SHUT_RDWR)
-
-    hosts.cancellation.on_cancel(shut)
+def _shut(connection: socket.socket) -> None:
+    with suppress(OSError):  # It is closed already.
+        connection.shutdown(socket.SHUT_RDWR)
