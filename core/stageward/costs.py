@@ -68,6 +68,14 @@ class Costs(Section):
         """Each layer's work for a micro-batch."""
         return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
 
+    def sizes(self) -> list[float]:
+        """The memory of each layer alone on a rank, with one micro-batch."""
+        sizes = [layer.state + layer.memory for layer in self.layers]
+        for tied in self.tied:
+            for layer in set(tied.layers):
+                sizes[layer] += tied.state
+        return sizes
+
     def of_stages(self, layers_per_stage: Sequence[int]) -> "StageCosts":
         bounds = list(accumulate(layers_per_stage, initial=0))
         stages = [self.layers[start:end] for start, end in pairwise(bounds)]

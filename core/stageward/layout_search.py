@@ -42,7 +42,7 @@ class LayoutSearch:
 
     def run(self) -> Trial | None:
         """Several starts get a short walk each, and the best of them go on."""
-        walkers = [trial for layout in self._starts() if self._ops_left > 0 and (trial := self._try(layout))]
+        walkers = [trial for placement in self._usable_placements() for trial in self._starts(placement)]
         budget = self._ops_left
         for count, share in ((8, 0.3), (3, 0.3), (1, 0.4)):
             walkers = sorted(walkers, key=lambda trial: trial.score)[:count]
@@ -52,13 +52,21 @@ class LayoutSearch:
             ]
         return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.layout.cut)), default=None)
 
-    def _starts(self) -> Iterator[Layout]:
+    def _starts(self, placement: tuple[int, ...]) -> list[Trial]:
+        """On the cut that evens out time or, if that does not fit, the one that evens out memory."""
+        splits = (True, False) if self._costs.split_costs_more else (True,)
+        for measure in (self._weights, self._costs.sizes()):
+            cut = tuple(self._cut or balanced_cut(measure, placement))
+            layouts = (Layout(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits)
+            if trials := [trial for layout in layouts if self._ops_left > 0 and (trial := self._try(layout))]:
+                return trials
+        return []
+
+    def _usable_placements(self) -> Iterator[tuple[int, ...]]:
         for placement in dict.fromkeys(self._placements()):
             fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._weights)
             if fits and len(set(placement)) == self._ranks:
-                cut = tuple(self._cut or balanced_cut(self._weights, placement))
-                for split in (True, False) if self._costs.split_costs_more else (True,):
-                    yield Layout(cut, placement, Policy(split, stretch=1.3, extra_in_flight=(0,) * len(cut)))
+                yield placement
 
     def _placements(self) -> Iterator[tuple[int, ...]]:
         """Zigzags and loops. A heavy last layer may get a rank to itself, or share it only with the first."""

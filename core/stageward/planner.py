@@ -60,8 +60,8 @@ def _default_limit(costs: Costs, plain: _Rated, candidates: list[_Rated], cut: S
     if candidates:
         return state + in_flight
     assert cut
-    stages = costs.of_stages(cut)
-    return stages.states([0] * len(cut))[0] + max(in_flight, max(stages.memory) * len(cut))
+    stages, in_a_loop = costs.of_stages(cut), [stage % len(plain.choice.schedule.ranks) for stage in range(len(cut))]
+    return max(stages.states(in_a_loop)) + max(in_flight, max(stages.memory) * len(cut))
 
 
 def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None) -> Iterator[Choice]:

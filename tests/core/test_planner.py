@@ -73,6 +73,17 @@ def test_weights_count_against_the_memory_limit():
         choose(with_states(costs, [13] * 7), 2, 4)
 
 
+def test_a_limit_is_met_where_no_cut_by_time_fits():
+    costs = with_states(costs_of([0.1] * 4, memory_limit=10), [9, 3, 3, 3])
+    assert simulated(choose(costs, 2, 4), costs).peak_memory <= 10
+
+
+def test_a_cut_that_no_built_in_schedule_takes_is_still_spread_over_the_ranks():
+    """By time alone, the four cheap stages would share a rank."""
+    costs = with_states(costs_of([*[0.1] * 4, 3]), [100] * 5)
+    assert simulated(choose(costs, 2, 4, [1] * 5), costs).peak_memory < 400
+
+
 def test_tied_layers_share_a_rank_when_their_sum_is_dear():
     costs = costs_of([1] * 4, transfer=8)
     tied = costs.model_copy(update={"tied": (TiedCost(layers=(0, 3), sum=200),)})

@@ -93,6 +93,8 @@ class LayerProbe:
         data = self._setting.job.data_parallel
         sharers = data.ranks if data.sharding != "none" else 1
         held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
+        if data.ranks > 1:  # The buckets.
+            held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
         return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 
     def _cache_sweep(self) -> Callable[[], object]:
