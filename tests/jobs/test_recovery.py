@@ -206,6 +206,14 @@ def test_a_rank_that_dies_in_mid_recovery_is_replaced_again_up_to_the_limit(jobs
     assert "max_recoveries" in run(jobs, *events, max_recoveries=1).record["reason"]
 
 
+def test_a_rank_that_outlasts_recoveries_keeps_nothing_of_the_old_attempts(jobs):
+    options = {"args": {"message_mb": 16}, "max_recoveries": 4, "checkpoint": {"every_steps": 2}}
+    shaken = run(jobs, {"at": "optimizer", "do": "kill", "rank": 1, "step": 4, "times": 4}, **options)
+    assert len(shaken.incidents) == 4
+    peaks = [result.metrics[-1]["peak_memory_mb"] for result in (shaken, run(jobs, **options))]
+    assert peaks[0] < peaks[1] + 50  # Each attempt has more than that in buffers.
+
+
 def test_a_straggler_gets_an_alert_and_no_action(jobs):
     slowness = {"at": "forward", "do": "sleep", "seconds": 0.03, "rank": 1, "step": 2, "times": 0}
     id = jobs.submit(jobs.scripted(slowness), steps=10_000)

@@ -1,6 +1,7 @@
 """A rank's process. It carries out one order at a time, and a new order aborts the last."""
 
 import faulthandler
+import gc
 import os
 import signal
 import threading
@@ -151,6 +152,7 @@ class Rank:
             stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
             kept.model = Model(self._load(), program.layers_per_stage, stages)
         backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
+        gc.collect()  # The last attempt's buffers are in cycles. Its kernels have ended only now.
         Attempt(kept, kept.model, backend, self._reporter).run()
 
 
