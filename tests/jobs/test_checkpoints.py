@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -37,10 +39,15 @@ def test_torchs_own_tools_read_a_checkpoint(jobs, tmp_path):
     assert state["optimizer.6.up.weight/step"] == 5
 
 
-def test_stop_saves_first(jobs):
-    id = jobs.submit(jobs.scripted(), steps=100_000, checkpoint={"every_steps": 100_000})
-    jobs.until(id, lambda record: record["step"] > 2)
-    jobs.client.stop(id)
+@pytest.mark.parametrize("by", ["request", "SIGTERM to one rank"])
+def test_stop_saves_first(jobs, by):
+    script = jobs.scripted({"at": "forward", "do": "sleep", "seconds": 0, "rank": 1, "step": 3})
+    id = jobs.submit(script, steps=100_000, checkpoint={"every_steps": 100_000})
+    pid = jobs.reached(0)["pid"]
+    if by == "request":
+        jobs.client.stop(id)
+    else:
+        os.kill(pid, signal.SIGTERM)
     stopped = jobs.finish(id)
     last = stopped.metrics[-1]["step"]
     assert (stopped.record["state"], stopped.record["step"], kept(stopped)) == ("stopped", last, [f"step-{last:08}"])
