@@ -7,16 +7,21 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-gpu lint stubs install programs
+# Installing, linting and testing all spend much of their time waiting, so they run side by side.
+MAKEFLAGS += --jobs=3
+
+.PHONY: demo test test-full test-gpu pytest lint stubs install programs
 
 demo: install
 	$(BIN)/stageward run examples/demo.yaml
 
-test: lint programs
-	$(BIN)/pytest -n 2 --dist loadfile
+test: lint pytest
 
-test-full: lint programs
-	$(BIN)/pytest -n 2 --dist loadfile -m ""
+test-full: MARKS := -m ""
+test-full: test
+
+pytest: install programs
+	$(BIN)/pytest -n 2 --dist loadfile $(MARKS)
 
 test-gpu: install
 	$(BIN)/pytest tests/gpu
@@ -45,8 +50,8 @@ programs:
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -qq "$(TORCH)"
-	$(BIN)/pip install -qq -e ".[dev]"
+	$(BIN)/pip install -qq --no-compile "$(TORCH)"
+	$(BIN)/pip install -qq --no-compile -e ".[dev]"
 	touch $@
 
 # Stubs from this generator load on protobuf 5.29 and later; those from newer ones do not.

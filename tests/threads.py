@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.backends import hosts
 from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
 from stageward_worker.rank.cancellation import Cancellation
 from stageward_worker.rank.devices import open_backend
@@ -30,8 +31,8 @@ class Threads:
 
     def _run(self, rank, work):
         try:
-            hosts = Hosts(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
-            self.futures[rank].set_result(work(open_backend(hosts, torch.device("cpu"), lockstep=self.lockstep)))
+            peers = Hosts(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
+            self.futures[rank].set_result(work(open_backend(peers, torch.device("cpu"), lockstep=self.lockstep)))
         except BaseException as error:
             self.futures[rank].set_exception(error)
 
@@ -49,3 +50,5 @@ class Threads:
         for thread in self.threads:
             thread.join(30)
             assert not thread.is_alive()
+        # A rank keeps its groups for good. Hundreds of them, each with a thread that polls, would take a whole core.
+        hosts._KEPT[:] = [kept for kept in hosts._KEPT if isinstance(kept, torch.distributed.TCPStore)]
