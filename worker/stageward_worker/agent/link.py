@@ -6,6 +6,7 @@ import logging
 import random
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 
 import grpc
 
@@ -80,15 +81,18 @@ class Link:
     ) -> None:
         accepted = asyncio.Event()
 
-        async def messages() -> AsyncIterator[pb.Heartbeat]:
-            yield pb.Heartbeat(node=node)
-            await accepted.wait()
-            async for heartbeat in heartbeats():
-                yield heartbeat
+        async def send() -> None:
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # Reading says why the call has ended.
+                await call.write(pb.Heartbeat(node=node))
+                await accepted.wait()
+                async for heartbeat in heartbeats():
+                    await call.write(heartbeat)
 
-        async with self._channel(coordinator) as channel:
-            call = ControlStub(channel).Attach(messages(), metadata=self._metadata)
-            async with asyncio.timeout(_ANSWER_TIMEOUT_S) as first_answer:
+        async with self._channel(coordinator) as channel, asyncio.timeout(_ANSWER_TIMEOUT_S) as first_answer:
+            # Given an iterator, gRPC would draw one more heartbeat after the call's end, and lose what it carries.
+            call = ControlStub(channel).Attach(metadata=self._metadata)
+            sending = asyncio.create_task(send())
+            try:
                 async for instruction in call:
                     if instruction.epoch < self._epoch:
                         raise ConnectionError("it has been replaced by another")
@@ -99,6 +103,8 @@ class Link:
                         self.attached = True
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
                     obey(instruction)
+            finally:
+                sending.cancel()
 
     def _channel(self, coordinator: Address) -> grpc.aio.Channel:
         if self._authority is None:
