@@ -1,5 +1,6 @@
 """Orders the ops of any placement of stages, within a memory limit, by simulating ranks that never idle needlessly."""
 
+from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -109,52 +110,58 @@ class ListScheduler:
     def order(self, microbatches: int) -> Ordering:
         durations, due, period, patience = self._durations, self._due, self._period, self._policy.patience
         rank_of, memory, last_kind = self._rank_of, self._memory, len(self._actions) - 1
-        lanes_on = [[3 * stage + kind for stage in held for kind in range(last_kind + 1)] for held in self._stages_on]
         ready: list[list[float]] = [[] for _ in durations]
         """For each lane, when each micro-batch's input is there."""
         ready[0] = [0.0] * microbatches
         taken = [0] * len(durations)
+        offers: list[list[tuple[float, int, float]]] = [[] for _ in self._stages_on]
+        """For each rank, the lanes whose next input is there or on its way: urgency, lane and arrival, sorted."""
+        offers[rank_of[0]].append((due[0], 0, 0.0))
         in_flight = [0] * len(rank_of)
         room = self._room.copy()
-        free_at = [0.0] * len(lanes_on)
-        chosen: list[list[int]] = [[] for _ in lanes_on]
+        free_at = [0.0] * len(offers)
+        chosen: list[list[int]] = [[] for _ in offers]
         wake_ups = [(0.0, rank_of[0])]
+
+        def feed(lane: int, arrival: float) -> None:
+            if (index := taken[lane]) == len(ready[lane]):
+                insort(offers[rank_of[lane // 3]], (index * period + due[lane], lane, arrival))
+            ready[lane].append(arrival)
 
         while wake_ups:
             now, rank = heappop(wake_ups)
             if now < free_at[rank]:
                 continue
-            best, best_due, coming = -1, inf, []
-            for lane in lanes_on[rank]:
-                index = taken[lane]
-                if index == len(ready[lane]) or (
-                    lane % 3 == _FORWARD and not self._admits(lane // 3, in_flight, room[rank])
-                ):
-                    continue
-                urgency = index * period + due[lane]
-                if ready[lane][index] > now:
-                    coming.append((ready[lane][index], urgency))
-                elif urgency < best_due:
-                    best, best_due = lane, urgency
-            if best < 0:
+            more_urgent_at = inf
+            for offer in offers[rank]:
+                _, lane, arrival = offer
+                if lane % 3 != _FORWARD or self._admits(lane // 3, in_flight, room[rank]):
+                    if arrival <= now:
+                        break
+                    if arrival < more_urgent_at:
+                        more_urgent_at = arrival
+            else:
                 continue
-            if coming and any(urgency < best_due and at < now + patience * durations[best] for at, urgency in coming):
+            if more_urgent_at < now + patience * durations[lane]:
                 continue  # Its arrival wakes this rank.
 
-            end = free_at[rank] = now + durations[best]
-            stage, kind = divmod(best, 3)
-            taken[best] += 1
-            chosen[rank].append(best)
+            end = free_at[rank] = now + durations[lane]
+            stage, kind = divmod(lane, 3)
+            offers[rank].remove(offer)
+            index = taken[lane] = taken[lane] + 1
+            if index < len(ready[lane]):
+                insort(offers[rank], (index * period + due[lane], lane, ready[lane][index]))
+            chosen[rank].append(lane)
             heappush(wake_ups, (end, rank))
             if kind in (_FORWARD, last_kind):
                 change = 1 if kind == _FORWARD else -1
                 in_flight[stage] += change
                 room[rank] -= change * memory[stage]
             else:
-                ready[best + 1].append(end)
-            if (following := self._next[best]) >= 0:
-                ready[following].append(arrival := end + self._delays[best])
-                if arrival > free_at[receiver := rank_of[following // 3]] or receiver != rank:
+                feed(lane + 1, end)
+            if (following := self._next[lane]) >= 0:
+                feed(following, arrival := end + self._delays[lane])
+                if (receiver := rank_of[following // 3]) != rank and arrival >= free_at[receiver]:
                     heappush(wake_ups, (arrival, receiver))
         assert sum(taken) == microbatches * len(rank_of) * (last_kind + 1)
         return Ordering(max(free_at), free_at, chosen, self._actions)
