@@ -1,6 +1,8 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import grpc
+import pytest
 
 from stageward.addresses import Address
 from stageward_proto import control_pb2 as pb
@@ -22,28 +24,47 @@ class ClosesItsFirstStream(ControlServicer):
             self.heard.put_nowait([line.text for line in heartbeat.lines])
 
 
+@asynccontextmanager
+async def attached(heartbeats):
+    coordinator, server = ClosesItsFirstStream(), grpc.aio.server()
+    add_ControlServicer_to_server(coordinator, server)
+    link = Link([Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))], "token")
+    await server.start()
+    agent = asyncio.create_task(link.keep_attached(pb.Node(), heartbeats, lambda _: None))
+    try:
+        async with asyncio.timeout(20):
+            yield coordinator, agent
+    finally:
+        agent.cancel()
+        await server.stop(None)
+
+
 def test_a_closed_stream_takes_no_heartbeat_from_the_next_one():
     """Steps, log lines and stacks are each in one heartbeat alone."""
+    news = asyncio.Queue()
+
+    async def heartbeats():
+        yield pb.Heartbeat()
+        while True:
+            yield pb.Heartbeat(lines=[pb.LogLine(text=await news.get())])
 
     async def main():
-        coordinator, server, news = ClosesItsFirstStream(), grpc.aio.server(), asyncio.Queue()
-        add_ControlServicer_to_server(coordinator, server)
-        link = Link([Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))], "token")
-        await server.start()
-
-        async def heartbeats():
-            yield pb.Heartbeat()
-            while True:
-                yield pb.Heartbeat(lines=[pb.LogLine(text=await news.get())])
-
-        attached = asyncio.create_task(link.keep_attached(pb.Node(), heartbeats, lambda _: None))
-        try:
+        async with attached(heartbeats) as (coordinator, _):
             assert await coordinator.heard.get() == []
             news.put_nowait("first")
             news.put_nowait("second")
             assert [await coordinator.heard.get() for _ in range(2)] == [["first"], ["second"]]
-        finally:
-            attached.cancel()
-            await server.stop(None)
 
-    asyncio.run(asyncio.wait_for(main(), 20))
+    asyncio.run(main())
+
+
+def test_an_agent_that_cannot_make_a_heartbeat_fails_rather_than_falls_silent():
+    async def heartbeats():
+        yield pb.Heartbeat(leaving=1 / 0)
+
+    async def main():
+        async with attached(heartbeats) as (_, agent):
+            await agent
+
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(main())

@@ -92,6 +92,7 @@ class Link:
             # Given an iterator, gRPC would draw one more heartbeat after the call's end, and lose what it carries.
             call = ControlStub(channel).Attach(metadata=self._metadata)
             sending = asyncio.create_task(send())
+            sending.add_done_callback(lambda _: call.cancel())
             try:
                 async for instruction in call:
                     if instruction.epoch < self._epoch:
@@ -104,7 +105,8 @@ class Link:
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
                     obey(instruction)
             finally:
-                sending.cancel()
+                if not sending.cancel():
+                    sending.result()
 
     def _channel(self, coordinator: Address) -> grpc.aio.Channel:
         if self._authority is None:
