@@ -42,7 +42,9 @@ class LayoutSearch:
 
     def run(self) -> Trial | None:
         """Several starts get a short walk each, and the best of them go on."""
-        walkers = [trial for placement in self._usable_placements() for trial in self._starts(placement)]
+        walkers = [
+            trial for placement in self._usable_placements() if self._ops_left > 0 for trial in self._starts(placement)
+        ]
         budget = self._ops_left
         for count, share in ((8, 0.3), (3, 0.3), (1, 0.4)):
             walkers = sorted(walkers, key=lambda trial: trial.score)[:count]
@@ -58,7 +60,7 @@ class LayoutSearch:
         for measure in (self._weights, self._costs.sizes()):
             cut = tuple(self._cut or balanced_cut(measure, placement))
             layouts = (Layout(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits)
-            if trials := [trial for layout in layouts if self._ops_left > 0 and (trial := self._try(layout))]:
+            if trials := list(filter(None, map(self._try, layouts))):
                 return trials
         return []
 
