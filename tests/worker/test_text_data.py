@@ -6,8 +6,9 @@ import torch
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_worker.rank.workloads.huggingface import tokens, weights
-from stageward_worker.rank.workloads.huggingface.batches import Epochs, Examples
+from stageward_worker.rank.workloads.huggingface.batches import Epochs, Examples, Prefetcher
 from stageward_worker.rank.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
+from tests.harness import wait_until
 from tests.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
 
 
@@ -77,6 +78,18 @@ def test_each_epoch_is_a_new_order_that_the_seed_decides():
 
     assert sorted(order(0, 1)) == list(range(20))
     assert order(0, 0) == order(0, 0) != order(0, 1) != order(1, 1)
+
+
+def test_the_next_step_is_read_ahead_and_a_replay_gets_its_own_data():
+    def read_step(step):
+        reads.append(step)
+        return [(step, 0), (step, 1)]
+
+    reads, prefetcher = [], Prefetcher(read_step)
+    assert prefetcher.get(1, 0) == (1, 0)
+    wait_until(lambda: reads == [1, 2])
+    assert [prefetcher.get(2, 1), prefetcher.get(1, 1)] == [(2, 1), (1, 1)]
+    assert reads[:4] == [1, 2, 3, 1]
 
 
 @pytest.mark.parametrize(
