@@ -1,0 +1,243 @@
+// Every operator on dense tensors becomes its CPU kernel, queued on the current stream.
+//
+// The host has to hand back the results before that kernel runs, so it learns their shapes from a dry run on stand-ins.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/full.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include <set>
+#include <sstream>
+
+#include "aten/operators.h"
+#include "aten/tensors.h"
+
+namespace sim::aten {
+namespace {
+
+using at::Tensor;
+
+const c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
+
+// Their CPU kernels touch no data themselves: they change a tensor's metadata, or call other operators.
+const std::set<std::string> kDeviceAgnostic = {"aten::set_", "aten::resize_", "aten::is_set_to", "aten::native_dropout",
+                                               "aten::native_dropout_backward"};
+
+// What a dry run found. Its tensors are on the meta device.
+struct Shapes {
+  Values results;
+  Values arguments;  // As the kernel has resized them.
+};
+
+// An argument as a kernel gets it. A host tensor is read at the launch, as on a GPU.
+Tensor for_kernel(const Tensor& tensor) {
+  if (tensor.is_cuda()) return host_view(tensor);
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+}
+
+Tensor shape_of(const Tensor& tensor) {
+  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+// One call of an operator.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, Values arguments)
+      : op_(op), schema_(op.schema()), arguments_(std::move(arguments)), kernel_name_(schema_.name()) {}
+
+  Values run() {
+    c10::OptionalDeviceGuard guard(common_device());
+    seed_generators();
+    bool makes_tensors = !std::ranges::all_of(schema_.returns(), is_alias) || has_unsized_output();
+    Shapes shapes = !makes_tensors ? Shapes() : reads_values() ? shapes_from_values() : shapes_from_stand_ins();
+    resize_outputs(shapes);
+
+    std::vector<Use> uses = argument_uses();
+    std::vector<std::vector<Tensor>> fresh(schema_.returns().size());
+    Values results;
+    for (size_t index = 0; index < fresh.size(); index++) {
+      if (const c10::Argument& result = schema_.returns()[index]; is_alias(result)) {
+        results.push_back(argument_behind(result, schema_, arguments_));
+        continue;
+      }
+      results.push_back(map_tensors(shapes.results[index], [&](const Tensor& like) {
+        Tensor made = empty_on_device(like.sizes(), like.strides(), like.scalar_type());
+        uses.push_back(use_of(made, true));
+        fresh[index].push_back(host_view(made));
+        return made;
+      }));
+    }
+    if (std::ranges::any_of(uses, &Use::writes) || fresh.empty()) queue_kernel(uses, fresh);
+    return results;
+  }
+
+ private:
+  const c10::Argument& formal(size_t index) const { return schema_.arguments()[index]; }
+
+  // Refuses a mix of devices as torch does, and names the kernel after the first tensor's type.
+  std::optional<at::Device> common_device() {
+    std::optional<at::Device> device;
+    for (size_t index = 0; index < arguments_.size(); index++) {
+      for (const Tensor& tensor : tensors_in(arguments_[index])) {
+        bool may_be_on_host = !is_written(formal(index)) && (!tensor.dim() || is_index_list(index));
+        if (!tensor.is_cuda() && may_be_on_host) continue;
+        if (!device) {
+          device = tensor.device();
+          kernel_name_ += std::string(" ") + toString(tensor.scalar_type());
+        }
+        TORCH_CHECK(tensor.is_cuda() && tensor.device() == *device,
+                    "Expected all tensors to be on the same device, but ", schema_.name(), " found ", tensor.device(),
+                    " beside a GPU");
+      }
+    }
+    return device;
+  }
+
+  bool is_index_list(size_t index) const { return formal(index).name() == "indices" && arguments_[index].isList(); }
+
+  void seed_generators() {
+    for (size_t index = 0; index < arguments_.size(); index++) {
+      if (c10::IValue& given = arguments_[index]; formal(index).name() == "generator") {
+        given = generator_for_kernel(given.isNone() ? default_generator(current_device) : given.toGenerator());
+      }
+    }
+  }
+
+  bool is_unsized_output(size_t index) const {
+    return formal(index).is_out() && arguments_[index].isTensor() && !arguments_[index].toTensor().numel();
+  }
+
+  bool has_unsized_output() const {
+    for (size_t index = 0; index < arguments_.size(); index++) {
+      if (is_unsized_output(index)) return true;
+    }
+    return false;
+  }
+
+  void resize_outputs(const Shapes& shapes) {
+    for (size_t index = 0; index < arguments_.size(); index++) {
+      if (is_unsized_output(index)) arguments_[index].toTensor().resize_(shapes.arguments[index].toTensor().sizes());
+    }
+  }
+
+  // Whether the result, or its size, depends on the arguments' values. Indexing does so only with a mask.
+  bool reads_values() const {
+    if (schema_.name() == "aten::index") {
+      return std::ranges::any_of(tensors_in(arguments_[1]), [](const Tensor& index) { return index.itemsize() == 1; });
+    }
+    return op_.hasTag(at::Tag::dynamic_output_shape) || op_.hasTag(at::Tag::data_dependent_output);
+  }
+
+  std::vector<Use> argument_uses() const {
+    std::vector<Use> uses;
+    for (size_t index = 0; index < arguments_.size(); index++) {
+      for (const Tensor& tensor : tensors_in(arguments_[index])) {
+        if (tensor.is_cuda()) uses.push_back(use_of(tensor, is_written(formal(index))));
+      }
+    }
+    return uses;
+  }
+
+  Shapes dry_run(const Replace& stand_in) const {
+    Values given = map_tensors(arguments_, stand_in);
+    for (c10::IValue& value : given) {
+      if (value.isGenerator()) value = at::detail::createCPUGenerator(0);
+    }
+    Values results = given;
+    op_.redispatchBoxed(kCpuKeys, &results);
+    return {map_tensors(results, shape_of), map_tensors(given, shape_of)};
+  }
+
+  // As on a GPU, the host waits for the stream.
+  Shapes shapes_from_values() const {
+    launch(current_stream, {Kind::kCopy, "Memcpy (Device -> Pageable) for " + kernel_name_, argument_uses(), [] {}});
+    synchronize_stream(current_stream);
+    return dry_run(for_kernel);
+  }
+
+  Shapes shapes_from_stand_ins() const {
+    constexpr size_t kMostRemembered = 10000;
+    thread_local auto& remembered = *new std::unordered_map<std::string, Shapes>;
+    if (remembered.size() > kMostRemembered) remembered.clear();
+    std::string key = signature();
+    if (auto found = remembered.find(key); found != remembered.end()) return found->second;
+    try {
+      return remembered[key] = dry_run(filled_with(0));
+    } catch (const c10::Error&) {  // Zero is the one index that is always valid, but nothing can be divided by it.
+      return remembered[key] = dry_run(filled_with(1));
+    }
+  }
+
+  static Replace filled_with(int value) {
+    return [value](const Tensor& tensor) {
+      if (!tensor.is_cuda() || !tensor.numel()) return for_kernel(tensor);
+      int64_t elements = extent_in_bytes(tensor) / tensor.itemsize();
+      return at::full({elements}, value, tensor.scalar_type()).as_strided(tensor.sizes(), tensor.strides());
+    };
+  }
+
+  // All that the shapes of the results can depend on.
+  std::string signature() const {
+    std::ostringstream text;
+    text << &schema_ << c10::get_default_dtype();
+    for (const c10::IValue& value : arguments_) {
+      text << ";";
+      if (value.isTensor() || value.isTensorList() || value.isOptionalTensorList()) {
+        for (const auto& tensor :
+             value.isOptionalTensorList() ? value.toOptionalTensorVector() : std::vector<std::optional<Tensor>>()) {
+          text << (tensor && tensor->defined());
+        }
+        for (const Tensor& tensor : tensors_in(value)) {
+          text << tensor.sizes() << tensor.strides() << tensor.scalar_type()
+               << tensor.unsafeGetTensorImpl()->is_wrapped_number();
+        }
+      } else if (!value.isGenerator()) {
+        text << value;
+      }
+    }
+    return text.str();
+  }
+
+  // The CPU's kernel makes results of its own, which are copied into those that the caller was given.
+  void queue_kernel(const std::vector<Use>& uses, const std::vector<std::vector<Tensor>>& fresh) const {
+    auto work = [op = op_, stack = map_tensors(arguments_, for_kernel), fresh]() mutable {
+      at::AutoDispatchBelowADInplaceOrView below_autograd;
+      op.redispatchBoxed(kCpuKeys, &stack);
+      for (size_t result = 0; result < fresh.size(); result++) {
+        std::vector<Tensor> computed = tensors_in(stack[result]);
+        for (size_t index = 0; index < fresh[result].size(); index++) {
+          fresh[result][index].copy_(computed[index]);
+        }
+      }
+    };
+    launch(current_stream, {Kind::kKernel, kernel_name_, uses, std::move(work)});
+  }
+
+  const c10::OperatorHandle& op_;
+  const c10::FunctionSchema& schema_;
+  Values arguments_;
+  std::string kernel_name_;
+};
+
+void run_dense(const c10::OperatorHandle& op, Values* stack) {
+  if (returns_view(op.schema()) || kDeviceAgnostic.contains(op.schema().name())) {
+    return op.redispatchBoxed(kCpuKeys, stack);
+  }
+  for (c10::IValue& result : Call(op, torch::jit::pop(*stack, op.schema().arguments().size())).run()) {
+    stack->push_back(std::move(result));
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_dense>()); }
+
+// These take a dense tensor and return a sparse one, so they go the way of the sparse operators.
+TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  library.impl("_to_sparse", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  library.impl("_to_sparse.sparse_dim", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
+
+}  // namespace sim::aten
