@@ -5,6 +5,7 @@ import secrets
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageward.addresses import Address
+from stageward.errors import BadInput
 from stageward_cli.client import Client
 from stageward_worker.agent.spawning import Spawner
 
@@ -27,6 +29,19 @@ class LocalCluster:
         """Raise whatever ended the coordinator or the agent."""
         if self.serving.done():
             self.serving.result()
+
+    def choose_device(self, wanted: str) -> str:
+        """What a job's `device` means here. No other node will come, so a GPU that is missing is refused."""
+        if wanted == "cpu":
+            return wanted
+        while not (nodes := self.client.nodes()):
+            self.check()
+            time.sleep(0.05)
+        if wanted == "cuda" and not nodes[0]["gpus"]:
+            raise BadInput(
+                "device: it is cuda, but torch finds no GPU on this machine. Use cpu, or run 'stageward doctor'."
+            )
+        return "cuda" if nodes[0]["gpus"] else "cpu"
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import logging
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, Set
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 
+from stageward.waits import name_ranks
 from stageward_coordinator.alerts import Alerts
 from stageward_coordinator.jobs import StoredJob
 from stageward_coordinator.records import Alert, Incident, JobState, now
@@ -64,7 +65,7 @@ class Chronicle:
     def resumed(self, step: int, highest_step: int) -> None:
         """Training goes on after `step`, which ends every incident that was being recovered from."""
         record = self._record
-        pending = [i for i in record.incidents if i.action in ("reroute", "restart") and i.resumed_at is None]
+        pending = self._being_recovered()
         for incident in pending:
             incident.resumed_at = now()
         if pending:
@@ -94,10 +95,8 @@ class Chronicle:
 
     def findings(self, scene: Scene) -> None:
         """Warnings about the workload, and checkpoints that could not be written."""
-        warnings = self._record.warnings
         for warning in (warning for view in scene.ranks for warning in view.report.warnings):
-            if warning not in warnings and len(warnings) < _MOST_WARNINGS:
-                warnings.append(warning)
+            self._warn(warning)
         failing = [view for view in scene.ranks if view.report.save_error]
         if failing and not any(alert.kind == "checkpoint_failed" for alert in self._alerts.firing(self._record.id)):
             view = failing[0]
@@ -109,6 +108,29 @@ class Chronicle:
             self._fire(alert.model_copy(update={"kind": "checkpoint_failed"}))
         elif not failing:
             self._resolve_others("checkpoint_failed", set())
+
+    def sharing_gpus(self, ranks: Sequence[int]) -> None:
+        if ranks:
+            self._warn(
+                f"Shared GPUs: {name_ranks(ranks)} each have another rank on their GPU, so they take turns on it. NCCL "
+                "allows that only under NCCL_HOSTID, which turns off NVLink and shared memory for all their links, "
+                "also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
+            )
+
+    def spoilt_gpus(self, ranks: Sequence[int]) -> None:
+        """These are replaced in the recovery that is under way."""
+        if pending := self._being_recovered():
+            pending[
+                -1
+            ].explanation += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
+
+    def _being_recovered(self) -> list[Incident]:
+        return [i for i in self._record.incidents if i.action in ("reroute", "restart") and i.resumed_at is None]
+
+    def _warn(self, warning: str) -> None:
+        warnings = self._record.warnings
+        if warning not in warnings and len(warnings) < _MOST_WARNINGS:
+            warnings.append(warning)
 
     def _fire(self, alert: Alert) -> None:
         self._record.alerts += alert.id not in self._alerts.all

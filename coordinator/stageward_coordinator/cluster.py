@@ -150,6 +150,10 @@ class Cluster:
             wanted = f"{needed} {'GPU ' if crew.job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
             if record.state == "recovering":
                 reason = f"Waiting for a spare node: it needs {wanted}, and {free} are free."
+            elif crew.job.device == "cuda" and not any(node.record.gpus for node in self.nodes):
+                reason = (
+                    f"Waiting for a node with GPUs: it has 'device: cuda' and needs {wanted}, and no node has a GPU."
+                )
             elif total < record.ranks:
                 reason = f"Waiting for nodes: it needs {wanted}, and the cluster has {total}."
             else:

@@ -102,10 +102,21 @@ class Crew:
             return Sighting(seat.node, _UNSEEN, float("inf"))
         return Sighting(seat.node, node.states.get(seat.process, _UNSEEN), node.silent_s)
 
+    def sharing_gpus(self) -> list[int]:
+        """The ranks that have another of the job's on their GPU."""
+        gpus = {
+            rank: (seat.node, seat.slot % node.record.gpus)
+            for rank, seat in enumerate(self.seats)
+            if self.job.device == "cuda" and (node := self.node_of(rank)) and node.record.gpus
+        }
+        ranks_on = Counter(gpus.values())
+        return [rank for rank, gpu in gpus.items() if ranks_on[gpu] > 1]
+
     def _environments(self, restarts: int) -> Iterator[dict[str, str]]:
         """What torchrun would set, less the address of rank 0, which comes with each order."""
         sizes, placed = Counter(seat.node for seat in self.seats), Counter[str]()
         node_ranks = {name: number for number, name in enumerate(sizes)}
+        sharing = set(self.sharing_gpus())
         for rank, seat in enumerate(self.seats):
             values = {
                 "RANK": rank,
@@ -122,8 +133,7 @@ class Crew:
                 "TORCHELASTIC_MAX_RESTARTS": self.job.max_recoveries,
             }
             placed[seat.node] += 1
-            node = self.node_of(rank)
-            if node and 0 < node.record.gpus < node.record.slots:
+            if rank in sharing:
                 # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
                 values["NCCL_HOSTID"] = seat.process
             yield {name: str(value) for name, value in values.items()} | self.job.env

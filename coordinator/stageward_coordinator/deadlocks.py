@@ -8,6 +8,8 @@ from stageward_coordinator.scene import RankView, Scene
 
 TOGETHER_S = 0.35
 """Reports arrive at different times. A cycle is real only if all its ranks' standstills overlap by this much."""
+IN_DRIVER_S = 5.0
+"""A host that has been issuing one op for this long is taken to wait for the transfers before it, as a launch may."""
 
 
 def find_deadlock(scene: Scene) -> tuple[RankView, list[Standoff]] | None:
@@ -24,7 +26,8 @@ def find_deadlock(scene: Scene) -> tuple[RankView, list[Standoff]] | None:
 
 
 def _stands_still(view: RankView) -> bool:
-    return view.fresh and view.working_s is None and min(view.still_s, view.report.steady_s) >= TOGETHER_S
+    is_waiting = view.working_s is None or (view.issuing and view.working_s > IN_DRIVER_S)
+    return view.fresh and is_waiting and min(view.still_s, view.report.steady_s) >= TOGETHER_S
 
 
 def _overlap_s(views: list[RankView]) -> float:
@@ -36,11 +39,14 @@ def _obstacle(scene: Scene, view: RankView, op: Op) -> Op | None:
     holder, atlas = scene.holder(view, op), scene.atlas(view)
     if not _stands_still(holder) or holder.report.round != view.report.round:
         return None
-    if scene.reached(view, op)[0]:
-        return None if op.action in COMPUTE or scene.reached(view, op.partner)[0] else op.partner
+    started = scene.reached(view, op)[0]
+    if started and op.action not in COMPUTE:
+        return None if scene.reached(view, op.partner)[0] else op.partner
+    if started and not holder.issuing:
+        return None
     for earlier in atlas.waits[op]:
         if not scene.reached(view, earlier)[1]:
             return earlier
-    # By the plan it could run. If it does not, its stream shares a queue with one that is blocked.
+    # By the plan it could run. So it shares a queue with a stream that is blocked, or waits for that in the driver.
     ahead = [running.op for running in holder.running if atlas.places[running.op] < atlas.places[op]]
     return min(ahead, key=atlas.places.__getitem__, default=None)

@@ -40,7 +40,8 @@ def diagnose(scene: Scene) -> Diagnosis | None:
 def slow_work(scene: Scene) -> Iterator[Incident]:
     """Work that has run long enough for an alert, though not for a restart."""
     for view in scene.ranks:
-        if (busy_s := _busy_s(view)) > _MOMENT_S and busy_s > deadlines.early_alert_s(view, scene.job.timeouts):
+        is_slow = (busy_s := _busy_s(view)) > _MOMENT_S and busy_s > deadlines.early_alert_s(view, scene.job.timeouts)
+        if is_slow and not scene.may_wait_in_driver(view):
             name, limit = deadlines.work_limit(view, scene.job.timeouts)
             text = f"{_doing(view)} for {busy_s:.0f} s. It is restarted at {limit:g} s (timeouts.{name})."
             yield _blame(scene, "stuck_compute", view, f"Slow work{_when(view)}: {_who(view)} has been {text}", busy_s)
@@ -101,7 +102,8 @@ def _overdue_work(scene: Scene) -> Iterator[Diagnosis]:
             yield _overdue(scene, view, Phase.SAVING, view.report.saving_s, "checkpoint_s")
         if (busy_s := _busy_s(view)) > shortest:
             name, limit = deadlines.work_limit(view, timeouts)
-            if busy_s > limit:
+            # The rank that it may be waiting for reaches the limit first, and is the one to blame.
+            if busy_s > limit * (2 if scene.may_wait_in_driver(view) else 1):
                 yield _overdue(scene, view, None, busy_s, name)
 
 

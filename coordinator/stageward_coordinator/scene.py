@@ -80,6 +80,14 @@ class RankView:
         return next((running for running in self.running if running.op.action in COMPUTE), None)
 
     @property
+    def issuing(self) -> bool:
+        """Whether its host is still giving the GPU the compute op under way.
+
+        If that lasts, it may be blocked in the driver: a kernel's first launch waits for all that is on the GPU.
+        """
+        return bool(self.computing and self.computing.position.issuing)
+
+    @property
     def meeting(self) -> pb.Meeting | None:
         return self.report.meeting if self.report.HasField("meeting") else None
 
@@ -99,8 +107,8 @@ class RankView:
 
     @property
     def resting_s(self) -> float:
-        """How long it has done no work, and has been reporting without a gap."""
-        if self.working_s is not None:
+        """How long it has done no work that could starve a transfer, and has been reporting without a gap."""
+        if self.working_s is not None and not self.issuing:
             return 0.0
         default = [position.age_s for position in self.report.streams if position.stream == DEFAULT_STREAM]
         return min([self.report.phase_s, self.report.steady_s, *default])
@@ -146,6 +154,11 @@ class Scene:
                 )
                 return started, finished
         return False, False
+
+    def may_wait_in_driver(self, view: RankView) -> bool:
+        """Whether what looks like compute may be a wait for a transfer of its own, whose other end has not come."""
+        transfers = (op for op, _ in view.running if op.action not in COMPUTE)
+        return view.issuing and any(not self.reached(view, op.partner)[0] for op in transfers)
 
     def members(self, meeting: pb.Meeting) -> list[RankView]:
         return [

@@ -27,6 +27,7 @@ from stageward_coordinator.scene import RankView, Scene
 from stageward_coordinator.stragglers import Stragglers
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
+from stageward_proto.exits import GPU_SPOILT
 from stageward_proto.timing import AwakeClock, wait_at_most
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,7 @@ class Supervisor:
             has_gpus = all(self._nodes.by_name[name].record.gpus for name in record.nodes)
             crew.job = self._brief.job = crew.job.model_copy(update={"device": "cuda" if has_gpus else "cpu"})
             self.stored.save_brief()
+        self.chronicle.sharing_gpus(crew.sharing_gpus())
         self._call_muster()
         self.chronicle.state(
             *(("running", "") if record.state == "queued" else ("recovering", "Starting on a spare node."))
@@ -220,6 +222,8 @@ class Supervisor:
             self.last_seen = scene.ranks
             if self._order.kind == pb.Order.TRAIN:
                 self._follow_training(scene)
+            if self._order.kind == pb.Order.MUSTER and self._replace_spoilt(scene):
+                continue
             if all(view.done for view in scene.ranks):
                 return scene
             if any(view.node_silent_s > SILENT_S for view in scene.ranks):
@@ -233,6 +237,13 @@ class Supervisor:
             if busy_s > _BRIEF_S or len(self._record.nodes) > 2:  # Heartbeats come too often to look after each.
                 await asyncio.sleep(min(max(10 * busy_s, 10 * _BRIEF_S), _LOOK_EVERY_S))
             await self._pause()
+
+    def _replace_spoilt(self, scene: Scene) -> bool:
+        if ranks := [view.rank for view in scene.ranks if view.state.exit_code == GPU_SPOILT]:
+            self.crew.replace(ranks)
+            self.chronicle.spoilt_gpus(ranks)
+            self._give(self._order)
+        return bool(ranks)
 
     def _follow_training(self, scene: Scene) -> None:
         assert self.plans

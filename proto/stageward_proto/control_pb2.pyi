@@ -297,18 +297,20 @@ class Report(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("stream", "started", "finished", "age_s", "bytes")
+    __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    ISSUING_FIELD_NUMBER: _ClassVar[int]
     stream: str
     started: str
     finished: str
     age_s: float
     bytes: int
-    def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
+    issuing: bool
+    def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ..., issuing: bool = ...) -> None: ...
 
 class Meeting(_message.Message):
     __slots__ = ("group", "purpose", "members", "bytes", "age_s", "number")

@@ -17,6 +17,8 @@ from stageward_cli.drill.trials import KINDS, SLOW_KINDS, draw_trials
 from stageward_cli.local import local_cluster
 from stageward_cli.terminal import AsJson, say, show_json, show_table
 
+_DEVICES = ("auto", "cpu", "cuda")
+
 
 def drill(
     faults: Annotated[int, typer.Option(min=1, help="How many to inject, each into a job of its own.")] = 16,
@@ -30,10 +32,12 @@ def drill(
     for name in kind or ():
         if name not in known:
             raise BadInput(f"--kind: there is no incident '{name}'. {suggest(name, known)}")
+    if (device := device.lower()) not in _DEVICES:
+        raise BadInput(f"--device: there is no device '{device}'. {suggest(device, _DEVICES)}")
     os.environ["OMP_NUM_THREADS"] = "1"  # Equal bits need equal thread counts, on every node of the drill.
     outcomes = []
     with tempfile.TemporaryDirectory(prefix="stageward-drill-") as folder, local_cluster(slots=4) as cluster:
-        runner = Runner(cluster, Path(folder), device)
+        runner = Runner(cluster, Path(folder), cluster.choose_device(device))
         for number, trial in enumerate(draw_trials(faults, seed, tuple(kind or known)), start=1):
             outcomes.append(outcome := runner.run(trial))
             verdict = "ok" if outcome.passed else "MISSED"

@@ -27,6 +27,8 @@ def run(
     """Run a job on this machine, with a coordinator and an agent of its own."""
     job = read_job(job_file)
     with local_cluster(job.world_size, Address.parse(http)) as cluster:
+        if job.device == "cuda":
+            cluster.choose_device(job.device)
         id = cluster.client.submit(job_file)["id"]
         say(f"Job {id}: {job.name}, {job.steps} steps on {job.world_size} rank{'s' * (job.world_size > 1)}.")
         say(f"Dashboard: {cluster.client.url}/jobs/{id}#token={cluster.token}")

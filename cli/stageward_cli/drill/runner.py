@@ -22,6 +22,8 @@ from stageward_cli.drill.trials import Shape, Trial
 from stageward_cli.local import LocalCluster
 
 _PATIENCE_S = 120
+_UNBUFFERED_MB = 64
+"""NCCL buffers a smaller send, which then cannot be part of a deadlock."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Runner:
     def run(self, trial: Trial) -> Outcome:
         expected_weights = self._undisturbed(trial.shape)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        job: dict[str, Any] = trial.shape.job(folder, self._device, trial.events, trial.message_mb) | {
-            "faults": trial.faults
-        }
+        message_mb = _UNBUFFERED_MB if trial.kind == "deadlock" and self._device == "cuda" else trial.message_mb
+        job = trial.shape.job(folder, self._device, trial.events, message_mb)
+        job["faults"] = trial.faults
         if trial.plan:
             (folder / "plan.json").write_text(dump_plan(trial.plan))
             job["pipeline"] |= {"plan": str(folder / "plan.json"), "allow_unsafe": True}
@@ -117,7 +119,8 @@ class Runner:
     @contextmanager
     def _agent(self, name: str, slots: int) -> Iterator[subprocess.Popen[bytes]]:
         command = ["worker", "--coordinator", str(self._cluster.grpc), "--name", name, "--slots", str(slots)]
-        environment = os.environ | {"STAGEWARD_TOKEN": self._cluster.token}
+        # The drill's nodes have the same GPUs, which NCCL allows only if it takes them for different hosts.
+        environment = os.environ | {"STAGEWARD_TOKEN": self._cluster.token, "NCCL_HOSTID": name}
         with subprocess.Popen(
             [sys.executable, "-m", "stageward_cli", *command], env=environment, stderr=subprocess.DEVNULL
         ) as agent:

@@ -16,7 +16,7 @@ from stageward_proto.phases import Phase
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.backends.base import Backend
-from stageward_worker.rank.commit import Ballot, agree
+from stageward_worker.rank.commit import Ballot, Tally, agree
 from stageward_worker.rank.executor import Executor
 from stageward_worker.rank.export import export_model
 from stageward_worker.rank.host_syncs import HostSyncCheck
@@ -54,10 +54,12 @@ class Attempt:
         self._job, self._hosts, self._progress = model.setting.job, backend.hosts, backend.hosts.progress
         self._order = order = self._progress.order
         program = order.program
-        self._links = links = Links(model, backend, program)
-        self._training, self._evaluation = (
-            Executor(entries_of(entries), model.stages, links.channels, backend, links.sharing)
-            for entries in (program.training, program.evaluation)
+        self._links = links = Links(model, backend, program, kept.snapshots.before_change)
+        self._training = Executor(
+            entries_of(program.training), model.stages, links.training_channels, backend, links.sharing, links.forecast
+        )
+        self._evaluation = Executor(
+            entries_of(program.evaluation), model.stages, links.channels, backend, links.sharing
         )
         self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
@@ -73,8 +75,8 @@ class Attempt:
         if model.committed.step > self._saver.last_step:  # A checkpoint comes after all else that a step owes.
             self._after_step()
         while model.committed.step < job.steps and not model.committed.stop:
-            self._train_step(model.committed.step + 1)
-            self._after_step()
+            if self._train_step(model.committed.step + 1):
+                self._after_step()
         self._progress.phase = Phase.SAVING
         self._saver.finish()
         if model.committed.step == job.steps:
@@ -117,7 +119,8 @@ class Attempt:
             return str(own[-1])
         return str(checkpoints.find_checkpoint(Path(self._job.resume))) if self._job.resume else None
 
-    def _train_step(self, step: int) -> None:
+    def _train_step(self, step: int) -> bool:
+        """Returns whether it was committed. A void one has to be run again."""
         kept, model, progress = self._kept, self._model, self._progress
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
@@ -126,25 +129,39 @@ class Attempt:
         progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
         self._links.start_sync()
         watch = self._host_syncs if step <= WATCHED_STEPS else None
-        self._training.run(self._links.batch(step, self._order.program.microbatches, training=True, watch=watch))
+        self._training.issue(self._links.batch(step, self._order.program.microbatches, training=True, watch=watch))
         if watch:
             progress.note(warnings=watch.warnings.values())
+        presence, tally = self._links.finish_gradients(), Tally(model)
+        forecast = self._links.forecast
+        may_forecast = bool(forecast and forecast.repeated and model.can_discard_step())
+        peak_memory_bytes, sent_bytes = self._backend.peak_memory_bytes(), self._training.sent_bytes()
 
+        # The step's one wait for the device. It idles from here to the update, so all else belongs before or after.
+        self._backend.drain()
         progress.phase = Phase.COMMITTING
-        self._links.finish_gradients()
-        timeline = self._timeline = Timeline(self._hosts.rank, began, self._training.spans(), progress.take_marks())
+        model.drop_gradients(presence.absent())
+        timeline = Timeline(self._hosts.rank, began, self._training.spans(), progress.take_marks())
         ballot = Ballot(
-            *model.losses(),
+            *tally.losses(),
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(model),
             timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
             checkpoint_part=self._saver.part,
             idle_share=max(0.0, 1 - timeline.compute_s / (time.perf_counter() - began)),
-            peak_memory_bytes=self._backend.peak_memory_bytes(),
-            sent_bytes=self._training.sent_bytes(),
+            peak_memory_bytes=peak_memory_bytes,
+            sent_bytes=sent_bytes,
+            layouts_repeated=may_forecast,
+            void=bool(forecast and forecast.void),
         )
-        commit, ballots = agree(model, self._hosts, step, ballot, timeline.waited_s)
+        commit, ballots = agree(model, self._hosts, step, ballot, tally.norms.squares(), timeline.waited_s)
         agreed_at = time.perf_counter()
+        if forecast:
+            forecast.settle(all_repeated=all(b.layouts_repeated for b in ballots), any_void=commit is None)
+        if commit is None:
+            model.discard_step()
+            return False
+        self._timeline = timeline
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([ballot.checkpoint_part for ballot in ballots])
@@ -152,6 +169,7 @@ class Attempt:
             self._show_timeline(step, timeline.spans(), agreed_at)
         if step in self._job.trace.steps:
             self._write_trace(step, timeline.spans(), agreed_at)
+        return True
 
     def _update(self, commit: pb.Commit) -> None:
         kept = self._kept
@@ -161,7 +179,7 @@ class Attempt:
         kept.restored = True
         if commit.snapshot:
             self._progress.phase = Phase.SNAPSHOTTING
-            kept.snapshots.take(self._model)
+            kept.snapshots.take(self._model, self._backend)
 
     def _after_step(self) -> None:
         """Everything here is safe to do again, which an attempt does for the step that it resumes after."""
@@ -200,7 +218,7 @@ class Attempt:
         with self._model.evaluating():
             self._evaluation.run(self._links.batch(step, microbatches, training=False))
             self._progress.take_marks()
-            losses = torch.tensor(self._model.losses(), dtype=torch.float64)
+            losses = torch.tensor([float(value) for value in self._model.losses()], dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
         return total / count if count and math.isfinite(total) else None
 

@@ -33,7 +33,10 @@ class Cancellation:
         if self.cancelled:
             raise Aborted
 
+    def wait(self) -> None:
+        self._event.wait()
+
     def park(self) -> NoReturn:
         """Stay where we are until the coordinator has decided what to do."""
-        self._event.wait()
+        self.wait()
         raise Aborted

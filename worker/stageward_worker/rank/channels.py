@@ -18,7 +18,7 @@ class Channel(Protocol):
     def receive(self, buffer: Buffer) -> None: ...
 
     def flush(self) -> None:
-        """Called after the streams have drained."""
+        """Called before each run of an op list, when the streams have drained from the last."""
 
 
 class InlineChannel:
@@ -57,7 +57,7 @@ class AnnouncedChannel:
     """For a device's wire. A word goes from host to host as each send is issued, without waiting for the device."""
 
     def __init__(self, wire: Wire, hosts: Hosts, peer: int, number: int) -> None:
-        self._wire, self._hosts, self._peer, self._tag = wire, hosts, peer, number
+        self.wire, self._hosts, self._peer, self._tag = wire, hosts, peer, number
         self._words: list[Any] = []  # gloo drops a message whose handle is dropped.
         self.layout = EMPTY
 
@@ -67,17 +67,18 @@ class AnnouncedChannel:
         self._tell(len(text).to_bytes(8))
         if text:
             self._tell(text)
-        self._wire.send(buffer.frame)
+        self.wire.send(buffer.frame)
 
     def receive(self, buffer: Buffer) -> None:
         if length := int.from_bytes(self._hear(8)):
             self.layout = layout_from_text(self._hear(length))
         buffer.fit(self.layout)
-        self._wire.receive(buffer.frame)
+        self.wire.receive(buffer.frame)
 
     def flush(self) -> None:
         words, self._words = self._words, []
-        self._hosts.wait(lambda: [word.wait() for word in words])
+        if words:
+            self._hosts.wait(lambda: [word.wait() for word in words])
 
     def _tell(self, word: bytes) -> None:
         self._words.append(

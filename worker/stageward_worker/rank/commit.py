@@ -8,7 +8,7 @@ import torch
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.hosts import Hosts
-from stageward_worker.rank.gradients import exact_sum, squared_norms
+from stageward_worker.rank.gradients import Norms, exact_sum
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.timeline import WAIT_KINDS
 from stageward_worker.rank.workloads.contract import layer_of
@@ -26,13 +26,28 @@ class Ballot(NamedTuple):
     idle_share: float
     peak_memory_bytes: float
     sent_bytes: float
+    layouts_repeated: float
+    void: float
+
+
+class Tally:
+    """What the commit needs from the device. It is queued behind the step, so that one wait serves for both."""
+
+    def __init__(self, model: Model) -> None:
+        self.norms = Norms({name: gradient for name, gradient in model.gradients().items() if model.speaks_for(name)})
+        self._losses = [v.to("cpu", non_blocking=True) if torch.is_tensor(v) else v for v in model.losses()]
+
+    def losses(self) -> tuple[float, float]:
+        """After a drain: the total of the sums, and that of the counts."""
+        total, count = self._losses
+        return float(total), float(count)
 
 
 def agree(
-    model: Model, hosts: Hosts, step: int, ballot: Ballot, waited_s: Mapping[str, float]
-) -> tuple[pb.Commit, list[Ballot]]:
+    model: Model, hosts: Hosts, step: int, ballot: Ballot, squares: dict[str, float], waited_s: Mapping[str, float]
+) -> tuple[pb.Commit | None, list[Ballot]]:
+    """There is no commit if any rank has voided the step."""
     terms: list[list[float]] = [[] for _ in range(model.setting.workload.num_layers)]
-    squares = squared_norms({name: gradient for name, gradient in model.gradients().items() if model.speaks_for(name)})
     for name, square in squares.items():
         terms[layer_of(name)].append(square)
     model.holds_gradients = True
@@ -42,6 +57,8 @@ def agree(
     )
     votes, waits, by_rank = rows.split([len(ballot), len(WAIT_KINDS), len(terms)], dim=1)
     ballots = [Ballot(*row) for row in votes.tolist()]
+    if any(b.void for b in ballots):
+        return None, ballots
     by_layer = by_rank.sum(dim=0).tolist()
 
     total, count = exact_sum([b.loss_sum for b in ballots]), exact_sum([b.terms for b in ballots])

@@ -1,11 +1,13 @@
 """Chooses a rank's device, and the back end that goes with it."""
 
+import os
+
 import torch
 
 from stageward.errors import BadInput
-from stageward_worker.rank.backends.base import Backend
+from stageward_worker.rank.backends.base import Backend, give_up_gpu
 from stageward_worker.rank.backends.cpu import CpuBackend
-from stageward_worker.rank.backends.hosts import Hosts
+from stageward_worker.rank.backends.hosts import Hosts, interface_of
 
 
 def choose_device(kind: str, slot: int) -> torch.device:
@@ -15,7 +17,17 @@ def choose_device(kind: str, slot: int) -> torch.device:
         raise BadInput("device: torch finds no GPU on this node. Use 'device: cpu', or a CUDA build of torch.")
     device = torch.device("cuda", slot % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    # Autograd's thread for the device costs a hand-over for each backward, and hides a hang from the rank's stack.
+    torch.autograd.set_multithreading_enabled(False)
     return device
+
+
+def configure_nccl(host: str) -> None:
+    """Before its first use in this process."""
+    if "NCCL_SOCKET_IFNAME" not in os.environ:  # Or NCCL would listen where it likes.
+        os.environ["NCCL_SOCKET_IFNAME"] = interface_of(host)
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or it would connect some algorithms in mid-step.
+    os.environ["NCCL_COMM_BLOCKING"] = "1"  # With any other value, a call could return before its kernel is queued.
 
 
 def open_backend(hosts: Hosts, device: torch.device, *, lockstep: bool) -> Backend:
@@ -30,3 +42,11 @@ def open_backend(hosts: Hosts, device: torch.device, *, lockstep: bool) -> Backe
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def come_to_rest(device: torch.device) -> None:
+    """After an abort, queued kernels compute on garbage. One that fails on it, as on a bad index, ruins the context."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        give_up_gpu(f"after the abort its GPU answers '{str(error).splitlines()[0]}'")

@@ -15,6 +15,7 @@ from stageward.trace import Span
 from stageward.waits import waits_in
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import Channel
+from stageward_worker.rank.forecast import Forecast
 from stageward_worker.rank.messages import Buffer, Parcel
 from stageward_worker.rank.stage import Batch, Stage
 from stageward_worker.rank.teams import Team
@@ -28,9 +29,10 @@ class Executor:
         channels: Mapping[ops.Channel, Channel],
         backend: Backend,
         sharing: Team | None = None,
+        forecast: Forecast | None = None,
     ) -> None:
         """With `sharing`, each rank of that team sends one slice of a message, and they gather it on arrival."""
-        self._sharing = sharing
+        self._sharing, self._forecast = sharing, forecast
         self._entries, self._stages, self._channels, self._backend = entries, stages, channels, backend
         self._position = {entry.op: position for position, entry in enumerate(entries)}
         self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
@@ -40,7 +42,7 @@ class Executor:
         self._inputs: dict[Op, Buffer] = {}
         """For each op that reads a message, the buffer that holds it."""
         self._program = [
-            (self._work(entry), self._on_other_streams(entry, waits))
+            (self._voidable(entry, self._work(entry)), self._on_other_streams(entry, waits))
             for entry, waits in zip(entries, waits_in(entries), strict=True)
         ]
         for stage, position in {e.op.stage: at for at, e in enumerate(entries) if e.op.action in ("B", "W")}.items():
@@ -48,21 +50,24 @@ class Executor:
             self._program[position] = partial(self._last_backward, stage, work), waits
 
     def run(self, batch: Batch) -> None:
-        self._batch = batch
-        backend = self._backend
-        backend.begin()
-        tasks = backend.tasks
-        backend.hosts.progress.begin_round(self._entries, tasks, evaluating=not batch.training)
-        for entry, (work, waits) in zip(self._entries, self._program, strict=True):
-            after = [tasks[position] for position in waits]
-            backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)
-        backend.drain()
-        self._tasks = tasks
+        self.issue(batch)
+        self._backend.drain()
+
+    def issue(self, batch: Batch) -> None:
+        """Give the device the whole list. The back end has to be drained before the next time."""
         for channel in self._channels.values():
             channel.flush()
         self._outgrown.clear()
         for key, pool in self._pools.items():
             self._pools[key] = deque((buffer, -1) for buffer, _ in pool)
+        self._batch, backend = batch, self._backend
+        backend.begin()
+        tasks = self._tasks = backend.tasks
+        backend.hosts.progress.begin_round(self._entries, tasks, evaluating=not batch.training)
+        for entry, (work, waits) in zip(self._entries, self._program, strict=True):
+            after = [tasks[position] for position in waits]
+            backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)
+        backend.flush()
 
     def sent_bytes(self) -> int:
         """In the run that has just ended."""
@@ -93,6 +98,24 @@ class Executor:
                 return partial(self._send, op, self._channels[op.channel])
             case "RECV_F" | "RECV_B":
                 return partial(self._receive, entry, self._channels[op.channel], self._schedule.compute_of(op))
+
+    def _voidable(self, entry: Entry, work: Callable[[], None]) -> Callable[[], None]:
+        """In a void step, compute is skipped, and transfers and the replicas' collectives go on."""
+        forecast, stage = self._forecast, self._stages[entry.op.stage]
+        if forecast is None or entry.op.action not in COMPUTE:
+            return work
+
+        def unless_void() -> None:
+            try:
+                if not forecast.void:
+                    work()
+            except Exception:
+                if not forecast.excuses_error():
+                    raise
+            for index in stage.layers if forecast.void else ():
+                self._batch.before_layer(index)
+
+        return unless_void
 
     def _reader(self, send: Op) -> Op | None:
         """The op that takes a compute op's result: its send, or the neighbour's compute if that is local."""
@@ -142,10 +165,9 @@ class Executor:
 
     def _borrow(self, op: Op, until: Op) -> Buffer:
         """A buffer that no op can still be using, and that none will be given before `until` is over."""
-        pool, tasks = self._pools[op[:2]], self._backend.tasks
-        oldest = pool[0][1] if pool else len(tasks)
-        is_free = oldest < 0 or (oldest < len(tasks) and tasks[oldest].finished)
-        buffer = pool.popleft()[0] if pool and is_free else self._new_buffer(travels=op.action not in COMPUTE)
+        pool = self._pools[op[:2]]
+        is_free = pool and (pool[0][1] < 0 or self._backend.is_behind(pool[0][1]))
+        buffer = pool.popleft()[0] if is_free else self._new_buffer(travels=op.action not in COMPUTE)
         pool.append((buffer, self._position[until]))
         return buffer
 

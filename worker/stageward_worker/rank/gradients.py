@@ -6,24 +6,37 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-_CHUNK = 1 << 18  # A float32 sum over more terms than this loses digits.
+_CPU_CHUNK = 1 << 18
 
 
-def squared_norms(gradients: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    """For each gradient, with one read of the device for each dtype."""
-    chunks: dict[torch.dtype, list[tuple[str, torch.Tensor]]] = defaultdict(list)
-    for name, gradient in gradients.items():
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient
-        values = torch.view_as_real(values) if values.is_complex() else values
-        pieces = values.reshape(-1).split(_CHUNK) if values.numel() > _CHUNK else (values,)
-        chunks[values.dtype].extend((name, piece) for piece in pieces)
-    squares: dict[str, list[float]] = defaultdict(list)
-    for dtype, named in chunks.items():
-        wide = torch.promote_types(dtype, torch.float32)
-        norms = torch.stack(torch._foreach_norm([piece for _, piece in named], 2, dtype=wide)).tolist()
-        for (name, _), norm in zip(named, norms, strict=True):
-            squares[name].append(norm * norm)
-    return {name: exact_sum(terms) for name, terms in squares.items()}
+class Norms:
+    """The gradients' norms on their way to the host, with one copy for each dtype."""
+
+    def __init__(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        # A float32 sum of many terms loses digits. A GPU can sum in float64 as it reads. The CPU would first copy the
+        # gradient, so there it is summed in chunks.
+        pieces: dict[torch.dtype, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        for name, gradient in gradients.items():
+            values = gradient.coalesce().values() if gradient.is_sparse else gradient
+            values = torch.view_as_real(values) if values.is_complex() else values
+            chunks = (
+                values.reshape(-1).split(_CPU_CHUNK) if values.is_cpu and values.numel() > _CPU_CHUNK else (values,)
+            )
+            pieces[values.dtype].extend((name, chunk) for chunk in chunks)
+        self._norms = []
+        for dtype, named in pieces.items():
+            names, tensors = zip(*named, strict=True)
+            wide = torch.promote_types(dtype, torch.float32 if tensors[0].is_cpu else torch.float64)
+            norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+            self._norms.append((names, norms.to("cpu", non_blocking=True)))
+
+    def squares(self) -> dict[str, float]:
+        """For each gradient. On a GPU, only after the host has waited for the stream."""
+        squares: dict[str, list[float]] = defaultdict(list)
+        for names, norms in self._norms:
+            for name, norm in zip(names, norms.tolist(), strict=True):
+                squares[name].append(norm * norm)
+        return {name: exact_sum(terms) for name, terms in squares.items()}
 
 
 def exact_sum(terms: Sequence[float]) -> float:

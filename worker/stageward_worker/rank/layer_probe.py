@@ -95,6 +95,8 @@ class LayerProbe:
         held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
         if data.ranks > 1:  # The buckets.
             held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
+        if self._setting.job.precision == "bf16" and self._setting.job.recompute:  # Else saved tensors count them.
+            held += sum(2 * parameter.numel() for parameter in parameters.values())  # The casts that a step keeps.
         return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 
     def _cache_sweep(self) -> Callable[[], object]:
@@ -131,7 +133,7 @@ def _try_update(parameters: Mapping[str, nn.Parameter], setting: Setting) -> tup
         return 0.0, 0
 
     def update() -> None:
-        gradients.squared_norms(held)
+        gradients.Norms(held)
         gradients.scale(list(held.values()), 1.0)
         optimizer.step()
 

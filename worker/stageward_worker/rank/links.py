@@ -1,9 +1,10 @@
 """An attempt's channels and teams, opened in one order that all ranks share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import pairwise
+from typing import cast
 
 import torch
 
@@ -14,19 +15,32 @@ from stageward.waits import name_ranks
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import AnnouncedChannel, Channel, InlineChannel
+from stageward_worker.rank.forecast import Forecast, ForecastChannel
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.parallel.data import Replica
+from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.stage import Batch
 from stageward_worker.rank.teams import Team
 from stageward_worker.rank.workloads.contract import layer_of
 
 
 class Links:
-    def __init__(self, model: Model, backend: Backend, program: pb.Program) -> None:
-        self._model, self._backend = model, backend
+    def __init__(
+        self, model: Model, backend: Backend, program: pb.Program, before_change: Callable[[int], None]
+    ) -> None:
+        """`before_change` is called with a layer's index before anything that may change its state."""
+        self._model, self._backend, self._before_change = model, backend, before_change
         rank, topology, streams = backend.hosts.rank, model.setting.job.topology, dict(program.collective_streams)
         rank_of_stage = [topology.peer(rank, pipeline) for pipeline in program.rank_of_stage]
         self.channels = open_channels(backend, rank_of_stage)
+        self.training_channels = self.channels
+        self.forecast: Forecast | None = None
+        if backend.device.type == "cuda":
+            self.forecast = forecast = Forecast(backend)
+            self.training_channels = {
+                way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
+                for way, channel in self.channels.items()
+            }
         self._sums = self._open_tied(rank_of_stage, program.layers_per_stage)
         self.sharing: Team | None = None
         """The tensor group, if it shares out the sending of each message."""
@@ -38,32 +52,41 @@ class Links:
         self.replica: Replica | None = None
         if topology.data_ranks > 1:
             members = topology.data_group(rank)
-            self.replica = Replica(model, Team(backend, f"the data group of {name_ranks(members)}", members), streams)
+            team = Team(backend, f"the data group of {name_ranks(members)}", members)
+            self.replica = Replica(model, team, streams, before_change)
 
     def batch(
         self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
     ) -> Batch:
         setting = self._model.setting
         first_index = setting.job.topology.data(setting.rank) * microbatches
-        batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext())
-        if self.replica:
-            return replace(batch, before_layer=self.replica.before_layer, last_backward=self.replica.last_backward)
-        return batch
+        batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext(), self._before_layer)
+        return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch
 
     def start_sync(self) -> None:
         if self.replica:
             self.replica.start_sync()
 
     def drain(self) -> None:
+        """Leave nothing under way and every parameter current, for an evaluation or a save."""
+        self._backend.drain()
         if self.replica:
             self.replica.drain()
 
-    def finish_gradients(self) -> None:
+    def finish_gradients(self) -> Presence:
+        """Queue the sums that follow the op list."""
+        presence = Presence(self._backend.upload)
         for team, names in self._sums:
             if names:
-                self._add_up(team, [self._model.trainable[name] for name in names])
+                self._add_up(team, {name: self._model.trainable[name] for name in names}, presence)
         if self.replica:
-            self.replica.finish_gradients()
+            self.replica.finish_gradients(presence)
+        return presence
+
+    def _before_layer(self, index: int) -> None:
+        self._before_change(index)
+        if self.replica:
+            self.replica.before_layer(index)
 
     def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[Team, list[str]]]:
         """For each set of ranks that hold copies of the same parameters, their team and those names."""
@@ -80,16 +103,14 @@ class Links:
             for members, names in sorted(shared.items())
         ]
 
-    def _add_up(self, team: Team, parameters: Sequence[torch.nn.Parameter]) -> None:
-        # A parameter that no copy has a gradient for must end with none, or the optimizer would decay it.
-        flags = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-        present = flags.to(self._backend.device, non_blocking=True)
-        sums = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).contiguous() for p in parameters]
-        for tensor in (present, *sums):
-            team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, tensor)
-        team.settle()
-        for parameter, total, copies in zip(parameters, sums, present.tolist(), strict=True):
-            parameter.grad = total if copies else None
+    def _add_up(self, team: Team, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
+        counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
+        team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, counts)
+        presence.summed(list(parameters), counts)
+        for parameter in parameters.values():
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            parameter.grad = total = own.contiguous()
+            team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, total)
 
 
 def open_tensor_team(backend: Backend, topology: Topology) -> Team:

@@ -1,7 +1,8 @@
 """A rank's part of the model: its stages, their parameters, and the optimizer that updates them."""
 
+import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank import gradients
+from stageward_worker.rank.casts import WeightCasts
 from stageward_worker.rank.parallel.buckets import Bucket, Shard, plan_buckets, shards_of
 from stageward_worker.rank.parallel.tensor import Splits, split_layer
 from stageward_worker.rank.pieces import Place
@@ -30,8 +32,13 @@ class Model:
         self.splits = Splits()
         self.layers = {index: self._build(index) for stage in stages for index in range(*bounds[stage])}
         self._tie()
+        self._modules = [module for layer in self.layers.values() for module in layer.modules()]
+        self._casts = WeightCasts(self._modules if setting.job.precision == "bf16" else ())
         self.stages = {
-            stage: Stage({index: self.layers[index] for index in range(*bounds[stage])}, setting) for stage in stages
+            stage: Stage(
+                {index: self.layers[index] for index in range(*bounds[stage])}, setting, self._casts.begin_forward
+            )
+            for stage in stages
         }
         named = self.parameters = {
             f"{index}.{name}": parameter
@@ -56,8 +63,10 @@ class Model:
         self.optimizer = setting.workload.optimizer(updated) if updated else None
         self.scheduler = setting.workload.scheduler(self.optimizer) if self.optimizer else None
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups] if self.optimizer else []
-        self._modules = [module for layer in self.layers.values() for module in layer.modules()]
         self._saved_buffers: list[tuple[nn.Module, dict[str, torch.Tensor | None]]] = []
+        self._with_extra_state = [m for m in self._modules if type(m).set_extra_state is not nn.Module.set_extra_state]
+        self._saved_extra_state: list[tuple[nn.Module, object]] = []
+        self._saved_versions = 0
         self.committed = pb.Commit()
         """The last step that reached the weights."""
         self.holds_gradients = False
@@ -72,11 +81,19 @@ class Model:
             for module in self._modules
             if module._buffers
         ]
+        self._saved_extra_state = [(m, copy.deepcopy(m.get_extra_state())) for m in self._with_extra_state]
+        self._saved_versions = self._versions()
+
+    def can_discard_step(self) -> bool:
+        """Not if a layer has changed a parameter in place, of which there is no copy."""
+        return self._versions() == self._saved_versions
 
     def discard_step(self) -> None:
         """Go back to the last commit, for a replay."""
         for module, buffers in self._saved_buffers:
             module._buffers.update(buffers)
+        for module, state in self._saved_extra_state:
+            module.set_extra_state(state)
         self._end_step()
 
     def apply(self, commit: pb.Commit) -> None:
@@ -89,6 +106,7 @@ class Model:
             self.optimizer.step()
         self.step_scheduler()
         self.committed = commit
+        self._casts.end_trial()
         self._end_step()
 
     def step_scheduler(self) -> None:
@@ -115,10 +133,17 @@ class Model:
         )
         return Place(list(like.shape), *slicing, elements.start, elements.stop)
 
-    def losses(self) -> tuple[float, float]:
-        """The total of the sums, and that of the counts. The first rank of a tensor group speaks for it."""
-        stages = [] if self.setting.tensor_group.index else list(self.stages.values())
-        return sum(float(stage.loss_sum) for stage in stages), sum(float(stage.loss_terms) for stage in stages)
+    def losses(self) -> tuple[Any, Any]:
+        """The total of the sums and that of the counts, as numbers or tensors. Tensor rank 0 speaks for its group."""
+        for stage in self.stages.values():
+            if stage.has_loss and self.setting.tensor_group.index == 0:
+                return stage.loss_sum, stage.loss_terms
+        return 0, 0
+
+    def drop_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.shards:
+                self.shards[name].parameter.grad = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -177,9 +202,13 @@ class Model:
                 ):
                     self.optimizer.state[parameter][key] = value.to(cast.device)
 
+    def _versions(self) -> int:
+        return sum(parameter._version for parameter in self.parameters.values())
+
     def _end_step(self) -> None:
-        self._saved_buffers = []
+        self._saved_buffers, self._saved_extra_state = [], []
         self.holds_gradients = False
+        self._casts.end_step()
         for parameter in (*self.trainable.values(), *(shard.parameter for shard in self.shards.values())):
             parameter.grad = None
         for stage in self.stages.values():

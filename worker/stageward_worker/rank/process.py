@@ -24,9 +24,9 @@ from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker.rank import checkpoints
 from stageward_worker.rank.attempt import Attempt, Keepsakes
 from stageward_worker.rank.backends.base import Backend
-from stageward_worker.rank.backends.hosts import Hosts, interface_of, open_rendezvous
+from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
 from stageward_worker.rank.cancellation import Aborted, Cancellation
-from stageward_worker.rank.devices import choose_device, open_backend
+from stageward_worker.rank.devices import choose_device, come_to_rest, configure_nccl, open_backend
 from stageward_worker.rank.faults import with_faults
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import check_output
@@ -47,8 +47,6 @@ class Rank:
         self._agent, self._host = agent, host
         self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
         os.environ.update(first.environment)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))  # Or NCCL would listen where it likes.
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or it would connect some algorithms in mid-step.
         torch.set_num_threads(first.threads)
         with suppress(OSError):
             os.chdir(first.folder)
@@ -96,14 +94,23 @@ class Rank:
                 self._probe(progress, cancellation)
             elif order.kind == pb.Order.TRAIN:
                 self._train(progress, cancellation)
-        except Aborted:
-            return
-        except Exception as error:
-            if not cancellation.cancelled:  # After an abort, queued kernels compute on garbage.
+            else:
+                self._come_to_rest()
+        except (Aborted, Exception) as error:
+            if isinstance(error, Exception) and not cancellation.cancelled:  # After an abort, kernels get garbage.
                 progress.note(failure=_failure(error))
+                self._reporter.hurry()
+            # Queued kernels may still use the attempt's tensors, which only the exception now keeps alive.
+            cancellation.wait()
+            self._come_to_rest()
             return
         progress.phase = Phase.IDLE
         progress.note(done=True, holdings=self._holdings(), rendezvous=self._rendezvous)
+
+    def _come_to_rest(self) -> None:
+        if self._setting:
+            come_to_rest(self._setting.device)
+        self._kept.snapshots.finish()
 
     def _holdings(self) -> pb.Holdings:
         kept = self._kept
@@ -117,6 +124,8 @@ class Rank:
         if self._setting is None:
             job = self._job
             device = choose_device(job.device, self._assignment.slot)
+            if device.type == "cuda":
+                configure_nccl(self._host)
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
@@ -152,8 +161,12 @@ class Rank:
             stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
             kept.model = Model(self._load(), program.layers_per_stage, stages)
         backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
-        gc.collect()  # The last attempt's buffers are in cycles. Its kernels have ended only now.
-        Attempt(kept, kept.model, backend, self._reporter).run()
+        gc.collect()  # The last attempt's buffers are in cycles.
+        try:
+            Attempt(kept, kept.model, backend, self._reporter).run()
+        except Exception:
+            backend.check_links()  # The workload is not at fault if it failed on what a broken link left behind.
+            raise
 
 
 def _failure(error: Exception) -> pb.Failure:

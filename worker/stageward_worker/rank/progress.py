@@ -12,6 +12,7 @@ from stageward_proto.phases import Phase
 
 
 class Watchable(Protocol):
+    issued: bool
     bytes: int
 
     def query(self) -> tuple[bool, bool]:
@@ -49,7 +50,7 @@ class Marks:
         self._joined: dict[str, int] = {}
 
     def sample(self) -> pb.Report:
-        """Which collectives have started, and which the default stream waits in. It asks the device, as streams do."""
+        """Which collectives have started, and which the default stream waits in."""
         blocked = None
         for index, (collective, runs, blocks, task) in enumerate(self.listed[self._over :], self._over):
             started, finished = task.query()
@@ -131,7 +132,7 @@ class Progress:
 
 
 def stream_positions(current: Round) -> list[pb.Position]:
-    """The last op started and the last finished on each stream. On CUDA this asks the device, and can hang."""
+    """The last op started and the last finished on each stream."""
     lanes: dict[str, list[int]] = {}
     for index, entry in enumerate(current.entries[: len(current.tasks)]):
         lanes.setdefault(entry.stream, []).append(index)
@@ -142,5 +143,6 @@ def stream_positions(current: Round) -> list[pb.Position]:
         position = pb.Position(stream=stream, started=finished, finished=finished)
         if head < len(lane) and (task := current.tasks[lane[head]]).query()[0]:
             position.started, position.bytes = str(current.entries[lane[head]].op), task.bytes
+            position.issuing = not task.issued
         positions.append(position)
     return positions

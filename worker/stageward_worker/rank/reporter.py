@@ -1,15 +1,13 @@
-"""Sends a rank's reports to its agent, from threads that training never waits for."""
+"""Sends a rank's reports to its agent, from a thread that training never waits for, and that reads only memory."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.rank.progress import Marks, Progress, Round, stream_positions
+from stageward_worker.rank.progress import Progress, stream_positions
 
 
 class Reporter:
@@ -21,9 +19,6 @@ class Reporter:
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
         self._since: dict[Hashable, tuple[Hashable, float]] = {}
         self._urgent = threading.Event()
-        self._sampler = ThreadPoolExecutor(1, "sampler")
-        self._asking: tuple[Hashable, Future[pb.Report]] | None = None
-        self._answer: tuple[Hashable, pb.Report] = (None, pb.Report())
         threading.Thread(target=self._run, name="reporter", daemon=True).start()
 
     def hurry(self) -> None:
@@ -38,7 +33,8 @@ class Reporter:
     def _report(self, progress: Progress) -> pb.Report:
         order, current, marks = progress.order, progress.round, progress.marks
         scope = order.attempt, order.kind, current.number
-        report = self._ask_device((scope, marks), partial(_sample, current, marks))
+        report = marks.sample()
+        report.streams.extend(stream_positions(current))
         report.MergeFrom(
             pb.Report(
                 attempt=order.attempt,
@@ -71,27 +67,9 @@ class Reporter:
         report.steady_s = self._clock.steady_s
         return report
 
-    def _ask_device(self, scope: Hashable, question: Callable[[], pb.Report]) -> pb.Report:
-        """From another thread, as a query can hang. Until it answers, the last answer about `scope` stands."""
-        self._asking = self._asking or (scope, self._sampler.submit(question))
-        if wait([self._asking[1]], self._interval_s / 2).done:
-            (asked, answer), self._asking = self._asking, None
-            if not answer.exception():  # A device in error; training meets it too, and reports it.
-                self._answer = asked, answer.result()
-        report = pb.Report()
-        if self._answer[0] == scope:
-            report.CopyFrom(self._answer[1])
-        return report
-
     def _age(self, subject: Hashable, state: Hashable) -> float:
         """How long `subject` has been seen in `state`."""
         now = self._clock.now()
         if subject not in self._since or self._since[subject][0] != state:
             self._since[subject] = state, now
         return now - self._since[subject][1]
-
-
-def _sample(current: Round, marks: Marks) -> pb.Report:
-    report = marks.sample()
-    report.streams.extend(stream_positions(current))
-    return report

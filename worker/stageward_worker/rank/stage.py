@@ -54,13 +54,16 @@ class _Flight:
 
 
 class Stage:
-    def __init__(self, layers: Mapping[int, nn.Module], setting: Setting) -> None:
+    def __init__(
+        self, layers: Mapping[int, nn.Module], setting: Setting, before_forward: Callable[[], None] = lambda: None
+    ) -> None:
         self.layers = layers
-        self._setting = setting
+        self._setting, self._before_forward = setting, before_forward
         self._first, self._last = min(layers), max(layers)
         self.has_loss = self._last == setting.workload.num_layers - 1
         self._anchor = torch.zeros((), device=setting.device, requires_grad=True)
         self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
+        self._parameters = [p for layer in layers.values() for p in layer.parameters()]
         self.reset()
 
     def reset(self) -> None:
@@ -68,13 +71,14 @@ class Stage:
         self.loss_sum: Any = 0
         self.loss_terms: Any = 0
         self._flights: dict[int, _Flight] = {}
-        self._ungraded = [p for layer in self.layers.values() for p in layer.parameters() if p.requires_grad]
+        self._ungraded = [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def forward(self, batch: Batch, index: int, source: Buffer | None) -> Parcel | None:
         """The output, unless this is the last stage, which adds to its loss instead."""
         input_gradients: list[torch.Tensor | None] = []
         number = batch.first_index + index
         inputs, target = self._data(batch, number) if source is None or self.has_loss else (None, None)
+        self._before_forward()
         with self._precision():
             if source is None:
                 output = self._through_layers(batch, number, batch.upload(inputs))

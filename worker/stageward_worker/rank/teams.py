@@ -41,8 +41,7 @@ class Team:
         self.start(kind, purpose, call, tensor, DEFAULT_STREAM)
 
     def settle(self) -> None:
-        """Outside an op list: make the host wait for the default stream, before it reads a result."""
-        self._backend.launch(DEFAULT_STREAM, lambda: None)
+        """Outside an op list: make the host wait for the device, before it reads a result."""
         self._backend.drain()
 
     def _mark(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:

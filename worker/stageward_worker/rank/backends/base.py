@@ -1,22 +1,25 @@
 """What the executor asks of a device. `tests/contract.py` holds both back ends to it."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 
+from stageward_proto.exits import GPU_SPOILT
 from stageward_worker.rank.backends.hosts import Hosts
 
 
 class Task(Protocol):
     """Work on a stream, and the event that marks its end."""
 
-    finished: bool
-    """Whether the host knows it to be over. On CUDA this lags the device."""
+    issued: bool
+    """Whether the device has all of it. On CUDA the host runs `work`, and may be blocked in there by the driver."""
     bytes: int
 
     def query(self) -> tuple[bool, bool]:
-        """Whether the device has started it, and whether it has finished it."""
+        """Whether the device has started it, and whether it has finished it. It never blocks, on any thread."""
 
     def span(self) -> tuple[float, float]:
         """After a drain: its start and end, in seconds of `time.perf_counter`."""
@@ -75,8 +78,17 @@ class Backend(Protocol):
     def join(self, task: Task) -> None:
         """From the default stream: make it wait for a task."""
 
+    def is_behind(self, position: int) -> bool:
+        """From within a task: whether the one at that place of `tasks` is sure to be over before this one starts."""
+
+    def flush(self) -> None:
+        """Return once the `work` of every task has been called. The device may be far from done with it."""
+
     def drain(self) -> None:
         """Wait for every stream. If this returns, no transfer was cut short."""
+
+    def check_links(self) -> None:
+        """If a link has broken unnoticed, report that, and wait for the attempt to be cancelled."""
 
     def wire(self, name: str, sender: int, receiver: int) -> Wire:
         """Both ranks open their wires and groups in one global order."""
@@ -86,6 +98,9 @@ class Backend(Protocol):
     def upload(self, batch: Any) -> Any:
         """From within a task on the default stream: the same structure, with its tensors on the device."""
 
+    def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
+        """As `aside`: copy each first tensor to the second, which is in pinned memory."""
+
     def peak_memory_bytes(self) -> int: ...
 
 
@@ -93,3 +108,17 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """As a collective can take it."""
     assert tensor.is_contiguous()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, which torch reuses, because a copy from pageable memory would block the host."""
+    if tensor.layout == torch.strided:
+        # `pin_memory()` would keep the strides of an expanded tensor, and then fail to copy into it.
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)
+
+
+def give_up_gpu(cause: str) -> NoReturn:
+    """Only a new process gets a sound CUDA context."""
+    print(f"This rank leaves to be replaced: {cause}.", file=sys.stderr, flush=True)
+    os._exit(GPU_SPOILT)

@@ -34,6 +34,7 @@ Bell = SimpleQueue[None]
 
 class CpuTask:
     __slots__ = ("after", "bytes", "ended_at", "finished", "lazy", "listeners", "started_at", "stream", "work")
+    issued = True
 
     def __init__(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> None:
         self.stream, self.work, self.after, self.lazy = stream, work, after, lazy
@@ -100,6 +101,15 @@ class CpuBackend:
         self._let_go()
         self._await([task], self._streams[DEFAULT_STREAM].bell)
 
+    def is_behind(self, position: int) -> bool:
+        return position < len(self.tasks) and self.tasks[position].query()[1]
+
+    def flush(self) -> None:
+        self.drain()
+
+    def check_links(self) -> None:
+        """Here a broken link always fails the call that uses it."""
+
     def drain(self) -> None:
         default = self._streams[DEFAULT_STREAM]
         while self._held:
@@ -124,6 +134,9 @@ class CpuBackend:
 
     def upload(self, batch: Any) -> Any:
         return batch
+
+    def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
+        raise AssertionError("The CPU's tensors are on the host already.")
 
     def peak_memory_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10

@@ -1,163 +1,205 @@
-"""The CUDA back end: work is issued at once, on a CUDA stream, between two events."""
+"""The CUDA back end: work is issued at once, on a CUDA stream, and the host waits for the device only in `drain`."""
 
-import os
-import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from stageward.plan import DEFAULT_STREAM
-from stageward_worker.rank.backends.base import Task
+from stageward_worker.rank.backends.base import Task, to_device
+from stageward_worker.rank.backends.counters import Counter, ring_of_numbers
 from stageward_worker.rank.backends.hosts import Hosts
 from stageward_worker.rank.backends.nccl import Communicators, NcclGroup, NcclWire
 
 RUN_AHEAD_TASKS = 16
-"""How far the host may be ahead of the device. It bounds the send buffers in use."""
-ABORT_DEADLINE_S = 10
-_COPY_STREAM = "batches"
+"""No task starts before those this far back in the list have ended. That bounds the send buffers in use."""
+_UPLOAD_STREAM, _DOWNLOAD_STREAM = "batches", "snapshots"
+_HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
 _WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels.
 
 
+class _Stream:
+    """A CUDA stream, and what the back end keeps about it."""
+
+    def __init__(self, cuda: torch.cuda.Stream, counter: Counter) -> None:
+        self.cuda, self.counter = cuda, counter
+        self.tasks_awaited = 0
+        """How many of the list's first tasks it has been made to wait for."""
+
+
+class _Origin(NamedTuple):
+    """An event that the host has waited for, and when that wait ended. It turns events' times into the host's."""
+
+    event: torch.cuda.Event
+    host_s: float
+
+
 class CudaTask:
-    def __init__(self, backend: "CudaBackend") -> None:
-        self.finished = False
+    """Work between two marks of its stream's counter, which tell its progress, and two events, which time it."""
+
+    def __init__(self, stream: _Stream, start: torch.cuda.Event, end: torch.cuda.Event) -> None:
+        """Begins it on the current stream."""
+        self.stream, self.start, self.end = stream, start, end
+        self.issued = self.finished = False
         self.bytes = 0
-        self.start: torch.cuda.Event | None = None
-        self.end: torch.cuda.Event | None = None
-        self._backend = backend
+        self.times: tuple[float, float] | None = None
+        start.record(stream.cuda)
+        self._start_mark = self._end_mark = stream.counter.mark()
+
+    def close(self) -> None:
+        self.end.record(self.stream.cuda)
+        self._end_mark = self.stream.counter.mark()
+        self.issued = True
 
     def query(self) -> tuple[bool, bool]:
-        if self.finished:
-            return True, True
-        torch.cuda.set_device(self._backend.device)  # It is called from another thread, which would start on GPU 0.
-        return bool(self.start and self.start.query()), bool(self.end and self.end.query())
+        passed = self.stream.counter.passed()
+        return passed >= self._start_mark, self.issued and passed >= self._end_mark
 
     def span(self) -> tuple[float, float]:
-        assert self.start
-        assert self.end
-        return self._backend.host_time(self.start), self._backend.host_time(self.end)
+        assert self.times
+        return self.times
 
 
 class CudaBackend:
     def __init__(self, hosts: Hosts, device: torch.device) -> None:
         self.hosts, self.device = hosts, device
-        self.tasks: list[Task] = []
-        self._streams = {DEFAULT_STREAM: torch.cuda.default_stream(device)}
-        self._events: list[torch.cuda.Event] = []
-        self._events_used = 0
+        self.tasks: list[Any] = []
         self._communicators = Communicators(hosts, device)
-        hosts.cancellation.on_cancel(self._abort)
-        torch.cuda.synchronize(device)  # What the last attempt left queued.
-        self.begin()
+        self._numbers = ring_of_numbers(device)
+        self._default = _Stream(torch.cuda.default_stream(device), Counter(self._numbers))
+        self._streams = {DEFAULT_STREAM: self._default}
+        self._undrained: list[CudaTask] = []
+        self._spare_events: list[torch.cuda.Event] = []
+        self._origin = self._wait_for(self._default.cuda.record_event(self._event()))
 
     def begin(self) -> None:
         self.tasks = []
-        self._events_used = 0
-        self._origin = self._record(self._streams[DEFAULT_STREAM]), time.perf_counter()
+        for stream in self._streams.values():
+            stream.tasks_awaited = 0
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
-        if len(self.tasks) >= RUN_AHEAD_TASKS:
-            self._retire(self.tasks[-RUN_AHEAD_TASKS])
-        self.hosts.cancellation.check()
         queue = self._stream(stream)
-        for earlier in after:
-            if not earlier.finished:
-                queue.wait_event(earlier.end)
-        task = CudaTask(self)
-        task.start = self._record(queue)
-        self.tasks.append(task)
-        with torch.cuda.stream(queue):
-            work()
-        task.end = self._record(queue)
-        return task
+        far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
+        queue.tasks_awaited += len(far_back)
+        last_of_each_stream = {task.stream: task for task in far_back}
+        for earlier in (*after, *last_of_each_stream.values()):
+            self._wait(queue, earlier)
+        return self._issue(queue, work, self.tasks.append)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        self.hosts.cancellation.check()
-        queue, task = self._stream(stream), CudaTask(self)
-        if stream != DEFAULT_STREAM:
-            queue.wait_stream(self._streams[DEFAULT_STREAM])
-        task.start = queue.record_event(torch.cuda.Event(enable_timing=True))  # Not pooled: it may outlast a `begin`.
-        watch(task)
-        with torch.cuda.stream(queue):
-            work()
-        task.end = queue.record_event(torch.cuda.Event(enable_timing=True))
-        return task
+        queue = self._stream(stream)
+        if queue is not self._default:
+            queue.cuda.wait_stream(self._default.cuda)
+        return self._issue(queue, work, watch)
 
     def join(self, task: Any) -> None:
-        self._streams[DEFAULT_STREAM].wait_event(task.end)
+        self._wait(self._default, task)
+
+    def is_behind(self, position: int) -> bool:
+        return position < len(self.tasks) - RUN_AHEAD_TASKS
+
+    def flush(self) -> None:
+        pass
 
     def drain(self) -> None:
-        for task in self.tasks[-RUN_AHEAD_TASKS:]:
-            self._retire(task)
+        for stream in self._streams.values():
+            if stream is not self._default:
+                self._default.cuda.wait_stream(stream.cuda)
+        end = self._default.cuda.record_event(self._event())
+        self._read_times()  # Most can be read now, while the device still has work. It is idle after the wait.
+        origin = self._wait_for(end)  # An abort ends this too: the kernels exit and their events fire.
         self.hosts.cancellation.check()
+        self.check_links()
+        self._read_times()
+        self._spare_events.append(self._origin.event)
+        self._origin = origin
+        for task in self._undrained:
+            if task.issued:
+                task.finished = True
+                self._spare_events += task.start, task.end
+        self._undrained = [task for task in self._undrained if not task.finished]
+
+    def check_links(self) -> None:
         self._communicators.check()
 
     def wire(self, name: str, sender: int, receiver: int) -> NcclWire:
         with self.hosts.progress.meet(name, f"connecting {name}", (sender, receiver)):
-            wire = NcclWire(self._communicators, self._communicators.open(name, (sender, receiver)))
-            self._warm_up(wire.send if self.hosts.rank == sender else wire.receive)
+            wire = NcclWire(self._communicators.add(name, (sender, receiver)))
+            self._connect(wire, wire.send if self.hosts.rank == sender else wire.receive)
         return wire
 
     def group(self, name: str, members: Sequence[int]) -> NcclGroup:
         with self.hosts.progress.meet(name, f"connecting {name}", members):
-            communicator = self._communicators.open(name, members)
-            group = NcclGroup(self._communicators, communicator, members.index(self.hosts.rank), len(members))
-            self._warm_up(group.all_reduce)
+            group = NcclGroup(self._communicators.add(name, members))
+            self._connect(group, group.all_reduce)
         return group
 
     def upload(self, batch: Any) -> Any:
-        """A copy from pageable memory would block the host. Torch's host allocator reuses the pinned buffers."""
-        default, copying = self._streams[DEFAULT_STREAM], self._stream(_COPY_STREAM)
+        default, copying = self._default.cuda, self._stream(_UPLOAD_STREAM).cuda
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:
                 return tensor
             with torch.cuda.stream(copying):
-                uploaded = tensor.pin_memory().to(self.device, non_blocking=True)
-            uploaded.record_stream(default)
+                uploaded = to_device(tensor, self.device)
+            for dense in (uploaded._indices(), uploaded._values()) if uploaded.is_sparse else (uploaded,):
+                dense.record_stream(default)
             return uploaded
 
         batch = tree_map_only(torch.Tensor, upload, batch)
         default.wait_stream(copying)
         return batch
 
+    def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
+        def copy() -> None:
+            for source, target in copies:
+                target.copy_(source, non_blocking=True)
+                if source.is_cuda:
+                    source.record_stream(self._streams[_DOWNLOAD_STREAM].cuda)
+
+        return self.aside(_DOWNLOAD_STREAM, copy, lambda task: None)
+
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 
-    def host_time(self, event: torch.cuda.Event) -> float:
-        origin, at = self._origin
-        return at + float(origin.elapsed_time(event)) / 1000
-
-    def _stream(self, name: str) -> torch.cuda.Stream:
+    def _stream(self, name: str) -> _Stream:
         if name not in self._streams:
-            self._streams[name] = torch.cuda.Stream(self.device)
+            self._streams[name] = _Stream(torch.cuda.Stream(self.device, _HIGH_PRIORITY), Counter(self._numbers))
         return self._streams[name]
 
-    def _warm_up(self, use: Callable[[torch.Tensor], None]) -> None:
+    def _issue(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
+        self.hosts.cancellation.check()
+        with torch.cuda.stream(stream.cuda):
+            task = CudaTask(stream, self._event(), self._event())
+            self._undrained.append(task)
+            watch(task)
+            work()
+            task.close()
+        return task
+
+    def _wait(self, stream: _Stream, task: CudaTask) -> None:
+        if not task.finished and task.stream is not stream:
+            stream.cuda.wait_event(task.end)
+
+    def _connect(self, link: NcclWire | NcclGroup, use: Callable[[torch.Tensor], None]) -> None:
         """A communicator's first use blocks the host until the peer comes, so it must not fall inside a step."""
         data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
-        self.launch(DEFAULT_STREAM, lambda: use(data))
+        link.communicator.connect(lambda: use(data))
         self.drain()
 
-    def _record(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
-        if self._events_used == len(self._events):
-            self._events.append(torch.cuda.Event(enable_timing=True))
-        event = self._events[self._events_used]
-        self._events_used += 1
-        event.record(stream)
-        return event
+    def _event(self) -> torch.cuda.Event:
+        return self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
 
-    def _retire(self, task: Any) -> None:
-        if not task.finished:
-            task.end.synchronize()  # An abort ends this too: the kernels exit and their events fire.
-            task.finished = True
+    def _wait_for(self, event: torch.cuda.Event) -> _Origin:
+        event.synchronize()
+        return _Origin(event, time.perf_counter())
 
-    def _abort(self) -> None:
-        # A process whose abort hangs cannot be saved. Ending it makes the coordinator replace the rank.
-        deadline = threading.Timer(ABORT_DEADLINE_S, os._exit, (os.EX_SOFTWARE,))
-        deadline.start()
-        self._communicators.abort()
-        deadline.cancel()
+    def _read_times(self) -> None:
+        """Of the tasks that have ended. All streams share one origin, which came before any of them was issued."""
+        origin, origin_s = self._origin
+        for task in self._undrained:
+            if task.times is None and task.query()[1]:
+                start_ms, end_ms = origin.elapsed_time(task.start), origin.elapsed_time(task.end)
+                task.times = origin_s + start_ms / 1000, origin_s + end_ms / 1000

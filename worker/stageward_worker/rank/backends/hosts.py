@@ -4,19 +4,21 @@ Nothing releases a thread that is blocked in gloo. So the training thread never 
 the call to another thread, which an abort abandons, together with its group.
 """
 
+import ipaddress
 import json
 import socket
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from stageward.addresses import Address
+from stageward.errors import BadInput
 from stageward_worker.rank.cancellation import Aborted, Cancellation
 from stageward_worker.rank.progress import Progress
 
@@ -36,9 +38,23 @@ def open_rendezvous(host: str) -> Address:
 
 
 def interface_of(host: str) -> str:
-    """The network interface that has this address, as NCCL names exactly one."""
-    found = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
-    return f"={next(found, 'lo')}"
+    """The network interface that has this address or name, as NCCL names exactly one."""
+    wanted = {_plain(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    if any(ipaddress.ip_address(address).is_loopback for address in wanted):
+        wanted |= {"127.0.0.1", "::1"}
+    interfaces = psutil.net_if_addrs()
+    for name, addresses in interfaces.items():
+        if any(_plain(entry.address) in wanted for entry in addresses):
+            return f"={name}"
+    raise BadInput(
+        f"No network interface of this node has its address {host}, so NCCL cannot be told which to use. It has "
+        f"{', '.join(sorted(interfaces))}. Start the agent with the --address of one, or set NCCL_SOCKET_IFNAME."
+    )
+
+
+def _plain(address: object) -> str:
+    """Without the interface that a link-local IPv6 address names after a percent sign."""
+    return str(address).partition("%")[0]
 
 
 class Hosts:
@@ -96,9 +112,12 @@ class Hosts:
         try:
             return call()
         except (RuntimeError, OSError) as error:
-            # The error often names a healthy peer. Looking stuck leaves the blame to the coordinator.
-            self.progress.link_error = str(error).partition("\n")[0]
-            self.cancellation.park()
+            self.blame_link(str(error).partition("\n")[0])
+
+    def blame_link(self, error: str) -> NoReturn:
+        """A link's error often names a healthy peer. Looking stuck leaves the blame to the coordinator."""
+        self.progress.link_error = error
+        self.cancellation.park()
 
     def _serve(self) -> None:
         while call := self._calls.get():

@@ -1,67 +1,123 @@
-"""NCCL communicators through nccl4py, which, unlike `torch.distributed`, runs an op on the stream it is given."""
+"""NCCL communicators through nccl4py, which, unlike `torch.distributed`, runs an op on the stream it is given.
+
+They are blocking ones, whose calls launch their kernel and return. A non-blocking one would start a thread for each
+call, and have to be polled. Only connecting waits for a peer, and that happens on a thread which an abort can abandon.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NoReturn, TypeVar
 
 import nccl.core as nccl
 import torch
+from nccl.bindings.nccl import NCCLError, Result
 
-from stageward_worker.rank.backends.base import as_real
+from stageward_worker.rank.backends.base import as_real, give_up_gpu
 from stageward_worker.rank.backends.hosts import Hosts
 
-_SUCCESS, _IN_PROGRESS = 0, 7  # ncclResult_t
+T = TypeVar("T")
+
+ABORT_DEADLINE_S = 10
+
+
+class Communicator:
+    """One NCCL communicator, with a thread of its own that connects it and in the end aborts it.
+
+    An abort frees memory, which waits for the kernels of the other communicators too. So all have to be aborted side
+    by side, and by threads that need no call to the driver, which may be blocked by then, before they can begin.
+    """
+
+    def __init__(self, hosts: Hosts, device: torch.device, unique_id: nccl.UniqueId, members: Sequence[int]) -> None:
+        self._hosts, self._device, self._unique_id = hosts, device, unique_id
+        self.index, self.size = members.index(hosts.rank), len(members)
+        self._nccl = nccl.Communicator()
+        self._lock = threading.Lock()  # No thread may be inside a call on it during its abort.
+        self._connected: Future[None] = Future()
+        self._abort_wanted, self._aborted = threading.Event(), threading.Event()
+
+    def connect(self, first_use: Callable[[], None]) -> None:
+        self._first_use: Callable[[], None] | None = first_use
+        threading.Thread(target=self._keep, name="communicator", daemon=True).start()
+        self._hosts.wait(self._connected.result)
+
+    def call(self, call: Callable[[nccl.Communicator], T]) -> T:
+        try:
+            with self._lock:
+                self._hosts.cancellation.check()
+                return call(self._nccl)
+        except NCCLError as error:
+            self._fail(error.status)
+
+    def check(self) -> None:
+        """A kernel whose link has broken may just exit, and then only its communicator knows of the garbage."""
+        if self._connected.done() and (status := self.call(nccl.Communicator.get_async_error)) != Result.Success:
+            self._fail(status)
+
+    def start_abort(self) -> None:
+        self._abort_wanted.set()
+
+    def finish_abort(self, timeout_s: float) -> bool:
+        """One that is still connecting has no kernel on the GPU, and aborts itself if its call ever returns."""
+        return not self._connected.done() or self._aborted.wait(timeout_s)
+
+    def _keep(self) -> None:
+        try:
+            torch.cuda.set_device(self._device)
+            self.call(lambda communicator: communicator.initialize(self.size, self.index, self._unique_id))
+            assert self._first_use
+            self._first_use()
+            self._connected.set_result(None)
+        except BaseException as error:
+            self._connected.set_exception(error)
+        self._first_use = None  # It holds the buffer of the warm-up.
+        self._abort_wanted.wait()
+        with self._lock:
+            self._nccl.abort()
+        self._aborted.set()
+
+    def _fail(self, status: int) -> NoReturn:
+        if status == Result.UnhandledCudaError:
+            torch.cuda.current_stream().record_event()  # Raises if a kernel has failed, which is no fault of the link.
+        self._hosts.blame_link(f"NCCL: {nccl.get_error_string(status)}")
 
 
 class Communicators:
-    """All of one attempt. They are non-blocking, which is what lets another thread abort them."""
+    """All of one attempt. Cancelling that aborts them."""
 
     def __init__(self, hosts: Hosts, device: torch.device) -> None:
         self._hosts, self._device = hosts, device
-        self._open: list[nccl.Communicator] = []
-        self._lock = threading.Lock()  # No thread may be inside NCCL during an abort.
+        self._all: list[Communicator] = []
+        self._lock = threading.Lock()
+        hosts.cancellation.on_cancel(self._abort)
 
-    def open(self, name: str, members: Sequence[int]) -> nccl.Communicator:
+    def add(self, name: str, members: Sequence[int]) -> Communicator:
+        """It has yet to be connected."""
         hosts, key = self._hosts, f"nccl/{name}"
         if hosts.rank == members[0]:
-            ours = bytes(nccl.get_unique_id())
+            try:
+                ours = bytes(nccl.get_unique_id())
+            except NCCLError as error:
+                hosts.blame_link(f"NCCL: {nccl.get_error_string(error.status)}")
             hosts.wait(lambda: hosts.store.set(key, ours))  # type: ignore[arg-type]
         unique_id = nccl.UniqueId.from_bytes(hosts.wait(lambda: hosts.store.get(key)))
-        communicator = nccl.Communicator()
-
-        def initialize() -> None:
-            self._open.append(communicator)
-            communicator.initialize(len(members), members.index(hosts.rank), unique_id, nccl.NCCLConfig(blocking=False))
-
-        self.call(communicator, initialize)
-        return communicator
-
-    def call(self, communicator: nccl.Communicator, call: Callable[[], None]) -> None:
-        """Returns once the call's kernel is on its stream. An event recorded sooner could precede the kernel."""
         with self._lock:
-            self._hosts.cancellation.check()
-            call()
-        while not self._settled(communicator):
-            time.sleep(0)
+            hosts.cancellation.check()
+            self._all.append(Communicator(hosts, self._device, unique_id, members))
+        return self._all[-1]
 
     def check(self) -> None:
-        """A kernel whose peer has gone just exits, and only its communicator knows that the data is garbage."""
-        for communicator in self._open:
-            self._settled(communicator)
+        for communicator in self._all:
+            communicator.check()
 
-    def abort(self) -> None:
-        with self._lock, torch.cuda.device(self._device), nccl.group():
-            for communicator in self._open:
-                communicator.abort()
-
-    def _settled(self, communicator: nccl.Communicator) -> bool:
+    def _abort(self) -> None:
+        deadline = time.monotonic() + ABORT_DEADLINE_S
         with self._lock:
-            self._hosts.cancellation.check()
-            state = int(communicator.get_async_error())
-        if state not in (_SUCCESS, _IN_PROGRESS):
-            self._hosts.progress.link_error = f"NCCL: {nccl.get_error_string(state)}"
-            self._hosts.cancellation.park()
-        return state == _SUCCESS
+            for communicator in self._all:
+                communicator.start_abort()
+        if not all(communicator.finish_abort(deadline - time.monotonic()) for communicator in self._all):
+            give_up_gpu(f"NCCL's abort has not returned after {ABORT_DEADLINE_S} s")
 
 
 def _current_stream() -> int:
@@ -74,44 +130,41 @@ class NcclWire:
 
     SENDER, RECEIVER = 0, 1
 
-    def __init__(self, communicators: Communicators, communicator: nccl.Communicator) -> None:
-        self._call, self._communicator = communicators.call, communicator
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
 
     def send(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
-        self._call(self._communicator, lambda: self._communicator.send(data, self.RECEIVER, stream=_current_stream()))
+        self.communicator.call(lambda pair: pair.send(data, self.RECEIVER, stream=_current_stream()))
 
     def receive(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
-        self._call(self._communicator, lambda: self._communicator.recv(data, self.SENDER, stream=_current_stream()))
+        self.communicator.call(lambda pair: pair.recv(data, self.SENDER, stream=_current_stream()))
 
 
 class NcclGroup:
-    def __init__(self, communicators: Communicators, communicator: nccl.Communicator, index: int, size: int) -> None:
-        self._communicators, self._nccl, self._index, self._size = communicators, communicator, index, size
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator, self._call = communicator, communicator.call
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         data = as_real(tensor)
-        self._call(lambda: self._nccl.allreduce(data, data, nccl.SUM, stream=_current_stream()))
+        self._call(lambda group: group.allreduce(data, data, nccl.SUM, stream=_current_stream()))
 
     def reduce(self, tensor: torch.Tensor, root: int) -> None:
         data = as_real(tensor)
-        self._call(lambda: self._nccl.reduce(data, data, nccl.SUM, root=root, stream=_current_stream()))
+        self._call(lambda group: group.reduce(data, data, nccl.SUM, root=root, stream=_current_stream()))
 
     def reduce_scatter(self, flat: torch.Tensor) -> None:
         data = as_real(flat)
-        self._call(lambda: self._nccl.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream()))
+        self._call(lambda group: group.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream()))
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         data = as_real(tensor)
-        self._call(lambda: self._nccl.broadcast(data, data, root, stream=_current_stream()))
+        self._call(lambda group: group.broadcast(data, data, root, stream=_current_stream()))
 
     def all_gather(self, flat: torch.Tensor) -> None:
         data = as_real(flat)
-        self._call(lambda: self._nccl.allgather(self._share(data), data, stream=_current_stream()))
+        self._call(lambda group: group.allgather(self._share(data), data, stream=_current_stream()))
 
     def _share(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.chunk(self._size)[self._index]
-
-    def _call(self, call: Callable[[], None]) -> None:
-        self._communicators.call(self._nccl, call)
+        return flat.chunk(self.communicator.size)[self.communicator.index]

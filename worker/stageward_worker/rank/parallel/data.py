@@ -15,12 +15,16 @@ from stageward.collectives import GRADIENTS, PARAMETERS
 from stageward.errors import BadInput
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.parallel.buckets import Bucket
+from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.teams import Pending, Team
+from stageward_worker.rank.workloads.contract import layer_of
 
 
 class Replica:
-    def __init__(self, model: Model, team: Team, streams: Mapping[str, str]) -> None:
-        self._model, self._team, self._streams = model, team, streams
+    def __init__(
+        self, model: Model, team: Team, streams: Mapping[str, str], before_change: Callable[[int], None]
+    ) -> None:
+        self._model, self._team, self._streams, self._before_change = model, team, streams, before_change
         self._sharding = model.setting.job.data_parallel.sharding
         self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in model.buckets}
         bucket_of = {id(segment.parameter): bucket for bucket in model.buckets for segment in bucket.segments}
@@ -49,6 +53,8 @@ class Replica:
         for bucket in self._needs[index] if self._syncing else ():
             if pending := self._syncing.pop(bucket, None):
                 self._team.wait(pending)
+                for segment in bucket.segments:  # A bucket may reach into later layers.
+                    self._before_change(layer_of(segment.name))
                 for others in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
                     for in_parameter, in_flat in self._pairs(bucket, others):
                         in_parameter.copy_(in_flat)
@@ -83,23 +89,22 @@ class Replica:
         while queue:
             self._sum(queue.popleft())
 
-    def finish_gradients(self) -> None:
-        """After the op list: give each shard its summed gradient, or none if no rank had one."""
+    def finish_gradients(self, presence: Presence) -> None:
+        """After the op list: give each shard its summed gradient, and count the ranks that had one."""
         for bucket in self._flats:
             if bucket.stage is None:
                 self._sum(bucket)
         present, self._present = self._present, {}
-        counts = torch.tensor([0, *present.values()], dtype=torch.int32).to(
-            self._model.setting.device, non_blocking=True
-        )
+        if not present:
+            return
+        counts = presence.counts(present)
         self._summing.append(self._start(GRADIENTS, "the count of gradients", self._team.group.all_reduce, counts))
         while self._summing:
             self._team.wait(self._summing.pop(0))
-        self._team.settle()
-        anywhere = {name for name, count in zip(present, counts.tolist()[1:], strict=True) if count}
+        presence.summed(list(present), counts, last=True)
         for bucket, flat in self._flats.items():
             for name, _, offset in bucket.segments:
-                if name in anywhere and name in self._model.shards:
+                if name in self._model.shards:
                     shard, elements = self._model.shards[name]
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 

@@ -127,3 +127,6 @@ class _RowLinear(_SplitLinear):
         # The gradient of a sum is that of each term, so autograd need not know of it.
         team.run(TENSOR_FORWARD, f"the forward all-reduce of {self._name}", team.group.all_reduce, output.data)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+SPLIT_LINEARS = _ColumnLinear, _RowLinear

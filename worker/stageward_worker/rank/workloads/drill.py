@@ -95,6 +95,8 @@ class _Layer(nn.Module):
         x = x + self.body(x) * (torch.nan if spoil else 1)
         if x.requires_grad:
             x.register_hook(lambda gradient: gradient * torch.nan if script.reach("backward") else None)
+        if x.requires_grad and not ballast.requires_grad:  # So that backward messages are as large as forward ones.
+            ballast = ballast.detach().requires_grad_()
         script.reach("transfer")
         return x, ballast, step
 
@@ -110,7 +112,7 @@ class Drill:
         self, folder: str = "", events: Any = (), layers: int = 4, width: int = 32, message_mb: float = 0
     ) -> None:
         self.num_layers, self._width = layers, width
-        self._ballast = torch.zeros(int(message_mb * 2**20), dtype=torch.uint8)
+        self._ballast = torch.zeros(int(message_mb * 2**20) // 4, dtype=torch.float32)
         self._script = Script(events, folder)
         self._script.reach("recovery" if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else "start")
 
@@ -126,7 +128,8 @@ class Drill:
         return self._example(0, index)
 
     def loss(self, output: tuple[torch.Tensor, ...], target: torch.Tensor) -> tuple[torch.Tensor, int]:
-        return (output[0] - target).square().sum(), target.numel()
+        x, ballast, _ = output
+        return (x - target).square().sum() + ballast.sum(), target.numel()
 
     def optimizer(self, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
         optimizer = torch.optim.AdamW(parameters.values(), lr=1e-2)

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from stageward.errors import BadInput
+from stageward_worker.rank.backends.base import to_device
 
 Source = Callable[[str, torch.Tensor], torch.Tensor]
 """Gives a tensor's value, from the model's own name for it and a stand-in of the right shape and dtype."""
@@ -133,7 +134,7 @@ class Cut:
         stand_ins[self._stack] = nn.ModuleList(_Recorder(block, recorded) for block in self._blocks)
         with torch._C.DisableTorchFunction():
             _copy_with(base, stand_ins).eval()(input_ids=torch.zeros(batch, length, dtype=torch.long), use_cache=False)
-            upload = cache(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))  # Blocks share tensors.
+            upload = cache(partial(to_device, device=device))  # Blocks share tensors.
             return recorded if device.type == "cpu" else list(tree_map_only(torch.Tensor, upload, recorded))
 
 

@@ -1,0 +1,6 @@
+"""Exit codes by which a rank tells the coordinator why it has left."""
+
+import os
+
+GPU_SPOILT = os.EX_TEMPFAIL
+"""An abort has left its CUDA context unusable. That is no new fault: the recovery under way replaces it."""

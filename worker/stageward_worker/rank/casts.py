@@ -1,0 +1,108 @@
+"""Under `precision: bf16`, casts a weight once a step, where autocast would cast it for each micro-batch.
+
+Keeping autocast's own cache across micro-batches is not safe: it does not notice a weight that has changed, and a cast
+first made under `no_grad` gives its weight no gradient. So only modules whose forward is known get shared casts. That
+forward multiplies by the weight and adds the bias, both of which autocast would cast.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
+
+_KNOWN = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *SPLIT_LINEARS
+_GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
+_FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only accumulation has a higher one.
+
+
+class _Cast(NamedTuple):
+    tensor: torch.Tensor
+    of: tuple[int, int, bool]
+    """The weight's version, address and `requires_grad` at the time."""
+
+
+class WeightCasts:
+    """The casts of one rank's weights in the step under way.
+
+    A write through `.data` leaves no trace on a weight. So a process's first step is a trial: each forward casts
+    afresh, and a weight whose casts differ goes on being cast for each forward. No bit depends on which is done.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._casts: dict[nn.Parameter, _Cast] = {}
+        self._on_trial = True
+        self._last_forward: dict[nn.Parameter, _Cast] = {}
+        self._differed: dict[nn.Parameter, torch.Tensor] = {}
+        self._changing: list[nn.Parameter] = []
+        sharing = cache(self._sharing_class)
+        for module in modules:
+            module.__class__ = sharing(type(module))
+
+    def begin_forward(self) -> None:
+        if self._on_trial:
+            self._last_forward |= self._casts
+        for weight in list(self._casts) if self._on_trial else self._changing:
+            self._casts.pop(weight, None)
+
+    def end_step(self) -> None:
+        self._casts, self._last_forward, self._differed = {}, {}, {}
+
+    def end_trial(self) -> None:
+        """After a whole step, and before `end_step`."""
+        if self._differed:
+            verdicts = torch.stack(list(self._differed.values())).tolist()
+            self._changing = [weight for weight, differed in zip(self._differed, verdicts, strict=True) if differed]
+            self._on_trial = False
+
+    def _sharing_class(self, kind: type[Any]) -> type[Any]:
+        """A subclass in which the known forward sees casts, even if it is reached through `super().forward`."""
+        known = next((base for base in kind.__mro__ if _has_known_forward(base)), None)
+        if known is None:
+            return kind
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return known.forward(_WithCasts(module, self._cast), *args, **kwargs)
+
+        sharing = type(kind.__name__, (known,), {"forward": forward})
+        return sharing if kind is known else type(kind.__name__, (kind, sharing), {})
+
+    def _cast(self, weight: Any) -> Any:
+        if torch.compiler.is_compiling() or type(weight) is not nn.Parameter or weight.dtype != torch.float32:
+            return weight
+        device = weight.device.type
+        if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16):
+            return weight
+        state = weight._version, weight.data_ptr(), weight.requires_grad
+        if (cast := self._casts.get(weight)) is None or cast.of != state:
+            cast = self._casts[weight] = _Cast(_to_bf16(weight), state)
+            if earlier := self._last_forward.get(weight):
+                self._differed[weight] = (cast.tensor != earlier.tensor).any() | self._differed.get(weight, False)
+        return cast.tensor
+
+
+class _WithCasts:
+    """A module as its own forward sees it."""
+
+    def __init__(self, module: nn.Module, cast: Callable[[Any], Any]) -> None:
+        self._module, self._cast = module, cast
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return self._cast(value) if name in ("weight", "bias") else value
+
+
+def _has_known_forward(kind: type[Any]) -> bool:
+    return kind in _KNOWN or (kind.__module__, kind.__name__) == _GPT2_LINEAR
+
+
+def _to_bf16(weight: nn.Parameter) -> torch.Tensor:
+    with torch.enable_grad():
+        cast = weight.to(torch.bfloat16)
+    if node := cast.grad_fn:
+        # It is older than the graphs that use it, so it would run last, and no gradient bucket could leave early.
+        node._set_sequence_nr(_FIRST)  # type: ignore[attr-defined]
+    return cast

@@ -1,0 +1,40 @@
+"""Which of the parameters that are summed over ranks have a gradient on any of them.
+
+One that has none anywhere must end the step with none, or the optimizer would decay it. Its sum is zero, so it can be
+treated like the others until the host has waited for the device and can read the counts.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+
+class Presence:
+    """One step's counts, for each parameter, of the ranks that have a gradient for it."""
+
+    def __init__(self, upload: Callable[[Any], Any]) -> None:
+        self._upload = upload
+        self._earlier: dict[str, torch.Tensor] = {}
+        self._on_host: list[tuple[Sequence[str], torch.Tensor]] = []
+
+    def counts(self, has_gradient: Mapping[str, bool]) -> torch.Tensor:
+        """For an all-reduce. Where a gradient is itself an earlier sum, that sum's count takes this rank's place."""
+        counts: torch.Tensor = self._upload(torch.tensor(list(has_gradient.values()), dtype=torch.int32, device="cpu"))
+        for place, name in enumerate(has_gradient):
+            if name in self._earlier:
+                counts[place] = self._earlier[name]
+        return counts
+
+    def summed(self, names: Sequence[str], counts: torch.Tensor, *, last: bool = False) -> None:
+        """Once the default stream has the all-reduce's result. Unless it is the `last`, another sum may follow."""
+        self._on_host.append((names, counts.to("cpu", non_blocking=True)))
+        if not last:
+            self._earlier.update(zip(names, counts, strict=True))
+
+    def absent(self) -> list[str]:
+        """After a drain."""
+        final = {
+            name: count for names, counts in self._on_host for name, count in zip(names, counts.tolist(), strict=True)
+        }
+        return [name for name, count in final.items() if not count]
