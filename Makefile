@@ -10,25 +10,43 @@ unexport PYTHONDONTWRITEBYTECODE
 # Installing, linting and testing all spend much of their time waiting, so they run side by side.
 MAKEFLAGS += --jobs=3
 
-.PHONY: demo test test-full test-gpu pytest lint stubs install programs
+# The simulated GPU has two devices, so that small jobs have one for each rank and larger ones share them.
+SIMULATED := PATH=$(CURDIR)/$(BIN):$$PATH SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
+JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
+
+.PHONY: demo test test-full test-gpu gpu-wheels test-cpu test-simulated simulated-gpu lint stubs install programs
 
 demo: install
 	$(BIN)/stageward run examples/demo.yaml
 
-test: lint pytest
+test: lint simulated-gpu test-cpu
+	$(MAKE) --no-print-directory test-simulated MARKS='$(MARKS)' JOBS_ON_GPU=$(JOBS_ON_GPU)
 
 test-full: MARKS := -m ""
+test-full: JOBS_ON_GPU := tests/jobs
 test-full: test
 
-pytest: install programs
-	$(BIN)/pytest -n 2 --dist loadfile $(MARKS)
+test-cpu: install programs
+	$(BIN)/pytest -n 2 --dist loadfile --device cpu --ignore tests/gpu --ignore tests/simulated_gpu $(MARKS)
 
-test-gpu: install
-	$(BIN)/pytest tests/gpu
+test-simulated: simulated-gpu
+	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(JOBS_ON_GPU) $(MARKS)
+
+simulated-gpu: install programs
+	$(SIMULATED) true
+
+# For a machine that has its own torch, a GPU, and perhaps no network.
+test-gpu:
+	$(PYTHON) tests/gpu/offline.py install
+	.venv-gpu/bin/python -m tests.gpu.report
+
+gpu-wheels: install
+	$(BIN)/python tests/gpu/offline.py gather $(ONLY)
 
 lint: install .venv-protoc/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror tests/simulated_gpu/*/*.cpp tests/simulated_gpu/*/*.h
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
@@ -42,9 +60,9 @@ stubs: .venv-protoc/installed
 
 install: .venv/installed
 
-# The tests start their own Redis and browser, and make network namespaces.
+# The tests start their own Redis and browser, make network namespaces, and compile the simulated GPU.
 programs:
-	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2; do \
+	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2 g++:g++; do \
 		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done); \
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $$missing; }
 

@@ -56,6 +56,8 @@ def main(folder):
         stage, count, loss_fn=lambda output, target: workload.loss(output, target)[0] / target.numel()
     )
 
+    ends_of_chain = dist.new_group([0, size - 1]) if workload.tied else None  # The embeddings, and the head.
+
     saved = folder / f"rank-{rank}.pt"
     restartable = os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0"
     if restartable and saved.exists():
@@ -69,10 +71,12 @@ def main(folder):
         losses = []
         if rank == 0:
             schedule.step(inputs)
+        elif rank < size - 1:
+            schedule.step()
         else:
             schedule.step(target=targets, losses=losses, return_outputs=False)
         for name in workload.tied.keys() & parameters.keys():
-            dist.all_reduce(parameters[name].grad)
+            dist.all_reduce(parameters[name].grad, group=ends_of_chain)
         optimizer.step()
         optimizer.zero_grad()
         if losses:

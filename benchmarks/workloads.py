@@ -37,7 +37,7 @@ class Linears:
 
     def _record(self, *_):
         """After each update: when, in which process, and the processor time of the threads that report."""
-        reporting = [thread for thread in threading.enumerate() if thread.name.startswith(("reporter", "sampler"))]
+        reporting = [thread for thread in threading.enumerate() if thread.name == "reporter"]
         line = {
             "time": time.time(),
             "pid": os.getpid(),

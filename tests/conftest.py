@@ -5,11 +5,18 @@ import torch
 
 from stageward_cli.local import local_cluster
 from stageward_cli.main import allow_many_sockets
-from tests.harness import Jobs
+from tests.harness import Jobs, wait_until
 from tests.processes import Daemons, RedisServer
+
+pytest_plugins = ["tests.simulated_gpu.findings"]
 
 torch.set_num_threads(1)
 allow_many_sockets()
+
+
+def pytest_addoption(parser):
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.addoption("--device", choices=("cpu", "cuda"), default=usual, help="The back end of the tests' jobs.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +31,7 @@ def _private_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("STAGEWARD_STATE", str(tmp_path_factory.mktemp("state")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # For equal bits on a real GPU.
         yield
 
 
@@ -31,12 +39,13 @@ def _private_environment(tmp_path_factory):
 def cluster(_private_environment):
     """A real coordinator and agent, shared so that torch loads once."""
     with local_cluster(slots=8) as cluster:
+        wait_until(cluster.client.nodes)
         yield cluster
 
 
 @pytest.fixture
-def jobs(cluster, tmp_path):
-    jobs = Jobs(cluster.client, tmp_path)
+def jobs(cluster, tmp_path, pytestconfig):
+    jobs = Jobs(cluster.client, tmp_path, pytestconfig.getoption("device"))
     yield jobs
     cluster.check()
     jobs.clean_up()

@@ -38,6 +38,11 @@ class Result:
         return [(incident["kind"], incident["rank"], incident["action"]) for incident in self.incidents]
 
     @property
+    def warnings(self):
+        """Those about the workload. Whether ranks have to share a GPU is up to the machine."""
+        return [warning for warning in self.record["warnings"] if not warning.startswith("Shared GPUs")]
+
+    @property
     def weights(self):
         assert self.record["state"] == "succeeded", self.record["reason"]
         return load_file(self.output / "model.safetensors")
@@ -72,8 +77,8 @@ class Jobs:
         self.ids.append(self.client.submit(self.document(*args, **options))["id"])
         return self.ids[-1]
 
-    def finish(self, id):
-        return Result(self.until(id, lambda record: record["state"] in ENDED, timeout_s=280))
+    def finish(self, id, timeout_s=280):
+        return Result(self.until(id, lambda record: record["state"] in ENDED, timeout_s))
 
     def run(self, *args, **options):
         return self.finish(self.submit(*args, **options))

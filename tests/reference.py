@@ -5,9 +5,9 @@ import torch
 from tests import models
 
 
-def train_in_one_process(workload, steps=5, microbatches=4, clip=None):
+def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=models):
     """Returns the final state by Stageward's names, and each step's loss and gradient norm."""
-    source = getattr(models, workload["python"].rpartition(":")[2])(**workload["args"])
+    source = getattr(module, workload["python"].rpartition(":")[2])(**workload["args"])
     chain = torch.nn.ModuleList(source.layer(index) for index in range(source.num_layers))
     for first, *others in getattr(source, "tied", ()):
         for name in others:

@@ -157,3 +157,11 @@ def test_a_node_that_does_not_see_rank_0s_output_folder_is_refused(tmp_path, mon
     output.Output(tmp_path / "here", "job", 1).check_shared()
     with pytest.raises(BadInput, match="shared storage"):
         output.Output(tmp_path / "there", "job", 1).check_shared()
+
+
+def test_a_job_for_gpus_says_that_no_node_has_one(jobs):
+    if jobs.client.nodes()[0]["gpus"]:
+        pytest.skip("this machine has a GPU")
+    record = jobs.client.job(jobs.submit(model("Mlp"), device="cuda"))
+    assert (record["state"], "'device: cuda'" in record["reason"]) == ("queued", True)
+    assert record["reason"].endswith("no node has a GPU.")

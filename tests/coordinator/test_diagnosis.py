@@ -5,6 +5,8 @@ import pytest
 from stageward.files import read_plan
 from stageward.job import Job
 from stageward.lowering import Routing, lower
+from stageward.ops import parse_op
+from stageward.plan import Entry, Plan
 from stageward.schedules import make_schedule
 from stageward_coordinator.diagnosis import diagnose
 from stageward_coordinator.recovery import decide, resume_point
@@ -46,7 +48,7 @@ def culprit(*ranks, plan=SAFE, **more):
 
 def diagnosis_of(*ranks, plan=SAFE, **more):
     views = [RankView(n, Sighting(f"n{n}", *seen), (2, pb.Order.TRAIN)) for n, seen in enumerate(ranks)]
-    return diagnose(Scene(JOB, views, Atlas(plan, safe=plan is not UNSAFE), **more))
+    return diagnose(Scene(JOB, views, Atlas(plan, safe=plan is SAFE), **more))
 
 
 SENDING, RECEIVING = ("default 0F1 0F1", "send 0SEND_F0"), ("recv 1RECV_F0",)
@@ -169,3 +171,33 @@ def test_where_to_go_on_from(holdings, expected):
 
 def test_a_rank_that_idled_while_the_job_waited_for_a_spare_is_not_overdue():
     assert culprit(rank(age_s=9999, phase="idle", attempt=1, kind=pb.Order.MUSTER, done=True), rank()) is None
+
+
+def issuing(*streams, **seen):
+    """A rank on a GPU, whose host is still in the compute op that the first stream names."""
+    state, node_silent_s = rank(*streams, **seen)
+    state.report.streams[0].issuing = True
+    return state, node_silent_s
+
+
+def test_a_host_that_is_blocked_in_the_driver_does_not_hide_the_transfer_that_blocks_it():
+    sender = "default 0F1 0F0", "send 0SEND_F0"
+    assert culprit(issuing(*sender, age_s=2), rank(*RECEIVING, age_s=2)) == ("stuck_transfer", 1)
+    assert culprit(issuing(*sender, age_s=0.3), rank(*RECEIVING, age_s=2)) is None
+
+
+def test_a_host_that_may_be_waiting_in_the_driver_for_a_hung_peer_is_not_blamed_for_it():
+    waiting = "default 0F1 0F0", "recv 0RECV_B0"
+    assert culprit(issuing(*waiting, age_s=125), issuing("default 1F0", age_s=121)) == ("stuck_compute", 1)
+    assert culprit(issuing(*waiting, age_s=125), rank("default 1F0", age_s=1)) is None
+    assert culprit(issuing(*waiting, age_s=241), rank("default 1F0", age_s=1)) == ("stuck_compute", 0)
+
+
+def test_a_cycle_through_a_blocked_launch_is_a_deadlock():
+    first = ["0F0", "0RECV_B0", "0F1", "0SEND_F0", "0SEND_F1", "0B0", "0RECV_B1", "0B1"]
+    entries = (Entry(parse_op(op), "recv" if "RECV" in op else "default") for op in first)
+    plan = Plan((tuple(entries), lower(make_schedule("1f1b", 2, 2), Routing()).ranks[1]))
+    blocked = "default 0F1 0F0", "recv 0RECV_B0"
+    assert culprit(issuing(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) == ("deadlock", None)
+    assert culprit(issuing(*blocked, age_s=3), rank(*RECEIVING, age_s=6), plan=plan) is None
+    assert culprit(rank(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) is None

@@ -1,22 +1,24 @@
 import json
 
 import pytest
+import torch
 
 from tests.contract import CLAUSES, run_contract
-from tests.gpu.profiled import kernels
-from tests.harness import PLANS, ROOT, assert_close, assert_same_bits, model
+from tests.gpu import workloads
+from tests.gpu.traces import kernels, profiled, workload
+from tests.harness import assert_close, model
 from tests.reference import train_in_one_process
+from tests.simulated_gpu.findings import SIMULATED
 
 POLICIES = ["overlap", "recv_on_default", "default"]
 
 
-def profiled(folder):
-    return {"python": f"{ROOT}/tests/gpu/profiled.py:Profiled", "args": {"folder": str(folder)}}
-
-
 @pytest.fixture(scope="module")
-def outcomes():
-    return run_contract("cuda")
+def outcomes(findings):
+    outcomes = run_contract("cuda")
+    # Two clauses race on purpose, one of them on both ranks, to show that nothing orders streams but a wait.
+    assert [line.split()[2] for line in findings.take()] == ["RACE:"] * 3 * SIMULATED
+    return outcomes
 
 
 @pytest.mark.parametrize("clause", CLAUSES)
@@ -26,10 +28,10 @@ def test_the_contract_holds(outcomes, clause):
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zbv"])
 def test_every_stream_policy_gives_the_weights_of_one_process(jobs, schedule):
-    workload = model("Language", adam=True, lengths=[[3, 5, 7, 9]])
-    expected, _ = train_in_one_process(workload, clip=0.5)
+    source = model("Language", adam=True, lengths=[[3, 5, 7, 9]])
+    expected, _ = train_in_one_process(source, clip=0.5)
     for streams in POLICIES:
-        result = jobs.run(workload, schedule=schedule, pipeline={"streams": streams}, clip_grad_norm=0.5)
+        result = jobs.run(source, schedule=schedule, pipeline={"streams": streams}, clip_grad_norm=0.5)
         assert_close(result.weights, dict(expected), 1e-9)
 
 
@@ -44,26 +46,38 @@ def test_each_nccl_kernel_runs_on_the_stream_that_the_plan_names(jobs, tmp_path,
         assert len(pairs) == len({name for name, _ in pairs}) == len({stream for _, stream in pairs})
 
 
-def test_a_real_deadlock_is_aborted_and_rerouted(jobs):
-    """NCCL buffers small sends, so only large ones deadlock."""
-    plan = {"plan": str(PLANS / "deadlock-1f1b-both-send-first-on-one-stream.json"), "allow_unsafe": True}
-    result = jobs.run(jobs.scripted(message_mb=64), pipeline=plan)
-    assert [(kind in ("deadlock", "stuck_transfer"), action) for kind, _, action in result.culprits] == [
-        (True, "reroute")
-    ]
-    assert_same_bits(result.weights, jobs.run(jobs.scripted()).weights)
+def test_an_expanded_batch_is_uploaded(jobs):
+    source = workload("Expanded")
+    assert_close(jobs.run(source).weights, dict(train_in_one_process(source, module=workloads)[0]))
 
 
-def test_a_receive_kernel_that_hangs_is_aborted_and_rerouted(jobs):
-    result = jobs.run(jobs.scripted(), faults=[{"kind": "side_stream_recv", "rank": 1, "step": 3}])
-    assert result.culprits == [("stuck_transfer", 1, "reroute")]
-    assert_same_bits(result.weights, jobs.run(jobs.scripted()).weights)
+def test_the_spans_of_all_streams_share_one_origin(jobs):
+    """The update before the traced step is slow, so the default stream begins it long after the others."""
+    result = jobs.run(workload("SlowUpdate"), steps=3, trace={"steps": [3]})
+    events = json.loads((result.output / "trace-step-3.json").read_text())["traceEvents"]
+    start, end = ({e["name"]: e["ts"] + share * e["dur"] for e in events if e["ph"] == "X"} for share in (0, 1))
+    assert end["0F0"] <= start["0SEND_F0"]
+    assert end["1RECV_F0"] <= start["1F0"]
+    # Across ranks the clocks agree only roughly, but far better than that update is long.
+    assert start["0SEND_F0"] < end["1RECV_F0"] + 100_000
+    assert start["1SEND_B3"] < end["0RECV_B3"] + 100_000
 
 
-def test_a_killed_rank_is_replaced(jobs):
-    result = jobs.run(jobs.scripted({"at": "transfer", "do": "kill", "rank": 0, "step": 3}, message_mb=16))
-    assert result.culprits == [("rank_died", 0, "restart")]
-    assert_same_bits(result.weights, jobs.run(jobs.scripted()).weights)
+def test_only_ranks_that_share_a_gpu_are_told_to_pose_as_hosts_and_that_is_said(jobs, tmp_path):
+    gpus = torch.cuda.device_count()
+    if gpus > 3:
+        pytest.skip("the tests' node has too few slots to make ranks share so many GPUs")
+
+    def run(ranks):
+        record = jobs.run(model("Talkative", folder=str(tmp_path)), ranks, steps=1).record
+        environments = (json.loads((tmp_path / f"environment-{rank}").read_text()) for rank in range(ranks))
+        return [environment.get("NCCL_HOSTID") for environment in environments], record["warnings"]
+
+    assert run(gpus) == ([None] * gpus, [])
+    (first, *alone, last), (warning,) = run(gpus + 1)
+    assert (len({first, last} - {None}), alone) == (2, [None] * (gpus - 1))
+    assert f"ranks 0 and {gpus} " in warning
+    assert "turns off NVLink" in warning
 
 
 @pytest.mark.parametrize("backward_stream", ["default", "side"])

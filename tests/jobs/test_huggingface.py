@@ -49,7 +49,7 @@ def train_whole(model, tokenizer, rate, steps, rows_each_step):
 
 def assert_trains_like_the_whole(result, model, tokenizer, rate, steps, rows_each_step):
     assert result.record["state"] == "succeeded", result.record["reason"]
-    assert result.record["warnings"] == []
+    assert result.warnings == []
     losses = train_whole(model, tokenizer, rate, steps, rows_each_step)
     assert [line["loss"] for line in result.metrics] == pytest.approx(losses, rel=1e-4)
     trained, report = AutoModelForCausalLM.from_pretrained(result.output, output_loading_info=True)

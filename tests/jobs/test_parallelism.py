@@ -40,7 +40,7 @@ def reference(workload=LANGUAGE, microbatches=4):
 def test_each_combination_gives_the_reference(jobs, pipeline, data, tensor, sharding, schedule):
     result = jobs.run(LANGUAGE, pipeline, schedule=schedule, eval={"every_steps": 2}, **sizes(data, tensor, sharding))
     assert_close(result.weights, reference(), 1e-9)
-    assert (result.incidents, result.record["warnings"]) == ([], [])
+    assert (result.incidents, result.warnings) == ([], [])
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
@@ -136,6 +136,6 @@ def test_an_optimizer_that_needs_whole_parameters_works_with_broadcast(jobs):
 
 
 def test_a_host_synchronisation_is_reported_once_with_its_line(jobs):
-    (warning,) = jobs.run(model("Odd", kind="branch on the data"), **sizes(2)).record["warnings"]
+    (warning,) = jobs.run(model("Odd", kind="branch on the data"), **sizes(2)).warnings
     file, line = warning.removeprefix("Host synchronisation at ").split(":")[:2]
     assert '"branch on the data"' in Path(file).read_text().splitlines()[int(line) - 1]

@@ -54,11 +54,12 @@ def test_each_rank_whose_receives_stick_is_rerouted_in_turn(jobs):
 def test_a_deadlock_is_named_and_rerouted(jobs, path):
     options = {"pipeline": {"plan": str(path), "allow_unsafe": True, "microbatches": None}}
     needs_concurrency = path.name.startswith("needs")
-    result = run(jobs, faults=[{"kind": "one_queue"}] * needs_concurrency, **options)
+    unbuffered = {"message_mb": 16 * (jobs.device == "cuda")}  # NCCL buffers small sends.
+    result = run(jobs, faults=[{"kind": "one_queue"}] * needs_concurrency, args=unbuffered, **options)
     assert result.culprits == [("deadlock", None, "reroute")]
     assert len(result.incidents[0]["ops"]) == 4
     assert "queued behind" in result.incidents[0]["explanation"]
-    if needs_concurrency:
+    if needs_concurrency and jobs.device == "cpu":  # A GPU's first launches wait for all streams, as one queue would.
         assert run(jobs, **options).incidents == []
     else:
         options = {
@@ -101,6 +102,8 @@ def test_a_kill_before_any_snapshot_or_checkpoint_starts_over_and_counts_the_los
 @pytest.mark.parametrize("moment", ["forward", "snapshot"])
 def test_a_snapshot_outlives_its_rank_even_if_the_next_is_cut_short(jobs, moment):
     """So small a model takes its first snapshot after step 2, and no checkpoint is due."""
+    if (jobs.device, moment) == ("cuda", "forward"):
+        pytest.skip("on a GPU, a snapshot is still being copied during the next forward")
     script = jobs.scripted({"at": moment, "do": "kill", "rank": 1, "step": 3})
     id = jobs.submit(script, steps=10**6, checkpoint={"every_steps": 10**6})
     (incident,) = jobs.until(id, lambda record: any(i["resumed_at"] for i in record["incidents"]))["incidents"]

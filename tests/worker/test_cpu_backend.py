@@ -1,5 +1,7 @@
 import pytest
 
+from stageward.errors import BadInput
+from stageward_worker.rank.backends.hosts import interface_of
 from tests.contract import CLAUSES, run_contract
 
 
@@ -13,8 +15,11 @@ def test_the_contract_holds(outcomes, clause):
     assert outcomes[clause] == ["", ""]
 
 
-def test_the_cuda_back_end_imports_with_the_real_nccl4py():
-    from stageward_worker.rank.backends import cuda, nccl
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.7", "localhost"])
+def test_nccl_is_told_the_interface_of_the_nodes_address(host):
+    assert interface_of(host) == "=lo"
 
-    assert cuda.Communicators is nccl.Communicators
-    assert nccl.nccl.NCCLConfig(blocking=False).blocking is False
+
+def test_an_address_that_no_interface_has_is_refused_with_the_way_out():
+    with pytest.raises(BadInput, match=r"its address 0\.0\.0\.0.*lo.*NCCL_SOCKET_IFNAME"):
+        interface_of("0.0.0.0")

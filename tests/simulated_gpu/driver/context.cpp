@@ -231,12 +231,17 @@ void* allocate(size_t bytes) {
   return bytes ? context.memory.allocate(bytes, current_stream) : nullptr;
 }
 
+// Torch's allocator hands a freed block out again on the stream that allocated it, as soon as the streams named by
+// `record_stream` have got to where they are now.
 void release(void* start) {
   Lock lock(context.mutex);
-  if (auto block = context.memory.find(start)) {
-    // After a fault nothing runs any more, so no free is early.
-    context.memory.free(*block, context.fault.empty() ? known_to(block->stream) : all_queued());
+  auto block = context.memory.find(start);
+  if (!block) return;
+  Clock known = context.fault.empty() ? known_to(block->stream) : all_queued();  // After a fault nothing runs.
+  for (int stream : block->recorded_streams) {
+    merge(known, known_to(stream));
   }
+  context.memory.free(*block, known);
 }
 
 void record_stream(const void* address, int stream) {

@@ -37,9 +37,9 @@ void* Memory::allocate(size_t bytes, int stream) {
   return block->start.get();
 }
 
-void Memory::free(const Block& block, const Clock& known_to_its_stream) {
+void Memory::free(const Block& block, const Clock& known_at_reuse) {
   for (const Access& access : block.accesses) {
-    if (access.tick > known_to_its_stream[access.stream] && !block.recorded_streams.contains(access.stream)) {
+    if (access.tick > known_at_reuse[access.stream]) {
       std::string owner = block.stream ? "a side stream" : "the default stream";
       report_finding("EARLY FREE: memory of " + owner + " may still be used by " + access.kernel + " on another");
     }

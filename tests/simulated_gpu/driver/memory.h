@@ -41,9 +41,8 @@ class Memory {
   // The memory is filled with 0xff, which is NaN or -1, so that reading it too early shows.
   void* allocate(size_t bytes, int stream);
 
-  // Torch's allocator hands a freed block out again at once, on the stream that allocated it. So any use that this
-  // stream has not waited for is a finding, unless `record_stream` has named the stream of that use.
-  void free(const Block& block, const Clock& known_to_its_stream);
+  // Reports each use of the block that is not known to be over by the time that it could be handed out again.
+  void free(const Block& block, const Clock& known_at_reuse);
 
   // The block that holds an address, or null.
   std::shared_ptr<Block> find(const void* address) const;

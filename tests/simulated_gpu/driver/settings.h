@@ -21,7 +21,7 @@ struct Settings {
   int garbage = environment_number("SIM_GARBAGE", 0xff);
   int link_fails_at = environment_number("SIM_LINK_FAILS_AT", 0);
   bool broken_link_ends_kernel = environment_number("SIM_BROKEN_LINK_ENDS_KERNEL", 0);
-  int abort_delay_us = environment_number("SIM_ABORT_US", 0);
+  int abort_hangs_from = environment_number("SIM_ABORT_HANGS_FROM", 0);
 };
 
 // They are read when a process first uses the GPU, so that a job's `env` can set them for its ranks.

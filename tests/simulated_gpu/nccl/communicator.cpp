@@ -116,6 +116,11 @@ bool Communicator::match(uint64_t summary, const std::vector<int>& to, const std
 void Communicator::abort() {
   if (callers_) misuse("a communicator was aborted while another thread was inside a call on it");
   aborted_ = true;
+  static std::atomic<int> aborts_of_process = 0;
+  bool hangs = settings().abort_hangs_from && ++aborts_of_process >= settings().abort_hangs_from;
+  while (hangs) {
+    pause();
+  }
 }
 
 Communicator::~Communicator() {
@@ -124,7 +129,6 @@ Communicator::~Communicator() {
     usleep(kRetryUs);
   }
   wait_until_idle();
-  usleep(settings().abort_delay_us);
   for (int socket : sockets_) {
     close(socket);
   }

@@ -1,0 +1,64 @@
+"""Step time and memory against `torch.distributed.pipelining` over NCCL, with one rank on each of two GPUs or more.
+
+python -m benchmarks.gpu [small] [large] [distilgpt2] [--ranks N] [--rounds N]
+"""
+
+import argparse
+import os
+import statistics
+import sys
+
+import torch
+
+from benchmarks.harness import ROOT, bench, workload
+from benchmarks.training import PEER, report
+
+WARM_UP_STEPS = 10
+
+
+def models(ranks):
+    """For each: the workload, its layers, and the steps to run."""
+    text = {"text": [str(path) for path in sorted(ROOT.glob("core/stageward/*.py"))], "sequence_length": 512}
+    return {
+        "small": (workload("Linears", layers=4 * ranks), 4 * ranks, 200),  # Bound by the host.
+        "large": (workload("Blocks", layers=4 * ranks, width=4096, rows=2048), 4 * ranks, 30),  # Bound by the GPU.
+        "distilgpt2": ({"huggingface": "distilbert/distilgpt2", "args": text}, 8, 40),
+    }
+
+
+def summary(lines):
+    """The mean, because a host that runs ahead of its GPU makes single steps look short or long."""
+    return statistics.mean(line["seconds"] for line in lines[WARM_UP_STEPS:]), lines[-1]["peak_memory_mb"]
+
+
+def compare(runs, name, ranks, rounds, device="cuda"):
+    source, layers, steps = models(ranks)[name]
+    cut = [(layers + rank) // ranks for rank in range(ranks)]
+    pipeline = {"ranks": ranks, "microbatches": 4 * ranks}
+    job = {"steps": steps, "device": device, "workload": source}
+    same = job | {"pipeline": pipeline | {"schedule": "1f1b", "layers_per_stage": cut}}
+    ours, auto, theirs = [], [], []
+    for _ in range(rounds):
+        ours.append(summary(runs.stageward(same)))
+        theirs.append(summary(runs.peer(PEER, same, ranks)))
+        auto.append(summary(runs.stageward(job | {"pipeline": pipeline})))
+    report(f"{name}, 1f1b on the same cut", ours, theirs)
+    report(f"{name}, auto", auto, theirs)
+
+
+if __name__ == "__main__":
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    gpus = torch.cuda.device_count() if torch.version.cuda else 0  # A simulated GPU has no speed to measure.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--ranks", type=int, default=min(gpus, 8), help="left out: one for each GPU")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if not 2 <= options.ranks <= gpus:
+        sys.exit(f"This needs a real GPU for each of two ranks or more, and the machine has {gpus}.")
+    if unknown := set(options.models) - models(options.ranks).keys():
+        sys.exit(f"There is no model '{unknown.pop()}'. Choose from {', '.join(models(options.ranks))}.")
+    print(f"{options.ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    with bench(options.ranks) as runs:
+        for name in options.models or models(options.ranks):
+            compare(runs, name, options.ranks, options.rounds)

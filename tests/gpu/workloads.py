@@ -1,0 +1,203 @@
+"""Workloads that do to a GPU what ordinary ones may, and one that records a step with PyTorch's profiler."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from models import VOCABULARY, WIDTH, Base, Formula, Language
+
+
+class Profiled(Language):
+    """Records from the end of the update before `step` to the end of that step's own."""
+
+    def __init__(self, folder, step=3, **args):
+        super().__init__(**args)
+        self.folder, self.recorded_step, self.updates, self.host_waits = Path(folder), step, 0, []
+
+    def optimizer(self, parameters):
+        optimizer = super().optimizer(parameters)
+        if sys._getframe(2).f_code.co_name == "__init__":  # The model's, and not one of those that the probe tries.
+            optimizer.register_step_post_hook(self._between_steps)
+        return optimizer
+
+    def _between_steps(self, *_):
+        self.updates += 1
+        if self.updates == self.recorded_step - 1:
+            self.profile = torch.profiler.profile(activities=list(torch.profiler.supported_activities()))
+            self.profile.start()
+            sys.setprofile(self._note_host_waits)
+        elif self.updates == self.recorded_step:
+            sys.setprofile(None)
+            self.profile.stop()
+            rank = os.environ["RANK"]
+            self.profile.export_chrome_trace(str(self.folder / f"profile-{rank}.json"))
+            notes = {"waits": self.host_waits, "training thread": threading.get_native_id()}
+            (self.folder / f"host-{rank}.json").write_text(json.dumps(notes))
+
+    def _note_host_waits(self, frame, event, _):
+        """Every wait for another rank's host goes through `Hosts.wait`."""
+        if event == "call" and frame.f_code.co_qualname == "Hosts.wait":
+            self.host_waits.append(frame.f_back.f_code.co_name)
+
+
+class ProfiledSnapshots(Profiled):
+    """Its steps are long enough for each to end with a snapshot."""
+
+    def microbatch(self, step, index):
+        threading.Event().wait(0.4 if index == 0 else 0)
+        return super().microbatch(step, index)
+
+
+class Lengths(Base):
+    """The messages have the length given for each step, and the last one goes on. Its layers count their calls."""
+
+    def __init__(self, lengths, counts=True):
+        super().__init__(4, adam=True)
+        self.lengths, self.weight_of_calls = lengths, counts / 100
+        self.tensor_parallel = {"*.linear": "column", "*.other": "row"}
+
+    def build(self, index):
+        return _Counting(lambda m, x: m.other(torch.tanh(m.linear(x))) + m.calls * self.weight_of_calls)
+
+    def microbatch(self, step, index):
+        length = self.lengths[min(step, len(self.lengths)) - 1]
+        length = length[index % len(length)] if isinstance(length, list) else length
+        x = torch.randn(length, WIDTH, generator=torch.Generator().manual_seed(100 * step + index), dtype=self.dtype)
+        return x, x.flip(1)
+
+
+class _Counting(Formula):
+    calls = 0
+
+    def forward(self, *values):
+        self.calls += self.training
+        return super().forward(*values)
+
+    def get_extra_state(self):
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state):
+        self.calls = int(state)
+
+
+class LateBranch(Base):
+    """From step 4 on, in one micro-batch, the second layer passes on a tensor more, and one gets no gradient."""
+
+    def __init__(self, adam=True):
+        super().__init__(4, adam)
+
+    def build(self, index):
+        formulas = [
+            lambda self, x, late: (self.linear(x), late),
+            lambda self, x, late: (self.linear(x), self.other(x), *[x] * late),
+            lambda self, x, y, *more: self.linear(x) + (more[0] if more else y),
+            lambda self, x: self.linear(x),
+        ]
+        return Formula(formulas[index])
+
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        return (x, step >= 4 and index == 2), target
+
+
+class Renormalised(Base):
+    """Its first layer changes its own weight in each forward. Its messages grow in step 4."""
+
+    def build(self, index):
+        def shrinking(self, x):
+            with torch.no_grad():
+                self.shift.mul_(0.9)
+            return self.linear(x) + self.shift[:WIDTH].detach().clone()
+
+        return super().build(index) if index else Formula(shrinking)
+
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        return (x, target) if step < 4 else (x.repeat(2, 1), target.repeat(2, 1))
+
+
+class Indexed(Base):
+    """Indices cross between its two stages, so that garbage in a message is a bad index."""
+
+    def __init__(self, bad_step=None):
+        super().__init__(2)
+        self.bad_step = bad_step
+
+    def build(self, index):
+        return _Lookup(VOCABULARY, WIDTH) if index else Formula(lambda self, x, tokens: (self.linear(x), tokens))
+
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        return (x, x.argmax(1) + VOCABULARY * (step == self.bad_step)), target
+
+
+class _Lookup(nn.Embedding):
+    def forward(self, x, tokens):
+        return x + super().forward(tokens)
+
+
+class NewKernel(Base):
+    """NCCL cannot buffer its messages. In step 3, its first layer launches a kernel for the first time."""
+
+    def __init__(self):
+        super().__init__(2)
+
+    def build(self, index):
+        def first(self, x, is_new):
+            return self.linear(x) + 0 * (x.erf() if is_new else x), x.new_zeros(4 << 20)
+
+        return Formula((first, lambda self, x, ballast: self.linear(x))[index])
+
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        return (x, (step, index) == (3, 1)), target
+
+
+class Expanded(Base):
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        return x[:1].expand(4, WIDTH), target
+
+
+class Careless(Base):
+    """Uses its input on a stream of its own, and then frees it. It may or may not tell the allocator."""
+
+    def __init__(self, records):
+        super().__init__(2)
+        self.records = records
+
+    def build(self, index):
+        def forward(module, x):
+            side, scratch = torch.cuda.Stream(), x.detach().clone()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                scratch.mul_(2)
+            if self.records:
+                scratch.record_stream(side)
+            return module.linear(x)
+
+        return Formula(forward)
+
+
+class NoRecordStream(Base):
+    """Takes `record_stream` away from its whole process, and so from the back end."""
+
+    def __init__(self):
+        super().__init__(2)
+        torch.Tensor.record_stream = lambda tensor, stream: None
+
+
+class SlowUpdate(Base):
+    """On rank 0 alone, each update keeps the device busy for about half a second."""
+
+    def optimizer(self, parameters):
+        optimizer = super().optimizer(parameters)
+        if os.environ["RANK"] == "0" and len(parameters) > 2:
+            optimizer.register_step_post_hook(lambda *_: torch.cuda._sleep(1_000_000_000))
+        return optimizer

@@ -1,0 +1,101 @@
+"""Casts that are shared between micro-batches give the bits of autocast, whatever a layer does with its weights."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from stageward_worker.rank.casts import WeightCasts
+from tests.harness import assert_same_bits
+from tests.models import WIDTH, Formula
+
+
+def first_without_gradients(self, x):
+    with torch.no_grad():
+        scale = self.other(x).mean()
+    return scale * self.linear(x)
+
+
+def changed_in_place(self, x):
+    with torch.no_grad():
+        self.linear.weight.mul_(0.9)
+    return self.linear(x)
+
+
+def changed_through_data(self, x):
+    self.linear.weight.data.mul_(0.9)
+    return self.linear(x)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.weight.norm()
+
+
+LAYERS = {
+    "used twice": lambda: Formula(lambda self, x: self.linear(self.linear(x))),
+    "first without gradients": lambda: Formula(first_without_gradients),
+    "changed in place": lambda: Formula(changed_in_place),
+    "changed through data": lambda: Formula(changed_through_data),
+    "reentrant checkpoint": lambda: Formula(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
+    "outside autocast": lambda: Formula(lambda self, x: torch.autocast("cpu", enabled=False)(self.linear.forward)(x)),
+    "subclass": lambda: Scaled(WIDTH, WIDTH),
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
+    "convolution": lambda: nn.Conv1d(4, 4, 3),
+    "GPT-2's linear": lambda: Conv1D(WIDTH, WIDTH),
+}
+
+
+def train(layer, casts, steps=3):
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    for step in range(steps):
+        for index in range(3):
+            x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(10 * step + index), requires_grad=True)
+            casts.begin_forward()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = layer(x).float().square().mean()
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        casts.end_trial()
+        casts.end_step()
+    return layer.state_dict()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_the_bits_are_those_of_autocast(kind):
+    plain = LAYERS[kind]()
+    shared = copy.deepcopy(plain)
+    assert_same_bits(train(shared, WeightCasts(shared.modules())), train(plain, WeightCasts(())))
+
+
+@pytest.mark.parametrize("kind", ["used twice", "subclass", "convolution", "GPT-2's linear"])
+def test_after_the_first_step_a_weight_is_cast_once_a_step(kind):
+    layer, casts_seen = LAYERS[kind](), []
+    casts = WeightCasts(layer.modules())
+    train(layer, casts, steps=1)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter):
+                casts_seen.append(args[0].shape)
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        train(layer, casts, steps=1)
+    assert len(casts_seen) == 2
+
+
+def test_a_later_layers_gradient_is_complete_before_an_earlier_layers_backward():
+    """Gradient buckets leave as they fill, so the casts' backwards must not all wait for the end."""
+    first, second = layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    casts, order = WeightCasts(layers.modules()), []
+    train(layers, casts, steps=1)
+    second.weight.register_post_accumulate_grad_hook(lambda _: order.append("second"))
+    first.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: order.append("first")) and None)
+    train(layers, casts, steps=1)
+    assert order == ["second", "first"] * 3
