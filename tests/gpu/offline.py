@@ -35,6 +35,7 @@ def gather(packages):
 
     known = requirements()
     wanted = [known.get(name.lower(), name) for name in packages] or list(known.values())
+    wanted += [*_PYPROJECT["build-system"]["requires"], "editables"]  # To install the checkout itself.
     target = ["--python-version=3.12", "--only-binary=:all:", *(f"--platform={name}" for name in _PLATFORMS)]
     shutil.rmtree(WHEELS, ignore_errors=True)
     subprocess.run([sys.executable, "-m", "pip", "download", "-qq", "--dest", WHEELS, *target, *wanted], check=True)
@@ -45,16 +46,11 @@ def gather(packages):
 def install():
     """The new environment sees the packages of this Python, even if that is itself in one, and changes none of them."""
     venv.create(ENVIRONMENT, clear=True, symlinks=True)
-    sources = [
-        ROOT / Path(package).parent for package in _PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    ]
     borrowed = [f"import site; site.addsitedir({folder!r})" for folder in site.getsitepackages()]
-    (next(ENVIRONMENT.glob("lib/*/site-packages")) / "stageward.pth").write_text(
-        "\n".join(map(str, [*sources, *borrowed]))
-    )
+    (next(ENVIRONMENT.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(borrowed))
     source = ["--no-index", "--find-links", WHEELS] if WHEELS.exists() else []
     pip = [ENVIRONMENT / "bin/python", "-m", "pip", "install", "-qq", "--no-compile"]
-    subprocess.run([*pip, *source, *requirements().values()], check=True)
+    subprocess.run([*pip, *source, "--editable", ROOT, *requirements().values()], check=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def doctor(
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also try this gRPC address.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check this node: torch, GPUs, NCCL, shared memory, stacks, and the way to the coordinator."""
+    """Check this node: torch, GPUs, NCCL and its abort, shared memory, stacks, and the way to the coordinator."""
     findings = [*_torch(), _shared_memory(), _stacks(), _grpc(coordinator) if coordinator else _rest()]
     if as_json:
         show_json([dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings])

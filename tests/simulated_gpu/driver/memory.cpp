@@ -1,5 +1,7 @@
 #include "driver/memory.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "driver/records.h"
@@ -8,6 +10,16 @@ namespace sim {
 namespace {
 
 constexpr size_t kAlignment = 512;
+constexpr size_t kHugePage = 2 << 20;
+
+// Large blocks go in huge pages, or a real model would spend most of its time on page faults.
+char* allocate_on_host(size_t bytes) {
+  size_t unit = bytes < kHugePage ? kAlignment : kHugePage;
+  size_t rounded = (bytes + unit - 1) / unit * unit;
+  void* start = std::aligned_alloc(unit, rounded);
+  if (unit == kHugePage) madvise(start, rounded, MADV_HUGEPAGE);
+  return static_cast<char*>(start);
+}
 
 const char* begin_of(const Use& use) { return static_cast<const char*>(use.start); }
 const char* end_of(const Use& use) { return begin_of(use) + use.bytes; }
@@ -27,7 +39,7 @@ std::string describe(const Access& access) { return access.kernel + (access.use.
 
 void* Memory::allocate(size_t bytes, int stream) {
   auto block = std::make_shared<Block>();
-  block->start.reset(static_cast<char*>(std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment)));
+  block->start.reset(allocate_on_host(bytes));
   block->bytes = bytes;
   block->stream = stream;
   std::memset(block->start.get(), 0xff, bytes);
