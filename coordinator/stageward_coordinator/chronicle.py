@@ -117,6 +117,12 @@ class Chronicle:
                 "also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
             )
 
+    def forecast_failed(self, step: int, rank: int, cause: str) -> None:
+        self._warn(
+            f"A message's shape changed in step {step}, and rank {rank} could not simply run that step again: {cause}. "
+            "The job went back to its last snapshot, and from there on tells each receiver its shapes."
+        )
+
     def spoilt_gpus(self, ranks: Sequence[int]) -> None:
         """These are replaced in the recovery that is under way."""
         if pending := self._being_recovered():

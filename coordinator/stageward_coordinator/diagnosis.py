@@ -41,7 +41,7 @@ def slow_work(scene: Scene) -> Iterator[Incident]:
     """Work that has run long enough for an alert, though not for a restart."""
     for view in scene.ranks:
         is_slow = (busy_s := _busy_s(view)) > _MOMENT_S and busy_s > deadlines.early_alert_s(view, scene.job.timeouts)
-        if is_slow and not scene.may_wait_in_driver(view):
+        if is_slow and not view.may_wait_in_driver:
             name, limit = deadlines.work_limit(view, scene.job.timeouts)
             text = f"{_doing(view)} for {busy_s:.0f} s. It is restarted at {limit:g} s (timeouts.{name})."
             yield _blame(scene, "stuck_compute", view, f"Slow work{_when(view)}: {_who(view)} has been {text}", busy_s)
@@ -102,8 +102,8 @@ def _overdue_work(scene: Scene) -> Iterator[Diagnosis]:
             yield _overdue(scene, view, Phase.SAVING, view.report.saving_s, "checkpoint_s")
         if (busy_s := _busy_s(view)) > shortest:
             name, limit = deadlines.work_limit(view, timeouts)
-            # The rank that it may be waiting for reaches the limit first, and is the one to blame.
-            if busy_s > limit * (2 if scene.may_wait_in_driver(view) else 1):
+            # If it waits for another rank, that one moves on or reaches the limit. Only a long standstill is its fault.
+            if busy_s > limit and not (view.may_wait_in_driver and scene.still_s < 2 * limit):
                 yield _overdue(scene, view, None, busy_s, name)
 
 

@@ -33,6 +33,8 @@ class Run(BaseModel):
     """While ranks train: the message that they all share, in hex, so that it can be repeated unchanged."""
     recoveries: int = 0
     errors: list[str] = []
+    no_forecasts: bool = False
+    """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
     stopping: str = ""
     """The reason for a stop that has been asked for."""
 

@@ -88,6 +88,11 @@ class RankView:
         return bool(self.computing and self.computing.position.issuing)
 
     @property
+    def may_wait_in_driver(self) -> bool:
+        """Whether what looks like compute may be a wait for a transfer or a collective of its own."""
+        return self.issuing and (len(self.running) > 1 or self.report.collective_running)
+
+    @property
     def meeting(self) -> pb.Meeting | None:
         return self.report.meeting if self.report.HasField("meeting") else None
 
@@ -101,9 +106,9 @@ class RankView:
         """How long it has been at one piece of work of its own; None if it waits for others, or for an order."""
         if self.report.done or self.meeting or self.report.link_error:
             return None
-        if self.computing:
+        if self.computing and not self.issuing:
             return min(self.computing.position.age_s, self.report.phase_s)
-        return None if self.running else self.still_s
+        return None if self.running and not self.issuing else self.still_s
 
     @property
     def resting_s(self) -> float:
@@ -155,10 +160,10 @@ class Scene:
                 return started, finished
         return False, False
 
-    def may_wait_in_driver(self, view: RankView) -> bool:
-        """Whether what looks like compute may be a wait for a transfer of its own, whose other end has not come."""
-        transfers = (op for op, _ in view.running if op.action not in COMPUTE)
-        return view.issuing and any(not self.reached(view, op.partner)[0] for op in transfers)
+    @cached_property
+    def still_s(self) -> float:
+        """Since anything about any rank changed."""
+        return min(view.still_s for view in self.ranks)
 
     def members(self, meeting: pb.Meeting) -> list[RankView]:
         return [

@@ -172,7 +172,8 @@ class Supervisor:
         return scene
 
     def _next_order(self, kind: pb.Order.Kind, mustered: Scene) -> pb.Order:
-        return pb.Order(attempt=self._run.attempt, kind=kind, rendezvous=mustered.ranks[0].report.rendezvous)
+        run, rendezvous = self._run, mustered.ranks[0].report.rendezvous
+        return pb.Order(attempt=run.attempt, kind=kind, rendezvous=rendezvous, no_forecasts=run.no_forecasts)
 
     async def _plan(self, probed: Scene) -> None:
         job, brief = self.crew.job, self._brief
@@ -275,6 +276,13 @@ class Supervisor:
         incident, job, run = diagnosis.incident, self.crew.job, self._run
         if diagnosis.failure and diagnosis.failure.refusal:
             raise BadInput(diagnosis.failure.summary)
+        if diagnosis.failure and diagnosis.failure.forecast and incident.rank is not None:
+            # It happens once at the most and is nobody's fault, so it is no incident and does not count as a recovery.
+            run.no_forecasts, run.training_order = True, None
+            self.chronicle.forecast_failed(incident.step, incident.rank, diagnosis.failure.summary)
+            self.crew.replace([incident.rank])
+            self._call_muster()
+            return
         if incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen") and incident.rank is not None:
             incident.stack = await self._read_stack(incident.rank)
         plan = self.plans.training.plan if self.plans else None

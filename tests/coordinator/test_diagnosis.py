@@ -189,8 +189,16 @@ def test_a_host_that_is_blocked_in_the_driver_does_not_hide_the_transfer_that_bl
 def test_a_host_that_may_be_waiting_in_the_driver_for_a_hung_peer_is_not_blamed_for_it():
     waiting = "default 0F1 0F0", "recv 0RECV_B0"
     assert culprit(issuing(*waiting, age_s=125), issuing("default 1F0", age_s=121)) == ("stuck_compute", 1)
-    assert culprit(issuing(*waiting, age_s=125), rank("default 1F0", age_s=1)) is None
-    assert culprit(issuing(*waiting, age_s=241), rank("default 1F0", age_s=1)) == ("stuck_compute", 0)
+    assert culprit(issuing(*waiting, age_s=999), rank("default 1F0", age_s=100)) is None
+    summing = issuing("default 0B3 0B2", age_s=999, collective_running=True)
+    assert culprit(summing, rank("default 1F0", age_s=100)) is None
+    assert culprit(issuing(*waiting, age_s=241), rank(*RECEIVING, age_s=241)) == ("stuck_compute", 0)
+
+
+def test_its_op_is_timed_from_the_end_of_such_a_wait():
+    state, silent_s = issuing("default 0F1 0F0", "recv 0RECV_B0 0RECV_B0", age_s=999)
+    state.report.streams[1].age_s = 0.1
+    assert culprit((state, silent_s), rank("default 1F0", age_s=1)) is None
 
 
 def test_a_cycle_through_a_blocked_launch_is_a_deadlock():

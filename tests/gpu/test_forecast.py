@@ -14,6 +14,7 @@ def assert_reference(jobs, source, *, steps=8, replicas=1, **options):
     assert (result.incidents, [line["step"] for line in result.metrics]) == ([], list(range(1, steps + 1)))
     assert [line["loss"] for line in result.metrics] == pytest.approx([loss for loss, _ in history])
     assert_close(result.weights, dict(weights), 1e-9)
+    return result
 
 
 @pytest.mark.parametrize(
@@ -38,8 +39,26 @@ def test_it_may_change_for_one_replica_alone(jobs, sharding):
     assert_reference(jobs, source, replicas=2, data_parallel={"ranks": 2, "sharding": sharding, "bucket_mb": 0.0005})
 
 
-def test_a_workload_that_changes_its_weights_in_the_forward_never_runs_a_step_twice(jobs):
-    assert_reference(jobs, workload("Renormalised", adam=True))
+@pytest.mark.parametrize("how", ["in place", "through data", "an attribute"])
+def test_a_layer_with_state_that_no_replay_restores_never_runs_a_step_twice(jobs, how):
+    assert assert_reference(jobs, workload("Stateful", how=how)).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (workload("Stateful", how="in place, in step 4 alone"), "a layer had changed 0.linear.bias"),
+        (workload("Positions"), "a kernel failed"),
+    ],
+    ids=["changed weights", "a failed kernel"],
+)
+def test_a_void_step_that_cannot_be_dropped_costs_a_return_to_the_snapshot_and_blames_nobody(
+    jobs, findings, source, cause
+):
+    (warning,) = assert_reference(jobs, source, max_recoveries=0).warnings
+    assert "shape changed in step 4" in warning
+    assert cause in warning
+    assert all("device-side assert" in line for line in findings.take())
 
 
 def test_a_hang_in_a_trusted_step_is_rerouted_to_the_same_bits(jobs):

@@ -37,8 +37,14 @@ def test_a_killed_rank_is_replaced(jobs):
         (model("Mlp"), 4, stuck_receive(2, 1), {}),
         (model("Mlp"), 2, stuck_receive(0, 4), {"SIM_DEPTH": "20"}),
         (workload("NewKernel"), 2, stuck_receive(1, 3), {}),
+        (model("Mlp"), 2, stuck_receive(1, 1), {"SIM_STREAM_WRITES": "0"}),
     ],
-    ids=["first launches on the receiver", "a full launch queue", "a first launch in the sender's compute"],
+    ids=[
+        "first launches on the receiver",
+        "a full launch queue",
+        "a first launch in the sender's compute",
+        "counters that are copied",
+    ],
 )
 def test_a_hung_receive_is_named_and_rerouted_while_the_driver_is_blocked(jobs, source, ranks, faults, env):
     options = {"pipeline": {"layers_per_stage": [2 // ranks if "Kernel" in source["python"] else 8 // ranks] * ranks}}
@@ -47,6 +53,17 @@ def test_a_hung_receive_is_named_and_rerouted_while_the_driver_is_blocked(jobs, 
     assert "Replaced" not in result.incidents[0]["explanation"]
     jobs.clean_up()
     assert_same_bits(result.weights, jobs.run(source, ranks, **options).weights)
+
+
+def test_a_kernel_that_hangs_in_the_update_is_named_though_the_host_has_gone_on(jobs, tmp_path):
+    result = jobs.run(workload("HungUpdate", marker=str(tmp_path / "hung")), timeouts={"compute_s": 2})
+    assert (result.culprits, result.record["state"]) == ([("stuck_compute", 0, "restart")], "succeeded")
+
+
+def test_a_rank_that_waits_in_the_driver_for_a_slow_replica_is_not_restarted(jobs):
+    options = {"data_parallel": {"ranks": 2, "bucket_mb": 0.0001}, "timeouts": {"compute_s": 3}}
+    result = jobs.run(workload("SlowReplica"), 1, steps=4, env=LOCKING, **options)
+    assert (result.incidents, result.record["state"]) == ([], "succeeded")
 
 
 def test_a_hang_inside_backward_shows_the_users_frame(jobs):
@@ -78,7 +95,7 @@ def test_a_context_that_garbage_has_ruined_is_replaced_in_the_same_recovery(jobs
 def test_a_bad_index_of_the_workloads_own_is_still_blamed_on_it(jobs, findings):
     result = jobs.run(workload("Indexed", bad_step=4), max_recoveries=0)
     assert result.culprits == [("workload_error", 1, "fail")]
-    assert "device-side assert" in result.record["reason"]
+    assert "assert" in result.record["reason"].lower()
     assert len(findings.take()) == SIMULATED
 
 

@@ -62,10 +62,8 @@ def test_a_snapshot_goes_to_reused_pinned_memory_on_a_stream_of_its_own_under_th
     assert sum("Synchronize" in name for name in names(events)) == 1
 
     downloads = Counter(event["args"]["stream"] for event in events if event["name"] == "Memcpy (Device -> Pinned)")
-    del downloads[0]  # The default stream's counter, and what the commit reads.
-    ((_, copies),) = downloads.items()
-    weights, layers = 14, 4
-    assert copies == 3 * weights + 2 * (layers + 1)  # With two moments each. Two marks surround each part.
+    del downloads[0]  # What the commit reads.
+    assert list(downloads.values()) == [3 * 14]  # Each weight with its two moments.
     # The first layer waits for its own copy and for its batch, and not for the rest of the snapshot.
     first_kernel = next(place for place, event in enumerate(events) if "index_select" in event["name"])
     waits = [event for event in events[:first_kernel] if event["name"] == "cudaStreamWaitEvent"]

@@ -106,20 +106,93 @@ class LateBranch(Base):
         return (x, step >= 4 and index == 2), target
 
 
-class Renormalised(Base):
-    """Its first layer changes its own weight in each forward. Its messages grow in step 4."""
+class Stateful(Base):
+    """Its first layer has state that no replay restores, changed in the way `how`. Its messages grow in step 4."""
+
+    def __init__(self, how):
+        super().__init__(2, adam=True)
+        self.how = how
 
     def build(self, index):
-        def shrinking(self, x):
-            with torch.no_grad():
-                self.shift.mul_(0.9)
-            return self.linear(x) + self.shift[:WIDTH].detach().clone()
+        def forward(module, x, step):
+            if self.how == "in place" or (self.how, step) == ("in place, in step 4 alone", 4):
+                with torch.no_grad():
+                    module.linear.bias.mul_(0.9)
+            elif self.how == "through data":
+                module.linear.bias.data.mul_(0.9)
+            elif self.how == "an attribute":
+                module.scale *= 0.9
+            return module.scale * module.linear(x) if self.how == "an attribute" else module.linear(x).detach()
 
-        return super().build(index) if index else Formula(shrinking)
+        layer = super().build(index) if index else Formula(forward)
+        layer.scale = 1.0
+        return layer
 
     def microbatch(self, step, index):
+        x, target = (tensor.repeat(1 + (step >= 4), 1) for tensor in super().microbatch(step, index))
+        return (x, step), target
+
+
+class Positions(Base):
+    """It passes on positions in the target, which gets shorter in step 4. Earlier ones are then too high."""
+
+    def __init__(self):
+        super().__init__(2, adam=True)
+
+    def build(self, index):
+        def first(self, x):
+            return self.linear(x), torch.arange(len(x), device=x.device).flip(0)
+
+        return Formula((first, lambda self, x, positions: (self.linear(x), positions))[index])
+
+    def microbatch(self, step, index):
+        return tuple(tensor[: 2 if step >= 4 else 4] for tensor in super().microbatch(step, index))
+
+    def loss(self, output, target):
+        return super().loss(output[0], target.index_select(0, output[1]))
+
+
+class HungUpdate(Base):
+    """Rank 0's third update leaves a kernel on the GPU that runs for minutes, once."""
+
+    def __init__(self, marker):
+        super().__init__(2)
+        self.marker, self.step = Path(marker), 0
+
+    def microbatch(self, step, index):
+        self.step = step
+        return super().microbatch(step, index)
+
+    def optimizer(self, parameters):
+        def hang(*_):
+            if (os.environ["RANK"], self.step) == ("0", 3) and not self.marker.exists():
+                self.marker.touch()
+                torch.cuda._sleep(400_000_000_000)
+
+        optimizer = super().optimizer(parameters)
+        optimizer.register_step_post_hook(hang)
+        return optimizer
+
+
+class SlowReplica(Base):
+    """In step 3 the second replica is slow, and the first launches a new kernel behind the sum that waits for it."""
+
+    def __init__(self):
+        super().__init__(3)
+
+    def build(self, index):
+        def first(self, x, is_new):
+            y = self.linear(x)
+            if is_new:
+                y.register_hook(lambda gradient: gradient + 0 * gradient.erf())
+            return y
+
+        return super().build(index) if index else Formula(first)
+
+    def microbatch(self, step, index):
+        threading.Event().wait(1.2 if step == 3 and index >= 4 else 0)
         x, target = super().microbatch(step, index)
-        return (x, target) if step < 4 else (x.repeat(2, 1), target.repeat(2, 1))
+        return (x, (step, index % 4) == (3, 3)), target
 
 
 class Indexed(Base):

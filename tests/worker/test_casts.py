@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from stageward_worker.rank import data_access
 from stageward_worker.rank.casts import WeightCasts
 from tests.harness import assert_same_bits
 from tests.models import WIDTH, Formula
@@ -31,6 +32,27 @@ def changed_through_data(self, x):
     return self.linear(x)
 
 
+def changed_through_data_later(self, x):
+    self.memory += 1
+    data = self.linear.weight.data if self.memory[0, 0] == 5 else torch.zeros(1)
+    result = self.linear(x)
+    data.mul_(0.9)
+    return result
+
+
+def first_in_inference_mode(self, x):
+    if self.memory.add_(1)[0, 0] % 3 == 1:
+        with torch.inference_mode():
+            self.other(x)
+        return self.linear(x)
+    return self.linear(x) + self.other(x.detach())
+
+
+class Standardised(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, (weight - weight.mean()) / weight.std(), bias)
+
+
 class Scaled(nn.Linear):
     def forward(self, x):
         return super().forward(x) * self.weight.norm()
@@ -41,6 +63,9 @@ LAYERS = {
     "first without gradients": lambda: Formula(first_without_gradients),
     "changed in place": lambda: Formula(changed_in_place),
     "changed through data": lambda: Formula(changed_through_data),
+    "changed through data, once and late": lambda: Formula(changed_through_data_later),
+    "first in inference mode": lambda: Formula(first_in_inference_mode),
+    "standardised convolution": lambda: Standardised(4, 4, 3),
     "reentrant checkpoint": lambda: Formula(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
     "outside autocast": lambda: Formula(lambda self, x: torch.autocast("cpu", enabled=False)(self.linear.forward)(x)),
     "subclass": lambda: Scaled(WIDTH, WIDTH),
@@ -53,6 +78,7 @@ LAYERS = {
 def train(layer, casts, steps=3):
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     for step in range(steps):
+        data_access.touched.clear()
         for index in range(3):
             x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(10 * step + index), requires_grad=True)
             casts.begin_forward()
@@ -61,8 +87,7 @@ def train(layer, casts, steps=3):
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        casts.end_trial()
-        casts.end_step()
+        casts.clear()
     return layer.state_dict()
 
 
@@ -74,10 +99,9 @@ def test_the_bits_are_those_of_autocast(kind):
 
 
 @pytest.mark.parametrize("kind", ["used twice", "subclass", "convolution", "GPT-2's linear"])
-def test_after_the_first_step_a_weight_is_cast_once_a_step(kind):
+def test_a_weight_is_cast_once_a_step(kind):
     layer, casts_seen = LAYERS[kind](), []
     casts = WeightCasts(layer.modules())
-    train(layer, casts, steps=1)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -94,7 +118,6 @@ def test_a_later_layers_gradient_is_complete_before_an_earlier_layers_backward()
     """Gradient buckets leave as they fill, so the casts' backwards must not all wait for the end."""
     first, second = layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
     casts, order = WeightCasts(layers.modules()), []
-    train(layers, casts, steps=1)
     second.weight.register_post_accumulate_grad_hook(lambda _: order.append("second"))
     first.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: order.append("first")) and None)
     train(layers, casts, steps=1)

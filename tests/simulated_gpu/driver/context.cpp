@@ -135,6 +135,11 @@ Clock all_queued() {
   return clock;
 }
 
+const char* category_of(Kind kind) {
+  if (kind == Kind::kWrite) return "cuda_driver";
+  return kind == Kind::kCopy ? "gpu_memcpy" : "kernel";
+}
+
 Clock known_to(int stream) {
   Clock clock = context.streams[stream].clock;
   merge(clock, context.host_clock);
@@ -144,7 +149,7 @@ Clock known_to(int stream) {
 }  // namespace
 
 void launch(int stream, Launch launch) {
-  trace(launch.kind == Kind::kCopy ? "gpu_memcpy" : "kernel", launch.name, stream);
+  trace(category_of(launch.kind), launch.name, stream);
   DriverCall call;
   if (launch.kind == Kind::kKernel && settings().lazy_loading && context.loaded_kernels.insert(launch.name).second) {
     await(call.lock, all_queued());

@@ -21,6 +21,7 @@ enum class Kind {
   kKernel,  // Its first launch loads it, which waits for the whole device.
   kLoadedKernel,
   kCopy,
+  kWrite,  // Of one number, by the stream itself.
 };
 
 struct Launch {

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <exception>
 #include <utility>
 
@@ -73,6 +74,13 @@ const char* sim_sleep(int microseconds) {
   return error_of([&] {
     sim::launch(sim::current_stream, {sim::Kind::kKernel, "spin_kernel", {}, [=] { usleep(microseconds); }});
   });
+}
+
+int sim_has_stream_writes() { return sim::settings().stream_writes; }
+
+const char* sim_write_value(int stream, uint32_t* address, uint32_t value) {
+  auto write = [=] { std::atomic_ref(*address).store(value); };
+  return error_of([&] { sim::launch(stream, {sim::Kind::kWrite, "cuStreamWriteValue32", {}, write}); });
 }
 
 void sim_start_trace() { sim::start_trace(); }

@@ -16,6 +16,7 @@ inline int device_count() { return environment_number("SIM_GPUS", 1); }
 struct Settings {
   bool driver_lock = environment_number("SIM_DRIVER_LOCK", 0);
   bool lazy_loading = environment_number("SIM_LAZY", 1);
+  bool stream_writes = environment_number("SIM_STREAM_WRITES", 1);
   size_t queue_depth = environment_number("SIM_DEPTH", 1024);
   int kernel_delay_us = environment_number("SIM_KERNEL_US", 0);
   int garbage = environment_number("SIM_GARBAGE", 0xff);

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 LIBRARIES = Path(os.environ["SIM_LIBRARIES"])
-_MAY_FAIL = ("record", "wait", "query", "time_of", "synchronize_event", "synchronize_device", "sleep")
+_MAY_FAIL = ("record", "wait", "query", "time_of", "synchronize_event", "synchronize_device", "sleep", "write_value")
 
 
 def _raise_if_failed(message, *_):

@@ -3,7 +3,11 @@
 import importlib.util
 import sys
 
-_AFTER = {"torch": "simulated_cuda", "nccl.core.communicator": "simulated_nccl"}
+_AFTER = {
+    "torch": "simulated_cuda",
+    "cuda.bindings.driver": "simulated_bindings",
+    "nccl.core.communicator": "simulated_nccl",
+}
 
 
 class ImportHook:

@@ -1,6 +1,7 @@
 """Keeps a node's processes as the coordinator wants them, and tells it how they are."""
 
 import asyncio
+import ctypes
 import os
 import uuid
 from collections import deque
@@ -17,6 +18,7 @@ from stageward_worker.agent.stacks import read_stack
 from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Agent:
             return
         self._started.append(assignment.process)
         if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
-            self._snapshot_files[rank] = [os.memfd_create("stageward snapshot") for _ in range(3)]
+            self._snapshot_files[rank] = [_memory_file() for _ in range(3)]
         process.start(self._spawner, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
@@ -137,3 +139,11 @@ class Agent:
             if process := self._processes.get(news["process"]):
                 process.state.MergeFrom(pb.ProcessState(**news))
                 self._news.set()
+
+
+def _memory_file() -> int:
+    """From the C library, because the Python that conda ships has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stageward snapshot", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

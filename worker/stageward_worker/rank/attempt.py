@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.commit import Ballot, Tally, agree
 from stageward_worker.rank.executor import Executor
 from stageward_worker.rank.export import export_model
+from stageward_worker.rank.forecast import ForecastFailed
 from stageward_worker.rank.host_syncs import HostSyncCheck
 from stageward_worker.rank.links import Links
 from stageward_worker.rank.model import Model
@@ -68,6 +70,20 @@ class Attempt:
         self._timeline: Timeline | None = None
 
     def run(self) -> None:
+        try:
+            self._run()
+        except ForecastFailed:
+            self._kept.restored = False
+            raise
+        except Exception as error:
+            # The workload is not at fault if it failed on what a broken link left behind, or on a stand-in.
+            with suppress(RuntimeError):  # The GPU's own error, which `error` tells better.
+                self._backend.check_links()
+            if self._links.forecast:
+                self._links.forecast.check_error(error)
+            raise
+
+    def _run(self) -> None:
         job, model = self._job, self._model
         self._resume()
         self._progress.note(resumed_step=model.committed.step)
@@ -125,6 +141,8 @@ class Attempt:
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
         model.begin_step()
+        if forecast := self._links.forecast:
+            forecast.begin_step()
         model.setting.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
         progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
         self._links.start_sync()
@@ -133,8 +151,7 @@ class Attempt:
         if watch:
             progress.note(warnings=watch.warnings.values())
         presence, tally = self._links.finish_gradients(), Tally(model)
-        forecast = self._links.forecast
-        may_forecast = bool(forecast and forecast.repeated and model.can_discard_step())
+        trusts_layouts = bool(forecast and forecast.vote())
         peak_memory_bytes, sent_bytes = self._backend.peak_memory_bytes(), self._training.sent_bytes()
 
         # The step's one wait for the device. It idles from here to the update, so all else belongs before or after.
@@ -151,13 +168,13 @@ class Attempt:
             idle_share=max(0.0, 1 - timeline.compute_s / (time.perf_counter() - began)),
             peak_memory_bytes=peak_memory_bytes,
             sent_bytes=sent_bytes,
-            layouts_repeated=may_forecast,
+            trusts_layouts=trusts_layouts,
             void=bool(forecast and forecast.void),
         )
         commit, ballots = agree(model, self._hosts, step, ballot, tally.norms.squares(), timeline.waited_s)
         agreed_at = time.perf_counter()
         if forecast:
-            forecast.settle(all_repeated=all(b.layouts_repeated for b in ballots), any_void=commit is None)
+            forecast.settle(all_voted=all(b.trusts_layouts for b in ballots), any_void=commit is None)
         if commit is None:
             model.discard_step()
             return False

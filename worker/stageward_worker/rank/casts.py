@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stageward_worker.rank import data_access
 from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
 
 _KNOWN = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *SPLIT_LINEARS
@@ -21,47 +22,34 @@ _FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only
 
 class _Cast(NamedTuple):
     tensor: torch.Tensor
-    of: tuple[int, int, bool]
-    """The weight's version, address and `requires_grad` at the time."""
+    weight: nn.Parameter
+    """Kept, so that no other gets its id."""
+    of: tuple[int, bool]
+    """The weight's version and `requires_grad` at the time."""
 
 
 class WeightCasts:
-    """The casts of one rank's weights in the step under way.
-
-    A write through `.data` leaves no trace on a weight. So a process's first step is a trial: each forward casts
-    afresh, and a weight whose casts differ goes on being cast for each forward. No bit depends on which is done.
-    """
+    """The casts of one rank's weights in the step under way."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._casts: dict[nn.Parameter, _Cast] = {}
-        self._on_trial = True
-        self._last_forward: dict[nn.Parameter, _Cast] = {}
-        self._differed: dict[nn.Parameter, torch.Tensor] = {}
-        self._changing: list[nn.Parameter] = []
-        sharing = cache(self._sharing_class)
+        self._casts: dict[int, _Cast] = {}
+        """By the weight's id."""
+        sharing: Callable[[Any], Any] = cache(self._sharing_class)
         for module in modules:
             module.__class__ = sharing(type(module))
 
     def begin_forward(self) -> None:
-        if self._on_trial:
-            self._last_forward |= self._casts
-        for weight in list(self._casts) if self._on_trial else self._changing:
+        """A weight whose `.data` is in use may have changed, so it is cast for each forward, as under autocast."""
+        for weight in data_access.touched:
             self._casts.pop(weight, None)
 
-    def end_step(self) -> None:
-        self._casts, self._last_forward, self._differed = {}, {}, {}
-
-    def end_trial(self) -> None:
-        """After a whole step, and before `end_step`."""
-        if self._differed:
-            verdicts = torch.stack(list(self._differed.values())).tolist()
-            self._changing = [weight for weight, differed in zip(self._differed, verdicts, strict=True) if differed]
-            self._on_trial = False
+    def clear(self) -> None:
+        self._casts.clear()
 
     def _sharing_class(self, kind: type[Any]) -> type[Any]:
         """A subclass in which the known forward sees casts, even if it is reached through `super().forward`."""
-        known = next((base for base in kind.__mro__ if _has_known_forward(base)), None)
-        if known is None:
+        known: Any = next((base for base in kind.__mro__ if _has_known_forward(base)), None)
+        if known is None or getattr(kind, "_conv_forward", None) is not getattr(known, "_conv_forward", None):
             return kind
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -74,13 +62,12 @@ class WeightCasts:
         if torch.compiler.is_compiling() or type(weight) is not nn.Parameter or weight.dtype != torch.float32:
             return weight
         device = weight.device.type
-        if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16):
+        in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+        if not in_bf16 or torch.is_inference_mode_enabled():  # A cast made in that mode could never get a gradient.
             return weight
-        state = weight._version, weight.data_ptr(), weight.requires_grad
-        if (cast := self._casts.get(weight)) is None or cast.of != state:
-            cast = self._casts[weight] = _Cast(_to_bf16(weight), state)
-            if earlier := self._last_forward.get(weight):
-                self._differed[weight] = (cast.tensor != earlier.tensor).any() | self._differed.get(weight, False)
+        state = weight._version, weight.requires_grad
+        if (cast := self._casts.get(id(weight))) is None or cast.of != state:
+            cast = self._casts[id(weight)] = _Cast(_to_bf16(weight), weight, state)
         return cast.tensor
 
 

@@ -26,7 +26,7 @@ class Ballot(NamedTuple):
     idle_share: float
     peak_memory_bytes: float
     sent_bytes: float
-    layouts_repeated: float
+    trusts_layouts: float
     void: float
 
 

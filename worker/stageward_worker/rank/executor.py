@@ -9,7 +9,7 @@ import torch
 from stageward import ops
 from stageward.collectives import PARTIAL_SEND
 from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
-from stageward.plan import Entry
+from stageward.plan import DEFAULT_STREAM, Entry
 from stageward.schedule import Schedule
 from stageward.trace import Span
 from stageward.waits import waits_in
@@ -61,9 +61,10 @@ class Executor:
         for key, pool in self._pools.items():
             self._pools[key] = deque((buffer, -1) for buffer, _ in pool)
         self._batch, backend = batch, self._backend
+        prelude = backend.aside(DEFAULT_STREAM, lambda: None, lambda task: None)
         backend.begin()
         tasks = self._tasks = backend.tasks
-        backend.hosts.progress.begin_round(self._entries, tasks, evaluating=not batch.training)
+        backend.hosts.progress.begin_round(self._entries, tasks, prelude, evaluating=not batch.training)
         for entry, (work, waits) in zip(self._entries, self._program, strict=True):
             after = [tasks[position] for position in waits]
             backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)

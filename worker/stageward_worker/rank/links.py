@@ -35,8 +35,8 @@ class Links:
         self.channels = open_channels(backend, rank_of_stage)
         self.training_channels = self.channels
         self.forecast: Forecast | None = None
-        if backend.device.type == "cuda":
-            self.forecast = forecast = Forecast(backend)
+        if backend.device.type == "cuda" and self.channels and not backend.hosts.progress.order.no_forecasts:
+            self.forecast = forecast = Forecast(backend, model)
             self.training_channels = {
                 way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
                 for way, channel in self.channels.items()

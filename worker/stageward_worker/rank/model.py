@@ -13,7 +13,7 @@ from torch import nn
 from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank import gradients
+from stageward_worker.rank import data_access, gradients
 from stageward_worker.rank.casts import WeightCasts
 from stageward_worker.rank.parallel.buckets import Bucket, Shard, plan_buckets, shards_of
 from stageward_worker.rank.parallel.tensor import Splits, split_layer
@@ -64,9 +64,9 @@ class Model:
         self.scheduler = setting.workload.scheduler(self.optimizer) if self.optimizer else None
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups] if self.optimizer else []
         self._saved_buffers: list[tuple[nn.Module, dict[str, torch.Tensor | None]]] = []
-        self._with_extra_state = [m for m in self._modules if type(m).set_extra_state is not nn.Module.set_extra_state]
+        self._with_extra_state = list(filter(_has_extra_state, self._modules))
         self._saved_extra_state: list[tuple[nn.Module, object]] = []
-        self._saved_versions = 0
+        self._saved_versions = self._versions()
         self.committed = pb.Commit()
         """The last step that reached the weights."""
         self.holds_gradients = False
@@ -83,10 +83,20 @@ class Model:
         ]
         self._saved_extra_state = [(m, copy.deepcopy(m.get_extra_state())) for m in self._with_extra_state]
         self._saved_versions = self._versions()
+        data_access.touched.clear()
 
-    def can_discard_step(self) -> bool:
-        """Not if a layer has changed a parameter in place, of which there is no copy."""
-        return self._versions() == self._saved_versions
+    def changed_weights(self) -> list[str]:
+        """The parameters that a layer may have changed in this step, which `discard_step` cannot undo."""
+        return [
+            name
+            for (name, parameter), saved in zip(self.parameters.items(), self._saved_versions, strict=True)
+            if parameter._version != saved or id(parameter) in data_access.touched
+        ]
+
+    def plain_numbers(self) -> list[object]:
+        """Those among the modules' attributes, such as a count of calls, which `discard_step` does not restore."""
+        modules = (module for module in self._modules if not _has_extra_state(module))
+        return [value for module in modules for value in vars(module).values() if type(value) in (bool, int, float)]
 
     def discard_step(self) -> None:
         """Go back to the last commit, for a replay."""
@@ -106,7 +116,6 @@ class Model:
             self.optimizer.step()
         self.step_scheduler()
         self.committed = commit
-        self._casts.end_trial()
         self._end_step()
 
     def step_scheduler(self) -> None:
@@ -202,13 +211,13 @@ class Model:
                 ):
                     self.optimizer.state[parameter][key] = value.to(cast.device)
 
-    def _versions(self) -> int:
-        return sum(parameter._version for parameter in self.parameters.values())
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self.parameters.values()]
 
     def _end_step(self) -> None:
         self._saved_buffers, self._saved_extra_state = [], []
         self.holds_gradients = False
-        self._casts.end_step()
+        self._casts.clear()
         for parameter in (*self.trainable.values(), *(shard.parameter for shard in self.shards.values())):
             parameter.grad = None
         for stage in self.stages.values():
@@ -251,6 +260,10 @@ class Model:
                 for key, parameter in module._parameters.items():
                     if parameter is replaced:
                         setattr(module, key, originals[first])
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
 
 
 def tied_parameter(layer: nn.Module, name: str) -> nn.Parameter:

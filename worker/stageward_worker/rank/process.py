@@ -28,6 +28,7 @@ from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
 from stageward_worker.rank.cancellation import Aborted, Cancellation
 from stageward_worker.rank.devices import choose_device, come_to_rest, configure_nccl, open_backend
 from stageward_worker.rank.faults import with_faults
+from stageward_worker.rank.forecast import ForecastFailed
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import check_output
 from stageward_worker.rank.parallel.tensor import TensorGroup
@@ -162,11 +163,7 @@ class Rank:
             kept.model = Model(self._load(), program.layers_per_stage, stages)
         backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
         gc.collect()  # The last attempt's buffers are in cycles.
-        try:
-            Attempt(kept, kept.model, backend, self._reporter).run()
-        except Exception:
-            backend.check_links()  # The workload is not at fault if it failed on what a broken link left behind.
-            raise
+        Attempt(kept, kept.model, backend, self._reporter).run()
 
 
 def _failure(error: Exception) -> pb.Failure:
@@ -175,6 +172,8 @@ def _failure(error: Exception) -> pb.Failure:
 
     if isinstance(error, BadInput):
         return pb.Failure(summary=printable(str(error)), refusal=True)
+    if isinstance(error, ForecastFailed):
+        return pb.Failure(summary=printable(str(error)), forecast=True)
     raised_at = traceback.extract_tb(error.__traceback__)[-1]
     return pb.Failure(
         summary=printable(f"{type(error).__name__}: {error}")[:1000],

@@ -51,15 +51,16 @@ class Marks:
 
     def sample(self) -> pb.Report:
         """Which collectives have started, and which the default stream waits in."""
-        blocked = None
+        blocked, running = None, False
         for index, (collective, runs, blocks, task) in enumerate(self.listed[self._over :], self._over):
             started, finished = task.query()
             if started and runs:
                 self._joined[collective.group] = max(collective.number, self._joined.get(collective.group, 0))
             if started and blocks and not finished:
                 blocked = collective
+            running |= started and runs and not finished
             self._over += finished and index == self._over
-        report = pb.Report(joined=self._joined)
+        report = pb.Report(joined=self._joined, collective_running=running)
         if blocked:
             # What it waits for may be queued behind an earlier one, which is then what the others have to join.
             number = min(blocked.number, self._joined.get(blocked.group, blocked.number))
@@ -82,6 +83,8 @@ class Round(NamedTuple):
     entries: Sequence[Entry]
     tasks: Sequence[Watchable]
     evaluating: bool = False
+    prelude: Watchable | None = None
+    """Ends when the default stream has done all that came before the list, such as the last step's update."""
 
 
 class Progress:
@@ -109,8 +112,10 @@ class Progress:
         findings.MergeFrom(update)
         self.findings = findings
 
-    def begin_round(self, entries: Sequence[Entry], tasks: Sequence[Watchable], *, evaluating: bool) -> None:
-        self.round = Round(self.round.number + 1, entries, tasks, evaluating)
+    def begin_round(
+        self, entries: Sequence[Entry], tasks: Sequence[Watchable], prelude: Watchable, *, evaluating: bool
+    ) -> None:
+        self.round = Round(self.round.number + 1, entries, tasks, evaluating, prelude)
 
     def take_marks(self) -> list[Mark]:
         """Once all their tasks are over."""

@@ -34,7 +34,9 @@ class Reporter:
         order, current, marks = progress.order, progress.round, progress.marks
         scope = order.attempt, order.kind, current.number
         report = marks.sample()
-        report.streams.extend(stream_positions(current))
+        # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
+        if current.prelude is None or current.prelude.query()[1] or report.HasField("meeting"):
+            report.streams.extend(stream_positions(current))
         report.MergeFrom(
             pb.Report(
                 attempt=order.attempt,
@@ -56,7 +58,7 @@ class Reporter:
         while self.history:
             report.history.append(self.history.popleft())
 
-        meetings = sum(report.joined.values()), report.meeting.group, report.meeting.purpose
+        meetings = sum(report.joined.values()), report.meeting.group, report.meeting.purpose, report.collective_running
         report.phase_s = self._age("phase", (scope, report.phase, report.step, meetings))
         for position in report.streams:
             position.age_s = self._age((position.stream,), (scope, position.started, position.finished))

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from stageward.plan import DEFAULT_STREAM
 from stageward_worker.rank.backends.base import Task, to_device
-from stageward_worker.rank.backends.counters import Counter, ring_of_numbers
+from stageward_worker.rank.backends.counters import Counter
 from stageward_worker.rank.backends.hosts import Hosts
 from stageward_worker.rank.backends.nccl import Communicators, NcclGroup, NcclWire
 
@@ -23,8 +23,8 @@ _WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels
 class _Stream:
     """A CUDA stream, and what the back end keeps about it."""
 
-    def __init__(self, cuda: torch.cuda.Stream, counter: Counter) -> None:
-        self.cuda, self.counter = cuda, counter
+    def __init__(self, cuda: torch.cuda.Stream) -> None:
+        self.cuda, self.counter = cuda, Counter(cuda)
         self.tasks_awaited = 0
         """How many of the list's first tasks it has been made to wait for."""
 
@@ -67,8 +67,7 @@ class CudaBackend:
         self.hosts, self.device = hosts, device
         self.tasks: list[Any] = []
         self._communicators = Communicators(hosts, device)
-        self._numbers = ring_of_numbers(device)
-        self._default = _Stream(torch.cuda.default_stream(device), Counter(self._numbers))
+        self._default = _Stream(torch.cuda.default_stream(device))
         self._streams = {DEFAULT_STREAM: self._default}
         self._undrained: list[CudaTask] = []
         self._spare_events: list[torch.cuda.Event] = []
@@ -80,6 +79,7 @@ class CudaBackend:
             stream.tasks_awaited = 0
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
+        self.hosts.cancellation.check()
         queue = self._stream(stream)
         far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
         queue.tasks_awaited += len(far_back)
@@ -89,10 +89,8 @@ class CudaBackend:
         return self._issue(queue, work, self.tasks.append)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        queue = self._stream(stream)
-        if queue is not self._default:
-            queue.cuda.wait_stream(self._default.cuda)
-        return self._issue(queue, work, watch)
+        self.hosts.cancellation.check()
+        return self._aside(self._stream(stream), work, watch)
 
     def join(self, task: Any) -> None:
         self._wait(self._default, task)
@@ -153,24 +151,31 @@ class CudaBackend:
         return batch
 
     def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
+        """An abort does not cut a snapshot short, or the ranks' slots would hold different steps."""
+        stream = self._stream(_DOWNLOAD_STREAM)
+
         def copy() -> None:
             for source, target in copies:
                 target.copy_(source, non_blocking=True)
                 if source.is_cuda:
-                    source.record_stream(self._streams[_DOWNLOAD_STREAM].cuda)
+                    source.record_stream(stream.cuda)
 
-        return self.aside(_DOWNLOAD_STREAM, copy, lambda task: None)
+        return self._aside(stream, copy, lambda task: None)
 
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 
     def _stream(self, name: str) -> _Stream:
         if name not in self._streams:
-            self._streams[name] = _Stream(torch.cuda.Stream(self.device, _HIGH_PRIORITY), Counter(self._numbers))
+            self._streams[name] = _Stream(torch.cuda.Stream(self.device, _HIGH_PRIORITY))
         return self._streams[name]
 
+    def _aside(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
+        if stream is not self._default:
+            stream.cuda.wait_stream(self._default.cuda)
+        return self._issue(stream, work, watch)
+
     def _issue(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
-        self.hosts.cancellation.check()
         with torch.cuda.stream(stream.cuda):
             task = CudaTask(stream, self._event(), self._event())
             self._undrained.append(task)

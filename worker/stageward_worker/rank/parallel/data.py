@@ -13,6 +13,7 @@ import torch
 
 from stageward.collectives import GRADIENTS, PARAMETERS
 from stageward.errors import BadInput
+from stageward_worker.rank.data_access import data_of
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.parallel.buckets import Bucket
 from stageward_worker.rank.parallel.presence import Presence
@@ -136,7 +137,7 @@ class Replica:
             if elements := segment.within(stretch):
                 in_flat = self._flats[bucket][segment.offset :]
                 yield (
-                    segment.parameter.data.view(-1)[elements.start : elements.stop],
+                    data_of(segment.parameter).view(-1)[elements.start : elements.stop],
                     in_flat[elements.start : elements.stop],
                 )
 

@@ -1,0 +1,33 @@
+"""Notices when a parameter's `.data` is used, which is how layers change weights without raising their version.
+
+Two shortcuts hold only while weights stay as they are within a step: sharing their casts, and running a step again.
+Importing this module puts a property on `nn.Parameter` that does what torch's does, and takes a note.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+touched: set[int] = set()
+"""The ids of the parameters whose `.data` has been read or set since this was last cleared."""
+
+_TORCHS: Any = vars(torch._C.TensorBase)["data"]
+
+
+def data_of(parameter: nn.Parameter) -> torch.Tensor:
+    """For Stageward's own use, of which no note is taken."""
+    return _TORCHS.__get__(parameter)  # type: ignore[no-any-return]
+
+
+def _get(parameter: nn.Parameter) -> torch.Tensor:
+    touched.add(id(parameter))
+    return data_of(parameter)
+
+
+def _set(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    touched.add(id(parameter))
+    _TORCHS.__set__(parameter, value)
+
+
+nn.Parameter.data = property(_get, _set)  # type: ignore[assignment]
