@@ -105,6 +105,7 @@ def stream(target):
 
 
 def _install():
+    ctypes.CDLL(LIBRARIES / "libnccl.so.2", ctypes.RTLD_GLOBAL)  # nccl4py takes a library that is already loaded.
     aten = ctypes.CDLL(LIBRARIES / "libsim_aten.so")
     aten.sim_install()
     generators = tuple(torch.Generator(f"cuda:{index}") for index in range(holding_gil.sim_device_count()))
