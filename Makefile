@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=3
 
 # The simulated GPU has two devices, so that small jobs have one for each rank and larger ones share them.
-SIMULATED := PATH=$(CURDIR)/$(BIN):$$PATH SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
+SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
 
 .PHONY: demo test test-full test-gpu gpu-wheels test-cpu test-simulated simulated-gpu lint stubs install programs

@@ -78,3 +78,8 @@ def test_an_operators_day_over_tls(daemons, tmp_path, monkeypatch):
     assert [token for token in tokens if token in seen] == []
     assert any(json.loads(line).get("job") == id for line in coordinator.log.read_text().splitlines())
     assert daemons.cli("list").returncode == 3
+
+
+def test_an_agent_refuses_an_address_that_is_not_its_nodes(daemons):
+    result = daemons.cli("worker", "--coordinator", daemons.grpc, "--address", "192.0.2.1")  # It is only bound to.
+    assert (result.returncode, "--address: ranks cannot listen on 192.0.2.1" in result.stderr) == (2, True)

@@ -99,6 +99,8 @@ def worker(
     link = Link(
         [Address.parse(part) for part in coordinator.split(",")], settings.find_token(), settings.find_authority()
     )
+    if address:
+        _check_own(address)
     node = NodeSettings(name or socket.gethostname(), slots, address)
 
     async def leave_in_order(agent: Agent) -> None:
@@ -111,6 +113,15 @@ def worker(
 
     with closing(Spawner()) as spawner:
         asyncio.run(serve(Agent(node, spawner, link)))
+
+
+def _check_own(address: str) -> None:
+    try:
+        socket.create_server((address, 0), family=Address(address, 0).family).close()
+    except OSError as error:
+        raise BadInput(
+            f"--address: ranks cannot listen on {address} ({error.strerror}). Give one of this node's own."
+        ) from None
 
 
 async def _signalled() -> None:
