@@ -53,7 +53,7 @@ def test_an_expanded_batch_is_uploaded(jobs):
 
 def test_the_spans_of_all_streams_share_one_origin(jobs):
     """The update before the traced step is slow, so the default stream begins it long after the others."""
-    result = jobs.run(workload("SlowUpdate"), steps=3, trace={"steps": [3]})
+    result = jobs.run(workload("SlowUpdate"), steps=3, trace={"steps": [3]}, pipeline={"layers_per_stage": [4, 4]})
     events = json.loads((result.output / "trace-step-3.json").read_text())["traceEvents"]
     start, end = ({e["name"]: e["ts"] + share * e["dur"] for e in events if e["ph"] == "X"} for share in (0, 1))
     assert end["0F0"] <= start["0SEND_F0"]

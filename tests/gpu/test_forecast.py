@@ -61,6 +61,12 @@ def test_a_void_step_that_cannot_be_dropped_costs_a_return_to_the_snapshot_and_b
     assert all("device-side assert" in line for line in findings.take())
 
 
+def test_an_exception_in_a_trusted_step_that_is_not_void_is_the_workloads(jobs):
+    result = jobs.run(workload("BadData"), max_recoveries=0)
+    assert result.culprits == [("workload_error", 1, "fail")]
+    assert "The file has gone." in result.record["reason"]
+
+
 def test_a_hang_in_a_trusted_step_is_rerouted_to_the_same_bits(jobs):
     source, options = workload("Lengths", lengths=[4, 4, 4, 6]), {"pipeline": {"layers_per_stage": [2, 2]}}
     result = jobs.run(source, faults=[{"kind": "side_stream_recv", "rank": 1, "step": 4}], **options)

@@ -75,10 +75,9 @@ def test_a_hang_inside_backward_shows_the_users_frame(jobs):
 @on_the_simulated_gpu
 @pytest.mark.parametrize("ends_kernel", ["0", "1"], ids=["the kernel spins", "the kernel leaves a bad index"])
 def test_a_broken_link_is_no_fault_of_the_workload(jobs, findings, ends_kernel):
-    """The probe takes 23 NCCL kernels, connecting two, and each step eight."""
     env = {"SIM_LINK_FAILS_AT": "45", "SIM_BROKEN_LINK_ENDS_KERNEL": ends_kernel}
     result = jobs.run(workload("Indexed"), env=env)
-    assert [kind for kind, *_ in result.culprits] == ["stuck_transfer"]
+    assert [(incident["kind"], incident["phase"]) for incident in result.incidents] == [("stuck_transfer", "training")]
     assert all("device-side assert" in line for line in findings.take())
     assert_same_bits(result.weights, jobs.run(workload("Indexed")).weights)
 

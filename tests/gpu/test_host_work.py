@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from stageward_worker.rank.gradients import Norms
 from tests.gpu.traces import calls, host_notes, profiled
@@ -12,10 +14,17 @@ from tests.simulated_gpu.findings import SIMULATED
 pytestmark = pytest.mark.skipif(not SIMULATED, reason="these count the simulated driver's calls")
 
 LAYOUTS = {
-    "a pipeline with tied weights": (2, {"schedule": "interleaved", "microbatches": 12}),
+    "a pipeline with tied weights": (
+        2,
+        {"schedule": "interleaved", "microbatches": 12, "pipeline": {"layers_per_stage": [2, 2, 2, 2]}},
+    ),
     "replicas of split stages": (
         8,
-        {"tensor_parallel": {"ranks": 2}, "data_parallel": {"ranks": 2, "sharding": "allgather", "bucket_mb": 0.001}},
+        {
+            "pipeline": {"layers_per_stage": [4, 4]},
+            "tensor_parallel": {"ranks": 2},
+            "data_parallel": {"ranks": 2, "sharding": "allgather", "bucket_mb": 0.001},
+        },
     ),
 }
 
@@ -30,7 +39,8 @@ def work(events):
 
 @pytest.mark.parametrize(("ranks", "options"), LAYOUTS.values(), ids=LAYOUTS)
 def test_a_steady_step_waits_once_for_the_device_and_once_for_the_other_hosts(jobs, tmp_path, ranks, options):
-    assert jobs.run(profiled(tmp_path, step=4), clip_grad_norm=0.5, **options).incidents == []
+    result = jobs.run(profiled(tmp_path, step=4), clip_grad_norm=0.5, **options)
+    assert (result.incidents, result.record["ranks"]) == ([], ranks)
     for rank in range(ranks):
         events, notes = calls(tmp_path, rank), host_notes(tmp_path, rank)
         assert notes["waits"] == ["gather"]
@@ -44,7 +54,7 @@ def test_a_steady_step_waits_once_for_the_device_and_once_for_the_other_hosts(jo
         assert work(after)[0].startswith("aten::mul")
 
         # NCCL is asked for errors after that wait, once for each communicator. No call is handed over or polled.
-        assert sum(name.startswith("ncclDevKernel") for name in names(before)) >= 40
+        assert sum(name.startswith("ncclDevKernel") for name in names(before)) >= 8
         assert [event["name"] for event in before if event["cat"] == "nccl"] == []
         assert 0 < Counter(names(after))["poll"] <= 8
         assert "hand-over" not in names(after)
@@ -82,9 +92,20 @@ def test_autocast_casts_each_weight_once_however_many_microbatches_there_are(job
     assert two - 2 * for_each_microbatch == 6 * 4 + 2  # The weights and biases of six blocks and the head.
 
 
-def test_the_norm_takes_one_call_for_a_gradient_of_any_size():
-    gradient = torch.full((5 << 20,), 0.1, device="cuda")
-    norms = Norms({"weight": gradient})
-    torch.cuda.synchronize()
-    assert norms.squares() == {"weight": pytest.approx(gradient[0].item() ** 2 * (5 << 20), rel=1e-9)}
-    assert [len(tensor) for _, tensor in norms._norms] == [1]
+def test_the_hosts_work_for_the_norm_does_not_grow_with_a_gradients_size():
+    class Count(TorchDispatchMode):
+        tensors = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.tensors += len(tree_leaves(args))
+            return function(*args, **kwargs or {})
+
+    def tensors_handled(size):
+        gradient = torch.full((size,), 0.1, device="cuda")
+        with Count() as count:
+            norms = Norms({"weight": gradient})
+        torch.cuda.synchronize()
+        assert norms.squares() == {"weight": pytest.approx(gradient[0].item() ** 2 * size, rel=1e-9)}
+        return count.tensors
+
+    assert tensors_handled(5 << 20) == tensors_handled(5)

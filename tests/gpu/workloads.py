@@ -152,6 +152,15 @@ class Positions(Base):
         return super().loss(output[0], target.index_select(0, output[1]))
 
 
+class BadData(Base):
+    """Its data cannot be read for the third micro-batch of step 4."""
+
+    def microbatch(self, step, index):
+        if (step, index, os.environ["RANK"]) == (4, 2, "1"):
+            raise OSError("The file has gone.")
+        return super().microbatch(step, index)
+
+
 class HungUpdate(Base):
     """Rank 0's third update leaves a kernel on the GPU that runs for minutes, once."""
 
