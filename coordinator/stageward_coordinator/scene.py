@@ -166,9 +166,9 @@ class Scene:
         return min(view.still_s for view in self.ranks)
 
     def members(self, meeting: pb.Meeting) -> list[RankView]:
-        return [
-            view for view in map(self.ranks.__getitem__, meeting.members or range(len(self.ranks))) if not view.done
-        ]
+        """A rank that is done counts only if it came, as most take no part in the probe. It may only just have left."""
+        views = map(self.ranks.__getitem__, meeting.members or range(len(self.ranks)))
+        return [view for view in views if not view.done or view.report.joined.get(meeting.group, 0) >= meeting.number]
 
     def absentee(self, view: RankView, meeting: pb.Meeting) -> RankView | None:
         """A member that has not entered the meeting that `view` waits in."""

@@ -209,3 +209,13 @@ def test_a_cycle_through_a_blocked_launch_is_a_deadlock():
     assert culprit(issuing(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) == ("deadlock", None)
     assert culprit(issuing(*blocked, age_s=3), rank(*RECEIVING, age_s=6), plan=plan) is None
     assert culprit(rank(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) is None
+
+
+def test_a_member_that_has_just_finished_the_job_does_not_make_its_peers_last_report_a_hang():
+    def waiting(age_s):
+        meeting = pb.Meeting(group="all", purpose="the commit", number=7, age_s=age_s)
+        return rank(age_s=age_s, phase="committing", meeting=meeting, joined={"all": 7})
+
+    finished = {"phase": "idle", "done": True, "joined": {"all": 9}}
+    assert culprit(waiting(2), rank(age_s=0.01, **finished)) is None
+    assert culprit(waiting(4), rank(age_s=2, **finished)) == ("stuck_transfer", 0)
