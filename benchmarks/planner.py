@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 from benchmarks.torch_schedules import built_in_schedules
-from stageward.costs import Costs, LayerCost
 from stageward.files import read_costs
-from stageward.lowering import Routing, lower
-from stageward.planner import choose, lower_bound
-from stageward.schedules import make_schedule
-from stageward.simulator import compute_time, peak_memory, simulate
+from stageward.planner.auto import choose, lower_bound
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.costs import Costs, LayerCost
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.simulator import compute_time, peak_memory, simulate
 
 # "Zero Bubble Pipeline Parallelism" (Qi et al.), Tables 5 and 9: ranks, micro-batches, F, I, W and transfer in ms.
 PUBLISHED = [

@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.harness import workload
 from stageward.addresses import Address
-from stageward.costs import Costs, unit_costs
+from stageward.plans.costs import Costs, unit_costs
 from stageward_cli.main import allow_many_sockets
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S

@@ -7,8 +7,8 @@ from unittest.mock import create_autospec
 
 from torch.distributed.pipelining import PipelineStage, schedules
 
-from stageward.schedule import Schedule
-from stageward.schedule_csv import parse_schedule_csv
+from stageward.plans.schedule import Schedule
+from stageward.plans.schedule_csv import parse_schedule_csv
 
 logging.getLogger("torch.distributed.pipelining").setLevel(logging.ERROR)
 

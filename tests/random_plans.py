@@ -2,10 +2,10 @@
 
 import random
 
-from stageward.lowering import Routing, lower
-from stageward.ops import COMPUTE, SENDS, Op
-from stageward.plan import Entry, Plan
-from stageward.schedule import Schedule
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.ops import COMPUTE, SENDS, Op
+from stageward.plans.plan import Entry, Plan
+from stageward.plans.schedule import Schedule
 
 
 def random_schedule(pick):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from stageward.ops import COMPUTE, Op
-from stageward.simulator import Simulation
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.simulator import Simulation
 
 _STYLES = {"F": "black on bright_blue", "B": "black on green", "I": "black on cyan", "W": "black on yellow"}
 MAX_ROWS = 32

@@ -4,7 +4,7 @@ import logging
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 
-from stageward.waits import name_ranks
+from stageward.topology import name_ranks
 from stageward_coordinator.alerts import Alerts
 from stageward_coordinator.jobs import StoredJob
 from stageward_coordinator.records import Alert, Incident, JobState, now

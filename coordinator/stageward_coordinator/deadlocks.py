@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from stageward.ops import COMPUTE, Op
-from stageward.waits import Standoff, find_cycle
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.waits import Standoff, find_cycle
 from stageward_coordinator.scene import RankView, Scene
 
 TOGETHER_S = 0.35

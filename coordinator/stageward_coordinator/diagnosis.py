@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stageward.ops import COMPUTE, RECEIVES, Op
-from stageward.waits import cycle_ops, describe_cycle
+from stageward.plans.ops import COMPUTE, RECEIVES, Op
+from stageward.plans.waits import cycle_ops, describe_cycle
 from stageward_coordinator import deadlines
 from stageward_coordinator.deadlocks import find_deadlock
 from stageward_coordinator.nodes import SILENT_S

@@ -5,19 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stageward.collectives import collective_streams
-from stageward.costs import Costs
 from stageward.errors import BadInput
 from stageward.files import read_plan, read_schedule
 from stageward.job import Job, is_csv
-from stageward.lowering import Routing, lower, lower_again
-from stageward.plan import Plan, check_size, dump_plan
-from stageward.planner import choose
-from stageward.planning import Choice, check_cut, cut_for
-from stageward.schedules import check_schedule_size, make_schedule, stage_count
-from stageward.simulator import simulate
+from stageward.planner.auto import choose
+from stageward.planner.cuts import Choice, check_cut, cut_for
+from stageward.plans.builtin_schedules import check_schedule_size, make_schedule, stage_count
+from stageward.plans.costs import Costs
+from stageward.plans.lowering import Routing, lower, lower_again
+from stageward.plans.plan import Plan, check_size, dump_plan
+from stageward.plans.simulator import PlanDeadlocks, simulate
+from stageward.plans.verifier import verify
 from stageward.uploads import unpack
-from stageward.verifier import verify
 from stageward_coordinator.records import PlanSummary
 from stageward_coordinator.scene import Atlas
 
@@ -115,14 +114,14 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
         reason += " Receives start on the default stream on nodes where a transfer once stuck."
     try:
         predicted_s = simulate(plan, costs.of_stages(choice.layers_per_stage)).step_time
-    except BadInput:  # It deadlocks, and was admitted all the same.
+    except PlanDeadlocks:  # It was admitted under `allow_unsafe`.
         predicted_s = None
     summary = PlanSummary(
         schedule=choice.name,
         layers_per_stage=list(choice.layers_per_stage),
         rank_of_stage=plan.schedule.placement,
         reason=reason.strip(),
-        collective_streams=collective_streams(job),
+        collective_streams=job.collective_streams(),
         predicted_step_s=predicted_s,
     )
     return plan, summary

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from stageward.costs import Costs
 from stageward.job import Job
+from stageward.plans.costs import Costs
 from stageward_coordinator.crew import Seat
 from stageward_coordinator.journal import Journal
 from stageward_coordinator.ledger import Ledger

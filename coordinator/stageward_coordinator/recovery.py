@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageward.job import Job
-from stageward.lowering import Routing
-from stageward.ops import RECEIVES, SENDS
-from stageward.plan import Plan
-from stageward.schedule import CyclicOrder
-from stageward.waits import name_ranks
+from stageward.plans.lowering import Routing
+from stageward.plans.ops import RECEIVES, SENDS
+from stageward.plans.plan import Plan
+from stageward.plans.schedule import CyclicOrder
+from stageward.topology import name_ranks
 from stageward_coordinator.diagnosis import Diagnosis
 from stageward_coordinator.records import IncidentAction, StreamChange
 from stageward_proto import control_pb2 as pb

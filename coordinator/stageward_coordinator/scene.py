@@ -7,9 +7,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stageward.job import Job
-from stageward.ops import COMPUTE, Op
-from stageward.plan import DEFAULT_STREAM, Plan
-from stageward.waits import plan_waits
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.plan import Plan
+from stageward.plans.waits import plan_waits
+from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator.records import StreamState, Wait
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import op_of

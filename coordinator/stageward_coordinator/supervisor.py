@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
-from stageward.collectives import collective_streams
-from stageward.costs import Costs, mean_costs
 from stageward.errors import BadInput
-from stageward.lowering import lower_again
-from stageward.plan import DEFAULT_STREAM, Plan, dump_plan, parse_plan
+from stageward.plans.costs import Costs, mean_costs
+from stageward.plans.lowering import lower_again
+from stageward.plans.plan import Plan, dump_plan, parse_plan
+from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator.alerts import Alerts
 from stageward_coordinator.chronicle import Chronicle
 from stageward_coordinator.crew import Crew
@@ -195,7 +195,7 @@ class Supervisor:
         def prepare() -> tuple[JobPlans, list[pb.Program], str]:
             plans = JobPlans.of(job, plan, costs)
             evaluation = plans.evaluation.plan if plans.evaluation else None
-            streams = collective_streams(job)
+            streams = job.collective_streams()
             programs = [program_of(rank, plan, evaluation, streams) for rank in range(len(plan.ranks))]
             return plans, programs, dump_plan(plan)
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stageward.costs import Costs
 from stageward.errors import BadInput
 from stageward.job import MAX_JOB_BYTES, Job, load_yaml
-from stageward.plan import MalformedOp, Plan, parse_plan
-from stageward.schedule import Schedule
-from stageward.schedule_csv import parse_schedule_csv
+from stageward.plans.costs import Costs
+from stageward.plans.plan import MalformedOp, Plan, parse_plan
+from stageward.plans.schedule import Schedule
+from stageward.plans.schedule_csv import parse_schedule_csv
 from stageward.schema import load_json
 
 MAX_PLAN_BYTES = 128 << 20

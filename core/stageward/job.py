@@ -9,9 +9,10 @@ import yaml
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from stageward.errors import BadInput
-from stageward.lowering import StreamPolicy
-from stageward.schedules import SCHEDULES
+from stageward.plans.builtin_schedules import SCHEDULES
+from stageward.plans.lowering import StreamPolicy
 from stageward.schema import AnyCase, Count, Index, Positive, Section, check_extent, suggest, unique_keys
+from stageward.streams import DATA_STREAM, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
 from stageward.topology import Topology
 from stageward.uploads import check_upload
 
@@ -174,6 +175,22 @@ class Job(Section):
     @property
     def world_size(self) -> int:
         return self.topology.size
+
+    def collective_streams(self) -> dict[str, str]:
+        """The stream of each `CollectiveKind` that the job has."""
+        tensor, data = self.tensor_parallel, self.data_parallel
+        streams: dict[str, str] = {}
+        if tensor.ranks > 1:
+            streams[CollectiveKind.TENSOR_FORWARD] = DEFAULT_STREAM
+            on_side = tensor.backward_stream == "side"
+            streams[CollectiveKind.TENSOR_BACKWARD] = TENSOR_STREAM if on_side else DEFAULT_STREAM
+            if tensor.partial_send and self.pipeline.ranks > 1:
+                streams[CollectiveKind.PARTIAL_SEND] = DEFAULT_STREAM
+        if data.ranks > 1:
+            streams[CollectiveKind.GRADIENTS] = DATA_STREAM if data.overlap else DEFAULT_STREAM
+            if data.sharding != "none":
+                streams[CollectiveKind.PARAMETERS] = streams[CollectiveKind.GRADIENTS]
+        return streams
 
     def anchored(self, folder: str, exists: Callable[[str], bool]) -> "Job":
         """The same job with absolute paths. A model is a path only if `exists` finds it, and else a hub name."""

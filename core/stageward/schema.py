@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from stageward.collector import collector_paused
 from stageward.errors import BadInput
+from stageward.gc_pause import gc_paused
 
 _ERRORS_SHOWN = 10
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -37,7 +37,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-@collector_paused()
+@gc_paused()
 def load_json(data: bytes) -> Any:
     try:
         return json.loads(data, object_pairs_hook=unique_keys)

@@ -1,5 +1,6 @@
 """How global ranks map to pipeline, data and tensor ranks."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -39,3 +40,11 @@ class Topology(NamedTuple):
     def data_group(self, rank: int) -> range:
         first = rank - self.data(rank) * self.tensor_ranks
         return range(first, first + self.replicas, self.tensor_ranks)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 8:
+        return f"ranks {', '.join(map(str, ranks[:6]))} and {len(ranks) - 6} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"

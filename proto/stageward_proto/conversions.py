@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stageward.ops import Op, parse_op
-from stageward.plan import Entry, Plan
+from stageward.plans.ops import Op, parse_op
+from stageward.plans.plan import Entry, Plan
 from stageward_proto import control_pb2 as pb
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from stageward.files import read_plan
 from stageward.job import Job
-from stageward.lowering import Routing, lower
-from stageward.ops import parse_op
-from stageward.plan import Entry, Plan
-from stageward.schedules import make_schedule
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.ops import parse_op
+from stageward.plans.plan import Entry, Plan
 from stageward_coordinator.diagnosis import diagnose
 from stageward_coordinator.recovery import decide, resume_point
 from stageward_coordinator.scene import Atlas, RankView, Scene, Sighting

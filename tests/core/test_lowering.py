@@ -1,9 +1,9 @@
 import pytest
 
-from stageward.lowering import Routing, lower
-from stageward.ops import RECEIVES, SENDS
-from stageward.schedules import SCHEDULES, make_schedule
-from stageward.verifier import verify
+from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.ops import RECEIVES, SENDS
+from stageward.plans.verifier import verify
 from tests.random_plans import random_lowered_plan, without_each_wait
 
 STREAMS = {"overlap": ("send", "recv"), "recv_on_default": ("send", "default"), "default": ("default", "default")}

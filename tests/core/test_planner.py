@@ -3,14 +3,14 @@ import random
 import pytest
 
 from benchmarks.planner import best_of_torch
-from stageward import layout_search
-from stageward.costs import Costs, LayerCost, TiedCost
-from stageward.cuts import balanced_cut
 from stageward.errors import BadInput
-from stageward.lowering import Routing, lower
-from stageward.planner import choose, lower_bound
-from stageward.simulator import simulate
-from stageward.verifier import verify
+from stageward.planner import search as layout_search
+from stageward.planner.auto import choose, lower_bound
+from stageward.planner.cuts import balanced_cut
+from stageward.plans.costs import Costs, LayerCost, TiedCost
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.simulator import simulate
+from stageward.plans.verifier import verify
 
 
 @pytest.fixture(autouse=True)

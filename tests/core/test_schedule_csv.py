@@ -2,10 +2,10 @@ import pytest
 
 from benchmarks.torch_schedules import BUILT_IN, as_csv, torch_schedule
 from stageward.errors import BadInput
-from stageward.lowering import Routing, lower
-from stageward.schedule_csv import parse_schedule_csv
-from stageward.schedules import make_schedule
-from stageward.verifier import verify
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.schedule_csv import parse_schedule_csv
+from stageward.plans.verifier import verify
 
 CLEAN = "0F0,0F1,,0B0,0B1\n,1F0,(1F1;1B0)OVERLAP_F_B,1I1,1W1\n"
 

@@ -1,12 +1,12 @@
 import pytest
 
 from benchmarks.planner import PUBLISHED
-from stageward.costs import Costs, LayerCost, TiedCost, unit_costs
 from stageward.errors import BadInput
-from stageward.lowering import Routing, lower
-from stageward.schedules import SCHEDULES, make_schedule
-from stageward.simulator import compute_time, simulate
-from stageward.trace import perfetto_trace
+from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
+from stageward.plans.costs import Costs, LayerCost, TiedCost, unit_costs
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.simulator import compute_time, simulate
+from stageward.plans.trace import perfetto_trace
 
 BUBBLE_RATES = {"1f1b": [0.2431, 0.2347, 0.2552, 0.2646], "zero_bubble": [0.1585, 0.1323, 0.1397, 0.1421]}
 

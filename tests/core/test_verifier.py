@@ -4,9 +4,9 @@ import pytest
 
 from stageward.errors import BadInput
 from stageward.files import read_plan
-from stageward.plan import MalformedOp, dump_plan, parse_plan
-from stageward.repair import Irreparable, repaired
-from stageward.verifier import verify
+from stageward.plans.lowering import Irreparable, repaired
+from stageward.plans.plan import MalformedOp, dump_plan, parse_plan
+from stageward.plans.verifier import verify
 from tests.harness import PLANS
 from tests.random_plans import random_shuffled_plan
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stageward.schedules import SCHEDULES
+from stageward.plans.builtin_schedules import SCHEDULES
 from tests.harness import PLANS, ROOT, assert_close, assert_same_bits, model
 from tests.models import ODDITIES
 from tests.reference import train_in_one_process

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from stageward.ops import parse_op
-from stageward.plan import Plan
-from stageward.verifier import verify
+from stageward.plans.ops import parse_op
+from stageward.plans.plan import Plan
+from stageward.plans.verifier import verify
 from stageward_proto.conversions import program_of
 from tests.gpu.traces import workload
 from tests.harness import ROOT, model

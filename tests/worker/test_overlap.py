@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stageward.collectives import collective_streams
 from stageward.job import Job
-from stageward.lowering import Routing, lower
-from stageward.schedules import make_schedule
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.lowering import Routing, lower
 from stageward_proto.conversions import program_of
 from stageward_worker.rank.attempt import Attempt, Keepsakes
 from stageward_worker.rank.host_syncs import HostSyncCheck
@@ -40,7 +39,7 @@ def replicas(folder, source, ranks=2, **settings):
 def train(folder, delay_s, **settings):
     parts = replicas(folder, models.Language(layers=4, adam=True), **settings)
     program = program_of(
-        0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, collective_streams(parts[0].setting.job)
+        0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, parts[0].setting.job.collective_streams()
     )
 
     def work(backend):

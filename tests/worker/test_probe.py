@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stageward.costs import mean_costs
 from stageward.job import Job
+from stageward.plans.costs import mean_costs
 from stageward_worker.rank import layer_probe
 from stageward_worker.rank.probe import measure_costs
 from stageward_worker.rank.seeds import Seeds

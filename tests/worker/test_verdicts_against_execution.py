@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 import torch
 
-from stageward.costs import Costs, unit_costs
 from stageward.job import Fault, Job
-from stageward.lowering import Routing, lower
-from stageward.ops import RECEIVES, parse_op
-from stageward.schedule import Schedule
-from stageward.schedules import make_schedule
-from stageward.verifier import verify
-from stageward.waits import finishing_order, plan_waits, stream_queues
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.costs import Costs, unit_costs
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.ops import RECEIVES, parse_op
+from stageward.plans.schedule import Schedule
+from stageward.plans.verifier import verify
+from stageward.plans.waits import finishing_order, plan_waits, stream_queues
 from stageward_worker.rank.executor import Executor
 from stageward_worker.rank.faults import with_faults
 from stageward_worker.rank.links import open_channels

@@ -8,28 +8,27 @@ from typing import Annotated, cast, get_args
 
 import typer
 
-from stageward.collector import collector_paused
-from stageward.costs import MAX_LAYERS, Costs, unit_costs
 from stageward.errors import BadInput
 from stageward.files import read_costs, read_plan, read_schedule
+from stageward.gc_pause import gc_paused
 from stageward.job import MAX_RANKS, is_csv, schedule_name
-from stageward.lowering import Routing, StreamPolicy, lower
-from stageward.plan import MalformedOp, Plan, dump_plan
-from stageward.planner import choose
-from stageward.planning import Choice, cut_for
-from stageward.repair import Irreparable, repaired
-from stageward.schedule import Schedule
-from stageward.schedules import SCHEDULES, make_schedule
+from stageward.planner.auto import choose
+from stageward.planner.cuts import Choice, cut_for
+from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
+from stageward.plans.costs import MAX_LAYERS, Costs, unit_costs
+from stageward.plans.lowering import Irreparable, Routing, StreamPolicy, lower, repaired
+from stageward.plans.plan import MalformedOp, Plan, dump_plan
+from stageward.plans.schedule import Schedule
+from stageward.plans.simulator import Simulation, simulate
+from stageward.plans.trace import perfetto_trace
+from stageward.plans.verifier import Finding
+from stageward.plans.verifier import verify as verdict_of
 from stageward.schema import suggest
-from stageward.simulator import Simulation, simulate
-from stageward.trace import perfetto_trace
-from stageward.verifier import Finding
-from stageward.verifier import verify as verdict_of
 from stageward_cli.grid import MAX_ROWS, draw_grid
 from stageward_cli.terminal import AsJson, out, say, show, show_either, show_json, show_table
 
 
-@collector_paused()
+@gc_paused()
 def plan(
     ranks: Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="Pipeline ranks.")] = None,
     microbatches: Annotated[int | None, typer.Option(min=1)] = None,
@@ -169,7 +168,7 @@ def verify(
     raise typer.Exit(max([_verify_file(path, repair, output, as_json) for path in plans]))
 
 
-@collector_paused()
+@gc_paused()
 def _verify_file(path: Path, repair: bool, output: Path | None, as_json: bool) -> int:
     """Returns the exit code."""
     read = None

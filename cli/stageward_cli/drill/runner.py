@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stageward.plan import dump_plan
+from stageward.plans.plan import dump_plan
 from stageward_cli.client import ENDED, Record
 from stageward_cli.drill.trials import Shape, Trial
 from stageward_cli.local import LocalCluster

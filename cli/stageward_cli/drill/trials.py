@@ -8,8 +8,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from stageward.plan import Entry, Plan
-from stageward.schedules import make_schedule, stage_count
+from stageward.plans.builtin_schedules import make_schedule, stage_count
+from stageward.plans.plan import Entry, Plan
 
 STEPS, MICROBATCHES = 8, 4
 COMPUTE_LIMIT_S, NODE_LIMIT_S = 3, 2

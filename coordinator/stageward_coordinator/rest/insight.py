@@ -8,10 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Path
 from pydantic import BaseModel
 
-from stageward.collectives import collective_streams
-from stageward.errors import BadInput
-from stageward.plan import parse_plan
-from stageward.simulator import simulate
+from stageward.plans.plan import parse_plan
+from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward_coordinator.jobs import Brief
 from stageward_coordinator.rest.access import Leader, TheJob
 from stageward_coordinator.scene import RankView
@@ -73,7 +71,7 @@ def _predicted(brief: Brief) -> list[tuple[int, str, str, float, float]]:
     plan = parse_plan(json.loads(brief.plan))
     try:
         spans = simulate(plan, brief.costs.of_stages(plan.layers_per_stage or ())).spans
-    except BadInput:  # It deadlocks.
+    except PlanDeadlocks:  # It was admitted under `allow_unsafe`.
         return []
     return [(rank, str(op), stream, start, end) for rank, op, stream, start, end in spans if rank < MAX_TIMELINE_RANKS]
 
@@ -89,7 +87,7 @@ async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int
         "incident": record.incidents[index],
         "record": record,
         "job": brief.job.model_dump(exclude={"files"}) | {"env": sorted(brief.job.env)},
-        "collective_streams": collective_streams(brief.job),
+        "collective_streams": brief.job.collective_streams(),
         "costs": brief.costs,
         "first_plan": json.loads(brief.first_plan or "null"),
         "plan": json.loads(brief.plan or "null"),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from stageward.ops import parse_op
-from stageward.trace import Span, perfetto_trace
+from stageward.plans.ops import parse_op
+from stageward.plans.trace import Span, perfetto_trace
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import entries_of, metrics_line
 from stageward_proto.phases import Phase

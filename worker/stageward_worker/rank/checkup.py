@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous

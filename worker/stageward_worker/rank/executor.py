@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from stageward import ops
-from stageward.collectives import PARTIAL_SEND
-from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
-from stageward.plan import DEFAULT_STREAM, Entry
-from stageward.schedule import Schedule
-from stageward.trace import Span
-from stageward.waits import waits_in
+from stageward.plans import ops
+from stageward.plans.ops import COMPUTE, RECEIVES, SENDS, Op
+from stageward.plans.plan import Entry
+from stageward.plans.schedule import Schedule
+from stageward.plans.trace import Span
+from stageward.plans.waits import waits_in
+from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import Channel
 from stageward_worker.rank.forecast import Forecast
@@ -26,7 +26,7 @@ class Executor:
         self,
         entries: Sequence[Entry],
         stages: Mapping[int, Stage],
-        channels: Mapping[ops.Channel, Channel],
+        channels: Mapping[ops.ChannelId, Channel],
         backend: Backend,
         sharing: Team | None = None,
         forecast: Forecast | None = None,
@@ -136,7 +136,7 @@ class Executor:
     def _input(self, op: Op) -> Buffer:
         buffer, team = self._inputs[op], self._sharing
         if team and buffer.to_gather is not None:
-            team.run(PARTIAL_SEND, f"the all-gather for {op}", team.group.all_gather, buffer.to_gather)
+            team.run(CollectiveKind.PARTIAL_SEND, f"the all-gather for {op}", team.group.all_gather, buffer.to_gather)
         return buffer
 
     def _last_backward(self, stage: int, work: Callable[[], None]) -> None:

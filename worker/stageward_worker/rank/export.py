@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from stageward.streams import CollectiveKind
 from stageward_worker.rank.backends.hosts import Hosts
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.output import MODEL, Output
@@ -46,7 +47,9 @@ def _whole_weights(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in model.weights().items() if setting.job.topology.data(setting.rank) == 0 else ():
         if name in model.splits.dimensions:
             slices = value.expand(group.size, *value.shape).contiguous()
-            group.team.run("export", f"the gathering of {name}", group.team.group.all_gather, slices.view(-1))
+            group.team.run(
+                CollectiveKind.OUTSIDE_STEP, f"the gathering of {name}", group.team.group.all_gather, slices.view(-1)
+            )
             group.team.settle()
             value = torch.cat(list(slices), model.splits.dimensions[name])
         if isinstance(value, torch.Tensor) and group.index == 0:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from stageward.job import Fault
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.backends.base import Backend, Task, Wire
 
 _stream = ContextVar("stream", default=DEFAULT_STREAM)

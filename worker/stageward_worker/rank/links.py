@@ -8,10 +8,9 @@ from typing import cast
 
 import torch
 
-from stageward import ops
-from stageward.collectives import GRADIENTS, PARTIAL_SEND, TENSOR_BACKWARD
-from stageward.topology import Topology
-from stageward.waits import name_ranks
+from stageward.plans import ops
+from stageward.streams import CollectiveKind
+from stageward.topology import Topology, name_ranks
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.channels import AnnouncedChannel, Channel, InlineChannel
@@ -46,8 +45,11 @@ class Links:
         """The tensor group, if it shares out the sending of each message."""
         if topology.tensor_ranks > 1:
             group = model.setting.tensor_group
-            group.team, group.backward_stream = open_tensor_team(backend, topology), streams[TENSOR_BACKWARD]
-            self.sharing = group.team if PARTIAL_SEND in streams else None
+            group.team, group.backward_stream = (
+                open_tensor_team(backend, topology),
+                streams[CollectiveKind.TENSOR_BACKWARD],
+            )
+            self.sharing = group.team if CollectiveKind.PARTIAL_SEND in streams else None
             self._sums.append((group.team, sorted(model.splits.partial & model.trainable.keys())))
         self.replica: Replica | None = None
         if topology.data_ranks > 1:
@@ -105,12 +107,12 @@ class Links:
 
     def _add_up(self, team: Team, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
         counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
-        team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, counts)
+        team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, counts)
         presence.summed(list(parameters), counts)
         for parameter in parameters.values():
             own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             parameter.grad = total = own.contiguous()
-            team.run(GRADIENTS, "the sum of shared gradients", team.group.all_reduce, total)
+            team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, total)
 
 
 def open_tensor_team(backend: Backend, topology: Topology) -> Team:
@@ -118,9 +120,9 @@ def open_tensor_team(backend: Backend, topology: Topology) -> Team:
     return Team(backend, f"the tensor group of {name_ranks(members)}", members)
 
 
-def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.Channel, Channel]:
+def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:
     hosts = backend.hosts
-    channels: dict[ops.Channel, Channel] = {}
+    channels: dict[ops.ChannelId, Channel] = {}
     directions = [way for pair in pairwise(range(len(rank_of_stage))) for way in (pair, (pair[1], pair[0]))]
     for number, (source, target) in enumerate(directions):
         sender, receiver = rank_of_stage[source], rank_of_stage[target]

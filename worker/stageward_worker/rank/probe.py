@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward.costs import Costs, LayerCost, TiedCost
 from stageward.errors import BadInput
 from stageward.job import Job
+from stageward.plans.costs import Costs, LayerCost, TiedCost
+from stageward.streams import CollectiveKind
 from stageward_worker.rank.backends.base import Backend
 from stageward_worker.rank.layer_probe import LayerProbe, left_as_found, packed, typical_times
 from stageward_worker.rank.links import open_tensor_team
@@ -139,7 +140,7 @@ def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> list
                 (wire.send if hosts.rank == sender else wire.receive)(message)
 
         def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
-            team.run("probe", "measuring the link", call, tensor)
+            team.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
             team.settle()
 
         sums = [partial(run, team.group.all_reduce, tensor) for tensor in (sample[:1], sample)]

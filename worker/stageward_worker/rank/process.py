@@ -17,7 +17,7 @@ import torch
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.job import Job
-from stageward.schedules import UNSPLIT
+from stageward.plans.builtin_schedules import UNSPLIT
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S

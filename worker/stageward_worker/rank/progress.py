@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from stageward.plan import Entry
+from stageward.plans.plan import Entry
+from stageward.streams import CollectiveKind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
@@ -22,7 +23,7 @@ class Watchable(Protocol):
 
 
 class Collective(NamedTuple):
-    kind: str
+    kind: CollectiveKind
     purpose: str
     group: str
     members: Sequence[int]

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.backends.base import Backend, Task
 from stageward_worker.rank.progress import Collective, Mark
 
@@ -22,7 +22,12 @@ class Team:
         self._number = self._progress.joined[name]
 
     def start(
-        self, kind: str, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor, stream: str
+        self,
+        kind: CollectiveKind,
+        purpose: str,
+        call: Callable[[torch.Tensor], None],
+        tensor: torch.Tensor,
+        stream: str,
     ) -> Pending:
         """Queue `call(tensor)` on `stream`, behind what the default stream holds so far."""
         self._number += 1
@@ -37,7 +42,9 @@ class Team:
             watch = partial(self._mark, collective, False, True)
             self._backend.aside(DEFAULT_STREAM, partial(self._backend.join, task), watch)
 
-    def run(self, kind: str, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
+    def run(
+        self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
+    ) -> None:
         self.start(kind, purpose, call, tensor, DEFAULT_STREAM)
 
     def settle(self) -> None:

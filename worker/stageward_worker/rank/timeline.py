@@ -4,12 +4,19 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stageward.ops import COMPUTE, Op
-from stageward.trace import Span
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.trace import Span
+from stageward.streams import CollectiveKind
 from stageward_worker.rank.progress import Mark
 
 WAIT_KINDS = ("transfers", "tensor", "gradients", "parameters")
-_REPORTED_AS = {"tensor forward": "tensor", "tensor backward": "tensor", "partial send": "transfers"}
+_REPORTED_AS = {
+    CollectiveKind.TENSOR_FORWARD: "tensor",
+    CollectiveKind.TENSOR_BACKWARD: "tensor",
+    CollectiveKind.PARTIAL_SEND: "transfers",
+    CollectiveKind.GRADIENTS: "gradients",
+    CollectiveKind.PARAMETERS: "parameters",
+}
 
 
 class Timeline:
@@ -26,7 +33,7 @@ class Timeline:
         for mark in marks:
             if mark.blocks:
                 start, end = mark.task.span()
-                self.waited_s[_REPORTED_AS.get(mark.collective.kind, mark.collective.kind)] += end - start
+                self.waited_s[_REPORTED_AS[mark.collective.kind]] += end - start
                 if (at := bisect_right(starts, start)) == 0:
                     before_ops_s += end - start
                 elif start < computes[at - 1].end:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.backends.base import Task
 from stageward_worker.rank.backends.gloo import GlooGroup
 from stageward_worker.rank.backends.hosts import Hosts

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.backends.base import Task, to_device
 from stageward_worker.rank.backends.counters import Counter
 from stageward_worker.rank.backends.hosts import Hosts

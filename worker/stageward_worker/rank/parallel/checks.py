@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stageward.errors import BadInput
+from stageward.streams import CollectiveKind
 from stageward_worker.rank.parallel.buckets import run_of
 from stageward_worker.rank.parallel.tensor import Splits, TensorGroup
 from stageward_worker.rank.stage import Setting
@@ -23,7 +24,7 @@ class Pass(NamedTuple):
 def check_split(index: int, whole: Pass, split: Pass, splits: Splits, group: TensorGroup) -> None:
     team = group.team
     for name in sorted(splits.partial & split.gradients.keys()):
-        team.run("check", "the check of a split", team.group.all_reduce, split.gradients[name])
+        team.run(CollectiveKind.OUTSIDE_STEP, "the check of a split", team.group.all_reduce, split.gradients[name])
     team.settle()
     if _differ(whole.outputs, split.outputs) or _differ(whole.input_gradients, split.input_gradients):
         raise split_refusal(index, "its output or its input's gradient differs")

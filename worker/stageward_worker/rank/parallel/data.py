@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from stageward.collectives import GRADIENTS, PARAMETERS
 from stageward.errors import BadInput
+from stageward.streams import CollectiveKind
 from stageward_worker.rank.data_access import data_of
 from stageward_worker.rank.model import Model
 from stageward_worker.rank.parallel.buckets import Bucket
@@ -48,7 +48,9 @@ class Replica:
             for in_parameter, in_flat in self._pairs(bucket, bucket.owned):
                 in_flat.copy_(in_parameter)
             call = group.all_gather if self._sharding == "allgather" else partial(group.broadcast, root=bucket.owner)
-            self._syncing[bucket] = self._start(PARAMETERS, f"the sync of {_name(bucket)}", call, self._flats[bucket])
+            self._syncing[bucket] = self._start(
+                CollectiveKind.PARAMETERS, f"the sync of {_name(bucket)}", call, self._flats[bucket]
+            )
 
     def before_layer(self, index: int) -> None:
         for bucket in self._needs[index] if self._syncing else ():
@@ -99,7 +101,9 @@ class Replica:
         if not present:
             return
         counts = presence.counts(present)
-        self._summing.append(self._start(GRADIENTS, "the count of gradients", self._team.group.all_reduce, counts))
+        self._summing.append(
+            self._start(CollectiveKind.GRADIENTS, "the count of gradients", self._team.group.all_reduce, counts)
+        )
         while self._summing:
             self._team.wait(self._summing.pop(0))
         presence.summed(list(present), counts, last=True)
@@ -125,10 +129,12 @@ class Replica:
             "allgather": group.reduce_scatter,
         }
         self._summing.append(
-            self._start(GRADIENTS, f"the gradient sum of {_name(bucket)}", calls[self._sharding], flat)
+            self._start(CollectiveKind.GRADIENTS, f"the gradient sum of {_name(bucket)}", calls[self._sharding], flat)
         )
 
-    def _start(self, kind: str, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> Pending:
+    def _start(
+        self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
+    ) -> Pending:
         return self._team.start(kind, purpose, call, tensor, self._streams[kind])
 
     def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stageward.collectives import TENSOR_BACKWARD, TENSOR_FORWARD
 from stageward.errors import BadInput
-from stageward.plan import DEFAULT_STREAM
+from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.teams import Team
 
 
@@ -109,7 +108,9 @@ class _ColumnProduct(torch.autograd.Function):
         if wants_input:
             of_input = (rows @ weight).view(input.shape)
             purpose = f"the backward all-reduce of {ctx.layer_name}"
-            summing = team.start(TENSOR_BACKWARD, purpose, team.group.all_reduce, of_input, ctx.group.backward_stream)
+            summing = team.start(
+                CollectiveKind.TENSOR_BACKWARD, purpose, team.group.all_reduce, of_input, ctx.group.backward_stream
+            )
         of_weight = rows.T @ input.reshape(-1, input.shape[-1]) if wants_weight else None
         of_bias = rows.sum(0) if wants_bias else None
         if wants_input:
@@ -125,7 +126,9 @@ class _RowLinear(_SplitLinear):
     def forward(self, input: torch.Tensor) -> Any:
         output, team = functional.linear(input, self.weight), self._group.team
         # The gradient of a sum is that of each term, so autograd need not know of it.
-        team.run(TENSOR_FORWARD, f"the forward all-reduce of {self._name}", team.group.all_reduce, output.data)
+        team.run(
+            CollectiveKind.TENSOR_FORWARD, f"the forward all-reduce of {self._name}", team.group.all_reduce, output.data
+        )
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stageward.costs import MAX_LAYERS
 from stageward.errors import BadInput
 from stageward.job import Job
+from stageward.plans.costs import MAX_LAYERS
 
 _REQUIRED = ("num_layers", "layer", "microbatch", "loss", "optimizer")
 

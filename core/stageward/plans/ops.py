@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple, cast
 
 Action = Literal["F", "B", "I", "W", "SEND_F", "RECV_F", "SEND_B", "RECV_B"]
-Channel = tuple[int, int]
+ChannelId = tuple[int, int]
 """One direction between two stages: the stage that sends, and the stage that receives."""
 
 COMPUTE = frozenset({"F", "B", "I", "W"})
@@ -40,7 +40,7 @@ class Op(NamedTuple):
         return Op(self.stage + offset, action, self.microbatch)
 
     @property
-    def channel(self) -> Channel:
+    def channel(self) -> ChannelId:
         far = self.stage + _FAR_END[self.action][0]
         return (self.stage, far) if self.action in SENDS else (far, self.stage)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from stageward.ops import COMPUTE, SENDS, Op
+from stageward.plans.ops import COMPUTE, SENDS, Op
 
 
 class Span(NamedTuple):

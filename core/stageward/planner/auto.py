@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from stageward.costs import Costs
 from stageward.errors import BadInput
-from stageward.layout_search import LayoutSearch
-from stageward.plan import check_size
-from stageward.planning import Choice, check_cut, cut_for
-from stageward.schedules import make_schedule, stage_count
-from stageward.simulator import compute_time, peak_activations, peak_memory
+from stageward.planner.cuts import Choice, check_cut, cut_for
+from stageward.planner.search import LocalSearch
+from stageward.plans.builtin_schedules import make_schedule, stage_count
+from stageward.plans.costs import Costs
+from stageward.plans.plan import check_size
+from stageward.plans.simulator import compute_time, peak_activations, peak_memory
 
 _FIXED = [("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1)]
 _FIXED += [("interleaved", 3), ("interleaved", 4)]
@@ -32,8 +32,8 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
     limit = costs.memory_limit or _default_limit(costs, plain, candidates, cut)
-    if found := LayoutSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
-        candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.layout.cut), costs))
+    if found := LocalSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
+        candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.candidate.cut), costs))
 
     fitting = [rated for rated in candidates if rated.memory <= limit * _ROUNDING**2]
     if not fitting:

@@ -10,9 +10,9 @@ from itertools import pairwise
 from typing import cast
 
 from stageward.errors import BadInput
-from stageward.ops import Action, Op
-from stageward.plan import check_size
-from stageward.schedule import Schedule
+from stageward.plans.ops import Action, Op
+from stageward.plans.plan import check_size
+from stageward.plans.schedule import Schedule
 from stageward.schema import suggest
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from stageward.collector import collector_paused
 from stageward.errors import BadInput
-from stageward.ops import COMPUTE, OP_FORM, Op, parse_op
-from stageward.schedule import Schedule
+from stageward.gc_pause import gc_paused
+from stageward.plans.ops import COMPUTE, OP_FORM, Op, parse_op
+from stageward.plans.schedule import Schedule
 from stageward.schema import suggest
+from stageward.streams import DEFAULT_STREAM
 
 VERSION = 1
-DEFAULT_STREAM = "default"
 MAX_OPS = 1_000_000
 MAX_STREAMS = 128
 
@@ -52,7 +52,7 @@ def check_size(ops: int) -> None:
         )
 
 
-@collector_paused()
+@gc_paused()
 def parse_plan(document: object) -> Plan:
     """Read a plan file's JSON. Whether the plan makes sense is the verifier's question."""
     fields = _fields(document, ("version", "layers_per_stage", "ranks"), "the plan")
@@ -118,7 +118,7 @@ def entry_document(entry: Entry) -> dict[str, Any]:
     return document
 
 
-@collector_paused()
+@gc_paused()
 def dump_plan(plan: Plan) -> str:
     """The plan file, with one op on each line so that people can edit and compare it."""
     cut = f'"layers_per_stage": {list(plan.layers_per_stage)}, ' if plan.layers_per_stage else ""

@@ -7,9 +7,9 @@ from heapq import heappop, heappush
 from itertools import accumulate
 from math import inf
 
-from stageward.costs import StageCosts
-from stageward.ops import Action, Op
-from stageward.schedule import Schedule
+from stageward.plans.costs import StageCosts
+from stageward.plans.ops import Action, Op
+from stageward.plans.schedule import Schedule
 
 _FORWARD, _BACKWARD, _WEIGHTS = range(3)
 _MOST_TIMES_NEED = 2

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from stageward.errors import BadInput
-from stageward.ops import COMPUTE, Op
+from stageward.plans.ops import COMPUTE, Op
 
 
 class CyclicOrder(BadInput):

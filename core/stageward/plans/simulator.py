@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import add
 
-from stageward.collector import collector_paused
-from stageward.costs import StageCosts
 from stageward.errors import BadInput
-from stageward.ops import COMPUTE, Op
-from stageward.plan import Plan
-from stageward.schedule import Schedule
-from stageward.trace import Span
-from stageward.waits import finishing_order, plan_waits, stream_queues
+from stageward.gc_pause import gc_paused
+from stageward.plans.costs import StageCosts
+from stageward.plans.ops import COMPUTE, RECEIVES, Op
+from stageward.plans.plan import Plan
+from stageward.plans.schedule import Schedule
+from stageward.plans.trace import Span
+from stageward.plans.waits import finishing_order, plan_waits, stream_queues
+
+
+class PlanDeadlocks(BadInput):
+    """The plan cannot be timed, because it never finishes."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,13 @@ class Simulation:
         return max(rank.peak_memory for rank in self.ranks)
 
 
-@collector_paused()
+@gc_paused()
 def simulate(plan: Plan, costs: StageCosts) -> Simulation:
     """A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank."""
     schedule, waits = plan.schedule, plan_waits(plan)
     order = finishing_order(stream_queues(plan), waits)
     if len(order) < len(waits):
-        raise BadInput("The plan deadlocks, so it has no step time.")
+        raise PlanDeadlocks("The plan deadlocks, so it has no step time.")
     starts: dict[Op, float] = {}
     ends: dict[Op, float] = {}
     arrivals: dict[Op, float] = {}
@@ -55,7 +59,7 @@ def simulate(plan: Plan, costs: StageCosts) -> Simulation:
             ends[op] = starts[op] + costs.time(op)
         else:
             starts[op] = ends[op] = max([0.0, *(ends[earlier] for earlier in waits[op] + waits[op.partner])])
-            if op.action.startswith("RECV"):
+            if op.action in RECEIVES:
                 arrivals[schedule.compute_of(op)] = ends[op] + costs.transfer
 
     updates = costs.updates(schedule.placement)

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stageward.ops import COMPUTE, RECEIVES, Action, Op
-from stageward.plan import DEFAULT_STREAM, Plan
-from stageward.schedule import Schedule
+from stageward.plans.ops import COMPUTE, RECEIVES, Action, Op
+from stageward.plans.plan import Plan
+from stageward.plans.schedule import Schedule
+from stageward.streams import DEFAULT_STREAM
 
 
 class Flaw(NamedTuple):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stageward.ops import COMPUTE, Op
-from stageward.plan import Entry, Plan
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.plan import Entry, Plan
+from stageward.topology import name_ranks
 
 
 def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
@@ -156,11 +157,3 @@ def describe_cycle(cycle: Sequence[Standoff], place: Callable[[Op], tuple[int, s
         rank, stream = place(op)
         lines.append(f"  rank {rank}  {op} (stream {stream})  waits for  {op.partner}, queued behind {behind}")
     return "\n".join(lines)
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) > 8:
-        return f"ranks {', '.join(map(str, ranks[:6]))} and {len(ranks) - 6} more"
-    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from stageward.collector import collector_paused
-from stageward.ops import COMPUTE, RECEIVES, SENDS, Op
-from stageward.plan import Entry, Plan
-from stageward.schedule import Schedule
-from stageward.validity import Flaw, plan_flaws
-from stageward.waits import (
+from stageward.gc_pause import gc_paused
+from stageward.plans.ops import COMPUTE, RECEIVES, SENDS, Op
+from stageward.plans.plan import Entry, Plan
+from stageward.plans.schedule import Schedule
+from stageward.plans.validity import Flaw, plan_flaws
+from stageward.plans.waits import (
     Precedence,
     cycle_ops,
     describe_cycle,
@@ -34,7 +34,7 @@ class Finding:
     message: str
 
 
-@collector_paused()
+@gc_paused()
 def verify(plan: Plan) -> Finding:
     """The first verdict that applies."""
     for flaw in plan_flaws(plan):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import exp, inf
 
-from stageward.costs import Costs
-from stageward.cuts import balanced_cut
-from stageward.list_scheduler import ListScheduler, Ordering, Policy
+from stageward.planner.cuts import balanced_cut
+from stageward.planner.list_scheduler import ListScheduler, Ordering, Policy
+from stageward.plans.costs import Costs
 
 MAX_STAGES_PER_RANK = 6
 _OPS_BUDGET = 1_100_000
@@ -16,52 +16,57 @@ _TRIALS_PER_LAYER = 120
 
 
 @dataclass(frozen=True)
-class Layout:
+class Candidate:
     cut: tuple[int, ...]
     rank_of: tuple[int, ...]
     policy: Policy
 
 
 @dataclass(frozen=True)
-class Trial:
-    layout: Layout
+class Rating:
+    candidate: Candidate
     ordering: Ordering
     step_time: float
     score: float
     """The step time, and a little of every rank's finish, which shows the way across plateaus."""
 
 
-class LayoutSearch:
+class LocalSearch:
     def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
         self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
         self._weights = costs.weights(microbatches)
         self._random = random.Random(0)
-        self._tried: dict[Layout, Trial | None] = {}
+        self._tried: dict[Candidate, Rating | None] = {}
         self._ops_left = _OPS_BUDGET
         self._trials = min(_TRIALS_PER_LAYER * len(costs.layers), 150 * ranks * ranks)
 
-    def run(self) -> Trial | None:
+    def run(self) -> Rating | None:
         """Several starts get a short walk each, and the best of them go on."""
         walkers = [
-            trial for placement in self._usable_placements() if self._ops_left > 0 for trial in self._starts(placement)
+            rating
+            for placement in self._usable_placements()
+            if self._ops_left > 0
+            for rating in self._starts(placement)
         ]
         budget = self._ops_left
         for count, share in ((8, 0.3), (3, 0.3), (1, 0.4)):
-            walkers = sorted(walkers, key=lambda trial: trial.score)[:count]
+            walkers = sorted(walkers, key=lambda rating: rating.score)[:count]
             walkers = [
-                self._walk(trial, budget * share / len(walkers), self._trials * share / len(walkers))
-                for trial in walkers
+                self._walk(rating, budget * share / len(walkers), self._trials * share / len(walkers))
+                for rating in walkers
             ]
-        return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.layout.cut)), default=None)
+        return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.candidate.cut)), default=None)
 
-    def _starts(self, placement: tuple[int, ...]) -> list[Trial]:
+    def _starts(self, placement: tuple[int, ...]) -> list[Rating]:
         """On the cut that evens out time or, if that does not fit, the one that evens out memory."""
         splits = (True, False) if self._costs.split_costs_more else (True,)
         for measure in (self._weights, self._costs.sizes()):
             cut = tuple(self._cut or balanced_cut(measure, placement))
-            layouts = (Layout(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits)
-            if trials := list(filter(None, map(self._try, layouts))):
-                return trials
+            candidates = (
+                Candidate(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits
+            )
+            if ratings := list(filter(None, map(self._try, candidates))):
+                return ratings
         return []
 
     def _usable_placements(self) -> Iterator[tuple[int, ...]]:
@@ -80,49 +85,51 @@ class LayoutSearch:
                         yield path[: len(self._cut)]
                     yield from (path,) if len(body) == self._ranks else ((*path, 0), (0, *path, 0))
 
-    def _walk(self, start: Trial, ops: float, trials: float) -> Trial:
+    def _walk(self, start: Rating, ops: float, trials: float) -> Rating:
         best = current = start
         stop_at = self._ops_left - ops
         for _ in range(int(trials) * 4):
             if self._ops_left < stop_at or trials <= 0:
                 break
-            layout = self._neighbour(current.layout)
-            if layout is None or layout in self._tried or self._load(layout) > current.step_time:
+            candidate = self._neighbour(current.candidate)
+            if candidate is None or candidate in self._tried or self._load(candidate) > current.step_time:
                 continue
             trials -= 1
-            if trial := self._try(layout):
-                worsening = (trial.score - current.score) / (0.002 * current.score or 1)
+            if rating := self._try(candidate):
+                worsening = (rating.score - current.score) / (0.002 * current.score or 1)
                 if worsening <= 0 or self._random.random() < exp(-worsening):
-                    current = trial
-                    best = min(best, current, key=lambda trial: trial.score)
+                    current = rating
+                    best = min(best, current, key=lambda rating: rating.score)
         return best
 
-    def _load(self, layout: Layout) -> float:
-        """The work of the busiest rank, which rules many layouts out without a simulation."""
+    def _load(self, candidate: Candidate) -> float:
+        """The work of the busiest rank, which rules many candidates out without a simulation."""
         loads, first = [0.0] * self._ranks, 0
-        for count, rank in zip(layout.cut, layout.rank_of, strict=True):
+        for count, rank in zip(candidate.cut, candidate.rank_of, strict=True):
             loads[rank] += sum(self._weights[first : first + count])
             first += count
         return (
-            max(loads) * self._microbatches if min(layout.cut) > 0 and len(set(layout.rank_of)) == self._ranks else inf
+            max(loads) * self._microbatches
+            if min(candidate.cut) > 0 and len(set(candidate.rank_of)) == self._ranks
+            else inf
         )
 
-    def _try(self, layout: Layout) -> Trial | None:
-        costs = self._costs.of_stages(layout.cut)
-        scheduler = ListScheduler(layout.rank_of, costs, self._limit, layout.policy)
-        trial = None
+    def _try(self, candidate: Candidate) -> Rating | None:
+        costs = self._costs.of_stages(candidate.cut)
+        scheduler = ListScheduler(candidate.rank_of, costs, self._limit, candidate.policy)
+        rating = None
         self._ops_left -= len(self._weights)
         if scheduler.fits():
-            self._ops_left -= len(layout.cut) * self._microbatches * 3
+            self._ops_left -= len(candidate.cut) * self._microbatches * 3
             ordering = scheduler.order(self._microbatches)
-            step_time = ordering.makespan + costs.tail(layout.rank_of)
-            trial = Trial(layout, ordering, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
-        self._tried[layout] = trial
-        return trial
+            step_time = ordering.makespan + costs.tail(candidate.rank_of)
+            rating = Rating(candidate, ordering, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
+        self._tried[candidate] = rating
+        return rating
 
-    def _neighbour(self, layout: Layout) -> Layout | None:
-        pick, policy = self._random, layout.policy
-        stages = [list(stage) for stage in zip(layout.cut, layout.rank_of, policy.extra_in_flight, strict=True)]
+    def _neighbour(self, candidate: Candidate) -> Candidate | None:
+        pick, policy = self._random, candidate.policy
+        stages = [list(stage) for stage in zip(candidate.cut, candidate.rank_of, policy.extra_in_flight, strict=True)]
         one, other = pick.choice(stages), pick.choice(stages)
         moves = {"cap": 4, "stretch": 2, "patience": 1, "split": self._costs.split_costs_more, "swap": 1, "move": 1}
         if not self._cut:
@@ -149,6 +156,6 @@ class LayoutSearch:
         cut, rank_of, extras = (
             zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
         )
-        if sum(cut) != len(self._weights) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(layout.cut)):
+        if sum(cut) != len(self._weights) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
             return None
-        return Layout(cut, rank_of, replace(policy, extra_in_flight=extras))
+        return Candidate(cut, rank_of, replace(policy, extra_in_flight=extras))

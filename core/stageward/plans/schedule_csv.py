@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 
 from stageward.errors import BadInput
-from stageward.ops import COMPUTE, OP_FORM, Op, parse_op
-from stageward.plan import check_size
-from stageward.schedule import Schedule
-from stageward.validity import Flaw, schedule_flaws, transfer_flaws
+from stageward.plans.ops import COMPUTE, OP_FORM, Op, parse_op
+from stageward.plans.plan import check_size
+from stageward.plans.schedule import Schedule
+from stageward.plans.validity import Flaw, schedule_flaws, transfer_flaws
 
 _OVERLAP = re.compile(r"\((.*);(.*)\)\s*OVERLAP_F_B", re.IGNORECASE)
 _SHARDING = re.compile(r"[0-9]+(UNSHARD|RESHARD|REDUCE_GRAD)[0-9]*", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from stageward.ops import Op
+from stageward.plans.ops import Op
 from stageward.schema import Amount, Index, Positive, Section
 
 MAX_LAYERS = 4096

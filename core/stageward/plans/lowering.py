@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from typing import Literal
 
-from stageward.collector import collector_paused
-from stageward.costs import Costs, StageCosts, unit_costs
-from stageward.ops import COMPUTE, RECEIVES, SENDS, Action, Op
-from stageward.plan import DEFAULT_STREAM, Entry, Plan
-from stageward.schedule import Schedule
-from stageward.simulator import timeline
+from stageward.errors import BadInput
+from stageward.gc_pause import gc_paused
+from stageward.plans.costs import Costs, StageCosts, unit_costs
+from stageward.plans.ops import COMPUTE, RECEIVES, SENDS, Action, Op
+from stageward.plans.plan import Entry, Plan
+from stageward.plans.schedule import CyclicOrder, Schedule
+from stageward.plans.simulator import timeline
+from stageward.plans.validity import schedule_flaws
+from stageward.streams import DEFAULT_STREAM
 
 StreamPolicy = Literal["overlap", "recv_on_default", "default"]
 
@@ -56,7 +59,7 @@ class Routing:
         )
 
 
-@collector_paused()
+@gc_paused()
 def lower(
     schedule: Schedule,
     routing: Routing,
@@ -78,6 +81,23 @@ def lower(
 def lower_again(plan: Plan, routing: Routing, costs: Costs | None = None) -> Plan:
     """A safe plan with the same cut and compute order."""
     return lower(plan.schedule, routing, plan.layers_per_stage, costs)
+
+
+class Irreparable(BadInput):
+    """The fault lies in the compute order, which a repair keeps."""
+
+
+def repaired(plan: Plan) -> Plan:
+    """The same compute order. Transfers that were all on the default stream of a rank stay there."""
+    for flaw in schedule_flaws(plan.schedule):
+        raise Irreparable(flaw.message)
+    cut = plan.layers_per_stage
+    if cut is not None and (len(cut) != plan.schedule.stages or min(cut) < 1):
+        raise Irreparable("layers_per_stage does not match the stages, and only you know which is right.")
+    try:
+        return lower(plan.schedule, Routing.of_plan(plan), cut)
+    except CyclicOrder as cycle:
+        raise Irreparable(str(cycle)) from None
 
 
 def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> Iterator[list[tuple[Op, Op]]]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """A large plan is a million tuples and no cycle. Scanning them as they pile up would double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
