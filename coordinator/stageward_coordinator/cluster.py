@@ -8,15 +8,15 @@ from itertools import groupby
 
 from stageward.errors import BadInput
 from stageward.job import MAX_JOB_BYTES, Job
-from stageward_coordinator.alerts import Alerts
-from stageward_coordinator.job_plans import admit
-from stageward_coordinator.jobs import Brief, Run, StoredJob
-from stageward_coordinator.journal import Journal
-from stageward_coordinator.ledger import Ledger
-from stageward_coordinator.nodes import Node, Nodes
+from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.jobs.history import History
+from stageward_coordinator.jobs.stored import JobSpec, Run, StoredJob
+from stageward_coordinator.jobs.supervisor import Supervisor
+from stageward_coordinator.nodes.registry import Node, Nodes
+from stageward_coordinator.pipeline.plans import admit
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store import StoreAway
-from stageward_coordinator.supervisor import Supervisor
+from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock, wait_at_most
 
@@ -30,12 +30,12 @@ class Conflict(BadInput):
 
 
 class Cluster:
-    def __init__(self, ledger: Ledger, epoch: int) -> None:
-        self.ledger, self.epoch = ledger, epoch
+    def __init__(self, writer: WriteBehind, epoch: int) -> None:
+        self.writer, self.epoch = writer, epoch
         self._clock = AwakeClock()
-        self.nodes = Nodes(ledger, self._clock)
-        self.alerts = Alerts(ledger)
-        self.jobs = {stored.record.id: stored for stored in StoredJob.load_all(ledger)}
+        self.nodes = Nodes(writer, self._clock)
+        self.alerts = Alerts(writer)
+        self.jobs = {stored.record.id: stored for stored in StoredJob.load_all(writer)}
         """Oldest first."""
         self.supervisors: dict[str, Supervisor] = {}
         """Of the jobs that have not ended."""
@@ -63,8 +63,8 @@ class Cluster:
         digest = hashlib.sha256(f"{folder} {job.model_dump_json()}".encode()).hexdigest()
         async with self._submitting:
             for stored in self.jobs.values():
-                if key and stored.brief.idempotency_key == key:
-                    if stored.brief.digest != digest:
+                if key and stored.spec.idempotency_key == key:
+                    if stored.spec.digest != digest:
                         raise Conflict(
                             f"That idempotency key belongs to another job, {stored.record.id}. Use a new one."
                         )
@@ -75,12 +75,12 @@ class Cluster:
             self._check_room_for(job)
             assert job.output
             record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
-            brief = Brief(job=job, folder=folder, idempotency_key=key, digest=digest, given_plan=given_plan)
-            stored = StoredJob(self.ledger, record, brief, Run(), Journal())
+            spec = JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest, given_plan=given_plan)
+            stored = StoredJob(self.writer, record, spec, Run(), History())
             stored.save()
-            stored.save_brief()
+            stored.save_spec()
             try:
-                await self.ledger.flush()
+                await self.writer.flush()
             except StoreAway:
                 stored.delete()
                 raise
@@ -106,15 +106,15 @@ class Cluster:
         node.hear(heartbeat)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
             if stored := self.jobs.get(job):
-                stored.journal.add_lines((line.rank, line.text) for line in lines)
+                stored.history.add_lines((line.rank, line.text) for line in lines)
         for process, assignment in node.assignments.items():
             supervisor = self.supervisors[assignment.job]
             supervisor.news.set()
             if assignment.rank == 0 and (state := node.states.get(process)) and state.history:
-                supervisor.chronicle.steps(state.history)
+                supervisor.recorder.steps(state.history)
         for state in heartbeat.processes:
             if state.timeline_json and (source := node.assignments.get(state.process)):
-                self.jobs[source.job].journal.add_timeline(source.rank, state.timeline_json)
+                self.jobs[source.job].history.add_timeline(source.rank, state.timeline_json)
 
     def _check_room_for(self, job: Job) -> None:
         if len(job.model_dump_json(exclude={"files"})) > MAX_JOB_BYTES:
@@ -137,20 +137,20 @@ class Cluster:
         """Whole jobs, in order. One that the cluster could not hold even if idle keeps nobody waiting."""
         ahead = None
         for id, supervisor in self.supervisors.items():
-            crew, record = supervisor.crew, supervisor.stored.record
-            if record.ended or not (needed := len(crew.vacancies())):
+            placement, record = supervisor.placement, supervisor.stored.record
+            if record.ended or not (needed := len(placement.vacancies())):
                 continue
-            free = crew.room(lambda node: len(node.free_slots()))
+            free = placement.room(lambda node: len(node.free_slots()))
             if needed <= free and (
-                crew.seats or not ahead
+                placement.seats or not ahead
             ):  # One that holds slots must not wait for one that needs them.
                 supervisor.seat()
                 continue
-            total = crew.room(lambda node: node.record.slots)
-            wanted = f"{needed} {'GPU ' if crew.job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
+            total = placement.room(lambda node: node.record.slots)
+            wanted = f"{needed} {'GPU ' if placement.job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
             if record.state == "recovering":
                 reason = f"Waiting for a spare node: it needs {wanted}, and {free} are free."
-            elif crew.job.device == "cuda" and not any(node.record.gpus for node in self.nodes):
+            elif placement.job.device == "cuda" and not any(node.record.gpus for node in self.nodes):
                 reason = (
                     f"Waiting for a node with GPUs: it has 'device: cuda' and needs {wanted}, and no node has a GPU."
                 )
@@ -158,5 +158,5 @@ class Cluster:
                 reason = f"Waiting for nodes: it needs {wanted}, and the cluster has {total}."
             else:
                 reason = f"Waiting behind job {ahead}." if ahead else f"Waiting for {wanted}; {free} are free."
-            supervisor.chronicle.state(record.state, reason)
+            supervisor.recorder.state(record.state, reason)
             ahead = ahead or (id if total >= record.ranks else None)

@@ -1,7 +1,7 @@
 """How long each kind of work may take."""
 
 from stageward.job import Timeouts
-from stageward_coordinator.scene import RankView
+from stageward_coordinator.diagnosis.job_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 

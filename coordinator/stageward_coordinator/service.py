@@ -14,12 +14,12 @@ import uvicorn
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
+from stageward_coordinator.alerts.notifications import Destination, notify
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.ledger import Ledger
-from stageward_coordinator.notifications import Destination, notify
+from stageward_coordinator.nodes.rpc import Control
 from stageward_coordinator.rest.app import make_app
-from stageward_coordinator.rpc import Control
 from stageward_coordinator.store import Deposed, Store, StoreAway
+from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_coordinator.tokens import Tokens
 from stageward_proto.control_pb2_grpc import add_ControlServicer_to_server
 from stageward_proto.transport import SERVER_OPTIONS
@@ -120,7 +120,7 @@ class Service:
         while True:
             try:
                 if epoch := await asyncio.to_thread(store.acquire):
-                    return Cluster(Ledger(store, await asyncio.to_thread(store.load)), epoch)
+                    return Cluster(WriteBehind(store, await asyncio.to_thread(store.load)), epoch)
                 news = f"Another coordinator holds {store}. Standing by."
             except StoreAway as error:
                 news = f"The store is away ({error}). Standing by."
@@ -129,7 +129,7 @@ class Service:
             await asyncio.sleep(_STANDBY_RETRY_S)
 
     async def _lead(self, cluster: Cluster) -> None:
-        keeping = asyncio.create_task(cluster.ledger.keep())
+        keeping = asyncio.create_task(cluster.writer.keep())
         work = [keeping]
         try:
             await cluster.take_up_jobs()
@@ -154,9 +154,9 @@ class Service:
         """Write what is left, and free the lease so that a standby need not wait for it."""
         for supervisor in cluster.supervisors.values():
             supervisor.stored.save()
-            supervisor.stored.save_journal()
+            supervisor.stored.save_history()
         with suppress(StoreAway):
-            await cluster.ledger.flush()
+            await cluster.writer.flush()
         keeping.cancel()
         with suppress(StoreAway):
             await asyncio.to_thread(self._settings.store.release)

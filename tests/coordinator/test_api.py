@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stageward.errors import BadInput
-from stageward_coordinator.journal import MAX_LINES, MAX_STEPS, Journal
+from stageward_coordinator.jobs.history import MAX_LINES, MAX_STEPS, History
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank import output
@@ -142,12 +142,12 @@ def test_generated_requests_meet_no_server_error(daemons, tmp_path):
 
 
 def test_logs_and_history_are_bounded():
-    journal = Journal()
-    journal.add_lines((0, str(number)) for number in range(2 * MAX_LINES))
+    history = History()
+    history.add_lines((0, str(number)) for number in range(2 * MAX_LINES))
     for step in range(1, 20_001):
-        journal.add_step({"step": step})
-    steps = [line["step"] for line in journal.steps]
-    assert (len(journal.lines), journal.lines[-1].number) == (MAX_LINES, 2 * MAX_LINES)
+        history.add_step({"step": step})
+    steps = [line["step"] for line in history.steps]
+    assert (len(history.lines), history.lines[-1].number) == (MAX_LINES, 2 * MAX_LINES)
     assert (len(steps) <= MAX_STEPS, steps[0], steps[-1000:]) == (True, 1, list(range(19_001, 20_001)))
 
 

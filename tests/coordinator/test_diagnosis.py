@@ -8,9 +8,9 @@ from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.ops import parse_op
 from stageward.plans.plan import Entry, Plan
-from stageward_coordinator.diagnosis import diagnose
-from stageward_coordinator.recovery import decide, resume_point
-from stageward_coordinator.scene import Atlas, RankView, Scene, Sighting
+from stageward_coordinator.diagnosis.job_view import JobView, Observation, PlanIndex, RankView
+from stageward_coordinator.diagnosis.verdicts import diagnose
+from stageward_coordinator.pipeline.remedies import decide, resume_point
 from stageward_proto import control_pb2 as pb
 from tests.harness import PLANS
 
@@ -47,8 +47,8 @@ def culprit(*ranks, plan=SAFE, **more):
 
 
 def diagnosis_of(*ranks, plan=SAFE, **more):
-    views = [RankView(n, Sighting(f"n{n}", *seen), (2, pb.Order.TRAIN)) for n, seen in enumerate(ranks)]
-    return diagnose(Scene(JOB, views, Atlas(plan, safe=plan is SAFE), **more))
+    views = [RankView(n, Observation(f"n{n}", *seen), (2, pb.Order.TRAIN)) for n, seen in enumerate(ranks)]
+    return diagnose(JobView(JOB, views, PlanIndex(plan, safe=plan is SAFE), **more))
 
 
 SENDING, RECEIVING = ("default 0F1 0F1", "send 0SEND_F0"), ("recv 1RECV_F0",)

@@ -4,11 +4,11 @@ import pytest
 import redis
 
 from stageward.errors import BadInput
-from stageward_coordinator.ledger import Ledger
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store import Deposed, StoreAway
 from stageward_coordinator.store.redis import RedisStore
 from stageward_coordinator.store.sqlite import SqliteStore
+from stageward_coordinator.store.write_behind import WriteBehind
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -55,6 +55,9 @@ def test_a_lease_that_ran_out_is_kept_unless_another_took_it(redis_server):
 
 def test_stored_records_may_have_unknown_fields_but_not_an_unknown_version():
     record = '{"id": "a", "name": "n", "steps": 1, "ranks": 1, "output": "/o", "later": 1}'
-    assert Ledger(None, {("job", "a"): f'{{"version": 1, "record": {record}}}'}).take("job", JobRecord)["a"].name == "n"
+    assert (
+        WriteBehind(None, {("job", "a"): f'{{"version": 1, "record": {record}}}'}).take("job", JobRecord)["a"].name
+        == "n"
+    )
     with pytest.raises(BadInput, match="Upgrade Stageward"):
-        Ledger(None, {("job", "a"): f'{{"version": 2, "record": {record}}}'}).take("job", JobRecord)
+        WriteBehind(None, {("job", "a"): f'{{"version": 2, "record": {record}}}'}).take("job", JobRecord)

@@ -10,7 +10,7 @@ import torch
 from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
-from stageward_coordinator.recovery import resume_point
+from stageward_coordinator.pipeline.remedies import resume_point
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
 from stageward_worker.rank.attempt import Attempt, Keepsakes

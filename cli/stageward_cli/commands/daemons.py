@@ -44,7 +44,7 @@ def coordinator(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run the service that plans jobs, watches them and recovers them."""
-    from stageward_coordinator.notifications import Destination, alertmanager_message, slack_message
+    from stageward_coordinator.alerts.notifications import Destination, alertmanager_message, slack_message
     from stageward_coordinator.service import Service, Settings
     from stageward_coordinator.store.redis import RedisStore
     from stageward_coordinator.store.sqlite import SqliteStore

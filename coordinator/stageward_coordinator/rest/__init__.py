@@ -1,1 +1,4 @@
-"""The REST API."""
+"""The REST API, its documentation, and the metrics for Prometheus.
+
+Routes check the token, and then read or change the leader's `Cluster`. It may import everything below `service`.
+"""

@@ -6,7 +6,7 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
 
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.jobs import StoredJob
+from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.store import StoreAway
 
 _bearer = HTTPBearer(auto_error=False)
@@ -25,8 +25,8 @@ async def _leader(request: Request) -> Cluster:
     cluster: Cluster | None = request.app.state.leading()
     if cluster is None:
         raise HTTPException(503, "This coordinator is a standby, or is waiting for its store. Try the leader.")
-    if request.method != "GET" and cluster.ledger.trouble:
-        raise StoreAway(cluster.ledger.trouble)
+    if request.method != "GET" and cluster.writer.trouble:
+        raise StoreAway(cluster.writer.trouble)
     return cluster
 
 

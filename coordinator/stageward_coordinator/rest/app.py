@@ -12,10 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from stageward.job import Job
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.dashboard import add_dashboard
-from stageward_coordinator.metrics import make_registry
-from stageward_coordinator.rest import insight, jobs, operations
+from stageward_coordinator.rest import inspection, jobs, operations
 from stageward_coordinator.rest.access import Leader, authorized
 from stageward_coordinator.rest.errors import ErrorBody, handle_errors
+from stageward_coordinator.rest.metrics import make_registry
 from stageward_coordinator.tokens import Tokens
 
 
@@ -27,7 +27,7 @@ def make_app(tokens: Tokens, leading: Callable[[], Cluster | None]) -> FastAPI:
 
     errors = {"model": ErrorBody, "description": "What went wrong, and what to do about it."}
     api = APIRouter(prefix="/api/v1", dependencies=[Depends(authorized)], responses={"4XX": errors, 503: errors})
-    for router in (jobs.router, insight.router, operations.nodes, operations.alerts):
+    for router in (jobs.router, inspection.router, operations.nodes, operations.alerts):
         api.include_router(router)
     app.include_router(api)
     registry = make_registry(leading)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header, Query, Request
 
 from stageward.job import Job
 from stageward.schema import load_json
-from stageward_coordinator.journal import LogLine
+from stageward_coordinator.jobs.history import LogLine
 from stageward_coordinator.records import JobRecord, JobState
 from stageward_coordinator.rest.access import Leader, TheJob, read_body
 from stageward_coordinator.rest.paging import Page
@@ -61,7 +61,7 @@ async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
     """The job saves a checkpoint after the step under way, and then becomes `stopped`."""
     if supervisor := cluster.supervisors.get(job.record.id):
         supervisor.stop("It was stopped on request.")
-        await cluster.ledger.flush()
+        await cluster.writer.flush()
     return job.record
 
 
@@ -69,16 +69,16 @@ async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
 async def delete_job(job: TheJob, cluster: Leader) -> None:
     """Forgets a job that has ended, with its logs and alerts. Its output folder stays."""
     cluster.delete(job)
-    await cluster.ledger.flush()
+    await cluster.writer.flush()
 
 
 @router.get("/{id}/logs")
 async def get_logs(job: TheJob, after: int = 0, rank: int | None = None) -> list[LogLine]:
     """What the ranks have printed. To follow, ask again for what comes `after` the last `number`."""
-    return [line for line in job.journal.lines if line.number > after and rank in (None, line.rank)]
+    return [line for line in job.history.lines if line.number > after and rank in (None, line.rank)]
 
 
 @router.get("/{id}/metrics")
 async def get_metrics(job: TheJob, after: int = 0) -> list[dict[str, Any]]:
     """The lines of `metrics.jsonl` for the steps `after` this one. A long job's older steps are thinned out."""
-    return [line for line in job.journal.steps if line["step"] > after]
+    return [line for line in job.history.steps if line["step"] > after]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, HTTPException
 
 from stageward_coordinator.cluster import Cluster, Conflict
-from stageward_coordinator.nodes import Node
+from stageward_coordinator.nodes.registry import Node
 from stageward_coordinator.records import Alert, NodeView
 from stageward_coordinator.rest.access import Leader
 from stageward_coordinator.rest.paging import Page
@@ -54,12 +54,12 @@ async def forget_node(node: TheNode, cluster: Leader) -> None:
     if node.outbox or node.assignments:
         raise Conflict(f"Node {node.name} is still attached, or still holds ranks. Stop its agent first.")
     cluster.nodes.forget(node)
-    await cluster.ledger.flush()
+    await cluster.writer.flush()
 
 
 async def _saved(node: Node, cluster: Cluster) -> NodeView:
     cluster.nodes.save(node)
-    await cluster.ledger.flush()
+    await cluster.writer.flush()
     return node.view()
 
 
@@ -78,5 +78,5 @@ async def acknowledge_alert(id: str, cluster: Leader) -> Alert:
     if (alert := cluster.alerts.all.get(id)) is None:
         raise HTTPException(404, f"There is no alert {id!r:.60}.")
     cluster.alerts.acknowledge(alert)
-    await cluster.ledger.flush()
+    await cluster.writer.flush()
     return alert

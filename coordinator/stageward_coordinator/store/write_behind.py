@@ -1,4 +1,4 @@
-"""Records in memory are the truth while a coordinator leads. The ledger writes them behind, and keeps the lease."""
+"""Records in memory are the truth while a coordinator leads. The writer writes them behind, and keeps the lease."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ _RENEW_EVERY_S = 1.0
 Record = TypeVar("Record", bound=BaseModel)
 
 
-class Ledger:
+class WriteBehind:
     def __init__(self, store: Store, stored: Mapping[Key, str]) -> None:
         self._store, self._stored = store, dict(stored)
         self._changes: dict[Key, BaseModel | None] = {}

@@ -14,17 +14,17 @@ from stageward.plans.costs import Costs, mean_costs
 from stageward.plans.lowering import lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
 from stageward.streams import DEFAULT_STREAM
-from stageward_coordinator.alerts import Alerts
-from stageward_coordinator.chronicle import Chronicle
-from stageward_coordinator.crew import Crew
-from stageward_coordinator.diagnosis import Diagnosis, diagnose, slow_work
-from stageward_coordinator.job_plans import JobPlans, make_plan
-from stageward_coordinator.jobs import StoredJob
-from stageward_coordinator.nodes import SILENT_S, Nodes
+from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.diagnosis.job_view import JobView, RankView
+from stageward_coordinator.diagnosis.stragglers import Stragglers
+from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose, slow_work
+from stageward_coordinator.jobs.placement import Placement
+from stageward_coordinator.jobs.recorder import Recorder
+from stageward_coordinator.jobs.stored import StoredJob
+from stageward_coordinator.nodes.registry import SILENT_S, Nodes
+from stageward_coordinator.pipeline.plans import JobPlans, make_plan
+from stageward_coordinator.pipeline.remedies import decide, resume_point, signature, stream_changes
 from stageward_coordinator.records import JobState
-from stageward_coordinator.recovery import decide, resume_point, signature, stream_changes
-from stageward_coordinator.scene import RankView, Scene
-from stageward_coordinator.stragglers import Stragglers
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
 from stageward_proto.exits import GPU_SPOILT
@@ -56,9 +56,9 @@ class _End(Exception):
 class Supervisor:
     def __init__(self, stored: StoredJob, nodes: Nodes, alerts: Alerts, clock: AwakeClock) -> None:
         self.stored, self._nodes, self._clock = stored, nodes, clock
-        self._record, self._brief, self._run = stored.record, stored.brief, stored.run
-        self.crew = Crew(stored.record.id, stored.brief.job, stored.brief.folder, stored.run.seats, nodes)
-        self.chronicle = Chronicle(stored, alerts)
+        self._record, self._spec, self._run = stored.record, stored.spec, stored.run
+        self.placement = Placement(stored.record.id, stored.spec.job, stored.spec.folder, stored.run.seats, nodes)
+        self.recorder = Recorder(stored, alerts)
         self.news = asyncio.Event()
         self.plans: JobPlans | None = None
         self._order = pb.Order(attempt=self._run.attempt)
@@ -70,11 +70,11 @@ class Supervisor:
 
     async def take_up(self) -> None:
         """Repeat what the last coordinator had ordered. Agents must not attach before this, or they would end it."""
-        if self._brief.plan:
-            await self._adopt(await asyncio.to_thread(lambda: _parse(self._brief.plan)))
+        if self._spec.plan:
+            await self._adopt(await asyncio.to_thread(lambda: _parse(self._spec.plan)))
         run = self._run
         if run.seats:  # It may have begun attempts that it could not record, and no number may be used twice.
-            run.attempt += min(_MOST_UNRECORDED_ATTEMPTS, 3 * (self.crew.job.max_recoveries - run.recoveries + 1))
+            run.attempt += min(_MOST_UNRECORDED_ATTEMPTS, 3 * (self.placement.job.max_recoveries - run.recoveries + 1))
         if run.training_order is not None:
             self._give(pb.Order.FromString(bytes.fromhex(run.training_order)))
         elif run.seats:
@@ -94,21 +94,21 @@ class Supervisor:
         except Exception as error:
             log.exception("Job %s met a fault in the coordinator.", self._record.id)
             state, reason = "failed", f"The coordinator met a fault of its own: {error!r}. Its log has more."
-        self.crew.vacate(range(len(self.crew.seats)))
-        self.chronicle.state(state, reason)
+        self.placement.vacate(range(len(self.placement.seats)))
+        self.recorder.state(state, reason)
 
     def seat(self) -> None:
         """Called by the cluster when it is this job's turn, and there is room."""
-        crew, record = self.crew, self._record
-        crew.take_seats()
-        record.nodes = sorted({seat.node for seat in crew.seats})
-        if crew.job.device == "auto":
+        placement, record = self.placement, self._record
+        placement.take_seats()
+        record.nodes = sorted({seat.node for seat in placement.seats})
+        if placement.job.device == "auto":
             has_gpus = all(self._nodes.by_name[name].record.gpus for name in record.nodes)
-            crew.job = self._brief.job = crew.job.model_copy(update={"device": "cuda" if has_gpus else "cpu"})
-            self.stored.save_brief()
-        self.chronicle.sharing_gpus(crew.sharing_gpus())
+            placement.job = self._spec.job = placement.job.model_copy(update={"device": "cuda" if has_gpus else "cpu"})
+            self.stored.save_spec()
+        self.recorder.sharing_gpus(placement.sharing_gpus())
         self._call_muster()
-        self.chronicle.state(
+        self.recorder.state(
             *(("running", "") if record.state == "queued" else ("recovering", "Starting on a spare node."))
         )
         self.news.set()
@@ -121,18 +121,22 @@ class Supervisor:
             self.stored.save()
             self.news.set()
 
-    async def _scene(self) -> Scene:
-        order, count = (self._order.attempt, self._order.kind), len(self.crew.seats)
+    async def _scene(self) -> JobView:
+        order, count = (self._order.attempt, self._order.kind), len(self.placement.seats)
         views: list[RankView] = []
         for first in range(0, count, _RANKS_AT_ONCE):
             if first:
                 await asyncio.sleep(0)
             views += [
-                RankView(rank, self.crew.sighting(rank), order)
+                RankView(rank, self.placement.observation(rank), order)
                 for rank in range(first, min(count, first + _RANKS_AT_ONCE))
             ]
         plans = self.plans
-        return Scene(self.crew.job, views, plans.training, plans.evaluation) if plans else Scene(self.crew.job, views)
+        return (
+            JobView(self.placement.job, views, plans.training, plans.evaluation)
+            if plans
+            else JobView(self.placement.job, views)
+        )
 
     async def _attempt(self) -> None:
         if self._run.training_order is None:
@@ -142,7 +146,7 @@ class Supervisor:
                 self._give(self._next_order(pb.Order.PROBE, scene))
                 await self._plan(await self._watch())
             while (order := resume_point([view.report.holdings for view in scene.ranks])) is None:
-                self.crew.replace(view.rank for view in scene.ranks if view.report.holdings.built)
+                self.placement.replace(view.rank for view in scene.ranks if view.report.holdings.built)
                 self._call_muster()
                 scene = await self._mustered()
             order.MergeFrom(self._next_order(pb.Order.TRAIN, scene))
@@ -157,7 +161,7 @@ class Supervisor:
 
     async def _seated(self) -> None:
         """The cluster hands out seats, in the order of submission."""
-        while self.crew.vacancies():
+        while self.placement.vacancies():
             self._check_stop()
             await self._pause()
 
@@ -166,30 +170,30 @@ class Supervisor:
         self._run.attempt += 1
         self._give(pb.Order(attempt=self._run.attempt))
 
-    async def _mustered(self) -> Scene:
+    async def _mustered(self) -> JobView:
         scene = await self._watch()
         self._highest_step = max(self._highest_step, *(view.report.holdings.committed.step for view in scene.ranks))
         return scene
 
-    def _next_order(self, kind: pb.Order.Kind, mustered: Scene) -> pb.Order:
+    def _next_order(self, kind: pb.Order.Kind, mustered: JobView) -> pb.Order:
         run, rendezvous = self._run, mustered.ranks[0].report.rendezvous
         return pb.Order(attempt=run.attempt, kind=kind, rendezvous=rendezvous, no_forecasts=run.no_forecasts)
 
-    async def _plan(self, probed: Scene) -> None:
-        job, brief = self.crew.job, self._brief
+    async def _plan(self, probed: JobView) -> None:
+        job, spec = self.placement.job, self._spec
         measured = [view.report.costs_json for view in probed.ranks if view.report.costs_json]
         costs = mean_costs([Costs.model_validate_json(text) for text in measured])
-        nodes = [self.crew.node_of(rank) for rank in range(job.world_size)]
+        nodes = [self.placement.node_of(rank) for rank in range(job.world_size)]
         rerouted = {job.topology.pipeline(rank) for rank, node in enumerate(nodes) if node and node.record.rerouted}
         plan, self._record.plan = await asyncio.to_thread(
-            lambda: make_plan(job, _parse(brief.given_plan) if brief.given_plan else None, costs, rerouted)
+            lambda: make_plan(job, _parse(spec.given_plan) if spec.given_plan else None, costs, rerouted)
         )
-        brief.costs = costs
+        spec.costs = costs
         await self._adopt(plan)
-        brief.first_plan = brief.plan
+        spec.first_plan = spec.plan
 
     async def _adopt(self, plan: Plan) -> None:
-        job, costs = self.crew.job, self._brief.costs
+        job, costs = self.placement.job, self._spec.costs
         assert costs
 
         def prepare() -> tuple[JobPlans, list[pb.Program], str]:
@@ -199,23 +203,23 @@ class Supervisor:
             programs = [program_of(rank, plan, evaluation, streams) for rank in range(len(plan.ranks))]
             return plans, programs, dump_plan(plan)
 
-        self.plans, self._programs, self._brief.plan = await asyncio.to_thread(prepare)
-        self.stored.save_brief()
+        self.plans, self._programs, self._spec.plan = await asyncio.to_thread(prepare)
+        self.stored.save_spec()
 
     def _give(self, order: pb.Order) -> None:
         def order_for(rank: int) -> pb.Order:
             if order.kind != pb.Order.TRAIN:
                 return order
-            own = pb.Order(program=self._programs[self.crew.job.topology.pipeline(rank)])
-            own.plan_json = "" if rank else self._brief.first_plan or ""
+            own = pb.Order(program=self._programs[self.placement.job.topology.pipeline(rank)])
+            own.plan_json = "" if rank else self._spec.first_plan or ""
             own.MergeFrom(order)
             return own
 
-        self._order, self.crew.stop = order, bool(self._run.stopping)
-        self.crew.give(order_for, self._run.recoveries)
+        self._order, self.placement.stop = order, bool(self._run.stopping)
+        self.placement.give(order_for, self._run.recoveries)
         self.stored.save()
 
-    async def _watch(self) -> Scene:
+    async def _watch(self) -> JobView:
         """Until every rank has carried the order out."""
         while True:
             began = time.perf_counter()
@@ -234,34 +238,34 @@ class Supervisor:
             slow = list(islice(slow_work(scene), _SLOW_ALERTS))
             self._check_stop(can_save=not slow)
             busy_s = time.perf_counter() - began
-            await self.chronicle.slow_work(self._run.attempt, slow, self._read_stack)
+            await self.recorder.slow_work(self._run.attempt, slow, self._read_stack)
             if busy_s > _BRIEF_S or len(self._record.nodes) > 2:  # Heartbeats come too often to look after each.
                 await asyncio.sleep(min(max(10 * busy_s, 10 * _BRIEF_S), _LOOK_EVERY_S))
             await self._pause()
 
-    def _replace_spoilt(self, scene: Scene) -> bool:
+    def _replace_spoilt(self, scene: JobView) -> bool:
         if ranks := [view.rank for view in scene.ranks if view.state.exit_code == GPU_SPOILT]:
-            self.crew.replace(ranks)
-            self.chronicle.spoilt_gpus(ranks)
+            self.placement.replace(ranks)
+            self.recorder.spoilt_gpus(ranks)
             self._give(self._order)
         return bool(ranks)
 
-    def _follow_training(self, scene: Scene) -> None:
+    def _follow_training(self, scene: JobView) -> None:
         assert self.plans
         leader = scene.ranks[0].report
         is_news = self._record.state == "recovering" or leader.resumed_step > self._record.step
         if is_news and all(view.current and view.report.HasField("resumed_step") for view in scene.ranks):
-            self.chronicle.resumed(leader.resumed_step, max(self._highest_step, leader.recorded_step))
+            self.recorder.resumed(leader.resumed_step, max(self._highest_step, leader.recorded_step))
             self._highest_step = 0
         for incident in self._stragglers.update(scene, self.plans.compute_s, self._clock.now()):
             if not any((i.kind, i.rank) == ("straggler", incident.rank) for i in self._record.incidents):
-                self.chronicle.incident(incident)
-        self.chronicle.stragglers(self._stragglers.current)
-        self.chronicle.findings(scene)
+                self.recorder.incident(incident)
+        self.recorder.stragglers(self._stragglers.current)
+        self.recorder.findings(scene)
         if self._clock.now() - self._saved_at > _SAVE_EVERY_S:
             self._saved_at = self._clock.now()
             self.stored.save()
-            self.stored.save_journal()
+            self.stored.save_history()
 
     def _check_stop(self, *, can_save: bool = False) -> None:
         """A stop waits for the ranks to save, unless they have nothing to save or are in no state to."""
@@ -273,14 +277,14 @@ class Supervisor:
             raise _End("stopped", f"{self._run.stopping} It was stalled, so no new checkpoint was saved.")
 
     async def _recover(self, diagnosis: Diagnosis) -> None:
-        incident, job, run = diagnosis.incident, self.crew.job, self._run
+        incident, job, run = diagnosis.incident, self.placement.job, self._run
         if diagnosis.failure and diagnosis.failure.refusal:
             raise BadInput(diagnosis.failure.summary)
         if diagnosis.failure and diagnosis.failure.forecast and incident.rank is not None:
             # It happens once at the most and is nobody's fault, so it is no incident and does not count as a recovery.
             run.no_forecasts, run.training_order = True, None
-            self.chronicle.forecast_failed(incident.step, incident.rank, diagnosis.failure.summary)
-            self.crew.replace([incident.rank])
+            self.recorder.forecast_failed(incident.step, incident.rank, diagnosis.failure.summary)
+            self.placement.replace([incident.rank])
             self._call_muster()
             return
         if incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen") and incident.rank is not None:
@@ -288,13 +292,13 @@ class Supervisor:
         plan = self.plans.training.plan if self.plans else None
         decision = await asyncio.to_thread(decide, diagnosis, job, plan, run.recoveries, run.errors)
         if decision.routing and plan:
-            rerouted = await asyncio.to_thread(lower_again, plan, decision.routing, self._brief.costs)
+            rerouted = await asyncio.to_thread(lower_again, plan, decision.routing, self._spec.costs)
             await self._adopt(rerouted)
             incident.stream_changes = stream_changes(plan, rerouted)
 
         incident.action = decision.action
         incident.explanation += f"\n{decision.sentence}"
-        self.chronicle.incident(incident)
+        self.recorder.incident(incident)
         self._remember_node(diagnosis)
         if decision.action == "fail":
             evidence = incident.stack or "\n".join(incident.log_tail)
@@ -302,23 +306,23 @@ class Supervisor:
         run.recoveries, run.training_order = run.recoveries + 1, None
         run.errors += [signature(diagnosis)] if diagnosis.failure else []
         self._highest_step = max(self._highest_step, incident.step - 1)
-        self.chronicle.state("recovering", incident.explanation.partition("\n")[0])
+        self.recorder.state("recovering", incident.explanation.partition("\n")[0])
         if incident.kind == "node_lost":
-            self.crew.vacate(rank for rank, seat in enumerate(self.crew.seats) if seat.node == incident.node)
+            self.placement.vacate(rank for rank, seat in enumerate(self.placement.seats) if seat.node == incident.node)
         elif decision.action == "restart" and incident.rank is not None:
-            self.crew.replace([incident.rank])
+            self.placement.replace([incident.rank])
         self._call_muster()
 
     def _remember_node(self, diagnosis: Diagnosis) -> None:
         incident = diagnosis.incident
-        node = self.crew.node_of(diagnosis.receivers[0]) if diagnosis.receivers else None
+        node = self.placement.node_of(diagnosis.receivers[0]) if diagnosis.receivers else None
         if node and incident.kind == "stuck_transfer" and incident.stream != DEFAULT_STREAM:
             node.record.rerouted = f"{incident.ops[0]} stuck on stream {incident.stream} in job {self._record.id}."
             self._nodes.save(node)
 
     async def _read_stack(self, rank: int) -> str:
-        node = self.crew.node_of(rank)
-        return await node.read_stack(self.crew.seats[rank].process, _STACK_TIMEOUT_S) if node else ""
+        node = self.placement.node_of(rank)
+        return await node.read_stack(self.placement.seats[rank].process, _STACK_TIMEOUT_S) if node else ""
 
     async def _output_still_s(self) -> float:
         with suppress(OSError):  # A time-out is one too. The coordinator need not see the job's storage.

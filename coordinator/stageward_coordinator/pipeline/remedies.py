@@ -9,7 +9,7 @@ from stageward.plans.ops import RECEIVES, SENDS
 from stageward.plans.plan import Plan
 from stageward.plans.schedule import CyclicOrder
 from stageward.topology import name_ranks
-from stageward_coordinator.diagnosis import Diagnosis
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.records import IncidentAction, StreamChange
 from stageward_proto import control_pb2 as pb
 

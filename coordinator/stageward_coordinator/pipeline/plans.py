@@ -17,8 +17,8 @@ from stageward.plans.plan import Plan, check_size, dump_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.plans.verifier import verify
 from stageward.uploads import unpack
+from stageward_coordinator.diagnosis.job_view import PlanIndex
 from stageward_coordinator.records import PlanSummary
-from stageward_coordinator.scene import Atlas
 
 DEFAULT_MICROBATCHES = 8
 
@@ -76,8 +76,8 @@ def _given_plan(job: Job, uploaded: Path) -> Plan | None:
 
 @dataclass(frozen=True)
 class JobPlans:
-    training: Atlas
-    evaluation: Atlas | None
+    training: PlanIndex
+    evaluation: PlanIndex | None
     compute_s: list[float]
     """What the costs predict for each pipeline rank in a step."""
 
@@ -89,10 +89,10 @@ class JobPlans:
         evaluation = None
         if job.eval:
             forwards = plan.schedule.forward_only(job.eval.microbatches)
-            evaluation = Atlas(lower(forwards, Routing.of_plan(plan)), safe=True)
+            evaluation = PlanIndex(lower(forwards, Routing.of_plan(plan)), safe=True)
         stage_costs = costs.of_stages(plan.layers_per_stage)
         compute_s = [sum(map(stage_costs.time, ops)) for ops in plan.schedule.ranks]
-        return cls(Atlas(plan, safe=verdict == "safe"), evaluation, compute_s)
+        return cls(PlanIndex(plan, safe=verdict == "safe"), evaluation, compute_s)
 
 
 def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int]) -> tuple[Plan, PlanSummary]:

@@ -17,7 +17,7 @@ class LogLine(BaseModel):
     text: str
 
 
-class Journal(BaseModel):
+class History(BaseModel):
     lines: list[LogLine] = []
     steps: list[dict[str, Any]] = []
     """As in `metrics.jsonl`. Past the bound, the older half is thinned out."""

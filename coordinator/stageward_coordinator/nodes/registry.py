@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterator
 
 from stageward.errors import BadInput
-from stageward_coordinator.ledger import Ledger
 from stageward_coordinator.records import NodeRecord, NodeView
+from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 
@@ -85,9 +85,9 @@ class Node:
 
 
 class Nodes:
-    def __init__(self, ledger: Ledger, clock: AwakeClock) -> None:
-        self._ledger, self._clock = ledger, clock
-        self.by_name = {name: Node(record, clock) for name, record in ledger.take("node", NodeRecord).items()}
+    def __init__(self, writer: WriteBehind, clock: AwakeClock) -> None:
+        self._writer, self._clock = writer, clock
+        self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_name.values())
@@ -111,8 +111,8 @@ class Nodes:
         return node
 
     def save(self, node: Node) -> None:
-        self._ledger.put("node", node.name, node.record)
+        self._writer.put("node", node.name, node.record)
 
     def forget(self, node: Node) -> None:
         del self.by_name[node.name]
-        self._ledger.put("node", node.name, None)
+        self._writer.put("node", node.name, None)

@@ -21,7 +21,7 @@ class _ClusterCollector(Collector):
         yield GaugeMetricFamily("stageward_leader", "1 if this coordinator leads.", cluster is not None)
         if cluster is None:
             return
-        yield GaugeMetricFamily("stageward_store_up", "1 if the last write succeeded.", not cluster.ledger.trouble)
+        yield GaugeMetricFamily("stageward_store_up", "1 if the last write succeeded.", not cluster.writer.trouble)
         records = [stored.record for stored in cluster.jobs.values()]
         states = Counter(record.state for record in records)
         yield _gauge("jobs", "Jobs on record.", "state", {state: states[state] for state in get_args(JobState)})

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pydantic import BaseModel
 
 from stageward.job import Job
-from stageward_coordinator.nodes import Node, Nodes
-from stageward_coordinator.scene import Sighting
+from stageward_coordinator.diagnosis.job_view import Observation
+from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_proto import control_pb2 as pb
 
 
@@ -22,7 +22,7 @@ class Seat(BaseModel):
     threads: int
 
 
-class Crew:
+class Placement:
     def __init__(self, job_id: str, job: Job, folder: str, seats: list[Seat], nodes: Nodes) -> None:
         self._job_id, self.job, self.seats, self._nodes = job_id, job, seats, nodes
         self._folder = folder
@@ -96,11 +96,11 @@ class Crew:
                 node.assign(self.seats[rank].process, None)
             self.seats[rank].vacant = True
 
-    def sighting(self, rank: int) -> Sighting:
+    def observation(self, rank: int) -> Observation:
         seat, node = self.seats[rank], self.node_of(rank)
         if node is None:
-            return Sighting(seat.node, _UNSEEN, float("inf"))
-        return Sighting(seat.node, node.states.get(seat.process, _UNSEEN), node.silent_s)
+            return Observation(seat.node, _UNSEEN, float("inf"))
+        return Observation(seat.node, node.states.get(seat.process, _UNSEEN), node.silent_s)
 
     def sharing_gpus(self) -> list[int]:
         """The ranks that have another of the job's on their GPU."""

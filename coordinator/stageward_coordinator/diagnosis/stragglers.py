@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.records import Incident
-from stageward_coordinator.scene import Scene
 
 _FACTOR = 2.0
 _LEAST_EXCESS_S = 0.03
@@ -24,7 +24,7 @@ class Stragglers:
         self._judged_step = 0
         self.current: set[int] = set()
 
-    def update(self, scene: Scene, predicted_s: Sequence[float], now: float) -> Iterator[Incident]:
+    def update(self, scene: JobView, predicted_s: Sequence[float], now: float) -> Iterator[Incident]:
         """Yields each rank that has just become one. `predicted_s` is by pipeline rank."""
         if scene.ranks[0].report.result.commit.step == self._judged_step:
             return

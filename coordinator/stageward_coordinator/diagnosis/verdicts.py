@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from stageward.plans.ops import COMPUTE, RECEIVES, Op
 from stageward.plans.waits import cycle_ops, describe_cycle
 from stageward_coordinator import deadlines
-from stageward_coordinator.deadlocks import find_deadlock
-from stageward_coordinator.nodes import SILENT_S
+from stageward_coordinator.diagnosis.job_view import JobView, RankView
+from stageward_coordinator.nodes.registry import SILENT_S
+from stageward_coordinator.pipeline.deadlocks import find_deadlock
 from stageward_coordinator.records import Incident, IncidentKind, Wait
-from stageward_coordinator.scene import RankView, Scene
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
@@ -30,14 +30,14 @@ class Diagnosis:
     failure: pb.Failure | None = None
 
 
-def diagnose(scene: Scene) -> Diagnosis | None:
+def diagnose(scene: JobView) -> Diagnosis | None:
     rules = [_failures, _deaths, _lost_nodes, _frozen_ranks, _overdue_work]
     if all(view.node_silent_s < SILENT_S for view in scene.ranks):  # Or the cause may lie where we cannot see.
         rules += [_deadlocks, _stuck_transfers, _stuck_meetings, _broken_links]
     return next((diagnosis for rule in rules for diagnosis in rule(scene)), None)
 
 
-def slow_work(scene: Scene) -> Iterator[Incident]:
+def slow_work(scene: JobView) -> Iterator[Incident]:
     """Work that has run long enough for an alert, though not for a restart."""
     for view in scene.ranks:
         is_slow = (busy_s := _busy_s(view)) > _MOMENT_S and busy_s > deadlines.early_alert_s(view, scene.job.timeouts)
@@ -47,7 +47,7 @@ def slow_work(scene: Scene) -> Iterator[Incident]:
             yield _blame(scene, "stuck_compute", view, f"Slow work{_when(view)}: {_who(view)} has been {text}", busy_s)
 
 
-def _failures(scene: Scene) -> Iterator[Diagnosis]:
+def _failures(scene: JobView) -> Iterator[Diagnosis]:
     for view in scene.ranks:
         if view.current and view.report.HasField("failure"):
             failure = view.report.failure
@@ -57,7 +57,7 @@ def _failures(scene: Scene) -> Iterator[Diagnosis]:
             yield Diagnosis(incident, failure=failure)
 
 
-def _deaths(scene: Scene) -> Iterator[Diagnosis]:
+def _deaths(scene: JobView) -> Iterator[Diagnosis]:
     for view in scene.ranks:
         if view.state.HasField("exit_code"):
             code = view.state.exit_code
@@ -70,7 +70,7 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
-def _lost_nodes(scene: Scene) -> Iterator[Diagnosis]:
+def _lost_nodes(scene: JobView) -> Iterator[Diagnosis]:
     limit = scene.job.timeouts.node_s
     silent = [view for view in scene.ranks if view.node_silent_s > limit]
     if not silent:
@@ -87,14 +87,14 @@ def _lost_nodes(scene: Scene) -> Iterator[Diagnosis]:
     yield Diagnosis(_blame(scene, "node_lost", view, f"Node {view.node} lost{_when(view)}: {cause}.", stalled_s))
 
 
-def _frozen_ranks(scene: Scene) -> Iterator[Diagnosis]:
+def _frozen_ranks(scene: JobView) -> Iterator[Diagnosis]:
     for view in scene.ranks:
         if (stopped_s := view.state.stopped_s) > deadlines.FROZEN_S:
             text = f"{_who(view)} has been suspended for {stopped_s:.1f} s. It was last seen {_doing(view)}."
             yield Diagnosis(_blame(scene, "rank_frozen", view, f"Rank frozen{_when(view)}: {text}", stopped_s))
 
 
-def _overdue_work(scene: Scene) -> Iterator[Diagnosis]:
+def _overdue_work(scene: JobView) -> Iterator[Diagnosis]:
     timeouts = scene.job.timeouts
     shortest = min(timeouts.startup_s, timeouts.compute_s, timeouts.eval_s, timeouts.checkpoint_s)
     for view in scene.ranks:
@@ -107,7 +107,7 @@ def _overdue_work(scene: Scene) -> Iterator[Diagnosis]:
                 yield _overdue(scene, view, None, busy_s, name)
 
 
-def _overdue(scene: Scene, view: RankView, background: Phase | None, busy_s: float, name: str) -> Diagnosis:
+def _overdue(scene: JobView, view: RankView, background: Phase | None, busy_s: float, name: str) -> Diagnosis:
     limit = getattr(scene.job.timeouts, name)
     text = f"has been {background or _doing(view)} for {busy_s:.1f} s, past timeouts.{name} ({limit:g} s)."
     incident = _blame(scene, "stuck_compute", view, f"Stuck compute{_when(view)}: {_who(view)} {text}", busy_s)
@@ -124,7 +124,7 @@ def _busy_s(view: RankView) -> float:
     return (view.working_s or 0.0) + view.state.silent_s
 
 
-def _deadlocks(scene: Scene) -> Iterator[Diagnosis]:
+def _deadlocks(scene: JobView) -> Iterator[Diagnosis]:
     if found := find_deadlock(scene):
         view, cycle = found
 
@@ -154,7 +154,7 @@ def _deadlocks(scene: Scene) -> Iterator[Diagnosis]:
         yield Diagnosis(incident, receivers=tuple(wait.rank for wait in waits))
 
 
-def _stuck_transfers(scene: Scene) -> Iterator[Diagnosis]:
+def _stuck_transfers(scene: JobView) -> Iterator[Diagnosis]:
     found = []
     for view in scene.ranks:
         if view.longest_age_s < deadlines.TRANSFER_S or not view.fresh or view.resting_s < deadlines.REST_S:
@@ -187,7 +187,7 @@ def _stuck_transfers(scene: Scene) -> Iterator[Diagnosis]:
         yield Diagnosis(incident, receivers=(receiver.rank,))
 
 
-def _stuck_meetings(scene: Scene) -> Iterator[Diagnosis]:
+def _stuck_meetings(scene: JobView) -> Iterator[Diagnosis]:
     judged = set()
     for view in scene.ranks:
         meeting = view.meeting if view.longest_age_s > deadlines.TRANSFER_S else None
@@ -206,7 +206,7 @@ def _stuck_meetings(scene: Scene) -> Iterator[Diagnosis]:
             yield Diagnosis(_blame(scene, "stuck_transfer", view, f"Stuck transfer{_when(view)}: {text}", stalled_s))
 
 
-def _broken_links(scene: Scene) -> Iterator[Diagnosis]:
+def _broken_links(scene: JobView) -> Iterator[Diagnosis]:
     """A link's error usually means that a peer has died, so the other rules get the time to find that."""
     for view in scene.ranks:
         if view.report.link_error and view.still_s > 2 * deadlines.TRANSFER_S and all(v.fresh for v in scene.ranks):
@@ -215,7 +215,7 @@ def _broken_links(scene: Scene) -> Iterator[Diagnosis]:
 
 
 def _blame(
-    scene: Scene,
+    scene: JobView,
     kind: IncidentKind,
     view: RankView,
     text: str,

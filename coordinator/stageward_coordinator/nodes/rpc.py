@@ -11,7 +11,7 @@ import grpc
 
 from stageward.errors import BadInput
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.nodes import Node
+from stageward_coordinator.nodes.registry import Node
 from stageward_coordinator.store import LEASE_S
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
@@ -48,7 +48,7 @@ class Control(ControlServicer):
                     yield pb.Instruction(read_stack=process, epoch=cluster.epoch)
                 assignments = pb.Assignments(processes=node.assignments.values())
                 jobs = {assignment.job for assignment in assignments.processes}
-                uploads = [pb.Upload(job=job, files=cluster.jobs[job].brief.job.files) for job in jobs - uploaded]
+                uploads = [pb.Upload(job=job, files=cluster.jobs[job].spec.job.files) for job in jobs - uploaded]
                 uploaded = jobs
                 for upload in uploads:
                     if upload.files:
@@ -74,5 +74,5 @@ class Control(ControlServicer):
             if self._leading() is not cluster or node.outbox is not outbox:
                 return
             cluster.hear(node, heartbeat)
-            if cluster.ledger.lease_lapsed and time.monotonic() - attached_at > LEASE_S / 2:
+            if cluster.writer.lease_lapsed and time.monotonic() - attached_at > LEASE_S / 2:
                 return  # A standby may have taken over. The agent looks, and comes back if none has.

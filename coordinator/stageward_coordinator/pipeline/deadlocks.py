@@ -4,7 +4,7 @@ from functools import partial
 
 from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.waits import Standoff, find_cycle
-from stageward_coordinator.scene import RankView, Scene
+from stageward_coordinator.diagnosis.job_view import JobView, RankView
 
 TOGETHER_S = 0.35
 """Reports arrive at different times. A cycle is real only if all its ranks' standstills overlap by this much."""
@@ -12,7 +12,7 @@ IN_DRIVER_S = 5.0
 """A host that has been issuing one op for this long is taken to wait for the transfers before it, as a launch may."""
 
 
-def find_deadlock(scene: Scene) -> tuple[RankView, list[Standoff]] | None:
+def find_deadlock(scene: JobView) -> tuple[RankView, list[Standoff]] | None:
     """A cycle, and one of its ranks."""
     if scene.training is None or scene.training.safe:  # A safe plan has no cycle, even in one queue.
         return None
@@ -35,7 +35,7 @@ def _overlap_s(views: list[RankView]) -> float:
     return min(view.unheard_s + view.still_s for view in views) - max(view.unheard_s for view in views)
 
 
-def _obstacle(scene: Scene, view: RankView, op: Op) -> Op | None:
+def _obstacle(scene: JobView, view: RankView, op: Op) -> Op | None:
     holder, atlas = scene.holder(view, op), scene.atlas(view)
     if not _stands_still(holder) or holder.report.round != view.report.round:
         return None

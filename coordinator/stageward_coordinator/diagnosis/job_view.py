@@ -22,14 +22,14 @@ _age_s = attrgetter("age_s")
 _op = lru_cache(maxsize=1 << 16)(op_of)
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     node: str
     state: pb.ProcessState
     node_silent_s: float
     """Infinite if the agent has been replaced."""
 
 
-class Atlas:
+class PlanIndex:
     """Finds ops in a plan."""
 
     def __init__(self, plan: Plan, *, safe: bool) -> None:
@@ -53,9 +53,9 @@ class Running(NamedTuple):
 
 
 class RankView:
-    def __init__(self, rank: int, sighting: Sighting, order: tuple[int, int]) -> None:
+    def __init__(self, rank: int, observation: Observation, order: tuple[int, int]) -> None:
         self.rank = rank
-        self.node, self.state, self.node_silent_s = sighting
+        self.node, self.state, self.node_silent_s = observation
         self.report = report = self.state.report
         self.current = (report.attempt, report.kind) == order
         """Whether its report is about the order in force."""
@@ -128,15 +128,15 @@ class RankView:
 
 
 @dataclass
-class Scene:
+class JobView:
     job: Job
     ranks: Sequence[RankView]
-    training: Atlas | None = None
-    evaluation: Atlas | None = None
+    training: PlanIndex | None = None
+    evaluation: PlanIndex | None = None
     output_still_s: float = float("inf")
     """Since the job's metrics file last grew: a witness that needs no agent."""
 
-    def atlas(self, view: RankView) -> Atlas:
+    def atlas(self, view: RankView) -> PlanIndex:
         atlas = self.evaluation if view.report.evaluating else self.training
         assert atlas
         return atlas

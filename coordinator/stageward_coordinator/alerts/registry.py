@@ -3,16 +3,16 @@
 import asyncio
 from collections import Counter
 
-from stageward_coordinator.ledger import Ledger
 from stageward_coordinator.records import Alert, now
+from stageward_coordinator.store.write_behind import WriteBehind
 
 _KEPT_RESOLVED = 1000
 
 
 class Alerts:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.all = dict(sorted(ledger.take("alert", Alert).items(), key=lambda item: item[1].fired_at))
+    def __init__(self, writer: WriteBehind) -> None:
+        self._writer = writer
+        self.all = dict(sorted(writer.take("alert", Alert).items(), key=lambda item: item[1].fired_at))
         """Oldest first."""
         self.incident_counts: Counter[str] = Counter()
         self._listeners: list[asyncio.Event] = []
@@ -50,11 +50,11 @@ class Alerts:
 
     def save(self, alert: Alert) -> None:
         if alert.id in self.all:
-            self._ledger.put("alert", alert.id, alert)
+            self._writer.put("alert", alert.id, alert)
             for changed in self._listeners:
                 changed.set()
 
     def _remove(self, alerts: list[Alert]) -> None:
         for alert in alerts:
             del self.all[alert.id]
-            self._ledger.put("alert", alert.id, None)
+            self._writer.put("alert", alert.id, None)

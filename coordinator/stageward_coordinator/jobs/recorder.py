@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 
 from stageward.topology import name_ranks
-from stageward_coordinator.alerts import Alerts
-from stageward_coordinator.jobs import StoredJob
+from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.diagnosis.job_view import JobView
+from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, Incident, JobState, now
-from stageward_coordinator.scene import Scene
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import metrics_line
 
@@ -18,7 +18,7 @@ _LOG_TAIL_LINES = 30
 _MOST_WARNINGS = 50
 
 
-class Chronicle:
+class Recorder:
     def __init__(self, stored: StoredJob, alerts: Alerts) -> None:
         self._stored, self._record, self._alerts = stored, stored.record, alerts
 
@@ -33,17 +33,17 @@ class Chronicle:
             record.started_at = record.started_at or now()
         if record.ended:
             record.ended_at = now()
-            self._stored.save_journal()
+            self._stored.save_history()
             for alert in self._alerts.firing(record.id):
                 if alert.severity == "warning" and (alert.kind != "checkpoint_failed" or state == "succeeded"):
                     self._alerts.resolve(alert)
         self._stored.save()
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
-        record, journal = self._record, self._stored.journal
+        record, history = self._record, self._stored.history
         for result in results:
-            journal.add_step(metrics_line(result))
-        recent = journal.steps[-5:]
+            history.add_step(metrics_line(result))
+        recent = history.steps[-5:]
         typical = sorted(recent, key=lambda line: line["seconds"])[(len(recent) - 1) // 2]
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
         record.step_s, record.tokens_per_s = typical["seconds"], typical["tokens_per_s"]
@@ -52,7 +52,7 @@ class Chronicle:
         record = self._record
         record.incidents.append(incident)
         if incident.rank is not None:
-            incident.log_tail = self._stored.journal.tail(incident.rank, _LOG_TAIL_LINES)
+            incident.log_tail = self._stored.history.tail(incident.rank, _LOG_TAIL_LINES)
         log.warning("Job %s: %s", record.id, incident.explanation, extra={"job": record.id})
         self._stored.save()
         index = len(record.incidents) - 1
@@ -93,7 +93,7 @@ class Chronicle:
     def stragglers(self, ranks: set[int]) -> None:
         self._resolve_others("straggler", ranks)
 
-    def findings(self, scene: Scene) -> None:
+    def findings(self, scene: JobView) -> None:
         """Warnings about the workload, and checkpoints that could not be written."""
         for warning in (warning for view in scene.ranks for warning in view.report.warnings):
             self._warn(warning)

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 
 from stageward.plans.plan import parse_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
-from stageward_coordinator.jobs import Brief
+from stageward_coordinator.diagnosis.job_view import RankView
+from stageward_coordinator.jobs.stored import JobSpec
 from stageward_coordinator.rest.access import Leader, TheJob
-from stageward_coordinator.scene import RankView
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
@@ -46,7 +46,7 @@ async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
         states=[_state(view) for view in views],
         activities=[view.activity() for view in views],
         nodes=[view.node for view in views],
-        replicas=job.brief.job.topology.replicas,
+        replicas=job.spec.job.topology.replicas,
     )
 
 
@@ -59,18 +59,18 @@ def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
 @router.get("/{id}/timeline")
 async def get_timeline(job: TheJob) -> Timeline:
     """A recent step, beside what the simulator makes of the plan and the measured costs."""
-    timelines = job.journal.timelines
+    timelines = job.history.timelines
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
     measured = [] if step is None else [row for rows in timelines[step].values() for row in rows]
-    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job.brief))
+    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job.spec))
 
 
-def _predicted(brief: Brief) -> list[tuple[int, str, str, float, float]]:
-    if not (brief.plan and brief.costs) or brief.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
+def _predicted(spec: JobSpec) -> list[tuple[int, str, str, float, float]]:
+    if not (spec.plan and spec.costs) or spec.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
         return []
-    plan = parse_plan(json.loads(brief.plan))
+    plan = parse_plan(json.loads(spec.plan))
     try:
-        spans = simulate(plan, brief.costs.of_stages(plan.layers_per_stage or ())).spans
+        spans = simulate(plan, spec.costs.of_stages(plan.layers_per_stage or ())).spans
     except PlanDeadlocks:  # It was admitted under `allow_unsafe`.
         return []
     return [(rank, str(op), stream, start, end) for rank, op, stream, start, end in spans if rank < MAX_TIMELINE_RANKS]
@@ -79,19 +79,19 @@ def _predicted(brief: Brief) -> list[tuple[int, str, str, float, float]]:
 @router.get("/{id}/incidents/{index}/report")
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
     """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
-    record, brief = job.record, job.brief
+    record, spec = job.record, job.spec
     if index >= len(record.incidents):
         raise HTTPException(404, f"Job {record.id} has no incident {index}.")
     return {
         "stageward": version("stageward"),
         "incident": record.incidents[index],
         "record": record,
-        "job": brief.job.model_dump(exclude={"files"}) | {"env": sorted(brief.job.env)},
-        "collective_streams": brief.job.collective_streams(),
-        "costs": brief.costs,
-        "first_plan": json.loads(brief.first_plan or "null"),
-        "plan": json.loads(brief.plan or "null"),
+        "job": spec.job.model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
+        "collective_streams": spec.job.collective_streams(),
+        "costs": spec.costs,
+        "first_plan": json.loads(spec.first_plan or "null"),
+        "plan": json.loads(spec.plan or "null"),
         "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, record.incidents[index].node)],
-        "metrics": job.journal.steps[-200:],
-        "logs": job.journal.lines[-1000:],
+        "metrics": job.history.steps[-200:],
+        "logs": job.history.lines[-1000:],
     }

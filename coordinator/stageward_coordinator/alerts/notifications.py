@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from stageward_coordinator.alerts import Alerts
+from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.records import Alert, now
 
 log = logging.getLogger(__name__)
