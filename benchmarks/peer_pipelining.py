@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from stageward.job import Job
-from stageward_worker.rank.workloads.loading import load_workload
+from stageward_worker.workloads.loading import load_workload
 
 
 def connect(device_kind):

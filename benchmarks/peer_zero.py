@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.peer_pipelining import connect, write_metrics
 from stageward.job import Job
-from stageward_worker.rank.workloads.loading import load_workload
+from stageward_worker.workloads.loading import load_workload
 
 
 def main(folder):

@@ -13,7 +13,7 @@ import timeit
 from benchmarks.harness import bench, read_lines
 from benchmarks.training import PEER, tiny_job
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.progress import Progress
+from stageward_worker.rank.monitoring.progress import Progress
 
 
 def wait_for(condition):

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
-from stageward_worker.rank.cancellation import Aborted, Cancellation
-from stageward_worker.rank.channels import AnnouncedChannel
-from stageward_worker.rank.devices import choose_device, open_backend, synchronize
-from stageward_worker.rank.messages import Buffer, Parcel
-from stageward_worker.rank.progress import Progress
+from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
+from stageward_worker.rank.comm.channels import AnnouncedChannel
+from stageward_worker.rank.comm.devices import choose_device, open_backend, synchronize
+from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.monitoring.progress import Progress
 from tests.harness import wait_until
 
 LARGE = 64 << 20  # NCCL buffers small sends, which hides deadlocks.
@@ -133,7 +133,7 @@ def layouts_travel_from_host_to_host(backend, rank):
     buffers = [Buffer(backend.device, []) for _ in values]
     for value, buffer in zip(values, buffers, strict=True):
         if rank == 0:
-            buffer.pack(Parcel.of((value,), backend.device))
+            buffer.pack(Message.of((value,), backend.device))
         synchronize(backend.device)
         backend.launch("side", lambda b=buffer: (channel.receive if rank else channel.send)(b))
     backend.drain()
@@ -188,7 +188,7 @@ def _rank(rank, device_kind, rendezvous, outcomes):
     for attempt, (name, function) in enumerate(CLAUSES.items()):
         progress = Progress(pb.Order(attempt=attempt, kind=pb.Order.PROBE, rendezvous=rendezvous))
         try:
-            hosts = Hosts(rank, 2, "127.0.0.1", progress, Cancellation())
+            hosts = HostGroup(rank, 2, "127.0.0.1", progress, Cancellation())
             function(open_backend(hosts, device, lockstep=True), rank)
             outcomes.put((name, ""))
         except BaseException:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from stageward_cli.client import ENDED
-from stageward_worker.rank.workloads import drill
+from stageward_worker.workloads import drill
 
 ROOT = Path(__file__).parents[1]
 PLANS = ROOT / "tests/core/plans"

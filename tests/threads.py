@@ -8,11 +8,11 @@ from functools import cache
 import torch
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.backends import hosts
-from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
-from stageward_worker.rank.cancellation import Cancellation
-from stageward_worker.rank.devices import open_backend
-from stageward_worker.rank.progress import Progress
+from stageward_worker.rank.comm import host_group as hosts
+from stageward_worker.rank.comm.cancellation import Cancellation
+from stageward_worker.rank.comm.devices import open_backend
+from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.monitoring.progress import Progress
 
 _attempts = itertools.count(1)
 _rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
@@ -31,7 +31,7 @@ class Threads:
 
     def _run(self, rank, work):
         try:
-            peers = Hosts(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
+            peers = HostGroup(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
             self.futures[rank].set_result(work(open_backend(peers, torch.device("cpu"), lockstep=self.lockstep)))
         except BaseException as error:
             self.futures[rank].set_exception(error)

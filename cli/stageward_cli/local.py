@@ -15,7 +15,7 @@ from pathlib import Path
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_cli.client import Client
-from stageward_worker.agent.spawning import Spawner
+from stageward_worker.agent.fork_client import ForkClient
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class LocalCluster:
 @contextmanager
 def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalCluster]:
     token = secrets.token_urlsafe(32)
-    with closing(Spawner()) as spawner, tempfile.TemporaryDirectory(prefix="stageward-") as folder:
-        # Imported only now, so that they load while the spawner loads torch.
+    with closing(ForkClient()) as fork_server, tempfile.TemporaryDirectory(prefix="stageward-") as folder:
+        # Imported only now, so that they load while the fork_server loads torch.
         from stageward_coordinator.service import Service, Settings
         from stageward_coordinator.store.sqlite import SqliteStore
         from stageward_coordinator.tokens import Tokens
@@ -63,7 +63,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         async def serve() -> None:
             service = Service(Settings(http or loopback, loopback, Tokens(token), SqliteStore(Path(folder, "store"))))
             await service.listen()
-            agent = Agent(NodeSettings(socket.gethostname(), slots), spawner, Link([service.grpc], token))
+            agent = Agent(NodeSettings(socket.gethostname(), slots), fork_server, Link([service.grpc], token))
 
             async def attach() -> None:
                 await service.leading.wait()

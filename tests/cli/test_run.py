@@ -62,7 +62,7 @@ def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number,
         family = psutil.Process(run.pid).children(recursive=True)
         os.killpg(run.pid, number)
         assert run.wait(60) == code
-    assert len(family) == 5  # The spawner, two ranks, and the stubborn child of each.
+    assert len(family) == 5  # The fork_server, two ranks, and the stubborn child of each.
     assert all_gone(family) if number != signal.SIGKILL else wait_until(lambda: all_gone(family))
     assert {
         name for name in os.listdir("/dev/shm") if not name.startswith("sem.")

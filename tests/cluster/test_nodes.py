@@ -28,13 +28,13 @@ def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons
     agent = psutil.Process(daemons.agents(a=2)["a"].pid)
     id = remote.submit(remote.scripted(PACED), steps=10**6, **OPTIONS)
     until_it_advances(remote, id)
-    spawner, *ranks = agent.children(recursive=True)
-    for process in (agent, spawner, *ranks):
+    fork_server, *ranks = agent.children(recursive=True)
+    for process in (agent, fork_server, *ranks):
         process.suspend()
     remote.until(id, lambda record: record["reason"].startswith("Waiting for a spare node"))
     daemons.agents(spare=2)
     until_it_advances(remote, id)
-    for process in (*ranks, spawner, agent):
+    for process in (*ranks, fork_server, agent):
         process.resume()
     wait_until(lambda: all_gone(ranks))
     stopped = stop_and_compare(remote, jobs, id)

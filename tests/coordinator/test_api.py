@@ -12,7 +12,7 @@ from stageward.errors import BadInput
 from stageward_coordinator.jobs.history import MAX_LINES, MAX_STEPS, History
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank import output
+from stageward_worker.rank.state import output
 from tests.harness import model
 from tests.processes import TOKEN
 

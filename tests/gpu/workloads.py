@@ -41,8 +41,8 @@ class Profiled(Language):
             (self.folder / f"host-{rank}.json").write_text(json.dumps(notes))
 
     def _note_host_waits(self, frame, event, _):
-        """Every wait for another rank's host goes through `Hosts.wait`."""
-        if event == "call" and frame.f_code.co_qualname == "Hosts.wait":
+        """Every wait for another rank's host goes through `HostGroup.wait`."""
+        if event == "call" and frame.f_code.co_qualname == "HostGroup.wait":
             self.host_waits.append(frame.f_back.f_code.co_name)
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from stageward_worker.rank import data_access
-from stageward_worker.rank.casts import WeightCasts
+from stageward_worker.rank.pipeline.casts import WeightCasts
 from tests.harness import assert_same_bits
 from tests.models import WIDTH, Formula
 

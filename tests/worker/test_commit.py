@@ -13,14 +13,14 @@ from stageward.plans.lowering import Routing, lower
 from stageward_coordinator.pipeline.remedies import resume_point
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
-from stageward_worker.rank.attempt import Attempt, Keepsakes
-from stageward_worker.rank.cancellation import Aborted
-from stageward_worker.rank.model import Model
-from stageward_worker.rank.output import Metrics, Output
+from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.comm.cancellation import Aborted
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.seeds import Seeds
-from stageward_worker.rank.snapshots import Snapshots
-from stageward_worker.rank.stage import Setting
-from stageward_worker.rank.workloads.contract import Workload
+from stageward_worker.rank.state.output import Metrics, Output
+from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.workloads.contract import CheckedWorkload
 from tests import models
 from tests.harness import assert_close, model, wait_until
 from tests.reference import train_in_one_process
@@ -34,9 +34,9 @@ PLAN = lower(make_schedule("1f1b", 2, 4), Routing(), [4, 4])
 def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_count(tmp_path, laggard):
     document = {"steps": 5, "output": str(tmp_path / "out"), "clip_grad_norm": 0.5, "pipeline": {"ranks": 2}}
     job = Job.parse(document | {"workload": model("Language")})
-    setting = Setting(job, Workload(models.Language(adam=True), job), CPU, Seeds(0, CPU))
+    context = RankContext(job, CheckedWorkload(models.Language(adam=True), job), CPU, Seeds(0, CPU))
     kept = [
-        Keepsakes("job", Snapshots([os.memfd_create("test") for _ in range(3)]), Model(setting, [4, 4], [rank]))
+        RankState("job", Snapshots([os.memfd_create("test") for _ in range(3)]), Model(context, [4, 4], [rank]))
         for rank in (0, 1)
     ]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from stageward.errors import BadInput
-from stageward_worker.rank.backends.hosts import interface_of
+from stageward_worker.rank.comm.host_group import interface_of
 from tests.contract import CLAUSES, run_contract
 
 

@@ -11,14 +11,14 @@ from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward_proto.conversions import program_of
-from stageward_worker.rank.attempt import Attempt, Keepsakes
-from stageward_worker.rank.host_syncs import HostSyncCheck
-from stageward_worker.rank.model import Model
+from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.seeds import Seeds
-from stageward_worker.rank.snapshots import Snapshots
-from stageward_worker.rank.stage import Setting
-from stageward_worker.rank.teams import Team
-from stageward_worker.rank.workloads.contract import Workload
+from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.workloads.contract import CheckedWorkload
 from tests import models
 from tests.harness import assert_close, assert_same_bits, model
 from tests.reference import train_in_one_process
@@ -31,7 +31,7 @@ def replicas(folder, source, ranks=2, **settings):
     document = {"steps": 2, "output": str(folder), "pipeline": {"ranks": 1}, "workload": model("Mlp")}
     job = Job.parse(document | {"data_parallel": {"ranks": ranks, "bucket_mb": 0.005, **settings}})
     return [
-        Model(Setting(job, Workload(source, job), CPU, Seeds(0, CPU), rank), [source.num_layers], [0])
+        Model(RankContext(job, CheckedWorkload(source, job), CPU, Seeds(0, CPU), rank), [source.num_layers], [0])
         for rank in range(ranks)
     ]
 
@@ -39,7 +39,7 @@ def replicas(folder, source, ranks=2, **settings):
 def train(folder, delay_s, **settings):
     parts = replicas(folder, models.Language(layers=4, adam=True), **settings)
     program = program_of(
-        0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, parts[0].setting.job.collective_streams()
+        0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, parts[0].context.job.collective_streams()
     )
 
     def work(backend):
@@ -48,7 +48,7 @@ def train(folder, delay_s, **settings):
             stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
         )
         backend.hosts.progress.order.program.CopyFrom(program)
-        kept = Keepsakes("job", Snapshots([os.memfd_create("test") for _ in range(3)]), part)
+        kept = RankState("job", Snapshots([os.memfd_create("test") for _ in range(3)]), part)
         Attempt(kept, part, backend, SimpleNamespace(hurry=lambda: None, history=[])).run()
 
     with Threads(2, work) as ranks:
@@ -65,8 +65,8 @@ def test_overlap_gives_the_same_bits_with_its_stream_delayed(tmp_path, sharding)
 
 @pytest.mark.parametrize("kind", ["parameters", "gradients"])
 def test_without_either_wait_the_bits_differ(tmp_path, monkeypatch, kind):
-    expected, wait = train(tmp_path / "plain", 0, sharding="allgather"), Team.wait
-    monkeypatch.setattr(Team, "wait", lambda team, pending: pending[0].kind == kind or wait(team, pending))
+    expected, wait = train(tmp_path / "plain", 0, sharding="allgather"), MonitoredGroup.wait
+    monkeypatch.setattr(MonitoredGroup, "wait", lambda team, pending: pending[0].kind == kind or wait(team, pending))
     hasty = train(tmp_path / "hasty", 0.03, sharding="allgather")
     assert any(not torch.equal(hasty[name], expected[name]) for name in expected)
 

@@ -5,11 +5,11 @@ import torch
 
 from stageward.job import Job
 from stageward.plans.costs import mean_costs
-from stageward_worker.rank import layer_probe
-from stageward_worker.rank.probe import measure_costs
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.profiling import layer_probe
+from stageward_worker.rank.profiling.probe import measure_costs
 from stageward_worker.rank.seeds import Seeds
-from stageward_worker.rank.stage import Setting
-from stageward_worker.rank.workloads.contract import Workload
+from stageward_worker.workloads.contract import CheckedWorkload
 from tests import models
 from tests.models import VOCABULARY, WIDTH
 from tests.threads import Threads
@@ -21,8 +21,8 @@ JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ran
 @pytest.mark.parametrize(("adam", "bytes_each"), [(False, 2 * 4), (True, 4 * 8)])
 def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, bytes_each):
     def work(backend):
-        workload = Workload(models.Language(layers=3, adam=adam), JOB)
-        return measure_costs(Setting(JOB, workload, CPU, Seeds(0, CPU)), backend, split=True)
+        workload = CheckedWorkload(models.Language(layers=3, adam=adam), JOB)
+        return measure_costs(RankContext(JOB, workload, CPU, Seeds(0, CPU)), backend, split=True)
 
     with Threads(2, work) as ranks:
         costs = mean_costs(ranks.results())

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from stageward.addresses import Address
-from stageward_worker.rank.backends import sockets
-from stageward_worker.rank.backends.cpu import SMALL_BYTES
-from stageward_worker.rank.cancellation import Aborted
+from stageward_worker.rank.comm.backends import sockets
+from stageward_worker.rank.comm.backends.cpu import SMALL_BYTES
+from stageward_worker.rank.comm.cancellation import Aborted
 from tests.harness import wait_until
 from tests.threads import Threads
 

@@ -5,9 +5,9 @@ import torch
 
 from stageward.errors import BadInput
 from stageward.job import Job
-from stageward_worker.rank.workloads.huggingface import tokens, weights
-from stageward_worker.rank.workloads.huggingface.batches import Epochs, Examples, Prefetcher
-from stageward_worker.rank.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
+from stageward_worker.workloads.huggingface import tokens, weights
+from stageward_worker.workloads.huggingface.batches import Epochs, Examples, Prefetcher
+from stageward_worker.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
 from tests.harness import wait_until
 from tests.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
 

@@ -16,14 +16,15 @@ from stageward.plans.ops import RECEIVES, parse_op
 from stageward.plans.schedule import Schedule
 from stageward.plans.verifier import verify
 from stageward.plans.waits import finishing_order, plan_waits, stream_queues
-from stageward_worker.rank.executor import Executor
-from stageward_worker.rank.faults import with_faults
-from stageward_worker.rank.links import open_channels
-from stageward_worker.rank.model import Model
-from stageward_worker.rank.progress import stream_positions
+from stageward_worker.rank.comm.faults import with_faults
+from stageward_worker.rank.monitoring.progress import stream_positions
+from stageward_worker.rank.pipeline.connections import open_channels
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.executor import Executor
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.rank.seeds import Seeds
-from stageward_worker.rank.stage import Batch, Setting
-from stageward_worker.rank.workloads.contract import Workload
+from stageward_worker.workloads.contract import CheckedWorkload
 from tests import models
 from tests.harness import assert_same_bits, wait_until
 from tests.random_plans import random_lowered_plan, random_shuffled_plan, without_each_wait
@@ -40,9 +41,9 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
     """
     overtaken = threading.Event()
     schedule = plan.schedule
-    setting = Setting(JOB, Workload(source or models.Mlp(schedule.stages), JOB), CPU, Seeds(0, CPU))
+    context = RankContext(JOB, CheckedWorkload(source or models.Mlp(schedule.stages), JOB), CPU, Seeds(0, CPU))
     stages = [[s for s, home in enumerate(schedule.placement) if home == rank] for rank in range(len(plan.ranks))]
-    parts = [Model(setting, [1] * schedule.stages, own) for own in stages]
+    parts = [Model(context, [1] * schedule.stages, own) for own in stages]
 
     def work(backend):
         rank = backend.hosts.rank

@@ -17,7 +17,7 @@ from stageward.errors import BadInput
 from stageward_cli import settings
 from stageward_cli.local import until_first_ends
 from stageward_cli.logs import log_to_stderr
-from stageward_worker.agent.spawning import Spawner
+from stageward_worker.agent.fork_client import ForkClient
 
 log = logging.getLogger(__name__)
 
@@ -111,8 +111,8 @@ def worker(
     async def serve(agent: Agent) -> None:
         await until_first_ends(leave_in_order(agent), agent.run())
 
-    with closing(Spawner()) as spawner:
-        asyncio.run(serve(Agent(node, spawner, link)))
+    with closing(ForkClient()) as fork_server:
+        asyncio.run(serve(Agent(node, fork_server, link)))
 
 
 def _check_own(address: str) -> None:

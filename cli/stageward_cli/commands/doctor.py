@@ -16,6 +16,7 @@ from stageward.errors import BadInput, Unreachable
 from stageward_cli import settings
 from stageward_cli.client import Client
 from stageward_cli.terminal import AsJson, show_json, show_table
+from stageward_worker.entry_points import GPU_CHECKS
 
 Finding = tuple[str, str, str]
 """What was checked; ok, warning or failed; and what was seen."""
@@ -40,9 +41,7 @@ def doctor(
 def _torch() -> Iterator[Finding]:
     """In a process of its own, as a broken driver can crash or hang it."""
     try:
-        result = subprocess.run(
-            [sys.executable, "-m", "stageward_worker.rank.checkup"], capture_output=True, text=True, timeout=120
-        )
+        result = subprocess.run([sys.executable, "-m", GPU_CHECKS], capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
         yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
         return

@@ -10,6 +10,7 @@ from typing import Any
 
 from stageward.plans.builtin_schedules import make_schedule, stage_count
 from stageward.plans.plan import Entry, Plan
+from stageward_worker.entry_points import DRILL_WORKLOAD
 
 STEPS, MICROBATCHES = 8, 4
 COMPUTE_LIMIT_S, NODE_LIMIT_S = 3, 2
@@ -36,7 +37,7 @@ class Shape:
 
     def job(self, folder: Path, device: str, events: list[dict[str, Any]], message_mb: int = 0) -> dict[str, Any]:
         stages = stage_count(self.schedule, self.ranks, 2)
-        workload = find_spec("stageward_worker.rank.workloads.drill")
+        workload = find_spec(DRILL_WORKLOAD)
         assert workload
         arguments = {"folder": str(folder), "events": events, "layers": stages, "message_mb": message_mb}
         return {

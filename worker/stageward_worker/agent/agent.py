@@ -11,9 +11,9 @@ from typing import Any
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
+from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import RankProcess
-from stageward_worker.agent.spawning import Spawner
 from stageward_worker.agent.stacks import read_stack
 from stageward_worker.agent.uploads import Uploads
 
@@ -31,8 +31,8 @@ class NodeSettings:
 
 
 class Agent:
-    def __init__(self, settings: NodeSettings, spawner: Spawner, link: Link) -> None:
-        self._settings, self._spawner, self._link = settings, spawner, link
+    def __init__(self, settings: NodeSettings, fork_server: ForkClient, link: Link) -> None:
+        self._settings, self._fork_server, self._link = settings, fork_server, link
         self._clock = AwakeClock()
         self._processes: dict[str, RankProcess] = {}
         self._started: deque[str] = deque(maxlen=10_000)
@@ -40,11 +40,11 @@ class Agent:
         self._news = asyncio.Event()
         self._stacks: dict[str, str] = {}
         self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
-        self._uploads = Uploads(spawner.scratch)
+        self._uploads = Uploads(fork_server.scratch)
         self._leaving = False
 
     async def run(self) -> None:
-        gpus, cores = (await self._spawner.news())["gpus"], len(os.sched_getaffinity(0))
+        gpus, cores = (await self._fork_server.news())["gpus"], len(os.sched_getaffinity(0))
         self._node = pb.Node(
             name=self._settings.name,
             instance=uuid.uuid4().hex,
@@ -55,7 +55,7 @@ class Agent:
             threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0,
         )
         async with asyncio.TaskGroup() as self._tasks:
-            self._tasks.create_task(self._follow_spawner())
+            self._tasks.create_task(self._follow_fork_server())
             await self._link.keep_attached(self._node, self._heartbeats, self._obey)
 
     async def wind_down(self) -> None:
@@ -99,7 +99,7 @@ class Agent:
 
     def _reconcile(self, wanted: dict[str, pb.Assignment]) -> None:
         for unwanted in self._processes.keys() - wanted.keys():
-            self._spawner.kill(unwanted)
+            self._fork_server.kill(unwanted)
             del self._processes[unwanted]
         for rank in self._snapshot_files.keys() - {(assignment.job, assignment.rank) for assignment in wanted.values()}:
             for descriptor in self._snapshot_files.pop(rank):
@@ -119,7 +119,7 @@ class Agent:
         self._started.append(assignment.process)
         if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
             self._snapshot_files[rank] = [_memory_file() for _ in range(3)]
-        process.start(self._spawner, self._node.address, self._snapshot_files[rank], self._tasks)
+        process.start(self._fork_server, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
         adjusted = pb.Assignment(stop=self._leaving, code_folder=str(self._uploads.folders.get(assignment.job, "")))
@@ -133,9 +133,9 @@ class Agent:
         self._stacks[process.state.process] = await read_stack(process.state.pid)
         self._news.set()
 
-    async def _follow_spawner(self) -> None:
+    async def _follow_fork_server(self) -> None:
         while True:
-            news: dict[str, Any] = await self._spawner.news()
+            news: dict[str, Any] = await self._fork_server.news()
             if process := self._processes.get(news["process"]):
                 process.state.MergeFrom(pb.ProcessState(**news))
                 self._news.set()

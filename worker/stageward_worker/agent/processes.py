@@ -15,7 +15,7 @@ from stageward.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.agent.spawning import Spawner
+from stageward_worker.agent.fork_client import ForkClient
 
 _LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
 _MAX_LINE_BYTES = 4096
@@ -42,13 +42,15 @@ class RankProcess:
     def alive(self) -> bool:
         return not self.state.HasField("exit_code")
 
-    def start(self, spawner: Spawner, host: str, snapshot_files: Sequence[int], tasks: asyncio.TaskGroup) -> None:
+    def start(
+        self, fork_server: ForkClient, host: str, snapshot_files: Sequence[int], tasks: asyncio.TaskGroup
+    ) -> None:
         """Its tasks end when the process has, which may be after the agent has let go of this object."""
         (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
         huggingface = bool(Job.model_validate_json(self.assignment.job_json).workload.huggingface)
         with their_control, open(their_log, "wb"):
             descriptors = [their_control.fileno(), their_log, *snapshot_files]
-            spawner.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
+            fork_server.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
         tasks.create_task(self._converse(control))
         tasks.create_task(self._read_log(log))
 

@@ -7,12 +7,13 @@ import shutil
 import sysconfig
 from collections.abc import Mapping
 
+from stageward_worker.entry_points import THREAD_ROLES
+
 _TIMEOUT_S = 3
 _MAX_FRAMES = 60
-_ROLES = {"_carry_out": "Training thread", "write_part": "Checkpoint thread"}
 
 
-async def read_stack(pid: int, roles_by_function: Mapping[str, str] = _ROLES) -> str:
+async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROLES) -> str:
     """The threads that train and save, most recent call last; or why they cannot be read."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if program is None:

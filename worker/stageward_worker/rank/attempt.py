@@ -15,20 +15,20 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import entries_of, metrics_line
 from stageward_proto.phases import Phase
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
-from stageward_worker.rank import checkpoints
-from stageward_worker.rank.backends.base import Backend
-from stageward_worker.rank.commit import Ballot, Tally, agree
-from stageward_worker.rank.executor import Executor
-from stageward_worker.rank.export import export_model
-from stageward_worker.rank.forecast import ForecastFailed
-from stageward_worker.rank.host_syncs import HostSyncCheck
-from stageward_worker.rank.links import Links
-from stageward_worker.rank.model import Model
-from stageward_worker.rank.output import Metrics, Output
-from stageward_worker.rank.reporter import Reporter
-from stageward_worker.rank.saver import Saver
-from stageward_worker.rank.snapshots import Snapshots
-from stageward_worker.rank.timeline import Timeline
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
+from stageward_worker.rank.monitoring.reporter import Reporter
+from stageward_worker.rank.monitoring.step_times import StepTimes
+from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree
+from stageward_worker.rank.pipeline.connections import Connections
+from stageward_worker.rank.pipeline.executor import Executor
+from stageward_worker.rank.pipeline.forecast import ForecastFailed
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state import checkpoints
+from stageward_worker.rank.state.export import export_model
+from stageward_worker.rank.state.output import Metrics, Output
+from stageward_worker.rank.state.saver import Saver
+from stageward_worker.rank.state.snapshots import Snapshots
 
 _FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10
 WATCHED_STEPS = 2
@@ -36,7 +36,7 @@ WATCHED_STEPS = 2
 
 
 @dataclass
-class Keepsakes:
+class RankState:
     """What a rank carries from one attempt to the next."""
 
     job_id: str
@@ -51,23 +51,28 @@ class Keepsakes:
 
 
 class Attempt:
-    def __init__(self, kept: Keepsakes, model: Model, backend: Backend, reporter: Reporter) -> None:
+    def __init__(self, kept: RankState, model: Model, backend: Backend, reporter: Reporter) -> None:
         self._kept, self._model, self._backend, self._reporter = kept, model, backend, reporter
-        self._job, self._hosts, self._progress = model.setting.job, backend.hosts, backend.hosts.progress
+        self._job, self._hosts, self._progress = model.context.job, backend.hosts, backend.hosts.progress
         self._order = order = self._progress.order
         program = order.program
-        self._links = links = Links(model, backend, program, kept.snapshots.before_change)
+        self._connections = connections = Connections(model, backend, program, kept.snapshots.before_change)
         self._training = Executor(
-            entries_of(program.training), model.stages, links.training_channels, backend, links.sharing, links.forecast
+            entries_of(program.training),
+            model.stages,
+            connections.training_channels,
+            backend,
+            connections.sharing,
+            connections.forecast,
         )
         self._evaluation = Executor(
-            entries_of(program.evaluation), model.stages, links.channels, backend, links.sharing
+            entries_of(program.evaluation), model.stages, connections.channels, backend, connections.sharing
         )
         self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
         assert self._job.output
         self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
-        self._timeline: Timeline | None = None
+        self._timeline: StepTimes | None = None
 
     def run(self) -> None:
         try:
@@ -79,8 +84,8 @@ class Attempt:
             # The workload is not at fault if it failed on what a broken link left behind, or on a stand-in.
             with suppress(RuntimeError):  # The GPU's own error, which `error` tells better.
                 self._backend.check_links()
-            if self._links.forecast:
-                self._links.forecast.check_error(error)
+            if self._connections.forecast:
+                self._connections.forecast.check_error(error)
             raise
 
     def _run(self) -> None:
@@ -97,7 +102,7 @@ class Attempt:
         self._saver.finish()
         if model.committed.step == job.steps:
             self._progress.phase = Phase.EXPORTING
-            self._links.drain()
+            self._connections.drain()
             export_model(model, self._output, self._hosts)
 
     def _resume(self) -> None:
@@ -141,16 +146,18 @@ class Attempt:
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
         model.begin_step()
-        if forecast := self._links.forecast:
+        if forecast := self._connections.forecast:
             forecast.begin_step()
-        model.setting.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
+        model.context.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
         progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
-        self._links.start_sync()
+        self._connections.start_sync()
         watch = self._host_syncs if step <= WATCHED_STEPS else None
-        self._training.issue(self._links.batch(step, self._order.program.microbatches, training=True, watch=watch))
+        self._training.issue(
+            self._connections.batch(step, self._order.program.microbatches, training=True, watch=watch)
+        )
         if watch:
             progress.note(warnings=watch.warnings.values())
-        presence, tally = self._links.finish_gradients(), Tally(model)
+        presence, totals = self._connections.finish_gradients(), DeviceTotals(model)
         trusts_layouts = bool(forecast and forecast.vote())
         peak_memory_bytes, sent_bytes = self._backend.peak_memory_bytes(), self._training.sent_bytes()
 
@@ -158,9 +165,9 @@ class Attempt:
         self._backend.drain()
         progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
-        timeline = Timeline(self._hosts.rank, began, self._training.spans(), progress.take_marks())
-        ballot = Ballot(
-            *tally.losses(),
+        timeline = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_marks())
+        vote = Vote(
+            *totals.losses(),
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(model),
             timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
@@ -171,17 +178,17 @@ class Attempt:
             trusts_layouts=trusts_layouts,
             void=bool(forecast and forecast.void),
         )
-        commit, ballots = agree(model, self._hosts, step, ballot, tally.norms.squares(), timeline.waited_s)
+        commit, votes = agree(model, self._hosts, step, vote, totals.norms.squares(), timeline.waited_s)
         agreed_at = time.perf_counter()
         if forecast:
-            forecast.settle(all_voted=all(b.trusts_layouts for b in ballots), any_void=commit is None)
+            forecast.settle(all_voted=all(b.trusts_layouts for b in votes), any_void=commit is None)
         if commit is None:
             model.discard_step()
             return False
         self._timeline = timeline
         self._update(commit)
         progress.phase = Phase.SAVING
-        self._saver.settle([ballot.checkpoint_part for ballot in ballots])
+        self._saver.settle([vote.checkpoint_part for vote in votes])
         if commit.timeline:
             self._show_timeline(step, timeline.spans(), agreed_at)
         if step in self._job.trace.steps:
@@ -225,15 +232,15 @@ class Attempt:
         due = commit.step if is_last else commit.step - commit.step % job.checkpoint.every_steps
         if self._saver.last_step < due:
             self._progress.phase = Phase.SAVING
-            self._links.drain()
+            self._connections.drain()
             self._saver.begin(self._model)
 
     def _evaluate(self, step: int, microbatches: int) -> float | None:
         self._progress.phase = Phase.EVALUATING
-        self._links.drain()
-        self._model.setting.seeds.all_for("evaluation", step)
+        self._connections.drain()
+        self._model.context.seeds.all_for("evaluation", step)
         with self._model.evaluating():
-            self._evaluation.run(self._links.batch(step, microbatches, training=False))
+            self._evaluation.run(self._connections.batch(step, microbatches, training=False))
             self._progress.take_marks()
             losses = torch.tensor([float(value) for value in self._model.losses()], dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()

@@ -21,24 +21,24 @@ from stageward.plans.builtin_schedules import UNSPLIT
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
-from stageward_worker.rank import checkpoints
-from stageward_worker.rank.attempt import Attempt, Keepsakes
-from stageward_worker.rank.backends.base import Backend
-from stageward_worker.rank.backends.hosts import Hosts, open_rendezvous
-from stageward_worker.rank.cancellation import Aborted, Cancellation
-from stageward_worker.rank.devices import choose_device, come_to_rest, configure_nccl, open_backend
-from stageward_worker.rank.faults import with_faults
-from stageward_worker.rank.forecast import ForecastFailed
-from stageward_worker.rank.model import Model
-from stageward_worker.rank.output import check_output
+from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
+from stageward_worker.rank.comm.devices import choose_device, come_to_rest, configure_nccl, open_backend
+from stageward_worker.rank.comm.faults import with_faults
+from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.monitoring.progress import Progress
+from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
-from stageward_worker.rank.probe import measure_costs, probing_ranks
-from stageward_worker.rank.progress import Progress
-from stageward_worker.rank.reporter import Reporter
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.forecast import ForecastFailed
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.profiling.probe import measure_costs, probing_ranks
 from stageward_worker.rank.seeds import Seeds
-from stageward_worker.rank.snapshots import Snapshots
-from stageward_worker.rank.stage import Setting
-from stageward_worker.rank.workloads.loading import load_workload
+from stageward_worker.rank.state import checkpoints
+from stageward_worker.rank.state.output import check_output
+from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.workloads.loading import load_workload
 
 _MAX_TEXT = 20_000
 
@@ -52,8 +52,8 @@ class Rank:
         with suppress(OSError):
             os.chdir(first.folder)
         self._job = Job.model_validate_json(first.job_json)
-        self._kept = Keepsakes(first.job, Snapshots(snapshot_files), stop=first.stop)
-        self._setting: Setting | None = None
+        self._kept = RankState(first.job, Snapshots(snapshot_files), stop=first.stop)
+        self._context: RankContext | None = None
         self._rendezvous = str(open_rendezvous(host)) if first.rank == 0 else ""
         self._orders: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
@@ -109,8 +109,8 @@ class Rank:
         progress.note(done=True, holdings=self._holdings(), rendezvous=self._rendezvous)
 
     def _come_to_rest(self) -> None:
-        if self._setting:
-            come_to_rest(self._setting.device)
+        if self._context:
+            come_to_rest(self._context.device)
         self._kept.snapshots.finish()
 
     def _holdings(self) -> pb.Holdings:
@@ -121,8 +121,8 @@ class Rank:
             holdings.gradients = kept.model.holds_gradients
         return holdings
 
-    def _load(self) -> Setting:
-        if self._setting is None:
+    def _load(self) -> RankContext:
+        if self._context is None:
             job = self._job
             device = choose_device(job.device, self._assignment.slot)
             if device.type == "cuda":
@@ -130,14 +130,14 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            self._setting = Setting(
+            self._context = RankContext(
                 job, load_workload(job, Path(self._assignment.code_folder)), device, seeds, self._assignment.rank, group
             )
-        return self._setting
+        return self._context
 
     def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:
         progress.phase = Phase.CONNECTING
-        hosts = Hosts(self._assignment.rank, size, self._host, progress, cancellation)
+        hosts = HostGroup(self._assignment.rank, size, self._host, progress, cancellation)
         return open_backend(hosts, self._load().device, lockstep=self._job.pipeline.allow_unsafe)
 
     def _probe(self, progress: Progress, cancellation: Cancellation) -> None:
@@ -146,14 +146,14 @@ class Rank:
         check_output(Path(job.output), self._assignment.job)
         if job.resume and (step := checkpoints.step_of(checkpoints.find_checkpoint(Path(job.resume)))) > job.steps:
             raise BadInput(f"steps: the checkpoint is already at step {step}. 'steps' is the total; raise it.")
-        setting = self._load()
+        context = self._load()
         if rank == 0:
-            setting.workload.self_check()
+            context.workload.self_check()
         if rank < probing_ranks(job):
             backend = self._connect(probing_ranks(job), progress, cancellation)
             progress.phase = Phase.PROBING
             split = job.pipeline.schedule not in UNSPLIT or bool(job.pipeline.plan)
-            progress.note(costs_json=measure_costs(setting, backend, split=split).model_dump_json())
+            progress.note(costs_json=measure_costs(context, backend, split=split).model_dump_json())
 
     def _train(self, progress: Progress, cancellation: Cancellation) -> None:
         kept, program = self._kept, progress.order.program

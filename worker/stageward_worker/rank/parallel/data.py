@@ -13,20 +13,20 @@ import torch
 
 from stageward.errors import BadInput
 from stageward.streams import CollectiveKind
+from stageward_worker.rank.comm.groups import MonitoredGroup, Pending
 from stageward_worker.rank.data_access import data_of
-from stageward_worker.rank.model import Model
 from stageward_worker.rank.parallel.buckets import Bucket
 from stageward_worker.rank.parallel.presence import Presence
-from stageward_worker.rank.teams import Pending, Team
-from stageward_worker.rank.workloads.contract import layer_of
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.workloads.contract import layer_of
 
 
 class Replica:
     def __init__(
-        self, model: Model, team: Team, streams: Mapping[str, str], before_change: Callable[[int], None]
+        self, model: Model, team: MonitoredGroup, streams: Mapping[str, str], before_change: Callable[[int], None]
     ) -> None:
         self._model, self._team, self._streams, self._before_change = model, team, streams, before_change
-        self._sharding = model.setting.job.data_parallel.sharding
+        self._sharding = model.context.job.data_parallel.sharding
         self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in model.buckets}
         bucket_of = {id(segment.parameter): bucket for bucket in model.buckets for segment in bucket.segments}
         self._needs = {

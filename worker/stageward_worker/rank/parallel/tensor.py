@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
-from stageward_worker.rank.teams import Team
+from stageward_worker.rank.comm.groups import MonitoredGroup
 
 
 class TensorGroup:
     """What split layers hold on to. They outlive an attempt, and its team does not."""
 
-    team: Team
+    team: MonitoredGroup
 
     def __init__(self, index: int = 0, size: int = 1) -> None:
         self.index, self.size = index, size

@@ -1,0 +1,12 @@
+"""The names by which code that may not import torch refers to code that does.
+
+The agent and the command line start these in other processes. A test checks that each one exists.
+"""
+
+FORK_SERVER = "stageward_worker.rank.fork_server"
+GPU_CHECKS = "stageward_worker.rank.gpu_checks"
+DRILL_WORKLOAD = "stageward_worker.workloads.drill"
+HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
+
+THREAD_ROLES = {"_carry_out": "Training thread", "write_part": "Checkpoint thread"}
+"""The functions that tell, in a rank's stack, what a thread is for."""

@@ -1,1 +1,0 @@
-"""Streams, events and transfers, on CUDA and on the CPU."""

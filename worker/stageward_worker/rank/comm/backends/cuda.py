@@ -1,0 +1,211 @@
+"""The CUDA back end: work is issued at once, on a CUDA stream, and the host waits for the device only in `drain`."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stageward.streams import DEFAULT_STREAM
+from stageward_worker.host_to_device import to_device
+from stageward_worker.rank.comm.backends.base import Task
+from stageward_worker.rank.comm.backends.counters import Counter
+from stageward_worker.rank.comm.backends.nccl import Communicators, NcclGroup, NcclWire
+from stageward_worker.rank.comm.host_group import HostGroup
+
+RUN_AHEAD_TASKS = 16
+"""No task starts before those this far back in the list have ended. That bounds the send buffers in use."""
+_UPLOAD_STREAM, _DOWNLOAD_STREAM = "batches", "snapshots"
+_HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
+_WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels.
+
+
+class _Stream:
+    """A CUDA stream, and what the back end keeps about it."""
+
+    def __init__(self, cuda: torch.cuda.Stream) -> None:
+        self.cuda, self.counter = cuda, Counter(cuda)
+        self.tasks_awaited = 0
+        """How many of the list's first tasks it has been made to wait for."""
+
+
+class _Origin(NamedTuple):
+    """An event that the host has waited for, and when that wait ended. It turns events' times into the host's."""
+
+    event: torch.cuda.Event
+    host_s: float
+
+
+class CudaTask:
+    """Work between two marks of its stream's counter, which tell its progress, and two events, which time it."""
+
+    def __init__(self, stream: _Stream, start: torch.cuda.Event, end: torch.cuda.Event) -> None:
+        """Begins it on the current stream."""
+        self.stream, self.start, self.end = stream, start, end
+        self.issued = self.finished = False
+        self.bytes = 0
+        self.times: tuple[float, float] | None = None
+        start.record(stream.cuda)
+        self._start_mark = self._end_mark = stream.counter.mark()
+
+    def close(self) -> None:
+        self.end.record(self.stream.cuda)
+        self._end_mark = self.stream.counter.mark()
+        self.issued = True
+
+    def query(self) -> tuple[bool, bool]:
+        passed = self.stream.counter.passed()
+        return passed >= self._start_mark, self.issued and passed >= self._end_mark
+
+    def span(self) -> tuple[float, float]:
+        assert self.times
+        return self.times
+
+
+class CudaBackend:
+    def __init__(self, hosts: HostGroup, device: torch.device) -> None:
+        self.hosts, self.device = hosts, device
+        self.tasks: list[Any] = []
+        self._communicators = Communicators(hosts, device)
+        self._default = _Stream(torch.cuda.default_stream(device))
+        self._streams = {DEFAULT_STREAM: self._default}
+        self._undrained: list[CudaTask] = []
+        self._spare_events: list[torch.cuda.Event] = []
+        self._origin = self._wait_for(self._default.cuda.record_event(self._event()))
+
+    def begin(self) -> None:
+        self.tasks = []
+        for stream in self._streams.values():
+            stream.tasks_awaited = 0
+
+    def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
+        self.hosts.cancellation.check()
+        queue = self._stream(stream)
+        far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
+        queue.tasks_awaited += len(far_back)
+        last_of_each_stream = {task.stream: task for task in far_back}
+        for earlier in (*after, *last_of_each_stream.values()):
+            self._wait(queue, earlier)
+        return self._issue(queue, work, self.tasks.append)
+
+    def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
+        self.hosts.cancellation.check()
+        return self._aside(self._stream(stream), work, watch)
+
+    def join(self, task: Any) -> None:
+        self._wait(self._default, task)
+
+    def is_behind(self, position: int) -> bool:
+        return position < len(self.tasks) - RUN_AHEAD_TASKS
+
+    def flush(self) -> None:
+        pass
+
+    def drain(self) -> None:
+        for stream in self._streams.values():
+            if stream is not self._default:
+                self._default.cuda.wait_stream(stream.cuda)
+        end = self._default.cuda.record_event(self._event())
+        self._read_times()  # Most can be read now, while the device still has work. It is idle after the wait.
+        origin = self._wait_for(end)  # An abort ends this too: the kernels exit and their events fire.
+        self.hosts.cancellation.check()
+        self.check_links()
+        self._read_times()
+        self._spare_events.append(self._origin.event)
+        self._origin = origin
+        for task in self._undrained:
+            if task.issued:
+                task.finished = True
+                self._spare_events += task.start, task.end
+        self._undrained = [task for task in self._undrained if not task.finished]
+
+    def check_links(self) -> None:
+        self._communicators.check()
+
+    def wire(self, name: str, sender: int, receiver: int) -> NcclWire:
+        with self.hosts.progress.meet(name, f"connecting {name}", (sender, receiver)):
+            wire = NcclWire(self._communicators.add(name, (sender, receiver)))
+            self._connect(wire, wire.send if self.hosts.rank == sender else wire.receive)
+        return wire
+
+    def group(self, name: str, members: Sequence[int]) -> NcclGroup:
+        with self.hosts.progress.meet(name, f"connecting {name}", members):
+            group = NcclGroup(self._communicators.add(name, members))
+            self._connect(group, group.all_reduce)
+        return group
+
+    def upload(self, batch: Any) -> Any:
+        default, copying = self._default.cuda, self._stream(_UPLOAD_STREAM).cuda
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:
+                return tensor
+            with torch.cuda.stream(copying):
+                uploaded = to_device(tensor, self.device)
+            for dense in (uploaded._indices(), uploaded._values()) if uploaded.is_sparse else (uploaded,):
+                dense.record_stream(default)
+            return uploaded
+
+        batch = tree_map_only(torch.Tensor, upload, batch)
+        default.wait_stream(copying)
+        return batch
+
+    def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
+        """An abort does not cut a snapshot short, or the ranks' slots would hold different steps."""
+        stream = self._stream(_DOWNLOAD_STREAM)
+
+        def copy() -> None:
+            for source, target in copies:
+                target.copy_(source, non_blocking=True)
+                if source.is_cuda:
+                    source.record_stream(stream.cuda)
+
+        return self._aside(stream, copy, lambda task: None)
+
+    def peak_memory_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def _stream(self, name: str) -> _Stream:
+        if name not in self._streams:
+            self._streams[name] = _Stream(torch.cuda.Stream(self.device, _HIGH_PRIORITY))
+        return self._streams[name]
+
+    def _aside(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
+        if stream is not self._default:
+            stream.cuda.wait_stream(self._default.cuda)
+        return self._issue(stream, work, watch)
+
+    def _issue(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
+        with torch.cuda.stream(stream.cuda):
+            task = CudaTask(stream, self._event(), self._event())
+            self._undrained.append(task)
+            watch(task)
+            work()
+            task.close()
+        return task
+
+    def _wait(self, stream: _Stream, task: CudaTask) -> None:
+        if not task.finished and task.stream is not stream:
+            stream.cuda.wait_event(task.end)
+
+    def _connect(self, link: NcclWire | NcclGroup, use: Callable[[torch.Tensor], None]) -> None:
+        """A communicator's first use blocks the host until the peer comes, so it must not fall inside a step."""
+        data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
+        link.communicator.connect(lambda: use(data))
+        self.drain()
+
+    def _event(self) -> torch.cuda.Event:
+        return self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
+
+    def _wait_for(self, event: torch.cuda.Event) -> _Origin:
+        event.synchronize()
+        return _Origin(event, time.perf_counter())
+
+    def _read_times(self) -> None:
+        """Of the tasks that have ended. All streams share one origin, which came before any of them was issued."""
+        origin, origin_s = self._origin
+        for task in self._undrained:
+            if task.times is None and task.query()[1]:
+                start_ms, end_ms = origin.elapsed_time(task.start), origin.elapsed_time(task.end)
+                task.times = origin_s + start_ms / 1000, origin_s + end_ms / 1000

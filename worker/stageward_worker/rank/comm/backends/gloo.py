@@ -1,0 +1,36 @@
+"""The CPU back end's collectives."""
+
+from typing import Any
+
+import torch
+
+from stageward_worker.rank.comm.backends.base import as_real
+from stageward_worker.rank.comm.host_group import HostGroup
+
+
+class GlooGroup:
+    def __init__(self, hosts: HostGroup, group: Any) -> None:
+        self._hosts, self._group = hosts, group
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        self._hosts.wait(lambda: self._group.allreduce([as_real(tensor)]).wait())
+
+    def reduce(self, tensor: torch.Tensor, root: int) -> None:
+        self._hosts.wait(lambda: self._group.reduce(as_real(tensor), root).wait())
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        """As an exchange of shares. gloo's own is an all-reduce, which moves twice as much."""
+        shares = as_real(flat).view(self._group.size(), -1)
+        arrived = torch.empty_like(shares)
+        self._hosts.wait(lambda: self._group.alltoall_base(arrived, shares, [], []).wait())
+        torch.sum(arrived, dim=0, dtype=shares.dtype, out=shares[self._group.rank()])
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        self._hosts.wait(lambda: self._group.broadcast(as_real(tensor), root).wait())
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        """As broadcasts, which work in place, where gloo's own goes through two copies."""
+        shares = as_real(flat).chunk(self._group.size())
+        self._hosts.wait(
+            lambda: [work.wait() for work in [self._group.broadcast(s, root) for root, s in enumerate(shares)]]
+        )

@@ -1,0 +1,172 @@
+"""NCCL communicators through nccl4py, which, unlike `torch.distributed`, runs an op on the stream it is given.
+
+They are blocking ones, whose calls launch their kernel and return. A non-blocking one would start a thread for each
+call, and have to be polled. Only connecting waits for a peer, and that happens on a thread which an abort can abandon.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NoReturn, TypeVar
+
+import nccl.core as nccl
+import torch
+from nccl.bindings.nccl import NCCLError, Result
+
+from stageward_worker.rank.comm.backends.base import as_real, give_up_gpu
+from stageward_worker.rank.comm.host_group import HostGroup
+
+T = TypeVar("T")
+
+ABORT_DEADLINE_S = 10
+
+
+class Communicator:
+    """One NCCL communicator, with a thread of its own that connects it and in the end aborts it.
+
+    An abort frees memory, which waits for the kernels of the other communicators too. So all have to be aborted side
+    by side, and by threads that need no call to the driver, which may be blocked by then, before they can begin.
+    """
+
+    def __init__(
+        self, hosts: HostGroup, device: torch.device, unique_id: nccl.UniqueId, members: Sequence[int]
+    ) -> None:
+        self._hosts, self._device, self._unique_id = hosts, device, unique_id
+        self.index, self.size = members.index(hosts.rank), len(members)
+        self._nccl = nccl.Communicator()
+        self._lock = threading.Lock()  # No thread may be inside a call on it during its abort.
+        self._connected: Future[None] = Future()
+        self._abort_wanted, self._aborted = threading.Event(), threading.Event()
+
+    def connect(self, first_use: Callable[[], None]) -> None:
+        self._first_use: Callable[[], None] | None = first_use
+        threading.Thread(target=self._keep, name="communicator", daemon=True).start()
+        self._hosts.wait(self._connected.result)
+
+    def call(self, call: Callable[[nccl.Communicator], T]) -> T:
+        try:
+            with self._lock:
+                self._hosts.cancellation.check()
+                return call(self._nccl)
+        except NCCLError as error:
+            self._fail(error.status)
+
+    def check(self) -> None:
+        """A kernel whose link has broken may just exit, and then only its communicator knows of the garbage."""
+        if self._connected.done() and (status := self.call(nccl.Communicator.get_async_error)) != Result.Success:
+            self._fail(status)
+
+    def start_abort(self) -> None:
+        self._abort_wanted.set()
+
+    def finish_abort(self, timeout_s: float) -> bool:
+        """One that is still connecting has no kernel on the GPU, and aborts itself if its call ever returns."""
+        return not self._connected.done() or self._aborted.wait(timeout_s)
+
+    def _keep(self) -> None:
+        try:
+            torch.cuda.set_device(self._device)
+            self.call(lambda communicator: communicator.initialize(self.size, self.index, self._unique_id))
+            assert self._first_use
+            self._first_use()
+            self._connected.set_result(None)
+        except BaseException as error:
+            self._connected.set_exception(error)
+        self._first_use = None  # It holds the buffer of the warm-up.
+        self._abort_wanted.wait()
+        with self._lock:
+            self._nccl.abort()
+        self._aborted.set()
+
+    def _fail(self, status: int) -> NoReturn:
+        if status == Result.UnhandledCudaError:
+            torch.cuda.current_stream().record_event()  # Raises if a kernel has failed, which is no fault of the link.
+        self._hosts.blame_link(f"NCCL: {nccl.get_error_string(status)}")
+
+
+class Communicators:
+    """All of one attempt. Cancelling that aborts them."""
+
+    def __init__(self, hosts: HostGroup, device: torch.device) -> None:
+        self._hosts, self._device = hosts, device
+        self._all: list[Communicator] = []
+        self._lock = threading.Lock()
+        hosts.cancellation.on_cancel(self._abort)
+
+    def add(self, name: str, members: Sequence[int]) -> Communicator:
+        """It has yet to be connected."""
+        hosts, key = self._hosts, f"nccl/{name}"
+        if hosts.rank == members[0]:
+            try:
+                ours = bytes(nccl.get_unique_id())
+            except NCCLError as error:
+                hosts.blame_link(f"NCCL: {nccl.get_error_string(error.status)}")
+            hosts.wait(lambda: hosts.store.set(key, ours))  # type: ignore[arg-type]
+        unique_id = nccl.UniqueId.from_bytes(hosts.wait(lambda: hosts.store.get(key)))
+        with self._lock:
+            hosts.cancellation.check()
+            self._all.append(Communicator(hosts, self._device, unique_id, members))
+        return self._all[-1]
+
+    def check(self) -> None:
+        for communicator in self._all:
+            communicator.check()
+
+    def _abort(self) -> None:
+        deadline = time.monotonic() + ABORT_DEADLINE_S
+        with self._lock:
+            for communicator in self._all:
+                communicator.start_abort()
+        if not all(communicator.finish_abort(deadline - time.monotonic()) for communicator in self._all):
+            give_up_gpu(f"NCCL's abort has not returned after {ABORT_DEADLINE_S} s")
+
+
+def _current_stream() -> int:
+    # nccl4py's default is stream 0, not torch's current stream.
+    return int(torch.cuda.current_stream().cuda_stream)
+
+
+class NcclWire:
+    """Has a communicator to itself, because the ops of one communicator run in order across streams."""
+
+    SENDER, RECEIVER = 0, 1
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
+
+    def send(self, data: torch.Tensor) -> None:
+        assert data.is_contiguous()
+        self.communicator.call(lambda pair: pair.send(data, self.RECEIVER, stream=_current_stream()))
+
+    def receive(self, data: torch.Tensor) -> None:
+        assert data.is_contiguous()
+        self.communicator.call(lambda pair: pair.recv(data, self.SENDER, stream=_current_stream()))
+
+
+class NcclGroup:
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator, self._call = communicator, communicator.call
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        data = as_real(tensor)
+        self._call(lambda group: group.allreduce(data, data, nccl.SUM, stream=_current_stream()))
+
+    def reduce(self, tensor: torch.Tensor, root: int) -> None:
+        data = as_real(tensor)
+        self._call(lambda group: group.reduce(data, data, nccl.SUM, root=root, stream=_current_stream()))
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        data = as_real(flat)
+        self._call(lambda group: group.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream()))
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        data = as_real(tensor)
+        self._call(lambda group: group.broadcast(data, data, root, stream=_current_stream()))
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        data = as_real(flat)
+        self._call(lambda group: group.allgather(self._share(data), data, stream=_current_stream()))
+
+    def _share(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.chunk(self.communicator.size)[self.communicator.index]

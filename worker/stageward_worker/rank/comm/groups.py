@@ -1,0 +1,55 @@
+"""A group of ranks whose collectives the diagnosis can follow, and whose cost to compute is measured."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from stageward.streams import DEFAULT_STREAM, CollectiveKind
+from stageward_worker.rank.comm.backends.base import Backend, Task
+from stageward_worker.rank.monitoring.progress import Collective, Mark
+
+Pending = tuple[Collective, Task]
+
+
+class MonitoredGroup:
+    """All members start its collectives in the same order, from the default stream."""
+
+    def __init__(self, backend: Backend, name: str, members: Sequence[int]) -> None:
+        self._backend, self._progress, self._name, self._members = backend, backend.hosts.progress, name, members
+        self.group = backend.group(name, members)
+        self.index, self.size = members.index(backend.hosts.rank), len(members)
+        self._number = self._progress.joined[name]
+
+    def start(
+        self,
+        kind: CollectiveKind,
+        purpose: str,
+        call: Callable[[torch.Tensor], None],
+        tensor: torch.Tensor,
+        stream: str,
+    ) -> Pending:
+        """Queue `call(tensor)` on `stream`, behind what the default stream holds so far."""
+        self._number += 1
+        collective = Collective(kind, purpose, self._name, self._members, self._number, tensor.nbytes, stream)
+        watch = partial(self._mark, collective, True, stream == DEFAULT_STREAM)
+        return collective, self._backend.aside(stream, partial(call, tensor), watch)
+
+    def wait(self, pending: Pending) -> None:
+        """Make the default stream wait for it."""
+        collective, task = pending
+        if collective.stream != DEFAULT_STREAM:
+            watch = partial(self._mark, collective, False, True)
+            self._backend.aside(DEFAULT_STREAM, partial(self._backend.join, task), watch)
+
+    def run(
+        self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
+    ) -> None:
+        self.start(kind, purpose, call, tensor, DEFAULT_STREAM)
+
+    def settle(self) -> None:
+        """Outside an op list: make the host wait for the device, before it reads a result."""
+        self._backend.drain()
+
+    def _mark(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:
+        self._progress.marks.listed.append(Mark(collective, runs, blocks, task))

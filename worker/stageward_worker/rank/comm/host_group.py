@@ -1,0 +1,139 @@
+"""Host-to-host communication over gloo, in waits that an abort can end.
+
+Nothing releases a thread that is blocked in gloo. So the training thread never blocks there itself: it hands
+the call to another thread, which an abort abandons, together with its group.
+"""
+
+import ipaddress
+import json
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from stageward.addresses import Address
+from stageward.errors import BadInput
+from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
+from stageward_worker.rank.monitoring.progress import Progress
+
+T = TypeVar("T")
+
+_FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
+_KEPT: list[object] = []  # A group's destructor would wait for its abandoned threads.
+
+
+def open_rendezvous(host: str) -> Address:
+    """Serve the store through which a job's ranks find each other, on `host` alone."""
+    listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=4096)
+    address = Address(host, listener.getsockname()[1])
+    descriptor = listener.detach()
+    _KEPT.append(dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=descriptor))
+    return address
+
+
+def interface_of(host: str) -> str:
+    """The network interface that has this address or name, as NCCL names exactly one."""
+    wanted = {_plain(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    if any(ipaddress.ip_address(address).is_loopback for address in wanted):
+        wanted |= {"127.0.0.1", "::1"}
+    interfaces = psutil.net_if_addrs()
+    for name, addresses in interfaces.items():
+        if any(_plain(entry.address) in wanted for entry in addresses):
+            return f"={name}"
+    raise BadInput(
+        f"No network interface of this node has its address {host}, so NCCL cannot be told which to use. It has "
+        f"{', '.join(sorted(interfaces))}. Start the agent with the --address of one, or set NCCL_SOCKET_IFNAME."
+    )
+
+
+def _plain(address: object) -> str:
+    """Without the interface that a link-local IPv6 address names after a percent sign."""
+    return str(address).partition("%")[0]
+
+
+class HostGroup:
+    def __init__(self, rank: int, size: int, host: str, progress: Progress, cancellation: Cancellation) -> None:
+        self.rank, self.size = rank, size
+        self.progress, self.cancellation = progress, cancellation
+        self.host = host
+        self._owner = threading.get_ident()
+        self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Any] = SimpleQueue()
+        cancellation.on_cancel(self._abort)
+        threading.Thread(target=self._serve, name="host waits", daemon=True).start()
+
+        order = progress.order
+        with progress.meet("all", "connecting the ranks"):
+            store = self.wait(lambda: dist.TCPStore(*Address.parse(order.rendezvous), timeout=_FOREVER))
+            self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
+            self.world = self.new_group("all", range(size))
+
+    def new_group(self, name: str, members: Sequence[int]) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=self.host)]
+        options._timeout = _FOREVER
+        store = dist.PrefixStore(name, self.store)
+        group = self.wait(lambda: gloo(store, members.index(self.rank), len(members), options))
+        _KEPT.append(group)
+        return group
+
+    def wait(self, call: Callable[[], T]) -> T:
+        """Make a call that blocks until a peer acts."""
+        if threading.get_ident() != self._owner:
+            return self.guarded(call)
+        self.cancellation.check()
+        self._calls.put(call)
+        outcome = self._outcomes.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    def gather(self, purpose: str, values: torch.Tensor) -> torch.Tensor:
+        """Every rank's `values`, stacked in the order of ranks."""
+        rows = values.new_empty((self.size, *values.shape))
+        with self.progress.meet("all", purpose, size=rows.nbytes):
+            self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
+        return rows
+
+    def gather_json(self, purpose: str, value: object) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = int(self.gather(purpose, torch.tensor([len(text)])).max())
+        return [json.loads(to_bytes(row)) for row in self.gather(purpose, from_bytes(text.ljust(longest)))]
+
+    def guarded(self, call: Callable[[], T]) -> T:
+        """Make a call that may meet a broken link, on this thread."""
+        try:
+            return call()
+        except (RuntimeError, OSError) as error:
+            self.blame_link(str(error).partition("\n")[0])
+
+    def blame_link(self, error: str) -> NoReturn:
+        """A link's error often names a healthy peer. Looking stuck leaves the blame to the coordinator."""
+        self.progress.link_error = error
+        self.cancellation.park()
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            try:
+                self._outcomes.put(self.guarded(call))
+            except BaseException as error:
+                self._outcomes.put(error)
+
+    def _abort(self) -> None:
+        self._outcomes.put(Aborted())
+        self._calls.put(None)
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.numpy().tobytes()

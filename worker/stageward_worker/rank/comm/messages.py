@@ -1,0 +1,164 @@
+"""What crosses a stage boundary, packed into one buffer.
+
+Packing costs a copy. In return a transfer is one message whatever it holds, and a send never reads memory
+that compute could free or change.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from stageward.errors import BadInput
+
+PREFIX_BYTES = 64
+"""Zeros at the head of each message, for its channel's use. Tensors are aligned to the same size."""
+
+_CONTAINERS: dict[str, type[Any]] = {"tuple": tuple, "list": list, "size": torch.Size}
+_CONTAINER_NAMES = {kind: name for name, kind in _CONTAINERS.items()}
+
+
+class Uncrossable(BadInput):
+    """A value that cannot travel between stages."""
+
+
+class TensorSpec(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int] | None
+    requires_grad: bool
+    aliased: bool
+    """Whether it shared memory with another tensor of its message before it was packed."""
+    offset: int
+
+
+class MessageLayout:
+    """The structure, shapes and types of a message: the word that a receiver needs before the data."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self.structure, tensors = json.loads(text)
+        self.slots: list[TensorSpec] = []
+        self.nbytes = PREFIX_BYTES
+        for name, shape, strides, requires_grad, aliased in tensors:
+            dtype = getattr(torch, name.removeprefix("torch."))
+            self.slots.append(TensorSpec(dtype, shape, strides, requires_grad, aliased, self.nbytes))
+            self.nbytes += -(-prod(shape) * dtype.itemsize // PREFIX_BYTES) * PREFIX_BYTES
+
+
+@lru_cache(maxsize=1024)
+def layout_from_text(text: bytes) -> MessageLayout:
+    return MessageLayout(text)
+
+
+@lru_cache(maxsize=1024)
+def _layout(structure: object, tensors: object) -> MessageLayout:
+    return layout_from_text(json.dumps([structure, tensors], default=str).encode())
+
+
+EMPTY = _layout(("tuple",), ())
+
+
+class Message(NamedTuple):
+    """Values, taken apart for packing."""
+
+    layout: MessageLayout
+    tensors: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, values: tuple[Any, ...], device: torch.device) -> "Message":
+        tensors: list[torch.Tensor] = []
+        structure = _take_apart(values, tensors)
+        for tensor in tensors:
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+                raise Uncrossable("a sparse, quantized or nested tensor")
+            if tensor.device != device:
+                raise Uncrossable(f"a tensor on {tensor.device}, while the rank is on {device}")
+        descriptions = tuple(
+            (tensor.dtype, tensor.shape, _strides(tensor), tensor.requires_grad, _aliased(index, tensors))
+            for index, tensor in enumerate(tensors)
+        )
+        return cls(_layout(structure, descriptions), tensors)
+
+
+def _take_apart(value: Any, tensors: list[torch.Tensor]) -> object:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return None
+    if type(value) in _CONTAINER_NAMES:
+        return (_CONTAINER_NAMES[type(value)], *[_take_apart(item, tensors) for item in value])
+    if type(value) is dict:
+        return ("dict", *[_take_apart(item, tensors) for item in value.items()])
+    if value is None or type(value) in (bool, int, float, str):
+        return json.dumps(value)
+    raise Uncrossable(f"a {type(value).__name__}")
+
+
+def put_together(structure: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if structure is None:
+        return next(tensors)
+    if isinstance(structure, str):
+        return json.loads(structure)
+    items = [put_together(item, tensors) for item in structure[1:]]
+    return dict(items) if structure[0] == "dict" else _CONTAINERS[structure[0]](items)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """A permuted tensor stays permuted: the next layer's `view` and its choice of kernel depend on that."""
+    return None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+
+
+def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
+    return any(shares_memory(tensors[index], other) for at, other in enumerate(tensors) if at != index)
+
+
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.layout != torch.strided:
+        return shares_memory(one._values(), other) or shares_memory(one._indices(), other)
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0
+
+
+class Buffer:
+    """Memory for one message at a time. It grows to the largest that it has held."""
+
+    def __init__(self, device: torch.device, outgrown: list[torch.Tensor], share: tuple[int, int] = (0, 1)) -> None:
+        """With `share`, only the slice with that index, of that many, travels. Sizes that do not divide go whole."""
+        self._memory = torch.zeros(PREFIX_BYTES, dtype=torch.uint8, device=device)
+        self._outgrown, self._share = outgrown, share
+        self.layout = EMPTY
+        self.frame = self._memory
+        """The bytes that travel."""
+        self.to_gather: torch.Tensor | None = None
+        """All the tensors' bytes, if only a slice of them travels."""
+        self.views: list[torch.Tensor] = []
+
+    def fit(self, layout: MessageLayout) -> None:
+        if layout is self.layout:
+            return
+        if layout.nbytes > len(self._memory):
+            self._outgrown.append(self._memory)  # Queued kernels may use it until the streams have drained.
+            self._memory = self._memory.new_zeros(layout.nbytes)
+        storage = self._memory.untyped_storage()
+        # `set_` gives each tensor a version counter of its own, which views of one base would share.
+        self.views = [
+            self._memory.new_empty(0, dtype=slot.dtype).set_(
+                storage, slot.offset // slot.dtype.itemsize, slot.shape, slot.strides or ()
+            )
+            for slot in layout.slots
+        ]
+        self.layout, self.frame, self.to_gather = layout, self._memory[: layout.nbytes], None
+        index, count = self._share
+        size, rest = divmod(layout.nbytes - PREFIX_BYTES, count)
+        if count > 1 and size and not rest:
+            # The bytes before the slice serve as its prefix. They are another rank's to send.
+            self.frame, self.to_gather = self.frame[index * size :][: PREFIX_BYTES + size], self.frame[PREFIX_BYTES:]
+
+    def pack(self, message: Message) -> None:
+        self.fit(message.layout)
+        for view, tensor in zip(self.views, message.tensors, strict=True):
+            view.copy_(tensor.detach())
+        if self.to_gather is not None:
+            self.frame[:PREFIX_BYTES].zero_()

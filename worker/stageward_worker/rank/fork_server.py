@@ -1,0 +1,123 @@
+"""The warm process from which an agent's ranks are forked, with torch already imported.
+
+It also outlives the agent by a moment: when that goes, however it goes, this ends every process below it.
+It never uses gRPC or CUDA, which do not survive a fork.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+import psutil
+import torch
+import torch._dynamo  # The first optimizer step imports it, which takes seconds.
+
+from stageward_worker.entry_points import HUGGINGFACE_WORKLOAD
+from stageward_worker.rank.process import Rank
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
+_prctl = ctypes.CDLL(None).prctl
+
+
+class ForkServer:
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent, self._agent_pid = agent, os.getppid()
+        self._ranks: dict[int, str] = {}
+        self._wake_up, self._alarm = socket.socketpair()
+
+    def serve(self) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # What a rank leaves behind becomes our child, and so can be found.
+        self._alarm.setblocking(False)
+        signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: None)  # The agent decides when ranks end.
+        try:
+            self._tell(gpus=torch.cuda.device_count())
+            while True:
+                ready = wait([self._agent, self._wake_up])
+                if self._wake_up in ready:
+                    self._wake_up.recv(4096)
+                    self._reap()
+                if self._agent in ready:
+                    request, descriptors, _, _ = socket.recv_fds(self._agent, 4096, 8)
+                    if not request:
+                        return
+                    self._handle(json.loads(request), descriptors)
+        except ConnectionError:
+            return
+        finally:
+            while children := psutil.Process().children(recursive=True):
+                _kill(children)
+
+    def _handle(self, request: dict[str, Any], descriptors: list[int]) -> None:
+        if "kill" in request:
+            for pid in [pid for pid, process in self._ranks.items() if process == request["kill"]]:
+                os.kill(pid, signal.SIGKILL)
+            return
+        if request["huggingface"]:
+            with suppress(Exception):  # The rank meets the same error, and can report it.
+                importlib.import_module(HUGGINGFACE_WORKLOAD)
+        gc.freeze()  # Spares each rank the copying of pages that a collection would touch.
+        if (pid := os.fork()) == 0:
+            self._become_rank(request["host"], descriptors)
+        self._ranks[pid] = request["process"]
+        self._tell(process=request["process"], pid=pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _become_rank(self, host: str, descriptors: list[int]) -> NoReturn:
+        try:
+            os.setsid()
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Keeps what its children leave from being taken for litter.
+            _prctl(_PR_SET_PTRACER, self._agent_pid)  # Lets the agent read our stack.
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (self._agent, self._wake_up, self._alarm):
+                inherited.close()
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            control, log, *snapshots = descriptors
+            os.dup2(log, sys.stdout.fileno())
+            os.dup2(log, sys.stderr.fileno())
+            Rank(Connection(control), snapshots, host).serve()
+        finally:
+            traceback.print_exc()
+            os._exit(os.EX_SOFTWARE)
+
+    def _reap(self) -> None:
+        for pid in list(self._ranks):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self._tell(process=self._ranks.pop(pid), exit_code=os.waitstatus_to_exitcode(status))
+        for orphan in psutil.Process().children():
+            if orphan.pid not in self._ranks:
+                _kill([orphan])  # Its own children come to us next.
+
+    def _tell(self, **news: object) -> None:
+        self._agent.send(json.dumps(news).encode())
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    for process in processes:
+        with suppress(ChildProcessError):
+            os.waitpid(process.pid, 0)
+
+
+if __name__ == "__main__":
+    ForkServer(socket.socket(fileno=int(sys.argv[1]))).serve()
+    shutil.rmtree(sys.argv[2], ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,181 @@
+"""The part of `stageward doctor` that needs torch. It prints one JSON finding on each line.
+
+Like an agent's warm process, this one never starts CUDA itself: it forks the processes that do.
+"""
+
+import json
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.torch_version import TorchVersion
+
+from stageward.streams import DEFAULT_STREAM
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.cancellation import Cancellation
+from stageward_worker.rank.comm.devices import choose_device, configure_nccl, open_backend
+from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.monitoring.progress import Progress
+
+_FORK = multiprocessing.get_context("fork")
+_HOST = "127.0.0.1"
+_PATIENCE_S = 40
+_TICKS, _TICK_CYCLES = 30, 200_000_000  # About a tenth of a second each.
+_MOST_LAUNCHES = 100_000
+_BLOCKED_S = 0.3
+
+# The checks of a hang in their order, each with what it means if it gets no answer.
+_HANG_CHECKS = {
+    "NCCL": "Two ranks could not connect. Run this again with NCCL_DEBUG=WARN.",
+    "counters": "A rank froze along with the driver, so a hung transfer would be taken for hung compute.",
+    "abort": "NCCL's abort did not return, so each reroute would have to replace ranks.",
+}
+
+
+def main() -> None:
+    usable = TorchVersion(torch.__version__) >= "2.11" and dist.is_available() and dist.is_gloo_available()
+    advice = "" if usable else "; it takes 2.11 or later, with gloo"
+    _tell("torch", "ok" if usable else "failed", f"{torch.__version__}{advice}.")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
+    if not torch.cuda.is_available():
+        cause = "it finds none" if torch.version.cuda else "this build of torch has no CUDA"
+        _tell("GPUs", "warning", f"Jobs run on the CPU, as {cause}.")
+        _tell("NCCL", "warning", "Not checked without a GPU.")
+    elif _check_gpus():
+        _check_a_hang()
+
+
+def _tell(check: str, status: str, detail: str) -> None:
+    print(json.dumps([check, status, detail]), flush=True)
+
+
+def _check_gpus() -> bool:
+    count = torch.cuda.device_count()
+    with _forked(_run_a_kernel, count) as children:
+        answers = [_answer(child, "It hung or died. Look at nvidia-smi.") for child in children]
+    for index, (status, detail) in enumerate(answers):
+        if status != "ok":
+            _tell("fork", status, f"A forked rank could not run a kernel on GPU {index}. {detail}")
+            return False
+    _tell("GPUs", "ok", f"{count} x {answers[0][1]}; a kernel ran on each.")
+    _tell("fork", "ok", "A rank that is forked with torch loaded can start CUDA.")
+    return True
+
+
+def _run_a_kernel(index: int, parent: Connection) -> None:
+    torch.ones(1, device=choose_device("cuda", index)).add_(1).item()
+    parent.send(("ok", torch.cuda.get_device_name()))
+
+
+def _check_a_hang() -> None:
+    """Rank 1 waits for a message that rank 0 never sends, and launches kernels behind it until the driver blocks."""
+    rendezvous, abort = _FORK.SimpleQueue(), _FORK.Event()
+
+    def be_rank(rank: int, parent: Connection) -> None:
+        address = rendezvous.get() if rank else str(open_rendezvous(_HOST))
+        if rank == 0:
+            rendezvous.put(address)
+        backend = _connect(rank, address)
+        wire = backend.wire("the link", 0, 1)
+        if rank == 1:
+            parent.send(("ok", "Two ranks connected, and a message went from one to the other."))
+            _hang(backend, wire.receive, abort.set, parent)
+        else:
+            abort.wait()
+            backend.hosts.cancellation.cancel()
+
+    with _forked(be_rank, 2) as children:
+        _tell_answers(children[1], _HANG_CHECKS)
+
+
+def _connect(rank: int, rendezvous: str) -> Backend:
+    configure_nccl(_HOST)
+    if torch.cuda.device_count() == 1:
+        os.environ["NCCL_HOSTID"] = f"checkup-{rank}"
+    hosts = HostGroup(rank, 2, _HOST, Progress(pb.Order(rendezvous=rendezvous)), Cancellation())
+    return open_backend(hosts, choose_device("cuda", rank), lockstep=False)
+
+
+def _hang(backend: Backend, receive: Callable[[Any], None], abort_peer: Callable[[], None], parent: Connection) -> None:
+    data = torch.zeros(1, device=backend.device).add_(1)
+    ticks = [backend.aside("ticks", lambda: torch.cuda._sleep(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
+    launches, aborted_at = 0, 0.0
+
+    def watch() -> None:
+        nonlocal aborted_at
+        seen = -1
+        while seen != (seen := launches):
+            time.sleep(_BLOCKED_S)
+        ticks_before = sum(tick.query()[1] for tick in ticks)
+        while not ticks[-1].query()[1]:
+            time.sleep(_BLOCKED_S)
+        if launches == seen < _MOST_LAUNCHES and ticks_before < _TICKS:
+            parent.send(("ok", "A stream's progress could be read while a launch was blocked in the driver."))
+        else:
+            parent.send(("warning", "Not checked, as the driver did not stay blocked."))
+        aborted_at = time.monotonic()
+        abort_peer()
+        backend.hosts.cancellation.cancel()
+
+    backend.launch(DEFAULT_STREAM, lambda: receive(data))
+    (watcher := threading.Thread(target=watch)).start()
+    while launches < _MOST_LAUNCHES and not backend.hosts.cancellation.cancelled:
+        data.add_(1)
+        launches += 1
+    watcher.join()
+    torch.cuda.synchronize()
+    data.add_(1).item()
+    parent.send(("ok", f"A hung receive was aborted in {time.monotonic() - aborted_at:.2f} s, and the GPU works on."))
+
+
+def _tell_answers(child: Connection, checks: Mapping[str, str]) -> None:
+    for check, silence in checks.items():
+        status, detail = _answer(child, silence)
+        _tell(check, status, detail)
+        if status == "failed":
+            return
+
+
+def _answer(child: Connection, silence: str) -> tuple[str, str]:
+    with suppress(EOFError):
+        if wait([child], _PATIENCE_S):
+            status, detail = child.recv()
+            return status, detail
+    return "failed", silence
+
+
+@contextmanager
+def _forked(work: Callable[[int, Connection], None], count: int) -> Iterator[list[Connection]]:
+    """Each process gets its index, and a pipe for its answers. An exception is an answer too."""
+
+    def run(index: int, parent: Connection) -> None:
+        try:
+            work(index, parent)
+        except Exception as error:
+            parent.send(("failed", f"{type(error).__name__}: {error}".partition("\n")[0]))
+        threading.Event().wait()  # The others may still need it.
+
+    processes, pipes = [], []
+    try:
+        for index in range(count):
+            ours, theirs = _FORK.Pipe(duplex=False)
+            with theirs:
+                (process := _FORK.Process(target=run, args=(index, theirs))).start()
+            processes.append(process)
+            pipes.append(ours)
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+
+
+if __name__ == "__main__":
+    main()

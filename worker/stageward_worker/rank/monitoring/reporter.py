@@ -1,0 +1,77 @@
+"""Sends a rank's reports to its agent, from a thread that training never waits for, and that reads only memory."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import AwakeClock
+from stageward_proto.transport import MAX_HISTORY
+from stageward_worker.rank.monitoring.progress import Progress, stream_positions
+
+
+class Reporter:
+    def __init__(self, progress: Progress, send: Callable[[bytes], None], interval_s: float) -> None:
+        self.progress = progress
+        self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
+        self._send, self._interval_s = send, interval_s
+        self.timeline_json = ""
+        self._clock = AwakeClock(gap_s=interval_s + 0.25)
+        self._since: dict[Hashable, tuple[Hashable, float]] = {}
+        self._urgent = threading.Event()
+        threading.Thread(target=self._run, name="reporter", daemon=True).start()
+
+    def hurry(self) -> None:
+        self._urgent.set()
+
+    def _run(self) -> None:
+        while True:
+            self._urgent.clear()
+            self._send(self._report(self.progress).SerializeToString())
+            self._urgent.wait(self._interval_s)
+
+    def _report(self, progress: Progress) -> pb.Report:
+        order, current, marks = progress.order, progress.round, progress.marks
+        scope = order.attempt, order.kind, current.number
+        report = marks.sample()
+        # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
+        if current.prelude is None or current.prelude.query()[1] or report.HasField("meeting"):
+            report.streams.extend(stream_positions(current))
+        report.MergeFrom(
+            pb.Report(
+                attempt=order.attempt,
+                kind=order.kind,
+                phase=progress.phase,
+                step=progress.step,
+                round=current.number,
+                evaluating=current.evaluating,
+                link_error=progress.link_error,
+                save_error=progress.save_error,
+            )
+        )
+        report.MergeFrom(progress.findings)
+        for group, count in dict(progress.joined).items():
+            report.joined[group] = max(count, report.joined[group])
+        if meeting := progress.meeting:
+            report.meeting.CopyFrom(meeting)
+        report.timeline_json, self.timeline_json = self.timeline_json, ""
+        while self.history:
+            report.history.append(self.history.popleft())
+
+        meetings = sum(report.joined.values()), report.meeting.group, report.meeting.purpose, report.collective_running
+        report.phase_s = self._age("phase", (scope, report.phase, report.step, meetings))
+        for position in report.streams:
+            position.age_s = self._age((position.stream,), (scope, position.started, position.finished))
+        if report.HasField("meeting"):
+            report.meeting.age_s = report.phase_s
+        if saving_step := progress.saving_step:
+            report.saving_s = self._age("saving", (order.attempt, saving_step))
+        report.steady_s = self._clock.steady_s
+        return report
+
+    def _age(self, subject: Hashable, state: Hashable) -> float:
+        """How long `subject` has been seen in `state`."""
+        now = self._clock.now()
+        if subject not in self._since or self._since[subject][0] != state:
+            self._since[subject] = state, now
+        return now - self._since[subject][1]

@@ -1,0 +1,50 @@
+"""Where a step's time went on one rank."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.trace import Span
+from stageward.streams import CollectiveKind
+from stageward_worker.rank.monitoring.progress import Mark
+
+WAIT_KINDS = ("transfers", "tensor", "gradients", "parameters")
+_REPORTED_AS = {
+    CollectiveKind.TENSOR_FORWARD: "tensor",
+    CollectiveKind.TENSOR_BACKWARD: "tensor",
+    CollectiveKind.PARTIAL_SEND: "transfers",
+    CollectiveKind.GRADIENTS: "gradients",
+    CollectiveKind.PARAMETERS: "parameters",
+}
+
+
+class StepTimes:
+    """Made once all of the step's streams have drained."""
+
+    def __init__(self, rank: int, began: float, ops: Sequence[Span], marks: Sequence[Mark]) -> None:
+        self._rank, self._ops, self._marks = rank, ops, marks
+        computes = [span for span in ops if isinstance(span.op, Op) and span.op.action in COMPUTE]
+        self.longest_op_s = max(span.end - span.start for span in computes)
+        self.compute_s = in_ops_s = sum(span.end - span.start for span in computes)
+        self.waited_s: dict[str, float] = defaultdict(float)
+        """How long compute waited for communication, by kind."""
+        starts, before_ops_s = [span.start for span in computes], 0.0
+        for mark in marks:
+            if mark.blocks:
+                start, end = mark.task.span()
+                self.waited_s[_REPORTED_AS[mark.collective.kind]] += end - start
+                if (at := bisect_right(starts, start)) == 0:
+                    before_ops_s += end - start
+                elif start < computes[at - 1].end:
+                    self.compute_s -= end - start
+        self.waited_s["transfers"] += max(0.0, max(span.end for span in ops) - began - in_ops_s - before_ops_s)
+
+    def spans(self) -> list[Span]:
+        """A collective on the default stream gets a track of its own, as it lies within a compute op."""
+        collectives = [
+            Span(self._rank, mark.collective.purpose, f"{mark.collective.stream} (collectives)", *mark.task.span())
+            for mark in self._marks
+            if mark.runs
+        ]
+        return [*self._ops, *collectives]

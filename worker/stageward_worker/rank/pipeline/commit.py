@@ -1,0 +1,97 @@
+"""The agreement that ends a step. No rank updates its weights before all have finished their transfers."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.step_times import WAIT_KINDS
+from stageward_worker.rank.pipeline.gradients import Norms, exact_sum
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.workloads.contract import layer_of
+
+
+class Vote(NamedTuple):
+    """What each rank brings, besides the squared norms of its layers' gradients."""
+
+    loss_sum: float
+    terms: float
+    stop: float
+    snapshot: float
+    timeline: float
+    checkpoint_part: float
+    idle_share: float
+    peak_memory_bytes: float
+    sent_bytes: float
+    trusts_layouts: float
+    void: float
+
+
+class DeviceTotals:
+    """What the commit needs from the device. It is queued behind the step, so that one wait serves for both."""
+
+    def __init__(self, model: Model) -> None:
+        self.norms = Norms({name: gradient for name, gradient in model.gradients().items() if model.speaks_for(name)})
+        self._losses = [v.to("cpu", non_blocking=True) if torch.is_tensor(v) else v for v in model.losses()]
+
+    def losses(self) -> tuple[float, float]:
+        """After a drain: the total of the sums, and that of the counts."""
+        total, count = self._losses
+        return float(total), float(count)
+
+
+def agree(
+    model: Model, hosts: HostGroup, step: int, vote: Vote, squares: dict[str, float], waited_s: Mapping[str, float]
+) -> tuple[pb.Commit | None, list[Vote]]:
+    """There is no commit if any rank has voided the step."""
+    terms: list[list[float]] = [[] for _ in range(model.context.workload.num_layers)]
+    for name, square in squares.items():
+        terms[layer_of(name)].append(square)
+    model.holds_gradients = True
+    rows = hosts.gather(
+        "the commit",
+        torch.tensor([*vote, *(waited_s[kind] for kind in WAIT_KINDS), *map(exact_sum, terms)], dtype=torch.float64),
+    )
+    cast, waits, by_rank = rows.split([len(vote), len(WAIT_KINDS), len(terms)], dim=1)
+    votes = [Vote(*row) for row in cast.tolist()]
+    if any(b.void for b in votes):
+        return None, votes
+    by_layer = by_rank.sum(dim=0).tolist()
+
+    total, count = exact_sum([b.loss_sum for b in votes]), exact_sum([b.terms for b in votes])
+    norm = math.sqrt(exact_sum(by_layer))
+    if not (math.isfinite(count) and (count == 0 or math.isfinite(total + norm))):
+        model.holds_gradients = False
+        _blame(hosts, step, votes, by_rank, squares)
+    commit = pb.Commit(
+        step=step,
+        loss=total / count if count else None,
+        count=count,
+        grad_norm=norm / count if count else 0.0,
+        snapshot=all(b.snapshot for b in votes),
+        timeline=all(b.timeline for b in votes),
+        stop=any(b.stop for b in votes),
+        idle_share=sum(b.idle_share for b in votes) / len(votes),
+        peak_memory_mb=max(b.peak_memory_bytes for b in votes) / 2**20,
+        sent_bytes=int(sum(b.sent_bytes for b in votes)),
+        waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
+    )
+    return commit, votes
+
+
+def _blame(hosts: HostGroup, step: int, votes: list[Vote], by_rank: torch.Tensor, squares: dict[str, float]) -> None:
+    """One rank raises: that of the loss, or else of the last layer affected, as a backward spreads it from there."""
+    outcome = "The weights were not updated."
+    bad_losses = [rank for rank, vote in enumerate(votes) if not math.isfinite(vote.loss_sum + vote.terms)]
+    if bad_losses:
+        if hosts.rank == bad_losses[0]:
+            raise FloatingPointError(f"The loss of step {step} is not finite. {outcome}")
+    else:
+        layer, rank = max((~by_rank.isfinite()).T.nonzero().tolist(), default=(0, 0))
+        if hosts.rank == rank:
+            names = [name for name, square in squares.items() if layer_of(name) == layer and not math.isfinite(square)]
+            raise FloatingPointError(f"The gradient of {', '.join(names)} is not finite in step {step}. {outcome}")
+    hosts.cancellation.park()

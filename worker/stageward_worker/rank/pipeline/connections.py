@@ -1,0 +1,136 @@
+"""An attempt's channels and teams, opened in one order that all ranks share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import pairwise
+from typing import cast
+
+import torch
+
+from stageward.plans import ops
+from stageward.streams import CollectiveKind
+from stageward.topology import Topology, name_ranks
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.channels import AnnouncedChannel, Channel, InlineChannel
+from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.parallel.data import Replica
+from stageward_worker.rank.parallel.presence import Presence
+from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.stage import Batch
+from stageward_worker.workloads.contract import layer_of
+
+
+class Connections:
+    def __init__(
+        self, model: Model, backend: Backend, program: pb.Program, before_change: Callable[[int], None]
+    ) -> None:
+        """`before_change` is called with a layer's index before anything that may change its state."""
+        self._model, self._backend, self._before_change = model, backend, before_change
+        rank, topology, streams = backend.hosts.rank, model.context.job.topology, dict(program.collective_streams)
+        rank_of_stage = [topology.peer(rank, pipeline) for pipeline in program.rank_of_stage]
+        self.channels = open_channels(backend, rank_of_stage)
+        self.training_channels = self.channels
+        self.forecast: Forecast | None = None
+        if backend.device.type == "cuda" and self.channels and not backend.hosts.progress.order.no_forecasts:
+            self.forecast = forecast = Forecast(backend, model)
+            self.training_channels = {
+                way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
+                for way, channel in self.channels.items()
+            }
+        self._sums = self._open_tied(rank_of_stage, program.layers_per_stage)
+        self.sharing: MonitoredGroup | None = None
+        """The tensor group, if it shares out the sending of each message."""
+        if topology.tensor_ranks > 1:
+            group = model.context.tensor_group
+            group.team, group.backward_stream = (
+                open_tensor_team(backend, topology),
+                streams[CollectiveKind.TENSOR_BACKWARD],
+            )
+            self.sharing = group.team if CollectiveKind.PARTIAL_SEND in streams else None
+            self._sums.append((group.team, sorted(model.splits.partial & model.trainable.keys())))
+        self.replica: Replica | None = None
+        if topology.data_ranks > 1:
+            members = topology.data_group(rank)
+            team = MonitoredGroup(backend, f"the data group of {name_ranks(members)}", members)
+            self.replica = Replica(model, team, streams, before_change)
+
+    def batch(
+        self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
+    ) -> Batch:
+        context = self._model.context
+        first_index = context.job.topology.data(context.rank) * microbatches
+        batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext(), self._before_layer)
+        return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch
+
+    def start_sync(self) -> None:
+        if self.replica:
+            self.replica.start_sync()
+
+    def drain(self) -> None:
+        """Leave nothing under way and every parameter current, for an evaluation or a save."""
+        self._backend.drain()
+        if self.replica:
+            self.replica.drain()
+
+    def finish_gradients(self) -> Presence:
+        """Queue the sums that follow the op list."""
+        presence = Presence(self._backend.upload)
+        for team, names in self._sums:
+            if names:
+                self._add_up(team, {name: self._model.trainable[name] for name in names}, presence)
+        if self.replica:
+            self.replica.finish_gradients(presence)
+        return presence
+
+    def _before_layer(self, index: int) -> None:
+        self._before_change(index)
+        if self.replica:
+            self.replica.before_layer(index)
+
+    def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[MonitoredGroup, list[str]]]:
+        """For each set of ranks that hold copies of the same parameters, their team and those names."""
+        rank_of_layer = [rank for rank, count in zip(rank_of_stage, cut, strict=True) for _ in range(count)]
+        holders: dict[str, set[int]] = {}
+        for name, first in self._model.context.workload.tied.items():
+            holders.setdefault(first, set()).add(rank_of_layer[layer_of(name)])
+        shared: dict[tuple[int, ...], list[str]] = {}
+        for first, ranks in holders.items():
+            if len(ranks) > 1 and first in self._model.trainable:
+                shared.setdefault(tuple(sorted(ranks)), []).append(first)
+        return [
+            (MonitoredGroup(self._backend, f"the tied weights of {name_ranks(members)}", members), names)
+            for members, names in sorted(shared.items())
+        ]
+
+    def _add_up(self, team: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
+        counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
+        team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, counts)
+        presence.summed(list(parameters), counts)
+        for parameter in parameters.values():
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            parameter.grad = total = own.contiguous()
+            team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, total)
+
+
+def open_tensor_team(backend: Backend, topology: Topology) -> MonitoredGroup:
+    members = topology.tensor_group(backend.hosts.rank)
+    return MonitoredGroup(backend, f"the tensor group of {name_ranks(members)}", members)
+
+
+def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:
+    hosts = backend.hosts
+    channels: dict[ops.ChannelId, Channel] = {}
+    directions = [way for pair in pairwise(range(len(rank_of_stage))) for way in (pair, (pair[1], pair[0]))]
+    for number, (source, target) in enumerate(directions):
+        sender, receiver = rank_of_stage[source], rank_of_stage[target]
+        if sender != receiver and hosts.rank in (sender, receiver):
+            name = f"the link from stage {source} (rank {sender}) to stage {target} (rank {receiver})"
+            wire = backend.wire(name, sender, receiver)
+            if backend.device.type == "cpu":
+                channels[source, target] = InlineChannel(wire)
+            else:
+                channels[source, target] = AnnouncedChannel(wire, hosts, sender + receiver - hosts.rank, number)
+    return channels

@@ -1,0 +1,130 @@
+"""On a GPU, spares each receive its wait for the sender's word on the message's layout.
+
+Once a step's layouts have all repeated those of the step before, the ranks agree at the commit to trust that the next
+step's will too. Receivers then issue their work at once, and senders say nothing.
+
+A sender that finds another layout cannot call back what its receiver has issued. So it voids the step: it computes no
+more, and for each remaining message it sends a stand-in, which is a real message of the expected layout from an earlier
+step. Nothing hangs and nothing is aborted. At the commit all ranks learn of it, drop the step and run it again with
+words. Each void step doubles the number of repeats that it takes to be trusted again.
+
+Rarely a void step cannot be dropped: a layer has changed its weights in it, or a kernel has failed on a stand-in. The
+job then goes back to its last snapshot, and goes on without forecasts.
+"""
+
+import torch
+
+from stageward_worker.rank.comm.backends.base import Backend, Wire
+from stageward_worker.rank.comm.channels import AnnouncedChannel
+from stageward_worker.rank.comm.messages import EMPTY, Buffer, MessageLayout
+from stageward_worker.rank.pipeline.model import Model
+
+
+class ForecastFailed(Exception):
+    """A void step could not be dropped. That is no fault of the workload's."""
+
+
+class Forecast:
+    """Whether layouts are trusted in the step under way, and what has come of that."""
+
+    def __init__(self, backend: Backend, model: Model) -> None:
+        self._backend, self._model = backend, model
+        self.trusted = False
+        self.void = False
+        """Whether this rank knows that the step will be dropped."""
+        self.repeated = True
+        """Whether all that this rank has sent had the layout that it had in the step before."""
+        self._repeats, self._repeats_needed = 0, 1
+        self._numbers: list[object] = []
+
+    def vote(self) -> bool:
+        """Once a step is issued: whether its layouts have repeated, and running it again would have done no harm."""
+        if not self.repeated or self._model.changed_weights():
+            return False
+        return self.trusted or self._numbers == self._model.plain_numbers()
+
+    def begin_step(self) -> None:
+        self.void, self.repeated = False, True
+        self._numbers = [] if self.trusted else self._model.plain_numbers()
+
+    def declare_void(self) -> None:
+        """Before the first stand-in is sent, so that any rank which that reaches can find out."""
+        hosts = self._backend.hosts
+        self.void = True
+        hosts.wait(lambda: hosts.store.set(self._key(), ""))
+
+    def excuses_error(self) -> bool:
+        """Whether an exception may come from a stand-in that does not fit this step's data. If so, the step is void."""
+        if self.trusted:
+            self._backend.drain()  # The host may be ahead of the sender's. Once the message is here, it is not.
+            self.void = self._is_void_anywhere()
+        return self.void
+
+    def check_error(self, error: Exception) -> None:
+        """For an exception that ends the attempt, as a failed kernel's does."""
+        if self.trusted and self._is_void_anywhere():
+            raise ForecastFailed("a kernel failed on the message that stood in for it") from error
+
+    def settle(self, *, all_voted: bool, any_void: bool) -> None:
+        """At the commit, with the same arguments on every rank."""
+        self._repeats = self._repeats + 1 if all_voted and not any_void else 0
+        self._repeats_needed *= 2 if any_void else 1
+        self.trusted = self._repeats >= self._repeats_needed
+        if any_void and (changed := self._model.changed_weights()):
+            raise ForecastFailed(f"a layer had changed {changed[0]} by then")
+
+    def _is_void_anywhere(self) -> bool:
+        hosts = self._backend.hosts
+        return hosts.wait(lambda: hosts.store.check([self._key()]))
+
+    def _key(self) -> str:
+        return f"void step/{self._backend.hosts.progress.step}"
+
+
+class ForecastChannel:
+    """The channel of training steps. While the forecast is not trusted, it announces its layouts as usual."""
+
+    def __init__(self, announced: AnnouncedChannel, forecast: Forecast) -> None:
+        self._announced, self._forecast = announced, forecast
+        self._wire: Wire = announced.wire
+        self._last_step: list[MessageLayout] = []
+        self._this_step: list[MessageLayout] = []
+        self._stand_ins: dict[bytes, torch.Tensor] = {}
+        self.layout = EMPTY
+
+    def send(self, buffer: Buffer) -> None:
+        forecast, expected = self._forecast, self._expected()
+        repeats = expected is not None and buffer.layout.text == expected.text
+        if forecast.trusted:
+            assert expected
+            if not (repeats or forecast.void):
+                forecast.declare_void()
+            self._wire.send(self._stand_ins[expected.text] if forecast.void else buffer.frame)
+            self._note(expected)
+            return
+        forecast.repeated &= repeats
+        if repeats and buffer.layout.text not in self._stand_ins:
+            self._stand_ins[buffer.layout.text] = buffer.frame.clone()
+        self._announced.send(buffer)
+        self._note(buffer.layout)
+
+    def receive(self, buffer: Buffer) -> None:
+        if self._forecast.trusted:
+            buffer.fit(self._last_step[len(self._this_step)])
+            self._wire.receive(buffer.frame)
+        else:
+            self._announced.receive(buffer)
+        self._note(buffer.layout)
+
+    def flush(self) -> None:
+        self._announced.flush()
+        self._last_step, self._this_step = self._this_step, []
+        for text in self._stand_ins.keys() - {layout.text for layout in self._last_step}:
+            del self._stand_ins[text]
+
+    def _expected(self) -> MessageLayout | None:
+        return self._last_step[len(self._this_step)] if self._last_step else None
+
+    def _note(self, layout: MessageLayout) -> None:
+        self.layout = layout
+        self._this_step.append(layout)

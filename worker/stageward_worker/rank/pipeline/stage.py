@@ -1,0 +1,210 @@
+"""A stage: consecutive layers, and the micro-batches that are on their way through them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
+from stageward_worker.rank.pipeline.backward import Backward
+from stageward_worker.rank.pipeline.context import RankContext
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Which data a pass over the stages is about, and what else takes part in it."""
+
+    step: int
+    training: bool
+    upload: Callable[[Any], Any]
+    first_index: int = 0
+    """The workload's index for this replica's micro-batch 0."""
+    watch: AbstractContextManager[object] = field(default_factory=nullcontext)
+    """Entered around the workload's layers and its loss."""
+    before_layer: Callable[[int], None] = lambda index: None
+    last_backward: Callable[[int], AbstractContextManager[object]] = nullcontext
+
+
+@dataclass
+class _Flight:
+    backward: Backward
+    input_gradients: list[torch.Tensor | None]
+    buffers: list[Buffer]
+
+
+class Stage:
+    def __init__(
+        self, layers: Mapping[int, nn.Module], context: RankContext, before_forward: Callable[[], None] = lambda: None
+    ) -> None:
+        self.layers = layers
+        self._context, self._before_forward = context, before_forward
+        self._first, self._last = min(layers), max(layers)
+        self.has_loss = self._last == context.workload.num_layers - 1
+        self._anchor = torch.zeros((), device=context.device, requires_grad=True)
+        self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
+        self._parameters = [p for layer in layers.values() for p in layer.parameters()]
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all micro-batches."""
+        self.loss_sum: Any = 0
+        self.loss_terms: Any = 0
+        self._flights: dict[int, _Flight] = {}
+        self._ungraded = [parameter for parameter in self._parameters if parameter.requires_grad]
+
+    def forward(self, batch: Batch, index: int, source: Buffer | None) -> Message | None:
+        """The output, unless this is the last stage, which adds to its loss instead."""
+        input_gradients: list[torch.Tensor | None] = []
+        number = batch.first_index + index
+        inputs, target = self._data(batch, number) if source is None or self.has_loss else (None, None)
+        self._before_forward()
+        with self._precision():
+            if source is None:
+                output = self._through_layers(batch, number, batch.upload(inputs))
+            else:
+                output = self._through_layers_from(source, batch, number, input_gradients)
+            if self.has_loss:
+                message, outputs = None, [self._loss(batch, number, output, batch.upload(target))]
+            else:
+                message = self._message(output)
+                outputs = message.tensors
+        if batch.training:
+            backward = Backward([output for output in outputs if output.requires_grad])
+            self._flights[index] = _Flight(backward, input_gradients, [source] if source else [])
+        return message
+
+    def backward(self, index: int, source: Buffer | None, *, split: bool) -> Message:
+        """The gradients of the inputs. With `split`, `backward_weights` has to follow."""
+        flight = self._flights[index]
+        gradients = None
+        if source:
+            flight.buffers.append(source)
+            gradients = put_together(source.layout.structure, (view.detach() for view in source.views))
+        (flight.backward.inputs if split else flight.backward.whole)(gradients)
+        self._own_gradients(flight, always=split)
+        if not split:
+            del self._flights[index]
+        dense = tuple(g.to_dense() if g is not None and g.is_sparse else g for g in flight.input_gradients)
+        flight.input_gradients.clear()
+        return Message.of(dense, self._context.device)
+
+    def backward_weights(self, index: int) -> None:
+        flight = self._flights.pop(index)
+        flight.backward.weights()
+        self._own_gradients(flight)
+
+    def _data(self, batch: Batch, index: int) -> tuple[Any, Any]:
+        workload, seeds = self._context.workload, self._context.seeds
+        seeds.torch_for("data", batch.step if batch.training else 0, index)
+        return workload.microbatch(batch.step, index) if batch.training else workload.eval_microbatch(index)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        if self._context.job.precision == "bf16":
+            return torch.autocast(self._context.device.type, torch.bfloat16)
+        return nullcontext()
+
+    def _through_layers_from(
+        self, source: Buffer, batch: Batch, index: int, input_gradients: list[torch.Tensor | None]
+    ) -> Any:
+        slots, tensors = source.layout.slots, [view.detach() for view in source.views]
+        if tracked := [tensor for tensor, slot in zip(tensors, slots, strict=True) if slot.requires_grad]:
+            input_gradients.extend([None] * len(tracked))
+            attached = iter(_Arrival.apply(self._anchor, tracked, input_gradients))  # type: ignore[no-untyped-call]
+            tensors = [next(attached) if slot.requires_grad else t for t, slot in zip(tensors, slots, strict=True)]
+        aliased = [(tensor, tensor._version) for tensor, slot in zip(tensors, slots, strict=True) if slot.aliased]
+        output = self._through_layers(batch, index, put_together(source.layout.structure, iter(tensors)))
+        if any(tensor._version != version for tensor, version in aliased):
+            raise Uncrossable(
+                f"workload: layer {self._first - 1} returns tensors that share memory, and a later layer changes "
+                "one in place. Across a cut they are copies. Clone it, or avoid the in-place operation."
+            )
+        for module in self._stateful:  # A module may keep its input as state, which outlives the buffer.
+            for name, state in module._buffers.items():
+                if state is not None and shares_memory(state, source.frame):
+                    module._buffers[name] = state.clone()
+        return output
+
+    def _through_layers(self, batch: Batch, index: int, value: Any) -> Any:
+        recompute = batch.training and self._context.job.recompute
+        for number, layer in self.layers.items():
+            arguments = value if isinstance(value, tuple) else (value,)
+            seed = partial(self._context.seeds.torch_for, "forward", batch.step, index, number)
+            batch.before_layer(number)
+            if recompute and number < self._context.workload.num_layers - 1:
+                with batch.watch:
+                    value = _recomputed(layer, arguments, seed)
+            else:
+                seed()
+                with batch.watch:
+                    value = layer(*arguments)
+        return value
+
+    def _loss(self, batch: Batch, index: int, output: Any, target: Any) -> torch.Tensor:
+        self._context.seeds.torch_for("loss", batch.step, index)
+        with batch.watch:
+            total, count = self._context.workload.loss(output, target)
+        self.loss_sum = total.detach().double() + self.loss_sum  # On the device: nothing is read before the commit.
+        self.loss_terms = (count.detach().double() if torch.is_tensor(count) else count) + self.loss_terms
+        return total
+
+    def _message(self, output: Any) -> Message:
+        try:
+            return Message.of(tuple(output) if isinstance(output, tuple) else (output,), self._context.device)
+        except Uncrossable as error:
+            raise Uncrossable(
+                f"workload: layer {self._last} returns {error}, which cannot cross between stages. Return dense "
+                "tensors, numbers, text or None, in tuples, lists or dicts."
+            ) from None
+
+    def _own_gradients(self, flight: _Flight, *, always: bool = False) -> None:
+        """Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place.
+
+        So it must share memory with no buffer and no other parameter's, nor with what a split backward keeps.
+        """
+        taken = {buffer.frame.untyped_storage().data_ptr() for buffer in flight.buffers}
+        for parameter in self._ungraded:
+            if (gradient := parameter.grad) is not None:
+                memory = None if gradient.is_sparse else gradient.untyped_storage().data_ptr()
+                if always or memory is None or memory in taken:
+                    parameter.grad = gradient.clone()
+                else:
+                    taken.add(memory)
+        self._ungraded = [parameter for parameter in self._ungraded if parameter.grad is None]
+
+
+class _Arrival(torch.autograd.Function):
+    """Starts a stage's graph. Unlike leaves, its outputs may be changed in place, and may get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor], gradients: list[Any]) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.gradients = gradients
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
+        ctx.gradients[:] = gradients
+        return None, None, None
+
+
+def _recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object]) -> Any:
+    """Run a layer without keeping its activations. The second run sees the buffers as the first found them."""
+    buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    again = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal again
+        seed()
+        inputs = tree_map_only(torch.Tensor, torch.clone, inputs)  # The layer may change them in place.
+        if again:
+            return torch.func.functional_call(layer, buffers, inputs)
+        again = True
+        return layer(*inputs)
+
+    return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)

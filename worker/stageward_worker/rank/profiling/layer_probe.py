@@ -1,0 +1,193 @@
+"""Runs one layer as a stage of its own, through the code that training uses, to time it or to check it."""
+
+import statistics
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from stageward_worker.rank.comm.devices import synchronize
+from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.pipeline import gradients
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.profiling.split_checks import Pass
+
+RUNS = range(3, 8)
+"""Of fewer than three, the median would feel a run that was the first to touch its memory."""
+_ENOUGH_S = 0.02
+_STEADY = 1.15
+_LARGEST_CACHE_BYTES = 64 << 20
+
+
+class LayerProbe:
+    def __init__(self, index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
+        self._index, self._layer, self._context, self._batch = index, layer, context, batch
+        self._stage = Stage({index: layer}, context)
+        self._source = _copy(source) if source else None
+        self._pristine = source
+        self.output: Buffer | None = None
+        self._gradient: Buffer | None = None
+        self._memory = 0
+
+    def one_pass(self) -> Pass:
+        """With a gradient that is random, but the same on every rank."""
+        kept: dict[int, int] = {}
+
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout == torch.strided:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            message = self._forward()
+        if message:
+            self._context.seeds.torch_for("probe")
+            noise = tuple(torch.randn_like(tensor) for tensor in message.tensors if tensor.requires_grad)
+            self.output, self._gradient = (
+                packed(message, self._context.device),
+                packed(Message.of(noise, self._context.device), self._context.device),
+            )
+        input_gradients = self._stage.backward(0, self._gradient, split=False).tensors
+        for tensor in (*self._layer.parameters(), *self._layer.buffers()):
+            if tensor.layout == torch.strided:
+                kept.pop(tensor.untyped_storage().data_ptr(), None)
+        self._memory = sum(kept.values())
+        outputs = self.output.views if self.output else [self._stage.loss_sum]
+        graded = {name: p.grad for name, p in self._layer.named_parameters(str(self._index)) if p.grad is not None}
+        return Pass(outputs, input_gradients, graded)
+
+    def measure(self, *, split: bool) -> dict[str, float]:
+        """In seconds and MiB, without its tied parameters."""
+        self.one_pass()
+        stage, context = self._stage, self._context
+        backward = partial(stage.backward, 0, self._gradient)
+        calls: list[Callable[[], object]] = [self._forward, partial(backward, split=False)]
+        if split:
+            calls += [self._forward, partial(backward, split=True), partial(stage.backward_weights, 0)]
+        # Ranks that take part in each other's passes have to make the same number of them.
+        runs = range(RUNS.start, RUNS.start + 1) if context.tensor_group.size > 1 else RUNS
+        forward, whole, *halves = typical_times(context.device, *calls, runs=runs, before=self._cache_sweep())
+        again, inputs, weights = halves or (forward, whole, 0.0)
+        upkeep = self.upkeep(self._parameters().keys() - context.workload.tied.keys())
+        buffers = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
+        return {
+            "forward": (forward + again) / 2,
+            "backward": whole,
+            "backward_input": inputs,
+            "backward_weight": weights,
+            "memory": self._memory / 2**20,
+            "update": upkeep["update"],
+            "state": upkeep["state"] + buffers / 2**20,
+        }
+
+    def upkeep(self, names: Container[str]) -> dict[str, float]:
+        """After a pass: the time of these parameters' update, and their memory with gradients and optimizer state."""
+        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
+        graded = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
+        seconds, optimizer_bytes = _try_update(graded, self._context) if graded else (0.0, 0)
+        data = self._context.job.data_parallel
+        sharers = data.ranks if data.sharding != "none" else 1
+        held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
+        if data.ranks > 1:  # The buckets.
+            held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
+        if self._context.job.precision == "bf16" and self._context.job.recompute:  # Else saved tensors count them.
+            held += sum(2 * parameter.numel() for parameter in parameters.values())  # The casts that a step keeps.
+        return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
+
+    def _cache_sweep(self) -> Callable[[], object]:
+        """In training, the other layers push this one's weights out of the cache between its runs."""
+        others = sum(parameter.nbytes for parameter in self._layer.parameters()) * self._context.workload.num_layers
+        return torch.zeros(min(others, _LARGEST_CACHE_BYTES) // 4, device=self._context.device).neg_
+
+    def _forward(self) -> Message | None:
+        if self._source and self._pristine:
+            self._source.frame.copy_(self._pristine.frame)  # The layer may have changed it in place.
+        return self._stage.forward(self._batch, 0, self._source)
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        """Each under one name, which is a tied one if it has any."""
+        tied, named = (
+            self._context.workload.tied,
+            self._layer.named_parameters(str(self._index), remove_duplicate=False),
+        )
+        names: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, parameter in sorted(named, key=lambda pair: (tied.get(pair[0]) != pair[0], pair[0] not in tied)):
+            names.setdefault(id(parameter), (name, parameter))
+        return dict(names.values())
+
+
+def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) -> tuple[float, int]:
+    """On copies: the time of an update, and the bytes that the optimizer keeps."""
+    copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
+    held: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
+    for name, copy in copies.items():
+        copy.grad = held[name]
+    try:
+        optimizer = context.workload.optimizer(copies)
+    except KeyError:  # It wants parameters of other layers too, which its rank may well have.
+        return 0.0, 0
+
+    def update() -> None:
+        gradients.Norms(held)
+        gradients.scale(list(held.values()), 1.0)
+        optimizer.step()
+
+    update()  # The first step allocates the optimizer's state.
+    kept = [value for value in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(value)]
+    return typical_times(context.device, update, runs=range(1, 2))[0], sum(v.numel() * v.itemsize for v in kept)
+
+
+def packed(message: Message, device: torch.device) -> Buffer:
+    buffer = Buffer(device, [])
+    buffer.pack(message)
+    return buffer
+
+
+def _copy(buffer: Buffer) -> Buffer:
+    return packed(Message(buffer.layout, buffer.views), buffer.frame.device)
+
+
+def typical_times(
+    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
+) -> list[float]:
+    """The time of each call, when they are made in turn: few runs if they are long and agree, otherwise more."""
+    samples: list[list[float]] = []
+    while len(samples) < runs.start or (len(samples) < runs.stop - 1 and not _are_enough(samples)):
+        samples.append([])
+        for call in calls:
+            before()
+            synchronize(device)
+            began = time.perf_counter()
+            call()
+            synchronize(device)
+            samples[-1].append(time.perf_counter() - began)
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _are_enough(samples: list[list[float]]) -> bool:
+    """Noise only ever adds time, so medians far above the least times are themselves disturbed."""
+    columns = list(zip(*samples, strict=True))
+    is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
+    return is_steady and sum(map(sum, samples)) >= _ENOUGH_S
+
+
+@contextmanager
+def left_as_found(layer: nn.Module) -> Iterator[None]:
+    """A workload may hand out the same module again for training."""
+    saved = [
+        (module, dict(module._modules), {name: None if b is None else b.clone() for name, b in module._buffers.items()})
+        for module in layer.modules()
+    ]
+    try:
+        yield
+    finally:
+        for module, children, buffers in saved:
+            module._modules.update(children)
+            module._buffers.update(buffers)
+        layer.zero_grad()

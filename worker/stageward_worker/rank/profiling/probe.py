@@ -1,0 +1,186 @@
+"""Before a job is planned: check the workload, and measure its layers, one at a time, and the link."""
+
+import statistics
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward.plans.costs import Costs, LayerCost, TiedCost
+from stageward.streams import CollectiveKind
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.parallel.tensor import matches, split_layer
+from stageward_worker.rank.pipeline.connections import open_tensor_team
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import tied_parameter
+from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed, typical_times
+from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
+from stageward_worker.workloads.contract import layer_of
+
+_OP_TIMES = ("forward", "backward", "backward_input", "backward_weight")
+_LARGEST_SAMPLE_BYTES = 32 << 20
+
+
+def probing_ranks(job: Job) -> int:
+    """A tensor group, or else two ranks. They measure at the same time, and so feel each other as in training."""
+    return min(job.world_size, max(2, job.tensor_parallel.ranks))
+
+
+def measure_costs(context: RankContext, backend: Backend, *, split: bool) -> Costs:
+    """In seconds and MiB."""
+    job, workload, group = context.job, context.workload, context.tensor_group
+    if group.size > 1:
+        group.team = open_tensor_team(backend, job.topology)
+    batch, sharing = Batch(step=1, training=True, upload=backend.upload), _SharingCheck(context)
+    unmatched = dict(workload.tensor_parallel)
+    layers, overheads, sizes = [], [], []
+    upkeeps: dict[str, dict[str, float]] = {}
+    source = None
+    for index in range(workload.num_layers):
+        backend.hosts.cancellation.check()
+        context.seeds.all_for("layer", index)
+        layer = workload.probe_layer(index).to(context.device)
+        sharing.add(index, layer)
+        patterns = [pattern for *_, pattern in matches(index, layer, workload.tensor_parallel)]
+        unmatched = {pattern: kind for pattern, kind in unmatched.items() if pattern not in patterns}
+        if patterns:
+            _check_split(index, layer, source, context, batch)
+        if patterns or (job.data_parallel.ranks > 1 and job.data_parallel.sharding == "allgather"):
+            check_elementwise(context, {n: p for n, p in layer.named_parameters(prefix=str(index)) if p.requires_grad})
+        with left_as_found(layer):
+            split_layer(index, layer, workload.tensor_parallel, group)
+            probe = LayerProbe(index, layer, source, context, batch)
+            layers.append(probe.measure(split=split))
+            upkeeps |= {
+                first: probe.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
+            }
+        if source := probe.output:
+            sizes.append(source.layout.nbytes)
+            overheads.append(_op_overhead(index, source, context, batch))
+    if unmatched:
+        raise BadInput(f"workload: tensor_parallel has the pattern '{min(unmatched)}', which names no module. Mend it.")
+    if not sharing.trainable:
+        raise BadInput("workload: no layer has a parameter that requires a gradient, so there is nothing to train.")
+    overhead = min(overheads, default=0.0)
+    transfer, commit, sum_per_byte = _measure_link(
+        backend, int(statistics.median(sizes or [0])), max(sharing.tied_bytes.values(), default=0)
+    )
+    tied = tuple(
+        TiedCost(
+            layers=tuple(layer_of(name) for name in workload.tied if workload.tied[name] == first),
+            sum=2 * commit + sharing.tied_bytes[first] * sum_per_byte,
+            **upkeep,
+        )
+        for first, upkeep in sorted(upkeeps.items())
+    )
+    net = [LayerCost(**{k: max(0, v - overhead) if k in _OP_TIMES else v for k, v in raw.items()}) for raw in layers]
+    return Costs(layers=tuple(net), transfer=transfer, commit=commit, op_overhead=overhead, tied=tied)
+
+
+def _check_split(index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
+    with left_as_found(layer):
+        whole = LayerProbe(index, layer, source, _plain(context), batch).one_pass()
+    with left_as_found(layer):
+        splits = split_layer(index, layer, context.workload.tensor_parallel, context.tensor_group)
+        if tied := sorted(splits.dimensions.keys() & context.workload.tied.keys()):
+            raise BadInput(f"workload: {tied[0]} is tied, so tensor_parallel cannot split it. Narrow the pattern.")
+        try:
+            parts = LayerProbe(index, layer, source, _plain(context), batch).one_pass()
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise split_refusal(index, f"it raises {type(error).__name__} ({error})") from None
+        check_split(index, whole, parts, splits, context.tensor_group)
+
+
+def _plain(context: RankContext) -> RankContext:
+    return replace(context, job=context.job.model_copy(update={"recompute": False, "precision": "full"}))
+
+
+class _PassOn(nn.Module):
+    def forward(self, *values: Any) -> tuple[Any, ...]:
+        return values
+
+
+def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch) -> float:
+    """The mean of a forward and a backward of a stage that computes nothing."""
+    stage, target = Stage({index: _PassOn()}, _plain(context)), Buffer(context.device, [])
+    tracked = tuple(view for view, slot in zip(source.views, source.layout.slots, strict=True) if slot.requires_grad)
+    gradient = packed(Message.of(tracked, context.device), context.device)
+
+    def both() -> None:
+        message = stage.forward(batch, 0, source)
+        assert message
+        target.pack(message)
+        target.pack(stage.backward(0, gradient, split=False))
+
+    return typical_times(context.device, both)[0] / 2
+
+
+def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> list[float]:
+    """The times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
+    hosts, device = backend.hosts, backend.device
+    # Both ranks have to use the same sizes, even if a workload's shapes are random.
+    message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes]))[0].tolist()
+    times = [0.0] * 3
+    if hosts.size > 1 and hosts.rank < 2:
+        wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
+        team = MonitoredGroup(backend, "ranks 0 and 1", (0, 1))
+        message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
+        sample = torch.zeros(max(1, min(tied_bytes, _LARGEST_SAMPLE_BYTES) // 4), device=device)
+
+        def there_and_back(message: torch.Tensor) -> None:
+            for sender, wire in enumerate(wires):
+                (wire.send if hosts.rank == sender else wire.receive)(message)
+
+        def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
+            team.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
+            team.settle()
+
+        sums = [partial(run, team.group.all_reduce, tensor) for tensor in (sample[:1], sample)]
+        round_trip, least, summing = typical_times(
+            device, partial(run, there_and_back, message), *sums, runs=range(5, 6)
+        )
+        times = [round_trip / 2, least, max(0.0, summing - least) / sample.nbytes]
+    return hosts.gather("the probe", torch.tensor(times))[0].tolist()
+
+
+class _SharingCheck:
+    """A parameter that two layers share would silently become two across a cut, unless `tied` says so."""
+
+    def __init__(self, context: RankContext) -> None:
+        self._tied = context.workload.tied
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+        self._forms: dict[str, tuple[str, object]] = {}
+        self.trainable = False
+        self.tied_bytes: dict[str, int] = {}
+
+    def add(self, index: int, layer: nn.Module) -> None:
+        for name, parameter in layer.named_parameters(prefix=str(index)):
+            self.trainable |= parameter.requires_grad
+            reference, earlier = self._seen.get(id(parameter), (None, ""))
+            if (
+                reference
+                and reference() is parameter
+                and self._tied.get(name, name) != self._tied.get(earlier, earlier)
+            ):
+                raise BadInput(
+                    f"workload: {earlier} and {name} are one parameter, but 'tied' does not say so. "
+                    f'Add ["{earlier}", "{name}"] to it.'
+                )
+            self._seen[id(parameter)] = weakref.ref(parameter), name
+        for name, first in self._tied.items():
+            if layer_of(name) == index:
+                parameter = tied_parameter(layer, name)
+                form = (list(parameter.shape), parameter.dtype)
+                other, expected = self._forms.setdefault(first, (name, form))
+                if form != expected:
+                    raise BadInput(f"workload: {other} and {name} are tied, but differ: {expected} and {form}.")
+                self.tied_bytes[first] = parameter.nbytes * parameter.requires_grad

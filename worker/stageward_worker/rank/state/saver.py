@@ -1,0 +1,88 @@
+"""Writes checkpoints in the background, and publishes one only when every rank's part is whole."""
+
+import shutil
+import threading
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import CheckpointException
+
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state import checkpoints
+from stageward_worker.rank.state.output import CHECKPOINTS, Output
+
+
+class Part(IntEnum):
+    """A rank's word on its part of the checkpoint under way."""
+
+    PENDING = 0
+    WHOLE = 1
+    FAILED = 2
+
+
+class Saver:
+    def __init__(self, output: Output, hosts: HostGroup, keep: int, last_step: int) -> None:
+        self._output, self._hosts, self._keep = output, hosts, keep
+        self.last_step = last_step
+        """Of the last checkpoint that was begun, or found."""
+        self.part = Part.PENDING
+        self._writer: threading.Thread | None = None
+
+    def begin(self, model: Model) -> None:
+        self.finish()
+        self.last_step = self._hosts.progress.saving_step = model.committed.step
+        self._writer = threading.Thread(target=self._write, args=(checkpoints.stage_state(model),), name="checkpoint")
+        self._writer.start()
+
+    def finish(self) -> None:
+        """Wait for the checkpoint under way, on all ranks."""
+        if writer := self._writer:
+            self._hosts.wait(writer.join)
+            self.settle(self._hosts.gather("finishing a checkpoint", torch.tensor([int(self.part)]))[:, 0].tolist())
+
+    def settle(self, parts: Sequence[float]) -> None:
+        """Act on all ranks' words."""
+        if Part.PENDING in parts:
+            return
+        self._writer, self.part = None, Part.PENDING
+        if self._hosts.rank != 0:
+            return
+        name = checkpoints.checkpoint_name(self.last_step)
+        if Part.FAILED not in parts:
+            try:
+                self._publish(name)
+            except OSError as error:
+                self._fail(error)
+        shutil.rmtree(self._output.staging / name, ignore_errors=True)
+
+    def _write(self, state: dict[str, Any]) -> None:
+        progress = self._hosts.progress
+        try:
+            folder = self._output.staging / checkpoints.checkpoint_name(self.last_step)
+            checkpoints.write_part(state, folder, self._hosts.rank)
+        except (Exception, CheckpointException) as error:
+            self._fail(error)
+            outcome = Part.FAILED
+        else:
+            progress.save_error = ""
+            outcome = Part.WHOLE
+        progress.saving_step = 0
+        self.part = outcome
+
+    def _publish(self, name: str) -> None:
+        output = self._output
+        checkpoints.seal(output.staging / name, self.last_step, self._hosts.size)
+        (output.folder / CHECKPOINTS).mkdir(exist_ok=True)
+        output.publish(f"{CHECKPOINTS}/{name}")
+        for old in checkpoints.whole_checkpoints(output.folder)[: -self._keep]:
+            shutil.rmtree(old.rename(output.staging / old.name))  # Moved first, so that none is seen half gone.
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, CheckpointException):
+            error = next(iter(error.failures.values()))[0]
+        while error.__context__ and not isinstance(error, OSError):
+            error = error.__context__
+        self._hosts.progress.save_error = f"The checkpoint of step {self.last_step} could not be written: {error}"

@@ -1,0 +1,168 @@
+"""Training state in memory that the agent owns, so that it outlives the rank.
+
+There are two slots. The older is overwritten only after a commit at which every rank had finished the newer one, so
+some step is always whole everywhere.
+
+On a GPU the state is first copied to pinned memory, on a stream of its own and under the next forward, and a thread
+then writes it to the slot. A layer may change its own state, so it waits for its own copy. The optimizer's state, which
+is most of the whole, has until the next commit.
+"""
+
+import os
+import pickle
+import struct
+import time
+from collections import ChainMap
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.backends.base import Backend, Task
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
+from stageward_worker.workloads.contract import layer_of
+
+TIME_SHARE = 0.03
+_FIRST_GUESS_BYTES_PER_S = 1e9
+_INDEX = struct.Struct("2Q")  # The step in each slot, or 0.
+_LOOK_EVERY_S = 0.002
+
+
+class Snapshots:
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self._index, *self._slots = descriptors
+        self._cost_s: float | None = None
+        self._last_at = time.perf_counter()
+        self._staged: list[torch.Tensor] = []
+        """On a GPU, the host's copies of the state's tensors. Each snapshot uses the last one's again."""
+        self._copying: dict[int, tuple[Backend, Task]] = {}
+        """By layer."""
+        self._writer = ThreadPoolExecutor(1, "snapshot")
+        self._writing: Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        return [step for step in self._read_index() if step]
+
+    def affordable(self, model: Model) -> bool:
+        """Whether the last one is whole, and one more now would keep snapshots within their share of the time."""
+        if self._writing and not self._writing.done():
+            return False
+        if self._cost_s is None:
+            weights = sum(parameter.nbytes for parameter in model.trainable.values())
+            self._cost_s = 3 * weights / _FIRST_GUESS_BYTES_PER_S  # With Adam's two moments.
+            self._last_at = time.perf_counter()
+        return (time.perf_counter() - self._last_at) * TIME_SHARE >= self._cost_s
+
+    def take(self, model: Model, backend: Backend) -> None:
+        self.finish()
+        began = time.perf_counter()
+        steps = self._read_index()
+        slot = steps.index(min(steps))
+        self._mark(slot, 0)
+        state, tensors_until = _pickle_state(model)
+        if backend.device.type == "cpu":
+            self._write(slot, model.committed.step, state.structure, state.tensors)
+            self._note_cost(began)
+            return
+        copies = self._stage(state.tensors)
+        first = 0
+        for layer, end in tensors_until.items():
+            self._copying[layer], first = (backend, backend.download(copies[first:end])), end
+        last_copy = backend.download(copies[first:])
+        self._writing = self._writer.submit(
+            self._write_staged, last_copy, began, slot, model.committed.step, state.structure
+        )
+
+    def before_change(self, index: int) -> None:
+        """From the default stream, before it may change a layer: make it wait until that has been copied."""
+        if index in self._copying:
+            backend, task = self._copying.pop(index)
+            backend.join(task)
+
+    def finish(self) -> None:
+        """Wait until the snapshot under way, if any, is whole."""
+        writing, self._writing, self._copying = self._writing, None, {}
+        if writing:
+            writing.result()
+
+    def restore(self, model: Model, step: int) -> None:
+        slot = self._read_index().index(step)
+        with open(self._slots[slot], "rb", closefd=False) as file:
+            file.seek(0)
+            *layers, rest = unpickle_all(*torch.load(file, weights_only=False))  # Only this rank ever wrote it.
+        model.discard_step()
+        weights, volatile = (ChainMap(*parts) for parts in zip(*layers, strict=True))
+        model.load_weights(weights, volatile)
+        if model.optimizer:
+            model.load_optimizer(rest["optimizer"])
+        if model.scheduler:
+            model.scheduler.load_state_dict(rest["scheduler"])
+        model.committed = pb.Commit.FromString(rest["commit"])
+
+    def forget_after(self, step: int) -> None:
+        """Drop what is not whole on every rank."""
+        for slot, held in enumerate(self._read_index()):
+            if held > step:
+                self._mark(slot, 0)
+
+    def _stage(self, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor, and its place in pinned memory."""
+        for number, tensor in enumerate(tensors):
+            if number >= len(self._staged) or _form(self._staged[number]) != _form(tensor):
+                self._staged[number : number + 1] = [torch.empty_like(tensor, device="cpu", pin_memory=True)]
+        del self._staged[len(tensors) :]
+        return list(zip(tensors, self._staged, strict=True))
+
+    def _write_staged(self, last_copy: Task, began: float, slot: int, step: int, structure: bytes) -> None:
+        while not last_copy.query()[1]:
+            time.sleep(_LOOK_EVERY_S)
+        self._note_cost(began)  # Training cannot have waited for longer than the copies took.
+        self._write(slot, step, structure, self._staged)
+
+    def _write(self, slot: int, step: int, structure: bytes, tensors: list[torch.Tensor]) -> None:
+        checksums = torch.serialization.get_crc32_options()
+        torch.serialization.set_crc32_options(False)
+        with open(self._slots[slot], "r+b", closefd=False) as file:
+            file.seek(0)
+            torch.save((structure, tensors), file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+            file.truncate()
+        torch.serialization.set_crc32_options(checksums)
+        self._mark(slot, step)
+
+    def _note_cost(self, began: float) -> None:
+        self._last_at = time.perf_counter()
+        self._cost_s = self._last_at - began
+
+    def _read_index(self) -> list[int]:
+        return list(_INDEX.unpack(os.pread(self._index, _INDEX.size, 0).ljust(_INDEX.size, b"\0")))
+
+    def _mark(self, slot: int, step: int) -> None:
+        steps = self._read_index()
+        steps[slot] = step
+        os.pwrite(self._index, _INDEX.pack(*steps), 0)
+
+
+def _pickle_state(model: Model) -> tuple[SplitPickler, dict[int, int]]:
+    """Layer by layer in the order of the forward, and then the rest. Also where each layer's tensors end."""
+    layers: dict[int, tuple[dict[str, object], ...]] = {index: ({}, {}) for index in sorted(model.layers)}
+    for kind, values in enumerate((model.weights(), model.volatile_buffers())):
+        for name, value in values.items():
+            layers[layer_of(name)][kind][name] = value
+    state, tensors_until = SplitPickler(), {}
+    for index, layer in layers.items():
+        state.dump(layer)
+        tensors_until[index] = len(state.tensors)
+    state.dump(
+        {
+            "commit": model.committed.SerializeToString(),
+            "optimizer": model.optimizer and model.optimizer.state_dict(),
+            "scheduler": model.scheduler and model.scheduler.state_dict(),
+        }
+    )
+    return state, tensors_until
+
+
+def _form(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size]:
+    return tensor.dtype, tensor.shape

@@ -1,1 +1,0 @@
-"""Loading what a job trains."""

@@ -1,1 +1,0 @@
-"""Causal language models from Hugging Face, trained on text files."""

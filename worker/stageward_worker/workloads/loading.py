@@ -1,0 +1,51 @@
+"""Builds the workload that a job names."""
+
+import importlib.util
+import inspect
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward.schema import suggest
+from stageward_worker.workloads.contract import CheckedWorkload
+
+
+def load_workload(job: Job, uploaded: Path = Path()) -> CheckedWorkload:
+    if job.workload.python:
+        file, name = job.workload.python.rsplit(":", 1)
+        return _from_file(job, uploaded / file, name)
+    if not importlib.util.find_spec("transformers"):
+        raise BadInput("workload.huggingface needs transformers. Install Stageward with its 'huggingface' extra.")
+    from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload
+
+    return HuggingFaceWorkload(job)
+
+
+def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
+    if not path.is_file():
+        raise BadInput(f"workload.python: there is no file {path}. Relative paths start at the job file's folder.")
+    module = _import(path)
+    classes = {key: value for key, value in vars(module).items() if callable(value) and not key.startswith("_")}
+    if not callable(make := getattr(module, name, None)):
+        raise BadInput(f"workload.python: {path.name} has no class {name}. {suggest(name, classes)}")
+    signature = inspect.signature(make)
+    try:
+        signature.bind(**job.workload.args)
+    except TypeError as error:
+        raise BadInput(f"workload.args: {error}. {name} takes {signature}.") from None
+    return CheckedWorkload(make(**job.workload.args), job)
+
+
+def _import(path: Path) -> Any:
+    """As `python FILE` would see it, with its neighbours importable, but not as `__main__`."""
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_workload"
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
