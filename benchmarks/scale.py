@@ -24,8 +24,8 @@ from stageward_cli.main import allow_many_sockets
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S
 from stageward_worker.agent.link import Link
-from tests.harness import wait_until
-from tests.processes import TOKEN, Daemons
+from tests.support.harness import wait_until
+from tests.support.processes import TOKEN, Daemons
 
 SLOTS, PIPELINE, STEP_S = 8, 8, 2.0
 COSTS = Costs(layers=unit_costs(PIPELINE, STEP_S / 24).layers).model_dump_json()

@@ -13,9 +13,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from stageward_cli.client import Client
-from tests.coordinator.test_dashboard import QUIET
-from tests.harness import Jobs, wait_until
-from tests.processes import TOKEN, Daemons, RedisServer, answers, free_port
+from tests.coordinator.dashboard.test_dashboard import QUIET
+from tests.support.harness import Jobs, wait_until
+from tests.support.processes import TOKEN, Daemons, RedisServer, answers, free_port
 
 
 def alert_delays(daemons, jobs):

@@ -5,8 +5,8 @@ import torch
 
 from stageward_cli.local import local_cluster
 from stageward_cli.main import allow_many_sockets
-from tests.harness import Jobs, wait_until
-from tests.processes import Daemons, RedisServer
+from tests.support.harness import Jobs, wait_until
+from tests.support.processes import Daemons, RedisServer
 
 pytest_plugins = ["tests.simulated_gpu.findings"]
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from packaging.version import Version
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 @pytest.mark.parametrize("torch", ["2.11.0", "2.13.0"])

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from tests.harness import PLANS, ROOT
-from tests.processes import stageward
+from tests.support.harness import PLANS, ROOT
+from tests.support.processes import stageward
 
 COSTS = ROOT / "benchmarks/costs/16-blocks-heavy-head.4-ranks.16-microbatches.json"
 

@@ -10,8 +10,8 @@ import sys
 import psutil
 import pytest
 
-from tests.harness import ROOT, model, wait_until
-from tests.processes import STAGEWARD, all_gone, stageward
+from tests.support.harness import ROOT, model, wait_until
+from tests.support.processes import STAGEWARD, all_gone, stageward
 
 
 def write_job(folder, workload, steps, **more):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import Jobs
+from tests.support.harness import Jobs
 
 
 @pytest.fixture

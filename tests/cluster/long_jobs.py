@@ -1,7 +1,7 @@
 """Jobs that run until a test stops them."""
 
-from tests.harness import assert_same_bits, wait_until
-from tests.processes import answers
+from tests.support.harness import assert_same_bits, wait_until
+from tests.support.processes import answers
 
 PACED = {"at": "data", "do": "sleep", "seconds": 0.04, "times": 0}
 """A step then takes at least 0.16 s, and leaves the cores to the daemons."""

@@ -5,9 +5,9 @@ import pytest
 
 from stageward_cli.client import Away, Client
 from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances, until_metrics_grow
-from tests.harness import model, wait_until
-from tests.processes import TOKEN, answers, free_port
-from tests.webhooks import Webhooks
+from tests.support.harness import model, wait_until
+from tests.support.processes import TOKEN, answers, free_port
+from tests.support.webhooks import Webhooks
 
 
 def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(daemons, remote, jobs):

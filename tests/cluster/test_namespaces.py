@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.cluster.long_jobs import OPTIONS, PACED
-from tests.harness import assert_same_bits, wait_until
-from tests.processes import STAGEWARD, all_gone
+from tests.support.harness import assert_same_bits, wait_until
+from tests.support.processes import STAGEWARD, all_gone
 
 NODES = ["a", "b", "c", "spare"]
 HUB = "10.213.0.1"

@@ -5,8 +5,8 @@ import signal
 import psutil
 
 from tests.cluster.long_jobs import OPTIONS, PACED, stop_and_compare, until_it_advances, until_metrics_grow
-from tests.harness import model, wait_until
-from tests.processes import all_gone
+from tests.support.harness import model, wait_until
+from tests.support.processes import all_gone
 
 
 def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, jobs):

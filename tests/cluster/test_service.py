@@ -8,8 +8,8 @@ import psutil
 import trustme
 
 from stageward_cli.client import Client
-from tests.harness import PLANS, ROOT, wait_until
-from tests.processes import answers, stageward
+from tests.support.harness import PLANS, ROOT, wait_until
+from tests.support.processes import answers, stageward
 
 
 def test_an_operators_day_over_tls(daemons, tmp_path, monkeypatch):
@@ -36,7 +36,7 @@ def test_an_operators_day_over_tls(daemons, tmp_path, monkeypatch):
 
     code = tmp_path / "code"
     (code / "library").mkdir(parents=True)
-    shutil.copy(ROOT / "tests/models.py", code / "library/models.py")
+    shutil.copy(ROOT / "tests/support/models.py", code / "library/models.py")
     shutil.copy(PLANS / "safe-1f1b-receives-on-default.json", code / "plan.json")
     (code / "train.py").write_text("from library.models import Talkative\n")
     workload = {"python": "train.py:Talkative", "args": {"folder": str(tmp_path)}}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from tests.processes import STAGEWARD
 from tests.simulated_gpu.findings import SIMULATED
+from tests.support.processes import STAGEWARD
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
 _GRACE_S = 15

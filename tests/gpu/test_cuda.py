@@ -3,12 +3,12 @@ import json
 import pytest
 import torch
 
-from tests.contract import CLAUSES, run_contract
 from tests.gpu import workloads
 from tests.gpu.traces import kernels, profiled, workload
-from tests.harness import assert_close, model
-from tests.reference import train_in_one_process
 from tests.simulated_gpu.findings import SIMULATED
+from tests.support.backend_contract import CLAUSES, run_contract
+from tests.support.harness import assert_close, model
+from tests.support.reference import train_in_one_process
 
 POLICIES = ["overlap", "recv_on_default", "default"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from stageward.files import read_job
 from tests.gpu.offline import MODEL
-from tests.harness import ROOT, assert_same_bits
+from tests.support.harness import ROOT, assert_same_bits
 
 
 @pytest.mark.full

@@ -4,8 +4,8 @@ import pytest
 
 from tests.gpu import workloads
 from tests.gpu.traces import workload
-from tests.harness import assert_close, assert_same_bits
-from tests.reference import train_in_one_process
+from tests.support.harness import assert_close, assert_same_bits
+from tests.support.reference import train_in_one_process
 
 
 def assert_reference(jobs, source, *, steps=8, replicas=1, **options):

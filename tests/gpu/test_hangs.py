@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.gpu.traces import workload
-from tests.harness import PLANS, assert_same_bits, model
-from tests.processes import stageward
 from tests.simulated_gpu.findings import SIMULATED
+from tests.support.harness import PLANS, assert_same_bits, model
+from tests.support.processes import stageward
 
 on_the_simulated_gpu = pytest.mark.skipif(not SIMULATED, reason="a real GPU cannot be told to do this")
 LOCKING = {"SIM_DRIVER_LOCK": "1"}

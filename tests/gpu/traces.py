@@ -2,7 +2,7 @@
 
 import json
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 def workload(name, **args):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from models import VOCABULARY, WIDTH, Base, Formula, Language
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.harness import assert_close, assert_same_bits, model, wait_until
-from tests.reference import train_in_one_process
+from tests.support.harness import assert_close, assert_same_bits, model, wait_until
+from tests.support.reference import train_in_one_process
 
 
 def kept(result):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from stageward.plans.builtin_schedules import SCHEDULES
-from tests.harness import PLANS, ROOT, assert_close, assert_same_bits, model
-from tests.models import ODDITIES
-from tests.reference import train_in_one_process
+from tests.support.harness import PLANS, ROOT, assert_close, assert_same_bits, model
+from tests.support.models import ODDITIES
+from tests.support.reference import train_in_one_process
 
 REFUSED = {
     "overlapping views changed in place": "layer 1 returns tensors that share memory",

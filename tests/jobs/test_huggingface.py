@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.harness import assert_close, assert_same_bits
-from tests.tiny_models import FAMILIES, TEXT, save_tiny_model, save_tokenizer
+from tests.support.harness import assert_close, assert_same_bits
+from tests.support.tiny_models import FAMILIES, TEXT, save_tiny_model, save_tokenizer
 
 
 @pytest.fixture

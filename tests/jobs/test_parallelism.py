@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import assert_close, assert_same_bits, model
-from tests.reference import train_in_one_process
+from tests.support.harness import assert_close, assert_same_bits, model
+from tests.support.reference import train_in_one_process
 
 LANGUAGE = model("Language", adam=True, layers=6)
 SHARDINGS = ["none", "broadcast", "allgather"]

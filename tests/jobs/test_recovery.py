@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.harness import PLANS, assert_same_bits, wait_until
+from tests.support.harness import PLANS, assert_same_bits, wait_until
 
 STEPS = 8
 

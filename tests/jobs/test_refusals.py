@@ -3,7 +3,7 @@ import json
 import pytest
 
 from stageward.errors import BadInput
-from tests.harness import PLANS, model
+from tests.support.harness import PLANS, model
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from stageward.plans.plan import Plan
 from stageward.plans.verifier import verify
 from stageward_proto.conversions import program_of
 from tests.gpu.traces import workload
-from tests.harness import ROOT, model
 from tests.simulated_gpu.findings import SIMULATED
+from tests.support.harness import ROOT, model
 
 pytestmark = pytest.mark.skipif(not SIMULATED, reason="needs tests/simulated_gpu/run")
 

@@ -25,10 +25,10 @@ from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.rank.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
-from tests import models
-from tests.harness import assert_same_bits, wait_until
-from tests.random_plans import random_lowered_plan, random_shuffled_plan, without_each_wait
-from tests.threads import Threads
+from tests.support import models
+from tests.support.harness import assert_same_bits, wait_until
+from tests.support.random_plans import random_lowered_plan, random_shuffled_plan, without_each_wait
+from tests.support.threads import Threads
 
 CPU = torch.device("cpu")
 JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}})

@@ -10,9 +10,9 @@ from stageward_worker.rank.profiling import layer_probe
 from stageward_worker.rank.profiling.probe import measure_costs
 from stageward_worker.rank.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
-from tests import models
-from tests.models import VOCABULARY, WIDTH
-from tests.threads import Threads
+from tests.support import models
+from tests.support.models import VOCABULARY, WIDTH
+from tests.support.threads import Threads
 
 CPU = torch.device("cpu")
 JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 2}})

@@ -2,7 +2,7 @@ import pytest
 
 from stageward.errors import BadInput
 from stageward_worker.rank.comm.host_group import interface_of
-from tests.contract import CLAUSES, run_contract
+from tests.support.backend_contract import CLAUSES, run_contract
 
 
 @pytest.fixture(scope="module")

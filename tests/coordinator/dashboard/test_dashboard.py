@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from stageward_coordinator.tokens import Tokens
-from tests.harness import model
-from tests.processes import TOKEN
+from tests.support.harness import model
+from tests.support.processes import TOKEN
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

@@ -19,10 +19,10 @@ from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.seeds import Seeds
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.workloads.contract import CheckedWorkload
-from tests import models
-from tests.harness import assert_close, assert_same_bits, model
-from tests.reference import train_in_one_process
-from tests.threads import Threads
+from tests.support import models
+from tests.support.harness import assert_close, assert_same_bits, model
+from tests.support.reference import train_in_one_process
+from tests.support.threads import Threads
 
 CPU = torch.device("cpu")
 

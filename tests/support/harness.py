@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from stageward_cli.client import ENDED
 from stageward_worker.workloads import drill
 
-ROOT = Path(__file__).parents[1]
-PLANS = ROOT / "tests/core/plans"
+ROOT = Path(__file__).parents[2]
+PLANS = ROOT / "tests/support/plans"
 
 
 def wait_until(condition, timeout_s=90):
@@ -24,8 +24,8 @@ def wait_until(condition, timeout_s=90):
 
 
 def model(name, **args):
-    """A class of `tests/models.py` as a job's workload."""
-    return {"python": f"{ROOT}/tests/models.py:{name}", "args": args}
+    """A class of `tests/support/models.py` as a job's workload."""
+    return {"python": f"{ROOT}/tests/support/models.py:{name}", "args": args}
 
 
 class Result:

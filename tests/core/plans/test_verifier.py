@@ -7,8 +7,8 @@ from stageward.files import read_plan
 from stageward.plans.lowering import Irreparable, repaired
 from stageward.plans.plan import MalformedOp, dump_plan, parse_plan
 from stageward.plans.verifier import verify
-from tests.harness import PLANS
-from tests.random_plans import random_shuffled_plan
+from tests.support.harness import PLANS
+from tests.support.random_plans import random_shuffled_plan
 
 CASES = sorted(PLANS.glob("*.json"))
 

@@ -11,8 +11,8 @@ from stageward.addresses import Address
 from stageward_worker.rank.comm.backends import sockets
 from stageward_worker.rank.comm.backends.cpu import SMALL_BYTES
 from stageward_worker.rank.comm.cancellation import Aborted
-from tests.harness import wait_until
-from tests.threads import Threads
+from tests.support.harness import wait_until
+from tests.support.threads import Threads
 
 LARGE = 32 << 20  # More than the kernel buffers.
 

@@ -8,8 +8,8 @@ from stageward.job import Job
 from stageward_worker.workloads.huggingface import tokens, weights
 from stageward_worker.workloads.huggingface.batches import Epochs, Examples, Prefetcher
 from stageward_worker.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
-from tests.harness import wait_until
-from tests.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
+from tests.support.harness import wait_until
+from tests.support.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
 
 
 @pytest.fixture

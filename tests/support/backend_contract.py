@@ -17,7 +17,7 @@ from stageward_worker.rank.comm.devices import choose_device, open_backend, sync
 from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 LARGE = 64 << 20  # NCCL buffers small sends, which hides deadlocks.
 CLAUSES = {}

@@ -13,8 +13,8 @@ from stageward_coordinator.jobs.history import MAX_LINES, MAX_STEPS, History
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.state import output
-from tests.harness import model
-from tests.processes import TOKEN
+from tests.support.harness import model
+from tests.support.processes import TOKEN
 
 
 @pytest.fixture

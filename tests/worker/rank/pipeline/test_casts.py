@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from stageward_worker.rank import data_access
 from stageward_worker.rank.pipeline.casts import WeightCasts
-from tests.harness import assert_same_bits
-from tests.models import WIDTH, Formula
+from tests.support.harness import assert_same_bits
+from tests.support.models import WIDTH, Formula
 
 
 def first_without_gradients(self, x):

@@ -12,7 +12,7 @@ from stageward_coordinator.diagnosis.job_view import JobView, Observation, PlanI
 from stageward_coordinator.diagnosis.verdicts import diagnose
 from stageward_coordinator.pipeline.remedies import decide, resume_point
 from stageward_proto import control_pb2 as pb
-from tests.harness import PLANS
+from tests.support.harness import PLANS
 
 JOB = Job.parse({"steps": 9, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 2}})
 SAFE = lower(make_schedule("1f1b", 2, 4), Routing())

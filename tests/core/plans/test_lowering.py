@@ -4,7 +4,7 @@ from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.ops import RECEIVES, SENDS
 from stageward.plans.verifier import verify
-from tests.random_plans import random_lowered_plan, without_each_wait
+from tests.support.random_plans import random_lowered_plan, without_each_wait
 
 STREAMS = {"overlap": ("send", "recv"), "recv_on_default": ("send", "default"), "default": ("default", "default")}
 

@@ -10,7 +10,7 @@ import psutil
 import redis
 
 from stageward_cli.client import Away, Client
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 STAGEWARD = [sys.executable, "-m", "stageward_cli"]
 TOKEN = "token-of-the-tests"

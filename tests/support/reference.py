@@ -2,7 +2,7 @@
 
 import torch
 
-from tests import models
+from tests.support import models
 
 
 def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=models):

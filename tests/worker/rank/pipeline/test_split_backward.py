@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from stageward_worker.rank.pipeline.backward import Backward
-from tests.models import ODDITIES, WIDTH, Formula
+from tests.support.models import ODDITIES, WIDTH, Formula
 
 
 def mlp():

@@ -21,10 +21,10 @@ from stageward_worker.rank.seeds import Seeds
 from stageward_worker.rank.state.output import Metrics, Output
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.workloads.contract import CheckedWorkload
-from tests import models
-from tests.harness import assert_close, model, wait_until
-from tests.reference import train_in_one_process
-from tests.threads import Threads
+from tests.support import models
+from tests.support.harness import assert_close, model, wait_until
+from tests.support.reference import train_in_one_process
+from tests.support.threads import Threads
 
 CPU = torch.device("cpu")
 PLAN = lower(make_schedule("1f1b", 2, 4), Routing(), [4, 4])
