@@ -65,10 +65,10 @@ def heartbeats(runs):
     progress = Progress(pb.Order())
 
     def track_a_step():
-        progress.begin_round((), (), evaluating=False)
+        progress.begin_round((), (), None, evaluating=False)
         for _ in range(2 * 128):  # The start and the end of each op.
             time.perf_counter()
-        with progress.meet("all", "the commit"):
+        with progress.waiting_for_peers("all", "the commit"):
             progress.note(result=pb.StepResult(seconds=1))
 
     inline_share = timeit.timeit(track_a_step, number=1000) / 1000 * len(lines) / elapsed

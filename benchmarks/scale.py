@@ -58,7 +58,11 @@ class SimulatedAgent:
         index = int(share * len(computes))
         streams = [
             pb.Position(
-                stream="default", started=computes[index], finished=computes[index - 1] if index else "", age_s=0.1
+                stream="default",
+                started=computes[index],
+                finished=computes[index - 1] if index else "",
+                age_s=0.1,
+                computes=True,
             )
         ]
         streams += [pb.Position(stream=stream, age_s=0.1) for stream in ("send", "recv")]

@@ -42,7 +42,7 @@ class Follower:
 
     def _catch_up(self) -> Record:
         record = self._client.job(self._id)
-        if record["reason"].startswith("Waiting") and not self._quiet_queue:
+        if record["waiting_for"] and not self._quiet_queue:
             self._once(record["reason"], record["reason"])
         if plan := record["plan"]:
             self._once("plan", describe_plan(plan))
@@ -64,10 +64,9 @@ class Follower:
     def _tell_incidents(self, record: Record, up_to_step: int) -> None:
         for index, incident in enumerate(record["incidents"]):
             if incident["step"] <= up_to_step and incident["action"] != "fail":
-                finding, _, action = incident["explanation"].rpartition("\n")
-                self._once(("incident", index), finding, "bold yellow")
+                self._once(("incident", index), incident["finding"], "bold yellow")
                 if incident["resumed_at"] or incident["action"] == "none":
-                    self._once(("resumed", index), action, "green")
+                    self._once(("resumed", index), incident["outcome"], "green")
 
     def _tell_step(self, record: Record, metrics: Record) -> None:
         self._step = metrics["step"]

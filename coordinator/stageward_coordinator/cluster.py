@@ -4,16 +4,19 @@ import asyncio
 import hashlib
 import os
 import secrets
+from collections.abc import Mapping
 from itertools import groupby
 
 from stageward.errors import BadInput
 from stageward.job import MAX_JOB_BYTES, Job
 from stageward_coordinator.alerts.registry import Alerts
-from stageward_coordinator.jobs.history import History
-from stageward_coordinator.jobs.stored import JobSpec, Run, StoredJob
+from stageward_coordinator.jobs.queue import hand_out_slots
+from stageward_coordinator.jobs.stored import JobSpec, StoredJob
 from stageward_coordinator.jobs.supervisor import Supervisor
 from stageward_coordinator.nodes.registry import Node, Nodes
-from stageward_coordinator.pipeline.plans import admit
+from stageward_coordinator.pipeline.admission import admit
+from stageward_coordinator.pipeline.job import PipelineJob
+from stageward_coordinator.pipeline.plans import PlanNotes
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.store.write_behind import WriteBehind
@@ -42,19 +45,22 @@ class Cluster:
         self._submitting = asyncio.Lock()
         self._news = asyncio.Event()
 
-    async def take_up_jobs(self) -> None:
-        for id, stored in self.jobs.items():
+    @property
+    def lease_lapsed(self) -> bool:
+        return self.writer.lease_lapsed
+
+    async def take_over_jobs(self) -> None:
+        for stored in self.jobs.values():
             if not stored.record.ended:
-                self.supervisors[id] = Supervisor(stored, self.nodes, self.alerts, self._clock)
-                await self.supervisors[id].take_up()
+                await self._add_supervisor(stored).take_over()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             for supervisor in self.supervisors.values():
                 self._tasks.create_task(self._supervise(supervisor))
             while True:
-                self._clock.now()
-                self._hand_out_seats()
+                self._clock.now()  # It counts only the time in which it is read often enough.
+                hand_out_slots(self.supervisors.values(), self.nodes)
                 await wait_at_most(self._news, _TICK_S)
                 self._news.clear()
 
@@ -75,19 +81,17 @@ class Cluster:
             self._check_room_for(job)
             assert job.output
             record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
-            spec = JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest, given_plan=given_plan)
-            stored = StoredJob(self.writer, record, spec, Run(), History())
+            stored = StoredJob(self.writer, record, JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest))
+            stored.write_notes(PlanNotes(given_plan=given_plan))
             stored.save()
-            stored.save_spec()
             try:
                 await self.writer.flush()
             except StoreAway:
                 stored.delete()
                 raise
             self.jobs[id] = stored
-            self.supervisors[id] = Supervisor(stored, self.nodes, self.alerts, self._clock)
-            self._tasks.create_task(self._supervise(self.supervisors[id]))
-            self._hand_out_seats()
+            self._tasks.create_task(self._supervise(self._add_supervisor(stored)))
+            hand_out_slots(self.supervisors.values(), self.nodes)
             return record
 
     def delete(self, stored: StoredJob) -> None:
@@ -116,6 +120,14 @@ class Cluster:
             if state.timeline_json and (source := node.assignments.get(state.process)):
                 self.jobs[source.job].history.add_timeline(source.rank, state.timeline_json)
 
+    def uploaded_files(self, job: str) -> Mapping[str, str]:
+        return self.jobs[job].spec.job.files
+
+    def _add_supervisor(self, stored: StoredJob) -> Supervisor:
+        supervisor = Supervisor(stored, PipelineJob(stored, self.nodes), self.nodes, self.alerts, self._clock)
+        self.supervisors[stored.record.id] = supervisor
+        return supervisor
+
     def _check_room_for(self, job: Job) -> None:
         if len(job.model_dump_json(exclude={"files"})) > MAX_JOB_BYTES:
             raise BadInput(f"Without its files, a job may hold {MAX_JOB_BYTES >> 20} MiB. Put the rest in a file.")
@@ -126,37 +138,10 @@ class Cluster:
                 raise Conflict(f"output: job {id} is using {job.output}. Choose another folder.")
 
     async def _supervise(self, supervisor: Supervisor) -> None:
-        await supervisor.supervise()
+        await supervisor.run()
         del self.supervisors[supervisor.stored.record.id]
-        supervisor.stored.drop_upload()
+        if supervisor.stored.spec.job.files:
+            supervisor.stored.change_job(files={})
         for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
             self.delete(stored)
         self._news.set()
-
-    def _hand_out_seats(self) -> None:
-        """Whole jobs, in order. One that the cluster could not hold even if idle keeps nobody waiting."""
-        ahead = None
-        for id, supervisor in self.supervisors.items():
-            placement, record = supervisor.placement, supervisor.stored.record
-            if record.ended or not (needed := len(placement.vacancies())):
-                continue
-            free = placement.room(lambda node: len(node.free_slots()))
-            if needed <= free and (
-                placement.seats or not ahead
-            ):  # One that holds slots must not wait for one that needs them.
-                supervisor.seat()
-                continue
-            total = placement.room(lambda node: node.record.slots)
-            wanted = f"{needed} {'GPU ' if placement.job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
-            if record.state == "recovering":
-                reason = f"Waiting for a spare node: it needs {wanted}, and {free} are free."
-            elif placement.job.device == "cuda" and not any(node.record.gpus for node in self.nodes):
-                reason = (
-                    f"Waiting for a node with GPUs: it has 'device: cuda' and needs {wanted}, and no node has a GPU."
-                )
-            elif total < record.ranks:
-                reason = f"Waiting for nodes: it needs {wanted}, and the cluster has {total}."
-            else:
-                reason = f"Waiting behind job {ahead}." if ahead else f"Waiting for {wanted}; {free} are free."
-            supervisor.recorder.state(record.state, reason)
-            ahead = ahead or (id if total >= record.ranks else None)

@@ -1,9 +1,9 @@
 """What the REST API shows and the store keeps. Unknown stored fields are ignored, and new ones need defaults."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
+from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema, computed_field, model_validator
 
 Timestamp = Annotated[
     datetime,
@@ -22,6 +22,8 @@ IncidentKind = Literal[
     "straggler",
 ]
 IncidentAction = Literal["reroute", "restart", "fail", "none"]
+AlertKind = IncidentKind | Literal["slow_compute", "checkpoint_failed"]
+WaitingFor = Literal["slots", "earlier_job", "nodes", "gpus", "spare_node"]
 
 
 def now() -> datetime:
@@ -60,7 +62,10 @@ class Incident(BaseModel):
     rank: int | None = None
     node: str | None = None
     ops: list[str] = []
-    explanation: str
+    finding: str
+    """What happened: one line, and then the waits that lead to the culprit."""
+    outcome: str = ""
+    """What was done about it."""
     action: IncidentAction = "none"
     detected_at: Timestamp = Field(default_factory=now)
     resumed_at: Timestamp | None = None
@@ -80,6 +85,25 @@ class Incident(BaseModel):
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def explanation(self) -> str:
+        """The finding and the outcome together."""
+        return f"{self.finding}\n{self.outcome}" if self.outcome else self.finding
+
+    @property
+    def summary(self) -> str:
+        return self.finding.partition("\n")[0]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_explanation_alone(cls, stored: Any) -> Any:
+        """The first release stored only the explanation, whose last line is the outcome."""
+        if isinstance(stored, dict) and "finding" not in stored:
+            finding, _, outcome = stored["explanation"].rpartition("\n")
+            return stored | {"finding": finding, "outcome": outcome}
+        return stored
+
 
 class PlanSummary(BaseModel):
     schedule: str
@@ -95,6 +119,8 @@ class JobRecord(BaseModel):
     name: str
     state: JobState = "queued"
     reason: str = ""
+    waiting_for: WaitingFor | None = None
+    """Set while its ranks cannot be placed. `reason` then has the details."""
     step: int = 0
     loss: float | None = None
     incidents: list[Incident] = []
@@ -144,7 +170,7 @@ class Alert(BaseModel):
     id: str
     job: str
     job_name: str
-    kind: IncidentKind | Literal["slow_compute", "checkpoint_failed"]
+    kind: AlertKind
     severity: Literal["warning", "critical"]
     summary: str
     rank: int | None = None

@@ -132,7 +132,7 @@ class Service:
         keeping = asyncio.create_task(cluster.writer.keep())
         work = [keeping]
         try:
-            await cluster.take_up_jobs()
+            await cluster.take_over_jobs()
             work.append(asyncio.create_task(cluster.run()))
             work.append(asyncio.create_task(notify(cluster.alerts, self._settings.destinations, self.url)))
             await asyncio.sleep(0)

@@ -6,6 +6,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Launcher(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PYTHON_WORKLOAD: _ClassVar[Launcher]
+    HUGGINGFACE_WORKLOAD: _ClassVar[Launcher]
+PYTHON_WORKLOAD: Launcher
+HUGGINGFACE_WORKLOAD: Launcher
+
 class Instruction(_message.Message):
     __slots__ = ("assignments", "read_stack", "upload", "epoch")
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -40,7 +47,7 @@ class Assignments(_message.Message):
     def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder")
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +66,7 @@ class Assignment(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     CODE_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_FIELD_NUMBER: _ClassVar[int]
     process: str
     job: str
     rank: int
@@ -70,16 +78,17 @@ class Assignment(_message.Message):
     stop: bool
     folder: str
     code_folder: str
-    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ...) -> None: ...
+    launcher: Launcher
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json", "no_forecasts")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        MUSTER: _ClassVar[Order.Kind]
+        QUIESCE: _ClassVar[Order.Kind]
         PROBE: _ClassVar[Order.Kind]
         TRAIN: _ClassVar[Order.Kind]
-    MUSTER: Order.Kind
+    QUIESCE: Order.Kind
     PROBE: Order.Kind
     TRAIN: Order.Kind
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -238,7 +247,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "meeting", "joined", "saving_s", "steady_s", "link_error", "holdings", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json", "collective_running")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json", "collective_running")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -255,12 +264,12 @@ class Report(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
-    MEETING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_IN_FIELD_NUMBER: _ClassVar[int]
     JOINED_FIELD_NUMBER: _ClassVar[int]
     SAVING_S_FIELD_NUMBER: _ClassVar[int]
     STEADY_S_FIELD_NUMBER: _ClassVar[int]
     LINK_ERROR_FIELD_NUMBER: _ClassVar[int]
-    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     COSTS_JSON_FIELD_NUMBER: _ClassVar[int]
     RESUMED_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -281,12 +290,12 @@ class Report(_message.Message):
     step: int
     round: int
     streams: _containers.RepeatedCompositeFieldContainer[Position]
-    meeting: Meeting
+    waiting_in: CollectiveWait
     joined: _containers.ScalarMap[str, int]
     saving_s: float
     steady_s: float
     link_error: str
-    holdings: Holdings
+    held: HeldState
     rendezvous: str
     costs_json: str
     resumed_step: int
@@ -298,25 +307,27 @@ class Report(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     timeline_json: str
     collective_running: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing")
+    __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing", "computes")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     ISSUING_FIELD_NUMBER: _ClassVar[int]
+    COMPUTES_FIELD_NUMBER: _ClassVar[int]
     stream: str
     started: str
     finished: str
     age_s: float
     bytes: int
     issuing: bool
-    def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ..., issuing: bool = ...) -> None: ...
+    computes: bool
+    def __init__(self, stream: _Optional[str] = ..., started: _Optional[str] = ..., finished: _Optional[str] = ..., age_s: _Optional[float] = ..., bytes: _Optional[int] = ..., issuing: bool = ..., computes: bool = ...) -> None: ...
 
-class Meeting(_message.Message):
+class CollectiveWait(_message.Message):
     __slots__ = ("group", "purpose", "members", "bytes", "age_s", "number")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
@@ -332,7 +343,7 @@ class Meeting(_message.Message):
     number: int
     def __init__(self, group: _Optional[str] = ..., purpose: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., number: _Optional[int] = ...) -> None: ...
 
-class Holdings(_message.Message):
+class HeldState(_message.Message):
     __slots__ = ("committed", "gradients", "snapshot_steps", "built")
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]

@@ -2,5 +2,5 @@
 
 import os
 
-GPU_SPOILT = os.EX_TEMPFAIL
+GPU_UNUSABLE = os.EX_TEMPFAIL
 """An abort has left its CUDA context unusable. That is no new fault: the recovery under way replaces it."""

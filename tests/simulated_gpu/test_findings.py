@@ -31,7 +31,7 @@ def test_a_wait_that_is_removed_from_a_plan_is_a_race(jobs, findings, monkeypatc
         assert verify(racy).verdict == "race"
         return program_of(rank, racy, *more)
 
-    monkeypatch.setattr("stageward_coordinator.jobs.supervisor.program_of", without_the_wait)
+    monkeypatch.setattr("stageward_coordinator.pipeline.plans.program_of", without_the_wait)
     jobs.run(model("Mlp"), steps=2, device="cuda", max_recoveries=0)
     assert "RACE" in kinds(findings)
 

@@ -31,7 +31,7 @@ def model(name, **args):
 class Result:
     def __init__(self, record):
         self.record, self.output = record, Path(record["output"])
-        self.incidents = [incident for incident in record["incidents"] if incident["kind"] != "straggler"]
+        self.incidents = record["incidents"]
 
     @property
     def culprits(self):

@@ -61,6 +61,7 @@ def _score(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "faults": len(outcomes),
         "culprits_right": sum(outcome.culprit_right for outcome in outcomes),
         "false_restarts": sum(outcome.false_restarts for outcome in outcomes),
+        "false_alarms": sum(outcome.false_alarms for outcome in outcomes),
         "weights_equal": sum(outcome.weights_equal for outcome in outcomes),
     }
     for measure in ("detect_s", "resume_s"):

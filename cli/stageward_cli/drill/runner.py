@@ -33,6 +33,8 @@ class Outcome:
     ranks: int
     culprit_right: bool
     false_restarts: int
+    false_alarms: int
+    """Incidents that no injected fault accounts for, whether or not anything was done about them."""
     weights_equal: bool
     detect_s: float | None
     """From the fault to its incident."""
@@ -43,7 +45,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return self.culprit_right and self.weights_equal and not self.false_restarts
+        return self.culprit_right and self.weights_equal and not self.false_alarms
 
 
 class Runner:
@@ -68,18 +70,20 @@ class Runner:
         for node in self._client.nodes():
             self._client.clear_reroute(node["name"])
 
-        incidents = [i for i in record["incidents"] if i["action"] != "none" or i["kind"] == trial.kind]
+        incidents = record["incidents"]
         kinds = [trial.preceded_by, trial.kind] if trial.preceded_by else [trial.kind]
         found = [(i["kind"], i["node"] if lost else i["rank"]) for i in incidents[: len(kinds)]]
         right = found == [(kind, lost or trial.rank) for kind in kinds]
         incident = incidents[len(kinds) - 1] if right else {}
+        unfounded = incidents[len(kinds) if right else 0 :]
         detected_at, resumed_at = (_seconds(incident.get(key)) for key in ("detected_at", "resumed_at"))
         outcome = Outcome(
             kind=trial.kind,
             moment=trial.moment,
             ranks=trial.shape.ranks,
             culprit_right=right,
-            false_restarts=sum(i["action"] != "none" for i in incidents[len(kinds) if right else 0 :]),
+            false_restarts=sum(i["action"] != "none" for i in unfounded),
+            false_alarms=len(unfounded),
             weights_equal=record["state"] == "succeeded" and _weights(record) == expected_weights,
             detect_s=detected_at and detected_at - json.loads(marker.read_text())["time"],
             resume_s=detected_at and resumed_at and resumed_at - detected_at,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 MAX_LINES = 5000
 MAX_LINE_BYTES_IN_ALL = 2 << 20
 MAX_STEPS = 2000
+_TAIL_LINES = 30
 
 
 class LogLine(BaseModel):
@@ -46,5 +47,6 @@ class History(BaseModel):
             first, stride = older[0]["step"], (older[-1]["step"] - older[0]["step"]) // (MAX_STEPS // 2) + 1
             self.steps = [*{(old["step"] - first) // stride: old for old in reversed(older)}.values()][::-1] + recent
 
-    def tail(self, rank: int | None, count: int) -> list[str]:
-        return [line.text for line in self.lines if rank in (None, line.rank)][-count:]
+    def tail(self, rank: int) -> list[str]:
+        """The last lines that a rank has printed, for an incident."""
+        return [line.text for line in self.lines if line.rank == rank][-_TAIL_LINES:]

@@ -1,6 +1,7 @@
 """Keeps a job's record and alerts true to what happens to it."""
 
 import logging
+import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 
@@ -8,36 +9,53 @@ from stageward.topology import name_ranks
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.jobs.stored import StoredJob
-from stageward_coordinator.records import Alert, Incident, JobState, now
+from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, WaitingFor, now
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import metrics_line
 
 log = logging.getLogger(__name__)
 
-_LOG_TAIL_LINES = 30
 _MOST_WARNINGS = 50
+_SAVE_EVERY_S = 5.0
 
 
 class Recorder:
+    """Writes what users see of one job. Each public method is named for the news that it records."""
+
     def __init__(self, stored: StoredJob, alerts: Alerts) -> None:
         self._stored, self._record, self._alerts = stored, stored.record, alerts
+        self._saved_at = time.monotonic()
 
-    def state(self, state: JobState, reason: str = "") -> None:
+    def status(self, state: JobState, reason: str = "", waiting_for: WaitingFor | None = None) -> None:
         record = self._record
-        if (state, reason) == (record.state, record.reason):
+        if (state, reason, waiting_for) == (record.state, record.reason, record.waiting_for):
             return
         if state != record.state:
             log.info("Job %s is %s.", record.id, state, extra={"job": record.id})
-        record.state, record.reason = state, reason
+        record.state, record.reason, record.waiting_for = state, reason, waiting_for
         if state == "running":
             record.started_at = record.started_at or now()
-        if record.ended:
-            record.ended_at = now()
-            self._stored.save_history()
-            for alert in self._alerts.firing(record.id):
-                if alert.severity == "warning" and (alert.kind != "checkpoint_failed" or state == "succeeded"):
-                    self._alerts.resolve(alert)
         self._stored.save()
+
+    def waiting(self, what: WaitingFor, reason: str) -> None:
+        self.status(self._record.state, reason, what)
+
+    def placement(self, nodes: list[str], sharing_gpus: Sequence[int]) -> None:
+        self._record.nodes = nodes
+        if sharing_gpus:
+            self.warning(
+                f"Shared GPUs: {name_ranks(sharing_gpus)} each have another rank on their GPU, so they take turns on "
+                "it. NCCL allows that only under NCCL_HOSTID, which turns off NVLink and shared memory for all their "
+                "links, also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
+            )
+
+    def end(self, state: JobState, reason: str, *, refused: bool) -> None:
+        self._record.ended_at, self._record.refused = now(), refused
+        self.status(state, reason)
+        self._stored.save_history()
+        for alert in self._alerts.firing(self._record.id):
+            if alert.severity == "warning" and (alert.kind != "checkpoint_failed" or state == "succeeded"):
+                self._alerts.resolve(alert)
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         record, history = self._record, self._stored.history
@@ -48,113 +66,98 @@ class Recorder:
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
         record.step_s, record.tokens_per_s = typical["seconds"], typical["tokens_per_s"]
 
-    def incident(self, incident: Incident) -> Alert:
-        record = self._record
+    def incident(self, incident: Incident) -> None:
+        record, index = self._record, len(self._record.incidents)
         record.incidents.append(incident)
-        if incident.rank is not None:
-            incident.log_tail = self._stored.history.tail(incident.rank, _LOG_TAIL_LINES)
         log.warning("Job %s: %s", record.id, incident.explanation, extra={"job": record.id})
         self._stored.save()
-        index = len(record.incidents) - 1
-        alert = self._alert(f"incident-{index}", incident)
-        alert.incident = index
-        alert.severity = "critical" if incident.action == "fail" else "warning"
+        alert = self._alert(f"incident-{index}", incident.kind, incident.summary, incident.rank, incident.node)
+        alert.incident, alert.severity = index, "critical" if incident.action == "fail" else "warning"
         self._fire(alert)
-        return alert
 
-    def resumed(self, step: int, highest_step: int) -> None:
-        """Training goes on after `step`, which ends every incident that was being recovered from."""
+    def lost_gpus(self, ranks: Sequence[int]) -> None:
+        if pending := self._being_recovered():
+            pending[-1].outcome += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
+
+    def resumption(self, step: int, steps_lost: int) -> None:
         record = self._record
-        pending = self._being_recovered()
-        for incident in pending:
-            incident.resumed_at = now()
-        if pending:
-            lost = pending[0].steps_lost = max(0, highest_step - step)
-            outcome = {0: "No step was lost.", 1: "One finished step is done again."}
+        if pending := self._being_recovered():
+            for incident in pending:
+                incident.resumed_at = now()
+            pending[0].steps_lost = steps_lost
             going_on = f"Went on from step {step + 1}." if step < record.steps else "Went on to save the model."
-            pending[-1].explanation += f" {going_on} {outcome.get(lost, f'{lost} finished steps are done again.')}"
+            cost = {0: "No step was lost.", 1: "One finished step is done again."}
+            pending[-1].outcome += f" {going_on} {cost.get(steps_lost, f'{steps_lost} finished steps are done again.')}"
         record.step = max(record.step, step)
         for alert in self._alerts.firing(record.id):
             if alert.incident is not None and alert.kind != "straggler":
                 self._alerts.resolve(alert)
-        self.state("running")
+        self.status("running")
         self._stored.save()
+
+    def training(self, job: JobView, new_stragglers: Iterable[Incident], stragglers: Set[int]) -> None:
+        """Record what training ranks report besides their steps: warnings, failed checkpoints and slowness."""
+        for incident in new_stragglers:
+            if not any((old.kind, old.rank) == (incident.kind, incident.rank) for old in self._record.incidents):
+                incident.log_tail = self._stored.history.tail(incident.rank or 0)
+                self.incident(incident)
+        self._resolve_others("straggler", stragglers)
+        for warning in (warning for view in job.ranks for warning in view.report.warnings):
+            self.warning(warning)
+        self._checkpoints(job)
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self._saved_at = time.monotonic()
+            self._stored.save()
+            self._stored.save_history()
 
     async def slow_work(
         self, attempt: int, slow: Iterable[Incident], read_stack: Callable[[int], Awaitable[str]]
     ) -> None:
-        alerts = [self._alert(f"slow-{attempt}-{work.step}-{work.rank}", work) for work in slow]
+        alerts = [
+            self._alert(f"slow-{attempt}-{work.step}-{work.rank}", "slow_compute", work.summary, work.rank, work.node)
+            for work in slow
+        ]
         for alert in alerts:
             if alert.id not in self._alerts.all and alert.rank is not None:
-                alert.kind, alert.stack = "slow_compute", await read_stack(alert.rank)
+                alert.stack = await read_stack(alert.rank)
                 self._fire(alert)
         self._resolve_others("slow_compute", {alert.rank for alert in alerts})
 
-    def stragglers(self, ranks: set[int]) -> None:
-        self._resolve_others("straggler", ranks)
+    def warning(self, text: str) -> None:
+        warnings = self._record.warnings
+        if text not in warnings and len(warnings) < _MOST_WARNINGS:
+            warnings.append(text)
 
-    def findings(self, scene: JobView) -> None:
-        """Warnings about the workload, and checkpoints that could not be written."""
-        for warning in (warning for view in scene.ranks for warning in view.report.warnings):
-            self._warn(warning)
-        failing = [view for view in scene.ranks if view.report.save_error]
-        if failing and not any(alert.kind == "checkpoint_failed" for alert in self._alerts.firing(self._record.id)):
-            view = failing[0]
+    def _checkpoints(self, job: JobView) -> None:
+        view = next((view for view in job.ranks if view.report.save_error), None)
+        if view is None:
+            self._resolve_others("checkpoint_failed", set())
+        elif not any(alert.kind == "checkpoint_failed" for alert in self._alerts.firing(self._record.id)):
             text = f"{view.report.save_error}. Earlier checkpoints are intact, and training goes on."
             subject = f"save-{zlib.crc32(text.encode()):08x}"
-            alert = self._alert(
-                subject, Incident(kind="stuck_compute", rank=view.rank, node=view.node, explanation=text)
-            )
-            self._fire(alert.model_copy(update={"kind": "checkpoint_failed"}))
-        elif not failing:
-            self._resolve_others("checkpoint_failed", set())
-
-    def sharing_gpus(self, ranks: Sequence[int]) -> None:
-        if ranks:
-            self._warn(
-                f"Shared GPUs: {name_ranks(ranks)} each have another rank on their GPU, so they take turns on it. NCCL "
-                "allows that only under NCCL_HOSTID, which turns off NVLink and shared memory for all their links, "
-                "also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
-            )
-
-    def forecast_failed(self, step: int, rank: int, cause: str) -> None:
-        self._warn(
-            f"A message's shape changed in step {step}, and rank {rank} could not simply run that step again: {cause}. "
-            "The job went back to its last snapshot, and from there on tells each receiver its shapes."
-        )
-
-    def spoilt_gpus(self, ranks: Sequence[int]) -> None:
-        """These are replaced in the recovery that is under way."""
-        if pending := self._being_recovered():
-            pending[
-                -1
-            ].explanation += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
+            self._fire(self._alert(subject, "checkpoint_failed", text.partition("\n")[0], view.rank, view.node))
 
     def _being_recovered(self) -> list[Incident]:
         return [i for i in self._record.incidents if i.action in ("reroute", "restart") and i.resumed_at is None]
-
-    def _warn(self, warning: str) -> None:
-        warnings = self._record.warnings
-        if warning not in warnings and len(warnings) < _MOST_WARNINGS:
-            warnings.append(warning)
 
     def _fire(self, alert: Alert) -> None:
         self._record.alerts += alert.id not in self._alerts.all
         self._alerts.fire(alert)
 
-    def _resolve_others(self, kind: str, ranks: Set[int | None]) -> None:
+    def _resolve_others(self, kind: AlertKind, ranks: Set[int | None]) -> None:
+        """Resolve the alerts of this kind, except for those about `ranks`."""
         for alert in self._alerts.firing(self._record.id):
             if alert.kind == kind and alert.rank not in ranks:
                 self._alerts.resolve(alert)
 
-    def _alert(self, subject: str, about: Incident) -> Alert:
+    def _alert(self, subject: str, kind: AlertKind, summary: str, rank: int | None, node: str | None) -> Alert:
         return Alert(
             id=f"{self._record.id}-{subject}",
             job=self._record.id,
             job_name=self._record.name,
-            kind=about.kind,
+            kind=kind,
             severity="warning",
-            summary=about.explanation.partition("\n")[0],
-            rank=about.rank,
-            node=about.node,
+            summary=summary,
+            rank=rank,
+            node=node,
         )

@@ -1,74 +1,116 @@
-"""All that the coordinator keeps about one job, and how it is stored."""
+"""All that the coordinator keeps about one job, as the four records in which it is stored."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from stageward.job import Job
-from stageward.plans.costs import Costs
 from stageward_coordinator.jobs.history import History
-from stageward_coordinator.jobs.placement import Seat
+from stageward_coordinator.jobs.machine import State
 from stageward_coordinator.records import JobRecord
-from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.store.write_behind import Record, WriteBehind
+from stageward_proto import control_pb2 as pb
+
+# The kinds under which the store files a job's records. They are part of its format.
+_RECORD, _SPEC, _SUPERVISION, _HISTORY = "job", "brief", "run", "journal"
 
 
 class JobSpec(BaseModel):
-    """What was submitted, and what was planned for it. Large, and seldom changed."""
+    """What was submitted. It is large, and seldom changes. Any further fields are the notes of the job's kind."""
+
+    model_config = ConfigDict(extra="allow")
 
     job: Job
     folder: str = ""
     idempotency_key: str | None = None
     digest: str = ""
-    """Of the request, to tell a repeat from another job under the same key."""
-    given_plan: str | None = None
-    costs: Costs | None = None
-    first_plan: str | None = None
-    plan: str | None = None
+    """A hash of the request, to tell a repeat from another job under the same key."""
 
 
-class Run(BaseModel):
-    """What another coordinator needs to take the job up."""
+class PlacedRank(BaseModel):
+    """The slot that a rank has, and the id of its process there."""
 
-    seats: list[Seat] = []
+    node: str
+    instance: str
+    slot: int
+    process: str
+    vacant: bool = False
+    """Whether the slot has been given up. The entry stays for its thread count, which equal bits depend on."""
+    threads: int
+
+
+class SupervisorRecord(BaseModel):
+    """What another coordinator needs to take the job over: the placement, and the state machine's `State`."""
+
+    ranks: list[PlacedRank] = Field(default=[], alias="seats")
     attempt: int = 0
     training_order: str | None = None
-    """While ranks train: the message that they all share, in hex, so that it can be repeated unchanged."""
+    """While ranks train, this is their order in hex, so that it can be repeated unchanged."""
     recoveries: int = 0
     errors: list[str] = []
-    no_forecasts: bool = False
-    """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
     stopping: str = ""
-    """The reason for a stop that has been asked for."""
 
 
 class StoredJob:
-    def __init__(self, writer: WriteBehind, record: JobRecord, spec: JobSpec, run: Run, history: History) -> None:
-        self._writer = writer
-        self.record, self.spec, self.run, self.history = record, spec, run, history
+    """A job's records. They are changed in memory, and the `save` methods have them written to the store."""
+
+    def __init__(
+        self,
+        writer: WriteBehind,
+        record: JobRecord,
+        spec: JobSpec,
+        supervision: SupervisorRecord | None = None,
+        history: History | None = None,
+    ) -> None:
+        self._writer, self.record, self.spec = writer, record, spec
+        self.supervision, self.history = supervision or SupervisorRecord(), history or History()
 
     @classmethod
     def load_all(cls, writer: WriteBehind) -> list["StoredJob"]:
-        specs, runs, histories = (
-            writer.take("brief", JobSpec),
-            writer.take("run", Run),
-            writer.take("journal", History),
+        """Return every stored job, oldest first."""
+        specs, supervisions = writer.take(_SPEC, JobSpec), writer.take(_SUPERVISION, SupervisorRecord)
+        histories = writer.take(_HISTORY, History)
+        records = sorted(writer.take(_RECORD, JobRecord).values(), key=lambda record: record.submitted_at)
+        return [cls(writer, r, specs[r.id], supervisions[r.id], histories.get(r.id)) for r in records]
+
+    def read_state(self) -> State:
+        stored = self.supervision
+        return State(
+            self.spec.job.max_recoveries,
+            attempt=stored.attempt,
+            order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
+            recoveries=stored.recoveries,
+            errors=tuple(stored.errors),
+            stop_reason=stored.stopping,
         )
-        records = sorted(writer.take("job", JobRecord).values(), key=lambda record: record.submitted_at)
-        return [cls(writer, r, specs[r.id], runs[r.id], histories.get(r.id) or History()) for r in records]
+
+    def write_state(self, state: State) -> None:
+        stored = self.supervision
+        stored.attempt, stored.recoveries = state.attempt, state.recoveries
+        stored.errors, stored.stopping = list(state.errors), state.stop_reason
+        stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
+        self.save()
+
+    def read_notes(self, form: type[Record]) -> Record:
+        """Return what the job's kind has stored about it."""
+        return form.model_validate(self.spec.model_extra)
+
+    def write_notes(self, notes: BaseModel) -> None:
+        self.spec = self.spec.model_copy(update=notes.model_dump(mode="json"))
+        self.save_spec()
+
+    def change_job(self, **fields: object) -> None:
+        self.spec.job = self.spec.job.model_copy(update=fields)
+        self.save_spec()
 
     def save(self) -> None:
-        self._writer.put("job", self.record.id, self.record)
-        self._writer.put("run", self.record.id, self.run)
+        self._writer.put(_RECORD, self.record.id, self.record)
+        self._writer.put(_SUPERVISION, self.record.id, self.supervision)
 
     def save_spec(self) -> None:
-        self._writer.put("brief", self.record.id, self.spec)
-
-    def drop_upload(self) -> None:
-        if self.spec.job.files:
-            self.spec.job = self.spec.job.model_copy(update={"files": {}})
-            self.save_spec()
+        self._writer.put(_SPEC, self.record.id, self.spec)
 
     def save_history(self) -> None:
-        self._writer.put("journal", self.record.id, self.history)
+        self._writer.put(_HISTORY, self.record.id, self.history)
 
     def delete(self) -> None:
-        for kind in ("job", "run", "brief", "journal"):
+        for kind in (_RECORD, _SPEC, _SUPERVISION, _HISTORY):
             self._writer.put(kind, self.record.id, None)

@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Iterator
 
 from stageward.errors import BadInput
+from stageward_coordinator.deadlines import SILENT_NODE_S
 from stageward_coordinator.records import NodeRecord, NodeView
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
-
-SILENT_S = 1.5
-"""A node that has been silent for longer gets no new ranks, and its reports count as old."""
 
 
 class Node:
@@ -20,8 +18,8 @@ class Node:
         self.states: dict[str, pb.ProcessState] = {}
         self.leaving = False
         self.heard_at = clock.now()
-        self.outbox: asyncio.Queue[str | None] | None = None
-        """Of the attached stream. It holds ids of processes whose stacks to read, and "" for the assignments."""
+        self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
+        """What the attached stream is to send. The newest assignments follow each instruction, and None closes it."""
         self._stacks: dict[str, asyncio.Future[str]] = {}
 
     @property
@@ -34,7 +32,7 @@ class Node:
 
     @property
     def present(self) -> bool:
-        return self.outbox is not None and self.silent_s < SILENT_S
+        return self.outbox is not None and self.silent_s < SILENT_NODE_S
 
     @property
     def takes_ranks(self) -> bool:
@@ -53,7 +51,7 @@ class Node:
 
     def send_assignments(self) -> None:
         if self.outbox and self.outbox.empty():
-            self.outbox.put_nowait("")
+            self.outbox.put_nowait(pb.Instruction())
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
         self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
@@ -66,7 +64,7 @@ class Node:
         if self.outbox is None:
             return "No stack: the node is not attached."
         reading = self._stacks[process] = asyncio.Future[str]()
-        self.outbox.put_nowait(process)
+        self.outbox.put_nowait(pb.Instruction(read_stack=process))
         try:
             return await asyncio.wait_for(reading, timeout_s)
         except TimeoutError:

@@ -1,52 +1,75 @@
 """Finds a cycle of waits among ranks that were all seen standing still at the same time."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from stageward.plans.ops import COMPUTE, Op
-from stageward.plans.waits import Standoff, find_cycle
-from stageward_coordinator.diagnosis.job_view import JobView, RankView
+from stageward.plans.waits import Standoff, cycle_ops, describe_cycle, find_cycle
+from stageward_coordinator.deadlines import DEADLOCK_S, IN_DRIVER_S
+from stageward_coordinator.diagnosis.explanations import when
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.pipeline.view import PipelineView, op_named
+from stageward_coordinator.records import Incident, Wait
 
-TOGETHER_S = 0.35
-"""Reports arrive at different times. A cycle is real only if all its ranks' standstills overlap by this much."""
-IN_DRIVER_S = 5.0
-"""A host that has been issuing one op for this long is taken to wait for the transfers before it, as a launch may."""
 
-
-def find_deadlock(scene: JobView) -> tuple[RankView, list[Standoff]] | None:
-    """A cycle, and one of its ranks."""
-    if scene.training is None or scene.training.safe:  # A safe plan has no cycle, even in one queue.
-        return None
-    for view in scene.ranks:
+def deadlocks(job: PipelineView) -> Iterator[Diagnosis]:
+    if job.training is None or job.training.safe:  # A safe plan has no cycle, even if its streams share one queue.
+        return
+    for view in job.ranks:
         if _stands_still(view) and not view.report.evaluating:
-            cycle = find_cycle([running.op for running in view.running], partial(_obstacle, scene, view))
-            members = [scene.holder(view, link.op) for link in cycle]
-            if cycle and _overlap_s(members) >= TOGETHER_S:
-                return members[0], cycle
-    return None
+            cycle = find_cycle([op_named(at.started) for at in view.running], partial(_obstacle, job, view))
+            members = [job.holder(view, link.op) for link in cycle]
+            if cycle and _overlap_s(members) >= DEADLOCK_S:
+                yield _explain(job, members[0], cycle)
 
 
 def _stands_still(view: RankView) -> bool:
     is_waiting = view.working_s is None or (view.issuing and view.working_s > IN_DRIVER_S)
-    return view.fresh and is_waiting and min(view.still_s, view.report.steady_s) >= TOGETHER_S
+    return view.fresh and is_waiting and min(view.still_s, view.report.steady_s) >= DEADLOCK_S
 
 
 def _overlap_s(views: list[RankView]) -> float:
-    """A rank stood still from `unheard_s + still_s` ago until `unheard_s` ago."""
+    """For how long all stood still together. Each did from `unheard_s + still_s` ago until `unheard_s` ago."""
     return min(view.unheard_s + view.still_s for view in views) - max(view.unheard_s for view in views)
 
 
-def _obstacle(scene: JobView, view: RankView, op: Op) -> Op | None:
-    holder, atlas = scene.holder(view, op), scene.atlas(view)
+def _obstacle(job: PipelineView, view: RankView, op: Op) -> Op | None:
+    """The op that keeps `op` from finishing, or None if it may well be on its way."""
+    holder, index = job.holder(view, op), job.index(view)
     if not _stands_still(holder) or holder.report.round != view.report.round:
         return None
-    started = scene.reached(view, op)[0]
+    started = job.has_started(view, op)
     if started and op.action not in COMPUTE:
-        return None if scene.reached(view, op.partner)[0] else op.partner
+        return None if job.has_started(view, op.partner) else op.partner
     if started and not holder.issuing:
         return None
-    for earlier in atlas.waits[op]:
-        if not scene.reached(view, earlier)[1]:
+    for earlier in index.waits[op]:
+        if not job.has_finished(view, earlier):
             return earlier
     # By the plan it could run. So it shares a queue with a stream that is blocked, or waits for that in the driver.
-    ahead = [running.op for running in holder.running if atlas.places[running.op] < atlas.places[op]]
-    return min(ahead, key=atlas.places.__getitem__, default=None)
+    running = (op_named(position.started) for position in holder.running)
+    ahead = [other for other in running if index.places[other] < index.places[op]]
+    return min(ahead, key=index.places.__getitem__, default=None)
+
+
+def _explain(job: PipelineView, view: RankView, cycle: list[Standoff]) -> Diagnosis:
+    def place(op: Op) -> tuple[int, str]:
+        return job.holder(view, op).rank, job.index(view).places[op][1]
+
+    waits = [
+        Wait(rank=place(op)[0], op=str(op), stream=place(op)[1], on_rank=place(op.partner)[0], on_op=str(op.partner))
+        for op, _ in cycle
+    ]
+    ranks = tuple(wait.rank for wait in waits)
+    incident = Incident(
+        kind="deadlock",
+        ops=list(cycle_ops(cycle)),
+        finding=f"Deadlock {when(view)}: {describe_cycle(cycle, place)}",
+        step=view.report.step,
+        phase=view.phase,
+        stalled_s=min(job.ranks[rank].still_s for rank in ranks),
+        waits=waits,
+        streams=job.stream_states(ranks),
+    )
+    return Diagnosis(incident, receivers=ranks)

@@ -1,102 +1,74 @@
-"""A job's plans: what can be checked at submission, and what is made once the workload has been probed."""
+"""A pipeline job's plan: making it from the measured costs, and the forms in which it is stored and used."""
 
-import tempfile
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stageward.errors import BadInput
-from stageward.files import read_plan, read_schedule
-from stageward.job import Job, is_csv
+from pydantic import BaseModel
+
+from stageward.job import Job
 from stageward.planner.auto import choose
-from stageward.planner.cuts import Choice, check_cut, cut_for
-from stageward.plans.builtin_schedules import check_schedule_size, make_schedule, stage_count
+from stageward.planner.cuts import Choice, cut_for
+from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs
 from stageward.plans.lowering import Routing, lower, lower_again
-from stageward.plans.plan import Plan, check_size, dump_plan
+from stageward.plans.plan import Plan, dump_plan, parse_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.plans.verifier import verify
-from stageward.uploads import unpack
-from stageward_coordinator.diagnosis.job_view import PlanIndex
+from stageward_coordinator.pipeline.view import PlanIndex
 from stageward_coordinator.records import PlanSummary
-
-DEFAULT_MICROBATCHES = 8
-
-
-def admit(job: Job) -> tuple[Job, str | None]:
-    """The job with its micro-batch count settled, and the text of its plan if its own files give one."""
-    pipeline = job.pipeline
-    with tempfile.TemporaryDirectory() as uploaded:
-        unpack(
-            {name: job.files[name] for name in (pipeline.plan, pipeline.schedule) if name in job.files}, Path(uploaded)
-        )
-        plan = _given_plan(job, Path(uploaded))
-    microbatches = plan.schedule.microbatches if plan else pipeline.microbatches or DEFAULT_MICROBATCHES
-    if plan:
-        key = "pipeline.plan" if pipeline.plan else "pipeline.schedule"
-        for name, wanted, held in (
-            ("ranks", pipeline.ranks, len(plan.ranks)),
-            ("microbatches", pipeline.microbatches, microbatches),
-            ("layers_per_stage", pipeline.layers_per_stage, plan.layers_per_stage),
-        ):
-            if wanted and held and wanted != held:
-                raise BadInput(
-                    f"pipeline.{name}: it is {wanted}, but the file under {key} has {held}. Make them agree."
-                )
-        stages = plan.schedule.stages
-    elif pipeline.schedule == "auto":
-        stages = max(pipeline.ranks, len(pipeline.layers_per_stage or ()))
-        check_size(stages * microbatches * 7)
-    else:
-        stages = stage_count(pipeline.schedule, pipeline.ranks, pipeline.chunks)
-        check_schedule_size(pipeline.schedule, pipeline.ranks, microbatches, pipeline.chunks)
-    check_cut(stages, None, pipeline.layers_per_stage)
-    check_size(stages * 3 * (job.eval.microbatches if job.eval else 0))
-    settled = job.model_copy(update={"pipeline": pipeline.model_copy(update={"microbatches": microbatches})})
-    return settled, dump_plan(plan) if plan else None
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import program_of
 
 
-def _given_plan(job: Job, uploaded: Path) -> Plan | None:
-    pipeline = job.pipeline
-    try:
-        if not pipeline.plan:
-            return lower(read_schedule(uploaded / pipeline.schedule), Routing()) if is_csv(pipeline.schedule) else None
-        plan = read_plan(uploaded / pipeline.plan)
-    except BadInput as error:
-        raise BadInput(
-            f"pipeline.{'plan' if pipeline.plan else 'schedule'}: {error}".replace(f"{uploaded}/", "")
-        ) from None
-    finding = verify(plan)
-    risky = finding.verdict in ("deadlock", "needs_concurrency")
-    if finding.verdict != "safe" and not (risky and pipeline.allow_unsafe):
-        cure = " To run it as it is, set pipeline.allow_unsafe." if risky else ""
-        raise BadInput(f"pipeline.plan: its verdict is {finding.verdict}, not safe. {finding.message}{cure}")
-    return plan
+class PlanNotes(BaseModel):
+    """What the store keeps about a job's plans. Each plan is the text of a plan file."""
+
+    given_plan: str | None = None
+    """The job's own, from `pipeline.plan` or a CSV schedule."""
+    costs: Costs | None = None
+    first_plan: str | None = None
+    plan: str | None = None
+    """The one in force, which differs from the first after a reroute."""
+    no_forecasts: bool = False
+    """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
+
+
+def plan_from_text(text: str) -> Plan:
+    return parse_plan(json.loads(text))
 
 
 @dataclass(frozen=True)
-class JobPlans:
+class PreparedPlan:
+    """A plan with all that is derived from it. For a large one that takes seconds, so it is made on a thread."""
+
+    text: str
     training: PlanIndex
     evaluation: PlanIndex | None
+    programs: list[pb.Program]
+    """What each pipeline rank is sent."""
     compute_s: list[float]
-    """What the costs predict for each pipeline rank in a step."""
+    """For how long each pipeline rank computes in a step, as the costs predict."""
 
     @classmethod
-    def of(cls, job: Job, plan: Plan, costs: Costs) -> "JobPlans":
+    def of(cls, job: Job, plan: Plan, costs: Costs) -> "PreparedPlan":
         assert plan.layers_per_stage
         verdict = verify(plan).verdict
         assert verdict == "safe" or job.pipeline.allow_unsafe, verdict
-        evaluation = None
-        if job.eval:
-            forwards = plan.schedule.forward_only(job.eval.microbatches)
-            evaluation = PlanIndex(lower(forwards, Routing.of_plan(plan)), safe=True)
-        stage_costs = costs.of_stages(plan.layers_per_stage)
-        compute_s = [sum(map(stage_costs.time, ops)) for ops in plan.schedule.ranks]
-        return cls(PlanIndex(plan, safe=verdict == "safe"), evaluation, compute_s)
+        forwards = lower(plan.schedule.forward_only(job.eval.microbatches), Routing.of_plan(plan)) if job.eval else None
+        stage_costs, streams = costs.of_stages(plan.layers_per_stage), job.collective_streams()
+        return cls(
+            text=dump_plan(plan),
+            training=PlanIndex(plan, safe=verdict == "safe"),
+            evaluation=PlanIndex(forwards, safe=True) if forwards else None,
+            programs=[program_of(rank, plan, forwards, streams) for rank in range(len(plan.ranks))],
+            compute_s=[sum(map(stage_costs.time, ops)) for ops in plan.schedule.ranks],
+        )
 
 
 def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int]) -> tuple[Plan, PlanSummary]:
-    """`rerouted` are the pipeline ranks that sit on a node where a transfer once stuck."""
+    """The job's first plan. `rerouted` are the pipeline ranks that sit on a node where a transfer once stuck."""
     pipeline = job.pipeline
     choice = _choose(job, given, costs)
     if given and pipeline.plan:

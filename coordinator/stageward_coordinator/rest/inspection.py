@@ -8,16 +8,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Path
 from pydantic import BaseModel
 
-from stageward.plans.plan import parse_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
-from stageward_coordinator.diagnosis.job_view import RankView
-from stageward_coordinator.jobs.stored import JobSpec
+from stageward_coordinator.deadlines import SILENT_RANK_S
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.jobs.stored import StoredJob
+from stageward_coordinator.pipeline.plans import PlanNotes, plan_from_text
 from stageward_coordinator.rest.access import Leader, TheJob
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
-
-_SILENT_S = 2
 
 
 class Ranks(BaseModel):
@@ -41,7 +40,7 @@ class Timeline(BaseModel):
 @router.get("/{id}/ranks")
 async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
     supervisor = cluster.supervisors.get(job.record.id)
-    views = supervisor.last_seen if supervisor else []
+    views = supervisor.view.ranks if supervisor else []
     return Ranks(
         states=[_state(view) for view in views],
         activities=[view.activity() for view in views],
@@ -51,7 +50,7 @@ async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
 
 
 def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
-    if view.unheard_s > _SILENT_S or view.state.HasField("exit_code"):
+    if view.unheard_s > SILENT_RANK_S or view.state.HasField("exit_code"):
         return "silent"
     return "waiting" if view.working_s is None else "computing"
 
@@ -62,15 +61,16 @@ async def get_timeline(job: TheJob) -> Timeline:
     timelines = job.history.timelines
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
     measured = [] if step is None else [row for rows in timelines[step].values() for row in rows]
-    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job.spec))
+    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job))
 
 
-def _predicted(spec: JobSpec) -> list[tuple[int, str, str, float, float]]:
-    if not (spec.plan and spec.costs) or spec.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
+def _predicted(job: StoredJob) -> list[tuple[int, str, str, float, float]]:
+    notes = job.read_notes(PlanNotes)
+    if not (notes.plan and notes.costs) or notes.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
         return []
-    plan = parse_plan(json.loads(spec.plan))
+    plan = plan_from_text(notes.plan)
     try:
-        spans = simulate(plan, spec.costs.of_stages(plan.layers_per_stage or ())).spans
+        spans = simulate(plan, notes.costs.of_stages(plan.layers_per_stage or ())).spans
     except PlanDeadlocks:  # It was admitted under `allow_unsafe`.
         return []
     return [(rank, str(op), stream, start, end) for rank, op, stream, start, end in spans if rank < MAX_TIMELINE_RANKS]
@@ -79,7 +79,7 @@ def _predicted(spec: JobSpec) -> list[tuple[int, str, str, float, float]]:
 @router.get("/{id}/incidents/{index}/report")
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
     """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
-    record, spec = job.record, job.spec
+    record, spec, notes = job.record, job.spec, job.read_notes(PlanNotes)
     if index >= len(record.incidents):
         raise HTTPException(404, f"Job {record.id} has no incident {index}.")
     return {
@@ -88,9 +88,9 @@ async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int
         "record": record,
         "job": spec.job.model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
         "collective_streams": spec.job.collective_streams(),
-        "costs": spec.costs,
-        "first_plan": json.loads(spec.first_plan or "null"),
-        "plan": json.loads(spec.plan or "null"),
+        "costs": notes.costs,
+        "first_plan": json.loads(notes.first_plan or "null"),
+        "plan": json.loads(notes.plan or "null"),
         "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, record.incidents[index].node)],
         "metrics": job.history.steps[-200:],
         "logs": job.history.lines[-1000:],

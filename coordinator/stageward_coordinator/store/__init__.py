@@ -1,12 +1,14 @@
-"""Where the coordinator keeps its records, and the lease that makes it the leader."""
+"""Where the coordinator keeps its records, and the lease that makes it the leader.
+
+`Store` is the interface, which `redis` and `sqlite` implement. The rest of the coordinator changes records in memory,
+and leaves it to `write_behind` to store them. This package may import `deadlines`, and does not know what records mean.
+"""
 
 from collections.abc import Mapping
 from typing import Protocol
 
 Key = tuple[str, str]
 """A record's kind and its id."""
-
-LEASE_S = 5.0
 
 
 class StoreAway(ConnectionError):

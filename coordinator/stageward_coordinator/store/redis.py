@@ -8,7 +8,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from stageward.errors import BadInput
-from stageward_coordinator.store import LEASE_S, Deposed, Key, StoreAway
+from stageward_coordinator.deadlines import LEASE_S
+from stageward_coordinator.store import Deposed, Key, StoreAway
 
 _KEYS = ("{stageward}:lease", "{stageward}:epoch", "{stageward}:records")
 _TIMEOUT_S = 2

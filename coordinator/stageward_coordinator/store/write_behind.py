@@ -10,7 +10,8 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from stageward.errors import BadInput
-from stageward_coordinator.store import LEASE_S, Key, Store, StoreAway
+from stageward_coordinator.deadlines import LEASE_S
+from stageward_coordinator.store import Key, Store, StoreAway
 from stageward_proto.timing import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class WriteBehind:
 
 
 def _envelope(record: BaseModel) -> str:
-    return f'{{"version": {VERSION}, "record": {record.model_dump_json()}}}'
+    return f'{{"version": {VERSION}, "record": {record.model_dump_json(by_alias=True)}}}'
 
 
 def _settle(waiters: list[asyncio.Future[None]], error: Exception | None) -> None:

@@ -47,9 +47,9 @@ class ForkClient:
             raise ChildProcessError("The process that starts ranks has ended; its last words, if any, are above.")
         return dict(json.loads(message))
 
-    def spawn(self, process: str, host: str, descriptors: Sequence[int], *, huggingface: bool) -> None:
+    def spawn(self, process: str, host: str, descriptors: Sequence[int], launcher: int) -> None:
         self._has_spawned = True
-        request = {"process": process, "host": host, "huggingface": huggingface}
+        request = {"process": process, "host": host, "launcher": launcher}
         socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
 
     def kill(self, process: str) -> None:

@@ -11,7 +11,6 @@ from itertools import islice
 
 import psutil
 
-from stageward.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_proto.transport import MAX_HISTORY
@@ -47,10 +46,9 @@ class RankProcess:
     ) -> None:
         """Its tasks end when the process has, which may be after the agent has let go of this object."""
         (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
-        huggingface = bool(Job.model_validate_json(self.assignment.job_json).workload.huggingface)
         with their_control, open(their_log, "wb"):
             descriptors = [their_control.fileno(), their_log, *snapshot_files]
-            fork_server.spawn(self.assignment.process, host, descriptors, huggingface=huggingface)
+            fork_server.spawn(self.assignment.process, host, descriptors, self.assignment.launcher)
         tasks.create_task(self._converse(control))
         tasks.create_task(self._read_log(log))
 

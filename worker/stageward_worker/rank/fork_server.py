@@ -22,6 +22,7 @@ import psutil
 import torch
 import torch._dynamo  # The first optimizer step imports it, which takes seconds.
 
+from stageward_proto import control_pb2 as pb
 from stageward_worker.entry_points import HUGGINGFACE_WORKLOAD
 from stageward_worker.rank.process import Rank
 
@@ -64,7 +65,7 @@ class ForkServer:
             for pid in [pid for pid, process in self._ranks.items() if process == request["kill"]]:
                 os.kill(pid, signal.SIGKILL)
             return
-        if request["huggingface"]:
+        if request["launcher"] == pb.HUGGINGFACE_WORKLOAD:
             with suppress(Exception):  # The rank meets the same error, and can report it.
                 importlib.import_module(HUGGINGFACE_WORKLOAD)
         gc.freeze()  # Spares each rank the copying of pages that a collection would touch.

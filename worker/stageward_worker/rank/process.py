@@ -106,20 +106,20 @@ class Rank:
             self._come_to_rest()
             return
         progress.phase = Phase.IDLE
-        progress.note(done=True, holdings=self._holdings(), rendezvous=self._rendezvous)
+        progress.note(done=True, held=self._held_state(), rendezvous=self._rendezvous)
 
     def _come_to_rest(self) -> None:
         if self._context:
             come_to_rest(self._context.device)
         self._kept.snapshots.finish()
 
-    def _holdings(self) -> pb.Holdings:
+    def _held_state(self) -> pb.HeldState:
         kept = self._kept
-        holdings = pb.Holdings(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
+        held = pb.HeldState(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
         if kept.model and kept.restored:
-            holdings.committed.CopyFrom(kept.model.committed)
-            holdings.gradients = kept.model.holds_gradients
-        return holdings
+            held.committed.CopyFrom(kept.model.committed)
+            held.gradients = kept.model.holds_gradients
+        return held
 
     def _load(self) -> RankContext:
         if self._context is None:

@@ -31,6 +31,6 @@ export function outlook(incident, job) {
   if (incident.resumed_at && job.state === "failed") return ["bad", "✕ It recovered from this, but failed later.", firstLine(job.reason)];
   if (incident.resumed_at) return ["good", "✓ Recovered. Nothing for you to do.", ""];
   if (hasEnded(job)) return ["bad", `✕ The job ${job.state} before it recovered.`, firstLine(job.reason)];
-  if (job.reason.startsWith("Waiting")) return ["bad", "! Not yet recovered. It needs a node.", job.reason];
+  if (job.waiting_for) return ["bad", "! Not yet recovered. It needs a node.", job.reason];
   return ["warn", "↻ Recovering by itself.", ""];
 }

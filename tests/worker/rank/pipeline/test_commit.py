@@ -10,7 +10,7 @@ import torch
 from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
-from stageward_coordinator.pipeline.remedies import resume_point
+from stageward_coordinator.pipeline.resume import resume_point
 from stageward_proto import control_pb2 as pb
 from stageward_proto.conversions import program_of
 from stageward_worker.rank.attempt import Attempt, RankState
@@ -58,7 +58,7 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
     with Threads(2, train) as ranks:
         assert isinstance(ranks.futures[laggard].exception(60), Aborted)
         wait_until(lambda: ranks.progress[1 - laggard].step == 4)
-    holdings = [pb.Holdings(committed=k.model.committed, gradients=k.model.holds_gradients) for k in kept]
+    holdings = [pb.HeldState(committed=k.model.committed, gradients=k.model.holds_gradients) for k in kept]
     assert [(held.committed.step, held.gradients) for held in holdings][:: -1 if laggard else 1] == [
         (2, True),
         (3, False),

@@ -69,7 +69,7 @@ class HostGroup:
         threading.Thread(target=self._serve, name="host waits", daemon=True).start()
 
         order = progress.order
-        with progress.meet("all", "connecting the ranks"):
+        with progress.waiting_for_peers("all", "connecting the ranks"):
             store = self.wait(lambda: dist.TCPStore(*Address.parse(order.rendezvous), timeout=_FOREVER))
             self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
             self.world = self.new_group("all", range(size))
@@ -98,7 +98,7 @@ class HostGroup:
     def gather(self, purpose: str, values: torch.Tensor) -> torch.Tensor:
         """Every rank's `values`, stacked in the order of ranks."""
         rows = values.new_empty((self.size, *values.shape))
-        with self.progress.meet("all", purpose, size=rows.nbytes):
+        with self.progress.waiting_for_peers("all", purpose, size=rows.nbytes):
             self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
         return rows
 

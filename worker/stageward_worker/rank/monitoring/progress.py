@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
+from stageward.plans.ops import COMPUTE
 from stageward.plans.plan import Entry
 from stageward.streams import CollectiveKind
 from stageward_proto import control_pb2 as pb
@@ -28,7 +29,7 @@ class Collective(NamedTuple):
     group: str
     members: Sequence[int]
     number: int
-    """Among the meetings of its group."""
+    """Among the collectives of its group."""
     bytes: int
     stream: str
 
@@ -65,8 +66,8 @@ class Marks:
         if blocked:
             # What it waits for may be queued behind an earlier one, which is then what the others have to join.
             number = min(blocked.number, self._joined.get(blocked.group, blocked.number))
-            report.meeting.MergeFrom(
-                pb.Meeting(
+            report.waiting_in.MergeFrom(
+                pb.CollectiveWait(
                     group=blocked.group,
                     purpose=blocked.purpose,
                     members=blocked.members,
@@ -96,7 +97,7 @@ class Progress:
         self.phase = Phase.STARTING
         self.step = 0
         self.round = Round(0, (), ())
-        self.meeting: pb.Meeting | None = None
+        self.waiting_in: pb.CollectiveWait | None = None
         self.joined: Counter[str] = Counter()
         self.marks = Marks()
         self.saving_step = 0
@@ -127,14 +128,16 @@ class Progress:
         return marks
 
     @contextmanager
-    def meet(self, group: str, purpose: str, members: Sequence[int] = (), size: int = 0) -> Iterator[None]:
-        """Mark a wait for other ranks. All members enter a group's meetings in the same order."""
+    def waiting_for_peers(self, group: str, purpose: str, members: Sequence[int] = (), size: int = 0) -> Iterator[None]:
+        """Mark a wait for other ranks. All members enter a group's collectives in the same order."""
         self.joined[group] += 1
-        self.meeting = pb.Meeting(group=group, purpose=purpose, members=members, number=self.joined[group], bytes=size)
+        self.waiting_in = pb.CollectiveWait(
+            group=group, purpose=purpose, members=members, number=self.joined[group], bytes=size
+        )
         try:
             yield
         finally:
-            self.meeting = None
+            self.waiting_in = None
 
 
 def stream_positions(current: Round) -> list[pb.Position]:
@@ -149,6 +152,6 @@ def stream_positions(current: Round) -> list[pb.Position]:
         position = pb.Position(stream=stream, started=finished, finished=finished)
         if head < len(lane) and (task := current.tasks[lane[head]]).query()[0]:
             position.started, position.bytes = str(current.entries[lane[head]].op), task.bytes
-            position.issuing = not task.issued
+            position.issuing, position.computes = not task.issued, current.entries[lane[head]].op.action in COMPUTE
         positions.append(position)
     return positions

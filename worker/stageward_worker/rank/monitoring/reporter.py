@@ -35,7 +35,7 @@ class Reporter:
         scope = order.attempt, order.kind, current.number
         report = marks.sample()
         # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
-        if current.prelude is None or current.prelude.query()[1] or report.HasField("meeting"):
+        if current.prelude is None or current.prelude.query()[1] or report.HasField("waiting_in"):
             report.streams.extend(stream_positions(current))
         report.MergeFrom(
             pb.Report(
@@ -52,18 +52,23 @@ class Reporter:
         report.MergeFrom(progress.findings)
         for group, count in dict(progress.joined).items():
             report.joined[group] = max(count, report.joined[group])
-        if meeting := progress.meeting:
-            report.meeting.CopyFrom(meeting)
+        if wait := progress.waiting_in:
+            report.waiting_in.CopyFrom(wait)
         report.timeline_json, self.timeline_json = self.timeline_json, ""
         while self.history:
             report.history.append(self.history.popleft())
 
-        meetings = sum(report.joined.values()), report.meeting.group, report.meeting.purpose, report.collective_running
-        report.phase_s = self._age("phase", (scope, report.phase, report.step, meetings))
+        collectives = (
+            sum(report.joined.values()),
+            report.waiting_in.group,
+            report.waiting_in.purpose,
+            report.collective_running,
+        )
+        report.phase_s = self._age("phase", (scope, report.phase, report.step, collectives))
         for position in report.streams:
             position.age_s = self._age((position.stream,), (scope, position.started, position.finished))
-        if report.HasField("meeting"):
-            report.meeting.age_s = report.phase_s
+        if report.HasField("waiting_in"):
+            report.waiting_in.age_s = report.phase_s
         if saving_step := progress.saving_step:
             report.saving_s = self._age("saving", (order.attempt, saving_step))
         report.steady_s = self._clock.steady_s

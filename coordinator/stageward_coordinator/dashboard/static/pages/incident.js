@@ -15,8 +15,8 @@ export function incidentPage(id, index) {
       const incident = job.incidents[index];
       if (!incident) throw new Refused(`This job has no incident ${index}.`);
       document.title = `${sentence(incident.kind)} in ${job.name}`;
-      const { name, state, reason, ended_at } = job;
-      heading.show({ id, name, state, reason, ended_at }, incident, alerts.find((alert) => alert.incident === index));
+      const { name, state, reason, waiting_for, ended_at } = job;
+      heading.show({ id, name, state, reason, waiting_for, ended_at }, incident, alerts.find((alert) => alert.incident === index));
       details.show(incident);
       evidence.show(incident);
     },
@@ -30,8 +30,8 @@ function drawHeading(index, job, incident, alert) {
   return [
     h("p", { class: "row" }, h("a", { href: `/jobs/${job.id}` }, job.name), badge(job.state), h("span", { class: "muted" }, clock(incident.detected_at))),
     h("div", { class: "row" }, h("h1", { class: "grow" }, `${sentence(incident.kind)}${where}`), buttons),
-    h("p", { class: "lead" }, firstLine(incident.explanation)),
-    h("div", { class: `notice ${tone}`, role: "status" }, h("strong", {}, verdict), h("p", {}, `${incident.explanation.split("\n").at(-1)} ${advice}`)),
+    h("p", { class: "lead" }, firstLine(incident.finding)),
+    h("div", { class: `notice ${tone}`, role: "status" }, h("strong", {}, verdict), h("p", {}, `${incident.outcome} ${advice}`)),
   ];
 }
 

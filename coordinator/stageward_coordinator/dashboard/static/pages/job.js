@@ -21,10 +21,10 @@ export function jobPage(id) {
       const [job, alerts, rankStates, more] = await Promise.all(routes.map((route) => api(route)));
       steps.push(...more);
       document.title = `${job.name}: ${job.state}`;
-      const { name, state, reason, warnings, plan, ended_at } = job;
+      const { name, state, reason, waiting_for, warnings, plan, ended_at } = job;
       heading.show({ id, name, state, reason, warnings, plan, ended_at }, alerts);
       figures.show(job, trainingShare(job, steps));
-      incidents.show({ id, state, reason, ended_at }, job.incidents);
+      incidents.show({ id, state, reason, waiting_for, ended_at }, job.incidents);
       ranks.show(rankStates);
       for (const each of charts) each.show(steps, job.incidents);
       await logs.refresh();

@@ -123,13 +123,13 @@ class CpuBackend:
         self._await([stream.last for stream in self._streams.values() if stream.last], default.bell)
 
     def wire(self, name: str, sender: int, receiver: int) -> SocketWire:
-        with self.hosts.progress.meet(name, f"connecting {name}", (sender, receiver)):
+        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
             connection = (connect if self.hosts.rank == sender else accept)(self.hosts, name)
         self._wires.append(SocketWire(self.hosts, connection, lockstep=self._lockstep, on_full=self._let_go))
         return self._wires[-1]
 
     def group(self, name: str, members: Sequence[int]) -> GlooGroup:
-        with self.hosts.progress.meet(name, f"connecting {name}", members):
+        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", members):
             return GlooGroup(self.hosts, self.hosts.new_group(name, members))
 
     def upload(self, batch: Any) -> Any:

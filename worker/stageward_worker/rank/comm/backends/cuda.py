@@ -124,13 +124,13 @@ class CudaBackend:
         self._communicators.check()
 
     def wire(self, name: str, sender: int, receiver: int) -> NcclWire:
-        with self.hosts.progress.meet(name, f"connecting {name}", (sender, receiver)):
+        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
             wire = NcclWire(self._communicators.add(name, (sender, receiver)))
             self._connect(wire, wire.send if self.hosts.rank == sender else wire.receive)
         return wire
 
     def group(self, name: str, members: Sequence[int]) -> NcclGroup:
-        with self.hosts.progress.meet(name, f"connecting {name}", members):
+        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", members):
             group = NcclGroup(self._communicators.add(name, members))
             self._connect(group, group.all_reduce)
         return group

@@ -1,0 +1,124 @@
+"""Everything that a job's state machine can ask for: its outputs, which the supervisor carries out in their order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.records import Incident
+from stageward_proto import control_pb2 as pb
+
+# To the ranks.
+
+
+@dataclass(frozen=True)
+class GiveOrder:
+    """Send every placed rank this order, starting its process if need be."""
+
+    order: pb.Order
+    stop: bool
+    """Whether the ranks are to save and stop at their next commit."""
+    restarts: int
+
+
+@dataclass(frozen=True)
+class ReplaceRanks:
+    """End these ranks' processes. The next order starts new ones in the same slots."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LeaveNode:
+    """Give up the job's slots on this node."""
+
+    node: str
+
+
+# To the job's kind.
+
+
+@dataclass(frozen=True)
+class AskNextStep:
+    """Ask what follows this order. The answer is an event of `NextStep`."""
+
+    done: pb.Order
+
+
+@dataclass(frozen=True)
+class Investigate:
+    """Read the culprit's stack, and ask for a remedy. The answer is `Investigated`."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class ApplyRemedy:
+    """Have the kind do its part of the remedy that it offered."""
+
+    apply: Callable[[], None]
+
+
+# To the job's record.
+
+
+@dataclass(frozen=True)
+class RecordStatus:
+    """Show the job as running or recovering."""
+
+    state: Literal["running", "recovering"]
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class RecordIncident:
+    """Add an incident, and raise its alert."""
+
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class RecordResumption:
+    """Training goes on after `step`, which ends every incident that was being recovered from."""
+
+    step: int
+    steps_lost: int
+
+
+@dataclass(frozen=True)
+class RecordLostGpus:
+    """Add to the incident under way that these ranks were replaced too."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RecordWarning:
+    """Add a warning."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class End:
+    """Free all the job's slots, and record how it has ended."""
+
+    state: Literal["succeeded", "failed", "stopped"]
+    reason: str = ""
+    refused: bool = False
+
+
+Command = (
+    GiveOrder
+    | ReplaceRanks
+    | LeaveNode
+    | AskNextStep
+    | Investigate
+    | ApplyRemedy
+    | RecordStatus
+    | RecordIncident
+    | RecordResumption
+    | RecordLostGpus
+    | RecordWarning
+    | End
+)

@@ -1,0 +1,35 @@
+"""Gives free slots to the jobs that wait for them, and tells the others why they wait."""
+
+from collections.abc import Iterable
+
+from stageward_coordinator.jobs.supervisor import Supervisor
+from stageward_coordinator.nodes.registry import Nodes
+
+
+def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
+    """A job gets all its slots or none. One that the cluster could not hold even if idle keeps nobody waiting."""
+    ahead = None
+    for supervisor in oldest_first:
+        placement, record, wait = supervisor.placement, supervisor.stored.record, supervisor.recorder.waiting
+        if record.ended or not (needed := len(placement.unplaced())):
+            continue
+        free = placement.room(lambda node: len(node.free_slots()))
+        # A job that already holds slots does not queue, or it could wait for one that needs those.
+        if needed <= free and (placement.ranks or not ahead):
+            supervisor.place()
+            continue
+        total = placement.room(lambda node: node.record.slots)
+        needs_gpus = supervisor.stored.spec.job.device == "cuda"
+        wanted = f"{needed} {'GPU ' if needs_gpus else ''}slot{'s' if needed > 1 else ''}"
+        if record.state == "recovering":
+            wait("spare_node", f"Waiting for a spare node: it needs {wanted}, and {free} are free.")
+        elif needs_gpus and not any(node.record.gpus for node in nodes):
+            lack = f"it has 'device: cuda' and needs {wanted}, and no node has a GPU"
+            wait("gpus", f"Waiting for a node with GPUs: {lack}.")
+        elif total < record.ranks:
+            wait("nodes", f"Waiting for nodes: it needs {wanted}, and the cluster has {total}.")
+        elif ahead:
+            wait("earlier_job", f"Waiting behind job {ahead}.")
+        else:
+            wait("slots", f"Waiting for {wanted}; {free} are free.")
+        ahead = ahead or (record.id if total >= record.ranks else None)

@@ -1,0 +1,56 @@
+"""The diagnosis of a pipeline job: the rules for any job, and those that need the plan."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from stageward.plans.ops import RECEIVES, Op
+from stageward_coordinator.deadlines import REST_S, TRANSFER_S, size_allowance_s
+from stageward_coordinator.diagnosis.explanations import blame, when, who
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose
+from stageward_coordinator.pipeline.deadlocks import deadlocks
+from stageward_coordinator.pipeline.view import PipelineView, op_named
+
+
+def diagnose_pipeline(job: PipelineView) -> Diagnosis | None:
+    diagnosis = diagnose(job, hung_ops=chain(deadlocks(job), _stuck_transfers(job)))
+    if diagnosis and (incident := diagnosis.incident).stream:
+        incident.stage, _, incident.microbatch = op_named(incident.ops[0])
+    return diagnosis
+
+
+def _stuck_transfers(job: PipelineView) -> Iterator[Diagnosis]:
+    """Only the oldest is blamed, since it may be holding up the others. The culprit is its receiver."""
+    if oldest := max(((s, view.rank, op) for view in job.ranks for s, op in _overdue_ends(job, view)), default=None):
+        stalled_s, rank, op = oldest
+        view = job.ranks[rank]
+        receive = op if op.action in RECEIVES else op.partner
+        receiver, sender = job.holder(view, receive), job.holder(view, receive.partner)
+        stream = job.index(view).places[receive][1]
+        text = (
+            f"Stuck transfer {when(view)}: {receive} on {who(receiver)}, stream {stream}, has not finished "
+            f"{stalled_s:.1f} s after both it and {receive.partner} on rank {sender.rank} started."
+        )
+        incident = blame(job, "stuck_transfer", receiver, text, stalled_s)
+        incident.ops, incident.stream = [str(receive)], stream
+        yield Diagnosis(incident, receivers=(receiver.rank,))
+
+
+def _overdue_ends(job: PipelineView, view: RankView) -> Iterator[tuple[float, Op]]:
+    """A rank's sends and receives that should have finished by now, each with how long both its ends have waited."""
+    if view.longest_age_s < TRANSFER_S or not view.fresh or view.resting_s < REST_S:
+        return
+    for position in view.running:
+        if position.computes or position.age_s < TRANSFER_S:
+            continue
+        op = op_named(position.started)
+        peer = job.holder(view, op.partner)
+        if not peer.fresh or not job.has_started(view, op.partner):
+            continue
+        far_end = next((far for far in peer.running if op_named(far.started) == op.partner), None)
+        allowance_s = size_allowance_s(max(position.bytes, far_end.bytes if far_end else 0), view.report)
+        # Where the other end has finished, as a buffered send does, its rank's stillness stands in for its age.
+        stalled_s = min(position.age_s, far_end.age_s if far_end else peer.still_s)
+        steady_s = min(stalled_s, view.report.steady_s, peer.report.steady_s)
+        if steady_s > TRANSFER_S + allowance_s and min(view.resting_s, peer.resting_s) > REST_S + allowance_s:
+            yield stalled_s, op

@@ -1,0 +1,80 @@
+"""A pipeline job's ranks, read against its plan: which rank runs an op, and how far that op has got."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+
+from stageward.job import Job
+from stageward.plans.ops import Op
+from stageward.plans.plan import Plan
+from stageward.plans.waits import plan_waits
+from stageward_coordinator.diagnosis.job_view import JobView
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.records import Wait
+from stageward_proto import control_pb2 as pb
+from stageward_proto.conversions import op_of
+
+op_named = lru_cache(maxsize=1 << 16)(op_of)
+
+
+class PlanIndex:
+    """A plan, with tables to look its ops up in. They are built only when a hang makes them needed."""
+
+    def __init__(self, plan: Plan, *, safe: bool) -> None:
+        self.plan, self.safe = plan, safe
+
+    @cached_property
+    def places(self) -> dict[Op, tuple[int, str]]:
+        """Each op's index in its list, and its stream."""
+        return {entry.op: (index, entry.stream) for ops in self.plan.ranks for index, entry in enumerate(ops)}
+
+    @cached_property
+    def waits(self) -> dict[Op, tuple[Op, ...]]:
+        return plan_waits(self.plan)
+
+
+class PipelineView(JobView):
+    """A job view in which each transfer waits for its other end. It has no plans until the job has been probed."""
+
+    def __init__(
+        self, ranks: Sequence[RankView], job: Job, training: PlanIndex | None, evaluation: PlanIndex | None = None
+    ) -> None:
+        super().__init__(ranks, job.timeouts)
+        self._topology, self.training, self._evaluation = job.topology, training, evaluation
+
+    def op_waits(self, view: RankView) -> Iterator[Wait]:
+        for position in view.running:
+            partner = op_named(position.started).partner
+            peer = self.holder(view, partner)
+            yield Wait(
+                rank=view.rank, op=position.started, stream=position.stream, on_rank=peer.rank, on_op=str(partner)
+            )
+
+    def describe_op(self, position: pb.Position) -> str:
+        op = op_named(position.started)
+        return f"{op} (stage {op.stage}, micro-batch {op.microbatch}, stream {position.stream})"
+
+    def index(self, view: RankView) -> PlanIndex:
+        """The plan that a rank is running."""
+        index = self._evaluation if view.report.evaluating else self.training
+        assert index
+        return index
+
+    def holder(self, view: RankView, op: Op) -> RankView:
+        """The rank that runs `op` in the same pipeline as `view`."""
+        return self.ranks[self._topology.peer(view.rank, self.index(view).plan.schedule.rank_of[op.stage])]
+
+    def has_started(self, view: RankView, op: Op) -> bool:
+        """Whether `op` has started, in the run of the plan that `view` is in."""
+        return self._has_reached(view, op, "started")
+
+    def has_finished(self, view: RankView, op: Op) -> bool:
+        return self._has_reached(view, op, "finished")
+
+    def _has_reached(self, view: RankView, op: Op, field: str) -> bool:
+        holder = self.holder(view, op)
+        if not holder.current or holder.report.round != view.report.round:
+            return holder.current and holder.report.round > view.report.round
+        places = self.index(view).places
+        index, stream = places[op]
+        latest = next((getattr(position, field) for position in holder.report.streams if position.stream == stream), "")
+        return bool(latest) and places[op_named(latest)][0] >= index

@@ -1,0 +1,35 @@
+"""Slowness is judged against the costs and the other ranks, and only once it has lasted."""
+
+import pytest
+
+from stageward.job import Timeouts
+from stageward_coordinator.diagnosis.job_view import JobView
+from stageward_coordinator.diagnosis.stragglers import Stragglers
+from stageward_proto import control_pb2 as pb
+from tests.support.reports import rank, views
+
+
+def stragglers(steps, step_s=1.0):
+    """Each step is the ranks' compute times, where the costs predict 0.1 s. Returns each incident's step and rank."""
+    watch, found = Stragglers(lambda rank: 0.1), []
+    for step, times in enumerate(steps, start=1):
+        ranks = [rank(result=pb.StepResult(commit=pb.Commit(step=step), compute_s=seconds)) for seconds in times]
+        found += [(i.step, i.rank) for i in watch.update(JobView(views(ranks), Timeouts()), step * step_s)]
+    return found
+
+
+def test_a_rank_that_stays_slow_is_named_once():
+    assert stragglers([(0.1, 0.3, 0.1)] * 20) == [(6, 1)]
+
+
+def test_short_steps_have_to_be_slow_for_two_seconds():
+    assert stragglers([(0.1, 0.3, 0.1)] * 20, step_s=0.25) == [(9, 1)]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[(0.5, 0.5, 0.5)] * 20, [(0.1, 0.19, 0.1)] * 20, ([(0.1, 0.3, 0.1)] * 5 + [(0.1, 0.1, 0.1)]) * 4],
+    ids=["all are slow", "not twice as slow", "slow only at times"],
+)
+def test_nobody_is_named_otherwise(steps):
+    assert stragglers(steps) == []

@@ -1,0 +1,153 @@
+"""A job's life, one event at a time, with no process, socket or clock."""
+
+from dataclasses import replace
+
+import pytest
+
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.jobs import commands as do
+from stageward_coordinator.jobs import events as on
+from stageward_coordinator.jobs.machine import Mode, State, transition
+from stageward_coordinator.records import Incident
+from stageward_proto import control_pb2 as pb
+
+PROBE, TRAIN = (pb.Order(kind=kind) for kind in (pb.Order.PROBE, pb.Order.TRAIN))
+TO_TRAINING = on.OrderDone(0), on.OrderChosen(TRAIN), on.Resumed(0, 0)
+
+
+class Job:
+    def __init__(self, *events, max_recoveries=5):
+        self.state = State(max_recoveries)
+        self.meet(*events)
+
+    def meet(self, *events):
+        """Returns the commands of the last event."""
+        commands = []
+        for event in events:
+            self.state, commands = transition(self.state, event)
+        return commands
+
+    def suffer(self, kind="rank_died", offer=None, failure=None, **fields):
+        incident = Incident(kind=kind, finding="It broke.\n  a wait", **{"rank": 1, "node": "b", "step": 7} | fields)
+        diagnosis = Diagnosis(incident, failure=failure)
+        assert self.meet(on.Diagnosed(diagnosis)) == [do.Investigate(diagnosis)]
+        return self.meet(on.Investigated(diagnosis, offer))
+
+
+def training(**options):
+    return Job(on.Placed(), *TO_TRAINING, **options)
+
+
+def give(attempt, kind=pb.Order.QUIESCE, stop=False, restarts=0):
+    return do.GiveOrder(pb.Order(attempt=attempt, kind=kind), stop, restarts)
+
+
+def test_a_job_is_placed_probed_trained_and_ended():
+    job = Job()
+    assert job.meet(on.Unchanged(0)) == []
+    assert job.meet(on.Placed()) == [do.RecordStatus("running"), give(1)]
+    assert job.meet(on.OrderDone(0)) == [do.AskNextStep(give(1).order)]
+    assert job.meet(on.OrderChosen(PROBE)) == [give(1, pb.Order.PROBE)]
+    assert job.meet(on.OrderDone(0), on.OrderChosen(TRAIN)) == [give(1, pb.Order.TRAIN)]
+    assert job.meet(on.Resumed(0, 0)) == [do.RecordResumption(0, steps_lost=0)]
+    assert job.meet(on.OrderDone(9), on.Finished(complete=True, saved="")) == [do.End("succeeded")]
+
+
+def test_a_dead_rank_is_replaced_in_a_new_attempt():
+    recorded, *rest = training().suffer()
+    assert (recorded.incident.action, recorded.incident.explanation) == (
+        "restart",
+        "It broke.\n  a wait\nReplaced rank 1.",
+    )
+    assert rest == [do.RecordStatus("recovering", "It broke."), do.ReplaceRanks((1,)), give(2, restarts=1)]
+
+
+def test_the_kinds_remedy_is_applied_and_replaces_nobody():
+    first, recorded, _, last = training().suffer("stuck_transfer", on.Remedy("reroute", "Moved.", apply=print))
+    assert (first, recorded.incident.action, last) == (do.ApplyRemedy(print), "reroute", give(2, restarts=1))
+
+
+def test_a_lost_node_is_left_and_the_job_waits_for_a_spare():
+    job = training()
+    assert job.suffer("node_lost")[2:] == [do.LeaveNode("b"), give(2, restarts=1)]
+    assert job.state.mode is Mode.PLACING
+    assert job.meet(on.Placed()) == [do.RecordStatus("recovering", "Starting on a spare node."), give(3, restarts=1)]
+
+
+@pytest.mark.parametrize(("held", "recorded", "lost"), [(0, 0, 2), (7, 0, 3), (0, 8, 4)])
+def test_the_steps_lost_are_counted_from_the_furthest_that_anyone_had_got(held, recorded, lost):
+    job = training()
+    job.suffer(step=7)
+    assert job.meet(on.OrderDone(held), on.OrderChosen(TRAIN), on.Resumed(4, recorded)) == [
+        do.RecordResumption(4, lost)
+    ]
+    job.suffer(step=5)
+    assert job.meet(on.OrderDone(4), on.OrderChosen(TRAIN), on.Resumed(4, 0)) == [do.RecordResumption(4, 0)]
+
+
+def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evidence():
+    job = training(max_recoveries=1)
+    job.suffer()
+    recorded, end = job.suffer("stuck_transfer", on.Remedy("reroute", "Moved.", apply=print), stack="the stack")
+    assert recorded.incident.action == "fail"
+    assert (end.state, end.refused) == ("failed", False)
+    assert end.reason.endswith("having used all 1 of its max_recoveries.\nthe stack")
+
+
+def test_only_the_same_exception_in_the_same_step_fails_the_job():
+    job = training()
+    for step, origin, action in ((3, "a", "restart"), (4, "a", "restart"), (3, "b", "restart"), (3, "a", "fail")):
+        assert job.suffer("workload_error", failure=pb.Failure(origin=origin), step=step)[0].incident.action == action
+
+
+def test_a_refusal_is_no_incident():
+    refusal = Diagnosis(Incident(kind="workload_error", finding=""), failure=pb.Failure(summary="No.", refusal=True))
+    assert Job(on.Placed()).meet(on.Diagnosed(refusal)) == [do.End("failed", "No.", refused=True)]
+
+
+def test_what_is_nobodys_fault_is_a_warning_and_uses_no_recovery():
+    offer = on.Remedy("restart", "It happens.", is_incident=False)
+    assert training(max_recoveries=0).suffer("workload_error", offer) == [
+        do.RecordWarning("It happens."),
+        do.ReplaceRanks((1,)),
+        give(2),
+    ]
+
+
+def test_ranks_that_lose_their_gpu_in_the_abort_are_replaced_within_the_same_recovery():
+    job = training()
+    job.suffer()
+    assert job.meet(on.GpusLost((0,))) == [do.ReplaceRanks((0,)), do.RecordLostGpus((0,)), give(2, restarts=1)]
+
+
+def test_ranks_whose_state_is_of_no_use_start_afresh():
+    assert Job(on.Placed(), on.OrderDone(3)).meet(on.StateLost((0, 2))) == [do.ReplaceRanks((0, 2)), give(2)]
+
+
+def test_a_stop_lets_training_ranks_save():
+    job = training()
+    assert job.meet(on.StopRequested("Asked.")) == [give(1, pb.Order.TRAIN, stop=True)]
+    assert job.meet(on.StopRequested("Again.")) == job.meet(on.Unchanged(5)) == []
+    assert job.meet(on.OrderDone(6), on.Finished(complete=False, saved="Saved.")) == [
+        do.End("stopped", "Asked. Saved.")
+    ]
+
+
+def test_a_stop_does_not_wait_for_ranks_that_cannot_save():
+    stop, without_a_node = on.StopRequested("Asked."), training()
+    without_a_node.suffer("node_lost")
+    unbegun = [do.End("stopped", "Asked. It had not begun to train.")]
+    stalled = [do.End("stopped", "Asked. It was stalled, so no new checkpoint was saved.")]
+    assert Job(stop).meet(on.Unchanged(0)) == Job(on.Placed(), stop).meet(on.Unchanged(0)) == unbegun
+    assert training().meet(stop, on.Unchanged(5, slow=True)) == without_a_node.meet(stop, on.Unchanged(5)) == stalled
+
+
+def test_a_new_coordinator_repeats_the_order_to_train_and_skips_numbers_that_may_have_been_used():
+    job = training()
+    job.state = replace(job.state, mode=Mode.PLACING)
+    assert job.meet(on.TakenOver(placed=True)) == [give(1, pb.Order.TRAIN)]
+    assert job.suffer()[-1].order.attempt > 1 + 3 * 5
+
+
+def test_a_new_coordinator_leaves_a_queued_job_in_the_queue():
+    assert transition(State(5), on.TakenOver(placed=False)) == (State(5), [])
