@@ -31,12 +31,17 @@ def test_the_last_few_are_kept_and_any_of_them_resumes_to_the_same_bits(jobs):
     assert_same_bits(resumed.weights, whole.weights)
 
 
-def test_torchs_own_tools_read_a_checkpoint(jobs, tmp_path):
-    result = jobs.run(model("Language", adam=True))
+SPREAD = {"tensor_parallel": {"ranks": 2}, "data_parallel": {"ranks": 2, "sharding": "allgather", "bucket_mb": 0.002}}
+
+
+@pytest.mark.parametrize("layout", [{}, SPREAD], ids=["a pipeline", "split and sharded"])
+def test_torchs_own_tools_read_a_checkpoint_whole(jobs, tmp_path, layout):
+    result = jobs.run(model("Language", adam=True), **layout)
     dcp_to_torch_save(result.output / "checkpoints/step-00000005", tmp_path / "whole.pt")
     state = torch.load(tmp_path / "whole.pt")
     assert_same_bits({name: state[f"model.{name}"] for name in result.weights}, result.weights)
     assert state["optimizer.6.up.weight/step"] == 5
+    assert state["optimizer.6.up.weight/exp_avg"].shape == result.weights["6.up.weight"].shape
 
 
 @pytest.mark.parametrize("by", ["request", "SIGTERM to one rank"])

@@ -13,11 +13,12 @@ import torch
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.channels import AnnouncedChannel
-from stageward_worker.rank.comm.devices import choose_device, open_backend, synchronize
+from stageward_worker.rank.comm.devices import choose_device, synchronize
 from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
 from tests.support.harness import wait_until
+from tests.support.threads import call_with_parts
 
 LARGE = 64 << 20  # NCCL buffers small sends, which hides deadlocks.
 CLAUSES = {}
@@ -124,8 +125,8 @@ def each_collective_works_in_place_beside_the_default_stream(backend, rank):
 
 
 @clause
-def layouts_travel_from_host_to_host(backend, rank):
-    channel = AnnouncedChannel(backend.wire("wire", 0, 1), backend.hosts, 1 - rank, 0)
+def layouts_travel_from_host_to_host(backend, rank, hosts):
+    channel = AnnouncedChannel(backend.wire("wire", 0, 1), hosts, 1 - rank, 0)
     values = [
         torch.arange(size, device=backend.device).to(dtype)
         for size, dtype in ((3, torch.int64), (900, torch.float32), (900, torch.float32), (2, torch.bool))
@@ -141,7 +142,7 @@ def layouts_travel_from_host_to_host(backend, rank):
     torch.testing.assert_close([buffer.views[0] for buffer in buffers], values)
 
 
-def _both_send_first(backend, rank, stream):
+def _both_send_first(backend, rank, hosts, cancellation, stream):
     wires, x, y = (
         [backend.wire(f"from {r}", r, 1 - r) for r in (0, 1)],
         filled(backend, 1, LARGE),
@@ -156,8 +157,8 @@ def _both_send_first(backend, rank, stream):
         wait_until(lambda: send.query()[0])
         time.sleep(0.5)  # That nothing happens can only be seen by waiting.
         seen.extend([send.query(), receive.query()])
-        backend.hosts.world.barrier().wait()
-        backend.hosts.cancellation.cancel()
+        hosts.world.barrier().wait()
+        cancellation.cancel()
 
     aborter = threading.Thread(target=abort_once_stuck)
     aborter.start()
@@ -168,13 +169,13 @@ def _both_send_first(backend, rank, stream):
 
 
 @clause
-def sends_block_and_an_abort_ends_a_deadlock_on_a_side_stream(backend, rank):
-    _both_send_first(backend, rank, "side")
+def sends_block_and_an_abort_ends_a_deadlock_on_a_side_stream(backend, rank, hosts, cancellation):
+    _both_send_first(backend, rank, hosts, cancellation, "side")
 
 
 @clause
-def an_abort_ends_a_deadlock_on_the_default_stream(backend, rank):
-    _both_send_first(backend, rank, "default")
+def an_abort_ends_a_deadlock_on_the_default_stream(backend, rank, hosts, cancellation):
+    _both_send_first(backend, rank, hosts, cancellation, "default")
 
 
 @clause
@@ -186,10 +187,10 @@ def _rank(rank, device_kind, rendezvous, outcomes):
     os.environ.update(NCCL_HOSTID=f"contract-{rank}", NCCL_SOCKET_IFNAME="lo")
     device = choose_device(device_kind, 0)
     for attempt, (name, function) in enumerate(CLAUSES.items()):
-        progress = Progress(pb.Order(attempt=attempt, kind=pb.Order.PROBE, rendezvous=rendezvous))
+        order = pb.Order(attempt=attempt, kind=pb.Order.PROBE, rendezvous=rendezvous)
+        parts = Progress(order), Cancellation()
         try:
-            hosts = HostGroup(rank, 2, "127.0.0.1", progress, Cancellation())
-            function(open_backend(hosts, device, lockstep=True), rank)
+            call_with_parts(function, device, HostGroup(rank, 2, "127.0.0.1", order, *parts), *parts, lockstep=True)
             outcomes.put((name, ""))
         except BaseException:
             outcomes.put((name, traceback.format_exc()))

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from stageward_cli.client import ENDED
+from stageward_worker.rank.state.training_state import Part, Use
 from stageward_worker.workloads import drill
 
 ROOT = Path(__file__).parents[2]
@@ -104,6 +105,10 @@ class Jobs:
             self.finish(id)
         for node in self.client.nodes():
             self.client.clear_reroute(node["name"])
+
+
+def weights_of(rank_model):
+    return rank_model.state.capture(Use.EXPORT)[Part.WEIGHTS]
 
 
 def assert_same_bits(actual, expected):

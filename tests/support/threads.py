@@ -1,5 +1,6 @@
 """Ranks as threads of the test's process, on a real back end, for what no job would be allowed to do."""
 
+import inspect
 import itertools
 import threading
 from concurrent.futures import Future
@@ -8,7 +9,7 @@ from functools import cache
 import torch
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.comm import host_group as hosts
+from stageward_worker.rank.comm import host_group
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.devices import open_backend
 from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
@@ -18,12 +19,19 @@ _attempts = itertools.count(1)
 _rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
 
 
+def call_with_parts(work, device, hosts, progress, cancellation, *, lockstep):
+    """Opens a back end, and gives `work` those parts of a rank that it names as its arguments."""
+    backend = open_backend(device, hosts, progress, cancellation, lockstep=lockstep)
+    parts = {"backend": backend, "rank": hosts.rank, "hosts": hosts, "progress": progress, "cancellation": cancellation}
+    return work(**{name: parts[name] for name in inspect.signature(work).parameters if name in parts})
+
+
 class Threads:
-    """Calls `work(backend)` on each rank. Leaving the block aborts them all."""
+    """Calls `work` on each rank, as `call_with_parts` does. Leaving the block aborts them all."""
 
     def __init__(self, size, work, *, lockstep=True):
         self.lockstep = lockstep
-        order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous())
+        self.order = order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous())
         self.progress = [Progress(order) for _ in range(size)]
         self.cancellations = [Cancellation() for _ in range(size)]
         self.futures = [Future() for _ in range(size)]
@@ -31,8 +39,11 @@ class Threads:
 
     def _run(self, rank, work):
         try:
-            peers = HostGroup(rank, len(self.threads), "127.0.0.1", self.progress[rank], self.cancellations[rank])
-            self.futures[rank].set_result(work(open_backend(peers, torch.device("cpu"), lockstep=self.lockstep)))
+            parts = self.progress[rank], self.cancellations[rank]
+            hosts = HostGroup(rank, len(self.threads), "127.0.0.1", self.order, *parts)
+            self.futures[rank].set_result(
+                call_with_parts(work, torch.device("cpu"), hosts, *parts, lockstep=self.lockstep)
+            )
         except BaseException as error:
             self.futures[rank].set_exception(error)
 
@@ -51,4 +62,4 @@ class Threads:
             thread.join(30)
             assert not thread.is_alive()
         # A rank keeps its groups for good. Hundreds of them, each with a thread that polls, would take a whole core.
-        hosts._KEPT[:] = [kept for kept in hosts._KEPT if isinstance(kept, torch.distributed.TCPStore)]
+        host_group._KEPT[:] = [kept for kept in host_group._KEPT if isinstance(kept, torch.distributed.TCPStore)]

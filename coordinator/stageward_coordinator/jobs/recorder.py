@@ -11,7 +11,7 @@ from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, WaitingFor, now
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import metrics_line
+from stageward_proto.metrics import metrics_line
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from stageward.plans.verifier import verify
 from stageward_coordinator.pipeline.view import PlanIndex
 from stageward_coordinator.records import PlanSummary
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import program_of
+from stageward_proto.programs import program_of
 
 
 class PlanNotes(BaseModel):

@@ -11,7 +11,7 @@ from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Wait
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import op_of
+from stageward_proto.programs import op_of
 
 op_named = lru_cache(maxsize=1 << 16)(op_of)
 

@@ -12,11 +12,14 @@ import torch
 from stageward.plans.ops import parse_op
 from stageward.plans.trace import Span, perfetto_trace
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import entries_of, metrics_line
+from stageward_proto.metrics import metrics_line
 from stageward_proto.phases import Phase
+from stageward_proto.programs import entries_of
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree
@@ -51,28 +54,33 @@ class RankState:
 
 
 class Attempt:
-    def __init__(self, kept: RankState, model: Model, backend: Backend, reporter: Reporter) -> None:
-        self._kept, self._model, self._backend, self._reporter = kept, model, backend, reporter
-        self._job, self._hosts, self._progress = model.context.job, backend.hosts, backend.hosts.progress
-        self._order = order = self._progress.order
-        program = order.program
-        self._connections = connections = Connections(model, backend, program, kept.snapshots.before_change)
+    """Carries out one order to train. All that it opens ends with it, and `RankState` is what remains."""
+
+    def __init__(
+        self,
+        kept: RankState,
+        order: pb.Order,
+        backend: Backend,
+        hosts: HostGroup,
+        progress: Progress,
+        reporter: Reporter,
+    ) -> None:
+        assert kept.model
+        self._kept, self._order, self._backend, self._hosts = kept, order, backend, hosts
+        self._progress, self._reporter = progress, reporter
+        self._model = model = kept.model
+        self._job, self._state = model.context.job, model.state
+        self._connections = opened = Connections(model, order, backend, hosts, progress, kept.snapshots.before_change)
+        training, evaluation = entries_of(order.program.training), entries_of(order.program.evaluation)
         self._training = Executor(
-            entries_of(program.training),
-            model.stages,
-            connections.training_channels,
-            backend,
-            connections.sharing,
-            connections.forecast,
+            training, model.stages, opened.training_channels, backend, progress, opened.sharing, opened.forecast
         )
-        self._evaluation = Executor(
-            entries_of(program.evaluation), model.stages, connections.channels, backend, connections.sharing
-        )
+        self._evaluation = Executor(evaluation, model.stages, opened.channels, backend, progress, opened.sharing)
         self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
         assert self._job.output
         self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
-        self._timeline: StepTimes | None = None
+        self._times: StepTimes | None = None
 
     def run(self) -> None:
         try:
@@ -89,41 +97,41 @@ class Attempt:
             raise
 
     def _run(self) -> None:
-        job, model = self._job, self._model
+        job, state, context = self._job, self._state, self._model.context
         self._resume()
-        self._progress.note(resumed_step=model.committed.step)
+        self._progress.note(resumed_step=state.committed.step)
         self._reporter.hurry()
-        if model.committed.step > self._saver.last_step:  # A checkpoint comes after all else that a step owes.
+        if state.committed.step > self._saver.last_step:  # A checkpoint comes after all else that a step owes.
             self._after_step()
-        while model.committed.step < job.steps and not model.committed.stop:
-            if self._train_step(model.committed.step + 1):
+        while state.committed.step < job.steps and not state.committed.stop:
+            if self._train_step(state.committed.step + 1):
                 self._after_step()
         self._progress.phase = Phase.SAVING
         self._saver.finish()
-        if model.committed.step == job.steps:
+        if state.committed.step == job.steps:
             self._progress.phase = Phase.EXPORTING
             self._connections.drain()
-            export_model(model, self._output, self._hosts)
+            export_model(state, context.workload, context.tensor_group, self._output, self._hosts)
 
     def _resume(self) -> None:
-        kept, model, order, output = self._kept, self._model, self._order, self._output
+        kept, state, order, output = self._kept, self._state, self._order, self._output
         self._progress.phase = Phase.STARTING
         newest = self._hosts.gather_json("opening the output", self._open_output())[0]
         output.check_shared()
         saved_step = checkpoints.step_of(Path(newest)) if newest else 0
+        if order.commit.step > state.committed.step:
+            self._update(order.commit)
+        self._model.discard_step()
         if order.HasField("snapshot_step"):
             kept.restored = False
-            kept.snapshots.restore(model, order.snapshot_step)
-        elif order.commit.step > model.committed.step:
-            self._update(order.commit)
-        model.discard_step()
-        kept.snapshots.forget_after(model.committed.step)
-        if saved_step > model.committed.step:
+            kept.snapshots.restore(state, order.snapshot_step)
+        kept.snapshots.forget_after(state.committed.step)
+        if saved_step > state.committed.step:
             kept.restored = False
-            checkpoints.load_checkpoint(model, Path(newest))
+            checkpoints.load_checkpoint(state, Path(newest), self._model.context.workload.num_layers)
         kept.restored = True
         kept.step_ended_at = kept.step_ended_at or time.perf_counter()
-        self._saver = Saver(output, self._hosts, self._job.checkpoint.keep, saved_step)
+        self._saver = Saver(output, self._hosts, self._progress, self._job.checkpoint.keep, saved_step)
         self._hosts.gather("restoring the state", torch.zeros(1))
 
     def _open_output(self) -> str | None:
@@ -145,9 +153,9 @@ class Attempt:
         kept, model, progress = self._kept, self._model, self._progress
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
-        model.begin_step()
+        model.replay.begin_step()
         if forecast := self._connections.forecast:
-            forecast.begin_step()
+            forecast.begin_step(step)
         model.context.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
         progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
         self._connections.start_sync()
@@ -165,34 +173,34 @@ class Attempt:
         self._backend.drain()
         progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
-        timeline = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_marks())
+        times = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_marks())
         vote = Vote(
             *totals.losses(),
             stop=kept.stop,
-            snapshot=kept.snapshots.affordable(model),
+            snapshot=kept.snapshots.affordable(self._state),
             timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
             checkpoint_part=self._saver.part,
-            idle_share=max(0.0, 1 - timeline.compute_s / (time.perf_counter() - began)),
+            idle_share=max(0.0, 1 - times.compute_s / (time.perf_counter() - began)),
             peak_memory_bytes=peak_memory_bytes,
             sent_bytes=sent_bytes,
             trusts_layouts=trusts_layouts,
             void=bool(forecast and forecast.void),
         )
-        commit, votes = agree(model, self._hosts, step, vote, totals.norms.squares(), timeline.waited_s)
+        commit, votes = agree(model, self._hosts, step, vote, totals.norms.squares(), times.waited_s)
         agreed_at = time.perf_counter()
         if forecast:
             forecast.settle(all_voted=all(b.trusts_layouts for b in votes), any_void=commit is None)
         if commit is None:
             model.discard_step()
             return False
-        self._timeline = timeline
+        self._times = times
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([vote.checkpoint_part for vote in votes])
         if commit.timeline:
-            self._show_timeline(step, timeline.spans(), agreed_at)
+            self._show_timeline(step, times.spans(), agreed_at)
         if step in self._job.trace.steps:
-            self._write_trace(step, timeline.spans(), agreed_at)
+            self._write_trace(step, times.spans(), agreed_at)
         return True
 
     def _update(self, commit: pb.Commit) -> None:
@@ -203,11 +211,11 @@ class Attempt:
         kept.restored = True
         if commit.snapshot:
             self._progress.phase = Phase.SNAPSHOTTING
-            kept.snapshots.take(self._model, self._backend)
+            kept.snapshots.take(self._state, self._backend)
 
     def _after_step(self) -> None:
         """Everything here is safe to do again, which an attempt does for the step that it resumes after."""
-        job, kept, commit = self._job, self._kept, self._model.committed
+        job, kept, commit = self._job, self._kept, self._state.committed
         self._progress.step = commit.step
         evaluates = job.eval and (commit.step % job.eval.every_steps == 0 or commit.step == job.steps)
         eval_loss = self._evaluate(commit.step, job.eval.microbatches) if job.eval and evaluates else None
@@ -217,8 +225,8 @@ class Attempt:
             seconds=now - kept.step_ended_at,
             eval_loss=eval_loss,
         )
-        if self._timeline:
-            result.compute_s, result.longest_op_s = self._timeline.compute_s, self._timeline.longest_op_s
+        if self._times:
+            result.compute_s, result.longest_op_s = self._times.compute_s, self._times.longest_op_s
             kept.result = result
             self._progress.note(result=result)
         if kept.metrics and kept.metrics.last_step < commit.step:
@@ -233,7 +241,7 @@ class Attempt:
         if self._saver.last_step < due:
             self._progress.phase = Phase.SAVING
             self._connections.drain()
-            self._saver.begin(self._model)
+            self._saver.begin(self._state)
 
     def _evaluate(self, step: int, microbatches: int) -> float | None:
         self._progress.phase = Phase.EVALUATING

@@ -1,4 +1,4 @@
-"""The part of `stageward doctor` that needs torch. It prints one JSON finding on each line.
+"""The part of `stageward doctor` that needs torch. It adds a line of JSON for each check to the file named.
 
 Like an agent's warm process, this one never starts CUDA itself: it forks the processes that do.
 """
@@ -6,6 +6,7 @@ Like an agent's warm process, this one never starts CUDA itself: it forks the pr
 import json
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -54,7 +55,8 @@ def main() -> None:
 
 
 def _tell(check: str, status: str, detail: str) -> None:
-    print(json.dumps([check, status, detail]), flush=True)
+    with open(sys.argv[1], "a") as findings:  # Standard output is no good for this, as NCCL prints there too.
+        print(json.dumps([check, status, detail]), file=findings)
 
 
 def _check_gpus() -> bool:
@@ -83,28 +85,36 @@ def _check_a_hang() -> None:
         address = rendezvous.get() if rank else str(open_rendezvous(_HOST))
         if rank == 0:
             rendezvous.put(address)
-        backend = _connect(rank, address)
+        cancellation = Cancellation()
+        backend = _connect(rank, address, cancellation)
         wire = backend.wire("the link", 0, 1)
         if rank == 1:
             parent.send(("ok", "Two ranks connected, and a message went from one to the other."))
-            _hang(backend, wire.receive, abort.set, parent)
+            _hang(backend, cancellation, wire.receive, abort.set, parent)
         else:
             abort.wait()
-            backend.hosts.cancellation.cancel()
+            cancellation.cancel()
 
     with _forked(be_rank, 2) as children:
         _tell_answers(children[1], _HANG_CHECKS)
 
 
-def _connect(rank: int, rendezvous: str) -> Backend:
+def _connect(rank: int, rendezvous: str, cancellation: Cancellation) -> Backend:
     configure_nccl(_HOST)
     if torch.cuda.device_count() == 1:
         os.environ["NCCL_HOSTID"] = f"checkup-{rank}"
-    hosts = HostGroup(rank, 2, _HOST, Progress(pb.Order(rendezvous=rendezvous)), Cancellation())
-    return open_backend(hosts, choose_device("cuda", rank), lockstep=False)
+    progress = Progress(order := pb.Order(rendezvous=rendezvous))
+    hosts = HostGroup(rank, 2, _HOST, order, progress, cancellation)
+    return open_backend(choose_device("cuda", rank), hosts, progress, cancellation, lockstep=False)
 
 
-def _hang(backend: Backend, receive: Callable[[Any], None], abort_peer: Callable[[], None], parent: Connection) -> None:
+def _hang(
+    backend: Backend,
+    cancellation: Cancellation,
+    receive: Callable[[Any], None],
+    abort_peer: Callable[[], None],
+    parent: Connection,
+) -> None:
     data = torch.zeros(1, device=backend.device).add_(1)
     ticks = [backend.aside("ticks", lambda: torch.cuda._sleep(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
     launches, aborted_at = 0, 0.0
@@ -123,11 +133,11 @@ def _hang(backend: Backend, receive: Callable[[Any], None], abort_peer: Callable
             parent.send(("warning", "Not checked, as the driver did not stay blocked."))
         aborted_at = time.monotonic()
         abort_peer()
-        backend.hosts.cancellation.cancel()
+        cancellation.cancel()
 
     backend.launch(DEFAULT_STREAM, lambda: receive(data))
     (watcher := threading.Thread(target=watch)).start()
-    while launches < _MOST_LAUNCHES and not backend.hosts.cancellation.cancelled:
+    while launches < _MOST_LAUNCHES and not cancellation.cancelled:
         data.add_(1)
         launches += 1
     watcher.join()

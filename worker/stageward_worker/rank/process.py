@@ -33,8 +33,8 @@ from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling.probe import measure_costs, probing_ranks
-from stageward_worker.rank.seeds import Seeds
 from stageward_worker.rank.state import checkpoints
 from stageward_worker.rank.state.output import check_output
 from stageward_worker.rank.state.snapshots import Snapshots
@@ -92,9 +92,9 @@ class Rank:
             os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
         try:
             if order.kind == pb.Order.PROBE:
-                self._probe(progress, cancellation)
+                self._probe(order, progress, cancellation)
             elif order.kind == pb.Order.TRAIN:
-                self._train(progress, cancellation)
+                self._train(order, progress, cancellation)
             else:
                 self._come_to_rest()
         except (Aborted, Exception) as error:
@@ -117,7 +117,7 @@ class Rank:
         kept = self._kept
         held = pb.HeldState(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
         if kept.model and kept.restored:
-            held.committed.CopyFrom(kept.model.committed)
+            held.committed.CopyFrom(kept.model.state.committed)
             held.gradients = kept.model.holds_gradients
         return held
 
@@ -135,12 +135,16 @@ class Rank:
             )
         return self._context
 
-    def _connect(self, size: int, progress: Progress, cancellation: Cancellation) -> Backend:
+    def _connect(
+        self, size: int, order: pb.Order, progress: Progress, cancellation: Cancellation
+    ) -> tuple[Backend, HostGroup]:
+        """Meet the job's first `size` ranks."""
         progress.phase = Phase.CONNECTING
-        hosts = HostGroup(self._assignment.rank, size, self._host, progress, cancellation)
-        return open_backend(hosts, self._load().device, lockstep=self._job.pipeline.allow_unsafe)
+        hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
+        lockstep = self._job.pipeline.allow_unsafe
+        return open_backend(self._load().device, hosts, progress, cancellation, lockstep=lockstep), hosts
 
-    def _probe(self, progress: Progress, cancellation: Cancellation) -> None:
+    def _probe(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         job, rank = self._job, self._assignment.rank
         assert job.output
         check_output(Path(job.output), self._assignment.job)
@@ -150,20 +154,21 @@ class Rank:
         if rank == 0:
             context.workload.self_check()
         if rank < probing_ranks(job):
-            backend = self._connect(probing_ranks(job), progress, cancellation)
+            backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
             progress.phase = Phase.PROBING
             split = job.pipeline.schedule not in UNSPLIT or bool(job.pipeline.plan)
-            progress.note(costs_json=measure_costs(context, backend, split=split).model_dump_json())
+            costs = measure_costs(context, backend, hosts, progress, cancellation, split=split)
+            progress.note(costs_json=costs.model_dump_json())
 
-    def _train(self, progress: Progress, cancellation: Cancellation) -> None:
-        kept, program = self._kept, progress.order.program
+    def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
+        kept, program = self._kept, order.program
         if kept.model is None:
             pipeline = self._job.topology.pipeline(self._assignment.rank)
             stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
             kept.model = Model(self._load(), program.layers_per_stage, stages)
-        backend = with_faults(self._connect(self._job.world_size, progress, cancellation), self._job.faults)
+        backend, hosts = self._connect(self._job.world_size, order, progress, cancellation)
         gc.collect()  # The last attempt's buffers are in cycles.
-        Attempt(kept, kept.model, backend, self._reporter).run()
+        Attempt(kept, order, with_faults(backend, self._job.faults, progress), hosts, progress, self._reporter).run()
 
 
 def _failure(error: Exception) -> pb.Failure:

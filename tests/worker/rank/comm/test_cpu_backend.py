@@ -10,6 +10,7 @@ def outcomes():
     return run_contract("cpu")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("clause", CLAUSES)
 def test_the_contract_holds(outcomes, clause):
     assert outcomes[clause] == ["", ""]

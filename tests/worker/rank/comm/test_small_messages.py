@@ -28,7 +28,7 @@ def run(work):
 
 def test_transfers_leave_the_training_thread_only_while_messages_are_large():
     def work(backend):
-        rank, wire, used = backend.hosts.rank, backend.wire("wire", 0, 1), []
+        rank, wire, used = backend.rank, backend.wire("wire", 0, 1), []
 
         def transfer():
             used.append(threading.current_thread().name == "stream side")
@@ -50,7 +50,7 @@ def test_a_receive_that_is_put_off_holds_up_no_compute():
     def work(backend):
         there, back, answer = backend.wire("there", 1, 0), backend.wire("back", 0, 1), filled(0)
         backend.begin()
-        if backend.hosts.rank == 1:
+        if backend.rank == 1:
             backend.launch("recv", lambda: back.receive(answer), lazy=True)
             backend.launch("default", lambda: there.send(filled(4)))
         else:
@@ -67,7 +67,7 @@ def test_a_receive_that_is_put_off_starts_before_anything_else_is_waited_for(obs
 
     def work(backend):
         first, second, group = backend.wire("first", 0, 1), backend.wire("second", 1, 0), backend.group("pair", (0, 1))
-        rank, x, y = backend.hosts.rank, filled(1 - backend.hosts.rank, LARGE), filled(backend.hosts.rank, LARGE)
+        rank, x, y = backend.rank, filled(1 - backend.rank, LARGE), filled(backend.rank, LARGE)
         backend.begin()
         backend.launch("side", lambda: (first.receive if rank else first.send)(x), lazy=rank == 1)
         if obstacle == "send":
@@ -84,7 +84,7 @@ def test_a_receive_on_the_default_stream_is_not_left_behind_a_send_that_blocks()
     """Only the training thread serves that stream, and rank 0 receives only when its own send is over."""
 
     def work(backend):
-        first, second, rank = backend.wire("first", 0, 1), backend.wire("second", 1, 0), backend.hosts.rank
+        first, second, rank = backend.wire("first", 0, 1), backend.wire("second", 1, 0), backend.rank
         x, y = filled(1 - rank, LARGE), filled(rank, LARGE)
         backend.begin()
         backend.launch("default", lambda: (first.receive if rank else first.send)(x), lazy=rank == 1)
@@ -97,7 +97,7 @@ def test_a_receive_on_the_default_stream_is_not_left_behind_a_send_that_blocks()
 
 def test_a_stream_keeps_its_order_when_its_thread_takes_over_in_the_middle_of_a_send():
     def work(backend):
-        wire, rank = backend.wire("wire", 0, 1), backend.hosts.rank
+        wire, rank = backend.wire("wire", 0, 1), backend.rank
         messages = [filled(0 if rank else value, size) for value, size in enumerate((4, LARGE, 4, LARGE, 4), 1)]
         backend.begin()
         for message in messages:
@@ -111,7 +111,7 @@ def test_a_stream_keeps_its_order_when_its_thread_takes_over_in_the_middle_of_a_
 def test_an_abort_ends_a_receive_on_the_training_thread():
     def work(backend):
         wire = backend.wire("wire", 0, 1)
-        if backend.hosts.rank == 1:
+        if backend.rank == 1:
             backend.begin()
             tasks.append(backend.launch("recv", lambda: wire.receive(filled(0)), lazy=True))
             backend.launch("default", tuple, tasks)
@@ -126,13 +126,13 @@ def test_an_abort_ends_a_receive_on_the_training_thread():
 
 
 def test_a_stranger_at_the_port_is_not_taken_for_the_peer():
-    def work(backend):
-        if backend.hosts.rank == 0:
-            address = Address.parse(backend.hosts.store.get("wire").split()[0].decode())
+    def work(backend, hosts):
+        if backend.rank == 0:
+            address = Address.parse(hosts.store.get("wire").split()[0].decode())
             with socket.create_connection(address) as stranger:
                 stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        wire, x = backend.wire("wire", 0, 1), filled(7 * (1 - backend.hosts.rank))
-        (wire.receive if backend.hosts.rank else wire.send)(x)
+        wire, x = backend.wire("wire", 0, 1), filled(7 * (1 - backend.rank))
+        (wire.receive if backend.rank else wire.send)(x)
         return x[0]
 
     assert run(work) == [7, 7]
@@ -146,8 +146,8 @@ def test_a_peer_that_was_taken_for_a_stranger_comes_again(monkeypatch):
         return connections[-1]
 
     def work(backend):
-        wire, x = backend.wire("wire", 0, 1), filled(7 * (1 - backend.hosts.rank))
-        (wire.receive if backend.hosts.rank else wire.send)(x)
+        wire, x = backend.wire("wire", 0, 1), filled(7 * (1 - backend.rank))
+        (wire.receive if backend.rank else wire.send)(x)
         return x[0]
 
     connections, create_connection = [], socket.create_connection

@@ -10,17 +10,18 @@ import torch
 from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
-from stageward_proto.conversions import program_of
+from stageward_proto import control_pb2 as pb
+from stageward_proto.programs import program_of
 from stageward_worker.rank.attempt import Attempt, RankState
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
-from tests.support.harness import assert_close, assert_same_bits, model
+from tests.support.harness import assert_close, assert_same_bits, model, weights_of
 from tests.support.reference import train_in_one_process
 from tests.support.threads import Threads
 
@@ -42,18 +43,24 @@ def train(folder, delay_s, **settings):
         0, lower(make_schedule("1f1b", 1, 2), Routing(), [4]), None, parts[0].context.job.collective_streams()
     )
 
-    def work(backend):
-        aside, part = backend.aside, parts[backend.hosts.rank]
+    def work(backend, rank, hosts, progress):
+        aside, part = backend.aside, parts[rank]
         backend.aside = lambda stream, work, watch: aside(
             stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
         )
-        backend.hosts.progress.order.program.CopyFrom(program)
         kept = RankState("job", Snapshots([os.memfd_create("test") for _ in range(3)]), part)
-        Attempt(kept, part, backend, SimpleNamespace(hurry=lambda: None, history=[])).run()
+        Attempt(
+            kept,
+            pb.Order(attempt=1, program=program),
+            backend,
+            hosts,
+            progress,
+            SimpleNamespace(hurry=lambda: None, history=[]),
+        ).run()
 
     with Threads(2, work) as ranks:
         ranks.results()
-    return parts[0].weights()
+    return weights_of(parts[0])
 
 
 @pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
@@ -66,7 +73,7 @@ def test_overlap_gives_the_same_bits_with_its_stream_delayed(tmp_path, sharding)
 @pytest.mark.parametrize("kind", ["parameters", "gradients"])
 def test_without_either_wait_the_bits_differ(tmp_path, monkeypatch, kind):
     expected, wait = train(tmp_path / "plain", 0, sharding="allgather"), MonitoredGroup.wait
-    monkeypatch.setattr(MonitoredGroup, "wait", lambda team, pending: pending[0].kind == kind or wait(team, pending))
+    monkeypatch.setattr(MonitoredGroup, "wait", lambda group, pending: pending[0].kind == kind or wait(group, pending))
     hasty = train(tmp_path / "hasty", 0.03, sharding="allgather")
     assert any(not torch.equal(hasty[name], expected[name]) for name in expected)
 
@@ -74,12 +81,14 @@ def test_without_either_wait_the_bits_differ(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize("sharding", ["broadcast", "allgather"])
 def test_each_rank_has_about_its_share_of_the_optimizers_state(tmp_path, sharding):
     parts = replicas(tmp_path, models.Language(layers=18, adam=True), ranks=4, sharding=sharding)
-    whole = sum(parameter.numel() for parameter in parts[0].trainable.values())
+    whole = sum(parameter.numel() for parameter in parts[0].sharding.trainable.values())
     shares = [sum(p.numel() for group in part.optimizer.param_groups for p in group["params"]) for part in parts]
     assert sum(shares) == whole
     assert shares == pytest.approx([whole / 4] * 4, rel=0.05)
     assert all(
-        shard.parameter.ndim == part.trainable[name].ndim for part in parts for name, shard in part.shards.items()
+        shard.parameter.ndim == part.sharding.trainable[name].ndim
+        for part in parts
+        for name, shard in part.sharding.shards.items()
     )
 
 

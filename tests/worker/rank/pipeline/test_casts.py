@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from stageward_worker.rank import data_access
+from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.pipeline.casts import WeightCasts
 from tests.support.harness import assert_same_bits
 from tests.support.models import WIDTH, Formula

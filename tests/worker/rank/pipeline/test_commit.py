@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,17 +13,17 @@ from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward_coordinator.pipeline.resume import resume_point
 from stageward_proto import control_pb2 as pb
-from stageward_proto.conversions import program_of
+from stageward_proto.programs import program_of
 from stageward_worker.rank.attempt import Attempt, RankState
 from stageward_worker.rank.comm.cancellation import Aborted
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.state.output import Metrics, Output
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
-from tests.support.harness import assert_close, model, wait_until
+from tests.support.harness import assert_close, model, wait_until, weights_of
 from tests.support.reference import train_in_one_process
 from tests.support.threads import Threads
 
@@ -40,34 +41,32 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
         for rank in (0, 1)
     ]
 
-    def train(backend, resume=None):
-        hosts, rank = backend.hosts, backend.hosts.rank
+    def train(backend, rank, hosts, progress, resume=None):
         gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None, {}), attempt=2 if resume else 1)
         order.MergeFrom(resume or pb.Order())
-        hosts.progress.order = order
 
         def gather_and_lose_the_answer(purpose, values):
             rows = gather(purpose, values)
-            if (purpose, hosts.progress.step, rank, resume) == ("the commit", 3, laggard, None):
+            if (purpose, progress.step, rank, resume) == ("the commit", 3, laggard, None):
                 raise Aborted
             return rows
 
         hosts.gather = gather_and_lose_the_answer
-        Attempt(kept[rank], kept[rank].model, backend, SimpleNamespace(hurry=lambda: None, history=[])).run()
+        Attempt(kept[rank], order, backend, hosts, progress, SimpleNamespace(hurry=lambda: None, history=[])).run()
 
     with Threads(2, train) as ranks:
         assert isinstance(ranks.futures[laggard].exception(60), Aborted)
         wait_until(lambda: ranks.progress[1 - laggard].step == 4)
-    holdings = [pb.HeldState(committed=k.model.committed, gradients=k.model.holds_gradients) for k in kept]
-    assert [(held.committed.step, held.gradients) for held in holdings][:: -1 if laggard else 1] == [
+    states = [pb.HeldState(committed=k.model.state.committed, gradients=k.model.holds_gradients) for k in kept]
+    assert [(held.committed.step, held.gradients) for held in states][:: -1 if laggard else 1] == [
         (2, True),
         (3, False),
     ]
-    with Threads(2, lambda backend: train(backend, resume_point(holdings))) as ranks:
+    with Threads(2, partial(train, resume=resume_point(states))) as ranks:
         ranks.results()
 
     expected, _ = train_in_one_process(model("Language", adam=True), clip=0.5)
-    assert_close(kept[0].model.weights() | kept[1].model.weights(), dict(expected), 1e-9)
+    assert_close(weights_of(kept[0].model) | weights_of(kept[1].model), dict(expected), 1e-9)
     assert [json.loads(line)["step"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()] == [
         1,
         2,

@@ -22,8 +22,8 @@ from stageward_worker.rank.pipeline.connections import open_channels
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.pipeline.stage import Batch
-from stageward_worker.rank.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_same_bits, wait_until
@@ -45,11 +45,11 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
     stages = [[s for s, home in enumerate(schedule.placement) if home == rank] for rank in range(len(plan.ranks))]
     parts = [Model(context, [1] * schedule.stages, own) for own in stages]
 
-    def work(backend):
-        rank = backend.hosts.rank
-        backend.hosts.progress.step = 1
-        backend = with_faults(backend, [Fault(kind="one_queue")] * one_queue)
-        executor = Executor(plan.ranks[rank], parts[rank].stages, open_channels(backend, schedule.placement), backend)
+    def work(backend, rank, hosts, progress):
+        progress.step = 1
+        backend = with_faults(backend, [Fault(kind="one_queue")] * one_queue, progress)
+        channels = open_channels(backend, hosts, schedule.placement)
+        executor = Executor(plan.ranks[rank], parts[rank].stages, channels, backend, progress)
         executor.run(Batch(1, True, backend.upload))
         parts[rank].discard_step()
         if delays is not None:
@@ -58,7 +58,7 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
                 for entry, (run, waits) in zip(plan.ranks[rank], executor._program, strict=True)
             ]
         executor.run(Batch(2, True, backend.upload))
-        return parts[rank].gradients()
+        return parts[rank].sharding.gradients()
 
     def hostile(executor, op, run):
         time.sleep(delays(op))

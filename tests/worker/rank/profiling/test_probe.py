@@ -6,9 +6,9 @@ import torch
 from stageward.job import Job
 from stageward.plans.costs import mean_costs
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling import layer_probe
 from stageward_worker.rank.profiling.probe import measure_costs
-from stageward_worker.rank.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.models import VOCABULARY, WIDTH
@@ -20,9 +20,11 @@ JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ran
 
 @pytest.mark.parametrize(("adam", "bytes_each"), [(False, 2 * 4), (True, 4 * 8)])
 def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, bytes_each):
-    def work(backend):
+    def work(backend, hosts, progress, cancellation):
         workload = CheckedWorkload(models.Language(layers=3, adam=adam), JOB)
-        return measure_costs(RankContext(JOB, workload, CPU, Seeds(0, CPU)), backend, split=True)
+        return measure_costs(
+            RankContext(JOB, workload, CPU, Seeds(0, CPU)), backend, hosts, progress, cancellation, split=True
+        )
 
     with Threads(2, work) as ranks:
         costs = mean_costs(ranks.results())

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import NoReturn
 
 
 class Aborted(BaseException):
@@ -35,8 +34,3 @@ class Cancellation:
 
     def wait(self) -> None:
         self._event.wait()
-
-    def park(self) -> NoReturn:
-        """Stay where we are until the coordinator has decided what to do."""
-        self.wait()
-        raise Aborted

@@ -7,7 +7,9 @@ import torch
 from stageward.errors import BadInput
 from stageward_worker.rank.comm.backends.base import Backend, give_up_gpu
 from stageward_worker.rank.comm.backends.cpu import CpuBackend
+from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup, interface_of
+from stageward_worker.rank.monitoring.progress import Progress
 
 
 def choose_device(kind: str, slot: int) -> torch.device:
@@ -30,13 +32,15 @@ def configure_nccl(host: str) -> None:
     os.environ["NCCL_COMM_BLOCKING"] = "1"  # With any other value, a call could return before its kernel is queued.
 
 
-def open_backend(hosts: HostGroup, device: torch.device, *, lockstep: bool) -> Backend:
+def open_backend(
+    device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool
+) -> Backend:
     """`lockstep` is for a plan that may not be `safe`: on the CPU it then hangs exactly where it could on a GPU."""
     if device.type == "cpu":
-        return CpuBackend(hosts, lockstep=lockstep)
+        return CpuBackend(hosts, progress, cancellation, lockstep=lockstep)
     from stageward_worker.rank.comm.backends.cuda import CudaBackend
 
-    return CudaBackend(hosts, device)
+    return CudaBackend(device, hosts, progress, cancellation)
 
 
 def synchronize(device: torch.device) -> None:

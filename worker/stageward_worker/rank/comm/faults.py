@@ -9,25 +9,25 @@ import torch
 from stageward.job import Fault
 from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.comm.backends.base import Backend, Task, Wire
+from stageward_worker.rank.monitoring.progress import Progress
 
 _stream = ContextVar("stream", default=DEFAULT_STREAM)
 
 
-def with_faults(backend: Backend, faults: Sequence[Fault]) -> Backend:
-    return cast(Backend, _FaultyBackend(backend, faults)) if faults else backend
+def with_faults(backend: Backend, faults: Sequence[Fault], progress: Progress) -> Backend:
+    return cast(Backend, _FaultyBackend(backend, faults, progress)) if faults else backend
 
 
 class _FaultyBackend:
-    def __init__(self, backend: Backend, faults: Sequence[Fault]) -> None:
-        self._backend, self._faults = backend, faults
+    def __init__(self, backend: Backend, faults: Sequence[Fault], progress: Progress) -> None:
+        self._backend, self._faults, self._progress = backend, faults, progress
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
     def active(self, kind: str) -> bool:
-        hosts = self._backend.hosts
         return any(
-            fault.kind == kind and fault.rank in (None, hosts.rank) and hosts.progress.step >= fault.step
+            fault.kind == kind and fault.rank in (None, self._backend.rank) and self._progress.step >= fault.step
             for fault in self._faults
         )
 

@@ -7,7 +7,7 @@ import torch
 
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.comm.backends.base import Backend, Task
-from stageward_worker.rank.monitoring.progress import Collective, Mark
+from stageward_worker.rank.monitoring.progress import Collective, Mark, Progress
 
 Pending = tuple[Collective, Task]
 
@@ -15,10 +15,10 @@ Pending = tuple[Collective, Task]
 class MonitoredGroup:
     """All members start its collectives in the same order, from the default stream."""
 
-    def __init__(self, backend: Backend, name: str, members: Sequence[int]) -> None:
-        self._backend, self._progress, self._name, self._members = backend, backend.hosts.progress, name, members
-        self.group = backend.group(name, members)
-        self.index, self.size = members.index(backend.hosts.rank), len(members)
+    def __init__(self, backend: Backend, progress: Progress, name: str, members: Sequence[int]) -> None:
+        self._backend, self._progress, self._name, self._members = backend, progress, name, members
+        self.communicator = backend.group(name, members)
+        self.index, self.size = members.index(backend.rank), len(members)
         self._number = self._progress.joined[name]
 
     def start(

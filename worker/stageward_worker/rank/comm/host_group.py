@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
+from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.monitoring.progress import Progress
 
@@ -58,17 +59,20 @@ def _plain(address: object) -> str:
 
 
 class HostGroup:
-    def __init__(self, rank: int, size: int, host: str, progress: Progress, cancellation: Cancellation) -> None:
-        self.rank, self.size = rank, size
-        self.progress, self.cancellation = progress, cancellation
-        self.host = host
+    """The processes of one attempt, as a gloo group apart from any device, and the store through which they meet."""
+
+    def __init__(
+        self, rank: int, size: int, host: str, order: pb.Order, progress: Progress, cancellation: Cancellation
+    ) -> None:
+        """Return once all `size` ranks have come to the order's rendezvous. `host` is this rank's own address."""
+        self.rank, self.size, self.host = rank, size, host
+        self._progress, self._cancellation = progress, cancellation
         self._owner = threading.get_ident()
         self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Any] = SimpleQueue()
         cancellation.on_cancel(self._abort)
         threading.Thread(target=self._serve, name="host waits", daemon=True).start()
 
-        order = progress.order
         with progress.waiting_for_peers("all", "connecting the ranks"):
             store = self.wait(lambda: dist.TCPStore(*Address.parse(order.rendezvous), timeout=_FOREVER))
             self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
@@ -88,7 +92,7 @@ class HostGroup:
         """Make a call that blocks until a peer acts."""
         if threading.get_ident() != self._owner:
             return self.guarded(call)
-        self.cancellation.check()
+        self._cancellation.check()
         self._calls.put(call)
         outcome = self._outcomes.get()
         if isinstance(outcome, BaseException):
@@ -98,7 +102,7 @@ class HostGroup:
     def gather(self, purpose: str, values: torch.Tensor) -> torch.Tensor:
         """Every rank's `values`, stacked in the order of ranks."""
         rows = values.new_empty((self.size, *values.shape))
-        with self.progress.waiting_for_peers("all", purpose, size=rows.nbytes):
+        with self._progress.waiting_for_peers("all", purpose, size=rows.nbytes):
             self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
         return rows
 
@@ -115,9 +119,14 @@ class HostGroup:
             self.blame_link(str(error).partition("\n")[0])
 
     def blame_link(self, error: str) -> NoReturn:
-        """A link's error often names a healthy peer. Looking stuck leaves the blame to the coordinator."""
-        self.progress.link_error = error
-        self.cancellation.park()
+        """Report a broken link, and wait. Its error often names a healthy peer, so the coordinator finds the cause."""
+        self._progress.link_error = error
+        self.wait_for_abort()
+
+    def wait_for_abort(self) -> NoReturn:
+        """Stay where we are until the coordinator has decided what to do, and then raise `Aborted`."""
+        self._cancellation.wait()
+        raise Aborted
 
     def _serve(self) -> None:
         while call := self._calls.get():

@@ -2,6 +2,9 @@
 
 Packing costs a copy. In return a transfer is one message whatever it holds, and a send never reads memory
 that compute could free or change.
+
+Torch's pytree could take values apart too. But it needs about twice as long for each message, and its text form, which
+has to reach the receiver, turns a `torch.Size` into a tuple and cannot hold a tuple as a dictionary's key.
 """
 
 import json

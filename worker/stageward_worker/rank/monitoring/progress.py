@@ -93,7 +93,7 @@ class Progress:
     """The progress of one order."""
 
     def __init__(self, order: pb.Order) -> None:
-        self.order = order
+        self.attempt, self.kind = order.attempt, order.kind
         self.phase = Phase.STARTING
         self.step = 0
         self.round = Round(0, (), ())

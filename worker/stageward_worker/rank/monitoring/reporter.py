@@ -31,16 +31,16 @@ class Reporter:
             self._urgent.wait(self._interval_s)
 
     def _report(self, progress: Progress) -> pb.Report:
-        order, current, marks = progress.order, progress.round, progress.marks
-        scope = order.attempt, order.kind, current.number
+        current, marks = progress.round, progress.marks
+        scope = progress.attempt, progress.kind, current.number
         report = marks.sample()
         # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
         if current.prelude is None or current.prelude.query()[1] or report.HasField("waiting_in"):
             report.streams.extend(stream_positions(current))
         report.MergeFrom(
             pb.Report(
-                attempt=order.attempt,
-                kind=order.kind,
+                attempt=progress.attempt,
+                kind=progress.kind,
                 phase=progress.phase,
                 step=progress.step,
                 round=current.number,
@@ -70,7 +70,7 @@ class Reporter:
         if report.HasField("waiting_in"):
             report.waiting_in.age_s = report.phase_s
         if saving_step := progress.saving_step:
-            report.saving_s = self._age("saving", (order.attempt, saving_step))
+            report.saving_s = self._age("saving", (progress.attempt, saving_step))
         report.steady_s = self._clock.steady_s
         return report
 

@@ -10,28 +10,38 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+from torch import nn
 
 from stageward.errors import BadInput
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.groups import MonitoredGroup, Pending
-from stageward_worker.rank.data_access import data_of
 from stageward_worker.rank.parallel.buckets import Bucket
+from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.parallel.presence import Presence
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.workloads.contract import layer_of
 
 
 class Replica:
+    """One attempt's collectives between this rank and the ranks that hold the same stages for other data."""
+
     def __init__(
-        self, model: Model, team: MonitoredGroup, streams: Mapping[str, str], before_change: Callable[[int], None]
+        self,
+        mode: str,
+        layers: Mapping[int, nn.Module],
+        sharding: Sharding,
+        peers: MonitoredGroup,
+        streams: Mapping[str, str],
+        before_change: Callable[[int], None],
     ) -> None:
-        self._model, self._team, self._streams, self._before_change = model, team, streams, before_change
-        self._sharding = model.context.job.data_parallel.sharding
-        self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in model.buckets}
-        bucket_of = {id(segment.parameter): bucket for bucket in model.buckets for segment in bucket.segments}
+        """`mode` is the job's `data_parallel.sharding`. `before_change` is called before a sync writes to a layer."""
+        self._mode, self._shards, self._peers = mode, sharding.shards, peers
+        self._streams, self._before_change = streams, before_change
+        self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in sharding.buckets}
+        bucket_of = {id(segment.parameter): bucket for bucket in sharding.buckets for segment in bucket.segments}
         self._needs = {
             index: list(dict.fromkeys(bucket_of[id(p)] for p in layer.parameters() if id(p) in bucket_of))
-            for index, layer in sorted(model.layers.items())
+            for index, layer in sorted(layers.items())
         }
         """For each layer, the buckets of all its parameters, be they tied or held by inner or outer modules."""
         self._syncing: dict[Bucket, Pending] = {}
@@ -39,15 +49,15 @@ class Replica:
         self._present: dict[str, bool] = {}
         self._synced_step: int | None = None
 
-    def start_sync(self) -> None:
+    def start_sync(self, committed_step: int) -> None:
         """Send out the last update, in the order in which the forward needs it. An attempt always begins with this."""
-        if self._sharding == "none" or self._synced_step == self._model.committed.step:
+        if self._mode == "none" or self._synced_step == committed_step:
             return
-        self._synced_step, group = self._model.committed.step, self._team.group
+        self._synced_step, group = committed_step, self._peers.communicator
         for bucket in dict.fromkeys(bucket for buckets in self._needs.values() for bucket in buckets):
             for in_parameter, in_flat in self._pairs(bucket, bucket.owned):
                 in_flat.copy_(in_parameter)
-            call = group.all_gather if self._sharding == "allgather" else partial(group.broadcast, root=bucket.owner)
+            call = group.all_gather if self._mode == "allgather" else partial(group.broadcast, root=bucket.owner)
             self._syncing[bucket] = self._start(
                 CollectiveKind.PARAMETERS, f"the sync of {_name(bucket)}", call, self._flats[bucket]
             )
@@ -55,19 +65,19 @@ class Replica:
     def before_layer(self, index: int) -> None:
         for bucket in self._needs[index] if self._syncing else ():
             if pending := self._syncing.pop(bucket, None):
-                self._team.wait(pending)
+                self._peers.wait(pending)
                 for segment in bucket.segments:  # A bucket may reach into later layers.
                     self._before_change(layer_of(segment.name))
                 for others in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
                     for in_parameter, in_flat in self._pairs(bucket, others):
                         in_parameter.copy_(in_flat)
 
-    def drain(self) -> None:
+    def drain(self, committed_step: int) -> None:
         """Make every parameter current, for an evaluation or a save."""
-        self.start_sync()
+        self.start_sync(committed_step)
         for index in self._needs:
             self.before_layer(index)
-        self._team.settle()
+        self._peers.settle()
 
     @contextmanager
     def last_backward(self, stage: int) -> Iterator[None]:
@@ -102,19 +112,19 @@ class Replica:
             return
         counts = presence.counts(present)
         self._summing.append(
-            self._start(CollectiveKind.GRADIENTS, "the count of gradients", self._team.group.all_reduce, counts)
+            self._start(CollectiveKind.GRADIENTS, "the count of gradients", self._peers.communicator.all_reduce, counts)
         )
         while self._summing:
-            self._team.wait(self._summing.pop(0))
+            self._peers.wait(self._summing.pop(0))
         presence.summed(list(present), counts, last=True)
         for bucket, flat in self._flats.items():
             for name, _, offset in bucket.segments:
-                if name in self._model.shards:
-                    shard, elements = self._model.shards[name]
+                if name in self._shards:
+                    shard, elements = self._shards[name]
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 
     def _sum(self, bucket: Bucket) -> None:
-        flat, group = self._flats[bucket], self._team.group
+        flat, group = self._flats[bucket], self._peers.communicator
         for name, parameter, offset in bucket.segments:
             place = flat[offset : offset + parameter.numel()].view(parameter.shape)
             self._present[name] = parameter.grad is not None
@@ -129,13 +139,13 @@ class Replica:
             "allgather": group.reduce_scatter,
         }
         self._summing.append(
-            self._start(CollectiveKind.GRADIENTS, f"the gradient sum of {_name(bucket)}", calls[self._sharding], flat)
+            self._start(CollectiveKind.GRADIENTS, f"the gradient sum of {_name(bucket)}", calls[self._mode], flat)
         )
 
     def _start(
         self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
     ) -> Pending:
-        return self._team.start(kind, purpose, call, tensor, self._streams[kind])
+        return self._peers.start(kind, purpose, call, tensor, self._streams[kind])
 
     def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The same elements in a parameter and in the flat buffer."""

@@ -15,9 +15,9 @@ from stageward_worker.rank.comm.groups import MonitoredGroup
 
 
 class TensorGroup:
-    """What split layers hold on to. They outlive an attempt, and its team does not."""
+    """A rank's place in its tensor group. Split layers outlive an attempt, so each attempt sets `peers` anew."""
 
-    team: MonitoredGroup
+    peers: MonitoredGroup
 
     def __init__(self, index: int = 0, size: int = 1) -> None:
         self.index, self.size = index, size
@@ -102,19 +102,23 @@ class _ColumnProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (input, weight), team = ctx.saved_tensors, ctx.group.team
+        (input, weight), peers = ctx.saved_tensors, ctx.group.peers
         wants_input, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         rows, of_input = gradient.reshape(-1, gradient.shape[-1]), None
         if wants_input:
             of_input = (rows @ weight).view(input.shape)
             purpose = f"the backward all-reduce of {ctx.layer_name}"
-            summing = team.start(
-                CollectiveKind.TENSOR_BACKWARD, purpose, team.group.all_reduce, of_input, ctx.group.backward_stream
+            summing = peers.start(
+                CollectiveKind.TENSOR_BACKWARD,
+                purpose,
+                peers.communicator.all_reduce,
+                of_input,
+                ctx.group.backward_stream,
             )
         of_weight = rows.T @ input.reshape(-1, input.shape[-1]) if wants_weight else None
         of_bias = rows.sum(0) if wants_bias else None
         if wants_input:
-            team.wait(summing)
+            peers.wait(summing)
         return of_input, of_weight, of_bias, None, None
 
 
@@ -124,10 +128,13 @@ class _RowLinear(_SplitLinear):
     dimension = 1
 
     def forward(self, input: torch.Tensor) -> Any:
-        output, team = functional.linear(input, self.weight), self._group.team
+        output, peers = functional.linear(input, self.weight), self._group.peers
         # The gradient of a sum is that of each term, so autograd need not know of it.
-        team.run(
-            CollectiveKind.TENSOR_FORWARD, f"the forward all-reduce of {self._name}", team.group.all_reduce, output.data
+        peers.run(
+            CollectiveKind.TENSOR_FORWARD,
+            f"the forward all-reduce of {self._name}",
+            peers.communicator.all_reduce,
+            output.data,
         )
         return output if self.bias is None else output + self.bias.to(output.dtype)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stageward_worker.rank import data_access
+from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
 
 _KNOWN = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *SPLIT_LINEARS

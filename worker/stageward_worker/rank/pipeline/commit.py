@@ -34,7 +34,8 @@ class DeviceTotals:
     """What the commit needs from the device. It is queued behind the step, so that one wait serves for both."""
 
     def __init__(self, model: Model) -> None:
-        self.norms = Norms({name: gradient for name, gradient in model.gradients().items() if model.speaks_for(name)})
+        sharding = model.sharding
+        self.norms = Norms({name: grad for name, grad in sharding.gradients().items() if sharding.speaks_for(name)})
         self._losses = [v.to("cpu", non_blocking=True) if torch.is_tensor(v) else v for v in model.losses()]
 
     def losses(self) -> tuple[float, float]:
@@ -94,4 +95,4 @@ def _blame(hosts: HostGroup, step: int, votes: list[Vote], by_rank: torch.Tensor
         if hosts.rank == rank:
             names = [name for name, square in squares.items() if layer_of(name) == layer and not math.isfinite(square)]
             raise FloatingPointError(f"The gradient of {', '.join(names)} is not finite in step {step}. {outcome}")
-    hosts.cancellation.park()
+    hosts.wait_for_abort()

@@ -1,4 +1,4 @@
-"""An attempt's channels and teams, opened in one order that all ranks share."""
+"""An attempt's channels and groups, opened in one order that all ranks share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +15,8 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.channels import AnnouncedChannel, Channel, InlineChannel
 from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.data import Replica
 from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel
@@ -24,18 +26,27 @@ from stageward_worker.workloads.contract import layer_of
 
 
 class Connections:
+    """All that one attempt has open to other ranks, and the collectives that come before and after its op list."""
+
     def __init__(
-        self, model: Model, backend: Backend, program: pb.Program, before_change: Callable[[int], None]
+        self,
+        model: Model,
+        order: pb.Order,
+        backend: Backend,
+        hosts: HostGroup,
+        progress: Progress,
+        before_change: Callable[[int], None],
     ) -> None:
         """`before_change` is called with a layer's index before anything that may change its state."""
-        self._model, self._backend, self._before_change = model, backend, before_change
-        rank, topology, streams = backend.hosts.rank, model.context.job.topology, dict(program.collective_streams)
+        self._model, self._backend, self._progress, self._before_change = model, backend, progress, before_change
+        job, program, sharding = model.context.job, order.program, model.sharding
+        rank, topology, streams = backend.rank, job.topology, dict(program.collective_streams)
         rank_of_stage = [topology.peer(rank, pipeline) for pipeline in program.rank_of_stage]
-        self.channels = open_channels(backend, rank_of_stage)
+        self.channels = open_channels(backend, hosts, rank_of_stage)
         self.training_channels = self.channels
         self.forecast: Forecast | None = None
-        if backend.device.type == "cuda" and self.channels and not backend.hosts.progress.order.no_forecasts:
-            self.forecast = forecast = Forecast(backend, model)
+        if backend.device.type == "cuda" and self.channels and not order.no_forecasts:
+            self.forecast = forecast = Forecast(backend, hosts, model.replay)
             self.training_channels = {
                 way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
                 for way, channel in self.channels.items()
@@ -45,17 +56,17 @@ class Connections:
         """The tensor group, if it shares out the sending of each message."""
         if topology.tensor_ranks > 1:
             group = model.context.tensor_group
-            group.team, group.backward_stream = (
-                open_tensor_team(backend, topology),
+            group.peers, group.backward_stream = (
+                open_tensor_group(backend, progress, topology),
                 streams[CollectiveKind.TENSOR_BACKWARD],
             )
-            self.sharing = group.team if CollectiveKind.PARTIAL_SEND in streams else None
-            self._sums.append((group.team, sorted(model.splits.partial & model.trainable.keys())))
+            self.sharing = group.peers if CollectiveKind.PARTIAL_SEND in streams else None
+            self._sums.append((group.peers, sorted(sharding.splits.partial & sharding.trainable.keys())))
         self.replica: Replica | None = None
         if topology.data_ranks > 1:
             members = topology.data_group(rank)
-            team = MonitoredGroup(backend, f"the data group of {name_ranks(members)}", members)
-            self.replica = Replica(model, team, streams, before_change)
+            peers = MonitoredGroup(backend, progress, f"the data group of {name_ranks(members)}", members)
+            self.replica = Replica(job.data_parallel.sharding, model.layers, sharding, peers, streams, before_change)
 
     def batch(
         self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
@@ -67,20 +78,20 @@ class Connections:
 
     def start_sync(self) -> None:
         if self.replica:
-            self.replica.start_sync()
+            self.replica.start_sync(self._model.state.committed.step)
 
     def drain(self) -> None:
         """Leave nothing under way and every parameter current, for an evaluation or a save."""
         self._backend.drain()
         if self.replica:
-            self.replica.drain()
+            self.replica.drain(self._model.state.committed.step)
 
     def finish_gradients(self) -> Presence:
         """Queue the sums that follow the op list."""
         presence = Presence(self._backend.upload)
-        for team, names in self._sums:
+        for peers, names in self._sums:
             if names:
-                self._add_up(team, {name: self._model.trainable[name] for name in names}, presence)
+                self._add_up(peers, {name: self._model.sharding.trainable[name] for name in names}, presence)
         if self.replica:
             self.replica.finish_gradients(presence)
         return presence
@@ -91,37 +102,39 @@ class Connections:
             self.replica.before_layer(index)
 
     def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[MonitoredGroup, list[str]]]:
-        """For each set of ranks that hold copies of the same parameters, their team and those names."""
+        """For each set of ranks that hold copies of the same parameters, their group and those names."""
         rank_of_layer = [rank for rank, count in zip(rank_of_stage, cut, strict=True) for _ in range(count)]
         holders: dict[str, set[int]] = {}
         for name, first in self._model.context.workload.tied.items():
             holders.setdefault(first, set()).add(rank_of_layer[layer_of(name)])
         shared: dict[tuple[int, ...], list[str]] = {}
         for first, ranks in holders.items():
-            if len(ranks) > 1 and first in self._model.trainable:
+            if len(ranks) > 1 and first in self._model.sharding.trainable:
                 shared.setdefault(tuple(sorted(ranks)), []).append(first)
         return [
-            (MonitoredGroup(self._backend, f"the tied weights of {name_ranks(members)}", members), names)
+            (
+                MonitoredGroup(self._backend, self._progress, f"the tied weights of {name_ranks(members)}", members),
+                names,
+            )
             for members, names in sorted(shared.items())
         ]
 
-    def _add_up(self, team: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
+    def _add_up(self, peers: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
         counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
-        team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, counts)
+        peers.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", peers.communicator.all_reduce, counts)
         presence.summed(list(parameters), counts)
         for parameter in parameters.values():
             own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             parameter.grad = total = own.contiguous()
-            team.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", team.group.all_reduce, total)
+            peers.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", peers.communicator.all_reduce, total)
 
 
-def open_tensor_team(backend: Backend, topology: Topology) -> MonitoredGroup:
-    members = topology.tensor_group(backend.hosts.rank)
-    return MonitoredGroup(backend, f"the tensor group of {name_ranks(members)}", members)
+def open_tensor_group(backend: Backend, progress: Progress, topology: Topology) -> MonitoredGroup:
+    members = topology.tensor_group(backend.rank)
+    return MonitoredGroup(backend, progress, f"the tensor group of {name_ranks(members)}", members)
 
 
-def open_channels(backend: Backend, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:
-    hosts = backend.hosts
+def open_channels(backend: Backend, hosts: HostGroup, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:
     channels: dict[ops.ChannelId, Channel] = {}
     directions = [way for pair in pairwise(range(len(rank_of_stage))) for way in (pair, (pair[1], pair[0]))]
     for number, (source, target) in enumerate(directions):

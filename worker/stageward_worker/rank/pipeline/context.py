@@ -6,7 +6,7 @@ import torch
 
 from stageward.job import Job
 from stageward_worker.rank.parallel.tensor import TensorGroup
-from stageward_worker.rank.seeds import Seeds
+from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 
 

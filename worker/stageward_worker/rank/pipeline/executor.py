@@ -17,6 +17,7 @@ from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.channels import Channel
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.pipeline.forecast import Forecast
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 
@@ -28,11 +29,12 @@ class Executor:
         stages: Mapping[int, Stage],
         channels: Mapping[ops.ChannelId, Channel],
         backend: Backend,
+        progress: Progress,
         sharing: MonitoredGroup | None = None,
         forecast: Forecast | None = None,
     ) -> None:
-        """With `sharing`, each rank of that team sends one slice of a message, and they gather it on arrival."""
-        self._sharing, self._forecast = sharing, forecast
+        """With `sharing`, each rank of that group sends one slice of a message, and they gather it on arrival."""
+        self._progress, self._sharing, self._forecast = progress, sharing, forecast
         self._entries, self._stages, self._channels, self._backend = entries, stages, channels, backend
         self._position = {entry.op: position for position, entry in enumerate(entries)}
         self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
@@ -64,7 +66,7 @@ class Executor:
         prelude = backend.aside(DEFAULT_STREAM, lambda: None, lambda task: None)
         backend.begin()
         tasks = self._tasks = backend.tasks
-        backend.hosts.progress.begin_round(self._entries, tasks, prelude, evaluating=not batch.training)
+        self._progress.begin_round(self._entries, tasks, prelude, evaluating=not batch.training)
         for entry, (work, waits) in zip(self._entries, self._program, strict=True):
             after = [tasks[position] for position in waits]
             backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)
@@ -76,7 +78,7 @@ class Executor:
 
     def spans(self) -> list[Span]:
         """The timeline of the run that has just ended."""
-        rank = self._backend.hosts.rank
+        rank = self._backend.rank
         return [
             Span(rank, entry.op, entry.stream, *task.span())
             for entry, task in zip(self._entries, self._tasks, strict=False)
@@ -134,9 +136,11 @@ class Executor:
         self._hand_over(stage.backward(op.microbatch, source, split=op.action == "I"), reader)
 
     def _input(self, op: Op) -> Buffer:
-        buffer, team = self._inputs[op], self._sharing
-        if team and buffer.to_gather is not None:
-            team.run(CollectiveKind.PARTIAL_SEND, f"the all-gather for {op}", team.group.all_gather, buffer.to_gather)
+        buffer, peers = self._inputs[op], self._sharing
+        if peers and buffer.to_gather is not None:
+            peers.run(
+                CollectiveKind.PARTIAL_SEND, f"the all-gather for {op}", peers.communicator.all_gather, buffer.to_gather
+            )
         return buffer
 
     def _last_backward(self, stage: int, work: Callable[[], None]) -> None:

@@ -16,8 +16,9 @@ import torch
 
 from stageward_worker.rank.comm.backends.base import Backend, Wire
 from stageward_worker.rank.comm.channels import AnnouncedChannel
+from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import EMPTY, Buffer, MessageLayout
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state.replay import Replay
 
 
 class ForecastFailed(Exception):
@@ -27,8 +28,10 @@ class ForecastFailed(Exception):
 class Forecast:
     """Whether layouts are trusted in the step under way, and what has come of that."""
 
-    def __init__(self, backend: Backend, model: Model) -> None:
-        self._backend, self._model = backend, model
+    def __init__(self, backend: Backend, hosts: HostGroup, replay: Replay) -> None:
+        self._backend, self._hosts, self._replay = backend, hosts, replay
+        self._key = ""
+        """The key in the ranks' store that is set if the step under way is void."""
         self.trusted = False
         self.void = False
         """Whether this rank knows that the step will be dropped."""
@@ -39,19 +42,19 @@ class Forecast:
 
     def vote(self) -> bool:
         """Once a step is issued: whether its layouts have repeated, and running it again would have done no harm."""
-        if not self.repeated or self._model.changed_weights():
+        if not self.repeated or self._replay.changed_weights():
             return False
-        return self.trusted or self._numbers == self._model.plain_numbers()
+        return self.trusted or self._numbers == self._replay.plain_numbers()
 
-    def begin_step(self) -> None:
+    def begin_step(self, step: int) -> None:
+        self._key = f"void step/{step}"
         self.void, self.repeated = False, True
-        self._numbers = [] if self.trusted else self._model.plain_numbers()
+        self._numbers = [] if self.trusted else self._replay.plain_numbers()
 
     def declare_void(self) -> None:
         """Before the first stand-in is sent, so that any rank which that reaches can find out."""
-        hosts = self._backend.hosts
         self.void = True
-        hosts.wait(lambda: hosts.store.set(self._key(), ""))
+        self._hosts.wait(lambda: self._hosts.store.set(self._key, ""))
 
     def excuses_error(self) -> bool:
         """Whether an exception may come from a stand-in that does not fit this step's data. If so, the step is void."""
@@ -70,15 +73,11 @@ class Forecast:
         self._repeats = self._repeats + 1 if all_voted and not any_void else 0
         self._repeats_needed *= 2 if any_void else 1
         self.trusted = self._repeats >= self._repeats_needed
-        if any_void and (changed := self._model.changed_weights()):
+        if any_void and (changed := self._replay.changed_weights()):
             raise ForecastFailed(f"a layer had changed {changed[0]} by then")
 
     def _is_void_anywhere(self) -> bool:
-        hosts = self._backend.hosts
-        return hosts.wait(lambda: hosts.store.check([self._key()]))
-
-    def _key(self) -> str:
-        return f"void step/{self._backend.hosts.progress.step}"
+        return self._hosts.wait(lambda: self._hosts.store.check([self._key]))
 
 
 class ForecastChannel:

@@ -15,10 +15,13 @@ from stageward.job import Job
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.tensor import matches, split_layer
-from stageward_worker.rank.pipeline.connections import open_tensor_team
+from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import tied_parameter
 from stageward_worker.rank.pipeline.stage import Batch, Stage
@@ -35,18 +38,26 @@ def probing_ranks(job: Job) -> int:
     return min(job.world_size, max(2, job.tensor_parallel.ranks))
 
 
-def measure_costs(context: RankContext, backend: Backend, *, split: bool) -> Costs:
+def measure_costs(
+    context: RankContext,
+    backend: Backend,
+    hosts: HostGroup,
+    progress: Progress,
+    cancellation: Cancellation,
+    *,
+    split: bool,
+) -> Costs:
     """In seconds and MiB."""
     job, workload, group = context.job, context.workload, context.tensor_group
     if group.size > 1:
-        group.team = open_tensor_team(backend, job.topology)
+        group.peers = open_tensor_group(backend, progress, job.topology)
     batch, sharing = Batch(step=1, training=True, upload=backend.upload), _SharingCheck(context)
     unmatched = dict(workload.tensor_parallel)
     layers, overheads, sizes = [], [], []
     upkeeps: dict[str, dict[str, float]] = {}
     source = None
     for index in range(workload.num_layers):
-        backend.hosts.cancellation.check()
+        cancellation.check()
         context.seeds.all_for("layer", index)
         layer = workload.probe_layer(index).to(context.device)
         sharing.add(index, layer)
@@ -72,7 +83,7 @@ def measure_costs(context: RankContext, backend: Backend, *, split: bool) -> Cos
         raise BadInput("workload: no layer has a parameter that requires a gradient, so there is nothing to train.")
     overhead = min(overheads, default=0.0)
     transfer, commit, sum_per_byte = _measure_link(
-        backend, int(statistics.median(sizes or [0])), max(sharing.tied_bytes.values(), default=0)
+        backend, hosts, progress, int(statistics.median(sizes or [0])), max(sharing.tied_bytes.values(), default=0)
     )
     tied = tuple(
         TiedCost(
@@ -124,15 +135,17 @@ def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch)
     return typical_times(context.device, both)[0] / 2
 
 
-def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> list[float]:
+def _measure_link(
+    backend: Backend, hosts: HostGroup, progress: Progress, message_bytes: int, tied_bytes: int
+) -> list[float]:
     """The times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
-    hosts, device = backend.hosts, backend.device
+    device = backend.device
     # Both ranks have to use the same sizes, even if a workload's shapes are random.
     message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes]))[0].tolist()
     times = [0.0] * 3
     if hosts.size > 1 and hosts.rank < 2:
         wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
-        team = MonitoredGroup(backend, "ranks 0 and 1", (0, 1))
+        peers = MonitoredGroup(backend, progress, "ranks 0 and 1", (0, 1))
         message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
         sample = torch.zeros(max(1, min(tied_bytes, _LARGEST_SAMPLE_BYTES) // 4), device=device)
 
@@ -141,10 +154,10 @@ def _measure_link(backend: Backend, message_bytes: int, tied_bytes: int) -> list
                 (wire.send if hosts.rank == sender else wire.receive)(message)
 
         def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
-            team.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
-            team.settle()
+            peers.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
+            peers.settle()
 
-        sums = [partial(run, team.group.all_reduce, tensor) for tensor in (sample[:1], sample)]
+        sums = [partial(run, peers.communicator.all_reduce, tensor) for tensor in (sample[:1], sample)]
         round_trip, least, summing = typical_times(
             device, partial(run, there_and_back, message), *sums, runs=range(5, 6)
         )

@@ -22,10 +22,12 @@ class Pass(NamedTuple):
 
 
 def check_split(index: int, whole: Pass, split: Pass, splits: Splits, group: TensorGroup) -> None:
-    team = group.team
+    peers = group.peers
     for name in sorted(splits.partial & split.gradients.keys()):
-        team.run(CollectiveKind.OUTSIDE_STEP, "the check of a split", team.group.all_reduce, split.gradients[name])
-    team.settle()
+        peers.run(
+            CollectiveKind.OUTSIDE_STEP, "the check of a split", peers.communicator.all_reduce, split.gradients[name]
+        )
+    peers.settle()
     if _differ(whole.outputs, split.outputs) or _differ(whole.input_gradients, split.input_gradients):
         raise split_refusal(index, "its output or its input's gradient differs")
     # Some gradients are zero but for rounding, so each is judged against the largest too.

@@ -6,10 +6,10 @@
     group.<name>               what the optimizer itself has changed in that parameter's group
     replica.<name>/<data rank> that replica's own buffer, such as its running statistics
 
-A tensor that is spread over ranks is stored as its pieces, with `#` and a `pieces.Place` after the key.
+A tensor that is spread over ranks is one entry, made of their chunks, so torch's own tools read it whole.
 
-`stageward.json` holds the version and the step. The step is the learning-rate schedule's state too: a fresh
-scheduler is stepped that often, since its own state is tied to one rank's parameter groups.
+`stageward.json` holds the version and the step. The step is also the scheduler's state, the random state and
+the place in the data.
 """
 
 import copy
@@ -29,9 +29,18 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.output import CHECKPOINTS
-from stageward_worker.rank.state.pieces import Place, assemble
+from stageward_worker.rank.state.pieces import Piece, PiecePlanner, join_named_pieces
+from stageward_worker.rank.state.training_state import (
+    Captured,
+    ParameterState,
+    Part,
+    TrainingState,
+    Use,
+    Values,
+    WeightsMismatch,
+)
 from stageward_worker.workloads.contract import layer_of
 
 VERSION = 1
@@ -68,60 +77,53 @@ def step_of(checkpoint: Path) -> int:
     return step
 
 
-def stage_state(model: Model) -> dict[str, Any]:
-    """A copy of this rank's part, on the CPU, which training can go on beside."""
-    data, tensor = (
-        axis(model.context.rank) for axis in (model.context.job.topology.data, model.context.job.topology.tensor)
-    )
-    state: dict[str, Any] = {}
-    for section, values in (("model", model.weights()), ("volatile", model.volatile_buffers())):
-        for name, value in values.items():
-            if name in model.splits.dimensions:
-                state |= {f"{section}.{name}{model.place(name, value).suffix()}": value} if data == 0 else {}
-            elif tensor == 0 and data == 0:
-                state[f"{section}.{name}"] = value
-            elif tensor == 0 and name not in model.parameters:
-                state[f"replica.{name}/{data}"] = value
-    return {key: _detached_copy(value) for key, value in (state | dict(_optimizer_state(model))).items()}
+def entries_of(state: TrainingState) -> Values:
+    """This rank's entries, as copies on the CPU, so that training can go on while they are written."""
+    captured, sharding = state.capture(Use.CHECKPOINT), state.sharding
+    weights = captured.pop(Part.WEIGHTS)
+    volatile = {name: b for name, b in captured.pop(Part.BUFFERS).items() if name not in weights and b is not None}
+    entries = dict(_layer_entries("model", weights, sharding))
+    entries.update(_layer_entries("volatile", volatile, sharding))
+    entries.update(_optimizer_entries(captured.pop(Part.OPTIMIZER), sharding))
+    assert captured.keys() == {Part.SCHEDULER, Part.POSITION}, "The manifest's step stands for these two alone."
+    return entries
 
 
-def _optimizer_state(model: Model) -> Iterator[tuple[str, Any]]:
-    if not (optimizer := model.optimizer):
-        return
-    for group, initial in zip(optimizer.param_groups, model.initial_groups, strict=True):
-        changed = {key: value for key, value in group.items() if key != "params" and _differs(value, initial, key)}
-        if model.scheduler:
-            changed.pop("lr", None)
-        for shard in group["params"]:
-            if model.speaks_for(name := model.name_of[id(shard)]):
-                for key, value in optimizer.state.get(shard, {}).items():
-                    is_piece = isinstance(value, torch.Tensor) and value.shape == shard.shape
-                    yield f"optimizer.{name}/{key}{_shard_place(model, name).suffix() if is_piece else ''}", value
-                if changed:
-                    yield f"group.{name}", changed
+def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        is_split = name in sharding.splits.dimensions
+        if not is_split and sharding.tensor_rank > 0:
+            continue
+        if sharding.data_rank == 0:
+            yield f"{section}.{name}", _entry(value, sharding.place_of_slice(name) if is_split else None)
+        elif name not in sharding.parameters:
+            yield f"replica.{name}/{sharding.data_rank}", _entry(value)
 
 
-def _shard_place(model: Model, name: str) -> Place:
-    return model.place(name, model.trainable[name], model.shards[name].elements)
+def _optimizer_entries(by_name: dict[str, ParameterState], sharding: Sharding) -> Iterator[tuple[str, Any]]:
+    for name, known in by_name.items():
+        if not sharding.speaks_for(name):
+            continue
+        for key, value in known.state.items():
+            is_elementwise = isinstance(value, torch.Tensor) and value.shape == sharding.shards[name].parameter.shape
+            yield f"optimizer.{name}/{key}", _entry(value, sharding.place_of_shard(name) if is_elementwise else None)
+        if known.group:
+            yield f"group.{name}", _entry(known.group)
 
 
-def _differs(value: Any, initial: dict[str, Any], key: str) -> bool:
-    return key not in initial or isinstance(value, torch.Tensor) or bool(value != initial[key])
+def _entry(value: Any, place: Place | None = None) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    tensor = value.detach().to_dense().to("cpu", copy=True)
+    return Piece(tensor, place) if place and not place.is_whole else tensor
 
 
-def _detached_copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to_dense().to("cpu", copy=True)
-    return copy.deepcopy(value)
-
-
-def write_part(state: dict[str, Any], checkpoint: Path, rank: int) -> None:
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-    dcp.save(state, checkpoint_id=checkpoint / f"rank-{rank}", planner=planner, no_dist=True)
+def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
+    dcp.save(entries, checkpoint_id=checkpoint / f"rank-{rank}", planner=PiecePlanner(), no_dist=True)
 
 
 def seal(checkpoint: Path, step: int, ranks: int) -> None:
-    """Make one checkpoint of the ranks' parts."""
+    """Make one checkpoint of the ranks' parts, by writing an index of them all, and then the manifest."""
     whole: Any = None
     for rank in range(ranks):
         part: Any = dcp.FileSystemReader(checkpoint / f"rank-{rank}").read_metadata()
@@ -130,7 +132,10 @@ def seal(checkpoint: Path, step: int, ranks: int) -> None:
             for index, place in part.storage_data.items()
         }
         whole = whole or replace(part, state_dict_metadata={}, storage_data={})
-        whole.state_dict_metadata.update(part.state_dict_metadata)
+        for key, entry in part.state_dict_metadata.items():
+            earlier = whole.state_dict_metadata.setdefault(key, entry)
+            if isinstance(entry, TensorStorageMetadata):
+                earlier.chunks += [chunk for chunk in entry.chunks if chunk not in earlier.chunks]
         whole.storage_data.update(files)
     _write_durably(checkpoint / ".metadata", pickle.dumps(whole))
     _write_durably(checkpoint / MANIFEST, json.dumps({"version": VERSION, "step": step}).encode())
@@ -143,61 +148,64 @@ def _write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def load_checkpoint(model: Model, checkpoint: Path) -> None:
-    """Into a model that is at the same step or an earlier one."""
-    step = step_of(checkpoint)
-    sections = _read(model, checkpoint)
+def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> None:
+    """Restore `state`, which has to be at the checkpoint's step or an earlier one."""
+    step, sharding = step_of(checkpoint), state.sharding
+    sections = _read(state, checkpoint, num_layers)
     weights, volatile = sections["model"], sections["volatile"]
     for key, value in sections["replica"].items():
-        name, _, data = key.rpartition("/")
-        if int(data) == model.context.job.topology.data(model.context.rank):
+        name, _, data_rank = key.rpartition("/")
+        if int(data_rank) == sharding.data_rank:
             (volatile if name in volatile else weights)[name] = value
+    for name in sharding.splits.dimensions.keys() & weights.keys():
+        weights[name] = sharding.place_of_slice(name).cut(weights[name])
+
+    optimizer = {name: ParameterState({}, sections["group"].get(name, {})) for name in sharding.shards}
+    for key, value in sections["optimizer"].items():
+        name, _, field = key.rpartition("/")
+        place = sharding.place_of_shard(name)
+        is_elementwise = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
+        optimizer[name].state[field] = place.cut(value) if is_elementwise and not place.is_whole else value
+
+    captured: Captured = {
+        Part.BUFFERS: weights | volatile,
+        Part.WEIGHTS: weights,
+        Part.SCHEDULER: {"steps": step},
+        Part.OPTIMIZER: optimizer,
+        Part.POSITION: {"commit": pb.Commit(step=step).SerializeToString()},
+    }
     try:
-        for name in model.splits.dimensions.keys() & weights.keys():
-            weights[name] = model.place(name, model.parameters[name]).cut(weights[name])
-        model.load_weights(weights, volatile)
-    except RuntimeError as error:
+        state.restore(captured, Use.CHECKPOINT)
+    except WeightsMismatch as error:
         raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
-    if optimizer := model.optimizer:
-        for _ in range(step - model.committed.step):
-            model.step_scheduler()
-        saved: dict[str, dict[str, Any]] = {}
-        for key, value in sections["optimizer"].items():
-            name, _, field = key.rpartition("/")
-            place = _shard_place(model, name)
-            is_whole = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
-            saved.setdefault(name, {})[field] = place.cut(value) if is_whole and not place.is_whole else value
-        state = optimizer.state_dict()
-        for group, numbered in zip(optimizer.param_groups, state["param_groups"], strict=True):
-            for parameter, number in zip(group["params"], numbered["params"], strict=True):
-                name = model.name_of[id(parameter)]
-                numbered.update(sections["group"].get(name, {}))
-                if name in saved:
-                    state["state"][number] = saved[name]
-        model.load_optimizer(state)
-    model.committed = pb.Commit(step=step)
 
 
-def _read(model: Model, checkpoint: Path) -> dict[str, dict[str, Any]]:
-    """This rank's entries, by section."""
-    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
+    """The whole entries that this rank needs any part of, by section."""
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
-        wanted: dict[str, Any] = {}
+        wanted: Values = {}
         for key, entry in metadata.state_dict_metadata.items():
             section, _, name = key.partition(".")
-            if layer_of(name) >= model.context.workload.num_layers:
+            if layer_of(name) >= num_layers:
                 raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
-            is_layers = section in ("model", "volatile", "replica")
-            if layer_of(name) in model.layers if is_layers else name.partition("/")[0] in model.shards:
-                is_tensor = isinstance(entry, TensorStorageMetadata)
-                wanted[key] = torch.empty(entry.size, dtype=entry.properties.dtype) if is_tensor else None  # type: ignore[union-attr]
+            is_of_layer = section in ("model", "volatile", "replica")
+            if layer_of(name) in state.layers if is_of_layer else name.partition("/")[0] in state.sharding.shards:
+                wanted[key] = _room_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
         cause = str(error).strip().splitlines()[-1]
         raise BadInput(f"resume: cannot read {checkpoint} ({cause}). Name an earlier checkpoint.") from None
-    for key, value in assemble(wanted).items():
+    sections: dict[str, Values] = defaultdict(dict)
+    for key, value in join_named_pieces(wanted).items():
         section, _, name = key.partition(".")
         sections[section][name] = value
     return sections
+
+
+def _room_for(key: str, entry: TensorStorageMetadata) -> torch.Tensor:
+    """The library would leave any part that no chunk covers uninitialised, without a word."""
+    if sum(chunk.sizes.numel() for chunk in entry.chunks) != entry.size.numel():
+        raise EOFError(f"it holds only part of {key}")
+    return torch.empty(entry.size, dtype=entry.properties.dtype)

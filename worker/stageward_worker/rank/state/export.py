@@ -1,4 +1,8 @@
-"""Writes `model.safetensors` without gathering the model: each rank writes a part, and rank 0 splices them."""
+"""Writes `model.safetensors` without gathering the model: each rank writes a part, and rank 0 splices them.
+
+Torch's `HuggingFaceStorageWriter` can join parts too. But in torch 2.13 that takes more than twice as long, and fails
+on integer and boolean tensors, such as a batch norm's count.
+"""
 
 import json
 import os
@@ -10,16 +14,19 @@ from safetensors.torch import save_file
 
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.state.output import MODEL, Output
+from stageward_worker.rank.state.training_state import Part, TrainingState, Use
+from stageward_worker.workloads.contract import CheckedWorkload
 
 _BLOCK_BYTES = 16 << 20
 
 
-def export_model(model: Model, output: Output, hosts: HostGroup) -> None:
-    workload = model.context.workload
+def export_model(
+    state: TrainingState, workload: CheckedWorkload, group: TensorGroup, output: Output, hosts: HostGroup
+) -> None:
     tensors, seen = {}, set()
-    for name, value in _whole_weights(model):
+    for name, value in _whole_weights(state, group):
         if exported := workload.exported_name(name):
             tensor = value.cpu().contiguous()
             memory = tensor.untyped_storage().data_ptr()
@@ -41,17 +48,20 @@ def export_model(model: Model, output: Output, hosts: HostGroup) -> None:
             part.unlink()
 
 
-def _whole_weights(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
-    """Only the first of a stage's replicas yields any, after its tensor group has joined the slices."""
-    context, group = model.context, model.context.tensor_group
-    for name, value in model.weights().items() if context.job.topology.data(context.rank) == 0 else ():
-        if name in model.splits.dimensions:
+def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[str, torch.Tensor]]:
+    """Of the ranks that hold a stage, only the first yields any, after its tensor group has joined the slices."""
+    dimensions = state.sharding.splits.dimensions
+    for name, value in state.capture(Use.EXPORT)[Part.WEIGHTS].items() if state.sharding.data_rank == 0 else ():
+        if name in dimensions:
             slices = value.expand(group.size, *value.shape).contiguous()
-            group.team.run(
-                CollectiveKind.OUTSIDE_STEP, f"the gathering of {name}", group.team.group.all_gather, slices.view(-1)
+            group.peers.run(
+                CollectiveKind.OUTSIDE_STEP,
+                f"the gathering of {name}",
+                group.peers.communicator.all_gather,
+                slices.view(-1),
             )
-            group.team.settle()
-            value = torch.cat(list(slices), model.splits.dimensions[name])
+            group.peers.settle()
+            value = torch.cat(list(slices), dimensions[name])
         if isinstance(value, torch.Tensor) and group.index == 0:
             yield name, value
 

@@ -1,42 +1,84 @@
-"""How a tensor that is spread over ranks is named in a checkpoint, put together, and cut up again."""
+"""Lets `torch.distributed.checkpoint` store a rank's piece of a tensor as chunks of the whole.
+
+A `DTensor` would do that for a tensor-parallel slice, but it cannot describe the run of elements that a sharded
+optimizer holds, and its device mesh wants a default process group, which an abort could not end. So a planner hands
+the library the chunks that a `DTensor` would.
+"""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
 
 import torch
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+from stageward_worker.rank.parallel.sharding import Place
 
 
-class Place(NamedTuple):
-    """Where a piece lies in its whole: a run of the elements of one of `parts` slices along `dimension`."""
+class Piece:
+    """A tensor that is part of a larger one, cut into chunks that are boxes of that one."""
 
-    shape: Sequence[int]
-    """Of a slice."""
-    dimension: int
-    part: int
-    parts: int
-    start: int
-    stop: int
+    def __init__(self, tensor: torch.Tensor, place: Place) -> None:
+        self._whole_shape = torch.Size(place.whole_shape())
+        boxes = list(_boxes(place.shape, place.start, place.stop))
+        runs = tensor.reshape(-1).split([prod(sizes) for _, sizes in boxes])
+        self.chunks: dict[torch.Size, torch.Tensor] = {}
+        """Each by its offsets in the whole."""
+        for (offsets, sizes), run in zip(boxes, runs, strict=True):
+            offsets[place.dimension] += place.part * place.shape[place.dimension]
+            self.chunks[torch.Size(offsets)] = run.view(sizes)
 
-    @property
-    def is_whole(self) -> bool:
-        return self.parts == 1 and self.stop - self.start == torch.Size(self.shape).numel()
-
-    def suffix(self) -> str:
-        return "" if self.is_whole else f"#{json.dumps(self)}"
-
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        own = whole.chunk(self.parts, self.dimension)[self.part] if self.parts > 1 else whole
-        if self.stop - self.start == own.numel():
-            return own.clone(memory_format=torch.contiguous_format)
-        return own.reshape(-1)[self.start : self.stop].view(*[1] * (own.ndim - 1), -1).clone()
-
-    def whole_shape(self) -> list[int]:
-        return [size * (self.parts if axis == self.dimension else 1) for axis, size in enumerate(self.shape)]
+    def write_items(self, key: str) -> list[WriteItem]:
+        return [
+            WriteItem(
+                MetadataIndex(key, offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(
+                    ChunkStorageMetadata(offsets, chunk.shape),
+                    TensorProperties.create_from_tensor(chunk),
+                    self._whole_shape,
+                ),
+            )
+            for offsets, chunk in self.chunks.items()
+        ]
 
 
-def assemble(entries: dict[str, Any]) -> dict[str, Any]:
-    """Entries under their plain keys, with pieces joined."""
+class PiecePlanner(DefaultSavePlanner):
+    """Saves a flat dictionary in which some values are pieces."""
+
+    def __init__(self) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+
+    def create_local_plan(self) -> SavePlan:
+        pieces = {key: value for key, value in self.state_dict.items() if isinstance(value, Piece)}
+        items = [item for item in super().create_local_plan().items if item.index.fqn not in pieces]
+        return SavePlan(items + [item for key, piece in pieces.items() for item in piece.write_items(key)])
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        value = self.state_dict[index.fqn]
+        return value.chunks[torch.Size(index.offset or ())] if isinstance(value, Piece) else value
+
+
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Cover a run of a tensor's elements with boxes, in the order of the run. Each is its offsets and its sizes."""
+    row = prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if within == 0 and (whole_rows := (stop - start) // row):
+            yield [index] + [0] * len(shape[1:]), [whole_rows, *shape[1:]]
+            start += whole_rows * row
+        else:
+            end = min(stop - index * row, row)
+            for offsets, sizes in _boxes(shape[1:], within, end):
+                yield [index, *offsets], [1, *sizes]
+            start += end - within
+
+
+def join_named_pieces(entries: dict[str, Any]) -> dict[str, Any]:
+    """Read the first release's form, in which each piece is an entry with `#` and its place after the key."""
     wholes: dict[str, Any] = {}
     pieces: dict[str, list[tuple[Place, torch.Tensor]]] = {}
     for key, value in entries.items():

@@ -10,12 +10,13 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.state import checkpoints
 from stageward_worker.rank.state.output import CHECKPOINTS, Output
+from stageward_worker.rank.state.training_state import TrainingState
 
 
-class Part(IntEnum):
+class PartStatus(IntEnum):
     """A rank's word on its part of the checkpoint under way."""
 
     PENDING = 0
@@ -24,17 +25,17 @@ class Part(IntEnum):
 
 
 class Saver:
-    def __init__(self, output: Output, hosts: HostGroup, keep: int, last_step: int) -> None:
-        self._output, self._hosts, self._keep = output, hosts, keep
+    def __init__(self, output: Output, hosts: HostGroup, progress: Progress, keep: int, last_step: int) -> None:
+        self._output, self._hosts, self._progress, self._keep = output, hosts, progress, keep
         self.last_step = last_step
         """Of the last checkpoint that was begun, or found."""
-        self.part = Part.PENDING
+        self.part = PartStatus.PENDING
         self._writer: threading.Thread | None = None
 
-    def begin(self, model: Model) -> None:
+    def begin(self, state: TrainingState) -> None:
         self.finish()
-        self.last_step = self._hosts.progress.saving_step = model.committed.step
-        self._writer = threading.Thread(target=self._write, args=(checkpoints.stage_state(model),), name="checkpoint")
+        self.last_step = self._progress.saving_step = state.committed.step
+        self._writer = threading.Thread(target=self._write, args=(checkpoints.entries_of(state),), name="checkpoint")
         self._writer.start()
 
     def finish(self) -> None:
@@ -45,30 +46,30 @@ class Saver:
 
     def settle(self, parts: Sequence[float]) -> None:
         """Act on all ranks' words."""
-        if Part.PENDING in parts:
+        if PartStatus.PENDING in parts:
             return
-        self._writer, self.part = None, Part.PENDING
+        self._writer, self.part = None, PartStatus.PENDING
         if self._hosts.rank != 0:
             return
         name = checkpoints.checkpoint_name(self.last_step)
-        if Part.FAILED not in parts:
+        if PartStatus.FAILED not in parts:
             try:
                 self._publish(name)
             except OSError as error:
                 self._fail(error)
         shutil.rmtree(self._output.staging / name, ignore_errors=True)
 
-    def _write(self, state: dict[str, Any]) -> None:
-        progress = self._hosts.progress
+    def _write(self, entries: dict[str, Any]) -> None:
+        progress = self._progress
         try:
             folder = self._output.staging / checkpoints.checkpoint_name(self.last_step)
-            checkpoints.write_part(state, folder, self._hosts.rank)
+            checkpoints.write_part(entries, folder, self._hosts.rank)
         except (Exception, CheckpointException) as error:
             self._fail(error)
-            outcome = Part.FAILED
+            outcome = PartStatus.FAILED
         else:
             progress.save_error = ""
-            outcome = Part.WHOLE
+            outcome = PartStatus.WHOLE
         progress.saving_step = 0
         self.part = outcome
 
@@ -85,4 +86,4 @@ class Saver:
             error = next(iter(error.failures.values()))[0]
         while error.__context__ and not isinstance(error, OSError):
             error = error.__context__
-        self._hosts.progress.save_error = f"The checkpoint of step {self.last_step} could not be written: {error}"
+        self._progress.save_error = f"The checkpoint of step {self.last_step} could not be written: {error}"

@@ -12,16 +12,15 @@ import os
 import pickle
 import struct
 import time
-from collections import ChainMap
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend, Task
-from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
+from stageward_worker.rank.state.training_state import OF_LAYERS, Captured, TrainingState, Use
 from stageward_worker.workloads.contract import layer_of
 
 TIME_SHARE = 0.03
@@ -45,34 +44,34 @@ class Snapshots:
     def steps(self) -> list[int]:
         return [step for step in self._read_index() if step]
 
-    def affordable(self, model: Model) -> bool:
+    def affordable(self, state: TrainingState) -> bool:
         """Whether the last one is whole, and one more now would keep snapshots within their share of the time."""
         if self._writing and not self._writing.done():
             return False
         if self._cost_s is None:
-            weights = sum(parameter.nbytes for parameter in model.trainable.values())
+            weights = sum(parameter.nbytes for parameter in state.sharding.trainable.values())
             self._cost_s = 3 * weights / _FIRST_GUESS_BYTES_PER_S  # With Adam's two moments.
             self._last_at = time.perf_counter()
         return (time.perf_counter() - self._last_at) * TIME_SHARE >= self._cost_s
 
-    def take(self, model: Model, backend: Backend) -> None:
+    def take(self, state: TrainingState, backend: Backend) -> None:
         self.finish()
         began = time.perf_counter()
         steps = self._read_index()
         slot = steps.index(min(steps))
         self._mark(slot, 0)
-        state, tensors_until = _pickle_state(model)
+        pickled, tensors_until = _pickle_state(state)
         if backend.device.type == "cpu":
-            self._write(slot, model.committed.step, state.structure, state.tensors)
+            self._write(slot, state.committed.step, pickled.structure, pickled.tensors)
             self._note_cost(began)
             return
-        copies = self._stage(state.tensors)
+        copies = self._stage(pickled.tensors)
         first = 0
         for layer, end in tensors_until.items():
             self._copying[layer], first = (backend, backend.download(copies[first:end])), end
         last_copy = backend.download(copies[first:])
         self._writing = self._writer.submit(
-            self._write_staged, last_copy, began, slot, model.committed.step, state.structure
+            self._write_staged, last_copy, began, slot, state.committed.step, pickled.structure
         )
 
     def before_change(self, index: int) -> None:
@@ -87,19 +86,16 @@ class Snapshots:
         if writing:
             writing.result()
 
-    def restore(self, model: Model, step: int) -> None:
+    def restore(self, state: TrainingState, step: int) -> None:
         slot = self._read_index().index(step)
         with open(self._slots[slot], "rb", closefd=False) as file:
             file.seek(0)
-            *layers, rest = unpickle_all(*torch.load(file, weights_only=False))  # Only this rank ever wrote it.
-        model.discard_step()
-        weights, volatile = (ChainMap(*parts) for parts in zip(*layers, strict=True))
-        model.load_weights(weights, volatile)
-        if model.optimizer:
-            model.load_optimizer(rest["optimizer"])
-        if model.scheduler:
-            model.scheduler.load_state_dict(rest["scheduler"])
-        model.committed = pb.Commit.FromString(rest["commit"])
+            sections = unpickle_all(*torch.load(file, weights_only=False))  # Only this rank ever wrote the file.
+        captured: Captured = defaultdict(dict)
+        for section in sections:
+            for part, values in section.items():
+                captured[part] |= values
+        state.restore(captured, Use.SNAPSHOT)
 
     def forget_after(self, step: int) -> None:
         """Drop what is not whole on every rank."""
@@ -144,24 +140,19 @@ class Snapshots:
         os.pwrite(self._index, _INDEX.pack(*steps), 0)
 
 
-def _pickle_state(model: Model) -> tuple[SplitPickler, dict[int, int]]:
-    """Layer by layer in the order of the forward, and then the rest. Also where each layer's tensors end."""
-    layers: dict[int, tuple[dict[str, object], ...]] = {index: ({}, {}) for index in sorted(model.layers)}
-    for kind, values in enumerate((model.weights(), model.volatile_buffers())):
-        for name, value in values.items():
-            layers[layer_of(name)][kind][name] = value
-    state, tensors_until = SplitPickler(), {}
+def _pickle_state(state: TrainingState) -> tuple[SplitPickler, dict[int, int]]:
+    """Pickle the layers in the order of the forward, and then the rest. Say where each layer's tensors end."""
+    captured = state.capture(Use.SNAPSHOT)
+    layers: dict[int, Captured] = {index: {} for index in sorted(state.layers)}
+    for part in OF_LAYERS:
+        for name, value in captured.pop(part, {}).items():
+            layers[layer_of(name)].setdefault(part, {})[name] = value
+    pickler, tensors_until = SplitPickler(), {}
     for index, layer in layers.items():
-        state.dump(layer)
-        tensors_until[index] = len(state.tensors)
-    state.dump(
-        {
-            "commit": model.committed.SerializeToString(),
-            "optimizer": model.optimizer and model.optimizer.state_dict(),
-            "scheduler": model.scheduler and model.scheduler.state_dict(),
-        }
-    )
-    return state, tensors_until
+        pickler.dump(layer)
+        tensors_until[index] = len(pickler.tensors)
+    pickler.dump(captured)
+    return pickler, tensors_until
 
 
 def _form(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size]:

@@ -175,7 +175,10 @@ class LanguageModel:
 
 
 def learning_rate_factor(args: Arguments, steps: int, done: int) -> float:
-    """For the step after `done` others."""
+    """The share of the learning rate for the step after `done` others.
+
+    `transformers.get_scheduler` gives other rates: its warm-up wastes the first step at a rate of zero.
+    """
     if done < args.warmup_steps:
         return (done + 1) / args.warmup_steps
     share = min(1.0, (done - args.warmup_steps) / max(1, steps - args.warmup_steps))

@@ -23,8 +23,9 @@ from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.gloo import GlooGroup
 from stageward_worker.rank.comm.backends.sockets import SocketWire, accept, connect
-from stageward_worker.rank.comm.cancellation import Aborted
+from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.progress import Progress
 
 SMALL_BYTES = 64 << 10
 """A message up to this size fits a new connection's window."""
@@ -64,8 +65,9 @@ class _Stream:
 class CpuBackend:
     device = torch.device("cpu")
 
-    def __init__(self, hosts: HostGroup, *, lockstep: bool) -> None:
-        self.hosts = hosts
+    def __init__(self, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool) -> None:
+        self.rank = hosts.rank
+        self._hosts, self._progress, self._cancellation = hosts, progress, cancellation
         self.tasks: list[Task] = []
         self._lockstep = lockstep
         self._streams = {DEFAULT_STREAM: _Stream()}
@@ -75,7 +77,7 @@ class CpuBackend:
         self._held: deque[CpuTask] = deque()
         self._put_off: deque[CpuTask] = deque()
         """The lazy ones of the held tasks that the training thread has passed."""
-        hosts.cancellation.on_cancel(lambda: self._fail(Aborted()))
+        cancellation.on_cancel(lambda: self._fail(Aborted()))
 
     def begin(self) -> None:
         self.tasks = []
@@ -123,14 +125,16 @@ class CpuBackend:
         self._await([stream.last for stream in self._streams.values() if stream.last], default.bell)
 
     def wire(self, name: str, sender: int, receiver: int) -> SocketWire:
-        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
-            connection = (connect if self.hosts.rank == sender else accept)(self.hosts, name)
-        self._wires.append(SocketWire(self.hosts, connection, lockstep=self._lockstep, on_full=self._let_go))
+        with self._progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
+            connection = (connect if self.rank == sender else accept)(self._hosts, name)
+        self._wires.append(
+            SocketWire(connection, self._hosts, self._cancellation, lockstep=self._lockstep, on_full=self._let_go)
+        )
         return self._wires[-1]
 
     def group(self, name: str, members: Sequence[int]) -> GlooGroup:
-        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", members):
-            return GlooGroup(self.hosts, self.hosts.new_group(name, members))
+        with self._progress.waiting_for_peers(name, f"connecting {name}", members):
+            return GlooGroup(self._hosts, self._hosts.new_group(name, members))
 
     def upload(self, batch: Any) -> Any:
         return batch

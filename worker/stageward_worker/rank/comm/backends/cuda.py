@@ -12,7 +12,9 @@ from stageward_worker.host_to_device import to_device
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.counters import Counter
 from stageward_worker.rank.comm.backends.nccl import Communicators, NcclGroup, NcclWire
+from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.progress import Progress
 
 RUN_AHEAD_TASKS = 16
 """No task starts before those this far back in the list have ended. That bounds the send buffers in use."""
@@ -64,10 +66,11 @@ class CudaTask:
 
 
 class CudaBackend:
-    def __init__(self, hosts: HostGroup, device: torch.device) -> None:
-        self.hosts, self.device = hosts, device
+    def __init__(self, device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation) -> None:
+        self.device, self.rank = device, hosts.rank
+        self._progress, self._cancellation = progress, cancellation
         self.tasks: list[Any] = []
-        self._communicators = Communicators(hosts, device)
+        self._communicators = Communicators(device, hosts, cancellation)
         self._default = _Stream(torch.cuda.default_stream(device))
         self._streams = {DEFAULT_STREAM: self._default}
         self._undrained: list[CudaTask] = []
@@ -80,7 +83,7 @@ class CudaBackend:
             stream.tasks_awaited = 0
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
-        self.hosts.cancellation.check()
+        self._cancellation.check()
         queue = self._stream(stream)
         far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
         queue.tasks_awaited += len(far_back)
@@ -90,7 +93,7 @@ class CudaBackend:
         return self._issue(queue, work, self.tasks.append)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        self.hosts.cancellation.check()
+        self._cancellation.check()
         return self._aside(self._stream(stream), work, watch)
 
     def join(self, task: Any) -> None:
@@ -109,7 +112,7 @@ class CudaBackend:
         end = self._default.cuda.record_event(self._event())
         self._read_times()  # Most can be read now, while the device still has work. It is idle after the wait.
         origin = self._wait_for(end)  # An abort ends this too: the kernels exit and their events fire.
-        self.hosts.cancellation.check()
+        self._cancellation.check()
         self.check_links()
         self._read_times()
         self._spare_events.append(self._origin.event)
@@ -124,13 +127,13 @@ class CudaBackend:
         self._communicators.check()
 
     def wire(self, name: str, sender: int, receiver: int) -> NcclWire:
-        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
+        with self._progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
             wire = NcclWire(self._communicators.add(name, (sender, receiver)))
-            self._connect(wire, wire.send if self.hosts.rank == sender else wire.receive)
+            self._connect(wire, wire.send if self.rank == sender else wire.receive)
         return wire
 
     def group(self, name: str, members: Sequence[int]) -> NcclGroup:
-        with self.hosts.progress.waiting_for_peers(name, f"connecting {name}", members):
+        with self._progress.waiting_for_peers(name, f"connecting {name}", members):
             group = NcclGroup(self._communicators.add(name, members))
             self._connect(group, group.all_reduce)
         return group

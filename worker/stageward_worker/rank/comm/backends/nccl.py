@@ -15,6 +15,7 @@ import torch
 from nccl.bindings.nccl import NCCLError, Result
 
 from stageward_worker.rank.comm.backends.base import as_real, give_up_gpu
+from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 
 T = TypeVar("T")
@@ -30,9 +31,14 @@ class Communicator:
     """
 
     def __init__(
-        self, hosts: HostGroup, device: torch.device, unique_id: nccl.UniqueId, members: Sequence[int]
+        self,
+        device: torch.device,
+        hosts: HostGroup,
+        cancellation: Cancellation,
+        unique_id: nccl.UniqueId,
+        members: Sequence[int],
     ) -> None:
-        self._hosts, self._device, self._unique_id = hosts, device, unique_id
+        self._device, self._hosts, self._cancellation, self._unique_id = device, hosts, cancellation, unique_id
         self.index, self.size = members.index(hosts.rank), len(members)
         self._nccl = nccl.Communicator()
         self._lock = threading.Lock()  # No thread may be inside a call on it during its abort.
@@ -47,7 +53,7 @@ class Communicator:
     def call(self, call: Callable[[nccl.Communicator], T]) -> T:
         try:
             with self._lock:
-                self._hosts.cancellation.check()
+                self._cancellation.check()
                 return call(self._nccl)
         except NCCLError as error:
             self._fail(error.status)
@@ -88,11 +94,11 @@ class Communicator:
 class Communicators:
     """All of one attempt. Cancelling that aborts them."""
 
-    def __init__(self, hosts: HostGroup, device: torch.device) -> None:
-        self._hosts, self._device = hosts, device
+    def __init__(self, device: torch.device, hosts: HostGroup, cancellation: Cancellation) -> None:
+        self._device, self._hosts, self._cancellation = device, hosts, cancellation
         self._all: list[Communicator] = []
         self._lock = threading.Lock()
-        hosts.cancellation.on_cancel(self._abort)
+        cancellation.on_cancel(self._abort)
 
     def add(self, name: str, members: Sequence[int]) -> Communicator:
         """It has yet to be connected."""
@@ -105,8 +111,8 @@ class Communicators:
             hosts.wait(lambda: hosts.store.set(key, ours))  # type: ignore[arg-type]
         unique_id = nccl.UniqueId.from_bytes(hosts.wait(lambda: hosts.store.get(key)))
         with self._lock:
-            hosts.cancellation.check()
-            self._all.append(Communicator(hosts, self._device, unique_id, members))
+            self._cancellation.check()
+            self._all.append(Communicator(self._device, hosts, self._cancellation, unique_id, members))
         return self._all[-1]
 
     def check(self) -> None:

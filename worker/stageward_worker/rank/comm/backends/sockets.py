@@ -14,6 +14,7 @@ from contextlib import suppress
 import torch
 
 from stageward.addresses import Address
+from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 
 _LENGTH = struct.Struct("!Q")
@@ -24,14 +25,20 @@ class SocketWire:
     """Carries tensors of bytes. A message may be shorter than the tensor that receives it."""
 
     def __init__(
-        self, hosts: HostGroup, connection: socket.socket, *, lockstep: bool, on_full: Callable[[], None]
+        self,
+        connection: socket.socket,
+        hosts: HostGroup,
+        cancellation: Cancellation,
+        *,
+        lockstep: bool,
+        on_full: Callable[[], None],
     ) -> None:
         """Under `lockstep` a send waits for its receive. Otherwise it waits only for room, after calling `on_full`."""
         self._hosts, self._socket, self._lockstep, self._on_full = hosts, connection, lockstep, on_full
         self.last_bytes = 0
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         weakref.finalize(self, connection.close)  # No sooner, as a thread may be about to use its descriptor.
-        hosts.cancellation.on_cancel(lambda: _shut(connection))
+        cancellation.on_cancel(lambda: _shut(connection))
 
     def send(self, data: torch.Tensor) -> None:
         self._hosts.guarded(lambda: self._send(data.numpy().data))

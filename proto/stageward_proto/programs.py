@@ -1,7 +1,6 @@
-"""Between messages and the forms that the rest of Stageward uses."""
+"""Turns a rank's part of a plan into a message, and back."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from stageward.plans.ops import Op, parse_op
 from stageward.plans.plan import Entry, Plan
@@ -36,21 +35,3 @@ def op_of(text: str) -> Op:
     op = parse_op(text)
     assert op, f"{text!r} was sent as an op"
     return op
-
-
-def metrics_line(result: pb.StepResult) -> dict[str, Any]:
-    """A step as `metrics.jsonl` records it."""
-    commit = result.commit
-    line = {
-        "step": commit.step,
-        "loss": commit.loss if commit.HasField("loss") else None,
-        "grad_norm": commit.grad_norm,
-        "seconds": result.seconds,
-        "tokens": commit.count,
-        "tokens_per_s": commit.count / result.seconds,
-        "idle_share": commit.idle_share,
-        "peak_memory_mb": commit.peak_memory_mb,
-        "waited_s": dict(sorted(commit.waited_s.items())),
-        "sent_bytes": commit.sent_bytes,
-    }
-    return line | {"eval_loss": result.eval_loss} if result.HasField("eval_loss") else line
