@@ -14,10 +14,13 @@ MAKEFLAGS += --jobs=3
 SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
 
-.PHONY: demo test test-full test-gpu gpu-wheels test-cpu test-simulated simulated-gpu lint stubs install programs
+.PHONY: demo check test test-full test-gpu gpu-wheels test-cpu test-simulated simulated-gpu lint stubs install programs
 
 demo: install
 	$(BIN)/stageward run examples/demo.yaml
+
+check: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "not processes and not full" --ignore tests/gpu --ignore tests/simulated_gpu
 
 test: lint simulated-gpu test-cpu
 	$(MAKE) --no-print-directory test-simulated MARKS='$(MARKS)' JOBS_ON_GPU=$(JOBS_ON_GPU)

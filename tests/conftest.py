@@ -8,7 +8,7 @@ from stageward_cli.main import allow_many_sockets
 from tests.support.harness import Jobs, wait_until
 from tests.support.processes import Daemons, RedisServer
 
-pytest_plugins = ["tests.simulated_gpu.findings"]
+pytest_plugins = ["tests.simulated_gpu.findings", "tests.support.process_marks"]
 
 torch.set_num_threads(1)
 allow_many_sockets()

@@ -8,6 +8,8 @@ from packaging.version import Version
 
 from tests.support.harness import ROOT
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("torch", ["2.11.0", "2.13.0"])
 def test_they_resolve_beside_torch_and_the_oldest_cuda_bindings_that_it_takes(tmp_path, torch):

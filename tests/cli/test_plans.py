@@ -6,6 +6,8 @@ import pytest
 from tests.support.harness import PLANS, ROOT
 from tests.support.processes import stageward
 
+pytestmark = pytest.mark.processes
+
 COSTS = ROOT / "benchmarks/costs/16-blocks-heavy-head.4-ranks.16-microbatches.json"
 
 

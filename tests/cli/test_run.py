@@ -13,6 +13,8 @@ import pytest
 from tests.support.harness import ROOT, model, wait_until
 from tests.support.processes import STAGEWARD, all_gone, stageward
 
+pytestmark = pytest.mark.processes
+
 
 def write_job(folder, workload, steps, **more):
     job = {"steps": steps, "output": "out", "workload": workload, "pipeline": {"ranks": 2, "schedule": "1f1b"}, **more}

@@ -9,7 +9,7 @@ import torch
 from stageward.plans.ops import parse_op
 from stageward.plans.plan import Plan
 from stageward.plans.verifier import verify
-from stageward_proto.conversions import program_of
+from stageward_proto.programs import program_of
 from tests.gpu.traces import workload
 from tests.simulated_gpu.findings import SIMULATED
 from tests.support.harness import ROOT, model
@@ -55,6 +55,7 @@ def test_two_ranks_on_one_gpu_are_a_misuse_of_nccl(jobs, findings):
     assert kinds(findings) == {"NCCL"}
 
 
+@pytest.mark.processes
 def test_a_finding_fails_the_test_that_caused_it_and_no_other(tmp_path):
     (tmp_path / "test_two.py").write_text(
         "import torch\n"

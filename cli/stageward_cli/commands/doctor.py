@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from stageward_cli.client import Client
 from stageward_cli.terminal import AsJson, show_json, show_table
 from stageward_worker.entry_points import GPU_CHECKS
 
-Finding = tuple[str, str, str]
+Check = tuple[str, str, str]
 """What was checked; ok, warning or failed; and what was seen."""
 
 _LEAST_SHARED_MEMORY = 1 << 30
@@ -38,19 +39,21 @@ def doctor(
     raise typer.Exit(3 if failed == ["coordinator"] else int(bool(failed)))
 
 
-def _torch() -> Iterator[Finding]:
-    """In a process of its own, as a broken driver can crash or hang it."""
-    try:
-        result = subprocess.run([sys.executable, "-m", GPU_CHECKS], capture_output=True, text=True, timeout=120)
-    except subprocess.TimeoutExpired:
-        yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
-        return
-    yield from (tuple(json.loads(line)) for line in result.stdout.splitlines() if line.startswith('["'))
+def _torch() -> Iterator[Check]:
+    """These checks run in a process of their own, since a broken driver can crash or hang it."""
+    with tempfile.NamedTemporaryFile("r") as findings:
+        command = [sys.executable, "-m", GPU_CHECKS, findings.name]
+        try:
+            result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        except subprocess.TimeoutExpired:
+            yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
+            return
+        yield from (tuple(json.loads(line)) for line in findings)
     if result.returncode:
         yield "torch", "failed", result.stderr.strip().rpartition("\n")[2] or f"It ended with code {result.returncode}."
 
 
-def _shared_memory() -> Finding:
+def _shared_memory() -> Check:
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if free < _LEAST_SHARED_MEMORY:
         return (
@@ -61,20 +64,21 @@ def _shared_memory() -> Finding:
     return "shared memory", "ok", f"/dev/shm has {free >> 20} MiB free."
 
 
-def _stacks() -> Finding:
-    from stageward_worker.agent.stacks import read_stack
+def _stacks() -> Check:
+    from stageward_worker.agent.stacks import NoStack, read_stack
 
     waiting = "import ctypes, sys; ctypes.CDLL(None).prctl(0x59616D61, -1); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", waiting], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout
         child.stdout.readline()
-        stack = asyncio.run(read_stack(child.pid, {"<module>": "Main thread"}))
-    if stack.startswith("Main thread"):
-        return "stacks", "ok", "py-spy can read a child process."
-    return "stacks", "warning", f"{stack} Incidents will have none; allow ptrace."
+        try:
+            asyncio.run(read_stack(child.pid, {"<module>": "Main thread"}))
+        except NoStack as cause:
+            return "stacks", "warning", f"No stack: {cause} Incidents will have none; allow ptrace."
+    return "stacks", "ok", "py-spy can read a child process."
 
 
-def _rest() -> Finding:
+def _rest() -> Check:
     try:
         with Client() as client:
             return "coordinator", "ok", f"{client.url} answers, and knows {len(client.nodes())} nodes."
@@ -82,7 +86,7 @@ def _rest() -> Finding:
         return "coordinator", "failed" if os.environ.get("STAGEWARD_ADDRESS") else "warning", str(error)
 
 
-def _grpc(coordinator: str) -> Finding:
+def _grpc(coordinator: str) -> Check:
     from stageward_worker.agent.link import Link
 
     addresses = [Address.parse(part) for part in coordinator.split(",")]

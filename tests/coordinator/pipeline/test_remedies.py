@@ -27,7 +27,7 @@ def held(step=None, gradients=False, snapshots=()):
 
 
 @pytest.mark.parametrize(
-    ("holdings", "expected"),
+    ("states", "expected"),
     [
         ([held(4, True), held(4)], pb.Order(commit=pb.Commit(step=4))),
         ([held(4, True), held(5)], pb.Order(commit=pb.Commit(step=5))),
@@ -37,5 +37,5 @@ def held(step=None, gradients=False, snapshots=()):
     ],
     ids=["replay", "roll forward", "the snapshot that is whole", "start afresh", "first start"],
 )
-def test_where_to_go_on_from(holdings, expected):
-    assert resume_point(holdings) == expected
+def test_where_to_go_on_from(states, expected):
+    assert resume_point(states) == expected

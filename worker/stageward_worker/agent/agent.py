@@ -14,7 +14,7 @@ from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_mos
 from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import RankProcess
-from stageward_worker.agent.stacks import read_stack
+from stageward_worker.agent.stacks import NoStack, read_stack
 from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
@@ -130,7 +130,11 @@ class Agent:
         self._lines.append(pb.LogLine(job=assignment.job, rank=assignment.rank, text=text))
 
     async def _send_stack(self, process: RankProcess) -> None:
-        self._stacks[process.state.process] = await read_stack(process.state.pid)
+        try:
+            stack = await read_stack(process.state.pid)
+        except NoStack as cause:
+            stack = f"No stack: {cause}"
+        self._stacks[process.state.process] = stack
         self._news.set()
 
     async def _follow_fork_server(self) -> None:

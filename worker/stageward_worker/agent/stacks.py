@@ -13,11 +13,15 @@ _TIMEOUT_S = 3
 _MAX_FRAMES = 60
 
 
+class NoStack(Exception):
+    """The stack cannot be read. The message says why."""
+
+
 async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROLES) -> str:
-    """The threads that train and save, most recent call last; or why they cannot be read."""
+    """Return the stacks of the threads that are within one of those functions, or raise `NoStack`."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if program is None:
-        return "No stack: py-spy is not installed on this node."
+        raise NoStack("py-spy is not installed on this node.")
     command = program, "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)
     process = await asyncio.create_subprocess_exec(
         *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
@@ -26,9 +30,9 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROL
         output, complaint = await asyncio.wait_for(process.communicate(), _TIMEOUT_S)
     except TimeoutError:
         process.kill()
-        return "No stack: py-spy did not answer."
+        raise NoStack("py-spy did not answer.") from None
     if process.returncode:
-        return f"No stack: {complaint.decode(errors='replace').strip().partition(chr(10))[0]}"
+        raise NoStack(complaint.decode(errors="replace").strip().partition("\n")[0])
     blocks = []
     for thread in json.loads(output):
         lines = []
@@ -37,4 +41,6 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROL
             if role := roles_by_function.get(frame["name"].rpartition(".")[2]):
                 blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
                 break
-    return "\n".join(sorted(blocks)) or "No stack: the rank is between two pieces of work."
+    if not blocks:
+        raise NoStack("the rank is between two pieces of work.")
+    return "\n".join(sorted(blocks))
