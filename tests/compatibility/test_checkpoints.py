@@ -1,0 +1,23 @@
+"""Real jobs go on from the checkpoints of every release."""
+
+import json
+
+from safetensors.torch import load_file
+
+from tests.compatibility.growth import lost_values
+from tests.compatibility.releases import every_release_and
+from tests.harness import assert_close
+
+
+@every_release_and("name", lambda release: release.read("resumes.json"))
+def test_a_checkpoint_resumes_under_any_layout_to_the_weights_that_its_release_reached(
+    release, name, jobs, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(release.copy_into(tmp_path))
+    case = release.read("resumes.json")[name]
+    job = case["job"] | {"device": jobs.device}
+    result = jobs.finish(jobs.client.submit(job)["id"])
+    assert_close(result.weights, load_file(f"weights/{name}.safetensors"), 1e-9)
+    assert [line["step"] for line in result.metrics] == list(range(case["first_step"], job["steps"] + 1))
+    if plan := job["pipeline"].get("plan"):
+        assert lost_values(release.read(plan), json.loads((result.output / "plan.json").read_text())) == []
