@@ -21,8 +21,8 @@ import httpx
 from stageward.files import read_job
 from tests.compatibility import surface
 from tests.compatibility.releases import Release
-from tests.harness import wait_until
-from tests.processes import TOKEN, Daemons
+from tests.support.harness import wait_until
+from tests.support.processes import TOKEN, Daemons
 
 SAVED_STEP, STEPS = 3, 6
 PIPELINE = {"pipeline": {"ranks": 2, "microbatches": 2, "schedule": "zero_bubble", "layers_per_stage": [2, 1]}}

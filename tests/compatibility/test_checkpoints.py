@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from tests.compatibility.growth import lost_values
 from tests.compatibility.releases import every_release_and
-from tests.harness import assert_close
+from tests.support.harness import assert_close
 
 
 @every_release_and("name", lambda release: release.read("resumes.json"))

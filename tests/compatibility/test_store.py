@@ -8,8 +8,8 @@ from stageward.errors import BadInput
 from stageward_cli.client import Client
 from tests.compatibility.growth import lost_values
 from tests.compatibility.releases import every_release
-from tests.harness import Jobs, assert_close
-from tests.processes import TOKEN
+from tests.support.harness import Jobs, assert_close
+from tests.support.processes import TOKEN
 
 NOT_STORED = {"heartbeat_age_s", "stageward", "predicted"}
 """A coordinator works these out afresh: the age of a heartbeat, its own version, and the simulated timeline."""

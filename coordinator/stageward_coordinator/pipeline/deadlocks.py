@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from stageward.plans.ops import COMPUTE, Op
-from stageward.plans.waits import Standoff, cycle_ops, describe_cycle, find_cycle
+from stageward.plans.waits import CycleLink, cycle_ops, describe_cycle, find_cycle
 from stageward_coordinator.deadlines import DEADLOCK_S, IN_DRIVER_S
 from stageward_coordinator.diagnosis.explanations import when
 from stageward_coordinator.diagnosis.rank_view import RankView
@@ -53,7 +53,7 @@ def _obstacle(job: PipelineView, view: RankView, op: Op) -> Op | None:
     return min(ahead, key=index.places.__getitem__, default=None)
 
 
-def _explain(job: PipelineView, view: RankView, cycle: list[Standoff]) -> Diagnosis:
+def _explain(job: PipelineView, view: RankView, cycle: list[CycleLink]) -> Diagnosis:
     def place(op: Op) -> tuple[int, str]:
         return job.holder(view, op).rank, job.index(view).places[op][1]
 

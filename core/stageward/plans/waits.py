@@ -108,14 +108,14 @@ class Precedence:
         return self._clocks[later][1][axis] >= clock[axis]
 
 
-class Standoff(NamedTuple):
+class CycleLink(NamedTuple):
     """A started transfer whose other end cannot start until `behind`, on that rank, has ended."""
 
     op: Op
     behind: Op
 
 
-def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list[Standoff]:
+def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list[CycleLink]:
     """Follow the waits from each of `heads`, and return the first cycle, as the transfers that close it."""
     cleared: set[Op] = set()
     for head in heads:
@@ -128,7 +128,7 @@ def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list
             cycle = list(path)[path[op] :]
             # Waits within a rank point backwards, so only a transfer's wait for its partner can close a cycle.
             links = [a for a, b in _around(cycle) if a.action not in COMPUTE and a.partner == b]
-            return _from_lowest([Standoff(a, b) for a, b in _around(links)])
+            return _from_lowest([CycleLink(a, b) for a, b in _around(links)])
         cleared.update(path)
     return []
 
@@ -137,16 +137,16 @@ def _around(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
     return zip(ops, ops[1:] + ops[:1], strict=True)
 
 
-def _from_lowest(cycle: list[Standoff]) -> list[Standoff]:
+def _from_lowest(cycle: list[CycleLink]) -> list[CycleLink]:
     first = cycle.index(min(cycle))
     return cycle[first:] + cycle[:first]
 
 
-def cycle_ops(cycle: Iterable[Standoff]) -> tuple[str, ...]:
+def cycle_ops(cycle: Iterable[CycleLink]) -> tuple[str, ...]:
     return tuple(str(op) for link in cycle for op in (link.op, link.op.partner))
 
 
-def describe_cycle(cycle: Sequence[Standoff], place: Callable[[Op], tuple[int, str]]) -> str:
+def describe_cycle(cycle: Sequence[CycleLink], place: Callable[[Op], tuple[int, str]]) -> str:
     """Explain a cycle, given the rank and the stream of each op."""
     ranks = sorted({place(link.op)[0] for link in cycle})
     actions = {link.op.action[:4] for link in cycle}

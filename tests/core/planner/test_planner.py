@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.planner import best_of_torch
 from stageward.errors import BadInput
-from stageward.planner import search as layout_search
+from stageward.planner import search
 from stageward.planner.auto import choose, lower_bound
 from stageward.planner.cuts import balanced_cut
 from stageward.plans.costs import Costs, LayerCost, TiedCost
@@ -15,7 +15,7 @@ from stageward.plans.verifier import verify
 
 @pytest.fixture(autouse=True)
 def _short_search(monkeypatch):
-    monkeypatch.setattr(layout_search, "_OPS_BUDGET", 60_000)
+    monkeypatch.setattr(search, "_OPS_BUDGET", 60_000)
 
 
 def costs_of(sizes, **more):

@@ -157,7 +157,7 @@ class Attempt:
         if forecast := self._connections.forecast:
             forecast.begin_step(step)
         model.context.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
-        progress.take_marks()  # Of a sync that was drained for a save, which is no part of this step.
+        progress.take_collectives()  # Of a sync that was drained for a save, which is no part of this step.
         self._connections.start_sync()
         watch = self._host_syncs if step <= WATCHED_STEPS else None
         self._training.issue(
@@ -173,7 +173,7 @@ class Attempt:
         self._backend.drain()
         progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
-        times = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_marks())
+        times = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_collectives())
         vote = Vote(
             *totals.losses(),
             stop=kept.stop,
@@ -249,7 +249,7 @@ class Attempt:
         self._model.context.seeds.all_for("evaluation", step)
         with self._model.evaluating():
             self._evaluation.run(self._connections.batch(step, microbatches, training=False))
-            self._progress.take_marks()
+            self._progress.take_collectives()
             losses = torch.tensor([float(value) for value in self._model.losses()], dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
         return total / count if count and math.isfinite(total) else None

@@ -7,7 +7,7 @@ import torch
 
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.comm.backends.base import Backend, Task
-from stageward_worker.rank.monitoring.progress import Collective, Mark, Progress
+from stageward_worker.rank.monitoring.progress import Collective, CollectiveTask, Progress
 
 Pending = tuple[Collective, Task]
 
@@ -32,14 +32,14 @@ class MonitoredGroup:
         """Queue `call(tensor)` on `stream`, behind what the default stream holds so far."""
         self._number += 1
         collective = Collective(kind, purpose, self._name, self._members, self._number, tensor.nbytes, stream)
-        watch = partial(self._mark, collective, True, stream == DEFAULT_STREAM)
+        watch = partial(self._log, collective, True, stream == DEFAULT_STREAM)
         return collective, self._backend.aside(stream, partial(call, tensor), watch)
 
     def wait(self, pending: Pending) -> None:
         """Make the default stream wait for it."""
         collective, task = pending
         if collective.stream != DEFAULT_STREAM:
-            watch = partial(self._mark, collective, False, True)
+            watch = partial(self._log, collective, False, True)
             self._backend.aside(DEFAULT_STREAM, partial(self._backend.join, task), watch)
 
     def run(
@@ -51,5 +51,5 @@ class MonitoredGroup:
         """Outside an op list: make the host wait for the device, before it reads a result."""
         self._backend.drain()
 
-    def _mark(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:
-        self._progress.marks.listed.append(Mark(collective, runs, blocks, task))
+    def _log(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:
+        self._progress.collectives.listed.append(CollectiveTask(collective, runs, blocks, task))

@@ -34,7 +34,7 @@ class Collective(NamedTuple):
     stream: str
 
 
-class Mark(NamedTuple):
+class CollectiveTask(NamedTuple):
     """A task that runs a collective, or that blocks the default stream until one is over, or both."""
 
     collective: Collective
@@ -43,11 +43,11 @@ class Mark(NamedTuple):
     task: Watchable
 
 
-class Marks:
+class CollectiveLog:
     """Those of one step, in the order of their issue."""
 
     def __init__(self) -> None:
-        self.listed: list[Mark] = []
+        self.listed: list[CollectiveTask] = []
         self._over = 0
         self._joined: dict[str, int] = {}
 
@@ -99,37 +99,37 @@ class Progress:
         self.round = Round(0, (), ())
         self.waiting_in: pb.CollectiveWait | None = None
         self.joined: Counter[str] = Counter()
-        self.marks = Marks()
+        self.collectives = CollectiveLog()
         self.saving_step = 0
         self.link_error = self.save_error = ""
-        self.findings = pb.Report()
+        self.results = pb.Report()
         """The parts of the report that are results. Replaced whole, never changed, as another thread reads it."""
 
     def note(self, **fields: object) -> None:
         update = pb.Report(**fields)  # type: ignore[arg-type]
-        findings = pb.Report()
-        findings.CopyFrom(self.findings)
+        results = pb.Report()
+        results.CopyFrom(self.results)
         for field in fields:
-            findings.ClearField(field)
-        findings.MergeFrom(update)
-        self.findings = findings
+            results.ClearField(field)
+        results.MergeFrom(update)
+        self.results = results
 
     def begin_round(
         self, entries: Sequence[Entry], tasks: Sequence[Watchable], prelude: Watchable, *, evaluating: bool
     ) -> None:
         self.round = Round(self.round.number + 1, entries, tasks, evaluating, prelude)
 
-    def take_marks(self) -> list[Mark]:
+    def take_collectives(self) -> list[CollectiveTask]:
         """Once all their tasks are over."""
-        marks = self.marks.listed
-        for mark in marks:
-            self.joined[mark.collective.group] = max(mark.collective.number, self.joined[mark.collective.group])
-        self.marks = Marks()
-        return marks
+        collectives = self.collectives.listed
+        for entry in collectives:
+            self.joined[entry.collective.group] = max(entry.collective.number, self.joined[entry.collective.group])
+        self.collectives = CollectiveLog()
+        return collectives
 
     @contextmanager
     def waiting_for_peers(self, group: str, purpose: str, members: Sequence[int] = (), size: int = 0) -> Iterator[None]:
-        """Mark a wait for other ranks. All members enter a group's collectives in the same order."""
+        """Report a wait for other ranks. All members enter a group's collectives in the same order."""
         self.joined[group] += 1
         self.waiting_in = pb.CollectiveWait(
             group=group, purpose=purpose, members=members, number=self.joined[group], bytes=size

@@ -31,9 +31,9 @@ class Reporter:
             self._urgent.wait(self._interval_s)
 
     def _report(self, progress: Progress) -> pb.Report:
-        current, marks = progress.round, progress.marks
+        current, log = progress.round, progress.collectives
         scope = progress.attempt, progress.kind, current.number
-        report = marks.sample()
+        report = log.sample()
         # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
         if current.prelude is None or current.prelude.query()[1] or report.HasField("waiting_in"):
             report.streams.extend(stream_positions(current))
@@ -49,7 +49,7 @@ class Reporter:
                 save_error=progress.save_error,
             )
         )
-        report.MergeFrom(progress.findings)
+        report.MergeFrom(progress.results)
         for group, count in dict(progress.joined).items():
             report.joined[group] = max(count, report.joined[group])
         if wait := progress.waiting_in:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.trace import Span
 from stageward.streams import CollectiveKind
-from stageward_worker.rank.monitoring.progress import Mark
+from stageward_worker.rank.monitoring.progress import CollectiveTask
 
 WAIT_KINDS = ("transfers", "tensor", "gradients", "parameters")
 _REPORTED_AS = {
@@ -22,18 +22,18 @@ _REPORTED_AS = {
 class StepTimes:
     """Made once all of the step's streams have drained."""
 
-    def __init__(self, rank: int, began: float, ops: Sequence[Span], marks: Sequence[Mark]) -> None:
-        self._rank, self._ops, self._marks = rank, ops, marks
+    def __init__(self, rank: int, began: float, ops: Sequence[Span], collectives: Sequence[CollectiveTask]) -> None:
+        self._rank, self._ops, self._collectives = rank, ops, collectives
         computes = [span for span in ops if isinstance(span.op, Op) and span.op.action in COMPUTE]
         self.longest_op_s = max(span.end - span.start for span in computes)
         self.compute_s = in_ops_s = sum(span.end - span.start for span in computes)
         self.waited_s: dict[str, float] = defaultdict(float)
         """How long compute waited for communication, by kind."""
         starts, before_ops_s = [span.start for span in computes], 0.0
-        for mark in marks:
-            if mark.blocks:
-                start, end = mark.task.span()
-                self.waited_s[_REPORTED_AS[mark.collective.kind]] += end - start
+        for entry in collectives:
+            if entry.blocks:
+                start, end = entry.task.span()
+                self.waited_s[_REPORTED_AS[entry.collective.kind]] += end - start
                 if (at := bisect_right(starts, start)) == 0:
                     before_ops_s += end - start
                 elif start < computes[at - 1].end:
@@ -43,8 +43,8 @@ class StepTimes:
     def spans(self) -> list[Span]:
         """A collective on the default stream gets a track of its own, as it lies within a compute op."""
         collectives = [
-            Span(self._rank, mark.collective.purpose, f"{mark.collective.stream} (collectives)", *mark.task.span())
-            for mark in self._marks
-            if mark.runs
+            Span(self._rank, entry.collective.purpose, f"{entry.collective.stream} (collectives)", *entry.task.span())
+            for entry in self._collectives
+            if entry.runs
         ]
         return [*self._ops, *collectives]

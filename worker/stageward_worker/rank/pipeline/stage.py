@@ -32,7 +32,7 @@ class Batch:
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     backward: Backward
     input_gradients: list[torch.Tensor | None]
     buffers: list[Buffer]
@@ -55,7 +55,7 @@ class Stage:
         """Forget all micro-batches."""
         self.loss_sum: Any = 0
         self.loss_terms: Any = 0
-        self._flights: dict[int, _Flight] = {}
+        self._in_flight: dict[int, _InFlight] = {}
         self._ungraded = [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def forward(self, batch: Batch, index: int, source: Buffer | None) -> Message | None:
@@ -76,12 +76,12 @@ class Stage:
                 outputs = message.tensors
         if batch.training:
             backward = Backward([output for output in outputs if output.requires_grad])
-            self._flights[index] = _Flight(backward, input_gradients, [source] if source else [])
+            self._in_flight[index] = _InFlight(backward, input_gradients, [source] if source else [])
         return message
 
     def backward(self, index: int, source: Buffer | None, *, split: bool) -> Message:
         """The gradients of the inputs. With `split`, `backward_weights` has to follow."""
-        flight = self._flights[index]
+        flight = self._in_flight[index]
         gradients = None
         if source:
             flight.buffers.append(source)
@@ -89,13 +89,13 @@ class Stage:
         (flight.backward.inputs if split else flight.backward.whole)(gradients)
         self._own_gradients(flight, always=split)
         if not split:
-            del self._flights[index]
+            del self._in_flight[index]
         dense = tuple(g.to_dense() if g is not None and g.is_sparse else g for g in flight.input_gradients)
         flight.input_gradients.clear()
         return Message.of(dense, self._context.device)
 
     def backward_weights(self, index: int) -> None:
-        flight = self._flights.pop(index)
+        flight = self._in_flight.pop(index)
         flight.backward.weights()
         self._own_gradients(flight)
 
@@ -162,7 +162,7 @@ class Stage:
                 "tensors, numbers, text or None, in tuples, lists or dicts."
             ) from None
 
-    def _own_gradients(self, flight: _Flight, *, always: bool = False) -> None:
+    def _own_gradients(self, flight: _InFlight, *, always: bool = False) -> None:
         """Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place.
 
         So it must share memory with no buffer and no other parameter's, nor with what a split backward keeps.
