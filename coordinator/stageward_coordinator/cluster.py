@@ -33,15 +33,17 @@ class Conflict(BadInput):
 
 
 class Cluster:
+    """All that a coordinator holds for one term as the leader. The REST routes and the agents' streams act on it."""
+
     def __init__(self, writer: WriteBehind, epoch: int) -> None:
         self.writer, self.epoch = writer, epoch
         self._clock = AwakeClock()
         self.nodes = Nodes(writer, self._clock)
         self.alerts = Alerts(writer)
         self.jobs = {stored.record.id: stored for stored in StoredJob.load_all(writer)}
-        """Oldest first."""
+        """Every job by its id, oldest first."""
         self.supervisors: dict[str, Supervisor] = {}
-        """Of the jobs that have not ended."""
+        """One for each job that has not ended, by the job's id."""
         self._submitting = asyncio.Lock()
         self._news = asyncio.Event()
 
@@ -55,6 +57,7 @@ class Cluster:
                 await self._add_supervisor(stored).take_over()
 
     async def run(self) -> None:
+        """Run the supervisors and the queue, until this is cancelled."""
         async with asyncio.TaskGroup() as self._tasks:
             for supervisor in self.supervisors.values():
                 self._tasks.create_task(self._supervise(supervisor))
@@ -65,7 +68,7 @@ class Cluster:
                 self._news.clear()
 
     async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
-        """Returns once the job is durable. `folder` is where relative paths start."""
+        """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
         digest = hashlib.sha256(f"{folder} {job.model_dump_json()}".encode()).hexdigest()
         async with self._submitting:
             for stored in self.jobs.values():
@@ -107,6 +110,7 @@ class Cluster:
         return self.nodes.attach(hello)
 
     def hear(self, node: Node, heartbeat: pb.Heartbeat) -> None:
+        """File a heartbeat's log lines, steps and timelines under their jobs, and wake those jobs' supervisors."""
         node.hear(heartbeat)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
             if stored := self.jobs.get(job):

@@ -31,7 +31,7 @@ def now() -> datetime:
 
 
 class Wait(BaseModel):
-    """One link in the chain of waits."""
+    """One link in the chain of waits: an op on one rank that cannot finish before an op on another."""
 
     rank: int
     op: str
@@ -42,22 +42,27 @@ class Wait(BaseModel):
 
 
 class StreamChange(BaseModel):
+    """What a reroute changed about the streams of one pipeline rank's sends or receives."""
+
     rank: int
-    """A pipeline rank."""
     transfers: Literal["receives", "sends"]
     before: list[str]
     after: list[str]
 
 
 class StreamState(BaseModel):
+    """How far one stream of a rank had got when an incident was detected."""
+
     rank: int
     stream: str
     op: str
-    """The last to have started."""
+    """The last op to have started on it."""
     running: bool
 
 
 class Incident(BaseModel):
+    """A hang or a failure: who was at fault, the evidence, and what was done about it."""
+
     kind: IncidentKind
     rank: int | None = None
     node: str | None = None
@@ -80,7 +85,7 @@ class Incident(BaseModel):
     """How long the trouble had lasted when it was detected."""
     waits: list[Wait] = []
     streams: list[StreamState] = []
-    """Of the culprit, and the ranks in `waits`."""
+    """The streams of the culprit, and of the ranks in `waits`."""
     stack: str = ""
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []
@@ -106,6 +111,8 @@ class Incident(BaseModel):
 
 
 class PlanSummary(BaseModel):
+    """The plan that a job began with, and why it was chosen."""
+
     schedule: str
     layers_per_stage: list[int]
     rank_of_stage: list[int]
@@ -115,6 +122,8 @@ class PlanSummary(BaseModel):
 
 
 class JobRecord(BaseModel):
+    """A job's state, progress and incidents."""
+
     id: str
     name: str
     state: JobState = "queued"
@@ -136,7 +145,7 @@ class JobRecord(BaseModel):
     nodes: list[str] = []
     warnings: list[str] = []
     alerts: int = 0
-    """How many it has raised."""
+    """How many alerts it has raised."""
     submitted_at: Timestamp = Field(default_factory=now)
     started_at: Timestamp | None = None
     ended_at: Timestamp | None = None
@@ -147,6 +156,8 @@ class JobRecord(BaseModel):
 
 
 class NodeRecord(BaseModel):
+    """What is stored about a node: what its agent has said of it, and what operators and incidents have marked."""
+
     name: str
     instance: str
     address: str
@@ -156,10 +167,12 @@ class NodeRecord(BaseModel):
     threads: int
     draining: bool = False
     rerouted: str | None = None
-    """Why jobs start with this node's receives on the default stream."""
+    """If set, jobs start with this node's receives on the default stream, and this says why."""
 
 
 class NodeView(NodeRecord):
+    """A node, with how it is just now."""
+
     state: Literal["ready", "draining", "silent"]
     free_slots: int
     heartbeat_age_s: float
@@ -167,6 +180,8 @@ class NodeView(NodeRecord):
 
 
 class Alert(BaseModel):
+    """Something that a person should know about a job. It fires once, and is resolved when its cause has ended."""
+
     id: str
     job: str
     job_name: str

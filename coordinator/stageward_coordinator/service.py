@@ -31,6 +31,8 @@ _STANDBY_RETRY_S = 0.25
 
 @dataclass(frozen=True)
 class Settings:
+    """What the flags of `stageward coordinator` decide."""
+
     http: Address
     grpc: Address
     tokens: Tokens
@@ -39,10 +41,12 @@ class Settings:
     """The files of the certificate chain and of its key, for both ports."""
     destinations: Sequence[Destination] = ()
     public_url: str | None = None
-    """Of the dashboard, for the links in alerts."""
+    """The address at which people reach the dashboard, for the links in alerts."""
 
 
 class _HttpServer(uvicorn.Server):
+    """A uvicorn server that leaves signals alone, and sleeps until it is told to leave."""
+
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.leaving = asyncio.Event()
@@ -52,14 +56,17 @@ class _HttpServer(uvicorn.Server):
         yield  # Signals belong to whoever runs the service.
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, which ranks on the same machine would pay for."""
+        """uvicorn's own loop wakes ten times a second, which ranks on the same machine would pay for."""
         await self.leaving.wait()
 
 
 class Service:
+    """Serves REST and gRPC for as long as it runs, and leads whenever it holds the store's lease."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.cluster: Cluster | None = None
+        """None while this coordinator is a standby."""
         self.leading = asyncio.Event()
 
     async def listen(self) -> None:
@@ -98,7 +105,7 @@ class Service:
         return (self._settings.public_url or f"{'https' if self._settings.tls else 'http'}://{self.http}").rstrip("/")
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Serve, and lead or stand by, until this is cancelled."""
         app = make_app(self._settings.tokens, lambda: self.cluster)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
         if self._settings.tls:
@@ -116,6 +123,7 @@ class Service:
             await serving
 
     async def _elected(self) -> Cluster:
+        """Wait for the lease, and then load the store."""
         store, told = self._settings.store, ""
         while True:
             try:

@@ -7,13 +7,15 @@ Role = Literal["operator", "agent", "viewer"]
 
 
 class Tokens:
+    """The token of each role, and the check of a request's token against them."""
+
     def __init__(self, operator: str) -> None:
         self.by_role: dict[Role, str] = {"operator": operator}
         for role in ("agent", "viewer"):
             self.by_role[role] = hmac.new(operator.encode(), f"stageward {role}".encode(), "sha256").hexdigest()
 
     def role_of(self, authorization: str) -> Role | None:
-        """From the value of an `Authorization` header."""
+        """The role that the value of an `Authorization` header proves, if any."""
         scheme, _, token = authorization.partition(" ")
         offered = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
         return next(

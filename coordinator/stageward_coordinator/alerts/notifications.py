@@ -1,4 +1,4 @@
-"""Sends alerts to the operator's destinations, beside everything else, so that none can hold up a recovery."""
+"""Sends alerts to the operator's webhooks. Each has a task of its own, so that none can hold up a recovery."""
 
 import asyncio
 import html
@@ -72,13 +72,15 @@ def slack_message(alert: Alert, state: str, dashboard: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Destination:
+    """A webhook that gets every alert, with the function that puts an alert into its format."""
+
     name: str
     url: str
     message: Callable[[Alert, str, str], dict[str, Any]]
 
 
 async def notify(alerts: Alerts, destinations: Sequence[Destination], dashboard: str) -> None:
-    """Runs until it is cancelled."""
+    """Deliver each firing and each resolution to every destination, until this is cancelled."""
     if not destinations:
         await asyncio.Event().wait()
     async with httpx.AsyncClient(timeout=10) as http, asyncio.TaskGroup() as tasks:
@@ -110,6 +112,7 @@ async def _serve(alerts: Alerts, destination: Destination, dashboard: str, http:
 
 
 def _owed(alerts: Alerts, name: str) -> Iterator[tuple[Alert, str]]:
+    """The changes of state that this destination has not been told, and that are not too old to tell."""
     for alert in alerts.all.values():
         for state, since in (("firing", alert.fired_at), ("resolved", alert.resolved_at)):
             if since and now() - since < _GIVE_UP_AFTER and f"{name}:{state}" not in alert.delivered:

@@ -1,4 +1,4 @@
-"""Alerts. Each has an id that says what it is about, so that it fires once, whoever raises it again."""
+"""Keeps the alerts. An alert's id says what it is about, so it fires only once, however often it is raised."""
 
 import asyncio
 from collections import Counter
@@ -10,15 +10,17 @@ _KEPT_RESOLVED = 1000
 
 
 class Alerts:
+    """All alerts that the coordinator keeps, firing or resolved. Every change is stored, and wakes the listeners."""
+
     def __init__(self, writer: WriteBehind) -> None:
         self._writer = writer
         self.all = dict(sorted(writer.take("alert", Alert).items(), key=lambda item: item[1].fired_at))
-        """Oldest first."""
+        """Every alert by its id, oldest first."""
         self.incident_counts: Counter[str] = Counter()
         self._listeners: list[asyncio.Event] = []
 
     def listen(self) -> asyncio.Event:
-        """An event that is set whenever an alert changes."""
+        """Return an event that is set whenever an alert changes."""
         self._listeners.append(changed := asyncio.Event())
         return changed
 
@@ -39,7 +41,7 @@ class Alerts:
             self.save(alert)
 
     def acknowledge(self, alert: Alert) -> None:
-        """Nothing but a person can resolve the alert of a job that has failed."""
+        """Mark an alert as seen. That also resolves the alert of a failed job, which nothing else can."""
         alert.acknowledged_at = alert.acknowledged_at or now()
         self.save(alert)
         if alert.severity == "critical":

@@ -1,4 +1,7 @@
-"""Serves the dashboard. Its pages hold no data: they fetch it from the API, with the token in a header."""
+"""Serves the dashboard. Its pages hold no data: they fetch it from the API, with the token in a header.
+
+The pages are the plain JavaScript modules in `static`. This package imports nothing else of Stageward's.
+"""
 
 from pathlib import Path
 

@@ -103,7 +103,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Remedy:
-    """What could be done about a diagnosis."""
+    """What could be done about a diagnosis. It is no event itself, but comes with `Investigated`."""
 
     action: Literal["reroute", "restart", "fail"]
     outcome: str

@@ -1,4 +1,4 @@
-"""What a job has printed and how its steps went, within bounds."""
+"""What a job has printed, and how its steps went."""
 
 import json
 from collections.abc import Iterable
@@ -13,17 +13,21 @@ _TAIL_LINES = 30
 
 
 class LogLine(BaseModel):
+    """A line that a rank has printed. A job's lines are numbered from 1, across all its ranks."""
+
     number: int
     rank: int
     text: str
 
 
 class History(BaseModel):
+    """A job's log lines, step metrics and timelines. The oldest are dropped or thinned out, to keep it small."""
+
     lines: list[LogLine] = []
     steps: list[dict[str, Any]] = []
-    """As in `metrics.jsonl`. Past the bound, the older half is thinned out."""
+    """The lines of `metrics.jsonl`. Past `MAX_STEPS`, the older half is thinned out."""
     timelines: dict[int, dict[int, list[tuple[int, str, str, float, float]]]] = Field(default_factory=dict)
-    """By step, then by rank: the newest two, as the newest may still lack some ranks."""
+    """When each op ran, by step and then by rank. Two steps are kept, since the newest may still lack some ranks."""
 
     def add_timeline(self, rank: int, text: str) -> None:
         step, rows = json.loads(text)

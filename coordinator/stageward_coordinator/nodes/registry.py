@@ -12,6 +12,8 @@ from stageward_proto.timing import AwakeClock
 
 
 class Node:
+    """One agent as the coordinator sees it: the processes that it should have, and its last heartbeat."""
+
     def __init__(self, record: NodeRecord, clock: AwakeClock) -> None:
         self.record, self._clock = record, clock
         self.assignments: dict[str, pb.Assignment] = {}
@@ -83,6 +85,8 @@ class Node:
 
 
 class Nodes:
+    """Every node that has ever attached and has not been forgotten, whether or not it is there now."""
+
     def __init__(self, writer: WriteBehind, clock: AwakeClock) -> None:
         self._writer, self._clock = writer, clock
         self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
@@ -91,6 +95,7 @@ class Nodes:
         return iter(self.by_name.values())
 
     def attach(self, hello: pb.Node) -> Node:
+        """Take a new stream from an agent, in place of any that its node had."""
         facts = {
             field: getattr(hello, field)
             for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads")
@@ -99,7 +104,7 @@ class Nodes:
         if hello.instance != node.record.instance:
             if node.present:
                 raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
-            node.assignments, node.states = {}, {}  # They ended with the agent before it.
+            node.assignments, node.states = {}, {}  # Its ranks ended with the previous agent.
         if node.outbox:
             node.outbox.put_nowait(None)
         node.record = node.record.model_copy(update=facts)

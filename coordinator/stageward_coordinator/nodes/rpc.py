@@ -91,4 +91,4 @@ class Control(ControlServicer):
                 return
             leader.hear(node, heartbeat)
             if leader.lease_lapsed and time.monotonic() - attached_at > LEASE_S / 2:
-                return  # A standby may have taken over. The agent looks, and comes back if none has.
+                return  # A standby may have taken over. The agent tries them all, and comes back if none has.

@@ -26,11 +26,11 @@ class PlanNotes(BaseModel):
     """What the store keeps about a job's plans. Each plan is the text of a plan file."""
 
     given_plan: str | None = None
-    """The job's own, from `pipeline.plan` or a CSV schedule."""
+    """The job's own plan, from `pipeline.plan` or a CSV schedule."""
     costs: Costs | None = None
     first_plan: str | None = None
     plan: str | None = None
-    """The one in force, which differs from the first after a reroute."""
+    """The plan in force, which differs from the first after a reroute."""
     no_forecasts: bool = False
     """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
 

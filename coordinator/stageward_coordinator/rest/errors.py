@@ -1,4 +1,4 @@
-"""One shape for every error."""
+"""Turns every kind of error into an answer of the same shape."""
 
 from http import HTTPStatus
 
@@ -16,11 +16,15 @@ _CODES = {400: "bad_input", 413: "too_large", 503: "unavailable"}
 
 
 class Problem(BaseModel):
+    """A code for programs, and a message that tells a person the cause and the cure."""
+
     code: str
     message: str
 
 
 class ErrorBody(BaseModel):
+    """The body of every answer that is an error."""
+
     error: Problem
 
 

@@ -13,6 +13,8 @@ from stageward_coordinator.records import IncidentKind, JobState
 
 
 class _ClusterCollector(Collector):
+    """Reads the metrics from the cluster. A standby has none but `stageward_leader`."""
+
     def __init__(self, leading: Callable[[], Cluster | None]) -> None:
         self._leading = leading
 

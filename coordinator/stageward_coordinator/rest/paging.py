@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class _Page:
+    """The `limit` and `after` of a request, as a dependency that cuts a list down to that page."""
+
     def __init__(
         self,
         request: Request,

@@ -20,7 +20,7 @@ class Deposed(Exception):
 
 
 class Store(Protocol):
-    """Calls block, and may raise `StoreAway`."""
+    """Durable text by key, with a lease that only one coordinator holds. Calls block, and may raise `StoreAway`."""
 
     def acquire(self) -> int | None:
         """Take the lease if it is free. Returns an epoch that is greater than every earlier one."""
@@ -30,7 +30,7 @@ class Store(Protocol):
     def load(self) -> dict[Key, str]: ...
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
-        """All or nothing, and durably; None deletes. It renews the lease, even with no changes.
+        """Make all the changes durable, or none of them. None deletes. This renews the lease, even with no changes.
 
         Raises `Deposed` if another has taken the lease since, but not merely because it ran out.
         """

@@ -1,4 +1,4 @@
-"""The store of a cluster. Every write is fenced by the epoch of the lease."""
+"""The store of a cluster. Each write carries the epoch of the lease, so that a former leader's is refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,6 +37,8 @@ _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS
 
 
 class RedisStore:
+    """Keeps all records in one hash, and the lease in a key that expires. Lua scripts make each call atomic."""
+
     def __init__(self, url: str) -> None:
         try:
             self._client = redis.Redis.from_url(
@@ -51,7 +53,7 @@ class RedisStore:
         self._epoch = 0
 
     def __str__(self) -> str:
-        """Without the password."""
+        """Name the server for logs, leaving out the password."""
         settings = self._client.connection_pool.connection_kwargs
         return f"Redis at {settings.get('path') or settings.get('host')}:{settings.get('port', '')}".rstrip(":")
 

@@ -12,6 +12,8 @@ from stageward_coordinator.store import Deposed, Key, StoreAway
 
 
 class SqliteStore:
+    """Keeps all records in one table of a file, for a coordinator that has no Redis."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = FileLock(f"{path}.lock", thread_local=False)

@@ -1,4 +1,4 @@
-"""Records in memory are the truth while a coordinator leads. The writer writes them behind, and keeps the lease."""
+"""While a coordinator leads, its records in memory are the truth, and no decision waits for the store."""
 
 import asyncio
 import json
@@ -23,6 +23,8 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 class WriteBehind:
+    """Collects changed records, and writes them to the store in batches. Each write also renews the lease."""
+
     def __init__(self, store: Store, stored: Mapping[Key, str]) -> None:
         self._store, self._stored = store, dict(stored)
         self._changes: dict[Key, BaseModel | None] = {}
@@ -30,14 +32,14 @@ class WriteBehind:
         self._changed = asyncio.Event()
         self._renewed_at = time.monotonic()
         self.trouble = ""
-        """Why the last write failed."""
+        """Why the last write failed. It is empty if that succeeded."""
 
     @property
     def lease_lapsed(self) -> bool:
         return time.monotonic() - self._renewed_at > LEASE_S
 
     def take(self, kind: str, form: type[Record]) -> dict[str, Record]:
-        """The records of one kind, as they were when this coordinator took over."""
+        """Hand out, once, the records of one kind as they were when this coordinator took over."""
         records = {}
         for key in [key for key in self._stored if key[0] == kind]:
             envelope = json.loads(self._stored.pop(key))
@@ -58,7 +60,7 @@ class WriteBehind:
         await waiter
 
     async def keep(self) -> None:
-        """Runs until it raises `Deposed`."""
+        """Write changes and renew the lease, until another coordinator takes over. That raises `Deposed`."""
         try:
             while True:
                 await wait_at_most(self._changed, _RENEW_EVERY_S)
