@@ -1,4 +1,4 @@
-"""HOST:PORT."""
+"""Parses and prints the HOST:PORT addresses that users give for the coordinator."""
 
 import socket
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from stageward.errors import BadInput
 
 
 class Address(NamedTuple):
+    """A TCP endpoint. In its text form an IPv6 host is in brackets, as in `[::1]:7411`."""
+
     host: str
     port: int
 

@@ -1,4 +1,4 @@
-"""The errors that need no traceback."""
+"""The errors that a user can mend, which are shown as a message with no traceback."""
 
 
 class BadInput(ValueError):
@@ -6,4 +6,4 @@ class BadInput(ValueError):
 
 
 class Unreachable(ConnectionError):
-    """The coordinator does not answer, or refuses the token."""
+    """The coordinator cannot be used: it does not answer, or the token is missing or refused."""

@@ -1,4 +1,4 @@
-"""Reads the files that users write. It is the only module of this package that does I/O."""
+"""Reads the files that users write. Apart from `uploads`, it is the only module of this package that does I/O."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ MAX_TABLE_BYTES = 16 << 20
 
 
 def read_job(path: Path) -> Job:
-    """With its paths made absolute, and named after the file unless it has a name."""
+    """Read a job file and make its paths absolute. A job that has no name is named after the file."""
     with _reading(path, MAX_JOB_BYTES) as data:
         job = Job.parse(load_json(data) if path.suffix.lower() == ".json" else load_yaml(data))
         if "name" not in job.model_fields_set:
@@ -43,6 +43,10 @@ def read_costs(path: Path) -> Costs:
 
 @contextmanager
 def _reading(path: Path, limit: int) -> Iterator[bytes]:
+    """Yield a file's bytes, and add its path to the message of any `BadInput` that parsing them raises.
+
+    `MalformedOp` passes unchanged, because `stageward verify` turns it into the verdict `invalid`.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """A large plan is a million tuples and no cycle. Scanning them as they pile up would double the time."""
+    """Turn the cycle collector off for a block or, as a decorator, for a call.
+
+    A large plan is a million tuples with no reference cycle. Scanning them as they pile up would double the time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,7 @@
-"""The job file."""
+"""The schema of the job file, which `docs/jobs.md` describes key by key, and the YAML loader that reads it.
+
+The docstrings of the `Section` classes appear in the REST API's documentation, so they are written for users.
+"""
 
 import os
 import re
@@ -28,6 +31,12 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Workload(Section):
+    """The model, data, loss and optimizer to train.
+
+    Give exactly one of `python` (a class, as `FILE.py:Class`) and `huggingface` (a model's name or folder). `args`
+    holds the workload's own settings, which a Python class gets as keyword arguments.
+    """
+
     python: Text | None = None
     huggingface: Text | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -48,9 +57,15 @@ class Workload(Section):
 
 
 class Pipeline(Section):
+    """How the model is cut into stages over the pipeline ranks, and the order in which they run the micro-batches.
+
+    `schedule` is `auto`, the name of a built-in schedule, or a CSV file. A plan file, given as `plan`, takes the place
+    of `schedule` and `streams`.
+    """
+
     ranks: Annotated[Count, Field(le=MAX_RANKS)]
     microbatches: Count | None = None
-    """Left out: what the plan or the CSV schedule holds, or else 8."""
+    """If this is left out, it is the count in the plan file or the CSV schedule, or else 8."""
     schedule: Text = "auto"
     chunks: Count = 2
     streams: Annotated[StreamPolicy, AnyCase] = "overlap"
@@ -66,7 +81,7 @@ class Pipeline(Section):
 
 
 def schedule_name(value: str) -> str:
-    """A built-in schedule's name in its usual case, or the path of a CSV file as it is."""
+    """Return `auto` or a built-in schedule's name in lower case, or a CSV file's path as it is. Refuse all else."""
     if is_csv(value):
         return value
     if (name := value.strip().lower()) not in ("auto", *SCHEDULES):
@@ -79,12 +94,24 @@ def is_csv(schedule: str) -> bool:
 
 
 class TensorParallel(Section):
+    """Splits linear layers over a group of `ranks` ranks, which stays within one node.
+
+    With `partial_send`, each rank of a group sends only a slice of a message to the neighbouring stage, whose ranks
+    all-gather the slices. `backward_stream` chooses the stream of the backward all-reduce.
+    """
+
     ranks: Count = 1
     partial_send: bool = True
     backward_stream: Annotated[Literal["default", "side"], AnyCase] = "default"
 
 
 class DataParallel(Section):
+    """Runs `ranks` copies of the pipeline on different micro-batches, and combines their gradients in each step.
+
+    `sharding` divides the optimizer's state among the copies, by whole parameters (`broadcast`) or by even cuts of flat
+    buckets (`allgather`). With `overlap`, gradients and parameters travel on a side stream while compute goes on.
+    """
+
     ranks: Count = 1
     sharding: Annotated[Literal["none", "broadcast", "allgather"], AnyCase] = "none"
     overlap: bool = True
@@ -92,20 +119,33 @@ class DataParallel(Section):
 
 
 class Evaluation(Section):
+    """Measures the loss on held-out micro-batches, every `every_steps` steps and after the last step."""
+
     every_steps: Count = 10
     microbatches: Count = 4
 
 
 class Checkpoints(Section):
+    """Saves a checkpoint every `every_steps` steps and after the last step, and keeps the newest `keep` of them."""
+
     every_steps: Count = 100
     keep: Count = 3
 
 
 class Trace(Section):
+    """The steps for which a Perfetto trace is written to the output folder, as `trace-step-N.json`."""
+
     steps: tuple[Count, ...] = ()
 
 
 class Timeouts(Section):
+    """How many seconds work may take before it counts as stuck, and a node may be silent before it counts as lost.
+
+    `startup_s` limits loading, the probe, connecting, and each op of a process's first step. `compute_s` limits one op
+    or one optimizer step, and `eval_s` one op of an evaluation. `checkpoint_s` limits a snapshot, a checkpoint or
+    saving the model. `node_s` limits the silence of a node's agent while the job makes no progress.
+    """
+
     startup_s: Positive = 600
     compute_s: Positive = 120
     eval_s: Positive = 600
@@ -114,13 +154,24 @@ class Timeouts(Section):
 
 
 class Fault(Section):
+    """A hang that is injected on purpose, for drills. It holds from `step` on, on `rank` or else on every rank.
+
+    With `side_stream_recv`, a receive on any stream but the default one never finishes. With `one_queue`, one op runs
+    at a time, whatever the streams.
+    """
+
     kind: Annotated[Literal["side_stream_recv", "one_queue"], AnyCase]
     rank: Index | None = None
-    """Left out: every rank."""
+    """A global rank. If this is left out, the fault is on every rank."""
     step: Count = 1
 
 
 class Job(Section):
+    """A training job: what to train, for how many steps, and how to spread it over ranks.
+
+    Only `steps`, `workload` and `pipeline.ranks` are required. An unknown key is an error.
+    """
+
     version: Literal[1] = 1
     name: Annotated[Text, Field(max_length=200)] = "job"
     steps: Annotated[Count, Field(lt=1 << 53)]
@@ -193,7 +244,11 @@ class Job(Section):
         return streams
 
     def anchored(self, folder: str, exists: Callable[[str], bool]) -> "Job":
-        """The same job with absolute paths. A model is a path only if `exists` finds it, and else a hub name."""
+        """Return the same job with its paths made absolute, starting at `folder`. Paths of uploaded files stay.
+
+        A model or a tokenizer counts as a path if it starts with `.` or `~`, or if `exists` finds it. Otherwise it is a
+        name on the Hugging Face hub.
+        """
 
         def anchor(path: Any) -> Any:
             if isinstance(path, list):

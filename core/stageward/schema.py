@@ -31,7 +31,7 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows the report of an unknown word."""
+    """Return the sentence that follows the report of an unknown word: the nearest choice, or else all of them."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
@@ -48,7 +48,11 @@ def load_json(data: bytes) -> Any:
 
 
 def check_extent(document: object, most_values: int, deepest: int = 32) -> None:
-    """Aliases and nesting can make a small file stand for a huge document."""
+    """Refuse a document that has too many values, nests too deeply, or holds text that is not valid Unicode.
+
+    A limit on the file's size is not enough, because YAML aliases and nesting can make a small file stand for a huge
+    document.
+    """
     level, count = [document], 0
     for _ in range(deepest):
         inner: list[Any] = []
@@ -66,6 +70,7 @@ def check_extent(document: object, most_values: int, deepest: int = 32) -> None:
 
 
 def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Build a dictionary, and refuse a repeated key where JSON and YAML parsers would silently keep the last."""
     mapping = {}
     for key, value in pairs:
         if key in mapping:

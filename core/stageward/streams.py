@@ -17,4 +17,4 @@ class CollectiveKind(StrEnum):
     GRADIENTS = "gradients"
     PARAMETERS = "parameters"
     OUTSIDE_STEP = "outside a step"
-    """It belongs to the probe or to the export, and so to no step's times."""
+    """A collective of the probe or of the model's export, which counts towards no step's times."""

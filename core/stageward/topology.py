@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 
 class Topology(NamedTuple):
-    """A global rank is `(pipeline * D + data) * T + tensor`."""
+    """A job's counts of pipeline, data and tensor ranks, and where each global rank lies among them.
+
+    With D data ranks and T tensor ranks, a global rank is `(pipeline * D + data) * T + tensor`.
+    """
 
     pipeline_ranks: int
     data_ranks: int = 1
@@ -30,7 +33,7 @@ class Topology(NamedTuple):
         return rank % self.tensor_ranks
 
     def peer(self, rank: int, pipeline: int) -> int:
-        """The rank at that place in the same pipeline as `rank`."""
+        """Return the global rank that has pipeline rank `pipeline`, and the same data and tensor rank as `rank`."""
         return pipeline * self.replicas + rank % self.replicas
 
     def tensor_group(self, rank: int) -> range:

@@ -15,7 +15,10 @@ _NOT_CODE = ("__pycache__", "node_modules", "site-packages")
 
 
 def check_upload(files: Mapping[str, str]) -> None:
-    """Names are plain relative paths, and contents base64. There are no links, so none can lead outside."""
+    """Refuse an upload that is too large, a name that is not a plain relative path, or content that is not base64.
+
+    An upload cannot hold links, so nothing in one that passes can lead outside the folder into which it is unpacked.
+    """
     if len(files) > MAX_FILES or sum(map(len, files.values())) * 3 // 4 > MAX_BYTES:
         raise BadInput(
             f"an upload may hold {MAX_FILES:,} files and {MAX_BYTES >> 20} MiB. Put the rest on shared storage."
@@ -51,7 +54,7 @@ def pack(paths: Mapping[str, Path]) -> dict[str, str]:
 
 
 def code_beside(file: Path) -> dict[str, Path]:
-    """The file, and the Python files in and below its folder, by their paths from there."""
+    """Return `file` and the Python files in and below its folder, keyed by their paths relative to that folder."""
     found = list(islice(_python_files(file.parent), MAX_FILES))
     if len(found) == MAX_FILES:
         raise BadInput(

@@ -20,14 +20,21 @@ _ROUNDING = 1 + 1e-9
 
 
 class _Rated(NamedTuple):
+    """A choice with its simulated step time and the highest peak memory of any rank."""
+
     choice: Choice
     step_time: float
     memory: float
 
 
 def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None = None) -> Choice:
-    """`cut` fixes the layers of each stage, and leaves their placement and order to choose."""
+    """Return the fastest schedule and cut found within the memory limit, with a sentence on how good they are.
+
+    If `cut` is given, it fixes the layers of each stage, and only the stages' placement and the compute order are
+    chosen.
+    """
     check_cut(max(ranks, len(cut or ())), len(costs.layers), cut)
+    # A stage has at most seven ops for each micro-batch: F, I, W and four transfers.
     check_size(max(ranks, len(cut or ())) * microbatches * 7)
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
@@ -42,7 +49,8 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
             "(memory_limit in a costs file, pipeline.memory_limit_mb in a job), or use more ranks."
         )
     fastest = min(rated.step_time for rated in fitting)
-    best = next(rated for rated in fitting if rated.step_time <= fastest * _ROUNDING)  # The simplest, of equals.
+    # A tie goes to the earlier candidate, which is the simpler: built-in schedules come before the searched one.
+    best = next(rated for rated in fitting if rated.step_time <= fastest * _ROUNDING)
     origin = "" if costs.memory_limit else ", which is about what 1F1B needs"
     reason = (
         f"Chosen as the fastest found within a memory limit of {limit:.4g}{origin}: "
@@ -53,7 +61,12 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
 
 
 def _default_limit(costs: Costs, plain: _Rated, candidates: list[_Rated], cut: Sequence[int] | None) -> float:
-    """Room for 1F1B on an even cut, and for the first built-in schedule on the cut in use, which may differ much."""
+    """Return the memory limit to use when the user gives none, which is about what 1F1B needs.
+
+    It leaves room both for 1F1B on an even cut (`plain`) and for the first built-in schedule on the cut in use, since
+    the two may differ much. If no built-in schedule takes the user's cut, it leaves room for stages that loop round the
+    ranks.
+    """
     usual = [(costs.of_stages(r.choice.layers_per_stage), r.choice.schedule) for r in (plain, *candidates[:1])]
     state = max(max(stages.states(schedule.placement)) for stages, schedule in usual)
     in_flight = max(max(peak_activations(schedule, stages)) for stages, schedule in usual)
@@ -65,6 +78,10 @@ def _default_limit(costs: Costs, plain: _Rated, candidates: list[_Rated], cut: S
 
 
 def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None) -> Iterator[Choice]:
+    """Yield the built-in schedules that suit the model, on the user's cut or else on a balanced and an even one.
+
+    Rating a large schedule is slow, so those that would overrun a budget of ops are skipped, apart from 1F1B.
+    """
     budget = _FIXED_OPS_BUDGET
     for name, chunks in _FIXED:
         stages = stage_count(name, ranks, chunks)
@@ -82,7 +99,11 @@ def _evenly(costs: Costs, ranks: int, microbatches: int) -> Choice:
 
 
 def even_cut(layers: int, stages: int) -> list[int]:
-    """As people cut: the blocks spread evenly, with the first and the last layer added at the ends."""
+    """Return the cut that a person would make by hand, which counts layers and ignores their costs.
+
+    If the layers do not divide evenly, the first and the last (usually the embedding and the head) are set aside,
+    provided that enough remain. The rest are spread evenly, and those two are added to the stages at the ends.
+    """
     ends = 2 if layers - 2 >= stages and layers % stages else 0
     counts = [b - a for a, b in pairwise((layers - ends) * stage // stages for stage in range(stages + 1))]
     counts[0] += ends // 2
@@ -96,7 +117,12 @@ def _rate(choice: Choice, costs: Costs) -> _Rated:
 
 
 def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:
-    """No plan takes less, whatever its memory."""
+    """Return a step time that no plan can beat, however much memory it has.
+
+    It is the largest of four bounds, plus the commit. `shared` spreads all work, and each rank's wait for its first op,
+    evenly over the ranks. `alone` is the time for one layer to get its first input and run every micro-batch. `crowded`
+    is work that some rank must have for each micro-batch. `one_way` is one micro-batch's path to the loss and back.
+    """
     layers = costs.layers
     work = [layer.forward + min(layer.whole_backward, layer.backward_input + layer.backward_weight) for layer in layers]
     reached_at = list(accumulate((layer.forward for layer in layers), initial=0.0))

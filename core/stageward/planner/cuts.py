@@ -12,6 +12,8 @@ from stageward.plans.schedule import Schedule
 
 @dataclass(frozen=True)
 class Choice:
+    """What planning decides: a schedule and a cut, with the name and the reason that the user is shown."""
+
     name: str
     schedule: Schedule
     layers_per_stage: Sequence[int]
@@ -19,7 +21,7 @@ class Choice:
 
 
 def cut_for(name: str, schedule: Schedule, costs: Costs, given: Sequence[int] | None = None) -> Choice:
-    """A fixed schedule, with the user's cut or else one balanced by cost."""
+    """Pair a schedule that is already decided with the user's cut, or else with one balanced by cost."""
     check_cut(schedule.stages, len(costs.layers), given)
     if given:
         return Choice(name, schedule, given)
@@ -28,7 +30,10 @@ def cut_for(name: str, schedule: Schedule, costs: Costs, given: Sequence[int] | 
 
 
 def check_cut(stages: int, layers: int | None, given: Sequence[int] | None) -> None:
-    """`layers` is None until the workload has been probed."""
+    """Refuse counts of stages and layers that do not fit each other, or the cut that the user has `given`.
+
+    `layers` is None until the workload has been probed, and the checks that need it are then skipped.
+    """
     if given and len(given) != stages:
         raise BadInput(
             f"pipeline.layers_per_stage: it has {len(given)} counts, but the schedule has {stages} stages. "
@@ -47,7 +52,11 @@ def check_cut(stages: int, layers: int | None, given: Sequence[int] | None) -> N
 
 
 def balanced_cut(weights: Sequence[float], rank_of_stage: Sequence[int]) -> list[int]:
-    """Layers for each stage, such that the busiest rank has little to do."""
+    """Return how many layers each stage gets, so that the busiest rank has as little work as can be found.
+
+    It starts from the cut whose heaviest stage is lightest. A rank may have several stages, so it then moves boundaries
+    for as long as that lightens the busiest rank or, failing that, evens out the ranks and stages.
+    """
     sums = list(accumulate(weights, initial=0.0))
     bounds = _smallest_largest_stage(sums, len(rank_of_stage))
 
@@ -74,6 +83,10 @@ def balanced_cut(weights: Sequence[float], rank_of_stage: Sequence[int]) -> list
 
 
 def _smallest_largest_stage(sums: Sequence[float], stages: int) -> list[int]:
+    """Return the stage boundaries that make the heaviest stage lightest, given the running sums of the weights.
+
+    It bisects on a limit for a stage's weight. A limit is enough if filling each stage up to it uses all the layers.
+    """
     layers = len(sums) - 1
 
     def greedy(limit: float) -> list[int]:

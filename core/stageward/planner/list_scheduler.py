@@ -1,4 +1,10 @@
-"""Orders the ops of any placement of stages, within a memory limit, by simulating ranks that never idle needlessly."""
+"""Orders the ops of any placement of stages, within a memory limit, by simulating ranks that never idle needlessly.
+
+Each op gets a due time: when it would run in a steady pipeline that starts one micro-batch every period, a period being
+the busiest rank's work for one micro-batch. The earlier an op is due, the more urgent it is. Whenever a rank is free,
+it starts the most urgent op whose input has arrived. A forward must also fit in the rank's memory, and within its
+stage's cap on micro-batches in flight, which are those whose activations the stage still holds.
+"""
 
 from bisect import insort
 from collections.abc import Sequence
@@ -13,27 +19,34 @@ from stageward.plans.schedule import Schedule
 
 _FORWARD, _BACKWARD, _WEIGHTS = range(3)
 _MOST_TIMES_NEED = 2
-"""However much room there is, a stage is given no more than this many times what keeps the pipeline busy."""
+"""However much memory is free, a stage's estimated cap is at most this many times what keeps the pipeline busy."""
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What the search varies besides the placement."""
+    """The list scheduler's settings, which the search varies along with the cut and the placement."""
 
     split: bool = True
+    """Whether each backward is split into I and W."""
     stretch: float = 1.0
-    """How much longer than without waits a micro-batch is expected to take on its way."""
+    """How many times longer a micro-batch is expected to take through the pipeline than if it never waited."""
     patience: float = 0.0
-    """A rank waits for a more urgent op if that is due within this share of the op that it could start."""
+    """A rank waits for a more urgent op whose input will arrive within this share of the ready op's duration."""
     extra_in_flight: tuple[int, ...] = ()
-    """For each stage: how many micro-batches it may hold beyond its estimated need."""
+    """What to add to each stage's estimated cap on micro-batches in flight. It may be negative."""
 
 
 @dataclass(frozen=True)
 class Ordering:
+    """The order that the list scheduler found, and when it ends.
+
+    It is kept as the lanes that each rank chose in turn. The search discards most orderings, so only `schedule` builds
+    ops.
+    """
+
     makespan: float
     last_ends: list[float]
-    """For each rank."""
+    """When each rank ends its last op."""
     _lanes: list[list[int]]
     _actions: tuple[Action, ...]
 
@@ -48,7 +61,11 @@ class Ordering:
 
 
 class ListScheduler:
-    """A lane is one kind of op of one stage, numbered `3 * stage + kind`. It takes its micro-batches in turn."""
+    """Finds a compute order for one cut, placement and policy.
+
+    A lane, numbered `3 * stage + kind`, is one kind of op of one stage: its forwards, backwards or weight gradients. A
+    lane takes its micro-batches in turn, so a rank has only to choose which lane goes next.
+    """
 
     def __init__(self, rank_of: Sequence[int], costs: StageCosts, limit: float, policy: Policy) -> None:
         self._rank_of, self._memory, self._policy = rank_of, costs.memory, policy
@@ -83,7 +100,11 @@ class ListScheduler:
         )
 
     def _set_urgencies(self) -> None:
-        """When each lane would run for the first micro-batch of a steady pipeline, and how many each stage needs."""
+        """Set when each lane is due for the first micro-batch, and each stage's cap on micro-batches in flight.
+
+        A stage that holds each micro-batch for a time `stay` needs `stay / period` of them in flight to keep the
+        pipeline busy. So a rank's memory is shared out to give its stages caps in proportion to their stays.
+        """
         policy, period = self._policy, self._period
         steps = ((self._durations[lane] + self._delays[lane]) * policy.stretch for lane in self._way)
         self._due = [0.0] * len(self._durations)
@@ -103,19 +124,20 @@ class ListScheduler:
             for stage, stay in stays.items():
                 extra = policy.extra_in_flight[stage] if policy.extra_in_flight else 0
                 self._caps[stage] = max(1, round(stay * share + 0.25) + extra)
-                # A weight gradient is due when the forward that needs its memory is.
+                # A weight gradient is due just in time to free its memory for the forward that will need it.
                 needed_at = self._due[3 * stage] + self._caps[stage] * period - self._durations[3 * stage + _WEIGHTS]
                 self._due[3 * stage + _WEIGHTS] = max(needed_at, self._due[3 * stage + _BACKWARD])
 
     def order(self, microbatches: int) -> Ordering:
+        """Simulate one step. A rank wakes to choose an op when it ends one, and when an input reaches it."""
         durations, due, period, patience = self._durations, self._due, self._period, self._policy.patience
         rank_of, memory, last_kind = self._rank_of, self._memory, len(self._actions) - 1
         ready: list[list[float]] = [[] for _ in durations]
-        """For each lane, when each micro-batch's input is there."""
+        """For each lane, the time at which each micro-batch's input arrives."""
         ready[0] = [0.0] * microbatches
         taken = [0] * len(durations)
         offers: list[list[tuple[float, int, float]]] = [[] for _ in self._stages_on]
-        """For each rank, the lanes whose next input is there or on its way: urgency, lane and arrival, sorted."""
+        """For each rank, the lanes whose next input has arrived or is on its way, as sorted (due, lane, arrival)."""
         offers[rank_of[0]].append((due[0], 0, 0.0))
         in_flight = [0] * len(rank_of)
         room = self._room.copy()
@@ -132,6 +154,7 @@ class ListScheduler:
             now, rank = heappop(wake_ups)
             if now < free_at[rank]:
                 continue
+            # Find the most urgent op that can start now, and the first arrival among those that are more urgent.
             more_urgent_at = inf
             for offer in offers[rank]:
                 _, lane, arrival = offer
@@ -143,7 +166,7 @@ class ListScheduler:
             else:
                 continue
             if more_urgent_at < now + patience * durations[lane]:
-                continue  # Its arrival wakes this rank.
+                continue  # The arrival of the more urgent op's input will wake this rank.
 
             end = free_at[rank] = now + durations[lane]
             stage, kind = divmod(lane, 3)
@@ -153,6 +176,7 @@ class ListScheduler:
                 insort(offers[rank], (index * period + due[lane], lane, ready[lane][index]))
             chosen[rank].append(lane)
             heappush(wake_ups, (end, rank))
+            # A forward takes memory, and a B or a W frees it. An I does neither, but makes its W ready.
             if kind in (_FORWARD, last_kind):
                 change = 1 if kind == _FORWARD else -1
                 in_flight[stage] += change
@@ -167,7 +191,11 @@ class ListScheduler:
         return Ordering(max(free_at), free_at, chosen, self._actions)
 
     def _admits(self, stage: int, in_flight: list[int], room: float) -> bool:
-        """A forward must leave each later stage of its rank room for one micro-batch, or all could be stuck."""
+        """Whether `stage` may start another forward, given its cap and the `room` that is left on its rank.
+
+        The forward must leave room for one micro-batch in each later stage of the rank that holds none. Otherwise early
+        stages could take all the memory, so that no micro-batch reaches the loss and every rank is stuck.
+        """
         if in_flight[stage] >= self._caps[stage]:
             return False
         for later in self._stages_on[self._rank_of[stage]]:

@@ -11,12 +11,14 @@ from stageward.plans.costs import Costs
 
 MAX_STAGES_PER_RANK = 6
 _OPS_BUDGET = 1_100_000
-"""The search simulates this many ops at most. A budget of time would make its result depend on the machine."""
+"""The search stops after simulating about this many ops. A time limit would make its result depend on the machine."""
 _TRIALS_PER_LAYER = 120
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A point in the search: the layers of each stage, the rank of each stage, and the list scheduler's policy."""
+
     cut: tuple[int, ...]
     rank_of: tuple[int, ...]
     policy: Policy
@@ -24,14 +26,25 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Rating:
+    """A candidate that fits in memory, with the order that the list scheduler found for it and how fast that is."""
+
     candidate: Candidate
     ordering: Ordering
     step_time: float
     score: float
-    """The step time, and a little of every rank's finish, which shows the way across plateaus."""
+    """What a walk minimizes: the step time, plus a tenth of the mean time at which the ranks finish.
+
+    Many moves leave the step time as it is, and the second term tells which of those lead somewhere better.
+    """
 
 
 class LocalSearch:
+    """Looks for the fastest candidate within a memory limit, by random walks from several usual placements.
+
+    It is seeded, and its budget counts ops and trials, so the same costs always give the same result. If `cut` is
+    given, every candidate keeps it.
+    """
+
     def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
         self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
         self._weights = costs.weights(microbatches)
@@ -41,7 +54,11 @@ class LocalSearch:
         self._trials = min(_TRIALS_PER_LAYER * len(costs.layers), 150 * ranks * ranks)
 
     def run(self) -> Rating | None:
-        """Several starts get a short walk each, and the best of them go on."""
+        """Return the fastest candidate tried, or None if none fits in memory. A tie goes to the fewest stages.
+
+        The budget is spent in three rounds: the best eight starts each get a short walk, the best three of those walk
+        on, and then the best one.
+        """
         walkers = [
             rating
             for placement in self._usable_placements()
@@ -58,7 +75,7 @@ class LocalSearch:
         return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.candidate.cut)), default=None)
 
     def _starts(self, placement: tuple[int, ...]) -> list[Rating]:
-        """On the cut that evens out time or, if that does not fit, the one that evens out memory."""
+        """Rate a placement on the cut that evens out time or, if that does not fit, the one that evens out memory."""
         splits = (True, False) if self._costs.split_costs_more else (True,)
         for measure in (self._weights, self._costs.sizes()):
             cut = tuple(self._cut or balanced_cut(measure, placement))
@@ -76,7 +93,11 @@ class LocalSearch:
                 yield placement
 
     def _placements(self) -> Iterator[tuple[int, ...]]:
-        """Zigzags and loops. A heavy last layer may get a rank to itself, or share it only with the first."""
+        """Yield the placements to start from, in which the stages zigzag over the ranks or loop round them.
+
+        The last layer is often heavy, so in some of them rank 0 holds only the last stage, or only the first and the
+        last.
+        """
         for chunks in (2, 1, 3, 4, -(-len(self._cut or ()) // self._ranks)):
             for body in (range(self._ranks), range(1, self._ranks)):
                 zigzag = tuple(rank for chunk in range(chunks) for rank in (body[::-1] if chunk % 2 else body))
@@ -86,6 +107,11 @@ class LocalSearch:
                     yield from (path,) if len(body) == self._ranks else ((*path, 0), (0, *path, 0))
 
     def _walk(self, start: Rating, ops: float, trials: float) -> Rating:
+        """Move from neighbour to neighbour until `ops` or `trials` are spent, and return the best rating on the way.
+
+        A better neighbour is always taken. To get out of local minima, so is a worse one at times, with a chance that
+        falls by a factor of e for each 0.2% that it is worse.
+        """
         best = current = start
         stop_at = self._ops_left - ops
         for _ in range(int(trials) * 4):
@@ -103,7 +129,10 @@ class LocalSearch:
         return best
 
     def _load(self, candidate: Candidate) -> float:
-        """The work of the busiest rank, which rules many candidates out without a simulation."""
+        """Return the busiest rank's work in a step, which rules many candidates out without a simulation.
+
+        It is infinite if a stage has no layer or a rank has no stage.
+        """
         loads, first = [0.0] * self._ranks, 0
         for count, rank in zip(candidate.cut, candidate.rank_of, strict=True):
             loads[rank] += sum(self._weights[first : first + count])
@@ -115,6 +144,7 @@ class LocalSearch:
         )
 
     def _try(self, candidate: Candidate) -> Rating | None:
+        """Rate a candidate, charge the budget for it, and remember it. Return None if it does not fit in memory."""
         costs = self._costs.of_stages(candidate.cut)
         scheduler = ListScheduler(candidate.rank_of, costs, self._limit, candidate.policy)
         rating = None
@@ -128,7 +158,9 @@ class LocalSearch:
         return rating
 
     def _neighbour(self, candidate: Candidate) -> Candidate | None:
+        """Return `candidate` with one random change, or None if that leaves no usable cut."""
         pick, policy = self._random, candidate.policy
+        # Each stage is [count of layers, rank, extra micro-batches in flight]. One left with no layer is dropped.
         stages = [list(stage) for stage in zip(candidate.cut, candidate.rank_of, policy.extra_in_flight, strict=True)]
         one, other = pick.choice(stages), pick.choice(stages)
         moves = {"cap": 4, "stretch": 2, "patience": 1, "split": self._costs.split_costs_more, "swap": 1, "move": 1}

@@ -1,7 +1,11 @@
-"""The built-in schedules. Each is a pure function that takes any count of ranks and micro-batches.
+"""The built-in schedules. Each is a pure function that gives one rank's ops, for any count of ranks and micro-batches.
 
-Most are written as a pattern of actions, in which a stage takes its micro-batches in turn. Lower case is the
-rank's first stage. Upper case is its second in a V, where stages go down the ranks and come back.
+Most are written as a pattern with a letter for each op: `f` is a forward, `b` a whole backward, `i` an input gradient
+and `w` a weight gradient. Lower case is the rank's first stage. Upper case is its second in a V, where stages go down
+the ranks and come back. A stage takes its micro-batches in turn, so a pattern needs no numbers.
+
+A pattern may run past the last micro-batch, and those ops are dropped. That is how 1F1B gets its final backwards: with
+three micro-batches, `f` + `fbfbfb` becomes F0 F1 B0 F2 B1 B2.
 """
 
 from collections import Counter
@@ -21,11 +25,16 @@ def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
 
 
 def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
+    """Warm up with one forward for each later rank, and then alternate forwards and backwards."""
     return _number("f" * (ranks - 1 - rank) + "fb" * microbatches, rank, ranks, microbatches)
 
 
 def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    """1F1B over several stages a rank. Micro-batches move in rounds of at least `ranks`, as even as can be."""
+    """1F1B over `chunks` stages on each rank, which loop round the ranks.
+
+    The micro-batches are divided as evenly as can be into rounds of at least `ranks`, or one round if there are fewer.
+    A rank runs a whole round through one of its stages before it turns to the next.
+    """
     count = max(1, microbatches // ranks)
     rounds = [range(a, b) for a, b in pairwise(microbatches * index // count for index in range(count + 1))]
     stages = range(rank, ranks * chunks, ranks)
@@ -42,7 +51,12 @@ def zero_bubble(rank: int, ranks: int, microbatches: int, chunks: int) -> list[O
 
 
 def zbv(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    """ZB-V (Qi et al., 2024)."""
+    """ZB-V (Qi et al., 2024): two stages on each rank, in a V, with every backward split.
+
+    A rank warms up with forwards, and runs its second stage alone until gradients come back to its first. In the steady
+    phase the two take turns at F, I and W. In the drain, rank r holds r weight gradients of each stage back to the end,
+    since other ranks wait only for the input gradients.
+    """
     below = ranks - rank
     steady = max(microbatches, 2 * ranks - 1) - ranks
     text = "f" * (2 * below - 1) + "Ff" * rank + "FIW" * below + "fiwFIW" * steady
@@ -51,7 +65,11 @@ def zbv(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
 
 
 def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    """DeepSeek's DualPipeV, with each overlapped pair run as forward, then backward."""
+    """DeepSeek's DualPipeV, with each overlapped pair run as its forward, then its backward.
+
+    As in ZB-V, a rank warms up with forwards, and runs its second stage alone until gradients come back to its first.
+    In the steady phase, `fBFb`, a forward of each stage is paired with a whole backward of the other.
+    """
     below, above = ranks - rank - 1, rank + 1
     steady = max(microbatches, 2 * ranks) - 2 * ranks + above
     text = "ff" * below + "fF" * above + "IWF" * below + "fBFb" * steady + "BFb" * below
@@ -64,7 +82,11 @@ def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]
 
 
 def _number(pattern: str, rank: int, ranks: int, microbatches: int) -> list[Op]:
-    """Number a pattern, and drop what it has to spare: leaving micro-batches out cannot make a cycle."""
+    """Turn a pattern into ops, giving each letter the next micro-batch of its stage and direction.
+
+    A W goes with its stage's oldest I that has none yet. Ops past the last micro-batch are dropped, which is safe
+    because leaving micro-batches out cannot make a cycle.
+    """
     taken: Counter[tuple[int, str]] = Counter()
     unweighted: dict[int, list[int]] = {}
     ops = []

@@ -1,4 +1,4 @@
-"""What layers cost, and what that makes of stages."""
+"""The time and memory that each layer takes, and their totals for each stage under a given cut."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ MAX_LAYERS = 4096
 
 
 class LayerCost(Section):
+    """One layer's times for one micro-batch, and the `memory` that it holds for that from forward to backward."""
+
     forward: Amount
     backward_input: Amount
     backward_weight: Amount
     memory: Amount
     backward: Amount | None = None
-    """An unsplit backward, where that is cheaper than its two halves."""
+    """The time of an unsplit backward, where that is cheaper than its two halves."""
     update: Amount = 0
     """The layer's share of the optimizer step."""
     state: Amount = 0
@@ -32,13 +34,16 @@ class LayerCost(Section):
 
 
 class TiedCost(Section):
-    """A parameter of several layers, whose own costs leave it out. Each rank that has any of them pays once."""
+    """The costs of a parameter that several layers share, which those layers' own costs leave out.
+
+    Each rank that has any of the layers pays `update` and `state` once.
+    """
 
     layers: Annotated[tuple[Index, ...], Field(min_length=1)]
     update: Amount = 0
     state: Amount = 0
     sum: Amount = 0
-    """Adding up its gradients, if it is on more than one rank."""
+    """The time to add up its gradients, which a step pays only if it is on more than one rank."""
 
 
 class Costs(Section):
@@ -51,7 +56,7 @@ class Costs(Section):
     op_overhead: Amount = 0
     """What a rank spends on each compute op besides its layers: the price of more stages."""
     commit: Amount = 0
-    """From the end of the last op to the optimizer step, apart from the sums of tied gradients."""
+    """The time from the end of the last op to the optimizer step, apart from the sums of tied gradients."""
     tied: Annotated[tuple[TiedCost, ...], Field(max_length=MAX_LAYERS)] = ()
 
     @model_validator(mode="after")
@@ -62,14 +67,15 @@ class Costs(Section):
 
     @property
     def split_costs_more(self) -> bool:
+        """Whether I and W may take longer than one B. If not, there is never a reason to leave a backward whole."""
         return self.op_overhead > 0 or any(layer.backward is not None for layer in self.layers)
 
     def weights(self, microbatches: int) -> list[float]:
-        """Each layer's work for a micro-batch."""
+        """Return each layer's time for one micro-batch, with its share of the optimizer step. Cuts balance these."""
         return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
 
     def sizes(self) -> list[float]:
-        """The memory of each layer alone on a rank, with one micro-batch."""
+        """Return the memory that each layer would take alone on a rank, with one micro-batch in flight."""
         sizes = [layer.state + layer.memory for layer in self.layers]
         for tied in self.tied:
             for layer in set(tied.layers):
@@ -96,13 +102,15 @@ class Costs(Section):
 
 @dataclass(frozen=True)
 class StageCosts:
+    """The layers' costs added up for each stage of one cut, as the simulator and the list scheduler use them."""
+
     times: dict[str, list[float]]
-    """By action, then by stage."""
+    """The time of each compute op, as `times[action][stage]`."""
     memory: list[float]
     update: list[float]
     state: list[float]
     tied: list[tuple[set[int], TiedCost]]
-    """Each with the stages that use it."""
+    """For each tied parameter, the stages that use it and its costs."""
     transfer: float
     commit: float
 
@@ -118,7 +126,7 @@ class StageCosts:
         return self._by_rank("state", rank_of_stage)
 
     def tail(self, rank_of_stage: Sequence[int]) -> float:
-        """From the end of a step's last op to the start of the next step."""
+        """The time from the end of a step's last op to the start of the next step."""
         sums = sum(tied.sum for stages, tied in self.tied if len({rank_of_stage[stage] for stage in stages}) > 1)
         return sums + self.commit + max(self.updates(rank_of_stage))
 
@@ -144,6 +152,6 @@ def mean_costs(measurements: Sequence[Costs]) -> Costs:
 
 
 def unit_costs(layers: int, each: float = 1) -> Costs:
-    """Equal layers and a free link, for when nothing was measured."""
+    """Return costs with equal layers and transfers that take no time, for when nothing was measured."""
     layer = LayerCost(forward=each, backward_input=each, backward_weight=each, memory=each)
     return Costs.model_construct(layers=(layer,) * layers)

@@ -1,8 +1,8 @@
-"""From a schedule to a `safe` plan.
+"""Turns a schedule into a `safe` plan, by adding transfers, streams, buffers and waits.
 
-All compute is put in one global order. A send and its receive go at one point of it, between producer and
-consumer, and each rank's list is cut from that order. Running the global order op by op is then a way for
-every rank to finish with one op at a time, so streams decide only speed.
+All compute is put in one global order, by simulated end times. A send and its receive go at one point of that order,
+between producer and consumer, and each rank's list is its own ops in that order. Running the global order op by op is
+then a way for every rank to finish with one op at a time. So the plan cannot deadlock, and streams decide only speed.
 """
 
 from collections import defaultdict, deque
@@ -38,6 +38,8 @@ class Routing:
 
     @classmethod
     def of_plan(cls, plan: Plan) -> "Routing":
+        """Read a routing off a plan. A rank is listed only if all its receives, or sends, are on the default stream."""
+
         def on_default(actions: frozenset[str]) -> frozenset[int]:
             return frozenset(
                 rank
@@ -51,7 +53,7 @@ class Routing:
         return replace(self, receives=self.receives.union(ranks))
 
     def streams(self, rank: int) -> dict[str, str]:
-        """By action."""
+        """Return the stream on which `rank` runs each action."""
         return (
             dict.fromkeys(COMPUTE, DEFAULT_STREAM)
             | dict.fromkeys(SENDS, DEFAULT_STREAM if rank in self.sends else "send")
@@ -79,16 +81,19 @@ def lower(
 
 
 def lower_again(plan: Plan, routing: Routing, costs: Costs | None = None) -> Plan:
-    """A safe plan with the same cut and compute order."""
+    """Return a safe plan with the same cut and compute order as `plan`, and its transfers on `routing`'s streams."""
     return lower(plan.schedule, routing, plan.layers_per_stage, costs)
 
 
 class Irreparable(BadInput):
-    """The fault lies in the compute order, which a repair keeps."""
+    """A plan's fault lies in its compute order or its cut, both of which a repair has to keep."""
 
 
 def repaired(plan: Plan) -> Plan:
-    """The same compute order. Transfers that were all on the default stream of a rank stay there."""
+    """Return a safe plan with the same compute order, or raise `Irreparable`.
+
+    If a rank had all its sends, or all its receives, on the default stream, they stay there.
+    """
     for flaw in schedule_flaws(plan.schedule):
         raise Irreparable(flaw.message)
     cut = plan.layers_per_stage
@@ -101,13 +106,18 @@ def repaired(plan: Plan) -> Plan:
 
 
 def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> Iterator[list[tuple[Op, Op]]]:
-    """Each rank's ops in order, each with the compute op that it serves or is."""
-    # A point is a simulated time, then a sequence number for ties, then before (0), at (1) or after (2) that op.
+    """Yield each rank's ops in order, transfers included, as pairs of an op and its compute op.
+
+    The compute op of a send is its producer, that of a receive is its consumer, and that of a compute op is itself.
+    """
+    # A point of the global order sorts by simulated time, then by a compute op's sequence number to break ties, and
+    # then by whether it is before (0), at (1) or after (2) that op.
     points: list[list[tuple[float, int, int, Op, Action | None]]] = [[] for _ in schedule.ranks]
     ends: dict[Op, tuple[float, int]] = {}
     for sequence, (rank, op, source, start, end) in enumerate(timeline(schedule, costs)):
         if source:
-            # An early transfer overlaps compute. On the default stream it would hold compute up, so it goes late.
+            # A transfer goes right after its producer, so that it overlaps compute. But a receive on the default stream
+            # would hold compute up there, so that transfer goes just before its consumer starts.
             at, tie, side = (start, sequence, 0) if rank in routing.receives else (*ends[source], 2)
             points[rank].append((at, tie, side, op, "RECV_F" if op.action == "F" else "RECV_B"))
             points[schedule.rank_of[source.stage]].append(
@@ -120,9 +130,12 @@ def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) ->
 
 
 def _entries(placed: list[tuple[Op, Op]], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
-    """Order each transfer against its compute op and its buffer, leaving out waits that others imply.
+    """Yield one rank's entries, with the stream, the buffer and the wait of each op.
 
-    A stream waits for only one other, so a wait is implied just when an earlier one reached as far along that.
+    A send waits for its producer, a consumer for its receive, and a receive for the last reader of its buffer. A wait
+    within one stream is left out, and so is one that an earlier wait implies. Each stream waits for only one other: the
+    side streams for the default one, and that for the receives. So it is enough to keep, in `reached`, the furthest
+    position that each stream has waited for.
     """
     positions = {op: position for position, (op, _) in enumerate(placed)}
     buffers = _Buffers(positions, schedule)
@@ -156,9 +169,9 @@ class _Buffers:
         self._names = (f"b{number}" for number in count())
 
     def take(self, receive: Op, consumer: Op, *, overlaps: bool) -> tuple[str, Op | None]:
-        """The buffer, and the op that last reads what it holds."""
+        """Return a buffer for `receive`, and the op that last reads its old contents, or None if it is new."""
         free = self._free[channel := receive[:2]]
-        # A buffer that the op just before the consumer frees would leave the receive nothing to overlap.
+        # If the op just before the consumer frees the buffer, a receive that waited for it would overlap no compute.
         if free and not (overlaps and free[0][1] == self._preceding.get(consumer)):
             taken: tuple[str, Op | None] = free.popleft()
         else:
@@ -167,5 +180,6 @@ class _Buffers:
         return taken
 
     def release(self, reader: Op) -> None:
+        """Free the buffers whose last reader is `reader`."""
         for channel, buffer in self._held.pop(reader, ()):
             self._free[channel].append((buffer, reader))

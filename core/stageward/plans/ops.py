@@ -22,6 +22,13 @@ OP_FORM = "Write <stage><action><micro-batch>, such as 0F3, with F, B, I, W, SEN
 
 
 class Op(NamedTuple):
+    """One piece of a stage's work on one micro-batch: either compute, or one end of a transfer.
+
+    F is a forward and B a whole backward. A split backward is I, for the input gradient, and W, for the weight
+    gradients. `SEND_F` and `RECV_F` carry activations to the next stage, and `SEND_B` and `RECV_B` carry gradients
+    back. A transfer is numbered by the stage at its own end, so `0SEND_F2` pairs with `1RECV_F2`.
+    """
+
     stage: int
     action: Action
     microbatch: int
@@ -30,7 +37,7 @@ class Op(NamedTuple):
         return f"{self.stage}{self.action}{self.microbatch}"
 
     def doing(self, action: Action) -> "Op":
-        """Another op of the same stage and micro-batch."""
+        """Return the op that does `action` for the same stage and micro-batch."""
         return Op(self.stage, action, self.microbatch)
 
     @property

@@ -37,6 +37,11 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the ranks do in one step: a list for each pipeline rank, in the order in which its host issues ops.
+
+    Making one checks nothing. The verifier says whether it is valid and safe.
+    """
+
     ranks: tuple[tuple[Entry, ...], ...]
     layers_per_stage: tuple[int, ...] | None = None
 
@@ -120,7 +125,7 @@ def entry_document(entry: Entry) -> dict[str, Any]:
 
 @gc_paused()
 def dump_plan(plan: Plan) -> str:
-    """The plan file, with one op on each line so that people can edit and compare it."""
+    """Return the text of a plan file, with one op on each line so that people can edit and compare it."""
     cut = f'"layers_per_stage": {list(plan.layers_per_stage)}, ' if plan.layers_per_stage else ""
     lists = (json.dumps(list(map(entry_document, entries)))[1:-1] for entries in plan.ranks)
     body = ",\n".join(f"  [\n    {line}\n  ]" for line in lists).replace(', {"op"', ',\n    {"op"')

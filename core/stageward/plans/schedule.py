@@ -12,6 +12,12 @@ class CyclicOrder(BadInput):
 
 
 class Schedule:
+    """Each rank's compute ops in order, without transfers or streams.
+
+    The placement of stages and the counts of stages and micro-batches are read off the ops. Most methods assume a
+    schedule in which `validity.schedule_flaws` finds nothing.
+    """
+
     def __init__(self, ranks: Sequence[Sequence[Op]]) -> None:
         self.ranks = tuple(tuple(ops) for ops in ranks)
         self.rank_of = {op.stage: rank for rank, ops in enumerate(self.ranks) for op in ops}
@@ -20,7 +26,7 @@ class Schedule:
 
     @cached_property
     def _by_action(self) -> dict[str, dict[tuple[int, int], Op]]:
-        """Looking an op up is quicker than making it."""
+        """The ops by action, then by stage and micro-batch. Looking an op up is quicker than making it anew."""
         tables: dict[str, dict[tuple[int, int], Op]] = {action: {} for action in COMPUTE}
         for ops in self.ranks:
             for op in ops:
@@ -63,7 +69,11 @@ class Schedule:
             yield op.doing("I" if op.action == "W" else "F")
 
     def in_dependency_order(self) -> Iterator[tuple[int, Op, Op | None]]:
-        """Each op with its rank and its source, after that source and after the ops before it on its rank."""
+        """Yield (rank, op, source) for every op, after its source and after the ops before it on its rank.
+
+        Each rank runs until it needs a source that is not done, and goes on once that is. If ranks are still waiting
+        when none can run, this raises `CyclicOrder`.
+        """
         done: set[Op] = set()
         waiting: dict[Op, int] = {}
         cursors = [0] * len(self.ranks)
@@ -94,6 +104,7 @@ class Schedule:
     def forward_only(self, microbatches: int) -> "Schedule":
         """The schedule of an evaluation, on the same placement of stages."""
         ranks: list[list[Op]] = [[] for _ in self.ranks]
+        # Stage s runs micro-batch m at tick s + m, and within a tick the older micro-batch goes first.
         wave = [Op(stage, "F", index) for stage in range(self.stages) for index in range(microbatches)]
         for op in sorted(wave, key=lambda op: (op.stage + op.microbatch, op.microbatch)):
             ranks[self.rank_of[op.stage]].append(op)

@@ -16,7 +16,7 @@ _SHARDING = re.compile(r"[0-9]+(UNSHARD|RESHARD|REDUCE_GRAD)[0-9]*", re.IGNORECA
 
 
 def parse_schedule_csv(data: bytes) -> Schedule:
-    """Transfer cells are checked and then dropped, since lowering places transfers afresh."""
+    """Read and check a schedule. Its transfers are checked and then dropped, since lowering places them afresh."""
     rows: list[list[Op]] = []
     places: dict[Op, str] = {}
     for row, cells in _rows(data):
@@ -46,7 +46,8 @@ def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BadInput("the file is not UTF-8 text. Save it as CSV UTF-8.") from None
-    # No op holds a separator, so any of them can stand for a comma. Only an overlap cell's semicolon is not one.
+    # No op contains a semicolon, a tab or a bar, so each can stand for a comma. Text in parentheses is kept as it is,
+    # because an overlap cell such as (0F3;7B1)OVERLAP_F_B has a semicolon of its own.
     text = re.sub(r"(\([^()\n]*\))|[;\t|]", lambda match: match[1] or ",", text)
     try:
         for number, cells in enumerate(csv.reader(io.StringIO(text, newline=None), skipinitialspace=True), start=1):

@@ -20,18 +20,22 @@ class PlanDeadlocks(BadInput):
 
 @dataclass(frozen=True)
 class RankLoad:
+    """How one rank fares in a simulated step. `busy` is its time in compute ops."""
+
     busy: float
     idle_share: float
-    """Of the whole step."""
+    """The share of the whole step in which it runs neither a compute op nor the optimizer."""
     peak_memory: float
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """The predicted course of one step, in the units of the costs, with a span for every op."""
+
     step_time: float
     ranks: list[RankLoad]
     bubble_rate: float
-    """As in Qi et al.: idle time within the longest stretch from a rank's first compute op to its last."""
+    """The mean idle share within the longest stretch from a rank's first compute op to its last, as in Qi et al."""
     spans: list[Span]
 
     @property
@@ -45,7 +49,10 @@ class Simulation:
 
 @gc_paused()
 def simulate(plan: Plan, costs: StageCosts) -> Simulation:
-    """A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank."""
+    """Time one step of a plan, with every stream advancing independently.
+
+    A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank.
+    """
     schedule, waits = plan.schedule, plan_waits(plan)
     order = finishing_order(stream_queues(plan), waits)
     if len(order) < len(waits):
@@ -88,7 +95,10 @@ def compute_time(schedule: Schedule, costs: StageCosts) -> float:
 
 
 def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, Op | None, float, float]]:
-    """In dependency order: each op's rank, the op, its source if that is on another rank, its start and its end."""
+    """Time a schedule as if no transfer were held up, and yield (rank, op, source, start, end) in dependency order.
+
+    `source` is the op on another rank whose result `op` reads, or None if it needs no transfer.
+    """
     ends: dict[Op, float] = {}
     free_at = [0.0] * len(schedule.ranks)
     for rank, op, source in schedule.in_dependency_order():
@@ -99,12 +109,12 @@ def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, O
 
 
 def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:
-    """For each rank."""
+    """Return the most memory that each rank holds at once: its stages' state and their activations."""
     return list(map(add, costs.states(schedule.placement), peak_activations(schedule, costs)))
 
 
 def peak_activations(schedule: Schedule, costs: StageCosts) -> list[float]:
-    """For each rank. A stage holds memory for a micro-batch from its F to its B or W."""
+    """Return the most activation memory on each rank. A stage holds a micro-batch's from its F to its B or W."""
     peaks = []
     for ops in schedule.ranks:
         held = peak = 0.0

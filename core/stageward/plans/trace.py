@@ -7,16 +7,21 @@ from stageward.plans.ops import COMPUTE, SENDS, Op
 
 
 class Span(NamedTuple):
+    """The time during which one op or collective ran on a stream of a rank."""
+
     rank: int
     op: Op | str
-    """Text for a collective."""
+    """The op, or the label of a collective, which is not an op of the plan."""
     stream: str
     start: float
     end: float
 
 
 def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float, replicas: int = 1) -> dict[str, Any]:
-    """A process for each rank, a track for each stream, and an arrow from each send to its receive."""
+    """Build a trace with a process for each rank, a track for each stream, and an arrow from send to receive.
+
+    `replicas` is how many ranks run each list of the plan. It keeps each arrow within its own pipeline.
+    """
     tracks: dict[tuple[int, str], list[Span]] = {}
     for span in spans:
         tracks.setdefault((span.rank, span.stream), []).append(span)

@@ -11,12 +11,14 @@ from stageward.streams import DEFAULT_STREAM
 
 
 class Flaw(NamedTuple):
+    """One breach of a rule: the ops at fault, if any, and a message for the user."""
+
     ops: tuple[Op, ...]
     message: str
 
 
 def plan_flaws(plan: Plan) -> Iterator[Flaw]:
-    """What is wrong with a plan's form. Each rule assumes those before it, so only the first flaw is sure."""
+    """Yield what is wrong with a plan's form. Each rule assumes that those before it hold, so take only the first."""
     yield from _entry_flaws(plan)
     yield from schedule_flaws(plan.schedule)
     yield from transfer_flaws(plan.schedule, [[entry.op for entry in entries] for entries in plan.ranks])
@@ -66,7 +68,7 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
 
 
 def _set_flaws(forward: Op, present: str) -> Iterator[Flaw]:
-    """`present` holds the compute actions of `forward`'s stage and micro-batch."""
+    """Yield what is missing or surplus in `present`, the compute actions of `forward`'s stage and micro-batch."""
     whole, inputs, weights = forward.doing("B"), forward.doing("I"), forward.doing("W")
     split = [op for op in (inputs, weights) if op.action in present]
     if split and "B" in present:
@@ -77,7 +79,7 @@ def _set_flaws(forward: Op, present: str) -> Iterator[Flaw]:
 
 
 def transfer_flaws(schedule: Schedule, ranks: Sequence[Sequence[Op]]) -> Iterator[Flaw]:
-    """Hold the transfers in `ranks` against those that the schedule needs."""
+    """Yield a flaw for each transfer in `ranks` that is repeated or surplus, and each needed one that is missing."""
     rank_of, microbatches = schedule.rank_of, range(schedule.microbatches)
     ends: list[list[tuple[int, Action]]] = [[] for _ in ranks]
     for stage in range(schedule.stages - 1):

@@ -29,6 +29,8 @@ _REPAIR = "`stageward verify --repair` places the transfers afresh."
 
 @dataclass(frozen=True)
 class Finding:
+    """A plan's verdict, with the ops that show its fault, if any, and an explanation for the user."""
+
     verdict: Verdict
     ops: tuple[str, ...]
     message: str
@@ -36,7 +38,7 @@ class Finding:
 
 @gc_paused()
 def verify(plan: Plan) -> Finding:
-    """The first verdict that applies."""
+    """Return the first verdict that applies, in the order in which `Verdict` lists them."""
     for flaw in plan_flaws(plan):
         return _finding("invalid", flaw)
     for flaw in _mismatches(plan):
@@ -99,7 +101,10 @@ def _race(first: Op, second: Op, danger: str) -> Flaw:
 
 
 def _stall(plan: Plan, queues: Sequence[Sequence[Op]], waits: Waits) -> tuple[tuple[str, ...], str] | None:
-    """The cycle in which the queues come to rest, as ops and in words; None if they finish."""
+    """Run the queues until they stop, and return the cycle that holds them, as ops and in words.
+
+    Return None if they finish.
+    """
     finished = set(finishing_order(queues, waits))
     head_of: dict[Op, Op] = {}
     for queue in queues:
@@ -107,6 +112,7 @@ def _stall(plan: Plan, queues: Sequence[Sequence[Op]], waits: Waits) -> tuple[tu
         head_of.update((op, remaining[0]) for op in remaining)
 
     def obstacle(op: Op) -> Op:
+        """Return what holds `op` up: the head of its queue, or else a wait that is unmet, or else its partner."""
         if head_of[op] != op:
             return head_of[op]
         return next((earlier for earlier in waits.get(op, ()) if earlier not in finished), None) or op.partner

@@ -9,7 +9,11 @@ from stageward.topology import name_ranks
 
 
 def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
-    """For each entry: the op before it on its stream, the op before it at its end of its channel, and `after`."""
+    """Yield, for each entry of one rank's list, the ops that have to finish before it can start.
+
+    They are the op before it on its stream, the op before it at its end of its channel, and those in its `after`.
+    """
+    # This is keyed both by stream and by end of a channel, which is a transfer's stage and action: `op[:2]`.
     latest: dict[object, Op] = {}
     for op, stream, after, _ in entries:
         on_stream, latest[stream] = latest.get(stream), op
@@ -25,7 +29,12 @@ def plan_waits(plan: Plan) -> dict[Op, tuple[Op, ...]]:
 
 
 def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[Op]]) -> list[Op]:
-    """Run in-order queues as far as they go. The two ends of a transfer finish together."""
+    """Run in-order queues as far as they go, and return the ops in the order in which they finish.
+
+    An op starts once it heads its queue and its `waits` have finished. The two ends of a transfer finish together, once
+    both have started. A queue that cannot go on sleeps until the op in its way finishes. Any op that is missing from
+    the result is held up by a deadlock.
+    """
     finished: dict[Op, None] = {}
     started: set[Op] = set()
     sleepers: dict[Op, list[int]] = {}
@@ -38,7 +47,7 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
             awake.extend(sleepers.pop(op))
 
     def advance(op: Op) -> Op | None:
-        """Finish `op`, or return the op whose end would let it go further."""
+        """Finish `op`, or return the op to sleep on. That is `op` itself if it only waits for its partner to start."""
         for earlier in waits.get(op, ()):
             if earlier not in finished:
                 return earlier
@@ -63,7 +72,11 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
 
 
 def finishes_in_list_order(lists: Sequence[Sequence[Op]]) -> bool:
-    """`finishing_order` for ranks that run one op at a time, where only transfers wait. It is much quicker."""
+    """Whether every rank finishes if it runs one op at a time, in the order of its list.
+
+    `finishing_order` could tell too, but this is much quicker because only transfers can wait here. A rank runs up to a
+    transfer whose partner has not started, and is parked under that partner until the other rank gets there.
+    """
     transfers: list[Iterator[Op]] = [(op for op in ops if op.action not in COMPUTE) for ops in lists]
     started: dict[Op, Iterator[Op]] = {}
     while transfers:
@@ -76,6 +89,7 @@ def finishes_in_list_order(lists: Sequence[Sequence[Op]]) -> bool:
 
 
 def stream_queues(plan: Plan) -> list[list[Op]]:
+    """Return the ops of each stream of each rank, in order, as the queues that `finishing_order` takes."""
     queues: dict[tuple[int, str], list[Op]] = {}
     for rank, entries in enumerate(plan.ranks):
         for entry in entries:
@@ -84,7 +98,11 @@ def stream_queues(plan: Plan) -> list[list[Op]]:
 
 
 class Precedence:
-    """Which ops of one rank are known to end before which: a vector clock over its streams."""
+    """Knows which ops of one rank are sure to end before which others start, by a vector clock over its streams.
+
+    An op's clock counts, for each stream, the ops that are sure to have ended when it ends. It is the element-wise
+    maximum of the clocks of the ops that it waits for, with the op itself counted on its own stream.
+    """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         axes = {stream: axis for axis, stream in enumerate({entry.stream for entry in entries})}
@@ -96,6 +114,7 @@ class Precedence:
             clock[axis] += 1
             for earlier in waits:
                 other, known = clocks[earlier]
+                # If this clock already counts `earlier`, it also counts all that came before that.
                 if known[other] > clock[other]:
                     for index, count in enumerate(known):
                         if count > clock[index]:
@@ -104,6 +123,7 @@ class Precedence:
         self._clocks = clocks
 
     def holds(self, earlier: Op, later: Op) -> bool:
+        """Whether the rank's waits, directly or through other ops, make `earlier` end before `later` starts."""
         axis, clock = self._clocks[earlier]
         return self._clocks[later][1][axis] >= clock[axis]
 
@@ -116,7 +136,11 @@ class CycleLink(NamedTuple):
 
 
 def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list[CycleLink]:
-    """Follow the waits from each of `heads`, and return the first cycle, as the transfers that close it."""
+    """Follow the waits from each of `heads`, and return the first cycle, as the transfers that close it.
+
+    `obstacle` gives the one op that holds an op up, or None. The result is empty if there is no cycle. Otherwise it
+    starts at its lowest op, so that a cycle reads the same from wherever it was entered.
+    """
     cleared: set[Op] = set()
     for head in heads:
         path: dict[Op, int] = {}
