@@ -23,11 +23,14 @@ ENDED = ("succeeded", "failed", "stopped")
 
 
 class Away(Unreachable):
-    """No coordinator can answer just now. Unlike a refused token, that may pass."""
+    """No coordinator can answer just now. Unlike a refused token, this may pass, so it is worth trying again."""
 
 
 class Client:
-    """Raises `BadInput` when a request is refused, and `Unreachable` when it cannot be made."""
+    """Submits, watches and controls jobs through a coordinator's REST API.
+
+    Its methods raise `BadInput` when a request is refused, and `Unreachable` when it cannot be made.
+    """
 
     def __init__(self, address: str | None = None, token: str | None = None) -> None:
         """`address` may list a leader and its standbys, with commas between."""
@@ -52,9 +55,10 @@ class Client:
     def submit(
         self, job: str | Path | Mapping[str, Any], *, idempotency_key: str | None = None, upload: bool = False
     ) -> Record:
-        """A job file, or its content, whose relative paths then start at the current folder.
+        """Queue a job and return its record. `job` is the path of a job file, or its content as a mapping.
 
-        With `upload`, its code, plan or CSV schedule travels with it, and so do this process's `NCCL_*` variables.
+        Relative paths start at the file's folder or, for a mapping, at the current one. With `upload`, the job's code
+        and its plan or CSV schedule travel with it, and so do this process's `NCCL_*` variables.
         """
         if isinstance(job, Mapping):
             folder, parsed = Path.cwd(), Job.parse(json.loads(json.dumps(job))).anchored(os.getcwd(), os.path.exists)
@@ -103,7 +107,7 @@ class Client:
         return self._record("POST", f"alerts/{_segment(alert)}/acknowledge")
 
     def request(self, method: str, route: str, **options: Any) -> httpx.Response:
-        """Any route under `/api/v1`."""
+        """Call any route under `/api/v1`, trying each coordinator in turn. One that answers goes first next time."""
         troubles = []
         for url in list(self._urls):
             try:
@@ -134,10 +138,12 @@ class Client:
 
 
 def _segment(text: str) -> str:
+    """Escape `text` so that it stays one segment of a URL's path, even if it is empty or `..`."""
     return quote(text, safe="").replace(".", "%2E") or "%20"
 
 
 def _message(response: httpx.Response) -> str:
+    """Return the message of an error response. Raise `Away` if the response is not in the coordinator's form."""
     try:
         return str(response.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):

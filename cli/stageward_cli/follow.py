@@ -1,4 +1,4 @@
-"""Tells a job's story on standard error as it happens, under a live progress line."""
+"""Prints a job's plan, logs, steps, incidents and alerts on standard error as they come, with a live progress line."""
 
 import time
 from collections.abc import Callable
@@ -12,10 +12,15 @@ from stageward_cli.terminal import duration, err, plain, say, show, show_json
 _POLL_S = 0.5
 _PATIENCE_S = 60
 _LINE_EVERY_S = 5
-"""Without a terminal, steps are printed as lines: all of the first few, and then one this often."""
+"""Each of the first few steps is printed as a line of its own, and after those one step this often."""
 
 
 class Follower:
+    """Polls the coordinator about one job, and prints each piece of news once.
+
+    With `quiet_queue`, it does not say what a queued job is waiting for.
+    """
+
     def __init__(self, client: Client, id: str, *, quiet_queue: bool = False) -> None:
         self._client, self._id, self._quiet_queue = client, id, quiet_queue
         self._told: set[object] = set()
@@ -23,6 +28,7 @@ class Follower:
         self._step_told_at = 0.0
 
     def until_ended(self, between_polls: Callable[[], None] = lambda: None) -> Record:
+        """Follow the job and return its final record. If the coordinator is away, wait `_PATIENCE_S` for it."""
         heard_at = time.monotonic()
         with Live(Text("starting"), console=err, transient=True, auto_refresh=False) as live:
             while True:

@@ -12,7 +12,7 @@ MAX_ROWS = 32
 
 
 def draw_grid(simulation: Simulation, width: int) -> Iterator[Text]:
-    """Each op shows as much of its name as fits, and a dot is idle time."""
+    """Yield the rows, scaled to `width` columns. Each op shows as much of its name as fits, and a dot is idle time."""
     ranks = len(simulation.ranks)
     spans = [
         (rank, op, start, end)

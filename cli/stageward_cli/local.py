@@ -20,6 +20,8 @@ from stageward_worker.agent.fork_client import ForkClient
 
 @dataclass(frozen=True)
 class LocalCluster:
+    """What a command needs to use the coordinator and the agent that run on a thread of its own process."""
+
     client: Client
     grpc: Address
     token: str
@@ -31,7 +33,10 @@ class LocalCluster:
             self.serving.result()
 
     def choose_device(self, wanted: str) -> str:
-        """What a job's `device` means here. No other node will come, so a GPU that is missing is refused."""
+        """Resolve a job's `device` to `cpu` or `cuda` on this machine.
+
+        If `cuda` is wanted and there is no GPU, it is refused, because no other node will ever join this cluster.
+        """
         if wanted == "cpu":
             return wanted
         while not (nodes := self.client.nodes()):
@@ -48,7 +53,7 @@ class LocalCluster:
 def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalCluster]:
     token = secrets.token_urlsafe(32)
     with closing(ForkClient()) as fork_server, tempfile.TemporaryDirectory(prefix="stageward-") as folder:
-        # Imported only now, so that they load while the fork_server loads torch.
+        # These are imported only now, so that they load while the fork server loads torch.
         from stageward_coordinator.service import Service, Settings
         from stageward_coordinator.store.sqlite import SqliteStore
         from stageward_coordinator.tokens import Tokens
@@ -92,7 +97,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
 
 
 async def until_first_ends(*work: Awaitable[object]) -> None:
-    """Then cancel the others, in the order given, and raise the error of the first, if any."""
+    """Run all of `work` until one ends, cancel the others in the order given, and raise that one's error, if any."""
     tasks = [asyncio.ensure_future(each) for each in work]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:

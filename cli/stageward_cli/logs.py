@@ -1,4 +1,4 @@
-"""The daemons' own logs."""
+"""Sets up the logs of the coordinator and the agent themselves, as opposed to what a job's ranks print."""
 
 import json
 import logging
@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 
 class _JsonFormatter(logging.Formatter):
+    """Writes each record as one line of JSON, with its job and its node as fields if it has them."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(),

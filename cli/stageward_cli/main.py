@@ -53,7 +53,10 @@ def _stageward(
 
 
 def allow_many_sockets() -> None:
-    """A coordinator has one for each agent, and a rank, which inherits this, one for each peer."""
+    """Raise the limit on open files as far as the system allows.
+
+    A coordinator has a socket for each agent. A rank, which inherits the limit, has one for each peer.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -62,7 +65,7 @@ def main() -> None:
     allow_many_sockets()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core logs every closed stream.
     logging.lastResort = logging.StreamHandler()
-    logging.lastResort.setLevel(logging.ERROR)  # `run` tells the story itself.
+    logging.lastResort.setLevel(logging.ERROR)  # `run` prints the job's incidents and warnings itself.
     try:
         app()
     except (BadInput, Unreachable, ChildProcessError) as error:

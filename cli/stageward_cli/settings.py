@@ -1,4 +1,4 @@
-"""Where the coordinator is, and the token for it."""
+"""The coordinator's default addresses, and where the state folder, the token and the TLS certificates are found."""
 
 import os
 import secrets
@@ -40,7 +40,7 @@ def find_or_make_token() -> str:
 
 
 def find_authority() -> bytes | None:
-    """The certificates to trust. With them, connections to the coordinator use TLS."""
+    """Return the certificates that STAGEWARD_TLS_CA names, if any. With them, the coordinator is reached over TLS."""
     if not (path := os.environ.get("STAGEWARD_TLS_CA")):
         return None
     try:
@@ -51,7 +51,7 @@ def find_authority() -> bytes | None:
 
 
 def write_secret(path: Path, text: str) -> None:
-    """Into a file that only its owner reads."""
+    """Write `text` as a line to `path`. If the file is new, only its owner can read it."""
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

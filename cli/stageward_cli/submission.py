@@ -10,7 +10,11 @@ from stageward.uploads import code_beside, pack
 
 
 def for_remote_nodes(job: Job) -> dict[str, Any]:
-    """With its code, plan or CSV schedule uploaded, and this shell's NCCL settings passed on."""
+    """Return the job as a document for nodes that do not share this machine's files.
+
+    Its code and its plan or CSV schedule go into `files`, and its paths are changed to point there. This shell's
+    `NCCL_*` variables go into `env`, unless the job sets them itself.
+    """
     document = job.model_dump(mode="json")
     document["env"] = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")} | job.env
     paths: dict[str, Path] = {}

@@ -1,4 +1,7 @@
-"""Printing. Results go to standard output, and progress to standard error. Users' text is never markup."""
+"""Prints results on standard output (`show`) and progress on standard error (`say`).
+
+Text may come from users or ranks, so it is never read as Rich markup.
+"""
 
 import json
 import re
@@ -19,7 +22,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    """Without the characters by which text could drive a terminal."""
+    """Return `text` without the escape sequences and control characters by which it could drive a terminal."""
     return _CONTROLS.sub("", re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text))
 
 

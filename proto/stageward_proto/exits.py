@@ -3,4 +3,4 @@
 import os
 
 GPU_UNUSABLE = os.EX_TEMPFAIL
-"""An abort has left its CUDA context unusable. That is no new fault: the recovery under way replaces it."""
+"""An abort has left the rank's CUDA context unusable. That is no new fault: the recovery under way replaces it."""

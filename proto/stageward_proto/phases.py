@@ -1,9 +1,11 @@
-"""What a rank can be doing. The values read well after "is"."""
+"""The phases that a rank reports to the coordinator."""
 
 from enum import StrEnum
 
 
 class Phase(StrEnum):
+    """What a rank is doing. Messages put the value after "is", as in "rank 2 is saving a checkpoint"."""
+
     IDLE = "idle"
     STARTING = "starting"
     PROBING = "probing"

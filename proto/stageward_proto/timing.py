@@ -5,16 +5,17 @@ import time
 
 REPORT_INTERVAL_S = 0.2
 QUICK_REPORT_INTERVAL_S = 0.1
-"""For a job whose plan may deadlock, so that a cycle is named within a second."""
+"""Ranks report this often in a job whose plan may deadlock, so that a cycle is named within a second."""
 HEARTBEAT_INTERVAL_S = 0.2
 GAP_S = 0.6
-"""A pause longer than this means that the process was not running, or could not speak."""
+"""A pause longer than this means that the process was not running, or was unable to report."""
 
 
 class AwakeClock:
-    """Counts only the time in which its owner ran, so that a paused observer blames nobody when it wakes.
+    """A clock that counts only the time in which its owner ran, so that a paused observer blames nobody on waking.
 
-    The owner has to read it more often than every `gap_s`.
+    The owner has to read it more often than every `gap_s`. A longer time between two readings is a gap, and counts as
+    only `gap_s`.
     """
 
     def __init__(self, gap_s: float = GAP_S) -> None:
@@ -32,12 +33,12 @@ class AwakeClock:
 
     @property
     def steady_s(self) -> float:
-        """The time since the last gap."""
+        """The time from the last gap to the latest reading of the clock."""
         return self._now - self._gap_at
 
 
 async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
-    """Leaves the event set."""
+    """Wait until `event` is set, and set it after `timeout_s` if nobody else has. The caller has to clear it."""
     timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
     try:
         await event.wait()

@@ -1,4 +1,4 @@
-"""`stageward coordinator` and `stageward worker`."""
+"""`stageward coordinator` and `stageward worker`, the two long-running processes of a cluster."""
 
 import asyncio
 import gc
@@ -68,7 +68,8 @@ def coordinator(
     async def serve() -> None:
         service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url))
         await service.listen()
-        gc.freeze()  # What has been imported stays. Scanning it again and again would stall requests.
+        # What has been imported is never freed, and the collector would stall requests by scanning it again and again.
+        gc.freeze()
         log.info("Serving %s, and gRPC on %s. Tokens are in %s.", service.url, service.grpc, folder)
         await until_first_ends(_signalled(), service.run())
 

@@ -1,4 +1,4 @@
-"""`stageward doctor`."""
+"""`stageward doctor`, which checks that this node can run ranks and reach the coordinator."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from stageward_cli.terminal import AsJson, show_json, show_table
 from stageward_worker.entry_points import GPU_CHECKS
 
 Check = tuple[str, str, str]
-"""What was checked; ok, warning or failed; and what was seen."""
+"""One row of the report: what was checked, its status (`ok`, `warning` or `failed`), and what was seen."""
 
 _LEAST_SHARED_MEMORY = 1 << 30
 
@@ -40,7 +40,7 @@ def doctor(
 
 
 def _torch() -> Iterator[Check]:
-    """These checks run in a process of their own, since a broken driver can crash or hang it."""
+    """Check torch and the GPUs in a process of their own, since a broken driver can crash or hang it."""
     with tempfile.NamedTemporaryFile("r") as findings:
         command = [sys.executable, "-m", GPU_CHECKS, findings.name]
         try:
@@ -67,6 +67,7 @@ def _shared_memory() -> Check:
 def _stacks() -> Check:
     from stageward_worker.agent.stacks import NoStack, read_stack
 
+    # The child calls prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY), so that py-spy, which is not its parent, may read it.
     waiting = "import ctypes, sys; ctypes.CDLL(None).prctl(0x59616D61, -1); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", waiting], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout

@@ -1,4 +1,4 @@
-"""`stageward drill`."""
+"""`stageward drill`, which runs the trials of `stageward_cli.drill` and prints their scores."""
 
 import os
 import statistics

@@ -1,4 +1,4 @@
-"""`stageward plan` and `stageward verify`."""
+"""`stageward plan` and `stageward verify`, which make and check plans without a coordinator or a model."""
 
 import json
 import sys
@@ -69,7 +69,10 @@ def plan(
 
 
 class _Planner:
-    """Without a costs file there are no layers to cut, so each rank gets the same work, shared among its stages."""
+    """Makes and times plans for any schedule, with the sizes, streams and costs that the command was given.
+
+    Without a costs file there are no layers to cut, so each rank gets the same work, shared among its stages.
+    """
 
     def __init__(self, ranks: int, microbatches: int, chunks: int, routing: Routing, costs: Costs | None) -> None:
         self._ranks, self._microbatches, self._chunks = ranks, microbatches, chunks
@@ -170,7 +173,7 @@ def verify(
 
 @gc_paused()
 def _verify_file(path: Path, repair: bool, output: Path | None, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Print one plan's verdict, repair the plan if asked to, and return the exit code for it."""
     read = None
     try:
         finding = verdict_of(read := read_plan(path))

@@ -1,4 +1,4 @@
-"""`stageward run`."""
+"""`stageward run`, which starts a cluster inside this process and follows one job on it."""
 
 import signal
 import time
@@ -51,7 +51,7 @@ def run(
 
 
 class _StopOnSignal:
-    """The first Ctrl-C or SIGTERM asks for a stop. A Ctrl-C after that interrupts."""
+    """Turns the first Ctrl-C or SIGTERM into a request to stop the job. A Ctrl-C after that interrupts at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -60,6 +60,7 @@ class _StopOnSignal:
         signal.signal(signal.SIGTERM, self._note)
 
     def take(self) -> bool:
+        """Return True only once: at the first call after a signal has arrived."""
         is_new = self.signal is not None and not self._taken
         self._taken |= is_new
         return is_new

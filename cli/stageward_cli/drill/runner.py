@@ -23,11 +23,13 @@ from stageward_cli.local import LocalCluster
 
 _PATIENCE_S = 120
 _UNBUFFERED_MB = 64
-"""NCCL buffers a smaller send, which then cannot be part of a deadlock."""
+"""The size of a deadlock trial's messages on CUDA. NCCL buffers a smaller send, which then cannot deadlock."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The score of one trial: whether its fault was blamed rightly, how soon it was mended, and at what cost."""
+
     kind: str
     moment: str
     ranks: int
@@ -37,9 +39,9 @@ class Outcome:
     """Incidents that no injected fault accounts for, whether or not anything was done about them."""
     weights_equal: bool
     detect_s: float | None
-    """From the fault to its incident."""
+    """The time from the start of the fault to its incident."""
     resume_s: float | None
-    """From the incident to training."""
+    """The time from the incident until training went on."""
     steps_lost: int
     incidents: list[str]
 
@@ -49,6 +51,11 @@ class Outcome:
 
 
 class Runner:
+    """Runs one trial at a time on a local cluster, and scores the incidents and the final weights of its job.
+
+    The weights to expect come from an undisturbed job, which runs once for each `Shape`.
+    """
+
     def __init__(self, cluster: LocalCluster, folder: Path, device: str) -> None:
         self._cluster, self._client, self._folder, self._device = cluster, cluster.client, folder, device
         self._undisturbed = cache(self._run_undisturbed)
@@ -106,7 +113,10 @@ class Runner:
         return self._client.wait(id)
 
     def _lose_a_node(self, job: dict[str, Any], trial: Trial, marker: Path) -> tuple[Record, str]:
-        """The job runs on two agents of their own. One is killed, and the drill's usual node is the spare."""
+        """Run the job on two new agents, kill one, and return the job's final record and the lost node's name.
+
+        The drill's usual node is drained until the kill, so that it is free to serve as the spare.
+        """
         self._wait(lambda: any(node["state"] == "ready" for node in self._client.nodes()))
         spare = next(node["name"] for node in self._client.nodes() if node["state"] == "ready")
         self._client.drain(spare)

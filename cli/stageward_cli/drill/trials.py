@@ -29,7 +29,7 @@ _HARM = {"rank_died": "kill", "rank_frozen": "freeze", "stuck_compute": "hang", 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that the final weights depend on."""
+    """The settings of a trial's job that its final weights depend on. Jobs of one shape must end with equal weights."""
 
     ranks: int
     schedule: str
@@ -57,20 +57,30 @@ class Shape:
 
 @dataclass
 class Trial:
+    """One fault to inject into a small job, with the `kind` of incident that it should give and the `rank` to blame.
+
+    The drill's workload acts out `events`, and `faults` goes into the job file. `rank` is None for a deadlock, which is
+    no single rank's fault.
+    """
+
     kind: str
     shape: Shape
     rank: int | None
     moment: str = "step"
     events: list[dict[str, Any]] = field(default_factory=list)
-    """The first marks the moment at which the fault begins."""
+    """What the workload is to do, and when. The first event marks the moment at which the fault begins."""
     faults: list[dict[str, Any]] = field(default_factory=list)
     plan: Plan | None = None
     message_mb: int = 0
     preceded_by: str | None = None
-    """The kind of the incident that has to come first, on the same rank, for a fault in mid-recovery."""
+    """For a fault in the middle of a recovery, the kind of the incident that has to come first, on the same rank."""
 
 
 def draw_trials(count: int, seed: int, kinds: tuple[str, ...]) -> Iterator[Trial]:
+    """Yield `count` trials that take the kinds in turn. The same seed gives the same trials.
+
+    Some also get a harmless pause, shorter than the compute timeout, which must not cause an incident.
+    """
     pick = random.Random(seed)
     usual = [kind for kind in kinds if kind in KINDS]
     for _, kind in zip(range(count), cycle([*kinds, *usual * 3]), strict=False):
@@ -114,7 +124,7 @@ def _draw(kind: str, shape: Shape, rank: int, step: int, pick: random.Random) ->
 
 
 def _both_send_first(ranks: int) -> Plan:
-    """1F1B with each transfer beside its compute op, which hangs as soon as streams share a queue."""
+    """Return a 1F1B plan with each transfer beside its compute op, which hangs as soon as streams share a queue."""
     lists = []
     for rank, ops in enumerate(make_schedule("1f1b", ranks, MICROBATCHES).ranks):
         entries = []
