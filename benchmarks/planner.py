@@ -18,7 +18,7 @@ from stageward.planner.auto import choose, lower_bound
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, LayerCost
 from stageward.plans.lowering import Routing, lower
-from stageward.plans.simulator import compute_time, peak_memory, simulate
+from stageward.plans.simulator import ideal_step_time, peak_memory, simulate
 
 # "Zero Bubble Pipeline Parallelism" (Qi et al.), Tables 5 and 9: ranks, micro-batches, F, I, W and transfer in ms.
 PUBLISHED = [
@@ -50,7 +50,7 @@ def best_of_torch(costs, ranks, microbatches):
         cut[-1] += 1
         stage_costs = costs.of_stages(cut)
         if min(cut) and max(peak_memory(schedule, stage_costs)) <= costs.memory_limit + 1e-9:
-            times.append((compute_time(schedule, stage_costs), name))
+            times.append((ideal_step_time(schedule, stage_costs), name))
     return min(times)
 
 
@@ -98,7 +98,7 @@ def published_rows():
         half = LayerCost(forward=forward / 2, backward_input=inputs / 2, backward_weight=weights / 2, memory=0.5)
         costs = Costs(layers=[half] * 2 * ranks, transfer=transfer, memory_limit=ranks)
         zbv = dict(built_in_schedules(ranks, microbatches))["ZBVZeroBubble x2"]
-        theirs = 1 - microbatches * (forward + inputs + weights) / compute_time(zbv, costs.of_stages([1] * 2 * ranks))
+        theirs = 1 - microbatches * (forward + inputs + weights) / ideal_step_time(zbv, costs.of_stages([1] * 2 * ranks))
         ours, seconds = simulated_auto(costs, ranks, microbatches)
         print(
             f"{ranks} ranks: idle share {ours.idle_share:.4f}, PyTorch's ZBV {theirs:.4f}, planned in {seconds:.1f} s"

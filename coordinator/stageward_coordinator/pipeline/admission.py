@@ -9,7 +9,7 @@ from stageward.job import Job, is_csv
 from stageward.planner.cuts import check_cut
 from stageward.plans.builtin_schedules import check_schedule_size, stage_count
 from stageward.plans.lowering import Routing, lower
-from stageward.plans.plan import Plan, check_size, dump_plan
+from stageward.plans.plan import MOST_OPS_EACH, Plan, check_size, dump_plan
 from stageward.plans.verifier import verify
 from stageward.uploads import unpack
 
@@ -39,7 +39,7 @@ def admit(job: Job) -> tuple[Job, str | None]:
         stages = plan.schedule.stages
     elif pipeline.schedule == "auto":
         stages = max(pipeline.ranks, len(pipeline.layers_per_stage or ()))
-        check_size(stages * microbatches * 7)
+        check_size(stages * microbatches * MOST_OPS_EACH)
     else:
         stages = stage_count(pipeline.schedule, pipeline.ranks, pipeline.chunks)
         check_schedule_size(pipeline.schedule, pipeline.ranks, microbatches, pipeline.chunks)

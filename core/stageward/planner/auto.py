@@ -10,8 +10,8 @@ from stageward.planner.cuts import Choice, check_cut, cut_for
 from stageward.planner.search import LocalSearch
 from stageward.plans.builtin_schedules import make_schedule, stage_count
 from stageward.plans.costs import Costs
-from stageward.plans.plan import check_size
-from stageward.plans.simulator import compute_time, peak_activations, peak_memory
+from stageward.plans.plan import MOST_OPS_EACH, check_size
+from stageward.plans.simulator import ideal_step_time, peak_activations, peak_memory
 
 _FIXED = [("1f1b", 1), ("zbv", 2), ("zero_bubble", 1), ("interleaved", 2), ("dualpipev", 2), ("gpipe", 1)]
 _FIXED += [("interleaved", 3), ("interleaved", 4)]
@@ -35,7 +35,7 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     """
     check_cut(max(ranks, len(cut or ())), len(costs.layers), cut)
     # A stage has at most seven ops for each micro-batch: F, I, W and four transfers.
-    check_size(max(ranks, len(cut or ())) * microbatches * 7)
+    check_size(max(ranks, len(cut or ())) * microbatches * MOST_OPS_EACH)
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
     limit = costs.memory_limit or _default_limit(costs, plain, candidates, cut)
@@ -85,7 +85,7 @@ def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     budget = _FIXED_OPS_BUDGET
     for name, chunks in _FIXED:
         stages = stage_count(name, ranks, chunks)
-        ops = stages * microbatches * 7
+        ops = stages * microbatches * MOST_OPS_EACH
         if (stages == len(cut) if cut else stages <= len(costs.layers)) and (ops < budget or name == "1f1b"):
             budget -= ops
             schedule = make_schedule(name, ranks, microbatches, chunks)
@@ -113,7 +113,7 @@ def even_cut(layers: int, stages: int) -> list[int]:
 
 def _rate(choice: Choice, costs: Costs) -> _Rated:
     stage_costs = costs.of_stages(choice.layers_per_stage)
-    return _Rated(choice, compute_time(choice.schedule, stage_costs), max(peak_memory(choice.schedule, stage_costs)))
+    return _Rated(choice, ideal_step_time(choice.schedule, stage_costs), max(peak_memory(choice.schedule, stage_costs)))
 
 
 def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:

@@ -25,7 +25,7 @@ def cut_for(name: str, schedule: Schedule, costs: Costs, given: Sequence[int] | 
     check_cut(schedule.stages, len(costs.layers), given)
     if given:
         return Choice(name, schedule, given)
-    cut = balanced_cut(costs.weights(schedule.microbatches), schedule.placement)
+    cut = balanced_cut(costs.work(schedule.microbatches), schedule.placement)
     return Choice(name, schedule, cut, "The cut is balanced by cost.")
 
 

@@ -90,7 +90,7 @@ class ListScheduler:
         self._period = (
             max(sum(sum(self._durations[3 * s : 3 * s + 3]) for s in held) for held in self._stages_on) or 1.0
         )
-        self._set_urgencies()
+        self._set_urgencies_and_caps()
 
     def fits(self) -> bool:
         """Whether every rank can hold one micro-batch in each of its stages."""
@@ -99,7 +99,7 @@ class ListScheduler:
             for held, room in zip(self._stages_on, self._room, strict=True)
         )
 
-    def _set_urgencies(self) -> None:
+    def _set_urgencies_and_caps(self) -> None:
         """Set when each lane is due for the first micro-batch, and each stage's cap on micro-batches in flight.
 
         A stage that holds each micro-batch for a time `stay` needs `stay / period` of them in flight to keep the

@@ -47,7 +47,7 @@ class LocalSearch:
 
     def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
         self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
-        self._weights = costs.weights(microbatches)
+        self._work = costs.work(microbatches)
         self._random = random.Random(0)
         self._tried: dict[Candidate, Rating | None] = {}
         self._ops_left = _OPS_BUDGET
@@ -77,7 +77,7 @@ class LocalSearch:
     def _starts(self, placement: tuple[int, ...]) -> list[Rating]:
         """Rate a placement on the cut that evens out time or, if that does not fit, the one that evens out memory."""
         splits = (True, False) if self._costs.split_costs_more else (True,)
-        for measure in (self._weights, self._costs.sizes()):
+        for measure in (self._work, self._costs.sizes()):
             cut = tuple(self._cut or balanced_cut(measure, placement))
             candidates = (
                 Candidate(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits
@@ -88,7 +88,7 @@ class LocalSearch:
 
     def _usable_placements(self) -> Iterator[tuple[int, ...]]:
         for placement in dict.fromkeys(self._placements()):
-            fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._weights)
+            fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._work)
             if fits and len(set(placement)) == self._ranks:
                 yield placement
 
@@ -135,7 +135,7 @@ class LocalSearch:
         """
         loads, first = [0.0] * self._ranks, 0
         for count, rank in zip(candidate.cut, candidate.rank_of, strict=True):
-            loads[rank] += sum(self._weights[first : first + count])
+            loads[rank] += sum(self._work[first : first + count])
             first += count
         return (
             max(loads) * self._microbatches
@@ -148,7 +148,7 @@ class LocalSearch:
         costs = self._costs.of_stages(candidate.cut)
         scheduler = ListScheduler(candidate.rank_of, costs, self._limit, candidate.policy)
         rating = None
-        self._ops_left -= len(self._weights)
+        self._ops_left -= len(self._work)
         if scheduler.fits():
             self._ops_left -= len(candidate.cut) * self._microbatches * 3
             ordering = scheduler.order(self._microbatches)
@@ -188,6 +188,6 @@ class LocalSearch:
         cut, rank_of, extras = (
             zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
         )
-        if sum(cut) != len(self._weights) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
+        if sum(cut) != len(self._work) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
             return None
         return Candidate(cut, rank_of, replace(policy, extra_in_flight=extras))

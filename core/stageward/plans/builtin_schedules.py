@@ -15,7 +15,7 @@ from typing import cast
 
 from stageward.errors import BadInput
 from stageward.plans.ops import Action, Op
-from stageward.plans.plan import check_size
+from stageward.plans.plan import MOST_OPS_EACH, check_size
 from stageward.plans.schedule import Schedule
 from stageward.schema import suggest
 
@@ -121,7 +121,7 @@ def stage_count(name: str, ranks: int, chunks: int) -> int:
 
 
 def check_schedule_size(name: str, ranks: int, microbatches: int, chunks: int) -> None:
-    ops_each = 6 if name in UNSPLIT else 7
+    ops_each = MOST_OPS_EACH - (name in UNSPLIT)  # One B takes the place of I and W.
     check_size(stage_count(name, ranks, chunks) * microbatches * ops_each)
 
 

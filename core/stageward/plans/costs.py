@@ -70,7 +70,7 @@ class Costs(Section):
         """Whether I and W may take longer than one B. If not, there is never a reason to leave a backward whole."""
         return self.op_overhead > 0 or any(layer.backward is not None for layer in self.layers)
 
-    def weights(self, microbatches: int) -> list[float]:
+    def work(self, microbatches: int) -> list[float]:
         """Return each layer's time for one micro-batch, with its share of the optimizer step. Cuts balance these."""
         return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
 

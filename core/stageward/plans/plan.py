@@ -16,6 +16,8 @@ from stageward.streams import DEFAULT_STREAM
 VERSION = 1
 MAX_OPS = 1_000_000
 MAX_STREAMS = 128
+MOST_OPS_EACH = 7
+"""A stage has at most this many ops for each micro-batch: F, I, W and four transfers."""
 
 
 class MalformedOp(BadInput):

@@ -89,7 +89,7 @@ def _idle(busy: float, total: float) -> float:
     return max(0.0, 1 - busy / total) if total else 0.0
 
 
-def compute_time(schedule: Schedule, costs: StageCosts) -> float:
+def ideal_step_time(schedule: Schedule, costs: StageCosts) -> float:
     """The step time if no transfer is ever held up, which lowering achieves with the `overlap` policy."""
     return max(end for *_, end in timeline(schedule, costs)) + costs.tail(schedule.placement)
 

@@ -59,7 +59,7 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
     for stage in range(schedule.stages):
         for microbatch in range(schedule.microbatches):
             if (present := actions.get((stage, microbatch), "")) not in ("FB", "FIW"):
-                yield from _set_flaws(Op(stage, "F", microbatch), present)
+                yield from _action_flaws(Op(stage, "F", microbatch), present)
     for rank, ops in enumerate(schedule.ranks):
         for position, op in enumerate(ops):
             for read in schedule.reads(op):
@@ -67,7 +67,7 @@ def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
                     yield Flaw((op, read), f"{op} comes before {read}, whose result it reads. Swap them.")
 
 
-def _set_flaws(forward: Op, present: str) -> Iterator[Flaw]:
+def _action_flaws(forward: Op, present: str) -> Iterator[Flaw]:
     """Yield what is missing or surplus in `present`, the compute actions of `forward`'s stage and micro-batch."""
     whole, inputs, weights = forward.doing("B"), forward.doing("I"), forward.doing("W")
     split = [op for op in (inputs, weights) if op.action in present]

@@ -5,7 +5,7 @@ from stageward.errors import BadInput
 from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
 from stageward.plans.costs import Costs, LayerCost, TiedCost, unit_costs
 from stageward.plans.lowering import Routing, lower
-from stageward.plans.simulator import compute_time, simulate
+from stageward.plans.simulator import ideal_step_time, simulate
 from stageward.plans.trace import perfetto_trace
 
 BUBBLE_RATES = {"1f1b": [0.2431, 0.2347, 0.2552, 0.2646], "zero_bubble": [0.1585, 0.1323, 0.1397, 0.1421]}
@@ -49,7 +49,7 @@ def test_overlapped_transfers_cost_only_their_latency_and_others_more(name):
         simulate(lower(schedule, Routing.of_policy(policy, 3), cut, costs), costs.of_stages(cut)).step_time
         for policy in ("overlap", "default")
     ]
-    assert times[0] == pytest.approx(compute_time(schedule, costs.of_stages(cut)))
+    assert times[0] == pytest.approx(ideal_step_time(schedule, costs.of_stages(cut)))
     assert times[1] > times[0]
 
 
