@@ -52,10 +52,12 @@ class Daemons:
         self.client = Client(self.http, TOKEN)
 
     def start(self, *words, prefix=()):
+        return self.spawn([*prefix, *STAGEWARD, *map(str, words)], self.environment, self.folder)
+
+    def spawn(self, command, environment, folder):
         log = self.folder / f"daemon-{len(self.processes)}.log"
         with log.open("w") as file:
-            command = [*prefix, *STAGEWARD, *map(str, words)]
-            process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file, cwd=self.folder)
+            process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=folder)
         process.log = log
         self.processes.append(process)
         return process
@@ -87,7 +89,7 @@ class Daemons:
                         child.resume()
             process.kill()
             process.wait()
-            print(f"--- {process.args[3:]}\n{process.log.read_text()}")
+            print(f"--- {process.args}\n{process.log.read_text()}")
 
 
 class RedisServer:
