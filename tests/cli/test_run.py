@@ -75,12 +75,8 @@ def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number,
 def test_the_drill_scores_itself():
     result = stageward("drill", "--faults", 3, "--kind", "rank_died", "--kind", "deadlock", "--device", "cpu", "--json")
     score = json.loads(result.stdout)
-    assert [result.returncode, *(score[key] for key in ("culprits_right", "weights_equal", "false_restarts"))] == [
-        0,
-        3,
-        3,
-        0,
-    ]
+    counts = [score[key] for key in ("culprits_right", "weights_equal", "false_restarts", "false_alarms")]
+    assert (result.returncode, counts) == (0, [3, 3, 0, 0])
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])

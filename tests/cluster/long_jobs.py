@@ -14,7 +14,7 @@ def stop_and_compare(remote, jobs, id):
     stopped = remote.finish(id)
     steps = stopped.record["step"]
     assert [line["step"] for line in stopped.metrics] == list(range(1, steps + 1))
-    resumed = jobs.run(jobs.scripted(), steps=steps, resume=str(stopped.output))
+    resumed = jobs.resume(stopped.output, steps, jobs.scripted(), steps=steps)
     assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=steps).weights)
     return stopped
 

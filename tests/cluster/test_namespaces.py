@@ -86,5 +86,5 @@ def test_a_job_on_three_nodes_outlasts_one_cut_off_and_one_killed(network, daemo
         ("node_lost", "b"),
         ("node_lost", "a"),
     ]
-    resumed = jobs.run(jobs.scripted(), steps=record["step"], resume=record["output"])
+    resumed = jobs.resume(record["output"], record["step"], jobs.scripted(), steps=record["step"])
     assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=record["step"]).weights)

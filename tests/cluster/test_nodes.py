@@ -31,7 +31,7 @@ def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons
     fork_server, *ranks = agent.children(recursive=True)
     for process in (agent, fork_server, *ranks):
         process.suspend()
-    remote.until(id, lambda record: record["reason"].startswith("Waiting for a spare node"))
+    remote.until(id, lambda record: record["waiting_for"] == "spare_node")
     daemons.agents(spare=2)
     until_it_advances(remote, id)
     for process in (*ranks, fork_server, agent):

@@ -116,6 +116,7 @@ def test_the_drills_deadlock_deadlocks():
     assert (result.returncode, json.loads(result.stdout)["culprits_right"]) == (0, 1), result.stderr
 
 
+@pytest.mark.processes
 def test_the_doctor_hangs_a_receive_and_aborts_it():
     findings = {finding["check"]: finding for finding in json.loads(stageward("doctor", "--json").stdout)}
     assert [findings[check]["status"] for check in ("GPUs", "fork", "NCCL", "counters", "abort")] == ["ok"] * 5, (

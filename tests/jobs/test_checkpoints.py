@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.support.harness import assert_close, assert_same_bits, model, wait_until
+from tests.support.harness import assert_close, assert_same_bits, model
 from tests.support.reference import train_in_one_process
 
 
@@ -19,15 +19,14 @@ def kept(result):
 def test_a_job_resumes_under_another_layout(jobs, ranks, schedule):
     workload = model("Language", adam=True)
     first = jobs.run(workload, steps=3, clip_grad_norm=0.5)
-    second = jobs.run(workload, ranks, schedule=schedule, resume=str(first.output), clip_grad_norm=0.5)
+    second = jobs.resume(first.output, 3, workload, ranks, schedule=schedule, clip_grad_norm=0.5)
     assert_close(second.weights, dict(train_in_one_process(workload, clip=0.5)[0]), 1e-9)
-    assert [line["step"] for line in second.metrics] == [4, 5]
 
 
 def test_the_last_few_are_kept_and_any_of_them_resumes_to_the_same_bits(jobs):
     whole = jobs.run(jobs.scripted(), steps=9, checkpoint={"every_steps": 2})
     assert kept(whole) == ["step-00000006", "step-00000008", "step-00000009"]
-    resumed = jobs.run(jobs.scripted(), steps=9, resume=str(whole.output / "checkpoints/step-00000006"))
+    resumed = jobs.resume(whole.output / "checkpoints/step-00000006", 6, jobs.scripted(), steps=9)
     assert_same_bits(resumed.weights, whole.weights)
 
 
@@ -56,28 +55,30 @@ def test_stop_saves_first(jobs, by):
     stopped = jobs.finish(id)
     last = stopped.metrics[-1]["step"]
     assert (stopped.record["state"], stopped.record["step"], kept(stopped)) == ("stopped", last, [f"step-{last:08}"])
-    resumed = jobs.run(jobs.scripted(), steps=last + 2, resume=str(stopped.output))
+    resumed = jobs.resume(stopped.output, last, jobs.scripted(), steps=last + 2)
     assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=last + 2).weights)
 
 
-def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
-    """Rank 1's part of the second checkpoint goes to /dev/full, where every write meets a real ENOSPC."""
-    pauses = [{"at": "data", "do": "sleep", "seconds": 1, "rank": 0, "step": step} for step in (4, 7)]
+def test_a_stalled_job_stops_without_saving(jobs):
     id = jobs.submit(
-        jobs.scripted(*pauses, {"at": "data", "do": "hang", "step": 9}), steps=20, checkpoint={"every_steps": 3}
+        jobs.scripted({"at": "data", "do": "hang", "rank": 0, "step": 5}), steps=20, checkpoint={"every_steps": 2}
     )
-    staging = wait_until(lambda: next(jobs.folder.glob(f"out-0/.stageward/{id}.*"), None))
-    (part := staging / "step-00000006/rank-1").mkdir(parents=True)
-    (part / "__0_0.distcp").symlink_to("/dev/full")
-    alert = wait_until(lambda: next((a for a in jobs.client.alerts(job=id) if a["kind"] == "checkpoint_failed"), None))
-    assert "No space left on device" in alert["summary"]
-    assert alert["rank"] == 1
-    jobs.reached(2)
+    jobs.reached(0)
     jobs.client.stop(id)
     result = jobs.finish(id)
+    assert (result.record["state"], result.incidents, kept(result)) == ("stopped", [], ["step-00000002"])
+    assert "no new checkpoint was saved" in result.record["reason"]
+
+
+def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
+    """Only one checkpoint is kept, so removing it to make room for one that then fails would leave none."""
+    workload = model("FullDisk", output=str(jobs.folder / "out-0"), failing_steps=[6, 9])
+    result = jobs.run(workload, steps=9, checkpoint={"every_steps": 3, "keep": 1})
+    (alert,) = jobs.client.alerts(job=result.record["id"])
+    assert (alert["kind"], alert["rank"]) == ("checkpoint_failed", 1)
+    assert "No space left on device" in alert["summary"]
     assert (kept(result), result.incidents) == (["step-00000003"], [])
-    resumed = jobs.run(jobs.scripted(), resume=str(result.output))
-    assert_same_bits(resumed.weights, jobs.run(jobs.scripted()).weights)
+    assert_same_bits(jobs.resume(result.output, 3, model("Mlp", adam=True), steps=9).weights, result.weights)
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
@@ -93,5 +94,5 @@ def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
 
 
 def test_other_generators_and_state_of_another_dtype_resume_to_the_same_bits(jobs):
-    resumed = jobs.run(model("Unusual"), resume=str(jobs.run(model("Unusual"), steps=2).output))
+    resumed = jobs.resume(jobs.run(model("Unusual"), steps=2).output, 2, model("Unusual"))
     assert_same_bits(resumed.weights, jobs.run(model("Unusual")).weights)

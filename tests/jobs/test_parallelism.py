@@ -87,8 +87,8 @@ def test_a_message_that_the_group_does_not_divide_goes_whole(jobs):
 
 def test_a_checkpoint_resumes_under_other_parallel_sizes(jobs):
     first = jobs.run(LANGUAGE, 1, steps=2, **sizes(2, 2, "allgather"))
-    second = jobs.run(LANGUAGE, 2, steps=4, resume=str(first.output), **sizes(2, 1, "broadcast"))
-    assert_close(jobs.run(LANGUAGE, 1, resume=str(second.output), **sizes(1, 4)).weights, reference(), 1e-9)
+    second = jobs.resume(first.output, first.record["step"], LANGUAGE, 2, steps=4, **sizes(2, 1, "broadcast"))
+    assert_close(jobs.resume(second.output, 4, LANGUAGE, 1, **sizes(1, 4)).weights, reference(), 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -110,9 +110,14 @@ def test_a_snapshot_outlives_its_rank_even_if_the_next_is_cut_short(jobs, moment
     assert (incident["kind"], incident["rank"]) == ("rank_died", 1)
     assert "Went on from step 3." in incident["explanation"]
     assert incident["steps_lost"] == jobs.reached(0)["step"] - 3 + (moment == "snapshot")
+    # Steps that are run again are not recorded again, so only later ones show whether the state was right.
+    jobs.until(id, lambda record: record["step"] > jobs.reached(0)["step"] + 1)
     jobs.client.stop(id)
-    losses = [line["loss"] for line in jobs.finish(id).metrics]
-    assert losses == [line["loss"] for line in jobs.run(jobs.scripted(), steps=len(losses)).metrics]
+    stopped = jobs.finish(id)
+    steps = stopped.record["step"]
+    calm = jobs.run(jobs.scripted(), steps=steps)
+    assert [line["loss"] for line in stopped.metrics] == [line["loss"] for line in calm.metrics]
+    assert_same_bits(jobs.resume(stopped.output, steps, jobs.scripted(), steps=steps).weights, calm.weights)
 
 
 def test_a_frozen_rank_is_named_with_its_stack_and_those_that_wait_are_not(jobs):

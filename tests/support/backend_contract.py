@@ -22,6 +22,8 @@ from tests.support.threads import call_with_parts
 
 LARGE = 64 << 20  # NCCL buffers small sends, which hides deadlocks.
 CLAUSES = {}
+RACES = "a_wait_orders_streams_and_its_absence_does_not", "a_send_reads_when_its_stream_gets_there"
+"""These race on purpose. Outside lockstep the CPU back end runs only safe plans, and need not lose such a race."""
 
 
 def clause(function):
@@ -89,7 +91,7 @@ def a_receive_posted_ahead_overlaps_compute(backend, rank):
     there, back = backend.wire("there", 1, 0), backend.wire("back", 0, 1)
     question, answer = filled(backend, 1), filled(backend, 0)
     if rank == 1:
-        backend.launch("recv", lambda: back.receive(answer))
+        backend.launch("recv", lambda: back.receive(answer), lazy=True)
         backend.launch("default", lambda: there.send(question.mul_(4)))
     else:
         backend.launch("default", lambda: (there.receive(answer), back.send(answer.add_(1))))
@@ -183,30 +185,36 @@ def the_next_attempt_connects_afresh(backend, rank):
     a_wire_pairs_by_order_whatever_the_stream(backend, rank)
 
 
-def _rank(rank, device_kind, rendezvous, outcomes):
+def clauses(*, lockstep):
+    return [name for name in CLAUSES if lockstep or name not in RACES]
+
+
+def _rank(rank, device_kind, lockstep, rendezvous, outcomes):
     os.environ.update(NCCL_HOSTID=f"contract-{rank}", NCCL_SOCKET_IFNAME="lo")
     device = choose_device(device_kind, 0)
-    for attempt, (name, function) in enumerate(CLAUSES.items()):
+    for attempt, name in enumerate(clauses(lockstep=lockstep)):
         order = pb.Order(attempt=attempt, kind=pb.Order.PROBE, rendezvous=rendezvous)
         parts = Progress(order), Cancellation()
         try:
-            call_with_parts(function, device, HostGroup(rank, 2, "127.0.0.1", order, *parts), *parts, lockstep=True)
+            call_with_parts(
+                CLAUSES[name], device, HostGroup(rank, 2, "127.0.0.1", order, *parts), *parts, lockstep=lockstep
+            )
             outcomes.put((name, ""))
         except BaseException:
             outcomes.put((name, traceback.format_exc()))
     threading.Event().wait()
 
 
-def run_contract(device_kind):
+def run_contract(device_kind, *, lockstep=True):
     """For each clause, the two ranks' tracebacks: empty where it holds."""
     context = multiprocessing.get_context("spawn")
     outcomes, rendezvous = context.Queue(), str(open_rendezvous("127.0.0.1"))
-    ranks = [context.Process(target=_rank, args=(rank, device_kind, rendezvous, outcomes)) for rank in (0, 1)]
-    results = {name: [] for name in CLAUSES}
+    ranks = [context.Process(target=_rank, args=(rank, device_kind, lockstep, rendezvous, outcomes)) for rank in (0, 1)]
+    results = {name: [] for name in clauses(lockstep=lockstep)}
     for process in ranks:
         process.start()
     try:
-        for _ in range(2 * len(CLAUSES)):
+        for _ in range(2 * len(results)):
             name, failure = outcomes.get(timeout=120)
             results[name].append(failure)
     finally:

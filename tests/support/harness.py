@@ -84,6 +84,13 @@ class Jobs:
     def run(self, *args, **options):
         return self.finish(self.submit(*args, **options))
 
+    def resume(self, source, after_step, *args, **options):
+        """A job that ignored `resume` would reach the same weights from step 1, so this checks where it began."""
+        result = self.run(*args, resume=str(source), **options)
+        assert result.record["state"] == "succeeded", result.record["reason"]
+        assert [line["step"] for line in result.metrics] == list(range(after_step + 1, result.record["steps"] + 1))
+        return result
+
     def until(self, id, condition, timeout_s=90):
         return wait_until(lambda: condition(record := self.client.job(id)) and record, timeout_s)
 

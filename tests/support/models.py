@@ -316,3 +316,18 @@ class Gated(Base):
 
     def optimizer(self, parameters):
         return torch.optim.Adafactor(parameters.values()) if self.factored else super().optimizer(parameters)
+
+
+class FullDisk(Base):
+    """Rank 1's part of these steps' checkpoints goes to /dev/full, where every write meets a real ENOSPC."""
+
+    def __init__(self, output, failing_steps):
+        super().__init__(adam=True)
+        self.output, self.failing_steps = Path(output), failing_steps
+
+    def microbatch(self, step, index):
+        if step in self.failing_steps and (index, os.environ["RANK"]) == (0, "1"):
+            (staging,) = (path for path in self.output.glob(".stageward/*.*") if path.is_dir())
+            (part := staging / f"step-{step:08}/rank-1").mkdir(parents=True)
+            (part / "__0_0.distcp").symlink_to("/dev/full")
+        return super().microbatch(step, index)

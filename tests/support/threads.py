@@ -22,6 +22,7 @@ _rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
 def call_with_parts(work, device, hosts, progress, cancellation, *, lockstep):
     """Opens a back end, and gives `work` those parts of a rank that it names as its arguments."""
     backend = open_backend(device, hosts, progress, cancellation, lockstep=lockstep)
+    backend.begin()
     parts = {"backend": backend, "rank": hosts.rank, "hosts": hosts, "progress": progress, "cancellation": cancellation}
     return work(**{name: parts[name] for name in inspect.signature(work).parameters if name in parts})
 

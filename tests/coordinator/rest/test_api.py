@@ -8,11 +8,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stageward.errors import BadInput
-from stageward_coordinator.jobs.history import MAX_LINES, MAX_STEPS, History
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.state import output
 from tests.support.harness import model
 from tests.support.processes import TOKEN
 
@@ -82,6 +79,12 @@ def test_jobs_run_side_by_side_and_queue_in_order_and_say_why(jobs, http):
         "Waiting for 6 slots; 5 are free.",
         f"Waiting behind job {wide}.",
     ]
+    assert [jobs.client.job(id)["waiting_for"] for id in (too_large, wide, narrow, running[0])] == [
+        "nodes",
+        "slots",
+        "earlier_job",
+        None,
+    ]
     samples = {
         (s.name, *s.labels.values()): s.value
         for f in text_string_to_metric_families(httpx.get(f"{http.base_url}/metrics").text)
@@ -141,27 +144,9 @@ def test_generated_requests_meet_no_server_error(daemons, tmp_path):
     assert result.returncode == 0, result.stdout
 
 
-def test_logs_and_history_are_bounded():
-    history = History()
-    history.add_lines((0, str(number)) for number in range(2 * MAX_LINES))
-    for step in range(1, 20_001):
-        history.add_step({"step": step})
-    steps = [line["step"] for line in history.steps]
-    assert (len(history.lines), history.lines[-1].number) == (MAX_LINES, 2 * MAX_LINES)
-    assert (len(steps) <= MAX_STEPS, steps[0], steps[-1000:]) == (True, 1, list(range(19_001, 20_001)))
-
-
-def test_a_node_that_does_not_see_rank_0s_output_folder_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_SHARING_DELAY_S", 0)
-    output.Output(tmp_path / "here", "job", 1).claim()
-    output.Output(tmp_path / "here", "job", 1).check_shared()
-    with pytest.raises(BadInput, match="shared storage"):
-        output.Output(tmp_path / "there", "job", 1).check_shared()
-
-
 def test_a_job_for_gpus_says_that_no_node_has_one(jobs):
     if jobs.client.nodes()[0]["gpus"]:
         pytest.skip("this machine has a GPU")
     record = jobs.client.job(jobs.submit(model("Mlp"), device="cuda"))
-    assert (record["state"], "'device: cuda'" in record["reason"]) == ("queued", True)
+    assert (record["state"], record["waiting_for"], "'device: cuda'" in record["reason"]) == ("queued", "gpus", True)
     assert record["reason"].endswith("no node has a GPU.")

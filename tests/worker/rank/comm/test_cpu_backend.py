@@ -1,19 +1,21 @@
+from functools import cache, partial
+
 import pytest
 
 from stageward.errors import BadInput
 from stageward_worker.rank.comm.host_group import interface_of
-from tests.support.backend_contract import CLAUSES, run_contract
+from tests.support.backend_contract import clauses, run_contract
 
-
-@pytest.fixture(scope="module")
-def outcomes():
-    return run_contract("cpu")
+outcomes = cache(partial(run_contract, "cpu"))
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("clause", CLAUSES)
-def test_the_contract_holds(outcomes, clause):
-    assert outcomes[clause] == ["", ""]
+@pytest.mark.parametrize(
+    ("lockstep", "clause"), [(mode, name) for mode in (True, False) for name in clauses(lockstep=mode)]
+)
+def test_the_contract_holds(lockstep, clause):
+    """Jobs run outside lockstep, unless they set `allow_unsafe`."""
+    assert outcomes(lockstep=lockstep)[clause] == ["", ""]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.7", "localhost"])

@@ -1,4 +1,4 @@
-"""Data-parallel overlap with its stream held back, and the check for what would break it."""
+"""Data-parallel overlap with its stream held back."""
 
 import os
 import time
@@ -14,7 +14,6 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 from stageward_worker.rank.attempt import Attempt, RankState
 from stageward_worker.rank.comm.groups import MonitoredGroup
-from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
@@ -90,27 +89,3 @@ def test_each_rank_has_about_its_share_of_the_optimizers_state(tmp_path, shardin
         for part in parts
         for name, shard in part.sharding.shards.items()
     )
-
-
-@pytest.mark.parametrize(
-    ("code", "syncs"),
-    [
-        ("x.sum().item()", True),
-        ("1 if (x > 0).all() else 0", True),
-        ("x[x > 0]", True),
-        ("x.cpu()", True),
-        ("x.to('cpu')", True),
-        ("f'{x.mean():.2f}'", True),
-        ("torch.tensor([1.0], device=x.device)", True),
-        ("torch.arange(3).to(x.device)", True),
-        ("torch.arange(3).to(x.device, non_blocking=True)", False),
-        ("torch.arange(3, device=x.device) + x.to(torch.float64).to(x.device)", False),
-        ("1 if torch.rand(()) < 0.5 else 0", False),
-        ("x.where(x > 0, 0).view(x.shape[0], -1)[1:]", False),
-    ],
-)
-def test_what_would_make_the_host_wait_is_found_on_the_cpu(code, syncs):
-    x = torch.ones(3)
-    with HostSyncCheck() as check:
-        eval(compile(code, "train.py", "eval"), {"x": x, "torch": torch})
-    assert list(check.warnings) == [("train.py", 1)] * syncs

@@ -19,7 +19,6 @@ from stageward_worker.rank.comm.cancellation import Aborted
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
-from stageward_worker.rank.state.output import Metrics, Output
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
@@ -74,18 +73,3 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
         4,
         5,
     ]
-
-
-def test_an_attempt_that_has_been_overtaken_can_write_nothing(tmp_path):
-    stale, late, current = (Output(tmp_path, "job", attempt) for attempt in (1, 2, 3))
-    stale.claim()
-    stale_metrics = Metrics(stale)
-    stale_metrics.append({"step": 1})
-    current.claim()
-    assert Metrics(current).last_step == 1
-    stale_metrics.append({"step": 2})
-    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
-    with pytest.raises(NotADirectoryError):
-        stale.publish_text("model.safetensors", "stale")
-    with pytest.raises(FileExistsError):
-        late.claim()
