@@ -37,7 +37,7 @@ def _overlap_s(views: list[RankView]) -> float:
 def _obstacle(job: PipelineView, view: RankView, op: Op) -> Op | None:
     """The op that keeps `op` from finishing, or None if it may well be on its way."""
     holder, index = job.holder(view, op), job.index(view)
-    if not _stands_still(holder) or holder.report.round != view.report.round:
+    if not _stands_still(holder):
         return None
     started = job.has_started(view, op)
     if started and op.action not in COMPUTE:

@@ -64,7 +64,11 @@ class PipelineView(JobView):
         return self.ranks[self._topology.peer(view.rank, self.index(view).plan.schedule.rank_of[op.stage])]
 
     def has_started(self, view: RankView, op: Op) -> bool:
-        """Whether `op` has started, in the run of the plan that `view` is in."""
+        """Whether `op` has started, in the run of the plan that `view` is in.
+
+        For a rank that is in an earlier run no op has, and for one in a later run all have. No cycle can therefore lead
+        through ranks that are in different steps.
+        """
         return self._has_reached(view, op, "started")
 
     def has_finished(self, view: RankView, op: Op) -> bool:

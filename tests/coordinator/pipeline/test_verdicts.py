@@ -45,9 +45,19 @@ def test_a_transfer_with_both_ends_started_blames_the_receiver_once_both_have_wa
         rank(*SENDING, age_s=60, steady_s=0.3),
         rank(*SENDING, age_s=9, node_silent_s=5),
         rank(age_s=60, round=2, phase="updating weights"),
+        rank("send 0SEND_F3 0SEND_F3", age_s=60, round=2, waiting_in=pb.CollectiveWait(group="all", number=2)),
         rank(*SENDING, age_s=60, attempt=1),
     ],
-    ids=["not sent", "computing", "holds the GIL", "just woke", "agent paused", "a step behind", "last attempt"],
+    ids=[
+        "not sent",
+        "computing",
+        "holds the GIL",
+        "just woke",
+        "agent paused",
+        "a step behind",
+        "in the last commit",
+        "last attempt",
+    ],
 )
 def test_a_transfer_is_not_stuck_while_there_is_an_innocent_explanation(sender):
     assert culprit(sender, rank(*RECEIVING, age_s=60)) is None
