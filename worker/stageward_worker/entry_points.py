@@ -9,4 +9,4 @@ DRILL_WORKLOAD = "stageward_worker.workloads.drill"
 HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
 
 THREAD_ROLES = {"_carry_out": "Training thread", "write_part": "Checkpoint thread"}
-"""The functions that tell, in a rank's stack, what a thread is for."""
+"""Maps a function's name to the title that a thread gets in a rank's stack while it is inside that function."""

@@ -23,21 +23,28 @@ _MFD_CLOEXEC = 1
 
 @dataclass(frozen=True)
 class NodeSettings:
+    """What the operator chooses about a node when starting its agent."""
+
     name: str
     slots: int | None = None
-    """Left out: one for each GPU, or for each core if there is none."""
+    """How many ranks the node may run. If None: one for each GPU, or for each core if there is no GPU."""
     address: str | None = None
-    """Where this node's ranks listen. Left out: the address by which it reaches the coordinator."""
+    """Where this node's ranks listen. If None: the address by which the node reaches the coordinator."""
 
 
 class Agent:
+    """Starts and kills rank processes to match the coordinator's assignments, and sends heartbeats about them."""
+
     def __init__(self, settings: NodeSettings, fork_server: ForkClient, link: Link) -> None:
         self._settings, self._fork_server, self._link = settings, fork_server, link
         self._clock = AwakeClock()
         self._processes: dict[str, RankProcess] = {}
         self._started: deque[str] = deque(maxlen=10_000)
+        """The recent launches, so that a stale assignment cannot start one of them a second time."""
         self._snapshot_files: dict[tuple[str, int], list[int]] = {}
+        """For each job and rank, the memory files that hold its snapshots: an index and two slots."""
         self._news = asyncio.Event()
+        """Set to send the next heartbeat at once."""
         self._stacks: dict[str, str] = {}
         self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
         self._uploads = Uploads(fork_server.scratch)
@@ -68,12 +75,16 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
 
     def _is_working(self, process: RankProcess) -> bool:
+        """Whether `wind_down` waits for this rank. One that has finished training counts only while attached."""
         report = process.state.report
         finished = report.done and report.kind == pb.Order.TRAIN
         return process.alive and (self._link.attached or not finished)
 
     async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
-        """For a stream that the coordinator has just accepted."""
+        """Yield the heartbeats for a stream that the coordinator has just accepted.
+
+        The first repeats each rank's recent step results, which the last stream may have lost.
+        """
         for process in self._processes.values():
             process.resend_history()
         while True:
@@ -98,6 +109,7 @@ class Agent:
             self._tasks.create_task(self._send_stack(process))
 
     def _reconcile(self, wanted: dict[str, pb.Assignment]) -> None:
+        """Make the node match `wanted`, which lists every process that should exist on it."""
         for unwanted in self._processes.keys() - wanted.keys():
             self._fork_server.kill(unwanted)
             del self._processes[unwanted]
@@ -114,7 +126,8 @@ class Agent:
     def _start(self, assignment: pb.Assignment) -> None:
         process = self._processes[assignment.process] = RankProcess(assignment, self._clock, self._news.set, self._log)
         if assignment.process in self._started:
-            process.state.exit_code = -9  # An instruction from the past. That launch has been ended.
+            # The assignment is stale: this launch ran before and was killed, so report it as killed.
+            process.state.exit_code = -9
             return
         self._started.append(assignment.process)
         if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
@@ -122,6 +135,7 @@ class Agent:
         process.start(self._fork_server, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
+        """Return the assignment with what only the agent knows: where the uploaded code is, and if it is leaving."""
         adjusted = pb.Assignment(stop=self._leaving, code_folder=str(self._uploads.folders.get(assignment.job, "")))
         adjusted.MergeFrom(assignment)
         return adjusted
@@ -146,7 +160,7 @@ class Agent:
 
 
 def _memory_file() -> int:
-    """From the C library, because the Python that conda ships has no `os.memfd_create`."""
+    """Create an anonymous file in memory. This calls the C library, as conda's Python has no `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stageward snapshot", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

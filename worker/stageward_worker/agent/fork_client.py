@@ -1,4 +1,4 @@
-"""The agent's end of the warm process that forks its ranks."""
+"""The agent's end of the fork server, the process that has torch loaded and forks the ranks."""
 
 import asyncio
 import json
@@ -16,11 +16,14 @@ from stageward_worker.entry_points import FORK_SERVER
 
 
 class ForkClient:
-    """Starts at once, so that torch loads while the rest of the agent does."""
+    """Starts the fork server, and asks it to spawn and kill ranks.
+
+    The server is started as soon as this is constructed, so that torch loads while the rest of the agent does.
+    """
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="stageward-node-"))
-        """A folder that goes when the agent does, however it goes."""
+        """A temporary folder that is removed when the agent ends. If the agent is killed, the fork server does it."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         environment = {name: value for name, value in os.environ.items() if not _is_secret(name)}
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
@@ -38,7 +41,11 @@ class ForkClient:
         self._has_spawned = False
 
     async def news(self) -> dict[str, Any]:
-        """First `gpus`. Then, with `process`, its `pid` when it starts and its `exit_code` when it ends."""
+        """Wait for the fork server's next message.
+
+        The first holds `gpus`, the node's count. Each later one names a `process`, and holds its `pid` when it starts
+        or its `exit_code` when it ends.
+        """
         try:
             message = await asyncio.get_running_loop().sock_recv(self._socket, 4096)
         except ConnectionError:
@@ -48,6 +55,7 @@ class ForkClient:
         return dict(json.loads(message))
 
     def spawn(self, process: str, host: str, descriptors: Sequence[int], launcher: int) -> None:
+        """Ask for a new rank. `descriptors` are its control socket, its log pipe, and then its snapshot files."""
         self._has_spawned = True
         request = {"process": process, "host": host, "launcher": launcher}
         socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
@@ -56,7 +64,7 @@ class ForkClient:
         self._socket.send(json.dumps({"kill": process}).encode())
 
     def close(self) -> None:
-        """Returns when it, and every process below it, has ended."""
+        """End the fork server, and return once it and every process below it have ended."""
         self._socket.close()
         if not self._has_spawned:
             self._process.kill()  # It may still be loading torch.

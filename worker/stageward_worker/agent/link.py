@@ -23,12 +23,15 @@ _ANSWER_TIMEOUT_S = 2.0
 
 
 class Link:
+    """Finds the leading coordinator and keeps one gRPC stream open to it: heartbeats go up, instructions come down."""
+
     def __init__(self, coordinators: Sequence[Address], token: str, authority: bytes | None = None) -> None:
         """`coordinators` are the leader and its standbys. `authority` is the certificate to trust, for TLS."""
         self._coordinators, self._authority = coordinators, authority
         self._metadata = [("authorization", f"Bearer {token}")]
         self.attached = False
         self._epoch = 0
+        """The newest epoch seen so far. A coordinator with an older one has been replaced, and is not obeyed."""
 
     async def find_leader(self) -> Address:
         troubles = []
@@ -48,6 +51,7 @@ class Link:
         heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
         obey: Callable[[pb.Instruction], None],
     ) -> None:
+        """Try the coordinators in turn, for ever. This raises only if one refuses the token or the node."""
         delay_s, complaint = _FIRST_RETRY_S, ""
         for coordinator in itertools.cycle(self._coordinators):
             try:
@@ -115,6 +119,7 @@ class Link:
 
 
 def _own_address(coordinator: Address) -> str:
+    """Return this machine's address on the route to the coordinator."""
     with socket.socket(coordinator.family, socket.SOCK_DGRAM) as probe:
         probe.connect(coordinator)  # Picks a route; sends nothing.
         return str(probe.getsockname()[0])

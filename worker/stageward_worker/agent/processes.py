@@ -21,6 +21,8 @@ _MAX_LINE_BYTES = 4096
 
 
 class RankProcess:
+    """Passes assignments to one launch of a rank, and collects its reports and log lines for the heartbeats."""
+
     def __init__(
         self,
         assignment: pb.Assignment,
@@ -44,7 +46,10 @@ class RankProcess:
     def start(
         self, fork_server: ForkClient, host: str, snapshot_files: Sequence[int], tasks: asyncio.TaskGroup
     ) -> None:
-        """Its tasks end when the process has, which may be after the agent has let go of this object."""
+        """Spawn the rank, and start the tasks that talk to it and read its log.
+
+        Those tasks end when the process has ended, which may be after the agent has dropped this object.
+        """
         (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
         with their_control, open(their_log, "wb"):
             descriptors = [their_control.fileno(), their_log, *snapshot_files]
@@ -61,6 +66,7 @@ class RankProcess:
         self._unsent = len(self._history)
 
     def observe(self) -> pb.ProcessState:
+        """Return the state for one heartbeat. Each step result and each timeline is handed out only once."""
         self.state.ClearField("history")
         self.state.history.extend(reversed(list(islice(reversed(self._history), self._unsent))))
         self._unsent, self.state.timeline_json, self._timeline_json = 0, self._timeline_json, ""
@@ -72,7 +78,7 @@ class RankProcess:
         return self.state
 
     def _is_suspended(self) -> bool:
-        """A rank that holds the GIL is silent too, but the system shows it as running or sleeping."""
+        """Whether the system has stopped the process. One that holds the GIL is silent too, but runs or sleeps."""
         with suppress(psutil.NoSuchProcess):
             return bool(self.state.pid) and psutil.Process(self.state.pid).status() in _SUSPENDED
         return False
@@ -131,7 +137,7 @@ _SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 def _milestones(report: pb.Report) -> object:
-    """What the coordinator should hear of at once."""
+    """Return the parts of a report whose change the coordinator should hear of at once."""
     return (
         report.attempt,
         report.kind,

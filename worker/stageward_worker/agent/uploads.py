@@ -10,6 +10,8 @@ from stageward_proto import control_pb2 as pb
 
 
 class Uploads:
+    """Unpacks each job's code into a folder of its own, and removes that when the job has left the node."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self.folders: dict[str, Path] = {}

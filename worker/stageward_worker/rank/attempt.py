@@ -49,7 +49,9 @@ class RankState:
     """Whether the model holds the job's state, and not just its initial weights."""
     metrics: Metrics | None = None
     stop: bool = False
+    """Whether this rank has been asked to save and stop at the next commit."""
     step_ended_at: float = 0.0
+    """When the last step ended, by `time.perf_counter`. The next step's duration counts from there."""
     result: pb.StepResult | None = None
 
 
@@ -101,7 +103,9 @@ class Attempt:
         self._resume()
         self._progress.note(resumed_step=state.committed.step)
         self._reporter.hurry()
-        if state.committed.step > self._saver.last_step:  # A checkpoint comes after all else that a step owes.
+        # The last attempt may have been aborted in `_after_step`. Its checkpoint comes last, so a step that has one is
+        # complete.
+        if state.committed.step > self._saver.last_step:
             self._after_step()
         while state.committed.step < job.steps and not state.committed.stop:
             if self._train_step(state.committed.step + 1):
@@ -114,6 +118,12 @@ class Attempt:
             export_model(state, context.workload, context.tensor_group, self._output, self._hosts)
 
     def _resume(self) -> None:
+        """Bring the state to the step that the attempt goes on from, and wait until all ranks have done so.
+
+        A rank that lags behind the order's commit rolls forward with the gradients that it kept. Any unfinished step is
+        dropped. Then the order's snapshot is restored, if it names one, and the newest checkpoint, if that is later
+        still.
+        """
         kept, state, order, output = self._kept, self._state, self._order, self._output
         self._progress.phase = Phase.STARTING
         newest = self._hosts.gather_json("opening the output", self._open_output())[0]
@@ -135,7 +145,7 @@ class Attempt:
         self._hosts.gather("restoring the state", torch.zeros(1))
 
     def _open_output(self) -> str | None:
-        """Rank 0 takes the folder over, and finds the newest checkpoint."""
+        """On rank 0, claim the output folder and return the path of the newest checkpoint, if there is one."""
         if self._hosts.rank != 0:
             return None
         kept, output = self._kept, self._output
@@ -149,7 +159,7 @@ class Attempt:
         return str(checkpoints.find_checkpoint(Path(self._job.resume))) if self._job.resume else None
 
     def _train_step(self, step: int) -> bool:
-        """Returns whether it was committed. A void one has to be run again."""
+        """Run one step, and return whether it was committed. If not, it was void (see `forecast`) and has to rerun."""
         kept, model, progress = self._kept, self._model, self._progress
         progress.step, progress.phase = step, Phase.TRAINING
         began = time.perf_counter()
@@ -157,7 +167,8 @@ class Attempt:
         if forecast := self._connections.forecast:
             forecast.begin_step(step)
         model.context.seeds.all_for("step", step, self._job.topology.data(self._hosts.rank))
-        progress.take_collectives()  # Of a sync that was drained for a save, which is no part of this step.
+        # Discard the collectives of a parameter sync that was drained for a save. They are no part of this step.
+        progress.take_collectives()
         self._connections.start_sync()
         watch = self._host_syncs if step <= WATCHED_STEPS else None
         self._training.issue(
@@ -169,7 +180,8 @@ class Attempt:
         trusts_layouts = bool(forecast and forecast.vote())
         peak_memory_bytes, sent_bytes = self._backend.peak_memory_bytes(), self._training.sent_bytes()
 
-        # The step's one wait for the device. It idles from here to the update, so all else belongs before or after.
+        # This is the step's one wait for the device, which idles from here to the update. So add no work in between
+        # that could be done before or after.
         self._backend.drain()
         progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
@@ -206,7 +218,7 @@ class Attempt:
     def _update(self, commit: pb.Commit) -> None:
         kept = self._kept
         self._progress.phase = Phase.UPDATING
-        kept.restored = False  # Until the update is whole.
+        kept.restored = False  # If the update is cut short, the state belongs to no step.
         self._model.apply(commit)
         kept.restored = True
         if commit.snapshot:
@@ -214,7 +226,10 @@ class Attempt:
             kept.snapshots.take(self._state, self._backend)
 
     def _after_step(self) -> None:
-        """Everything here is safe to do again, which an attempt does for the step that it resumes after."""
+        """Evaluate, record the metrics and begin a checkpoint, as far as each is due for the last committed step.
+
+        All of this is safe to do again, which an attempt does for the step that it resumes after.
+        """
         job, kept, commit = self._job, self._kept, self._state.committed
         self._progress.step = commit.step
         evaluates = job.eval and (commit.step % job.eval.every_steps == 0 or commit.step == job.steps)
@@ -265,7 +280,7 @@ class Attempt:
             self._reporter.timeline_json = json.dumps([step, rows[:MAX_TIMELINE_OPS]])
 
     def _write_trace(self, step: int, spans: list[Span], agreed_at: float) -> None:
-        """Ranks leave the commit together, which is what lines their clocks up."""
+        """Write all ranks' spans to one file. Times count from the commit, which all ranks leave together."""
         rows = [(rank, str(op), stream, start - agreed_at, end - agreed_at) for rank, op, stream, start, end in spans]
         gathered = self._hosts.gather_json("gathering the trace", rows)
         if self._hosts.rank == 0:

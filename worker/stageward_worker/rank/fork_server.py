@@ -1,7 +1,7 @@
-"""The warm process from which an agent's ranks are forked, with torch already imported.
+"""The process from which an agent's ranks are forked, so that each starts with torch already imported.
 
-It also outlives the agent by a moment: when that goes, however it goes, this ends every process below it.
-It never uses gRPC or CUDA, which do not survive a fork.
+It outlives the agent by a moment: however the agent ends, the fork server then kills every process below itself. It
+never uses gRPC or CUDA, which do not survive a fork.
 """
 
 import ctypes
@@ -31,6 +31,8 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class ForkServer:
+    """Forks and kills ranks at the agent's request, reports their exits, and kills the processes they leave behind."""
+
     def __init__(self, agent: socket.socket) -> None:
         self._agent, self._agent_pid = agent, os.getppid()
         self._ranks: dict[int, str] = {}
@@ -80,7 +82,8 @@ class ForkServer:
         try:
             os.setsid()
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Keeps what its children leave from being taken for litter.
+            # The rank adopts its own orphaned descendants. Otherwise `_reap` would kill them while it still runs.
+            _prctl(_PR_SET_CHILD_SUBREAPER, 1)
             _prctl(_PR_SET_PTRACER, self._agent_pid)  # Lets the agent read our stack.
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -103,7 +106,7 @@ class ForkServer:
                 self._tell(process=self._ranks.pop(pid), exit_code=os.waitstatus_to_exitcode(status))
         for orphan in psutil.Process().children():
             if orphan.pid not in self._ranks:
-                _kill([orphan])  # Its own children come to us next.
+                _kill([orphan])  # We then adopt its children, and kill those on the next SIGCHLD.
 
     def _tell(self, **news: object) -> None:
         self._agent.send(json.dumps(news).encode())

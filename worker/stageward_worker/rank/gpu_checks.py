@@ -1,6 +1,6 @@
 """The part of `stageward doctor` that needs torch. It adds a line of JSON for each check to the file named.
 
-Like an agent's warm process, this one never starts CUDA itself: it forks the processes that do.
+Like the fork server, this one never starts CUDA itself: it forks the processes that do.
 """
 
 import json
@@ -115,6 +115,11 @@ def _hang(
     abort_peer: Callable[[], None],
     parent: Connection,
 ) -> None:
+    """Hang a receive, block the driver behind it, and answer the `counters` and `abort` checks.
+
+    The ticks are sleep kernels on another stream. If a second thread sees them finish while the count of launches
+    stands still, then progress can be read while the driver is blocked.
+    """
     data = torch.zeros(1, device=backend.device).add_(1)
     ticks = [backend.aside("ticks", lambda: torch.cuda._sleep(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
     launches, aborted_at = 0, 0.0
@@ -155,6 +160,7 @@ def _tell_answers(child: Connection, checks: Mapping[str, str]) -> None:
 
 
 def _answer(child: Connection, silence: str) -> tuple[str, str]:
+    """Return a child's next status and detail. If it dies or does not answer, that is a failure, told by `silence`."""
     with suppress(EOFError):
         if wait([child], _PATIENCE_S):
             status, detail = child.recv()
@@ -164,14 +170,17 @@ def _answer(child: Connection, silence: str) -> tuple[str, str]:
 
 @contextmanager
 def _forked(work: Callable[[int, Connection], None], count: int) -> Iterator[list[Connection]]:
-    """Each process gets its index, and a pipe for its answers. An exception is an answer too."""
+    """Run `work` in `count` forked processes, and kill them on exit.
+
+    Each gets its index, and a pipe for its answers. An exception is sent as a failed answer.
+    """
 
     def run(index: int, parent: Connection) -> None:
         try:
             work(index, parent)
         except Exception as error:
             parent.send(("failed", f"{type(error).__name__}: {error}".partition("\n")[0]))
-        threading.Event().wait()  # The others may still need it.
+        threading.Event().wait()  # Stay alive, as the other processes may still need this one.
 
     processes, pipes = [], []
     try:

@@ -44,6 +44,12 @@ _MAX_TEXT = 20_000
 
 
 class Rank:
+    """The main loop of a rank's process, and what it keeps from one order to the next.
+
+    The main thread, also called the training thread, carries out the orders. A second thread receives them from the
+    agent, so that it can cancel the running one even while the training thread is blocked.
+    """
+
     def __init__(self, agent: Connection, snapshot_files: Sequence[int], host: str) -> None:
         self._agent, self._host = agent, host
         self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
@@ -84,6 +90,7 @@ class Rank:
             os._exit(os.EX_SOFTWARE)
 
     def _carry_out(self, order: pb.Order, cancellation: Cancellation) -> None:
+        """Run one order and report its outcome. After a failure, wait for the coordinator's next order."""
         progress = Progress(order)
         progress.note(result=self._kept.result)
         self._reporter.progress = progress
@@ -98,7 +105,8 @@ class Rank:
             else:
                 self._come_to_rest()
         except (Aborted, Exception) as error:
-            if isinstance(error, Exception) and not cancellation.cancelled:  # After an abort, kernels get garbage.
+            # An error that follows an abort is not reported, since queued kernels then compute on garbage.
+            if isinstance(error, Exception) and not cancellation.cancelled:
                 progress.note(failure=_failure(error))
                 self._reporter.hurry()
             # Queued kernels may still use the attempt's tensors, which only the exception now keeps alive.
@@ -109,11 +117,13 @@ class Rank:
         progress.note(done=True, held=self._held_state(), rendezvous=self._rendezvous)
 
     def _come_to_rest(self) -> None:
+        """Wait until the device is idle and the snapshot under way, if any, is whole."""
         if self._context:
             come_to_rest(self._context.device)
         self._kept.snapshots.finish()
 
     def _held_state(self) -> pb.HeldState:
+        """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
         kept = self._kept
         held = pb.HeldState(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
         if kept.model and kept.restored:
@@ -122,6 +132,7 @@ class Rank:
         return held
 
     def _load(self) -> RankContext:
+        """Return the context. The first call chooses the device and builds the workload."""
         if self._context is None:
             job = self._job
             device = choose_device(job.device, self._assignment.slot)
@@ -138,7 +149,7 @@ class Rank:
     def _connect(
         self, size: int, order: pb.Order, progress: Progress, cancellation: Cancellation
     ) -> tuple[Backend, HostGroup]:
-        """Meet the job's first `size` ranks."""
+        """Connect to the others among the job's first `size` ranks, and open a back end for this order."""
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
         lockstep = self._job.pipeline.allow_unsafe
@@ -167,7 +178,7 @@ class Rank:
             stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
             kept.model = Model(self._load(), program.layers_per_stage, stages)
         backend, hosts = self._connect(self._job.world_size, order, progress, cancellation)
-        gc.collect()  # The last attempt's buffers are in cycles.
+        gc.collect()  # The last attempt's buffers are in reference cycles, which only a collection frees.
         Attempt(kept, order, with_faults(backend, self._job.faults, progress), hosts, progress, self._reporter).run()
 
 

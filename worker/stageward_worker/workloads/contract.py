@@ -17,6 +17,12 @@ _REQUIRED = ("num_layers", "layer", "microbatch", "loss", "optimizer")
 
 
 class CheckedWorkload:
+    """Wraps the user's object, `source`, and raises `BadInput` where it breaks the contract of `docs/workloads.md`.
+
+    Ranks reach a workload only through this class. A built-in workload may subclass it, to override the hooks that a
+    user's class does not have: `probe_layer`, `self_check`, `exported_name` and `export_extras`.
+    """
+
     def __init__(self, source: Any, job: Job) -> None:
         self.source = source
         missing = [member for member in _REQUIRED if not hasattr(source, member)]
@@ -28,7 +34,7 @@ class CheckedWorkload:
             raise BadInput(f"workload: num_layers should be from 1 to {MAX_LAYERS}, not {source.num_layers!r:.60}.")
         self.num_layers = int(source.num_layers)
         self.tied = self._read_tied(getattr(source, "tied", None) or ())
-        """For each tied name, the first of its list."""
+        """Maps each tied name to the first name of its list, which stands for the shared parameter."""
         self.tensor_parallel = _read_splits(source) if job.tensor_parallel.ranks > 1 else {}
 
     def layer(self, index: int) -> nn.Module:
@@ -40,18 +46,18 @@ class CheckedWorkload:
         return layer
 
     def probe_layer(self, index: int) -> nn.Module:
-        """A layer that costs what `layer(index)` does. Its values do not matter."""
+        """Build a layer that costs what `layer(index)` does. Its values do not matter."""
         return self.layer(index)
 
     def self_check(self) -> None:
         """Raise `BadInput` if the chain of layers is not the model that the user named."""
 
     def exported_name(self, name: str) -> str | None:
-        """What `model.safetensors` calls a tensor; None leaves it out."""
+        """Return a tensor's name in `model.safetensors`, or None to leave it out."""
         return name
 
     def export_extras(self, folder: Path) -> None:
-        """Write what else it takes to load the model."""
+        """Write the files, besides the weights, that it takes to load the model."""
 
     def microbatch(self, step: int, index: int) -> tuple[Any, Any]:
         return _pair(self.source.microbatch(step, index), "microbatch() should return (inputs, target)")
@@ -110,6 +116,7 @@ def _read_splits(source: Any) -> dict[str, str]:
 
 
 def layer_of(name: str) -> int:
+    """Return the index from a name of the form `<layer index>.<name in that layer>`."""
     return int(name.partition(".")[0])
 
 

@@ -17,9 +17,11 @@ from torch import nn
 
 
 class Script:
-    """Each event has `at` (a moment), `do`, and optionally `rank`, `step`, `seconds` and `times`.
+    """The faults that a drill has scheduled for this rank, as a list of events.
 
-    With `times: 0` an event recurs from its step on. Otherwise a marker file counts it, and records when.
+    Each event has `at` (a moment, such as "forward") and `do` (an action), and optionally `rank`, `step`, `seconds`,
+    `delay_s` and `times`. With `times: 0` an event recurs from its step on. Otherwise each occurrence leaves a marker
+    file, which records when it happened and keeps the count when the rank is replaced.
     """
 
     def __init__(self, events: list[dict[str, Any]], folder: str) -> None:
@@ -29,7 +31,7 @@ class Script:
         self.step = 0
 
     def reach(self, moment: str) -> bool:
-        """Act on what is due. Returns whether the caller is to spoil its numbers."""
+        """Carry out the events that are due at this moment. Return whether the caller is to produce NaNs."""
         spoil = False
         for number, event in self._events:
             if event["at"] == moment and self._is_due(number, event):
@@ -69,7 +71,10 @@ def _act(event: dict[str, Any]) -> None:
 
 
 class _Tripwire:
-    """Part of a layer's state, which notices that it is being written."""
+    """A layer's extra state, which reaches the script's "snapshot" or "save" moment when it is pickled.
+
+    A snapshot is pickled on the training thread and a checkpoint on another, which tells the two apart.
+    """
 
     def __init__(self, script: Script) -> None:
         self._script = script
@@ -83,6 +88,11 @@ class _Tripwire:
 
 
 class _Layer(nn.Module):
+    """A residual block with running statistics and dropout, both of which a recovery has to reproduce exactly.
+
+    It tells the script of each forward, backward and transfer. `ballast` is passed on only to make messages large.
+    """
+
     def __init__(self, width: int, script: Script) -> None:
         super().__init__()
         self.body = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.1))
@@ -108,6 +118,8 @@ class _Layer(nn.Module):
 
 
 class Drill:
+    """A chain of `layers` small layers that carries out `events`, and keeps their marker files in `folder`."""
+
     def __init__(
         self, folder: str = "", events: Any = (), layers: int = 4, width: int = 32, message_mb: float = 0
     ) -> None:

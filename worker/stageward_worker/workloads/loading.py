@@ -40,7 +40,7 @@ def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
 
 
 def _import(path: Path) -> Any:
-    """As `python FILE` would see it, with its neighbours importable, but not as `__main__`."""
+    """Import a file as `python FILE` would run it, with its neighbours importable, but not as `__main__`."""
     sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_workload"
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))

@@ -9,6 +9,8 @@ class Aborted(BaseException):
 
 
 class Cancellation:
+    """Tells all threads that work on an order that it is over, and runs the callbacks that unblock them."""
+
     def __init__(self) -> None:
         self.cancelled = False
         self._lock = threading.Lock()
@@ -24,6 +26,7 @@ class Cancellation:
         self._event.set()
 
     def on_cancel(self, callback: Callable[[], None]) -> None:
+        """Have `callback` run on the cancelling thread. This raises `Aborted` if the order is cancelled already."""
         with self._lock:
             self.check()
             self._callbacks.append(callback)
@@ -33,4 +36,5 @@ class Cancellation:
             raise Aborted
 
     def wait(self) -> None:
+        """Block until the order is cancelled and all callbacks have returned."""
         self._event.wait()

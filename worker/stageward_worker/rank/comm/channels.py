@@ -10,8 +10,10 @@ from stageward_worker.rank.comm.messages import EMPTY, Buffer, MessageLayout, la
 
 
 class Channel(Protocol):
+    """Carries messages in order from one stage to a neighbour. `receive` fits its buffer to the message's layout."""
+
     layout: MessageLayout
-    """Of the last message."""
+    """The layout of the last message."""
 
     def send(self, buffer: Buffer) -> None: ...
 
@@ -22,10 +24,11 @@ class Channel(Protocol):
 
 
 class InlineChannel:
-    """For a wire whose data the host can read. While the layout stays the same, a message is one transfer.
+    """The channel for a wire whose data the host can read, which announces layouts on that same wire.
 
-    A change is announced by a short message in place of the expected one, which the wire allows. It starts with
-    the length of the new layout's text, where real messages start with zeros.
+    While the layout stays the same, a message is one transfer. To change it, the sender puts a short header in place of
+    the expected message, which the wire allows, and follows it with the new layout's text and then the message. The
+    header is the length of that text, whereas a real message starts with zeros.
     """
 
     def __init__(self, wire: Wire) -> None:
@@ -54,7 +57,11 @@ class InlineChannel:
 
 
 class AnnouncedChannel:
-    """For a device's wire. A word goes from host to host as each send is issued, without waiting for the device."""
+    """The channel for a GPU's wire, whose data the host cannot read without waiting for the device.
+
+    So each send is announced from host to host when it is issued. The announcement is a header with the length of the
+    layout's text, followed by that text. A length of 0 means that the layout has not changed.
+    """
 
     def __init__(self, wire: Wire, hosts: HostGroup, peer: int, number: int) -> None:
         self.wire, self._hosts, self._peer, self._tag = wire, hosts, peer, number

@@ -25,7 +25,7 @@ def choose_device(kind: str, slot: int) -> torch.device:
 
 
 def configure_nccl(host: str) -> None:
-    """Before its first use in this process."""
+    """Set NCCL's environment variables. This has to come before its first use in the process."""
     if "NCCL_SOCKET_IFNAME" not in os.environ:  # Or NCCL would listen where it likes.
         os.environ["NCCL_SOCKET_IFNAME"] = interface_of(host)
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or it would connect some algorithms in mid-step.
@@ -35,7 +35,10 @@ def configure_nccl(host: str) -> None:
 def open_backend(
     device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool
 ) -> Backend:
-    """`lockstep` is for a plan that may not be `safe`: on the CPU it then hangs exactly where it could on a GPU."""
+    """Open the device's back end for one attempt.
+
+    `lockstep` is for a plan that may not be `safe`: on the CPU it then hangs exactly where it could on a GPU.
+    """
     if device.type == "cpu":
         return CpuBackend(hosts, progress, cancellation, lockstep=lockstep)
     from stageward_worker.rank.comm.backends.cuda import CudaBackend
@@ -49,7 +52,10 @@ def synchronize(device: torch.device) -> None:
 
 
 def come_to_rest(device: torch.device) -> None:
-    """After an abort, queued kernels compute on garbage. One that fails on it, as on a bad index, ruins the context."""
+    """Wait for the device after an abort, and exit the process if its GPU is no longer usable.
+
+    After an abort, queued kernels compute on garbage. One that fails on it, as on a bad index, ruins the CUDA context.
+    """
     try:
         synchronize(device)
     except RuntimeError as error:

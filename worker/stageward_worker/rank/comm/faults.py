@@ -19,6 +19,12 @@ def with_faults(backend: Backend, faults: Sequence[Fault], progress: Progress) -
 
 
 class _FaultyBackend:
+    """Passes calls on to a real back end, and adds the faults that are active for this rank and step.
+
+    Under `one_queue` each task waits for the one before, whatever their streams. For `side_stream_recv` see
+    `_FaultyWire`.
+    """
+
     def __init__(self, backend: Backend, faults: Sequence[Fault], progress: Progress) -> None:
         self._backend, self._faults, self._progress = backend, faults, progress
 

@@ -10,10 +10,15 @@ from stageward_worker.rank.comm.backends.base import Backend, Task
 from stageward_worker.rank.monitoring.progress import Collective, CollectiveTask, Progress
 
 Pending = tuple[Collective, Task]
+"""A collective that has been started, and the task that runs it."""
 
 
 class MonitoredGroup:
-    """All members start its collectives in the same order, from the default stream."""
+    """Runs a group's collectives as tasks, and logs each in `Progress` for the reports and the step's times.
+
+    All members start its collectives in the same order, from the default stream. So a collective has the same number on
+    every member, which is how the diagnosis sees who has not joined it.
+    """
 
     def __init__(self, backend: Backend, progress: Progress, name: str, members: Sequence[int]) -> None:
         self._backend, self._progress, self._name, self._members = backend, progress, name, members
@@ -36,7 +41,7 @@ class MonitoredGroup:
         return collective, self._backend.aside(stream, partial(call, tensor), watch)
 
     def wait(self, pending: Pending) -> None:
-        """Make the default stream wait for it."""
+        """Make the default stream wait for a collective that `start` has queued."""
         collective, task = pending
         if collective.stream != DEFAULT_STREAM:
             watch = partial(self._log, collective, False, True)
@@ -45,10 +50,11 @@ class MonitoredGroup:
     def run(
         self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
     ) -> None:
+        """Queue `call(tensor)` on the default stream itself, so that it needs no `wait`."""
         self.start(kind, purpose, call, tensor, DEFAULT_STREAM)
 
     def settle(self) -> None:
-        """Outside an op list: make the host wait for the device, before it reads a result."""
+        """Make the host wait for the device, so that it can read a result. This is for use outside an op list."""
         self._backend.drain()
 
     def _log(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:

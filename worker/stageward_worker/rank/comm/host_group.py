@@ -39,7 +39,7 @@ def open_rendezvous(host: str) -> Address:
 
 
 def interface_of(host: str) -> str:
-    """The network interface that has this address or name, as NCCL names exactly one."""
+    """Return the network interface that has this address or name, as `=NAME`, which NCCL takes for an exact match."""
     wanted = {_plain(found[4][0]) for found in socket.getaddrinfo(host, None)}
     if any(ipaddress.ip_address(address).is_loopback for address in wanted):
         wanted |= {"127.0.0.1", "::1"}
@@ -54,12 +54,12 @@ def interface_of(host: str) -> str:
 
 
 def _plain(address: object) -> str:
-    """Without the interface that a link-local IPv6 address names after a percent sign."""
+    """Return the address without the interface that a link-local IPv6 address names after a percent sign."""
     return str(address).partition("%")[0]
 
 
 class HostGroup:
-    """The processes of one attempt, as a gloo group apart from any device, and the store through which they meet."""
+    """The processes of one attempt, as a gloo group apart from any device, and the key-value store that they share."""
 
     def __init__(
         self, rank: int, size: int, host: str, order: pb.Order, progress: Progress, cancellation: Cancellation
@@ -89,7 +89,11 @@ class HostGroup:
         return group
 
     def wait(self, call: Callable[[], T]) -> T:
-        """Make a call that blocks until a peer acts."""
+        """Make a call that blocks until a peer acts, and return its result.
+
+        The training thread hands the call to another thread, and gets `Aborted` if the order is cancelled meanwhile.
+        Any other thread makes the call itself.
+        """
         if threading.get_ident() != self._owner:
             return self.guarded(call)
         self._cancellation.check()
@@ -100,7 +104,7 @@ class HostGroup:
         return outcome  # type: ignore[no-any-return]
 
     def gather(self, purpose: str, values: torch.Tensor) -> torch.Tensor:
-        """Every rank's `values`, stacked in the order of ranks."""
+        """Return every rank's `values`, stacked in the order of ranks. `purpose` names the wait in reports."""
         rows = values.new_empty((self.size, *values.shape))
         with self._progress.waiting_for_peers("all", purpose, size=rows.nbytes):
             self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
@@ -112,14 +116,17 @@ class HostGroup:
         return [json.loads(to_bytes(row)) for row in self.gather(purpose, from_bytes(text.ljust(longest)))]
 
     def guarded(self, call: Callable[[], T]) -> T:
-        """Make a call that may meet a broken link, on this thread."""
+        """Make a call on this thread. If it fails as a broken link would, report that and wait for the abort."""
         try:
             return call()
         except (RuntimeError, OSError) as error:
             self.blame_link(str(error).partition("\n")[0])
 
     def blame_link(self, error: str) -> NoReturn:
-        """Report a broken link, and wait. Its error often names a healthy peer, so the coordinator finds the cause."""
+        """Report a broken link, and wait for the abort.
+
+        A link's error often names a healthy peer, so finding the cause is left to the coordinator.
+        """
         self._progress.link_error = error
         self.wait_for_abort()
 

@@ -29,17 +29,24 @@ class Uncrossable(BadInput):
 
 
 class TensorSpec(NamedTuple):
+    """What a receiver has to know to rebuild one tensor from a message's bytes."""
+
     dtype: torch.dtype
     shape: list[int]
     strides: list[int] | None
+    """None if the tensor is contiguous."""
     requires_grad: bool
     aliased: bool
     """Whether it shared memory with another tensor of its message before it was packed."""
     offset: int
+    """Where its data starts in the message, in bytes."""
 
 
 class MessageLayout:
-    """The structure, shapes and types of a message: the word that a receiver needs before the data."""
+    """The structure, shapes and types of a message, which a receiver needs before the data.
+
+    `text` is the JSON form in which a channel announces it.
+    """
 
     def __init__(self, text: bytes) -> None:
         self.text = text
@@ -66,7 +73,7 @@ EMPTY = _layout(("tuple",), ())
 
 
 class Message(NamedTuple):
-    """Values, taken apart for packing."""
+    """Values taken apart for packing: their tensors, and a layout that holds all the rest."""
 
     layout: MessageLayout
     tensors: list[torch.Tensor]
@@ -88,6 +95,7 @@ class Message(NamedTuple):
 
 
 def _take_apart(value: Any, tensors: list[torch.Tensor]) -> object:
+    """Append the value's tensors to `tensors`, and return its structure, in which None marks each tensor's place."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return None
@@ -101,6 +109,7 @@ def _take_apart(value: Any, tensors: list[torch.Tensor]) -> object:
 
 
 def put_together(structure: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    """Rebuild the values that a layout's `structure` describes, drawing their tensors from `tensors` in order."""
     if structure is None:
         return next(tensors)
     if isinstance(structure, str):
@@ -110,7 +119,10 @@ def put_together(structure: Any, tensors: Iterator[torch.Tensor]) -> Any:
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """A permuted tensor stays permuted: the next layer's `view` and its choice of kernel depend on that."""
+    """Return the strides that the receiver's copy is to have, or None for a contiguous tensor.
+
+    A permuted tensor stays permuted, because the next layer's `view` and its choice of kernel depend on that.
+    """
     return None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
 
 
@@ -128,17 +140,23 @@ class Buffer:
     """Memory for one message at a time. It grows to the largest that it has held."""
 
     def __init__(self, device: torch.device, outgrown: list[torch.Tensor], share: tuple[int, int] = (0, 1)) -> None:
-        """With `share`, only the slice with that index, of that many, travels. Sizes that do not divide go whole."""
+        """`outgrown` collects the memory that the buffer grows out of, for the caller to free after a drain.
+
+        `share` is `(index, count)`, for partial sends: the tensors' bytes are cut into `count` slices, and only slice
+        `index` travels. A message whose size `count` does not divide goes whole.
+        """
         self._memory = torch.zeros(PREFIX_BYTES, dtype=torch.uint8, device=device)
         self._outgrown, self._share = outgrown, share
         self.layout = EMPTY
         self.frame = self._memory
         """The bytes that travel."""
         self.to_gather: torch.Tensor | None = None
-        """All the tensors' bytes, if only a slice of them travels."""
+        """If only a slice travels: all the tensors' bytes, which the receivers complete by an all-gather."""
         self.views: list[torch.Tensor] = []
+        """The message's tensors, as views of the buffer's memory."""
 
     def fit(self, layout: MessageLayout) -> None:
+        """Make `frame` and `views` match the layout, growing the memory if it is too small."""
         if layout is self.layout:
             return
         if layout.nbytes > len(self._memory):

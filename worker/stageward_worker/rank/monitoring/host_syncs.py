@@ -24,6 +24,8 @@ _MOST = 20
 
 
 class HostSyncCheck(TorchFunctionMode):
+    """While entered, sees every torch call, and keeps one warning for each line that would make the host wait."""
+
     def __init__(self) -> None:
         super().__init__()
         self.warnings: dict[tuple[str, int], str] = {}
@@ -69,7 +71,11 @@ class HostSyncCheck(TorchFunctionMode):
 
 
 def _target(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Where a call puts its result, if it says. The text "cpu" means the host, and another tensor's device does not."""
+    """Return where a call puts its result: "host", "device", or None if it does not say.
+
+    Only `.cpu()` and the string "cpu" mean the host. A `torch.device` or a tensor counts as the device even on the CPU,
+    since it is usually taken from another tensor.
+    """
     if name in ("cpu", "cuda"):
         return "host" if name == "cpu" else "device"
     named = [kwargs.get("device"), *(args[1:2] if name == "to" else ())]

@@ -14,6 +14,8 @@ from stageward_proto.phases import Phase
 
 
 class Watchable(Protocol):
+    """The part of a back end's `Task` that monitoring reads. It is repeated here, as `comm` may not be imported."""
+
     issued: bool
     bytes: int
 
@@ -24,12 +26,14 @@ class Watchable(Protocol):
 
 
 class Collective(NamedTuple):
+    """Describes one collective for the reports and the timeline."""
+
     kind: CollectiveKind
     purpose: str
     group: str
     members: Sequence[int]
     number: int
-    """Among the collectives of its group."""
+    """Its place among the collectives of its group, from 1. It is the same on every member."""
     bytes: int
     stream: str
 
@@ -44,15 +48,16 @@ class CollectiveTask(NamedTuple):
 
 
 class CollectiveLog:
-    """Those of one step, in the order of their issue."""
+    """The collective tasks of one step, in the order of their issue. Training appends, and the reporter samples."""
 
     def __init__(self) -> None:
         self.listed: list[CollectiveTask] = []
         self._over = 0
+        """How many of the first tasks are known to have finished, and need not be queried again."""
         self._joined: dict[str, int] = {}
 
     def sample(self) -> pb.Report:
-        """Which collectives have started, and which the default stream waits in."""
+        """Return a partial report that says which collectives have started, and which the default stream waits in."""
         blocked, running = None, False
         for index, (collective, runs, blocks, task) in enumerate(self.listed[self._over :], self._over):
             started, finished = task.query()
@@ -90,7 +95,7 @@ class Round(NamedTuple):
 
 
 class Progress:
-    """The progress of one order."""
+    """How far a rank has got with one order. Each order gets a new one."""
 
     def __init__(self, order: pb.Order) -> None:
         self.attempt, self.kind = order.attempt, order.kind
@@ -99,6 +104,7 @@ class Progress:
         self.round = Round(0, (), ())
         self.waiting_in: pb.CollectiveWait | None = None
         self.joined: Counter[str] = Counter()
+        """How many collectives of each group the rank has entered, apart from those still in `collectives`."""
         self.collectives = CollectiveLog()
         self.saving_step = 0
         self.link_error = self.save_error = ""
@@ -106,6 +112,7 @@ class Progress:
         """The parts of the report that are results. Replaced whole, never changed, as another thread reads it."""
 
     def note(self, **fields: object) -> None:
+        """Set these fields in every later report of this order."""
         update = pb.Report(**fields)  # type: ignore[arg-type]
         results = pb.Report()
         results.CopyFrom(self.results)
@@ -120,7 +127,7 @@ class Progress:
         self.round = Round(self.round.number + 1, entries, tasks, evaluating, prelude)
 
     def take_collectives(self) -> list[CollectiveTask]:
-        """Once all their tasks are over."""
+        """Return the logged collective tasks, which all have to be over, and start a new log."""
         collectives = self.collectives.listed
         for entry in collectives:
             self.joined[entry.collective.group] = max(entry.collective.number, self.joined[entry.collective.group])
@@ -141,7 +148,7 @@ class Progress:
 
 
 def stream_positions(current: Round) -> list[pb.Position]:
-    """The last op started and the last finished on each stream."""
+    """Return the last op started and the last finished on each stream."""
     lanes: dict[str, list[int]] = {}
     for index, entry in enumerate(current.entries[: len(current.tasks)]):
         lanes.setdefault(entry.stream, []).append(index)

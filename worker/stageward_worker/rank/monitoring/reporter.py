@@ -11,6 +11,8 @@ from stageward_worker.rank.monitoring.progress import Progress, stream_positions
 
 
 class Reporter:
+    """Turns the current `Progress` into a report at each interval, and adds how long things have stood unchanged."""
+
     def __init__(self, progress: Progress, send: Callable[[bytes], None], interval_s: float) -> None:
         self.progress = progress
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
@@ -22,6 +24,7 @@ class Reporter:
         threading.Thread(target=self._run, name="reporter", daemon=True).start()
 
     def hurry(self) -> None:
+        """Have the next report sent now, without waiting for the interval."""
         self._urgent.set()
 
     def _run(self) -> None:
@@ -34,7 +37,8 @@ class Reporter:
         current, log = progress.round, progress.collectives
         scope = progress.attempt, progress.kind, current.number
         report = log.sample()
-        # A receive that was posted early would make a GPU that is still busy with the update look as if it waited.
+        # Leave the streams out until the prelude is over. Otherwise a receive that was posted early would make a GPU
+        # that is still busy with the update look as if it waited.
         if current.prelude is None or current.prelude.query()[1] or report.HasField("waiting_in"):
             report.streams.extend(stream_positions(current))
         report.MergeFrom(
@@ -75,7 +79,7 @@ class Reporter:
         return report
 
     def _age(self, subject: Hashable, state: Hashable) -> float:
-        """How long `subject` has been seen in `state`."""
+        """Return for how long `subject` has been seen in `state`."""
         now = self._clock.now()
         if subject not in self._since or self._since[subject][0] != state:
             self._since[subject] = state, now

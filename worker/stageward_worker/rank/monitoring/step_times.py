@@ -20,7 +20,7 @@ _REPORTED_AS = {
 
 
 class StepTimes:
-    """Made once all of the step's streams have drained."""
+    """Divides a step's time into compute and waits. It can be made only once all of the step's streams have drained."""
 
     def __init__(self, rank: int, began: float, ops: Sequence[Span], collectives: Sequence[CollectiveTask]) -> None:
         self._rank, self._ops, self._collectives = rank, ops, collectives
@@ -29,6 +29,8 @@ class StepTimes:
         self.compute_s = in_ops_s = sum(span.end - span.start for span in computes)
         self.waited_s: dict[str, float] = defaultdict(float)
         """How long compute waited for communication, by kind."""
+        # A collective that blocks inside a compute op is taken off the compute time. Whatever time up to the last op's
+        # end was spent neither in compute ops nor in collectives before them counts as waiting for transfers.
         starts, before_ops_s = [span.start for span in computes], 0.0
         for entry in collectives:
             if entry.blocks:
@@ -41,7 +43,10 @@ class StepTimes:
         self.waited_s["transfers"] += max(0.0, max(span.end for span in ops) - began - in_ops_s - before_ops_s)
 
     def spans(self) -> list[Span]:
-        """A collective on the default stream gets a track of its own, as it lies within a compute op."""
+        """Return the spans of the ops and the collectives.
+
+        Collectives get tracks of their own, because one on the default stream lies within a compute op.
+        """
         collectives = [
             Span(self._rank, entry.collective.purpose, f"{entry.collective.stream} (collectives)", *entry.task.span())
             for entry in self._collectives

@@ -1,4 +1,8 @@
-"""Lays parameters out in flat buckets, and decides which data rank updates which part."""
+"""Lays parameters out in flat buckets, and decides which data rank updates which part.
+
+A bucket lets one collective carry many parameters. It holds those of one stage, dtype and owner, up to `bucket_mb`
+unless a single one is larger. This module only computes the layout, and `data` allocates the memory.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,24 +14,28 @@ from stageward.job import DataParallel
 
 
 class Segment(NamedTuple):
+    """One parameter's place in a bucket. `offset` counts elements."""
+
     name: str
     parameter: nn.Parameter
     offset: int
 
     def within(self, elements: range) -> range:
-        """Which of the parameter's elements lie in that stretch of the bucket."""
+        """Return which of the parameter's own elements lie in that range of the bucket's elements."""
         return range(max(elements.start - self.offset, 0), min(elements.stop - self.offset, self.parameter.numel()))
 
 
 @dataclass(eq=False)
 class Bucket:
+    """Parameters that lie end to end in one flat tensor, so that one collective sums or syncs them all."""
+
     stage: int | None
-    """Whose last backward completes its gradients. None if they are complete only after the op list."""
+    """The stage whose last backward completes its gradients. None if they are complete only after the op list."""
     owner: int
-    """Under `broadcast`."""
+    """The data rank that updates the whole bucket under `sharding: broadcast`. The other modes ignore it."""
     segments: list[Segment] = field(default_factory=list)
     size: int = 0
-    """In elements, padded so that the ranks divide it."""
+    """Its length in elements, padded to a multiple of the number of data ranks."""
     owned: range = range(0)
     """The elements that this rank updates."""
 
@@ -45,15 +53,17 @@ def plan_buckets(
     settings: DataParallel,
     data_rank: int,
 ) -> list[Bucket]:
-    """In the order of the forward within a stage.
+    """Return this rank's buckets. Those of one stage are in the order in which its forward uses them.
 
-    Each of `late` has a number that is the same on every rank with a copy of it, and a bucket to itself. So tied
-    copies are summed in the same order, and keep the same bits.
+    `stages` has each stage's parameters by name. `late` has those whose gradients are complete only after the op list,
+    such as tied ones. Each of these comes with a number that is the same on every rank with a copy of it, and gets a
+    bucket to itself. So tied copies are summed in the same order, and keep the same bits.
     """
     buckets, loads = [], [0] * settings.ranks
     for number, name, parameter in late:
         buckets.append(Bucket(None, number % settings.ranks, [Segment(name, parameter, 0)], parameter.numel()))
         loads[number % settings.ranks] += parameter.nbytes
+    # Under `broadcast`, balance the owners: the largest parameter first, each to the rank with the fewest bytes so far.
     owners = {}
     everything = [item for parameters in stages.values() for item in parameters.items()]
     for name, parameter in sorted(everything, key=lambda item: -item[1].nbytes):
@@ -81,7 +91,7 @@ def plan_buckets(
 
 
 def shards_of(buckets: Sequence[Bucket]) -> Iterator[tuple[str, Shard]]:
-    """They share memory with the model's parameters."""
+    """Yield the part that this rank updates of each parameter, if any. It shares the parameter's memory."""
     for bucket in buckets:
         for segment in bucket.segments:
             parameter, elements = segment.parameter, segment.within(bucket.owned)
@@ -91,6 +101,7 @@ def shards_of(buckets: Sequence[Bucket]) -> Iterator[tuple[str, Shard]]:
 
 
 def run_of(parameter: nn.Parameter, elements: range) -> nn.Parameter:
+    """Return a parameter that views these elements, shaped `(1, ..., n)`, or the parameter itself if that is all."""
     if len(elements) == parameter.numel():
         return parameter
     run = parameter.data.view(-1)[elements.start : elements.stop]

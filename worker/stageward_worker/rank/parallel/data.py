@@ -1,7 +1,7 @@
 """Data parallelism: gradients summed bucket by bucket, and sharded parameters synced from their owners.
 
 Collectives touch only this attempt's flat buffers, never a parameter. One that an abort has abandoned can
-therefore spoil nothing, however late its data arrives.
+therefore damage nothing, however late its data arrives.
 """
 
 from collections import deque
@@ -45,12 +45,17 @@ class Replica:
         }
         """For each layer, the buckets of all its parameters, be they tied or held by inner or outer modules."""
         self._syncing: dict[Bucket, Pending] = {}
+        """The buckets whose parameter sync has been started, and not yet copied into the parameters."""
         self._summing: list[Pending] = []
         self._present: dict[str, bool] = {}
+        """For each parameter whose sum has been started in this step, whether this rank had a gradient for it."""
         self._synced_step: int | None = None
 
     def start_sync(self, committed_step: int) -> None:
-        """Send out the last update, in the order in which the forward needs it. An attempt always begins with this."""
+        """Start sending the last update from its owners to the other replicas, in the order that the forward needs.
+
+        A new attempt always syncs first, since an abort may have cut the last sync short.
+        """
         if self._mode == "none" or self._synced_step == committed_step:
             return
         self._synced_step, group = committed_step, self._peers.communicator
@@ -63,6 +68,7 @@ class Replica:
             )
 
     def before_layer(self, index: int) -> None:
+        """Wait for the sync of this layer's buckets, and copy the other ranks' parts into the parameters."""
         for bucket in self._needs[index] if self._syncing else ():
             if pending := self._syncing.pop(bucket, None):
                 self._peers.wait(pending)
@@ -81,7 +87,12 @@ class Replica:
 
     @contextmanager
     def last_backward(self, stage: int) -> Iterator[None]:
-        """Sum each of the stage's buckets as soon as it, and all before it in a fixed order, are complete."""
+        """Around a stage's last backward op, start each bucket's sum as soon as its gradients are complete.
+
+        All replicas have to start the sums in one order, the reverse of the forward's, so a complete bucket waits for
+        those before it. Buckets that are left when the op ends, as with a parameter that got no gradient in it, are
+        summed then.
+        """
         queue = deque(bucket for bucket in reversed(self._flats) if bucket.stage == stage)
         complete: set[str] = set()
 
@@ -124,6 +135,7 @@ class Replica:
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 
     def _sum(self, bucket: Bucket) -> None:
+        """Move the bucket's gradients into its flat buffer, and start summing that over the data group."""
         flat, group = self._flats[bucket], self._peers.communicator
         for name, parameter, offset in bucket.segments:
             place = flat[offset : offset + parameter.numel()].view(parameter.shape)
@@ -148,7 +160,7 @@ class Replica:
         return self._peers.start(kind, purpose, call, tensor, self._streams[kind])
 
     def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """The same elements in a parameter and in the flat buffer."""
+        """For each parameter within `stretch` of the bucket, yield those elements in it and in the flat buffer."""
         for segment in bucket.segments:
             if elements := segment.within(stretch):
                 in_flat = self._flats[bucket][segment.offset :]

@@ -1,7 +1,7 @@
 """Notices when a parameter's `.data` is used, which is how layers change weights without raising their version.
 
 Two shortcuts hold only while weights stay as they are within a step: sharing their casts, and running a step again.
-Importing this module puts a property on `nn.Parameter` that does what torch's does, and takes a note.
+Importing this module puts a property on `nn.Parameter` that does what torch's does, and adds to `touched`.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ _TORCHS: Any = vars(torch._C.TensorBase)["data"]
 
 
 def data_of(parameter: nn.Parameter) -> torch.Tensor:
-    """For Stageward's own use, of which no note is taken."""
+    """Return `parameter.data` without adding the parameter to `touched`. This is for Stageward's own use."""
     return _TORCHS.__get__(parameter)  # type: ignore[no-any-return]
 
 

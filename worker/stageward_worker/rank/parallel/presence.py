@@ -19,7 +19,10 @@ class Presence:
         self._on_host: list[tuple[Sequence[str], torch.Tensor]] = []
 
     def counts(self, has_gradient: Mapping[str, bool]) -> torch.Tensor:
-        """For an all-reduce. Where a gradient is itself an earlier sum, that sum's count takes this rank's place."""
+        """Return a 1 or a 0 for each parameter, on the device, for the caller to all-reduce.
+
+        Where a gradient is itself the result of an earlier sum, that sum's count takes the place of this rank's.
+        """
         counts: torch.Tensor = self._upload(torch.tensor(list(has_gradient.values()), dtype=torch.int32, device="cpu"))
         for place, name in enumerate(has_gradient):
             if name in self._earlier:
@@ -27,13 +30,16 @@ class Presence:
         return counts
 
     def summed(self, names: Sequence[str], counts: torch.Tensor, *, last: bool = False) -> None:
-        """Once the default stream has the all-reduce's result. Unless it is the `last`, another sum may follow."""
+        """Start copying all-reduced counts to the host. The default stream has to have the result by this point.
+
+        Unless this sum is the `last`, they are also kept for `counts`, since another may follow.
+        """
         self._on_host.append((names, counts.to("cpu", non_blocking=True)))
         if not last:
             self._earlier.update(zip(names, counts, strict=True))
 
     def absent(self) -> list[str]:
-        """After a drain."""
+        """Return the parameters for which no rank has a gradient. This is valid only after a drain."""
         final = {
             name: count for names, counts in self._on_host for name, count in zip(names, counts.tolist(), strict=True)
         }

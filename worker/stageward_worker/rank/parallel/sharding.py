@@ -86,11 +86,11 @@ class Sharding:
         )
 
     def place_of_slice(self, name: str) -> Place:
-        """Where a parameter that tensor parallelism has split lies in the whole one."""
+        """Return where this rank's tensor-parallel slice of a parameter lies in the whole one."""
         return self._place(name, self.parameters[name], range(self.parameters[name].numel()))
 
     def place_of_shard(self, name: str) -> Place:
-        """Where the part that this rank updates lies in the whole parameter."""
+        """Return where the part that this rank updates lies in the whole parameter."""
         return self._place(name, self.trainable[name], self.shards[name].elements)
 
     def _place(self, name: str, own: torch.Tensor, elements: range) -> Place:

@@ -26,22 +26,23 @@ class TensorGroup:
 
 @dataclass
 class Splits:
-    """By parameter name."""
+    """How tensor parallelism treats a rank's parameters, by their names."""
 
     dimensions: dict[str, int] = field(default_factory=dict)
+    """For each parameter that is split, the dimension along which it is cut."""
     partial: set[str] = field(default_factory=set)
-    """Whole on every rank, but used on its slice alone, so that their gradients have to be summed."""
+    """Parameters that every rank has whole but applies only to its slice, so that their gradients have to be summed."""
 
 
 def matches(index: int, layer: nn.Module, rules: Mapping[str, str]) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each module's path in the layer, the module, and the first pattern that names it."""
+    """For each module of the layer that a pattern names, yield its path, the module, and the first such pattern."""
     for path, module in list(layer.named_modules()):
         if pattern := next((pattern for pattern in rules if fnmatchcase(f"{index}.{path}".rstrip("."), pattern)), None):
             yield path, module, pattern
 
 
 def split_layer(index: int, layer: nn.Module, rules: Mapping[str, str], group: TensorGroup) -> Splits:
-    """In place."""
+    """Replace the layer's matching linear modules, in place, with this rank's slices. Return what was split."""
     splits = Splits()
     for path, module, pattern in matches(index, layer, rules):
         name, kind = f"{index}.{path}".rstrip("."), rules[pattern]
@@ -61,6 +62,8 @@ def split_layer(index: int, layer: nn.Module, rules: Mapping[str, str], group: T
 
 
 class _SplitLinear(nn.Linear):
+    """This rank's slice of an `nn.Linear`, cut along the `dimension` of the weight that a subclass sets."""
+
     dimension: int
 
     def __init__(self, whole: nn.Linear, group: TensorGroup, name: str) -> None:
@@ -94,6 +97,11 @@ class _ColumnLinear(_SplitLinear):
 
 
 class _ColumnProduct(torch.autograd.Function):
+    """A linear function whose backward starts the input gradient's all-reduce before it computes the weight's.
+
+    With `backward_stream: side`, the all-reduce and the weight gradient therefore overlap.
+    """
+
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, group: TensorGroup, name: str) -> Any:
         ctx.save_for_backward(input, weight)

@@ -27,6 +27,8 @@ _SEPARABLE = {
 
 
 class Backward:
+    """The backward from one micro-batch's outputs. Call either `whole`, or `inputs` and later `weights`."""
+
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
         self._outputs = outputs
         self._deferred: list[_Deferred] = []
@@ -37,6 +39,11 @@ class Backward:
             torch.autograd.backward(outputs, given)
 
     def inputs(self, gradients: Gradients) -> None:
+        """Compute every gradient but those of the weights that can be put off.
+
+        Autograd is asked for all other leaves, and for the gradient that reaches each deferred node. Such a node then
+        computes only its input's gradient. The graph is retained, so that `weights` can run the node again.
+        """
         outputs, given = self._with_gradients(gradients)
         uses = _count_uses(outputs)
         # A reentrant checkpoint runs a backward of its own, which autograd forbids in a partial one.
@@ -51,6 +58,7 @@ class Backward:
         torch.autograd.backward(outputs, given, retain_graph=True, inputs=wanted)
 
     def weights(self) -> None:
+        """Compute the weight gradients that `inputs` put off."""
         while self._deferred:
             self._deferred.pop().run()
 
@@ -69,7 +77,8 @@ class _Deferred:
         kept: list[Any] = []
         self._kept = kept
 
-        # Hooks on the output tensor fire in both runs. Handing back the kept gradient undoes the second.
+        # Hooks on the node's output tensor fire in both runs, and would change the gradient twice. So the second run is
+        # given the gradient that was kept in the first.
         def keep(gradients: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
             if not kept:
                 kept.append(gradients[0])
@@ -83,7 +92,7 @@ class _Deferred:
 
 
 def _count_uses(outputs: Sequence[torch.Tensor]) -> Counter[Node]:
-    """For each node of the graph, how many edges lead to it."""
+    """Count, for each node of the graph, the edges that lead to it."""
     uses = Counter(torch.autograd.graph.get_gradient_edge(output).node for output in outputs)
     pending = list(uses)
     while pending:
@@ -96,6 +105,12 @@ def _count_uses(outputs: Sequence[torch.Tensor]) -> Counter[Node]:
 
 
 def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
+    """Return the parameters whose gradients come from this node alone, if it can compute them separately.
+
+    Such a parameter lies at the end of an unbranched chain, such as a transpose or a cast, that nothing else uses. A
+    node whose saved tensor has an unpack hook, as in a recomputed region, is left out, since a second run would unpack
+    it again.
+    """
     saved = _SEPARABLE.get(node.name())
     if saved is None or getattr(node, f"_raw_saved_{saved}").unpack_hook is not None:
         return []

@@ -21,11 +21,13 @@ _FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only
 
 
 class _Cast(NamedTuple):
+    """A weight's bf16 copy, and what it takes to tell whether that is still current."""
+
     tensor: torch.Tensor
     weight: nn.Parameter
-    """Kept, so that no other gets its id."""
+    """Held so that no other object can get the weight's id, which is the cast's key."""
     of: tuple[int, bool]
-    """The weight's version and `requires_grad` at the time."""
+    """The weight's version and `requires_grad` when it was cast."""
 
 
 class WeightCasts:
@@ -33,13 +35,13 @@ class WeightCasts:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._casts: dict[int, _Cast] = {}
-        """By the weight's id."""
+        """The casts made so far, by their weight's id."""
         sharing: Callable[[Any], Any] = cache(self._sharing_class)
         for module in modules:
             module.__class__ = sharing(type(module))
 
     def begin_forward(self) -> None:
-        """A weight whose `.data` is in use may have changed, so it is cast for each forward, as under autocast."""
+        """Drop the casts of weights whose `.data` is in use. They may have changed, so each forward casts them anew."""
         for weight in data_access.touched:
             self._casts.pop(weight, None)
 
@@ -47,7 +49,10 @@ class WeightCasts:
         self._casts.clear()
 
     def _sharing_class(self, kind: type[Any]) -> type[Any]:
-        """A subclass in which the known forward sees casts, even if it is reached through `super().forward`."""
+        """Return a subclass in which the known forward sees casts, even if it is reached through `super().forward`.
+
+        A class with no known forward, or with a `_conv_forward` of its own, is returned as it is.
+        """
         known: Any = next((base for base in kind.__mro__ if _has_known_forward(base)), None)
         if known is None or getattr(kind, "_conv_forward", None) is not getattr(known, "_conv_forward", None):
             return kind
@@ -72,7 +77,7 @@ class WeightCasts:
 
 
 class _WithCasts:
-    """A module as its own forward sees it."""
+    """Stands in for a module as the `self` of its forward, and gives out casts for `weight` and `bias`."""
 
     def __init__(self, module: nn.Module, cast: Callable[[Any], Any]) -> None:
         self._module, self._cast = module, cast
@@ -90,6 +95,7 @@ def _to_bf16(weight: nn.Parameter) -> torch.Tensor:
     with torch.enable_grad():
         cast = weight.to(torch.bfloat16)
     if node := cast.grad_fn:
-        # It is older than the graphs that use it, so it would run last, and no gradient bucket could leave early.
+        # The cast's node is older than the graphs that use it, so autograd would run it last, and no gradient bucket
+        # could be summed early.
         node._set_sequence_nr(_FIRST)  # type: ignore[attr-defined]
     return cast

@@ -1,4 +1,9 @@
-"""The agreement that ends a step. No rank updates its weights before all have finished their transfers."""
+"""The agreement that ends a step. No rank updates its weights before all have finished their transfers.
+
+It is one all-gather between the hosts. Each rank adds a row of numbers, and computes the same `Commit` from all rows.
+An abort can cut the all-gather so that only some ranks get the result. The others keep their gradients, and apply a
+peer's commit in the next attempt.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,14 +20,20 @@ from stageward_worker.workloads.contract import layer_of
 
 
 class Vote(NamedTuple):
-    """What each rank brings, besides the squared norms of its layers' gradients."""
+    """What each rank contributes to the commit, besides its waiting times and its gradients' squared norms.
+
+    Every field is a float, flags too, because the vote travels in a float64 tensor.
+    """
 
     loss_sum: float
     terms: float
+    """The total of the counts that the workload's `loss` returned."""
     stop: float
     snapshot: float
+    """Whether this rank can afford a snapshot. One is taken only if all can."""
     timeline: float
     checkpoint_part: float
+    """The `PartStatus` of this rank's part of the checkpoint under way."""
     idle_share: float
     peak_memory_bytes: float
     sent_bytes: float
@@ -39,7 +50,7 @@ class DeviceTotals:
         self._losses = [v.to("cpu", non_blocking=True) if torch.is_tensor(v) else v for v in model.losses()]
 
     def losses(self) -> tuple[float, float]:
-        """After a drain: the total of the sums, and that of the counts."""
+        """Return the total of the loss's sums and that of its counts. They are valid only after a drain."""
         total, count = self._losses
         return float(total), float(count)
 
@@ -47,10 +58,16 @@ class DeviceTotals:
 def agree(
     model: Model, hosts: HostGroup, step: int, vote: Vote, squares: dict[str, float], waited_s: Mapping[str, float]
 ) -> tuple[pb.Commit | None, list[Vote]]:
-    """There is no commit if any rank has voided the step."""
+    """Exchange votes with all ranks, and return the commit and the votes.
+
+    The commit is None if any rank has voided the step. If the loss or a gradient is not finite, this does not return.
+    `squares` has the squared norm of each gradient that this rank counts.
+    """
+    # Squares travel as one sum for each layer, so the norm does not depend on how the layers are cut into stages.
     terms: list[list[float]] = [[] for _ in range(model.context.workload.num_layers)]
     for name, square in squares.items():
         terms[layer_of(name)].append(square)
+    # From here on a peer may commit even if this rank is aborted, and this rank must then be able to roll forward.
     model.holds_gradients = True
     rows = hosts.gather(
         "the commit",
@@ -84,7 +101,11 @@ def agree(
 
 
 def _blame(hosts: HostGroup, step: int, votes: list[Vote], by_rank: torch.Tensor, squares: dict[str, float]) -> None:
-    """One rank raises: that of the loss, or else of the last layer affected, as a backward spreads it from there."""
+    """Raise on one rank for a loss or gradient that is not finite, while the others wait for the abort.
+
+    That rank is the first with such a loss. Failing that, it is the rank of the last layer affected, because a backward
+    spreads the damage from there to the earlier layers.
+    """
     outcome = "The weights were not updated."
     bad_losses = [rank for rank, vote in enumerate(votes) if not math.isfinite(vote.loss_sum + vote.terms)]
     if bad_losses:

@@ -52,6 +52,7 @@ class Connections:
                 for way, channel in self.channels.items()
             }
         self._sums = self._open_tied(rank_of_stage, program.layers_per_stage)
+        """The groups that sum gradients after the op list, each with the names of its parameters."""
         self.sharing: MonitoredGroup | None = None
         """The tensor group, if it shares out the sending of each message."""
         if topology.tensor_ranks > 1:
@@ -87,7 +88,7 @@ class Connections:
             self.replica.drain(self._model.state.committed.step)
 
     def finish_gradients(self) -> Presence:
-        """Queue the sums that follow the op list."""
+        """Queue the sums that follow the op list: of tied and `partial` gradients, then over the data group."""
         presence = Presence(self._backend.upload)
         for peers, names in self._sums:
             if names:
@@ -102,7 +103,7 @@ class Connections:
             self.replica.before_layer(index)
 
     def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[MonitoredGroup, list[str]]]:
-        """For each set of ranks that hold copies of the same parameters, their group and those names."""
+        """Open a group for each set of ranks that hold copies of the same parameters. Return each with their names."""
         rank_of_layer = [rank for rank, count in zip(rank_of_stage, cut, strict=True) for _ in range(count)]
         holders: dict[str, set[int]] = {}
         for name, first in self._model.context.workload.tied.items():
@@ -120,6 +121,7 @@ class Connections:
         ]
 
     def _add_up(self, peers: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
+        """Sum these parameters' gradients over the group. A rank that has none for a parameter adds zeros."""
         counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
         peers.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", peers.communicator.all_reduce, counts)
         presence.summed(list(parameters), counts)

@@ -23,6 +23,14 @@ from stageward_worker.rank.pipeline.stage import Batch, Stage
 
 
 class Executor:
+    """Turns each op of a list into a task for the back end, and manages the buffers between the ops.
+
+    Every message lies in a `Buffer`, even between two stages of this rank. The op that produces it, by computing or by
+    receiving, leaves the buffer in `_inputs` for the op that reads it. A receive for which the plan names a buffer uses
+    that one. All other buffers come from pools that last from step to step, and grow to as many buffers as are in use
+    at once.
+    """
+
     def __init__(
         self,
         entries: Sequence[Entry],
@@ -39,14 +47,21 @@ class Executor:
         self._position = {entry.op: position for position, entry in enumerate(entries)}
         self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
         self._outgrown: list[torch.Tensor] = []
+        """Memory that buffers have grown out of. Queued kernels may use it, so it is kept until the next run."""
         self._named: dict[str, Buffer] = defaultdict(partial(self._new_buffer, travels=True))
         self._pools: dict[object, deque[tuple[Buffer, int]]] = defaultdict(deque)
+        """For each stage and action, its buffers in the order in which they were lent.
+
+        With each is the position of the last op that uses it, or -1 if it has not been lent in this run.
+        """
         self._inputs: dict[Op, Buffer] = {}
         """For each op that reads a message, the buffer that holds it."""
         self._program = [
             (self._voidable(entry, self._work(entry)), self._on_other_streams(entry, waits))
             for entry, waits in zip(entries, waits_in(entries), strict=True)
         ]
+        """For each op, its work and the positions of the ops on other streams that it waits for."""
+        # A stage's last `B` or `W` completes its gradients, so data parallelism starts its sums from within that op.
         for stage, position in {e.op.stage: at for at, e in enumerate(entries) if e.op.action in ("B", "W")}.items():
             work, waits = self._program[position]
             self._program[position] = partial(self._last_backward, stage, work), waits
@@ -73,11 +88,11 @@ class Executor:
         backend.flush()
 
     def sent_bytes(self) -> int:
-        """In the run that has just ended."""
+        """Return how many bytes this rank sent in the run that has just ended."""
         return sum(t.bytes for entry, t in zip(self._entries, self._tasks, strict=False) if entry.op.action in SENDS)
 
     def spans(self) -> list[Span]:
-        """The timeline of the run that has just ended."""
+        """Return the timeline of the run that has just ended."""
         rank = self._backend.rank
         return [
             Span(rank, entry.op, entry.stream, *task.span())
@@ -103,7 +118,10 @@ class Executor:
                 return partial(self._receive, entry, self._channels[op.channel], self._schedule.compute_of(op))
 
     def _voidable(self, entry: Entry, work: Callable[[], None]) -> Callable[[], None]:
-        """In a void step, compute is skipped, and transfers and the replicas' collectives go on."""
+        """Wrap a compute op's work so that a void step (see `forecast`) skips it.
+
+        Transfers and the data group's collectives go on in such a step, because other ranks wait for them.
+        """
         forecast, stage = self._forecast, self._stages[entry.op.stage]
         if forecast is None or entry.op.action not in COMPUTE:
             return work
@@ -136,6 +154,7 @@ class Executor:
         self._hand_over(stage.backward(op.microbatch, source, split=op.action == "I"), reader)
 
     def _input(self, op: Op) -> Buffer:
+        """Return the buffer that `op` reads, after gathering the other slices of a partial send."""
         buffer, peers = self._inputs[op], self._sharing
         if peers and buffer.to_gather is not None:
             peers.run(
@@ -148,6 +167,10 @@ class Executor:
             work()
 
     def _hand_over(self, message: Message | None, reader: Op | None) -> None:
+        """Pack a compute op's result into a buffer for its reader.
+
+        A send is done with the buffer when it ends. A local stage's graph may read it until that stage's backward.
+        """
         if message and reader:
             buffer = self._borrow(reader, until=self._schedule.last_use(reader) if reader.action in COMPUTE else reader)
             buffer.pack(message)
@@ -163,13 +186,18 @@ class Executor:
             buffer = self._borrow(entry.op, until=self._schedule.last_use(reader))
         else:
             buffer = self._named[entry.buffer]
-        # The last message's size, for the diagnosis: a buffered send is over while its data is still on the way.
+        # The diagnosis needs a size here too, since a buffered send is over while its data is still on the way. The new
+        # layout is not known yet, so report that of the last message.
         self._backend.tasks[self._position[entry.op]].bytes = channel.layout.nbytes
         channel.receive(buffer)
         self._inputs[reader] = buffer
 
     def _borrow(self, op: Op, until: Op) -> Buffer:
-        """A buffer that no op can still be using, and that none will be given before `until` is over."""
+        """Lend a buffer from the pool of `op`'s stage and action, until the op `until` is over.
+
+        The pool's oldest buffer is reused if its last user is sure to end before the calling task starts. Otherwise the
+        pool gets a new one, so that borrowing never adds a wait to the plan.
+        """
         pool = self._pools[op[:2]]
         is_free = pool and (pool[0][1] < 0 or self._backend.is_behind(pool[0][1]))
         buffer = pool.popleft()[0] if is_free else self._new_buffer(travels=op.action not in COMPUTE)

@@ -1,12 +1,12 @@
-"""On a GPU, spares each receive its wait for the sender's word on the message's layout.
+"""On a GPU, spares each receive its wait for the sender's announcement of the message's layout.
 
 Once a step's layouts have all repeated those of the step before, the ranks agree at the commit to trust that the next
-step's will too. Receivers then issue their work at once, and senders say nothing.
+step's will too. Receivers then issue their work at once, and senders announce nothing.
 
 A sender that finds another layout cannot call back what its receiver has issued. So it voids the step: it computes no
 more, and for each remaining message it sends a stand-in, which is a real message of the expected layout from an earlier
 step. Nothing hangs and nothing is aborted. At the commit all ranks learn of it, drop the step and run it again with
-words. Each void step doubles the number of repeats that it takes to be trusted again.
+announcements. Each void step doubles the number of repeats that it takes to be trusted again.
 
 Rarely a void step cannot be dropped: a layer has changed its weights in it, or a kernel has failed on a stand-in. The
 job then goes back to its last snapshot, and goes on without forecasts.
@@ -36,12 +36,16 @@ class Forecast:
         self.void = False
         """Whether this rank knows that the step will be dropped."""
         self.repeated = True
-        """Whether all that this rank has sent had the layout that it had in the step before."""
+        """Whether every message that this rank has sent in this step had the same layout as in the step before."""
         self._repeats, self._repeats_needed = 0, 1
         self._numbers: list[object] = []
+        """The layers' plain numbers at the start of the step. They are watched only while trust is being earned."""
 
     def vote(self) -> bool:
-        """Once a step is issued: whether its layouts have repeated, and running it again would have done no harm."""
+        """Return this rank's vote for trusting the next step's layouts, once this step has been issued.
+
+        It is in favour if the layouts have repeated, and running the step a second time would have done no harm.
+        """
         if not self.repeated or self._replay.changed_weights():
             return False
         return self.trusted or self._numbers == self._replay.plain_numbers()
@@ -52,24 +56,26 @@ class Forecast:
         self._numbers = [] if self.trusted else self._replay.plain_numbers()
 
     def declare_void(self) -> None:
-        """Before the first stand-in is sent, so that any rank which that reaches can find out."""
+        """Void the step. This comes before the first stand-in is sent, so any rank that gets one can find out."""
         self.void = True
         self._hosts.wait(lambda: self._hosts.store.set(self._key, ""))
 
     def excuses_error(self) -> bool:
         """Whether an exception may come from a stand-in that does not fit this step's data. If so, the step is void."""
         if self.trusted:
-            self._backend.drain()  # The host may be ahead of the sender's. Once the message is here, it is not.
+            # This host may be ahead of the sender's. Once the message has arrived, the sender has set the key if it was
+            # a stand-in.
+            self._backend.drain()
             self.void = self._is_void_anywhere()
         return self.void
 
     def check_error(self, error: Exception) -> None:
-        """For an exception that ends the attempt, as a failed kernel's does."""
+        """Raise `ForecastFailed` in place of an error that ends the attempt, if a stand-in may have caused it."""
         if self.trusted and self._is_void_anywhere():
             raise ForecastFailed("a kernel failed on the message that stood in for it") from error
 
     def settle(self, *, all_voted: bool, any_void: bool) -> None:
-        """At the commit, with the same arguments on every rank."""
+        """Decide whether to trust the next step's layouts. Every rank calls it at the commit, with equal arguments."""
         self._repeats = self._repeats + 1 if all_voted and not any_void else 0
         self._repeats_needed *= 2 if any_void else 1
         self.trusted = self._repeats >= self._repeats_needed
@@ -81,7 +87,11 @@ class Forecast:
 
 
 class ForecastChannel:
-    """The channel of training steps. While the forecast is not trusted, it announces its layouts as usual."""
+    """The channel of training steps, which expects each message to have the layout that it had in the step before.
+
+    While the forecast is trusted it uses the bare wire. Otherwise it announces its layouts as usual, and keeps a copy
+    of one message for each layout that repeats, as the stand-in for a void step.
+    """
 
     def __init__(self, announced: AnnouncedChannel, forecast: Forecast) -> None:
         self._announced, self._forecast = announced, forecast

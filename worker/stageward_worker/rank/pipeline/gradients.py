@@ -31,7 +31,7 @@ class Norms:
             self._norms.append((names, norms.to("cpu", non_blocking=True)))
 
     def squares(self) -> dict[str, float]:
-        """For each gradient. On a GPU, only after the host has waited for the stream."""
+        """Return each gradient's squared norm. On a GPU, the host has to have waited for the stream first."""
         squares: dict[str, list[float]] = defaultdict(list)
         for names, norms in self._norms:
             for name, norm in zip(names, norms.tolist(), strict=True):
@@ -40,7 +40,7 @@ class Norms:
 
 
 def exact_sum(terms: Sequence[float]) -> float:
-    """Independent of the order of its terms, and so of the cut and the schedule."""
+    """Return a sum that does not depend on the order of its terms, and so not on the cut or the schedule."""
     return math.fsum(terms) if math.isfinite(rough := sum(terms)) else rough
 
 

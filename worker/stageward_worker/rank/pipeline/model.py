@@ -75,7 +75,10 @@ class Model:
         self._clear_step()
 
     def losses(self) -> tuple[Any, Any]:
-        """The total of the loss's sums and that of its counts, as numbers or tensors. Only tensor rank 0 has any."""
+        """Return the total of the loss's sums and that of its counts, as numbers or tensors.
+
+        Both are 0 except on tensor rank 0 of the last stage, so that a sum over all ranks counts each term once.
+        """
         for stage in self.stages.values():
             if stage.has_loss and self.context.tensor_group.index == 0:
                 return stage.loss_sum, stage.loss_terms
@@ -88,7 +91,7 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """An evaluation leaves no trace: afterwards each module has its own mode and its state back."""
+        """Switch to evaluation without gradients. Afterwards each module has its own mode and its state back."""
         modes = [module.training for module in self._modules]
         self.replay.begin_step()
         try:

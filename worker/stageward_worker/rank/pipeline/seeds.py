@@ -9,6 +9,8 @@ import torch
 
 
 class Seeds:
+    """Reseeds the global generators from a hash of the job's seed, a purpose, and numbers such as the step."""
+
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
         self._generators = [torch.default_generator]
@@ -16,6 +18,7 @@ class Seeds:
             self._generators.append(torch.cuda.default_generators[device.index])
 
     def torch_for(self, purpose: str, *numbers: int) -> int:
+        """Seed torch's generators for the CPU and for this rank's GPU, and return the seed."""
         key = struct.pack(f"<{len(numbers) + 1}Q", self._seed, *numbers) + purpose.encode()
         seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
         for generator in self._generators:
@@ -23,7 +26,7 @@ class Seeds:
         return seed
 
     def all_for(self, purpose: str, *numbers: int) -> None:
-        """Python's and NumPy's generators too, which cost too much to seed for every op."""
+        """Seed Python's and NumPy's generators as well as torch's. They cost too much to seed for every op."""
         seed = self.torch_for(purpose, *numbers)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)

@@ -18,7 +18,7 @@ from stageward_worker.rank.pipeline.context import RankContext
 
 @dataclass(frozen=True)
 class Batch:
-    """Which data a pass over the stages is about, and what else takes part in it."""
+    """What one run of an op list works on: the step whose data it reads, and the hooks that the stages call."""
 
     step: int
     training: bool
@@ -28,17 +28,25 @@ class Batch:
     watch: AbstractContextManager[object] = field(default_factory=nullcontext)
     """Entered around the workload's layers and its loss."""
     before_layer: Callable[[int], None] = lambda index: None
+    """Called before a layer's forward, to wait for the snapshot's copy of that layer and for its parameter sync."""
     last_backward: Callable[[int], AbstractContextManager[object]] = nullcontext
+    """Given a stage's index, returns what is entered around the op that completes that stage's gradients."""
 
 
 @dataclass
 class _InFlight:
+    """What a stage keeps of a micro-batch from its forward to the end of its backward."""
+
     backward: Backward
     input_gradients: list[torch.Tensor | None]
+    """Filled in by `_Arrival` during the backward."""
     buffers: list[Buffer]
+    """The buffers that its input and its output's gradient arrived in."""
 
 
 class Stage:
+    """Runs the forwards and backwards of consecutive layers, reading from buffers and returning messages."""
+
     def __init__(
         self, layers: Mapping[int, nn.Module], context: RankContext, before_forward: Callable[[], None] = lambda: None
     ) -> None:
@@ -47,6 +55,7 @@ class Stage:
         self._first, self._last = min(layers), max(layers)
         self.has_loss = self._last == context.workload.num_layers - 1
         self._anchor = torch.zeros((), device=context.device, requires_grad=True)
+        """A dummy input that requires a gradient, which makes autograd track the outputs of `_Arrival`."""
         self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
         self._parameters = [p for layer in layers.values() for p in layer.parameters()]
         self.reset()
@@ -57,9 +66,13 @@ class Stage:
         self.loss_terms: Any = 0
         self._in_flight: dict[int, _InFlight] = {}
         self._ungraded = [parameter for parameter in self._parameters if parameter.requires_grad]
+        """The trainable parameters that have no gradient yet in this step."""
 
     def forward(self, batch: Batch, index: int, source: Buffer | None) -> Message | None:
-        """The output, unless this is the last stage, which adds to its loss instead."""
+        """Run micro-batch `index` and return its output. The last stage adds to its loss instead, and returns None.
+
+        `source` holds the input. The first stage has none, and asks the workload for its data.
+        """
         input_gradients: list[torch.Tensor | None] = []
         number = batch.first_index + index
         inputs, target = self._data(batch, number) if source is None or self.has_loss else (None, None)
@@ -80,7 +93,10 @@ class Stage:
         return message
 
     def backward(self, index: int, source: Buffer | None, *, split: bool) -> Message:
-        """The gradients of the inputs. With `split`, `backward_weights` has to follow."""
+        """Return the gradients of the stage's inputs. With `split`, `backward_weights` has to follow.
+
+        `source` holds the gradients of the outputs. The last stage has none, and starts from its loss.
+        """
         flight = self._in_flight[index]
         gradients = None
         if source:
@@ -163,9 +179,11 @@ class Stage:
             ) from None
 
     def _own_gradients(self, flight: _InFlight, *, always: bool = False) -> None:
-        """Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place.
+        """Copy each parameter's first gradient of the step if it may share memory with something else.
 
-        So it must share memory with no buffer and no other parameter's, nor with what a split backward keeps.
+        Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place. So it must share
+        memory with no buffer, with no other parameter's gradient, and with nothing that a split backward keeps. That
+        last case is not checked: the first half of a split backward passes `always`.
         """
         taken = {buffer.frame.untyped_storage().data_ptr() for buffer in flight.buffers}
         for parameter in self._ungraded:
@@ -179,7 +197,10 @@ class Stage:
 
 
 class _Arrival(torch.autograd.Function):
-    """Starts a stage's graph. Unlike leaves, its outputs may be changed in place, and may get no gradient."""
+    """Starts a stage's graph at the tensors that it received, and writes their gradients into a list.
+
+    Unlike leaves, its outputs may be changed in place, and may get no gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor], gradients: list[Any]) -> Any:

@@ -19,13 +19,15 @@ from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.split_checks import Pass
 
 RUNS = range(3, 8)
-"""Of fewer than three, the median would feel a run that was the first to touch its memory."""
+"""How often a call is timed. With fewer than three runs, a first one on untouched memory would shift the median."""
 _ENOUGH_S = 0.02
 _STEADY = 1.15
 _LARGEST_CACHE_BYTES = 64 << 20
 
 
 class LayerProbe:
+    """Runs one layer on the previous layer's output, `source`. After a pass, `output` is the next layer's source."""
+
     def __init__(self, index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
         self._index, self._layer, self._context, self._batch = index, layer, context, batch
         self._stage = Stage({index: layer}, context)
@@ -36,7 +38,10 @@ class LayerProbe:
         self._memory = 0
 
     def one_pass(self) -> Pass:
-        """With a gradient that is random, but the same on every rank."""
+        """Run a forward and a backward, and note how much memory the forward saves for the backward.
+
+        The output's gradient is random, but the same on every rank.
+        """
         kept: dict[int, int] = {}
 
         def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -63,7 +68,7 @@ class LayerProbe:
         return Pass(outputs, input_gradients, graded)
 
     def measure(self, *, split: bool) -> dict[str, float]:
-        """In seconds and MiB, without its tied parameters."""
+        """Return the layer's costs in seconds and MiB, leaving out the update and the state of its tied parameters."""
         self.one_pass()
         stage, context = self._stage, self._context
         backward = partial(stage.backward, 0, self._gradient)
@@ -87,21 +92,24 @@ class LayerProbe:
         }
 
     def upkeep(self, names: Container[str]) -> dict[str, float]:
-        """After a pass: the time of these parameters' update, and their memory with gradients and optimizer state."""
+        """Return the time of these parameters' update, and their memory with gradients and optimizer state.
+
+        A pass has to come first, to give them gradients.
+        """
         parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
         graded = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
         seconds, optimizer_bytes = _try_update(graded, self._context) if graded else (0.0, 0)
         data = self._context.job.data_parallel
         sharers = data.ranks if data.sharding != "none" else 1
         held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
-        if data.ranks > 1:  # The buckets.
+        if data.ranks > 1:  # The flat buckets hold one more copy.
             held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
         if self._context.job.precision == "bf16" and self._context.job.recompute:  # Else saved tensors count them.
             held += sum(2 * parameter.numel() for parameter in parameters.values())  # The casts that a step keeps.
         return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 
     def _cache_sweep(self) -> Callable[[], object]:
-        """In training, the other layers push this one's weights out of the cache between its runs."""
+        """Return a call that pushes this layer's weights out of the cache, as the other layers do in training."""
         others = sum(parameter.nbytes for parameter in self._layer.parameters()) * self._context.workload.num_layers
         return torch.zeros(min(others, _LARGEST_CACHE_BYTES) // 4, device=self._context.device).neg_
 
@@ -111,7 +119,7 @@ class LayerProbe:
         return self._stage.forward(self._batch, 0, self._source)
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        """Each under one name, which is a tied one if it has any."""
+        """Return each of the layer's parameters under one name, which is a tied one if it has any."""
         tied, named = (
             self._context.workload.tied,
             self._layer.named_parameters(str(self._index), remove_duplicate=False),
@@ -123,7 +131,7 @@ class LayerProbe:
 
 
 def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) -> tuple[float, int]:
-    """On copies: the time of an update, and the bytes that the optimizer keeps."""
+    """Update copies of the parameters. Return the time that takes, and the bytes that the optimizer keeps."""
     copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
     held: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
     for name, copy in copies.items():
@@ -156,7 +164,10 @@ def _copy(buffer: Buffer) -> Buffer:
 def typical_times(
     device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
 ) -> list[float]:
-    """The time of each call, when they are made in turn: few runs if they are long and agree, otherwise more."""
+    """Make the calls in turn, several times over, and return each one's median time.
+
+    The fewest `runs` are made if the times are long enough and agree, and otherwise more. `before` is not timed.
+    """
     samples: list[list[float]] = []
     while len(samples) < runs.start or (len(samples) < runs.stop - 1 and not _are_enough(samples)):
         samples.append([])
@@ -171,7 +182,10 @@ def typical_times(
 
 
 def _are_enough(samples: list[list[float]]) -> bool:
-    """Noise only ever adds time, so medians far above the least times are themselves disturbed."""
+    """Whether the samples are long and steady enough.
+
+    Noise only ever adds time, so medians far above the least times are themselves disturbed.
+    """
     columns = list(zip(*samples, strict=True))
     is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
     return is_steady and sum(map(sum, samples)) >= _ENOUGH_S
@@ -179,7 +193,10 @@ def _are_enough(samples: list[list[float]]) -> bool:
 
 @contextmanager
 def left_as_found(layer: nn.Module) -> Iterator[None]:
-    """A workload may hand out the same module again for training."""
+    """Put the layer's submodules and buffers back afterwards, and clear its gradients.
+
+    A workload may hand out the same module again for training.
+    """
     saved = [
         (module, dict(module._modules), {name: None if b is None else b.clone() for name, b in module._buffers.items()})
         for module in layer.modules()

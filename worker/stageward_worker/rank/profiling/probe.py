@@ -34,7 +34,10 @@ _LARGEST_SAMPLE_BYTES = 32 << 20
 
 
 def probing_ranks(job: Job) -> int:
-    """A tensor group, or else two ranks. They measure at the same time, and so feel each other as in training."""
+    """Return how many ranks take part in the probe: a tensor group, or else two if the job has them.
+
+    They measure at the same time, so that they compete for the machine as they will in training.
+    """
     return min(job.world_size, max(2, job.tensor_parallel.ranks))
 
 
@@ -47,7 +50,10 @@ def measure_costs(
     *,
     split: bool,
 ) -> Costs:
-    """In seconds and MiB."""
+    """Check and time each layer in turn, then the link, and return the costs in seconds and MiB.
+
+    With `split`, the two halves of a split backward are timed too.
+    """
     job, workload, group = context.job, context.workload, context.tensor_group
     if group.size > 1:
         group.peers = open_tensor_group(backend, progress, job.topology)
@@ -112,16 +118,19 @@ def _check_split(index: int, layer: nn.Module, source: Buffer | None, context: R
 
 
 def _plain(context: RankContext) -> RankContext:
+    """Return the context with recomputation off and at full precision."""
     return replace(context, job=context.job.model_copy(update={"recompute": False, "precision": "full"}))
 
 
 class _PassOn(nn.Module):
+    """A layer that computes nothing, so that timing it gives the overhead of an op."""
+
     def forward(self, *values: Any) -> tuple[Any, ...]:
         return values
 
 
 def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch) -> float:
-    """The mean of a forward and a backward of a stage that computes nothing."""
+    """Return the mean time of a forward and a backward of a stage that computes nothing."""
     stage, target = Stage({index: _PassOn()}, _plain(context)), Buffer(context.device, [])
     tracked = tuple(view for view, slot in zip(source.views, source.layout.slots, strict=True) if slot.requires_grad)
     gradient = packed(Message.of(tracked, context.device), context.device)
@@ -138,7 +147,7 @@ def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch)
 def _measure_link(
     backend: Backend, hosts: HostGroup, progress: Progress, message_bytes: int, tied_bytes: int
 ) -> list[float]:
-    """The times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
+    """Return the times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
     device = backend.device
     # Both ranks have to use the same sizes, even if a workload's shapes are random.
     message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes]))[0].tolist()
@@ -166,7 +175,11 @@ def _measure_link(
 
 
 class _SharingCheck:
-    """A parameter that two layers share would silently become two across a cut, unless `tied` says so."""
+    """Refuses a parameter that two layers share without `tied` saying so, as it would become two across a cut.
+
+    It also refuses tied parameters that differ in shape or dtype, and notes their sizes and whether anything is
+    trainable.
+    """
 
     def __init__(self, context: RankContext) -> None:
         self._tied = context.workload.tied

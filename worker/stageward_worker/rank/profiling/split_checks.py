@@ -22,6 +22,7 @@ class Pass(NamedTuple):
 
 
 def check_split(index: int, whole: Pass, split: Pass, splits: Splits, group: TensorGroup) -> None:
+    """Refuse a layer whose pass under tensor parallelism differs from its unsplit one by more than rounding."""
     peers = group.peers
     for name in sorted(splits.partial & split.gradients.keys()):
         peers.run(
@@ -62,7 +63,10 @@ def _differ(expected: list[torch.Tensor], actual: list[torch.Tensor], floor: flo
 
 
 def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Parameter]) -> None:
-    """Train small stand-ins whole and in two runs of elements, with the workload's own optimizer."""
+    """Refuse an optimizer that updates a parameter differently in pieces than whole.
+
+    This trains small stand-ins with the workload's own optimizer, once whole and once as two runs of elements.
+    """
     generator = torch.Generator().manual_seed(0)
     shapes = {name: (4,) * parameter.ndim for name, parameter in parameters.items() if 0 < parameter.ndim < 6}
     if not shapes:

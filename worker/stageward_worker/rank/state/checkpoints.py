@@ -54,7 +54,7 @@ def checkpoint_name(step: int) -> str:
 
 
 def whole_checkpoints(output: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the output folder's complete checkpoints, oldest first."""
     return sorted((path.parent for path in output.glob(f"{CHECKPOINTS}/step-*/{MANIFEST}")), key=step_of)
 
 
@@ -78,7 +78,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def entries_of(state: TrainingState) -> Values:
-    """This rank's entries, as copies on the CPU, so that training can go on while they are written."""
+    """Return this rank's entries as copies on the CPU, so that training can go on while they are written."""
     captured, sharding = state.capture(Use.CHECKPOINT), state.sharding
     weights = captured.pop(Part.WEIGHTS)
     volatile = {name: b for name, b in captured.pop(Part.BUFFERS).items() if name not in weights and b is not None}
@@ -181,7 +181,7 @@ def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> 
 
 
 def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
-    """The whole entries that this rank needs any part of, by section."""
+    """Load, whole, each entry that this rank needs any part of. Return them by section, such as "model"."""
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
         wanted: Values = {}
@@ -205,7 +205,10 @@ def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, 
 
 
 def _room_for(key: str, entry: TensorStorageMetadata) -> torch.Tensor:
-    """The library would leave any part that no chunk covers uninitialised, without a word."""
+    """Allocate a tensor to load an entry into, after checking that its chunks cover it.
+
+    The library would silently leave any part that no chunk covers uninitialised.
+    """
     if sum(chunk.sizes.numel() for chunk in entry.chunks) != entry.size.numel():
         raise EOFError(f"it holds only part of {key}")
     return torch.empty(entry.size, dtype=entry.properties.dtype)

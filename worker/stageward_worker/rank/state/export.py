@@ -49,7 +49,11 @@ def export_model(
 
 
 def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[str, torch.Tensor]]:
-    """Of the ranks that hold a stage, only the first yields any, after its tensor group has joined the slices."""
+    """Yield this rank's weights by name, with tensor-parallel slices joined.
+
+    Of the ranks that hold a stage, only the first yields any. The rest of its tensor group only contribute their
+    slices.
+    """
     dimensions = state.sharding.splits.dimensions
     for name, value in state.capture(Use.EXPORT)[Part.WEIGHTS].items() if state.sharding.data_rank == 0 else ():
         if name in dimensions:

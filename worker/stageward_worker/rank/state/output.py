@@ -41,12 +41,14 @@ def check_output(folder: Path, job: str) -> None:
 
 
 class Output:
+    """One attempt's access to the output folder. Files are written under `staging`, and then published."""
+
     def __init__(self, folder: Path, job: str, attempt: int) -> None:
         self.folder, self._job, self._attempt = folder, job, attempt
         self.staging = folder / _PRIVATE / f"{job}.{attempt}"
 
     def claim(self) -> None:
-        """For rank 0, before any rank of the attempt writes."""
+        """Take the folder over for this attempt, and lock all others out. Rank 0 calls it before any rank writes."""
         check_output(self.folder, self._job)
         self.staging.mkdir(parents=True)
         private = self.staging.parent
@@ -59,7 +61,10 @@ class Output:
             path.touch()
 
     def check_shared(self) -> None:
-        """After rank 0's claim. Listing each folder on the way makes a network file system forget what it cached."""
+        """Wait until this node sees rank 0's claim, and refuse the folder if it does not in time.
+
+        Listing each folder on the way makes a network file system forget what it has cached.
+        """
         deadline = time.monotonic() + _SHARING_DELAY_S
         while not self.staging.is_dir():
             if time.monotonic() > deadline:
@@ -72,6 +77,7 @@ class Output:
                     os.listdir(parent)
 
     def publish(self, name: str) -> None:
+        """Move a staged file or folder to `name` within the output folder. It is staged under the name's last part."""
         (self.staging / Path(name).name).replace(self.folder / name)
 
     def publish_text(self, name: str, text: str) -> None:

@@ -33,9 +33,11 @@ class SplitPickler(pickle.Pickler):
 
 
 def unpickle_all(structure: bytes, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
-    """The objects that were dumped, in their order."""
+    """Yield the objects that a `SplitPickler` dumped, in their order."""
 
     class Unpickler(pickle.Unpickler):
+        """Puts each tensor back where `SplitPickler` left its number."""
+
         def persistent_load(self, number: int) -> torch.Tensor:
             return tensors[number]
 

@@ -26,7 +26,7 @@ class Piece:
         boxes = list(_boxes(place.shape, place.start, place.stop))
         runs = tensor.reshape(-1).split([prod(sizes) for _, sizes in boxes])
         self.chunks: dict[torch.Size, torch.Tensor] = {}
-        """Each by its offsets in the whole."""
+        """The chunks, each keyed by its offsets in the whole tensor."""
         for (offsets, sizes), run in zip(boxes, runs, strict=True):
             offsets[place.dimension] += place.part * place.shape[place.dimension]
             self.chunks[torch.Size(offsets)] = run.view(sizes)
@@ -78,7 +78,7 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[i
 
 
 def join_named_pieces(entries: dict[str, Any]) -> dict[str, Any]:
-    """Read the first release's form, in which each piece is an entry with `#` and its place after the key."""
+    """Join the pieces of an older form of checkpoint, in which each is an entry named `<key>#<its place as JSON>`."""
     wholes: dict[str, Any] = {}
     pieces: dict[str, list[tuple[Place, torch.Tensor]]] = {}
     for key, value in entries.items():

@@ -26,7 +26,7 @@ class Replay:
         data_access.touched.clear()
 
     def undo_step(self) -> None:
-        """This does nothing if no step is under way."""
+        """Put back the buffers and extra state that `begin_step` copied. This does nothing if no step is under way."""
         if self._before:
             self._state.restore(self._before, Use.REPLAY)
         self.end_step()

@@ -17,7 +17,7 @@ from stageward_worker.rank.state.training_state import TrainingState
 
 
 class PartStatus(IntEnum):
-    """A rank's word on its part of the checkpoint under way."""
+    """How far a rank's part of the checkpoint under way has got. It is `PENDING` too when none is under way."""
 
     PENDING = 0
     WHOLE = 1
@@ -25,10 +25,16 @@ class PartStatus(IntEnum):
 
 
 class Saver:
+    """Writes this rank's part of one checkpoint at a time, on a thread. Rank 0 also publishes and prunes them.
+
+    The ranks learn how each other's parts fare from their votes at each commit, so training waits for a write only in
+    `finish`.
+    """
+
     def __init__(self, output: Output, hosts: HostGroup, progress: Progress, keep: int, last_step: int) -> None:
         self._output, self._hosts, self._progress, self._keep = output, hosts, progress, keep
         self.last_step = last_step
-        """Of the last checkpoint that was begun, or found."""
+        """The step of the last checkpoint that was begun, or that the attempt found when it started."""
         self.part = PartStatus.PENDING
         self._writer: threading.Thread | None = None
 
@@ -45,7 +51,7 @@ class Saver:
             self.settle(self._hosts.gather("finishing a checkpoint", torch.tensor([int(self.part)]))[:, 0].tolist())
 
     def settle(self, parts: Sequence[float]) -> None:
-        """Act on all ranks' words."""
+        """End the checkpoint once no rank's `PartStatus` is pending. Rank 0 then publishes it, unless a part failed."""
         if PartStatus.PENDING in parts:
             return
         self._writer, self.part = None, PartStatus.PENDING

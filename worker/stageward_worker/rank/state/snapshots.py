@@ -30,14 +30,16 @@ _LOOK_EVERY_S = 0.002
 
 
 class Snapshots:
+    """Takes and restores one rank's snapshots, in three memory files from the agent: an index, and the two slots."""
+
     def __init__(self, descriptors: Sequence[int]) -> None:
         self._index, *self._slots = descriptors
         self._cost_s: float | None = None
         self._last_at = time.perf_counter()
         self._staged: list[torch.Tensor] = []
-        """On a GPU, the host's copies of the state's tensors. Each snapshot uses the last one's again."""
+        """On a GPU, the pinned copies of the state's tensors. Each snapshot reuses those of the last."""
         self._copying: dict[int, tuple[Backend, Task]] = {}
-        """By layer."""
+        """By layer index, the copy to pinned memory that the layer has yet to wait for."""
         self._writer = ThreadPoolExecutor(1, "snapshot")
         self._writing: Future[None] | None = None
 
@@ -45,7 +47,7 @@ class Snapshots:
         return [step for step in self._read_index() if step]
 
     def affordable(self, state: TrainingState) -> bool:
-        """Whether the last one is whole, and one more now would keep snapshots within their share of the time."""
+        """Whether the last snapshot is whole, and one more now would keep them within their share of the time."""
         if self._writing and not self._writing.done():
             return False
         if self._cost_s is None:
@@ -55,6 +57,7 @@ class Snapshots:
         return (time.perf_counter() - self._last_at) * TIME_SHARE >= self._cost_s
 
     def take(self, state: TrainingState, backend: Backend) -> None:
+        """Overwrite the older slot, which counts as empty meanwhile. On a GPU this returns before it is written."""
         self.finish()
         began = time.perf_counter()
         steps = self._read_index()
@@ -75,7 +78,7 @@ class Snapshots:
         )
 
     def before_change(self, index: int) -> None:
-        """From the default stream, before it may change a layer: make it wait until that has been copied."""
+        """Make the default stream wait until this layer has been copied. Call it before anything changes the layer."""
         if index in self._copying:
             backend, task = self._copying.pop(index)
             backend.join(task)
@@ -98,13 +101,13 @@ class Snapshots:
         state.restore(captured, Use.SNAPSHOT)
 
     def forget_after(self, step: int) -> None:
-        """Drop what is not whole on every rank."""
+        """Drop the snapshots of later steps than the one that the job goes on from. Not every rank has them whole."""
         for slot, held in enumerate(self._read_index()):
             if held > step:
                 self._mark(slot, 0)
 
     def _stage(self, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each tensor, and its place in pinned memory."""
+        """Pair each tensor with its place in pinned memory, allocating anew only where a shape or dtype has changed."""
         for number, tensor in enumerate(tensors):
             if number >= len(self._staged) or _form(self._staged[number]) != _form(tensor):
                 self._staged[number : number + 1] = [torch.empty_like(tensor, device="cpu", pin_memory=True)]

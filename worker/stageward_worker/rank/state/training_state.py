@@ -137,7 +137,10 @@ class _Nothing:
 
 
 class _Buffers:
-    """Buffers are replaced and not copied into, since training may have changed their shape, or set one from None."""
+    """The modules' buffers.
+
+    They are replaced and not copied into, since training may have changed their shape, or set one from None.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
         self._modules, self._device = modules, device
@@ -193,7 +196,10 @@ class _ExtraState:
 
 
 class _Scheduler:
-    """Its own state is tied to this rank's parameter groups. So a checkpoint has only how often it has stepped."""
+    """The learning-rate scheduler.
+
+    Its own state is tied to this rank's parameter groups, so a checkpoint has only how often it has stepped.
+    """
 
     def __init__(self, scheduler: LRScheduler, state: TrainingState) -> None:
         self._scheduler, self._state = scheduler, state
@@ -210,7 +216,10 @@ class _Scheduler:
 
 
 class _Optimizer:
-    """Its `state_dict` numbers the parameters of this rank. So for a checkpoint it is a `ParameterState` for each."""
+    """The optimizer's state.
+
+    Its `state_dict` numbers the parameters of this rank. So a checkpoint gets a `ParameterState` for each name instead.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, sharding: Sharding, *, scheduled: bool) -> None:
         self._optimizer, self._scheduled = optimizer, scheduled
@@ -241,6 +250,7 @@ class _Optimizer:
                     optimizer.state[parameter][key] = value.to(cast.device)
 
     def _numbered(self, by_name: Mapping[str, ParameterState]) -> Values:
+        """Turn a checkpoint's states by name into a `state_dict` for this rank's optimizer."""
         saved = self._optimizer.state_dict()
         for group, numbered in zip(self._optimizer.param_groups, saved["param_groups"], strict=True):
             for parameter, number in zip(group["params"], numbered["params"], strict=True):
@@ -255,7 +265,7 @@ def _differs(value: Any, initial: Values, key: str) -> bool:
 
 
 class _Position:
-    """The commit is kept as bytes, which any pickler can take."""
+    """The last commit. It is kept as bytes, which any pickler can take."""
 
     def __init__(self, state: TrainingState) -> None:
         self._state = state

@@ -26,12 +26,13 @@ class Examples:
         self._starts = numpy.concatenate([[0], self._ends[:-1]])
         counts = -(-(self._ends - self._starts - 1) // length)
         self._firsts = numpy.concatenate([[0], numpy.cumsum(counts.clip(0))])
+        """The number of each document's first example, and then the count of all examples."""
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
     def microbatch(self, numbers: Iterable[int]) -> Microbatch:
-        """Padded on the right, to the longest."""
+        """Return the inputs and targets of these examples, padded on the right to the longest of them."""
         rows = [torch.from_numpy(self._stretch(number).astype(numpy.int64)) for number in numbers]
         inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
         targets = torch.nn.utils.rnn.pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORED)

@@ -32,6 +32,8 @@ _TENSOR_SPLITS = (
 
 
 class Cut:
+    """Holds a model without its weights, and builds any one layer of the chain from it."""
+
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         self.model: Any = _without_weights(config, dtype)
         base = self.model.base_model
@@ -51,7 +53,7 @@ class Cut:
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             names.setdefault(id(parameter), []).append(name)
         self.first_name = {name: aliases[0] for aliases in names.values() for name in aliases}
-        """For each of the model's parameter names, the first that stands for the same parameter."""
+        """Maps each of the model's parameter names to the first name of the same parameter."""
 
     def refusal(self, reason: str) -> BadInput:
         return BadInput(
@@ -60,7 +62,7 @@ class Cut:
         )
 
     def skeleton(self, index: int) -> nn.Module:
-        """A layer whose parameters have no values yet."""
+        """Build a layer whose parameters are on the meta device, and so have no values yet."""
         base = self.model.base_model
         if index == 0:
             absent = {name: nn.Identity() for name in self._norms}
@@ -74,14 +76,14 @@ class Cut:
         return _fill(self.skeleton(index), lambda name, like: source(self.model_name(f"{index}.{name}"), like))
 
     def model_name(self, name: str) -> str:
-        """From `<layer index>.<name in that layer>` to the model's own name."""
+        """Turn `<layer index>.<name in that layer>` into the model's own name for the tensor."""
         index, _, local = name.split(".", 2)
         if int(index) == self.num_layers - 1:
             return local
         return f"{self._base}.{self._stack}.{int(index) - 1}.{local}" if int(index) else f"{self._base}.{local}"
 
     def tensor_rules(self, ranks: int) -> dict[str, str]:
-        """For blocks in the style of Llama."""
+        """Return the `tensor_parallel` patterns for blocks in the style of Llama, and refuse any others."""
         names = {name.rpartition(".")[2] for name, _ in self._blocks[0].named_modules()}
         if not names >= {name for name, split in _TENSOR_SPLITS.items() if split != "partial"}:
             raise BadInput(
@@ -96,7 +98,10 @@ class Cut:
         return {f"*.{name}": split for name, split in _TENSOR_SPLITS.items() if name in names}
 
     def check(self) -> None:
-        """Hold the chain against the model's own forward, with random weights that all lie in one tensor."""
+        """Refuse the model unless the chain of layers gives the logits of its own forward.
+
+        Both get the same random weights. These are overlapping views of one tensor, so the check needs little memory.
+        """
         pool = torch.randn(max(parameter.numel() for parameter in self.model.parameters()) + 1024)
         pool = pool.mul_(0.05).to(self.model.dtype)
 
@@ -126,7 +131,10 @@ class Cut:
 
     @torch.no_grad()
     def _record_arguments(self, batch: int, length: int, device: torch.device) -> list[Arguments]:
-        """On the host, where the model may read its masks as it likes without waiting for the device."""
+        """Find out what the model passes to each block for a batch of this shape, by running it with stand-ins.
+
+        That run is on the host, where the model may read its masks as it likes without waiting for the device.
+        """
         recorded: list[Arguments] = []
         base = self.model.base_model
         stand_ins: dict[str, nn.Module] = {name: nn.Identity() for name in self._norms}
@@ -139,6 +147,8 @@ class Cut:
 
 
 class _Embeddings(nn.Module):
+    """The chain's first layer: the base model with its blocks and its norms taken out."""
+
     def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.part = part
@@ -150,6 +160,8 @@ class _Embeddings(nn.Module):
 
 
 class _Block(nn.Module):
+    """One transformer block, called with the masks and positions that the whole model would pass it."""
+
     def __init__(self, part: nn.Module, arguments: Callable[[torch.Tensor], Arguments]) -> None:
         super().__init__()
         self.part, self._arguments = part, arguments
@@ -160,6 +172,8 @@ class _Block(nn.Module):
 
 
 class _Head(nn.Module):
+    """The chain's last layer: the whole model with `_Norms` in place of its base, so that its own code makes logits."""
+
     def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.part = part
@@ -169,7 +183,7 @@ class _Head(nn.Module):
 
 
 class _Norms(nn.ModuleDict):
-    """Takes the place of the base model in the head."""
+    """Takes the place of the base model in the head, and applies only its final norms."""
 
     def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
         for norm in self.values():
@@ -178,10 +192,14 @@ class _Norms(nn.ModuleDict):
 
 
 class _BaseOutput(BaseModelOutputWithPast):
+    """What `_Norms` returns. It adds the field that some heads, such as GPT-2's, read from their base model."""
+
     cross_attentions = None
 
 
 class _Zeros(nn.Module):
+    """Stands in for an embedding while arguments are recorded. It gives zeros of the right shape, and has no weight."""
+
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
         self._width, self._dtype = weight.shape[1], weight.dtype
@@ -191,6 +209,8 @@ class _Zeros(nn.Module):
 
 
 class _Recorder(nn.Module):
+    """Stands in for a block, and records its arguments. It has the block's public attributes, for the model to read."""
+
     def __init__(self, block: nn.Module, recorded: list[Arguments]) -> None:
         super().__init__()
         vars(self).update((key, value) for key, value in vars(block).items() if not key.startswith("_"))
@@ -202,7 +222,7 @@ class _Recorder(nn.Module):
 
 
 def _without_weights(config: Any, dtype: torch.dtype) -> Any:
-    """Parameters on the meta device, but real buffers: those are computed from the config, not saved."""
+    """Build the model with its parameters on the meta device. Buffers are real, as they come from the config alone."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -213,6 +233,7 @@ def _without_weights(config: Any, dtype: torch.dtype) -> Any:
 
 
 def _copy_with(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """Return a deep copy of the module with these children in place of its own. The config stays shared."""
     memo: dict[int, Any] = {id(getattr(module, name)): child for name, child in children.items()}
     return copy.deepcopy(module, memo | {id(module.config): module.config})
 

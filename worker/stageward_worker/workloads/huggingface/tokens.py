@@ -25,6 +25,8 @@ _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that
 
 @dataclass(frozen=True)
 class Corpus:
+    """The tokens of all documents, end to end, as mapped from the cache."""
+
     tokens: NDArray[numpy.int32]
     ends: NDArray[numpy.int64]
     """Where each document ends, after its end-of-text token."""
@@ -32,11 +34,12 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read the files."""
+    """How to find the documents in the text files."""
 
     setting: str
-    """The key under which the user named them."""
+    """The job file's key that names the files, for error messages."""
     field: str
+    """The key that holds the text in each JSON object."""
     by_line: bool
     """Whether each line of a plain text file is a document, rather than the whole file."""
 
@@ -79,7 +82,7 @@ def _tokenize(files: Sequence[Path], reading: Reading, tokenizer: Any, folder: P
 
 
 def _pieces(file: Path, reading: Reading) -> Iterator[tuple[str, bool]]:
-    """The file's text in pieces of a bounded size, each with whether it ends a document."""
+    """Yield the file's text in pieces of a bounded size, each with whether it ends a document."""
     lines = _lines(file, reading)
     if file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         pieces = (
@@ -98,7 +101,7 @@ def _pieces(file: Path, reading: Reading) -> Iterator[tuple[str, bool]]:
 
 
 def _whole_file(lines: Iterator[str]) -> Generator[tuple[str, bool], None, None]:
-    """Empty lines at either end of the file do not count."""
+    """Yield the pieces of a file that is one document, without the empty lines at either end."""
     piece = ""
     for line in dropwhile(str.isspace, lines):
         if len(piece) > _PIECE_CHARACTERS and not line.isspace():

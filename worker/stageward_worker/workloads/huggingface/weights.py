@@ -18,6 +18,8 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Weights:
+    """Finds each tensor of the model in its safetensors files, and fetches a file when it is first needed."""
+
     def __init__(self, model: str, cut: Cut) -> None:
         self._model, self._cut = model, cut
         self._fetch = cache(self._fetch_file)
@@ -32,6 +34,7 @@ class Weights:
                 "'from_scratch: true' under workload.args to train it from its config."
             )
         self._stored = {self._current_name(key): (key, file) for key, file in files.items()}
+        """Maps the model's name for each stored tensor to its key in the files, and the file that has it."""
 
     def check_complete(self) -> None:
         for name in self._cut.first_name:
@@ -51,6 +54,7 @@ class Weights:
         return value.to(like.dtype, copy=True)
 
     def _locate(self, name: str) -> tuple[str, str]:
+        """Return a tensor's key and file. A tied parameter may be stored under any of its names."""
         first_name = self._cut.first_name
         for alias in (name, *(other for other, first in first_name.items() if first == first_name.get(name))):
             if alias in self._stored:
@@ -58,7 +62,7 @@ class Weights:
         raise self._cut.refusal(f"its files hold no tensor {name}")
 
     def _current_name(self, key: str) -> str:
-        """Files may use an older name, or be of the base model alone."""
+        """Turn a key of the files into the model's name. Files may use an older one, or be of the base model alone."""
         model = self._cut.model
         for renaming in self._renamings:
             key = renaming.rename_source_key(key)[0]

@@ -31,6 +31,8 @@ Files = Annotated[
 
 
 class Arguments(Section):
+    """The job file's `workload.args` for a Hugging Face model. `docs/workloads.md` describes each."""
+
     text: Files
     eval_text: Files | None = None
     text_field: Text = "text"
@@ -50,7 +52,7 @@ class Arguments(Section):
 
 
 class LanguageModel:
-    """Has the members of any user's workload."""
+    """A causal language model and its text, behind the same members as a user's workload class."""
 
     def __init__(self, job: Job) -> None:
         assert job.workload.huggingface
@@ -203,13 +205,15 @@ def _loading(setting: str, name: str) -> Iterator[None]:
 
 
 class HuggingFaceWorkload(CheckedWorkload):
+    """Adds to `LanguageModel` the check of its cut, and an export that `from_pretrained` can load."""
+
     source: LanguageModel
 
     def __init__(self, job: Job) -> None:
         super().__init__(LanguageModel(job), job)
 
     def probe_layer(self, index: int) -> nn.Module:
-        """With random weights, so that a rank reads no weights but its own."""
+        """Build the layer with random weights, so that a rank reads no weights but those of its own stages."""
         return self.source.cut.layer(
             index, lambda _, like: torch.empty(like.shape).uniform_(-0.05, 0.05) if like.is_meta else like
         )

@@ -31,20 +31,23 @@ class Counter:
             self._write = lambda number: pinned.copy_(numbers[number], non_blocking=True)
 
     def mark(self) -> int:
-        """With its stream current: queue a mark, and return what the count will be once the stream has passed it."""
+        """Queue a mark on the stream, which has to be current. Return what `passed` will be once it is reached."""
         self._queued += 1
         self._write(self._queued % _NUMBERS)
         return self._queued
 
     def passed(self) -> int:
-        """For any thread."""
+        """Return how many marks the stream has passed. This only reads memory, so any thread may call it."""
         written = int(self._memory)
         queued = self._queued  # Read second, so that it cannot be behind what the stream wrote.
         return queued - (queued - written) % _NUMBERS
 
 
 def _write_value(stream: int, address: int, number: int) -> None:
-    """The stream writes it itself, with no kernel and no copy engine. Pinned memory has the same address on the GPU."""
+    """Have the stream write `number` to pinned memory, which has the same address on the GPU.
+
+    The stream does that itself, with no kernel and no copy engine.
+    """
     (status,) = driver.cuStreamWriteValue32(stream, address, number, 0)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"CUDA error: {status.name}")

@@ -1,12 +1,18 @@
 """The CPU back end: each side stream is a thread.
 
-The default stream runs on the training thread, once the host has issued everything and drains. So, as on a
-GPU, an op that blocks one stream keeps no later op from another.
+The default stream runs on the training thread, once the host has issued everything and drains. So, as on a GPU, an op
+that blocks one stream does not keep a later op from starting on another.
 
-Waking a thread costs more than sending a small message, which the kernel buffers and delivers by itself. So
-while messages are small, the training thread holds the side streams' tasks and runs them too. It lets go before
-it waits for anything but the earliest receive, which keeps a `safe` plan from deadlocking. `lockstep` turns
-both the holding and the buffering off, so that any other plan does just what its verdict says.
+Waking a thread costs more than sending a small message, which the kernel buffers and delivers by itself. So while
+messages are small, `launch` holds all tasks back in one list, and `drain` runs them on the training thread, whatever
+their stream. It puts each receive off until a later task cannot go on without it, so that the data has time to arrive.
+
+One thread that runs every stream could deadlock where real streams would not. So the only thing that it waits for while
+it holds tasks is the earliest receive. Before any other wait (a send that finds the socket full, or a collective) it
+lets go: it hands the held tasks to their own streams. That keeps a `safe` plan from deadlocking.
+
+`lockstep` turns off both the holding and the buffering, so that a plan which is not `safe` does just what its verdict
+says.
 """
 
 import resource
@@ -31,9 +37,12 @@ SMALL_BYTES = 64 << 10
 """A message up to this size fits a new connection's window."""
 
 Bell = SimpleQueue[None]
+"""What a stream's thread sleeps on. A task that it waits for rings it on finishing, and so does a failure."""
 
 
 class CpuTask:
+    """A function that runs once the tasks in `after` have finished. It then rings the bells in `listeners`."""
+
     __slots__ = ("after", "bytes", "ended_at", "finished", "lazy", "listeners", "started_at", "stream", "work")
     issued = True
 
@@ -56,6 +65,8 @@ def _nothing() -> None:
 
 
 class _Stream:
+    """A stream's queue of tasks, the bell that wakes its thread, and the last task launched on it."""
+
     def __init__(self) -> None:
         self.queue: SimpleQueue[CpuTask | None] = SimpleQueue()
         self.bell: Bell = SimpleQueue()
@@ -63,6 +74,8 @@ class _Stream:
 
 
 class CpuBackend:
+    """The `Backend` for `device: cpu`: threads for streams, TCP connections for wires, and gloo for groups."""
+
     device = torch.device("cpu")
 
     def __init__(self, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool) -> None:
@@ -74,9 +87,11 @@ class CpuBackend:
         self._failure: BaseException | None = None
         self._wires: list[SocketWire] = []
         self._holding = False
+        """Whether the training thread runs the tasks of all streams itself."""
         self._held: deque[CpuTask] = deque()
+        """The held tasks that `drain` has not yet reached, in the order of their launch."""
         self._put_off: deque[CpuTask] = deque()
-        """The lazy ones of the held tasks that the training thread has passed."""
+        """The held receives that `drain` has reached and skipped, oldest first."""
         cancellation.on_cancel(lambda: self._fail(Aborted()))
 
     def begin(self) -> None:
@@ -110,10 +125,12 @@ class CpuBackend:
         self.drain()
 
     def check_links(self) -> None:
-        """Here a broken link always fails the call that uses it."""
+        """There is nothing to check: on the CPU, a broken link always fails the call that uses it."""
 
     def drain(self) -> None:
         default = self._streams[DEFAULT_STREAM]
+        # Run the held tasks in order, skipping receives. When the next task may not pass the skipped ones, run the
+        # oldest of those and try again. A task that calls `_let_go` empties both lists, which ends the loop.
         while self._held:
             if self._held[0].lazy:
                 self._put_off.append(self._held.popleft())
@@ -146,13 +163,17 @@ class CpuBackend:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     def _may_pass(self, task: CpuTask) -> bool:
-        """If it blocks, what it has passed must go on without the training thread, as the default stream cannot."""
+        """Whether `task` may run before the receives that were put off.
+
+        All that it waits for has to be finished. And if it blocks, those receives must be able to go on without the
+        training thread, so none of them may be on the default stream.
+        """
         return all(earlier.finished for earlier in task.after) and all(
             passed.stream != DEFAULT_STREAM for passed in self._put_off
         )
 
     def _let_go(self) -> None:
-        """Hand the held tasks to their streams, until the next `begin`."""
+        """Hand the held tasks to their streams, and hold no more until the next `begin`."""
         if self._holding:
             self._holding = False
             for waiting in (self._put_off, self._held):
@@ -193,6 +214,7 @@ class CpuBackend:
             raise self._failure
 
     def _fail(self, error: BaseException) -> None:
+        """Keep the first error, and wake every stream's thread so that it raises the error or ends."""
         self._failure = self._failure or error
         for stream in list(self._streams.values()):
             stream.queue.put(None)

@@ -43,7 +43,7 @@ class CudaTask:
     """Work between two marks of its stream's counter, which tell its progress, and two events, which time it."""
 
     def __init__(self, stream: _Stream, start: torch.cuda.Event, end: torch.cuda.Event) -> None:
-        """Begins it on the current stream."""
+        """Mark the task's start on `stream`, which has to be the current one. `close` marks its end."""
         self.stream, self.start, self.end = stream, start, end
         self.issued = self.finished = False
         self.bytes = 0
@@ -66,6 +66,8 @@ class CudaTask:
 
 
 class CudaBackend:
+    """The `Backend` for `device: cuda`: CUDA streams and events, and an NCCL communicator for each wire and group."""
+
     def __init__(self, device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation) -> None:
         self.device, self.rank = device, hosts.rank
         self._progress, self._cancellation = progress, cancellation
@@ -85,6 +87,7 @@ class CudaBackend:
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
         self._cancellation.check()
         queue = self._stream(stream)
+        # Enforce `RUN_AHEAD_TASKS`, on which `is_behind` relies. Waiting for each stream's last such task is enough.
         far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
         queue.tasks_awaited += len(far_back)
         last_of_each_stream = {task.stream: task for task in far_back}
@@ -155,7 +158,7 @@ class CudaBackend:
         return batch
 
     def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
-        """An abort does not cut a snapshot short, or the ranks' slots would hold different steps."""
+        """Unlike `aside`, this ignores an abort. A snapshot cut short would leave the ranks with different steps."""
         stream = self._stream(_DOWNLOAD_STREAM)
 
         def copy() -> None:
@@ -193,7 +196,10 @@ class CudaBackend:
             stream.cuda.wait_event(task.end)
 
     def _connect(self, link: NcclWire | NcclGroup, use: Callable[[torch.Tensor], None]) -> None:
-        """A communicator's first use blocks the host until the peer comes, so it must not fall inside a step."""
+        """Connect a communicator and warm it up.
+
+        Its first use blocks the host until the peer comes, so that must not fall inside a step.
+        """
         data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
         link.communicator.connect(lambda: use(data))
         self.drain()
@@ -206,7 +212,10 @@ class CudaBackend:
         return _Origin(event, time.perf_counter())
 
     def _read_times(self) -> None:
-        """Of the tasks that have ended. All streams share one origin, which came before any of them was issued."""
+        """Work out the times of the tasks that have ended.
+
+        All streams share one origin, which came before any of those tasks was issued.
+        """
         origin, origin_s = self._origin
         for task in self._undrained:
             if task.times is None and task.query()[1]:

@@ -9,6 +9,8 @@ from stageward_worker.rank.comm.host_group import HostGroup
 
 
 class GlooGroup:
+    """A `Group` over gloo. Each call blocks until its collective is over, through `HostGroup.wait`."""
+
     def __init__(self, hosts: HostGroup, group: Any) -> None:
         self._hosts, self._group = hosts, group
 
@@ -19,7 +21,7 @@ class GlooGroup:
         self._hosts.wait(lambda: self._group.reduce(as_real(tensor), root).wait())
 
     def reduce_scatter(self, flat: torch.Tensor) -> None:
-        """As an exchange of shares. gloo's own is an all-reduce, which moves twice as much."""
+        """Exchange the shares and sum them here. gloo's own is an all-reduce, which moves twice as much."""
         shares = as_real(flat).view(self._group.size(), -1)
         arrived = torch.empty_like(shares)
         self._hosts.wait(lambda: self._group.alltoall_base(arrived, shares, [], []).wait())
@@ -29,7 +31,7 @@ class GlooGroup:
         self._hosts.wait(lambda: self._group.broadcast(as_real(tensor), root).wait())
 
     def all_gather(self, flat: torch.Tensor) -> None:
-        """As broadcasts, which work in place, where gloo's own goes through two copies."""
+        """Broadcast each share from its owner. That works in place, whereas gloo's own makes two copies."""
         shares = as_real(flat).chunk(self._group.size())
         self._hosts.wait(
             lambda: [work.wait() for work in [self._group.broadcast(s, root) for root, s in enumerate(shares)]]

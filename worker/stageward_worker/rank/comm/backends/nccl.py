@@ -59,7 +59,10 @@ class Communicator:
             self._fail(error.status)
 
     def check(self) -> None:
-        """A kernel whose link has broken may just exit, and then only its communicator knows of the garbage."""
+        """If the link has broken, report that and wait for the abort.
+
+        A kernel whose link has broken may just exit, and then only its communicator knows that the data is garbage.
+        """
         if self._connected.done() and (status := self.call(nccl.Communicator.get_async_error)) != Result.Success:
             self._fail(status)
 
@@ -67,10 +70,15 @@ class Communicator:
         self._abort_wanted.set()
 
     def finish_abort(self, timeout_s: float) -> bool:
-        """One that is still connecting has no kernel on the GPU, and aborts itself if its call ever returns."""
+        """Wait for the abort, and return whether it finished in time.
+
+        A communicator that is still connecting is not waited for. It has no kernel on the GPU, and aborts itself if its
+        call ever returns.
+        """
         return not self._connected.done() or self._aborted.wait(timeout_s)
 
     def _keep(self) -> None:
+        """The communicator's own thread: connect it, sleep until the abort is wanted, and abort it."""
         try:
             torch.cuda.set_device(self._device)
             self.call(lambda communicator: communicator.initialize(self.size, self.index, self._unique_id))
@@ -92,7 +100,7 @@ class Communicator:
 
 
 class Communicators:
-    """All of one attempt. Cancelling that aborts them."""
+    """All the NCCL communicators of one attempt. Cancelling the attempt aborts them together."""
 
     def __init__(self, device: torch.device, hosts: HostGroup, cancellation: Cancellation) -> None:
         self._device, self._hosts, self._cancellation = device, hosts, cancellation
@@ -101,7 +109,7 @@ class Communicators:
         cancellation.on_cancel(self._abort)
 
     def add(self, name: str, members: Sequence[int]) -> Communicator:
-        """It has yet to be connected."""
+        """Share a new NCCL id through the store, and return its communicator, which the caller has to `connect`."""
         hosts, key = self._hosts, f"nccl/{name}"
         if hosts.rank == members[0]:
             try:
@@ -134,7 +142,7 @@ def _current_stream() -> int:
 
 
 class NcclWire:
-    """Has a communicator to itself, because the ops of one communicator run in order across streams."""
+    """A `Wire` with a two-rank communicator to itself, as the ops of one communicator run in order across streams."""
 
     SENDER, RECEIVER = 0, 1
 
@@ -151,6 +159,8 @@ class NcclWire:
 
 
 class NcclGroup:
+    """A `Group` over NCCL. Each call queues its collective on the current stream and returns."""
+
     def __init__(self, communicator: Communicator) -> None:
         self.communicator, self._call = communicator, communicator.call
 

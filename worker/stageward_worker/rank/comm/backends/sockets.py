@@ -22,7 +22,7 @@ _GREETING_S = 5
 
 
 class SocketWire:
-    """Carries tensors of bytes. A message may be shorter than the tensor that receives it."""
+    """A `Wire` for tensors of bytes. Each is sent with its length, and may be shorter than the one that receives it."""
 
     def __init__(
         self,
@@ -37,7 +37,9 @@ class SocketWire:
         self._hosts, self._socket, self._lockstep, self._on_full = hosts, connection, lockstep, on_full
         self.last_bytes = 0
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        weakref.finalize(self, connection.close)  # No sooner, as a thread may be about to use its descriptor.
+        # An abort only shuts the socket down. It is closed with this object, as until then a thread may be about to use
+        # its descriptor.
+        weakref.finalize(self, connection.close)
         cancellation.on_cancel(lambda: _shut(connection))
 
     def send(self, data: torch.Tensor) -> None:
@@ -74,11 +76,11 @@ class SocketWire:
 
 
 def connect(hosts: HostGroup, name: str) -> socket.socket:
-    """To the rank that calls `accept` with the same name."""
+    """Connect to the rank that calls `accept` with the same name."""
     address, greeting = hosts.wait(lambda: hosts.store.get(name)).split()
 
     def greet() -> socket.socket:
-        while True:  # A greeting that comes late is not answered.
+        while True:  # `accept` drops a connection whose greeting comes late, so try again.
             connection = socket.create_connection(Address.parse(address.decode()), None)
             with suppress(ConnectionError):
                 connection.sendall(greeting)
@@ -90,7 +92,11 @@ def connect(hosts: HostGroup, name: str) -> socket.socket:
 
 
 def accept(hosts: HostGroup, name: str) -> socket.socket:
-    """The greeting tells the peer from anything else that finds the port."""
+    """Wait for the rank that calls `connect` with the same name.
+
+    The address goes into the ranks' store with a random greeting, which tells the peer from anything else that finds
+    the port.
+    """
     greeting = secrets.token_hex(16)
 
     def wait_for_peer() -> socket.socket:
