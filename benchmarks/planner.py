@@ -98,7 +98,8 @@ def published_rows():
         half = LayerCost(forward=forward / 2, backward_input=inputs / 2, backward_weight=weights / 2, memory=0.5)
         costs = Costs(layers=[half] * 2 * ranks, transfer=transfer, memory_limit=ranks)
         zbv = dict(built_in_schedules(ranks, microbatches))["ZBVZeroBubble x2"]
-        theirs = 1 - microbatches * (forward + inputs + weights) / ideal_step_time(zbv, costs.of_stages([1] * 2 * ranks))
+        their_step = ideal_step_time(zbv, costs.of_stages([1] * 2 * ranks))
+        theirs = 1 - microbatches * (forward + inputs + weights) / their_step
         ours, seconds = simulated_auto(costs, ranks, microbatches)
         print(
             f"{ranks} ranks: idle share {ours.idle_share:.4f}, PyTorch's ZBV {theirs:.4f}, planned in {seconds:.1f} s"
