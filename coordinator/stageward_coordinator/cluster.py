@@ -69,7 +69,9 @@ class Cluster:
 
     async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
         """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
-        digest = hashlib.sha256(f"{folder} {job.model_dump_json()}".encode()).hexdigest()
+        # A key that the first release lacked counts only if it is used, so that stored digests still match.
+        text = job.model_dump_json(exclude=None if job.waive else {"waive"})
+        digest = hashlib.sha256(f"{folder} {text}".encode()).hexdigest()
         async with self._submitting:
             for stored in self.jobs.values():
                 if key and stored.spec.idempotency_key == key:
@@ -84,6 +86,7 @@ class Cluster:
             self._check_room_for(job)
             assert job.output
             record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
+            record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
             stored = StoredJob(self.writer, record, JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest))
             stored.write_notes(PlanNotes(given_plan=given_plan))
             stored.save()

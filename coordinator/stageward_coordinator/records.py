@@ -20,6 +20,8 @@ IncidentKind = Literal[
     "node_lost",
     "workload_error",
     "straggler",
+    "copy_mismatch",
+    "replay_mismatch",
 ]
 IncidentAction = Literal["reroute", "restart", "fail", "none"]
 AlertKind = IncidentKind | Literal["slow_compute", "checkpoint_failed"]

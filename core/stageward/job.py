@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.plans.builtin_schedules import SCHEDULES
 from stageward.plans.lowering import StreamPolicy
@@ -28,6 +29,9 @@ _NO_NUL = r"^[^\x00]*$"
 
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=_NO_NUL)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""Lets a list of one be written without its brackets."""
 
 
 class Workload(Section):
@@ -195,6 +199,8 @@ class Job(Section):
     files: dict[str, str] = Field(default_factory=dict)
     """Uploaded code, by relative path, in base64. A workload, plan or schedule with such a path is read from here."""
     faults: tuple[Fault, ...] = ()
+    waive: Annotated[tuple[Annotated[Check, AnyCase], ...], one_or_more] = ()
+    """The checks of exactness that are not to refuse or fail this job. Each shows in its warnings."""
 
     @field_validator("files")
     @classmethod
@@ -226,6 +232,11 @@ class Job(Section):
     @property
     def world_size(self) -> int:
         return self.topology.size
+
+    def refuse(self, check: Check, reason: str) -> None:
+        """Raise `BadInput` for a check that has failed, unless the job waives it."""
+        if check not in self.waive:
+            raise check.refusal(reason)
 
     def collective_streams(self) -> dict[str, str]:
         """The stream of each `CollectiveKind` that the job has."""

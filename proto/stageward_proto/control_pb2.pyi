@@ -82,7 +82,7 @@ class Assignment(_message.Message):
     def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json", "no_forecasts")
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json", "no_forecasts", "findings_json")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         QUIESCE: _ClassVar[Order.Kind]
@@ -99,6 +99,7 @@ class Order(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
     NO_FORECASTS_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     rendezvous: str
@@ -107,7 +108,8 @@ class Order(_message.Message):
     commit: Commit
     plan_json: str
     no_forecasts: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ...) -> None: ...
+    findings_json: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ...) -> None: ...
 
 class Program(_message.Message):
     __slots__ = ("layers_per_stage", "rank_of_stage", "microbatches", "training", "evaluation", "collective_streams")
@@ -247,7 +249,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json", "collective_running")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +283,8 @@ class Report(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVE_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_MISMATCH_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -307,7 +311,17 @@ class Report(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     timeline_json: str
     collective_running: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ...) -> None: ...
+    findings_json: str
+    replay_mismatch: ReplayMismatch
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ...) -> None: ...
+
+class ReplayMismatch(_message.Message):
+    __slots__ = ("step", "difference")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    difference: str
+    def __init__(self, step: _Optional[int] = ..., difference: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing", "computes")
@@ -370,15 +384,17 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     FORECAST_FIELD_NUMBER: _ClassVar[int]
+    COPIES_DIFFER_FIELD_NUMBER: _ClassVar[int]
     summary: str
     traceback: str
     origin: str
     refusal: bool
     forecast: bool
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ...) -> None: ...
+    copies_differ: bool
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ...) -> None: ...

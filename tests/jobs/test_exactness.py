@@ -92,6 +92,12 @@ def test_what_works_in_one_process_crosses_a_boundary(jobs, schedule, kind):
     assert_reference(jobs, model("Odd", kind=kind, adam=True), ranks, schedule=schedule, microbatches=7)
 
 
+@pytest.mark.parametrize("schedule", ["dualpipev", "1f1b"])
+def test_two_tensors_of_one_message_are_not_taken_for_aliases(jobs, schedule):
+    workload = model("Odd", kind="two passed on and one changed in place", adam=True)
+    assert_reference(jobs, workload, 2 if schedule == "dualpipev" else 4, schedule=schedule, microbatches=7)
+
+
 @pytest.mark.parametrize("kind", REFUSED)
 def test_what_cannot_cross_is_refused_by_name(jobs, kind):
     assert REFUSED[kind] in jobs.run(model("Odd", kind=kind)).refusal

@@ -11,19 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.harness import assert_close, assert_same_bits
 from tests.support.tiny_models import FAMILIES, TEXT, save_tiny_model, save_tokenizer
 
-
-@pytest.fixture
-def tiny(tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT)
-    save_tokenizer(tmp_path / "tokenizer")
-
-    def workload(**args):
-        usual = {"text": str(tmp_path / "text.txt"), "tokenizer": str(tmp_path / "tokenizer"), "sequence_length": 16}
-        return {"huggingface": str(tmp_path / "model"), "args": usual | args}
-
-    return workload
-
-
 PLAIN_SGD = {"optimizer": "sgd", "weight_decay": 0, "shuffle": False, "packing": False, "microbatch_size": 2}
 
 

@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
+import time
 from collections import OrderedDict
 from pathlib import Path
 
@@ -170,6 +172,11 @@ ODDITIES = {
         lambda s, x: ({"x": [s.linear(x)], 1: (2.5, "a", True)}, x.shape),
         lambda s, values, shape: s.linear(values["x"][0].view(shape)) * values[1][0],
     ),
+    "two passed on and one changed in place": (
+        lambda s, x: (s.linear(x), s.other(x)),
+        lambda s, a, b: (a, b),
+        lambda s, a, b: s.linear(a.relu_()) + b,
+    ),
     "transposed and strided": (
         lambda s, x: (s.linear(x).T, s.other(x)[:, ::2], x[:1].expand(4, -1)),
         lambda s, t, half, wide: s.linear(t.T.view(-1).view(4, -1)) + half.repeat(1, 2) + wide,
@@ -331,3 +338,46 @@ class FullDisk(Base):
             (part := staging / f"step-{step:08}/rank-1").mkdir(parents=True)
             (part / "__0_0.distcp").symlink_to("/dev/full")
         return super().microbatch(step, index)
+
+
+class SparseRows(SparseEmbedding):
+    """`SparseAdam` moves only the rows that a step's gradient has, so a dense sum would give other weights."""
+
+    def build(self, index):
+        return super().build(index).requires_grad_(index == 0)
+
+    def optimizer(self, parameters):
+        return torch.optim.SparseAdam(parameters.values(), lr=0.05)
+
+
+class Renormalised(SparseEmbedding):
+    """The embedding's forward changes the rows that it looks up."""
+
+    def build(self, index):
+        return super().build(index) if index else nn.Embedding(VOCABULARY, WIDTH, max_norm=1)
+
+
+class Fickle(Base):
+    """Passes the rehearsal, and goes wrong later. With a `marker`, rank 0 dies once in step 6."""
+
+    def __init__(self, flaw, marker=None):
+        super().__init__(4)
+        self.flaw, self.marker, self.rank = flaw, marker and Path(marker), int(os.environ["RANK"])
+        self.tied = [["0.0.weight", "3.0.weight"]]
+
+    def build(self, index):
+        torch.manual_seed(index + self.rank * (self.flaw == "build"))
+        layer = super().build(index)
+        if self.marker and index == 0:  # Slow snapshots fall behind, so the recovery has steps to do again.
+            layer.register_state_dict_pre_hook(lambda *_: time.sleep(0.5))
+        return layer
+
+    def microbatch(self, step, index):
+        if self.marker and (step, self.rank) == (6, 0) and not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        shift = {"data": self.marker and self.marker.exists(), "rank": self.rank * (step > 2)}.get(self.flaw, 0)
+        return super().microbatch(step + shift, index)
+
+    def scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 + self.rank * (n > 2) * (self.flaw == "copy"))

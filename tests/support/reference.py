@@ -5,8 +5,11 @@ import torch
 from tests.support import models
 
 
-def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=models):
-    """Returns the final state by Stageward's names, and each step's loss and gradient norm."""
+def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=models, eval_every=None, in_turn=False):
+    """Returns the final state by Stageward's names, and each step's loss and gradient norm.
+
+    With `in_turn`, each forward is followed by its backward, for which all micro-batches must have as many terms.
+    """
     source = getattr(module, workload["python"].rpartition(":")[2])(**workload["args"])
     chain = torch.nn.ModuleList(source.layer(index) for index in range(source.num_layers))
     for first, *others in getattr(source, "tied", ()):
@@ -20,13 +23,14 @@ def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=mo
     for step in range(1, steps + 1):
         total = count = 0
         for index in range(microbatches):
-            value, target = source.microbatch(step, index)
-            for layer in chain:
-                value = layer(*value) if isinstance(value, tuple) else layer(value)
-            loss, terms = source.loss(value, target)
+            inputs, target = source.microbatch(step, index)
+            loss, terms = source.loss(_forward(chain, inputs), target)
             total, count = total + loss, count + terms
+            if in_turn:
+                (loss / (terms * microbatches)).backward()
         if count:
-            (total / count).backward()
+            if not in_turn:
+                (total / count).backward()
             norm = torch.nn.utils.get_total_norm([p.grad.to_dense() for p in parameters.values() if p.grad is not None])
             if clip:
                 torch.nn.utils.clip_grad_norm_(parameters.values(), clip)
@@ -35,4 +39,14 @@ def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=mo
         history.append(((total / count).item(), norm.item()) if count else (None, 0))
         if scheduler:
             scheduler.step()
+        if eval_every and (step % eval_every == 0 or step == steps):
+            with torch.no_grad():
+                _forward(chain.eval(), source.eval_microbatch(0)[0])
+            chain.train()
     return chain.state_dict(), history
+
+
+def _forward(chain, value):
+    for layer in chain:
+        value = layer(*value) if isinstance(value, tuple) else layer(value)
+    return value

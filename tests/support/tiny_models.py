@@ -30,12 +30,14 @@ _EXTRAS = {
 }
 
 
-def save_tiny_model(family, folder, **options):
+def tiny_config(family):
     tokens = {"vocab_size": 32, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
+    return AutoConfig.for_model(family, **_SIZES, **tokens, **_EXTRAS.get(family, _GROUPED))
+
+
+def save_tiny_model(family, folder, **options):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **_SIZES, **tokens, **_EXTRAS.get(family, _GROUPED))
-    )
+    model = AutoModelForCausalLM.from_config(tiny_config(family))
     model.save_pretrained(folder, **options)
     return model.train()
 

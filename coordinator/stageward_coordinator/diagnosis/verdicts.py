@@ -48,12 +48,29 @@ def slow_work(job: JobView) -> Iterator[Incident]:
             yield blame(job, "stuck_compute", view, f"Slow work {when(view)}: {who(view)} has been {text}", busy_s)
 
 
+def replay_mismatches(job: JobView) -> Iterator[Incident]:
+    """Finished steps that a recovery has run again, with another result. Nobody is blamed, and the job goes on."""
+    report = job.ranks[0].report
+    if report.HasField("replay_mismatch"):
+        mismatch = report.replay_mismatch
+        yield Incident(
+            kind="replay_mismatch",
+            step=mismatch.step,
+            finding=f"Replay mismatch in step {mismatch.step}: run again after a recovery, {mismatch.difference}.",
+            outcome="The job goes on, but it no longer equals an undisturbed one. Look for data or state that depends "
+            "on the time, on files or on the process.",
+        )
+
+
 def _failures(job: JobView) -> Iterator[Diagnosis]:
     for view in job.ranks:
         if view.current and view.report.HasField("failure"):
             failure = view.report.failure
-            text = f"Workload error {when(view)}: {who(view)} was {doing(job, view)}, and raised {failure.summary}"
-            incident = blame(job, "workload_error", view, text, 0)
+            if failure.copies_differ:
+                incident = blame(job, "copy_mismatch", view, f"Copies differ {when(view)}: {failure.summary}", 0)
+            else:
+                text = f"{who(view)} was {doing(job, view)}, and raised {failure.summary}"
+                incident = blame(job, "workload_error", view, f"Workload error {when(view)}: {text}", 0)
             incident.stack = failure.traceback
             yield Diagnosis(incident, failure=failure)
 

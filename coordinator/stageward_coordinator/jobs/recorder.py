@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from stageward.topology import name_ranks
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.diagnosis.job_view import JobView
+from stageward_coordinator.diagnosis.verdicts import replay_mismatches
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, WaitingFor, now
 from stageward_proto import control_pb2 as pb
@@ -90,20 +91,21 @@ class Recorder:
             pending[-1].outcome += f" {going_on} {cost.get(steps_lost, f'{steps_lost} finished steps are done again.')}"
         record.step = max(record.step, step)
         for alert in self._alerts.firing(record.id):
-            if alert.incident is not None and alert.kind != "straggler":
+            if alert.incident is not None and alert.kind not in ("straggler", "replay_mismatch"):
                 self._alerts.resolve(alert)
         self.status("running")
         self._stored.save()
 
     def training(self, job: JobView, new_stragglers: Iterable[Incident], stragglers: Set[int]) -> None:
-        """Record what training ranks report besides their steps: warnings, failed checkpoints and slowness."""
+        """Record what training ranks report besides their steps: slowness, mismatches and failed checkpoints."""
         for incident in new_stragglers:
             if not any((old.kind, old.rank) == (incident.kind, incident.rank) for old in self._record.incidents):
                 incident.log_tail = self._stored.history.tail(incident.rank or 0)
                 self.incident(incident)
         self._resolve_others("straggler", stragglers)
-        for warning in (warning for view in job.ranks for warning in view.report.warnings):
-            self.warning(warning)
+        for incident in replay_mismatches(job):
+            if not any((old.kind, old.step) == (incident.kind, incident.step) for old in self._record.incidents):
+                self.incident(incident)
         self._checkpoints(job)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._saved_at = time.monotonic()

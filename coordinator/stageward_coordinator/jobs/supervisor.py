@@ -134,6 +134,8 @@ class Supervisor:
     async def _look(self) -> None:
         began = time.perf_counter()
         job = self.view = await self._read_ranks()
+        for warning in (warning for view in job.ranks for warning in view.report.warnings):
+            self.recorder.warning(warning)
         if self._state.order.kind == pb.Order.TRAIN:
             self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
         if news := self._news_in(job):

@@ -64,6 +64,7 @@ class PipelineJob:
         assert self._plan
         own = pb.Order(program=self._plan.programs[self._job.topology.pipeline(rank)])
         own.plan_json = "" if rank else self._notes.first_plan or ""
+        own.findings_json = self._notes.findings_json
         own.MergeFrom(order)
         return own
 
@@ -87,6 +88,8 @@ class PipelineJob:
                 "each receiver its shapes."
             )
             return Remedy("restart", warning, apply=self._end_forecasts, is_incident=False)
+        if failure and failure.copies_differ:
+            return Remedy("fail", "The job has failed, as it no longer trains one model. Its checkpoints are kept.")
         if not (diagnosis.receivers and self._plan):
             return None
         self._remember_node(incident)
@@ -96,6 +99,7 @@ class PipelineJob:
         job, notes = self._job, self._notes
         measured = [view.report.costs_json for view in probed.ranks if view.report.costs_json]
         notes.costs = costs = mean_costs([Costs.model_validate_json(text) for text in measured])
+        notes.findings_json = probed.ranks[0].report.findings_json
         marked_nodes = {node.name for node in self._nodes if node.record.rerouted}
         rerouted = {job.topology.pipeline(view.rank) for view in probed.ranks if view.node in marked_nodes}
         plan, self._stored.record.plan = await asyncio.to_thread(

@@ -28,6 +28,8 @@ class PlanNotes(BaseModel):
     given_plan: str | None = None
     """The job's own plan, from `pipeline.plan` or a CSV schedule."""
     costs: Costs | None = None
+    findings_json: str = ""
+    """What the probe has found out about the workload, for the ranks to train by."""
     first_plan: str | None = None
     plan: str | None = None
     """The plan in force, which differs from the first after a reroute."""

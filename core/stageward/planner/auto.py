@@ -33,6 +33,8 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     If `cut` is given, it fixes the layers of each stage, and only the stages' placement and the compute order are
     chosen.
     """
+    if ranks == 1:  # More stages would gain it nothing, and the rehearsal counts on one.
+        cut = cut or [len(costs.layers)]
     check_cut(max(ranks, len(cut or ())), len(costs.layers), cut)
     # A stage has at most seven ops for each micro-batch: F, I, W and four transfers.
     check_size(max(ranks, len(cut or ())) * microbatches * MOST_OPS_EACH)

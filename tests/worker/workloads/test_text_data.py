@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from stageward.errors import BadInput
 from stageward.job import Job
@@ -48,6 +49,43 @@ def test_text_and_json_lines_read_alike_however_they_were_saved(load):
 def test_a_bad_line_is_named(load, data, suffix, cause):
     with pytest.raises(BadInput, match=cause):
         load(data, suffix)
+
+
+@pytest.mark.parametrize(
+    ("data", "suffix", "kind"),
+    [
+        ("text\na rank waits\n", ".CSV", "a table"),
+        (b"PAR1", ".parquet", "a table"),
+        (b"\x1f\x8b", ".txt.gz", "compressed"),
+        ('id,text\n1,a rank\n2,"the plan, the op"\n', ".txt", "a table"),
+        ("\ufeffid;text\r\n\r\n1;a rank\r\n", "", "a table"),
+        ("id\ttext\n1\ta rank\n", ".dat", "a table"),
+        ('{"text": "a rank"}\n', ".txt", "JSON"),
+        ('[\n  {\n    "text": "a rank"\n  }\n]', ".txt", "JSON"),
+    ],
+)
+def test_a_structured_file_is_never_read_as_plain_text(load, data, suffix, kind):
+    with pytest.raises(BadInput, match=f"is {kind}, and would be trained on raw"):
+        load(data, suffix)
+
+
+@pytest.mark.parametrize(
+    "text", ["Yes, it waits\nNo, it sends", "a,b\nthe rank\n", "{a rank} waits", "the; op\na; plan"]
+)
+def test_prose_is_not_taken_for_a_structured_file(load, text):
+    assert len(load(text).ends) == len(text.splitlines())
+
+
+@pytest.mark.parametrize("text", ["a rank", "<begin> a rank", "a rank <end>", " <begin>a rank<end> "])
+@pytest.mark.parametrize("by_line", [True, False])
+def test_a_document_has_its_first_and_last_token_once(tmp_path, text, by_line):
+    tokenizer = save_tokenizer(tmp_path)
+    tokenizer.add_special_tokens({"bos_token": "<begin>"})
+    marks = [("<begin>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<begin> $A", special_tokens=marks)
+    (path := tmp_path / "a.txt").write_text(text)
+    corpus = tokens.load_corpus([path], tokens.Reading("text", "text", by_line), tokenizer)
+    assert tokenizer.convert_ids_to_tokens(corpus.tokens.tolist()) == ["<begin>", "a", "rank", "<end>"]
 
 
 def test_a_file_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
@@ -106,7 +144,8 @@ def test_a_layer_reads_only_its_own_weights_and_the_probe_none(tmp_path, monkeyp
     save_tokenizer(tmp_path)
     (tmp_path / "a.txt").write_text(TEXT)
     args = {"text": str(tmp_path / "a.txt"), "sequence_length": 8}
-    job = Job.parse({"steps": 1, "pipeline": {"ranks": 1}, "workload": {"huggingface": str(tmp_path), "args": args}})
+    pipeline = {"ranks": 1, "microbatches": 1}
+    job = Job.parse({"steps": 1, "pipeline": pipeline, "workload": {"huggingface": str(tmp_path), "args": args}})
     workload, opened = HuggingFaceWorkload(job), set()
     real_open = weights.safe_open
     monkeypatch.setattr(weights, "safe_open", lambda path, kind: opened.add(path) or real_open(path, kind))

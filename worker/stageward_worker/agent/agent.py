@@ -1,7 +1,6 @@
 """Keeps a node's processes as the coordinator wants them, and tells it how they are."""
 
 import asyncio
-import ctypes
 import os
 import uuid
 from collections import deque
@@ -13,12 +12,11 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
 from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.link import Link
-from stageward_worker.agent.processes import RankProcess
+from stageward_worker.agent.processes import RankProcess, memory_file
 from stageward_worker.agent.stacks import NoStack, read_stack
 from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
-_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,7 @@ class Agent:
             return
         self._started.append(assignment.process)
         if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
-            self._snapshot_files[rank] = [_memory_file() for _ in range(3)]
+            self._snapshot_files[rank] = [memory_file() for _ in range(3)]
         process.start(self._fork_server, self._node.address, self._snapshot_files[rank], self._tasks)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
@@ -157,11 +155,3 @@ class Agent:
             if process := self._processes.get(news["process"]):
                 process.state.MergeFrom(pb.ProcessState(**news))
                 self._news.set()
-
-
-def _memory_file() -> int:
-    """Create an anonymous file in memory. This calls the C library, as conda's Python has no `os.memfd_create`."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stageward snapshot", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor

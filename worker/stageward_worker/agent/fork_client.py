@@ -55,7 +55,7 @@ class ForkClient:
         return dict(json.loads(message))
 
     def spawn(self, process: str, host: str, descriptors: Sequence[int], launcher: int) -> None:
-        """Ask for a new rank. `descriptors` are its control socket, its log pipe, and then its snapshot files."""
+        """Ask for a new rank. `descriptors` are its control socket, log pipe, step marker and snapshot files."""
         self._has_spawned = True
         request = {"process": process, "host": host, "launcher": launcher}
         socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)

@@ -1,6 +1,7 @@
 """One rank's process, as its agent sees it: dead, suspended, silent or reporting."""
 
 import asyncio
+import ctypes
 import os
 import socket
 import struct
@@ -15,9 +16,11 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.agent.fork_client import ForkClient
+from stageward_worker.step_marker import StepMarker
 
 _LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
 _MAX_LINE_BYTES = 4096
+_MFD_CLOEXEC = 1
 
 
 class RankProcess:
@@ -38,6 +41,7 @@ class RankProcess:
         self._orders.put_nowait(assignment)
         self._history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
         self._unsent, self._timeline_json = 0, ""
+        self._marker: StepMarker | None = None
 
     @property
     def alive(self) -> bool:
@@ -51,8 +55,9 @@ class RankProcess:
         Those tasks end when the process has ended, which may be after the agent has dropped this object.
         """
         (control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
-        with their_control, open(their_log, "wb"):
-            descriptors = [their_control.fileno(), their_log, *snapshot_files]
+        with their_control, open(their_log, "wb"), open(memory_file(), "rb") as marker:
+            self._marker = StepMarker(marker.fileno())
+            descriptors = [their_control.fileno(), their_log, marker.fileno(), *snapshot_files]
             fork_server.spawn(self.assignment.process, host, descriptors, self.assignment.launcher)
         tasks.create_task(self._converse(control))
         tasks.create_task(self._read_log(log))
@@ -70,6 +75,8 @@ class RankProcess:
         self.state.ClearField("history")
         self.state.history.extend(reversed(list(islice(reversed(self._history), self._unsent))))
         self._unsent, self.state.timeline_json, self._timeline_json = 0, self._timeline_json, ""
+        if self._marker and (step := self._marker.read(self.state.report.attempt)):
+            self.state.report.step = step
         now = self._clock.now()
         self.state.silent_s = now - self._heard_at
         if not (self.alive and self.state.silent_s > GAP_S / 2 and self._is_suspended()):
@@ -136,6 +143,14 @@ class RankProcess:
 _SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
+def memory_file() -> int:
+    """Create an anonymous file in memory. This calls the C library, as conda's Python has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stageward", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _milestones(report: pb.Report) -> object:
     """Return the parts of a report whose change the coordinator should hear of at once."""
     return (
@@ -144,4 +159,5 @@ def _milestones(report: pb.Report) -> object:
         report.done,
         report.HasField("failure"),
         report.HasField("resumed_step"),
+        report.HasField("replay_mismatch"),
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from stageward.checks import Check
 from stageward.plans.ops import parse_op
 from stageward.plans.trace import Span, perfetto_trace
 from stageward_proto import control_pb2 as pb
@@ -20,13 +21,16 @@ from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.monitoring.progress import Progress
+from stageward_worker.rank.monitoring.replays import ReplayCheck, tolerance_for
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.monitoring.step_times import StepTimes
+from stageward_worker.rank.pipeline import audit
 from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree
 from stageward_worker.rank.pipeline.connections import Connections
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.order import check_order
 from stageward_worker.rank.state import checkpoints
 from stageward_worker.rank.state.export import export_model
 from stageward_worker.rank.state.output import Metrics, Output
@@ -83,6 +87,8 @@ class Attempt:
         assert self._job.output
         self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
         self._times: StepTimes | None = None
+        self._replays = ReplayCheck({}, 0)
+        check_order(model, training)
 
     def run(self) -> None:
         try:
@@ -101,11 +107,17 @@ class Attempt:
     def _run(self) -> None:
         job, state, context = self._job, self._state, self._model.context
         self._resume()
+        if state.committed.step == 0:
+            self._audit()
+        if self._kept.metrics and Check.REPLAY not in job.waive:
+            tolerance = tolerance_for(context.device.type, job.precision)
+            self._replays = ReplayCheck(self._kept.metrics.after(state.committed.step), tolerance)
         self._progress.note(resumed_step=state.committed.step)
         self._reporter.hurry()
         # The last attempt may have been aborted in `_after_step`. Its checkpoint comes last, so a step that has one is
         # complete.
         if state.committed.step > self._saver.last_step:
+            self._model.replay.undo_evaluation()
             self._after_step()
         while state.committed.step < job.steps and not state.committed.stop:
             if self._train_step(state.committed.step + 1):
@@ -122,7 +134,7 @@ class Attempt:
 
         A rank that lags behind the order's commit rolls forward with the gradients that it kept. Any unfinished step is
         dropped. Then the order's snapshot is restored, if it names one, and the newest checkpoint, if that is later
-        still.
+        still. A snapshot is taken before its step's evaluation, so a checkpoint of the same step can be later.
         """
         kept, state, order, output = self._kept, self._state, self._order, self._output
         self._progress.phase = Phase.STARTING
@@ -134,10 +146,13 @@ class Attempt:
         self._model.discard_step()
         if order.HasField("snapshot_step"):
             kept.restored = False
+            self._model.replay.forget()
             kept.snapshots.restore(state, order.snapshot_step)
         kept.snapshots.forget_after(state.committed.step)
-        if saved_step > state.committed.step:
+        misses_evaluation = order.HasField("snapshot_step") and self._evaluates(state.committed.step)
+        if saved_step > state.committed.step or (saved_step == state.committed.step and misses_evaluation):
             kept.restored = False
+            self._model.replay.forget()
             checkpoints.load_checkpoint(state, Path(newest), self._model.context.workload.num_layers)
         kept.restored = True
         kept.step_ended_at = kept.step_ended_at or time.perf_counter()
@@ -161,8 +176,11 @@ class Attempt:
     def _train_step(self, step: int) -> bool:
         """Run one step, and return whether it was committed. If not, it was void (see `forecast`) and has to rerun."""
         kept, model, progress = self._kept, self._model, self._progress
-        progress.step, progress.phase = step, Phase.TRAINING
+        progress.enter_step(step)
+        progress.phase = Phase.TRAINING
         began = time.perf_counter()
+        if model.replay.in_forward:  # They are copied now, so the replicas' sync of them has to be over.
+            self._connections.drain()
         model.replay.begin_step()
         if forecast := self._connections.forecast:
             forecast.begin_step(step)
@@ -176,7 +194,9 @@ class Attempt:
         )
         if watch:
             progress.note(warnings=watch.warnings.values())
-        presence, totals = self._connections.finish_gradients(), DeviceTotals(model)
+        presence, sparse_rows = self._connections.finish_gradients()
+        self._connections.merge_changes(model.context.findings.changed_in_forward)
+        totals = DeviceTotals(model)
         trusts_layouts = bool(forecast and forecast.vote())
         peak_memory_bytes, sent_bytes = self._backend.peak_memory_bytes(), self._training.sent_bytes()
 
@@ -185,6 +205,7 @@ class Attempt:
         self._backend.drain()
         progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
+        sparse_rows.make_sparse()
         times = StepTimes(self._hosts.rank, began, self._training.spans(), progress.take_collectives())
         vote = Vote(
             *totals.losses(),
@@ -206,6 +227,9 @@ class Attempt:
             model.discard_step()
             return False
         self._times = times
+        if mismatch := self._replays.mismatch(commit):
+            progress.note(replay_mismatch=mismatch)
+            self._reporter.hurry()
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([vote.checkpoint_part for vote in votes])
@@ -226,14 +250,14 @@ class Attempt:
             kept.snapshots.take(self._state, self._backend)
 
     def _after_step(self) -> None:
-        """Evaluate, record the metrics and begin a checkpoint, as far as each is due for the last committed step.
+        """Audit, evaluate, record the metrics and begin a checkpoint, as far as each is due for the last commit.
 
         All of this is safe to do again, which an attempt does for the step that it resumes after.
         """
         job, kept, commit = self._job, self._kept, self._state.committed
-        self._progress.step = commit.step
-        evaluates = job.eval and (commit.step % job.eval.every_steps == 0 or commit.step == job.steps)
-        eval_loss = self._evaluate(commit.step, job.eval.microbatches) if job.eval and evaluates else None
+        self._progress.enter_step(commit.step)
+        self._audit()
+        eval_loss = self._evaluate(commit.step) if self._evaluates(commit.step) else None
         now = time.perf_counter()
         result = pb.StepResult(
             commit=commit,
@@ -258,12 +282,27 @@ class Attempt:
             self._connections.drain()
             self._saver.begin(self._state)
 
-    def _evaluate(self, step: int, microbatches: int) -> float | None:
+    def _audit(self) -> None:
+        if audit.is_due(self._model, self._state.committed.step):
+            self._connections.drain()
+            audit.audit(self._model, self._hosts)
+
+    def _evaluates(self, step: int) -> bool:
+        job = self._job
+        return bool(job.eval and (step % job.eval.every_steps == 0 or step == job.steps))
+
+    def _evaluate(self, step: int) -> float | None:
+        assert self._job.eval
+        microbatches, findings = self._job.eval.microbatches, self._model.context.findings
         self._progress.phase = Phase.EVALUATING
         self._connections.drain()
+        for index in self._model.layers:  # Switching its mode may change a layer.
+            self._kept.snapshots.before_change(index)
         self._model.context.seeds.all_for("evaluation", step)
         with self._model.evaluating():
             self._evaluation.run(self._connections.batch(step, microbatches, training=False))
+            self._connections.merge_changes([*findings.changed_in_forward, *findings.changed_in_evaluation])
+            self._backend.drain()
             self._progress.take_collectives()
             losses = torch.tensor([float(value) for value in self._model.losses()], dtype=torch.float64)
         total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()

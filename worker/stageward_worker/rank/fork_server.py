@@ -25,6 +25,7 @@ import torch._dynamo  # The first optimizer step imports it, which takes seconds
 from stageward_proto import control_pb2 as pb
 from stageward_worker.entry_points import HUGGINGFACE_WORKLOAD
 from stageward_worker.rank.process import Rank
+from stageward_worker.step_marker import StepMarker
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
 _prctl = ctypes.CDLL(None).prctl
@@ -91,10 +92,10 @@ class ForkServer:
                 inherited.close()
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            control, log, *snapshots = descriptors
+            control, log, marker, *snapshots = descriptors
             os.dup2(log, sys.stdout.fileno())
             os.dup2(log, sys.stderr.fileno())
-            Rank(Connection(control), snapshots, host).serve()
+            Rank(Connection(control), StepMarker(marker), snapshots, host).serve()
         finally:
             traceback.print_exc()
             os._exit(os.EX_SOFTWARE)

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,7 +18,6 @@ import torch
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.job import Job
-from stageward.plans.builtin_schedules import UNSPLIT
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
@@ -30,14 +30,17 @@ from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
+from stageward_worker.rank.pipeline.audit import CopiesDiffer
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
-from stageward_worker.rank.profiling.probe import measure_costs, probing_ranks
+from stageward_worker.rank.profiling.probe import probe, probing_ranks
 from stageward_worker.rank.state import checkpoints
 from stageward_worker.rank.state.output import check_output
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
 
 _MAX_TEXT = 20_000
@@ -50,8 +53,8 @@ class Rank:
     agent, so that it can cancel the running one even while the training thread is blocked.
     """
 
-    def __init__(self, agent: Connection, snapshot_files: Sequence[int], host: str) -> None:
-        self._agent, self._host = agent, host
+    def __init__(self, agent: Connection, marker: StepMarker, snapshot_files: Sequence[int], host: str) -> None:
+        self._agent, self._marker, self._host = agent, marker, host
         self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
         os.environ.update(first.environment)
         torch.set_num_threads(first.threads)
@@ -91,7 +94,7 @@ class Rank:
 
     def _carry_out(self, order: pb.Order, cancellation: Cancellation) -> None:
         """Run one order and report its outcome. After a failure, wait for the coordinator's next order."""
-        progress = Progress(order)
+        progress = Progress(order, self._marker)
         progress.note(result=self._kept.result)
         self._reporter.progress = progress
         if order.rendezvous:
@@ -126,7 +129,7 @@ class Rank:
         """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
         kept = self._kept
         held = pb.HeldState(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
-        if kept.model and kept.restored:
+        if kept.model and kept.restored and kept.model.replay.can_go_back():
             held.committed.CopyFrom(kept.model.state.committed)
             held.gradients = kept.model.holds_gradients
         return held
@@ -162,21 +165,21 @@ class Rank:
         if job.resume and (step := checkpoints.step_of(checkpoints.find_checkpoint(Path(job.resume)))) > job.steps:
             raise BadInput(f"steps: the checkpoint is already at step {step}. 'steps' is the total; raise it.")
         context = self._load()
-        if rank == 0:
-            context.workload.self_check()
         if rank < probing_ranks(job):
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
             progress.phase = Phase.PROBING
-            split = job.pipeline.schedule not in UNSPLIT or bool(job.pipeline.plan)
-            costs = measure_costs(context, backend, hosts, progress, cancellation, split=split)
+            findings, costs = probe(context, backend, hosts, progress, cancellation)
             progress.note(costs_json=costs.model_dump_json())
+            if rank == 0:
+                progress.note(findings_json=findings.model_dump_json(exclude={"warnings"}), warnings=findings.warnings)
 
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         kept, program = self._kept, order.program
         if kept.model is None:
             pipeline = self._job.topology.pipeline(self._assignment.rank)
             stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
-            kept.model = Model(self._load(), program.layers_per_stage, stages)
+            context = replace(self._load(), findings=Findings.model_validate_json(order.findings_json or "{}"))
+            kept.model = Model(context, program.layers_per_stage, stages)
         backend, hosts = self._connect(self._job.world_size, order, progress, cancellation)
         gc.collect()  # The last attempt's buffers are in reference cycles, which only a collection frees.
         Attempt(kept, order, with_faults(backend, self._job.faults, progress), hosts, progress, self._reporter).run()
@@ -190,6 +193,8 @@ def _failure(error: Exception) -> pb.Failure:
         return pb.Failure(summary=printable(str(error)), refusal=True)
     if isinstance(error, ForecastFailed):
         return pb.Failure(summary=printable(str(error)), forecast=True)
+    if isinstance(error, CopiesDiffer):
+        return pb.Failure(summary=printable(str(error)), copies_differ=True)
     raised_at = traceback.extract_tb(error.__traceback__)[-1]
     return pb.Failure(
         summary=printable(f"{type(error).__name__}: {error}")[:1000],

@@ -1,7 +1,7 @@
 """A user's workload, behind the checks that turn its mistakes into messages."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,16 @@ class CheckedWorkload:
     """Wraps the user's object, `source`, and raises `BadInput` where it breaks the contract of `docs/workloads.md`.
 
     Ranks reach a workload only through this class. A built-in workload may subclass it, to override the hooks that a
-    user's class does not have: `probe_layer`, `self_check`, `exported_name` and `export_extras`.
+    user's class does not have: `probe_layer`, `self_check`, `data_position`, `seek_data`, `exported_name` and
+    `export_extras`.
     """
 
-    def __init__(self, source: Any, job: Job) -> None:
-        self.source = source
+    is_built_in = False
+    """Whether the data, the building of layers and the optimizer are Stageward's own, and so need no rehearsal."""
+
+    def __init__(self, source: Any, job: Job, make: Callable[[], Any] | None = None) -> None:
+        """`make` builds another object like `source`."""
+        self.source, self._job, self._make = source, job, make
         missing = [member for member in _REQUIRED if not hasattr(source, member)]
         if missing:
             raise BadInput(f"workload: {type(source).__name__} lacks {', '.join(missing)}. Add it to the class.")
@@ -49,8 +54,20 @@ class CheckedWorkload:
         """Build a layer that costs what `layer(index)` does. Its values do not matter."""
         return self.layer(index)
 
-    def self_check(self) -> None:
-        """Raise `BadInput` if the chain of layers is not the model that the user named."""
+    def built_again(self) -> "CheckedWorkload":
+        """Return the workload as a new process would have it, if it can be built again."""
+        return CheckedWorkload(self._make(), self._job) if self._make else self
+
+    def self_check(self) -> list[str]:
+        """Raise `BadInput` if the chain of layers is not the model that the user named. Return any warnings."""
+        return []
+
+    def data_position(self, step: int) -> dict[str, Any]:
+        """Return, as JSON, what it takes besides the step to go on reading after it."""
+        return {}
+
+    def seek_data(self, position: dict[str, Any]) -> None:
+        """Go on from a `data_position`, which may be that of a job with other steps or another number of replicas."""
 
     def exported_name(self, name: str) -> str | None:
         """Return a tensor's name in `model.safetensors`, or None to leave it out."""
@@ -71,6 +88,11 @@ class CheckedWorkload:
         count_is_one = count.numel() == 1 if isinstance(count, torch.Tensor) else isinstance(count, numbers.Real)
         if not (isinstance(total, torch.Tensor) and total.numel() == 1 and count_is_one):
             raise BadInput(f"workload: {form}.")
+        if isinstance(count, torch.Tensor) and count.requires_grad:
+            raise BadInput(
+                "workload: the count that loss() returns depends on the parameters, but it is known only when all "
+                "gradients are complete. Return count.detach(), which treats it as a constant."
+            )
         return total, count
 
     def optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import sys
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
         signature.bind(**job.workload.args)
     except TypeError as error:
         raise BadInput(f"workload.args: {error}. {name} takes {signature}.") from None
-    return CheckedWorkload(make(**job.workload.args), job)
+    build = partial(make, **job.workload.args)
+    return CheckedWorkload(build(), job, build)
 
 
 def _import(path: Path) -> Any:

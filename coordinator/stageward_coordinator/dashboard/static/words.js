@@ -27,6 +27,7 @@ export function duration(seconds) {
 /** Whether an incident is over, and whether anyone has to act: a tone, a heading, and what to do. */
 export function outlook(incident, job) {
   if (incident.action === "fail") return ["bad", "✕ The job has failed. It needs you.", "Mend the cause, and resume from its last checkpoint."];
+  if (incident.kind === "replay_mismatch") return ["bad", "! A replayed step came out differently.", "Check the workload before you trust the result."];
   if (incident.action === "none") return ["warn", "! The job is slower than it should be.", "Nothing is urgent."];
   if (incident.resumed_at && job.state === "failed") return ["bad", "✕ It recovered from this, but failed later.", firstLine(job.reason)];
   if (incident.resumed_at) return ["good", "✓ Recovered. Nothing for you to do.", ""];

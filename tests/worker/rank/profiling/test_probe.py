@@ -8,7 +8,7 @@ from stageward.plans.costs import mean_costs
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling import layer_probe
-from stageward_worker.rank.profiling.probe import measure_costs
+from stageward_worker.rank.profiling.probe import probe
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.models import VOCABULARY, WIDTH
@@ -22,9 +22,9 @@ JOB = Job.parse({"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ran
 def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, bytes_each):
     def work(backend, hosts, progress, cancellation):
         workload = CheckedWorkload(models.Language(layers=3, adam=adam), JOB)
-        return measure_costs(
-            RankContext(JOB, workload, CPU, Seeds(0, CPU)), backend, hosts, progress, cancellation, split=True
-        )
+        return probe(
+            RankContext(JOB, workload, CPU, Seeds(0, CPU), hosts.rank), backend, hosts, progress, cancellation
+        )[1]
 
     with Threads(2, work) as ranks:
         costs = mean_costs(ranks.results())

@@ -100,7 +100,7 @@ def test_a_snapshot_brings_everything_back(taken_after, restored_after):
 
 @pytest.mark.parametrize("restored_after", [0, 1])
 def test_a_checkpoint_brings_everything_back(tmp_path, restored_after):
-    checkpoints.write_part(checkpoints.entries_of(trained(3).state), tmp_path, rank=0)
+    checkpoints.write_part(checkpoints.entries_of(trained(3).state)[0], tmp_path, rank=0)
     checkpoints.seal(tmp_path, step=3, ranks=1)
     checkpoints.load_checkpoint((model := trained(restored_after)).state, tmp_path, num_layers=1)
     assert everything(model) == everything(trained(3))

@@ -11,8 +11,10 @@ import json
 from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from stageward.errors import BadInput
@@ -131,9 +133,24 @@ def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
 
 
 def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether some byte belongs to both. Views of one storage need not share any, as the tensors of a message show."""
     if one.layout != torch.strided:
         return shares_memory(one._values(), other) or shares_memory(one._indices(), other)
-    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0
+    if not (one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0):
+        return False
+    return numpy.shares_memory(_footprint(one), _footprint(other))
+
+
+def _footprint(tensor: torch.Tensor) -> numpy.ndarray[Any, Any]:
+    """Return an array that covers the tensor's addresses. They may be a GPU's, so its elements must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize, True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class Buffer:

@@ -11,6 +11,7 @@ from stageward.plans.plan import Entry
 from stageward.streams import CollectiveKind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
+from stageward_worker.step_marker import StepMarker
 
 
 class Watchable(Protocol):
@@ -97,7 +98,8 @@ class Round(NamedTuple):
 class Progress:
     """How far a rank has got with one order. Each order gets a new one."""
 
-    def __init__(self, order: pb.Order) -> None:
+    def __init__(self, order: pb.Order, marker: StepMarker | None = None) -> None:
+        self._marker = marker
         self.attempt, self.kind = order.attempt, order.kind
         self.phase = Phase.STARTING
         self.step = 0
@@ -120,6 +122,11 @@ class Progress:
             results.ClearField(field)
         results.MergeFrom(update)
         self.results = results
+
+    def enter_step(self, step: int) -> None:
+        self.step = step
+        if self._marker:
+            self._marker.write(self.attempt, step)
 
     def begin_round(
         self, entries: Sequence[Entry], tasks: Sequence[Watchable], prelude: Watchable, *, evaluating: bool

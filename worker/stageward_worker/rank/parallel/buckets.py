@@ -105,4 +105,6 @@ def run_of(parameter: nn.Parameter, elements: range) -> nn.Parameter:
     if len(elements) == parameter.numel():
         return parameter
     run = parameter.data.view(-1)[elements.start : elements.stop]
-    return nn.Parameter(run.view(*[1] * (parameter.ndim - 1), -1))
+    piece = nn.Parameter(run.view(*[1] * (parameter.ndim - 1), -1))
+    vars(piece).update(vars(parameter))  # Optimizers read marks such as `_no_weight_decay`.
+    return piece

@@ -35,7 +35,7 @@ class Replica:
         before_change: Callable[[int], None],
     ) -> None:
         """`mode` is the job's `data_parallel.sharding`. `before_change` is called before a sync writes to a layer."""
-        self._mode, self._shards, self._peers = mode, sharding.shards, peers
+        self._mode, self._shards, self.peers = mode, sharding.shards, peers
         self._streams, self._before_change = streams, before_change
         self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in sharding.buckets}
         bucket_of = {id(segment.parameter): bucket for bucket in sharding.buckets for segment in bucket.segments}
@@ -58,7 +58,7 @@ class Replica:
         """
         if self._mode == "none" or self._synced_step == committed_step:
             return
-        self._synced_step, group = committed_step, self._peers.communicator
+        self._synced_step, group = committed_step, self.peers.communicator
         for bucket in dict.fromkeys(bucket for buckets in self._needs.values() for bucket in buckets):
             for in_parameter, in_flat in self._pairs(bucket, bucket.owned):
                 in_flat.copy_(in_parameter)
@@ -71,7 +71,7 @@ class Replica:
         """Wait for the sync of this layer's buckets, and copy the other ranks' parts into the parameters."""
         for bucket in self._needs[index] if self._syncing else ():
             if pending := self._syncing.pop(bucket, None):
-                self._peers.wait(pending)
+                self.peers.wait(pending)
                 for segment in bucket.segments:  # A bucket may reach into later layers.
                     self._before_change(layer_of(segment.name))
                 for others in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
@@ -83,7 +83,7 @@ class Replica:
         self.start_sync(committed_step)
         for index in self._needs:
             self.before_layer(index)
-        self._peers.settle()
+        self.peers.settle()
 
     @contextmanager
     def last_backward(self, stage: int) -> Iterator[None]:
@@ -123,10 +123,10 @@ class Replica:
             return
         counts = presence.counts(present)
         self._summing.append(
-            self._start(CollectiveKind.GRADIENTS, "the count of gradients", self._peers.communicator.all_reduce, counts)
+            self._start(CollectiveKind.GRADIENTS, "the count of gradients", self.peers.communicator.all_reduce, counts)
         )
         while self._summing:
-            self._peers.wait(self._summing.pop(0))
+            self.peers.wait(self._summing.pop(0))
         presence.summed(list(present), counts, last=True)
         for bucket, flat in self._flats.items():
             for name, _, offset in bucket.segments:
@@ -134,9 +134,21 @@ class Replica:
                     shard, elements = self._shards[name]
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 
+    def merge_changes(self, name: str, parameter: nn.Parameter, before: torch.Tensor) -> None:
+        """Give all replicas what each one's layers have changed in a parameter, such as the rows that it renormalised.
+
+        An element that several have changed gets their mean.
+        """
+        now = data_of(parameter)
+        changed = now != before
+        wide = torch.promote_types(now.dtype, torch.float32)
+        totals = torch.stack([now.to(wide) * changed, changed.to(wide)]).contiguous()
+        self.peers.run(CollectiveKind.PARAMETERS, f"the merge of {name}", self.peers.communicator.all_reduce, totals)
+        now.copy_(torch.where(totals[1] != 0, (totals[0] / totals[1]).to(now.dtype), before))
+
     def _sum(self, bucket: Bucket) -> None:
         """Move the bucket's gradients into its flat buffer, and start summing that over the data group."""
-        flat, group = self._flats[bucket], self._peers.communicator
+        flat, group = self._flats[bucket], self.peers.communicator
         for name, parameter, offset in bucket.segments:
             place = flat[offset : offset + parameter.numel()].view(parameter.shape)
             self._present[name] = parameter.grad is not None
@@ -157,7 +169,7 @@ class Replica:
     def _start(
         self, kind: CollectiveKind, purpose: str, call: Callable[[torch.Tensor], None], tensor: torch.Tensor
     ) -> Pending:
-        return self._peers.start(kind, purpose, call, tensor, self._streams[kind])
+        return self.peers.start(kind, purpose, call, tensor, self._streams[kind])
 
     def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """For each parameter within `stretch` of the bucket, yield those elements in it and in the flat buffer."""

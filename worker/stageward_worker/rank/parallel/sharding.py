@@ -52,9 +52,14 @@ class Sharding:
         stages: Mapping[int, Collection[int]],
         tied: Mapping[str, str],
         splits: Splits,
+        sparse: Collection[str] = (),
     ) -> None:
-        """`stages` has the indices of each stage's layers, which must be split and tied already."""
+        """`stages` has the indices of each stage's layers, which must be split and tied already.
+
+        `sparse` names the parameters whose gradients are sparse.
+        """
         self._job, self._layers, self.splits = job, layers, splits
+        self.divides_updates = job.data_parallel.sharding != "none"
         self.data_rank, self.tensor_rank = job.topology.data(rank), job.topology.tensor(rank)
         named = self.parameters = {
             f"{index}.{name}": parameter
@@ -72,7 +77,7 @@ class Sharding:
         self.shards = {name: Shard(p, range(p.numel())) for name, p in self.trainable.items()}
         """What this rank's optimizer updates."""
         if job.data_parallel.ranks > 1:
-            self._divide_among_replicas(stages, tied)
+            self._divide_among_replicas(stages, [*tied.values(), *sorted(splits.partial), *sorted(sparse)])
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: parameter.grad for name, (parameter, _) in self.shards.items() if parameter.grad is not None}
@@ -82,7 +87,7 @@ class Sharding:
         return (
             layer_of(name) in self._layers  # A tied parameter belongs where its first name is.
             and (self.tensor_rank == 0 or name in self.splits.dimensions)
-            and (self.data_rank == 0 or self._job.data_parallel.sharding != "none")
+            and (self.data_rank == 0 or self.divides_updates)
         )
 
     def place_of_slice(self, name: str) -> Place:
@@ -99,10 +104,9 @@ class Sharding:
         parts = self._job.tensor_parallel.ranks
         return Place(list(own.shape), dimension, self.tensor_rank, parts, elements.start, elements.stop)
 
-    def _divide_among_replicas(self, stages: Mapping[int, Collection[int]], tied: Mapping[str, str]) -> None:
-        # These gradients are first summed with other ranks' copies, so they are complete only after the op list.
-        shared = dict.fromkeys([*tied.values(), *sorted(self.splits.partial)])
-        late = {name: number for number, name in enumerate(shared) if name in self.trainable}
+    def _divide_among_replicas(self, stages: Mapping[int, Collection[int]], after_ops: list[str]) -> None:
+        """The gradients named in `after_ops` are summed only at the end of the op list."""
+        late = {name: number for number, name in enumerate(dict.fromkeys(after_ops)) if name in self.trainable}
         by_stage = {
             stage: {name: p for name, p in self.trainable.items() if name not in late and layer_of(name) in layers}
             for stage, layers in stages.items()

@@ -80,7 +80,9 @@ class _SplitLinear(nn.Linear):
 
     def _slice(self, whole: torch.Tensor, dimension: int) -> nn.Parameter:
         own = whole.detach().chunk(self._group.size, dimension)[self._group.index]
-        return nn.Parameter(own.clone(memory_format=torch.contiguous_format), whole.requires_grad)
+        piece = nn.Parameter(own.clone(memory_format=torch.contiguous_format), whole.requires_grad)
+        vars(piece).update(vars(whole))  # Optimizers read marks such as `_no_weight_decay`.
+        return piece
 
 
 class _ColumnLinear(_SplitLinear):

@@ -30,7 +30,7 @@ class Backward:
     """The backward from one micro-batch's outputs. Call either `whole`, or `inputs` and later `weights`."""
 
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
-        self._outputs = outputs
+        self.outputs = outputs
         self._deferred: list[_Deferred] = []
 
     def whole(self, gradients: Gradients) -> None:
@@ -64,8 +64,8 @@ class Backward:
 
     def _with_gradients(self, gradients: Gradients) -> tuple[list[torch.Tensor], list[Any]]:
         if gradients is None:
-            return list(self._outputs), [None] * len(self._outputs)
-        pairs = [pair for pair in zip(self._outputs, gradients, strict=True) if pair[1] is not None]
+            return list(self.outputs), [None] * len(self.outputs)
+        pairs = [pair for pair in zip(self.outputs, gradients, strict=True) if pair[1] is not None]
         return [output for output, _ in pairs], [gradient for _, gradient in pairs]
 
 

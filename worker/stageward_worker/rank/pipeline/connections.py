@@ -19,6 +19,8 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.data import Replica
 from stageward_worker.rank.parallel.presence import Presence
+from stageward_worker.rank.parallel.sparse import SparseRows
+from stageward_worker.rank.pipeline import audit
 from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.stage import Batch
@@ -75,6 +77,7 @@ class Connections:
         context = self._model.context
         first_index = context.job.topology.data(context.rank) * microbatches
         batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext(), self._before_layer)
+        batch = replace(batch, audited=training and audit.is_due(self._model, step))
         return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch
 
     def start_sync(self) -> None:
@@ -87,15 +90,26 @@ class Connections:
         if self.replica:
             self.replica.drain(self._model.state.committed.step)
 
-    def finish_gradients(self) -> Presence:
+    def finish_gradients(self) -> tuple[Presence, SparseRows]:
         """Queue the sums that follow the op list: of tied and `partial` gradients, then over the data group."""
-        presence = Presence(self._backend.upload)
+        sharding = self._model.sharding
+        presence, rows = Presence(self._backend.upload), SparseRows(sharding, self._model.context.findings.sparse)
         for peers, names in self._sums:
             if names:
-                self._add_up(peers, {name: self._model.sharding.trainable[name] for name in names}, presence)
+                self._add_up(peers, {name: sharding.trainable[name] for name in names}, presence)
+                rows.add_up(peers, names)
         if self.replica:
             self.replica.finish_gradients(presence)
-        return presence
+            rows.add_up(self.replica.peers, sharding.trainable)
+        return presence, rows
+
+    def merge_changes(self, names: Iterable[str]) -> None:
+        """Make the replicas agree again on these parameters, which their layers may have changed."""
+        parameters = self._model.sharding.parameters
+        once = {id(parameters[name]): name for name in names if name in parameters}
+        if self.replica:
+            for name in once.values():
+                self.replica.merge_changes(name, parameters[name], self._model.replay.weights_before()[name])
 
     def _before_layer(self, index: int) -> None:
         self._before_change(index)

@@ -6,6 +6,7 @@ import torch
 
 from stageward.job import Job
 from stageward_worker.rank.parallel.tensor import TensorGroup
+from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -20,3 +21,4 @@ class RankContext:
     seeds: Seeds
     rank: int = 0
     tensor_group: TensorGroup = field(default_factory=TensorGroup)
+    findings: Findings = field(default_factory=Findings)

@@ -8,8 +8,8 @@ more, and for each remaining message it sends a stand-in, which is a real messag
 step. Nothing hangs and nothing is aborted. At the commit all ranks learn of it, drop the step and run it again with
 announcements. Each void step doubles the number of repeats that it takes to be trusted again.
 
-Rarely a void step cannot be dropped: a layer has changed its weights in it, or a kernel has failed on a stand-in. The
-job then goes back to its last snapshot, and goes on without forecasts.
+Rarely a void step cannot be dropped: a layer has changed weights that it never changed before, or a kernel has failed
+on a stand-in. The job then goes back to its last snapshot, and goes on without forecasts.
 """
 
 import torch
@@ -38,22 +38,17 @@ class Forecast:
         self.repeated = True
         """Whether every message that this rank has sent in this step had the same layout as in the step before."""
         self._repeats, self._repeats_needed = 0, 1
-        self._numbers: list[object] = []
-        """The layers' plain numbers at the start of the step. They are watched only while trust is being earned."""
 
     def vote(self) -> bool:
         """Return this rank's vote for trusting the next step's layouts, once this step has been issued.
 
         It is in favour if the layouts have repeated, and running the step a second time would have done no harm.
         """
-        if not self.repeated or self._replay.changed_weights():
-            return False
-        return self.trusted or self._numbers == self._replay.plain_numbers()
+        return self.repeated and not self._replay.lost_in_step()
 
     def begin_step(self, step: int) -> None:
         self._key = f"void step/{step}"
         self.void, self.repeated = False, True
-        self._numbers = [] if self.trusted else self._replay.plain_numbers()
 
     def declare_void(self) -> None:
         """Void the step. This comes before the first stand-in is sent, so any rank that gets one can find out."""
@@ -79,7 +74,7 @@ class Forecast:
         self._repeats = self._repeats + 1 if all_voted and not any_void else 0
         self._repeats_needed *= 2 if any_void else 1
         self.trusted = self._repeats >= self._repeats_needed
-        if any_void and (changed := self._replay.changed_weights()):
+        if any_void and (changed := self._replay.lost_in_step()):
             raise ForecastFailed(f"a layer had changed {changed[0]} by then")
 
     def _is_void_anywhere(self) -> bool:

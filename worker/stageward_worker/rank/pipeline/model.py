@@ -1,7 +1,7 @@
 """A rank's part of the model: its stages, their parameters, and the optimizer that updates them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,6 +18,8 @@ from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.casts import WeightCasts
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Stage
+from stageward_worker.rank.state.attributes import STATEFUL_BYTES, STATELESS_BYTES, outside_roots, track_layer
+from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.rank.state.replay import Replay
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.workloads.contract import layer_of
@@ -32,26 +34,28 @@ class Model:
     def __init__(self, context: RankContext, layers_per_stage: Sequence[int], stages: Sequence[int]) -> None:
         """`layers_per_stage` is the cut of the whole model, and `stages` are those that this rank holds."""
         self.context = context
-        job, workload = context.job, context.workload
+        job, workload, findings = context.job, context.workload, context.findings
         bounds = list(pairwise(accumulate(layers_per_stage, initial=0)))
         indices = {stage: range(*bounds[stage]) for stage in stages}
         self._splits = Splits()
-        self.layers = {index: self._build(index) for stage in stages for index in indices[stage]}
-        self._tie()
+        self.layers = self._build_all([index for stage in stages for index in indices[stage]])
         self._modules = [module for layer in self.layers.values() for module in layer.modules()]
         self._casts = WeightCasts(self._modules if job.precision == "bf16" else ())
         self.stages = {
             stage: Stage({index: self.layers[index] for index in indices[stage]}, context, self._casts.begin_forward)
             for stage in stages
         }
-        self.sharding = Sharding(job, context.rank, self.layers, indices, workload.tied, self._splits)
+        self.sharding = Sharding(job, context.rank, self.layers, indices, workload.tied, self._splits, findings.sparse)
 
         context.seeds.all_for("optimizer")
         updated = {name: shard.parameter for name, shard in self.sharding.shards.items()}
         self.optimizer = workload.optimizer(updated) if updated else None
         self._scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
-        self.state = TrainingState(self.layers, self.sharding, self.optimizer, self._scheduler, context.device)
-        self.replay = Replay(self.state)
+        self.state = self._track_state(updated)
+        self.replay = Replay(self.state, findings.changed_in_forward, findings.changed_in_evaluation)
+        # Summed gradients lie in memory that the next step uses again, and only torch's optimizers are known to copy.
+        is_torchs = type(self.optimizer).__module__.startswith("torch.")
+        self._copies_gradients = job.data_parallel.ranks > 1 and not is_torchs
         self.holds_gradients = False
         """Whether the next step's gradients are complete, and await only the commit."""
 
@@ -62,16 +66,18 @@ class Model:
 
     def apply(self, commit: pb.Commit) -> None:
         """Turn the summed gradients into the clipped mean, and update the weights."""
+        self.replay.forget()
         if self.optimizer and commit.count:
             limit = self.context.job.clip_grad_norm
             clip = min(1.0, limit / (commit.grad_norm + 1e-6)) if limit else 1.0  # As `clip_grad_norm_` does.
             gradients.scale(list(self.sharding.gradients().values()), clip / commit.count)
-            self.context.seeds.torch_for("update", commit.step)
+            for shard, _ in self.sharding.shards.values() if self._copies_gradients else ():
+                shard.grad = None if shard.grad is None else shard.grad.clone()
+            self.context.seeds.all_for("update", commit.step)
             self.optimizer.step()
         if self._scheduler:
             self._scheduler.step()
         self.state.committed = commit
-        self.replay.end_step()
         self._clear_step()
 
     def losses(self) -> tuple[Any, Any]:
@@ -91,18 +97,12 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch to evaluation without gradients. Afterwards each module has its own mode and its state back."""
-        modes = [module.training for module in self._modules]
-        self.replay.begin_step()
-        try:
-            for layer in self.layers.values():
-                layer.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, mode in zip(self._modules, modes, strict=True):
-                module.training = mode
-            self.discard_step()
+        """Evaluate within this. If that is cut short, only `replay.undo_evaluation` brings the layers back."""
+        self.replay.begin_evaluation()
+        with evaluation_mode(self.layers.values()):
+            yield
+        self.replay.end_evaluation()
+        self._clear_step()
 
     def _clear_step(self) -> None:
         self.holds_gradients = False
@@ -112,28 +112,71 @@ class Model:
         for stage in self.stages.values():
             stage.reset()
 
-    def _build(self, index: int) -> nn.Module:
-        self.context.seeds.all_for("layer", index)
-        layer = self.context.workload.layer(index)
+    def _track_state(self, updated: Mapping[str, nn.Parameter]) -> TrainingState:
+        workload, findings, device = self.context.workload, self.context.findings, self.context.device
+        trackers = {
+            index: track_layer(
+                layer,
+                workload.source,
+                findings.outside.get(index, ()),
+                device,
+                STATEFUL_BYTES if index in findings.stateful else STATELESS_BYTES,
+            )
+            for index, layer in self.layers.items()
+        }
+        optimizer = None
+        if self.optimizer:
+            leave = set(map(id, [workload.source, *self._modules]))
+            outside = outside_roots(workload.source, findings.outside_of_optimizer)
+            optimizer = OptimizerState(self.optimizer, self._scheduler, updated, device, leave, outside)
+        return TrainingState(self.layers, self.sharding, trackers, optimizer, self._scheduler, workload, device)
+
+    def _build_all(self, own: Sequence[int]) -> dict[int, nn.Module]:
+        """Build this rank's layers. A tied name gets the parameter of its list's first, wherever that layer belongs."""
+        workload = self.context.workload
+        tied = {name: first for name, first in workload.tied.items() if layer_of(name) in own}
+        needed = {*own, *map(layer_of, tied.values())}
+        layers: dict[int, nn.Module] = {}
+        originals: dict[str, nn.Parameter] = {}
+        for index in range(max(needed) + 1) if self.context.findings.builds_in_order else sorted(needed):
+            self.context.seeds.all_for("layer", index)
+            layer = workload.layer(index)
+            if index in needed:
+                layer = self._place(index, layer)
+                originals |= {
+                    first: tied_parameter(layer, first) for first in tied.values() if layer_of(first) == index
+                }
+            if index in own:
+                layers[index] = layer
+        for name, first in tied.items():
+            replaced = tied_parameter(layers[layer_of(name)], name)
+            for module in layers[layer_of(name)].modules():
+                for key, parameter in module._parameters.items():
+                    if parameter is replaced:
+                        setattr(module, key, originals[first])
+        return {index: layers[index] for index in own}
+
+    def _place(self, index: int, layer: nn.Module) -> nn.Module:
         splits = split_layer(index, layer, self.context.workload.tensor_parallel, self.context.tensor_group)
         self._splits.dimensions |= splits.dimensions
         self._splits.partial |= splits.partial
         return layer.to(self.context.device)
 
-    def _tie(self) -> None:
-        """Give each tied name the parameter of its list's first, building that layer if another rank has it."""
-        originals: dict[str, nn.Parameter] = {}
-        for name, first in self.context.workload.tied.items():
-            if (layer := self.layers.get(layer_of(name))) is None:
-                continue
-            if first not in originals:
-                home = self.layers[layer_of(first)] if layer_of(first) in self.layers else self._build(layer_of(first))
-                originals[first] = tied_parameter(home, first)
-            replaced = tied_parameter(layer, name)
-            for module in layer.modules():
-                for key, parameter in module._parameters.items():
-                    if parameter is replaced:
-                        setattr(module, key, originals[first])
+
+@contextmanager
+def evaluation_mode(layers: Collection[nn.Module]) -> Iterator[None]:
+    """Switch to evaluation without gradients, and back to the mode that each module had.
+
+    Both go through `train`, which a module may override to do more, such as merging an adapter into its weight.
+    """
+    modes = [(module, module.training) for layer in layers for module in layer.modules()]
+    for layer in layers:
+        layer.eval()
+    with torch.no_grad():
+        yield
+    for module, mode in modes:  # A parent comes before its children.
+        if module.training != mode or module in layers:
+            module.train(mode)
 
 
 def tied_parameter(layer: nn.Module, name: str) -> nn.Parameter:

@@ -13,20 +13,20 @@ class Seeds:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
-        self._generators = [torch.default_generator]
+        self.generators = [torch.default_generator]
         if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+            self.generators.append(torch.cuda.default_generators[device.index])
 
     def torch_for(self, purpose: str, *numbers: int) -> int:
         """Seed torch's generators for the CPU and for this rank's GPU, and return the seed."""
         key = struct.pack(f"<{len(numbers) + 1}Q", self._seed, *numbers) + purpose.encode()
         seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
-        for generator in self._generators:
+        for generator in self.generators:
             generator.manual_seed(seed)
         return seed
 
     def all_for(self, purpose: str, *numbers: int) -> None:
-        """Seed Python's and NumPy's generators as well as torch's. They cost too much to seed for every op."""
+        """Seed Python's and NumPy's generators as well as torch's. That costs several times as much."""
         seed = self.torch_for(purpose, *numbers)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)

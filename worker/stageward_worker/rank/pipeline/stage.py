@@ -1,6 +1,6 @@
 """A stage: consecutive layers, and the micro-batches that are on their way through them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
 from stageward_worker.rank.pipeline.backward import Backward
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.sketches import Sketch, sketches
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Batch:
     """Called before a layer's forward, to wait for the snapshot's copy of that layer and for its parameter sync."""
     last_backward: Callable[[int], AbstractContextManager[object]] = nullcontext
     """Given a stage's index, returns what is entered around the op that completes that stage's gradients."""
+    audited: bool = False
+    """Whether the stages keep a sketch of their first micro-batch, for the audit."""
+    read: Callable[[int], tuple[Any, Any]] | None = None
+    """Gives the micro-batches by their index, in place of the workload. The probe uses it."""
 
 
 @dataclass
@@ -42,6 +47,7 @@ class _InFlight:
     """Filled in by `_Arrival` during the backward."""
     buffers: list[Buffer]
     """The buffers that its input and its output's gradient arrived in."""
+    before_backward: Callable[[], object]
 
 
 class Stage:
@@ -58,6 +64,14 @@ class Stage:
         """A dummy input that requires a gradient, which makes autograd track the outputs of `_Arrival`."""
         self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
         self._parameters = [p for layer in layers.values() for p in layer.parameters()]
+        findings, seeds = context.findings, context.seeds
+        self._seeders = {
+            index: seeds.torch_for if _is_torchs_own(layer) else seeds.all_for for index, layer in layers.items()
+        }
+        self._keeps_inputs = any(index in findings.stateful for index in layers)
+        self._can_split = not any(index in findings.not_split for index in layers)
+        self.data_read: tuple[int, int, list[Sketch]] | None = None
+        """The step, the index and the sketches of the last micro-batch that was read for an audit."""
         self.reset()
 
     def reset(self) -> None:
@@ -75,7 +89,10 @@ class Stage:
         """
         input_gradients: list[torch.Tensor | None] = []
         number = batch.first_index + index
-        inputs, target = self._data(batch, number) if source is None or self.has_loss else (None, None)
+        always_asks = self._context.findings.every_stage_asks
+        inputs, target = self._data(batch, number) if source is None or self.has_loss or always_asks else (None, None)
+        if batch.audited and index == 0 and (source is None or self.has_loss):
+            self.data_read = batch.step, number, sketches((inputs, target))
         self._before_forward()
         with self._precision():
             if source is None:
@@ -89,7 +106,9 @@ class Stage:
                 outputs = message.tensors
         if batch.training:
             backward = Backward([output for output in outputs if output.requires_grad])
-            self._in_flight[index] = _InFlight(backward, input_gradients, [source] if source else [])
+            # A recomputed layer has to find what `microbatch` left for it, and not for a later micro-batch.
+            ask_again = partial(self._data, batch, number) if always_asks and self._context.job.recompute else tuple
+            self._in_flight[index] = _InFlight(backward, input_gradients, [source] if source else [], ask_again)
         return message
 
     def backward(self, index: int, source: Buffer | None, *, split: bool) -> Message:
@@ -102,13 +121,18 @@ class Stage:
         if source:
             flight.buffers.append(source)
             gradients = put_together(source.layout.structure, (view.detach() for view in source.views))
-        (flight.backward.inputs if split else flight.backward.whole)(gradients)
+        flight.before_backward()
+        (flight.backward.inputs if split and self._can_split else flight.backward.whole)(gradients)
         self._own_gradients(flight, always=split)
         if not split:
             del self._in_flight[index]
         dense = tuple(g.to_dense() if g is not None and g.is_sparse else g for g in flight.input_gradients)
         flight.input_gradients.clear()
         return Message.of(dense, self._context.device)
+
+    def awaiting_gradients(self, index: int) -> Sequence[torch.Tensor]:
+        """Return the outputs, or the loss, that the backward of this micro-batch starts from."""
+        return self._in_flight[index].backward.outputs
 
     def backward_weights(self, index: int) -> None:
         flight = self._in_flight.pop(index)
@@ -117,7 +141,9 @@ class Stage:
 
     def _data(self, batch: Batch, index: int) -> tuple[Any, Any]:
         workload, seeds = self._context.workload, self._context.seeds
-        seeds.torch_for("data", batch.step if batch.training else 0, index)
+        seeds.all_for("data", batch.step if batch.training else 0, index)
+        if batch.read:
+            return batch.read(index)
         return workload.microbatch(batch.step, index) if batch.training else workload.eval_microbatch(index)
 
     def _precision(self) -> AbstractContextManager[object]:
@@ -129,6 +155,8 @@ class Stage:
         self, source: Buffer, batch: Batch, index: int, input_gradients: list[torch.Tensor | None]
     ) -> Any:
         slots, tensors = source.layout.slots, [view.detach() for view in source.views]
+        if self._keeps_inputs:  # A layer may keep its input in an attribute, which outlives the buffer.
+            tensors = [tensor.clone() for tensor in tensors]
         if tracked := [tensor for tensor, slot in zip(tensors, slots, strict=True) if slot.requires_grad]:
             input_gradients.extend([None] * len(tracked))
             attached = iter(_Arrival.apply(self._anchor, tracked, input_gradients))  # type: ignore[no-untyped-call]
@@ -142,27 +170,29 @@ class Stage:
             )
         for module in self._stateful:  # A module may keep its input as state, which outlives the buffer.
             for name, state in module._buffers.items():
-                if state is not None and shares_memory(state, source.frame):
+                if state is not None and any(shares_memory(state, view) for view in source.views):
                     module._buffers[name] = state.clone()
         return output
 
     def _through_layers(self, batch: Batch, index: int, value: Any) -> Any:
-        recompute = batch.training and self._context.job.recompute
+        recompute, findings = batch.training and self._context.job.recompute, self._context.findings
         for number, layer in self.layers.items():
             arguments = value if isinstance(value, tuple) else (value,)
-            seed = partial(self._context.seeds.torch_for, "forward", batch.step, index, number)
+            seed = partial(self._seeders[number], "forward", batch.step, index, number)
             batch.before_layer(number)
-            if recompute and number < self._context.workload.num_layers - 1:
+            if recompute and number < self._context.workload.num_layers - 1 and number not in findings.not_recomputed:
                 with batch.watch:
                     value = _recomputed(layer, arguments, seed)
             else:
                 seed()
                 with batch.watch:
                     value = layer(*arguments)
+            if number in findings.random_in_backward:
+                _before_backward(value, partial(self._context.seeds.all_for, "backward", batch.step, index, number))
         return value
 
     def _loss(self, batch: Batch, index: int, output: Any, target: Any) -> torch.Tensor:
-        self._context.seeds.torch_for("loss", batch.step, index)
+        self._context.seeds.all_for("loss", batch.step, index)
         with batch.watch:
             total, count = self._context.workload.loss(output, target)
         self.loss_sum = total.detach().double() + self.loss_sum  # On the device: nothing is read before the commit.
@@ -212,6 +242,21 @@ class _Arrival(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
         ctx.gradients[:] = gradients
         return None, None, None
+
+
+def _is_torchs_own(layer: nn.Module) -> bool:
+    """Whether a layer runs only torch's code, which draws from no other generator than torch's."""
+    return all(
+        type(module).__module__.startswith("torch.nn.modules.")
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for module in layer.modules()
+    )
+
+
+def _before_backward(output: Any, call: Callable[[], None]) -> None:
+    for tensor in tree_leaves(output):
+        if isinstance(tensor, torch.Tensor) and tensor.grad_fn:
+            tensor.register_hook(lambda _: call())
 
 
 def _recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object]) -> Any:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from stageward_worker.rank.comm.devices import synchronize
 from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Batch, Stage
@@ -31,7 +32,7 @@ class LayerProbe:
     def __init__(self, index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
         self._index, self._layer, self._context, self._batch = index, layer, context, batch
         self._stage = Stage({index: layer}, context)
-        self._source = _copy(source) if source else None
+        self._source = copied(source) if source else None
         self._pristine = source
         self.output: Buffer | None = None
         self._gradient: Buffer | None = None
@@ -147,7 +148,7 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
         optimizer.step()
 
     update()  # The first step allocates the optimizer's state.
-    kept = [value for value in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(value)]
+    kept = [value for value in tree_leaves(list(getattr(optimizer, "state", {}).values())) if torch.is_tensor(value)]
     return typical_times(context.device, update, runs=range(1, 2))[0], sum(v.numel() * v.itemsize for v in kept)
 
 
@@ -157,7 +158,7 @@ def packed(message: Message, device: torch.device) -> Buffer:
     return buffer
 
 
-def _copy(buffer: Buffer) -> Buffer:
+def copied(buffer: Buffer) -> Buffer:
     return packed(Message(buffer.layout, buffer.views), buffer.frame.device)
 
 
@@ -192,18 +193,22 @@ def _are_enough(samples: list[list[float]]) -> bool:
 
 
 @contextmanager
-def left_as_found(layer: nn.Module) -> Iterator[None]:
+def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 0) -> Iterator[None]:
     """Put the layer's submodules and buffers back afterwards, and clear its gradients.
 
-    A workload may hand out the same module again for training.
+    A workload may hand out the same module again for training. So those of its parameters are put back too that
+    `changing` names, for the layer of this `index`.
     """
     saved = [
         (module, dict(module._modules), {name: None if b is None else b.clone() for name, b in module._buffers.items()})
         for module in layer.modules()
     ]
+    weights = [(data_of(p), data_of(p).clone()) for name, p in layer.named_parameters(str(index)) if name in changing]
     try:
         yield
     finally:
+        for weight, value in weights:
+            weight.copy_(value)
         for module, children, buffers in saved:
             module._modules.update(children)
             module._buffers.update(buffers)

@@ -12,6 +12,7 @@ from torch import nn
 
 from stageward.errors import BadInput
 from stageward.job import Job
+from stageward.plans.builtin_schedules import UNSPLIT
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.backends.base import Backend
@@ -23,10 +24,14 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.tensor import matches, split_layer
 from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import tied_parameter
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed, typical_times
+from stageward_worker.rank.profiling.rehearsal.building import build
+from stageward_worker.rank.profiling.rehearsal.rehearse import rehearse
 from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
+from stageward_worker.rank.state.attributes import surroundings_put_back
 from stageward_worker.workloads.contract import layer_of
 
 _OP_TIMES = ("forward", "backward", "backward_input", "backward_weight")
@@ -41,8 +46,22 @@ def probing_ranks(job: Job) -> int:
     return min(job.world_size, max(2, job.tensor_parallel.ranks))
 
 
-def measure_costs(
+def probe(
+    context: RankContext, backend: Backend, hosts: HostGroup, progress: Progress, cancellation: Cancellation
+) -> tuple[Findings, Costs]:
+    """Rehearse the workload, and then measure it."""
+    pipeline = context.job.pipeline
+    is_unsplit = pipeline.schedule in UNSPLIT or (pipeline.schedule == "auto" and pipeline.ranks == 1)
+    split = not is_unsplit or bool(pipeline.plan)
+    findings, batch = rehearse(context, backend.upload, hosts, cancellation, split=split)
+    with surroundings_put_back(context.workload.source):
+        context = replace(context, findings=findings)
+        return findings, _measure_costs(context, batch, backend, hosts, progress, cancellation, split=split)
+
+
+def _measure_costs(
     context: RankContext,
+    batch: Batch,
     backend: Backend,
     hosts: HostGroup,
     progress: Progress,
@@ -57,15 +76,14 @@ def measure_costs(
     job, workload, group = context.job, context.workload, context.tensor_group
     if group.size > 1:
         group.peers = open_tensor_group(backend, progress, job.topology)
-    batch, sharing = Batch(step=1, training=True, upload=backend.upload), _SharingCheck(context)
+    sharing = _SharingCheck(context)
     unmatched = dict(workload.tensor_parallel)
     layers, overheads, sizes = [], [], []
     upkeeps: dict[str, dict[str, float]] = {}
     source = None
     for index in range(workload.num_layers):
         cancellation.check()
-        context.seeds.all_for("layer", index)
-        layer = workload.probe_layer(index).to(context.device)
+        layer = build(context, index)
         sharing.add(index, layer)
         patterns = [pattern for *_, pattern in matches(index, layer, workload.tensor_parallel)]
         unmatched = {pattern: kind for pattern, kind in unmatched.items() if pattern not in patterns}
@@ -73,14 +91,14 @@ def measure_costs(
             _check_split(index, layer, source, context, batch)
         if patterns or (job.data_parallel.ranks > 1 and job.data_parallel.sharding == "allgather"):
             check_elementwise(context, {n: p for n, p in layer.named_parameters(prefix=str(index)) if p.requires_grad})
-        with left_as_found(layer):
+        with left_as_found(layer, context.findings.changed_in_forward, index):
             split_layer(index, layer, workload.tensor_parallel, group)
-            probe = LayerProbe(index, layer, source, context, batch)
-            layers.append(probe.measure(split=split))
+            timed = LayerProbe(index, layer, source, context, batch)
+            layers.append(timed.measure(split=split))
             upkeeps |= {
-                first: probe.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
+                first: timed.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
             }
-        if source := probe.output:
+        if source := timed.output:
             sizes.append(source.layout.nbytes)
             overheads.append(_op_overhead(index, source, context, batch))
     if unmatched:
@@ -104,9 +122,9 @@ def measure_costs(
 
 
 def _check_split(index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
-    with left_as_found(layer):
+    with left_as_found(layer, context.findings.changed_in_forward, index):
         whole = LayerProbe(index, layer, source, _plain(context), batch).one_pass()
-    with left_as_found(layer):
+    with left_as_found(layer, context.findings.changed_in_forward, index):
         splits = split_layer(index, layer, context.workload.tensor_parallel, context.tensor_group)
         if tied := sorted(splits.dimensions.keys() & context.workload.tied.keys()):
             raise BadInput(f"workload: {tied[0]} is tied, so tensor_parallel cannot split it. Narrow the pattern.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.parallel.buckets import run_of
@@ -69,7 +70,7 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
     """
     generator = torch.Generator().manual_seed(0)
     shapes = {name: (4,) * parameter.ndim for name, parameter in parameters.items() if 0 < parameter.ndim < 6}
-    if not shapes:
+    if not shapes or Check.OPTIMIZER in context.job.waive:
         return
     draws = {name: torch.randn(4, *shape, generator=generator).to(context.device) for name, shape in shapes.items()}
 
@@ -81,7 +82,8 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
         optimizer = context.workload.optimizer(stand_ins)
         for step in (1, 2, 3):
             for name, stand_in in stand_ins.items():
-                stand_in.grad = run(draws[name][step]).data
+                gradient, dimensions = run(draws[name][step]).data, context.findings.sparse.get(name)
+                stand_in.grad = gradient.to_sparse(dimensions) if dimensions else gradient
             optimizer.step()
         return [stand_in.detach().flatten() for stand_in in stand_ins.values()]
 
@@ -89,7 +91,7 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
         moved = (whole - draws[name][0].flatten() * 1e-3).norm()
         if not (torch.cat(runs) - whole).norm() <= 1e-3 * moved + 1e-9:
             sharded = context.job.tensor_parallel.ranks == 1
-            raise BadInput(
+            raise Check.OPTIMIZER.refusal(
                 f"workload: the optimizer is not element-wise (it updates {name} differently in pieces than whole), "
                 "but this job gives it pieces. Use an element-wise one such as AdamW, or set "
                 + (

@@ -2,14 +2,16 @@
 
     model.<name>               a parameter or buffer
     volatile.<name>            a buffer that the layer's `state_dict` leaves out
+    volatile.<layer>.#attributes   what else that layer has changed, as a list of `trackers.Packed`
     optimizer.<name>/<key>     the optimizer's state for that parameter
     group.<name>               what the optimizer itself has changed in that parameter's group
+    rest.<name>/<place>        the rest of a rank's optimizer, if it has any, under the first parameter that it updates
     replica.<name>/<data rank> that replica's own buffer, such as its running statistics
 
 A tensor that is spread over ranks is one entry, made of their chunks, so torch's own tools read it whole.
 
-`stageward.json` holds the version and the step. The step is also the scheduler's state, the random state and
-the place in the data.
+`stageward.json` holds the version and the step, which is also the scheduler's state and the random state. Under `data`
+it has the place in the data, if the step alone does not tell that.
 """
 
 import copy
@@ -17,6 +19,7 @@ import json
 import os
 import pickle
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,15 +29,18 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.utils._pytree import tree_leaves
 
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.parallel.sharding import Place, Sharding
+from stageward_worker.rank.state.optimizers import ParameterState, Unportable
 from stageward_worker.rank.state.output import CHECKPOINTS
 from stageward_worker.rank.state.pieces import Piece, PiecePlanner, join_named_pieces
+from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (
+    ATTRIBUTES,
     Captured,
-    ParameterState,
     Part,
     TrainingState,
     Use,
@@ -77,16 +83,22 @@ def step_of(checkpoint: Path) -> int:
     return step
 
 
-def entries_of(state: TrainingState) -> Values:
-    """Return this rank's entries as copies on the CPU, so that training can go on while they are written."""
+def entries_of(state: TrainingState) -> tuple[Values, Values]:
+    """Return this rank's entries and the place in the data.
+
+    The entries are copies on the CPU, so that training can go on while they are written.
+    """
     captured, sharding = state.capture(Use.CHECKPOINT), state.sharding
     weights = captured.pop(Part.WEIGHTS)
     volatile = {name: b for name, b in captured.pop(Part.BUFFERS).items() if name not in weights and b is not None}
     entries = dict(_layer_entries("model", weights, sharding))
-    entries.update(_layer_entries("volatile", volatile, sharding))
-    entries.update(_optimizer_entries(captured.pop(Part.OPTIMIZER), sharding))
+    entries.update(_layer_entries("volatile", volatile | captured.pop(Part.ATTRIBUTES), sharding))
+    if optimizer := captured.pop(Part.OPTIMIZER):
+        entries.update(_optimizer_entries(optimizer["by_parameter"], sharding))
+        entries.update(_rest_entries(optimizer["rest"], sharding))
+    data = captured.pop(Part.DATA)
     assert captured.keys() == {Part.SCHEDULER, Part.POSITION}, "The manifest's step stands for these two alone."
-    return entries
+    return entries, data
 
 
 def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, Any]]:
@@ -111,9 +123,21 @@ def _optimizer_entries(by_name: dict[str, ParameterState], sharding: Sharding) -
             yield f"group.{name}", _entry(known.group)
 
 
+def _rest_entries(rest: list[Packed], sharding: Sharding) -> Iterator[tuple[str, Any]]:
+    if rest and (sharding.data_rank == 0 or sharding.divides_updates):
+        places = _places(sharding)
+        key = f"rest.{next(iter(places))}/{zlib.crc32(repr(places).encode()):08x}"
+        yield key, _entry({"places": places, "changes": rest})
+
+
+def _places(sharding: Sharding) -> dict[str, tuple[Any, ...]]:
+    return {name: tuple(sharding.place_of_shard(name)) for name in sharding.shards}
+
+
 def _entry(value: Any, place: Place | None = None) -> Any:
     if not isinstance(value, torch.Tensor):
-        return copy.deepcopy(value)
+        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+        return copy.deepcopy(value, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
     tensor = value.detach().to_dense().to("cpu", copy=True)
     return Piece(tensor, place) if place and not place.is_whole else tensor
 
@@ -122,7 +146,7 @@ def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
     dcp.save(entries, checkpoint_id=checkpoint / f"rank-{rank}", planner=PiecePlanner(), no_dist=True)
 
 
-def seal(checkpoint: Path, step: int, ranks: int) -> None:
+def seal(checkpoint: Path, step: int, ranks: int, data: Values | None = None) -> None:
     """Make one checkpoint of the ranks' parts, by writing an index of them all, and then the manifest."""
     whole: Any = None
     for rank in range(ranks):
@@ -138,7 +162,8 @@ def seal(checkpoint: Path, step: int, ranks: int) -> None:
                 earlier.chunks += [chunk for chunk in entry.chunks if chunk not in earlier.chunks]
         whole.storage_data.update(files)
     _write_durably(checkpoint / ".metadata", pickle.dumps(whole))
-    _write_durably(checkpoint / MANIFEST, json.dumps({"version": VERSION, "step": step}).encode())
+    manifest = {"version": VERSION, "step": step} | ({"data": data} if data else {})
+    _write_durably(checkpoint / MANIFEST, json.dumps(manifest).encode())
 
 
 def _write_durably(path: Path, data: bytes) -> None:
@@ -156,7 +181,7 @@ def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> 
     for key, value in sections["replica"].items():
         name, _, data_rank = key.rpartition("/")
         if int(data_rank) == sharding.data_rank:
-            (volatile if name in volatile else weights)[name] = value
+            (volatile if name in volatile or name.endswith(ATTRIBUTES) else weights)[name] = value
     for name in sharding.splits.dimensions.keys() & weights.keys():
         weights[name] = sharding.place_of_slice(name).cut(weights[name])
 
@@ -170,14 +195,33 @@ def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> 
     captured: Captured = {
         Part.BUFFERS: weights | volatile,
         Part.WEIGHTS: weights,
+        Part.ATTRIBUTES: volatile,
         Part.SCHEDULER: {"steps": step},
-        Part.OPTIMIZER: optimizer,
+        Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, list(sections["rest"].values()))},
+        Part.DATA: json.loads((checkpoint / MANIFEST).read_bytes()).get("data", {}),
         Part.POSITION: {"commit": pb.Commit(step=step).SerializeToString()},
     }
     try:
         state.restore(captured, Use.CHECKPOINT)
     except WeightsMismatch as error:
         raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
+
+
+def _own_rest(state: TrainingState, saved: list[Values]) -> list[Packed]:
+    """Return this rank's share of the optimizers' other state, from the entries of all ranks that saved any."""
+    places = _places(state.sharding)
+    if same := [entry["changes"] for entry in saved if entry["places"] == places]:
+        return list(same[0])
+    rests = [
+        ({name: places.get(name) == at for name, at in entry["places"].items()}, entry["changes"]) for entry in saved
+    ]
+    try:
+        return state.optimizer.adapt(rests) if state.optimizer else []
+    except Unportable as what:
+        raise BadInput(
+            f"resume: the optimizer keeps {what} in a way that cannot be shared out anew among ranks. Resume with the "
+            "layout that wrote the checkpoint: the same numbers of ranks, and its plan.json as 'pipeline.plan'."
+        ) from None
 
 
 def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
@@ -190,7 +234,8 @@ def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, 
             if layer_of(name) >= num_layers:
                 raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
             is_of_layer = section in ("model", "volatile", "replica")
-            if layer_of(name) in state.layers if is_of_layer else name.partition("/")[0] in state.sharding.shards:
+            is_own = layer_of(name) in state.layers if is_of_layer else name.partition("/")[0] in state.sharding.shards
+            if is_own or section == "rest":
                 wanted[key] = _room_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)

@@ -7,15 +7,18 @@ on integer and boolean tensors, such as a batch norm's count.
 import json
 import os
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch.utils._pytree import tree_map_only
 
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
-from stageward_worker.rank.state.output import MODEL, Output
+from stageward_worker.rank.state.output import EXTRA_STATE, MODEL, Output
 from stageward_worker.rank.state.training_state import Part, TrainingState, Use
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -25,21 +28,29 @@ _BLOCK_BYTES = 16 << 20
 def export_model(
     state: TrainingState, workload: CheckedWorkload, group: TensorGroup, output: Output, hosts: HostGroup
 ) -> None:
-    tensors, seen = {}, set()
+    """Extra state that is no tensor, which that format cannot hold, goes to `extra_state.pt` beside it."""
+    tensors, others, seen = {}, {}, set()
     for name, value in _whole_weights(state, group):
-        if exported := workload.exported_name(name):
+        if not (exported := workload.exported_name(name)):
+            continue
+        if not isinstance(value, torch.Tensor):
+            others[exported] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
+        else:
             tensor = value.cpu().contiguous()
             memory = tensor.untyped_storage().data_ptr()
             tensors[exported] = tensor.clone() if memory in seen else tensor  # safetensors refuses shared memory.
             seen.add(memory)
     parts = [output.staging / f"part-{rank}.safetensors" for rank in range(hosts.size)]
     save_file(tensors, parts[hosts.rank])
-    hosts.gather("saving the model", torch.zeros(1))
+    if others:
+        torch.save(others, parts[hosts.rank].with_suffix(".pt"))
+    has_others = hosts.gather("saving the model", torch.tensor([len(others)]))[:, 0].tolist()
     if hosts.rank == 0:
         splice(parts, output.staging / MODEL)
         extras = output.staging / "extras"
         extras.mkdir()
         workload.export_extras(extras)
+        _join([part.with_suffix(".pt") for part in compress(parts, has_others)], extras / EXTRA_STATE)
         for path in extras.iterdir():
             path.replace(output.folder / path.name)
         output.publish(MODEL)
@@ -48,7 +59,15 @@ def export_model(
             part.unlink()
 
 
-def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[str, torch.Tensor]]:
+def _join(parts: Sequence[Path], whole: Path) -> None:
+    """Join the dictionaries that the job's own ranks have just saved, if there are any."""
+    if parts:
+        torch.save({name: v for part in parts for name, v in torch.load(part, weights_only=False).items()}, whole)
+    for part in parts:
+        part.unlink()
+
+
+def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[str, Any]]:
     """Yield this rank's weights by name, with tensor-parallel slices joined.
 
     Of the ranks that hold a stage, only the first yields any. The rest of its tensor group only contribute their
@@ -66,7 +85,7 @@ def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[s
             )
             group.peers.settle()
             value = torch.cat(list(slices), dimensions[name])
-        if isinstance(value, torch.Tensor) and group.index == 0:
+        if group.index == 0:
             yield name, value
 
 

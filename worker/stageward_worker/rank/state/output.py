@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 import uuid
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from stageward.errors import BadInput
 
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
+EXTRA_STATE = "extra_state.pt"
 CHECKPOINTS = "checkpoints"
 _SHARING_DELAY_S = 10
 _PRIVATE = ".stageward"
@@ -89,7 +91,7 @@ class Metrics:
     """`metrics.jsonl`: one line for each step, however often it was replayed."""
 
     def __init__(self, output: Output) -> None:
-        path = output.folder / METRICS
+        self._path = path = output.folder / METRICS
         text = path.read_text() if path.exists() else ""
         whole_lines = text[: text.rfind("\n") + 1]
         self.last_step: int = json.loads(whole_lines.splitlines()[-1])["step"] if whole_lines else 0
@@ -97,6 +99,13 @@ class Metrics:
         self._file = (output.staging / METRICS).open("w", buffering=1)
         self._file.write(whole_lines)
         output.publish(METRICS)
+
+    def after(self, step: int) -> dict[int, dict[str, Any]]:
+        """Return the lines of later steps, which a recovery is about to run again."""
+        if step >= self.last_step:
+            return {}
+        with self._path.open() as file:
+            return {line["step"]: line for line in map(json.loads, deque(file, self.last_step - step))}
 
     def append(self, line: dict[str, Any]) -> None:
         self._file.write(json.dumps(line) + "\n")

@@ -1,55 +1,111 @@
-"""Puts the state back to how a step found it, so that the step can be run again."""
+"""Puts the state back to how a step or an evaluation found it, so that it can be run again."""
 
 import copy
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from stageward_worker.rank.parallel import data_access
-from stageward_worker.rank.state.training_state import Captured, TrainingState, Use, has_extra_state
+from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.rank.state.objects import Saved
+from stageward_worker.rank.state.training_state import Captured, Part, TrainingState, Use
+
+
+class _Point(NamedTuple):
+    """A moment to go back to."""
+
+    captured: Captured
+    weights: dict[str, torch.Tensor]
+    """Copies of the parameters that layers are known to change."""
+    versions: list[int]
 
 
 class Replay:
-    """Keeps a copy of what the step under way may change, and notices changes that it could not undo."""
+    """Keeps copies of what may change between two commits, and notices changes that it could not undo.
 
-    def __init__(self, state: TrainingState) -> None:
+    An evaluation's changes last, as they do in a plain loop. But a recovery may have to evaluate again, so they can be
+    undone too, until the next commit.
+    """
+
+    def __init__(self, state: TrainingState, in_forward: Iterable[str] = (), in_evaluation: Iterable[str] = ()) -> None:
+        """The names are those of the parameters that layers change. Others are added once they are seen to change."""
         self._state, self._parameters = state, state.sharding.parameters
-        self._before: Captured | None = None
-        self._versions_before = self._versions()
+        self.in_forward = set(in_forward) & self._parameters.keys()
+        self._in_evaluation = set(in_evaluation) & self._parameters.keys()
+        self._step: _Point | None = None
+        self._evaluation: _Point | None = None
+        self._evaluating = False
+        self._lost_in_evaluation: list[str] = []
 
     def begin_step(self) -> None:
-        self._before = {
+        self._step = self._point(self.in_forward)
+
+    def weights_before(self) -> dict[str, torch.Tensor]:
+        """Return the copies of the changing parameters, as the step or the evaluation under way found them."""
+        point = self._evaluation if self._evaluating else self._step
+        assert point
+        return point.weights
+
+    def undo_step(self) -> None:
+        """This does nothing if no step is under way."""
+        self._go_back(self._step)
+        self._step = None
+
+    def begin_evaluation(self) -> None:
+        self._evaluation, self._evaluating = self._point(self.in_forward | self._in_evaluation), True
+
+    def end_evaluation(self) -> None:
+        self._lost_in_evaluation, self._evaluating = self._unforeseen(self._evaluation), False
+        self._in_evaluation.update(self._lost_in_evaluation)
+
+    def undo_evaluation(self) -> None:
+        """This does nothing if there has been no evaluation since the last commit. Undo the step first."""
+        self._go_back(self._evaluation)
+        self._evaluation, self._evaluating = None, False
+
+    def forget(self) -> None:
+        """Give up going back, as the state is about to be updated or loaded."""
+        self.in_forward.update(self._unforeseen(self._step))
+        self._step = self._evaluation = None
+        self._evaluating, self._lost_in_evaluation = False, []
+
+    def lost_in_step(self) -> list[str]:
+        """Return what a layer may have changed in this step with no copy having been made."""
+        return self._unforeseen(self._step)
+
+    def can_go_back(self) -> bool:
+        """Whether all that has happened since the last commit can be undone."""
+        lost = self._unforeseen(self._evaluation) if self._evaluating else self._lost_in_evaluation
+        return not (lost or self.lost_in_step())
+
+    def _point(self, changing: set[str]) -> _Point:
+        captured = {
             part: {name: _copy(value) for name, value in values.items()}
             for part, values in self._state.capture(Use.REPLAY).items()
         }
-        self._versions_before = self._versions()
         data_access.touched.clear()
+        weights = {name: data_of(self._parameters[name]).clone() for name in changing}
+        return _Point(captured, weights, [parameter._version for parameter in self._parameters.values()])
 
-    def undo_step(self) -> None:
-        """Put back the buffers and extra state that `begin_step` copied. This does nothing if no step is under way."""
-        if self._before:
-            self._state.restore(self._before, Use.REPLAY)
-        self.end_step()
+    def _go_back(self, point: _Point | None) -> None:
+        if point:
+            self._state.restore(point.captured, Use.REPLAY)
+            for name, value in point.weights.items():
+                data_of(self._parameters[name]).copy_(value)
 
-    def end_step(self) -> None:
-        self._before = None
-
-    def changed_weights(self) -> list[str]:
-        """The parameters that a layer may have changed in this step, which `undo_step` cannot put back."""
-        return [
+    def _unforeseen(self, point: _Point | None) -> list[str]:
+        if point is None:
+            return []
+        weights = [
             name
-            for (name, parameter), before in zip(self._parameters.items(), self._versions_before, strict=True)
-            if parameter._version != before or id(parameter) in data_access.touched
+            for (name, parameter), version in zip(self._parameters.items(), point.versions, strict=True)
+            if (parameter._version != version or id(parameter) in data_access.touched) and name not in point.weights
         ]
-
-    def plain_numbers(self) -> list[object]:
-        """The numbers among the modules' attributes, such as a count of calls, which `undo_step` cannot put back."""
-        modules = (m for layer in self._state.layers.values() for m in layer.modules() if not has_extra_state(m))
-        return [value for module in modules for value in vars(module).values() if type(value) in (bool, int, float)]
-
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters.values()]
+        return weights + [name for name, saved in point.captured[Part.ATTRIBUTES].items() if saved.has_lost()]
 
 
 def _copy(value: Any) -> Any:
+    if isinstance(value, Saved):  # It is a copy already.
+        return value
     return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

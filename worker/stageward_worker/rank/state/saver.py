@@ -37,11 +37,13 @@ class Saver:
         """The step of the last checkpoint that was begun, or that the attempt found when it started."""
         self.part = PartStatus.PENDING
         self._writer: threading.Thread | None = None
+        self._data_position: dict[str, Any] = {}
 
     def begin(self, state: TrainingState) -> None:
         self.finish()
         self.last_step = self._progress.saving_step = state.committed.step
-        self._writer = threading.Thread(target=self._write, args=(checkpoints.entries_of(state),), name="checkpoint")
+        entries, self._data_position = checkpoints.entries_of(state)
+        self._writer = threading.Thread(target=self._write, args=(entries,), name="checkpoint")
         self._writer.start()
 
     def finish(self) -> None:
@@ -81,7 +83,7 @@ class Saver:
 
     def _publish(self, name: str) -> None:
         output = self._output
-        checkpoints.seal(output.staging / name, self.last_step, self._hosts.size)
+        checkpoints.seal(output.staging / name, self.last_step, self._hosts.size, self._data_position)
         (output.folder / CHECKPOINTS).mkdir(exist_ok=True)
         output.publish(f"{CHECKPOINTS}/{name}")
         for old in checkpoints.whole_checkpoints(output.folder)[: -self._keep]:

@@ -6,7 +6,7 @@ again. New state is added here, and nowhere else.
 
 from collections.abc import Mapping
 from enum import Enum, Flag, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -14,7 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.parallel.sharding import Sharding
-from stageward_worker.workloads.contract import layer_of
+from stageward_worker.rank.state.optimizers import OptimizerState
+from stageward_worker.rank.state.trackers import Tracker, UnknownObject
+from stageward_worker.workloads.contract import CheckedWorkload, layer_of
 
 
 class Use(Flag):
@@ -33,6 +35,8 @@ class Use(Flag):
 class Part(Enum):
     """The parts of the state, in the order in which they are restored."""
 
+    ATTRIBUTES = auto()
+    """What a layer changes in plain Python objects, its own or those of its surroundings."""
     BUFFERS = auto()
     """All of them, including those that `state_dict` leaves out."""
     WEIGHTS = auto()
@@ -40,22 +44,29 @@ class Part(Enum):
     EXTRA_STATE = auto()
     """What `get_extra_state` returns, for the one use that does not get it with the weights."""
     SCHEDULER = auto()
+    """Its own state is tied to this rank's parameter groups. So a checkpoint has only how often it has stepped, and a
+    snapshot has it together with the optimizer."""
     OPTIMIZER = auto()
+    DATA = auto()
+    """The place in the data, for a workload that does not go by the step alone."""
     POSITION = auto()
-    """The last commit. Its step is also the random state and the place in the data: every generator is seeded from
-    the step, and the workload is asked for data by the step."""
+    """The last commit. Its step is also the random state, as every global generator is seeded from the step."""
 
 
 KEPT_FOR = {
     Part.BUFFERS: Use.REPLAY | Use.SNAPSHOT | Use.CHECKPOINT,
     Part.WEIGHTS: Use.SNAPSHOT | Use.CHECKPOINT | Use.EXPORT,
     Part.EXTRA_STATE: Use.REPLAY,
-    Part.SCHEDULER: Use.SNAPSHOT | Use.CHECKPOINT,
+    Part.ATTRIBUTES: Use.REPLAY | Use.SNAPSHOT | Use.CHECKPOINT,
+    Part.SCHEDULER: Use.CHECKPOINT,
     Part.OPTIMIZER: Use.SNAPSHOT | Use.CHECKPOINT,
+    Part.DATA: Use.SNAPSHOT | Use.CHECKPOINT,
     Part.POSITION: Use.SNAPSHOT | Use.CHECKPOINT,
 }
-OF_LAYERS = Part.BUFFERS, Part.WEIGHTS, Part.EXTRA_STATE
+OF_LAYERS = Part.BUFFERS, Part.WEIGHTS, Part.EXTRA_STATE, Part.ATTRIBUTES
 """The parts whose values are named `<layer index>.<name in that layer>`."""
+ATTRIBUTES = "#attributes"
+"""The name within its layer of a layer's `Part.ATTRIBUTES`."""
 
 Values = dict[str, Any]
 Captured = dict[Part, Values]
@@ -65,14 +76,6 @@ class WeightsMismatch(RuntimeError):
     """The weights to restore are those of another model."""
 
 
-class ParameterState(NamedTuple):
-    """What an optimizer knows about one parameter. This is how a checkpoint holds `Part.OPTIMIZER`, by name."""
-
-    state: Values
-    group: Values
-    """What the optimizer itself has changed in the parameter's group."""
-
-
 class TrainingState:
     """Reads and writes everything that training changes on one rank."""
 
@@ -80,11 +83,13 @@ class TrainingState:
         self,
         layers: Mapping[int, nn.Module],
         sharding: Sharding,
-        optimizer: torch.optim.Optimizer | None,
+        trackers: Mapping[int, Tracker],
+        optimizer: OptimizerState | None,
         scheduler: LRScheduler | None,
+        workload: CheckedWorkload,
         device: torch.device,
     ) -> None:
-        self.layers, self.sharding = layers, sharding
+        self.layers, self.sharding, self.optimizer = layers, sharding, optimizer
         self.committed = pb.Commit()
         """The last step that reached the weights."""
         modules = {
@@ -96,8 +101,10 @@ class TrainingState:
             Part.BUFFERS: _Buffers(modules, device),
             Part.WEIGHTS: _Weights(layers),
             Part.EXTRA_STATE: _ExtraState(modules),
+            Part.ATTRIBUTES: _Attributes(trackers),
             Part.SCHEDULER: _Scheduler(scheduler, self) if scheduler else _Nothing(),
-            Part.OPTIMIZER: _Optimizer(optimizer, sharding, scheduled=bool(scheduler)) if optimizer else _Nothing(),
+            Part.OPTIMIZER: _Optimizer(optimizer) if optimizer else _Nothing(),
+            Part.DATA: _Data(workload, self),
             Part.POSITION: _Position(self),
         }
 
@@ -185,7 +192,7 @@ class _ExtraState:
     """The state of those modules that define `set_extra_state`."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self._modules = {f"{prefix}_extra_state": m for prefix, m in modules.items() if has_extra_state(m)}
+        self._modules = {f"{path}_extra_state": module for path, module in modules.items() if has_extra_state(module)}
 
     def read(self, use: Use) -> Values:
         return {name: module.get_extra_state() for name, module in self._modules.items()}
@@ -195,73 +202,74 @@ class _ExtraState:
             self._modules[name].set_extra_state(value)
 
 
-class _Scheduler:
-    """The learning-rate scheduler.
+class _Attributes:
+    """Each layer's Python objects. A layer in which nothing has changed since it was built needs no value."""
 
-    Its own state is tied to this rank's parameter groups, so a checkpoint has only how often it has stepped.
-    """
+    def __init__(self, trackers: Mapping[int, Tracker]) -> None:
+        self._trackers = {f"{index}.{ATTRIBUTES}": tracker for index, tracker in trackers.items()}
+
+    def read(self, use: Use) -> Values:
+        if use is Use.REPLAY:
+            return {name: tracker.save() for name, tracker in self._trackers.items()}
+        compare = use is Use.CHECKPOINT  # A snapshot must not wait for the GPU.
+        packed = {name: each.pack(each.birth.changes(compare=compare)) for name, each in self._trackers.items()}
+        return {name: changes for name, changes in packed.items() if changes}
+
+    def write(self, values: Values, use: Use) -> None:
+        # Layers may share an object, so all of them go back before any takes its changes.
+        for name, tracker in self._trackers.items():
+            (values[name] if use is Use.REPLAY else tracker.birth).put_back()
+        for name, tracker in self._trackers.items() if use is not Use.REPLAY else ():
+            try:
+                tracker.apply(values.get(name, ()))
+            except UnknownObject as error:
+                raise WeightsMismatch(f"Layer {layer_of(name)} has no {error}.") from None
+
+
+class _Scheduler:
+    """The learning-rate scheduler, which is stepped up to a checkpoint's step."""
 
     def __init__(self, scheduler: LRScheduler, state: TrainingState) -> None:
         self._scheduler, self._state = scheduler, state
 
     def read(self, use: Use) -> Values:
-        return {"steps": self._state.committed.step} if use is Use.CHECKPOINT else self._scheduler.state_dict()
+        return {"steps": self._state.committed.step}
 
     def write(self, values: Values, use: Use) -> None:
-        if use is not Use.CHECKPOINT:
-            self._scheduler.load_state_dict(values)
-            return
         for _ in range(values["steps"] - self._state.committed.step):
             self._scheduler.step()
 
 
 class _Optimizer:
-    """The optimizer's state.
+    """The optimizer's state: whole for a snapshot, and by parameter for a checkpoint."""
 
-    Its `state_dict` numbers the parameters of this rank. So a checkpoint gets a `ParameterState` for each name instead.
-    """
-
-    def __init__(self, optimizer: torch.optim.Optimizer, sharding: Sharding, *, scheduled: bool) -> None:
-        self._optimizer, self._scheduled = optimizer, scheduled
-        self._name_of = {id(shard.parameter): name for name, shard in sharding.shards.items()}
-        self._initial_groups = [dict(group) for group in optimizer.param_groups]
+    def __init__(self, state: OptimizerState) -> None:
+        self._state = state
 
     def read(self, use: Use) -> Values:
-        if use is not Use.CHECKPOINT:
-            return self._optimizer.state_dict()
-        by_name = {}
-        for group, initial in zip(self._optimizer.param_groups, self._initial_groups, strict=True):
-            changed = {key: value for key, value in group.items() if key != "params" and _differs(value, initial, key)}
-            if self._scheduled:  # The learning rate is then the scheduler's to restore.
-                changed.pop("lr", None)
-            for parameter in group["params"]:
-                state = self._optimizer.state.get(parameter, {})
-                by_name[self._name_of[id(parameter)]] = ParameterState(state, changed)
-        return by_name
+        if use is Use.SNAPSHOT:
+            return {"whole": self._state.whole()}
+        return {"by_parameter": self._state.by_parameter(), "rest": self._state.rest()}
 
     def write(self, values: Values, use: Use) -> None:
-        optimizer = self._optimizer
-        saved = self._numbered(values) if use is Use.CHECKPOINT else values
-        optimizer.load_state_dict(saved)
-        # Torch has cast all state to its parameter's dtype, which would round master weights and moments.
-        for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            for key, value in saved["state"].get(number, {}).items():
-                if isinstance(value, torch.Tensor) and value.dtype != (cast := optimizer.state[parameter][key]).dtype:
-                    optimizer.state[parameter][key] = value.to(cast.device)
-
-    def _numbered(self, by_name: Mapping[str, ParameterState]) -> Values:
-        """Turn a checkpoint's states by name into a `state_dict` for this rank's optimizer."""
-        saved = self._optimizer.state_dict()
-        for group, numbered in zip(self._optimizer.param_groups, saved["param_groups"], strict=True):
-            for parameter, number in zip(group["params"], numbered["params"], strict=True):
-                if known := by_name.get(self._name_of[id(parameter)]):
-                    numbered.update(known.group)
-                    saved["state"] |= {number: known.state} if known.state else {}
-        return saved
+        if use is Use.SNAPSHOT:
+            self._state.restore_whole(values["whole"])
+        else:
+            self._state.restore(values["by_parameter"], values["rest"])
 
 
-def _differs(value: Any, initial: Values, key: str) -> bool:
-    return key not in initial or isinstance(value, torch.Tensor) or bool(value != initial[key])
+class _Data:
+    """The workload's place in its data after the last commit, as JSON."""
+
+    def __init__(self, workload: CheckedWorkload, state: TrainingState) -> None:
+        self._workload, self._state = workload, state
+
+    def read(self, use: Use) -> Values:
+        return self._workload.data_position(self._state.committed.step)
+
+    def write(self, values: Values, use: Use) -> None:
+        if values:
+            self._workload.seek_data(values)
 
 
 class _Position:

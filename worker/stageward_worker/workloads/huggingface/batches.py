@@ -1,13 +1,16 @@
-"""From a corpus to micro-batches, as a pure function of the seed, the step and the index."""
+"""From a corpus to micro-batches, as a function of the seed, the step, the index and where the job began."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy
 import torch
 from numpy.typing import NDArray
 
+from stageward.errors import BadInput
+from stageward.job import Job
 from stageward_worker.workloads.huggingface.tokens import Corpus
 
 IGNORED = -100
@@ -48,11 +51,11 @@ class Epochs:
     """Goes through `count` examples again and again, in a new order each time."""
 
     def __init__(self, count: int, seed: int, *, shuffle: bool) -> None:
-        self._count, self._shuffle = count, shuffle
+        self.count, self._shuffle = count, shuffle
         self._order = lru_cache(maxsize=2)(lambda epoch: numpy.random.default_rng([seed, epoch]).permutation(count))
 
     def __getitem__(self, position: int) -> int:
-        epoch, offset = divmod(position, self._count)
+        epoch, offset = divmod(position, self.count)
         return int(self._order(epoch)[offset]) if self._shuffle else offset
 
 
@@ -64,6 +67,55 @@ class Prefetcher:
         self._pool = ThreadPoolExecutor(1, "prefetch")
         self._steps: dict[int, Future[list[Microbatch]]] = {}
 
+    def forget(self) -> None:
+        self._steps = {}
+
     def get(self, step: int, index: int) -> Microbatch:
         self._steps = {s: self._steps.get(s) or self._pool.submit(self._read_step, s) for s in (step, step + 1)}
         return self._steps[step].result()[index]
+
+
+class Feed:
+    """Deals the examples out to the micro-batches of each step, and holds some out for evaluation."""
+
+    def __init__(self, job: Job, examples: Examples, for_eval: Examples | None, size: int, *, shuffle: bool) -> None:
+        """Without examples `for_eval`, a job that evaluates takes the last of the others. `size` is a micro-batch's."""
+        assert job.pipeline.microbatches
+        self._examples, self._for_eval, self._size = examples, for_eval, size
+        self._per_step = job.pipeline.microbatches * job.data_parallel.ranks * size
+        self._epochs_of = partial(Epochs, seed=job.seed, shuffle=shuffle)
+        wanted = job.eval.microbatches * job.data_parallel.ranks * size if job.eval and for_eval is None else 0
+        self._epochs = self._epochs_of(len(examples) - min(wanted, len(examples) // 2))
+        if wanted and self._epochs.count == len(examples):
+            raise BadInput("eval: the text is too short to hold any of it out. Set workload.args.eval_text.")
+        self._holds_out = bool(wanted)
+        self._offset = 0
+        """How many more examples have been read than this job's steps would have, had it run from the first."""
+        self._prefetcher = Prefetcher(self._read_step)
+
+    def microbatch(self, step: int, index: int) -> Microbatch:
+        return self._prefetcher.get(step, index)
+
+    def eval_microbatch(self, index: int) -> Microbatch:
+        examples = self._for_eval or self._examples
+        held_out = range(0 if self._for_eval else self._epochs.count, len(examples))
+        if numbers := held_out[index * self._size : (index + 1) * self._size]:
+            return examples.microbatch(numbers)
+        return torch.zeros(1, 1, dtype=torch.long), torch.full((1, 1), IGNORED)
+
+    def position(self, step: int) -> dict[str, Any]:
+        read = self._offset + step * self._per_step
+        return {"step": step, "read": read, "examples": len(self._examples), "in_epoch": self._epochs.count}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        """Go on at the next unread example. The same examples stay held out, since that keeps each epoch's order."""
+        self._offset = position["read"] - position["step"] * self._per_step
+        leaves_enough = position["in_epoch"] < len(self._examples) or not self._holds_out
+        if position["examples"] == len(self._examples) and leaves_enough:
+            self._epochs = self._epochs_of(position["in_epoch"])
+        self._prefetcher.forget()
+
+    def _read_step(self, step: int) -> list[Microbatch]:
+        start, size = self._offset + (step - 1) * self._per_step, self._size
+        firsts = range(start, start + self._per_step, size)
+        return [self._examples.microbatch(self._epochs[first + row] for row in range(size)) for first in firsts]

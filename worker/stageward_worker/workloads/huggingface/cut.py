@@ -6,7 +6,6 @@ batch's shape, because batches are padded on the right, where causal attention n
 """
 
 import copy
-import zlib
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -73,7 +72,7 @@ class Cut:
         return _Head(_copy_with(self.model, {self._base: norms}))
 
     def layer(self, index: int, source: Source) -> nn.Module:
-        return _fill(self.skeleton(index), lambda name, like: source(self.model_name(f"{index}.{name}"), like))
+        return fill(self.skeleton(index), lambda name, like: source(self.model_name(f"{index}.{name}"), like))
 
     def model_name(self, name: str) -> str:
         """Turn `<layer index>.<name in that layer>` into the model's own name for the tensor."""
@@ -97,34 +96,9 @@ class Cut:
                 )
         return {f"*.{name}": split for name, split in _TENSOR_SPLITS.items() if name in names}
 
-    def check(self) -> None:
-        """Refuse the model unless the chain of layers gives the logits of its own forward.
-
-        Both get the same random weights. These are overlapping views of one tensor, so the check needs little memory.
-        """
-        pool = torch.randn(max(parameter.numel() for parameter in self.model.parameters()) + 1024)
-        pool = pool.mul_(0.05).to(self.model.dtype)
-
-        def source(name: str, like: torch.Tensor) -> torch.Tensor:
-            if not like.is_meta:
-                return like
-            values = pool[zlib.crc32(self.first_name[name].encode()) % 1024 :][: like.numel()].view(like.shape)
-            return values + 1 if like.ndim == 1 and name.endswith("weight") else values
-
-        tokens = torch.randint(self.model.get_input_embeddings().num_embeddings, (2, 6))
-        mask = torch.arange(6) < torch.tensor([[6], [4]])
-        try:
-            with torch.no_grad():
-                whole = _fill(copy.deepcopy(self.model), source).eval()
-                expected = whole(input_ids=tokens, attention_mask=mask.long(), use_cache=False).logits
-                value = tokens
-                for index in range(self.num_layers):
-                    value = self.layer(index, source).eval()(value)
-                error = ((value - expected)[mask].norm() / expected[mask].norm()).item()
-        except Exception as failure:
-            raise self.refusal(f"its parts do not run alone ({type(failure).__name__}: {failure})") from None
-        if not error < 1e-4:
-            raise self.refusal(f"its parts in turn give logits that are {error:.2%} off those of the whole")
+    def blocks(self, model: Any) -> nn.ModuleList:
+        """Return the blocks of the model, or of a copy of it."""
+        return getattr(model.base_model, self._stack)  # type: ignore[no-any-return]
 
     def _block_arguments(self, block: int, hidden: torch.Tensor) -> Arguments:
         return self._arguments(*hidden.shape[:2], hidden.device)[block]
@@ -238,7 +212,7 @@ def _copy_with(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
     return copy.deepcopy(module, memo | {id(module.config): module.config})
 
 
-def _fill(module: nn.Module, source: Source) -> nn.Module:
+def fill(module: nn.Module, source: Source) -> nn.Module:
     values = {name: source(name, like) for name, like in module.state_dict().items()}
     module.load_state_dict(values, assign=True)
     return module

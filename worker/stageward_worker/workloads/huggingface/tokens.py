@@ -15,9 +15,11 @@ import numpy
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward_worker.workloads.huggingface.structured import JSON_LINES, structure_of
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _PIECE_CHARACTERS = 1 << 16
 _PIECES_AT_ONCE = 256
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
@@ -42,6 +44,8 @@ class Reading:
     """The key that holds the text in each JSON object."""
     by_line: bool
     """Whether each line of a plain text file is a document, rather than the whole file."""
+    trusts_text: bool = False
+    """Whether a file is read as plain text even if it looks like structured data."""
 
 
 def load_corpus(files: Sequence[Path], reading: Reading, tokenizer: Any) -> Corpus:
@@ -49,6 +53,11 @@ def load_corpus(files: Sequence[Path], reading: Reading, tokenizer: Any) -> Corp
         if not file.is_file():
             raise BadInput(
                 f"{reading.setting}: there is no file {file}. Relative paths start at the job file's folder."
+            )
+        if not reading.trusts_text and file.suffix.lower() not in JSON_LINES and (kind := structure_of(file)):
+            raise Check.TEXT.refusal(
+                f"{reading.setting}: {file} is {kind}, and would be trained on raw. Save its text as plain text, or "
+                f"in a .jsonl file with one object on each line and the text under '{reading.field}'."
             )
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = _CACHE_VERSION, stamps, reading, tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id
@@ -73,8 +82,12 @@ def _tokenize(files: Sequence[Path], reading: Reading, tokenizer: Any, folder: P
     with (folder / "tokens").open("wb") as tokens, (folder / "ends").open("wb") as ends:
         while batch := list(islice(pieces, _PIECES_AT_ONCE)):
             encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
-            for ids, (_, is_last) in zip(encoded, batch, strict=True):
-                ids = opening * is_first + ids + closing * is_last
+            for ids, (text, is_last) in zip(encoded, batch, strict=True):
+                # A chat template, for one, has already put these two tokens into the text.
+                if is_first and opening and not (text.lstrip().startswith(tokenizer.bos_token) and opening[0] in ids):
+                    ids = opening + ids
+                if is_last and closing and not (text.rstrip().endswith(tokenizer.eos_token) and closing[0] in ids):
+                    ids = ids + closing
                 tokens.write(numpy.array(ids, numpy.int32).tobytes())
                 count, is_first = count + len(ids), is_last
                 if is_last:
@@ -84,7 +97,7 @@ def _tokenize(files: Sequence[Path], reading: Reading, tokenizer: Any, folder: P
 def _pieces(file: Path, reading: Reading) -> Iterator[tuple[str, bool]]:
     """Yield the file's text in pieces of a bounded size, each with whether it ends a document."""
     lines = _lines(file, reading)
-    if file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    if file.suffix.lower() in JSON_LINES:
         pieces = (
             (text, True) for number, line in lines if line.strip() and (text := _field(file, number, line, reading))
         )

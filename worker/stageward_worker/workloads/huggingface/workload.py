@@ -2,32 +2,30 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import Field, JsonValue
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.job import Job, Text
+from stageward.job import Job, Text, one_or_more
 from stageward.schema import Amount, AnyCase, Count, Index, Section, suggest
 from stageward_worker.workloads.contract import CheckedWorkload
-from stageward_worker.workloads.huggingface.batches import IGNORED, Epochs, Examples, Microbatch, Prefetcher
+from stageward_worker.workloads.huggingface.batches import IGNORED, Examples, Feed, Microbatch
+from stageward_worker.workloads.huggingface.comparison import Comparison, random_values
 from stageward_worker.workloads.huggingface.cut import Cut
 from stageward_worker.workloads.huggingface.tokens import Reading, load_corpus
 from stageward_worker.workloads.huggingface.weights import Weights
 
-Files = Annotated[
-    tuple[Text, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    Field(min_length=1),
-]
+Files = Annotated[tuple[Text, ...], one_or_more, Field(min_length=1)]
 
 
 class Arguments(Section):
@@ -58,7 +56,10 @@ class LanguageModel:
         assert job.workload.huggingface
         self._job, self.name = job, job.workload.huggingface
         self.args = args = Arguments.parse(job.workload.args, "workload", "args")
-        self.cut = Cut(self._read_config(), torch.float32)
+        self._load(config := self._read_config())
+        if self.weights and self.weights.are_tied_apart():  # Then `from_pretrained` keeps both, too.
+            config.tie_word_embeddings = False
+            self._load(config)
         self.num_layers = self.cut.num_layers
         with _loading(
             "workload.args.tokenizer" if args.tokenizer else "workload.huggingface",
@@ -67,7 +68,9 @@ class LanguageModel:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(args.tokenizer or self.name)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise BadInput(f"workload.huggingface: {self.name} has no tokenizer. Name one in workload.args.tokenizer.")
-        self._read_data()
+        examples = self._read_examples("text", args.text)
+        held_out = self._read_examples("eval_text", args.eval_text) if args.eval_text else None
+        self.data = Feed(job, examples, held_out, args.microbatch_size, shuffle=args.shuffle)
         self.tensor_parallel = self.cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {}
 
         groups: dict[str, list[str]] = {}
@@ -79,7 +82,7 @@ class LanguageModel:
             raise self.cut.refusal("its blocks share parameters")
 
     def layer(self, index: int) -> nn.Module:
-        if not self.args.from_scratch:
+        if self.weights:
             return self.cut.layer(index, self.weights.read)
         layer = self.cut.layer(index, lambda _, like: torch.full(like.shape, math.nan) if like.is_meta else like)
         layer.apply(self.cut.model._init_weights)
@@ -89,13 +92,10 @@ class LanguageModel:
         return layer
 
     def microbatch(self, step: int, index: int) -> Microbatch:
-        return self._prefetcher.get(step, index)
+        return self.data.microbatch(step, index)
 
     def eval_microbatch(self, index: int) -> Microbatch:
-        size = self.args.microbatch_size
-        if numbers := self._held_out[index * size : (index + 1) * size]:
-            return self._eval_examples.microbatch(numbers)
-        return torch.zeros(1, 1, dtype=torch.long), torch.full((1, 1), IGNORED)
+        return self.data.eval_microbatch(index)
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         total = nn.functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten(), reduction="sum")
@@ -117,16 +117,24 @@ class LanguageModel:
         args, steps = self.args, self._job.steps
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: learning_rate_factor(args, steps, done))
 
-    @cached_property
-    def weights(self) -> Weights:
+    def _load(self, config: Any) -> None:
+        self.cut = Cut(config, torch.float32)
         with _loading("workload.huggingface", self.name):
-            return Weights(self.name, self.cut)
+            self.weights = None if self.args.from_scratch else Weights(self.name, self.cut, self._job)
 
     def _read_config(self) -> Any:
         with _loading("workload.huggingface", self.name):
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise BadInput(f"workload.huggingface: {self.name} is no causal language model. Name one, such as GPT-2.")
+        own = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+        for stored in config.architectures or () if not self.args.from_scratch else ():
+            if stored != own and re.search("For(?!CausalLM)[A-Z]", stored):
+                self._job.refuse(
+                    Check.ARCHITECTURE,
+                    f"workload.huggingface: the architecture of {self.name} is {stored}, which is no causal language "
+                    f"model, and it would be trained as a {own}. Name a language model, or write a Python workload.",
+                )
         for key in self.args.config:
             if not hasattr(config, key):
                 raise BadInput(f"workload.args.config: unknown key '{key}'. {suggest(key, config.to_dict())}")
@@ -136,25 +144,9 @@ class LanguageModel:
             raise BadInput(f"workload.args.sequence_length: this model takes at most {limit}. Lower it.")
         return config
 
-    def _read_data(self) -> None:
-        job, args = self._job, self.args
-        self._examples = self._eval_examples = self._read_examples("text", args.text)
-        count = len(self._examples)
-        self._held_out = range(0)
-        if args.eval_text:
-            self._eval_examples = self._read_examples("eval_text", args.eval_text)
-            self._held_out = range(len(self._eval_examples))
-        elif job.eval:
-            wanted = job.eval.microbatches * job.data_parallel.ranks * args.microbatch_size
-            self._held_out = range(count - min(wanted, count // 2), count)
-            count -= len(self._held_out)
-            if not self._held_out:
-                raise BadInput("eval: the text is too short to hold any of it out. Set workload.args.eval_text.")
-        self._epochs = Epochs(count, job.seed, shuffle=args.shuffle)
-        self._prefetcher = Prefetcher(self._read_step)
-
     def _read_examples(self, key: str, files: tuple[str, ...]) -> Examples:
-        reading = Reading(f"workload.args.{key}", self.args.text_field, by_line=not self.args.packing)
+        trusts_text = Check.TEXT in self._job.waive
+        reading = Reading(f"workload.args.{key}", self.args.text_field, not self.args.packing, trusts_text)
         corpus = load_corpus([Path(file) for file in files], reading, self.tokenizer)
         examples = Examples(corpus, self.args.sequence_length, packed=self.args.packing)
         if not len(examples):
@@ -165,15 +157,6 @@ class LanguageModel:
                 f"workload.args.tokenizer: it gives ids beyond the model's {vocabulary}. Use the model's own."
             )
         return examples
-
-    def _read_step(self, step: int) -> list[Microbatch]:
-        assert self._job.pipeline.microbatches
-        size, count = (
-            self.args.microbatch_size,
-            self._job.pipeline.microbatches * self._job.data_parallel.ranks,
-        )
-        firsts = range((step - 1) * count * size, step * count * size, size)
-        return [self._examples.microbatch(self._epochs[first + row] for row in range(size)) for first in firsts]
 
 
 def learning_rate_factor(args: Arguments, steps: int, done: int) -> float:
@@ -208,6 +191,7 @@ class HuggingFaceWorkload(CheckedWorkload):
     """Adds to `LanguageModel` the check of its cut, and an export that `from_pretrained` can load."""
 
     source: LanguageModel
+    is_built_in = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(LanguageModel(job), job)
@@ -215,13 +199,23 @@ class HuggingFaceWorkload(CheckedWorkload):
     def probe_layer(self, index: int) -> nn.Module:
         """Build the layer with random weights, so that a rank reads no weights but those of its own stages."""
         return self.source.cut.layer(
-            index, lambda _, like: torch.empty(like.shape).uniform_(-0.05, 0.05) if like.is_meta else like
+            index, lambda _, like: random_values(like.numel()).view(like.shape) if like.is_meta else like
         )
 
-    def self_check(self) -> None:
-        self.source.cut.check()
-        if not self.source.args.from_scratch:
-            self.source.weights.check_complete()
+    def self_check(self) -> list[str]:
+        cut, weights = self.source.cut, self.source.weights
+        if Check.MODEL not in self._job.waive:
+            comparison = Comparison(cut, self.source.loss)
+            for training in (True, False) if self._job.eval else (True,):
+                if difference := comparison.difference(training=training):
+                    raise Check.MODEL.refusal(str(cut.refusal(difference)))
+        return weights.account() if weights else []
+
+    def data_position(self, step: int) -> dict[str, Any]:
+        return self.source.data.position(step)
+
+    def seek_data(self, position: dict[str, Any]) -> None:
+        self.source.data.seek(position)
 
     def exported_name(self, name: str) -> str | None:
         return self.source.cut.model_name(name) if self.tied.get(name, name) == name else None
@@ -229,6 +223,7 @@ class HuggingFaceWorkload(CheckedWorkload):
     def export_extras(self, folder: Path) -> None:
         model = self.source.cut.model
         model.config.architectures = [type(model).__name__]
+        vars(model.config).pop("quantization_config", None)
         model.config.save_pretrained(folder)
         self.source.tokenizer.save_pretrained(folder)
         with suppress(OSError, ValueError):  # Not every model has one.

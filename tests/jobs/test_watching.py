@@ -1,0 +1,60 @@
+"""What no rehearsal can foresee is noticed while the job runs."""
+
+import pytest
+
+from tests.support.harness import assert_close, model
+from tests.support.reference import train_in_one_process
+
+REPLICAS = {"data_parallel": {"ranks": 2}}
+
+
+def kinds(result):
+    return [incident["kind"] for incident in result.incidents]
+
+
+@pytest.mark.parametrize(
+    ("flaw", "waive", "noticed"), [("none", [], False), ("data", [], True), ("data", ["replay"], False)]
+)
+def test_a_step_that_comes_out_differently_the_second_time_is_an_incident(jobs, tmp_path, flaw, waive, noticed):
+    result = jobs.run(model("Fickle", flaw=flaw, marker=str(tmp_path / "died")), steps=8, waive=waive)
+    assert len(result.metrics) == 8
+    assert kinds(result) == ["rank_died", *["replay_mismatch"] * noticed]
+    if noticed:
+        assert "its loss is" in result.incidents[1]["explanation"]
+        assert result.incidents[1]["step"] <= 5
+
+
+@pytest.mark.parametrize(
+    ("flaw", "options", "subject"),
+    [
+        ("copy", REPLICAS, "the parameter"),
+        ("copy", {}, "the parameter 0.0.weight"),
+        ("rank", {}, "what microbatch(10, 0)"),
+    ],
+    ids=["replicas", "tied copies", "data"],
+)
+def test_copies_that_drift_apart_fail_the_job(jobs, flaw, options, subject):
+    result = jobs.run(model("Fickle", flaw=flaw), steps=12, **options)
+    assert (result.record["state"], kinds(result)) == ("failed", ["copy_mismatch"])
+    assert f"differ in {subject}" in result.record["reason"]
+    assert not (result.output / "model.safetensors").exists()
+
+
+def test_replicas_that_are_built_differently_are_refused_unless_that_is_waived(jobs):
+    workload = model("Fickle", flaw="build")
+    assert "as they are built, ranks 0 and 1 differ in" in jobs.run(workload, 1, **REPLICAS).refusal
+    assert len(jobs.run(workload, 1, waive=["copies"], **REPLICAS).metrics) == 5
+
+
+@pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
+@pytest.mark.parametrize("name", ["SparseRows", "Renormalised"])
+def test_embeddings_whose_rows_only_some_replicas_see(jobs, name, sharding):
+    result = jobs.run(model(name, adam=True), 1, microbatches=1, data_parallel={"ranks": 2, "sharding": sharding})
+    assert_close(result.weights, dict(train_in_one_process(model(name, adam=True), microbatches=2)[0]), 1e-6)
+
+
+@pytest.mark.parametrize("action", ["kill", "freeze", "hang"])
+def test_an_incident_names_the_step_that_had_only_just_begun(jobs, action):
+    event = {"at": "data", "do": action, "rank": 0, "step": 30}
+    result = jobs.run(jobs.scripted(event), steps=31, timeouts={"compute_s": 2})
+    assert [incident["step"] for incident in result.incidents] == [30]

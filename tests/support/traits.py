@@ -1,0 +1,395 @@
+"""Layers, optimizers and data that do what real ones do beyond the textbook, and a workload that combines them."""
+
+import itertools
+import os
+import random
+import signal
+from collections import deque
+from pathlib import Path
+
+import numpy
+import torch
+from torch import nn
+
+WIDTH = 8
+CALLS = {}
+
+
+class Plain(nn.Linear):
+    def __init__(self, workload, index):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.prepare(workload, index)
+
+    def prepare(self, workload, index):
+        pass
+
+    def forward(self, x):
+        return torch.tanh(self.linear(x))
+
+    def linear(self, x):
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class Counter(Plain):
+    calls = 0
+
+    def linear(self, x):
+        self.calls += self.training
+        return super().linear(x) * min(1, self.calls / 30)
+
+
+class Iterating(Plain):
+    def prepare(self, workload, index):
+        self.calls = itertools.count(1)
+
+    def linear(self, x):
+        self.last = next(self.calls)
+        return super().linear(x) * min(1, self.last / 30)
+
+
+class ExtraState(Iterating):
+    last = 0
+
+    def get_extra_state(self):
+        return {"last": self.last}
+
+    def set_extra_state(self, state):
+        self.last, self.calls = state["last"], itertools.count(state["last"] + 1)
+
+
+class InClosure(Plain):
+    def prepare(self, workload, index):
+        calls = 0
+
+        def warm_up(module, inputs, output):
+            nonlocal calls
+            calls += 1
+            return output * min(1, calls / 30)
+
+        self.register_forward_hook(warm_up)
+
+
+class InGlobal(Plain):
+    def prepare(self, workload, index):
+        self.index, CALLS[index] = index, 0
+
+    def linear(self, x):
+        CALLS[self.index] += 1
+        return super().linear(x) * min(1, CALLS[self.index] / 30)
+
+
+class OwnGenerators(Plain):
+    def prepare(self, workload, index):
+        self.generators = torch.Generator().manual_seed(index), numpy.random.default_rng(index), random.Random(index)
+
+    def linear(self, x):
+        torchs, numpys, pythons = self.generators
+        return super().linear(x) * (torch.rand((), generator=torchs).item() + numpys.random() + pythons.random())
+
+
+class GlobalGenerators(Plain):
+    def linear(self, x):
+        return nn.functional.dropout(super().linear(x), 0.2) * (random.random() + numpy.random.rand())
+
+
+class Unseeded(Plain):
+    def linear(self, x):
+        return super().linear(x) * numpy.random.default_rng().random()
+
+
+class RunningMean(Plain):
+    """Keeps it in a plain tensor, which `state_dict` does not see."""
+
+    def prepare(self, workload, index):
+        self.mean = torch.zeros(WIDTH, dtype=torch.float64)
+
+    def linear(self, x):
+        self.mean.lerp_(x.detach().mean(0).cpu(), 0.3)
+        return super().linear(x - self.mean.to(x.device))
+
+
+class MemoryBank(Plain):
+    def prepare(self, workload, index):
+        self.bank = deque(maxlen=3)
+
+    def linear(self, x):
+        self.bank.append(x.detach())
+        return super().linear(x + self.bank[0])
+
+
+class Cached(Plain):
+    table = None
+
+    def linear(self, x):
+        if self.table is None:
+            self.table = torch.arange(WIDTH, device=x.device).cos()
+        return super().linear(x + self.table)
+
+
+class Spectral(Plain):
+    def prepare(self, workload, index):
+        nn.utils.parametrizations.spectral_norm(self)
+
+
+class Clamped(Plain):
+    def linear(self, x):
+        self.weight.data.clamp_(-0.2, 0.2)
+        return super().linear(x)
+
+
+class ClampedOpenly(Plain):
+    """Autograd sees this change, and refuses the backward of any earlier forward."""
+
+    def linear(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.2, 0.2)
+        return super().linear(x)
+
+
+class InitialisedByData(Plain):
+    def prepare(self, workload, index):
+        self.register_buffer("ready", torch.tensor(0))
+
+    def linear(self, x):
+        if not self.ready:
+            self.bias.data.copy_(-x.detach().mean(0))
+            self.ready += 1
+        return super().linear(x)
+
+
+class MergedForEvaluation(Plain):
+    def prepare(self, workload, index):
+        self.weight.requires_grad, self.merged = False, False
+        self.adapter = nn.Parameter(torch.zeros_like(self.weight))
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += self.adapter.data * (-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+
+    def linear(self, x):
+        return super().linear(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+class Annealed(Plain):
+    """Reads the step that `microbatch` has noted."""
+
+    def prepare(self, workload, index):
+        self.factor = lambda: 1.0 if workload.step < 3 else 0.5
+
+    def linear(self, x):
+        return super().linear(x) * self.factor()
+
+
+class SeededByWorkload(Plain):
+    def prepare(self, workload, index):
+        nn.init.normal_(self.weight, std=0.3, generator=workload.generator)
+
+
+class Hooked(Plain):
+    """Changes its output's gradient."""
+
+    def linear(self, x):
+        y = super().linear(x)
+        if y.requires_grad:
+            self.latest = y.detach()
+            y.register_hook(self.change)
+        return y
+
+
+class ClipsGradient(Hooked):
+    def change(self, gradient):
+        return gradient.clamp(-0.1, 0.1)
+
+
+class StashesForBackward(Hooked):
+    def change(self, gradient):
+        return gradient * (self.latest > 0)
+
+
+class DropsGradient(Hooked):
+    def change(self, gradient):
+        return nn.functional.dropout(gradient, 0.3) * random.random()
+
+
+class Injected(torch.autograd.Function):
+    """Passes `x` on, and gives `loss` a gradient of 1, as if it had been added to the sum that `loss()` returns."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+class Router(Plain):
+    def linear(self, x):
+        y = super().linear(x)
+        return Injected.apply(y, self.penalty(y))
+
+    def penalty(self, y):
+        """A mean over the micro-batch, times its count of terms."""
+        return 0.1 * y.square().mean() * y.numel()
+
+
+class Leaves(Plain):
+    def prepare(self, workload, index):
+        self.shared = workload.shared
+
+    def linear(self, x):
+        self.shared["mask"] = (x > 0).detach()
+        return super().linear(x)
+
+
+class LeavesGraph(Leaves):
+    def linear(self, x):
+        self.shared["mask"] = Plain.linear(self, x)
+        return self.shared["mask"]
+
+
+class Reads(Leaves):
+    def linear(self, x):
+        return Plain.linear(self, x) * self.shared.get("mask", 1)
+
+
+class Lends(Plain):
+    def prepare(self, workload, index):
+        workload.shared["lender"] = self
+
+
+class Borrows(Leaves):
+    def linear(self, x):
+        return Plain.linear(self, x) @ self.shared["lender"].weight
+
+
+class SharesMemory(Plain):
+    def prepare(self, workload, index):
+        self.weight = nn.Parameter(workload.shared["lender"].weight.detach().T)
+
+
+class SpoilsInput(Plain):
+    def linear(self, x):
+        return super().linear(x.mul_(2))
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Wraps another optimizer, shares its groups, and keeps its own state in plain attributes."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters.values(), lr=0.02)
+        self.param_groups, self.defaults, self.steps = self.inner.param_groups, self.inner.defaults, 0
+        self.slow = [parameter.detach().clone() for parameter in parameters.values()]
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.steps % 2 == 0 else ():
+            fast.copy_(slow.lerp_(fast, 0.5))
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+class OwnMomentum(torch.optim.Optimizer):
+    """Keeps its state by `id`, and counts its steps in the group."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters.values(), {"lr": 0.1, "steps": 0})
+        self.velocity = {}
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["steps"] += 1
+        for parameter in group["params"]:
+            self.velocity[id(parameter)] = 0.9 * self.velocity.get(id(parameter), 0) + parameter.grad
+            parameter -= group["lr"] * self.velocity[id(parameter)] / group["steps"]
+
+
+def _before_each_step(parameters, change):
+    optimizer = torch.optim.SGD(parameters.values(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: change() and None)
+    return optimizer
+
+
+def _iterating_optimizer(parameters):
+    steps = itertools.count(1)
+    return _before_each_step(
+        parameters, lambda: torch._foreach_div_([p.grad for p in parameters.values()], next(steps))
+    )
+
+
+OPTIMIZERS = {
+    "momentum": lambda parameters: torch.optim.SGD(parameters.values(), lr=0.1, momentum=0.9),
+    "wrapper": Lookahead,
+    "own state": OwnMomentum,
+    "clips": lambda named: _before_each_step(named, lambda: [nn.utils.clip_grad_norm_(named.values(), 0.1)]),
+    "by position": lambda named: torch.optim.SGD(
+        [{"params": [p], "lr": 0.1 / n} for n, p in enumerate(named.values(), 1)]
+    ),
+    "iterator": _iterating_optimizer,
+}
+
+
+class Traits:
+    """A chain of the named layers. With `kill`, one rank dies once, in the middle of a step."""
+
+    def __init__(self, layers=("Plain",) * 4, optimizer="momentum", data="pure", kill=None, tied=()):
+        self.kinds, self.num_layers, self.kill, self.tied = layers, len(layers), kill, tied
+        self.optimizer, self.data = OPTIMIZERS[optimizer], getattr(self, f"_{data.replace(' ', '_')}")
+        self.generator, self.shared, self.step = torch.Generator().manual_seed(1), {}, 0
+        self.numbers, self.kept, self.salt = itertools.count(), {}, random.SystemRandom().randrange(1 << 30)
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return globals()[self.kinds[index]](self, index)
+
+    def microbatch(self, step, index):
+        here = step, index % 4, os.environ.get("RANK")
+        is_due = self.kill and here == (self.kill["step"], 2, str(self.kill["rank"]))
+        if is_due and not (marker := Path(self.kill["marker"])).exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        x, self.step = self.data(step, index), step
+        return x, x.flip(1)
+
+    def eval_microbatch(self, index):
+        return self._pure(0, index), self._pure(0, index).flip(1)
+
+    def loss(self, output, target):
+        return (output - target).square().sum(), target.numel()
+
+    def scheduler(self, optimizer):
+        schedulers = torch.optim.lr_scheduler
+        parts = [schedulers.LinearLR(optimizer, 0.5, total_iters=2), schedulers.CosineAnnealingLR(optimizer, 9)]
+        return schedulers.SequentialLR(optimizer, parts, [2])
+
+    def _pure(self, step, index):
+        return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * step + index), dtype=torch.float64)
+
+    def _cached(self, step, index):
+        return self.kept.setdefault((step, index), self._pure(step, index))
+
+    def _iterator(self, step, index):
+        return self._pure(0, next(self.numbers))
+
+    def _own_generator(self, step, index):
+        return torch.randn(4, WIDTH, generator=self.generator, dtype=torch.float64)
+
+    def _iterator_by_step(self, step, index):
+        if step != self.step:
+            self.kept["step"] = next(self.numbers)
+        return self._pure(self.kept["step"], index)
+
+    def _cached_iterator(self, step, index):
+        return self.kept.setdefault((step, index), self._iterator(step, index))
+
+    def _shuffled_unseeded(self, step, index):
+        return self._pure(self.salt + step, index)
+
+    def _curriculum(self, step, index):
+        return self._pure(step + ("mask" in self.shared), index)

@@ -1,0 +1,50 @@
+"""The comparison of a cut model with the whole notices what only training shows."""
+
+import pytest
+import torch
+from transformers import AutoConfig, LlamaModel
+
+from stageward_worker.workloads.huggingface.comparison import Comparison
+from stageward_worker.workloads.huggingface.cut import Cut
+from stageward_worker.workloads.huggingface.workload import LanguageModel
+from tests.support.tiny_models import FAMILIES, tiny_config
+
+
+def differences(config):
+    comparison = Comparison(Cut(config, torch.float32), lambda *pair: LanguageModel.loss(None, *pair))
+    return [comparison.difference(training=training) for training in (True, False)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_supported_families_agree_even_with_dropout(family):
+    config = tiny_config(family)
+    config.update({key: 0.3 for key in config.to_dict() if "drop" in key})
+    assert differences(config) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [
+        (lambda hidden: torch.nn.functional.dropout(hidden, 0.1), "in training, its parts in turn give logits"),
+        (lambda hidden: 0.1 * hidden + 0.9 * hidden.detach(), "a gradient that is"),
+    ],
+    ids=["dropout", "a scaled gradient"],
+)
+def test_what_the_base_model_does_after_its_blocks_in_training_alone(monkeypatch, change, symptom):
+    def forward(self, *args, **options):
+        output = usual(self, *args, **options)
+        if self.training:
+            output.last_hidden_state = change(output.last_hidden_state)
+        return output
+
+    usual = LlamaModel.forward
+    monkeypatch.setattr(LlamaModel, "forward", forward)
+    in_training, in_evaluation = differences(tiny_config("llama"))
+    assert symptom in in_training
+    assert in_evaluation is None
+
+
+def test_a_loss_of_the_models_own():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model("mixtral", **sizes, num_key_value_heads=2, vocab_size=32, output_router_logits=True)
+    assert differences(config)[0]

@@ -1,0 +1,31 @@
+"""Holds a rank's op list against the layers to which, as the rehearsal has found, the order of ops matters."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from stageward.checks import Check
+from stageward.plans.ops import COMPUTE
+from stageward.plans.plan import Entry
+from stageward_worker.rank.pipeline.model import Model
+
+
+def check_order(model: Model, training: Sequence[Entry]) -> None:
+    job, findings = model.context.job, model.context.findings
+    for number, stage in model.stages.items():
+        ops = [entry.op for entry in training if entry.op.stage == number and entry.op.action in COMPUTE]
+        forwards = [op.microbatch for op in ops if op.action == "F"]
+        runs_ahead = any(op.action != "F" and op.microbatch != earlier.microbatch for earlier, op in pairwise(ops))
+        for index in stage.layers:
+            if index in findings.order_dependent and forwards != sorted(forwards):
+                job.refuse(
+                    Check.ORDER,
+                    f"pipeline.schedule: it runs the forwards of stage {number} out of order, but layer {index} "
+                    f"carries {findings.order_dependent[index]} over from one micro-batch to the next. Reorder them.",
+                )
+            if index in findings.one_at_a_time and runs_ahead:
+                job.refuse(
+                    Check.ORDER,
+                    f"workload: layer {index} changes {findings.one_at_a_time[index]} as it runs, and gives other "
+                    "gradients if a forward comes before the last backward, as it does in this schedule. Keep what a "
+                    "backward needs in its own graph, or put the layer in the last stage of a 1f1b schedule.",
+                )

@@ -1,0 +1,141 @@
+"""Runs the whole rehearsal. Rank 0 does most of it, while a second rank does what needs another process."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from stageward.checks import Check
+from stageward_worker.rank.comm.cancellation import Cancellation
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.comm.messages import Buffer
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.pipeline.stage import Batch
+from stageward_worker.rank.profiling.layer_probe import left_as_found
+from stageward_worker.rank.profiling.rehearsal import building
+from stageward_worker.rank.profiling.rehearsal.data import Sample, ask_all
+from stageward_worker.rank.profiling.rehearsal.layers import LayerCheck
+from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck, StandIn
+from stageward_worker.rank.profiling.rehearsal.side_channels import SideChannels, needed_change
+from stageward_worker.rank.profiling.rehearsal.trial import Outcome, Trial
+from stageward_worker.rank.state.attributes import save_surroundings, surroundings_put_back
+from stageward_worker.sketches import Sketch, differ
+
+
+def rehearse(
+    context: RankContext, upload: Callable[[Any], Any], hosts: HostGroup, cancellation: Cancellation, *, split: bool
+) -> tuple[Findings, Batch]:
+    """Return the findings, and a batch of fixed data for the rest of the probe. `split` is as for `LayerCheck`."""
+    workload = context.workload
+    is_second = hosts.rank == 1
+    theirs = ask_all(context, backwards=True) if is_second else {}
+    sample = Sample(context)
+    batch = Batch(step=1, training=True, upload=upload, read=sample.read)
+    findings = Findings()
+    prints: list[Sketch] = []
+    with surroundings_put_back(workload.source):
+        if hosts.rank == 0:
+            prints = _Rehearsal(replace(context, findings=findings), sample, batch, cancellation).run(split=split)
+        elif is_second:
+            prints = building.fingerprints_backwards(context)
+    if hosts.rank == min(1, hosts.size - 1):
+        findings.warnings += workload.self_check()
+    if hosts.size == 1 and sample.changes and sample.answers:
+        context.seeds.all_for("workload")
+        twin = replace(context, workload=workload.built_again())
+        sample.compare(ask_all(twin, backwards=True), "when a new process asks for it out of turn")
+
+    first, *others = hosts.gather_json("the rehearsal", [findings.model_dump(mode="json"), prints, theirs])
+    findings = Findings.model_validate(first[0])
+    for second, their_prints, their_answers in others[:1]:
+        findings.warnings += second["warnings"]
+        findings.builds_in_order = differ(first[1], their_prints, 1e-6)
+        if hosts.rank == 0:
+            sample.compare(their_answers, "on another rank, which asked in another order")
+    return findings, batch
+
+
+class _Rehearsal:
+    """Rank 0's part. It holds one layer at a time, and fills in the context's findings."""
+
+    def __init__(self, context: RankContext, sample: Sample, batch: Batch, cancellation: Cancellation) -> None:
+        self._context, self._sample, self._batch, self._cancellation = context, sample, batch, cancellation
+        self._job, self._workload, self._findings = context.job, context.workload, context.findings
+        self._channels = SideChannels(context, self._findings)
+        self._stand_ins: dict[str, StandIn] = {}
+        self._dense: set[str] = set()
+        self._prints: list[Sketch] = []
+
+    def run(self, *, split: bool) -> list[Sketch]:
+        """Return the fingerprints of the layers as they were built."""
+        self._sweep(self._workload.num_layers, partial(self._rehearse_layer, split=split))
+        readers = [index for index in range(self._workload.num_layers) if self._channels.from_later(index)]
+        self._sweep(len(readers), lambda trial: [self._channels.enter_again(trial)])
+        tied, findings = self._workload.tied, self._findings
+        findings.sparse = {name: n for name, n in findings.sparse.items() if tied.get(name, name) not in self._dense}
+        self._check_data_reads()
+        if self._stand_ins and not self._workload.is_built_in:
+            self._rehearse_optimizer()
+        return self._prints
+
+    def _sweep(self, layers: int, visit: Callable[[Trial], Sequence[Outcome]]) -> None:
+        """Visit the first layers in turn. The outcomes of each visit hold the next layer's sources."""
+        sources: list[Buffer | None] = [None, None]
+        for index in range(layers):
+            self._cancellation.check()
+            with self._trial(index, sources) as trial:
+                sources = [outcome.messages.get(number) for number, outcome in enumerate(visit(trial))]
+            del trial  # So that two layers are never held at once.
+
+    @contextmanager
+    def _trial(self, index: int, sources: list[Buffer | None]) -> Iterator[Trial]:
+        layer = building.build(self._context, index)
+        with left_as_found(layer):
+            yield Trial(index, layer, sources, self._context, self._batch, self._sample.changes)
+
+    def _rehearse_layer(self, trial: Trial, *, split: bool) -> list[Outcome]:
+        self._prints += building.fingerprint(self._context, trial.layer)
+        self._note_readers_of_data(trial.own.birth.paths)
+        self._channels.enter(trial)
+        check = LayerCheck(trial, self._findings, split=split)
+        check.run()
+        if trial.index in (0, self._workload.num_layers - 1):
+            self._sample.check_kept(check.name, partial(trial.play, "F0"))
+        self._channels.leave(trial, check.first)
+
+        tied, sparse = self._workload.tied, check.first.sparse
+        self._findings.sparse |= sparse
+        self._dense |= {tied.get(name, name) for name in check.first.gradients.keys() - sparse.keys()}
+        for name, parameter in trial.layer.named_parameters(str(trial.index)):
+            if parameter.requires_grad and tied.get(name, name) == name:
+                self._stand_ins[name] = StandIn.of(name, parameter)
+        return [check.first, check.second]
+
+    def _note_readers_of_data(self, reach: Collection[int]) -> None:
+        """Code that can reach what `microbatch` changes may read it in any step, even if it does not in the first."""
+        for change in self._sample.changes if self._sample.answers else ():
+            if change.path[0] != "workload" or id(self._workload.source) in reach or id(change.owner) in reach:
+                self._findings.every_stage_asks = True
+
+    def _check_data_reads(self) -> None:
+        if self._channels.left and self._sample.answers:
+            usual = save_surroundings(self._workload.source)
+            for change in self._channels.left:
+                change.redo()
+            answers = ask_all(self._context, backwards=True)
+            usual.put_back()
+            self._sample.compare(answers, "once the layers and the loss have run")
+
+    def _rehearse_optimizer(self) -> None:
+        check, left = OptimizerCheck(self._context, self._stand_ins, self._findings), self._channels.left
+        check.run()
+        self._note_readers_of_data(check.reach)
+        if left and self._job.world_size > 1 and not check.is_same_with(left):
+            read = needed_change(left, lambda given: not check.is_same_with(given)) or left[0]
+            self._job.refuse(
+                Check.SIDE_CHANNELS,
+                f"workload: the optimizer or its scheduler reads {read}, which {self._channels.name_writer(read)} "
+                "sets, but other ranks would not see that. Let the update depend on the step and the gradients alone.",
+            )

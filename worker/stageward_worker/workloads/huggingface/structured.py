@@ -1,0 +1,37 @@
+"""Recognises a file of structured data, whose keys, headers and separators a model must not be trained on."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+JSON_LINES = ".jsonl", ".ndjson", ".json"
+
+_BY_SUFFIX = {
+    "a table": ".csv .tsv .psv .tab .parquet .arrow .feather .orc .avro .xls .xlsx .ods .db .sqlite",
+    "compressed": ".gz .bz2 .xz .zst .zip .tar .tgz .7z",
+    "structured data": ".xml .yaml .yml .toml .json5 .pkl .pt .npy .npz",
+}
+_OBJECT_BEGINS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]{0,30})?")
+_SAMPLE_CHARACTERS, _SAMPLE_ROWS = 1 << 16, 8
+
+
+def structure_of(file: Path) -> str | None:
+    """Say what kind of structured data a file is, by its name or else by its first lines. Plain text is none."""
+    for kind, suffixes in _BY_SUFFIX.items():
+        if file.suffix.lower() in suffixes.split():
+            return kind
+    with file.open(encoding="utf-8-sig", errors="replace") as text:
+        sample = text.read(_SAMPLE_CHARACTERS)
+    if _OBJECT_BEGINS.match(sample):
+        return "JSON"
+    lines = sample.splitlines()[: -1 if len(sample) == _SAMPLE_CHARACTERS else None]
+    return "a table" if any(_is_table(lines, separator) for separator in ",\t;|") else None
+
+
+def _is_table(lines: Sequence[str], separator: str) -> bool:
+    """Whether a header of column names comes first, and the next rows have as many cells."""
+    header, *rows = [row for row in csv.reader(lines, delimiter=separator) if row][:_SAMPLE_ROWS] or [[]]
+    is_header = len(header) > 1 and all(header[1:]) and all(map(_COLUMN_NAME.fullmatch, header))
+    return is_header and bool(rows) and all(len(row) == len(header) for row in rows)
