@@ -284,7 +284,6 @@ class Attempt:
 
     def _audit(self) -> None:
         if audit.is_due(self._model, self._state.committed.step):
-            self._connections.drain()
             audit.audit(self._model, self._hosts)
 
     def _evaluates(self, step: int) -> bool:

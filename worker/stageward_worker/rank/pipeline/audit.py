@@ -24,7 +24,7 @@ def is_due(model: Model, step: int) -> bool:
 
 
 def audit(model: Model, hosts: HostGroup) -> None:
-    """Raise on each rank that differs from the first rank to hold the same thing. Every parameter has to be current."""
+    """Raise on each rank that differs from the first rank to hold the same thing."""
     step, own = model.state.committed.step, _held(model)
     everyone = hosts.gather_json("comparing copies", {subject: found for subject, (found, _) in own.items()})
     for subject, (found, tolerance) in own.items():
@@ -44,16 +44,19 @@ def _held(model: Model) -> dict[str, tuple[list[Sketch], float]]:
     """Return a sketch and a tolerance of each thing that another rank has too. A bar ends the name that users see."""
     context, sharding = model.context, model.sharding
     held, seen = {}, set()
+    is_sharded = sharding.divides_updates and model.state.committed.step > 0
     for name, parameter in sharding.parameters.items():
         is_split, first = name in sharding.splits.dimensions, context.workload.tied.get(name)
         has_copies = context.job.data_parallel.ranks > 1 or first or (context.tensor_group.size > 1 and not is_split)
         if has_copies and (first or id(parameter)) not in seen:
             seen.add(first or id(parameter))
             tolerance = _FLOAT64_TOLERANCE if parameter.dtype == torch.float64 else _TOLERANCE
-            held[f"the parameter {first or name}|{sharding.tensor_rank if is_split else ''}"] = (
-                [sketch(parameter)],
-                tolerance,
-            )
+            own, piece = parameter, str(sharding.tensor_rank) if is_split else ""
+            if is_sharded and parameter.requires_grad:  # Only its own share is current, and the sync copies that.
+                if not (shard := sharding.shards.get(first or name)):
+                    continue
+                own, piece = shard.parameter, f"{piece} {shard.elements}"
+            held[f"the parameter {first or name}|{piece}"] = [sketch(own)], tolerance
     for stage in model.stages.values():
         if stage.data_read and Check.DATA not in context.job.waive:
             step, index, found = stage.data_read

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from stageward.checks import Check
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.trial import Outcome, Trial
+from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.attributes import Outside
 from stageward_worker.sketches import differ
 
@@ -15,7 +15,7 @@ _SMALL = 2.0**-6
 class LayerCheck:
     """Adds to `findings` what a job has to allow for in this layer, and refuses what it cannot."""
 
-    def __init__(self, trial: Trial, findings: Findings, *, split: bool) -> None:
+    def __init__(self, trial: LayerTrial, findings: Findings, *, split: bool) -> None:
         """`split` says whether the job's schedule may split backwards."""
         self._trial, self._findings, self._split = trial, findings, split
         self._index, self._job = trial.index, trial.context.job
@@ -82,7 +82,7 @@ class LayerCheck:
                 "the step's count. So scale it as a sum over the micro-batch's terms, not as a mean."
             )
 
-    def _note_changes(self, outcome: Outcome, weights: list[str]) -> None:
+    def _note_changes(self, outcome: Play, weights: list[str]) -> None:
         findings, own = self._findings, self._trial.own
         weights.extend(name for name in outcome.weights if name not in weights)
         attributes = [change for change in outcome.own if "_buffers" not in change.path]
@@ -127,7 +127,7 @@ class LayerCheck:
             self._warn("does not do the same when it is run twice, so it keeps its activations despite 'recompute'.")
 
     def _agrees(
-        self, expected: Outcome, ops: str, *, compare_state: bool = True, split: bool = False, recompute: bool = False
+        self, expected: Play, ops: str, *, compare_state: bool = True, split: bool = False, recompute: bool = False
     ) -> bool:
         """Whether a play gives what an earlier one did. Autograd raises an error for some of the ways not to."""
         trial = self._trial
@@ -143,7 +143,7 @@ class LayerCheck:
         self._findings.warn(self._index, text)
 
 
-def note_order_dependence(trial: Trial, findings: Findings, carrier: str) -> None:
+def note_order_dependence(trial: LayerTrial, findings: Findings, carrier: str) -> None:
     findings.order_dependent[trial.index] = carrier
     if trial.context.job.data_parallel.ranks > 1:
         trial.context.job.refuse(
@@ -153,10 +153,10 @@ def note_order_dependence(trial: Trial, findings: Findings, carrier: str) -> Non
         )
 
 
-def _less(outcome: Outcome, gradients: dict[str, list[float]]) -> Outcome:
+def _less(outcome: Play, gradients: dict[str, list[float]]) -> Play:
     """Subtract gradients. A sketch's projections are linear and its norm is not, so the norm is estimated from them."""
     rest = {}
     for name, (_, *projections) in outcome.gradients.items():
         left = [a - b for a, b in zip(projections, gradients.get(name, [0, 0, 0])[1:], strict=True)]
         rest[name] = [sum(map(abs, left)), *left]
-    return Outcome(gradients=rest)
+    return Play(gradients=rest)

@@ -19,7 +19,7 @@ from stageward_worker.rank.profiling.rehearsal.data import Sample, ask_all
 from stageward_worker.rank.profiling.rehearsal.layers import LayerCheck
 from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck, StandIn
 from stageward_worker.rank.profiling.rehearsal.side_channels import SideChannels, needed_change
-from stageward_worker.rank.profiling.rehearsal.trial import Outcome, Trial
+from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.attributes import save_surroundings, surroundings_put_back
 from stageward_worker.sketches import Sketch, differ
 
@@ -80,7 +80,7 @@ class _Rehearsal:
             self._rehearse_optimizer()
         return self._prints
 
-    def _sweep(self, layers: int, visit: Callable[[Trial], Sequence[Outcome]]) -> None:
+    def _sweep(self, layers: int, visit: Callable[[LayerTrial], Sequence[Play]]) -> None:
         """Visit the first layers in turn. The outcomes of each visit hold the next layer's sources."""
         sources: list[Buffer | None] = [None, None]
         for index in range(layers):
@@ -90,12 +90,12 @@ class _Rehearsal:
             del trial  # So that two layers are never held at once.
 
     @contextmanager
-    def _trial(self, index: int, sources: list[Buffer | None]) -> Iterator[Trial]:
+    def _trial(self, index: int, sources: list[Buffer | None]) -> Iterator[LayerTrial]:
         layer = building.build(self._context, index)
         with left_as_found(layer):
-            yield Trial(index, layer, sources, self._context, self._batch, self._sample.changes)
+            yield LayerTrial(index, layer, sources, self._context, self._batch, self._sample.changes)
 
-    def _rehearse_layer(self, trial: Trial, *, split: bool) -> list[Outcome]:
+    def _rehearse_layer(self, trial: LayerTrial, *, split: bool) -> list[Play]:
         self._prints += building.fingerprint(self._context, trial.layer)
         self._note_readers_of_data(trial.own.birth.paths)
         self._channels.enter(trial)

@@ -21,7 +21,7 @@ from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.layers import note_order_dependence
-from stageward_worker.rank.profiling.rehearsal.trial import Outcome, Trial
+from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.workloads.contract import layer_of
 
@@ -45,7 +45,7 @@ class SideChannels:
         """Those of the earlier layers that something still refers to."""
         self._borrowed: list[tuple[int, torch.Tensor]] = []
 
-    def enter(self, trial: Trial) -> None:
+    def enter(self, trial: LayerTrial) -> None:
         """Look for what this layer reads of the earlier ones. If it may, that stays in place until `leave`."""
         self._in_turn = []
         if self.left and not trial.is_erratic(self.left):
@@ -58,7 +58,7 @@ class SideChannels:
                 trial.start_from(self.left)
         self._check_parameters(trial)
 
-    def leave(self, trial: Trial, outcome: Outcome) -> None:
+    def leave(self, trial: LayerTrial, outcome: Play) -> None:
         for change in self._needed.get(trial.index, ()):
             change.undo()
         buffers = {id(buffer): name for name, buffer in trial.layer.named_buffers(str(trial.index))}
@@ -76,7 +76,7 @@ class SideChannels:
     def from_later(self, index: int) -> list[Change]:
         return [change for change in self.left if max(self._writers[change.place]) > index]
 
-    def enter_again(self, trial: Trial) -> Outcome:
+    def enter_again(self, trial: LayerTrial) -> Play:
         """Look for what this layer reads of the later ones, in the next micro-batch. Return its usual outcome."""
         needed, later = self._needed.get(trial.index, []), self.from_later(trial.index)
         usual = trial.play("F0", given=needed)
@@ -100,7 +100,7 @@ class SideChannels:
                 what, "Pass it on with the layers' outputs" if writer < reader else "Work it out from the step"
             )
 
-    def _check_parameters(self, trial: Trial) -> None:
+    def _check_parameters(self, trial: LayerTrial) -> None:
         """Refuse a layer that uses another's parameter, or its memory, without `tied` saying so."""
         own = {id(parameter): name for name, parameter in trial.parameters.items()}
         reached = (*trial.own.birth.objects.values(), *trial.around.objects.values())
@@ -149,7 +149,7 @@ def needed_change(changes: Sequence[Change], is_same_with: Callable[[Sequence[Ch
     )
 
 
-def _gives(trial: Trial, given: Sequence[Change], expected: Outcome) -> bool:
+def _gives(trial: LayerTrial, given: Sequence[Change], expected: Play) -> bool:
     try:
         return not trial.outputs_differ(trial.play("F0", given=given), expected)
     except Exception:  # It has missed what it wanted to read.

@@ -29,10 +29,11 @@ from stageward_worker.rank.state.training_state import has_extra_state
 from stageward_worker.sketches import Sketch, differ, distance, sketch, sketches
 
 _ABSENT_GRADIENT = [0.0, 0.0, 0.0]
+_MOST_NAMED = 4
 
 
 @dataclass
-class Outcome:
+class Play:
     """What one play gave."""
 
     outputs: dict[int, list[Sketch]] = field(default_factory=dict)
@@ -52,11 +53,12 @@ class Outcome:
         return sketches([[change.new for change in (*self.own, *self.around)], self.weights])
 
     def carrier(self) -> str | None:
-        """Name something that has changed."""
-        return next(chain(self.weights, map(str, self.own), map(str, self.around)), None)
+        """Name the first few things that have changed."""
+        names = dict.fromkeys(chain(self.weights, map(str, self.own), map(str, self.around)))
+        return " or ".join(list(names)[:_MOST_NAMED]) or None
 
 
-class Trial:
+class LayerTrial:
     """One layer as a stage of its own, with its inputs for micro-batches 0 and 1."""
 
     def __init__(
@@ -99,7 +101,7 @@ class Trial:
         recompute: bool = False,
         watch: AbstractContextManager[object] | None = None,
         thorough: bool = False,
-    ) -> Outcome:
+    ) -> Play:
         """Run ops such as "F0 F1 B0 B1". The op "E" switches to evaluation and back.
 
         The `given` changes are made first. The outputs' gradients are random, times `scale`. A `thorough` play compares
@@ -107,7 +109,7 @@ class Trial:
         """
         job = self.context.job.model_copy(update={"recompute": recompute})
         stage = Stage({self.index: self.layer}, replace(self.context, job=job, findings=Findings()))
-        batch, outcome = replace(self._batch, watch=watch or nullcontext()), Outcome()
+        batch, outcome = replace(self._batch, watch=watch or nullcontext()), Play()
         versions = {name: parameter._version for name, parameter in self.parameters.items()}
         data_access.touched.clear()
         try:
@@ -131,11 +133,11 @@ class Trial:
         is_admitted = Check.STATE in self.context.job.waive
         return is_admitted and self.outputs_differ(self.play("F0", given=given), self.play("F0", given=given))
 
-    def outputs_differ(self, one: Outcome, other: Outcome) -> bool:
+    def outputs_differ(self, one: Play, other: Play) -> bool:
         both = one.outputs.keys() & other.outputs.keys()
         return any(differ(one.outputs[number], other.outputs[number], self.tolerance) for number in both)
 
-    def differing_gradient(self, one: Outcome, other: Outcome, scale: float = 1.0) -> str | None:
+    def differing_gradient(self, one: Play, other: Play, scale: float = 1.0) -> str | None:
         """Name a gradient of `other` that is not `scale` times that of `one`."""
         # Some gradients are zero but for rounding, so each is judged against the largest too.
         floor = 1e-2 * scale * max((norm for norm, *_ in one.gradients.values()), default=0)
@@ -145,7 +147,7 @@ class Trial:
                 return name
         return None
 
-    def _forward(self, stage: Stage, batch: Batch, number: int, outcome: Outcome) -> None:
+    def _forward(self, stage: Stage, batch: Batch, number: int, outcome: Play) -> None:
         assert batch.read
         batch.read(number)  # Whatever `microbatch` leaves in the surroundings is there for every layer.
         source, stage.loss_sum, stage.loss_terms = self._sources[number], 0, 0
@@ -155,7 +157,7 @@ class Trial:
         else:
             outcome.outputs[number] = sketches([stage.loss_sum, torch.as_tensor(stage.loss_terms)])
 
-    def _backward(self, stage: Stage, number: int, scale: float, outcome: Outcome, *, split: bool) -> None:
+    def _backward(self, stage: Stage, number: int, scale: float, outcome: Play, *, split: bool) -> None:
         context = self.context
         context.seeds.all_for("probe", number)
         draw = torch.ones_like if stage.has_loss else torch.randn_like
@@ -168,7 +170,7 @@ class Trial:
         for position, gradient in enumerate(message.tensors):
             outcome.gradients[f"its input {position}" + " in the second micro-batch" * number] = sketch(gradient)
 
-    def _observe(self, outcome: Outcome, versions: dict[str, int], *, thorough: bool) -> None:
+    def _observe(self, outcome: Play, versions: dict[str, int], *, thorough: bool) -> None:
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 outcome.gradients[name] = sketch(parameter.grad)
