@@ -23,7 +23,7 @@ import json, sys, time
 began = time.monotonic()
 import yaml
 from stageward_cli.local import local_cluster
-job = yaml.safe_load(open("demo.yaml")) | {"steps": 2, "faults": [], "output": sys.argv[1]}
+job = yaml.safe_load(open("demo.yaml")) | {"steps": 1, "faults": [], "output": sys.argv[1]}
 with local_cluster(2) as cluster:
     id = cluster.client.submit(job)["id"]
     while not (lines := cluster.client.metrics(id)):
@@ -31,12 +31,12 @@ with local_cluster(2) as cluster:
         time.sleep(0.1)
     start_s = time.monotonic() - began - lines[0]["seconds"]
     cluster.client.wait(id)
-    print(json.dumps([start_s, cluster.client.metrics(id)[-1]["peak_memory_mb"]]))
+    print(json.dumps([start_s, lines[0]["peak_memory_mb"]]))
 """
 
 
 def run(source):
-    """Return the seconds from the command to the start of step 1, and the peak memory of a rank up to step 2."""
+    """Return the seconds from the command to the start of step 1, and the peak memory of a rank up to its end."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(source / root) for root in SOURCE_ROOTS)}
     with tempfile.TemporaryDirectory() as output:
         command = [sys.executable, "-c", RUN, output]

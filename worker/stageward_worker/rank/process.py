@@ -169,7 +169,7 @@ class Rank:
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
             progress.phase = Phase.PROBING
             findings, costs = probe(context, backend, hosts, progress, cancellation)
-            progress.note(costs_json=costs.model_dump_json())
+            progress.note(costs_json=costs.model_dump_json() if costs else "")
             if rank == 0:
                 progress.note(findings_json=findings.model_dump_json(exclude={"warnings"}), warnings=findings.warnings)
 

@@ -3,9 +3,10 @@
 import statistics
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -48,34 +49,64 @@ def probing_ranks(job: Job) -> int:
 
 def probe(
     context: RankContext, backend: Backend, hosts: HostGroup, progress: Progress, cancellation: Cancellation
-) -> tuple[Findings, Costs]:
-    """Rehearse the workload, and then measure it."""
-    pipeline = context.job.pipeline
+) -> tuple[Findings, Costs | None]:
+    """Rehearse the workload and measure it. At least one of the ranks returns the costs, in seconds and MiB."""
+    pipeline, group = context.job.pipeline, context.tensor_group
     is_unsplit = pipeline.schedule in UNSPLIT or (pipeline.schedule == "auto" and pipeline.ranks == 1)
     split = not is_unsplit or bool(pipeline.plan)
-    findings, batch = rehearse(context, backend.upload, hosts, cancellation, split=split)
-    with surroundings_put_back(context.workload.source):
-        context = replace(context, findings=findings)
-        return findings, _measure_costs(context, batch, backend, hosts, progress, cancellation, split=split)
+    measured: _Measured | None = None
+
+    def measure_meanwhile(batch: Batch) -> None:
+        """Timing a built-in workload's layers cannot harm them, so rank 1 need not wait for the findings."""
+        nonlocal measured
+        if context.workload.is_built_in and group.size == 1 and hosts.size > 1:
+            if hosts.rank == 1:
+                with suppress(Exception):  # It is measured again with the findings, and any error is raised then.
+                    measured = _measure_layers(context, batch, cancellation, split=split)
+            _compete_until_measured(hosts, progress, cancellation)
+
+    findings, batch = rehearse(context, backend.upload, hosts, cancellation, measure_meanwhile, split=split)
+    is_valid = measured is not None and not (findings.not_split or findings.not_recomputed)
+    if not hosts.gather("the probe", torch.tensor([int(is_valid)])).any():
+        if group.size > 1:
+            group.peers = open_tensor_group(backend, progress, context.job.topology)
+        with surroundings_put_back(context.workload.source):
+            measured = _measure_layers(replace(context, findings=findings), batch, cancellation, split=split)
+    sizes = (measured.message_bytes, max(measured.tied_bytes, default=0)) if measured else (0, 0)
+    link = _measure_link(backend, hosts, progress, *sizes)
+    return findings, measured.with_link(*link) if measured else None
 
 
-def _measure_costs(
-    context: RankContext,
-    batch: Batch,
-    backend: Backend,
-    hosts: HostGroup,
-    progress: Progress,
-    cancellation: Cancellation,
-    *,
-    split: bool,
-) -> Costs:
-    """Check and time each layer in turn, then the link, and return the costs in seconds and MiB.
+def _compete_until_measured(hosts: HostGroup, progress: Progress, cancellation: Cancellation) -> None:
+    """Rank 0 goes on computing until rank 1 has come too, or the last layers would be timed on an idle machine."""
+    with progress.waiting_for_peers("measuring", "the layers' times", (0, 1)):
+        if hosts.rank == 1:
+            hosts.wait(lambda: hosts.store.set("measured", ""))
+        load = torch.ones(512, 512)
+        while not hosts.wait(lambda: hosts.store.check(["measured"])):
+            cancellation.check()
+            for _ in range(8):
+                load @ load
 
-    With `split`, the two halves of a split backward are timed too.
-    """
+
+class _Measured(NamedTuple):
+    """The costs without those of the link, and the sizes with which to measure that."""
+
+    costs: Costs
+    message_bytes: int
+    tied_bytes: list[int]
+
+    def with_link(self, transfer: float, commit: float, sum_per_byte: float) -> Costs:
+        tied = tuple(
+            each.model_copy(update={"sum": 2 * commit + size * sum_per_byte})
+            for each, size in zip(self.costs.tied, self.tied_bytes, strict=True)
+        )
+        return self.costs.model_copy(update={"transfer": transfer, "commit": commit, "tied": tied})
+
+
+def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellation, *, split: bool) -> _Measured:
+    """Check and time each layer in turn. With `split`, the two halves of a split backward are timed too."""
     job, workload, group = context.job, context.workload, context.tensor_group
-    if group.size > 1:
-        group.peers = open_tensor_group(backend, progress, job.topology)
     sharing = _SharingCheck(context)
     unmatched = dict(workload.tensor_parallel)
     layers, overheads, sizes = [], [], []
@@ -106,19 +137,18 @@ def _measure_costs(
     if not sharing.trainable:
         raise BadInput("workload: no layer has a parameter that requires a gradient, so there is nothing to train.")
     overhead = min(overheads, default=0.0)
-    transfer, commit, sum_per_byte = _measure_link(
-        backend, hosts, progress, int(statistics.median(sizes or [0])), max(sharing.tied_bytes.values(), default=0)
-    )
     tied = tuple(
         TiedCost(
-            layers=tuple(layer_of(name) for name in workload.tied if workload.tied[name] == first),
-            sum=2 * commit + sharing.tied_bytes[first] * sum_per_byte,
-            **upkeep,
+            layers=tuple(layer_of(name) for name in workload.tied if workload.tied[name] == first), sum=0, **upkeep
         )
         for first, upkeep in sorted(upkeeps.items())
     )
     net = [LayerCost(**{k: max(0, v - overhead) if k in _OP_TIMES else v for k, v in raw.items()}) for raw in layers]
-    return Costs(layers=tuple(net), transfer=transfer, commit=commit, op_overhead=overhead, tied=tied)
+    return _Measured(
+        Costs(layers=tuple(net), op_overhead=overhead, tied=tied),
+        int(statistics.median(sizes or [0])),
+        [sharing.tied_bytes[first] for first in sorted(upkeeps)],
+    )
 
 
 def _check_split(index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
@@ -168,7 +198,7 @@ def _measure_link(
     """Return the times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
     device = backend.device
     # Both ranks have to use the same sizes, even if a workload's shapes are random.
-    message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes]))[0].tolist()
+    message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes])).amax(0).tolist()
     times = [0.0] * 3
     if hosts.size > 1 and hosts.rank < 2:
         wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]

@@ -25,9 +25,18 @@ from stageward_worker.sketches import Sketch, differ
 
 
 def rehearse(
-    context: RankContext, upload: Callable[[Any], Any], hosts: HostGroup, cancellation: Cancellation, *, split: bool
+    context: RankContext,
+    upload: Callable[[Any], Any],
+    hosts: HostGroup,
+    cancellation: Cancellation,
+    meanwhile: Callable[[Batch], None],
+    *,
+    split: bool,
 ) -> tuple[Findings, Batch]:
-    """Return the findings, and a batch of fixed data for the rest of the probe. `split` is as for `LayerCheck`."""
+    """Return the findings, and a batch of fixed data for the rest of the probe. `split` is as for `LayerCheck`.
+
+    Each rank calls `meanwhile` when it has done its own part, before it waits for the others.
+    """
     workload = context.workload
     is_second = hosts.rank == 1
     theirs = ask_all(context, backwards=True) if is_second else {}
@@ -46,6 +55,7 @@ def rehearse(
         context.seeds.all_for("workload")
         twin = replace(context, workload=workload.built_again())
         sample.compare(ask_all(twin, backwards=True), "when a new process asks for it out of turn")
+    meanwhile(batch)
 
     first, *others = hosts.gather_json("the rehearsal", [findings.model_dump(mode="json"), prints, theirs])
     findings = Findings.model_validate(first[0])
