@@ -39,6 +39,11 @@ def assert_reference(result, work, replicas=1, eval_every=None):
         assert torch.load(result.output / "extra_state.pt") == others
 
 
+def rehearsals_warnings(result):
+    """Some of the layers do make the host wait, which a rank reports unless it is killed first."""
+    return [warning for warning in result.warnings if not warning.startswith("Host sync")]
+
+
 def kinds(result):
     return [incident["kind"] for incident in result.incidents]
 
@@ -48,7 +53,7 @@ def test_a_layers_state_survives_a_killed_rank_and_a_resume_on_another_cut(jobs,
     work, options = workload(kind, kind, kind, kind), {"steps": STEPS, "eval": {"every_steps": 2, "microbatches": 1}}
     result = jobs.run(killed(jobs, work), checkpoint={"every_steps": 2}, **options)
     assert_reference(result, work, eval_every=2)
-    assert (kinds(result), result.warnings) == (["rank_died"], [])
+    assert (kinds(result), rehearsals_warnings(result)) == (["rank_died"], [])
     resumed = jobs.resume(result.output / "checkpoints/step-00000004", 4, work, 3, schedule="zero_bubble", **options)
     assert_reference(resumed, work, eval_every=2)
 
@@ -58,7 +63,7 @@ def test_all_kinds_of_state_survive_a_reroute_and_recomputation(jobs):
     result = jobs.run(work, steps=STEPS, recompute=True, **REROUTE)
     assert_reference(result, work)
     assert kinds(result) == ["stuck_transfer"]
-    assert [warning for warning in result.warnings if not warning.startswith("Host sync")] == [
+    assert rehearsals_warnings(result) == [
         "Layer 0 does not do the same when it is run twice, so it keeps its activations despite 'recompute'."
     ]
 
@@ -137,6 +142,14 @@ REFUSALS = [
     (workload(optimizer="clips"), SHARDED, "optimizer", "data_parallel.sharding to none"),
     (workload(optimizer="by position"), {}, "optimizer", "updates 1.weight depends on other parameters"),
     (workload(optimizer="iterator"), {"ranks": 1}, "optimizer", "does not survive a snapshot"),
+    (workload("Leaves", "ReadsBehindGate"), {}, "side_channels", "layer 1 or the loss reads workload.shared.mask"),
+    (workload("LeavesFullMask", "Plain", "Reads"), {}, "side_channels", "layer 2 or the loss reads workload.shared"),
+    (workload("RemembersBehindGate", "Plain"), REPLICAS, "order", "through 0.last"),
+    (workload("FrozenReader", "Plain", optimizer="anneals"), {}, "side_channels", "rank 0 has no parameter to update"),
+    (workload(optimizer="hooks"), SHARDED, "optimizer", "puts a hook on the gradient of 0.weight, but under"),
+    (workload(optimizer="clipping hooks"), {}, "backward", "puts a hook on the gradient of 0.weight, which"),
+    (workload(optimizer="thaws"), SHARDED, "optimizer", "freezes 0.bias"),
+    (workload("Lends", "Plain", optimizer="averages"), SHARDED, "optimizer", "uses workload.shared.lender.weight"),
 ]
 
 
@@ -173,11 +186,23 @@ def test_an_unknown_waiver_is_refused(jobs):
         (workload("Plain", "ClampedOpenly"), {}),
         (workload("SpoilsInput", "Plain"), {}),
         (workload(optimizer="clips"), {"ranks": 1}),
+        (workload("Leaves", "ReadsBehindGate", "RemembersBehindGate"), {"ranks": 1}),
+        (workload("FillsCache", "FillsCache"), {}),
+        (workload("FrozenReader", "Plain", optimizer="anneals"), {"ranks": 1}),
+        (workload("Plain", "LocalClass", "Plain"), {"ranks": 3}),
     ],
     ids=lambda value: " ".join(value["args"]["layers"]) if "args" in value else "",
 )
 def test_the_same_traits_are_not_refused_where_the_layout_makes_them_right(jobs, work, options):
     assert_reference(jobs.run(killed(jobs, work), steps=STEPS, **options), work)
+
+
+@pytest.mark.parametrize("optimizer", ["hooks", "masks", "thaws"])
+def test_an_optimizer_may_hook_mask_or_freeze_the_parameters_that_it_has_whole(jobs, optimizer):
+    work, options = workload(optimizer=optimizer), {"steps": STEPS, "checkpoint": {"every_steps": 3}, **REPLICAS}
+    result = jobs.run(killed(jobs, work, step=5), **options)
+    assert_reference(result, work, replicas=2)
+    assert_reference(jobs.resume(result.output / "checkpoints/step-00000003", 3, work, **options), work, replicas=2)
 
 
 def test_a_loss_that_a_layer_injects_counts_as_part_of_the_sum(jobs):

@@ -255,6 +255,56 @@ class Reads(Leaves):
         return Plain.linear(self, x) * self.shared.get("mask", 1)
 
 
+class ReadsBehindGate(Leaves):
+    """Like an adapter, it starts out as if the branch were not there."""
+
+    def prepare(self, workload, index):
+        self.shared, self.gate = workload.shared, nn.Parameter(torch.zeros(WIDTH, dtype=torch.float64))
+
+    def linear(self, x):
+        return Plain.linear(self, x) + self.gate * self.shared.get("mask", 1)
+
+
+class RemembersBehindGate(ReadsBehindGate):
+    last = 0
+
+    def linear(self, x):
+        y, self.last = Plain.linear(self, x) + self.gate * self.last, x.detach().mean(0)
+        return y
+
+
+class LeavesFullMask(Leaves):
+    """Its mask hides nothing in the first micro-batches."""
+
+    def linear(self, x):
+        self.shared["mask"] = x.detach().abs() < 3.2
+        return Plain.linear(self, x)
+
+
+class FillsCache(Leaves):
+    def linear(self, x):
+        if "table" not in self.shared:
+            self.shared["table"] = torch.linspace(0.5, 1, WIDTH)
+        return Plain.linear(self, x) * self.shared["table"]
+
+
+class FrozenReader(Leaves):
+    def prepare(self, workload, index):
+        self.shared = workload.shared
+        self.requires_grad_(False)
+
+    def linear(self, x):
+        return Plain.linear(self, x) * self.shared.get("temperature", 1)
+
+
+def LocalClass(workload, index):
+    class Ramp(Plain):
+        def linear(self, x):
+            return super().linear(x) * min(1, workload.step / 5)
+
+    return Ramp(workload, index)
+
+
 class Lends(Plain):
     def prepare(self, workload, index):
         workload.shared["lender"] = self
@@ -323,6 +373,41 @@ def _iterating_optimizer(parameters):
     )
 
 
+def _hooking(change):
+    def make(parameters):
+        for parameter in parameters.values():
+            parameter.register_hook(change)
+        return torch.optim.SGD(parameters.values(), lr=0.1)
+
+    return make
+
+
+def _masking(parameters):
+    masks = {parameter: parameter.detach().abs() > 0.15 for parameter in parameters.values()}
+    return _before_each_step(parameters, lambda: [p.grad.mul_(mask) for p, mask in masks.items()])
+
+
+class Thawing(torch.optim.SGD):
+    """Keeps the biases frozen for two steps."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters.values(), lr=0.1)
+        self.steps, self.biases = 0, [p.requires_grad_(False) for p in parameters.values() if p.ndim == 1]
+
+    def step(self):
+        super().step()
+        self.steps += 1
+        for bias in self.biases if self.steps == 2 else ():
+            bias.requires_grad_(True)
+
+
+MEDDLING = {
+    "hooks": _hooking(lambda gradient: gradient / 2),
+    "clipping hooks": _hooking(lambda gradient: gradient.clamp(-0.1, 0.1)),
+    "masks": _masking,
+    "thaws": Thawing,
+}
+"""Optimizers that do more to their parameters than to update them."""
 OPTIMIZERS = {
     "momentum": lambda parameters: torch.optim.SGD(parameters.values(), lr=0.1, momentum=0.9),
     "wrapper": Lookahead,
@@ -340,7 +425,8 @@ class Traits:
 
     def __init__(self, layers=("Plain",) * 4, optimizer="momentum", data="pure", kill=None, tied=()):
         self.kinds, self.num_layers, self.kill, self.tied = layers, len(layers), kill, tied
-        self.optimizer, self.data = OPTIMIZERS[optimizer], getattr(self, f"_{data.replace(' ', '_')}")
+        self.optimizer = (OPTIMIZERS | MEDDLING).get(optimizer) or getattr(self, f"_{optimizer}")
+        self.data = getattr(self, f"_{data.replace(' ', '_')}")
         self.generator, self.shared, self.step = torch.Generator().manual_seed(1), {}, 0
         self.numbers, self.kept, self.salt = itertools.count(), {}, random.SystemRandom().randrange(1 << 30)
 
@@ -367,6 +453,14 @@ class Traits:
         schedulers = torch.optim.lr_scheduler
         parts = [schedulers.LinearLR(optimizer, 0.5, total_iters=2), schedulers.CosineAnnealingLR(optimizer, 9)]
         return schedulers.SequentialLR(optimizer, parts, [2])
+
+    def _anneals(self, parameters):
+        shared = self.shared
+        return _before_each_step(parameters, lambda: shared.update(temperature=0.9 * shared.get("temperature", 1)))
+
+    def _averages(self, parameters):
+        lender = self.shared.get("lender")
+        return _before_each_step(parameters, lambda: lender and [lender.bias.detach().lerp_(lender.weight[0], 0.1)])
 
     def _pure(self, step, index):
         return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * step + index), dtype=torch.float64)

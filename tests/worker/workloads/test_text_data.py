@@ -60,6 +60,9 @@ def test_a_bad_line_is_named(load, data, suffix, cause):
         ('id,text\n1,a rank\n2,"the plan, the op"\n', ".txt", "a table"),
         ("\ufeffid;text\r\n\r\n1;a rank\r\n", "", "a table"),
         ("id\ttext\n1\ta rank\n", ".dat", "a table"),
+        ("Review Text,Star Rating\nit waits,5\n", ".txt", "a table"),
+        ("1\ta rank\n0\tthe op\n1\ta plan\n0\tthe step\n", ".txt", "a table"),
+        ('["a \\"rank\\"",\n "the op"]', ".txt", "JSON"),
         ('{"text": "a rank"}\n', ".txt", "JSON"),
         ('[\n  {\n    "text": "a rank"\n  }\n]', ".txt", "JSON"),
     ],
@@ -70,7 +73,14 @@ def test_a_structured_file_is_never_read_as_plain_text(load, data, suffix, kind)
 
 
 @pytest.mark.parametrize(
-    "text", ["Yes, it waits\nNo, it sends", "a,b\nthe rank\n", "{a rank} waits", "the; op\na; plan"]
+    "text",
+    [
+        "Yes, it waits\nNo, it sends",
+        "a,b\nthe rank\n",
+        "{a rank} waits",
+        "the; op\na; plan",
+        "\ta rank\n" * 4 + "\tthe op",
+    ],
 )
 def test_prose_is_not_taken_for_a_structured_file(load, text):
     assert len(load(text).ends) == len(text.splitlines())

@@ -102,8 +102,13 @@ class CheckedWorkload:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise BadInput("workload: LBFGS evaluates the loss again itself, which a pipeline cannot. Use another.")
         known = set(map(id, parameters.values()))
-        if any(id(parameter) not in known for group in optimizer.param_groups for parameter in group["params"]):
-            raise BadInput("workload: optimizer() should update only the parameters that it is given.")
+        if foreign := [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]:
+            named = (name for name, value in getattr(self.source, "__dict__", {}).items() if value is foreign[0])
+            raise BadInput(
+                "workload: optimizer() should update only the parameters that it is given, but it adds "
+                f"{next(named, f'one of shape {list(foreign[0].shape)}')}. Make that a parameter of a layer. If the "
+                "loss needs it, let the last layer return it with its output."
+            )
         return optimizer
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:

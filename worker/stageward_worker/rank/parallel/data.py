@@ -108,7 +108,8 @@ class Replica:
 
         with ExitStack() as hooks:
             for name, parameter, _ in (segment for bucket in queue for segment in bucket.segments):
-                hooks.callback(parameter.register_post_accumulate_grad_hook(partial(arrived, name)).remove)
+                if parameter.requires_grad:  # A scheduler may have frozen it for a while.
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(partial(arrived, name)).remove)
             yield
         while queue:
             self._sum(queue.popleft())

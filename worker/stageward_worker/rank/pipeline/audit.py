@@ -37,7 +37,10 @@ def audit(model: Model, hosts: HostGroup) -> None:
                 f"workload: as they are built, {difference}. layer() has to give the same weights on every rank: "
                 "draw them from torch's global generator, or from one with a fixed seed."
             )
-        raise CopiesDiffer(f"{difference}. Look for code that depends on the rank, or that changes it on one alone.")
+        raise CopiesDiffer(
+            f"{difference}. Look for code that depends on the rank, or that changes it from one replica's data in some "
+            "later forward. Make such a change in the optimizer's step."
+        )
 
 
 def _held(model: Model) -> dict[str, tuple[list[Sketch], float]]:

@@ -27,6 +27,8 @@ class Findings(BaseModel):
     outside: dict[int, list[Outside]] = {}
     """What each layer changes in its surroundings. The loss counts as part of the last layer."""
     outside_of_optimizer: list[Outside] = []
+    shared_by_optimizer: list[Outside] = []
+    """Those, and what it changes in objects that both it and the surroundings refer to."""
     order_dependent: dict[int, str] = {}
     """The layers whose output depends on the micro-batches before, each with what carries that over."""
     one_at_a_time: dict[int, str] = {}

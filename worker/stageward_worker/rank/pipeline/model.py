@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward_proto import control_pb2 as pb
@@ -19,8 +20,10 @@ from stageward_worker.rank.pipeline.casts import WeightCasts
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, STATELESS_BYTES, outside_roots, track_layer
+from stageward_worker.rank.state.objects import Attribute
 from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.rank.state.replay import Replay
+from stageward_worker.rank.state.trackers import Tracker
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.workloads.contract import layer_of
 
@@ -125,11 +128,28 @@ class Model:
             for index, layer in self.layers.items()
         }
         optimizer = None
-        if self.optimizer:
+        if not self.optimizer:
+            self._check_needs_no_optimizer(trackers)
+        else:
             leave = set(map(id, [workload.source, *self._modules]))
             outside = outside_roots(workload.source, findings.outside_of_optimizer)
             optimizer = OptimizerState(self.optimizer, self._scheduler, updated, device, leave, outside)
         return TrainingState(self.layers, self.sharding, trackers, optimizer, self._scheduler, workload, device)
+
+    def _check_needs_no_optimizer(self, trackers: Mapping[int, Tracker]) -> None:
+        """A rank with nothing to update has no optimizer and no scheduler, and misses whatever else those change."""
+        context = self.context
+        for name, root in outside_roots(context.workload.source, context.findings.shared_by_optimizer).items():
+            owner = root.owner if isinstance(root, Attribute) else root
+            for index, tracker in trackers.items():
+                reach = tracker.birth.paths
+                if id(owner) in reach or id(context.workload.source) in reach or not name.startswith("workload."):
+                    context.job.refuse(
+                        Check.SIDE_CHANNELS,
+                        f"workload: the optimizer or its scheduler changes {name.rstrip('.')}, which layer {index} can "
+                        f"read, but rank {context.rank} has no parameter to update, and so has neither of them. Work "
+                        "it out from the step, or give a pipeline.layers_per_stage with a trained layer on each rank.",
+                    )
 
     def _build_all(self, own: Sequence[int]) -> dict[int, nn.Module]:
         """Build this rank's layers. A tied name gets the parameter of its list's first, wherever that layer belongs."""

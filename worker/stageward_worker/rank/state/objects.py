@@ -40,7 +40,11 @@ GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.rand
 _MOST_ITEMS = 4096
 """A longer container is taken for data. It is restored if it changes, but its items are not looked into."""
 _COPIED_BYTES = 16 << 20
-_HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key)
+_HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key) | {
+    f"_optimizer_{event}_{moment}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for moment in ("pre", "post")
+}
 _SEEDED = {id(torch.default_generator), id(vars(random)["_inst"]), id(vars(numpy.random.mtrand)["_rand"])}
 """The global generators, which are seeded anew for each piece of work."""
 _OPAQUE_PACKAGES = ("torch", "stageward_worker")
@@ -66,8 +70,7 @@ class Change(NamedTuple):
     new: Any
 
     def __str__(self) -> str:
-        steps = [*self.path, *([] if self.key == WHOLE else [step_to(self.key)])]
-        return ".".join(step for step in steps if step not in ("_modules", "_buffers", "_parameters"))
+        return name_of((*self.path, *([] if self.key == WHOLE else [step_to(self.key)])))
 
     @property
     def place(self) -> Hashable:
@@ -236,7 +239,10 @@ def children_of(value: Any, names: Mapping[int, str]) -> Iterable[tuple[str, Any
     contents = contents_of(value) or {}
     if isinstance(value, CellType):
         return [("value", item) for item in contents.get(WHOLE, ())]
-    if isinstance(value, nn.Module):  # A hook's key is a number that differs from process to process.
+    if "<locals>" in type(value).__qualname__:  # Its methods may have closures.
+        contents["class"] = type(value)
+    # A hook's key is a number that differs from process to process.
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
         hooks = [hook for key in sorted(_HOOKS & contents.keys()) for hook in _values(contents.pop(key))]
         contents.pop("_non_persistent_buffers_set", None)
         contents |= {f"hook {number}": hook for number, hook in enumerate(hooks)}
@@ -249,6 +255,11 @@ def follow(roots: Mapping[str, object], path: Path) -> Any:
     for step in path[1:]:
         value = dict(children_of(value, {})).get(step, ABSENT)
     return value
+
+
+def name_of(path: Path) -> str:
+    """Return a path as a user would write it."""
+    return ".".join(step for step in path if step not in ("_modules", "_buffers", "_parameters"))
 
 
 def step_to(key: Any, names: Mapping[int, str] | None = None) -> str:

@@ -18,6 +18,7 @@ from stageward_worker.rank.state.objects import Change, Path, Saved
 from stageward_worker.rank.state.trackers import Packed, Tracker, UnknownObject
 
 _COPIED_BYTES = 1 << 20
+_REQUIRES_GRAD = "#requires_grad"
 _OF_TORCH = ("_opt_called", "_warned_capturable_if_run_uncaptured")
 """Attributes with which torch only decides whether to warn."""
 
@@ -67,12 +68,16 @@ class OptimizerState:
         leave = leave | {id(scheduler), *self._initial, *map(id, states)}
         self._rest = Tracker(roots, device, leave, _COPIED_BYTES, self._names)
         """All but what `by_parameter` has."""
+        self._frozen_at_first = self._frozen()
 
-    def whole(self) -> list[Packed]:
-        return self._whole.pack(self._whole.birth.changes(compare=False, every_tensor=True))
+    def whole(self) -> tuple[list[Packed], set[str]]:
+        return self._whole.pack(self._whole.birth.changes(compare=False, every_tensor=True)), self._frozen()
 
-    def restore_whole(self, packed: list[Packed]) -> None:
+    def restore_whole(self, whole: tuple[list[Packed], set[str]]) -> None:
+        packed, frozen = whole
         self._whole.restore(packed)
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name not in frozen)
 
     def by_parameter(self) -> dict[str, ParameterState]:
         by_name = {name: ParameterState({}, {}) for name in self._parameters}
@@ -83,6 +88,8 @@ class OptimizerState:
             for key, value in group.items():
                 if self._is_setting(key) and (key not in initial or _differs(value, initial[key])):
                     by_name[name].group[f"{prefix}{key}"] = value
+        for name in self._frozen() ^ self._frozen_at_first:
+            by_name[name].group[_REQUIRES_GRAD] = self._parameters[name].requires_grad
         return by_name
 
     def rest(self) -> list[Packed]:
@@ -98,6 +105,7 @@ class OptimizerState:
         self._rest.restore(rest)
         for name, prefix, optimizer, group in self._holders():
             parameter, known = self._parameters[name], by_name[name]
+            parameter.requires_grad_(known.group.get(_REQUIRES_GRAD, parameter.requires_grad))
             settings = self._initial.get(id(group), {}) | _at_depth(known.group, prefix)
             for key in filter(self._is_setting, settings):
                 if key not in group or _differs(settings[key], group[key]):
@@ -133,6 +141,10 @@ class OptimizerState:
                 adapted[key] = packed
         return list(adapted.values())
 
+    def _frozen(self) -> set[str]:
+        """Return the parameters that the optimizer or the scheduler has frozen."""
+        return {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
+
     def _holders(self) -> Iterator[tuple[str, str, Optimizer, dict[str, Any]]]:
         """Yield each parameter's name with each optimizer that updates it, the prefix of its keys, and its group."""
         depths = dict.fromkeys(self._parameters, 0)
@@ -144,7 +156,7 @@ class OptimizerState:
 
     def _is_setting(self, key: str) -> bool:
         """Whether a group's key is saved with its parameters. A scheduled learning rate is the scheduler's to set."""
-        return key not in ("params", "param_names") and not (self._scheduled and key == "lr")
+        return key not in ("params", "param_names", _REQUIRES_GRAD) and not (self._scheduled and key == "lr")
 
 
 def _state_of(optimizer: Optimizer) -> dict[Any, Any]:

@@ -166,9 +166,9 @@ class _Norms(nn.ModuleDict):
 
 
 class _BaseOutput(BaseModelOutputWithPast):
-    """What `_Norms` returns. It adds the field that some heads, such as GPT-2's, read from their base model."""
+    """What `_Norms` returns. It adds the fields that some heads, such as GPT-2's, read from their base model."""
 
-    cross_attentions = None
+    cross_attentions = router_logits = None
 
 
 class _Zeros(nn.Module):

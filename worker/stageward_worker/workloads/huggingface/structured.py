@@ -13,7 +13,8 @@ _BY_SUFFIX = {
     "structured data": ".xml .yaml .yml .toml .json5 .pkl .pt .npy .npz",
 }
 _OBJECT_BEGINS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]{0,30})?")
+_ARRAY_BEGINS = re.compile(r'\s*\[\s*"([^"\\\n]|\\.)*"\s*(,\s*"|\]\s*$)')
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]{0,30}( [\w(][\w()-]{0,30}){0,2})?")
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS = 1 << 16, 8
 
 
@@ -24,14 +25,19 @@ def structure_of(file: Path) -> str | None:
             return kind
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         sample = text.read(_SAMPLE_CHARACTERS)
-    if _OBJECT_BEGINS.match(sample):
+    if _OBJECT_BEGINS.match(sample) or _ARRAY_BEGINS.match(sample):
         return "JSON"
     lines = sample.splitlines()[: -1 if len(sample) == _SAMPLE_CHARACTERS else None]
     return "a table" if any(_is_table(lines, separator) for separator in ",\t;|") else None
 
 
 def _is_table(lines: Sequence[str], separator: str) -> bool:
-    """Whether a header of column names comes first, and the next rows have as many cells."""
+    """Whether a header of column names comes first, and the next rows have as many cells.
+
+    Prose has no tabs within its lines, so a few rows of those need no header.
+    """
     header, *rows = [row for row in csv.reader(lines, delimiter=separator) if row][:_SAMPLE_ROWS] or [[]]
     is_header = len(header) > 1 and all(header[1:]) and all(map(_COLUMN_NAME.fullmatch, header))
-    return is_header and bool(rows) and all(len(row) == len(header) for row in rows)
+    is_header |= separator == "\t" and len(header) > 1 and len(rows) > 2
+    is_indented = not any(row[0].strip() for row in rows)
+    return is_header and not is_indented and all(len(row) == len(header) for row in rows)

@@ -3,16 +3,45 @@
 A rank builds only its own layers if it can. So one rank builds them all in order, another backwards, and they compare.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
+from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.sketches import Sketch, sketches
+
+_SMALL_WEIGHT = 1e-3
 
 
 def build(context: RankContext, index: int) -> nn.Module:
     context.seeds.all_for("layer", index)
     return context.workload.probe_layer(index).to(context.device)
+
+
+@contextmanager
+def as_if_trained(layer: nn.Module) -> Iterator[None]:
+    """Give ordinary values to the parameters that start at or near zero, as a gate or an adapter does.
+
+    Until training has moved them, they hide all that the layer does behind them.
+    """
+    generator = torch.Generator().manual_seed(0)
+    trainable = [data_of(p) for p in layer.parameters() if p.requires_grad and p.is_floating_point() and p.numel()]
+    small = [(weight, weight.clone()) for weight in trainable if weight.layout == torch.strided and _is_small(weight)]
+    for weight, _ in small:
+        values = torch.rand(weight.shape, generator=generator) + 0.5
+        weight.copy_(values / 4 if weight.ndim < 2 else (values - 1) * 2 / weight[0].numel() ** 0.5)
+    try:
+        yield
+    finally:
+        for weight, first in small:
+            weight.copy_(first)
+
+
+def _is_small(weight: torch.Tensor) -> bool:
+    return all(abs(float(bound)) < _SMALL_WEIGHT for bound in weight.aminmax())
 
 
 def fingerprint(context: RankContext, layer: nn.Module) -> list[Sketch]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -19,9 +19,10 @@ from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.profiling.rehearsal.side_channels import UsedParameters
 from stageward_worker.rank.profiling.rehearsal.trial import generator_states
 from stageward_worker.rank.state.attributes import Outside, outside_roots, save_surroundings
-from stageward_worker.rank.state.objects import Change, Saved
+from stageward_worker.rank.state.objects import Change, Saved, name_of
 from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.workloads.contract import layer_of
 
@@ -62,6 +63,8 @@ class _Training:
         self.optimizer = context.workload.optimizer(self.parameters)
         self.scheduler = context.workload.scheduler(self.optimizer)
         self.draws = False
+        self.toggled: set[str] = set()
+        """The parameters that have been frozen in some step."""
 
     def track(self) -> OptimizerState:
         context, source = self._context, self._context.workload.source
@@ -74,6 +77,8 @@ class _Training:
             for name, parameter in self.parameters.items():
                 gradient, dimensions = self._stand_ins[name].gradients[self.step], context.findings.sparse.get(name)
                 parameter.grad = gradient.to_sparse(dimensions) if dimensions else gradient.clone()
+                if not parameter.requires_grad:
+                    self.toggled.add(name)
             context.seeds.all_for("update", self.step)
             before = generator_states(context)
             self.optimizer.step()
@@ -97,6 +102,10 @@ class OptimizerCheck:
         self._surroundings = save_surroundings(context.workload.source)
         self._expected: Weights = {}
         self._name = "the optimizer"
+        self._hooked: Mapping[str, nn.Parameter] = {}
+        """The stand-ins as the optimizer has left them, with any hooks that it has put on them."""
+        self._toggled: set[str] = set()
+        self._used = UsedParameters()
         self.reach: Collection[int] = ()
         """The ids of the objects that the optimizer and the scheduler refer to."""
 
@@ -112,6 +121,7 @@ class OptimizerCheck:
         finally:
             self._surroundings.put_back()
         if Check.OPTIMIZER not in self._job.waive:
+            self._check_effects()
             self._check_saving()
             self._check_parts(draws=draws)
 
@@ -127,10 +137,46 @@ class OptimizerCheck:
         roots = {"optimizer": training.optimizer, "scheduler": training.scheduler}
         own = Saved(roots, {id(source)}, copied_bytes=0)
         built = save_surroundings(source, own.paths.keys() - {id(source)})
+        everything = save_surroundings(source)
         self._name, self.reach = f"the optimizer {type(training.optimizer).__name__}", set(own.paths)
+        self._hooked = training.parameters
+        with self._used:
+            training.train(until=1)
         self._expected = training.train()
+        self._toggled = training.toggled
         self._findings.outside_of_optimizer = [*set(map(Outside.of, built.changes()))]
+        self._findings.shared_by_optimizer = [*set(map(Outside.of, everything.changes()))]
         return training.draws
+
+    def _check_effects(self) -> None:
+        """Refuse what the optimizer does to parameters besides updating them, where that would not work."""
+        data = self._job.data_parallel
+        is_sharded = data.ranks > 1 and data.sharding != "none"
+
+        def refuse_sharding(what: str) -> NoReturn:
+            raise Check.OPTIMIZER.refusal(
+                f"workload: {what}, but under data_parallel.sharding each replica's optimizer has only a share of the "
+                "parameters. Set data_parallel.sharding to none, or do that within the layer."
+            )
+
+        for name, parameter in self._hooked.items():
+            hooks: Any = parameter._backward_hooks or {}
+            after_sum = parameter._post_accumulate_grad_hooks
+            if hooks and is_sharded:
+                refuse_sharding(f"optimizer() puts a hook on the gradient of {name}")
+            gradient = self._stand_ins[name].gradients[0]
+            if (after_sum and data.ranks > 1) or not all(_is_linear(hook, gradient) for hook in hooks.values()):
+                self._job.refuse(
+                    Check.BACKWARD,
+                    f"workload: optimizer() puts a hook on the gradient of {name}, which would see only a part of it, "
+                    "before the division by the loss's count. Change the gradient in the optimizer's step instead.",
+                )
+        if is_sharded and self._toggled:
+            refuse_sharding(f"{self._name} or its scheduler freezes {min(self._toggled)}")
+        if is_sharded and (
+            others := [path for key, path in self._surroundings.paths.items() if key in self._used.found]
+        ):
+            refuse_sharding(f"{self._name} uses {name_of(others[0])} without having been given it")
 
     def _check_saving(self) -> None:
         for use in ("snapshot", "checkpoint"):
@@ -220,6 +266,16 @@ class OptimizerCheck:
             if (weight - expected).norm() > 1e-4 * (expected - start).norm() + rounding:
                 return name
         return None
+
+
+def _is_linear(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> bool:
+    def changed(scale: float) -> torch.Tensor:
+        result = hook(scaled := gradient * scale)
+        return (scaled if result is None else result) / scale
+
+    with suppress(RuntimeError):  # It may need the real parameter's shape.
+        return torch.allclose(changed(2.0**-6), changed(2.0**6), rtol=1e-2)
+    return True
 
 
 def _stage_of(bounds: Sequence[int], name: str) -> int:

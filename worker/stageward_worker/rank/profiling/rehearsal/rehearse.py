@@ -1,7 +1,7 @@
 """Runs the whole rehearsal. Rank 0 does most of it, while a second rank does what needs another process."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -76,7 +76,7 @@ class _Rehearsal:
         self._channels = SideChannels(context, self._findings)
         self._stand_ins: dict[str, StandIn] = {}
         self._dense: set[str] = set()
-        self._prints: list[Sketch] = []
+        self._prints: dict[int, list[Sketch]] = {}
 
     def run(self, *, split: bool) -> list[Sketch]:
         """Return the fingerprints of the layers as they were built."""
@@ -88,7 +88,7 @@ class _Rehearsal:
         self._check_data_reads()
         if self._stand_ins and not self._workload.is_built_in:
             self._rehearse_optimizer()
-        return self._prints
+        return [each for layer in self._prints.values() for each in layer]
 
     def _sweep(self, layers: int, visit: Callable[[LayerTrial], Sequence[Play]]) -> None:
         """Visit the first layers in turn. The outcomes of each visit hold the next layer's sources."""
@@ -102,11 +102,12 @@ class _Rehearsal:
     @contextmanager
     def _trial(self, index: int, sources: list[Buffer | None]) -> Iterator[LayerTrial]:
         layer = building.build(self._context, index)
-        with left_as_found(layer):
+        if index not in self._prints:
+            self._prints[index] = building.fingerprint(self._context, layer)
+        with left_as_found(layer), nullcontext() if self._workload.is_built_in else building.as_if_trained(layer):
             yield LayerTrial(index, layer, sources, self._context, self._batch, self._sample.changes)
 
     def _rehearse_layer(self, trial: LayerTrial, *, split: bool) -> list[Play]:
-        self._prints += building.fingerprint(self._context, trial.layer)
         self._note_readers_of_data(trial.own.birth.paths)
         self._channels.enter(trial)
         check = LayerCheck(trial, self._findings, split=split)

@@ -5,6 +5,7 @@ the optimizer to read. Leaving it does no harm. So each reader runs with and wit
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stageward.checks import Check
 from stageward.job import Job, is_csv
@@ -51,7 +52,8 @@ class SideChannels:
         if self.left and not trial.is_erratic(self.left):
             expected = trial.play("F0", given=self.left)
             self._in_turn = expected.around
-            if read := needed_change(self.left, lambda given: _gives(trial, given, expected)):
+            read = needed_change(self.left, lambda given: _gives(trial, given, expected))
+            if read := read or _read_without_effect(trial, self.left, expected):
                 self._judge(trial.index, read, max(self._writers[read.place]))
                 self._needed[trial.index] = self.left
                 self._findings.not_recomputed.append(trial.index)
@@ -105,7 +107,7 @@ class SideChannels:
         own = {id(parameter): name for name, parameter in trial.parameters.items()}
         reached = (*trial.own.birth.objects.values(), *trial.around.objects.values())
         if any(isinstance(each, nn.Parameter) and id(each) not in own for each in reached):
-            trial.play("F0", watch=(used := _UsedParameters()))
+            trial.play("F0", watch=(used := UsedParameters()))
             self._borrowed += [(trial.index, each) for key, each in used.found.items() if key not in own]
         earlier = dict(self._parameters)
         self._parameters.update({name: each for name, each in trial.parameters.items() if each.requires_grad})
@@ -156,7 +158,37 @@ def _gives(trial: LayerTrial, given: Sequence[Change], expected: Play) -> bool:
         return False
 
 
-class _UsedParameters(TorchFunctionMode):
+def _read_without_effect(trial: LayerTrial, left: Sequence[Change], expected: Play) -> Change | None:
+    """Return a change whose tensors reach the layer's output, though they happen to make no difference to it yet.
+
+    That is so for a mask that hides nothing, or a term whose weight warms up from zero. What the layer would fill in by
+    itself is a cache, and does not count.
+    """
+    if not (suspects := [change for change in left if any(map(torch.is_tensor, tree_leaves(change.new)))]):
+        return None
+    filled = {change.place for change in trial.play("F0").around}
+
+    def matters(changes: Sequence[Change]) -> bool:
+        spoiled = [change._replace(new=tree_map_only(torch.Tensor, _spoiled, change.new)) for change in changes]
+        with suppress(Exception):  # It may only look at them, for a log or an assertion.
+            return trial.outputs_differ(trial.play("F0", given=[*left, *spoiled]), expected)
+        return False
+
+    suspects = [change for change in suspects if change.place not in filled]
+    if not (suspects and matters(suspects)):
+        return None
+    return next((change for change in suspects[-_MOST_SUSPECTS:] if matters([change])), suspects[0])
+
+
+def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
+    """Return other values in the same form. Indices stay within their range."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.detach() * torch.nan
+    every_other = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 2 == 1
+    return tensor ^ every_other if tensor.dtype == torch.bool else tensor * every_other
+
+
+class UsedParameters(TorchFunctionMode):
     """Notes each parameter whose values are used. Reading its shape, its dtype or its device does not count."""
 
     def __init__(self) -> None:
@@ -165,6 +197,6 @@ class _UsedParameters(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if torch.is_tensor(result) or isinstance(result, float) or type(result) is tuple:
+        if torch.is_tensor(result) or isinstance(result, float) or type(result) is tuple or "_foreach_" in str(func):
             self.found |= {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)}
         return result
