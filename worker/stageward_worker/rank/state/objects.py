@@ -331,7 +331,7 @@ def _equal(array: Any, copy: Any) -> bool:
         return bool(array.tobytes() == copy.tobytes())
     if (array.shape, array.dtype, array.device) != (copy.shape, copy.dtype, copy.device):
         return False
-    return torch.equal(array, copy) or torch.equal(array.detach().nan_to_num(), copy.nan_to_num())
+    return torch.equal(array, copy) or bool(((array == copy) | (array.isnan() & copy.isnan())).all())
 
 
 def _size_of(array: Any) -> float:

@@ -5,7 +5,6 @@ the optimizer to read. Leaving it does no harm. So each reader runs with and wit
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
@@ -170,9 +169,15 @@ def _read_without_effect(trial: LayerTrial, left: Sequence[Change], expected: Pl
 
     def matters(changes: Sequence[Change]) -> bool:
         spoiled = [change._replace(new=tree_map_only(torch.Tensor, _spoiled, change.new)) for change in changes]
-        with suppress(Exception):  # It may only look at them, for a log or an assertion.
+        # A play cannot undo a change to a tensor that was too large for it to copy.
+        originals = [change._replace(new=change.owner.clone()) for change in changes if torch.is_tensor(change.owner)]
+        try:
             return trial.outputs_differ(trial.play("F0", given=[*left, *spoiled]), expected)
-        return False
+        except Exception:  # It may only look at them, for a log or an assertion.
+            return False
+        finally:
+            for change in originals:
+                change.redo()
 
     suspects = [change for change in suspects if change.place not in filled]
     if not (suspects and matters(suspects)):
