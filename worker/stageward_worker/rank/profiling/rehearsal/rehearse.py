@@ -46,7 +46,11 @@ def rehearse(
     prints: list[Sketch] = []
     with surroundings_put_back(workload.source):
         if hosts.rank == 0:
-            prints = _Rehearsal(replace(context, findings=findings), sample, batch, cancellation).run(split=split)
+            try:
+                prints = _Rehearsal(replace(context, findings=findings), sample, batch, cancellation).run(split=split)
+            except Exception:
+                workload.self_check()  # Its refusal tells the cause better, and rank 1 may not have got that far.
+                raise
         elif is_second:
             prints = building.fingerprints_backwards(context)
     if hosts.rank == min(1, hosts.size - 1):
