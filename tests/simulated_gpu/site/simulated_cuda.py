@@ -85,20 +85,22 @@ def current_stream(device=None):
     return Stream(device, stream_id=holding_gil.sim_current_stream())
 
 
-@contextmanager
-def device(target):
-    before = holding_gil.sim_exchange_device(_index(target))
-    try:
-        yield
-    finally:
-        holding_gil.sim_exchange_device(before)
+class Device:
+    def __init__(self, target):
+        self.idx = _index(target)
+
+    def __enter__(self):
+        self._before = holding_gil.sim_exchange_device(self.idx)
+
+    def __exit__(self, *_):
+        holding_gil.sim_exchange_device(self._before)
 
 
 @contextmanager
 def stream(target):
     before = holding_gil.sim_exchange_stream(target.stream_id)
     try:
-        with device(target.device):
+        with Device(target.device):
             yield
     finally:
         holding_gil.sim_exchange_stream(before)
@@ -120,7 +122,7 @@ def _install():
         "current_stream": current_stream,
         "default_generators": generators,
         "default_stream": lambda device=None: Stream(device, stream_id=0),
-        "device": device,
+        "device": Device,
         "device_count": lambda: holding_gil.sim_device_count(),
         "get_device_name": lambda device=None: "simulated GPU",
         "is_available": lambda: holding_gil.sim_device_count() > 0,

@@ -4,7 +4,6 @@ Each rank has an optimizer of its own, for its part of the model. That equals on
 no parameter's update depends on the others. And after a recovery it has to go on as if nothing had happened.
 """
 
-import pickle
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +23,7 @@ from stageward_worker.rank.profiling.rehearsal.trial import generator_states
 from stageward_worker.rank.state.attributes import Outside, outside_roots, save_surroundings
 from stageward_worker.rank.state.objects import Change, Saved, name_of
 from stageward_worker.rank.state.optimizers import OptimizerState
+from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
 from stageward_worker.workloads.contract import layer_of
 
 _LARGEST_SIZE, _MOST_ELEMENTS = 8, 512
@@ -198,19 +198,22 @@ class OptimizerCheck:
         first = _Training(self._context, self._stand_ins)
         state = first.track()
         weights = first.train(_SAVED_AFTER)
-        saved = pickle.dumps(state.whole() if use == "snapshot" else (state.by_parameter(), state.rest()))
+        pickler = SplitPickler()
+        pickler.dump(state.whole() if use == "snapshot" else (state.by_parameter(), state.rest()))
+        on_host = [tensor.to("cpu", copy=True) for tensor in pickler.tensors]
         self._surroundings.put_back()
         second = _Training(self._context, self._stand_ins)
         state = second.track()
         for name, parameter in second.parameters.items():
             parameter.detach().copy_(weights[name])
+        (saved,) = unpickle_all(pickler.structure, on_host)
         if use == "snapshot":
-            state.restore_whole(pickle.loads(saved))
+            state.restore_whole(saved)
             second.step = first.step
         else:
             while second.step < first.step:
                 second.schedule()
-            state.restore(*pickle.loads(saved))
+            state.restore(*saved)
         return second.train()
 
     def _check_parts(self, *, draws: bool) -> None:
