@@ -3,6 +3,7 @@
 The docstrings of the `Section` classes appear in the REST API's documentation, so they are written for users.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from stageward.uploads import check_upload
 
 MAX_RANKS = 4096
 MAX_JOB_BYTES = 1 << 20
+RECOVERIES_IN_A_ROW = 5
 _MAX_VALUES = 100_000
 _PATH_ARGS = ("text", "eval_text", "tokenizer")
 
@@ -64,7 +66,7 @@ class Pipeline(Section):
     """How the model is cut into stages over the pipeline ranks, and the order in which they run the micro-batches.
 
     `schedule` is `auto`, the name of a built-in schedule, or a CSV file. A plan file, given as `plan`, takes the place
-    of `schedule` and `streams`.
+    of `schedule` and `streams`. With `min_ranks`, the job shrinks as far as that while a lost node has no spare.
     """
 
     ranks: Annotated[Count, Field(le=MAX_RANKS)]
@@ -77,6 +79,7 @@ class Pipeline(Section):
     plan: Text | None = None
     allow_unsafe: bool = False
     memory_limit_mb: Positive | None = None
+    min_ranks: Count | None = None
 
     @field_validator("schedule")
     @classmethod
@@ -114,12 +117,14 @@ class DataParallel(Section):
 
     `sharding` divides the optimizer's state among the copies, by whole parameters (`broadcast`) or by even cuts of flat
     buckets (`allgather`). With `overlap`, gradients and parameters travel on a side stream while compute goes on.
+    With `min_ranks`, fewer copies share the same global batch while a lost node has no spare.
     """
 
     ranks: Count = 1
     sharding: Annotated[Literal["none", "broadcast", "allgather"], AnyCase] = "none"
     overlap: bool = True
     bucket_mb: Positive = 25
+    min_ranks: Count | None = None
 
 
 class Evaluation(Section):
@@ -147,7 +152,8 @@ class Timeouts(Section):
 
     `startup_s` limits loading, the probe, connecting, and each op of a process's first step. `compute_s` limits one op
     or one optimizer step, and `eval_s` one op of an evaluation. `checkpoint_s` limits a snapshot, a checkpoint or
-    saving the model. `node_s` limits the silence of a node's agent while the job makes no progress.
+    saving the model. `node_s` limits the silence of a node's agent while the job makes no progress. `transfer_s`
+    limits a transfer in which no byte moves, and a link between two nodes may be down for three times as long.
     """
 
     startup_s: Positive = 600
@@ -155,6 +161,7 @@ class Timeouts(Section):
     eval_s: Positive = 600
     checkpoint_s: Positive = 600
     node_s: Positive = 10
+    transfer_s: Positive = 1.25
 
 
 class Fault(Section):
@@ -182,7 +189,8 @@ class Job(Section):
     seed: Annotated[Index, Field(lt=1 << 64)] = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     output: Text | None = None
-    resume: Text | None = None
+    resume: Text | bool | None = None
+    """An output folder or a checkpoint to go on from. If true, it is the newest in this job's own `output`, if any."""
     workload: Workload
     pipeline: Pipeline
     tensor_parallel: TensorParallel = TensorParallel()
@@ -194,13 +202,16 @@ class Job(Section):
     checkpoint: Checkpoints = Checkpoints()
     trace: Trace = Trace()
     timeouts: Timeouts = Timeouts()
-    max_recoveries: Index = 5
+    max_recoveries: Index | None = None
+    """How often the job may recover in all. If this is left out, it may do so five times in a row without progress."""
     env: dict[Variable, Annotated[str, Field(pattern=_NO_NUL)]] = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
     """Uploaded code, by relative path, in base64. A workload, plan or schedule with such a path is read from here."""
     faults: tuple[Fault, ...] = ()
     waive: Annotated[tuple[Annotated[Check, AnyCase], ...], one_or_more] = ()
     """The checks of exactness that are not to refuse or fail this job. Each shows in its warnings."""
+    skip_non_finite: Index = 0
+    """How many steps the job may skip in all, because their loss or a gradient is not finite."""
 
     @field_validator("files")
     @classmethod
@@ -215,6 +226,11 @@ class Job(Section):
         for index, fault in enumerate(self.faults):
             if fault.rank is not None and fault.rank >= self.world_size:
                 raise ValueError(f"faults[{index}].rank: the ranks are 0 to {self.world_size - 1}.")
+        for key, section in (("pipeline", self.pipeline), ("data_parallel", self.data_parallel)):
+            if (section.min_ranks or 0) > section.ranks:
+                raise ValueError(f"{key}.min_ranks: it may be at most {key}.ranks, which is {section.ranks}.")
+        if self.resume is True and not self.output:
+            raise ValueError("resume: with 'true' the job goes on from its own 'output', so name that folder too.")
         if max(self.trace.steps, default=0) > self.steps:
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
@@ -232,6 +248,20 @@ class Job(Section):
     @property
     def world_size(self) -> int:
         return self.topology.size
+
+    @property
+    def resume_path(self) -> str | None:
+        return self.resume if isinstance(self.resume, str) else None
+
+    def digest(self, folder: str) -> str:
+        """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
+        unused: dict[str, Any] = {key: True for key in ("waive", "skip_non_finite") if not getattr(self, key)}
+        for name, key in (("pipeline", "min_ranks"), ("data_parallel", "min_ranks"), ("timeouts", "transfer_s")):
+            section = getattr(self, name)
+            if getattr(section, key) == type(section).model_fields[key].default:
+                unused[name] = {key}
+        job = self.model_copy(update={"max_recoveries": RECOVERIES_IN_A_ROW}) if self.max_recoveries is None else self
+        return hashlib.sha256(f"{folder} {job.model_dump_json(exclude=unused)}".encode()).hexdigest()
 
     def refuse(self, check: Check, reason: str) -> None:
         """Raise `BadInput` for a check that has failed, unless the job waives it."""

@@ -41,14 +41,43 @@ class Upload(_message.Message):
     def __init__(self, job: _Optional[str] = ..., files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Assignments(_message.Message):
-    __slots__ = ("processes",)
+    __slots__ = ("processes", "snapshots_from", "peer_key", "watched_peers", "self_check")
+    class SnapshotsFromEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class WatchedPeersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FROM_FIELD_NUMBER: _ClassVar[int]
+    PEER_KEY_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_PEERS_FIELD_NUMBER: _ClassVar[int]
+    SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
     processes: _containers.RepeatedCompositeFieldContainer[Assignment]
-    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ...) -> None: ...
+    snapshots_from: _containers.ScalarMap[str, int]
+    peer_key: bytes
+    watched_peers: _containers.ScalarMap[str, str]
+    self_check: str
+    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher")
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key")
     class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class JobEnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +96,9 @@ class Assignment(_message.Message):
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     CODE_FOLDER_FIELD_NUMBER: _ClassVar[int]
     LAUNCHER_FIELD_NUMBER: _ClassVar[int]
+    JOB_ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    COPY_TO_FIELD_NUMBER: _ClassVar[int]
+    PEER_KEY_FIELD_NUMBER: _ClassVar[int]
     process: str
     job: str
     rank: int
@@ -79,37 +111,71 @@ class Assignment(_message.Message):
     folder: str
     code_folder: str
     launcher: Launcher
-    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ...) -> None: ...
+    job_environment: _containers.ScalarMap[str, str]
+    copy_to: str
+    peer_key: bytes
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot_step", "commit", "plan_json", "no_forecasts", "findings_json")
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         QUIESCE: _ClassVar[Order.Kind]
         PROBE: _ClassVar[Order.Kind]
         TRAIN: _ClassVar[Order.Kind]
+        CONVERT: _ClassVar[Order.Kind]
     QUIESCE: Order.Kind
     PROBE: Order.Kind
     TRAIN: Order.Kind
+    CONVERT: Order.Kind
+    class SnapshotSourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
     NO_FORECASTS_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     rendezvous: str
     program: Program
-    snapshot_step: int
+    snapshot: SnapshotId
     commit: Commit
     plan_json: str
     no_forecasts: bool
     findings_json: str
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ...) -> None: ...
+    snapshot_sources: _containers.ScalarMap[int, str]
+    size: Size
+    resume_checkpoint: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ...) -> None: ...
+
+class Size(_message.Message):
+    __slots__ = ("pipeline_ranks", "data_ranks")
+    PIPELINE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    DATA_RANKS_FIELD_NUMBER: _ClassVar[int]
+    pipeline_ranks: int
+    data_ranks: int
+    def __init__(self, pipeline_ranks: _Optional[int] = ..., data_ranks: _Optional[int] = ...) -> None: ...
+
+class SnapshotId(_message.Message):
+    __slots__ = ("step", "attempt")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    attempt: int
+    def __init__(self, step: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Program(_message.Message):
     __slots__ = ("layers_per_stage", "rank_of_stage", "microbatches", "training", "evaluation", "collective_streams")
@@ -147,7 +213,7 @@ class Entry(_message.Message):
     def __init__(self, op: _Optional[str] = ..., stream: _Optional[str] = ..., after: _Optional[_Iterable[str]] = ..., buffer: _Optional[str] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes", "timeline")
+    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes", "timeline", "attempt", "kept_snapshot_step", "skipped", "checkpoint")
     class WaitedSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +232,10 @@ class Commit(_message.Message):
     WAITED_S_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMELINE_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     step: int
     loss: float
     count: float
@@ -177,10 +247,14 @@ class Commit(_message.Message):
     waited_s: _containers.ScalarMap[str, float]
     sent_bytes: int
     timeline: bool
-    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ...) -> None: ...
+    attempt: int
+    kept_snapshot_step: int
+    skipped: int
+    checkpoint: bool
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ..., attempt: _Optional[int] = ..., kept_snapshot_step: _Optional[int] = ..., skipped: _Optional[int] = ..., checkpoint: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("node", "processes", "stacks", "lines", "leaving")
+    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check")
     class StacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,17 +262,60 @@ class Heartbeat(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class PeersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PeerState
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PeerState, _Mapping]] = ...) -> None: ...
     NODE_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     LINES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
     node: Node
     processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
     stacks: _containers.ScalarMap[str, str]
     lines: _containers.RepeatedCompositeFieldContainer[LogLine]
     leaving: bool
-    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
+    snapshots: _containers.RepeatedCompositeFieldContainer[HeldSnapshot]
+    peers: _containers.MessageMap[str, PeerState]
+    self_check: SelfCheck
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ...) -> None: ...
+
+class HeldSnapshot(_message.Message):
+    __slots__ = ("job", "rank", "id")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    rank: int
+    id: SnapshotId
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., id: _Optional[_Union[SnapshotId, _Mapping]] = ...) -> None: ...
+
+class PeerState(_message.Message):
+    __slots__ = ("up", "for_s", "refused", "outage_s")
+    UP_FIELD_NUMBER: _ClassVar[int]
+    FOR_S_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    OUTAGE_S_FIELD_NUMBER: _ClassVar[int]
+    up: bool
+    for_s: float
+    refused: bool
+    outage_s: float
+    def __init__(self, up: bool = ..., for_s: _Optional[float] = ..., refused: bool = ..., outage_s: _Optional[float] = ...) -> None: ...
+
+class SelfCheck(_message.Message):
+    __slots__ = ("id", "problem")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    problem: str
+    def __init__(self, id: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class LogLine(_message.Message):
     __slots__ = ("job", "rank", "text")
@@ -211,7 +328,7 @@ class LogLine(_message.Message):
     def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "instance", "address", "slots", "gpus", "cores", "threads")
+    __slots__ = ("name", "instance", "address", "slots", "gpus", "cores", "threads", "peer_port")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +336,7 @@ class Node(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
+    PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     name: str
     instance: str
     address: str
@@ -226,10 +344,19 @@ class Node(_message.Message):
     gpus: int
     cores: int
     threads: int
-    def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ...) -> None: ...
+    peer_port: int
+    def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ..., peer_port: _Optional[int] = ...) -> None: ...
 
 class ProcessState(_message.Message):
-    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json")
+    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json", "obstacle", "new_fork_server")
+    class Obstacle(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[ProcessState.Obstacle]
+        PREDECESSOR: _ClassVar[ProcessState.Obstacle]
+        FORK_SERVER: _ClassVar[ProcessState.Obstacle]
+    NONE: ProcessState.Obstacle
+    PREDECESSOR: ProcessState.Obstacle
+    FORK_SERVER: ProcessState.Obstacle
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +365,8 @@ class ProcessState(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    NEW_FORK_SERVER_FIELD_NUMBER: _ClassVar[int]
     process: str
     pid: int
     exit_code: int
@@ -246,10 +375,12 @@ class ProcessState(_message.Message):
     report: Report
     history: _containers.RepeatedCompositeFieldContainer[StepResult]
     timeline_json: str
-    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ...) -> None: ...
+    obstacle: ProcessState.Obstacle
+    new_fork_server: bool
+    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "save_error", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "flowing_s", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -277,7 +408,6 @@ class Report(_message.Message):
     RESUMED_STEP_FIELD_NUMBER: _ClassVar[int]
     RECORDED_STEP_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
-    SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     EVALUATING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +415,14 @@ class Report(_message.Message):
     COLLECTIVE_RUNNING_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     REPLAY_MISMATCH_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    QUIET_S_FIELD_NUMBER: _ClassVar[int]
+    FLOWING_S_FIELD_NUMBER: _ClassVar[int]
+    TROUBLES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_SAFE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -305,7 +443,6 @@ class Report(_message.Message):
     resumed_step: int
     recorded_step: int
     result: StepResult
-    save_error: str
     evaluating: bool
     history: _containers.RepeatedCompositeFieldContainer[StepResult]
     warnings: _containers.RepeatedScalarFieldContainer[str]
@@ -313,7 +450,43 @@ class Report(_message.Message):
     collective_running: bool
     findings_json: str
     replay_mismatch: ReplayMismatch
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., save_error: _Optional[str] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ...) -> None: ...
+    changes: int
+    quiet_s: float
+    flowing_s: float
+    troubles: _containers.RepeatedCompositeFieldContainer[Trouble]
+    snapshot_safe: bool
+    skipped: _containers.RepeatedCompositeFieldContainer[SkippedStep]
+    resume_checkpoint: str
+    earlier_plan_json: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., flowing_s: _Optional[float] = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ...) -> None: ...
+
+class Trouble(_message.Message):
+    __slots__ = ("kind", "text")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CHECKPOINT: _ClassVar[Trouble.Kind]
+        OUTPUT: _ClassVar[Trouble.Kind]
+        SNAPSHOT: _ClassVar[Trouble.Kind]
+        COPY: _ClassVar[Trouble.Kind]
+        DAMAGE: _ClassVar[Trouble.Kind]
+    CHECKPOINT: Trouble.Kind
+    OUTPUT: Trouble.Kind
+    SNAPSHOT: Trouble.Kind
+    COPY: Trouble.Kind
+    DAMAGE: Trouble.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    kind: Trouble.Kind
+    text: str
+    def __init__(self, kind: _Optional[_Union[Trouble.Kind, str]] = ..., text: _Optional[str] = ...) -> None: ...
+
+class SkippedStep(_message.Message):
+    __slots__ = ("step", "cause")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    cause: str
+    def __init__(self, step: _Optional[int] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class ReplayMismatch(_message.Message):
     __slots__ = ("step", "difference")
@@ -358,16 +531,14 @@ class CollectiveWait(_message.Message):
     def __init__(self, group: _Optional[str] = ..., purpose: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., number: _Optional[int] = ...) -> None: ...
 
 class HeldState(_message.Message):
-    __slots__ = ("committed", "gradients", "snapshot_steps", "built")
+    __slots__ = ("committed", "gradients", "built")
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOT_STEPS_FIELD_NUMBER: _ClassVar[int]
     BUILT_FIELD_NUMBER: _ClassVar[int]
     committed: Commit
     gradients: bool
-    snapshot_steps: _containers.RepeatedScalarFieldContainer[int]
     built: bool
-    def __init__(self, committed: _Optional[_Union[Commit, _Mapping]] = ..., gradients: bool = ..., snapshot_steps: _Optional[_Iterable[int]] = ..., built: bool = ...) -> None: ...
+    def __init__(self, committed: _Optional[_Union[Commit, _Mapping]] = ..., gradients: bool = ..., built: bool = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("commit", "seconds", "compute_s", "eval_loss", "longest_op_s")
@@ -384,17 +555,19 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ", "may_pass")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     FORECAST_FIELD_NUMBER: _ClassVar[int]
     COPIES_DIFFER_FIELD_NUMBER: _ClassVar[int]
+    MAY_PASS_FIELD_NUMBER: _ClassVar[int]
     summary: str
     traceback: str
     origin: str
     refusal: bool
     forecast: bool
     copies_differ: bool
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ...) -> None: ...
+    may_pass: bool
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ..., may_pass: bool = ...) -> None: ...

@@ -17,10 +17,7 @@ from stageward.errors import BadInput, Unreachable
 from stageward_cli import settings
 from stageward_cli.client import Client
 from stageward_cli.terminal import AsJson, show_json, show_table
-from stageward_worker.entry_points import GPU_CHECKS
-
-Check = tuple[str, str, str]
-"""One row of the report: what was checked, its status (`ok`, `warning` or `failed`), and what was seen."""
+from stageward_worker.agent.checks import CheckRow, check_devices
 
 _LEAST_SHARED_MEMORY = 1 << 30
 
@@ -30,7 +27,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check this node: torch, GPUs, NCCL and its abort, shared memory, stacks, and the way to the coordinator."""
-    findings = [*_torch(), _shared_memory(), _stacks(), _grpc(coordinator) if coordinator else _rest()]
+    findings = [*check_devices(), _shared_memory(), _stacks(), _grpc(coordinator) if coordinator else _rest()]
     if as_json:
         show_json([dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings])
     else:
@@ -39,21 +36,7 @@ def doctor(
     raise typer.Exit(3 if failed == ["coordinator"] else int(bool(failed)))
 
 
-def _torch() -> Iterator[Check]:
-    """Check torch and the GPUs in a process of their own, since a broken driver can crash or hang it."""
-    with tempfile.NamedTemporaryFile("r") as findings:
-        command = [sys.executable, "-m", GPU_CHECKS, findings.name]
-        try:
-            result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        except subprocess.TimeoutExpired:
-            yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
-            return
-        yield from (tuple(json.loads(line)) for line in findings)
-    if result.returncode:
-        yield "torch", "failed", result.stderr.strip().rpartition("\n")[2] or f"It ended with code {result.returncode}."
-
-
-def _shared_memory() -> Check:
+def _shared_memory() -> CheckRow:
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if free < _LEAST_SHARED_MEMORY:
         return (
@@ -64,7 +47,7 @@ def _shared_memory() -> Check:
     return "shared memory", "ok", f"/dev/shm has {free >> 20} MiB free."
 
 
-def _stacks() -> Check:
+def _stacks() -> CheckRow:
     from stageward_worker.agent.stacks import NoStack, read_stack
 
     # The child calls prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY), so that py-spy, which is not its parent, may read it.
@@ -79,7 +62,7 @@ def _stacks() -> Check:
     return "stacks", "ok", "py-spy can read a child process."
 
 
-def _rest() -> Check:
+def _rest() -> CheckRow:
     try:
         with Client() as client:
             return "coordinator", "ok", f"{client.url} answers, and knows {len(client.nodes())} nodes."
@@ -87,7 +70,7 @@ def _rest() -> Check:
         return "coordinator", "failed" if os.environ.get("STAGEWARD_ADDRESS") else "warning", str(error)
 
 
-def _grpc(coordinator: str) -> Check:
+def _grpc(coordinator: str) -> CheckRow:
     from stageward_worker.agent.link import Link
 
     addresses = [Address.parse(part) for part in coordinator.split(",")]

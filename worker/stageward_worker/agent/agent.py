@@ -5,14 +5,18 @@ import os
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
+from stageward_worker.agent.checks import PeerWatch, first_problem
+from stageward_worker.agent.keeper import Keeper
+from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.link import Link
-from stageward_worker.agent.processes import RankProcess, memory_file
+from stageward_worker.agent.processes import RankProcess
 from stageward_worker.agent.stacks import NoStack, read_stack
 from stageward_worker.agent.uploads import Uploads
 
@@ -39,13 +43,13 @@ class Agent:
         self._processes: dict[str, RankProcess] = {}
         self._started: deque[str] = deque(maxlen=10_000)
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
-        self._snapshot_files: dict[tuple[str, int], list[int]] = {}
-        """For each job and rank, the memory files that hold its snapshots: an index and two slots."""
         self._news = asyncio.Event()
         """Set to send the next heartbeat at once."""
         self._stacks: dict[str, str] = {}
         self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
         self._uploads = Uploads(fork_server.scratch)
+        self._keeper, self._peers = Keeper(), PeerWatch(self._clock, self._news.set)
+        self._asked_check, self._check = "", pb.SelfCheck()
         self._leaving = False
 
     async def run(self) -> None:
@@ -59,9 +63,11 @@ class Agent:
             cores=cores,
             threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0,
         )
-        async with asyncio.TaskGroup() as self._tasks:
-            self._tasks.create_task(self._follow_fork_server())
-            await self._link.keep_attached(self._node, self._heartbeats, self._obey)
+        with closing(self._keeper):
+            async with asyncio.TaskGroup() as self._tasks:
+                self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._news.set)
+                self._tasks.create_task(self._launcher.run())
+                await self._link.keep_attached(self._node, self._heartbeats, self._obey, self._keeper.listen)
 
     async def wind_down(self) -> None:
         """Have the ranks save and stop, and return when they have."""
@@ -74,9 +80,9 @@ class Agent:
 
     def _is_working(self, process: RankProcess) -> bool:
         """Whether `wind_down` waits for this rank. One that has finished training counts only while attached."""
-        report = process.state.report
+        report = process.report
         finished = report.done and report.kind == pb.Order.TRAIN
-        return process.alive and (self._link.attached or not finished)
+        return process.exit_code is None and (self._link.attached or not finished)
 
     async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
         """Yield the heartbeats for a stream that the coordinator has just accepted.
@@ -91,6 +97,9 @@ class Agent:
                 stacks=self._stacks,
                 lines=self._lines,
                 leaving=self._leaving,
+                snapshots=self._keeper.held(),
+                peers=self._peers.states(),
+                self_check=self._check,
             )
             self._news.clear()
             self._stacks.clear()
@@ -100,21 +109,24 @@ class Agent:
 
     def _obey(self, instruction: pb.Instruction) -> None:
         if instruction.HasField("assignments"):
-            self._reconcile({assignment.process: assignment for assignment in instruction.assignments.processes})
+            self._reconcile(instruction.assignments)
         elif instruction.HasField("upload"):
             self._uploads.add(instruction.upload)
         elif process := self._processes.get(instruction.read_stack):
             self._tasks.create_task(self._send_stack(process))
 
-    def _reconcile(self, wanted: dict[str, pb.Assignment]) -> None:
-        """Make the node match `wanted`, which lists every process that should exist on it."""
+    def _reconcile(self, assignments: pb.Assignments) -> None:
+        """Make the node match `assignments`, which list every process that should exist on it."""
+        wanted = {assignment.process: assignment for assignment in assignments.processes}
         for unwanted in self._processes.keys() - wanted.keys():
-            self._fork_server.kill(unwanted)
-            del self._processes[unwanted]
-        for rank in self._snapshot_files.keys() - {(assignment.job, assignment.rank) for assignment in wanted.values()}:
-            for descriptor in self._snapshot_files.pop(rank):
-                os.close(descriptor)
+            self._launcher.kill(self._processes.pop(unwanted))
+        self._keeper.key = assignments.peer_key
+        self._keeper.keep_only(dict(assignments.snapshots_from), {(each.job, each.rank) for each in wanted.values()})
         self._uploads.keep_only({assignment.job for assignment in wanted.values()})
+        self._peers.watch(dict(assignments.watched_peers))
+        if assignments.self_check not in ("", self._asked_check):
+            self._asked_check = assignments.self_check
+            self._tasks.create_task(self._check_self(assignments.self_check))
         for name, assignment in wanted.items():
             if name in self._processes:
                 self._processes[name].update(self._adjusted(assignment))
@@ -122,19 +134,20 @@ class Agent:
                 self._start(self._adjusted(assignment))
 
     def _start(self, assignment: pb.Assignment) -> None:
-        process = self._processes[assignment.process] = RankProcess(assignment, self._clock, self._news.set, self._log)
+        slots = self._keeper.slots_of(assignment.job, assignment.rank)
+        process = RankProcess(assignment, self._node.address, slots, self._clock, self._news.set, self._log)
+        self._processes[assignment.process] = process
         if assignment.process in self._started:
             # The assignment is stale: this launch ran before and was killed, so report it as killed.
-            process.state.exit_code = -9
+            process.exit_code = -9
             return
         self._started.append(assignment.process)
-        if (rank := (assignment.job, assignment.rank)) not in self._snapshot_files:
-            self._snapshot_files[rank] = [memory_file() for _ in range(3)]
-        process.start(self._fork_server, self._node.address, self._snapshot_files[rank], self._tasks)
+        self._launcher.start(process)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
         """Return the assignment with what only the agent knows: where the uploaded code is, and if it is leaving."""
-        adjusted = pb.Assignment(stop=self._leaving, code_folder=str(self._uploads.folders.get(assignment.job, "")))
+        code_folder = str(self._uploads.folders.get(assignment.job, ""))
+        adjusted = pb.Assignment(stop=self._leaving, code_folder=code_folder, peer_key=self._keeper.key)
         adjusted.MergeFrom(assignment)
         return adjusted
 
@@ -143,15 +156,11 @@ class Agent:
 
     async def _send_stack(self, process: RankProcess) -> None:
         try:
-            stack = await read_stack(process.state.pid)
+            stack = await read_stack(process.pid)
         except NoStack as cause:
             stack = f"No stack: {cause}"
-        self._stacks[process.state.process] = stack
+        self._stacks[process.assignment.process] = stack
         self._news.set()
 
-    async def _follow_fork_server(self) -> None:
-        while True:
-            news: dict[str, Any] = await self._fork_server.news()
-            if process := self._processes.get(news["process"]):
-                process.state.MergeFrom(pb.ProcessState(**news))
-                self._news.set()
+    async def _check_self(self, id: str) -> None:
+        self._check = pb.SelfCheck(id=id, problem=await asyncio.to_thread(first_problem, self._node.gpus))

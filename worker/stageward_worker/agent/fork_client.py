@@ -4,24 +4,32 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from stageward_worker.entry_points import FORK_SERVER
+
+_CLOSING_S = 30
 
 
 class ForkClient:
-    """Starts the fork server, and asks it to spawn and kill ranks.
+    """Starts the fork server, and asks it to spawn ranks.
 
     The server is started as soon as this is constructed, so that torch loads while the rest of the agent does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, job_environment: Mapping[str, str] | None = None) -> None:
+        self.job_environment = dict(job_environment or {})
+        """The variables that the server was started with, besides the agent's own."""
         self.scratch = Path(tempfile.mkdtemp(prefix="stageward-node-"))
         """A temporary folder that is removed when the agent ends. If the agent is killed, the fork server does it."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -34,11 +42,12 @@ class ForkClient:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
-                env=environment,
+                env=environment | self.job_environment,
                 start_new_session=True,  # Ctrl-C is for the agent, which ends its ranks in order.
             )
         self._socket.setblocking(False)
         self._has_spawned = False
+        self.pid = self._process.pid
 
     async def news(self) -> dict[str, Any]:
         """Wait for the fork server's next message.
@@ -61,14 +70,25 @@ class ForkClient:
         socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
 
     def kill(self, process: str) -> None:
-        self._socket.send(json.dumps({"kill": process}).encode())
+        """Ask for the end of a rank whose `pid` is not known yet."""
+        with suppress(OSError):
+            self._socket.send(json.dumps({"kill": process}).encode())
 
-    def close(self) -> None:
-        """End the fork server, and return once it and every process below it have ended."""
+    def close(self, *, at_once: bool = False) -> None:
+        """End the fork server and every process below it. Unless `at_once`, it gets a while to do that in order."""
         self._socket.close()
-        if not self._has_spawned:
-            self._process.kill()  # It may still be loading torch.
-        self._process.wait()
+        if self._has_spawned and not at_once:  # Otherwise it may still be loading torch.
+            self._process.send_signal(signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_CLOSING_S)
+        if self._process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_CLOSING_S)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 

@@ -50,12 +50,17 @@ class Link:
         node: pb.Node,
         heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
         obey: Callable[[pb.Instruction], None],
+        listen: Callable[[str], int] = lambda address: 0,
     ) -> None:
-        """Try the coordinators in turn, for ever. This raises only if one refuses the token or the node."""
+        """Try the coordinators in turn, for ever. This raises only if one refuses the token or the node.
+
+        `listen` is called once the node's address is known, and returns its `peer_port`.
+        """
         delay_s, complaint = _FIRST_RETRY_S, ""
         for coordinator in itertools.cycle(self._coordinators):
             try:
                 node.address = node.address or await asyncio.to_thread(_own_address, coordinator)
+                node.peer_port = node.peer_port or listen(node.address)
                 await self._attach(coordinator, node, heartbeats, obey)
                 trouble = "it closed the stream"
             except grpc.aio.AioRpcError as error:

@@ -101,13 +101,16 @@ class ForkServer:
             os._exit(os.EX_SOFTWARE)
 
     def _reap(self) -> None:
+        """An exit is told only once what the rank has left behind is gone too, as that may hold its GPU."""
+        exits = {}
         for pid in list(self._ranks):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                self._tell(process=self._ranks.pop(pid), exit_code=os.waitstatus_to_exitcode(status))
-        for orphan in psutil.Process().children():
-            if orphan.pid not in self._ranks:
-                _kill([orphan])  # We then adopt its children, and kill those on the next SIGCHLD.
+                exits[self._ranks.pop(pid)] = os.waitstatus_to_exitcode(status)
+        while orphans := [child for child in psutil.Process().children() if child.pid not in self._ranks]:
+            _kill(orphans)  # We then adopt their children.
+        for process, exit_code in exits.items():
+            self._tell(process=process, exit_code=exit_code)
 
     def _tell(self, **news: object) -> None:
         self._agent.send(json.dumps(news).encode())

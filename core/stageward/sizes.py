@@ -1,0 +1,69 @@
+"""The smaller sizes to which a job may shrink, and what its job file comes to at each."""
+
+from typing import NamedTuple
+
+from stageward.job import Job, is_csv
+
+
+class JobSize(NamedTuple):
+    """The numbers of ranks that can change while a job runs. A tensor group always stays as it is."""
+
+    pipeline_ranks: int
+    data_ranks: int
+
+
+def full_size(job: Job) -> JobSize:
+    return JobSize(job.pipeline.ranks, job.data_parallel.ranks)
+
+
+def sizes_of(job: Job) -> list[JobSize]:
+    """Every size that the job's `min_ranks` allow, the fastest first. Of two that are as fast, the smaller is first."""
+    pipeline, data = job.pipeline, job.data_parallel
+    sizes = [
+        JobSize(stages, replicas)
+        for stages in range(pipeline.min_ranks or pipeline.ranks, pipeline.ranks + 1)
+        for replicas in range(data.min_ranks or data.ranks, data.ranks + 1)
+    ]
+    return sorted(
+        sizes,
+        key=lambda size: (
+            _share(job, pipeline.microbatches or 1, size) / size.pipeline_ranks,
+            size != full_size(job),
+            size.pipeline_ranks * size.data_ranks,
+        ),
+    )
+
+
+def may_pad(job: Job) -> bool:
+    """Whether the job may shrink to a number of replicas that does not divide its micro-batches."""
+    total = (job.pipeline.microbatches or 1) * job.data_parallel.ranks
+    return any(total % size.data_ranks for size in sizes_of(job))
+
+
+def at_size(job: Job, size: JobSize) -> Job:
+    """Return the job as it runs at this size. Each replica takes more micro-batches, so the global batch stays.
+
+    Where the replicas do not divide them, the last ones are padded with micro-batches that count for nothing.
+    """
+    if size == full_size(job):
+        return job
+    pipeline = job.pipeline
+    assert pipeline.microbatches
+    changes: dict[str, object] = {"ranks": size.pipeline_ranks, "microbatches": _share(job, pipeline.microbatches, size)}
+    if size.pipeline_ranks != pipeline.ranks:
+        changes["layers_per_stage"] = None
+    if pipeline.plan or is_csv(pipeline.schedule):  # Those files are for the full size.
+        changes |= {"plan": None, "schedule": "auto", "layers_per_stage": None}
+    evaluation = job.eval and job.eval.model_copy(update={"microbatches": _share(job, job.eval.microbatches, size)})
+    return job.model_copy(
+        update={
+            "pipeline": pipeline.model_copy(update=changes),
+            "data_parallel": job.data_parallel.model_copy(update={"ranks": size.data_ranks}),
+            "eval": evaluation,
+        }
+    )
+
+
+def _share(job: Job, each: int, size: JobSize) -> int:
+    """How many micro-batches a replica has at this size, if it has `each` at the full one."""
+    return -(-each * job.data_parallel.ranks // size.data_ranks)

@@ -1,0 +1,126 @@
+"""Keeps snapshots in the agent's memory: those of its own ranks, and copies of those on another node."""
+
+import socket
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from os import fstat
+from typing import NamedTuple
+
+from stageward.addresses import Address
+from stageward_proto import control_pb2 as pb
+from stageward_worker.snapshots.slots import EMPTY, Slots
+from stageward_worker.snapshots.transfer import PeerConnection, Request
+
+_MOST_CONNECTIONS = 256
+
+
+class _Owner(NamedTuple):
+    """Whose snapshots a pair of slots holds."""
+
+    job: str
+    rank: int
+    is_copy: bool
+
+
+class Keeper:
+    """Owns the slots, and serves them to ranks on any node. Each connection has a thread, so no heartbeat waits."""
+
+    def __init__(self) -> None:
+        self.key = b""
+        self._slots: dict[_Owner, Slots] = {}
+        self._jobs: Mapping[str, int] = {}
+        self._being_stored: set[_Owner] = set()
+        self._lock = threading.Lock()
+        self._room = threading.Semaphore(_MOST_CONNECTIONS)
+        self._listener: socket.socket | None = None
+
+    def listen(self, host: str) -> int:
+        """Begin to serve, and return the port."""
+        self._listener = listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=1024)
+        threading.Thread(target=self._accept, args=(listener,), name="keeper", daemon=True).start()
+        return int(listener.getsockname()[1])
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def slots_of(self, job: str, rank: int) -> Slots:
+        """Return the slots of a rank that runs here. They outlive its process."""
+        with self._lock:
+            return self._slots_for(_Owner(job, rank, is_copy=False))
+
+    def keep_only(self, from_attempt: Mapping[str, int], running: Collection[tuple[str, int]]) -> None:
+        """Keep the slots of the `running` ranks, and any others that hold something of a job's attempt or a later one."""
+        with self._lock:
+            self._jobs = from_attempt
+            for owner, slots in list(self._slots.items()):
+                is_in_use = owner in self._being_stored or (not owner.is_copy and owner[:2] in running)
+                newest = max(taken.attempt for taken in slots.held())
+                if not (is_in_use or (owner.job in from_attempt and newest >= from_attempt[owner.job])):
+                    del self._slots[owner]
+
+    def held(self) -> list[pb.HeldSnapshot]:
+        with self._lock:
+            return [
+                pb.HeldSnapshot(job=owner.job, rank=owner.rank, id=pb.SnapshotId(step=taken.step, attempt=taken.attempt))
+                for owner, slots in self._slots.items()
+                for taken in slots.held()
+                if taken != EMPTY
+            ]
+
+    def _slots_for(self, owner: _Owner) -> Slots:
+        if owner not in self._slots:
+            self._slots[owner] = Slots()
+        return self._slots[owner]
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                self._room.acquire()
+                try:
+                    threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+                except (OSError, RuntimeError):
+                    self._room.release()
+
+    def _serve(self, connected: socket.socket) -> None:
+        try:
+            with connected, suppress(OSError):
+                if self.key:
+                    peer = PeerConnection(connected, self.key, is_agent=True)
+                    request = Request(*peer.hear())
+                    peer.tell((self._store if request.size else self._hand_out)(peer, request) or True)
+        finally:
+            self._room.release()
+
+    def _store(self, peer: PeerConnection, request: Request) -> str | None:
+        """Return why the copy is not wanted, if it is not. A rank that the job has left behind may still send some."""
+        owner = _Owner(request.job, request.rank, is_copy=True)
+        with self._lock:
+            if request.job not in self._jobs or owner in self._being_stored:
+                return "its agent is not ready for it"
+            slots = self._slots_for(owner)
+            if request.attempt < max(taken.attempt for taken in slots.held()):
+                return "its agent has one of a later attempt"
+            self._being_stored.add(owner)
+        try:
+            slot = slots.clear_one(request.kept_step)
+            peer.tell(request.size)
+            peer.receive_file(slots.files[slot], request.size)
+            slots.mark(slot, request.taken)
+        finally:
+            with self._lock:
+                self._being_stored.remove(owner)
+                if request.job not in self._jobs:
+                    del self._slots[owner]
+        return None
+
+    def _hand_out(self, peer: PeerConnection, request: Request) -> str | None:
+        for is_copy in (False, True):
+            slots = self._slots.get(_Owner(request.job, request.rank, is_copy))
+            if slots and request.taken in (held := slots.held()):
+                slot = held.index(request.taken)
+                peer.tell(size := fstat(slots.files[slot]).st_size)
+                peer.send_file(slots.files[slot], size)
+                return None if slots.held()[slot] == request.taken else "it was overwritten"
+        return "its agent no longer has it"

@@ -1,0 +1,144 @@
+"""Starts and ends rank processes through fork servers, and replaces a fork server that has stopped answering."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
+from stageward_worker.agent.fork_client import ForkClient
+from stageward_worker.agent.processes import RankProcess, is_suspended
+
+log = logging.getLogger(__name__)
+
+_SUSPENDED_S, _UNANSWERED_S = 1.0, 180.0
+"""How long a fork server may leave a request open: while it is suspended, and while it may be loading libraries."""
+_IDLE_S = 30.0
+"""How long the server for a job's `env` outlasts its last rank."""
+_READ_LATE = ("NCCL_", "TORCH_NCCL_")
+"""Nothing reads these variables before a rank connects."""
+
+
+class Launcher:
+    """Has one fork server for the node, and one for each `env` of its jobs, since most variables are read at start-up.
+
+    A process starts only when the last one in its slot has ended, and so has left the GPU.
+    """
+
+    def __init__(self, first: ForkClient, clock: AwakeClock, tasks: asyncio.TaskGroup, on_news: Callable[[], None]) -> None:
+        self._first, self._clock, self._tasks, self._on_news = first, clock, tasks, on_news
+        self._servers: dict[ForkClient, asyncio.Task[None]] = {}
+        self._retired: set[ForkClient] = set()
+        """The servers that get no more requests. Each stays until its ranks have ended, as they would die with it."""
+        self._waiting: list[RankProcess] = []
+        self._server_of: dict[RankProcess, ForkClient] = {}
+        """Every process that has been asked for and has not ended, whether it is still wanted or not."""
+        self._idle_since: dict[ForkClient, float] = {}
+        self._add(first)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+                self._look()
+        finally:
+            for server in self._servers.keys() - {self._first}:
+                server.close(at_once=True)
+
+    def start(self, process: RankProcess) -> None:
+        self._waiting.append(process)
+        self._start_waiting()
+
+    def kill(self, process: RankProcess) -> None:
+        if process in self._waiting:
+            self._waiting.remove(process)
+        elif server := self._server_of.get(process):
+            process.kill()
+            server.kill(process.assignment.process)
+
+    def _start_waiting(self) -> None:
+        for process in list(self._waiting):
+            slot = process.assignment.slot
+            if any(other.assignment.slot == slot and other.pid for other in self._server_of):
+                process.wait_for(pb.ProcessState.PREDECESSOR)
+                continue
+            self._waiting.remove(process)
+            self._server_of[process] = server = self._server_for(_early(process.assignment.job_environment))
+            with suppress(OSError):  # The server has ended or takes no more, which is soon noticed.
+                process.start(server, self._tasks)
+
+    def _server_for(self, environment: Mapping[str, str]) -> ForkClient:
+        usable = (server for server in self._servers if server not in self._retired)
+        return next((s for s in usable if s.job_environment == environment), None) or self._add(ForkClient(environment))
+
+    def _add(self, server: ForkClient) -> ForkClient:
+        self._servers[server] = self._tasks.create_task(self._follow(server))
+        return server
+
+    async def _follow(self, server: ForkClient) -> None:
+        with suppress(ChildProcessError):
+            while True:
+                news = await server.news()
+                for process in self._ranks_of(server):
+                    if process.assignment.process == news.get("process"):
+                        if "pid" in news:
+                            process.has_started(news["pid"])
+                        else:
+                            self._has_ended(process, news["exit_code"])
+        self._retired.add(server)
+        for process in self._ranks_of(server):
+            process.log("The process that starts ranks has ended. The agent's log has its last words, if any.")
+            process.kill()
+            if not process.pid:
+                self._has_ended(process, 1)
+
+    def _ranks_of(self, server: ForkClient) -> list[RankProcess]:
+        return [process for process, its in self._server_of.items() if its is server]
+
+    def _has_ended(self, process: RankProcess, exit_code: int) -> None:
+        del self._server_of[process]
+        process.exit_code = exit_code
+        self._on_news()
+        self._start_waiting()
+
+    def _look(self) -> None:
+        """Find what a fork server that is frozen or gone has failed to tell."""
+        for process, server in list(self._server_of.items()):
+            if not process.pid:
+                limit_s = _SUSPENDED_S if is_suspended(server.pid) else _UNANSWERED_S
+                if process.silent_s > limit_s or server in self._retired:
+                    self._start_elsewhere(process, server)
+            elif (exit_code := process.unreported_exit()) is not None:
+                self._has_ended(process, exit_code)
+        for server in list(self._servers):
+            if self._ranks_of(server):
+                self._idle_since.pop(server, None)
+            elif server in self._retired or (server.job_environment and self._idle_s(server) > _IDLE_S):
+                self._drop(server)
+
+    def _start_elsewhere(self, process: RankProcess, server: ForkClient) -> None:
+        if server not in self._retired:
+            log.warning("The fork server, process %d, does not answer. Starting another.", server.pid)
+            self._retired.add(server)
+        del self._server_of[process]
+        process.hang_up()
+        if process.is_wanted:
+            process.new_fork_server = True
+            self.start(process)
+
+    def _idle_s(self, server: ForkClient) -> float:
+        return self._clock.now() - self._idle_since.setdefault(server, self._clock.now())
+
+    def _drop(self, server: ForkClient) -> None:
+        following = self._servers.pop(server)
+        following.cancel()
+        self._retired.discard(server)
+        self._idle_since.pop(server, None)
+        following.add_done_callback(
+            lambda _: asyncio.get_running_loop().run_in_executor(None, lambda: server.close(at_once=True))
+        )
+
+
+def _early(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith(_READ_LATE)}

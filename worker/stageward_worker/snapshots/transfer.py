@@ -1,0 +1,107 @@
+"""How a rank stores a snapshot with an agent, and fetches one.
+
+Both ends first prove that they know the cluster's peer key, which is never sent. The rank then sends a `Request`, the
+agent answers with the size that it will send or take, the bytes follow, and the agent confirms that they were whole.
+"""
+
+import json
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, NamedTuple
+
+from stageward.addresses import Address
+from stageward_worker.snapshots.slots import Taken
+
+_SILENCE_S = 10
+_LONGEST_MESSAGE = 4096
+_BLOCK_BYTES = 1 << 20
+
+
+class Request(NamedTuple):
+    """Names a snapshot. With a `size` it is to be stored, in a slot that does not hold `kept_step`."""
+
+    job: str
+    rank: int
+    step: int
+    attempt: int
+    size: int = 0
+    kept_step: int = 0
+
+    @property
+    def taken(self) -> Taken:
+        return Taken(self.step, self.attempt)
+
+
+class PeerConnection:
+    """One end of such an exchange. Every call raises `OSError` if the other end fails, or is silent for too long."""
+
+    def __init__(self, connected: socket.socket, key: bytes, *, is_agent: bool) -> None:
+        self._socket = connected
+        connected.settimeout(None)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("2l", _SILENCE_S, 0))
+        self._messages: Any = Connection(os.dup(connected.fileno()))
+        with _as_os_error():
+            for prove in (deliver_challenge, answer_challenge)[:: 1 if is_agent else -1]:
+                prove(self._messages, key)
+
+    def tell(self, message: object) -> None:
+        self._messages.send_bytes(json.dumps(message).encode())
+
+    def hear(self) -> Any:
+        """Return the next message. One that is text says why the other end has given up."""
+        with _as_os_error():
+            message = json.loads(self._messages.recv_bytes(_LONGEST_MESSAGE))
+        if isinstance(message, str):
+            raise ConnectionError(message)
+        return message
+
+    def send_file(self, descriptor: int, size: int) -> None:
+        sent = 0
+        while sent < size:
+            if not (count := os.sendfile(self._socket.fileno(), descriptor, sent, size - sent)):
+                raise ConnectionError("the snapshot was overwritten")
+            sent += count
+
+    def receive_file(self, descriptor: int, size: int) -> None:
+        os.ftruncate(descriptor, size)
+        block, received = memoryview(bytearray(min(size, _BLOCK_BYTES))), 0
+        while received < size:
+            if not (count := self._socket.recv_into(block[: size - received], 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the other end closed the connection")
+            received += os.pwrite(descriptor, block[:count], received)
+
+    def interrupt(self) -> None:
+        """End the call that another thread is in."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def store(self, request: Request, descriptor: int) -> None:
+        self.tell(request)
+        self.send_file(descriptor, self.hear())
+        self.hear()
+
+    def fetch(self, request: Request, descriptor: int) -> None:
+        self.tell(request)
+        self.receive_file(descriptor, self.hear())
+        self.hear()
+
+
+@contextmanager
+def connect_to_agent(address: str, key: bytes) -> Iterator[PeerConnection]:
+    with socket.create_connection(Address.parse(address), _SILENCE_S) as connected:
+        yield PeerConnection(connected, key, is_agent=False)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, AuthenticationError, AssertionError, ValueError) as error:
+        raise ConnectionError(str(error) or "the other end closed the connection") from None
