@@ -253,6 +253,10 @@ class Job(Section):
     def resume_path(self) -> str | None:
         return self.resume if isinstance(self.resume, str) else None
 
+    def evaluates(self, step: int) -> bool:
+        """Whether an evaluation follows this step."""
+        return bool(self.eval and (step % self.eval.every_steps == 0 or step == self.steps))
+
     def digest(self, folder: str) -> str:
         """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
         unused: dict[str, Any] = {key: True for key in ("waive", "skip_non_finite") if not getattr(self, key)}

@@ -34,16 +34,17 @@ def sizes_of(job: Job) -> list[JobSize]:
     )
 
 
-def may_pad(job: Job) -> bool:
-    """Whether the job may shrink to a number of replicas that does not divide its micro-batches."""
-    total = (job.pipeline.microbatches or 1) * job.data_parallel.ranks
-    return any(total % size.data_ranks for size in sizes_of(job))
+def microbatches_of(replica: int, replicas: int, total: int) -> range:
+    """Return which of a step's `total` micro-batches a replica works on. The first replicas may have one more."""
+    each, rest = divmod(total, replicas)
+    first = replica * each + min(replica, rest)
+    return range(first, first + each + (replica < rest))
 
 
 def at_size(job: Job, size: JobSize) -> Job:
     """Return the job as it runs at this size. Each replica takes more micro-batches, so the global batch stays.
 
-    Where the replicas do not divide them, the last ones are padded with micro-batches that count for nothing.
+    Where the replicas do not divide them, those with one less begin with a micro-batch that counts for nothing.
     """
     if size == full_size(job):
         return job

@@ -213,7 +213,7 @@ class Entry(_message.Message):
     def __init__(self, op: _Optional[str] = ..., stream: _Optional[str] = ..., after: _Optional[_Iterable[str]] = ..., buffer: _Optional[str] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes", "timeline", "attempt", "kept_snapshot_step", "skipped", "checkpoint")
+    __slots__ = ("step", "loss", "count", "grad_norm", "snapshot", "stop", "idle_share", "peak_memory_mb", "waited_s", "sent_bytes", "timeline", "attempt", "kept_snapshot_step", "skipped", "skips", "checkpoint")
     class WaitedSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +235,7 @@ class Commit(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     KEPT_SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     step: int
     loss: float
@@ -250,8 +251,9 @@ class Commit(_message.Message):
     attempt: int
     kept_snapshot_step: int
     skipped: int
+    skips: bool
     checkpoint: bool
-    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ..., attempt: _Optional[int] = ..., kept_snapshot_step: _Optional[int] = ..., skipped: _Optional[int] = ..., checkpoint: bool = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ..., attempt: _Optional[int] = ..., kept_snapshot_step: _Optional[int] = ..., skipped: _Optional[int] = ..., skips: bool = ..., checkpoint: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check")
@@ -288,14 +290,16 @@ class Heartbeat(_message.Message):
     def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
-    __slots__ = ("job", "rank", "id")
+    __slots__ = ("job", "rank", "id", "is_copy")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    IS_COPY_FIELD_NUMBER: _ClassVar[int]
     job: str
     rank: int
     id: SnapshotId
-    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., id: _Optional[_Union[SnapshotId, _Mapping]] = ...) -> None: ...
+    is_copy: bool
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., id: _Optional[_Union[SnapshotId, _Mapping]] = ..., is_copy: bool = ...) -> None: ...
 
 class PeerState(_message.Message):
     __slots__ = ("up", "for_s", "refused", "outage_s")
@@ -380,7 +384,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "flowing_s", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -417,7 +421,6 @@ class Report(_message.Message):
     REPLAY_MISMATCH_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     QUIET_S_FIELD_NUMBER: _ClassVar[int]
-    FLOWING_S_FIELD_NUMBER: _ClassVar[int]
     TROUBLES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SAFE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
@@ -452,13 +455,12 @@ class Report(_message.Message):
     replay_mismatch: ReplayMismatch
     changes: int
     quiet_s: float
-    flowing_s: float
     troubles: _containers.RepeatedCompositeFieldContainer[Trouble]
     snapshot_safe: bool
     skipped: _containers.RepeatedCompositeFieldContainer[SkippedStep]
     resume_checkpoint: str
     earlier_plan_json: str
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., flowing_s: _Optional[float] = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ...) -> None: ...
 
 class Trouble(_message.Message):
     __slots__ = ("kind", "text")

@@ -20,4 +20,6 @@ def metrics_line(result: pb.StepResult) -> dict[str, Any]:
         "waited_s": dict(sorted(commit.waited_s.items())),
         "sent_bytes": commit.sent_bytes,
     }
+    if commit.skips:
+        line["skipped"] = True
     return line | {"eval_loss": result.eval_loss} if result.HasField("eval_loss") else line

@@ -1,5 +1,6 @@
 """Ranks as threads of the test's process, on a real back end, for what no job would be allowed to do."""
 
+import gc
 import inspect
 import itertools
 import threading
@@ -9,14 +10,13 @@ from functools import cache
 import torch
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.comm import host_group
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.devices import open_backend
-from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.monitoring.progress import Progress
 
 _attempts = itertools.count(1)
-_rendezvous = cache(lambda: str(open_rendezvous("127.0.0.1")))
+_rendezvous = cache(lambda: Rendezvous("127.0.0.1"))
 
 
 def call_with_parts(work, device, hosts, progress, cancellation, *, lockstep):
@@ -32,7 +32,7 @@ class Threads:
 
     def __init__(self, size, work, *, lockstep=True):
         self.lockstep = lockstep
-        self.order = order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous())
+        self.order = order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous().address)
         self.progress = [Progress(order) for _ in range(size)]
         self.cancellations = [Cancellation() for _ in range(size)]
         self.futures = [Future() for _ in range(size)]
@@ -62,5 +62,4 @@ class Threads:
         for thread in self.threads:
             thread.join(30)
             assert not thread.is_alive()
-        # A rank keeps its groups for good. Hundreds of them, each with a thread that polls, would take a whole core.
-        host_group._KEPT[:] = [kept for kept in host_group._KEPT if isinstance(kept, torch.distributed.TCPStore)]
+        gc.collect()  # Each group has a thread that polls, and hundreds of them would take a whole core.

@@ -74,7 +74,7 @@ class ForkClient:
         with suppress(OSError):
             self._socket.send(json.dumps({"kill": process}).encode())
 
-    def close(self, *, at_once: bool = False) -> None:
+    def close(self, *, at_once: bool = False, keep_scratch: bool = False) -> None:
         """End the fork server and every process below it. Unless `at_once`, it gets a while to do that in order."""
         self._socket.close()
         if self._has_spawned and not at_once:  # Otherwise it may still be loading torch.
@@ -89,7 +89,8 @@ class ForkClient:
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_CLOSING_S)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if not keep_scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 def _is_secret(name: str) -> bool:

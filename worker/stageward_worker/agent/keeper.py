@@ -63,7 +63,7 @@ class Keeper:
     def held(self) -> list[pb.HeldSnapshot]:
         with self._lock:
             return [
-                pb.HeldSnapshot(job=owner.job, rank=owner.rank, id=pb.SnapshotId(step=taken.step, attempt=taken.attempt))
+                pb.HeldSnapshot(job=owner.job, rank=owner.rank, id=pb.SnapshotId(step=taken.step, attempt=taken.attempt), is_copy=owner.is_copy)
                 for owner, slots in self._slots.items()
                 for taken in slots.held()
                 if taken != EMPTY
@@ -107,6 +107,8 @@ class Keeper:
             slot = slots.clear_one(request.kept_step)
             peer.tell(request.size)
             peer.receive_file(slots.files[slot], request.size)
+            peer.tell(True)
+            peer.hear()
             slots.mark(slot, request.taken)
         finally:
             with self._lock:

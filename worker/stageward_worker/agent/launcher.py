@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
@@ -107,7 +108,7 @@ class Launcher:
         for process, server in list(self._server_of.items()):
             if not process.pid:
                 limit_s = _SUSPENDED_S if is_suspended(server.pid) else _UNANSWERED_S
-                if process.silent_s > limit_s or server in self._retired:
+                if self._clock.now() - process.asked_at > limit_s or server in self._retired:
                     self._start_elsewhere(process, server)
             elif (exit_code := process.unreported_exit()) is not None:
                 self._has_ended(process, exit_code)
@@ -135,9 +136,9 @@ class Launcher:
         following.cancel()
         self._retired.discard(server)
         self._idle_since.pop(server, None)
-        following.add_done_callback(
-            lambda _: asyncio.get_running_loop().run_in_executor(None, lambda: server.close(at_once=True))
-        )
+        # The first server's scratch folder holds the uploaded code, and goes when the agent ends.
+        close = partial(server.close, at_once=True, keep_scratch=server is self._first)
+        following.add_done_callback(lambda _: asyncio.get_running_loop().run_in_executor(None, close))
 
 
 def _early(environment: Mapping[str, str]) -> dict[str, str]:

@@ -49,7 +49,7 @@ class RankProcess:
         self._system: psutil.Process | None = None
         """A handle that knows when its id has been reused."""
         self._clock, self._on_news, self._on_line = clock, on_news, on_line
-        self._heard_at = self._running_at = clock.now()
+        self._heard_at = self._running_at = self.asked_at = clock.now()
         self._orders: asyncio.Queue[pb.Assignment] = asyncio.Queue()
         self._history: deque[bytes] = deque(maxlen=MAX_HISTORY)
         self._unsent, self._timeline_json = 0, ""
@@ -70,7 +70,7 @@ class RankProcess:
         Those tasks end when the process has ended, which may be after the agent has dropped this object.
         """
         self.wait_for(pb.ProcessState.FORK_SERVER)
-        self._heard_at, self._orders = self._clock.now(), asyncio.Queue()
+        self.asked_at, self._orders = self._clock.now(), asyncio.Queue()
         self._orders.put_nowait(self.assignment)
         (self._control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
         tasks.create_task(self._converse(self._control, self._orders))

@@ -4,8 +4,7 @@ import json
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -31,32 +30,16 @@ from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.order import check_order
-from stageward_worker.rank.state import checkpoints
-from stageward_worker.rank.state.export import export_model
-from stageward_worker.rank.state.output import Metrics, Output
-from stageward_worker.rank.state.saver import Saver
-from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.resuming import RankState, Resumer, open_output
+from stageward_worker.rank.storage.export import export_model
+from stageward_worker.rank.storage.retries import keep_writing, write_together
+from stageward_worker.rank.pipeline.non_finite import Origin
+from stageward_worker.rank.storage.saver import Saver
 
 _FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10
+_SKIPS_REPORTED = 20
 WATCHED_STEPS = 2
 """How many of the first steps are searched for host synchronisations."""
-
-
-@dataclass
-class RankState:
-    """What a rank carries from one attempt to the next."""
-
-    job_id: str
-    snapshots: Snapshots
-    model: Model | None = None
-    restored: bool = False
-    """Whether the model holds the job's state, and not just its initial weights."""
-    metrics: Metrics | None = None
-    stop: bool = False
-    """Whether this rank has been asked to save and stop at the next commit."""
-    step_ended_at: float = 0.0
-    """When the last step ended, by `time.perf_counter`. The next step's duration counts from there."""
-    result: pb.StepResult | None = None
 
 
 class Attempt:
@@ -84,8 +67,7 @@ class Attempt:
         self._evaluation = Executor(evaluation, model.stages, opened.channels, backend, progress, opened.sharing)
         self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
-        assert self._job.output
-        self._output = Output(Path(self._job.output), kept.job_id, order.attempt)
+        self._output = open_output(kept, self._job, order.attempt)
         self._times: StepTimes | None = None
         self._replays = ReplayCheck({}, 0)
         check_order(model, training)
@@ -105,73 +87,48 @@ class Attempt:
             raise
 
     def _run(self) -> None:
-        job, state, context = self._job, self._state, self._model.context
-        self._resume()
+        job, state, kept, progress = self._job, self._state, self._kept, self._progress
+        progress.phase = Phase.STARTING
+        found = Resumer(kept, self._order, self._output, self._hosts).resume(self._update)
+        self._saver = Saver(self._output, kept.results, self._hosts, progress, kept.troubles, job.checkpoint.keep)
+        self._saver.last_step = found.saved_step
         if state.committed.step == 0:
             self._audit()
-        if self._kept.metrics and Check.REPLAY not in job.waive:
-            tolerance = tolerance_for(context.device.type, job.precision)
-            self._replays = ReplayCheck(self._kept.metrics.after(state.committed.step), tolerance)
-        self._progress.note(resumed_step=state.committed.step)
+        if kept.results:
+            progress.note(recorded_step=kept.results.last_step)
+        if kept.results and Check.REPLAY not in job.waive:
+            tolerance = tolerance_for(self._model.context.device.type, job.precision)
+            self._replays = ReplayCheck(kept.results.after(state.committed.step), tolerance)
+        progress.note(resumed_step=state.committed.step)
         self._reporter.hurry()
-        # The last attempt may have been aborted in `_after_step`. Its checkpoint comes last, so a step that has one is
-        # complete.
-        if state.committed.step > self._saver.last_step:
+        if found.is_unfinished:  # The last attempt may have been aborted in `_after_step`.
             self._model.replay.undo_evaluation()
             self._after_step()
         while state.committed.step < job.steps and not state.committed.stop:
             if self._train_step(state.committed.step + 1):
                 self._after_step()
-        self._progress.phase = Phase.SAVING
+        progress.phase = Phase.SAVING
         self._saver.finish()
-        if state.committed.step == job.steps:
-            self._progress.phase = Phase.EXPORTING
-            self._connections.drain()
-            export_model(state, context.workload, context.tensor_group, self._output, self._hosts)
+        if state.committed.step < job.steps:
+            self._save_again()
+            return
+        deadline = time.monotonic() + job.timeouts.checkpoint_s
+        if not keep_writing(self._hosts, kept.troubles, "The model", self._export, lambda: time.monotonic() > deadline):
+            raise OSError(kept.troubles.get(pb.Trouble.OUTPUT, "The model cannot be written."))
 
-    def _resume(self) -> None:
-        """Bring the state to the step that the attempt goes on from, and wait until all ranks have done so.
+    def _save_again(self) -> None:
+        """Give the last checkpoint one more try, if it has failed."""
+        if any(self._hosts.gather_json("finishing a checkpoint", self._saver.has_failed)):
+            self._begin_checkpoint()
+            self._saver.finish()
 
-        A rank that lags behind the order's commit rolls forward with the gradients that it kept. Any unfinished step is
-        dropped. Then the order's snapshot is restored, if it names one, and the newest checkpoint, if that is later
-        still. A snapshot is taken before its step's evaluation, so a checkpoint of the same step can be later.
-        """
-        kept, state, order, output = self._kept, self._state, self._order, self._output
-        self._progress.phase = Phase.STARTING
-        newest = self._hosts.gather_json("opening the output", self._open_output())[0]
-        output.check_shared()
-        saved_step = checkpoints.step_of(Path(newest)) if newest else 0
-        if order.commit.step > state.committed.step:
-            self._update(order.commit)
-        self._model.discard_step()
-        if order.HasField("snapshot_step"):
-            kept.restored = False
-            self._model.replay.forget()
-            kept.snapshots.restore(state, order.snapshot_step)
-        kept.snapshots.forget_after(state.committed.step)
-        misses_evaluation = order.HasField("snapshot_step") and self._evaluates(state.committed.step)
-        if saved_step > state.committed.step or (saved_step == state.committed.step and misses_evaluation):
-            kept.restored = False
-            self._model.replay.forget()
-            checkpoints.load_checkpoint(state, Path(newest), self._model.context.workload.num_layers)
-        kept.restored = True
-        kept.step_ended_at = kept.step_ended_at or time.perf_counter()
-        self._saver = Saver(output, self._hosts, self._progress, self._job.checkpoint.keep, saved_step)
-        self._hosts.gather("restoring the state", torch.zeros(1))
-
-    def _open_output(self) -> str | None:
-        """On rank 0, claim the output folder and return the path of the newest checkpoint, if there is one."""
-        if self._hosts.rank != 0:
-            return None
-        kept, output = self._kept, self._output
-        output.claim()
-        if kept.metrics is None:
-            kept.metrics = Metrics(output)
-            output.publish_text("plan.json", self._order.plan_json)
-        self._progress.note(recorded_step=kept.metrics.last_step)
-        if own := checkpoints.whole_checkpoints(output.folder):
-            return str(own[-1])
-        return str(checkpoints.find_checkpoint(Path(self._job.resume))) if self._job.resume else None
+    def _export(self) -> None:
+        context, results = self._model.context, self._kept.results
+        self._progress.phase = Phase.EXPORTING
+        self._connections.drain()
+        write_together(self._hosts, "saving the model", results.write if results else lambda: None)
+        export_model(self._state, context.workload, context.tensor_group, self._output, self._hosts)
+        self._save_again()
 
     def _train_step(self, step: int) -> bool:
         """Run one step, and return whether it was committed. If not, it was void (see `forecast`) and has to rerun."""
@@ -211,21 +168,27 @@ class Attempt:
             *totals.losses(),
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(self._state),
+            snapshot_step=kept.snapshots.newest_step(),
             timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
             checkpoint_part=self._saver.part,
+            checkpoint_again=self._saver.wants_retry,
             idle_share=max(0.0, 1 - times.compute_s / (time.perf_counter() - began)),
             peak_memory_bytes=peak_memory_bytes,
             sent_bytes=sent_bytes,
             trusts_layouts=trusts_layouts,
             void=bool(forecast and forecast.void),
         )
-        commit, votes = agree(model, self._hosts, step, vote, totals.norms.squares(), times.waited_s)
+        squares = totals.norms.squares()
+        commit, votes = agree(model, self._hosts, step, vote, squares, times.waited_s)
         agreed_at = time.perf_counter()
         if forecast:
             forecast.settle(all_voted=all(b.trusts_layouts for b in votes), any_void=commit is None)
         if commit is None:
             model.discard_step()
             return False
+        commit.attempt = self._order.attempt
+        if commit.skips:
+            self._skip_or_fail(commit, [name for name, square in squares.items() if not math.isfinite(square)])
         self._times = times
         if mismatch := self._replays.mismatch(commit):
             progress.note(replay_mismatch=mismatch)
@@ -238,6 +201,32 @@ class Attempt:
         if step in self._job.trace.steps:
             self._write_trace(step, times.spans(), agreed_at)
         return True
+
+    def _skip_or_fail(self, commit: pb.Commit, spoiled: list[str]) -> None:
+        """Deal with a step that is not finite. `spoiled` names those of this rank's gradients that are not."""
+        model, hosts, progress = self._model, self._hosts, self._progress
+        origin = model.sums.find_origin(hosts, self._job.topology, commit.step, model.layers, spoiled)
+        weights_are_sound = all(bool(shard.parameter.isfinite().all()) for shard in model.sharding.shards.values())
+        can_go_back = all(hosts.gather_json("the commit", model.replay.can_go_back() and weights_are_sound))
+        if commit.skipped > self._job.skip_non_finite or not can_go_back:
+            self._fail(origin, can_save=can_go_back)
+        if origin.rank == hosts.rank:
+            skipped = pb.SkippedStep(step=commit.step, cause=origin.cause)
+            progress.note(skipped=[*progress.results.skipped, skipped][-_SKIPS_REPORTED:])
+
+    def _fail(self, origin: Origin, *, can_save: bool) -> NoReturn:
+        """Save the last good state. Then raise on the rank at fault, while the others wait for the abort."""
+        self._model.holds_gradients = False
+        if can_save and self._state.committed.step > self._saver.last_step:
+            self._model.discard_step()
+            self._begin_checkpoint()
+        self._progress.phase = Phase.SAVING
+        self._saver.finish()
+        self._hosts.gather("finishing a checkpoint", torch.zeros(1))  # Rank 0 has published it by then.
+        self._progress.phase = Phase.COMMITTING
+        if origin.rank == self._hosts.rank:
+            raise FloatingPointError(f"{origin.cause} The weights were not updated.")
+        self._hosts.wait_for_abort()
 
     def _update(self, commit: pb.Commit) -> None:
         kept = self._kept
@@ -257,7 +246,7 @@ class Attempt:
         job, kept, commit = self._job, self._kept, self._state.committed
         self._progress.enter_step(commit.step)
         self._audit()
-        eval_loss = self._evaluate(commit.step) if self._evaluates(commit.step) else None
+        eval_loss = self._evaluate(commit.step) if job.evaluates(commit.step) else None
         now = time.perf_counter()
         result = pb.StepResult(
             commit=commit,
@@ -266,29 +255,33 @@ class Attempt:
         )
         if self._times:
             result.compute_s, result.longest_op_s = self._times.compute_s, self._times.longest_op_s
+            is_first = self._progress.results.result.commit.attempt != commit.attempt
             kept.result = result
             self._progress.note(result=result)
-        if kept.metrics and kept.metrics.last_step < commit.step:
-            kept.metrics.append(metrics_line(result))
+            if is_first:  # It ends a recovery.
+                self._reporter.hurry()
+        if not self._progress.results.snapshot_safe and kept.snapshots.is_safe_in(self._order.attempt):
+            self._progress.note(snapshot_safe=True)
+        if kept.results and kept.results.last_step < commit.step:
+            kept.results.append(metrics_line(result))
             kept.step_ended_at = now
             self._reporter.history.append(result)
-        elif not kept.metrics:
+        elif not kept.results:
             kept.step_ended_at = now
 
         is_last = commit.stop or commit.step == job.steps
-        due = commit.step if is_last else commit.step - commit.step % job.checkpoint.every_steps
+        due = commit.step if is_last or commit.checkpoint else commit.step - commit.step % job.checkpoint.every_steps
         if self._saver.last_step < due:
-            self._progress.phase = Phase.SAVING
-            self._connections.drain()
-            self._saver.begin(self._state)
+            self._begin_checkpoint()
+
+    def _begin_checkpoint(self) -> None:
+        self._progress.phase = Phase.SAVING
+        self._connections.drain()
+        self._saver.begin(self._state)
 
     def _audit(self) -> None:
         if audit.is_due(self._model, self._state.committed.step):
             audit.audit(self._model, self._hosts)
-
-    def _evaluates(self, step: int) -> bool:
-        job = self._job
-        return bool(job.eval and (step % job.eval.every_steps == 0 or step == job.steps))
 
     def _evaluate(self, step: int) -> float | None:
         assert self._job.eval
@@ -321,8 +314,8 @@ class Attempt:
         """Write all ranks' spans to one file. Times count from the commit, which all ranks leave together."""
         rows = [(rank, str(op), stream, start - agreed_at, end - agreed_at) for rank, op, stream, start, end in spans]
         gathered = self._hosts.gather_json("gathering the trace", rows)
-        if self._hosts.rank == 0:
+        if results := self._kept.results:
             timeline = [Span(rank, parse_op(op) or op, *rest) for rows in gathered for rank, op, *rest in rows]
-            self._output.publish_text(
+            results.add(
                 f"trace-step-{step}.json", json.dumps(perfetto_trace(timeline, 1e6, self._job.topology.replicas))
             )

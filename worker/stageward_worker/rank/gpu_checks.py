@@ -23,7 +23,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.devices import choose_device, configure_nccl, open_backend
-from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.monitoring.progress import Progress
 
 _FORK = multiprocessing.get_context("fork")
@@ -82,7 +82,8 @@ def _check_a_hang() -> None:
     rendezvous, abort = _FORK.SimpleQueue(), _FORK.Event()
 
     def be_rank(rank: int, parent: Connection) -> None:
-        address = rendezvous.get() if rank else str(open_rendezvous(_HOST))
+        serving = None if rank else Rendezvous(_HOST)
+        address = serving.address if serving else rendezvous.get()
         if rank == 0:
             rendezvous.put(address)
         cancellation = Cancellation()

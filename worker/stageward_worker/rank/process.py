@@ -12,8 +12,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NoReturn
 
 import torch
+from torch.distributed.rendezvous import _rendezvous_handlers
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
@@ -21,12 +23,17 @@ from stageward.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
-from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.attempt import Attempt
+from stageward_worker.rank.conversion import convert
+from stageward_worker.rank.resuming import RankState, earlier_plan
+from stageward_worker.snapshots.copies import Copier
+from stageward_worker.snapshots.slots import Slots
+from stageward.sizes import JobSize, at_size
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.devices import choose_device, come_to_rest, configure_nccl, open_backend
 from stageward_worker.rank.comm.faults import with_faults
-from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
@@ -37,8 +44,9 @@ from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling.probe import probe, probing_ranks
-from stageward_worker.rank.state import checkpoints
-from stageward_worker.rank.state.output import check_output
+from stageward_worker.rank.storage.manifests import find_checkpoint
+from stageward_worker.rank.storage.retries import read_patiently
+from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
@@ -61,12 +69,15 @@ class Rank:
         with suppress(OSError):
             os.chdir(first.folder)
         self._job = Job.model_validate_json(first.job_json)
-        self._kept = RankState(first.job, Snapshots(snapshot_files), stop=first.stop)
         self._context: RankContext | None = None
-        self._rendezvous = str(open_rendezvous(host)) if first.rank == 0 else ""
+        self._rendezvous: Rendezvous | None = None
         self._orders: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
         self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
+        troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
+        snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
+        self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
+        _rendezvous_handlers["env"] = _refuse_process_group
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
 
@@ -81,6 +92,7 @@ class Rank:
         try:
             while True:
                 self._kept.stop |= assignment.stop
+                self._copier.assignment = assignment
                 if (order := assignment.order) != running:
                     cancellation.cancel()
                     running, cancellation = order, Cancellation()
@@ -105,8 +117,12 @@ class Rank:
                 self._probe(order, progress, cancellation)
             elif order.kind == pb.Order.TRAIN:
                 self._train(order, progress, cancellation)
+            elif order.kind == pb.Order.CONVERT:
+                self._convert(order, progress, cancellation)
             else:
                 self._come_to_rest()
+                # Closing the last attempt's store releases whatever still waits in it, on any rank.
+                self._rendezvous = Rendezvous(self._host) if self._assignment.rank == 0 else None
         except (Aborted, Exception) as error:
             # An error that follows an abort is not reported, since queued kernels then compute on garbage.
             if isinstance(error, Exception) and not cancellation.cancelled:
@@ -117,7 +133,13 @@ class Rank:
             self._come_to_rest()
             return
         progress.phase = Phase.IDLE
-        progress.note(done=True, held=self._held_state(), rendezvous=self._rendezvous)
+        progress.note(done=True, held=self._held_state(), rendezvous=self._rendezvous.address if self._rendezvous else "")
+
+    def _note_copy(self, trouble: str) -> None:
+        if trouble:
+            self._reporter.troubles[pb.Trouble.COPY] = trouble
+        else:
+            self._reporter.troubles.pop(pb.Trouble.COPY, None)
 
     def _come_to_rest(self) -> None:
         """Wait until the device is idle and the snapshot under way, if any, is whole."""
@@ -128,7 +150,7 @@ class Rank:
     def _held_state(self) -> pb.HeldState:
         """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
         kept = self._kept
-        held = pb.HeldState(snapshot_steps=kept.snapshots.steps(), built=kept.model is not None)
+        held = pb.HeldState(built=kept.model is not None)
         if kept.model and kept.restored and kept.model.replay.can_go_back():
             held.committed.CopyFrom(kept.model.state.committed)
             held.gradients = kept.model.holds_gradients
@@ -149,6 +171,14 @@ class Rank:
             )
         return self._context
 
+    def _context_for(self, order: pb.Order) -> RankContext:
+        """Return the context with the order's findings and numbers of ranks. The workload knows only the full ones."""
+        context = replace(self._load(), findings=Findings.model_validate_json(order.findings_json or "{}"))
+        if not order.HasField("size"):
+            return context
+        size = JobSize(order.size.pipeline_ranks, order.size.data_ranks)
+        return replace(context, job=at_size(self._job, size), submitted=self._job)
+
     def _connect(
         self, size: int, order: pb.Order, progress: Progress, cancellation: Cancellation
     ) -> tuple[Backend, HostGroup]:
@@ -161,9 +191,11 @@ class Rank:
     def _probe(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         job, rank = self._job, self._assignment.rank
         assert job.output
-        check_output(Path(job.output), self._assignment.job)
-        if job.resume and (step := checkpoints.step_of(checkpoints.find_checkpoint(Path(job.resume)))) > job.steps:
-            raise BadInput(f"steps: the checkpoint is already at step {step}. 'steps' is the total; raise it.")
+        check_output(Path(job.output), self._assignment.job, goes_on=job.resume is True)
+        if rank == 0:
+            progress.note(earlier_plan_json=earlier_plan(job))
+        if rank == 0 and (resume := job.resume_path):
+            progress.note(resume_checkpoint=str(read_patiently(lambda: find_checkpoint(Path(resume)))))
         context = self._load()
         if rank < probing_ranks(job):
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
@@ -174,15 +206,33 @@ class Rank:
                 progress.note(findings_json=findings.model_dump_json(exclude={"warnings"}), warnings=findings.warnings)
 
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
-        kept, program = self._kept, order.program
-        if kept.model is None:
-            pipeline = self._job.topology.pipeline(self._assignment.rank)
-            stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
-            context = replace(self._load(), findings=Findings.model_validate_json(order.findings_json or "{}"))
-            kept.model = Model(context, program.layers_per_stage, stages)
-        backend, hosts = self._connect(self._job.world_size, order, progress, cancellation)
-        gc.collect()  # The last attempt's buffers are in reference cycles, which only a collection frees.
-        Attempt(kept, order, with_faults(backend, self._job.faults, progress), hosts, progress, self._reporter).run()
+        kept = self._kept
+        kept.model = kept.model or Model.of_program(self._context_for(order), order.program)
+        gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.
+        with progress.traffic.finding_sockets():
+            backend, hosts = self._connect(kept.model.context.job.world_size, order, progress, cancellation)
+            backend = with_faults(backend, self._job.faults, progress)
+            attempt = Attempt(kept, order, backend, hosts, progress, self._reporter)
+        attempt.run()
+
+    def _convert(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
+        def begin_rank() -> None:
+            cancellation.check()
+            progress.joined["converted ranks"] += 1  # Each has the time limit to itself.
+
+        old, size = self._context_for(order), int(self._assignment.environment["WORLD_SIZE"])
+        progress.phase = Phase.CONNECTING
+        hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
+        progress.phase = Phase.STARTING
+        convert(self._kept, old, order, hosts, begin_rank)
+
+
+def _refuse_process_group(*_: object, **__: object) -> NoReturn:
+    raise BadInput(
+        "workload: it calls torch.distributed.init_process_group, itself or through a library. Stageward connects the "
+        "ranks by itself, and could neither watch nor abort such a group, nor bring a new rank into it. Remove the "
+        "call, and write the workload as for one process."
+    )
 
 
 def _failure(error: Exception) -> pb.Failure:
@@ -200,4 +250,5 @@ def _failure(error: Exception) -> pb.Failure:
         summary=printable(f"{type(error).__name__}: {error}")[:1000],
         traceback=printable("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
         origin=printable(f"{type(error).__name__} {raised_at.filename}:{raised_at.lineno}"),
+        may_pass=isinstance(error, OSError),
     )

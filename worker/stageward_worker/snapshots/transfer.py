@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
@@ -77,14 +77,11 @@ class PeerConnection:
                 raise ConnectionError("the other end closed the connection")
             received += os.pwrite(descriptor, block[:count], received)
 
-    def interrupt(self) -> None:
-        """End the call that another thread is in."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
     def store(self, request: Request, descriptor: int) -> None:
         self.tell(request)
         self.send_file(descriptor, self.hear())
+        self.hear()
+        self.tell(True)  # The system sends from the file itself, so a rank that had given up may have changed the bytes.
         self.hear()
 
     def fetch(self, request: Request, descriptor: int) -> None:

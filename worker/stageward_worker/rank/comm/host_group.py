@@ -1,7 +1,7 @@
 """Host-to-host communication over gloo, in waits that an abort can end.
 
-Nothing releases a thread that is blocked in gloo. So the training thread never blocks there itself: it hands
-the call to another thread, which an abort abandons, together with its group.
+gloo has no abort. So the training thread never blocks there itself: it hands the call to another thread, which an abort
+abandons. The abort then breaks the group's connections, which releases that thread a little later.
 """
 
 import ipaddress
@@ -9,6 +9,7 @@ import json
 import socket
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
@@ -26,16 +27,18 @@ from stageward_worker.rank.monitoring.progress import Progress
 T = TypeVar("T")
 
 _FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
-_KEPT: list[object] = []  # A group's destructor would wait for its abandoned threads.
+_REACHING_THE_STORE = timedelta(seconds=30)
+_UNUSED_TAG = 2**31 - 1
 
 
-def open_rendezvous(host: str) -> Address:
-    """Serve the store through which a job's ranks find each other, on `host` alone."""
-    listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=4096)
-    address = Address(host, listener.getsockname()[1])
-    descriptor = listener.detach()
-    _KEPT.append(dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=descriptor))
-    return address
+class Rendezvous:
+    """The store through which a job's ranks find each other. It serves on `host` alone, for as long as this lives."""
+
+    def __init__(self, host: str) -> None:
+        listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=4096)
+        address = Address(host, listener.getsockname()[1])
+        self._store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self.address = str(address)
 
 
 def interface_of(host: str) -> str:
@@ -70,11 +73,12 @@ class HostGroup:
         self._owner = threading.get_ident()
         self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Any] = SimpleQueue()
+        self._groups: list[Any] = []
         cancellation.on_cancel(self._abort)
         threading.Thread(target=self._serve, name="host waits", daemon=True).start()
 
         with progress.waiting_for_peers("all", "connecting the ranks"):
-            store = self.wait(lambda: dist.TCPStore(*Address.parse(order.rendezvous), timeout=_FOREVER))
+            store = self.wait(lambda: self._reach_store(Address.parse(order.rendezvous)))
             self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
             self.world = self.new_group("all", range(size))
 
@@ -85,7 +89,7 @@ class HostGroup:
         options._timeout = _FOREVER
         store = dist.PrefixStore(name, self.store)
         group = self.wait(lambda: gloo(store, members.index(self.rank), len(members), options))
-        _KEPT.append(group)
+        self._groups.append(group)
         return group
 
     def wait(self, call: Callable[[], T]) -> T:
@@ -145,6 +149,24 @@ class HostGroup:
     def _abort(self) -> None:
         self._outcomes.put(Aborted())
         self._calls.put(None)
+        threading.Thread(target=self._break_groups, name="ending groups", daemon=True).start()
+
+    def _break_groups(self) -> None:
+        """Let a receive time out in each group. gloo then closes all its connections, and fails every call in them."""
+        while self._groups:
+            group = self._groups.pop()
+            for peer in (peer for peer in range(group.size()) if peer != group.rank()):
+                with suppress(RuntimeError):  # It fails at once if that peer has gone already.
+                    group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _reach_store(self, address: Address) -> dist.TCPStore:
+        """Connect in rounds, so that the thread ends some time after an abort even if rank 0 never answers."""
+        while True:
+            with suppress(dist.DistError):
+                store = dist.TCPStore(*address, timeout=_REACHING_THE_STORE)
+                store.set_timeout(_FOREVER)
+                return store
+            self._cancellation.check()
 
 
 def from_bytes(data: bytes) -> torch.Tensor:

@@ -11,6 +11,7 @@ from stageward.plans.plan import Entry
 from stageward.streams import CollectiveKind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
+from stageward_worker.rank.monitoring.traffic import Traffic
 from stageward_worker.step_marker import StepMarker
 
 
@@ -109,7 +110,8 @@ class Progress:
         """How many collectives of each group the rank has entered, apart from those still in `collectives`."""
         self.collectives = CollectiveLog()
         self.saving_step = 0
-        self.link_error = self.save_error = ""
+        self.link_error = ""
+        self.traffic = Traffic()
         self.results = pb.Report()
         """The parts of the report that are results. Replaced whole, never changed, as another thread reads it."""
 

@@ -8,6 +8,9 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.rank.monitoring.progress import Progress, stream_positions
+from stageward_worker.rank.monitoring.troubles import Troubles
+
+_LONG_WAIT_S = 0.15
 
 
 class Reporter:
@@ -18,6 +21,9 @@ class Reporter:
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
         self._send, self._interval_s = send, interval_s
         self.timeline_json = ""
+        self.troubles: Troubles = {}
+        self._changes = 0
+        self._bytes_moved_at: float | None = None
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
         self._since: dict[Hashable, tuple[Hashable, float]] = {}
         self._urgent = threading.Event()
@@ -50,7 +56,7 @@ class Reporter:
                 round=current.number,
                 evaluating=current.evaluating,
                 link_error=progress.link_error,
-                save_error=progress.save_error,
+                troubles=[pb.Trouble(kind=kind, text=text) for kind, text in dict(self.troubles).items()],
             )
         )
         report.MergeFrom(progress.results)
@@ -75,12 +81,25 @@ class Reporter:
             report.waiting_in.age_s = report.phase_s
         if saving_step := progress.saving_step:
             report.saving_s = self._age("saving", (progress.attempt, saving_step))
-        report.steady_s = self._clock.steady_s
+        self._look_at_traffic(report, progress)
+        report.steady_s, report.changes = self._clock.steady_s, self._changes
         return report
+
+    def _look_at_traffic(self, report: pb.Report, progress: Progress) -> None:
+        """Bytes matter only while a transfer or a collective lasts, so a job that runs well pays nothing for this."""
+        waits = (at.age_s for at in report.streams if at.started != at.finished and not at.computes)
+        if max(waits, default=0) < _LONG_WAIT_S and report.waiting_in.age_s < _LONG_WAIT_S:
+            progress.traffic.forget()
+        elif progress.traffic.has_moved():
+            self._bytes_moved_at = self._clock.now()
+            self._changes += 1
+        if self._bytes_moved_at is not None:
+            report.quiet_s = self._clock.now() - self._bytes_moved_at
 
     def _age(self, subject: Hashable, state: Hashable) -> float:
         """Return for how long `subject` has been seen in `state`."""
         now = self._clock.now()
         if subject not in self._since or self._since[subject][0] != state:
             self._since[subject] = state, now
+            self._changes += 1
         return now - self._since[subject][1]

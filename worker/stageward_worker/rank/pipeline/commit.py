@@ -31,9 +31,13 @@ class Vote(NamedTuple):
     stop: float
     snapshot: float
     """Whether this rank can afford a snapshot. One is taken only if all can."""
+    snapshot_step: float
+    """The step of its newest whole snapshot."""
     timeline: float
     checkpoint_part: float
     """The `PartStatus` of this rank's part of the checkpoint under way."""
+    checkpoint_again: float
+    """Whether its last checkpoint has failed, and it is time for another try."""
     idle_share: float
     peak_memory_bytes: float
     sent_bytes: float
@@ -60,7 +64,7 @@ def agree(
 ) -> tuple[pb.Commit | None, list[Vote]]:
     """Exchange votes with all ranks, and return the commit and the votes.
 
-    The commit is None if any rank has voided the step. If the loss or a gradient is not finite, this does not return.
+    The commit is None if any rank has voided the step. If the loss or a gradient is not finite, it skips the step.
     `squares` has the squared norm of each gradient that this rank counts.
     """
     # Squares travel as one sum for each layer, so the norm does not depend on how the layers are cut into stages.
@@ -81,15 +85,19 @@ def agree(
 
     total, count = exact_sum([b.loss_sum for b in votes]), exact_sum([b.terms for b in votes])
     norm = math.sqrt(exact_sum(by_layer))
-    if not (math.isfinite(count) and (count == 0 or math.isfinite(total + norm))):
-        model.holds_gradients = False
-        _blame(hosts, step, votes, by_rank, squares)
+    if skips := not (math.isfinite(count) and (count == 0 or math.isfinite(total + norm))):
+        count = 0
+    last, snapshot_steps = model.state.committed, {int(b.snapshot_step) for b in votes}
     commit = pb.Commit(
         step=step,
         loss=total / count if count else None,
         count=count,
         grad_norm=norm / count if count else 0.0,
+        skips=skips,
+        skipped=last.skipped + skips,
         snapshot=all(b.snapshot for b in votes),
+        kept_snapshot_step=snapshot_steps.pop() if len(snapshot_steps) == 1 else last.kept_snapshot_step,
+        checkpoint=any(b.checkpoint_again for b in votes),
         timeline=all(b.timeline for b in votes),
         stop=any(b.stop for b in votes),
         idle_share=sum(b.idle_share for b in votes) / len(votes),
@@ -98,22 +106,3 @@ def agree(
         waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
     )
     return commit, votes
-
-
-def _blame(hosts: HostGroup, step: int, votes: list[Vote], by_rank: torch.Tensor, squares: dict[str, float]) -> None:
-    """Raise on one rank for a loss or gradient that is not finite, while the others wait for the abort.
-
-    That rank is the first with such a loss. Failing that, it is the rank of the last layer affected, because a backward
-    spreads the damage from there to the earlier layers.
-    """
-    outcome = "The weights were not updated."
-    bad_losses = [rank for rank, vote in enumerate(votes) if not math.isfinite(vote.loss_sum + vote.terms)]
-    if bad_losses:
-        if hosts.rank == bad_losses[0]:
-            raise FloatingPointError(f"The loss of step {step} is not finite. {outcome}")
-    else:
-        layer, rank = max((~by_rank.isfinite()).T.nonzero().tolist(), default=(0, 0))
-        if hosts.rank == rank:
-            names = [name for name, square in squares.items() if layer_of(name) == layer and not math.isfinite(square)]
-            raise FloatingPointError(f"The gradient of {', '.join(names)} is not finite in step {step}. {outcome}")
-    hosts.wait_for_abort()

@@ -74,10 +74,12 @@ class Connections:
     def batch(
         self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
     ) -> Batch:
-        context = self._model.context
-        first_index = context.job.topology.data(context.rank) * microbatches
-        batch = Batch(step, training, self._backend.upload, first_index, watch or nullcontext(), self._before_layer)
-        batch = replace(batch, audited=training and audit.is_due(self._model, step))
+        """`microbatches` is how many the op list has."""
+        own = self._model.context.microbatches(training=training)
+        batch = Batch(step, training, self._backend.upload, own.start, watch or nullcontext(), self._before_layer)
+        batch = replace(batch, padding=microbatches - len(own))
+        if training:
+            batch = replace(batch, audited=audit.is_due(self._model, step), after_layer=self._model.sums.follow)
         return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch
 
     def start_sync(self) -> None:

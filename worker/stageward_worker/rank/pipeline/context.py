@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stageward.job import Job
+from stageward.sizes import microbatches_of
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.seeds import Seeds
@@ -22,3 +23,12 @@ class RankContext:
     rank: int = 0
     tensor_group: TensorGroup = field(default_factory=TensorGroup)
     findings: Findings = field(default_factory=Findings)
+    submitted: Job | None = None
+    """If the job has shrunk, this is the job as it was submitted, and `job` has the numbers of ranks in force."""
+
+    def microbatches(self, *, training: bool) -> range:
+        """Return the workload's indices of this replica's micro-batches, in a step or in an evaluation."""
+        full, topology = self.submitted or self.job, self.job.topology
+        each = full.eval.microbatches if full.eval and not training else full.pipeline.microbatches
+        assert each
+        return microbatches_of(topology.data(self.rank), topology.data_ranks, each * full.data_parallel.ranks)

@@ -18,6 +18,7 @@ from stageward_worker.rank.parallel.tensor import Splits, split_layer
 from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.casts import WeightCasts
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.non_finite import LayerSums
 from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, STATELESS_BYTES, outside_roots, track_layer
 from stageward_worker.rank.state.objects import Attribute
@@ -59,8 +60,15 @@ class Model:
         # Summed gradients lie in memory that the next step uses again, and only torch's optimizers are known to copy.
         is_torchs = type(self.optimizer).__module__.startswith("torch.")
         self._copies_gradients = job.data_parallel.ranks > 1 and not is_torchs
+        self.sums = LayerSums()
         self.holds_gradients = False
         """Whether the next step's gradients are complete, and await only the commit."""
+
+    @classmethod
+    def of_program(cls, context: RankContext, program: pb.Program) -> "Model":
+        pipeline = context.job.topology.pipeline(context.rank)
+        stages = [stage for stage, rank in enumerate(program.rank_of_stage) if rank == pipeline]
+        return cls(context, program.layers_per_stage, stages)
 
     def discard_step(self) -> None:
         """Go back to the last commit."""
@@ -69,6 +77,8 @@ class Model:
 
     def apply(self, commit: pb.Commit) -> None:
         """Turn the summed gradients into the clipped mean, and update the weights."""
+        if commit.skips:
+            self.replay.undo_step()
         self.replay.forget()
         if self.optimizer and commit.count:
             limit = self.context.job.clip_grad_norm
@@ -110,6 +120,7 @@ class Model:
     def _clear_step(self) -> None:
         self.holds_gradients = False
         self._casts.clear()
+        self.sums.clear()
         for parameter in (*self.sharding.trainable.values(), *(s.parameter for s in self.sharding.shards.values())):
             parameter.grad = None
         for stage in self.stages.values():

@@ -32,6 +32,10 @@ class Batch:
     """Called before a layer's forward, to wait for the snapshot's copy of that layer and for its parameter sync."""
     last_backward: Callable[[int], AbstractContextManager[object]] = nullcontext
     """Given a stage's index, returns what is entered around the op that completes that stage's gradients."""
+    after_layer: Callable[[int, int, Any, Any], None] = lambda microbatch, index, inputs, output: None
+    """Called after a layer's forward. The loss counts as the layer after the last."""
+    padding: int = 0
+    """How many of the first micro-batches only fill up the op list. They get a forward, and count for nothing."""
     audited: bool = False
     """Whether the stages keep a sketch of their first micro-batch, for the audit."""
     read: Callable[[int], tuple[Any, Any]] | None = None
@@ -88,7 +92,7 @@ class Stage:
         `source` holds the input. The first stage has none, and asks the workload for its data.
         """
         input_gradients: list[torch.Tensor | None] = []
-        number = batch.first_index + index
+        number, is_padding = batch.first_index + max(0, index - batch.padding), index < batch.padding
         always_asks = self._context.findings.every_stage_asks
         inputs, target = self._data(batch, number) if source is None or self.has_loss or always_asks else (None, None)
         if batch.audited and index == 0 and (source is None or self.has_loss):
@@ -99,8 +103,11 @@ class Stage:
                 output = self._through_layers(batch, number, batch.upload(inputs))
             else:
                 output = self._through_layers_from(source, batch, number, input_gradients)
+            if is_padding:  # With nothing that requires a gradient, no stage has anything to do in its backward.
+                output = tree_map_only(torch.Tensor, torch.Tensor.detach, output)
             if self.has_loss:
-                message, outputs = None, [self._loss(batch, number, output, batch.upload(target))]
+                message = None
+                outputs = [] if is_padding else [self._loss(batch, number, output, batch.upload(target))]
             else:
                 message = self._message(output)
                 outputs = message.tensors
@@ -187,6 +194,7 @@ class Stage:
                 seed()
                 with batch.watch:
                     value = layer(*arguments)
+            batch.after_layer(index, number, arguments, value)
             if number in findings.random_in_backward:
                 _before_backward(value, partial(self._context.seeds.all_for, "backward", batch.step, index, number))
         return value
@@ -195,6 +203,7 @@ class Stage:
         self._context.seeds.all_for("loss", batch.step, index)
         with batch.watch:
             total, count = self._context.workload.loss(output, target)
+        batch.after_layer(index, self._last + 1, (), total)
         self.loss_sum = total.detach().double() + self.loss_sum  # On the device: nothing is read before the commit.
         self.loss_terms = (count.detach().double() if torch.is_tensor(count) else count) + self.loss_terms
         return total

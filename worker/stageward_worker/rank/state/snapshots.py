@@ -1,41 +1,44 @@
 """Training state in memory that the agent owns, so that it outlives the rank.
 
-There are two slots. The older is overwritten only after a commit at which every rank had finished the newer one, so
-some step is always whole everywhere.
+There are two slots. One that holds the newest step which all ranks have whole is never overwritten, so some step is
+always whole everywhere. A thread sends each snapshot on to another node's agent, which keeps two in the same way.
 
 On a GPU the state is first copied to pinned memory, on a stream of its own and under the next forward, and a thread
 then writes it to the slot. A layer may change its own state, so it waits for its own copy. The optimizer's state, which
 is most of the whole, has until the next commit.
 """
 
-import os
 import pickle
-import struct
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
+from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend, Task
+from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
 from stageward_worker.rank.state.training_state import OF_LAYERS, Captured, TrainingState, Use
+from stageward_worker.snapshots.copies import Copier
+from stageward_worker.snapshots.slots import EMPTY, Slots, Taken
 from stageward_worker.workloads.contract import layer_of
 
 TIME_SHARE = 0.03
 _FIRST_GUESS_BYTES_PER_S = 1e9
-_INDEX = struct.Struct("2Q")  # The step in each slot, or 0.
 _LOOK_EVERY_S = 0.002
+_RETRY_S = 2.0
 
 
 class Snapshots:
-    """Takes and restores one rank's snapshots, in three memory files from the agent: an index, and the two slots."""
+    """Takes and restores one rank's snapshots, in the slots that its agent has given it."""
 
-    def __init__(self, descriptors: Sequence[int]) -> None:
-        self._index, *self._slots = descriptors
+    def __init__(self, slots: Slots, troubles: Troubles, copier: Copier | None = None) -> None:
+        self._slots, self._troubles, self._copier = slots, troubles, copier
         self._cost_s: float | None = None
-        self._last_at = time.perf_counter()
+        self._last_at, self._retry_at = time.perf_counter(), 0.0
         self._staged: list[torch.Tensor] = []
         """On a GPU, the pinned copies of the state's tensors. Each snapshot reuses those of the last."""
         self._copying: dict[int, tuple[Backend, Task]] = {}
@@ -43,39 +46,42 @@ class Snapshots:
         self._writer = ThreadPoolExecutor(1, "snapshot")
         self._writing: Future[None] | None = None
 
-    def steps(self) -> list[int]:
-        return [step for step in self._read_index() if step]
+    def newest_step(self) -> int:
+        return max(self._slots.held(), key=lambda taken: (taken.attempt, taken.step)).step
+
+    def is_safe_in(self, attempt: int) -> bool:
+        """Whether a snapshot of this attempt is whole, both here and as a copy."""
+        is_copied = self._copier is None or self._copier.is_current(attempt)
+        return is_copied and any(taken.attempt == attempt for taken in self._slots.held())
 
     def affordable(self, state: TrainingState) -> bool:
         """Whether the last snapshot is whole, and one more now would keep them within their share of the time."""
-        if self._writing and not self._writing.done():
+        if (self._writing and not self._writing.done()) or (self._copier and self._copier.is_busy):
             return False
         if self._cost_s is None:
             weights = sum(parameter.nbytes for parameter in state.sharding.trainable.values())
             self._cost_s = 3 * weights / _FIRST_GUESS_BYTES_PER_S  # With Adam's two moments.
             self._last_at = time.perf_counter()
-        return (time.perf_counter() - self._last_at) * TIME_SHARE >= self._cost_s
+        now = time.perf_counter()
+        return (now - self._last_at) * TIME_SHARE >= self._cost_s and now > self._retry_at
 
     def take(self, state: TrainingState, backend: Backend) -> None:
-        """Overwrite the older slot, which counts as empty meanwhile. On a GPU this returns before it is written."""
+        """Overwrite a slot, which counts as empty meanwhile. On a GPU this returns before it is written."""
         self.finish()
-        began = time.perf_counter()
-        steps = self._read_index()
-        slot = steps.index(min(steps))
-        self._mark(slot, 0)
-        pickled, tensors_until = _pickle_state(state)
-        if backend.device.type == "cpu":
-            self._write(slot, state.committed.step, pickled.structure, pickled.tensors)
-            self._note_cost(began)
-            return
-        copies = self._stage(pickled.tensors)
-        first = 0
-        for layer, end in tensors_until.items():
-            self._copying[layer], first = (backend, backend.download(copies[first:end])), end
-        last_copy = backend.download(copies[first:])
-        self._writing = self._writer.submit(
-            self._write_staged, last_copy, began, slot, state.committed.step, pickled.structure
-        )
+        began, commit = time.perf_counter(), state.committed
+        with self._as_trouble(commit):
+            slot = self._slots.clear_one(commit.kept_snapshot_step)
+            pickled, tensors_until = _pickle_state(state)
+            if backend.device.type == "cpu":
+                self._write(slot, commit, pickled.structure, pickled.tensors)
+                self._note_cost(began)
+                return
+            copies = self._stage(pickled.tensors)
+            first = 0
+            for layer, end in tensors_until.items():
+                self._copying[layer], first = (backend, backend.download(copies[first:end])), end
+            last_copy = backend.download(copies[first:])
+            self._writing = self._writer.submit(self._write_staged, last_copy, began, slot, commit, pickled.structure)
 
     def before_change(self, index: int) -> None:
         """Make the default stream wait until this layer has been copied. Call it before anything changes the layer."""
@@ -84,27 +90,43 @@ class Snapshots:
             backend.join(task)
 
     def finish(self) -> None:
-        """Wait until the snapshot under way, if any, is whole."""
+        """Wait until the snapshot under way, if any, is whole on this node."""
         writing, self._writing, self._copying = self._writing, None, {}
         if writing:
             writing.result()
 
-    def restore(self, state: TrainingState, step: int) -> None:
-        slot = self._read_index().index(step)
-        with open(self._slots[slot], "rb", closefd=False) as file:
+    def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> None:
+        """Restore a snapshot of `rank`: from the agent at `source`, or else from this rank's own slots."""
+        taken = Taken(wanted.step, wanted.attempt)
+        if source:
+            assert self._copier
+            file = self._copier.fetch(source, rank, taken)
+        else:
+            file = open(self._slots.files[self._slots.held().index(taken)], "rb", closefd=False)  # noqa: SIM115
+        with file:
             file.seek(0)
-            sections = unpickle_all(*torch.load(file, weights_only=False))  # Only this rank ever wrote the file.
+            sections = unpickle_all(*torch.load(file, weights_only=False))  # Only this job's ranks ever wrote it.
         captured: Captured = defaultdict(dict)
         for section in sections:
             for part, values in section.items():
                 captured[part] |= values
         state.restore(captured, Use.SNAPSHOT)
+        # If a stop is still wanted, the ranks say so again at the next commit.
+        state.committed.kept_snapshot_step, state.committed.stop = taken.step, False
 
     def forget_after(self, step: int) -> None:
         """Drop the snapshots of later steps than the one that the job goes on from. Not every rank has them whole."""
-        for slot, held in enumerate(self._read_index()):
-            if held > step:
-                self._mark(slot, 0)
+        for slot, held in enumerate(self._slots.held()):
+            if held.step > step:
+                self._slots.mark(slot, EMPTY)
+
+    @contextmanager
+    def _as_trouble(self, commit: pb.Commit) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._troubles[pb.Trouble.SNAPSHOT] = f"The snapshot of step {commit.step} has failed: {root_cause(error)}"
+            self._retry_at = time.perf_counter() + _RETRY_S
 
     def _stage(self, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Pair each tensor with its place in pinned memory, allocating anew only where a shape or dtype has changed."""
@@ -114,33 +136,31 @@ class Snapshots:
         del self._staged[len(tensors) :]
         return list(zip(tensors, self._staged, strict=True))
 
-    def _write_staged(self, last_copy: Task, began: float, slot: int, step: int, structure: bytes) -> None:
+    def _write_staged(self, last_copy: Task, began: float, slot: int, commit: pb.Commit, structure: bytes) -> None:
         while not last_copy.query()[1]:
             time.sleep(_LOOK_EVERY_S)
         self._note_cost(began)  # Training cannot have waited for longer than the copies took.
-        self._write(slot, step, structure, self._staged)
+        with self._as_trouble(commit):
+            self._write(slot, commit, structure, self._staged)
 
-    def _write(self, slot: int, step: int, structure: bytes, tensors: list[torch.Tensor]) -> None:
+    def _write(self, slot: int, commit: pb.Commit, structure: bytes, tensors: list[torch.Tensor]) -> None:
         checksums = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(False)
-        with open(self._slots[slot], "r+b", closefd=False) as file:
-            file.seek(0)
-            torch.save((structure, tensors), file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-            file.truncate()
-        torch.serialization.set_crc32_options(checksums)
-        self._mark(slot, step)
+        try:
+            with open(self._slots.files[slot], "r+b", closefd=False) as file:
+                file.seek(0)
+                torch.save((structure, tensors), file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+                file.truncate()
+        finally:
+            torch.serialization.set_crc32_options(checksums)
+        self._slots.mark(slot, taken := Taken(commit.step, commit.attempt))
+        self._troubles.pop(pb.Trouble.SNAPSHOT, None)
+        if self._copier:
+            self._copier.begin(self._slots.files[slot], taken, commit.kept_snapshot_step)
 
     def _note_cost(self, began: float) -> None:
         self._last_at = time.perf_counter()
         self._cost_s = self._last_at - began
-
-    def _read_index(self) -> list[int]:
-        return list(_INDEX.unpack(os.pread(self._index, _INDEX.size, 0).ljust(_INDEX.size, b"\0")))
-
-    def _mark(self, slot: int, step: int) -> None:
-        steps = self._read_index()
-        steps[slot] = step
-        os.pwrite(self._index, _INDEX.pack(*steps), 0)
 
 
 def _pickle_state(state: TrainingState) -> tuple[SplitPickler, dict[int, int]]:

@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 from stageward.errors import BadInput
 from stageward_worker.rank.parallel.sharding import Place
-from stageward_worker.rank.state import checkpoints
-from stageward_worker.rank.state.pieces import Piece
+from stageward_worker.rank.storage import checkpoints
+from stageward_worker.rank.storage.pieces import Piece
 
 
 def save(folder, whole, places):

@@ -1,8 +1,8 @@
 import pytest
 
 from stageward.errors import BadInput
-from stageward_worker.rank.state import output
-from stageward_worker.rank.state.output import Metrics, Output
+from stageward_worker.rank.storage import output
+from stageward_worker.rank.storage.output import Metrics, Output
 
 
 def test_an_attempt_that_has_been_overtaken_can_write_nothing(tmp_path):

@@ -10,13 +10,12 @@
 
 A tensor that is spread over ranks is one entry, made of their chunks, so torch's own tools read it whole.
 
-`stageward.json` holds the version and the step, which is also the scheduler's state and the random state. Under `data`
-it has the place in the data, if the step alone does not tell that.
+`manifests` describes the one file that is Stageward's own.
 """
 
 import copy
+import errno
 import json
-import os
 import pickle
 import warnings
 import zlib
@@ -35,8 +34,10 @@ from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable
-from stageward_worker.rank.state.output import CHECKPOINTS
-from stageward_worker.rank.state.pieces import Piece, PiecePlanner, join_named_pieces
+from stageward_worker.rank.storage.manifests import VERSION, Damaged, Manifest, checkpoint_name, checkpoints_in, checksums
+from stageward_worker.rank.storage.output import CHECKPOINTS, Output, sync, write_durably
+from stageward_worker.rank.monitoring.troubles import root_cause
+from stageward_worker.rank.storage.pieces import Piece, PiecePlanner, join_named_pieces
 from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (
     ATTRIBUTES,
@@ -49,42 +50,14 @@ from stageward_worker.rank.state.training_state import (
 )
 from stageward_worker.workloads.contract import layer_of
 
-VERSION = 1
-MANIFEST = "stageward.json"
+_CHECKSUMS = "checksums.json"
+"""Where a rank leaves the checksums of its part, for rank 0 to put into the manifest."""
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
-def checkpoint_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def whole_checkpoints(output: Path) -> list[Path]:
-    """Return the output folder's complete checkpoints, oldest first."""
-    return sorted((path.parent for path in output.glob(f"{CHECKPOINTS}/step-*/{MANIFEST}")), key=step_of)
-
-
-def find_checkpoint(resume: Path) -> Path:
-    if (resume / MANIFEST).exists():
-        return resume
-    if found := whole_checkpoints(resume):
-        return found[-1]
-    raise BadInput(f"resume: there is no whole checkpoint in {resume}. Name a job's output folder, or one checkpoint.")
-
-
-def step_of(checkpoint: Path) -> int:
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        version, step = manifest["version"], int(manifest["step"])
-    except (ValueError, KeyError, TypeError):
-        raise BadInput(f"resume: {checkpoint / MANIFEST} is damaged. Name an earlier checkpoint.") from None
-    if version != VERSION:
-        raise BadInput(f"resume: {checkpoint} has format version {version}. It needs a newer Stageward.")
-    return step
-
-
-def entries_of(state: TrainingState) -> tuple[Values, Values]:
-    """Return this rank's entries and the place in the data.
+def entries_of(state: TrainingState) -> tuple[Values, Manifest]:
+    """Return this rank's entries, and the manifest as far as it is known yet.
 
     The entries are copies on the CPU, so that training can go on while they are written.
     """
@@ -98,7 +71,8 @@ def entries_of(state: TrainingState) -> tuple[Values, Values]:
         entries.update(_rest_entries(optimizer["rest"], sharding))
     data = captured.pop(Part.DATA)
     assert captured.keys() == {Part.SCHEDULER, Part.POSITION}, "The manifest's step stands for these two alone."
-    return entries, data
+    committed = state.committed
+    return entries, Manifest(version=VERSION, step=committed.step, data=data, skipped=committed.skipped)
 
 
 def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, Any]]:
@@ -143,13 +117,34 @@ def _entry(value: Any, place: Place | None = None) -> Any:
 
 
 def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
-    dcp.save(entries, checkpoint_id=checkpoint / f"rank-{rank}", planner=PiecePlanner(), no_dist=True)
+    part = checkpoint / f"rank-{rank}"
+    dcp.save(entries, checkpoint_id=part, planner=PiecePlanner(), no_dist=True)
+    (part / _CHECKSUMS).write_text(json.dumps(checksums(checkpoint, part.glob("*.distcp"))))
+    sync(part)
 
 
-def seal(checkpoint: Path, step: int, ranks: int, data: Values | None = None) -> None:
+def publish(output: Output, manifest: Manifest, ranks: int, keep: int) -> None:
+    """Move the checkpoint whose parts are staged to its place, and remove all but the last `keep`."""
+    output.claim()
+    name, folder = checkpoint_name(manifest.step), output.folder / CHECKPOINTS
+    seal(output.staging / name, manifest, ranks)
+    folder.mkdir(exist_ok=True)
+    if (folder / name).exists():
+        output.discard(folder / name)
+    output.publish(f"{CHECKPOINTS}/{name}")
+    sync(folder)
+    sync(output.folder)
+    for old in [path for step, path in checkpoints_in(folder).items() if step <= manifest.step][:-keep]:
+        output.discard(old)
+
+
+def seal(checkpoint: Path, manifest: Manifest, ranks: int) -> None:
     """Make one checkpoint of the ranks' parts, by writing an index of them all, and then the manifest."""
     whole: Any = None
+    sums: dict[str, int] = {}
     for rank in range(ranks):
+        sums |= json.loads((checkpoint / f"rank-{rank}" / _CHECKSUMS).read_bytes())
+        (checkpoint / f"rank-{rank}" / _CHECKSUMS).unlink()
         part: Any = dcp.FileSystemReader(checkpoint / f"rank-{rank}").read_metadata()
         files = {
             index: replace(place, relative_path=f"rank-{rank}/{place.relative_path}")
@@ -161,22 +156,13 @@ def seal(checkpoint: Path, step: int, ranks: int, data: Values | None = None) ->
             if isinstance(entry, TensorStorageMetadata):
                 earlier.chunks += [chunk for chunk in entry.chunks if chunk not in earlier.chunks]
         whole.storage_data.update(files)
-    _write_durably(checkpoint / ".metadata", pickle.dumps(whole))
-    manifest = {"version": VERSION, "step": step} | ({"data": data} if data else {})
-    _write_durably(checkpoint / MANIFEST, json.dumps(manifest).encode())
+    write_durably(checkpoint / ".metadata", pickle.dumps(whole))
+    manifest.model_copy(update={"files": sums | checksums(checkpoint, [checkpoint / ".metadata"])}).write(checkpoint)
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> None:
-    """Restore `state`, which has to be at the checkpoint's step or an earlier one."""
-    step, sharding = step_of(checkpoint), state.sharding
-    sections = _read(state, checkpoint, num_layers)
+def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections: dict[str, Values]) -> None:
+    """Restore `state` from what `read_entries` has returned. It has to be at the checkpoint's step or an earlier one."""
+    sharding = state.sharding
     weights, volatile = sections["model"], sections["volatile"]
     for key, value in sections["replica"].items():
         name, _, data_rank = key.rpartition("/")
@@ -192,14 +178,15 @@ def load_checkpoint(state: TrainingState, checkpoint: Path, num_layers: int) -> 
         is_elementwise = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
         optimizer[name].state[field] = place.cut(value) if is_elementwise and not place.is_whole else value
 
+    commit = pb.Commit(step=manifest.step, skipped=manifest.skipped)
     captured: Captured = {
         Part.BUFFERS: weights | volatile,
         Part.WEIGHTS: weights,
         Part.ATTRIBUTES: volatile,
-        Part.SCHEDULER: {"steps": step},
+        Part.SCHEDULER: {"steps": manifest.step},
         Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, list(sections["rest"].values()))},
-        Part.DATA: json.loads((checkpoint / MANIFEST).read_bytes()).get("data", {}),
-        Part.POSITION: {"commit": pb.Commit(step=step).SerializeToString()},
+        Part.DATA: manifest.data,
+        Part.POSITION: {"commit": bytes.fromhex(manifest.unfinished_commit) or commit.SerializeToString()},
     }
     try:
         state.restore(captured, Use.CHECKPOINT)
@@ -224,7 +211,7 @@ def _own_rest(state: TrainingState, saved: list[Values]) -> list[Packed]:
         ) from None
 
 
-def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
+def read_entries(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
     """Load, whole, each entry that this rank needs any part of. Return them by section, such as "model"."""
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
@@ -240,8 +227,10 @@ def _read(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, 
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise BadInput(f"resume: cannot read {checkpoint} ({cause}). Name an earlier checkpoint.") from None
+        cause = root_cause(error)
+        if isinstance(cause, OSError) and cause.errno not in (errno.ENOENT, errno.EINVAL):
+            raise cause from None  # The storage is at fault, and the checkpoint may well be sound.
+        raise Damaged(str(cause).strip().rpartition("\n")[2] or type(cause).__name__) from None
     sections: dict[str, Values] = defaultdict(dict)
     for key, value in join_named_pieces(wanted).items():
         section, _, name = key.partition(".")

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
@@ -9,11 +10,17 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
+from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.state import checkpoints
-from stageward_worker.rank.state.output import CHECKPOINTS, Output
+from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
 from stageward_worker.rank.state.training_state import TrainingState
+from stageward_worker.rank.storage import checkpoints
+from stageward_worker.rank.storage.manifests import checkpoint_name
+from stageward_worker.rank.storage.output import Output
+from stageward_worker.rank.storage.results import ResultFiles
+
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
 
 
 class PartStatus(IntEnum):
@@ -31,18 +38,36 @@ class Saver:
     `finish`.
     """
 
-    def __init__(self, output: Output, hosts: HostGroup, progress: Progress, keep: int, last_step: int) -> None:
-        self._output, self._hosts, self._progress, self._keep = output, hosts, progress, keep
-        self.last_step = last_step
+    def __init__(
+        self,
+        output: Output,
+        results: ResultFiles | None,
+        hosts: HostGroup,
+        progress: Progress,
+        troubles: Troubles,
+        keep: int,
+    ) -> None:
+        self._output, self._results, self._hosts, self._keep = output, results, hosts, keep
+        self._progress, self._troubles = progress, troubles
+        self.last_step = 0
         """The step of the last checkpoint that was begun, or that the attempt found when it started."""
         self.part = PartStatus.PENDING
         self._writer: threading.Thread | None = None
-        self._data_position: dict[str, Any] = {}
+        self._retry_s, self._retry_at = _FIRST_RETRY_S, time.monotonic()
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last checkpoint failed on this rank."""
+        return pb.Trouble.CHECKPOINT in self._troubles
+
+    @property
+    def wants_retry(self) -> bool:
+        return self.has_failed and self._writer is None and time.monotonic() >= self._retry_at
 
     def begin(self, state: TrainingState) -> None:
         self.finish()
         self.last_step = self._progress.saving_step = state.committed.step
-        entries, self._data_position = checkpoints.entries_of(state)
+        entries, self._manifest = checkpoints.entries_of(state)
         self._writer = threading.Thread(target=self._write, args=(entries,), name="checkpoint")
         self._writer.start()
 
@@ -57,41 +82,31 @@ class Saver:
         if PartStatus.PENDING in parts:
             return
         self._writer, self.part = None, PartStatus.PENDING
-        if self._hosts.rank != 0:
-            return
-        name = checkpoints.checkpoint_name(self.last_step)
         if PartStatus.FAILED not in parts:
             try:
-                self._publish(name)
+                if self._results:
+                    self._results.write(durably=True)  # No checkpoint may be ahead of the metrics after a power cut.
+                    checkpoints.publish(self._output, self._manifest, self._hosts.size, self._keep)
             except OSError as error:
                 self._fail(error)
-        shutil.rmtree(self._output.staging / name, ignore_errors=True)
+            else:
+                self._troubles.pop(pb.Trouble.CHECKPOINT, None)
+                self._retry_s = _FIRST_RETRY_S
+        if self._results:
+            shutil.rmtree(self._output.staging / checkpoint_name(self.last_step), ignore_errors=True)
 
     def _write(self, entries: dict[str, Any]) -> None:
-        progress = self._progress
         try:
-            folder = self._output.staging / checkpoints.checkpoint_name(self.last_step)
-            checkpoints.write_part(entries, folder, self._hosts.rank)
+            checkpoints.write_part(entries, self._output.staging / checkpoint_name(self.last_step), self._hosts.rank)
         except (Exception, CheckpointException) as error:
             self._fail(error)
             outcome = PartStatus.FAILED
         else:
-            progress.save_error = ""
             outcome = PartStatus.WHOLE
-        progress.saving_step = 0
+        self._progress.saving_step = 0
         self.part = outcome
 
-    def _publish(self, name: str) -> None:
-        output = self._output
-        checkpoints.seal(output.staging / name, self.last_step, self._hosts.size, self._data_position)
-        (output.folder / CHECKPOINTS).mkdir(exist_ok=True)
-        output.publish(f"{CHECKPOINTS}/{name}")
-        for old in checkpoints.whole_checkpoints(output.folder)[: -self._keep]:
-            shutil.rmtree(old.rename(output.staging / old.name))  # Moved first, so that none is seen half gone.
-
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, CheckpointException):
-            error = next(iter(error.failures.values()))[0]
-        while error.__context__ and not isinstance(error, OSError):
-            error = error.__context__
-        self._progress.save_error = f"The checkpoint of step {self.last_step} could not be written: {error}"
+        text = f"The checkpoint of step {self.last_step} could not be written: {root_cause(error)}"
+        self._troubles[pb.Trouble.CHECKPOINT] = text
+        self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)

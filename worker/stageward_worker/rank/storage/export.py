@@ -6,6 +6,7 @@ on integer and boolean tensors, such as a batch norm's count.
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from pathlib import Path
@@ -18,7 +19,8 @@ from torch.utils._pytree import tree_map_only
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
-from stageward_worker.rank.state.output import EXTRA_STATE, MODEL, Output
+from stageward_worker.rank.storage.output import EXTRA_STATE, MODEL, Output, sync
+from stageward_worker.rank.storage.retries import write_together
 from stageward_worker.rank.state.training_state import Part, TrainingState, Use
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -28,7 +30,10 @@ _BLOCK_BYTES = 16 << 20
 def export_model(
     state: TrainingState, workload: CheckedWorkload, group: TensorGroup, output: Output, hosts: HostGroup
 ) -> None:
-    """Extra state that is no tensor, which that format cannot hold, goes to `extra_state.pt` beside it."""
+    """Extra state that is no tensor, which that format cannot hold, goes to `extra_state.pt` beside it.
+
+    If any rank cannot write, all raise `WriteFailed`.
+    """
     tensors, others, seen = {}, {}, set()
     for name, value in _whole_weights(state, group):
         if not (exported := workload.exported_name(name)):
@@ -41,30 +46,41 @@ def export_model(
             tensors[exported] = tensor.clone() if memory in seen else tensor  # safetensors refuses shared memory.
             seen.add(memory)
     parts = [output.staging / f"part-{rank}.safetensors" for rank in range(hosts.size)]
-    save_file(tensors, parts[hosts.rank])
-    if others:
-        torch.save(others, parts[hosts.rank].with_suffix(".pt"))
-    has_others = hosts.gather("saving the model", torch.tensor([len(others)]))[:, 0].tolist()
-    if hosts.rank == 0:
+
+    def write_part() -> None:
+        output.staging.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, parts[hosts.rank])
+        if others:
+            torch.save(others, parts[hosts.rank].with_suffix(".pt"))
+
+    def publish() -> None:
+        output.claim()
         splice(parts, output.staging / MODEL)
-        extras = output.staging / "extras"
         extras.mkdir()
         workload.export_extras(extras)
         _join([part.with_suffix(".pt") for part in compress(parts, has_others)], extras / EXTRA_STATE)
         for path in extras.iterdir():
             path.replace(output.folder / path.name)
         output.publish(MODEL)
-        extras.rmdir()
-        for part in parts:
-            part.unlink()
+        sync(output.folder)
+
+    extras = output.staging / "extras"
+    has_others = hosts.gather("saving the model", torch.tensor([len(others)]))[:, 0].tolist()
+    try:
+        write_together(hosts, "saving the model", write_part)
+        write_together(hosts, "saving the model", publish if hosts.rank == 0 else lambda: None)
+    finally:
+        for path in (parts[hosts.rank], parts[hosts.rank].with_suffix(".pt")):
+            path.unlink(missing_ok=True)
+        if hosts.rank == 0:
+            (output.staging / MODEL).unlink(missing_ok=True)
+            shutil.rmtree(extras, ignore_errors=True)
 
 
 def _join(parts: Sequence[Path], whole: Path) -> None:
     """Join the dictionaries that the job's own ranks have just saved, if there are any."""
     if parts:
         torch.save({name: v for part in parts for name, v in torch.load(part, weights_only=False).items()}, whole)
-    for part in parts:
-        part.unlink()
 
 
 def _whole_weights(state: TrainingState, group: TensorGroup) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,56 @@
+"""Sees whether bytes move between this rank and its peers, which tells a slow transfer from a stuck one.
+
+It asks the system about the TCP sockets that were opened while the ranks connected. So it covers the CPU's wires, gloo
+and NCCL over sockets alike, but not NVLink, shared memory or InfiniBand.
+"""
+
+import ctypes
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_TCP_INFO = struct.Struct("120x2Q")  # Linux's `tcp_info`, as far as the bytes acknowledged and the bytes received.
+_LEAST_BYTES = 1024
+"""Less than this on one socket between two looks may be only a keep-alive."""
+_getsockopt = ctypes.PyDLL(None).getsockopt  # Python's own gives up the GIL, which a busy thread could then keep.
+
+
+class Traffic:
+    """The byte counts of one order's sockets. Training finds the sockets, and the reporter looks at them."""
+
+    def __init__(self) -> None:
+        self._descriptors: list[int] = []
+        self._counts: dict[int, int] = {}
+
+    @contextmanager
+    def finding_sockets(self) -> Iterator[None]:
+        """Watch the sockets that are opened within this."""
+        before = _open_sockets()
+        yield
+        self._descriptors = [*self._descriptors, *(fd for name, fd in _open_sockets().items() if name not in before)]
+
+    def has_moved(self) -> bool:
+        """Whether bytes have moved since the last look. The first after a `forget` only takes the counts."""
+        before, self._counts = self._counts, {descriptor: _count(descriptor) for descriptor in self._descriptors}
+        return any(count - before.get(descriptor, count) >= _LEAST_BYTES for descriptor, count in self._counts.items())
+
+    def forget(self) -> None:
+        self._counts = {}
+
+
+def _open_sockets() -> dict[str, int]:
+    """Return the descriptor of each of this process's sockets, by a name that no later socket gets."""
+    found = {}
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            found[os.readlink(f"/proc/self/fd/{descriptor}")] = int(descriptor)
+    return {name: descriptor for name, descriptor in found.items() if name.startswith("socket:")}
+
+
+def _count(descriptor: int) -> int:
+    """This is 0 for anything but an open TCP socket."""
+    info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint32(_TCP_INFO.size)
+    _getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return sum(_TCP_INFO.unpack(info))

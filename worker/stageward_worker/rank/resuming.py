@@ -1,0 +1,223 @@
+"""Brings every rank to the step that an attempt goes on from."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
+
+import torch
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.storage import checkpoints
+from stageward_worker.rank.storage.manifests import MANIFEST, Damaged, Manifest, checkpoints_in
+from stageward_worker.rank.storage.output import CHECKPOINTS, PLAN, PRIVATE, Output
+from stageward_worker.rank.storage.results import ResultFiles
+from stageward_worker.rank.storage.retries import read_patiently
+
+T = TypeVar("T")
+
+_SETTINGS = f"{PRIVATE}/settings"
+
+
+@dataclass
+class RankState:
+    """What a rank carries from one attempt to the next."""
+
+    job_id: str
+    snapshots: Snapshots
+    model: Model | None = None
+    troubles: Troubles = field(default_factory=dict)
+    restored: bool = False
+    """Whether the model holds the job's state, and not just its initial weights."""
+    results: ResultFiles | None = None
+    """Only rank 0 has them."""
+    running_mark: IO[str] | None = None
+    stop: bool = False
+    """Whether this rank has been asked to save and stop at the next commit."""
+    step_ended_at: float = 0.0
+    """When the last step ended, by `time.perf_counter`. The next step's duration counts from there."""
+    result: pb.StepResult | None = None
+
+
+class Resumption(NamedTuple):
+    """What an attempt has to know of the place that it goes on from."""
+
+    saved_step: int
+    """The step of the newest checkpoint."""
+    is_unfinished: bool
+    """Whether the step may lack its evaluation or its line of metrics. Its checkpoint comes after both."""
+
+
+class _Candidate(NamedTuple):
+    """A checkpoint that the job could go on from."""
+
+    step: int
+    path: str
+    is_own: bool
+
+
+def open_output(kept: RankState, job: Job, attempt: int) -> Output:
+    assert job.output
+    output = Output(Path(job.output), kept.job_id, attempt, goes_on=job.resume is True)
+    kept.running_mark = kept.running_mark or output.show_running()
+    return output
+
+
+def earlier_plan(job: Job) -> str:
+    """Return the plan of the job whose output this one continues, if it had the same settings. Equal bits need it."""
+    assert job.output
+    with suppress(OSError, ValueError):
+        if job.resume is True and Path(job.output, _SETTINGS).read_text() == _settings_of(job):
+            return Path(job.output, PLAN).read_text()
+    return ""
+
+
+def _settings_of(job: Job) -> str:
+    return job.model_dump_json(include={"workload", "pipeline", "tensor_parallel", "data_parallel", "recompute"})
+
+
+class Resumer:
+    """Takes one rank through the start of an attempt, in step with the others."""
+
+    def __init__(self, kept: RankState, order: pb.Order, output: Output, hosts: HostGroup) -> None:
+        assert kept.model
+        self._kept, self._order, self._output, self._hosts = kept, order, output, hosts
+        self._model, self._state, self._job = kept.model, kept.model.state, kept.model.context.job
+
+    def resume(self, update: Callable[[pb.Commit], None]) -> Resumption:
+        """Return once all ranks hold the state of the same step.
+
+        A rank that lags behind the order's commit rolls forward by `update`, with the gradients that it kept. Any
+        unfinished step is dropped. Then the order's snapshot is restored, if it names one, and the newest sound
+        checkpoint, if that is later still.
+        """
+        kept, state, order, hosts = self._kept, self._state, self._order, self._hosts
+        is_claimed, listed = hosts.gather_json("opening the output", self._look_at_output())[0]
+        if is_claimed:
+            self._output.check_shared()
+        if order.commit.step > state.committed.step:
+            update(order.commit)
+        self._model.discard_step()
+        if order.HasField("snapshot"):
+            self._give_up_state()
+            kept.snapshots.restore(state, order.snapshot, hosts.rank, order.snapshot_sources.get(hosts.rank))
+        kept.snapshots.forget_after(state.committed.step)
+        resumption = self._catch_up([_Candidate(*each) for each in listed])
+        kept.restored = True
+        kept.step_ended_at = kept.step_ended_at or time.perf_counter()
+        if hosts.rank == 0:
+            self._open_results()
+        hosts.gather("restoring the state", torch.zeros(1))
+        return resumption
+
+    def _look_at_output(self) -> tuple[bool, list[_Candidate]] | None:
+        """On rank 0, claim the output folder. Return whether that worked, and the checkpoints, the best first."""
+        if self._hosts.rank != 0:
+            return None
+        output = self._output
+        with suppress(OSError):  # The disk may be full. Each later write tries again, and reports it.
+            output.claim()
+        own = read_patiently(lambda: checkpoints_in(output.folder / CHECKPOINTS))
+        newest = max(own, default=0)
+        for step in [step for step, path in own.items() if step < newest and not (path / MANIFEST).exists()]:
+            with suppress(OSError):
+                output.discard(own.pop(step))
+        candidates = [_Candidate(step, str(path), True) for step, path in reversed(own.items())]
+        return output.is_claimed, candidates + self._named_by_resume(is_needed=not own)
+
+    def _named_by_resume(self, *, is_needed: bool) -> list[_Candidate]:
+        """Return the checkpoint that the `resume` path was resolved to, and the earlier ones if that is an output."""
+        if not (named := self._order.resume_checkpoint):
+            return []
+        path = Path(named)
+        siblings = read_patiently(lambda: checkpoints_in(path.parent)) if named != self._job.resume_path else {}
+        if steps := [step for step, sibling in siblings.items() if sibling.name <= path.name]:
+            return [_Candidate(step, str(siblings[step]), False) for step in reversed(steps)]
+        try:
+            return [_Candidate(read_patiently(lambda: Manifest.read(path)).step, named, False)]
+        except Damaged as damage:
+            if is_needed and not self._order.WhichOneof("resume_from"):
+                raise _unreadable(path, str(damage)) from None
+            return []
+
+    def _catch_up(self, candidates: list[_Candidate]) -> Resumption:
+        """Load the newest sound checkpoint, if it is ahead of the state.
+
+        A snapshot is taken before its step's evaluation, so a checkpoint of the same step can be ahead of it.
+        """
+        step, job = self._state.committed.step, self._job
+        misses_evaluation = self._order.HasField("snapshot") and job.evaluates(step)
+        for candidate in candidates:
+            path = Path(candidate.path)
+            if candidate.step < step or (candidate.step == step and not misses_evaluation):
+                return Resumption(candidate.step, is_unfinished=candidate.step < step)
+            try:
+                manifest = self._load(path)
+            except Damaged as damage:
+                if not candidate.is_own and candidate is candidates[-1] and not step:
+                    raise _unreadable(path, str(damage)) from None
+                self._pass_over(candidate, str(damage))
+            else:
+                return Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
+        return Resumption(0, is_unfinished=step > 0)
+
+    def _load(self, checkpoint: Path) -> Manifest:
+        """Every rank raises `Damaged` if any finds it so, and before any has changed its state."""
+        hosts, layers = self._hosts, self._model.context.workload.num_layers
+        manifest = self._read_together(lambda: Manifest.read(checkpoint))
+        if manifest.step > self._job.steps:
+            raise BadInput(f"steps: the checkpoint is already at step {manifest.step}. 'steps' is the total; raise it.")
+        self._read_together(lambda: manifest.verify(checkpoint, slice(hosts.rank, None, hosts.size)))
+        sections = self._read_together(lambda: checkpoints.read_entries(self._state, checkpoint, layers))
+        self._give_up_state()
+        checkpoints.restore(self._state, checkpoint, manifest, sections)
+        return manifest
+
+    def _read_together(self, read: Callable[[], T]) -> T:
+        damage = ""
+        try:
+            value = read_patiently(read)
+        except Damaged as error:
+            damage = str(error)
+        if found := [text for text in self._hosts.gather_json("reading a checkpoint", damage) if text]:
+            raise Damaged(found[0])
+        return value
+
+    def _pass_over(self, candidate: _Candidate, damage: str) -> None:
+        if self._hosts.rank != 0:
+            return
+        path, fate = Path(candidate.path), ""
+        with suppress(OSError):
+            if candidate.is_own and (path / MANIFEST).exists():
+                fate = f" It is now in {self._output.set_aside(path)}."
+            elif candidate.is_own:
+                self._output.discard(path)
+        text = f"The checkpoint {path} is damaged, and was passed over: {damage}.{fate}"
+        self._kept.troubles[pb.Trouble.DAMAGE] = f"{self._kept.troubles.get(pb.Trouble.DAMAGE, '')} {text}".lstrip()
+
+    def _give_up_state(self) -> None:
+        self._kept.restored = False
+        self._model.replay.forget()
+
+    def _open_results(self) -> None:
+        kept, output = self._kept, self._output
+        if kept.results is None:
+            kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles))
+            if output.was_anothers:
+                kept.results.drop_after(self._state.committed.step)
+            kept.results.add(PLAN, self._order.plan_json)
+            kept.results.add(_SETTINGS, _settings_of(self._model.context.submitted or self._job))
+        kept.results.output = output
+        kept.results.try_to_write()
+
+
+def _unreadable(checkpoint: Path, damage: str) -> BadInput:
+    return BadInput(f"resume: cannot read {checkpoint} ({damage}). Name an earlier checkpoint.")

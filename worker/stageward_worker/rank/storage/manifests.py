@@ -1,0 +1,103 @@
+"""A checkpoint's `stageward.json`, which is written last and tells whether the folder is whole and sound."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from stageward.errors import BadInput
+from stageward_worker.rank.storage.output import CHECKPOINTS, sync, write_durably
+
+VERSION = 1
+MANIFEST = "stageward.json"
+_BLOCK_BYTES = 4 << 20
+
+
+class Damaged(Exception):
+    """A checkpoint does not hold what was written to it. The text says what is wrong."""
+
+
+class Manifest(BaseModel):
+    """The step is also the scheduler's state and the random state. Older checkpoints lack all that has a default."""
+
+    version: int
+    step: int
+    data: dict[str, Any] = {}
+    """The place in the data, if the step alone does not tell that."""
+    skipped: int = 0
+    """How many steps have been skipped for values that were not finite."""
+    unfinished_commit: str = ""
+    """If it was made from a snapshot, the step's commit in hex. Its evaluation and its metrics are then still due."""
+    files: dict[str, int] = {}
+    """The CRC-32 of each other file, by its path within the checkpoint."""
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Manifest":
+        try:
+            fields = json.loads((checkpoint / MANIFEST).read_bytes())
+            if fields.pop("checksum", None) not in (None, _checksum_of(fields)):
+                raise ValueError
+            if fields["version"] > VERSION:
+                raise BadInput(
+                    f"resume: {checkpoint} has format version {fields['version']}. It needs a newer Stageward."
+                )
+            return cls.model_validate(fields)
+        except BadInput:
+            raise
+        except FileNotFoundError:
+            raise Damaged(f"it has no {MANIFEST}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged(f"its {MANIFEST} is damaged") from None
+
+    def write(self, checkpoint: Path) -> None:
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        write_durably(checkpoint / MANIFEST, json.dumps(fields | {"checksum": _checksum_of(fields)}).encode())
+        sync(checkpoint)
+
+    def verify(self, checkpoint: Path, share: slice = slice(None)) -> None:
+        """Raise `Damaged` unless this share of the files is as it was written."""
+        for name in sorted(self.files)[share]:
+            try:
+                if _checksum_of_file(checkpoint / name) != self.files[name]:
+                    raise Damaged(f"{name} does not match its checksum")
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+
+
+def checksums(checkpoint: Path, files: Iterable[Path]) -> dict[str, int]:
+    return {str(path.relative_to(checkpoint)): _checksum_of_file(path) for path in files}
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """Return the folders that are named as checkpoints, by their steps and oldest first. They need not be sound."""
+    names = os.listdir(folder) if folder.is_dir() else ()
+    steps = {int(step): folder / name for name in names if (step := name.removeprefix("step-")).isdecimal()}
+    return {step: path for step, path in sorted(steps.items()) if path.name == checkpoint_name(step)}
+
+
+def find_checkpoint(resume: Path) -> Path:
+    """Return the checkpoint that a `resume` path names: itself, or the newest whole one in that output folder."""
+    for path in (resume, *reversed(checkpoints_in(resume / CHECKPOINTS).values())):
+        if (path / MANIFEST).exists():
+            return path
+    raise BadInput(f"resume: there is no whole checkpoint in {resume}. Name a job's output folder, or one checkpoint.")
+
+
+def _checksum_of(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields).encode())
+
+
+def _checksum_of_file(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

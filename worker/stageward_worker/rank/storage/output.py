@@ -1,0 +1,189 @@
+"""A job's output folder, and who may write to it.
+
+An attempt writes under a staging folder of its own, and publishes by renaming out of it. A new attempt
+replaces every other staging folder with a plain file. A rank that wakes up after the job has moved on therefore
+finds that it can neither publish nor start over.
+
+Each rank holds a shared lock on a file named after its job. That tells a job that runs from one that was cut off.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from stageward.errors import BadInput
+
+METRICS = "metrics.jsonl"
+MODEL = "model.safetensors"
+PLAN = "plan.json"
+EXTRA_STATE = "extra_state.pt"
+CHECKPOINTS = "checkpoints"
+PRIVATE = ".stageward"
+_SHARING_DELAY_S = 10
+_DYING_S = 5
+"""How long the ranks of a job that has just been killed may take to end."""
+
+
+def check_output(folder: Path, job: str, *, goes_on: bool = False) -> None:
+    """Refuse a folder that cannot be written, or that holds what another job made.
+
+    With `goes_on`, that other job's results are this one's to continue, provided that it no longer runs.
+    """
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BadInput(f"output: cannot write to {folder}, as {nearest} is not a writable folder. Choose another.")
+    if (owner := _owner_of(folder)) == job:
+        return
+    if owner:
+        _refuse_if_running(folder, owner)
+    if goes_on and (owner is not None or (folder / CHECKPOINTS).is_dir()):
+        return
+    leftovers = [MODEL, CHECKPOINTS, "config.json", *([PLAN] if owner is None else [])]
+    has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    if has_metrics or any((folder / name).exists() for name in leftovers):
+        raise BadInput(
+            f"output: {folder} holds another job's results, which are never overwritten. Choose another folder, "
+            "or leave 'output' out. To continue that job, set 'resume: true', or name the folder under 'resume'."
+        )
+
+
+def _owner_of(folder: Path) -> str | None:
+    with suppress(FileNotFoundError):
+        return (folder / PRIVATE / "job").read_text(errors="replace")
+    return None
+
+
+def _lock_file(folder: Path, job: str) -> Path:
+    return folder / PRIVATE / f"running-{job}"
+
+
+def _refuse_if_running(folder: Path, owner: str) -> None:
+    deadline = time.monotonic() + _DYING_S
+    while True:
+        try:
+            with _lock_file(folder, owner).open("r+") as file:
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (FileNotFoundError, ValueError):  # A power cut can leave null bytes in place of the owner's name.
+            return None
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"output: job {owner} is still running in {folder}. Stop it first, or choose another folder."
+                ) from None
+            time.sleep(0.1)
+
+
+class Output:
+    """One attempt's access to the output folder. Files are written under `staging`, and then published."""
+
+    def __init__(self, folder: Path, job: str, attempt: int, *, goes_on: bool = False) -> None:
+        self.folder, self._job, self._attempt, self._goes_on = folder, job, attempt, goes_on
+        self._private = folder / PRIVATE
+        self.staging = self._private / f"{job}.{attempt}"
+        self.is_claimed = False
+        self.was_anothers = _owner_of(folder) != job
+        """Whether the folder was not yet this job's when the attempt began."""
+
+    def show_running(self) -> IO[str] | None:
+        """Return a file that shows the job as running for as long as it is open, or None if it cannot be locked."""
+        with suppress(OSError):
+            self._private.mkdir(parents=True, exist_ok=True)
+            file = _lock_file(self.folder, self._job).open("a+")
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH)
+            except OSError:
+                _lock_file(self.folder, self._job).unlink()
+                file.close()
+            else:
+                return file
+        return None
+
+    def claim(self) -> None:
+        """Take the folder over for this attempt, and lock all others out. Rank 0 calls it before it publishes anything.
+
+        This also clears what earlier attempts have left half written. On a full disk it may fail, and can be repeated.
+        """
+        if self.is_claimed:
+            return
+        with self._one_at_a_time():
+            check_output(self.folder, self._job, goes_on=self._goes_on)
+            self.staging.mkdir(exist_ok=True)
+            found = set(self._private.iterdir())
+            earlier = {self._private / f"{self._job}.{attempt}" for attempt in range(1, self._attempt)}
+            foreign = {path for path in found if path.suffix and path.stem != self._job}
+            for path in earlier | foreign:
+                if path in found and path.is_dir():
+                    self.discard(path)
+                if not path.exists():
+                    path.touch()
+            if _owner_of(self.folder) != self._job:
+                self.publish_text(f"{PRIVATE}/job", self._job)
+                sync(self._private)
+        self.is_claimed = True
+
+    def check_shared(self) -> None:
+        """Wait until this node sees rank 0's claim, and refuse the folder if it does not in time.
+
+        Listing each folder on the way makes a network file system forget what it has cached.
+        """
+        deadline = time.monotonic() + _SHARING_DELAY_S
+        while not self.staging.is_dir():
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"output: the job's nodes do not all see the same {self.folder}. Put it on shared storage."
+                )
+            time.sleep(0.1)
+            for parent in reversed(self.staging.parents):
+                with suppress(OSError):
+                    os.listdir(parent)
+
+    def publish(self, name: str) -> None:
+        """Move a staged file or folder to `name` within the output folder. It is staged under the name's last part."""
+        (self.staging / Path(name).name).replace(self.folder / name)
+
+    def publish_text(self, name: str, text: str) -> None:
+        write_durably(self.staging / Path(name).name, text.encode())
+        self.publish(name)
+
+    def discard(self, folder: Path) -> None:
+        """Remove a folder. It is moved first, so that it is never seen half gone."""
+        shutil.rmtree(folder.rename(self.staging / uuid.uuid4().hex), ignore_errors=True)
+
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Move a damaged checkpoint out of the way, in place of any earlier one of its name, and say where to."""
+        kept = self._private / "damaged" / checkpoint.name
+        kept.parent.mkdir(exist_ok=True)
+        if kept.exists():
+            self.discard(kept)
+        return checkpoint.rename(kept)
+
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        """Keep two jobs that start together from both finding the folder free. Only a job's first claim needs that."""
+        self._private.mkdir(parents=True, exist_ok=True)
+        with (self._private / "claiming").open("a") as file:
+            with suppress(OSError):  # Not every file system has locks.
+                fcntl.flock(file, fcntl.LOCK_EX if self.was_anothers else fcntl.LOCK_UN)
+            yield
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

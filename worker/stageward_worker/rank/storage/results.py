@@ -1,0 +1,104 @@
+"""The small files that rank 0 writes: the metrics, the plan and the traces. What finds no room waits in memory."""
+
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.storage.output import METRICS, Output
+
+Line = dict[str, Any]
+
+_RETRY_S = 1.0
+
+
+class ResultFiles:
+    """Keeps one line in `metrics.jsonl` for each step, however often it was replayed. It lasts as long as its process."""
+
+    def __init__(self, output: Output, troubles: Troubles) -> None:
+        self.output, self._troubles = output, troubles
+        """The attempt under way has to put its own `output` here."""
+        self._path = output.folder / METRICS
+        self._file: IO[bytes] | None = None
+        self._lines: list[Line] = []
+        self._texts: dict[str, str] = {}
+        self._retry_at = 0.0
+        self._written_step = max((line["step"] for line in self._written()), default=0)
+        """The file's lines count as far as this step. Any later ones are dropped at the next write."""
+
+    @property
+    def last_step(self) -> int:
+        return int(self._lines[-1]["step"]) if self._lines else self._written_step
+
+    def drop_after(self, step: int) -> None:
+        """Forget what an earlier job has recorded of later steps. This has to come before anything is added."""
+        self._written_step = min(self._written_step, step)
+
+    def after(self, step: int) -> dict[int, Line]:
+        """Return the lines of later steps, which a recovery is about to run again."""
+        written = deque(self._counted(), self._written_step - step) if step < self._written_step else ()
+        return {line["step"]: line for line in (*written, *self._lines) if line["step"] > step}
+
+    def append(self, line: Line) -> None:
+        self._lines.append(line)
+        self.try_to_write()
+
+    def add(self, name: str, text: str) -> None:
+        self._texts[name] = text
+
+    def try_to_write(self) -> None:
+        if time.monotonic() < self._retry_at:
+            return
+        try:
+            self.write()
+        except OSError as error:
+            self._troubles[pb.Trouble.OUTPUT] = f"The metrics cannot be written to {self.output.folder}: {error}"
+            self._retry_at = time.monotonic() + _RETRY_S
+
+    def write(self, *, durably: bool = False) -> None:
+        self.output.claim()
+        file = self._file = self._file or self._open_copy()
+        if self._lines:
+            self._write_whole(file, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
+            self._written_step, self._lines = self.last_step, []
+        for name in list(self._texts):
+            self.output.publish_text(name, self._texts[name])
+            del self._texts[name]
+        if durably:
+            os.fsync(file.fileno())
+        self._troubles.pop(pb.Trouble.OUTPUT, None)
+
+    def _open_copy(self) -> IO[bytes]:
+        """Give a fresh copy the name, which leaves any earlier writer appending to a file that nobody sees."""
+        try:
+            self.output.publish_text(METRICS, "".join(json.dumps(line) + "\n" for line in self._counted()))
+        finally:
+            (self.output.staging / METRICS).unlink(missing_ok=True)
+        return self._path.open("ab", buffering=0)
+
+    @staticmethod
+    def _write_whole(file: IO[bytes], data: bytes) -> None:
+        """A disk that fills up takes part of a line, which has to go again."""
+        end = file.seek(0, os.SEEK_END)
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(end)
+            raise
+
+    def _counted(self) -> Iterator[Line]:
+        return (line for line in (self._written() if self._written_step else ()) if line["step"] <= self._written_step)
+
+    def _written(self) -> Iterator[Line]:
+        """Yield the file's lines, without any that a crash has cut short or filled with null bytes."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for text in file:
+                with suppress(ValueError):
+                    if isinstance(line := json.loads(text), dict) and "step" in line:
+                        yield line

@@ -1,0 +1,61 @@
+"""Tries reads and writes again, for storage that is full or away for a while."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from safetensors import SafetensorError
+from torch.distributed.checkpoint import CheckpointException
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
+
+T = TypeVar("T")
+
+_READ_PAUSES_S = 0.5, 1, 2, 4
+_WRITE_PAUSE_S = 1.0
+
+
+def read_patiently(read: Callable[[], T]) -> T:
+    for pause_s in _READ_PAUSES_S:
+        try:
+            return read()
+        except OSError:
+            time.sleep(pause_s)
+    return read()
+
+
+class WriteFailed(OSError):
+    """Some rank could not write. Every rank raises this at the same point."""
+
+
+def write_together(hosts: HostGroup, purpose: str, write: Callable[[], object]) -> None:
+    """Have each rank call `write`, and return once all have succeeded."""
+    failure = ""
+    try:
+        write()
+    except (Exception, CheckpointException) as error:
+        if not isinstance(cause := root_cause(error), OSError | SafetensorError):
+            raise
+        failure = str(cause)
+    if failures := [text for text in hosts.gather_json(purpose, failure) if text]:
+        raise WriteFailed(failures[0])
+
+
+def keep_writing(
+    hosts: HostGroup, troubles: Troubles, what: str, write: Callable[[], None], give_up: Callable[[], bool]
+) -> bool:
+    """Repeat `write` on all ranks while it raises `WriteFailed`, until any rank gives up. Return whether it worked."""
+    while True:
+        try:
+            write()
+        except WriteFailed as failure:
+            if hosts.rank == 0:
+                troubles[pb.Trouble.OUTPUT] = f"{what} cannot be written: {failure}"
+        else:
+            troubles.pop(pb.Trouble.OUTPUT, None)
+            return True
+        if any(hosts.gather_json("waiting for storage", give_up())):
+            return False
+        time.sleep(_WRITE_PAUSE_S)

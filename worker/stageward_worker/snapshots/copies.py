@@ -1,0 +1,70 @@
+"""A rank's end of the copies: it sends each snapshot to another node, and fetches one when it has moved."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.snapshots.slots import Taken, memory_file
+from stageward_worker.snapshots.transfer import Request, connect_to_agent
+
+_LINK_SHARE = 0.25
+"""The most of the time in which copies may be on their way, as they share the network with training."""
+_COMPLAIN_AFTER_S = 5.0
+
+
+class Copier:
+    """Sends one snapshot at a time, on a thread of its own."""
+
+    def __init__(self, assignment: pb.Assignment, on_trouble: Callable[[str], None]) -> None:
+        """`on_trouble` gets a sentence when copies keep failing, and an empty text when one has arrived."""
+        self.assignment, self._on_trouble = assignment, on_trouble
+        """The rank's newest assignment, which says where copies go."""
+        self._sender = ThreadPoolExecutor(1, "copy")
+        self._sending: Future[None] | None = None
+        self._rests_until, self._copied_attempt = 0.0, 0
+        self._failing_since: float | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sending and not self._sending.done()) or time.monotonic() < self._rests_until
+
+    def is_current(self, attempt: int) -> bool:
+        """Whether a copy has arrived in this attempt, or there is no other node to take one."""
+        return self._copied_attempt == attempt or not self.assignment.copy_to
+
+    def begin(self, descriptor: int, taken: Taken, kept_step: int) -> None:
+        """The file must not change while `is_busy`."""
+        if address := self.assignment.copy_to:
+            request = Request(self.assignment.job, self.assignment.rank, *taken, os.fstat(descriptor).st_size, kept_step)
+            self._sending = self._sender.submit(self._send, address, request, descriptor)
+        else:
+            self._on_trouble("")
+
+    def fetch(self, address: str, rank: int, taken: Taken) -> IO[bytes]:
+        file = open(memory_file(), "r+b")  # noqa: SIM115
+        try:
+            with connect_to_agent(address, self.assignment.peer_key) as agent:
+                agent.fetch(Request(self.assignment.job, rank, *taken), file.fileno())
+        except OSError as error:
+            file.close()
+            raise ConnectionError(f"The snapshot of step {taken.step} cannot be fetched from {address}: {error}") from None
+        return file
+
+    def _send(self, address: str, request: Request, descriptor: int) -> None:
+        began = time.monotonic()
+        try:
+            with connect_to_agent(address, self.assignment.peer_key) as agent:
+                agent.store(request, descriptor)
+        except OSError as error:
+            if address != self.assignment.copy_to:  # The job has left that node meanwhile.
+                return
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > _COMPLAIN_AFTER_S:
+                self._on_trouble(f"Snapshots cannot be copied to the node at {address}: {error}")
+        else:
+            self._copied_attempt, self._failing_since = request.attempt, None
+            self._rests_until = began + (time.monotonic() - began) / _LINK_SHARE
+            self._on_trouble("")
