@@ -82,8 +82,8 @@ class Client:
     def stop(self, id: str) -> Record:
         return self._record("POST", f"jobs/{_segment(id)}/stop")
 
-    def delete(self, id: str) -> None:
-        self.request("DELETE", f"jobs/{_segment(id)}")
+    def delete(self, id: str, *, force: bool = False) -> None:
+        self.request("DELETE", f"jobs/{_segment(id)}", params={"force": True} if force else None)
 
     def logs(self, id: str, *, rank: int | None = None, after: int = 0) -> list[Record]:
         return list(self._pages(f"jobs/{_segment(id)}/logs", rank=rank, after=after))
@@ -99,6 +99,9 @@ class Client:
 
     def clear_reroute(self, node: str) -> Record:
         return self._record("DELETE", f"nodes/{_segment(node)}/reroute")
+
+    def clear_quarantine(self, node: str) -> Record:
+        return self._record("DELETE", f"nodes/{_segment(node)}/quarantine")
 
     def alerts(self, *, job: str | None = None, state: str | None = None) -> list[Record]:
         return list(self._pages("alerts", job=job, state=state))

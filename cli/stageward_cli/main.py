@@ -33,6 +33,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "nodes": remote.nodes,
     "drain": remote.drain,
     "clear-reroute": remote.clear_reroute,
+    "clear-quarantine": remote.clear_quarantine,
     "alerts": remote.alerts,
 }
 for name, command in _COMMANDS.items():

@@ -1,7 +1,6 @@
 """The leader's view of everything: nodes, jobs and alerts, and the queue that joins them."""
 
 import asyncio
-import hashlib
 import os
 import secrets
 from collections.abc import Mapping
@@ -9,15 +8,18 @@ from itertools import groupby
 
 from stageward.errors import BadInput
 from stageward.job import MAX_JOB_BYTES, Job
+from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.jobs.queue import hand_out_slots
 from stageward_coordinator.jobs.stored import JobSpec, StoredJob
 from stageward_coordinator.jobs.supervisor import Supervisor
+from stageward_coordinator.nodes import quarantine
 from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_coordinator.pipeline.admission import admit
 from stageward_coordinator.pipeline.job import PipelineJob
 from stageward_coordinator.pipeline.plans import PlanNotes
 from stageward_coordinator.records import JobRecord
+from stageward_coordinator.storage import touching_storage
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
@@ -63,26 +65,30 @@ class Cluster:
                 self._tasks.create_task(self._supervise(supervisor))
             while True:
                 self._clock.now()  # It counts only the time in which it is read often enough.
+                self.check_quarantines()
                 hand_out_slots(self.supervisors.values(), self.nodes)
                 await wait_at_most(self._news, _TICK_S)
                 self._news.clear()
 
     async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
         """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
-        # A key that the first release lacked counts only if it is used, so that stored digests still match.
-        text = job.model_dump_json(exclude=None if job.waive else {"waive"})
-        digest = hashlib.sha256(f"{folder} {text}".encode()).hexdigest()
+        digest, id = job.digest(folder), secrets.token_hex(6)
         async with self._submitting:
-            for stored in self.jobs.values():
-                if key and stored.spec.idempotency_key == key:
-                    if stored.spec.digest != digest:
-                        raise Conflict(
-                            f"That idempotency key belongs to another job, {stored.record.id}. Use a new one."
-                        )
-                    return stored.record
-            id = secrets.token_hex(6)
-            job = job.model_copy(update={"output": job.output or os.path.join("out", id)})
-            job, given_plan = await asyncio.to_thread(lambda: admit(job.anchored(folder, os.path.exists)))
+            if earlier := self._earlier(key, digest):
+                return earlier
+        named = job.model_copy(update={"output": job.output or os.path.join("out", id)})
+        try:
+            job, given_plan = await touching_storage(
+                lambda: admit(named.anchored(folder, os.path.exists)), deadlines.ADMISSION_S
+            )
+        except TimeoutError:
+            raise BadInput(
+                f"The coordinator could not read the job's files within {deadlines.ADMISSION_S:g} s. Look at the "
+                "storage that they are on."
+            ) from None
+        async with self._submitting:
+            if earlier := self._earlier(key, digest):
+                return earlier
             self._check_room_for(job)
             assert job.output
             record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
@@ -100,13 +106,21 @@ class Cluster:
             hand_out_slots(self.supervisors.values(), self.nodes)
             return record
 
-    def delete(self, stored: StoredJob) -> None:
-        """Forget a job. Its output stays."""
-        if not stored.record.ended:
-            raise Conflict(f"Job {stored.record.id} is {stored.record.state}. Stop it first.")
-        del self.jobs[stored.record.id]
+    def delete(self, stored: StoredJob, *, force: bool = False) -> None:
+        """Forget a job. Its output stays. Without `force`, one that is well and not yet told to stop is refused."""
+        record = stored.record
+        if not record.ended:
+            supervisor = self.supervisors[record.id]
+            if not (force or supervisor.is_stopping or record.state == "recovering"):
+                raise Conflict(f"Job {record.id} is {record.state}. Stop it first, or delete it with force.")
+            supervisor.abandon()
+        del self.jobs[record.id]
         stored.delete()
-        self.alerts.forget_job(stored.record.id)
+        self.alerts.forget_job(record.id)
+
+    def check_quarantines(self) -> None:
+        quarantine.check_all(self.nodes)
+        self.alerts.resolve_quarantines(still={node.name for node in self.nodes if node.record.quarantine})
 
     def attach(self, hello: pb.Node) -> Node:
         self._news.set()
@@ -131,9 +145,19 @@ class Cluster:
         return self.jobs[job].spec.job.files
 
     def _add_supervisor(self, stored: StoredJob) -> Supervisor:
-        supervisor = Supervisor(stored, PipelineJob(stored, self.nodes), self.nodes, self.alerts, self._clock)
+        kind = PipelineJob(stored, self.nodes)
+        supervisor = Supervisor(stored, kind, self.nodes, self.alerts, self._clock, self._news.set)
         self.supervisors[stored.record.id] = supervisor
         return supervisor
+
+    def _earlier(self, key: str | None, digest: str) -> JobRecord | None:
+        """Return the job that was submitted under this idempotency key before, if any."""
+        for stored in self.jobs.values() if key else ():
+            if stored.spec.idempotency_key == key:
+                if stored.spec.digest != digest:
+                    raise Conflict(f"That idempotency key belongs to another job, {stored.record.id}. Use a new one.")
+                return stored.record
+        return None
 
     def _check_room_for(self, job: Job) -> None:
         if len(job.model_dump_json(exclude={"files"})) > MAX_JOB_BYTES:
@@ -141,13 +165,13 @@ class Cluster:
         if len(self.supervisors) >= MAX_OPEN_JOBS:
             raise Conflict(f"There are {MAX_OPEN_JOBS} open jobs, which is the limit. Wait, or stop some.")
         for id, supervisor in self.supervisors.items():
-            if supervisor.stored.record.output == job.output:
+            if supervisor.stored.record.output == job.output and not supervisor.stored.record.ended:
                 raise Conflict(f"output: job {id} is using {job.output}. Choose another folder.")
 
     async def _supervise(self, supervisor: Supervisor) -> None:
         await supervisor.run()
         del self.supervisors[supervisor.stored.record.id]
-        if supervisor.stored.spec.job.files:
+        if supervisor.stored.spec.job.files and supervisor.stored.record.id in self.jobs:
             supervisor.stored.change_job(files={})
         for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
             self.delete(stored)

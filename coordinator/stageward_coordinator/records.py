@@ -22,9 +22,22 @@ IncidentKind = Literal[
     "straggler",
     "copy_mismatch",
     "replay_mismatch",
+    "unexplained_stall",
 ]
 IncidentAction = Literal["reroute", "restart", "fail", "none"]
-AlertKind = IncidentKind | Literal["slow_compute", "checkpoint_failed"]
+AlertKind = (
+    IncidentKind
+    | Literal[
+        "slow_compute",
+        "checkpoint_failed",
+        "checkpoint_damaged",
+        "output_failed",
+        "snapshot_failed",
+        "copy_failed",
+        "waiting_for_spare",
+        "node_quarantined",
+    ]
+)
 WaitingFor = Literal["slots", "earlier_job", "nodes", "gpus", "spare_node"]
 
 
@@ -68,6 +81,8 @@ class Incident(BaseModel):
     kind: IncidentKind
     rank: int | None = None
     node: str | None = None
+    ranks: list[int] = []
+    """All the ranks at fault, such as those of a lost node. `rank` is the first."""
     ops: list[str] = []
     finding: str
     """What happened: one line, and then the waits that lead to the culprit."""
@@ -76,6 +91,7 @@ class Incident(BaseModel):
     action: IncidentAction = "none"
     detected_at: Timestamp = Field(default_factory=now)
     resumed_at: Timestamp | None = None
+    """When a step had finished again."""
     steps_lost: int = 0
 
     step: int = 0
@@ -113,7 +129,7 @@ class Incident(BaseModel):
 
 
 class PlanSummary(BaseModel):
-    """The plan that a job began with, and why it was chosen."""
+    """The plan that a job began with at its present size, and why it was chosen."""
 
     schedule: str
     layers_per_stage: list[int]
@@ -138,6 +154,7 @@ class JobRecord(BaseModel):
 
     steps: int
     ranks: int
+    """Fewer than the job file gives, while the job has shrunk."""
     output: str
     refused: bool = False
     """Whether it failed because of its input, rather than while it ran."""
@@ -157,6 +174,16 @@ class JobRecord(BaseModel):
         return self.state in ("succeeded", "failed", "stopped")
 
 
+class Quarantine(BaseModel):
+    """Why a node gets no new ranks, and what has to happen before it does again."""
+
+    reason: str
+    unreachable: list[str] = []
+    """The nodes that it has to reach again. If there are none, it has to pass a check of its torch and its GPUs."""
+    check_at: Timestamp
+    failed_check: str = ""
+
+
 class NodeRecord(BaseModel):
     """What is stored about a node: what its agent has said of it, and what operators and incidents have marked."""
 
@@ -167,7 +194,13 @@ class NodeRecord(BaseModel):
     gpus: int
     cores: int
     threads: int
+    peer_port: int = 0
+    """Where its agent takes and hands out snapshots."""
     draining: bool = False
+    quarantine: Quarantine | None = None
+    quarantines: int = 0
+    """How often it has been quarantined lately for ranks that failed."""
+    quarantined_at: Timestamp | None = None
     rerouted: str | None = None
     """If set, jobs start with this node's receives on the default stream, and this says why."""
 
@@ -175,7 +208,7 @@ class NodeRecord(BaseModel):
 class NodeView(NodeRecord):
     """A node, with how it is just now."""
 
-    state: Literal["ready", "draining", "silent"]
+    state: Literal["ready", "draining", "silent", "quarantined"]
     free_slots: int
     heartbeat_age_s: float
     jobs: list[str]

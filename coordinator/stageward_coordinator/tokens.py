@@ -13,6 +13,8 @@ class Tokens:
         self.by_role: dict[Role, str] = {"operator": operator}
         for role in ("agent", "viewer"):
             self.by_role[role] = hmac.new(operator.encode(), f"stageward {role}".encode(), "sha256").hexdigest()
+        self.peer_key = hmac.digest(operator.encode(), b"stageward peers", "sha256")
+        """What nodes prove to each other, to store and fetch snapshots. It opens nothing on the coordinator."""
 
     def role_of(self, authorization: str) -> Role | None:
         """The role that the value of an `Authorization` header proves, if any."""

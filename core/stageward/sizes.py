@@ -41,6 +41,14 @@ def microbatches_of(replica: int, replicas: int, total: int) -> range:
     return range(first, first + each + (replica < rest))
 
 
+def fixed_cut(job: Job) -> tuple[int, ...] | None:
+    """Return the job's `layers_per_stage`, if it keeps that at every size."""
+    pipeline, data = job.pipeline, job.data_parallel
+    loses_stages, loses_replicas = ((each.min_ranks or each.ranks) < each.ranks for each in (pipeline, data))
+    has_own_plan = pipeline.plan or is_csv(pipeline.schedule)
+    return None if loses_stages or (loses_replicas and has_own_plan) else pipeline.layers_per_stage
+
+
 def at_size(job: Job, size: JobSize) -> Job:
     """Return the job as it runs at this size. Each replica takes more micro-batches, so the global batch stays.
 
@@ -50,7 +58,10 @@ def at_size(job: Job, size: JobSize) -> Job:
         return job
     pipeline = job.pipeline
     assert pipeline.microbatches
-    changes: dict[str, object] = {"ranks": size.pipeline_ranks, "microbatches": _share(job, pipeline.microbatches, size)}
+    changes: dict[str, object] = {
+        "ranks": size.pipeline_ranks,
+        "microbatches": _share(job, pipeline.microbatches, size),
+    }
     if size.pipeline_ranks != pipeline.ranks:
         changes["layers_per_stage"] = None
     if pipeline.plan or is_csv(pipeline.schedule):  # Those files are for the full size.

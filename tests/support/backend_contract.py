@@ -14,7 +14,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.channels import AnnouncedChannel
 from stageward_worker.rank.comm.devices import choose_device, synchronize
-from stageward_worker.rank.comm.host_group import HostGroup, open_rendezvous
+from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
 from tests.support.harness import wait_until
@@ -208,7 +208,8 @@ def _rank(rank, device_kind, lockstep, rendezvous, outcomes):
 def run_contract(device_kind, *, lockstep=True):
     """For each clause, the two ranks' tracebacks: empty where it holds."""
     context = multiprocessing.get_context("spawn")
-    outcomes, rendezvous = context.Queue(), str(open_rendezvous("127.0.0.1"))
+    outcomes, serving = context.Queue(), Rendezvous("127.0.0.1")
+    rendezvous = serving.address
     ranks = [context.Process(target=_rank, args=(rank, device_kind, lockstep, rendezvous, outcomes)) for rank in (0, 1)]
     results = {name: [] for name in clauses(lockstep=lockstep)}
     for process in ranks:

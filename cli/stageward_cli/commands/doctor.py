@@ -1,13 +1,10 @@
 """`stageward doctor`, which checks that this node can run ranks and reach the coordinator."""
 
 import asyncio
-import json
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer

@@ -80,10 +80,12 @@ def stop(id: JobId, as_json: AsJson = False) -> None:
     show_either(record, f"Job {id} {record['state']}. {record['reason']}", as_json=as_json)
 
 
-def delete(id: JobId) -> None:
-    """Forget a job that has ended. Its output folder stays."""
+def delete(
+    id: JobId, force: Annotated[bool, typer.Option("--force", help="Also a queued or running job, unsaved.")] = False
+) -> None:
+    """Forget a job that has ended, or that is recovering or stopping. Its output folder stays."""
     with Client() as client:
-        client.delete(id)
+        client.delete(id, force=force)
 
 
 def list_jobs(as_json: AsJson = False) -> None:
@@ -116,10 +118,11 @@ def nodes(as_json: AsJson = False) -> None:
             n["gpus"],
             f"{n['heartbeat_age_s']:.1f} s",
             n["rerouted"],
+            n["quarantine"] and n["quarantine"]["reason"],
         )
         for n in found
     ]
-    _show_list(found, ("NAME", "STATE", "FREE SLOTS", "GPUS", "LAST HEARD", "REROUTED"), rows, as_json)
+    _show_list(found, ("NAME", "STATE", "FREE SLOTS", "GPUS", "LAST HEARD", "REROUTED", "QUARANTINED"), rows, as_json)
 
 
 def drain(
@@ -134,6 +137,12 @@ def clear_reroute(node: NodeName) -> None:
     """Forget that a transfer stuck on a node, so that later jobs use side streams there again."""
     with Client() as client:
         client.clear_reroute(node)
+
+
+def clear_quarantine(node: NodeName) -> None:
+    """Let a quarantined node take ranks again, without waiting for its check."""
+    with Client() as client:
+        show(f"Node {node} is {client.clear_quarantine(node)['state']}.")
 
 
 def alerts(

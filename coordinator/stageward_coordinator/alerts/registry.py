@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Container
 
 from stageward_coordinator.records import Alert, now
 from stageward_coordinator.store.write_behind import WriteBehind
@@ -35,16 +36,22 @@ class Alerts:
     def firing(self, job: str) -> list[Alert]:
         return [alert for alert in self.all.values() if alert.job == job and alert.state == "firing"]
 
+    def resolve_quarantines(self, still: Container[str | None]) -> None:
+        """Resolve the alerts about quarantined nodes, but for those of the nodes that `still` are."""
+        for alert in self.all.values():
+            if alert.kind == "node_quarantined" and alert.node not in still:
+                self.resolve(alert)
+
     def resolve(self, alert: Alert) -> None:
         if alert.state == "firing":
             alert.state, alert.resolved_at = "resolved", now()
             self.save(alert)
 
     def acknowledge(self, alert: Alert) -> None:
-        """Mark an alert as seen. That also resolves the alert of a failed job, which nothing else can."""
+        """Mark an alert as seen. That also resolves one whose cause cannot end, such as that of a failed job."""
         alert.acknowledged_at = alert.acknowledged_at or now()
         self.save(alert)
-        if alert.severity == "critical":
+        if alert.severity == "critical" or alert.kind == "checkpoint_damaged":
             self.resolve(alert)
 
     def forget_job(self, job: str) -> None:

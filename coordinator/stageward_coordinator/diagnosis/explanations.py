@@ -18,6 +18,7 @@ def blame(job: JobView, kind: IncidentKind, view: RankView, text: str, stalled_s
         kind=kind,
         rank=view.rank,
         node=view.node,
+        ranks=[view.rank],
         ops=[view.main_op.started] if view.main_op else [],
         stream=view.main_op.stream if view.main_op else None,
         finding="\n".join([text, *lines]),

@@ -1,12 +1,17 @@
 """All of a job's ranks at one moment, and the graph of who waits for whom."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from stageward.job import Timeouts
+from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import StreamState, Wait
 from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+
+NodePair = tuple[str, str]
+"""A node that tries to reach another, and that other."""
 
 
 class JobView:
@@ -16,6 +21,12 @@ class JobView:
         self.ranks, self.timeouts = ranks, timeouts
         self.output_still_s = float("inf")
         """The time since the job's progress file last grew. That shows progress even while an agent is silent."""
+        self.stalled_s = 0.0
+        """The time since the coordinator last saw any rank change."""
+        self.warm_up_s: float | None = None
+        """How long the job took from its first start to the end of its first step."""
+        self.links: Mapping[NodePair, pb.PeerState | None] = {}
+        """What the agents have found, for the pairs that they have been asked to try."""
         self._absentees: dict[tuple[str, int], RankView | None] = {}
 
     def op_waits(self, view: RankView) -> Iterable[Wait]:
@@ -30,6 +41,31 @@ class JobView:
     def still_s(self) -> float:
         """The time since anything about any rank changed."""
         return min(view.still_s for view in self.ranks)
+
+    @cached_property
+    def idle_s(self) -> float:
+        """For how long the ranks that can be heard have all been waiting, with no byte moving. It is 0 if none can."""
+        heard = [view for view in self.ranks if view.fresh and not view.done]
+        if not heard or heard[0].still_s < deadlines.SUSPICIOUS_S:
+            return 0.0
+        if any(view.is_busy or view.state.obstacle for view in self.ranks if not view.node_may_be_gone):
+            return 0.0
+        return min(min(view.still_s, view.quiet_s) for view in heard)
+
+    @property
+    def has_resumed(self) -> bool:
+        """Whether every rank has connected and restored its state."""
+        return all(view.current and view.report.HasField("resumed_step") for view in self.ranks)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether the ranks train or save, so that a stop can expect a checkpoint of them."""
+        is_at_work = (view.is_busy or view.report.saving_s for view in self.ranks if view.fresh)
+        is_waiting_for_room = any(view.cannot_write and view.phase is Phase.EXPORTING for view in self.ranks[:1])
+        return self.has_resumed and not is_waiting_for_room and (self.stalled_s < deadlines.STOP_S or any(is_at_work))
+
+    def work_limit(self, view: RankView) -> deadlines.Limit:
+        return deadlines.work_limit(view.phase, view.report, self.timeouts, self.warm_up_s)
 
     def members(self, collective: pb.CollectiveWait) -> list[RankView]:
         """The ranks that take part in a collective.

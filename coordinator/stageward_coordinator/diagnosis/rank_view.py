@@ -19,6 +19,8 @@ class Observation(NamedTuple):
     state: pb.ProcessState
     node_silent_s: float
     """Infinite if the agent has been replaced."""
+    node_detached: bool = False
+    """Whether the agent's connection has closed."""
 
 
 class RankView:
@@ -26,8 +28,8 @@ class RankView:
 
     def __init__(self, rank: int, observation: Observation, order: tuple[int, int]) -> None:
         """`order` is the attempt and the kind of the order that is in force."""
-        self.rank = rank
-        self.node, self.state, self.node_silent_s = observation
+        self.rank, self.order = rank, order
+        self.node, self.state, self.node_silent_s, self.node_detached = observation
         self.report = report = self.state.report
         self.current = (report.attempt, report.kind) == order
         """Whether its report is about the order in force."""
@@ -84,11 +86,34 @@ class RankView:
     @cached_property
     def working_s(self) -> float | None:
         """How long it has been at one piece of work of its own; None if it waits for others, or for an order."""
-        if self.report.done or self.waiting_in or self.report.link_error:
+        if self.report.done or self.waiting_in or self.state.obstacle:
             return None
-        if self.computing and not self.issuing:
+        if self.computing and not self.issuing:  # A broken link on another stream does not stop compute.
             return min(self.computing.age_s, self.report.phase_s)
-        return None if self.running and not self.issuing else self.still_s
+        return None if self.report.link_error or (self.running and not self.issuing) else self.still_s
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it surely does work of its own, which others may be right to wait for."""
+        return self.working_s is not None and not self.may_wait_in_driver
+
+    @property
+    def steady_s(self) -> float:
+        """How long it has been reporting without a gap. A long standstill counts in part, whatever its gaps."""
+        return max(self.report.steady_s, self.still_s / deadlines.UNSTEADY_FACTOR)
+
+    @property
+    def quiet_s(self) -> float:
+        """The time since bytes were last seen to move to it or from it, in a transfer that lasts."""
+        return self.report.quiet_s if self.report.HasField("quiet_s") else float("inf")
+
+    @property
+    def node_may_be_gone(self) -> bool:
+        return self.node_detached or self.node_silent_s > deadlines.FRESH_REPORT_S
+
+    @property
+    def cannot_write(self) -> bool:
+        return any(trouble.kind in (pb.Trouble.CHECKPOINT, pb.Trouble.OUTPUT) for trouble in self.report.troubles)
 
     @property
     def resting_s(self) -> float:
@@ -96,7 +121,7 @@ class RankView:
         if self.working_s is not None and not self.issuing:
             return 0.0
         default = [position.age_s for position in self.report.streams if position.stream == DEFAULT_STREAM]
-        return min([self.report.phase_s, self.report.steady_s, *default])
+        return min([self.report.phase_s, self.steady_s, *default])
 
     def activity(self) -> str:
         """The collective, op or phase that it is in."""

@@ -7,14 +7,26 @@ import signal
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
+from stageward.topology import name_ranks
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.explanations import blame, doing, when, who
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.stalls import unexplained_stall
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
+
+
+class BadNode(NamedTuple):
+    """A node whose agent answers, but on which no rank should be put for now."""
+
+    name: str
+    reason: str
+    unreachable: tuple[str, ...] = ()
+    """The nodes that it cannot reach, if that is what is wrong with it."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +38,29 @@ class Diagnosis:
     """The ranks whose receives do not finish."""
     failure: pb.Failure | None = None
     """The exception, if a rank has raised one."""
+    ends: tuple[int, ...] = ()
+    """The ranks that take part in the transfer or the collective that hangs."""
+    bad_node: BadNode | None = None
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        incident = self.incident
+        return tuple(incident.ranks or ([] if incident.rank is None else [incident.rank]))
+
+    @property
+    def moves(self) -> bool:
+        """Whether the culprits cannot stay on their nodes."""
+        return self.incident.kind == "node_lost" or self.bad_node is not None
 
 
 def diagnose(job: JobView, hung_ops: Iterable[Diagnosis] = ()) -> Diagnosis | None:
     """The first verdict that applies. `hung_ops` are those of the job's kind, and are read only in their turn."""
-    verdicts = chain(_failures(job), _deaths(job), _lost_nodes(job), _frozen_ranks(job), _overdue_work(job))
+    verdicts = chain(
+        _failures(job), _deaths(job), _lost_nodes(job), _blocked_nodes(job), _frozen_ranks(job), _overdue_work(job)
+    )
     # While a node is silent, the cause of any wait may lie there.
     if all(view.node_silent_s < deadlines.SILENT_NODE_S for view in job.ranks):
-        verdicts = chain(verdicts, hung_ops, _stuck_collectives(job), _broken_links(job))
+        verdicts = chain(verdicts, hung_ops, _stuck_collectives(job), _broken_links(job), _stalls(job))
     return next(verdicts, None)
 
 
@@ -42,9 +69,8 @@ def slow_work(job: JobView) -> Iterator[Incident]:
     for view in job.ranks:
         if (busy_s := _busy_s(view)) <= deadlines.LEAST_WORK_S or view.may_wait_in_driver:
             continue
-        if busy_s > deadlines.slow_alert_s(view.phase, view.report, job.timeouts):
-            name, limit = deadlines.work_limit(view.phase, view.report, job.timeouts)
-            text = f"{doing(job, view)} for {busy_s:.0f} s. It is restarted at {limit:g} s (timeouts.{name})."
+        if busy_s > deadlines.slow_alert_s(view.phase, view.report, limit := job.work_limit(view)):
+            text = f"{doing(job, view)} for {busy_s:.0f} s. It is restarted at {limit.seconds:.4g} s ({limit.source})."
             yield blame(job, "stuck_compute", view, f"Slow work {when(view)}: {who(view)} has been {text}", busy_s)
 
 
@@ -62,6 +88,20 @@ def replay_mismatches(job: JobView) -> Iterator[Incident]:
         )
 
 
+def skipped_steps(job: JobView) -> Iterator[Incident]:
+    for view in job.ranks:
+        for skipped in view.report.skipped:
+            yield Incident(
+                kind="workload_error",
+                rank=view.rank,
+                node=view.node,
+                ranks=[view.rank],
+                step=skipped.step,
+                finding=f"Workload error in step {skipped.step}, on {who(view)}: {skipped.cause}",
+                outcome="The step was skipped, as skip_non_finite allows. It has changed nothing.",
+            )
+
+
 def _failures(job: JobView) -> Iterator[Diagnosis]:
     for view in job.ranks:
         if view.current and view.report.HasField("failure"):
@@ -76,12 +116,14 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
 
 
 def _deaths(job: JobView) -> Iterator[Diagnosis]:
-    for view in job.ranks:
-        if view.state.HasField("exit_code"):
-            code = view.state.exit_code
-            end = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-            text = f"Rank died {when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
-            yield Diagnosis(blame(job, "rank_died", view, text, view.state.silent_s))
+    if dead := [view for view in job.ranks if view.state.HasField("exit_code")]:
+        view, others, code = dead[0], [view.rank for view in dead[1:]], dead[0].state.exit_code
+        end = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+        text = f"Rank died {when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
+        text += f" The same befell {name_ranks(others)}." if others else ""
+        incident = blame(job, "rank_died", view, text, view.state.silent_s)
+        incident.ranks += others
+        yield Diagnosis(incident)
 
 
 def _signal_name(number: int) -> str:
@@ -89,20 +131,55 @@ def _signal_name(number: int) -> str:
 
 
 def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:
-    limit = job.timeouts.node_s
-    silent = [view for view in job.ranks if view.node_silent_s > limit]
-    if not silent:
-        return
-    view = max(silent, key=lambda view: view.node_silent_s)
+    suspects = {view.node: view for view in reversed(job.ranks) if view.node_may_be_gone}
+    causes = {node: cause for node, view in suspects.items() if (cause := _why_lost(job, view))}
+    if causes:
+        view = max((suspects[node] for node in causes), key=lambda view: view.node_silent_s)
+        text = f"Node {view.node} lost {when(view)}: {causes[view.node]}."
+        text += f" Lost too: {', '.join(others)}." if (others := sorted(causes.keys() - {view.node})) else ""
+        stalled_s = view.node_silent_s if view.node_silent_s < float("inf") else 0.0
+        incident = blame(job, "node_lost", view, text, stalled_s)
+        # A node whose agent was replaced may have been given other ranks since.
+        incident.ranks = [each.rank for each in job.ranks if each.node in causes and each.node_may_be_gone]
+        yield Diagnosis(incident)
+
+
+def _why_lost(job: JobView, view: RankView) -> str | None:
+    """A node is lost only if the job stands still. Otherwise it is only the node's agent that is silent."""
     if view.node_silent_s == float("inf"):
-        cause, stalled_s = "its agent was replaced, and its ranks ended with the old one", 0.0
-    else:
-        peers = [peer for peer in job.ranks if peer.fresh]
-        if job.output_still_s < limit or any(p.working_s is not None or p.still_s < limit for p in peers):
-            return  # The job still moves, so it is only the node's agent that is silent.
-        stalled_s = view.node_silent_s
-        cause = f"it has been silent for {stalled_s:.1f} s, and the job has made no progress either"
-    yield Diagnosis(blame(job, "node_lost", view, f"Node {view.node} lost {when(view)}: {cause}.", stalled_s))
+        return "its agent was replaced, and its ranks ended with the old one"
+    peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
+    if any(peer.is_busy for peer in peers):
+        return None
+    still_s = min([view.node_silent_s, job.output_still_s, *(min(peer.still_s, peer.quiet_s) for peer in peers)])
+    if still_s > job.timeouts.node_s:
+        return f"it has been silent for {view.node_silent_s:.1f} s, and the job has made no progress either"
+    if view.node_detached:
+        is_gone = any(state and state.refused for (_, node), state in job.links.items() if node == view.node)
+        has_closed = any(peer.report.link_error for peer in peers)
+        if (is_gone and still_s > deadlines.GONE_S) or (has_closed and still_s > deadlines.CLOSED_S):
+            return f"its connections have closed, and the job has stood still for {still_s:.1f} s"
+    return None
+
+
+def _blocked_nodes(job: JobView) -> Iterator[Diagnosis]:
+    """A rank that cannot be started is not at fault for that."""
+    for view in job.ranks:
+        obstacle, waited_s = view.state.obstacle, view.state.silent_s
+        if obstacle == pb.ProcessState.PREDECESSOR and waited_s > deadlines.PREDECESSOR_S:
+            cause = f"a rank that was killed {waited_s:.0f} s ago has not ended, and still holds its slot"
+        elif obstacle == pb.ProcessState.FORK_SERVER and waited_s > deadlines.FORK_SERVER_S:
+            cause = f"its fork server has not started a process for {waited_s:.0f} s"
+        else:
+            continue
+        incident = blame(job, "node_lost", view, f"Node {view.node} lost {when(view)}: {cause}.", waited_s)
+        incident.ranks = [each.rank for each in job.ranks if each.node == view.node]
+        yield Diagnosis(incident, bad_node=BadNode(view.node, incident.summary))
+
+
+def _stalls(job: JobView) -> Iterator[Diagnosis]:
+    if incident := unexplained_stall(job):
+        yield Diagnosis(incident)
 
 
 def _frozen_ranks(job: JobView) -> Iterator[Diagnosis]:
@@ -117,33 +194,34 @@ def _overdue_work(job: JobView) -> Iterator[Diagnosis]:
     shortest = min(timeouts.startup_s, timeouts.compute_s, timeouts.eval_s, timeouts.checkpoint_s)
     for view in job.ranks:
         if view.current and view.report.saving_s > timeouts.checkpoint_s:
-            incident = _overdue(job, view, Phase.SAVING, view.report.saving_s, "checkpoint_s")
+            limit = deadlines.Limit(timeouts.checkpoint_s, "timeouts.checkpoint_s")
+            incident = _overdue(job, view, Phase.SAVING, view.report.saving_s, limit)
             # A checkpoint is written in the background, so the op that is running has nothing to do with it.
             yield Diagnosis(incident.model_copy(update={"phase": Phase.SAVING, "ops": [], "stream": None}))
         if (busy_s := _busy_s(view)) > shortest:
-            name, limit = deadlines.work_limit(view.phase, view.report, timeouts)
+            limit = job.work_limit(view)
             # If it waits for another rank, that one moves on or reaches the limit. Only a long standstill is its fault.
-            if busy_s > limit and not (view.may_wait_in_driver and job.still_s < 2 * limit):
-                yield Diagnosis(_overdue(job, view, doing(job, view), busy_s, name))
+            if busy_s > limit.seconds and not (view.may_wait_in_driver and job.still_s < 2 * limit.seconds):
+                yield Diagnosis(_overdue(job, view, doing(job, view), busy_s, limit))
 
 
-def _overdue(job: JobView, view: RankView, work: str, busy_s: float, name: deadlines.WorkLimit) -> Incident:
-    text = f"has been {work} for {busy_s:.1f} s, past timeouts.{name} ({getattr(job.timeouts, name):g} s)."
+def _overdue(job: JobView, view: RankView, work: str, busy_s: float, limit: deadlines.Limit) -> Incident:
+    text = f"has been {work} for {busy_s:.1f} s, past {limit.source} ({limit.seconds:.4g} s)."
     return blame(job, "stuck_compute", view, f"Stuck compute {when(view)}: {who(view)} {text}", busy_s)
 
 
 def _busy_s(view: RankView) -> float:
     """How long a rank has been at its own work. Silence counts too: if it is not dead or frozen, it holds the GIL."""
-    if view.done or view.longest_age_s + view.unheard_s < deadlines.LEAST_WORK_S:
+    if view.done or view.state.obstacle or view.longest_age_s + view.unheard_s < deadlines.LEAST_WORK_S:
         return 0.0
     return (view.working_s or 0.0) + view.state.silent_s
 
 
 def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
-    judged = set()
+    judged, patience_s = set(), job.timeouts.transfer_s
     for view in job.ranks:
-        collective = view.waiting_in if view.longest_age_s > deadlines.TRANSFER_S else None
-        if not collective or not view.fresh or collective.age_s < deadlines.TRANSFER_S or job.absentee(collective):
+        collective = view.waiting_in if view.longest_age_s > patience_s else None
+        if not collective or not view.fresh or collective.age_s < patience_s or job.absentee(collective):
             continue
         if (key := (collective.group, collective.number)) in judged:
             continue
@@ -151,11 +229,12 @@ def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
         members = job.members(collective)
         allowance_s = deadlines.size_allowance_s(collective.bytes, view.report) + deadlines.PER_MEMBER_S * len(members)
         is_start_up = view.phase in (Phase.CONNECTING, Phase.PROBING)
-        limit = job.timeouts.startup_s if is_start_up else deadlines.TRANSFER_S + allowance_s
+        limit = job.timeouts.startup_s if is_start_up else patience_s + allowance_s
         stalled_s = min(member.resting_s if member.fresh else 0 for member in members)
         if stalled_s > limit:
             text = f"{who(view)} has been {doing(job, view)} for {stalled_s:.1f} s, though all who take part have come."
-            yield Diagnosis(blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {text}", stalled_s))
+            incident = blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {text}", stalled_s)
+            yield Diagnosis(incident, ends=tuple(member.rank for member in members))
 
 
 def _broken_links(job: JobView) -> Iterator[Diagnosis]:

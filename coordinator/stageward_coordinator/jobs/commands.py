@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
+from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 
@@ -23,16 +24,30 @@ class GiveOrder:
 
 @dataclass(frozen=True)
 class ReplaceRanks:
-    """End these ranks' processes. The next order starts new ones in the same slots."""
+    """End these ranks' processes. The next order starts new ones, in the same slots unless their node is closed."""
 
     ranks: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class LeaveNode:
-    """Give up the job's slots on this node."""
+class VacateSlots:
+    """End these ranks' processes and give up their slots, so that the queue finds them others."""
 
-    node: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Give up all slots, and ask the queue for those of this launch. None stands for the job's full size."""
+
+    launch: Launch | None
+
+
+@dataclass(frozen=True)
+class QuarantineNode:
+    """Keep all jobs off this node, and raise an alert."""
+
+    node: BadNode
 
 
 # To the job's kind.
@@ -75,11 +90,13 @@ class RecordIncident:
     """Add an incident, and raise its alert."""
 
     incident: Incident
+    joins: bool = False
+    """Whether it is part of the recovery under way, whose incident then tells of it too if it is of the same kind."""
 
 
 @dataclass(frozen=True)
 class RecordResumption:
-    """Training goes on after `step`, which ends every incident that was being recovered from."""
+    """Training has gone on after `step`, which ends every incident that was being recovered from."""
 
     step: int
     steps_lost: int
@@ -111,7 +128,9 @@ class End:
 Command = (
     GiveOrder
     | ReplaceRanks
-    | LeaveNode
+    | VacateSlots
+    | Resize
+    | QuarantineNode
     | AskNextStep
     | Investigate
     | ApplyRemedy

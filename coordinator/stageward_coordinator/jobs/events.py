@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.records import StreamChange
 from stageward_proto import control_pb2 as pb
 
@@ -31,6 +32,23 @@ class StopRequested:
     reason: str
 
 
+@dataclass(frozen=True)
+class Abandoned:
+    """The job is being deleted, so it ends at once."""
+
+
+@dataclass(frozen=True)
+class FitsSmaller:
+    """No spare has come, and this is the best size for the nodes that there are."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class FitsLarger:
+    """The job has shrunk, and there is room for more of it again."""
+
+
 # From a look at the ranks.
 
 
@@ -42,6 +60,8 @@ class Unchanged:
     """The last step that the job is known to have finished."""
     slow: bool = False
     """Whether some rank has been at one piece of work for unusually long."""
+    moving: bool = False
+    """Whether the ranks are training or saving."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +74,7 @@ class OrderDone:
 
 @dataclass(frozen=True)
 class Resumed:
-    """Every rank has connected and restored its state, and they go on after `step`."""
+    """The ranks have gone on after `step`, and have finished another or else the whole order."""
 
     step: int
     recorded_step: int
@@ -121,6 +141,13 @@ class Investigated:
 
     diagnosis: Diagnosis
     offer: Remedy | None
+    step: int = 0
+    """The last step that the job is known to have finished."""
+    on_node: tuple[int, ...] = ()
+    """The job's ranks on the culprit's node."""
+    can_leave: bool = False
+    """Whether the job could go on without that node, on a spare or by shrinking."""
+    has_other_nodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,4 +161,15 @@ class Failed:
 
 NextStep = OrderChosen | StateLost | Finished
 Observed = Unchanged | OrderDone | Resumed | GpusLost | Diagnosed
-Event = Placed | TakenOver | StopRequested | Observed | NextStep | Investigated | Failed
+Event = (
+    Placed
+    | TakenOver
+    | StopRequested
+    | Abandoned
+    | FitsSmaller
+    | FitsLarger
+    | Observed
+    | NextStep
+    | Investigated
+    | Failed
+)

@@ -1,24 +1,16 @@
 """The seam between the watchdog and what it watches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs.events import NextStep, Remedy
+from stageward_coordinator.jobs.launch import Launch
 from stageward_proto import control_pb2 as pb
 
 View = TypeVar("View", bound=JobView)
-
-
-class Launch(NamedTuple):
-    """The processes that a job needs."""
-
-    ranks: int
-    group_size: int
-    """Each run of this many consecutive ranks has to be on one node."""
-    launcher: pb.Launcher
 
 
 class JobKind(Protocol[View]):
@@ -36,6 +28,19 @@ class JobKind(Protocol[View]):
 
     def order_for(self, rank: int, order: pb.Order) -> pb.Order:
         """Add to the job's order what only this rank needs."""
+
+    # At which sizes it can run.
+
+    def fewest_ranks(self) -> int: ...
+
+    async def launch_within(self, slots: int) -> Launch | None:
+        """Return the best launch that needs no more slots than these, if there is one."""
+
+    def resize(self, launch: Launch | None) -> None:
+        """Make this the job's `launch`, or else its full one. All ranks get new processes."""
+
+    def describe_size(self) -> str:
+        """Say what the job has shrunk to, in words that follow "with". This is empty at its full size."""
 
     # What progress is.
 

@@ -1,39 +1,41 @@
 """The life of a job as a state machine: `transition` takes a state and an event, and returns a state and commands.
 
-It does no I/O and reads no clock. Time reaches it only as the verdicts of the diagnosis, which holds the ranks to the
-table in `deadlines`.
+It does no I/O and reads no clock. It is told the time with each event, and `Unchanged` keeps coming while nothing else
+happens. The diagnosis holds the ranks to the table in `deadlines`, and this holds the coordinator's own waits to it.
 
     mode            event                       next mode
     PLACING         Placed                      QUIESCING
-    QUIESCING       OrderDone                   DECIDING
+                    FitsSmaller                 PLACING
+    QUIESCING       OrderDone                   DECIDING, once any back-off is over
     DECIDING        OrderChosen                 PREPARING, or STARTING if the order is to train
                     StateLost                   QUIESCING
-                    Finished                    ENDED
+                    Finished                    ENDED, or PLACING if it has stopped in order to grow
     PREPARING       OrderDone                   DECIDING
     STARTING        Resumed                     TRAINING
     TRAINING        OrderDone                   DECIDING
     any of WATCHED  Diagnosed                   INVESTIGATING, or ENDED for a refusal
-    INVESTIGATING   Investigated                QUIESCING, PLACING if a node is lost, or ENDED
+    INVESTIGATING   Investigated                QUIESCING, PLACING if a node is left, or ENDED
 
-An event that does not fit the mode is ignored.
+An event that does not fit the mode is ignored. `recoveries` says which faults count against the job, and what is done.
 """
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator import deadlines
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
+from stageward_coordinator.jobs.recoveries import Decision, Recoveries
 from stageward_proto import control_pb2 as pb
 
-_MOST_UNRECORDED_ATTEMPTS = 100
+_UNRECORDED_ATTEMPTS = 100
 
 
 class Mode(Enum):
     """What the job is waiting for."""
 
     PLACING = auto()
-    """For free slots."""
+    """For free slots. This alone may last for ever, but it raises an alert if the job has run before."""
     QUIESCING = auto()
     """For every rank to abort what it does, and to say what state it holds. Each attempt begins with this."""
     DECIDING = auto()
@@ -41,7 +43,7 @@ class Mode(Enum):
     PREPARING = auto()
     """For the ranks to carry out an order that has to come before training."""
     STARTING = auto()
-    """For the ranks to connect and restore their state."""
+    """For the ranks to connect, restore their state and finish a step."""
     TRAINING = auto()
     """For the ranks to reach the last step, or to stop."""
     INVESTIGATING = auto()
@@ -57,17 +59,19 @@ WATCHED = frozenset({Mode.QUIESCING, Mode.PREPARING, Mode.STARTING, Mode.TRAININ
 class State:
     """All that the next decision about a job depends on."""
 
-    max_recoveries: int
+    recoveries: Recoveries
     mode: Mode = Mode.PLACING
+    since: float = 0
+    """When the mode began."""
     attempt: int = 0
     """The highest number that may have been given to an attempt. It is 0 until the job is first placed."""
     order: pb.Order = field(default_factory=pb.Order)
     """The last one given."""
-    recoveries: int = 0
-    errors: tuple[str, ...] = ()
-    """The step and the origin of each exception that the job has recovered from."""
     stop_reason: str = ""
     """Empty unless a stop has been asked for."""
+    stop_asked_at: float = 0
+    growing: bool = False
+    """Whether the ranks have been told to save and stop, so that more can take their place."""
     highest_step: int = 0
     """The furthest that the job had got before the recovery under way."""
 
@@ -75,30 +79,46 @@ class State:
 Transition = tuple[State, list[do.Command]]
 
 
-def transition(state: State, event: on.Event) -> Transition:
+def transition(state: State, event: on.Event, now: float) -> Transition:
+    after, commands = _transition(state, event, now)
+    return (replace(after, since=now) if after.mode is not state.mode else after), commands
+
+
+def _transition(state: State, event: on.Event, now: float) -> Transition:
     match state.mode, event:
         case Mode.ENDED, _:
             return state, []
         case _, on.Failed(reason, refused):
             return _end(state, do.End("failed", reason, refused))
+        case _, on.Abandoned():
+            return _end(state, do.End("stopped", "It was deleted."))
         case _, on.TakenOver(placed):
-            return _take_over(state, placed=placed)
+            return _take_over(replace(state, since=now, stop_asked_at=now), placed=placed)
         case _, on.StopRequested(reason) if not state.stop_reason:
-            state = replace(state, stop_reason=reason)
+            state = replace(state, stop_reason=reason, stop_asked_at=now)
             return state, [_give(state)] if state.attempt else []
+        case _, on.Unchanged():
+            return _check_deadlines(state, event, now)
 
         case Mode.PLACING, on.Placed():
             if state.attempt == 0:
                 return _begin_attempt(state, do.RecordStatus("running"))
-            return _begin_attempt(state, do.RecordStatus("recovering", "Starting on a spare node."))
-        case Mode.QUIESCING, on.GpusLost(ranks):
+            return _begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
+        case Mode.PLACING, on.FitsSmaller(launch) if state.attempt:
+            return _begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
+        case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.may_lose_gpus(ranks):
+            state = replace(state, recoveries=state.recoveries.with_lost_gpus(ranks))
             return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), _give(state)]
         case Mode.STARTING, on.Resumed(step, recorded_step):
             steps_lost = max(0, state.highest_step - step, recorded_step - step)
-            return replace(state, mode=Mode.TRAINING, highest_step=0), [do.RecordResumption(step, steps_lost)]
+            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed())
+            return state, [do.RecordResumption(step, steps_lost)]
+        case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
+            state = replace(state, growing=True)
+            return state, [_give(state)]
 
-        case mode, on.Unchanged() if state.stop_reason and (mode in WATCHED or mode is Mode.PLACING):
-            return _stop_unless_saving(state, event)
+        case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:
+            return _check_deadlines(state, on.Unchanged(state.highest_step), now)
         case mode, on.OrderDone(committed_step) if mode in WATCHED:
             state = replace(state, mode=Mode.DECIDING, highest_step=max(state.highest_step, committed_step))
             return state, [do.AskNextStep(state.order)]
@@ -116,64 +136,54 @@ def transition(state: State, event: on.Event) -> Transition:
             return _begin_attempt(state, do.ReplaceRanks(ranks))
         case Mode.DECIDING, on.Finished(complete=True):
             return _end(state, do.End("succeeded"))
+        case Mode.DECIDING, on.Finished() if state.growing and not state.stop_reason:
+            return _begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
         case Mode.DECIDING, on.Finished(saved=saved):
             cause = state.stop_reason or "A rank or its agent was told to stop."
             return _end(state, do.End("stopped", f"{cause} {saved}"))
 
-        case Mode.INVESTIGATING, on.Investigated(diagnosis, offer):
-            return _recover(state, diagnosis, _choose_remedy(state, diagnosis, offer))
+        case Mode.INVESTIGATING, on.Investigated():
+            recoveries, decision = state.recoveries.decide(event, now)
+            return _recover(replace(state, recoveries=recoveries), event, decision)
     return state, []
 
 
-def _choose_remedy(state: State, diagnosis: Diagnosis, offer: on.Remedy | None) -> on.Remedy:
-    """Take the kind's offer, which is cheaper than a restart, unless the job has to fail."""
-    if offer and (offer.action == "fail" or not offer.is_incident):
-        return offer
-    if set(_error_of(diagnosis)) & set(state.errors):
-        return on.Remedy("fail", "It raised the same exception there before, so the job has failed. Mend the workload.")
-    if state.recoveries >= state.max_recoveries:
-        return on.Remedy("fail", f"The job has failed, having used all {state.max_recoveries} of its max_recoveries.")
-    if diagnosis.incident.kind == "node_lost":
-        return on.Remedy("restart", "Its ranks move to the next node that has room.")
-    return offer or on.Remedy("restart", f"Replaced rank {diagnosis.incident.rank}.")
-
-
-def _recover(state: State, diagnosis: Diagnosis, remedy: on.Remedy) -> Transition:
+def _recover(state: State, found: on.Investigated, decision: Decision) -> Transition:
+    remedy, bad_node = decision.remedy, decision.bad_node
     decided = {"action": remedy.action, "outcome": remedy.outcome, "stream_changes": list(remedy.stream_changes)}
-    incident = diagnosis.incident.model_copy(update=decided)
+    incident = found.diagnosis.incident.model_copy(update=decided)
+    commands: list[do.Command] = [do.QuarantineNode(bad_node)] if bad_node else []
     if remedy.action == "fail":
         evidence = incident.stack or "\n".join(incident.log_tail)
-        return _end(state, do.RecordIncident(incident), do.End("failed", f"{incident.explanation}\n{evidence}".strip()))
+        end = do.End("failed", f"{incident.explanation}\n{evidence}".strip())
+        return _end(state, *commands, do.RecordIncident(incident), end)
 
-    commands: list[do.Command] = [do.ApplyRemedy(remedy.apply)] if remedy.apply else []
+    if remedy.apply:
+        commands.append(do.ApplyRemedy(remedy.apply))
     if remedy.is_incident:
-        commands += do.RecordIncident(incident), do.RecordStatus("recovering", incident.summary)
-        state = replace(
-            state,
-            recoveries=state.recoveries + 1,
-            errors=state.errors + _error_of(diagnosis),
-            highest_step=max(state.highest_step, incident.step - 1),
-        )
+        commands += do.RecordIncident(incident, decision.joins), do.RecordStatus("recovering", incident.summary)
+        state = replace(state, highest_step=max(state.highest_step, incident.step - 1))
     else:
         commands.append(do.RecordWarning(remedy.outcome))
-    if incident.kind == "node_lost" and incident.node is not None:
-        return _begin_attempt(state, *commands, do.LeaveNode(incident.node), mode=Mode.PLACING)
-    if remedy.action == "restart" and incident.rank is not None:
-        commands.append(do.ReplaceRanks((incident.rank,)))
+    if decision.moving:
+        return _begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
+    if remedy.action == "restart":
+        commands.append(do.ReplaceRanks(found.diagnosis.culprits))
     return _begin_attempt(state, *commands)
 
 
-def _error_of(diagnosis: Diagnosis) -> tuple[str, ...]:
-    """What identifies the diagnosed exception, if there is one."""
-    return (f"{diagnosis.incident.step} {diagnosis.failure.origin}",) if diagnosis.failure else ()
-
-
-def _stop_unless_saving(state: State, seen: on.Unchanged) -> Transition:
+def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition:
     """A stop waits for the ranks to save, unless they have nothing to save or are in no state to do it."""
-    if state.order.kind != pb.Order.TRAIN and not seen.step:
-        return _end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
-    if seen.slow or state.mode is Mode.PLACING:
-        return _end(state, do.End("stopped", f"{state.stop_reason} It was stalled, so no new checkpoint was saved."))
+    if state.stop_reason:
+        if state.order.kind != pb.Order.TRAIN and not seen.step:
+            return _end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
+        is_overdue = not seen.moving and now - state.stop_asked_at > deadlines.STOP_S
+        if seen.slow or is_overdue or state.mode is Mode.PLACING:
+            stalled = "It was stalled, so no new checkpoint was saved."
+            return _end(state, do.End("stopped", f"{state.stop_reason} {stalled}"))
+    if state.mode in (Mode.DECIDING, Mode.INVESTIGATING) and now - state.since > deadlines.DECISION_S:
+        reason = f"The coordinator has not managed to plan its next step within {deadlines.DECISION_S:g} s."
+        return _end(state, do.End("failed", f"{reason} Name a schedule, or use fewer micro-batches."))
     return state, []
 
 
@@ -182,8 +192,7 @@ def _take_over(state: State, *, placed: bool) -> Transition:
     if state.attempt == 0:
         return state, []
     # The last coordinator may have begun attempts that it could not record, and no number may be used twice.
-    unrecorded = min(_MOST_UNRECORDED_ATTEMPTS, 3 * (state.max_recoveries - state.recoveries + 1))
-    state = replace(state, attempt=state.attempt + unrecorded)
+    state = replace(state, attempt=state.attempt + _UNRECORDED_ATTEMPTS)
     if state.order.kind == pb.Order.TRAIN:
         return replace(state, mode=Mode.STARTING), [_give(state)]
     return _begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
@@ -196,7 +205,7 @@ def _begin_attempt(state: State, *first: do.Command, mode: Mode = Mode.QUIESCING
 
 
 def _give(state: State) -> do.GiveOrder:
-    return do.GiveOrder(state.order, stop=bool(state.stop_reason), restarts=state.recoveries)
+    return do.GiveOrder(state.order, stop=bool(state.stop_reason) or state.growing, restarts=state.recoveries.total)
 
 
 def _end(state: State, *commands: do.Command) -> Transition:

@@ -4,10 +4,10 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from stageward.job import Job
+from stageward.job import RECOVERIES_IN_A_ROW, Job
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import Observation
-from stageward_coordinator.jobs.kind import Launch
+from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.stored import PlacedRank, StoredJob
 from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_proto import control_pb2 as pb
@@ -22,6 +22,8 @@ class Placement:
         self._stored, self._launch, self._nodes = stored, launch, nodes
         self.ranks = stored.supervision.ranks
         """Empty until the job is first placed."""
+        self._copies_go_to: dict[str, str] = {}
+        """For each of the job's nodes, the address of the agent that keeps copies of its ranks' snapshots."""
 
     @property
     def _job(self) -> Job:
@@ -38,6 +40,11 @@ class Placement:
         group = self._launch.group_size
         return sum(slots_of(node) // group * group for node in self._nodes if self._can_use(node))
 
+    def capacity(self, without: str | None = None) -> int:
+        """How many ranks would fit if the job were placed anew, leaving out one node."""
+        held = Counter(placed.node for rank, placed in enumerate(self.ranks) if self._node_of(rank))
+        return self.room(lambda node: (len(node.free_slots()) + held[node.name]) * (node.name != without))
+
     def take_slots(self) -> None:
         """Place the unplaced ranks, on as few nodes as can be. There must be room, and `give` has to follow."""
         unplaced, group = self.unplaced(), self._launch.group_size
@@ -52,7 +59,7 @@ class Placement:
         for rank, (node, slot) in zip(unplaced, slots, strict=False):
             facts = node.record
             threads = self.ranks[rank].threads if rank < len(self.ranks) else 0
-            threads = threads or facts.threads or max(1, facts.cores // facts.slots)
+            threads = threads or self._threads_in_env() or facts.threads or max(1, facts.cores // facts.slots)
             placed = PlacedRank(node=node.name, instance=facts.instance, slot=slot, process=_new_id(), threads=threads)
             self.ranks[rank : rank + 1] = [placed]
         if self._job.device == "auto":
@@ -62,6 +69,8 @@ class Placement:
     def give(self, order_for: Callable[[int], pb.Order], *, stop: bool, restarts: int) -> None:
         """Tell the nodes which processes they should have, and what each should be doing."""
         job_json = self._job.model_dump_json(exclude={"files"})
+        self._nodes.snapshots_from[self._stored.record.id] = self._stored.supervision.snapshots_from
+        self._choose_copy_targets()
         for rank, environment in enumerate(self._environments(restarts)):
             if node := self._node_of(rank):
                 placed = self.ranks[rank]
@@ -77,36 +86,83 @@ class Placement:
                     launcher=self._launch.launcher,
                     order=order_for(rank),
                     stop=stop,
+                    job_environment=self._job.env,
+                    copy_to=self._copies_go_to.get(placed.node, ""),
                 )
                 node.assign(placed.process, assignment)
 
+    def tend_copies(self, attempt: int, *, are_safe: bool) -> None:
+        """Let nodes drop older snapshots once this attempt's `are_safe`.
+
+        Keep a one-node job's copies going somewhere.
+        """
+        supervision, before = self._stored.supervision, self._copies_go_to
+        if are_safe and supervision.snapshots_from < attempt:
+            supervision.snapshots_from = attempt
+            self._nodes.keep_snapshots(self._stored.record.id, attempt)
+        if len(self._stored.record.nodes) == 1 and len(self._nodes.by_name) > 1:
+            self._choose_copy_targets()
+        for rank, placed in enumerate(self.ranks) if before != self._copies_go_to else ():
+            if node := self._node_of(rank):
+                node.assignments[placed.process].copy_to = self._copies_go_to.get(placed.node, "")
+                node.send_assignments()
+
     def replace(self, ranks: Iterable[int]) -> None:
-        """Give these ranks new processes in the same slots. `give` has to follow."""
+        """Give these ranks new processes. `give` has to follow.
+
+        They keep their slots, unless their node has been drained or quarantined and there is room elsewhere.
+        """
+        group, leaving = self._launch.group_size, set[int]()
+        for rank in ranks:
+            placed, process = self.ranks[rank], _new_id()
+            if node := self._node_of(rank):
+                node.assignments[process] = node.assignments.pop(placed.process)
+                if node.is_closed:
+                    leaving.update(range(rank - rank % group, rank - rank % group + group))
+            placed.process = process
+        if leaving and not self.unplaced() and len(leaving) <= self.room(lambda node: len(node.free_slots())):
+            self.vacate(leaving)
+            self.take_slots()
+
+    def vacate(self, ranks: Iterable[int]) -> None:
+        """End these ranks' processes and free their slots."""
         for rank in ranks:
             if node := self._node_of(rank):
-                del node.assignments[self.ranks[rank].process]
-            self.ranks[rank].process = _new_id()
+                node.assign(self.ranks[rank].process, None)
+            self.ranks[rank].vacant = True
 
-    def vacate(self, only_node: str | None = None) -> None:
-        """End the ranks' processes and free their slots, on all nodes or on one."""
-        for rank, placed in enumerate(self.ranks):
-            if only_node in (None, placed.node):
-                if node := self._node_of(rank):
-                    node.assign(placed.process, None)
-                placed.vacant = True
+    def resize(self, launch: Launch) -> None:
+        self.vacate(range(len(self.ranks)))
+        self._launch = launch
+        self.ranks[:] = [
+            PlacedRank(node="", instance="", slot=0, process="", vacant=True, threads=0) for _ in range(launch.ranks)
+        ]
+
+    def release(self) -> None:
+        """Free all that the job holds on any node."""
+        self.vacate(range(len(self.ranks)))
+        self._nodes.keep_snapshots(self._stored.record.id, None)
 
     def observation(self, rank: int) -> Observation:
         placed, node = self.ranks[rank], self._node_of(rank)
         if node is None:
             return Observation(placed.node, _UNSEEN, float("inf"))
-        return Observation(placed.node, node.states.get(placed.process, _UNSEEN), node.silent_s)
+        return Observation(placed.node, node.states.get(placed.process, _UNSEEN), node.silent_s, node.outbox is None)
 
-    async def read_stack(self, rank: int) -> str:
+    async def read_stack(self, rank: int, timeout_s: float = deadlines.STACK_S) -> str:
         node = self._node_of(rank)
-        return await node.read_stack(self.ranks[rank].process, deadlines.STACK_S) if node else ""
+        return await node.read_stack(self.ranks[rank].process, timeout_s) if node else ""
 
     def node_names(self) -> list[str]:
-        return sorted({placed.node for placed in self.ranks})
+        return sorted({placed.node for placed in self.ranks if placed.node})
+
+    def ranks_on(self, node: str | None) -> tuple[int, ...]:
+        return tuple(rank for rank, placed in enumerate(self.ranks) if placed.node == node)
+
+    def other_nodes(self) -> list[Node]:
+        """The sound nodes on which the job has no rank."""
+        own = set(self.node_names())
+        return [node for node in self._nodes if node.takes_ranks and node.name not in own]
 
     def sharing_gpus(self) -> list[int]:
         """The ranks that have another of the job's on their GPU."""
@@ -124,6 +180,24 @@ class Placement:
         node = self._nodes.by_name.get(placed.node)
         return node if node and node.record.instance == placed.instance and not placed.vacant else None
 
+    def _choose_copy_targets(self) -> None:
+        """Each node's copies go to the job's next node.
+
+        A job on one node uses any other, and stays with it if it can.
+        """
+        names = list(dict.fromkeys(placed.node for rank, placed in enumerate(self.ranks) if self._node_of(rank)))
+        targets = [self._nodes.by_name[name] for name in names[1:] + names[:1]]
+        if len(names) == 1:
+            others = self.other_nodes()
+            targets = [node for node in others if node.peer_address in self._copies_go_to.values()] + others
+        self._copies_go_to = {name: node.peer_address for name, node in zip(names, targets, strict=False)}
+        for node in targets[: len(names)]:
+            node.send_assignments()  # It has to know of the job.
+
+    def _threads_in_env(self) -> int:
+        threads = self._job.env.get("OMP_NUM_THREADS", "")
+        return int(threads) if threads.isdecimal() else 0
+
     def _can_use(self, node: Node) -> bool:
         return node.takes_ranks and (self._job.device != "cuda" or node.record.gpus > 0)
 
@@ -131,7 +205,7 @@ class Placement:
         """For each rank, what torchrun would set. The address of rank 0 comes with each order instead."""
         sizes, seen = Counter(placed.node for placed in self.ranks), Counter[str]()
         node_ranks = {name: number for number, name in enumerate(sizes)}
-        sharing = set(self.sharing_gpus())
+        sharing, limit = set(self.sharing_gpus()), self._job.max_recoveries
         for rank, placed in enumerate(self.ranks):
             values = {
                 "RANK": rank,
@@ -145,7 +219,7 @@ class Placement:
                 "OMP_NUM_THREADS": placed.threads,
                 "TORCHELASTIC_RUN_ID": self._stored.record.id,
                 "TORCHELASTIC_RESTART_COUNT": restarts,
-                "TORCHELASTIC_MAX_RESTARTS": self._job.max_recoveries,
+                "TORCHELASTIC_MAX_RESTARTS": restarts + RECOVERIES_IN_A_ROW if limit is None else limit,
             }
             seen[placed.node] += 1
             if rank in sharing:

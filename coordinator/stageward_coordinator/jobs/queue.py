@@ -21,7 +21,7 @@ def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
         total = placement.room(lambda node: node.record.slots)
         needs_gpus = supervisor.stored.spec.job.device == "cuda"
         wanted = f"{needed} {'GPU ' if needs_gpus else ''}slot{'s' if needed > 1 else ''}"
-        if record.state == "recovering":
+        if placement.ranks:
             wait("spare_node", f"Waiting for a spare node: it needs {wanted}, and {free} are free.")
         elif needs_gpus and not any(node.record.gpus for node in nodes):
             lack = f"it has 'device: cuda' and needs {wanted}, and no node has a GPU"

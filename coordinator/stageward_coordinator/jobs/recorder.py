@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from stageward.topology import name_ranks
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.verdicts import replay_mismatches
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.verdicts import replay_mismatches, skipped_steps
+from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
-from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, WaitingFor, now
+from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, Quarantine, WaitingFor, now
 from stageward_proto import control_pb2 as pb
 from stageward_proto.metrics import metrics_line
 
@@ -18,6 +20,17 @@ log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
 _SAVE_EVERY_S = 5.0
+_TROUBLES: dict["pb.Trouble.Kind", tuple[AlertKind, str]] = {
+    pb.Trouble.CHECKPOINT: (
+        "checkpoint_failed",
+        "Earlier checkpoints are intact. Training goes on, and it is tried again.",
+    ),
+    pb.Trouble.OUTPUT: ("output_failed", "Nothing is lost yet, and it is tried again."),
+    pb.Trouble.SNAPSHOT: ("snapshot_failed", "Training goes on, and it is tried again."),
+    pb.Trouble.COPY: ("copy_failed", "Until they can, the loss of this rank's node would cost more steps."),
+    pb.Trouble.DAMAGE: ("checkpoint_damaged", ""),
+}
+_OUTLAST_THE_JOB = ("node_quarantined", "checkpoint_damaged")
 
 
 class Recorder:
@@ -41,9 +54,22 @@ class Recorder:
     def waiting(self, what: WaitingFor, reason: str) -> None:
         self.status(self._record.state, reason, what)
 
-    def placement(self, nodes: list[str], sharing_gpus: Sequence[int]) -> None:
-        self._record.nodes = nodes
-        if sharing_gpus:
+    def no_spare(self, attempt: int) -> None:
+        if not any(alert.kind == "waiting_for_spare" for alert in self._alerts.firing(self._record.id)):
+            self._fire(self._alert(f"spare-{attempt}", "waiting_for_spare", self._record.reason, None, None))
+
+    def quarantine(self, node: str, quarantine: Quarantine) -> None:
+        until = "it reaches the others again" if quarantine.unreachable else "it passes a check of its own"
+        summary = f"Node {node} is quarantined, until {until} or someone clears it. {quarantine.reason}"
+        self._fire(self._alert(f"quarantine-{len(self._record.incidents)}", "node_quarantined", summary, None, node))
+
+    def placement(self, placement: Placement) -> None:
+        if placement.unplaced():
+            self._record.ranks = len(placement.ranks)
+            return
+        self._record.nodes = placement.node_names()
+        self._resolve_others("waiting_for_spare", set())
+        if sharing_gpus := placement.sharing_gpus():
             self.warning(
                 f"Shared GPUs: {name_ranks(sharing_gpus)} each have another rank on their GPU, so they take turns on "
                 "it. NCCL allows that only under NCCL_HOSTID, which turns off NVLink and shared memory for all their "
@@ -55,7 +81,8 @@ class Recorder:
         self.status(state, reason)
         self._stored.save_history()
         for alert in self._alerts.firing(self._record.id):
-            if alert.severity == "warning" and (alert.kind != "checkpoint_failed" or state == "succeeded"):
+            is_unsaved = alert.kind in ("checkpoint_failed", "output_failed") and state != "succeeded"
+            if alert.severity == "warning" and not is_unsaved and alert.kind not in _OUTLAST_THE_JOB:
                 self._alerts.resolve(alert)
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
@@ -67,10 +94,14 @@ class Recorder:
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
         record.step_s, record.tokens_per_s = typical["seconds"], typical["tokens_per_s"]
 
-    def incident(self, incident: Incident) -> None:
+    def incident(self, incident: Incident, *, joins: bool = False) -> None:
         record, index = self._record, len(self._record.incidents)
-        record.incidents.append(incident)
         log.warning("Job %s: %s", record.id, incident.explanation, extra={"job": record.id})
+        if joins and (same := [earlier for earlier in self._being_recovered() if earlier.kind == incident.kind]):
+            same[-1].ranks = [*same[-1].ranks, *incident.ranks]
+            same[-1].outcome += f" Meanwhile: {incident.summary} {incident.outcome}"
+            return
+        record.incidents.append(incident)
         self._stored.save()
         alert = self._alert(f"incident-{index}", incident.kind, incident.summary, incident.rank, incident.node)
         alert.incident, alert.severity = index, "critical" if incident.action == "fail" else "warning"
@@ -80,8 +111,17 @@ class Recorder:
         if pending := self._being_recovered():
             pending[-1].outcome += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
 
-    def resumption(self, step: int, steps_lost: int) -> None:
-        record = self._record
+    def resumption(self, step: int, steps_lost: int, shrunk_to: str) -> None:
+        record, supervision = self._record, self._stored.supervision
+        if supervision.warm_up_s is None and record.started_at:
+            supervision.warm_up_s = (now() - record.started_at).total_seconds()
+        resized = ""
+        if shrunk_to != supervision.shrunk_to:
+            supervision.shrunk_to, size = shrunk_to, shrunk_to or "all its ranks again"
+            resized = (
+                f"From step {step + 1} the job runs with {size}, on the same batches. Equal bits end there: it is now "
+                "within the reference tolerance of an undisturbed job."
+            )
         if pending := self._being_recovered():
             for incident in pending:
                 incident.resumed_at = now()
@@ -89,6 +129,9 @@ class Recorder:
             going_on = f"Went on from step {step + 1}." if step < record.steps else "Went on to save the model."
             cost = {0: "No step was lost.", 1: "One finished step is done again."}
             pending[-1].outcome += f" {going_on} {cost.get(steps_lost, f'{steps_lost} finished steps are done again.')}"
+            pending[-1].outcome += f" {resized}" * bool(resized)
+        elif resized:
+            self.warning(resized)
         record.step = max(record.step, step)
         for alert in self._alerts.firing(record.id):
             if alert.incident is not None and alert.kind not in ("straggler", "replay_mismatch"):
@@ -96,17 +139,38 @@ class Recorder:
         self.status("running")
         self._stored.save()
 
+    def reports(self, job: JobView) -> None:
+        """Record the warnings and the troubles with storage that ranks report, under any order."""
+        troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
+        for view in job.ranks:
+            for warning in view.report.warnings:
+                self.warning(warning)
+            if view.state.new_fork_server:
+                self.warning(f"The fork server of node {view.node} had stopped answering, and was replaced.")
+            for trouble in view.report.troubles:
+                troubled.setdefault(trouble.kind, (view, trouble.text))
+        firing = {alert.kind for alert in self._alerts.firing(self._record.id)}
+        for trouble_kind, (kind, advice) in _TROUBLES.items():
+            if trouble_kind not in troubled:
+                if kind in firing and kind not in _OUTLAST_THE_JOB and job.has_resumed:
+                    self._resolve_others(kind, set())
+            elif kind not in firing or kind in _OUTLAST_THE_JOB:
+                view, text = troubled[trouble_kind]
+                subject = f"{zlib.crc32(text.encode()):08x}" if kind in _OUTLAST_THE_JOB else self._record.alerts
+                summary = f"{text.splitlines()[0].removesuffix('.')}. {advice}".strip()
+                self._fire(self._alert(f"{kind}-{subject}", kind, summary, view.rank, view.node))
+
     def training(self, job: JobView, new_stragglers: Iterable[Incident], stragglers: Set[int]) -> None:
-        """Record what training ranks report besides their steps: slowness, mismatches and failed checkpoints."""
+        """Record what training ranks report besides their steps: slowness, mismatches and skipped steps."""
         for incident in new_stragglers:
             if not any((old.kind, old.rank) == (incident.kind, incident.rank) for old in self._record.incidents):
                 incident.log_tail = self._stored.history.tail(incident.rank or 0)
                 self.incident(incident)
         self._resolve_others("straggler", stragglers)
-        for incident in replay_mismatches(job):
-            if not any((old.kind, old.step) == (incident.kind, incident.step) for old in self._record.incidents):
+        for incident in (*replay_mismatches(job), *skipped_steps(job)):
+            key = incident.kind, incident.step, incident.action
+            if not any((old.kind, old.step, old.action) == key for old in self._record.incidents):
                 self.incident(incident)
-        self._checkpoints(job)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._saved_at = time.monotonic()
             self._stored.save()
@@ -129,15 +193,6 @@ class Recorder:
         warnings = self._record.warnings
         if text not in warnings and len(warnings) < _MOST_WARNINGS:
             warnings.append(text)
-
-    def _checkpoints(self, job: JobView) -> None:
-        view = next((view for view in job.ranks if view.report.save_error), None)
-        if view is None:
-            self._resolve_others("checkpoint_failed", set())
-        elif not any(alert.kind == "checkpoint_failed" for alert in self._alerts.firing(self._record.id)):
-            text = f"{view.report.save_error}. Earlier checkpoints are intact, and training goes on."
-            subject = f"save-{zlib.crc32(text.encode()):08x}"
-            self._fire(self._alert(subject, "checkpoint_failed", text.partition("\n")[0], view.rank, view.node))
 
     def _being_recovered(self) -> list[Incident]:
         return [i for i in self._record.incidents if i.action in ("reroute", "restart") and i.resumed_at is None]

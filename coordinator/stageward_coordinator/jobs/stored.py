@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from stageward.job import Job
 from stageward_coordinator.jobs.history import History
 from stageward_coordinator.jobs.machine import State
+from stageward_coordinator.jobs.recoveries import Recoveries
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store.write_behind import Record, WriteBehind
 from stageward_proto import control_pb2 as pb
@@ -45,8 +46,17 @@ class SupervisorRecord(BaseModel):
     training_order: str | None = None
     """While ranks train, this is their order in hex, so that it can be repeated unchanged."""
     recoveries: int = 0
+    in_a_row: int = 0
+    furthest_step: int = 0
     errors: list[str] = []
     stopping: str = ""
+    growing: bool = False
+    warm_up_s: float | None = None
+    """How long the job took from its first start to the end of its first step."""
+    shrunk_to: str = ""
+    """The size at which the job last finished a step, in words. It is empty for the full size."""
+    snapshots_from: int = 0
+    """The attempt from which on nodes have to keep the job's snapshots."""
 
 
 class StoredJob:
@@ -73,19 +83,20 @@ class StoredJob:
 
     def read_state(self) -> State:
         stored = self.supervision
+        counts = stored.recoveries, stored.in_a_row, stored.furthest_step
         return State(
-            self.spec.job.max_recoveries,
+            Recoveries(self.spec.job.max_recoveries, *counts, errors=tuple(stored.errors)),
             attempt=stored.attempt,
             order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
-            recoveries=stored.recoveries,
-            errors=tuple(stored.errors),
+            growing=stored.growing,
             stop_reason=stored.stopping,
         )
 
     def write_state(self, state: State) -> None:
-        stored = self.supervision
-        stored.attempt, stored.recoveries = state.attempt, state.recoveries
-        stored.errors, stored.stopping = list(state.errors), state.stop_reason
+        stored, recoveries = self.supervision, state.recoveries
+        stored.attempt, stored.stopping, stored.growing = state.attempt, state.stop_reason, state.growing
+        stored.recoveries, stored.in_a_row = recoveries.total, recoveries.in_a_row
+        stored.furthest_step, stored.errors = recoveries.furthest_step, list(recoveries.errors)
         stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
         self.save()
 

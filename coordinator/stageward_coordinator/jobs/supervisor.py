@@ -2,11 +2,8 @@
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import islice
 from typing import Any, assert_never
@@ -15,16 +12,17 @@ from stageward.errors import BadInput
 from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stragglers import Stragglers
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, slow_work
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
 from stageward_coordinator.jobs.kind import JobKind
 from stageward_coordinator.jobs.machine import Mode, transition
+from stageward_coordinator.jobs.observer import Observer
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.recorder import Recorder
 from stageward_coordinator.jobs.stored import StoredJob
+from stageward_coordinator.nodes import quarantine
 from stageward_coordinator.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.exits import GPU_UNUSABLE
@@ -36,26 +34,41 @@ _LOOK_EVERY_S = 0.3
 """How often it looks at the ranks if no heartbeat comes sooner."""
 _QUICK_LOOK_S = 0.005
 _MOST_SLOW_ALERTS = 3
-_RANKS_AT_ONCE = 256
-"""Looking at thousands of ranks without a break would hold up requests and heartbeats."""
+
+Question = Callable[[], Coroutine[Any, Any, on.Event | None]]
 
 
 class Supervisor:
     """Does all the I/O for one job that has not ended. Every decision is made by `machine.transition`."""
 
-    def __init__(self, stored: StoredJob, kind: JobKind[Any], nodes: Nodes, alerts: Alerts, clock: AwakeClock) -> None:
-        self.stored, self._kind, self._clock = stored, kind, clock
+    def __init__(
+        self,
+        stored: StoredJob,
+        kind: JobKind[Any],
+        nodes: Nodes,
+        alerts: Alerts,
+        clock: AwakeClock,
+        on_vacancy: Callable[[], None],
+    ) -> None:
+        """`on_vacancy` is called when the job needs slots again."""
+        self.stored, self._kind, self._nodes, self._clock, self._on_vacancy = stored, kind, nodes, clock, on_vacancy
         self.placement = Placement(stored, kind.launch, nodes)
         self.recorder = Recorder(stored, alerts)
+        self._observer = Observer(stored, kind, self.placement, nodes, clock)
         self.news = asyncio.Event()
         """Set to make it look at the ranks now."""
         self.view: JobView = kind.view([])
         """The ranks as they were last seen."""
         self._state = stored.read_state()
-        self._question: Callable[[], Awaitable[on.Event]] | None = None
-        """What a command has asked, and has yet to be answered."""
+        self._question: Question | None = None
+        """What has been asked, and has yet to be answered."""
         self._stragglers = Stragglers(kind.expected_compute_s)
-        self._output = _GrowingFile(kind.progress_file, clock)
+        self._cramped_at = 0.0
+        """When the job last had no room to grow."""
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self._state.stop_reason)
 
     async def take_over(self) -> None:
         """Go on with a stored job. No agent may attach before this, or it would be told to end the job's ranks."""
@@ -65,13 +78,14 @@ class Supervisor:
     def place(self) -> None:
         """Called by the queue when it is this job's turn, and there is room."""
         self.placement.take_slots()
-        self.recorder.placement(self.placement.node_names(), self.placement.sharing_gpus())
         self._handle(on.Placed())
-        self.news.set()
 
     def stop(self, reason: str) -> None:
         self._handle(on.StopRequested(reason))
         self.news.set()
+
+    def abandon(self) -> None:
+        self._handle(on.Abandoned())
 
     async def run(self) -> None:
         """Return when the job has ended."""
@@ -79,10 +93,9 @@ class Supervisor:
             try:
                 if question := self._question:
                     self._question = None
-                    self._handle(await question())
+                    await self._ask(question)
                 elif self._state.mode is Mode.PLACING:
-                    self._handle(on.Unchanged(self.stored.record.step))
-                    await self._await_news()
+                    await self._await_slots()
                 else:
                     await self._look()
             except BadInput as refusal:
@@ -92,23 +105,38 @@ class Supervisor:
                 reason = f"The coordinator met a fault of its own: {error!r}. Its log has more."
                 self._handle(on.Failed(reason, refused=False))
 
-    def _handle(self, event: on.Event) -> None:
-        """This never awaits, so no other event can come between a transition and its commands."""
-        state, commands = transition(self._state, event)
+    def _handle(self, event: on.Event) -> bool:
+        """Return whether the event has changed anything. This never awaits, so no other can come in between."""
+        state, commands = transition(self._state, event, self._clock.now())
         for command in commands:
             self._carry_out(command)
-        if commands or state != self._state:
+        if has_changed := bool(commands) or state != self._state:
             self._state = state
             self.stored.write_state(state)
+            self.news.set()
+        return has_changed
 
     def _carry_out(self, command: do.Command) -> None:
         match command:
             case do.GiveOrder(order, stop, restarts):
                 self.placement.give(lambda rank: self._kind.order_for(rank, order), stop=stop, restarts=restarts)
+                self.recorder.placement(self.placement)
             case do.ReplaceRanks(ranks):
                 self.placement.replace(ranks)
-            case do.LeaveNode(node):
-                self.placement.vacate(node)
+            case do.VacateSlots(ranks):
+                self.placement.vacate(ranks)
+                self._observer.stop_watching()
+                self._on_vacancy()
+            case do.Resize(launch):
+                self._kind.resize(launch)
+                self.placement.resize(self._kind.launch)
+                self._stragglers = Stragglers(self._kind.expected_compute_s)
+                self._on_vacancy()
+            case do.QuarantineNode(bad):
+                if node := self._nodes.by_name.get(bad.name):
+                    self.recorder.quarantine(
+                        node.name, quarantine.impose(self._nodes, node, bad.reason, bad.unreachable)
+                    )
             case do.AskNextStep(done):
                 self._question = partial(self._kind.next_step, done, self.view)
             case do.Investigate(diagnosis):
@@ -117,87 +145,112 @@ class Supervisor:
                 apply()
             case do.RecordStatus(state, reason):
                 self.recorder.status(state, reason)
-            case do.RecordIncident(incident):
-                self.recorder.incident(incident)
+            case do.RecordIncident(incident, joins):
+                self.recorder.incident(incident, joins=joins)
             case do.RecordResumption(step, steps_lost):
-                self.recorder.resumption(step, steps_lost)
+                self.recorder.resumption(step, steps_lost, self._kind.describe_size())
             case do.RecordLostGpus(ranks):
                 self.recorder.lost_gpus(ranks)
             case do.RecordWarning(text):
                 self.recorder.warning(text)
             case do.End(state, reason, refused):
-                self.placement.vacate()
+                self.placement.release()
+                self._observer.stop_watching()
                 self.recorder.end(state, reason, refused=refused)
             case _:
                 assert_never(command)
 
+    async def _ask(self, question: Question) -> None:
+        """Wait for the answer, for as long as the machine stays in its mode. Time goes on passing for it meanwhile."""
+        answer, mode = asyncio.create_task(question()), self._state.mode
+        try:
+            while self._state.mode is mode and not (await asyncio.wait([answer], timeout=_LOOK_EVERY_S))[0]:
+                self._handle(on.Unchanged(self.stored.record.step, moving=mode is Mode.TRAINING))
+        finally:
+            answer.cancel()
+        if self._state.mode is mode and (event := answer.result()):
+            self._handle(event)
+
+    async def _await_slots(self) -> None:
+        self._handle(on.Unchanged(self.stored.record.step))
+        if self._state.attempt and self._clock.now() - self._state.since > deadlines.SPARE_S:
+            await self._ask(self._smaller_size)
+        await self._await_news()
+
+    async def _smaller_size(self) -> on.FitsSmaller | None:
+        launch = await self._kind.launch_within(self.placement.capacity())
+        if launch and launch != self._kind.launch:
+            return on.FitsSmaller(launch)
+        if self.stored.record.waiting_for:
+            self.recorder.no_spare(self._state.attempt)
+        return None
+
+    async def _larger_size(self) -> on.FitsLarger | None:
+        self._cramped_at = self._clock.now()
+        launch = await self._kind.launch_within(self.placement.capacity())
+        return on.FitsLarger() if launch and launch.ranks > self._kind.launch.ranks else None
+
     async def _look(self) -> None:
         began = time.perf_counter()
-        job = self.view = await self._read_ranks()
-        for warning in (warning for view in job.ranks for warning in view.report.warnings):
-            self.recorder.warning(warning)
-        if self._state.order.kind == pb.Order.TRAIN:
-            self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
-        if news := self._news_in(job):
-            self._handle(news)
-            return
-        slow = list(islice(slow_work(job), _MOST_SLOW_ALERTS))
-        self._handle(on.Unchanged(self.stored.record.step, slow=bool(slow)))
+        order = self._state.order
+        job = self.view = await self._observer.read_ranks(order)
         if self._state.mode is Mode.ENDED:
             return
+        self.recorder.reports(job)
+        if order.kind == pb.Order.TRAIN:
+            self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
+            self.placement.tend_copies(
+                order.attempt, are_safe=all(v.current and v.report.snapshot_safe for v in job.ranks)
+            )
+        if self._handle_news_in(job):
+            return
+        slow = list(islice(slow_work(job), _MOST_SLOW_ALERTS))
+        if self._handle(on.Unchanged(self.stored.record.step, slow=bool(slow), moving=job.is_moving)):
+            return
+        self._consider_growing(job)
         busy_s = time.perf_counter() - began
         await self.recorder.slow_work(self._state.attempt, slow, self.placement.read_stack)
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
             await asyncio.sleep(min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S))
         await self._await_news()
 
+    def _consider_growing(self, job: JobView) -> None:
+        """The room has to have been there for a while, and the job has to be able to save."""
+        is_shrunk = self._state.mode is Mode.TRAINING and self._kind.describe_size()
+        can_save = is_shrunk and not any(view.cannot_write for view in job.ranks)
+        if not (can_save and self.placement.capacity() > self._kind.launch.ranks):
+            self._cramped_at = self._clock.now()
+        elif self._clock.now() - self._cramped_at > deadlines.GROW_S:
+            self._question = self._larger_size
+
     async def _await_news(self) -> None:
         if self._state.mode is not Mode.ENDED:
             await wait_at_most(self.news, _LOOK_EVERY_S)
             self.news.clear()
 
-    async def _read_ranks(self) -> JobView:
-        order = self._state.order.attempt, self._state.order.kind
-        ranks: list[RankView] = []
-        for rank in range(self._kind.launch.ranks):
-            if rank and rank % _RANKS_AT_ONCE == 0:
-                await asyncio.sleep(0)
-            ranks.append(RankView(rank, self.placement.observation(rank), order))
-        job: JobView = self._kind.view(ranks)
-        if any(view.node_silent_s > deadlines.SILENT_NODE_S for view in ranks):
-            job.output_still_s = await self._output.still_s()
-        return job
-
-    def _news_in(self, job: JobView) -> on.Observed | None:
-        mode, first = self._state.mode, job.ranks[0].report
-        if mode is Mode.QUIESCING and (left := [v.rank for v in job.ranks if v.state.exit_code == GPU_UNUSABLE]):
-            return on.GpusLost(tuple(left))
-        if mode is Mode.STARTING and all(view.current and view.report.HasField("resumed_step") for view in job.ranks):
-            return on.Resumed(first.resumed_step, first.recorded_step)
-        if all(view.done for view in job.ranks):
-            return on.OrderDone(max(view.report.held.committed.step for view in job.ranks))
-        diagnosis = self._kind.diagnose(job)
-        return on.Diagnosed(diagnosis) if diagnosis else None
+    def _handle_news_in(self, job: JobView) -> bool:
+        first, is_done = job.ranks[0].report, all(view.done for view in job.ranks)
+        left = tuple(view.rank for view in job.ranks if view.state.exit_code == GPU_UNUSABLE)
+        if left and self._handle(on.GpusLost(left)):
+            return True
+        has_stepped = is_done or first.result.commit.attempt == first.attempt
+        if has_stepped and job.has_resumed and self._handle(on.Resumed(first.resumed_step, first.recorded_step)):
+            return True
+        if is_done:
+            return self._handle(on.OrderDone(max(view.report.held.committed.step for view in job.ranks)))
+        diagnosis, slow_link = self._observer.diagnose(job)
+        if slow_link:
+            self.recorder.warning(slow_link)
+        return bool(diagnosis and self._handle(on.Diagnosed(diagnosis)))
 
     async def _investigate(self, diagnosis: Diagnosis) -> on.Investigated:
-        incident = diagnosis.incident.model_copy()
-        if incident.rank is not None:
-            if incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
-                incident.stack = await self.placement.read_stack(incident.rank)
-            incident.log_tail = self.stored.history.tail(incident.rank)
-        return on.Investigated(replace(diagnosis, incident=incident), await self._kind.remedy_for(diagnosis))
-
-
-class _GrowingFile:
-    """Tells how long ago a file was last seen to grow. The coordinator need not be able to see it at all."""
-
-    def __init__(self, path: str, clock: AwakeClock) -> None:
-        self._path, self._clock = path, clock
-        self._size, self._grew_at = 0, -float("inf")
-
-    async def still_s(self) -> float:
-        with suppress(OSError):  # This includes the time-out.
-            size = await asyncio.wait_for(asyncio.to_thread(os.path.getsize, self._path), deadlines.STORAGE_S)
-            if size != self._size:
-                self._size, self._grew_at = size, self._clock.now()
-        return self._clock.now() - self._grew_at
+        diagnosis, placement = await self._observer.with_evidence(diagnosis), self.placement
+        offer, node = None if diagnosis.moves else await self._kind.remedy_for(diagnosis), diagnosis.incident.node
+        return on.Investigated(
+            diagnosis,
+            offer,
+            step=self.stored.record.step,
+            on_node=placement.ranks_on(node),
+            can_leave=placement.capacity(without=node) >= self._kind.fewest_ranks(),
+            has_other_nodes=any(other.name != node and other.takes_ranks for other in self._nodes),
+        )

@@ -1,8 +1,10 @@
 """The nodes that a coordinator knows: what each should run, and what it last said."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
+from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_coordinator.deadlines import SILENT_NODE_S
 from stageward_coordinator.records import NodeRecord, NodeView
@@ -18,6 +20,11 @@ class Node:
         self.record, self._clock = record, clock
         self.assignments: dict[str, pb.Assignment] = {}
         self.states: dict[str, pb.ProcessState] = {}
+        self.heartbeat = pb.Heartbeat()
+        """The last one, for what it says of snapshots, of other nodes and of the node's own check."""
+        self.watched: dict[str, set[str]] = {}
+        """The nodes that it is to keep trying to reach, by who has asked for that."""
+        self.check_id = ""
         self.leaving = False
         self.heard_at = clock.now()
         self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
@@ -38,7 +45,20 @@ class Node:
 
     @property
     def takes_ranks(self) -> bool:
-        return self.present and not self.record.draining and not self.leaving
+        return self.present and not self.is_closed
+
+    @property
+    def is_closed(self) -> bool:
+        return self.record.draining or self.leaving or self.record.quarantine is not None
+
+    @property
+    def peer_address(self) -> str:
+        return str(Address(self.record.address, self.record.peer_port)) if self.record.peer_port else ""
+
+    def ask_for_check(self, id: str) -> None:
+        if id != self.check_id:
+            self.check_id = id
+            self.send_assignments()
 
     def free_slots(self) -> list[int]:
         used = {assignment.slot for assignment in self.assignments.values()}
@@ -57,6 +77,7 @@ class Node:
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
         self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
+        self.heartbeat = heartbeat
         self.states = {state.process: state for state in heartbeat.processes}
         for process, stack in heartbeat.stacks.items():
             if (reading := self._stacks.get(process)) and not reading.done():
@@ -75,9 +96,10 @@ class Node:
             self._stacks.pop(process, None)
 
     def view(self) -> NodeView:
+        closed: Literal["quarantined", "draining"] = "quarantined" if self.record.quarantine else "draining"
         return NodeView(
             **self.record.model_dump(),
-            state="silent" if not self.present else "ready" if self.takes_ranks else "draining",
+            state="silent" if not self.present else "ready" if self.takes_ranks else closed,
             free_slots=len(self.free_slots()),
             heartbeat_age_s=self.silent_s,
             jobs=sorted({assignment.job for assignment in self.assignments.values()}),
@@ -90,6 +112,9 @@ class Nodes:
     def __init__(self, writer: WriteBehind, clock: AwakeClock) -> None:
         self._writer, self._clock = writer, clock
         self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
+        self.snapshots_from: dict[str, int] = {}
+        """For each job that has been placed, the attempt from which on nodes keep its snapshots."""
+        self._watchers: dict[str, set[str]] = {}
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_name.values())
@@ -98,13 +123,16 @@ class Nodes:
         """Take a new stream from an agent, in place of any that its node had."""
         facts = {
             field: getattr(hello, field)
-            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads")
+            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads", "peer_port")
         }
         node = self.by_name.setdefault(hello.name, Node(NodeRecord(**facts), self._clock))
         if hello.instance != node.record.instance:
             if node.present:
                 raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
-            node.assignments, node.states = {}, {}  # Its ranks ended with the previous agent.
+            node.assignments, node.states, node.heartbeat = {}, {}, pb.Heartbeat()  # All went with the last agent.
+            for watcher in self.by_name.values():
+                if watcher.watched:
+                    watcher.send_assignments()
         if node.outbox:
             node.outbox.put_nowait(None)
         node.record = node.record.model_copy(update=facts)
@@ -112,6 +140,47 @@ class Nodes:
         node.send_assignments()
         self.save(node)
         return node
+
+    def assignments_of(self, node: Node) -> pb.Assignments:
+        watched = (self.by_name.get(name) for names in node.watched.values() for name in names)
+        return pb.Assignments(
+            processes=node.assignments.values(),
+            snapshots_from=self.snapshots_from,
+            watched_peers={peer.name: peer.peer_address for peer in watched if peer and peer.peer_address},
+            self_check=node.check_id,
+        )
+
+    def keep_snapshots(self, job: str, from_attempt: int | None) -> None:
+        """Have the nodes drop the job's snapshots of earlier attempts, or with None, all of them."""
+        if from_attempt is None:
+            self.snapshots_from.pop(job, None)
+        else:
+            self.snapshots_from[job] = from_attempt
+        for node in self:
+            if any(held.job == job for held in node.heartbeat.snapshots):
+                node.send_assignments()
+
+    def watch(self, owner: str, pairs: Iterable[tuple[str, str]]) -> None:
+        """Have the first node of each pair keep trying to reach the second, in place of what `owner` asked before."""
+        wanted: dict[str, set[str]] = {}
+        for name, peer in pairs:
+            wanted.setdefault(name, set()).add(peer)
+        for name in wanted.keys() | self._watchers.pop(owner, set()):
+            if (node := self.by_name.get(name)) and node.watched.pop(owner, None) != wanted.get(name):
+                node.send_assignments()
+            if node and name in wanted:
+                node.watched[owner] = wanted[name]
+        if wanted:
+            self._watchers[owner] = set(wanted)
+
+    def links(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], pb.PeerState | None]:
+        """Return what has been found for each pair, or None if nothing yet. One that cannot be tried is left out."""
+        return {
+            (name, peer): node.heartbeat.peers.get(peer)
+            for name, peer in pairs
+            if (node := self.by_name.get(name)) and node.present and node.peer_address
+            if peer in self.by_name and self.by_name[peer].peer_address
+        }
 
     def save(self, node: Node) -> None:
         self._writer.put("node", node.name, node.record)

@@ -11,7 +11,7 @@ import grpc
 
 from stageward.errors import BadInput
 from stageward_coordinator.deadlines import LEASE_S
-from stageward_coordinator.nodes.registry import Node
+from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlServicer
@@ -23,6 +23,7 @@ class Leadership(Protocol):
     """What the agents' streams need of the coordinator while it leads."""
 
     epoch: int
+    nodes: Nodes
 
     @property
     def lease_lapsed(self) -> bool: ...
@@ -62,7 +63,8 @@ class Control(ControlServicer):
             while (queued := await outbox.get()) is not None:
                 if queued.read_stack:
                     yield pb.Instruction(read_stack=queued.read_stack, epoch=leader.epoch)
-                assignments = pb.Assignments(processes=node.assignments.values())
+                assignments = leader.nodes.assignments_of(node)
+                assignments.peer_key = self._tokens.peer_key
                 jobs = {assignment.job for assignment in assignments.processes}
                 uploads = [pb.Upload(job=job, files=leader.uploaded_files(job)) for job in jobs - uploaded]
                 uploaded = jobs

@@ -3,27 +3,33 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import cast
 
+from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.plans.costs import Costs, mean_costs
 from stageward.plans.lowering import lower_again
 from stageward.plans.plan import Plan
 from stageward.plans.schedule import CyclicOrder
+from stageward.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
-from stageward_coordinator.jobs.kind import Launch
+from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.nodes.registry import Nodes
-from stageward_coordinator.pipeline.plans import PlanNotes, PreparedPlan, make_plan, plan_from_text
+from stageward_coordinator.pipeline.plans import PlanNotes, PreparedPlan, Spread, make_plan, plan_from_text
 from stageward_coordinator.pipeline.reroutes import choose_reroute, stream_changes
-from stageward_coordinator.pipeline.resume import resume_point
+from stageward_coordinator.pipeline.resume import Holding, last_commit, newest_snapshot
 from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
+
+_KEPT_SPREADS = 8
 
 
 class PipelineJob:
@@ -33,44 +39,82 @@ class PipelineJob:
         self._stored, self._nodes = stored, nodes
         self._notes = stored.read_notes(PlanNotes)
         self._plan: PreparedPlan | None = None
-        job = stored.spec.job
-        launcher = pb.HUGGINGFACE_WORKLOAD if job.workload.huggingface else pb.PYTHON_WORKLOAD
-        self.launch = Launch(job.world_size, job.tensor_parallel.ranks, launcher)
+        self._can_plan: dict[JobSize, bool] = {full_size(stored.spec.job): True}
+        self.launch = self._launch_at(self._size)
         self.progress_file = os.path.join(stored.record.output, "metrics.jsonl")
 
     @property
+    def _size(self) -> JobSize:
+        return self._notes.size or full_size(self._stored.spec.job)
+
+    @property
     def _job(self) -> Job:
-        return self._stored.spec.job
+        """The job at the size in force."""
+        return at_size(self._stored.spec.job, self._size)
 
     async def load(self) -> None:
         if text := self._notes.plan:
             self._plan = await asyncio.to_thread(lambda: self._prepare(plan_from_text(text)))
+            if not self._notes.spreads:  # The first release did not note it.
+                self._note_spread(self._plan.training.plan, 0)
 
     async def next_step(self, done: pb.Order, job: PipelineView) -> NextStep:
+        notes, given = self._notes, self._notes.given_plan
         if done.kind == pb.Order.TRAIN:
             return self._finish(job)
+        if done.kind == pb.Order.CONVERT:
+            del notes.spreads[:-1]
+            self._stored.write_notes(notes)
+            return StateLost(tuple(range(self.launch.ranks)))  # They have built other ranks' layers.
         if done.kind == pb.Order.PROBE:
-            await self._make_first_plan(job)
-        order = resume_point([view.report.held for view in job.ranks]) if self._plan else pb.Order()
+            given = self._note_probe(job)
+        if notes.costs and not self._plan:
+            await self._make_plan(job, None if notes.size else given, done.attempt)
+        order = self._resume_point(job) if self._plan else pb.Order(kind=pb.Order.PROBE)
         if order is None:
             return StateLost(tuple(view.rank for view in job.ranks if view.report.held.built))
-        order.kind = pb.Order.TRAIN if self._plan else pb.Order.PROBE
-        order.rendezvous, order.no_forecasts = job.ranks[0].report.rendezvous, self._notes.no_forecasts
+        order.rendezvous, order.no_forecasts = job.ranks[0].report.rendezvous, notes.no_forecasts
         return OrderChosen(order)
 
+    def fewest_ranks(self) -> int:
+        return min(self._launch_at(size).ranks for size in self._sizes())
+
+    async def launch_within(self, slots: int) -> Launch | None:
+        for size in self._sizes():
+            if (launch := self._launch_at(size)).ranks <= slots:
+                if size not in self._can_plan:
+                    self._can_plan[size] = await asyncio.to_thread(self._try_to_plan, size)
+                if self._can_plan[size]:
+                    return launch
+        return None
+
+    def resize(self, launch: Launch | None) -> None:
+        size = cast(JobSize, launch.size) if launch else None
+        self._notes.size = None if size == full_size(self._stored.spec.job) else size
+        self._plan = self._notes.plan = None
+        self.launch = self._launch_at(self._size)
+        self._stored.write_notes(self._notes)
+
+    def describe_size(self) -> str:
+        if not (size := self._notes.size):
+            return ""
+        counts = zip(size, full_size(self._stored.spec.job), ("pipeline ranks", "replicas"), strict=True)
+        return " and ".join(f"{now} of its {full} {what}" for now, full, what in counts if now != full)
+
     def order_for(self, rank: int, order: pb.Order) -> pb.Order:
-        if order.kind != pb.Order.TRAIN:
+        if order.kind not in (pb.Order.TRAIN, pb.Order.CONVERT):
             return order
-        assert self._plan
-        own = pb.Order(program=self._plan.programs[self._job.topology.pipeline(rank)])
-        own.plan_json = "" if rank else self._notes.first_plan or ""
-        own.findings_json = self._notes.findings_json
+        own = pb.Order(findings_json=self._notes.findings_json)
+        if order.kind == pb.Order.TRAIN:
+            assert self._plan
+            own.program.CopyFrom(self._plan.programs[self._plan.topology.pipeline(rank)])
+            own.plan_json = "" if rank else self._notes.first_plan or ""
         own.MergeFrom(order)
         return own
 
     def expected_compute_s(self, rank: int) -> float:
         assert self._plan
-        return self._plan.compute_s[self._job.topology.pipeline(rank)]
+        return self._plan.compute_s[self._plan.topology.pipeline(rank)]
 
     def view(self, ranks: Sequence[RankView]) -> PipelineView:
         plan = self._plan
@@ -95,17 +139,96 @@ class PipelineJob:
         self._remember_node(incident)
         return await asyncio.to_thread(self._reroute, diagnosis, self._plan.training.plan)
 
-    async def _make_first_plan(self, probed: PipelineView) -> None:
-        job, notes = self._job, self._notes
+    def _note_probe(self, probed: PipelineView) -> str | None:
+        """Return the plan to follow, if the job or the one that it continues gives any."""
+        notes, first = self._notes, probed.ranks[0].report
         measured = [view.report.costs_json for view in probed.ranks if view.report.costs_json]
         notes.costs = costs = mean_costs([Costs.model_validate_json(text) for text in measured])
-        notes.findings_json = probed.ranks[0].report.findings_json
+        notes.findings_json = first.findings_json
+        notes.resume_checkpoint = notes.resume_checkpoint or first.resume_checkpoint
+        with suppress(BadInput, ValueError):
+            if sum(plan_from_text(first.earlier_plan_json).layers_per_stage or ()) == len(costs.layers):
+                return notes.given_plan or first.earlier_plan_json
+        return notes.given_plan
+
+    async def _make_plan(self, placed: PipelineView, given: str | None, attempt: int) -> None:
+        job, costs = self._job, self._notes.costs
+        assert costs
         marked_nodes = {node.name for node in self._nodes if node.record.rerouted}
-        rerouted = {job.topology.pipeline(view.rank) for view in probed.ranks if view.node in marked_nodes}
+        rerouted = {job.topology.pipeline(view.rank) for view in placed.ranks if view.node in marked_nodes}
         plan, self._stored.record.plan = await asyncio.to_thread(
-            lambda: make_plan(job, plan_from_text(notes.given_plan) if notes.given_plan else None, costs, rerouted)
+            lambda: make_plan(job, plan_from_text(given) if given else None, costs, rerouted)
         )
-        self._adopt(await asyncio.to_thread(self._prepare, plan))
+        prepared = await asyncio.to_thread(self._prepare, plan)
+        self._note_spread(plan, attempt)
+        self._adopt(prepared)
+
+    def _note_spread(self, plan: Plan, attempt: int) -> None:
+        cut, ranks = list(plan.layers_per_stage or ()), plan.schedule.placement
+        spread = Spread(from_attempt=attempt, size=self._size, layers_per_stage=cut, rank_of_stage=ranks)
+        self._notes.spreads = [*self._notes.spreads, spread][-_KEPT_SPREADS:]
+
+    def _resume_point(self, job: PipelineView) -> pb.Order | None:
+        """Return the order that goes on from the last commit, or else from a snapshot, or else from the checkpoints.
+
+        None means that some ranks have trained beyond all of these, and have to be started afresh.
+        """
+        notes, held = self._notes, [view.report.held for view in job.ranks]
+        order = pb.Order(kind=pb.Order.TRAIN, resume_checkpoint=notes.resume_checkpoint)
+        if notes.size:
+            order.size.CopyFrom(pb.Size(**notes.size._asdict()))
+        if commit := last_commit(held):
+            order.commit.CopyFrom(commit)
+        elif whole := newest_snapshot(self._holdings(), self._ranks_in):
+            spread = self._spread_in(whole.id.attempt)
+            assert spread
+            if spread is not notes.spreads[-1]:
+                program = pb.Program(layers_per_stage=spread.layers_per_stage, rank_of_stage=spread.rank_of_stage)
+                size = pb.Size(**spread.size._asdict())
+                sources = whole.sources()
+                return pb.Order(
+                    kind=pb.Order.CONVERT, snapshot=whole.id, snapshot_sources=sources, size=size, program=program
+                )
+            order.snapshot.CopyFrom(whole.id)
+            order.snapshot_sources.update(whole.sources([view.node for view in job.ranks]))
+        elif any(each.built for each in held):
+            return None
+        return order
+
+    def _holdings(self) -> list[Holding]:
+        """A node that is cut off cannot hand anything out, and any other that is quarantined is asked last."""
+        return [
+            Holding(snapshot, node.name, node.peer_address)
+            for node in sorted(self._nodes, key=lambda node: node.record.quarantine is not None)
+            if node.present and not (node.record.quarantine and node.record.quarantine.unreachable)
+            for snapshot in node.heartbeat.snapshots
+            if snapshot.job == self._stored.record.id
+        ]
+
+    def _spread_in(self, attempt: int) -> Spread | None:
+        return next((spread for spread in reversed(self._notes.spreads) if spread.from_attempt <= attempt), None)
+
+    def _ranks_in(self, attempt: int) -> int:
+        return self._launch_at(spread.size).ranks if (spread := self._spread_in(attempt)) else 0
+
+    def _sizes(self) -> list[JobSize]:
+        """A job is probed at its full size, since what is safe there is safe with fewer ranks too."""
+        return sizes_of(self._stored.spec.job) if self._notes.costs else [self._size]
+
+    def _launch_at(self, size: JobSize) -> Launch:
+        job = self._stored.spec.job
+        launcher, group = (
+            pb.HUGGINGFACE_WORKLOAD if job.workload.huggingface else pb.PYTHON_WORKLOAD,
+            job.tensor_parallel.ranks,
+        )
+        return Launch(size.pipeline_ranks * size.data_ranks * group, group, launcher, size)
+
+    def _try_to_plan(self, size: JobSize) -> bool:
+        """Whether there is a plan at this size, within the job's memory limit."""
+        assert self._notes.costs
+        with suppress(BadInput):
+            return bool(make_plan(at_size(self._stored.spec.job, size), None, self._notes.costs, ()))
+        return False
 
     def _prepare(self, plan: Plan) -> PreparedPlan:
         assert self._notes.costs
@@ -118,7 +241,8 @@ class PipelineJob:
 
     def _finish(self, job: PipelineView) -> Finished:
         record, step = self._stored.record, job.ranks[0].report.held.committed.step
-        unsaved = next((view.report.save_error for view in job.ranks if view.report.save_error), "")
+        troubles = (trouble for view in job.ranks for trouble in view.report.troubles)
+        unsaved = next((trouble.text for trouble in troubles if trouble.kind == pb.Trouble.CHECKPOINT), "")
         saved = f"{unsaved}." if unsaved else f"The checkpoint of step {step} is in {record.output}."
         return Finished(complete=step == record.steps, saved=saved)
 

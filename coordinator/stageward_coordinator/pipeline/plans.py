@@ -16,10 +16,21 @@ from stageward.plans.lowering import Routing, lower, lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.plans.verifier import verify
+from stageward.sizes import JobSize
+from stageward.topology import Topology
 from stageward_coordinator.pipeline.view import PlanIndex
 from stageward_coordinator.records import PlanSummary
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
+
+
+class Spread(BaseModel):
+    """How the model lay on the ranks from some attempt on. A snapshot of that attempt can be read only with this."""
+
+    from_attempt: int
+    size: JobSize
+    layers_per_stage: list[int]
+    rank_of_stage: list[int]
 
 
 class PlanNotes(BaseModel):
@@ -35,6 +46,12 @@ class PlanNotes(BaseModel):
     """The plan in force, which differs from the first after a reroute."""
     no_forecasts: bool = False
     """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
+    size: JobSize | None = None
+    """The numbers of ranks in force, while the job has shrunk."""
+    spreads: list[Spread] = []
+    """The last few, oldest first. Snapshots from before the first are of no more use."""
+    resume_checkpoint: str = ""
+    """What the job's `resume` path has been resolved to."""
 
 
 def plan_from_text(text: str) -> Plan:
@@ -46,6 +63,7 @@ class PreparedPlan:
     """A plan with all that is derived from it. For a large one that takes seconds, so it is made on a thread."""
 
     text: str
+    topology: Topology
     training: PlanIndex
     evaluation: PlanIndex | None
     programs: list[pb.Program]
@@ -62,6 +80,7 @@ class PreparedPlan:
         stage_costs, streams = costs.of_stages(plan.layers_per_stage), job.collective_streams()
         return cls(
             text=dump_plan(plan),
+            topology=job.topology,
             training=PlanIndex(plan, safe=verdict == "safe"),
             evaluation=PlanIndex(forwards, safe=True) if forwards else None,
             programs=[program_of(rank, plan, forwards, streams) for rank in range(len(plan.ranks))],
@@ -70,7 +89,10 @@ class PreparedPlan:
 
 
 def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int]) -> tuple[Plan, PlanSummary]:
-    """The job's first plan. `rerouted` are the pipeline ranks that sit on a node where a transfer once stuck."""
+    """The job's first plan at one size.
+
+    `rerouted` are the pipeline ranks that sit on a node where a transfer once stuck.
+    """
     pipeline = job.pipeline
     choice = _choose(job, given, costs)
     if given and pipeline.plan:

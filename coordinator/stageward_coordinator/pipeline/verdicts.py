@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from stageward.plans.ops import RECEIVES, Op
-from stageward_coordinator.deadlines import REST_S, TRANSFER_S, size_allowance_s
+from stageward_coordinator.deadlines import REST_S, size_allowance_s
 from stageward_coordinator.diagnosis.explanations import blame, when, who
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose
@@ -33,15 +33,16 @@ def _stuck_transfers(job: PipelineView) -> Iterator[Diagnosis]:
         )
         incident = blame(job, "stuck_transfer", receiver, text, stalled_s)
         incident.ops, incident.stream = [str(receive)], stream
-        yield Diagnosis(incident, receivers=(receiver.rank,))
+        yield Diagnosis(incident, receivers=(receiver.rank,), ends=(receiver.rank, sender.rank))
 
 
 def _overdue_ends(job: PipelineView, view: RankView) -> Iterator[tuple[float, Op]]:
     """A rank's sends and receives that should have finished by now, each with how long both its ends have waited."""
-    if view.longest_age_s < TRANSFER_S or not view.fresh or view.resting_s < REST_S:
+    patience_s = job.timeouts.transfer_s
+    if view.longest_age_s < patience_s or not view.fresh or view.resting_s < REST_S:
         return
     for position in view.running:
-        if position.computes or position.age_s < TRANSFER_S:
+        if position.computes or position.age_s < patience_s:
             continue
         op = op_named(position.started)
         peer = job.holder(view, op.partner)
@@ -51,6 +52,6 @@ def _overdue_ends(job: PipelineView, view: RankView) -> Iterator[tuple[float, Op
         allowance_s = size_allowance_s(max(position.bytes, far_end.bytes if far_end else 0), view.report)
         # Where the other end has finished, as a buffered send does, its rank's stillness stands in for its age.
         stalled_s = min(position.age_s, far_end.age_s if far_end else peer.still_s)
-        steady_s = min(stalled_s, view.report.steady_s, peer.report.steady_s)
-        if steady_s > TRANSFER_S + allowance_s and min(view.resting_s, peer.resting_s) > REST_S + allowance_s:
+        steady_s = min(stalled_s, view.steady_s, peer.steady_s)
+        if steady_s > patience_s + allowance_s and min(view.resting_s, peer.resting_s) > REST_S + allowance_s:
             yield stalled_s, op

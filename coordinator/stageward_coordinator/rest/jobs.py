@@ -58,7 +58,7 @@ async def get_job(job: TheJob) -> JobRecord:
 
 @router.post("/{id}/stop")
 async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
-    """The job saves a checkpoint after the step under way, and then becomes `stopped`."""
+    """The job saves a checkpoint after the step under way, and becomes `stopped`. If stalled, it stops within 10 s."""
     if supervisor := cluster.supervisors.get(job.record.id):
         supervisor.stop("It was stopped on request.")
         await cluster.writer.flush()
@@ -66,9 +66,12 @@ async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
 
 
 @router.delete("/{id}", status_code=204)
-async def delete_job(job: TheJob, cluster: Leader) -> None:
-    """Forgets a job that has ended, with its logs and alerts. Its output folder stays."""
-    cluster.delete(job)
+async def delete_job(job: TheJob, cluster: Leader, force: bool = False) -> None:
+    """Forgets a job, with its logs and alerts. Its output folder stays.
+
+    A job that is recovering, or has been told to stop, ends at once without saving. Any other needs `force`.
+    """
+    cluster.delete(job, force=force)
     await cluster.writer.flush()
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, HTTPException
 
 from stageward_coordinator.cluster import Cluster, Conflict
+from stageward_coordinator.nodes import quarantine
 from stageward_coordinator.nodes.registry import Node
 from stageward_coordinator.records import Alert, NodeView
 from stageward_coordinator.rest.access import Leader
@@ -30,7 +31,7 @@ async def list_nodes(cluster: Leader, page: Page) -> list[NodeView]:
 
 @nodes.put("/{name}/drain")
 async def drain_node(node: TheNode, cluster: Leader) -> NodeView:
-    """The node gets no new ranks. Those that it has run to their end."""
+    """The node gets no new ranks. Those that it has run on, and are replaced elsewhere if there is room."""
     node.record.draining = True
     return await _saved(node, cluster)
 
@@ -45,6 +46,14 @@ async def undrain_node(node: TheNode, cluster: Leader) -> NodeView:
 async def clear_reroute(node: TheNode, cluster: Leader) -> NodeView:
     """Forgets that a transfer stuck on this node, so that later jobs use side streams there again."""
     node.record.rerouted = None
+    return await _saved(node, cluster)
+
+
+@nodes.delete("/{name}/quarantine")
+async def clear_quarantine(node: TheNode, cluster: Leader) -> NodeView:
+    """Lets a quarantined node take ranks again, without waiting for its check."""
+    quarantine.lift(cluster.nodes, node)
+    cluster.check_quarantines()
     return await _saved(node, cluster)
 
 
@@ -74,7 +83,7 @@ async def list_alerts(
 
 @alerts.post("/{id}/acknowledge")
 async def acknowledge_alert(id: str, cluster: Leader) -> Alert:
-    """Marks it as seen. That resolves the alert of a failed job; the others resolve when their cause ends."""
+    """Marks it as seen. That resolves one about a failed job or a damaged checkpoint. Others end with their cause."""
     if (alert := cluster.alerts.all.get(id)) is None:
         raise HTTPException(404, f"There is no alert {id!r:.60}.")
     cluster.alerts.acknowledge(alert)

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -31,6 +32,8 @@ class WriteBehind:
         self._waiters: list[asyncio.Future[None]] = []
         self._changed = asyncio.Event()
         self._renewed_at = time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "store")
+        """The lease must not wait for a thread behind any other work."""
         self.trouble = ""
         """Why the last write failed. It is empty if that succeeded."""
 
@@ -74,7 +77,7 @@ class WriteBehind:
         texts = {key: _envelope(record) if record else None for key, record in changes.items()}
         began = time.monotonic()
         try:
-            await asyncio.to_thread(self._store.write, texts)
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, texts)
         except StoreAway as error:
             if not self.trouble:
                 log.warning("The store is away (%s). Running jobs go on; changes are refused.", error)

@@ -7,14 +7,13 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
 from stageward_worker.agent.checks import PeerWatch, first_problem
+from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.keeper import Keeper
 from stageward_worker.agent.launcher import Launcher
-from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import RankProcess
 from stageward_worker.agent.stacks import NoStack, read_stack

@@ -51,7 +51,7 @@ class Keeper:
             return self._slots_for(_Owner(job, rank, is_copy=False))
 
     def keep_only(self, from_attempt: Mapping[str, int], running: Collection[tuple[str, int]]) -> None:
-        """Keep the slots of the `running` ranks, and any others that hold something of a job's attempt or a later one."""
+        """Keep the slots of the `running` ranks, and others that hold something of a job's attempt or later."""
         with self._lock:
             self._jobs = from_attempt
             for owner, slots in list(self._slots.items()):
@@ -63,7 +63,12 @@ class Keeper:
     def held(self) -> list[pb.HeldSnapshot]:
         with self._lock:
             return [
-                pb.HeldSnapshot(job=owner.job, rank=owner.rank, id=pb.SnapshotId(step=taken.step, attempt=taken.attempt), is_copy=owner.is_copy)
+                pb.HeldSnapshot(
+                    job=owner.job,
+                    rank=owner.rank,
+                    id=pb.SnapshotId(step=taken.step, attempt=taken.attempt),
+                    is_copy=owner.is_copy,
+                )
                 for owner, slots in self._slots.items()
                 for taken in slots.held()
                 if taken != EMPTY

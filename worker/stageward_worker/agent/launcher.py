@@ -27,7 +27,9 @@ class Launcher:
     A process starts only when the last one in its slot has ended, and so has left the GPU.
     """
 
-    def __init__(self, first: ForkClient, clock: AwakeClock, tasks: asyncio.TaskGroup, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, first: ForkClient, clock: AwakeClock, tasks: asyncio.TaskGroup, on_news: Callable[[], None]
+    ) -> None:
         self._first, self._clock, self._tasks, self._on_news = first, clock, tasks, on_news
         self._servers: dict[ForkClient, asyncio.Task[None]] = {}
         self._retired: set[ForkClient] = set()

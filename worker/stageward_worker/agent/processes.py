@@ -1,13 +1,12 @@
 """One rank's process, as its agent sees it: dead, suspended, silent or reporting."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -28,8 +27,8 @@ _MAX_LINE_BYTES = 4096
 class RankProcess:
     """Passes assignments to one launch of a rank, and collects its reports and log lines for the heartbeats.
 
-    A protobuf message never frees what is copied into it, and keeps the whole of the one that it was part of. So none is
-    changed in place here, and the step results are kept as bytes.
+    A protobuf message never frees what is copied into it, and keeps the whole of the one that it was part of. So none
+    is changed in place here, and the step results are kept as bytes.
     """
 
     def __init__(

@@ -28,12 +28,11 @@ from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree
 from stageward_worker.rank.pipeline.connections import Connections
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.non_finite import Origin
 from stageward_worker.rank.pipeline.order import check_order
 from stageward_worker.rank.resuming import RankState, Resumer, open_output
 from stageward_worker.rank.storage.export import export_model
 from stageward_worker.rank.storage.retries import keep_writing, write_together
-from stageward_worker.rank.pipeline.non_finite import Origin
 from stageward_worker.rank.storage.saver import Saver
 
 _FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10

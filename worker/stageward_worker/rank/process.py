@@ -20,20 +20,17 @@ from torch.distributed.rendezvous import _rendezvous_handlers
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.job import Job
+from stageward.sizes import JobSize, at_size
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker.rank.attempt import Attempt
-from stageward_worker.rank.conversion import convert
-from stageward_worker.rank.resuming import RankState, earlier_plan
-from stageward_worker.snapshots.copies import Copier
-from stageward_worker.snapshots.slots import Slots
-from stageward.sizes import JobSize, at_size
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.devices import choose_device, come_to_rest, configure_nccl, open_backend
 from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
+from stageward_worker.rank.conversion import convert
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
@@ -44,10 +41,13 @@ from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling.probe import probe, probing_ranks
-from stageward_worker.rank.storage.manifests import find_checkpoint
-from stageward_worker.rank.storage.retries import read_patiently
-from stageward_worker.rank.storage.output import check_output
+from stageward_worker.rank.resuming import RankState, earlier_plan
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.storage.manifests import find_checkpoint
+from stageward_worker.rank.storage.output import check_output
+from stageward_worker.rank.storage.retries import read_patiently
+from stageward_worker.snapshots.copies import Copier
+from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
 
@@ -133,7 +133,9 @@ class Rank:
             self._come_to_rest()
             return
         progress.phase = Phase.IDLE
-        progress.note(done=True, held=self._held_state(), rendezvous=self._rendezvous.address if self._rendezvous else "")
+        progress.note(
+            done=True, held=self._held_state(), rendezvous=self._rendezvous.address if self._rendezvous else ""
+        )
 
     def _note_copy(self, trouble: str) -> None:
         if trouble:

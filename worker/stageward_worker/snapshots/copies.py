@@ -38,7 +38,9 @@ class Copier:
     def begin(self, descriptor: int, taken: Taken, kept_step: int) -> None:
         """The file must not change while `is_busy`."""
         if address := self.assignment.copy_to:
-            request = Request(self.assignment.job, self.assignment.rank, *taken, os.fstat(descriptor).st_size, kept_step)
+            request = Request(
+                self.assignment.job, self.assignment.rank, *taken, os.fstat(descriptor).st_size, kept_step
+            )
             self._sending = self._sender.submit(self._send, address, request, descriptor)
         else:
             self._on_trouble("")
@@ -50,7 +52,9 @@ class Copier:
                 agent.fetch(Request(self.assignment.job, rank, *taken), file.fileno())
         except OSError as error:
             file.close()
-            raise ConnectionError(f"The snapshot of step {taken.step} cannot be fetched from {address}: {error}") from None
+            raise ConnectionError(
+                f"The snapshot of step {taken.step} cannot be fetched from {address}: {error}"
+            ) from None
         return file
 
     def _send(self, address: str, request: Request, descriptor: int) -> None:

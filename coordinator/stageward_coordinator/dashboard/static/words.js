@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 const STATES = {
   queued: ["plain", "○"], running: ["info", "▶"], recovering: ["warn", "↻"],
   succeeded: ["good", "✓"], failed: ["bad", "✕"], stopped: ["plain", "■"],
-  ready: ["good", "✓"], draining: ["plain", "↓"], silent: ["bad", "✕"],
+  ready: ["good", "✓"], draining: ["plain", "↓"], silent: ["bad", "✕"], quarantined: ["bad", "!"],
   live: ["good", "●"], offline: ["bad", "✕"],
 };
 
@@ -28,6 +28,7 @@ export function duration(seconds) {
 export function outlook(incident, job) {
   if (incident.action === "fail") return ["bad", "✕ The job has failed. It needs you.", "Mend the cause, and resume from its last checkpoint."];
   if (incident.kind === "replay_mismatch") return ["bad", "! A replayed step came out differently.", "Check the workload before you trust the result."];
+  if (incident.kind === "workload_error" && incident.action === "none") return ["warn", "! A step was skipped.", "Look at its data, and at the layer."];
   if (incident.action === "none") return ["warn", "! The job is slower than it should be.", "Nothing is urgent."];
   if (incident.resumed_at && job.state === "failed") return ["bad", "✕ It recovered from this, but failed later.", firstLine(job.reason)];
   if (incident.resumed_at) return ["good", "✓ Recovered. Nothing for you to do.", ""];

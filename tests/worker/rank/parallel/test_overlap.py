@@ -1,6 +1,5 @@
 """Data-parallel overlap with its stream held back."""
 
-import os
 import time
 from types import SimpleNamespace
 
@@ -12,12 +11,14 @@ from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
-from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
+from stageward_worker.rank.resuming import RankState
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_close, assert_same_bits, model, weights_of
@@ -47,7 +48,7 @@ def train(folder, delay_s, **settings):
         backend.aside = lambda stream, work, watch: aside(
             stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
         )
-        kept = RankState("job", Snapshots([os.memfd_create("test") for _ in range(3)]), part)
+        kept = RankState("job", Snapshots(Slots(), {}), part)
         Attempt(
             kept,
             pb.Order(attempt=1, program=program),

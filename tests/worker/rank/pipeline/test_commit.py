@@ -1,7 +1,6 @@
 """The agreement that ends a step can be cut halfway."""
 
 import json
-import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,15 +10,17 @@ import torch
 from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
-from stageward_coordinator.pipeline.resume import resume_point
+from stageward_coordinator.pipeline.resume import last_commit
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
-from stageward_worker.rank.attempt import Attempt, RankState
+from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.cancellation import Aborted
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
+from stageward_worker.rank.resuming import RankState
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_close, model, wait_until, weights_of
@@ -32,13 +33,15 @@ PLAN = lower(make_schedule("1f1b", 2, 4), Routing(), [4, 4])
 
 @pytest.mark.parametrize("laggard", [0, 1])
 def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_count(tmp_path, laggard):
-    document = {"steps": 5, "output": str(tmp_path / "out"), "clip_grad_norm": 0.5, "pipeline": {"ranks": 2}}
+    document = {
+        "steps": 5,
+        "output": str(tmp_path / "out"),
+        "clip_grad_norm": 0.5,
+        "pipeline": {"ranks": 2, "microbatches": 4},
+    }
     job = Job.parse(document | {"workload": model("Language")})
     context = RankContext(job, CheckedWorkload(models.Language(adam=True), job), CPU, Seeds(0, CPU))
-    kept = [
-        RankState("job", Snapshots([os.memfd_create("test") for _ in range(3)]), Model(context, [4, 4], [rank]))
-        for rank in (0, 1)
-    ]
+    kept = [RankState("job", Snapshots(Slots(), {}), Model(context, [4, 4], [rank])) for rank in (0, 1)]
 
     def train(backend, rank, hosts, progress, resume=None):
         gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None, {}), attempt=2 if resume else 1)
@@ -61,7 +64,7 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
         (2, True),
         (3, False),
     ]
-    with Threads(2, partial(train, resume=resume_point(states))) as ranks:
+    with Threads(2, partial(train, resume=pb.Order(commit=last_commit(states)))) as ranks:
         ranks.results()
 
     expected, _ = train_in_one_process(model("Language", adam=True), clip=0.5)

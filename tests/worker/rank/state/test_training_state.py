@@ -1,7 +1,6 @@
 """Each way of keeping the state brings back all that it is meant to."""
 
 import copy
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +12,10 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
-from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import KEPT_FOR, Part
+from stageward_worker.rank.storage import checkpoints
+from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import weights_of
@@ -92,7 +92,7 @@ def test_a_replay_undoes_what_the_forward_did(steps):
 
 @pytest.mark.parametrize(("taken_after", "restored_after"), [(3, 0), (1, 4)], ids=["a new rank", "a rank that went on"])
 def test_a_snapshot_brings_everything_back(taken_after, restored_after):
-    snapshots, model = Snapshots([os.memfd_create("test") for _ in range(3)]), trained(restored_after)
+    snapshots, model = Snapshots(Slots(), {}), trained(restored_after)
     snapshots.take(trained(taken_after).state, SimpleNamespace(device=CPU))
     snapshots.restore(model.state, taken_after)
     assert everything(model) == everything(trained(taken_after))

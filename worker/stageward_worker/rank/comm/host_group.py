@@ -37,7 +37,9 @@ class Rendezvous:
     def __init__(self, host: str) -> None:
         listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=4096)
         address = Address(host, listener.getsockname()[1])
-        self._store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._store = dist.TCPStore(
+            *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         self.address = str(address)
 
 

@@ -61,12 +61,15 @@ class LayerSums:
     def find_origin(
         self, hosts: HostGroup, topology: Topology, step: int, layers: Collection[int], names: Sequence[str]
     ) -> Origin:
-        """All ranks call this together. Each gives its `layers`, and the `names` of its gradients that are not finite."""
-        outputs, gradients = (
+        """All ranks call this together.
+
+        Each gives its `layers`, and the `names` of its gradients that are not finite.
+        """
+        spoiled = [
             [(layer, number, bool(total.isnan()), hosts.rank) for layer, number, total in sums if not total.isfinite()]
             for sums in (self._outputs, self._gradients)
-        )
-        everyone = hosts.gather_json("finding what is not finite", (list(layers), outputs, gradients, names))
+        ]
+        everyone = hosts.gather_json("finding what is not finite", (list(layers), *spoiled, names))
         held, outputs, gradients, named = zip(*everyone, strict=True)
         loss = max(map(max, held)) + 1
         if origin := _in_forward([_Spoiled(*each) for own in outputs for each in own], step, loss):
@@ -94,7 +97,9 @@ def _in_forward(spoiled: list[_Spoiled], step: int, loss: int) -> Origin | None:
     layer = min((each.layer for each in spoiled if each.microbatch == last.microbatch and each.is_nan), default=loss)
     while layer - 1 in by_layer:
         layer -= 1
-    maker = {0: "the output of layer 0, or in its data,", loss: "loss() itself,"}.get(layer, f"the output of layer {layer},")
+    maker = {0: "the output of layer 0, or in its data,", loss: "loss() itself,"}.get(
+        layer, f"the output of layer {layer},"
+    )
     text = f"The loss of step {step} is not finite. It first arose in {maker} for micro-batch {last.microbatch}."
     return Origin(by_layer[layer].rank, text)
 
@@ -104,7 +109,9 @@ def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
     if isinstance(output, torch.Tensor):
         return [output] if _is_summed(output) else []
     passed_on = set(map(id, inputs))
-    tensors = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and _is_summed(t) and id(t) not in passed_on]
+    tensors = [
+        t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and _is_summed(t) and id(t) not in passed_on
+    ]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
 
 

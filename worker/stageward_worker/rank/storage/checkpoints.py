@@ -32,12 +32,9 @@ from torch.utils._pytree import tree_leaves
 
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.monitoring.troubles import root_cause
 from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable
-from stageward_worker.rank.storage.manifests import VERSION, Damaged, Manifest, checkpoint_name, checkpoints_in, checksums
-from stageward_worker.rank.storage.output import CHECKPOINTS, Output, sync, write_durably
-from stageward_worker.rank.monitoring.troubles import root_cause
-from stageward_worker.rank.storage.pieces import Piece, PiecePlanner, join_named_pieces
 from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (
     ATTRIBUTES,
@@ -48,6 +45,16 @@ from stageward_worker.rank.state.training_state import (
     Values,
     WeightsMismatch,
 )
+from stageward_worker.rank.storage.manifests import (
+    VERSION,
+    Damaged,
+    Manifest,
+    checkpoint_name,
+    checkpoints_in,
+    checksums,
+)
+from stageward_worker.rank.storage.output import CHECKPOINTS, Output, sync, write_durably
+from stageward_worker.rank.storage.pieces import Piece, PiecePlanner, join_named_pieces
 from stageward_worker.workloads.contract import layer_of
 
 _CHECKSUMS = "checksums.json"
@@ -161,7 +168,10 @@ def seal(checkpoint: Path, manifest: Manifest, ranks: int) -> None:
 
 
 def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections: dict[str, Values]) -> None:
-    """Restore `state` from what `read_entries` has returned. It has to be at the checkpoint's step or an earlier one."""
+    """Restore `state` from what `read_entries` has returned.
+
+    It has to be at the checkpoint's step or an earlier one.
+    """
     sharding = state.sharding
     weights, volatile = sections["model"], sections["volatile"]
     for key, value in sections["replica"].items():

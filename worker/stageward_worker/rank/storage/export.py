@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_map_only
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
+from stageward_worker.rank.state.training_state import Part, TrainingState, Use
 from stageward_worker.rank.storage.output import EXTRA_STATE, MODEL, Output, sync
 from stageward_worker.rank.storage.retries import write_together
-from stageward_worker.rank.state.training_state import Part, TrainingState, Use
 from stageward_worker.workloads.contract import CheckedWorkload
 
 _BLOCK_BYTES = 16 << 20

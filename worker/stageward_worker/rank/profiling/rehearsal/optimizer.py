@@ -16,6 +16,7 @@ from torch import nn
 
 from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.sizes import fixed_cut
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.side_channels import UsedParameters
@@ -248,7 +249,7 @@ class OptimizerCheck:
             yield lambda name: zlib.crc32(name.encode()) % 2
         if pipeline.ranks > 1:
             layers = self._context.workload.num_layers
-            for cut in [pipeline.layers_per_stage] if pipeline.layers_per_stage else ([1] * layers, [layers // 2]):
+            for cut in [given] if (given := fixed_cut(self._job)) else ([1] * layers, [layers // 2]):
                 yield partial(_stage_of, list(accumulate(cut)))
 
     def _trained(self, stand_ins: Mapping[str, StandIn]) -> Weights:

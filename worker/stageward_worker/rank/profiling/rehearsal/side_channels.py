@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stageward.checks import Check
 from stageward.job import Job, is_csv
 from stageward.plans.builtin_schedules import stage_count
+from stageward.sizes import fixed_cut
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
@@ -134,8 +135,8 @@ class SideChannels:
 def together(job: Job, one: int, other: int) -> bool:
     """Whether two layers are sure to be in one stage, before the job has been planned."""
     pipeline = job.pipeline
-    if pipeline.layers_per_stage:
-        return not any(min(one, other) < bound <= max(one, other) for bound in accumulate(pipeline.layers_per_stage))
+    if cut := fixed_cut(job):
+        return not any(min(one, other) < bound <= max(one, other) for bound in accumulate(cut))
     is_known = not (pipeline.plan or is_csv(pipeline.schedule))
     return one == other or (is_known and stage_count(pipeline.schedule, pipeline.ranks, pipeline.chunks) == 1)
 

@@ -1,0 +1,103 @@
+"""Looks at a job's ranks and at the links between their nodes, and says what is new."""
+
+import asyncio
+import os
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from stageward_coordinator import deadlines, storage
+from stageward_coordinator.diagnosis import links
+from stageward_coordinator.diagnosis.job_view import JobView, NodePair
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.stalls import StallClock
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.jobs.kind import JobKind
+from stageward_coordinator.jobs.placement import Placement
+from stageward_coordinator.jobs.stored import StoredJob
+from stageward_coordinator.nodes.registry import Nodes
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import AwakeClock
+
+_RANKS_AT_ONCE = 256
+"""Looking at thousands of ranks without a break would hold up requests and heartbeats."""
+_WITNESSES = 2
+_KEEP_TRYING_S = 3.0
+"""How long the agents go on trying each other after the last cause for suspicion."""
+_MOST_STACKS = 64
+
+
+class Observer:
+    """Gathers all that the diagnosis reads about one job, and the stacks that go into an incident."""
+
+    def __init__(
+        self, stored: StoredJob, kind: JobKind[Any], placement: Placement, nodes: Nodes, clock: AwakeClock
+    ) -> None:
+        self._stored, self._kind, self._placement, self._nodes, self._clock = stored, kind, placement, nodes, clock
+        self._output, self._stall = _GrowingFile(kind.progress_file, clock), StallClock()
+        self._pairs: set[NodePair] = set()
+        self._suspicious_at = 0.0
+
+    async def read_ranks(self, order: pb.Order) -> JobView:
+        ranks: list[RankView] = []
+        for rank in range(len(self._placement.ranks)):
+            if rank and rank % _RANKS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+            ranks.append(RankView(rank, self._placement.observation(rank), (order.attempt, order.kind)))
+        job: JobView = self._kind.view(ranks)
+        job.stalled_s = self._stall.stalled_s(job, self._clock.now())
+        job.warm_up_s, job.links = self._stored.supervision.warm_up_s, self._nodes.links(self._pairs)
+        if any(view.node_may_be_gone for view in ranks):
+            job.output_still_s = await self._output.still_s()
+        return job
+
+    def diagnose(self, job: JobView) -> links.Review:
+        diagnosis = self._kind.diagnose(job)
+        if len(self._nodes.by_name) > 1 and links.is_suspicious(job, diagnosis):
+            self._suspicious_at = self._clock.now()
+            witnesses = self._placement.other_nodes()[:_WITNESSES]
+            self._watch(self._pairs | links.pairs_to_try(job, diagnosis, [node.name for node in witnesses]))
+            job.links = self._nodes.links(self._pairs)
+        elif self._clock.now() - self._suspicious_at > _KEEP_TRYING_S:
+            self.stop_watching()
+        return links.review(job, diagnosis)
+
+    def stop_watching(self) -> None:
+        self._watch(set())
+
+    async def with_evidence(self, diagnosis: Diagnosis) -> Diagnosis:
+        incident, read_stack = diagnosis.incident.model_copy(), self._placement.read_stack
+        if incident.kind == "unexplained_stall":
+            ranks = list(dict.fromkeys([*diagnosis.culprits, *range(len(self._placement.ranks))]))[:_MOST_STACKS]
+            stacks = await asyncio.gather(*(read_stack(rank, deadlines.ALL_STACKS_S) for rank in ranks))
+            incident.stack = "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
+        elif incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
+            incident.stack = await read_stack(incident.rank)
+        if incident.rank is not None:
+            incident.log_tail = self._stored.history.tail(incident.rank)
+        return replace(diagnosis, incident=incident)
+
+    def _watch(self, pairs: set[NodePair]) -> None:
+        if pairs != self._pairs:
+            self._pairs = pairs
+            self._nodes.watch(self._stored.record.id, pairs)
+
+
+class _GrowingFile:
+    """Tells how long ago a file was last seen to grow. The coordinator need not be able to see it at all."""
+
+    def __init__(self, path: str, clock: AwakeClock) -> None:
+        self._path, self._clock = path, clock
+        self._size, self._grew_at = 0, -float("inf")
+        self._asking: Future[int] | None = None
+
+    async def still_s(self) -> float:
+        """If the last call has not returned, the storage hangs, and there is no use in another."""
+        if self._asking is None or self._asking.done():
+            with suppress(OSError):  # This includes the time-out.
+                self._asking = storage.begin(lambda: os.path.getsize(self._path))
+                size = await asyncio.wait_for(asyncio.wrap_future(self._asking), deadlines.STORAGE_S)
+                if size != self._size:
+                    self._size, self._grew_at = size, self._clock.now()
+        return self._clock.now() - self._grew_at

@@ -1,0 +1,129 @@
+"""Keeps count of a job's recoveries, and chooses the remedy for each fault. It is part of the state machine."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stageward.job import RECOVERIES_IN_A_ROW
+from stageward.topology import name_ranks
+from stageward_coordinator import deadlines
+from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
+from stageward_coordinator.jobs.events import Investigated, Remedy
+
+STRIKES = 3
+"""How many of a job's recoveries one node may cause within `deadlines.STRIKES_S`, before it is quarantined."""
+_KEPT_ERRORS = 20
+
+
+class Decision(NamedTuple):
+    """What is done about one fault."""
+
+    remedy: Remedy
+    joins: bool = False
+    """Whether it is dealt with as part of the recovery under way."""
+    moving: tuple[int, ...] = ()
+    """The ranks that have to find other slots."""
+    bad_node: BadNode | None = None
+
+
+@dataclass(frozen=True)
+class Recoveries:
+    """A recovery lasts from a fault until a step has finished. Other ranks that fail meanwhile are part of it."""
+
+    limit: int | None
+    """The job's `max_recoveries`."""
+    total: int = 0
+    in_a_row: int = 0
+    """How many there have been since the job last got further than ever."""
+    furthest_step: int = 0
+    errors: tuple[str, ...] = ()
+    """The step and the origin of the last exceptions that the job has recovered from."""
+    blamed: frozenset[int] = frozenset()
+    """The ranks that the recovery under way has replaced or moved."""
+    lost_gpus: frozenset[int] = frozenset()
+    resume_at: float = 0
+    """When its back-off ends."""
+    strikes: tuple[tuple[str, float], ...] = ()
+    """The node and the time of each recent recovery that replaced a rank."""
+
+    def completed(self) -> "Recoveries":
+        return replace(self, blamed=frozenset(), lost_gpus=frozenset())
+
+    def may_lose_gpus(self, ranks: tuple[int, ...]) -> bool:
+        """A rank whose replacement loses its GPU too has simply died."""
+        return self.lost_gpus.isdisjoint(ranks)
+
+    def with_lost_gpus(self, ranks: tuple[int, ...]) -> "Recoveries":
+        return replace(self, lost_gpus=self.lost_gpus | set(ranks))
+
+    def decide(self, found: Investigated, now: float) -> tuple["Recoveries", Decision]:
+        """Take the kind's offer, which is cheaper than a restart, unless the job has to fail."""
+        diagnosis, offer = found.diagnosis, found.offer
+        if offer and (offer.action == "fail" or not offer.is_incident):
+            return self, Decision(offer)
+        if set(_error_of(diagnosis)) & set(self.errors):
+            again = "It raised the same exception there before, so the job has failed. Mend the workload."
+            return self, Decision(Remedy("fail", again))
+        culprits = frozenset(diagnosis.culprits)
+        joins = bool(self.blamed) and self.blamed.isdisjoint(culprits) and not (offer or diagnosis.failure)
+        after = self if joins else self._counted(found, now)
+        if not offer:
+            after = replace(after, blamed=culprits | (self.blamed if joins else frozenset()))
+        bad_node = diagnosis.bad_node or after._striking_node(found)
+        if not joins and (exhausted := after._exhausted()):
+            is_avoidable = diagnosis.bad_node or found.has_other_nodes
+            return self, Decision(Remedy("fail", exhausted), bad_node=bad_node if is_avoidable else None)
+        if offer:
+            return after, Decision(offer)
+        if diagnosis.moves:
+            outcome = f"Moved {name_ranks(diagnosis.culprits)} to the next node with room."
+            return after, Decision(Remedy("restart", outcome), joins, diagnosis.culprits, bad_node)
+        if bad_node and found.can_leave:
+            moving = tuple(sorted(culprits.union(found.on_node)))
+            outcome = f"Quarantined node {bad_node.name}, and moved {name_ranks(moving)} to the next node with room."
+            strikes = tuple(strike for strike in after.strikes if strike[0] != bad_node.name)
+            return replace(after, strikes=strikes), Decision(Remedy("restart", outcome), joins, moving, bad_node)
+        return after, Decision(Remedy("restart", f"Replaced {name_ranks(diagnosis.culprits)}."), joins)
+
+    def _counted(self, found: Investigated, now: float) -> "Recoveries":
+        incident = found.diagnosis.incident
+        reached = max(found.step, incident.step - 1)
+        before = 0 if reached > self.furthest_step else self.in_a_row
+        strikes = tuple(strike for strike in self.strikes if now - strike[1] < deadlines.STRIKES_S)
+        if incident.node and incident.rank is not None and not (found.offer or found.diagnosis.moves):
+            strikes += ((incident.node, now),)
+        return replace(
+            self,
+            total=self.total + 1,
+            in_a_row=before + 1,
+            furthest_step=max(reached, self.furthest_step),
+            errors=(self.errors + _error_of(found.diagnosis))[-_KEPT_ERRORS:],
+            lost_gpus=frozenset(),
+            resume_at=0 if found.offer else now + deadlines.back_off_s(before),
+            strikes=strikes,
+        )
+
+    def _exhausted(self) -> str | None:
+        if self.limit is not None and self.total > self.limit:
+            return f"The job has failed, having used all {self.limit} of its max_recoveries."
+        if self.limit is None and self.in_a_row > RECOVERIES_IN_A_ROW:
+            return (
+                f"The job has failed, having recovered {RECOVERIES_IN_A_ROW} times in a row without getting past step "
+                f"{self.furthest_step}. To allow more, set max_recoveries."
+            )
+        return None
+
+    def _striking_node(self, found: Investigated) -> BadNode | None:
+        incident = found.diagnosis.incident
+        if not incident.node or sum(node == incident.node for node, _ in self.strikes) < STRIKES:
+            return None
+        minutes = deadlines.STRIKES_S / 60
+        reason = (
+            f"Ranks have failed on it {STRIKES} times within {minutes:g} minutes. The last time: {incident.summary}"
+        )
+        return BadNode(incident.node, reason)
+
+
+def _error_of(diagnosis: Diagnosis) -> tuple[str, ...]:
+    """What identifies the diagnosed exception, if there is one that would only come again."""
+    failure = diagnosis.failure
+    return (f"{diagnosis.incident.step} {failure.origin}",) if failure and not failure.may_pass else ()
