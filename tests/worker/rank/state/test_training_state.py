@@ -94,15 +94,18 @@ def test_a_replay_undoes_what_the_forward_did(steps):
 def test_a_snapshot_brings_everything_back(taken_after, restored_after):
     snapshots, model = Snapshots(Slots(), {}), trained(restored_after)
     snapshots.take(trained(taken_after).state, SimpleNamespace(device=CPU))
-    snapshots.restore(model.state, taken_after)
+    snapshots.restore(model.state, pb.SnapshotId(step=taken_after), rank=0)
+    model.state.committed.kept_snapshot_step = 0
     assert everything(model) == everything(trained(taken_after))
 
 
 @pytest.mark.parametrize("restored_after", [0, 1])
 def test_a_checkpoint_brings_everything_back(tmp_path, restored_after):
-    checkpoints.write_part(checkpoints.entries_of(trained(3).state)[0], tmp_path, rank=0)
-    checkpoints.seal(tmp_path, step=3, ranks=1)
-    checkpoints.load_checkpoint((model := trained(restored_after)).state, tmp_path, num_layers=1)
+    entries, manifest = checkpoints.entries_of(trained(3).state)
+    checkpoints.write_part(entries, tmp_path, rank=0)
+    checkpoints.seal(tmp_path, manifest, ranks=1)
+    state = (model := trained(restored_after)).state
+    checkpoints.restore(state, tmp_path, manifest, checkpoints.read_entries(state, tmp_path, num_layers=1))
     assert everything(model) == everything(trained(3))
 
 

@@ -8,16 +8,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from stageward.errors import BadInput
 from stageward_worker.rank.parallel.sharding import Place
 from stageward_worker.rank.storage import checkpoints
+from stageward_worker.rank.storage.manifests import Damaged, Manifest
 from stageward_worker.rank.storage.pieces import Piece
 
 
 def save(folder, whole, places):
     for rank, place in enumerate(places):
         checkpoints.write_part({"model.0.weight": Piece(place.cut(whole), place)}, folder, rank)
-    checkpoints.seal(folder, step=1, ranks=len(places))
+    checkpoints.seal(folder, Manifest(version=1, step=1), ranks=len(places))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -36,5 +36,5 @@ def test_slices_and_runs_of_any_shape_make_one_entry(tmp_path, seed):
 
 def test_an_entry_with_a_piece_missing_is_refused(tmp_path):
     save(tmp_path, torch.ones(4, 3), [Place([2, 3], 0, 0, 2, 0, 6)])
-    with pytest.raises(BadInput, match=r"only part of model\.0\.weight"):
-        checkpoints.load_checkpoint(SimpleNamespace(layers={0: None}, sharding=None), tmp_path, num_layers=1)
+    with pytest.raises(Damaged, match=r"only part of model\.0\.weight"):
+        checkpoints.read_entries(SimpleNamespace(layers={0: None}, sharding=None), tmp_path, num_layers=1)

@@ -39,7 +39,7 @@ function drawNodes(nodes) {
   const trouble = (node) => (node.state !== "ready") + Boolean(node.rerouted);
   const row = (node) => [
     node.name,
-    badge(node.state),
+    [badge(node.state), node.quarantine ? ` ${node.quarantine.reason}` : ""],
     `${node.slots - node.free_slots} of ${node.slots}`,
     node.heartbeat_age_s ? `${node.heartbeat_age_s} s ago` : "just now",
     node.rerouted ? `↪ ${node.rerouted}` : "none",
