@@ -61,3 +61,25 @@ class Blocks(Linears):
 
     def optimizer(self, parameters):
         return torch.optim.Adam(parameters.values(), lr=1e-4)
+
+
+class _Busy(nn.Tanh):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x):
+        time.sleep(self.seconds)
+        return super().forward(x)
+
+
+class Paced(Blocks):
+    """Each forward sleeps, as a host would wait for its GPU, so that many ranks can share a few cores."""
+
+    def __init__(self, forward_s=0, **args):
+        super().__init__(**args)
+        self.forward_s = forward_s
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return nn.Sequential(nn.Linear(self.width, self.width), _Busy(self.forward_s))

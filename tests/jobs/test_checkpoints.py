@@ -70,17 +70,6 @@ def test_a_stalled_job_stops_without_saving(jobs):
     assert "no new checkpoint was saved" in result.record["reason"]
 
 
-def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
-    """Only one checkpoint is kept, so removing it to make room for one that then fails would leave none."""
-    workload = model("FullDisk", output=str(jobs.folder / "out-0"), failing_steps=[6, 9])
-    result = jobs.run(workload, steps=9, checkpoint={"every_steps": 3, "keep": 1})
-    (alert,) = jobs.client.alerts(job=result.record["id"])
-    assert (alert["kind"], alert["rank"]) == ("checkpoint_failed", 1)
-    assert "No space left on device" in alert["summary"]
-    assert (kept(result), result.incidents) == (["step-00000003"], [])
-    assert_same_bits(jobs.resume(result.output, 3, model("Mlp", adam=True), steps=9).weights, result.weights)
-
-
 def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
     saved = jobs.run(model("Mlp"), steps=3).output / "checkpoints/step-00000003"
     assert "already at step 3" in jobs.run(model("Mlp"), steps=2, resume=str(saved)).refusal

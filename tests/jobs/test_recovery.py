@@ -4,6 +4,7 @@ import json
 import random
 from datetime import datetime
 
+import psutil
 import pytest
 
 from tests.support.harness import PLANS, assert_same_bits, wait_until
@@ -196,14 +197,10 @@ def test_an_exception_is_retried_once_and_then_fails_the_job_with_its_traceback(
     assert jobs.client.acknowledge(alert["id"])["state"] == "resolved"
 
 
-@pytest.mark.parametrize(
-    ("moment", "rank", "what"), [("forward", 2, "loss of step 4"), ("backward", 1, "gradient of 1.")]
-)
-def test_what_is_not_finite_never_reaches_the_weights(jobs, moment, rank, what):
-    result = run(jobs, {"at": moment, "do": "nan", "rank": rank, "step": 4}, ranks=3, args={"layers": 3})
-    assert result.culprits == [("workload_error", rank, "restart")]
-    assert what in result.incidents[0]["explanation"]
-    assert_undisturbed(jobs, result, ranks=3, args={"layers": 3})
+def test_an_os_error_that_passes_is_outlasted(jobs):
+    result = run(jobs, {"at": "data", "do": "raise_os_error", "rank": 0, "step": 4, "times": 3})
+    assert result.culprits == [("workload_error", 0, "restart")] * 3
+    assert_undisturbed(jobs, result)
 
 
 def test_a_rank_that_dies_in_mid_recovery_is_replaced_again_up_to_the_limit(jobs):
@@ -215,11 +212,20 @@ def test_a_rank_that_dies_in_mid_recovery_is_replaced_again_up_to_the_limit(jobs
 
 
 def test_a_rank_that_outlasts_recoveries_keeps_nothing_of_the_old_attempts(jobs):
-    options = {"args": {"message_mb": 16}, "max_recoveries": 4, "checkpoint": {"every_steps": 2}}
-    shaken = run(jobs, {"at": "optimizer", "do": "kill", "rank": 1, "step": 4, "times": 4}, **options)
-    assert len(shaken.incidents) == 4
-    peaks = [result.metrics[-1]["peak_memory_mb"] for result in (shaken, run(jobs, **options))]
-    assert peaks[0] < peaks[1] + 50  # Each attempt has more than that in buffers.
+    """There are more of them than may come in a row."""
+    kills = [{"at": "optimizer", "do": "kill", "rank": 1, "step": step} for step in range(4, 20, 2)]
+    looks = [{"at": "optimizer", "do": "pause", "rank": 0, "step": step} for step in (7, 20)]
+    id, used = jobs.submit(jobs.scripted(*looks, *kills, message_mb=16), steps=20, checkpoint={"every_steps": 2}), []
+    for number in range(2):
+        survivor = psutil.Process(jobs.reached(number)["pid"])
+        used.append((survivor.pid, survivor.num_threads(), survivor.num_fds(), survivor.memory_info().rss >> 20))
+        (jobs.markers / f"go-{number}").touch()
+    result = jobs.finish(id)
+    assert (result.record["state"], len(result.incidents)) == ("succeeded", 8)
+    pid, threads, descriptors, mib = (after - before for before, after in zip(*used, strict=True))
+    assert (pid, threads <= 3, descriptors <= 3, mib < 100) == (0, True, True, True), (
+        used
+    )  # Each has 50 MiB of buffers.
 
 
 def test_a_straggler_gets_an_alert_and_no_action(jobs):

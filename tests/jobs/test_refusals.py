@@ -71,3 +71,7 @@ def test_a_real_steps_trace_has_every_op_of_the_plan(jobs):
     assert sorted(spans) == sorted(planned)
     assert spans["0F0"]["ts"] + spans["0F0"]["dur"] <= spans["0SEND_F0"]["ts"] < spans["0B3"]["ts"]
     assert sum(event["ph"] == "s" for event in events) == 8
+
+
+def test_a_workload_that_makes_its_own_process_group_is_told_why_it_cannot(jobs):
+    assert "init_process_group" in jobs.run(model("OwnProcessGroup")).refusal

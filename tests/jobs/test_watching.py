@@ -58,3 +58,8 @@ def test_an_incident_names_the_step_that_had_only_just_begun(jobs, action):
     event = {"at": "data", "do": action, "rank": 0, "step": 30}
     result = jobs.run(jobs.scripted(event), steps=31, timeouts={"compute_s": 2})
     assert [incident["step"] for incident in result.incidents] == [30]
+
+
+def test_a_jobs_env_is_there_before_python_and_torch_start(jobs):
+    result = jobs.run(model("EarlyVariables"), 1, env={"PYTHONHASHSEED": "0", "ATEN_CPU_CAPABILITY": "default"})
+    assert "early: 0 DEFAULT" in [line["text"] for line in jobs.client.logs(result.record["id"])]

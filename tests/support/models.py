@@ -381,3 +381,29 @@ class Fickle(Base):
 
     def scheduler(self, optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 + self.rank * (n > 2) * (self.flaw == "copy"))
+
+
+class Unhurried(Language):
+    """Takes its time over each step until the file `until` exists."""
+
+    def __init__(self, until):
+        super().__init__(6, adam=True)
+        self.until = Path(until)
+
+    def microbatch(self, step, index):
+        time.sleep(0 if self.until.exists() else 0.03)
+        return super().microbatch(step, index)
+
+
+class OwnProcessGroup(Base):
+    def __init__(self):
+        super().__init__()
+        torch.distributed.init_process_group("gloo")
+
+
+class EarlyVariables(Base):
+    """Prints what only variables that were set before Python and torch started can bring about."""
+
+    def __init__(self):
+        super().__init__()
+        print("early:", sys.flags.hash_randomization, torch.backends.cpu.get_cpu_capability())

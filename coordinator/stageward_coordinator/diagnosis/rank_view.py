@@ -112,8 +112,12 @@ class RankView:
         return self.node_detached or self.node_silent_s > deadlines.FRESH_REPORT_S
 
     @property
+    def troubles(self) -> dict["pb.Trouble.Kind", str]:
+        return {trouble.kind: trouble.text for trouble in self.report.troubles if not trouble.mended}
+
+    @property
     def cannot_write(self) -> bool:
-        return any(trouble.kind in (pb.Trouble.CHECKPOINT, pb.Trouble.OUTPUT) for trouble in self.report.troubles)
+        return not self.troubles.keys().isdisjoint((pb.Trouble.CHECKPOINT, pb.Trouble.OUTPUT))
 
     @property
     def resting_s(self) -> float:

@@ -241,8 +241,7 @@ class PipelineJob:
 
     def _finish(self, job: PipelineView) -> Finished:
         record, step = self._stored.record, job.ranks[0].report.held.committed.step
-        troubles = (trouble for view in job.ranks for trouble in view.report.troubles)
-        unsaved = next((trouble.text for trouble in troubles if trouble.kind == pb.Trouble.CHECKPOINT), "")
+        unsaved = max(view.troubles.get(pb.Trouble.CHECKPOINT, "") for view in job.ranks)
         saved = f"{unsaved}." if unsaved else f"The checkpoint of step {step} is in {record.output}."
         return Finished(complete=step == record.steps, saved=saved)
 

@@ -102,3 +102,35 @@ def test_a_member_that_has_just_finished_the_job_does_not_make_its_peers_last_re
     finished = {"phase": "idle", "done": True, "joined": {"all": 9}}
     assert culprit(waiting(2), rank(age_s=0.01, **finished)) is None
     assert culprit(waiting(4), rank(age_s=2, **finished)) == ("stuck_transfer", 0)
+
+
+@pytest.mark.parametrize(("refused", "silent_s", "is_lost"), [(True, 1.1, True), (True, 0.5, False), (False, 9, False)])
+def test_a_node_whose_connections_have_closed_is_lost_at_once(refused, silent_s, is_lost):
+    job = JobView(views([rank(node_silent_s=silent_s, detached=True), rank(*RECEIVING, age_s=silent_s)]), Timeouts())
+    job.links = {("n1", "n0"): pb.PeerState(refused=refused, up=not refused)}
+    assert bool(diagnose(job)) == is_lost
+
+
+def test_a_rank_whose_predecessor_will_not_end_is_not_blamed_but_its_node_is():
+    def waiting(seconds):
+        observed = rank(silent_s=seconds, attempt=0)
+        observed[0].obstacle = pb.ProcessState.PREDECESSOR
+        return observed
+
+    assert culprit(waiting(59), rank(done=True)) is None
+    assert diagnosis_of(waiting(61), rank(done=True)).bad_node.name == "n0"
+
+
+def test_a_standstill_that_no_rule_explains_is_an_incident_all_the_same():
+    job = JobView(views([rank(*RECEIVING, age_s=19), rank(*RECEIVING, age_s=19)]), Timeouts())
+    job.stalled_s = 19
+    assert diagnose(job) is None
+    job.stalled_s = 21
+    assert (diagnose(job).incident.kind, diagnose(job).culprits) == ("unexplained_stall", (0, 1))
+
+
+def test_a_replacements_first_step_gets_only_what_the_jobs_first_has_shown():
+    job = JobView(views([rank("default compute", age_s=140, result=None)]), Timeouts())
+    assert diagnose(job) is None
+    job.warm_up_s = 10
+    assert diagnose(job).incident.kind == "stuck_compute"

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from stageward.job import Job
+from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
 from stageward_coordinator.jobs.machine import Mode, State, transition
+from stageward_coordinator.jobs.recoveries import Recoveries
 from stageward_coordinator.jobs.stored import JobSpec, StoredJob
 from stageward_coordinator.records import Incident, JobRecord
 from stageward_proto import control_pb2 as pb
@@ -24,17 +26,18 @@ class World:
     """Knows of the job only what the commands have told it, and checks each command against that."""
 
     def __init__(self, max_recoveries):
-        self.max_recoveries, self.state = max_recoveries, State(max_recoveries)
+        self.max_recoveries, self.state = max_recoveries, State(Recoveries(max_recoveries))
+        self.now = 0
         self.placed = self.stop_asked = False
         self.order = self.question = self.end = None
         self.order_done, self.incidents = False, 0
 
     def meet(self, event):
         untouched = copy.deepcopy((self.state, event))
-        state, commands = transition(self.state, event)
+        state, commands = transition(self.state, event, self.now)
         assert (self.state, event) == untouched
         assert not (self.end and commands)
-        self.state = state
+        self.state, self.now = state, max(self.now, state.recoveries.resume_at)
         self.stop_asked |= isinstance(event, on.StopRequested)
         if commands and not isinstance(event, on.StopRequested):
             self.placed |= isinstance(event, on.Placed)
@@ -43,7 +46,7 @@ class World:
         for number, command in enumerate(commands):
             self.obey(command, commands[number + 1 :])
         assert (self.end is not None) == (state.mode is Mode.ENDED)
-        assert self.incidents == state.recoveries <= self.max_recoveries
+        assert self.incidents == state.recoveries.total <= self.max_recoveries
 
     def obey(self, command, following):
         match command:
@@ -60,13 +63,13 @@ class World:
             case do.ReplaceRanks():
                 assert isinstance(following[-1], do.GiveOrder)
                 assert following[-1].order.kind == pb.Order.QUIESCE
-            case do.LeaveNode():
+            case do.VacateSlots():
                 self.placed = False
             case do.AskNextStep() | do.Investigate():
                 self.question = command
-            case do.RecordIncident(incident):
+            case do.RecordIncident(incident, joins):
                 assert (incident.action == "fail") == isinstance(following[-1], do.End)
-                self.incidents += incident.action != "fail"
+                self.incidents += incident.action != "fail" and not joins
             case do.End(state, reason):
                 assert following == []
                 assert reason or state == "succeeded"
@@ -140,7 +143,12 @@ def test_once_the_faults_cease_a_job_ends(worlds):
 def test_a_stalled_job_can_always_be_stopped(worlds):
     for world in copy.deepcopy(worlds):
         world.meet(on.StopRequested("Asked."))
-        if world.question:
-            world.meet(world.helpful_event())
-        world.meet(on.Unchanged(1, slow=True))
+        world.now += deadlines.STOP_S + 1
+        world.meet(on.Unchanged(1))
+        assert world.end, world.state
+
+
+def test_a_job_can_always_be_deleted(worlds):
+    for world in copy.deepcopy(worlds):
+        world.meet(on.Abandoned())
         assert world.end, world.state

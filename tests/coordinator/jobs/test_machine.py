@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator import deadlines
+from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
+from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.machine import Mode, State, transition
+from stageward_coordinator.jobs.recoveries import Recoveries
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 
@@ -16,22 +19,23 @@ TO_TRAINING = on.OrderDone(0), on.OrderChosen(TRAIN), on.Resumed(0, 0)
 
 
 class Job:
-    def __init__(self, *events, max_recoveries=5):
-        self.state = State(max_recoveries)
+    def __init__(self, *events, max_recoveries=None):
+        self.state, self.now = State(Recoveries(max_recoveries)), 0
         self.meet(*events)
 
     def meet(self, *events):
         """Returns the commands of the last event."""
         commands = []
         for event in events:
-            self.state, commands = transition(self.state, event)
+            self.state, commands = transition(self.state, event, self.now)
         return commands
 
-    def suffer(self, kind="rank_died", offer=None, failure=None, **fields):
+    def suffer(self, kind="rank_died", offer=None, failure=None, bad_node=None, can_leave=False, **fields):
+        self.now = max(self.now, self.state.recoveries.resume_at)
         incident = Incident(kind=kind, finding="It broke.\n  a wait", **{"rank": 1, "node": "b", "step": 7} | fields)
-        diagnosis = Diagnosis(incident, failure=failure)
+        diagnosis = Diagnosis(incident, failure=failure, bad_node=bad_node)
         assert self.meet(on.Diagnosed(diagnosis)) == [do.Investigate(diagnosis)]
-        return self.meet(on.Investigated(diagnosis, offer))
+        return self.meet(on.Investigated(diagnosis, offer, on_node=(1, 2), can_leave=can_leave))
 
 
 def training(**options):
@@ -69,9 +73,12 @@ def test_the_kinds_remedy_is_applied_and_replaces_nobody():
 
 def test_a_lost_node_is_left_and_the_job_waits_for_a_spare():
     job = training()
-    assert job.suffer("node_lost")[2:] == [do.LeaveNode("b"), give(2, restarts=1)]
+    assert job.suffer("node_lost")[2:] == [do.VacateSlots((1,)), give(2, restarts=1)]
     assert job.state.mode is Mode.PLACING
-    assert job.meet(on.Placed()) == [do.RecordStatus("recovering", "Starting on a spare node."), give(3, restarts=1)]
+    assert job.meet(on.Placed()) == [
+        do.RecordStatus("recovering", "Starting on the nodes that have room."),
+        give(3, restarts=1),
+    ]
 
 
 @pytest.mark.parametrize(("held", "recorded", "lost"), [(0, 0, 2), (7, 0, 3), (0, 8, 4)])
@@ -81,8 +88,8 @@ def test_the_steps_lost_are_counted_from_the_furthest_that_anyone_had_got(held, 
     assert job.meet(on.OrderDone(held), on.OrderChosen(TRAIN), on.Resumed(4, recorded)) == [
         do.RecordResumption(4, lost)
     ]
-    job.suffer(step=5)
-    assert job.meet(on.OrderDone(4), on.OrderChosen(TRAIN), on.Resumed(4, 0)) == [do.RecordResumption(4, 0)]
+    job.suffer(step=9)
+    assert job.meet(on.OrderDone(4), on.OrderChosen(TRAIN), on.Resumed(8, 0)) == [do.RecordResumption(8, 0)]
 
 
 def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evidence():
@@ -92,6 +99,64 @@ def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evi
     assert recorded.incident.action == "fail"
     assert (end.state, end.refused) == ("failed", False)
     assert end.reason.endswith("having used all 1 of its max_recoveries.\nthe stack")
+
+
+def test_without_a_limit_only_recoveries_in_a_row_without_progress_count():
+    job = training()
+    for step in range(2, 30):
+        assert job.suffer(step=step)[0].incident.action == "restart"
+        assert job.meet(*TO_TRAINING), "It has backed off."
+    assert [job.suffer(step=29)[0].incident.action for _ in range(5)] == ["restart"] * 4 + ["fail"]
+
+
+def test_restarts_without_progress_are_ever_further_apart():
+    job, passing, pauses = training(max_recoveries=9), pb.Failure(origin="a", may_pass=True), []
+    for _ in range(7):
+        job.suffer("workload_error", failure=passing)
+        began = job.now
+        while not job.meet(on.OrderDone(6)):
+            job.now += 1
+        pauses.append(job.now - began)
+        job.meet(on.OrderChosen(TRAIN))
+    assert pauses == [0, 1, 3, 9, 27, 60, 60]
+
+
+def test_ranks_that_fail_before_a_step_has_finished_share_one_recovery():
+    job = training(max_recoveries=1)
+    assert [job.suffer(rank=rank, node=f"n{rank}")[0].joins for rank in range(5)] == [False] + [True] * 4
+    job.meet(*TO_TRAINING)
+    assert job.suffer(rank=5)[0].incident.action == "fail"
+
+
+@pytest.mark.parametrize(("apart_s", "can_leave", "leaves"), [(60, True, True), (60, False, False), (500, True, False)])
+def test_a_node_on_which_ranks_keep_failing_is_left_if_the_job_can_do_without(apart_s, can_leave, leaves):
+    job = training()
+    for step in (10, 20, 30):
+        job.now += apart_s
+        job.meet(*TO_TRAINING[: 3 * (step > 10)])
+        commands = job.suffer(step=step, can_leave=can_leave)
+    assert isinstance(commands[0], do.QuarantineNode) == leaves
+    assert commands[-2] == (do.VacateSlots((1, 2)) if leaves else do.ReplaceRanks((1,)))
+
+
+def test_the_end_of_a_bad_link_is_quarantined_at_once():
+    bad = BadNode("b", "It broke.", unreachable=("a",))
+    first, *_, moved, _ = training().suffer("stuck_transfer", bad_node=bad)
+    assert (first, moved) == (do.QuarantineNode(bad), do.VacateSlots((1,)))
+
+
+def test_a_job_shrinks_at_once_but_saves_before_it_grows():
+    job, smaller = training(), Launch(2, 1, pb.PYTHON_WORKLOAD)
+    job.suffer("node_lost")
+    assert job.meet(on.FitsSmaller(smaller)) == [do.Resize(smaller), give(3, restarts=1)]
+    assert job.meet(on.Placed(), *TO_TRAINING, on.FitsLarger()) == [give(4, pb.Order.TRAIN, stop=True, restarts=1)]
+    assert job.meet(on.OrderDone(8), on.Finished(complete=False, saved="")) == [do.Resize(None), give(5, restarts=1)]
+
+
+def test_a_question_that_is_never_answered_fails_the_job():
+    job = Job(on.Placed(), on.OrderDone(0))
+    job.now = deadlines.DECISION_S + 1
+    assert job.meet(on.Unchanged(0))[0].state == "failed"
 
 
 def test_only_the_same_exception_in_the_same_step_fails_the_job():
@@ -150,4 +215,4 @@ def test_a_new_coordinator_repeats_the_order_to_train_and_skips_numbers_that_may
 
 
 def test_a_new_coordinator_leaves_a_queued_job_in_the_queue():
-    assert transition(State(5), on.TakenOver(placed=False)) == (State(5), [])
+    assert transition(queued := Job().state, on.TakenOver(placed=False), 0) == (queued, [])

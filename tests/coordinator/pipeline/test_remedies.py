@@ -7,7 +7,7 @@ from stageward.plans.lowering import Routing, lower
 from stageward.topology import Topology
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.pipeline.reroutes import choose_reroute
-from stageward_coordinator.pipeline.resume import resume_point
+from stageward_coordinator.pipeline.resume import Holding, last_commit, newest_snapshot
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 
@@ -21,21 +21,31 @@ def test_reroutes_escalate_from_the_culprits_receives_to_every_transfer_and_then
     assert routings == [Routing(frozenset({1})), Routing.of_policy("default", 2)]
 
 
-def held(step=None, gradients=False, snapshots=()):
-    committed = None if step is None else pb.Commit(step=step)
-    return pb.HeldState(committed=committed, gradients=gradients, snapshot_steps=snapshots, built=step is not None)
+def held(step=None, gradients=False):
+    return pb.HeldState(committed=None if step is None else pb.Commit(step=step), gradients=gradients)
 
 
 @pytest.mark.parametrize(
-    ("states", "expected"),
+    ("states", "step"),
     [
-        ([held(4, True), held(4)], pb.Order(commit=pb.Commit(step=4))),
-        ([held(4, True), held(5)], pb.Order(commit=pb.Commit(step=5))),
-        ([held(9, snapshots=[4, 8]), held(snapshots=[4])], pb.Order(snapshot_step=4)),
-        ([held(9, snapshots=[4, 8]), held()], None),
-        ([held(), held()], pb.Order()),
+        ([held(4, True), held(4)], 4),
+        ([held(4, True), held(5)], 5),
+        ([held(4), held(5)], None),
+        ([held(9), held()], None),
     ],
-    ids=["replay", "roll forward", "the snapshot that is whole", "start afresh", "first start"],
+    ids=["replay", "roll forward", "no gradients to roll forward with", "a new rank"],
 )
-def test_where_to_go_on_from(states, expected):
-    assert resume_point(states) == expected
+def test_the_commit_to_go_on_from(states, step):
+    assert last_commit(states) == (step and pb.Commit(step=step))
+
+
+def holding(node, rank, step, attempt=1, is_copy=False):
+    snapshot = pb.HeldSnapshot(rank=rank, id=pb.SnapshotId(step=step, attempt=attempt), is_copy=is_copy)
+    return Holding(snapshot, node, f"{node}:1")
+
+
+def test_a_snapshot_counts_only_if_every_ranks_part_of_the_same_attempt_is_somewhere():
+    own = [holding("a", 0, 4), holding("a", 0, 8), holding("a", 0, 9, attempt=2)]
+    assert newest_snapshot(own, lambda _: 2) is None
+    whole = newest_snapshot([*own, holding("a", 1, 4, is_copy=True), holding("a", 1, 9, is_copy=True)], lambda _: 2)
+    assert (whole.id.step, whole.sources(["a", "spare"])) == (4, {1: "a:1"})

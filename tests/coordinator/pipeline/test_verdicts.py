@@ -42,7 +42,7 @@ def test_a_transfer_with_both_ends_started_blames_the_receiver_once_both_have_wa
         rank("default 0F0", age_s=60),
         rank("default 0F1 0F0", "send 0SEND_F0", age_s=60),
         rank(*SENDING, age_s=60, silent_s=5),
-        rank(*SENDING, age_s=60, steady_s=0.3),
+        rank(*SENDING, age_s=4, steady_s=0.3),
         rank(*SENDING, age_s=9, node_silent_s=5),
         rank(age_s=60, round=2, phase="updating weights"),
         rank("send 0SEND_F3 0SEND_F3", age_s=60, round=2, waiting_in=pb.CollectiveWait(group="all", number=2)),
@@ -61,6 +61,15 @@ def test_a_transfer_with_both_ends_started_blames_the_receiver_once_both_have_wa
 )
 def test_a_transfer_is_not_stuck_while_there_is_an_innocent_explanation(sender):
     assert culprit(sender, rank(*RECEIVING, age_s=60)) is None
+
+
+def test_a_thread_that_keeps_taking_the_gil_only_delays_the_verdict():
+    assert culprit(rank(*SENDING, age_s=6), rank(*RECEIVING, age_s=6, steady_s=0.1)) == ("stuck_transfer", 1)
+
+
+def test_a_broken_link_on_a_side_stream_does_not_hide_hung_compute():
+    hung = rank("default 0F0", "recv 0RECV_B0", age_s=121, link_error="reset")
+    assert culprit(hung, rank(phase="idle", done=True)) == ("stuck_compute", 0)
 
 
 def test_a_deadline_follows_the_size_and_what_the_job_has_shown():
@@ -110,9 +119,9 @@ def test_ranks_in_different_steps_make_no_cycle(rounds):
 
 def issuing(*streams, **seen):
     """A rank on a GPU, whose host is still in the compute op that the first stream names."""
-    state, node_silent_s = rank(*streams, **seen)
-    state.report.streams[0].issuing = True
-    return state, node_silent_s
+    observed = rank(*streams, **seen)
+    observed[0].report.streams[0].issuing = True
+    return observed
 
 
 def test_a_host_that_is_blocked_in_the_driver_does_not_hide_the_transfer_that_blocks_it():
@@ -131,9 +140,9 @@ def test_a_host_that_may_be_waiting_in_the_driver_for_a_hung_peer_is_not_blamed_
 
 
 def test_its_op_is_timed_from_the_end_of_such_a_wait():
-    state, silent_s = issuing("default 0F1 0F0", "recv 0RECV_B0 0RECV_B0", age_s=999)
-    state.report.streams[1].age_s = 0.1
-    assert culprit((state, silent_s), rank("default 1F0", age_s=1)) is None
+    observed = issuing("default 0F1 0F0", "recv 0RECV_B0 0RECV_B0", age_s=999)
+    observed[0].report.streams[1].age_s = 0.1
+    assert culprit(observed, rank("default 1F0", age_s=1)) is None
 
 
 def test_a_cycle_through_a_blocked_launch_is_a_deadlock():

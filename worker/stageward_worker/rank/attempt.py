@@ -113,7 +113,7 @@ class Attempt:
             return
         deadline = time.monotonic() + job.timeouts.checkpoint_s
         if not keep_writing(self._hosts, kept.troubles, "The model", self._export, lambda: time.monotonic() > deadline):
-            raise OSError(kept.troubles.get(pb.Trouble.OUTPUT, "The model cannot be written."))
+            raise OSError(kept.troubles.current.get(pb.Trouble.OUTPUT, "The model cannot be written."))
 
     def _save_again(self) -> None:
         """Give the last checkpoint one more try, if it has failed."""

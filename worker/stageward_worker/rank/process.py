@@ -139,9 +139,9 @@ class Rank:
 
     def _note_copy(self, trouble: str) -> None:
         if trouble:
-            self._reporter.troubles[pb.Trouble.COPY] = trouble
+            self._reporter.troubles.note(pb.Trouble.COPY, trouble)
         else:
-            self._reporter.troubles.pop(pb.Trouble.COPY, None)
+            self._reporter.troubles.clear(pb.Trouble.COPY)
 
     def _come_to_rest(self) -> None:
         """Wait until the device is idle and the snapshot under way, if any, is whole."""

@@ -34,7 +34,7 @@ class RankState:
     job_id: str
     snapshots: Snapshots
     model: Model | None = None
-    troubles: Troubles = field(default_factory=dict)
+    troubles: Troubles = field(default_factory=Troubles)
     restored: bool = False
     """Whether the model holds the job's state, and not just its initial weights."""
     results: ResultFiles | None = None
@@ -201,7 +201,8 @@ class Resumer:
             elif candidate.is_own:
                 self._output.discard(path)
         text = f"The checkpoint {path} is damaged, and was passed over: {damage}.{fate}"
-        self._kept.troubles[pb.Trouble.DAMAGE] = f"{self._kept.troubles.get(pb.Trouble.DAMAGE, '')} {text}".lstrip()
+        troubles = self._kept.troubles
+        troubles.note(pb.Trouble.DAMAGE, f"{troubles.current.get(pb.Trouble.DAMAGE, '')} {text}".lstrip())
 
     def _give_up_state(self) -> None:
         self._kept.restored = False

@@ -81,9 +81,8 @@ class PeerConnection:
         self.tell(request)
         self.send_file(descriptor, self.hear())
         self.hear()
-        self.tell(
-            True
-        )  # The system sends from the file itself, so a rank that had given up may have changed the bytes.
+        # The system sends from the file itself, so a rank that had given up may have changed the bytes.
+        self.tell(True)
         self.hear()
 
     def fetch(self, request: Request, descriptor: int) -> None:

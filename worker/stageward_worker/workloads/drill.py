@@ -6,6 +6,7 @@ It is loaded from its file like any user's workload, so the rest of Stageward se
 import ctypes
 import json
 import os
+import resource
 import signal
 import threading
 import time
@@ -20,13 +21,19 @@ class Script:
     """The faults that a drill has scheduled for this rank, as a list of events.
 
     Each event has `at` (a moment, such as "forward") and `do` (an action), and optionally `rank`, `step`, `seconds`,
-    `delay_s` and `times`. With `times: 0` an event recurs from its step on. Otherwise each occurrence leaves a marker
-    file, which records when it happened and keeps the count when the rank is replaced.
+    `delay_s`, `times` and `life`, which is how many recoveries must have come before the process began. With `times: 0`
+    an event recurs from its step on. Otherwise each occurrence leaves a marker file, which records when it happened and
+    keeps the count when the rank is replaced. Event N's `pause` lasts until a file `go-N` is beside the markers.
     """
 
     def __init__(self, events: list[dict[str, Any]], folder: str) -> None:
         self._rank = int(os.environ.get("RANK", 0))
-        self._events = [(n, event) for n, event in enumerate(events) if event.get("rank", self._rank) == self._rank]
+        self.life = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        self._events = [
+            (number, event)
+            for number, event in enumerate(events)
+            if event.get("rank", self._rank) == self._rank and event.get("life", 0) <= self.life
+        ]
         self._folder = Path(folder)
         self.step = 0
 
@@ -38,6 +45,9 @@ class Script:
                 spoil |= event["do"] == "nan"
                 if moment == "transfer":  # The stage's output leaves a moment after its forward.
                     threading.Timer(event.get("delay_s", 0.01), _act, (event,)).start()
+                elif event["do"] == "pause":
+                    while not (self._folder / f"go-{number}").exists():
+                        time.sleep(0.01)
                 else:
                     _act(event)
         return spoil
@@ -62,12 +72,32 @@ def _act(event: dict[str, Any]) -> None:
             threading.Event().wait()
         case "hold_gil":
             ctypes.PyDLL(None).usleep(int(event["seconds"] * 1e6))
+        case "hog_gil":
+            threading.Thread(target=_hog_gil, args=(event["seconds"],), daemon=True).start()
+        case "fill_disk":
+            _limit_files(0)
+            threading.Timer(event["seconds"], _limit_files, (None,)).start()
         case "raise":
             raise RuntimeError("The drill raised this on purpose.")
+        case "raise_os_error":
+            raise OSError("The drill raised this on purpose.")
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _hog_gil(seconds: float) -> None:
+    """Hold the GIL for half a second at a time, until `seconds` have passed."""
+    for _ in range(int(2 * seconds)):
+        _act({"do": "hold_gil", "seconds": 0.5})
+        time.sleep(0.001)
+
+
+def _limit_files(size: int | None) -> None:
+    """Have the system refuse this process's writes beyond `size`, to any file and so to snapshots too."""
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most if size is None else size, most))
 
 
 class _Tripwire:
@@ -126,7 +156,7 @@ class Drill:
         self.num_layers, self._width = layers, width
         self._ballast = torch.zeros(int(message_mb * 2**20) // 4, dtype=torch.float32)
         self._script = Script(events, folder)
-        self._script.reach("recovery" if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else "start")
+        self._script.reach("recovery" if self._script.life else "start")
 
     def layer(self, index: int) -> nn.Module:
         return _Layer(self._width, self._script)

@@ -21,7 +21,7 @@ class Reporter:
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
         self._send, self._interval_s = send, interval_s
         self.timeline_json = ""
-        self.troubles: Troubles = {}
+        self.troubles = Troubles()
         self._changes = 0
         self._bytes_moved_at: float | None = None
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
@@ -56,7 +56,7 @@ class Reporter:
                 round=current.number,
                 evaluating=current.evaluating,
                 link_error=progress.link_error,
-                troubles=[pb.Trouble(kind=kind, text=text) for kind, text in dict(self.troubles).items()],
+                troubles=self.troubles.for_report(),
             )
         )
         report.MergeFrom(progress.results)

@@ -1,9 +1,34 @@
 """What is wrong with a rank's storage while it trains on."""
 
+import time
+
 from stageward_proto import control_pb2 as pb
 
-Troubles = dict["pb.Trouble.Kind", str]
-"""A sentence on each kind of trouble that the rank has now. Every report carries them, and each raises an alert."""
+_TOLD_FOR_S = 1.0
+
+
+class Troubles:
+    """A sentence on each kind of trouble that the rank has now. Every report carries them, and each raises an alert."""
+
+    def __init__(self) -> None:
+        self.current: dict[pb.Trouble.Kind, str] = {}
+        self._mended: dict[pb.Trouble.Kind, tuple[str, float]] = {}
+
+    def note(self, kind: "pb.Trouble.Kind", text: str) -> None:
+        self.current[kind] = text
+
+    def clear(self, kind: "pb.Trouble.Kind") -> None:
+        if text := self.current.get(kind):
+            self._mended[kind] = text, time.monotonic()
+            self.current.pop(kind, None)
+
+    def for_report(self) -> list[pb.Trouble]:
+        """A trouble is still told for a moment after its end, or one that is soon over might never be heard of."""
+        current, recently = dict(self.current), time.monotonic() - _TOLD_FOR_S
+        mended = {kind: text for kind, (text, at) in dict(self._mended).items() if at > recently}
+        return [
+            pb.Trouble(kind=kind, text=text, mended=kind not in current) for kind, text in (mended | current).items()
+        ]
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -125,7 +125,9 @@ class Snapshots:
         try:
             yield
         except Exception as error:
-            self._troubles[pb.Trouble.SNAPSHOT] = f"The snapshot of step {commit.step} has failed: {root_cause(error)}"
+            self._troubles.note(
+                pb.Trouble.SNAPSHOT, f"The snapshot of step {commit.step} has failed: {root_cause(error)}"
+            )
             self._retry_at = time.perf_counter() + _RETRY_S
 
     def _stage(self, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -154,7 +156,7 @@ class Snapshots:
         finally:
             torch.serialization.set_crc32_options(checksums)
         self._slots.mark(slot, taken := Taken(commit.step, commit.attempt))
-        self._troubles.pop(pb.Trouble.SNAPSHOT, None)
+        self._troubles.clear(pb.Trouble.SNAPSHOT)
         if self._copier:
             self._copier.begin(self._slots.files[slot], taken, commit.kept_snapshot_step)
 

@@ -60,7 +60,7 @@ class ResultFiles:
         try:
             self.write()
         except OSError as error:
-            self._troubles[pb.Trouble.OUTPUT] = f"The metrics cannot be written to {self.output.folder}: {error}"
+            self._troubles.note(pb.Trouble.OUTPUT, f"The metrics cannot be written to {self.output.folder}: {error}")
             self._retry_at = time.monotonic() + _RETRY_S
 
     def write(self, *, durably: bool = False) -> None:
@@ -74,7 +74,7 @@ class ResultFiles:
             del self._texts[name]
         if durably:
             os.fsync(file.fileno())
-        self._troubles.pop(pb.Trouble.OUTPUT, None)
+        self._troubles.clear(pb.Trouble.OUTPUT)
 
     def _open_copy(self) -> IO[bytes]:
         """Give a fresh copy the name, which leaves any earlier writer appending to a file that nobody sees."""

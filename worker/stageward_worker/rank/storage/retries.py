@@ -52,9 +52,9 @@ def keep_writing(
             write()
         except WriteFailed as failure:
             if hosts.rank == 0:
-                troubles[pb.Trouble.OUTPUT] = f"{what} cannot be written: {failure}"
+                troubles.note(pb.Trouble.OUTPUT, f"{what} cannot be written: {failure}")
         else:
-            troubles.pop(pb.Trouble.OUTPUT, None)
+            troubles.clear(pb.Trouble.OUTPUT)
             return True
         if any(hosts.gather_json("waiting for storage", give_up())):
             return False

@@ -58,7 +58,7 @@ class Saver:
     @property
     def has_failed(self) -> bool:
         """Whether the last checkpoint failed on this rank."""
-        return pb.Trouble.CHECKPOINT in self._troubles
+        return pb.Trouble.CHECKPOINT in self._troubles.current
 
     @property
     def wants_retry(self) -> bool:
@@ -90,7 +90,7 @@ class Saver:
             except OSError as error:
                 self._fail(error)
             else:
-                self._troubles.pop(pb.Trouble.CHECKPOINT, None)
+                self._troubles.clear(pb.Trouble.CHECKPOINT)
                 self._retry_s = _FIRST_RETRY_S
         if self._results:
             shutil.rmtree(self._output.staging / checkpoint_name(self.last_step), ignore_errors=True)
@@ -108,5 +108,5 @@ class Saver:
 
     def _fail(self, error: BaseException) -> None:
         text = f"The checkpoint of step {self.last_step} could not be written: {root_cause(error)}"
-        self._troubles[pb.Trouble.CHECKPOINT] = text
+        self._troubles.note(pb.Trouble.CHECKPOINT, text)
         self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)

@@ -1,0 +1,62 @@
+"""Judges what Stageward made of a trial, and adds up the scores."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stageward_cli.client import Record
+from stageward_cli.drill.trials import Blame
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The score of one trial: whether its faults were blamed rightly, how soon they were mended, and at what cost."""
+
+    kind: str
+    moment: str
+    ranks: int
+    culprit_right: bool
+    """Whether each fault got its incident or its alert, and no node is in quarantine but the one that should be."""
+    false_restarts: int
+    false_alarms: int
+    """Incidents that no injected fault accounts for, whether or not anything was done about them."""
+    weights_equal: bool
+    """Whether the job has ended with the weights of an undisturbed one, and with each step once in its metrics."""
+    detect_s: float | None
+    """The time from the start of the fault to its incident."""
+    resume_s: float | None
+    """The time from the incident until a step had finished."""
+    steps_lost: int
+    incidents: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return self.culprit_right and self.weights_equal and not self.false_alarms
+
+
+def match_up(blames: Sequence[Blame], incidents: Sequence[Record]) -> tuple[list[Blame], list[Record]]:
+    """Return the blames that no incident has met, and the incidents that blame a rank without cause."""
+    unmet, unfounded = list(blames), []
+    for incident in incidents:
+        for rank in incident["ranks"] or [incident["rank"]]:
+            if blame := next((blame for blame in unmet if blame.fits(incident["kind"], rank)), None):
+                unmet.remove(blame)
+            elif incident not in unfounded:
+                unfounded.append(incident)
+    return [blame for blame in unmet if not blame.may_be_hidden], unfounded
+
+
+def totals(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    score: dict[str, Any] = {
+        "faults": len(outcomes),
+        "culprits_right": sum(outcome.culprit_right for outcome in outcomes),
+        "false_restarts": sum(outcome.false_restarts for outcome in outcomes),
+        "false_alarms": sum(outcome.false_alarms for outcome in outcomes),
+        "weights_equal": sum(outcome.weights_equal for outcome in outcomes),
+    }
+    for measure in ("detect_s", "resume_s"):
+        times = [time for outcome in outcomes if (time := getattr(outcome, measure)) is not None]
+        score[f"median_{measure}"] = round(statistics.median(times), 2) if times else None
+        score[f"worst_{measure}"] = round(max(times), 2) if times else None
+    return score

@@ -1,0 +1,47 @@
+"""One trial of each of the drill's faults that strike from outside, come several at once, or harm nodes and links."""
+
+from contextlib import closing
+
+import pytest
+
+from stageward_cli.drill.faults import draw_trials
+from stageward_cli.drill.network import can_make_network
+from stageward_cli.drill.runner import Runner
+
+ALWAYS = [
+    ("overlapping", "killed at once"),
+    ("overlapping", "kill in a hang"),
+    ("overlapping", "again"),
+    ("power_cut", "damaged"),
+    ("full_disk", "save"),
+    ("bad_node", "dying ranks"),
+    ("bad_link", "down"),
+    ("bad_link", "cut off"),
+    ("bad_link", "slow"),
+    ("bad_link", "outage"),
+    ("node_lost", "with a rank"),
+]
+IN_FULL = [
+    ("stuck_transfer", "GIL held"),
+    ("overlapping", "kill in a stuck receive"),
+    ("overlapping", "two"),
+    ("power_cut", "sound"),
+    ("node_lost", "with the coordinator"),
+]
+
+
+@pytest.fixture(scope="module")
+def runner(cluster, tmp_path_factory, pytestconfig):
+    folder, device = tmp_path_factory.mktemp("drill"), pytestconfig.getoption("device")
+    with closing(Runner(cluster, folder, device, has_links=can_make_network())) as runner:
+        yield runner
+
+
+@pytest.mark.parametrize(("kind", "moment"), [*ALWAYS, *(pytest.param(*v, marks=pytest.mark.full) for v in IN_FULL)])
+def test_the_culprit_is_right_and_the_bits_are_equal(runner, kind, moment):
+    if kind == "bad_link" and not can_make_network():
+        pytest.skip("making network namespaces needs root")
+    trials = draw_trials(10_000, 0, [kind])
+    trial = next(t for t in trials if t.moment == moment and (t.shape.ranks, t.shape.schedule) == (3, "1f1b"))
+    outcome = runner.run(trial)
+    assert outcome.passed, outcome
