@@ -86,7 +86,9 @@ def test_the_same_job_goes_on_after_it_was_cut_off_but_never_disturbs_one_that_r
     script = jobs.scripted({"at": "data", "do": "hang", "rank": 0, "step": 6})
     id = jobs.submit(script, **options)
     pid = jobs.reached(0)["pid"]
-    assert f"job {id} is still running" in jobs.run(script, **options).refusal
+    (jobs.folder / "link").symlink_to("out")  # So the coordinator does not know, as another cluster's would not.
+    elsewhere = options | {"output": str(jobs.folder / "link")}
+    assert f"job {id} is still running" in jobs.run(script, **elsewhere).refusal
     assert jobs.client.job(id)["incidents"] == []
     jobs.client.delete(id, force=True)
     wait_until(lambda: not psutil.pid_exists(pid))

@@ -36,6 +36,8 @@ _MOMENTS = {
 }
 _HARM = {"rank_died": "kill", "rank_frozen": "freeze", "stuck_compute": "hang", "workload_error": "raise"}
 _OUTAGE_S, _SLOW_S, _FULL_S = 2, 6, 1.5
+_FIRST_STEP = 3
+"""The rehearsal asks for the data of earlier ones too."""
 
 
 def draw_trials(count: int, seed: int, kinds: Sequence[str]) -> Iterator[Trial]:
@@ -48,7 +50,7 @@ def draw_trials(count: int, seed: int, kinds: Sequence[str]) -> Iterator[Trial]:
     for _, kind in zip(range(count), cycle([*kinds, *usual * 2]), strict=False):
         most_ranks = len(NODES) - (kind in SLOW_KINDS)  # One node is the spare.
         shape = Shape(pick.randint(2, most_ranks), pick.choice(("1f1b", "gpipe", "interleaved", "zbv")))
-        draw = _Draw(kind, shape, pick.randrange(shape.ranks), pick.randint(2, STEPS - 2), pick)
+        draw = _Draw(kind, shape, pick.randrange(shape.ranks), pick.randint(_FIRST_STEP, STEPS - 2), pick)
         trial = draw.rank_fault() if kind in _HARM else getattr(draw, kind)()
         if trial.moment not in ("slow rank", "GIL held") and pick.random() < 0.3:
             harmless = {"do": pick.choice(("sleep", "hold_gil")), "seconds": pick.uniform(0.5, COMPUTE_LIMIT_S - 1)}
@@ -93,7 +95,7 @@ class _Draw:
         return self._trial("step", [Blame(self.kind, None)], [self._mark()], faults=faults, plan=plan)
 
     def straggler(self) -> Trial:
-        self.shape, self.step = Shape(self.shape.ranks, "1f1b", steps=20), 2
+        self.shape, self.step = Shape(self.shape.ranks, "1f1b", steps=20), _FIRST_STEP
         slowness = self._event("forward", "sleep", self.rank) | {"seconds": 0.05, "times": 0}
         return self._trial("slow rank", [Blame(self.kind, self.rank)], [self._mark(), slowness])
 
