@@ -142,12 +142,10 @@ def share_training(site, began, ended, strikes):
     gaps = [later - earlier for earlier, later in pairwise(times)]
     limit_s = 2 * statistics.median(gaps)
     step_s = statistics.mean(gap for gap in gaps if gap < limit_s)
-    costs = {}
+    stalls, costs = [(start + step_s, end) for start, end in pairwise(times) if end - start >= limit_s], {}
     for (struck, fault), (until, _) in pairwise([*strikes, (ended, "")]):
-        stalls = [
-            gap - step_s for end, gap in zip(times[1:], gaps, strict=True) if struck < end <= until and gap >= limit_s
-        ]
-        costs.setdefault(fault, []).append(round(sum(stalls), 1))
+        lost_s = sum(max(0, min(end, until) - max(start, struck)) for start, end in stalls)
+        costs.setdefault(fault, []).append(round(lost_s, 1))
     steps = len(times) - 2
     print(f"{site.name}: {steps * step_s / (ended - began):.2%} of the time training, {steps} steps of {step_s:.3f} s.")
     print(f"  Seconds lost from each fault until the next: {costs}")

@@ -13,6 +13,8 @@ from torch import nn
 
 
 class Linears:
+    kind_of_optimizer = torch.optim.SGD
+
     def __init__(self, layers=8, width=64, rows=4, log=None):
         self.num_layers, self.width, self.log = layers, width, log
         self.data = torch.randn(4, rows, width, generator=torch.Generator().manual_seed(0))
@@ -30,7 +32,7 @@ class Linears:
         return nn.functional.mse_loss(output, target, reduction="sum"), target.numel()
 
     def optimizer(self, parameters):
-        optimizer = torch.optim.SGD(parameters.values(), lr=1e-3)
+        optimizer = self.kind_of_optimizer(parameters.values(), lr=1e-3)
         if self.log:
             optimizer.register_step_post_hook(self._record)
         return optimizer
@@ -73,8 +75,10 @@ class _Busy(nn.Tanh):
         return super().forward(x)
 
 
-class Paced(Blocks):
+class Paced(Linears):
     """Each forward sleeps, as a host would wait for its GPU, so that many ranks can share a few cores."""
+
+    kind_of_optimizer = torch.optim.Adam
 
     def __init__(self, forward_s=0, **args):
         super().__init__(**args)

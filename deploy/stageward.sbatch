@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs one job within an allocation:  sbatch --nodes 4 --gpus-per-node 8 deploy/stageward.sbatch job.yaml
 # A node more than the job needs is a spare. Without GPUs, set SLOTS to the ranks for each node.
+# With 'resume: true' and an 'output' in the job file, a requeued job goes on from its newest checkpoint.
 #SBATCH --job-name=stageward
 #SBATCH --ntasks-per-node=1
 #SBATCH --signal=B:USR1@300
