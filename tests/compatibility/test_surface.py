@@ -7,7 +7,8 @@ from tests.compatibility.releases import every_release
 
 @every_release
 def test_the_routes_and_their_fields_have_only_grown(release):
-    assert broken_routes(release.read("openapi.json"), surface.openapi()) == []
+    widened = {"POST /api/v1/jobs request.body.application/json.max_recoveries has another default"}
+    assert set(broken_routes(release.read("openapi.json"), surface.openapi())) <= widened
 
 
 @every_release

@@ -22,7 +22,7 @@ def test_paths_start_at_the_file_and_numbers_are_numbers(read, tmp_path):
     job = read(CLEAN + "output: out/a\n")
     assert (job.output, job.workload.python) == (f"{tmp_path}/out/a", f"{tmp_path}/train.py:W")
     assert job.workload.args == {"rate": 0.0001}
-    assert (job.name, job.pipeline.streams, job.max_recoveries, job.timeouts.node_s) == ("job", "overlap", 5, 10)
+    assert (job.name, job.pipeline.streams, job.max_recoveries, job.timeouts.node_s) == ("job", "overlap", None, 10)
 
 
 def test_a_model_is_a_folder_only_if_there_is_one(read, tmp_path):

@@ -13,6 +13,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.seeds import Seeds
@@ -29,7 +30,12 @@ CPU = torch.device("cpu")
 
 
 def replicas(folder, source, ranks=2, **settings):
-    document = {"steps": 2, "output": str(folder), "pipeline": {"ranks": 1}, "workload": model("Mlp")}
+    document = {
+        "steps": 2,
+        "output": str(folder),
+        "pipeline": {"ranks": 1, "microbatches": 2},
+        "workload": model("Mlp"),
+    }
     job = Job.parse(document | {"data_parallel": {"ranks": ranks, "bucket_mb": 0.005, **settings}})
     return [
         Model(RankContext(job, CheckedWorkload(source, job), CPU, Seeds(0, CPU), rank), [source.num_layers], [0])
@@ -48,7 +54,7 @@ def train(folder, delay_s, **settings):
         backend.aside = lambda stream, work, watch: aside(
             stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
         )
-        kept = RankState("job", Snapshots(Slots(), {}), part)
+        kept = RankState("job", Snapshots(Slots(), Troubles()), part)
         Attempt(
             kept,
             pb.Order(attempt=1, program=program),
