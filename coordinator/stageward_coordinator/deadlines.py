@@ -98,10 +98,7 @@ class Limit(NamedTuple):
 
 
 def work_limit(phase: Phase, report: pb.Report, timeouts: Timeouts, warm_up_s: float | None) -> Limit:
-    """A process's first step counts as start-up, as it may compile.
-
-    It gets no more than the job's first start shows.
-    """
+    """A process's first step may compile, so it counts as start-up, but only for as long as the job's first took."""
     name = WORK_LIMITS[phase]
     if name == "compute_s" and not report.HasField("result"):
         if warm_up_s is not None and (seconds := timeouts.compute_s + 1.5 * warm_up_s) < timeouts.startup_s:

@@ -7,7 +7,7 @@ from datetime import datetime
 import psutil
 import pytest
 
-from tests.support.harness import PLANS, assert_same_bits, wait_until
+from tests.support.harness import PLANS, assert_same_bits, model, wait_until
 
 STEPS = 8
 
@@ -234,3 +234,11 @@ def test_a_straggler_gets_an_alert_and_no_action(jobs):
     (incident,) = jobs.until(id, lambda record: record["incidents"])["incidents"]
     assert (incident["kind"], incident["rank"], incident["action"]) == ("straggler", 1, "none")
     assert [alert["kind"] for alert in wait_until(lambda: jobs.client.alerts(job=id, state="firing"))] == ["straggler"]
+
+
+def test_a_stall_that_no_rule_explains_is_an_incident_with_all_stacks(jobs, tmp_path):
+    result = jobs.run(model("Stalling", folder=str(tmp_path)), timeouts={"transfer_s": 0.5})
+    assert result.culprits == [("unexplained_stall", None, "restart")]
+    assert [f"Rank {rank}:\n" in result.incidents[0]["stack"] for rank in (0, 1)] == [True, True]
+    assert "in Stalling.microbatch" in result.incidents[0]["stack"]
+    assert_same_bits(result.weights, jobs.run(model("Mlp", layers=2)).weights)

@@ -1,5 +1,6 @@
 """Workloads for tests. Each seeds its own layers, so that the reference needs nothing of Stageward's."""
 
+import gc
 import json
 import os
 import random
@@ -407,3 +408,19 @@ class EarlyVariables(Base):
     def __init__(self):
         super().__init__()
         print("early:", sys.flags.hash_randomization, torch.backends.cpu.get_cpu_capability())
+
+
+class Stalling(Base):
+    """Once, in step 3, rank 1 reports a wait for rank 0 that the plan does not have, so no rule can explain it."""
+
+    def __init__(self, folder):
+        super().__init__(2)
+        self.marker = Path(folder, "stalled")
+
+    def microbatch(self, step, index):
+        if (step, os.environ["RANK"]) == (3, "1") and not self.marker.exists():
+            self.marker.touch()
+            (progress,) = (each for each in gc.get_objects() if type(each).__name__ == "Progress" and each.step == 3)
+            with progress.waiting_for_peers("nobody's group", "nothing", (0, 1)):
+                time.sleep(600)
+        return super().microbatch(step, index)

@@ -52,7 +52,7 @@ def draw_trials(count: int, seed: int, kinds: Sequence[str]) -> Iterator[Trial]:
         shape = Shape(pick.randint(2, most_ranks), pick.choice(("1f1b", "gpipe", "interleaved", "zbv")))
         draw = _Draw(kind, shape, pick.randrange(shape.ranks), pick.randint(_FIRST_STEP, STEPS - 2), pick)
         trial = draw.rank_fault() if kind in _HARM else getattr(draw, kind)()
-        if trial.moment not in ("slow rank", "GIL held") and pick.random() < 0.3:
+        if trial.can_take_a_pause and pick.random() < 0.3:
             harmless = {"do": pick.choice(("sleep", "hold_gil")), "seconds": pick.uniform(0.5, COMPUTE_LIMIT_S - 1)}
             where = {"at": pick.choice(("forward", "backward", "optimizer")), "rank": pick.randrange(trial.shape.ranks)}
             trial.events.append(harmless | where | {"step": pick.randint(2, STEPS)})
@@ -97,7 +97,7 @@ class _Draw:
     def straggler(self) -> Trial:
         self.shape, self.step = Shape(self.shape.ranks, "1f1b", steps=20), _FIRST_STEP
         slowness = self._event("forward", "sleep", self.rank) | {"seconds": 0.05, "times": 0}
-        return self._trial("slow rank", [Blame(self.kind, self.rank)], [self._mark(), slowness])
+        return self._trial("slow rank", [Blame(self.kind, self.rank)], [self._mark(), slowness], can_take_a_pause=False)
 
     def overlapping(self) -> Trial:
         pick, rank = self.pick, self.rank
@@ -142,7 +142,8 @@ class _Draw:
 
     def full_disk(self) -> Trial:
         full = self._event("optimizer", "fill_disk", self.rank) | {"step": 3, "seconds": _FULL_S}
-        return self._trial("save", [], [full], alerts=("checkpoint_failed",))
+        # The workload could not write a pause's marker.
+        return self._trial("save", [], [full], alerts=("checkpoint_failed",), can_take_a_pause=False)
 
     def node_lost(self) -> Trial:
         node, moment = NODES[self.rank], self.pick.choice(("killed", "killed", "with a rank", "with the coordinator"))

@@ -113,6 +113,7 @@ class Trial:
     message_mb: int = 0
     needs_nodes: bool = False
     has_short_limits: bool = True
+    can_take_a_pause: bool = True
     most_recoveries: int | None = None
     alerts: tuple[str, ...] = ()
     bad_nodes: frozenset[str] = frozenset()

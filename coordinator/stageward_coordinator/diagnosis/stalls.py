@@ -14,10 +14,7 @@ _RANKS_TOLD = 8
 
 
 class StallClock:
-    """Measures, by the coordinator's own clock, how long no rank has changed.
-
-    It trusts none of the ranks' durations.
-    """
+    """Measures how long no rank has changed. It goes by the coordinator's clock, and trusts none of the ranks'."""
 
     def __init__(self) -> None:
         self._seen: Hashable = None

@@ -92,9 +92,9 @@ class Placement:
                 node.assign(placed.process, assignment)
 
     def tend_copies(self, attempt: int, *, are_safe: bool) -> None:
-        """Let nodes drop older snapshots once this attempt's `are_safe`.
+        """Keep the copies of a job on one node going somewhere, as other nodes come and go.
 
-        Keep a one-node job's copies going somewhere.
+        Once this attempt's snapshots `are_safe` on two nodes, those of earlier attempts may be dropped.
         """
         supervision, before = self._stored.supervision, self._copies_go_to
         if are_safe and supervision.snapshots_from < attempt:
@@ -181,10 +181,7 @@ class Placement:
         return node if node and node.record.instance == placed.instance and not placed.vacant else None
 
     def _choose_copy_targets(self) -> None:
-        """Each node's copies go to the job's next node.
-
-        A job on one node uses any other, and stays with it if it can.
-        """
+        """Each node's copies go to the job's next node. A job on one node uses any other, and stays with that."""
         names = list(dict.fromkeys(placed.node for rank, placed in enumerate(self.ranks) if self._node_of(rank)))
         targets = [self._nodes.by_name[name] for name in names[1:] + names[:1]]
         if len(names) == 1:

@@ -22,10 +22,7 @@ class WholeSnapshot(NamedTuple):
     """These are in the order of preference."""
 
     def sources(self, nodes: Sequence[str] = ()) -> dict[int, str]:
-        """Return where each rank is to fetch its part.
-
-        One that has it in its own slots, on its of `nodes`, need not.
-        """
+        """Return where each rank is to fetch its part. `nodes` has each rank's node, whose own slots need no fetch."""
         sources = {holding.snapshot.rank: holding.address for holding in reversed(self.holdings)}
         for snapshot, node, address in self.holdings:
             if snapshot.rank < len(nodes) and nodes[snapshot.rank] == node:
@@ -47,10 +44,7 @@ def last_commit(ranks: Sequence[pb.HeldState]) -> pb.Commit | None:
 
 
 def newest_snapshot(holdings: Iterable[Holding], ranks_in: Callable[[int], int]) -> WholeSnapshot | None:
-    """`ranks_in` tells how many ranks the job had in an attempt.
-
-    If that is 0, the attempt's snapshots are of no use.
-    """
+    """`ranks_in` tells how many ranks the job had in an attempt, or 0 if that attempt's snapshots are of no use."""
     by_id: dict[tuple[int, int], list[Holding]] = {}
     for holding in holdings:
         by_id.setdefault((holding.snapshot.id.attempt, holding.snapshot.id.step), []).append(holding)

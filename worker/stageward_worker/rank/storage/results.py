@@ -18,10 +18,7 @@ _RETRY_S = 1.0
 
 
 class ResultFiles:
-    """Keeps one line in `metrics.jsonl` for each step, however often it was replayed.
-
-    It lasts as long as its process.
-    """
+    """Keeps one line in `metrics.jsonl` for each step, however often it was replayed. It outlasts attempts."""
 
     def __init__(self, output: Output, troubles: Troubles) -> None:
         self.output, self._troubles = output, troubles

@@ -1,0 +1,22 @@
+import psutil
+
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import AwakeClock
+from stageward_proto.transport import MAX_HISTORY
+from stageward_worker.agent.processes import RankProcess
+from stageward_worker.snapshots.slots import Slots
+
+
+def test_an_agent_does_not_grow_with_the_steps_of_its_ranks():
+    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), AwakeClock(), lambda: None, print)
+
+    def resident_after(steps):
+        for step in range(steps):
+            result = pb.StepResult(commit=pb.Commit(step=step), seconds=0.1)
+            report = pb.Report(step=step, result=result, history=[result], warnings=["A warning. " * 30])
+            process._hear(pb.Report.FromString(report.SerializeToString()))
+            assert len(process.observe().history) == 1
+        return psutil.Process().memory_info().rss
+
+    full = resident_after(MAX_HISTORY)
+    assert resident_after(30_000) - full < 2 << 20
