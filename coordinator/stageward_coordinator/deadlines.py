@@ -44,6 +44,7 @@ STOP_S = 10.0  # For a job that is to stop, and whose ranks do not train, before
 DECISION_S = 900.0  # For the coordinator to make a plan or find a remedy.
 SPARE_S = 1.0  # For a spare node, before the job shrinks or raises an alert.
 GROW_S = 3.0  # For how long there must have been room, before a job grows back.
+RESIZE_S = 10.0  # For a job that shrinks or grows to take slots again, before other jobs may.
 STRIKES_S = 900.0  # For how long a rank's failure counts against its node.
 
 # How long communication may take.

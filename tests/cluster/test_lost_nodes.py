@@ -102,6 +102,18 @@ def test_without_a_spare_a_job_shrinks_and_later_grows_back(testbed, remote, wha
     )
 
 
+@pytest.mark.full
+def test_a_job_that_grows_keeps_its_slots_from_one_that_waits(testbed, remote):
+    id = remote.submit(remote.scripted(PACED), 3, pipeline={"min_ranks": 1}, **NO_CHECKPOINTS)
+    until_it_advances(remote, id, by=10)
+    testbed.kill("b", "c")
+    remote.until(id, lambda record: (record["ranks"], record["state"]) == (1, "running"))
+    waiting = remote.submit(remote.scripted(PACED), **NO_CHECKPOINTS)
+    testbed.start("b")
+    remote.until(id, lambda record: any("2 of its 3" in warning for warning in record["warnings"]))
+    assert remote.client.job(waiting)["state"] == "queued"
+
+
 def test_a_rank_is_not_replaced_on_a_drained_node(testbed, remote):
     id = remote.submit(remote.scripted(PACED), **NO_CHECKPOINTS)
     until_it_advances(remote, id, by=10)

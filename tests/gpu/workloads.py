@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from stageward_worker.rank.state import snapshots
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from models import VOCABULARY, WIDTH, Base, Formula, Language
 
@@ -47,9 +49,10 @@ class Profiled(Language):
 
 
 class ProfiledSnapshots(Profiled):
-    """Its steps are long enough for each to end with a snapshot."""
+    """Each of its steps ends with a snapshot, whatever that costs, and is long enough for the last to be written."""
 
     def microbatch(self, step, index):
+        snapshots.TIME_SHARE = 1e6
         threading.Event().wait(0.4 if index == 0 else 0)
         return super().microbatch(step, index)
 

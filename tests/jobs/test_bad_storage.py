@@ -53,6 +53,25 @@ def test_training_goes_on_while_neither_metrics_nor_snapshots_can_be_written(job
     assert_same_bits(result.weights, jobs.run(jobs.scripted(), steps=20).weights)
 
 
+def test_metrics_that_found_no_room_outlive_their_rank(jobs):
+    paced = {"at": "optimizer", "do": "sleep", "seconds": 0.05, "rank": 0, "step": 1, "times": 0}
+    pause, kill = ({"at": "data", "do": do, "rank": 0, "step": 20} for do in ("pause", "kill"))
+    (in_the_way := jobs.folder / "out/.stageward/claiming").mkdir(parents=True)
+    id = jobs.submit(jobs.scripted(pause, kill, paced), steps=22, output=str(jobs.folder / "out"))
+    jobs.reached(0)
+    assert not (jobs.folder / "out/metrics.jsonl").exists()
+    in_the_way.rmdir()
+    (jobs.markers / "go-0").touch()
+    result = jobs.finish(id)
+    assert "Went on from step 1." not in result.incidents[0]["outcome"]
+    assert steps_of(result) == list(range(1, 23))
+
+
+def make_unreadable(checkpoint):
+    (path := checkpoint / "rank-1/__0_0.distcp").unlink()
+    path.mkdir()
+
+
 def flip_a_bit(checkpoint):
     content = bytearray((path := checkpoint / "rank-1/__0_0.distcp").read_bytes())
     content[len(content) // 2] ^= 1
@@ -62,12 +81,13 @@ def flip_a_bit(checkpoint):
 DAMAGE = {
     "a flipped bit": flip_a_bit,
     "a missing part": lambda checkpoint: shutil.rmtree(checkpoint / "rank-0"),
+    "a file that cannot be read": make_unreadable,
     "an empty index": lambda checkpoint: (checkpoint / ".metadata").write_bytes(b""),
     "null bytes for a manifest": lambda checkpoint: (checkpoint / "stageward.json").write_bytes(bytes(99)),
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", [pytest.param(d, marks=[pytest.mark.full] * ("cannot" in d)) for d in DAMAGE])
 def test_a_damaged_checkpoint_is_passed_over_with_an_alert(jobs, damage):
     options = {"output": str(jobs.folder / "out"), "resume": True, **EVERY_TWO}
     first = jobs.run(jobs.scripted(), steps=6, **options)
@@ -75,6 +95,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_an_alert(jobs, damage):
     calm = jobs.run(jobs.scripted(), steps=8)
     elsewhere = jobs.resume(first.output, 4, jobs.scripted(), steps=8)
     again = jobs.run(jobs.scripted(), steps=8, **options)
+    assert os.listdir(again.output / ".stageward/damaged") == ["step-00000006"]
     for result in (elsewhere, again):
         assert "step-00000006 is damaged" in alerts_of(jobs, result)["checkpoint_damaged"]["summary"]
         assert_same_bits(result.weights, calm.weights)
@@ -82,7 +103,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_an_alert(jobs, damage):
 
 
 def test_the_same_job_goes_on_after_it_was_cut_off_but_never_disturbs_one_that_runs(jobs):
-    options = {"output": str(jobs.folder / "out"), "resume": True, "steps": 9, "checkpoint": {"every_steps": 3}}
+    options = {"output": str(jobs.folder / "out"), "resume": True, "steps": 9, **EVERY_TWO}
     script = jobs.scripted({"at": "data", "do": "hang", "rank": 0, "step": 6})
     id = jobs.submit(script, **options)
     pid = jobs.reached(0)["pid"]
@@ -93,13 +114,38 @@ def test_the_same_job_goes_on_after_it_was_cut_off_but_never_disturbs_one_that_r
     jobs.client.delete(id, force=True)
     wait_until(lambda: not psutil.pid_exists(pid))
     before = (jobs.folder / "out/metrics.jsonl").read_text().splitlines()
+    saved = int(max(os.listdir(jobs.folder / "out/checkpoints")).removeprefix("step-"))
     again = jobs.run(script, **options)
     after = (again.output / "metrics.jsonl").read_text().splitlines()
-    assert [old == new for old, new in zip(before, after, strict=False)] == [True] * 3 + [False] * 2
+    assert [old == new for old, new in zip(before, after, strict=False)] == [True] * saved + [False] * (5 - saved)
     assert steps_of(again) == list(range(1, 10))
     weights = again.weights
     assert_same_bits(weights, jobs.run(jobs.scripted(), steps=9).weights)
     assert_same_bits(jobs.run(script, **options).weights, weights)
+
+
+def test_a_sound_checkpoint_that_cannot_be_loaded_here_is_not_taken_for_damaged(jobs):
+    options = {"output": str(jobs.folder / "out"), "resume": True, **EVERY_TWO}
+    jobs.run(model("Mlp"), steps=4, **options)
+    failed = jobs.run(model("OutOfMemoryInLoad"), steps=6, **options)
+    assert (failed.record["state"], "MemoryError" in failed.record["reason"]) == ("failed", True)
+    assert sorted(os.listdir(failed.output / "checkpoints")) == ["step-00000002", "step-00000004"]
+
+
+def test_another_programs_results_are_not_taken_for_a_job_to_go_on_with(jobs):
+    (theirs := jobs.folder / "out/checkpoints/step-00000100").mkdir(parents=True)
+    assert "has not written" in jobs.run(model("Mlp"), output=str(jobs.folder / "out"), resume=True).refusal
+    assert theirs.exists()
+
+
+def test_a_job_keeps_its_output_while_it_has_no_ranks(jobs):
+    pause, kill = ({"at": "data", "do": do, "rank": 0, "step": 3} for do in ("pause", "kill"))
+    id = jobs.submit(jobs.scripted(pause, kill, {"at": "recovery", "do": "hang"}), 1, output=str(jobs.folder / "out"))
+    jobs.until(id, lambda record: record["step"] == 2)
+    (jobs.markers / "go-0").touch()
+    jobs.reached(2)
+    (jobs.folder / "link").symlink_to("out")
+    assert "is still running" in jobs.run(jobs.scripted(), 1, output=str(jobs.folder / "link"), resume=True).refusal
 
 
 def test_a_resume_path_is_resolved_once(jobs):

@@ -20,6 +20,11 @@ def test_the_first_rank_and_layer_are_named_and_no_weight_is_touched(jobs, momen
     assert_same_bits(result.weights, run(jobs).weights)
 
 
+def test_of_replicas_that_sum_their_gradients_the_one_that_spoiled_them_is_named(jobs):
+    workload = jobs.scripted({"at": "backward", "do": "nan", "rank": 1, "step": 3}, layers=1)
+    assert jobs.run(workload, 1, data_parallel={"ranks": 2}).culprits == [("workload_error", 1, "restart")]
+
+
 def test_a_job_that_fails_of_it_has_saved_its_last_good_state(jobs):
     failed = run(jobs, {"at": "forward", "do": "nan", "rank": 1, "step": 4, "times": 0})
     assert [action for *_, action in failed.culprits] == ["restart", "fail"]

@@ -73,5 +73,12 @@ def test_a_real_steps_trace_has_every_op_of_the_plan(jobs):
     assert sum(event["ph"] == "s" for event in events) == 8
 
 
-def test_a_workload_that_makes_its_own_process_group_is_told_why_it_cannot(jobs):
-    assert "init_process_group" in jobs.run(model("OwnProcessGroup")).refusal
+def test_an_env_with_which_torch_cannot_start_is_named(jobs):
+    refusal = jobs.run(model("Mlp"), 1, env={"TORCH_LOGS": "dynamoo"}).refusal
+    assert refusal.startswith("env: Python or torch cannot start with TORCH_LOGS")
+    assert "dynamoo" in refusal
+
+
+@pytest.mark.parametrize("method", ["env://", "tcp://{MASTER_ADDR}:{MASTER_PORT}"])
+def test_a_workload_that_makes_its_own_process_group_is_told_why_it_cannot(jobs, method):
+    assert "init_process_group" in jobs.run(model("OwnProcessGroup", method=method)).refusal

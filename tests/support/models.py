@@ -397,9 +397,19 @@ class Unhurried(Language):
 
 
 class OwnProcessGroup(Base):
+    def __init__(self, method):
+        super().__init__()
+        torch.distributed.init_process_group("gloo", method.format_map(os.environ), rank=0, world_size=2)
+
+
+class OutOfMemoryInLoad(Mlp):
     def __init__(self):
         super().__init__()
-        torch.distributed.init_process_group("gloo")
+
+        def run_out(*_):
+            raise MemoryError
+
+        torch.distributed.checkpoint.FileSystemReader.read_data = run_out
 
 
 class EarlyVariables(Base):

@@ -59,8 +59,18 @@ def review(job: JobView, diagnosis: Diagnosis | None) -> Review:
             return Review(None, warning * (quiet_s < deadlines.REST_S and len(nodes) > 1))
     if (diagnosis or job.idle_s > patience_s) and (broken := next(_broken(job), None)):
         return Review(broken)
-    is_held = diagnosis and diagnosis.incident.kind == "stuck_transfer" and not _are_sound(job)
-    return Review(None if is_held else diagnosis)
+    return Review(None if diagnosis and _may_yet_arrive(job, diagnosis) else diagnosis)
+
+
+def _may_yet_arrive(job: JobView, diagnosis: Diagnosis) -> bool:
+    """Whether a transfer may only be waiting out an outage. A link that comes and goes excuses it for a while."""
+    ends = [job.ranks[rank] for rank in diagnosis.ends]
+    waited_s = min([diagnosis.incident.stalled_s, *(view.quiet_s for view in ends)])
+    limit_s = deadlines.STALL_S + deadlines.OUTAGE_FACTOR * job.timeouts.transfer_s
+    is_down = any(state and not state.up for state in job.links.values())  # If that lasts, the link is blamed.
+    if diagnosis.incident.kind != "stuck_transfer" or (waited_s > limit_s and not is_down):
+        return False
+    return any(view.report.resending for view in ends) or not _are_sound(job)
 
 
 def _are_sound(job: JobView) -> bool:

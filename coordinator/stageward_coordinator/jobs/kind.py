@@ -23,6 +23,12 @@ class JobKind(Protocol[View]):
     async def load(self) -> None:
         """Get ready to go on with a job that another coordinator began."""
 
+    def has_resumed(self) -> None:
+        """Take note that an attempt has finished a step."""
+
+    def close(self) -> None:
+        """Give up what is held for the job, as it has ended or has passed to another coordinator."""
+
     async def next_step(self, done: pb.Order, job: View) -> NextStep:
         """Say what follows, now that every rank has carried out the order `done`."""
 

@@ -111,7 +111,7 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), _give(state)]
         case Mode.STARTING, on.Resumed(step, recorded_step):
             steps_lost = max(0, state.highest_step - step, recorded_step - step)
-            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed())
+            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed(step))
             return state, [do.RecordResumption(step, steps_lost)]
         case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
             state = replace(state, growing=True)
@@ -177,7 +177,8 @@ def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition
     if state.stop_reason:
         if state.order.kind != pb.Order.TRAIN and not seen.step:
             return _end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
-        is_overdue = not seen.moving and now - state.stop_asked_at > deadlines.STOP_S
+        is_moving = seen.moving and not (state.mode is Mode.STARTING and state.recoveries.total)
+        is_overdue = not is_moving and now - state.stop_asked_at > deadlines.STOP_S
         if seen.slow or is_overdue or state.mode is Mode.PLACING:
             stalled = "It was stalled, so no new checkpoint was saved."
             return _end(state, do.End("stopped", f"{state.stop_reason} {stalled}"))

@@ -7,9 +7,12 @@ from stageward_coordinator.nodes.registry import Nodes
 
 
 def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
-    """A job gets all its slots or none. One that the cluster could not hold even if idle keeps nobody waiting."""
-    ahead = None
-    for supervisor in oldest_first:
+    """A job gets all its slots or none. One that the cluster could not hold even if idle keeps nobody waiting.
+
+    Nobody else gets any while a job changes its size, since they could be the very ones that it has just given up.
+    """
+    ahead, supervisors = None, list(oldest_first)
+    for supervisor in [supervisor for supervisor in supervisors if supervisor.is_resizing] or supervisors:
         placement, record, wait = supervisor.placement, supervisor.stored.record, supervisor.recorder.waiting
         if record.ended or not (needed := len(placement.unplaced())):
             continue

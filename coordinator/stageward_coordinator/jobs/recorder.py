@@ -19,6 +19,7 @@ from stageward_proto.metrics import metrics_line
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
+_INCIDENTS_WITH_EVIDENCE = 100
 _SAVE_EVERY_S = 5.0
 _TROUBLES: dict["pb.Trouble.Kind", tuple[AlertKind, str]] = {
     pb.Trouble.CHECKPOINT: (
@@ -102,6 +103,9 @@ class Recorder:
             same[-1].outcome += f" Meanwhile: {incident.summary} {incident.outcome}"
             return
         record.incidents.append(incident)
+        if index >= _INCIDENTS_WITH_EVIDENCE:  # A month can bring thousands, and the record is stored whole.
+            old = record.incidents[index - _INCIDENTS_WITH_EVIDENCE]
+            old.stack, old.log_tail, old.waits, old.streams = "", [], [], []
         self._stored.save()
         alert = self._alert(f"incident-{index}", incident.kind, incident.summary, incident.rank, incident.node)
         alert.incident, alert.severity = index, "critical" if incident.action == "fail" else "warning"

@@ -33,20 +33,28 @@ class Recoveries:
     """The job's `max_recoveries`."""
     total: int = 0
     in_a_row: int = 0
-    """How many there have been since the job last got further than ever."""
+    """How many there have been since the job last got further than ever, or went on from a later step than before."""
     furthest_step: int = 0
+    resumed_step: int = 0
     errors: tuple[str, ...] = ()
     """The step and the origin of the last exceptions that the job has recovered from."""
     blamed: frozenset[int] = frozenset()
     """The ranks that the recovery under way has replaced or moved."""
+    moved: frozenset[int] = frozenset()
     lost_gpus: frozenset[int] = frozenset()
+    began_at: float = 0
     resume_at: float = 0
     """When its back-off ends."""
     strikes: tuple[tuple[str, float], ...] = ()
     """The node and the time of each recent recovery that replaced a rank."""
+    last_escape: tuple[int | None, int] | None = None
+    """The rank and the step for which a node was last left. If they fail again elsewhere, no node is to blame."""
 
-    def completed(self) -> "Recoveries":
-        return replace(self, blamed=frozenset(), lost_gpus=frozenset())
+    def completed(self, step: int) -> "Recoveries":
+        """The job has gone on after `step`."""
+        in_a_row = min(self.in_a_row, 1) if step > self.resumed_step else self.in_a_row
+        nobody = frozenset[int]()
+        return replace(self, blamed=nobody, moved=nobody, lost_gpus=nobody, in_a_row=in_a_row, resumed_step=step)
 
     def may_lose_gpus(self, ranks: tuple[int, ...]) -> bool:
         """A rank whose replacement loses its GPU too has simply died."""
@@ -64,8 +72,10 @@ class Recoveries:
             again = "It raised the same exception there before, so the job has failed. Mend the workload."
             return self, Decision(Remedy("fail", again))
         culprits = frozenset(diagnosis.culprits)
-        joins = bool(self.blamed) and self.blamed.isdisjoint(culprits) and not (offer or diagnosis.failure)
-        after = self if joins else self._counted(found, now)
+        # A node that shuts down may lose its ranks a moment before its agent.
+        dealt_with = self.moved if diagnosis.incident.kind == "node_lost" else self.blamed
+        joins = bool(self.blamed) and dealt_with.isdisjoint(culprits) and not (offer or diagnosis.failure)
+        after = self._joined(found) if joins else self._counted(found, now)
         if not offer:
             after = replace(after, blamed=culprits | (self.blamed if joins else frozenset()))
         bad_node = diagnosis.bad_node or after._striking_node(found)
@@ -76,20 +86,33 @@ class Recoveries:
             return after, Decision(offer)
         if diagnosis.moves:
             outcome = f"Moved {name_ranks(diagnosis.culprits)} to the next node with room."
+            after = replace(after, moved=after.moved | culprits)
             return after, Decision(Remedy("restart", outcome), joins, diagnosis.culprits, bad_node)
         if bad_node and found.can_leave:
             moving = tuple(sorted(culprits.union(found.on_node)))
             outcome = f"Quarantined node {bad_node.name}, and moved {name_ranks(moving)} to the next node with room."
             strikes = tuple(strike for strike in after.strikes if strike[0] != bad_node.name)
-            return replace(after, strikes=strikes), Decision(Remedy("restart", outcome), joins, moving, bad_node)
+            after = replace(after, strikes=strikes, last_escape=(diagnosis.incident.rank, diagnosis.incident.step))
+            return after, Decision(Remedy("restart", outcome), joins, moving, bad_node)
         return after, Decision(Remedy("restart", f"Replaced {name_ranks(diagnosis.culprits)}."), joins)
+
+    def _joined(self, found: Investigated) -> "Recoveries":
+        """Ranks that fail together on several nodes say nothing about the first of those."""
+        node = found.diagnosis.incident.node
+        return replace(self, strikes=tuple((on, at) for on, at in self.strikes if at != self.began_at or on == node))
+
+    def _is_strike(self, found: Investigated) -> bool:
+        diagnosis, incident = found.diagnosis, found.diagnosis.incident
+        if found.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.may_pass):
+            return False
+        return set(diagnosis.culprits) <= set(found.on_node) and (incident.rank, incident.step) != self.last_escape
 
     def _counted(self, found: Investigated, now: float) -> "Recoveries":
         incident = found.diagnosis.incident
         reached = max(found.step, incident.step - 1)
         before = 0 if reached > self.furthest_step else self.in_a_row
         strikes = tuple(strike for strike in self.strikes if now - strike[1] < deadlines.STRIKES_S)
-        if incident.node and incident.rank is not None and not (found.offer or found.diagnosis.moves):
+        if incident.node and incident.rank is not None and self._is_strike(found):
             strikes += ((incident.node, now),)
         return replace(
             self,
@@ -98,6 +121,7 @@ class Recoveries:
             furthest_step=max(reached, self.furthest_step),
             errors=(self.errors + _error_of(found.diagnosis))[-_KEPT_ERRORS:],
             lost_gpus=frozenset(),
+            began_at=now,
             resume_at=0 if found.offer else now + deadlines.back_off_s(before),
             strikes=strikes,
         )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any, assert_never
@@ -65,10 +66,16 @@ class Supervisor:
         self._stragglers = Stragglers(kind.expected_compute_s)
         self._cramped_at = 0.0
         """When the job last had no room to grow."""
+        self._resized_at = -float("inf")
 
     @property
     def is_stopping(self) -> bool:
         return bool(self._state.stop_reason)
+
+    @property
+    def is_resizing(self) -> bool:
+        """Whether it has just given up its slots in order to take others."""
+        return self._state.mode is Mode.PLACING and self._clock.now() - self._resized_at < deadlines.RESIZE_S
 
     async def take_over(self) -> None:
         """Go on with a stored job. No agent may attach before this, or it would be told to end the job's ranks."""
@@ -89,6 +96,10 @@ class Supervisor:
 
     async def run(self) -> None:
         """Return when the job has ended."""
+        with closing(self._kind):
+            await self._run()
+
+    async def _run(self) -> None:
         while self._state.mode is not Mode.ENDED:
             try:
                 if question := self._question:
@@ -128,6 +139,7 @@ class Supervisor:
                 self._observer.stop_watching()
                 self._on_vacancy()
             case do.Resize(launch):
+                self._resized_at = self._clock.now()
                 self._kind.resize(launch)
                 self.placement.resize(self._kind.launch)
                 self._stragglers = Stragglers(self._kind.expected_compute_s)
@@ -148,6 +160,7 @@ class Supervisor:
             case do.RecordIncident(incident, joins):
                 self.recorder.incident(incident, joins=joins)
             case do.RecordResumption(step, steps_lost):
+                self._kind.has_resumed()
                 self.recorder.resumption(step, steps_lost, self._kind.describe_size())
             case do.RecordLostGpus(ranks):
                 self.recorder.lost_gpus(ranks)

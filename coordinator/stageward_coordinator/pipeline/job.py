@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 from stageward.errors import BadInput
@@ -15,6 +17,7 @@ from stageward.plans.plan import Plan
 from stageward.plans.schedule import CyclicOrder
 from stageward.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
+from stageward_coordinator import storage
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
@@ -28,8 +31,10 @@ from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
+from stageward_proto.output_folder import lock_file
 
 _KEPT_SPREADS = 8
+_FETCH_TRIES = 2
 
 
 class PipelineJob:
@@ -40,8 +45,11 @@ class PipelineJob:
         self._notes = stored.read_notes(PlanNotes)
         self._plan: PreparedPlan | None = None
         self._can_plan: dict[JobSize, bool] = {full_size(stored.spec.job): True}
+        self._failed_fetches = Counter[tuple[int, str]]()
+        """Since the job last trained, how often a rank's snapshot could not be had from an address."""
         self.launch = self._launch_at(self._size)
         self.progress_file = os.path.join(stored.record.output, "metrics.jsonl")
+        self._lock = storage.SharedLock(lock_file(Path(stored.record.output), stored.record.id))
 
     @property
     def _size(self) -> JobSize:
@@ -53,10 +61,18 @@ class PipelineJob:
         return at_size(self._stored.spec.job, self._size)
 
     async def load(self) -> None:
+        self._lock.hold()
         if text := self._notes.plan:
             self._plan = await asyncio.to_thread(lambda: self._prepare(plan_from_text(text)))
             if not self._notes.spreads:  # The first release did not note it.
                 self._note_spread(self._plan.training.plan, 0)
+
+    def has_resumed(self) -> None:
+        self._failed_fetches.clear()
+        self._lock.hold()  # The ranks hold it too, but there are times when the job has none.
+
+    def close(self) -> None:
+        self._lock.release()
 
     async def next_step(self, done: pb.Order, job: PipelineView) -> NextStep:
         notes, given = self._notes, self._notes.given_plan
@@ -132,6 +148,10 @@ class PipelineJob:
                 "each receiver its shapes."
             )
             return Remedy("restart", warning, apply=self._end_forecasts, is_incident=False)
+        if failure and failure.unfetched:
+            note = partial(self._failed_fetches.update, list(failure.unfetched.items()))
+            warning = f"{failure.summary}. The job goes on from another copy, or else from its last checkpoint."
+            return Remedy("restart", warning, apply=note, is_incident=False)
         if failure and failure.copies_differ:
             return Remedy("fail", "The job has failed, as it no longer trains one model. Its checkpoints are kept.")
         if not (diagnosis.receivers and self._plan):
@@ -197,13 +217,18 @@ class PipelineJob:
 
     def _holdings(self) -> list[Holding]:
         """A node that is cut off cannot hand anything out, and any other that is quarantined is asked last."""
-        return [
+        holdings = [
             Holding(snapshot, node.name, node.peer_address)
             for node in sorted(self._nodes, key=lambda node: node.record.quarantine is not None)
             if node.present and not (node.record.quarantine and node.record.quarantine.unreachable)
             for snapshot in node.heartbeat.snapshots
             if snapshot.job == self._stored.record.id
         ]
+
+        def failures(holding: Holding) -> int:
+            return self._failed_fetches[holding.snapshot.rank, holding.address]
+
+        return sorted((holding for holding in holdings if failures(holding) < _FETCH_TRIES), key=failures)
 
     def _spread_in(self, attempt: int) -> Spread | None:
         return next((spread for spread in reversed(self._notes.spreads) if spread.from_attempt <= attempt), None)

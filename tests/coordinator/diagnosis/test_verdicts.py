@@ -4,8 +4,10 @@ import pytest
 
 from stageward.job import Timeouts
 from stageward_coordinator import deadlines
+from stageward_coordinator.diagnosis import links
 from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.verdicts import diagnose, slow_work
+from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose, slow_work
+from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from tests.support.reports import rank, views
@@ -109,6 +111,16 @@ def test_a_node_whose_connections_have_closed_is_lost_at_once(refused, silent_s,
     job = JobView(views([rank(node_silent_s=silent_s, detached=True), rank(*RECEIVING, age_s=silent_s)]), Timeouts())
     job.links = {("n1", "n0"): pb.PeerState(refused=refused, up=not refused)}
     assert bool(diagnose(job)) == is_lost
+
+
+@pytest.mark.parametrize("trace", ["TCP is resending", "a probe saw it"])
+@pytest.mark.parametrize(("waited_s", "is_blamed"), [(2, False), (30, True)])
+def test_an_outage_excuses_a_transfer_but_not_for_ever(trace, waited_s, is_blamed):
+    sender = rank(*SENDING, age_s=waited_s, resending=trace == "TCP is resending")
+    job = JobView(views([sender, rank(*RECEIVING, age_s=waited_s)]), Timeouts())
+    job.links = {("n0", "n1"): pb.PeerState(up=True, for_s=1, outage_s=2 * (trace == "a probe saw it"))}
+    stuck = Diagnosis(Incident(kind="stuck_transfer", finding="", stalled_s=waited_s), ends=(0, 1))
+    assert bool(links.review(job, stuck).diagnosis) == is_blamed
 
 
 def test_a_rank_whose_predecessor_will_not_end_is_not_blamed_but_its_node_is():

@@ -139,6 +139,51 @@ def test_a_node_on_which_ranks_keep_failing_is_left_if_the_job_can_do_without(ap
     assert commands[-2] == (do.VacateSlots((1, 2)) if leaves else do.ReplaceRanks((1,)))
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [{"kind": "workload_error", "failure": pb.Failure(may_pass=True)}, {"ranks": [1, 5]}],
+    ids=["OSError", "many"],
+)
+def test_what_says_nothing_about_a_node_is_not_held_against_it(fault):
+    job = training()
+    for step in (10, 20, 30, 40):
+        assert not isinstance(job.suffer(step=step, can_leave=True, **fault)[0], do.QuarantineNode)
+        job.meet(*TO_TRAINING)
+
+
+def test_a_fault_that_follows_its_rank_costs_only_one_node():
+    job, left = training(max_recoveries=20), []
+    for node in "aaabbbb":
+        left += [c.node.name for c in job.suffer(node=node, can_leave=True) if isinstance(c, do.QuarantineNode)]
+        job.now = job.state.recoveries.resume_at
+        job.meet(on.Placed(), *TO_TRAINING)
+    assert left == ["a"]
+
+
+def test_a_node_that_loses_its_rank_first_and_then_its_agent_costs_one_recovery():
+    job = training(max_recoveries=1)
+    job.suffer("rank_died")
+    assert job.suffer("node_lost")[0].joins
+    job.meet(on.Placed())
+    assert job.suffer("node_lost", node="c")[0].incident.action == "fail"
+
+
+def test_a_job_that_was_thrown_back_makes_progress_before_it_is_as_far_again():
+    job = training()
+    for step in (900, *range(110, 200, 10)):
+        assert job.suffer(step=step, node=f"n{step}")[0].incident.action == "restart"
+        job.now = job.state.recoveries.resume_at
+        job.meet(on.OrderDone(0), on.OrderChosen(TRAIN), on.Resumed(100 if step == 900 else step - 1, 0))
+
+
+def test_a_stop_does_not_wait_for_a_replacements_first_step():
+    job = training()
+    job.suffer()
+    job.meet(on.OrderDone(6), on.OrderChosen(TRAIN), on.StopRequested("Asked."))
+    job.now += deadlines.STOP_S + 1
+    assert job.meet(on.Unchanged(6, moving=True))[0].state == "stopped"
+
+
 def test_the_end_of_a_bad_link_is_quarantined_at_once():
     bad = BadNode("b", "It broke.", unreachable=("a",))
     first, *_, moved, _ = training().suffer("stuck_transfer", bad_node=bad)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import psutil
 from stageward_worker.entry_points import FORK_SERVER
 
 _CLOSING_S = 30
+_MOST_LINES = 20
 
 
 class ForkClient:
@@ -36,17 +38,19 @@ class ForkClient:
         environment = {name: value for name, value in os.environ.items() if not _is_secret(name)}
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
         environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: far fewer page faults.
-        with theirs:
+        self._complaints = self.scratch / "fork-server.log"
+        with theirs, self._complaints.open("wb") as complaints:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", FORK_SERVER, str(theirs.fileno()), self.scratch],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
+                stderr=complaints if self.job_environment else None,
                 env=environment | self.job_environment,
                 start_new_session=True,  # Ctrl-C is for the agent, which ends its ranks in order.
             )
         self._socket.setblocking(False)
-        self._has_spawned = False
+        self._has_spawned = self._has_answered = False
         self.pid = self._process.pid
 
     async def news(self) -> dict[str, Any]:
@@ -61,7 +65,15 @@ class ForkClient:
             message = b""
         if not message:
             raise ChildProcessError("The process that starts ranks has ended; its last words, if any, are above.")
+        self._has_answered = True
         return dict(json.loads(message))
+
+    def why_it_never_ran(self) -> str:
+        """Return the error of a server that a job's `env` has kept from starting, and otherwise nothing."""
+        if self._has_answered or not self.job_environment:
+            return ""
+        _, _, error = self._complaints.read_text(errors="replace").rpartition("Traceback (most recent call last):\n")
+        return "\n".join(islice(dropwhile(lambda line: line[:1] == " ", error.splitlines()), _MOST_LINES))
 
     def spawn(self, process: str, host: str, descriptors: Sequence[int], launcher: int) -> None:
         """Ask for a new rank. `descriptors` are its control socket, log pipe, step marker and snapshot files."""

@@ -91,7 +91,12 @@ class Launcher:
                             self._has_ended(process, news["exit_code"])
         self._retired.add(server)
         for process in self._ranks_of(server):
-            process.log("The process that starts ranks has ended. The agent's log has its last words, if any.")
+            if (complaint := server.why_it_never_ran()) and process.assignment.order.attempt == 1:
+                names = ", ".join(server.job_environment)
+                process.refuse(f"env: Python or torch cannot start with {names} set like this.\n{complaint}")
+            process.log(
+                complaint or "The process that starts ranks has ended. The agent's log has its last words, if any."
+            )
             process.kill()
             if not process.pid:
                 self._has_ended(process, 1)

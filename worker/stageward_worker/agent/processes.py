@@ -85,6 +85,13 @@ class RankProcess:
         with suppress(psutil.NoSuchProcess):
             self._system = psutil.Process(pid)
 
+    def refuse(self, reason: str) -> None:
+        """Report, in the name of a process that cannot start, that its job is at fault."""
+        order = self.assignment.order
+        self.report = pb.Report(
+            attempt=order.attempt, kind=order.kind, failure=pb.Failure(summary=reason, refusal=True)
+        )
+
     def hang_up(self) -> None:
         """Make sure that the process ends by itself, should the fork server that was asked ever start it."""
         if self._control:

@@ -204,7 +204,8 @@ class Attempt:
     def _skip_or_fail(self, commit: pb.Commit, spoiled: list[str]) -> None:
         """Deal with a step that is not finite. `spoiled` names those of this rank's gradients that are not."""
         model, hosts, progress = self._model, self._hosts, self._progress
-        origin = model.sums.find_origin(hosts, self._job.topology, commit.step, model.layers, spoiled)
+        suspects = replica.spoiled_before_sum() if (replica := self._connections.replica) else []
+        origin = model.sums.find_origin(hosts, self._job.topology, commit.step, model.layers, spoiled, suspects)
         weights_are_sound = all(bool(shard.parameter.isfinite().all()) for shard in model.sharding.shards.values())
         can_go_back = all(hosts.gather_json("the commit", model.replay.can_go_back() and weights_are_sound))
         if commit.skipped > self._job.skip_non_finite or not can_go_back:
@@ -235,7 +236,7 @@ class Attempt:
         kept.restored = True
         if commit.snapshot:
             self._progress.phase = Phase.SNAPSHOTTING
-            kept.snapshots.take(self._state, self._backend)
+            kept.snapshots.take(self._state, self._backend, kept.results.unwritten if kept.results else ())
 
     def _after_step(self) -> None:
         """Audit, evaluate, record the metrics and begin a checkpoint, as far as each is due for the last commit.

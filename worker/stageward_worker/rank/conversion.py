@@ -9,7 +9,6 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -21,8 +20,9 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.resuming import RankState, open_output
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import MANIFEST, Manifest, checkpoint_name
-from stageward_worker.rank.storage.output import CHECKPOINTS
+from stageward_worker.rank.storage.manifests import Manifest, checkpoint_name
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, Output
+from stageward_worker.rank.storage.results import ResultFiles
 from stageward_worker.rank.storage.retries import keep_writing, write_together
 
 
@@ -43,7 +43,7 @@ def convert(kept: RankState, old: RankContext, order: pb.Order, hosts: HostGroup
             shards: list[tuple[str, range, torch.Tensor]] = []
             for rank in reversed(group):
                 on_rank()
-                manifests.append(_write_part(kept, old, order, rank, shards, output.staging / name))
+                manifests.append(_write_part(kept, old, order, rank, shards, output))
                 gc.collect()
 
     def begin() -> None:
@@ -68,7 +68,7 @@ def _write_part(
     order: pb.Order,
     rank: int,
     shards: list[tuple[str, range, torch.Tensor]],
-    checkpoint: Path,
+    output: Output,
 ) -> Manifest:
     """Write one old rank's part. The first replica comes last, and takes the `shards` that the others have updated.
 
@@ -77,7 +77,10 @@ def _write_part(
     topology = old.job.topology
     context = replace(old, rank=rank, tensor_group=TensorGroup(topology.tensor(rank), topology.tensor_ranks))
     model = Model.of_program(context, order.program)
-    kept.snapshots.restore(model.state, order.snapshot, rank, order.snapshot_sources[rank])
+    if unwritten := kept.snapshots.restore(model.state, order.snapshot, rank, order.snapshot_sources[rank]):
+        results = ResultFiles(output, kept.troubles)
+        results.take_up(unwritten)
+        results.write(durably=True)
     sharding = model.sharding
     if sharding.data_rank == 0:
         for name, elements, values in shards:
@@ -85,5 +88,5 @@ def _write_part(
     elif sharding.divides_updates:
         shards += [(name, own, data_of(p).flatten().to("cpu", copy=True)) for name, (p, own) in sharding.shards.items()]
     entries, manifest = checkpoints.entries_of(model.state)
-    checkpoints.write_part(entries, checkpoint, rank)
+    checkpoints.write_part(entries, output.staging / checkpoint_name(order.snapshot.step), rank)
     return manifest.model_copy(update={"unfinished_commit": model.state.committed.SerializeToString().hex()})

@@ -12,10 +12,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NoReturn
 
 import torch
-from torch.distributed.rendezvous import _rendezvous_handlers
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
@@ -30,6 +28,7 @@ from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.devices import choose_device, come_to_rest, configure_nccl, open_backend
 from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
+from stageward_worker.rank.comm.process_groups import refuse_process_groups
 from stageward_worker.rank.conversion import convert
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
@@ -46,7 +45,7 @@ from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint
 from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.storage.retries import read_patiently
-from stageward_worker.snapshots.copies import Copier
+from stageward_worker.snapshots.copies import Copier, FetchFailed
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
@@ -77,7 +76,7 @@ class Rank:
         troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
-        _rendezvous_handlers["env"] = _refuse_process_group
+        refuse_process_groups()
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
 
@@ -229,14 +228,6 @@ class Rank:
         convert(self._kept, old, order, hosts, begin_rank)
 
 
-def _refuse_process_group(*_: object, **__: object) -> NoReturn:
-    raise BadInput(
-        "workload: it calls torch.distributed.init_process_group, itself or through a library. Stageward connects the "
-        "ranks by itself, and could neither watch nor abort such a group, nor bring a new rank into it. Remove the "
-        "call, and write the workload as for one process."
-    )
-
-
 def _failure(error: Exception) -> pb.Failure:
     def printable(text: str) -> str:
         return text.encode(errors="backslashreplace").decode()
@@ -245,6 +236,8 @@ def _failure(error: Exception) -> pb.Failure:
         return pb.Failure(summary=printable(str(error)), refusal=True)
     if isinstance(error, ForecastFailed):
         return pb.Failure(summary=printable(str(error)), forecast=True)
+    if isinstance(error, FetchFailed):
+        return pb.Failure(summary=printable(str(error)), unfetched={error.rank: error.address})
     if isinstance(error, CopiesDiffer):
         return pb.Failure(summary=printable(str(error)), copies_differ=True)
     raised_at = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,5 +1,6 @@
 """Brings every rank to the step that an attempt goes on from."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,14 +13,15 @@ import torch
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_proto import control_pb2 as pb
+from stageward_proto.output_folder import PRIVATE
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import MANIFEST, Damaged, Manifest, checkpoints_in
-from stageward_worker.rank.storage.output import CHECKPOINTS, PLAN, PRIVATE, Output
-from stageward_worker.rank.storage.results import ResultFiles
+from stageward_worker.rank.storage.manifests import Damaged, Manifest, Unreadable, checkpoints_in
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, PLAN, Output
+from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently
 
 T = TypeVar("T")
@@ -106,15 +108,18 @@ class Resumer:
         if order.commit.step > state.committed.step:
             update(order.commit)
         self._model.discard_step()
+        unwritten: list[Line] = []
         if order.HasField("snapshot"):
             self._give_up_state()
-            kept.snapshots.restore(state, order.snapshot, hosts.rank, order.snapshot_sources.get(hosts.rank))
+            unwritten = kept.snapshots.restore(
+                state, order.snapshot, hosts.rank, order.snapshot_sources.get(hosts.rank)
+            )
         kept.snapshots.forget_after(state.committed.step)
         resumption = self._catch_up([_Candidate(*each) for each in listed])
         kept.restored = True
         kept.step_ended_at = kept.step_ended_at or time.perf_counter()
         if hosts.rank == 0:
-            self._open_results()
+            self._open_results(unwritten)
         hosts.gather("restoring the state", torch.zeros(1))
         return resumption
 
@@ -129,7 +134,7 @@ class Resumer:
         newest = max(own, default=0)
         for step in [step for step, path in own.items() if step < newest and not (path / MANIFEST).exists()]:
             with suppress(OSError):
-                output.discard(own.pop(step))
+                self._clear(own.pop(step))
         candidates = [_Candidate(step, str(path), True) for step, path in reversed(own.items())]
         return output.is_claimed, candidates + self._named_by_resume(is_needed=not own)
 
@@ -138,7 +143,8 @@ class Resumer:
         if not (named := self._order.resume_checkpoint):
             return []
         path = Path(named)
-        siblings = read_patiently(lambda: checkpoints_in(path.parent)) if named != self._job.resume_path else {}
+        is_named_directly = path == Path(self._job.resume_path or "").resolve()
+        siblings = {} if is_named_directly else read_patiently(lambda: checkpoints_in(path.parent))
         if steps := [step for step, sibling in siblings.items() if sibling.name <= path.name]:
             return [_Candidate(step, str(siblings[step]), False) for step in reversed(steps)]
         try:
@@ -155,19 +161,32 @@ class Resumer:
         """
         step, job = self._state.committed.step, self._job
         misses_evaluation = self._order.HasField("snapshot") and job.evaluates(step)
+        unreadable: dict[_Candidate, str] = {}
         for candidate in candidates:
             path = Path(candidate.path)
             if candidate.step < step or (candidate.step == step and not misses_evaluation):
-                return Resumption(candidate.step, is_unfinished=candidate.step < step)
+                if unreadable:
+                    path.stat()  # This raises if the storage is away.
+                found = Resumption(candidate.step, is_unfinished=candidate.step < step)
+                break
             try:
                 manifest = self._load(path)
+            except Unreadable as error:
+                unreadable[candidate] = str(error)
             except Damaged as damage:
                 if not candidate.is_own and candidate is candidates[-1] and not step:
                     raise _unreadable(path, str(damage)) from None
                 self._pass_over(candidate, str(damage))
             else:
-                return Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
-        return Resumption(0, is_unfinished=step > 0)
+                found = Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
+                break
+        else:
+            if unreadable:
+                raise OSError(f"No checkpoint can be read. Of the newest, {next(iter(unreadable.values()))}")
+            return Resumption(0, is_unfinished=step > 0)
+        for candidate, cause in unreadable.items():
+            self._pass_over(candidate, cause)
+        return found
 
     def _load(self, checkpoint: Path) -> Manifest:
         """Every rank raises `Damaged` if any finds it so, and before any has changed its state."""
@@ -176,19 +195,26 @@ class Resumer:
         if manifest.step > self._job.steps:
             raise BadInput(f"steps: the checkpoint is already at step {manifest.step}. 'steps' is the total; raise it.")
         self._read_together(lambda: manifest.verify(checkpoint, slice(hosts.rank, None, hosts.size)))
-        sections = self._read_together(lambda: checkpoints.read_entries(self._state, checkpoint, layers))
+        sections = self._read_together(
+            lambda: checkpoints.read_entries(self._state, checkpoint, layers, is_verified=bool(manifest.files))
+        )
         self._give_up_state()
         checkpoints.restore(self._state, checkpoint, manifest, sections)
         return manifest
 
     def _read_together(self, read: Callable[[], T]) -> T:
-        damage = ""
+        damage = error = ""
         try:
             value = read_patiently(read)
-        except Damaged as error:
-            damage = str(error)
-        if found := [text for text in self._hosts.gather_json("reading a checkpoint", damage) if text]:
-            raise Damaged(found[0])
+        except Damaged as found:
+            damage = str(found)
+        except OSError as found:
+            error = f"reading it keeps failing ({found})"
+        damages, errors = zip(*self._hosts.gather_json("reading a checkpoint", (damage, error)), strict=True)
+        if any(damages):
+            raise Damaged(next(filter(None, damages)))
+        if any(errors):
+            raise Unreadable(next(filter(None, errors)))
         return value
 
     def _pass_over(self, candidate: _Candidate, damage: str) -> None:
@@ -196,27 +222,33 @@ class Resumer:
             return
         path, fate = Path(candidate.path), ""
         with suppress(OSError):
-            if candidate.is_own and (path / MANIFEST).exists():
-                fate = f" It is now in {self._output.set_aside(path)}."
-            elif candidate.is_own:
-                self._output.discard(path)
+            if candidate.is_own and (kept_in := self._clear(path)):
+                fate = f" It is now in {kept_in}."
         text = f"The checkpoint {path} is damaged, and was passed over: {damage}.{fate}"
         troubles = self._kept.troubles
         troubles.note(pb.Trouble.DAMAGE, f"{troubles.current.get(pb.Trouble.DAMAGE, '')} {text}".lstrip())
+
+    def _clear(self, checkpoint: Path) -> Path | None:
+        """Remove a checkpoint that was only half written. Set any other aside, and say where."""
+        if {MANIFEST, ".metadata"}.isdisjoint(os.listdir(checkpoint)):
+            self._output.discard(checkpoint)
+            return None
+        return self._output.set_aside(checkpoint)
 
     def _give_up_state(self) -> None:
         self._kept.restored = False
         self._model.replay.forget()
 
-    def _open_results(self) -> None:
+    def _open_results(self, unwritten: list[Line]) -> None:
         kept, output = self._kept, self._output
         if kept.results is None:
             kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles))
-            if output.was_anothers:
+            if output.has_anothers_metrics:
                 kept.results.drop_after(self._state.committed.step)
             kept.results.add(PLAN, self._order.plan_json)
             kept.results.add(_SETTINGS, _settings_of(self._model.context.submitted or self._job))
         kept.results.output = output
+        kept.results.take_up(unwritten)
         kept.results.try_to_write()
 
 

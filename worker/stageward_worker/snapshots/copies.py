@@ -15,6 +15,14 @@ _LINK_SHARE = 0.25
 _COMPLAIN_AFTER_S = 5.0
 
 
+class FetchFailed(Exception):
+    """The agent at `address` has not handed out the snapshot of `rank`. The rank that asked is not at fault."""
+
+    def __init__(self, rank: int, address: str, text: str) -> None:
+        super().__init__(text)
+        self.rank, self.address = rank, address
+
+
 class Copier:
     """Sends one snapshot at a time, on a thread of its own."""
 
@@ -52,9 +60,8 @@ class Copier:
                 agent.fetch(Request(self.assignment.job, rank, *taken), file.fileno())
         except OSError as error:
             file.close()
-            raise ConnectionError(
-                f"The snapshot of step {taken.step} cannot be fetched from {address}: {error}"
-            ) from None
+            text = f"The snapshot of rank {rank} could not be fetched from {address}: {error}"
+            raise FetchFailed(rank, address, text) from None
         return file
 
     def _send(self, address: str, request: Request, descriptor: int) -> None:

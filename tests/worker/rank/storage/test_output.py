@@ -75,6 +75,15 @@ def test_a_folder_is_taken_over_only_when_its_job_has_gone(tmp_path, monkeypatch
     assert list(tmp_path.rglob("step-*")) == []
 
 
+def test_an_earlier_jobs_metrics_are_known_as_such_until_they_have_been_rewritten(tmp_path):
+    ResultFiles(Output(tmp_path, "first", 1), Troubles()).append({"step": 1})
+    Output(tmp_path, "second", 1, goes_on=True).claim()
+    after_a_fault = Output(tmp_path, "second", 2, goes_on=True)
+    assert after_a_fault.has_anothers_metrics
+    ResultFiles(after_a_fault, Troubles()).write()
+    assert not after_a_fault.has_anothers_metrics
+
+
 def test_a_read_error_that_passes_is_outlasted(tmp_path, monkeypatch):
     (tmp_path / "away").write_text("back")
     monkeypatch.setattr(retries.time, "sleep", lambda _: shutil.copy(tmp_path / "away", tmp_path / "file"))

@@ -93,6 +93,7 @@ class Reporter:
         elif progress.traffic.has_moved():
             self._bytes_moved_at = self._clock.now()
             self._changes += 1
+        report.resending = progress.traffic.is_resending
         if self._bytes_moved_at is not None:
             report.quiet_s = self._clock.now() - self._bytes_moved_at
 

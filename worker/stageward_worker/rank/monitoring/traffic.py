@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_TCP_INFO = struct.Struct("120x2Q")  # Linux's `tcp_info`, as far as the bytes acknowledged and the bytes received.
+_TCP_INFO = struct.Struct("2xB117x2Q")  # Of Linux's `tcp_info`: time-outs in a row, bytes acknowledged, bytes received.
 _LEAST_BYTES = 1024
 """Less than this on one socket between two looks may be only a keep-alive."""
 _getsockopt = ctypes.PyDLL(None).getsockopt  # Python's own gives up the GIL, which a busy thread could then keep.
@@ -23,6 +23,8 @@ class Traffic:
     def __init__(self) -> None:
         self._descriptors: list[int] = []
         self._counts: dict[int, int] = {}
+        self.is_resending = False
+        """Whether, at the last look, a socket was waiting to send something again."""
 
     @contextmanager
     def finding_sockets(self) -> Iterator[None]:
@@ -33,11 +35,13 @@ class Traffic:
 
     def has_moved(self) -> bool:
         """Whether bytes have moved since the last look. The first after a `forget` only takes the counts."""
-        before, self._counts = self._counts, {descriptor: _count(descriptor) for descriptor in self._descriptors}
+        seen = {descriptor: _look_at(descriptor) for descriptor in self._descriptors}
+        before, self._counts = self._counts, {descriptor: sum(counts) for descriptor, (_, *counts) in seen.items()}
+        self.is_resending = any(timeouts for timeouts, *_ in seen.values())
         return any(count - before.get(descriptor, count) >= _LEAST_BYTES for descriptor, count in self._counts.items())
 
     def forget(self) -> None:
-        self._counts = {}
+        self._counts, self.is_resending = {}, False
 
 
 def _open_sockets() -> dict[str, int]:
@@ -49,8 +53,8 @@ def _open_sockets() -> dict[str, int]:
     return {name: descriptor for name, descriptor in found.items() if name.startswith("socket:")}
 
 
-def _count(descriptor: int) -> int:
-    """This is 0 for anything but an open TCP socket."""
+def _look_at(descriptor: int) -> tuple[int, ...]:
+    """All is 0 for anything but an open TCP socket."""
     info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint32(_TCP_INFO.size)
     _getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-    return sum(_TCP_INFO.unpack(info))
+    return _TCP_INFO.unpack(info)

@@ -49,6 +49,8 @@ class Replica:
         self._summing: list[Pending] = []
         self._present: dict[str, bool] = {}
         """For each parameter whose sum has been started in this step, whether this rank had a gradient for it."""
+        self._own_totals: dict[Bucket, torch.Tensor] = {}
+        """The total of each bucket's gradients, from before the other replicas' were added."""
         self._synced_step: int | None = None
 
     def start_sync(self, committed_step: int) -> None:
@@ -135,6 +137,11 @@ class Replica:
                     shard, elements = self._shards[name]
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 
+    def spoiled_before_sum(self) -> list[str]:
+        """Return the names in those buckets in which this rank's own gradients of the last step were not finite."""
+        spoiled = (bucket for bucket, total in self._own_totals.items() if not total.isfinite())
+        return [segment.name for bucket in spoiled for segment in bucket.segments]
+
     def merge_changes(self, name: str, parameter: nn.Parameter, before: torch.Tensor) -> None:
         """Give all replicas what each one's layers have changed in a parameter, such as the rows that it renormalised.
 
@@ -158,6 +165,7 @@ class Replica:
             else:
                 place.copy_(parameter.grad.to_dense())
             parameter.grad = None
+        self._own_totals[bucket] = flat.sum(dtype=torch.promote_types(flat.dtype, torch.float32))
         calls: dict[str, Callable[[torch.Tensor], None]] = {
             "none": group.all_reduce,
             "broadcast": partial(group.reduce, root=bucket.owner),

@@ -59,24 +59,32 @@ class LayerSums:
                     hooks[key] = hooks.pop(key)
 
     def find_origin(
-        self, hosts: HostGroup, topology: Topology, step: int, layers: Collection[int], names: Sequence[str]
+        self,
+        hosts: HostGroup,
+        topology: Topology,
+        step: int,
+        layers: Collection[int],
+        names: Sequence[str],
+        suspects: Sequence[str],
     ) -> Origin:
         """All ranks call this together.
 
-        Each gives its `layers`, and the `names` of its gradients that are not finite.
+        Each gives its `layers`, and the `names` of its gradients that are not finite. Replicas have summed those,
+        so each also gives the `suspects` that it may have spoiled itself.
         """
         spoiled = [
             [(layer, number, bool(total.isnan()), hosts.rank) for layer, number, total in sums if not total.isfinite()]
             for sums in (self._outputs, self._gradients)
         ]
-        everyone = hosts.gather_json("finding what is not finite", (list(layers), *spoiled, names))
-        held, outputs, gradients, named = zip(*everyone, strict=True)
+        everyone = hosts.gather_json("finding what is not finite", (list(layers), *spoiled, names, suspects))
+        held, outputs, gradients, named, suspected = zip(*everyone, strict=True)
         loss = max(map(max, held)) + 1
         if origin := _in_forward([_Spoiled(*each) for own in outputs for each in own], step, loss):
             return origin
 
         # A backward spreads the damage from later layers to earlier ones, so the last one affected has made it.
         layer, name, rank = max(((layer_of(n), n, r) for r, own in enumerate(named) for n in own), default=(-1, "", 0))
+        rank = next((r for r in topology.data_group(rank) if name in suspected[r]), rank)
         last = max((_Spoiled(*each) for own in gradients for each in own), default=None)
         if last and last.layer + 1 >= layer:
             name, layer = name * (last.layer + 1 == layer), last.layer + 1

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -65,13 +66,16 @@ class Snapshots:
         now = time.perf_counter()
         return (now - self._last_at) * TIME_SHARE >= self._cost_s and now > self._retry_at
 
-    def take(self, state: TrainingState, backend: Backend) -> None:
-        """Overwrite a slot, which counts as empty meanwhile. On a GPU this returns before it is written."""
+    def take(self, state: TrainingState, backend: Backend, unwritten: Sequence[Any] = ()) -> None:
+        """Overwrite a slot, which counts as empty meanwhile. On a GPU this returns before it is written.
+
+        `unwritten` are the lines of metrics that have found no room on the disk. They have to outlive the rank too.
+        """
         self.finish()
         began, commit = time.perf_counter(), state.committed
         with self._as_trouble(commit):
             slot = self._slots.clear_one(commit.kept_snapshot_step)
-            pickled, tensors_until = _pickle_state(state)
+            pickled, tensors_until = _pickle_state(state, unwritten)
             if backend.device.type == "cpu":
                 self._write(slot, commit, pickled.structure, pickled.tensors)
                 self._note_cost(began)
@@ -95,8 +99,11 @@ class Snapshots:
         if writing:
             writing.result()
 
-    def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> None:
-        """Restore a snapshot of `rank`: from the agent at `source`, or else from this rank's own slots."""
+    def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> list[Any]:
+        """Restore a snapshot of `rank`: from the agent at `source`, or else from this rank's own slots.
+
+        Return its `unwritten` metrics.
+        """
         taken = Taken(wanted.step, wanted.attempt)
         if source:
             assert self._copier
@@ -105,7 +112,9 @@ class Snapshots:
             file = open(self._slots.files[self._slots.held().index(taken)], "rb", closefd=False)  # noqa: SIM115
         with file:
             file.seek(0)
-            sections = unpickle_all(*torch.load(file, weights_only=False))  # Only this job's ranks ever wrote it.
+            *sections, unwritten = unpickle_all(
+                *torch.load(file, weights_only=False)
+            )  # Only this job's ranks ever wrote it.
         captured: Captured = defaultdict(dict)
         for section in sections:
             for part, values in section.items():
@@ -113,6 +122,7 @@ class Snapshots:
         state.restore(captured, Use.SNAPSHOT)
         # If a stop is still wanted, the ranks say so again at the next commit.
         state.committed.kept_snapshot_step, state.committed.stop = taken.step, False
+        return list(unwritten)
 
     def forget_after(self, step: int) -> None:
         """Drop the snapshots of later steps than the one that the job goes on from. Not every rank has them whole."""
@@ -165,7 +175,7 @@ class Snapshots:
         self._cost_s = self._last_at - began
 
 
-def _pickle_state(state: TrainingState) -> tuple[SplitPickler, dict[int, int]]:
+def _pickle_state(state: TrainingState, unwritten: Sequence[Any]) -> tuple[SplitPickler, dict[int, int]]:
     """Pickle the layers in the order of the forward, and then the rest. Say where each layer's tensors end."""
     captured = state.capture(Use.SNAPSHOT)
     layers: dict[int, Captured] = {index: {} for index in sorted(state.layers)}
@@ -177,6 +187,7 @@ def _pickle_state(state: TrainingState) -> tuple[SplitPickler, dict[int, int]]:
         pickler.dump(layer)
         tensors_until[index] = len(pickler.tensors)
     pickler.dump(captured)
+    pickler.dump(unwritten)
     return pickler, tensors_until
 
 

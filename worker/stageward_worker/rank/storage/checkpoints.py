@@ -221,8 +221,13 @@ def _own_rest(state: TrainingState, saved: list[Values]) -> list[Packed]:
         ) from None
 
 
-def read_entries(state: TrainingState, checkpoint: Path, num_layers: int) -> dict[str, Values]:
-    """Load, whole, each entry that this rank needs any part of. Return them by section, such as "model"."""
+def read_entries(
+    state: TrainingState, checkpoint: Path, num_layers: int, *, is_verified: bool = False
+) -> dict[str, Values]:
+    """Load, whole, each entry that this rank needs any part of. Return them by section, such as "model".
+
+    A checkpoint that `is_verified` has matched its checksums, so no error can mean that it is damaged.
+    """
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
         wanted: Values = {}
@@ -240,6 +245,8 @@ def read_entries(state: TrainingState, checkpoint: Path, num_layers: int) -> dic
         cause = root_cause(error)
         if isinstance(cause, OSError) and cause.errno not in (errno.ENOENT, errno.EINVAL):
             raise cause from None  # The storage is at fault, and the checkpoint may well be sound.
+        if is_verified or isinstance(cause, MemoryError | ImportError | AttributeError):
+            raise RuntimeError(f"The checkpoint {checkpoint} cannot be loaded here: {cause!r}") from cause
         raise Damaged(str(cause).strip().rpartition("\n")[2] or type(cause).__name__) from None
     sections: dict[str, Values] = defaultdict(dict)
     for key, value in join_named_pieces(wanted).items():

@@ -10,15 +10,18 @@ from typing import Any
 from pydantic import BaseModel
 
 from stageward.errors import BadInput
-from stageward_worker.rank.storage.output import CHECKPOINTS, sync, write_durably
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, sync, write_durably
 
 VERSION = 1
-MANIFEST = "stageward.json"
 _BLOCK_BYTES = 4 << 20
 
 
 class Damaged(Exception):
     """A checkpoint does not hold what was written to it. The text says what is wrong."""
+
+
+class Unreadable(Damaged):
+    """Reading a checkpoint keeps failing. If other checkpoints fail too, it is the storage that is at fault."""
 
 
 class Manifest(BaseModel):
@@ -87,7 +90,7 @@ def find_checkpoint(resume: Path) -> Path:
     """Return the checkpoint that a `resume` path names: itself, or the newest whole one in that output folder."""
     for path in (resume, *reversed(checkpoints_in(resume / CHECKPOINTS).values())):
         if (path / MANIFEST).exists():
-            return path
+            return path.resolve()
     raise BadInput(f"resume: there is no whole checkpoint in {resume}. Name a job's output folder, or one checkpoint.")
 
 

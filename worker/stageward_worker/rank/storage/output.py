@@ -4,9 +4,11 @@ An attempt writes under a staging folder of its own, and publishes by renaming o
 replaces every other staging folder with a plain file. A rank that wakes up after the job has moved on therefore
 finds that it can neither publish nor start over.
 
-Each rank holds a shared lock on a file named after its job. That tells a job that runs from one that was cut off.
+Each rank holds a shared lock on a file named after its job, and so does the coordinator if it can see the folder. That
+tells a job that runs from one that was cut off.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -18,13 +20,14 @@ from pathlib import Path
 from typing import IO
 
 from stageward.errors import BadInput
+from stageward_proto.output_folder import PRIVATE, lock_file
 
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 PLAN = "plan.json"
 EXTRA_STATE = "extra_state.pt"
 CHECKPOINTS = "checkpoints"
-PRIVATE = ".stageward"
+MANIFEST = "stageward.json"
 _SHARING_DELAY_S = 10
 _DYING_S = 5
 """How long the ranks of a job that has just been killed may take to end."""
@@ -35,18 +38,21 @@ def check_output(folder: Path, job: str, *, goes_on: bool = False) -> None:
 
     With `goes_on`, that other job's results are this one's to continue, provided that it no longer runs.
     """
+    with suppress(OSError):
+        if _owner_of(folder) == job:
+            return
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise BadInput(f"output: cannot write to {folder}, as {nearest} is not a writable folder. Choose another.")
-    if (owner := _owner_of(folder)) == job:
-        return
-    if owner:
+    if owner := _owner_of(folder):
         _refuse_if_running(folder, owner)
-    if goes_on and (owner is not None or (folder / CHECKPOINTS).is_dir()):
+    if goes_on and (owner is not None or any(folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))):
         return
     leftovers = [MODEL, CHECKPOINTS, "config.json", *([PLAN] if owner is None else [])]
     has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
     if has_metrics or any((folder / name).exists() for name in leftovers):
+        if goes_on:
+            raise BadInput(f"output: {folder} holds results that Stageward has not written. Choose another folder.")
         raise BadInput(
             f"output: {folder} holds another job's results, which are never overwritten. Choose another folder, "
             "or leave 'output' out. To continue that job, set 'resume: true', or name the folder under 'resume'."
@@ -59,15 +65,11 @@ def _owner_of(folder: Path) -> str | None:
     return None
 
 
-def _lock_file(folder: Path, job: str) -> Path:
-    return folder / PRIVATE / f"running-{job}"
-
-
 def _refuse_if_running(folder: Path, owner: str) -> None:
     deadline = time.monotonic() + _DYING_S
     while True:
         try:
-            with _lock_file(folder, owner).open("r+") as file:
+            with lock_file(folder, owner).open("r+") as file:
                 return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (FileNotFoundError, ValueError):  # A power cut can leave null bytes in place of the owner's name.
             return None
@@ -87,18 +89,27 @@ class Output:
         self._private = folder / PRIVATE
         self.staging = self._private / f"{job}.{attempt}"
         self.is_claimed = False
-        self.was_anothers = _owner_of(folder) != job
-        """Whether the folder was not yet this job's when the attempt began."""
+        self._was_anothers = _owner_of(folder) != job
+        self._inherited = self._private / "inherited"
+
+    @property
+    def has_anothers_metrics(self) -> bool:
+        """Whether `metrics.jsonl` is still as an earlier job has left it."""
+        return _owner_of(self.folder) != self._job or self._inherited.exists()
+
+    def publish_metrics(self, text: str) -> None:
+        self.publish_text(METRICS, text)
+        self._inherited.unlink(missing_ok=True)
 
     def show_running(self) -> IO[str] | None:
         """Return a file that shows the job as running for as long as it is open, or None if it cannot be locked."""
         with suppress(OSError):
             self._private.mkdir(parents=True, exist_ok=True)
-            file = _lock_file(self.folder, self._job).open("a+")
+            file = lock_file(self.folder, self._job).open("a+")
             try:
                 fcntl.flock(file, fcntl.LOCK_SH)
             except OSError:
-                _lock_file(self.folder, self._job).unlink()
+                lock_file(self.folder, self._job).unlink()
                 file.close()
             else:
                 return file
@@ -113,16 +124,19 @@ class Output:
             return
         with self._one_at_a_time():
             check_output(self.folder, self._job, goes_on=self._goes_on)
-            self.staging.mkdir(exist_ok=True)
+            if self.staging.is_file():
+                raise FileExistsError(f"A later attempt has taken {self.folder} over.")
             found = set(self._private.iterdir())
             earlier = {self._private / f"{self._job}.{attempt}" for attempt in range(1, self._attempt)}
             foreign = {path for path in found if path.suffix and path.stem != self._job}
+            for path in filter(Path.is_dir, (earlier | foreign) & found):  # This comes first, as it makes room.
+                shutil.rmtree(path.rename(self._private / f"{uuid.uuid4().hex}.gone"), ignore_errors=True)
             for path in earlier | foreign:
-                if path in found and path.is_dir():
-                    self.discard(path)
                 if not path.exists():
                     path.touch()
+            self.staging.mkdir(exist_ok=True)
             if _owner_of(self.folder) != self._job:
+                self._inherited.touch()
                 self.publish_text(f"{PRIVATE}/job", self._job)
                 sync(self._private)
         self.is_claimed = True
@@ -169,7 +183,7 @@ class Output:
         self._private.mkdir(parents=True, exist_ok=True)
         with (self._private / "claiming").open("a") as file:
             with suppress(OSError):  # Not every file system has locks.
-                fcntl.flock(file, fcntl.LOCK_EX if self.was_anothers else fcntl.LOCK_UN)
+                fcntl.flock(file, fcntl.LOCK_EX if self._was_anothers else fcntl.LOCK_UN)
             yield
 
 
@@ -185,5 +199,8 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # Some file systems sync only files.
+            raise
     finally:
         os.close(descriptor)

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -25,7 +25,7 @@ class ResultFiles:
         """The attempt under way has to put its own `output` here."""
         self._path = output.folder / METRICS
         self._file: IO[bytes] | None = None
-        self._lines: list[Line] = []
+        self.unwritten: list[Line] = []
         self._texts: dict[str, str] = {}
         self._retry_at = 0.0
         self._written_step = max((line["step"] for line in self._written()), default=0)
@@ -33,7 +33,7 @@ class ResultFiles:
 
     @property
     def last_step(self) -> int:
-        return int(self._lines[-1]["step"]) if self._lines else self._written_step
+        return int(self.unwritten[-1]["step"]) if self.unwritten else self._written_step
 
     def drop_after(self, step: int) -> None:
         """Forget what an earlier job has recorded of later steps. This has to come before anything is added."""
@@ -42,10 +42,14 @@ class ResultFiles:
     def after(self, step: int) -> dict[int, Line]:
         """Return the lines of later steps, which a recovery is about to run again."""
         written = deque(self._counted(), self._written_step - step) if step < self._written_step else ()
-        return {line["step"]: line for line in (*written, *self._lines) if line["step"] > step}
+        return {line["step"]: line for line in (*written, *self.unwritten) if line["step"] > step}
+
+    def take_up(self, lines: Sequence[Line]) -> None:
+        """Add the lines that an earlier process could not write, as far as they are still missing."""
+        self.unwritten += [line for line in lines if line["step"] > self.last_step]
 
     def append(self, line: Line) -> None:
-        self._lines.append(line)
+        self.unwritten.append(line)
         self.try_to_write()
 
     def add(self, name: str, text: str) -> None:
@@ -63,9 +67,9 @@ class ResultFiles:
     def write(self, *, durably: bool = False) -> None:
         self.output.claim()
         file = self._file = self._file or self._open_copy()
-        if self._lines:
-            self._write_whole(file, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
-            self._written_step, self._lines = self.last_step, []
+        if self.unwritten:
+            self._write_whole(file, "".join(json.dumps(line) + "\n" for line in self.unwritten).encode())
+            self._written_step, self.unwritten = self.last_step, []
         for name in list(self._texts):
             self.output.publish_text(name, self._texts[name])
             del self._texts[name]
@@ -76,7 +80,7 @@ class ResultFiles:
     def _open_copy(self) -> IO[bytes]:
         """Give a fresh copy the name, which leaves any earlier writer appending to a file that nobody sees."""
         try:
-            self.output.publish_text(METRICS, "".join(json.dumps(line) + "\n" for line in self._counted()))
+            self.output.publish_metrics("".join(json.dumps(line) + "\n" for line in self._counted()))
         finally:
             (self.output.staging / METRICS).unlink(missing_ok=True)
         return self._path.open("ab", buffering=0)

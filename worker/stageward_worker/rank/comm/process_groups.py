@@ -1,0 +1,28 @@
+"""Explains why a workload cannot make a process group at MASTER_PORT, where Stageward's own store listens."""
+
+import os
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+from torch.distributed.rendezvous import _rendezvous_handlers
+
+from stageward.errors import BadInput
+
+
+def refuse_process_groups() -> None:
+    meet_over_tcp = _rendezvous_handlers["tcp"]
+
+    def unless_at_master_port(url: str, **options: Any) -> Any:
+        if str(urlsplit(url).port) == os.environ.get("MASTER_PORT"):
+            _refuse()
+        return meet_over_tcp(url, **options)
+
+    _rendezvous_handlers.update(env=_refuse, tcp=unless_at_master_port)
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise BadInput(
+        "workload: it calls torch.distributed.init_process_group, itself or through a library. Stageward connects the "
+        "ranks by itself, and could neither watch nor abort such a group, nor bring a new rank into it. Remove the "
+        "call, and write the workload as for one process."
+    )
