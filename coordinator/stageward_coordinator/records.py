@@ -201,6 +201,8 @@ class NodeRecord(BaseModel):
     quarantines: int = 0
     """How often it has been quarantined lately for ranks that failed."""
     quarantined_at: Timestamp | None = None
+    strikes: list[Timestamp] = []
+    """One for each rank that has died or frozen on it lately, in a job that failed of that."""
     rerouted: str | None = None
     """If set, jobs start with this node's receives on the default stream, and this says why."""
 

@@ -7,7 +7,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from stageward_cli.drill.testbed import Testbed
+from stageward_cli.drill.network import Network, can_make_network
+from stageward_cli.drill.testbed import COORDINATOR, Testbed, wait_for
 from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances
 from tests.support.harness import Jobs, assert_close, model, wait_until
 from tests.support.reference import train_in_one_process
@@ -134,6 +135,31 @@ def test_a_quarantined_node_gets_no_job_until_it_is_cleared(remote):
     remote.client.clear_quarantine("a")
     assert remote.finish(id).record["state"] == "succeeded"
     assert firing(remote, first.record["id"]) == set()
+
+
+def test_jobs_that_fail_one_after_another_on_a_node_have_it_quarantined(remote):
+    dying = {"at": "forward", "do": "kill", "rank": 0, "step": 2}
+    records = [remote.run(remote.scripted(dying), max_recoveries=0).record for _ in range(3)]
+    assert [(record["state"], record["nodes"][0]) for record in records] == [("failed", "a")] * 3
+    assert remote.run(remote.scripted()).record["nodes"] == ["b", "c"]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not can_make_network(), reason="making network namespaces needs root")
+def test_a_snapshot_that_cannot_be_fetched_from_one_node_comes_from_another(tmp_path, pytestconfig):
+    with closing(Network("abc")) as network, closing(Testbed(tmp_path, "abc", network)) as testbed:
+        testbed.start(COORDINATOR, "a")  # The node that has attached first is asked first.
+        wait_for(testbed.client.nodes)
+        testbed.restore()
+        remote = Jobs(testbed.client, tmp_path, pytestconfig.getoption("device"))
+        id = remote.submit(remote.scripted(PACED), **NO_CHECKPOINTS)
+        until_it_advances(remote, id, by=15)
+        remote.client.drain("a")
+        network.cut("a", "c")
+        kill_rank_on(testbed, "a")
+        record = recovered(remote, id)
+    assert [(i["kind"], i["node"], i["steps_lost"] < 10) for i in record["incidents"]] == [("rank_died", "a", True)]
+    assert any("another copy" in warning for warning in record["warnings"])
 
 
 def test_a_job_that_waits_for_a_spare_can_be_stopped_or_deleted(testbed, remote):

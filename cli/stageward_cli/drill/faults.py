@@ -95,8 +95,8 @@ class _Draw:
         return self._trial("step", [Blame(self.kind, None)], [self._mark()], faults=faults, plan=plan)
 
     def straggler(self) -> Trial:
-        self.shape, self.step = Shape(self.shape.ranks, "1f1b", steps=20), _FIRST_STEP
-        slowness = self._event("forward", "sleep", self.rank) | {"seconds": 0.05, "times": 0}
+        self.shape, self.step = Shape(self.shape.ranks, "1f1b", steps=16), _FIRST_STEP
+        slowness = self._event("forward", "sleep", self.rank) | {"seconds": 0.12, "times": 0}
         return self._trial("slow rank", [Blame(self.kind, self.rank)], [self._mark(), slowness], can_take_a_pause=False)
 
     def overlapping(self) -> Trial:

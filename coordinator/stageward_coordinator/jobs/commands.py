@@ -50,6 +50,14 @@ class QuarantineNode:
     node: BadNode
 
 
+@dataclass(frozen=True)
+class LeaveStrikes:
+    """Have the node remember how often the failing job's ranks have died on it, for the jobs that come next."""
+
+    node: str
+    count: int
+
+
 # To the job's kind.
 
 
@@ -131,6 +139,7 @@ Command = (
     | VacateSlots
     | Resize
     | QuarantineNode
+    | LeaveStrikes
     | AskNextStep
     | Investigate
     | ApplyRemedy

@@ -148,6 +148,8 @@ class Investigated:
     can_leave: bool = False
     """Whether the job could go on without that node, on a spare or by shrinking."""
     has_other_nodes: bool = False
+    earlier_strikes: int = 0
+    """How many strikes other jobs have left against that node."""
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,8 @@ def _recover(state: State, found: on.Investigated, decision: Decision) -> Transi
     decided = {"action": remedy.action, "outcome": remedy.outcome, "stream_changes": list(remedy.stream_changes)}
     incident = found.diagnosis.incident.model_copy(update=decided)
     commands: list[do.Command] = [do.QuarantineNode(bad_node)] if bad_node else []
+    if decision.strikes and incident.node:
+        commands.append(do.LeaveStrikes(incident.node, decision.strikes))
     if remedy.action == "fail":
         evidence = incident.stack or "\n".join(incident.log_tail)
         end = do.End("failed", f"{incident.explanation}\n{evidence}".strip())

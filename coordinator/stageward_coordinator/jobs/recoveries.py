@@ -10,7 +10,7 @@ from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
 from stageward_coordinator.jobs.events import Investigated, Remedy
 
 STRIKES = 3
-"""How many of a job's recoveries one node may cause within `deadlines.STRIKES_S`, before it is quarantined."""
+"""How many recoveries one node may cause within `deadlines.STRIKES_S`, before it is quarantined."""
 _KEPT_ERRORS = 20
 
 
@@ -23,6 +23,8 @@ class Decision(NamedTuple):
     moving: tuple[int, ...] = ()
     """The ranks that have to find other slots."""
     bad_node: BadNode | None = None
+    strikes: int = 0
+    """How many strikes against the culprit's node outlast the job."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,12 @@ class Recoveries:
             after = replace(after, blamed=culprits | (self.blamed if joins else frozenset()))
         bad_node = diagnosis.bad_node or after._striking_node(found)
         if not joins and (exhausted := after._exhausted()):
-            is_avoidable = diagnosis.bad_node or found.has_other_nodes
-            return self, Decision(Remedy("fail", exhausted), bad_node=bad_node if is_avoidable else None)
+            if bad_node and (diagnosis.bad_node or found.has_other_nodes):
+                return self, Decision(Remedy("fail", exhausted), bad_node=bad_node)
+            # An exception or a hang is more likely the job's own, and says little about the next job.
+            may_be_hardware = diagnosis.incident.kind in ("rank_died", "rank_frozen")
+            strikes = after._strikes_on(diagnosis.incident.node) if may_be_hardware else 0
+            return self, Decision(Remedy("fail", exhausted), strikes=strikes)
         if offer:
             return after, Decision(offer)
         if diagnosis.moves:
@@ -91,8 +97,8 @@ class Recoveries:
         if bad_node and found.can_leave:
             moving = tuple(sorted(culprits.union(found.on_node)))
             outcome = f"Quarantined node {bad_node.name}, and moved {name_ranks(moving)} to the next node with room."
-            strikes = tuple(strike for strike in after.strikes if strike[0] != bad_node.name)
-            after = replace(after, strikes=strikes, last_escape=(diagnosis.incident.rank, diagnosis.incident.step))
+            others = tuple(strike for strike in after.strikes if strike[0] != bad_node.name)
+            after = replace(after, strikes=others, last_escape=(diagnosis.incident.rank, diagnosis.incident.step))
             return after, Decision(Remedy("restart", outcome), joins, moving, bad_node)
         return after, Decision(Remedy("restart", f"Replaced {name_ranks(diagnosis.culprits)}."), joins)
 
@@ -136,9 +142,13 @@ class Recoveries:
             )
         return None
 
+    def _strikes_on(self, node: str | None) -> int:
+        return sum(on == node for on, _ in self.strikes)
+
     def _striking_node(self, found: Investigated) -> BadNode | None:
         incident = found.diagnosis.incident
-        if not incident.node or sum(node == incident.node for node, _ in self.strikes) < STRIKES:
+        own = self._strikes_on(incident.node)
+        if not (incident.node and own) or own + found.earlier_strikes < STRIKES:
             return None
         minutes = deadlines.STRIKES_S / 60
         reason = (

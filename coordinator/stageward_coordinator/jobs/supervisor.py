@@ -149,6 +149,9 @@ class Supervisor:
                     self.recorder.quarantine(
                         node.name, quarantine.impose(self._nodes, node, bad.reason, bad.unreachable)
                     )
+            case do.LeaveStrikes(name, count):
+                if node := self._nodes.by_name.get(name):
+                    quarantine.add_strikes(self._nodes, node, count)
             case do.AskNextStep(done):
                 self._question = partial(self._kind.next_step, done, self.view)
             case do.Investigate(diagnosis):
@@ -266,4 +269,5 @@ class Supervisor:
             on_node=placement.ranks_on(node),
             can_leave=placement.capacity(without=node) >= self._kind.fewest_ranks(),
             has_other_nodes=any(other.name != node and other.takes_ranks for other in self._nodes),
+            earlier_strikes=sum(len(quarantine.recent_strikes(each)) for each in self._nodes if each.name == node),
         )

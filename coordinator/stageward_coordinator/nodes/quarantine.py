@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from stageward_coordinator import deadlines
 from stageward_coordinator.nodes.registry import Node, Nodes
@@ -24,9 +24,19 @@ def impose(nodes: Nodes, node: Node, reason: str, unreachable: Sequence[str]) ->
     record.quarantine = Quarantine(
         reason=reason, unreachable=list(unreachable), check_at=now() + timedelta(seconds=wait_s)
     )
+    record.strikes = []
     log.warning("Node %s is quarantined. %s", node.name, reason, extra={"node": node.name})
     nodes.save(node)
     return record.quarantine
+
+
+def recent_strikes(node: Node) -> list[datetime]:
+    return [at for at in node.record.strikes if (now() - at).total_seconds() < deadlines.STRIKES_S]
+
+
+def add_strikes(nodes: Nodes, node: Node, count: int) -> None:
+    node.record.strikes = recent_strikes(node) + [now()] * count
+    nodes.save(node)
 
 
 def lift(nodes: Nodes, node: Node) -> None:

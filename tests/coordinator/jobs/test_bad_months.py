@@ -32,8 +32,8 @@ class Month:
         self.fewest, self.nodes = pick.choice([RANKS, 1]), {f"n{number}" for number in range(pick.randint(3, 5))}
         self.homes = [None] * RANKS
         self.faults, self.away, self.cursed = {}, {}, set()
-        self.step = self.snapshot = self.fatal_step = 0
-        self.order = self.question = self.end = self.stop_asked_at = self.faulty_since = None
+        self.step = self.snapshot = self.fatal_step = self.idle_since_stop_s = 0
+        self.order = self.question = self.end = self.faulty_since = None
         self.stops = self.planner_hangs = self.is_rerouted = False
         self.incidents, self.seen = [], Counter()
         self.agenda = sorted(pick.randrange(60) for _ in range(pick.randrange(12)))
@@ -76,10 +76,9 @@ class Month:
                 kept = replace(self.state.recoveries, blamed=frozenset(), strikes=(), resume_at=0)
                 order = self.state.order if self.state.order.kind == pb.Order.TRAIN else pb.Order()
                 self.state, self.question = replace(self.state, mode=Mode.PLACING, order=order, recoveries=kept), None
-                self.stop_asked_at = self.stop_asked_at and self.now
+                self.idle_since_stop_s = 0
                 self.meet(on.TakenOver(placed=all(self.homes)))
             case "stop":
-                self.stop_asked_at = self.stop_asked_at or self.now
                 self.meet(on.StopRequested("Asked."))
             case "bug":
                 self.fatal_step = self.step + 2
@@ -150,6 +149,7 @@ class Month:
         self.faults = {rank: fault for rank, fault in self.faults.items() if fault[0] != "stuck_transfer"}
 
     def meet(self, event):
+        self.idle_since_stop_s += bool(self.state.stop_reason) and isinstance(event, on.Unchanged)
         self.state, commands = transition(self.state, event, self.now)
         for command in commands:
             self.seen[type(command)] += 1
@@ -178,7 +178,7 @@ class Month:
             case do.RecordIncident(incident):
                 self.incidents.append(incident)
             case do.End():
-                self.end, self.ended_at = command, self.now
+                self.end = command
 
 
 @pytest.fixture(scope="module", params=[range(2000), pytest.param(range(2000, 30_000), marks=pytest.mark.full)])
@@ -202,9 +202,9 @@ def test_each_ends_at_its_last_step_or_with_its_cause(months):
 
 
 def test_a_stop_ends_a_job_in_time_whatever_it_is_doing(months):
-    waits = [month.ended_at - month.stop_asked_at for month in months if month.stop_asked_at]
+    waits = [month.idle_since_stop_s for month in months if month.state.stop_reason]
     assert len(waits) > 100
-    assert max(waits) <= 2 * deadlines.STOP_S  # Each event takes a second here.
+    assert max(waits) <= deadlines.STOP_S + 2  # It looks once a second here, from the moment of the stop.
 
 
 def test_the_months_meet_every_remedy_and_every_end(months):

@@ -106,7 +106,7 @@ def test_without_a_limit_only_recoveries_in_a_row_without_progress_count():
     for step in range(2, 30):
         assert job.suffer(step=step)[0].incident.action == "restart"
         assert job.meet(*TO_TRAINING), "It has backed off."
-    assert [job.suffer(step=29)[0].incident.action for _ in range(5)] == ["restart"] * 4 + ["fail"]
+    assert [job.suffer("stuck_compute", step=29)[0].incident.action for _ in range(5)] == ["restart"] * 4 + ["fail"]
 
 
 def test_restarts_without_progress_are_ever_further_apart():
@@ -149,6 +149,14 @@ def test_what_says_nothing_about_a_node_is_not_held_against_it(fault):
     for step in (10, 20, 30, 40):
         assert not isinstance(job.suffer(step=step, can_leave=True, **fault)[0], do.QuarantineNode)
         job.meet(*TO_TRAINING)
+
+
+@pytest.mark.parametrize(("kind", "left"), [("rank_died", [do.LeaveStrikes("b", 2)]), ("stuck_compute", [])])
+def test_a_job_that_fails_leaves_its_strikes_unless_it_may_be_to_blame_itself(kind, left):
+    job = training(max_recoveries=1)
+    job.suffer(kind)
+    job.meet(*TO_TRAINING)
+    assert job.suffer(kind, step=9)[:-2] == left
 
 
 def test_a_fault_that_follows_its_rank_costs_only_one_node():
