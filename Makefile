@@ -29,8 +29,9 @@ test-full: MARKS := -m ""
 test-full: JOBS_ON_GPU := tests/jobs
 test-full: test
 
+# Many tests wait for a time limit to pass, so three at once keep two cores busy.
 test-cpu: install programs
-	$(BIN)/pytest -n 2 --dist loadfile --device cpu --ignore tests/gpu --ignore tests/simulated_gpu $(MARKS)
+	$(BIN)/pytest -n 3 --dist loadfile --device cpu --ignore tests/gpu --ignore tests/simulated_gpu $(MARKS)
 
 test-simulated: simulated-gpu
 	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(JOBS_ON_GPU) $(MARKS)

@@ -11,6 +11,7 @@ from stageward_cli.drill.network import Network, can_make_network
 from stageward_cli.drill.testbed import COORDINATOR, Testbed, wait_for
 from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances
 from tests.support.harness import Jobs, assert_close, model, wait_until
+from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
 
 pytestmark = pytest.mark.processes
@@ -77,7 +78,7 @@ SHRINKING = {
 }
 
 
-@pytest.mark.parametrize("what", SHRINKING)
+@pytest.mark.parametrize("what", sampled(SHRINKING, every=2))
 def test_without_a_spare_a_job_shrinks_and_later_grows_back(testbed, remote, what):
     (layout, microbatches), gate = SHRINKING[what], remote.folder / "hurry"
     workload = model("Unhurried", until=str(gate))

@@ -42,6 +42,7 @@ def network():
             subprocess.run(["ip", "netns", "delete", f"{prefix}-{name}"])
 
 
+@pytest.mark.full
 def test_a_job_on_three_nodes_outlasts_one_cut_off_and_one_killed(network, daemons, remote, jobs, tmp_path):
     def inside(name):
         return ["ip", "netns", "exec", f"{network}-{name}"]

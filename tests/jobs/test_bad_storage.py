@@ -9,6 +9,7 @@ import pytest
 from stageward.errors import BadInput
 from stageward_coordinator import deadlines
 from tests.support.harness import assert_same_bits, model, wait_until
+from tests.support.matrices import sampled
 
 EVERY_TWO = {"checkpoint": {"every_steps": 2}}
 
@@ -87,7 +88,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", [pytest.param(d, marks=[pytest.mark.full] * ("cannot" in d)) for d in DAMAGE])
+@pytest.mark.parametrize("damage", sampled(DAMAGE, every=3))
 def test_a_damaged_checkpoint_is_passed_over_with_an_alert(jobs, damage):
     options = {"output": str(jobs.folder / "out"), "resume": True, **EVERY_TWO}
     first = jobs.run(jobs.scripted(), steps=6, **options)

@@ -73,7 +73,11 @@ def test_other_unused_tensors_are_named_in_a_warning_but_old_constants_are_not(j
     assert warning.endswith("holds tensors that LlamaForCausalLM does not use: v_head.weight.")
 
 
-@pytest.mark.parametrize("options", [{}, {"eval": {"microbatches": 1}}], ids=["plain", "with examples held out"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({}, marks=pytest.mark.full), {"eval": {"microbatches": 1}}],
+    ids=["plain", "with examples held out"],
+)
 def test_resumes_with_other_replicas_read_each_example_once_in_the_same_order(jobs, tiny, tmp_path, options):
     """One replica with four micro-batches reads what two with two do. So these jobs differ only in their replicas."""
     save_tiny_model("llama", tmp_path / "model")

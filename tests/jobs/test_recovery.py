@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.harness import PLANS, assert_same_bits, model, wait_until
+from tests.support.matrices import sampled
 
 STEPS = 8
 
@@ -83,7 +84,7 @@ def test_a_cycle_in_the_compute_order_fails_the_job(jobs, tmp_path):
     assert "compute order itself is a cycle" in result.record["reason"]
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", sampled([2, 0], every=2))
 @pytest.mark.parametrize("moment", ["forward", "optimizer", "transfer", "save", "eval"])
 def test_a_killed_rank_is_replaced(jobs, moment, rank):
     options = {"ranks": 3, "checkpoint": {"every_steps": 2}, "eval": {"every_steps": 3}}

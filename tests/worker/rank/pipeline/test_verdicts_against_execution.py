@@ -27,6 +27,7 @@ from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_same_bits, wait_until
+from tests.support.matrices import sampled
 from tests.support.random_plans import random_lowered_plan, random_shuffled_plan, without_each_wait
 from tests.support.threads import Threads
 
@@ -108,7 +109,7 @@ def assert_hangs_at_its_cycle(plan, **options):
 SAFE = plans_with("safe", 8) + [random_lowered_plan(seed) for seed in range(8)]
 
 
-@pytest.mark.parametrize("plan", SAFE)
+@pytest.mark.parametrize("plan", sampled(SAFE, every=3))
 def test_a_safe_plan_finishes_with_the_same_bits_however_its_streams_run(plan):
     expected = gradients(on_one_stream(plan))
     assert_same_bits(gradients(plan, one_queue=True), expected)
@@ -122,7 +123,7 @@ class Swelling(models.Mlp):
         return [part.repeat(50_000 if step == 2 and index != 1 else 1, 1) for part in super().microbatch(step, index)]
 
 
-@pytest.mark.parametrize("plan", SAFE)
+@pytest.mark.parametrize("plan", sampled(SAFE, every=5))
 def test_a_safe_plan_finishes_with_the_same_bits_outside_lockstep(plan):
     assert_same_bits(gradients(plan, lockstep=False, delays=lambda op: 0), gradients(plan))
     source = Swelling(plan.schedule.stages)
