@@ -49,11 +49,10 @@ class Profiled(Language):
 
 
 class ProfiledSnapshots(Profiled):
-    """Each of its steps ends with a snapshot, whatever that costs, and is long enough for the last to be written."""
+    """Each of its steps ends with a snapshot, whatever that costs and however long the last one takes to write."""
 
     def microbatch(self, step, index):
-        snapshots.TIME_SHARE = 1e6
-        threading.Event().wait(0.4 if index == 0 else 0)
+        snapshots.Snapshots.affordable = lambda self, state: self.finish() or True
         return super().microbatch(step, index)
 
 

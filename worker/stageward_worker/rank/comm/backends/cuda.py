@@ -1,6 +1,7 @@
 """The CUDA back end: work is issued at once, on a CUDA stream, and the host waits for the device only in `drain`."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from stageward.streams import DEFAULT_STREAM
-from stageward_worker.host_to_device import to_device
+from stageward_worker.host_to_device import pinned
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.counters import Counter
 from stageward_worker.rank.comm.backends.nccl import Communicators, NcclGroup, NcclWire
@@ -19,6 +20,7 @@ from stageward_worker.rank.monitoring.progress import Progress
 RUN_AHEAD_TASKS = 16
 """No task starts before those this far back in the list have ended. That bounds the send buffers in use."""
 _UPLOAD_STREAM, _DOWNLOAD_STREAM = "batches", "snapshots"
+_HELD_UPLOADS = 32
 _HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
 _WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels.
 
@@ -77,6 +79,9 @@ class CudaBackend:
         self._streams = {DEFAULT_STREAM: self._default}
         self._undrained: list[CudaTask] = []
         self._spare_events: list[torch.cuda.Event] = []
+        self._uploads: deque[torch.Tensor] = deque(maxlen=_HELD_UPLOADS)
+        """The pinned copies of this step's batches. If each were freed when its upload ends, the memory that a step
+        needs would depend on timing, and any step might allocate more, which can wait for the whole device."""
         self._origin = self._wait_for(self._default.cuda.record_event(self._event()))
 
     def begin(self) -> None:
@@ -115,6 +120,7 @@ class CudaBackend:
         end = self._default.cuda.record_event(self._event())
         self._read_times()  # Most can be read now, while the device still has work. It is idle after the wait.
         origin = self._wait_for(end)  # An abort ends this too: the kernels exit and their events fire.
+        self._uploads.clear()
         self._cancellation.check()
         self.check_links()
         self._read_times()
@@ -147,8 +153,9 @@ class CudaBackend:
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:
                 return tensor
+            self._uploads.append(source := pinned(tensor))
             with torch.cuda.stream(copying):
-                uploaded = to_device(tensor, self.device)
+                uploaded = source.to(self.device, non_blocking=True)
             for dense in (uploaded._indices(), uploaded._values()) if uploaded.is_sparse else (uploaded,):
                 dense.record_stream(default)
             return uploaded
