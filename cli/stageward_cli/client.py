@@ -5,7 +5,7 @@ import os
 import ssl
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -14,7 +14,8 @@ import httpx
 
 from stageward.errors import BadInput, Unreachable
 from stageward.files import read_job
-from stageward.job import Job
+from stageward.overrides import with_overrides
+from stageward.script_job import parse_job
 from stageward_cli.settings import DEFAULT_HTTP, find_authority, find_token
 from stageward_cli.submission import for_remote_nodes
 
@@ -53,18 +54,25 @@ class Client:
         return self._urls[0]
 
     def submit(
-        self, job: str | Path | Mapping[str, Any], *, idempotency_key: str | None = None, upload: bool = False
+        self,
+        job: str | Path | Mapping[str, Any],
+        *,
+        idempotency_key: str | None = None,
+        upload: bool = False,
+        overrides: Sequence[str] = (),
     ) -> Record:
         """Queue a job and return its record. `job` is the path of a job file, or its content as a mapping.
 
         Relative paths start at the file's folder or, for a mapping, at the current one. With `upload`, the job's code
-        and its plan or CSV schedule travel with it, and so do this process's `NCCL_*` variables.
+        and its plan or CSV schedule travel with it, and so do this process's `NCCL_*` variables. Each of
+        `overrides` is a `KEY=VALUE`, as for `--set`.
         """
         if isinstance(job, Mapping):
-            folder, parsed = Path.cwd(), Job.parse(json.loads(json.dumps(job))).anchored(os.getcwd(), os.path.exists)
+            folder, given = Path.cwd(), with_overrides(json.loads(json.dumps(job)), overrides)
+            parsed = parse_job(given).anchored(os.getcwd(), os.path.exists)
         else:
-            folder, parsed = Path(job).absolute().parent, read_job(Path(job))
-        document = for_remote_nodes(parsed) if upload else parsed.model_dump(mode="json")
+            folder, parsed = Path(job).absolute().parent, read_job(Path(job), overrides)
+        document = for_remote_nodes(parsed, folder) if upload else parsed.model_dump(mode="json")
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         return self._record("POST", "jobs", json=document, params={"folder": str(folder)}, headers=headers)
 

@@ -1,7 +1,8 @@
 """Prints a job's plan, logs, steps, incidents and alerts on standard error as they come, with a live progress line."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich.live import Live
 from rich.text import Text
@@ -15,6 +16,34 @@ _LINE_EVERY_S = 5
 """Each of the first few steps is printed as a line of its own, and after those one step this often."""
 
 
+class News:
+    """Prints each of a job's warnings, incidents and alerts once, however often it is shown them."""
+
+    def __init__(self) -> None:
+        self._told: set[object] = set()
+
+    def once(self, key: object, text: str, style: str | None = None) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            say(text, style)
+
+    def tell_warnings(self, record: Record) -> None:
+        for warning in record["warnings"]:
+            self.once(warning, warning, "yellow")
+
+    def tell_incidents(self, record: Record, up_to_step: float = math.inf) -> None:
+        for index, incident in enumerate(record["incidents"]):
+            if incident["step"] <= up_to_step and incident["action"] != "fail":
+                self.once(("incident", index), incident["finding"], "bold yellow")
+                if incident["resumed_at"] or incident["action"] == "none":
+                    self.once(("resumed", index), incident["outcome"], "green")
+
+    def tell_alerts(self, alerts: Iterable[Record]) -> None:
+        for alert in alerts:
+            if alert["incident"] is None:
+                self.once(alert["id"], f"{alert['summary']}\n{alert['stack']}".strip(), "yellow")
+
+
 class Follower:
     """Polls the coordinator about one job, and prints each piece of news once.
 
@@ -23,7 +52,7 @@ class Follower:
 
     def __init__(self, client: Client, id: str, *, quiet_queue: bool = False) -> None:
         self._client, self._id, self._quiet_queue = client, id, quiet_queue
-        self._told: set[object] = set()
+        self._news = News()
         self._line = self._step = self._steps_told = 0
         self._step_told_at = 0.0
 
@@ -38,7 +67,7 @@ class Follower:
                 except Away as error:
                     if time.monotonic() - heard_at > _PATIENCE_S:
                         raise
-                    self._once(("away", heard_at), f"{error} The job goes on; waiting for it.", "yellow")
+                    self._news.once(("away", heard_at), f"{error} The job goes on; waiting for it.", "yellow")
                 else:
                     if record["state"] in ENDED:
                         return record
@@ -49,30 +78,20 @@ class Follower:
     def _catch_up(self) -> Record:
         record = self._client.job(self._id)
         if record["waiting_for"] and not self._quiet_queue:
-            self._once(record["reason"], record["reason"])
+            self._news.once(record["reason"], record["reason"])
         if plan := record["plan"]:
-            self._once("plan", describe_plan(plan))
-        for warning in record["warnings"]:
-            self._once(warning, warning, "yellow")
+            self._news.once("plan", describe_plan(plan))
+        self._news.tell_warnings(record)
         for line in self._client.logs(self._id, after=self._line):
             self._line = line["number"]
             say(f"[rank {line['rank']}] {line['text']}", "dim")
-        if record["step"] > self._step:
+        if record["step"] > self._step and record["steps"]:  # A script prints its own.
             for metrics in self._client.metrics(self._id, after=self._step):
-                self._tell_incidents(record, up_to_step=metrics["step"])
+                self._news.tell_incidents(record, up_to_step=metrics["step"])
                 self._tell_step(record, metrics)
-        self._tell_incidents(record, up_to_step=record["steps"])
-        for alert in self._client.alerts(job=self._id) if record["alerts"] else ():
-            if alert["incident"] is None:
-                self._once(alert["id"], f"{alert['summary']}\n{alert['stack']}".strip(), "yellow")
+        self._news.tell_incidents(record)
+        self._news.tell_alerts(self._client.alerts(job=self._id) if record["alerts"] else ())
         return record
-
-    def _tell_incidents(self, record: Record, up_to_step: int) -> None:
-        for index, incident in enumerate(record["incidents"]):
-            if incident["step"] <= up_to_step and incident["action"] != "fail":
-                self._once(("incident", index), incident["finding"], "bold yellow")
-                if incident["resumed_at"] or incident["action"] == "none":
-                    self._once(("resumed", index), incident["outcome"], "green")
 
     def _tell_step(self, record: Record, metrics: Record) -> None:
         self._step = metrics["step"]
@@ -82,17 +101,12 @@ class Follower:
             evaluation = f"  eval loss {metrics['eval_loss']:.4f}" if "eval_loss" in metrics else ""
             say(progress_line(record | metrics | {"state": "running"}) + evaluation)
 
-    def _once(self, key: object, text: str, style: str | None = None) -> None:
-        if key not in self._told:
-            self._told.add(key)
-            say(text, style)
-
 
 def progress_line(record: Record) -> str:
-    parts = [f"step {record['step']}/{record['steps']}"]
+    parts = [f"step {record['step']}" + f"/{record['steps']}" * bool(record["steps"])]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")
-    if record["step_s"] and record["state"] not in ENDED:
+    if record["steps"] and record["step_s"] and record["state"] not in ENDED:
         left_s = (record["steps"] - record["step"]) * record["step_s"]
         parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{duration(left_s)} left"]
     if record["state"] in ("queued", "recovering"):
@@ -115,7 +129,8 @@ def conclude(record: Record, *, as_json: bool) -> int:
     if as_json:
         show_json(record)
     elif record["state"] == "succeeded":
-        show(f"Job {record['id']} succeeded: {progress_line(record)}. The model is in {record['output']}.")
+        model = f" The model is in {record['output']}." * (record["kind"] == "pipeline")
+        show(f"Job {record['id']} succeeded: {progress_line(record)}.{model}")
     elif record["state"] == "stopped":
         show(f"Job {record['id']} stopped. {record['reason']}")
     return 2 if record["refused"] else int(record["state"] == "failed")

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.commands import daemons, doctor, drill, plans, remote, run
+from stageward_cli.commands import daemons, doctor, drill, launch, plans, remote, run
 from stageward_cli.terminal import say, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -36,6 +36,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "clear-quarantine": remote.clear_quarantine,
     "alerts": remote.alerts,
 }
+app.command("launch", add_help_option=False, context_settings=launch.PASS_ALL_WORDS)(launch.launch)
 for name, command in _COMMANDS.items():
     app.command(name)(command)
 

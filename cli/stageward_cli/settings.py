@@ -3,6 +3,7 @@
 import os
 import secrets
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 from stageward.errors import BadInput, Unreachable
@@ -35,7 +36,11 @@ def find_token() -> str:
 
 def find_or_make_token() -> str:
     if not os.environ.get("STAGEWARD_TOKEN", "").strip() and not token_file().exists():
-        write_secret(token_file(), secrets.token_urlsafe(32))
+        # Several nodes may do this at once in a shared home folder. The first to link its draft wins.
+        write_secret(draft := token_file().with_name(f".token-{secrets.token_hex(8)}"), secrets.token_urlsafe(32))
+        with suppress(FileExistsError):
+            os.link(draft, token_file())
+        draft.unlink()
     return find_token()
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward.job import Job, is_csv
+from stageward.job import is_csv
+from stageward.script_job import AnyJob, ScriptJob
 from stageward.uploads import code_beside, pack
 
 
-def for_remote_nodes(job: Job) -> dict[str, Any]:
+def for_remote_nodes(job: AnyJob, folder: Path) -> dict[str, Any]:
     """Return the job as a document for nodes that do not share this machine's files.
 
     Its code and its plan or CSV schedule go into `files`, and its paths are changed to point there. This shell's
@@ -18,6 +19,14 @@ def for_remote_nodes(job: Job) -> dict[str, Any]:
     document = job.model_dump(mode="json")
     document["env"] = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")} | job.env
     paths: dict[str, Path] = {}
+    if isinstance(job, ScriptJob):
+        if job.script.file and not job.files:
+            if not (script := folder / job.script.file).is_file():
+                raise BadInput(
+                    f"script.command: there is no file {script}. If only the nodes have it, use --no-upload."
+                )
+            paths = code_beside(script)
+        return document | {"files": job.files | pack(paths)}
     if job.workload.python and not job.files:
         file, name = job.workload.python.rsplit(":", 1)
         if not os.path.isfile(file):

@@ -5,11 +5,14 @@ import os
 import secrets
 from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 from stageward.errors import BadInput
-from stageward.job import MAX_JOB_BYTES, Job
+from stageward.job import MAX_JOB_BYTES
+from stageward.script_job import AnyJob, ScriptJob
 from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.jobs.kind import JobKind
 from stageward_coordinator.jobs.queue import hand_out_slots
 from stageward_coordinator.jobs.stored import JobSpec, StoredJob
 from stageward_coordinator.jobs.supervisor import Supervisor
@@ -19,6 +22,7 @@ from stageward_coordinator.pipeline.admission import admit
 from stageward_coordinator.pipeline.job import PipelineJob
 from stageward_coordinator.pipeline.plans import PlanNotes
 from stageward_coordinator.records import JobRecord
+from stageward_coordinator.script.job import ScriptKind
 from stageward_coordinator.storage import touching_storage
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.store.write_behind import WriteBehind
@@ -46,6 +50,8 @@ class Cluster:
         """Every job by its id, oldest first."""
         self.supervisors: dict[str, Supervisor] = {}
         """One for each job that has not ended, by the job's id."""
+        self.has_spares = True
+        """Whether other nodes can ever attach. A job that needs one fails at once if not."""
         self._submitting = asyncio.Lock()
         self._news = asyncio.Event()
 
@@ -70,31 +76,19 @@ class Cluster:
                 await wait_at_most(self._news, _TICK_S)
                 self._news.clear()
 
-    async def submit(self, job: Job, folder: str, key: str | None = None) -> JobRecord:
+    async def submit(self, job: AnyJob, folder: str, key: str | None = None) -> JobRecord:
         """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
         digest, id = job.digest(folder), secrets.token_hex(6)
         async with self._submitting:
             if earlier := self._earlier(key, digest):
                 return earlier
-        named = job.model_copy(update={"output": job.output or os.path.join("out", id)})
-        try:
-            job, given_plan = await touching_storage(
-                lambda: admit(named.anchored(folder, os.path.exists)), deadlines.ADMISSION_S
-            )
-        except TimeoutError:
-            raise BadInput(
-                f"The coordinator could not read the job's files within {deadlines.ADMISSION_S:g} s. Look at the "
-                "storage that they are on."
-            ) from None
+        job, record, notes = await _admit(job, id, folder)
         async with self._submitting:
             if earlier := self._earlier(key, digest):
                 return earlier
             self._check_room_for(job)
-            assert job.output
-            record = JobRecord(id=id, name=job.name, steps=job.steps, ranks=job.world_size, output=job.output)
-            record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
             stored = StoredJob(self.writer, record, JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest))
-            stored.write_notes(PlanNotes(given_plan=given_plan))
+            stored.write_notes(notes)
             stored.save()
             try:
                 await self.writer.flush()
@@ -145,7 +139,8 @@ class Cluster:
         return self.jobs[job].spec.job.files
 
     def _add_supervisor(self, stored: StoredJob) -> Supervisor:
-        kind = PipelineJob(stored, self.nodes)
+        is_script = isinstance(stored.spec.job, ScriptJob)
+        kind: JobKind[Any] = ScriptKind(stored, self.has_spares) if is_script else PipelineJob(stored, self.nodes)
         supervisor = Supervisor(stored, kind, self.nodes, self.alerts, self._clock, self._news.set)
         self.supervisors[stored.record.id] = supervisor
         return supervisor
@@ -159,7 +154,7 @@ class Cluster:
                 return stored.record
         return None
 
-    def _check_room_for(self, job: Job) -> None:
+    def _check_room_for(self, job: AnyJob) -> None:
         if len(job.model_dump_json(exclude={"files"})) > MAX_JOB_BYTES:
             raise BadInput(f"Without its files, a job may hold {MAX_JOB_BYTES >> 20} MiB. Put the rest in a file.")
         if len(self.supervisors) >= MAX_OPEN_JOBS:
@@ -176,3 +171,24 @@ class Cluster:
         for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
             self.delete(stored)
         self._news.set()
+
+
+async def _admit(job: AnyJob, id: str, folder: str) -> tuple[AnyJob, JobRecord, PlanNotes]:
+    """Return the job with its paths and defaults settled, its first record, and the plan that it gives, if any."""
+    record = JobRecord(id=id, name=job.name, steps=0, ranks=job.world_size, output="")
+    if isinstance(job, ScriptJob):
+        job = job.anchored(folder, os.path.exists)
+        return job, record.model_copy(update={"kind": "script", "output": job.output or ""}), PlanNotes()
+    named = job.model_copy(update={"output": job.output or os.path.join("out", id)})
+    try:
+        job, given_plan = await touching_storage(
+            lambda: admit(named.anchored(folder, os.path.exists)), deadlines.ADMISSION_S
+        )
+    except TimeoutError:
+        raise BadInput(
+            f"The coordinator could not read the job's files within {deadlines.ADMISSION_S:g} s. Look at the "
+            "storage that they are on."
+        ) from None
+    record.steps, record.output = job.steps, job.output or ""
+    record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
+    return job, record, PlanNotes(given_plan=given_plan)

@@ -18,6 +18,7 @@ WorkLimit = Literal["startup_s", "compute_s", "eval_s", "checkpoint_s"]
 WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.IDLE: "startup_s",
     Phase.STARTING: "startup_s",
+    Phase.COMPILING: "startup_s",
     Phase.PROBING: "startup_s",
     Phase.CONNECTING: "startup_s",
     Phase.TRAINING: "compute_s",
@@ -57,10 +58,13 @@ REST_S = 0.5  # Neither end may have computed for this long, since compute can s
 LINK_ERROR_S = 2.5  # A link's error usually means that a peer has died. This is the time to find that out.
 DEADLOCK_S = 0.35  # Reports arrive at different times, so the standstills of a cycle's ranks must overlap by this much.
 IN_DRIVER_S = 5.0  # A host that issues one op for this long is taken to wait in the driver for an earlier transfer.
+SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that all fresh reports of waits overlap.
+SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
 
 # How long work may be slow before anyone is told.
 LEAST_WORK_S = 1.0  # Work that has lasted less is never slow or overdue.
 SLOW_COMPUTE_S = 3.0  # The least time before a `slow_compute` alert, unless half the limit is less.
+SLOW_SCRIPT_S = 10.0  # The same for a script's rank, whose work is a whole step and not one op.
 STRAGGLER_S = 2.0  # For how long a rank must have been slow to be a `straggler`.
 
 # How long a quarantine lasts.

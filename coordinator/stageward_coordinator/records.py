@@ -23,6 +23,8 @@ IncidentKind = Literal[
     "copy_mismatch",
     "replay_mismatch",
     "unexplained_stall",
+    "collective_mismatch",
+    "rank_left",
 ]
 IncidentAction = Literal["reroute", "restart", "fail", "none"]
 AlertKind = (
@@ -75,6 +77,14 @@ class StreamState(BaseModel):
     running: bool
 
 
+class ScriptPlace(BaseModel):
+    """A line of the user's own code, and the ranks of a script that were on it when an incident was detected."""
+
+    file: str
+    line: int
+    ranks: list[int]
+
+
 class Incident(BaseModel):
     """A hang or a failure: who was at fault, the evidence, and what was done about it."""
 
@@ -107,6 +117,10 @@ class Incident(BaseModel):
     stack: str = ""
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []
+    places: list[ScriptPlace] = []
+    """For a script: where its ranks were, beginning with the culprit."""
+    exit_code: int | None = None
+    """For a script: the code with which the culprit has exited. It is negative for a signal."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -152,7 +166,9 @@ class JobRecord(BaseModel):
     loss: float | None = None
     incidents: list[Incident] = []
 
+    kind: Literal["pipeline", "script"] = "pipeline"
     steps: int
+    """0 for a script, whose last step is not known."""
     ranks: int
     """Fewer than the job file gives, while the job has shrunk."""
     output: str

@@ -1,26 +1,29 @@
 """Reads the files that users write. Apart from `uploads`, it is the only module of this package that does I/O."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from stageward.errors import BadInput
-from stageward.job import MAX_JOB_BYTES, Job, load_yaml
+from stageward.job import MAX_JOB_BYTES, load_yaml
+from stageward.overrides import with_overrides
 from stageward.plans.costs import Costs
 from stageward.plans.plan import MalformedOp, Plan, parse_plan
 from stageward.plans.schedule import Schedule
 from stageward.plans.schedule_csv import parse_schedule_csv
 from stageward.schema import load_json
+from stageward.script_job import AnyJob, parse_job
 
 MAX_PLAN_BYTES = 128 << 20
 MAX_TABLE_BYTES = 16 << 20
 
 
-def read_job(path: Path) -> Job:
+def read_job(path: Path, overrides: Iterable[str] = ()) -> AnyJob:
     """Read a job file and make its paths absolute. A job that has no name is named after the file."""
     with _reading(path, MAX_JOB_BYTES) as data:
-        job = Job.parse(load_json(data) if path.suffix.lower() == ".json" else load_yaml(data))
+        document = load_json(data) if path.suffix.lower() == ".json" else load_yaml(data)
+        job = parse_job(with_overrides(document, overrides))
         if "name" not in job.model_fields_set:
             job = job.model_copy(update={"name": path.stem[:200]})
         return job.anchored(str(path.absolute().parent), os.path.exists)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from stageward.checks import Check
 from stageward.errors import BadInput
@@ -30,10 +30,18 @@ _PATH_ARGS = ("text", "eval_text", "tokenizer")
 _NO_NUL = r"^[^\x00]*$"
 
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=_NO_NUL)]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Verbatim = Annotated[str, Field(pattern=_NO_NUL)]
+Name = Annotated[Text, Field(max_length=200)]
+Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Verbatim]
+Upload = Annotated[dict[str, str], AfterValidator(check_upload)]
 
 one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 """Lets a list of one be written without its brackets."""
+
+
+def check_job_extent(document: object) -> object:
+    check_extent(document, _MAX_VALUES)
+    return document
 
 
 class Workload(Section):
@@ -184,7 +192,7 @@ class Job(Section):
     """
 
     version: Literal[1] = 1
-    name: Annotated[Text, Field(max_length=200)] = "job"
+    name: Name = "job"
     steps: Annotated[Count, Field(lt=1 << 53)]
     seed: Annotated[Index, Field(lt=1 << 64)] = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
@@ -204,20 +212,14 @@ class Job(Section):
     timeouts: Timeouts = Timeouts()
     max_recoveries: Index | None = None
     """How often the job may recover in all. If this is left out, it may do so five times in a row without progress."""
-    env: dict[Variable, Annotated[str, Field(pattern=_NO_NUL)]] = Field(default_factory=dict)
-    files: dict[str, str] = Field(default_factory=dict)
+    env: Environment = Field(default_factory=dict)
+    files: Upload = Field(default_factory=dict)
     """Uploaded code, by relative path, in base64. A workload, plan or schedule with such a path is read from here."""
     faults: tuple[Fault, ...] = ()
     waive: Annotated[tuple[Annotated[Check, AnyCase], ...], one_or_more] = ()
     """The checks of exactness that are not to refuse or fail this job. Each shows in its warnings."""
     skip_non_finite: Index = 0
     """How many steps the job may skip in all, because their loss or a gradient is not finite."""
-
-    @field_validator("files")
-    @classmethod
-    def _safe_upload(cls, files: dict[str, str]) -> dict[str, str]:
-        check_upload(files)
-        return files
 
     @model_validator(mode="after")
     def _within_the_job(self) -> Self:
@@ -235,11 +237,7 @@ class Job(Section):
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bounded(cls, document: object) -> object:
-        check_extent(document, _MAX_VALUES)
-        return document
+    _bounded = model_validator(mode="before")(check_job_extent)
 
     @property
     def topology(self) -> Topology:

@@ -14,7 +14,7 @@ MAX_BYTES = 16 << 20
 _NOT_CODE = ("__pycache__", "node_modules", "site-packages")
 
 
-def check_upload(files: Mapping[str, str]) -> None:
+def check_upload(files: Mapping[str, str]) -> Mapping[str, str]:
     """Refuse an upload that is too large, a name that is not a plain relative path, or content that is not base64.
 
     An upload cannot hold links, so nothing in one that passes can lead outside the folder into which it is unpacked.
@@ -33,6 +33,7 @@ def check_upload(files: Mapping[str, str]) -> None:
             base64.b64decode(content, validate=True)
         except (binascii.Error, ValueError):
             raise BadInput(f"the content of {name!r} is not base64.") from None
+    return files
 
 
 def unpack(files: Mapping[str, str], folder: Path) -> None:
@@ -58,7 +59,7 @@ def code_beside(file: Path) -> dict[str, Path]:
     found = list(islice(_python_files(file.parent), MAX_FILES))
     if len(found) == MAX_FILES:
         raise BadInput(
-            f"There are {MAX_FILES:,} or more Python files below {file.parent}. Move the workload, or use --no-upload."
+            f"There are {MAX_FILES:,} or more Python files below {file.parent}. Move the code, or use --no-upload."
         )
     return {path.relative_to(file.parent).as_posix(): path for path in (file, *found)}
 

@@ -10,8 +10,10 @@ class Launcher(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     PYTHON_WORKLOAD: _ClassVar[Launcher]
     HUGGINGFACE_WORKLOAD: _ClassVar[Launcher]
+    SCRIPT: _ClassVar[Launcher]
 PYTHON_WORKLOAD: Launcher
 HUGGINGFACE_WORKLOAD: Launcher
+SCRIPT: Launcher
 
 class Instruction(_message.Message):
     __slots__ = ("assignments", "read_stack", "upload", "epoch")
@@ -69,7 +71,7 @@ class Assignments(_message.Message):
     def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key")
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key", "local_slots")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +101,7 @@ class Assignment(_message.Message):
     JOB_ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     COPY_TO_FIELD_NUMBER: _ClassVar[int]
     PEER_KEY_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SLOTS_FIELD_NUMBER: _ClassVar[int]
     process: str
     job: str
     rank: int
@@ -114,7 +117,8 @@ class Assignment(_message.Message):
     job_environment: _containers.ScalarMap[str, str]
     copy_to: str
     peer_key: bytes
-    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ...) -> None: ...
+    local_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint")
@@ -384,7 +388,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -427,6 +431,7 @@ class Report(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     EARLIER_PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -462,7 +467,111 @@ class Report(_message.Message):
     skipped: _containers.RepeatedCompositeFieldContainer[SkippedStep]
     resume_checkpoint: str
     earlier_plan_json: str
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ...) -> None: ...
+    script: ScriptReport
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ...) -> None: ...
+
+class ScriptReport(_message.Message):
+    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule")
+    class GroupsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: CommGroup
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[CommGroup, _Mapping]] = ...) -> None: ...
+    WATCHED_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    HAS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_S_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    DETAILED_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MAY_ACT_FIELD_NUMBER: _ClassVar[int]
+    WAITING_S_FIELD_NUMBER: _ClassVar[int]
+    WORKING_S_FIELD_NUMBER: _ClassVar[int]
+    MOTIONLESS_S_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    IN_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    watched: bool
+    place: Place
+    samples: int
+    waiting_samples: int
+    has_left: bool
+    ended_s: float
+    aborted: bool
+    stopping: bool
+    detailed: bool
+    ops: _containers.RepeatedCompositeFieldContainer[CommOp]
+    groups: _containers.MessageMap[str, CommGroup]
+    may_act: bool
+    waiting_s: float
+    working_s: float
+    motionless_s: float
+    stack: str
+    in_schedule: bool
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("file", "line")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    line: int
+    def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ...) -> None: ...
+
+class CommOp(_message.Message):
+    __slots__ = ("kind", "state", "group", "name", "number", "peer", "tag", "shape", "bytes", "waited", "connecting")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COLLECTIVE: _ClassVar[CommOp.Kind]
+        SEND: _ClassVar[CommOp.Kind]
+        RECEIVE: _ClassVar[CommOp.Kind]
+    COLLECTIVE: CommOp.Kind
+    SEND: CommOp.Kind
+    RECEIVE: CommOp.Kind
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DONE: _ClassVar[CommOp.State]
+        PENDING: _ClassVar[CommOp.State]
+        QUEUED: _ClassVar[CommOp.State]
+    DONE: CommOp.State
+    PENDING: CommOp.State
+    QUEUED: CommOp.State
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    CONNECTING_FIELD_NUMBER: _ClassVar[int]
+    kind: CommOp.Kind
+    state: CommOp.State
+    group: str
+    name: str
+    number: int
+    peer: int
+    tag: int
+    shape: str
+    bytes: int
+    waited: bool
+    connecting: bool
+    def __init__(self, kind: _Optional[_Union[CommOp.Kind, str]] = ..., state: _Optional[_Union[CommOp.State, str]] = ..., group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., shape: _Optional[str] = ..., bytes: _Optional[int] = ..., waited: bool = ..., connecting: bool = ...) -> None: ...
+
+class CommGroup(_message.Message):
+    __slots__ = ("title", "members")
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    title: str
+    members: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Trouble(_message.Message):
     __slots__ = ("kind", "text", "mended")

@@ -23,3 +23,8 @@ def metrics_line(result: pb.StepResult) -> dict[str, Any]:
     if commit.skips:
         line["skipped"] = True
     return line | {"eval_loss": result.eval_loss} if result.HasField("eval_loss") else line
+
+
+def script_metrics_line(result: pb.StepResult) -> dict[str, Any]:
+    """What can be known about a script's step. `seconds` is the mean since the last line."""
+    return {"step": result.commit.step, "loss": None, "seconds": result.seconds, "tokens_per_s": None}

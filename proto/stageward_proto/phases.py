@@ -8,6 +8,7 @@ class Phase(StrEnum):
 
     IDLE = "idle"
     STARTING = "starting"
+    COMPILING = "compiling"
     PROBING = "probing"
     CONNECTING = "connecting"
     TRAINING = "training"

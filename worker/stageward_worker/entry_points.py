@@ -4,9 +4,15 @@ The agent and the command line start these in other processes. A test checks tha
 """
 
 FORK_SERVER = "stageward_worker.rank.fork_server"
+SCRIPT_SERVER = "stageward_worker.script.server"
 GPU_CHECKS = "stageward_worker.rank.gpu_checks"
 DRILL_WORKLOAD = "stageward_worker.workloads.drill"
 HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
+
+WATCHER_ADDRESS, WATCHER_PID = "_STAGEWARD_WATCHER", "_STAGEWARD_RANK_PID"
+"""The variables that tell a script's watcher where to report, and which process is the rank's own."""
+PRELOADED_PACKAGES = ("numpy", "torch", "transformers", "accelerate")
+"""What a warm restart may have imported in advance. A test checks that none asks for its rank while it is imported."""
 
 THREAD_ROLES = {"_carry_out": "Training thread", "write_part": "Checkpoint thread"}
 """Maps a function's name to the title that a thread gets in a rank's stack while it is inside that function."""

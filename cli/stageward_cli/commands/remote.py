@@ -8,7 +8,7 @@ import typer
 
 from stageward.errors import BadInput
 from stageward_cli.client import ENDED, Client, Record
-from stageward_cli.commands.run import JobFile
+from stageward_cli.commands.run import JobFile, Overrides
 from stageward_cli.follow import Follower, conclude, describe_plan, progress_line
 from stageward_cli.terminal import AsJson, say, show, show_either, show_json, show_table
 
@@ -21,12 +21,13 @@ def submit(
     job_file: JobFile,
     follow: Annotated[bool, typer.Option("--follow/--no-follow", " /--detach", help="Follow it to its end.")] = True,
     idempotency_key: Annotated[str | None, typer.Option(help="Submitting again with it gives the same job.")] = None,
-    upload: Annotated[bool, typer.Option(help="Send the Python files beside the workload along.")] = True,
+    upload: Annotated[bool, typer.Option(help="Send the Python files beside its code along.")] = True,
+    overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a job to the coordinator, and follow it."""
     with Client() as client:
-        record = client.submit(job_file, idempotency_key=idempotency_key, upload=upload)
+        record = client.submit(job_file, idempotency_key=idempotency_key, upload=upload, overrides=overrides or ())
         if not follow:
             show_either(record, record["id"], as_json=as_json)
             return
@@ -42,7 +43,8 @@ def status(id: LatestJob = None, as_json: AsJson = False) -> None:
         show_json(record)
         return
     show(f"Job {record['id']} ({record['name']}): {record['state']}, {progress_line(record)}")
-    show(f"Output: {record['output']}")
+    if record["output"]:
+        show(f"Output: {record['output']}")
     if record["plan"]:
         show(describe_plan(record["plan"]))
     for incident in record["incidents"]:

@@ -8,12 +8,18 @@ from typing import Annotated
 import typer
 
 from stageward.addresses import Address
+from stageward.errors import BadInput
 from stageward.files import read_job
+from stageward.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
 from stageward_cli.terminal import AsJson, say
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the job, such as timeouts.compute_s=10."),
+]
 
 
 def run(
@@ -22,22 +28,27 @@ def run(
     keep_dashboard: Annotated[
         bool, typer.Option("--keep-dashboard", help="Stay up after the job, until Ctrl-C.")
     ] = False,
+    overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a job on this machine, with a coordinator and an agent of its own."""
-    job = read_job(job_file)
+    job = read_job(job_file, overrides or ())
+    if isinstance(job, ScriptJob) and job.script.nodes > 1:
+        raise BadInput("script.nodes: `run` has only this machine. Use `submit`, or `launch` on each node.")
     with local_cluster(job.world_size, Address.parse(http)) as cluster:
         if job.device == "cuda":
             cluster.choose_device(job.device)
-        id = cluster.client.submit(job_file)["id"]
-        say(f"Job {id}: {job.name}, {job.steps} steps on {job.world_size} rank{'s' * (job.world_size > 1)}.")
+        id = cluster.client.submit(job_file, overrides=overrides or ())["id"]
+        work = "a script" if isinstance(job, ScriptJob) else f"{job.steps} steps"
+        say(f"Job {id}: {job.name}, {work} on {job.world_size} rank{'s' * (job.world_size > 1)}.")
         say(f"Dashboard: {cluster.client.url}/jobs/{id}#token={cluster.token}")
         stop = _StopOnSignal()
 
         def between_polls() -> None:
             cluster.check()
             if stop.take():
-                say("Stopping after this step, with a checkpoint. Press Ctrl-C to leave at once without one.")
+                how = "the script" if isinstance(job, ScriptJob) else "after this step, with a checkpoint"
+                say(f"Stopping {how}. Press Ctrl-C to leave at once.")
                 cluster.client.stop(id)
 
         record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)

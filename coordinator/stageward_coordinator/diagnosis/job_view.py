@@ -53,9 +53,19 @@ class JobView:
         return min(min(view.still_s, view.quiet_s) for view in heard)
 
     @property
+    def hears_all_nodes(self) -> bool:
+        """While a node is silent, the cause of any wait may lie there."""
+        return all(view.node_silent_s < deadlines.SILENT_NODE_S for view in self.ranks)
+
+    @property
     def has_resumed(self) -> bool:
         """Whether every rank has connected and restored its state."""
         return all(view.current and view.report.HasField("resumed_step") for view in self.ranks)
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this attempt has finished a step."""
+        return self.ranks[0].report.result.commit.attempt == self.ranks[0].report.attempt
 
     @property
     def is_moving(self) -> bool:
@@ -63,6 +73,11 @@ class JobView:
         is_at_work = (view.is_busy or view.report.saving_s for view in self.ranks if view.fresh)
         is_waiting_for_room = any(view.cannot_write and view.phase is Phase.EXPORTING for view in self.ranks[:1])
         return self.has_resumed and not is_waiting_for_room and (self.stalled_s < deadlines.STOP_S or any(is_at_work))
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        """For a kind of job to extend: whether some ranks are stopping, and cannot tell the others themselves."""
+        return False
 
     def work_limit(self, view: RankView) -> deadlines.Limit:
         return deadlines.work_limit(view.phase, view.report, self.timeouts, self.warm_up_s)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.explanations import who
@@ -12,6 +12,16 @@ from stageward_coordinator.records import Incident
 _FACTOR = 2.0
 _LEAST_EXCESS_S = 0.03
 _STEPS = 5
+
+
+class StragglerSearch(Protocol):
+    """Is shown a job again and again, and keeps track of the ranks that are slow."""
+
+    current: set[int]
+    """The ranks that are stragglers now."""
+
+    def update(self, job: JobView, now: float) -> Iterator[Incident]:
+        """Yield an incident for each new straggler."""
 
 
 class _Streak(NamedTuple):
@@ -30,7 +40,6 @@ class Stragglers:
         self._streaks: dict[int, _Streak] = {}
         self._judged_step = 0
         self.current: set[int] = set()
-        """The ranks that are stragglers now."""
 
     def update(self, job: JobView, now: float) -> Iterator[Incident]:
         """Judge the last step that all ranks have finished, and yield an incident for each new straggler."""

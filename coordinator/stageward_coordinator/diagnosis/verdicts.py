@@ -55,13 +55,15 @@ class Diagnosis:
 
 def diagnose(job: JobView, hung_ops: Iterable[Diagnosis] = ()) -> Diagnosis | None:
     """The first verdict that applies. `hung_ops` are those of the job's kind, and are read only in their turn."""
-    verdicts = chain(
-        _failures(job), _deaths(job), _lost_nodes(job), _blocked_nodes(job), _frozen_ranks(job), _overdue_work(job)
-    )
-    # While a node is silent, the cause of any wait may lie there.
-    if all(view.node_silent_s < deadlines.SILENT_NODE_S for view in job.ranks):
+    verdicts = chain(_failures(job), _deaths(job), faults_of_nodes(job), _overdue_work(job))
+    if job.hears_all_nodes:
         verdicts = chain(verdicts, hung_ops, _stuck_collectives(job), _broken_links(job), _stalls(job))
     return next(verdicts, None)
+
+
+def faults_of_nodes(job: JobView) -> Iterator[Diagnosis]:
+    """The verdicts that rest on what agents see, and on nothing that a rank says."""
+    return chain(_lost_nodes(job), _blocked_nodes(job), _frozen_ranks(job))
 
 
 def slow_work(job: JobView) -> Iterator[Incident]:
@@ -117,8 +119,8 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
 
 def _deaths(job: JobView) -> Iterator[Diagnosis]:
     if dead := [view for view in job.ranks if view.state.HasField("exit_code")]:
-        view, others, code = dead[0], [view.rank for view in dead[1:]], dead[0].state.exit_code
-        end = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+        view, others = dead[0], [view.rank for view in dead[1:]]
+        end = describe_exit(view.state.exit_code)
         text = f"Rank died {when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
         text += f" The same befell {name_ranks(others)}." if others else ""
         incident = blame(job, "rank_died", view, text, view.state.silent_s)
@@ -126,8 +128,10 @@ def _deaths(job: JobView) -> Iterator[Diagnosis]:
         yield Diagnosis(incident)
 
 
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
 
 
 def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:

@@ -42,6 +42,10 @@ class History(BaseModel):
         while excess > 0:
             excess -= len(self.lines.pop(0).text)
 
+    def forget_from(self, step: int) -> None:
+        while self.steps and self.steps[-1]["step"] >= step:
+            self.steps.pop()
+
     def add_step(self, line: dict[str, Any]) -> None:
         if self.steps and line["step"] <= self.steps[-1]["step"]:
             return

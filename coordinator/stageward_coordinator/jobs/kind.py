@@ -1,13 +1,15 @@
 """The seam between the watchdog and what it watches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.stragglers import StragglerSearch
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs.events import NextStep, Remedy
 from stageward_coordinator.jobs.launch import Launch
+from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 
 View = TypeVar("View", bound=JobView)
@@ -53,8 +55,8 @@ class JobKind(Protocol[View]):
     progress_file: str
     """A file that grows while the job makes progress."""
 
-    def expected_compute_s(self, rank: int) -> float:
-        """For how long a rank should compute in each step. One that takes much longer is a straggler."""
+    def find_stragglers(self) -> StragglerSearch:
+        """Begin to look for ranks that hold the others up in step after step."""
 
     # How to diagnose.
 
@@ -62,6 +64,9 @@ class JobKind(Protocol[View]):
         """Join the ranks' reports into a view that knows whom their ops wait for."""
 
     def diagnose(self, job: View) -> Diagnosis | None: ...
+
+    def slow_work(self, job: View) -> Iterator[Incident]:
+        """Yield the work that has run long enough for an alert, though not for a restart."""
 
     # Which remedies exist.
 

@@ -130,7 +130,8 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
         case Mode.DECIDING, on.OrderChosen(chosen):
             order = pb.Order(attempt=state.order.attempt)
             order.MergeFrom(chosen)
-            state = replace(state, order=order, mode=Mode.STARTING if order.kind == pb.Order.TRAIN else Mode.PREPARING)
+            mode = Mode.STARTING if order.kind == pb.Order.TRAIN else Mode.PREPARING
+            state = replace(state, order=order, mode=mode, recoveries=state.recoveries.started())
             return state, [_give(state)]
         case Mode.DECIDING, on.StateLost(ranks):
             return _begin_attempt(state, do.ReplaceRanks(ranks))

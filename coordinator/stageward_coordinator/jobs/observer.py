@@ -68,7 +68,9 @@ class Observer:
 
     async def with_evidence(self, diagnosis: Diagnosis) -> Diagnosis:
         incident, read_stack = diagnosis.incident.model_copy(), self._placement.read_stack
-        if incident.kind == "unexplained_stall":
+        if incident.stack:
+            pass  # The ranks have sent theirs.
+        elif incident.kind == "unexplained_stall":
             ranks = list(dict.fromkeys([*diagnosis.culprits, *range(len(self._placement.ranks))]))[:_MOST_STACKS]
             stacks = await asyncio.gather(*(read_stack(rank, deadlines.ALL_STACKS_S) for rank in ranks))
             incident.stack = "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
@@ -94,7 +96,7 @@ class _GrowingFile:
 
     async def still_s(self) -> float:
         """If the last call has not returned, the storage hangs, and there is no use in another."""
-        if self._asking is None or self._asking.done():
+        if self._path and (self._asking is None or self._asking.done()):
             with suppress(OSError):  # This includes the time-out.
                 self._asking = storage.begin(lambda: os.path.getsize(self._path))
                 size = await asyncio.wait_for(asyncio.wrap_future(self._asking), deadlines.STORAGE_S)

@@ -1,10 +1,11 @@
 """Where each of a job's ranks runs, and the processes that it asks the nodes for."""
 
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from stageward.job import RECOVERIES_IN_A_ROW, Job
+from stageward.job import RECOVERIES_IN_A_ROW
+from stageward.script_job import AnyJob
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import Observation
 from stageward_coordinator.jobs.launch import Launch
@@ -26,7 +27,7 @@ class Placement:
         """For each of the job's nodes, the address of the agent that keeps copies of its ranks' snapshots."""
 
     @property
-    def _job(self) -> Job:
+    def _job(self) -> AnyJob:
         return self._stored.spec.job
 
     def unplaced(self) -> list[int]:
@@ -37,8 +38,16 @@ class Placement:
 
     def room(self, slots_of: Callable[[Node], int]) -> int:
         """How many of the job's ranks would fit, given that each group of them stays within a node."""
-        group = self._launch.group_size
-        return sum(slots_of(node) // group * group for node in self._nodes if self._can_use(node))
+        return sum(self._fitting(slots_of(node)) for node in self._nodes if self._can_use(node))
+
+    def free_room(self) -> int:
+        """How many more of its ranks would fit now."""
+        return sum(map(len, self._free_slots().values()))
+
+    def describe_need(self) -> str:
+        needed, group = len(self.unplaced()), self._launch.group_size
+        slots = f"{needed} {'GPU ' if self._job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
+        return f"{slots} ({group} on each node)" if self._launch.node_for_each_group and needed > group else slots
 
     def capacity(self, without: str | None = None) -> int:
         """How many ranks would fit if the job were placed anew, leaving out one node."""
@@ -47,15 +56,14 @@ class Placement:
 
     def take_slots(self) -> None:
         """Place the unplaced ranks, on as few nodes as can be. There must be room, and `give` has to follow."""
-        unplaced, group = self.unplaced(), self._launch.group_size
-        free = {node: node.free_slots() for node in self._nodes if self._can_use(node)}
+        unplaced, free = self.unplaced(), self._free_slots()
 
         def preference(node: Node) -> tuple[bool, bool, int, str]:
             """Nodes with GPUs come first. Of those, the tightest that takes all the ranks, or else the roomiest."""
-            spare = len(free[node]) - len(unplaced)
+            spare = len(node.free_slots()) - len(unplaced)
             return not node.record.gpus, spare < 0, abs(spare), node.name
 
-        slots = ((n, slot) for n in sorted(free, key=preference) for slot in free[n][: len(free[n]) // group * group])
+        slots = ((node, slot) for node in sorted(free, key=preference) for slot in free[node])
         for rank, (node, slot) in zip(unplaced, slots, strict=False):
             facts = node.record
             threads = self.ranks[rank].threads if rank < len(self.ranks) else 0
@@ -71,6 +79,9 @@ class Placement:
         job_json = self._job.model_dump_json(exclude={"files"})
         self._nodes.snapshots_from[self._stored.record.id] = self._stored.supervision.snapshots_from
         self._choose_copy_targets()
+        slots_on = defaultdict[str, list[int]](list)
+        for placed in self.ranks if self._launch.launcher == pb.SCRIPT else ():
+            slots_on[placed.node].append(placed.slot)
         for rank, environment in enumerate(self._environments(restarts)):
             if node := self._node_of(rank):
                 placed = self.ranks[rank]
@@ -88,6 +99,7 @@ class Placement:
                     stop=stop,
                     job_environment=self._job.env,
                     copy_to=self._copies_go_to.get(placed.node, ""),
+                    local_slots=slots_on[placed.node],
                 )
                 node.assign(placed.process, assignment)
 
@@ -120,7 +132,7 @@ class Placement:
                 if node.is_closed:
                     leaving.update(range(rank - rank % group, rank - rank % group + group))
             placed.process = process
-        if leaving and not self.unplaced() and len(leaving) <= self.room(lambda node: len(node.free_slots())):
+        if leaving and not self.unplaced() and len(leaving) <= self.free_room():
             self.vacate(leaving)
             self.take_slots()
 
@@ -173,6 +185,16 @@ class Placement:
         }
         ranks_on = Counter(gpus.values())
         return [rank for rank, gpu in gpus.items() if ranks_on[gpu] > 1]
+
+    def _fitting(self, slots: int) -> int:
+        groups = slots // self._launch.group_size
+        return self._launch.group_size * (min(groups, 1) if self._launch.node_for_each_group else groups)
+
+    def _free_slots(self) -> dict[Node, list[int]]:
+        """The slots that the job could take on each node."""
+        taken = {self._node_of(rank) for rank in range(len(self.ranks))} if self._launch.node_for_each_group else ()
+        free = {node: node.free_slots() for node in self._nodes if self._can_use(node) and node not in taken}
+        return {node: slots[: self._fitting(len(slots))] for node, slots in free.items()}
 
     def _node_of(self, rank: int) -> Node | None:
         """None if the rank's agent has been replaced or forgotten, which means that its process is gone."""

@@ -16,14 +16,14 @@ def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
         placement, record, wait = supervisor.placement, supervisor.stored.record, supervisor.recorder.waiting
         if record.ended or not (needed := len(placement.unplaced())):
             continue
-        free = placement.room(lambda node: len(node.free_slots()))
+        free = placement.free_room()
         # A job that already holds slots does not queue, or it could wait for one that needs those.
         if needed <= free and (placement.ranks or not ahead):
             supervisor.place()
             continue
         total = placement.room(lambda node: node.record.slots)
         needs_gpus = supervisor.stored.spec.job.device == "cuda"
-        wanted = f"{needed} {'GPU ' if needs_gpus else ''}slot{'s' if needed > 1 else ''}"
+        wanted = placement.describe_need()
         if placement.ranks:
             wait("spare_node", f"Waiting for a spare node: it needs {wanted}, and {free} are free.")
         elif needs_gpus and not any(node.record.gpus for node in nodes):

@@ -14,7 +14,7 @@ from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, Quarantine, WaitingFor, now
 from stageward_proto import control_pb2 as pb
-from stageward_proto.metrics import metrics_line
+from stageward_proto.metrics import metrics_line, script_metrics_line
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,9 @@ class Recorder:
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         record, history = self._record, self._stored.history
         for result in results:
-            history.add_step(metrics_line(result))
+            if record.kind == "script":  # After a restart, its count may begin again.
+                history.forget_from(result.commit.step)
+            history.add_step(script_metrics_line(result) if record.kind == "script" else metrics_line(result))
         recent = history.steps[-5:]
         typical = sorted(recent, key=lambda line: line["seconds"])[(len(recent) - 1) // 2]
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
@@ -129,11 +131,11 @@ class Recorder:
         if pending := self._being_recovered():
             for incident in pending:
                 incident.resumed_at = now()
-            pending[0].steps_lost = steps_lost
-            going_on = f"Went on from step {step + 1}." if step < record.steps else "Went on to save the model."
-            cost = {0: "No step was lost.", 1: "One finished step is done again."}
-            pending[-1].outcome += f" {going_on} {cost.get(steps_lost, f'{steps_lost} finished steps are done again.')}"
-            pending[-1].outcome += f" {resized}" * bool(resized)
+            if record.kind == "script" and not step:
+                pending[-1].outcome += " The script is running again, from its own checkpoint if it has one."
+            else:
+                pending[0].steps_lost = steps_lost
+                pending[-1].outcome += f" {_going_on(step, record.steps, steps_lost)} {resized}".rstrip()
         elif resized:
             self.warning(resized)
         record.step = max(record.step, step)
@@ -183,13 +185,14 @@ class Recorder:
     async def slow_work(
         self, attempt: int, slow: Iterable[Incident], read_stack: Callable[[int], Awaitable[str]]
     ) -> None:
-        alerts = [
-            self._alert(f"slow-{attempt}-{work.step}-{work.rank}", "slow_compute", work.summary, work.rank, work.node)
-            for work in slow
-        ]
+        alerts = []
+        for work in slow:
+            subject = f"slow-{attempt}-{work.step}-{work.rank}"
+            alerts.append(self._alert(subject, "slow_compute", work.summary, work.rank, work.node))
+            alerts[-1].stack = work.stack
         for alert in alerts:
             if alert.id not in self._alerts.all and alert.rank is not None:
-                alert.stack = await read_stack(alert.rank)
+                alert.stack = alert.stack or await read_stack(alert.rank)
                 self._fire(alert)
         self._resolve_others("slow_compute", {alert.rank for alert in alerts})
 
@@ -222,3 +225,9 @@ class Recorder:
             rank=rank,
             node=node,
         )
+
+
+def _going_on(step: int, last_step: int, steps_lost: int) -> str:
+    going_on = "Went on to save the model." if step == last_step else f"Went on from step {step + 1}."
+    cost = {0: "No step was lost.", 1: "One finished step is done again."}
+    return f"{going_on} {cost.get(steps_lost, f'{steps_lost} finished steps are done again.')}"

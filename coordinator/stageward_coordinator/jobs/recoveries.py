@@ -51,6 +51,12 @@ class Recoveries:
     """The node and the time of each recent recovery that replaced a rank."""
     last_escape: tuple[int | None, int] | None = None
     """The rank and the step for which a node was last left. If they fail again elsewhere, no node is to blame."""
+    together: bool = False
+    """Whether all ranks restart together. Their steps and exceptions then say less about what the next attempt does."""
+
+    def started(self) -> "Recoveries":
+        """The ranks have been told to train. If they restart together, any further fault costs another restart."""
+        return replace(self, blamed=frozenset(), moved=frozenset()) if self.together else self
 
     def completed(self, step: int) -> "Recoveries":
         """The job has gone on after `step`."""
@@ -70,7 +76,7 @@ class Recoveries:
         diagnosis, offer = found.diagnosis, found.offer
         if offer and (offer.action == "fail" or not offer.is_incident):
             return self, Decision(offer)
-        if set(_error_of(diagnosis)) & set(self.errors):
+        if self._has_raised_before(diagnosis) and not self.together:
             again = "It raised the same exception there before, so the job has failed. Mend the workload."
             return self, Decision(Remedy("fail", again))
         culprits = frozenset(diagnosis.culprits)
@@ -100,7 +106,11 @@ class Recoveries:
             others = tuple(strike for strike in after.strikes if strike[0] != bad_node.name)
             after = replace(after, strikes=others, last_escape=(diagnosis.incident.rank, diagnosis.incident.step))
             return after, Decision(Remedy("restart", outcome), joins, moving, bad_node)
-        return after, Decision(Remedy("restart", f"Replaced {name_ranks(diagnosis.culprits)}."), joins)
+        outcome = "Restarted all ranks." if self.together else f"Replaced {name_ranks(diagnosis.culprits)}."
+        return after, Decision(Remedy("restart", outcome), joins)
+
+    def _has_raised_before(self, diagnosis: Diagnosis) -> bool:
+        return not set(self.errors).isdisjoint(_error_of(diagnosis))
 
     def _joined(self, found: Investigated) -> "Recoveries":
         """Ranks that fail together on several nodes say nothing about the first of those."""
@@ -111,12 +121,16 @@ class Recoveries:
         diagnosis, incident = found.diagnosis, found.diagnosis.incident
         if found.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.may_pass):
             return False
+        if incident.kind in ("collective_mismatch", "rank_left") or self._has_raised_before(diagnosis):
+            return False
         return set(diagnosis.culprits) <= set(found.on_node) and (incident.rank, incident.step) != self.last_escape
 
     def _counted(self, found: Investigated, now: float) -> "Recoveries":
         incident = found.diagnosis.incident
         reached = max(found.step, incident.step - 1)
-        before = 0 if reached > self.furthest_step else self.in_a_row
+        has_lasted = self.together and now - self.began_at > deadlines.STRIKES_S
+        before = 0 if reached > self.furthest_step or has_lasted else self.in_a_row
+        is_prompt = found.offer or (self.together and self.limit is not None)
         strikes = tuple(strike for strike in self.strikes if now - strike[1] < deadlines.STRIKES_S)
         if incident.node and incident.rank is not None and self._is_strike(found):
             strikes += ((incident.node, now),)
@@ -128,12 +142,15 @@ class Recoveries:
             errors=(self.errors + _error_of(found.diagnosis))[-_KEPT_ERRORS:],
             lost_gpus=frozenset(),
             began_at=now,
-            resume_at=0 if found.offer else now + deadlines.back_off_s(before),
+            resume_at=0 if is_prompt else now + deadlines.back_off_s(before),
             strikes=strikes,
         )
 
     def _exhausted(self) -> str | None:
         if self.limit is not None and self.total > self.limit:
+            if self.together:
+                used = f"has used all {self.limit} of its restarts" if self.limit else "may not restart"
+                return f"The job has failed, as it {used} (--max-restarts, or max_recoveries in a job file)."
             return f"The job has failed, having used all {self.limit} of its max_recoveries."
         if self.limit is None and self.in_a_row > RECOVERIES_IN_A_ROW:
             return (

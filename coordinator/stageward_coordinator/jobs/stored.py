@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from stageward.job import Job
+from stageward.script_job import AnyJob
 from stageward_coordinator.jobs.history import History
 from stageward_coordinator.jobs.machine import State
 from stageward_coordinator.jobs.recoveries import Recoveries
@@ -19,7 +19,7 @@ class JobSpec(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    job: Job
+    job: AnyJob
     folder: str = ""
     idempotency_key: str | None = None
     digest: str = ""
@@ -81,11 +81,11 @@ class StoredJob:
         records = sorted(writer.take(_RECORD, JobRecord).values(), key=lambda record: record.submitted_at)
         return [cls(writer, r, specs[r.id], supervisions[r.id], histories.get(r.id)) for r in records]
 
-    def read_state(self) -> State:
+    def read_state(self, *, restarts_together: bool = False) -> State:
         stored = self.supervision
         counts = stored.recoveries, stored.in_a_row, stored.furthest_step
         return State(
-            Recoveries(self.spec.job.max_recoveries, *counts, errors=tuple(stored.errors)),
+            Recoveries(self.spec.job.max_recoveries, *counts, errors=tuple(stored.errors), together=restarts_together),
             attempt=stored.attempt,
             order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
             growing=stored.growing,

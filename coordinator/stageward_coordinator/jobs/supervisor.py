@@ -13,8 +13,7 @@ from stageward.errors import BadInput
 from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.stragglers import Stragglers
-from stageward_coordinator.diagnosis.verdicts import Diagnosis, slow_work
+from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
 from stageward_coordinator.jobs.kind import JobKind
@@ -60,10 +59,10 @@ class Supervisor:
         """Set to make it look at the ranks now."""
         self.view: JobView = kind.view([])
         """The ranks as they were last seen."""
-        self._state = stored.read_state()
+        self._state = stored.read_state(restarts_together=kind.launch.restarts_together)
         self._question: Question | None = None
         """What has been asked, and has yet to be answered."""
-        self._stragglers = Stragglers(kind.expected_compute_s)
+        self._stragglers = kind.find_stragglers()
         self._cramped_at = 0.0
         """When the job last had no room to grow."""
         self._resized_at = -float("inf")
@@ -142,7 +141,7 @@ class Supervisor:
                 self._resized_at = self._clock.now()
                 self._kind.resize(launch)
                 self.placement.resize(self._kind.launch)
-                self._stragglers = Stragglers(self._kind.expected_compute_s)
+                self._stragglers = self._kind.find_stragglers()
                 self._on_vacancy()
             case do.QuarantineNode(bad):
                 if node := self._nodes.by_name.get(bad.name):
@@ -220,7 +219,7 @@ class Supervisor:
             )
         if self._handle_news_in(job):
             return
-        slow = list(islice(slow_work(job), _MOST_SLOW_ALERTS))
+        slow = list(islice(self._kind.slow_work(job), _MOST_SLOW_ALERTS))
         if self._handle(on.Unchanged(self.stored.record.step, slow=bool(slow), moving=job.is_moving)):
             return
         self._consider_growing(job)
@@ -246,11 +245,16 @@ class Supervisor:
 
     def _handle_news_in(self, job: JobView) -> bool:
         first, is_done = job.ranks[0].report, all(view.done for view in job.ranks)
+        if job.is_told_to_stop and not self.is_stopping:
+            return self._handle(on.StopRequested("A rank's node was told to stop."))
         left = tuple(view.rank for view in job.ranks if view.state.exit_code == GPU_UNUSABLE)
         if left and self._handle(on.GpusLost(left)):
             return True
-        has_stepped = is_done or first.result.commit.attempt == first.attempt
-        if has_stepped and job.has_resumed and self._handle(on.Resumed(first.resumed_step, first.recorded_step)):
+        if (
+            (is_done or job.has_stepped)
+            and job.has_resumed
+            and self._handle(on.Resumed(first.resumed_step, first.recorded_step))
+        ):
             return True
         if is_done:
             return self._handle(on.OrderDone(max(view.report.held.committed.step for view in job.ranks)))
@@ -261,7 +265,7 @@ class Supervisor:
 
     async def _investigate(self, diagnosis: Diagnosis) -> on.Investigated:
         diagnosis, placement = await self._observer.with_evidence(diagnosis), self.placement
-        offer, node = None if diagnosis.moves else await self._kind.remedy_for(diagnosis), diagnosis.incident.node
+        offer, node = await self._kind.remedy_for(diagnosis), diagnosis.incident.node
         return on.Investigated(
             diagnosis,
             offer,

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,8 @@ from stageward.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator import storage
 from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.diagnosis.stragglers import Stragglers
+from stageward_coordinator.diagnosis.verdicts import Diagnosis, slow_work
 from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
 from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.stored import StoredJob
@@ -44,7 +45,7 @@ class PipelineJob:
         self._stored, self._nodes = stored, nodes
         self._notes = stored.read_notes(PlanNotes)
         self._plan: PreparedPlan | None = None
-        self._can_plan: dict[JobSize, bool] = {full_size(stored.spec.job): True}
+        self._can_plan: dict[JobSize, bool] = {full_size(self._full_job): True}
         self._failed_fetches = Counter[tuple[int, str]]()
         """Since the job last trained, how often a rank's snapshot could not be had from an address."""
         self.launch = self._launch_at(self._size)
@@ -52,13 +53,17 @@ class PipelineJob:
         self._lock = storage.SharedLock(lock_file(Path(stored.record.output), stored.record.id))
 
     @property
+    def _full_job(self) -> Job:
+        return cast(Job, self._stored.spec.job)
+
+    @property
     def _size(self) -> JobSize:
-        return self._notes.size or full_size(self._stored.spec.job)
+        return self._notes.size or full_size(self._full_job)
 
     @property
     def _job(self) -> Job:
         """The job at the size in force."""
-        return at_size(self._stored.spec.job, self._size)
+        return at_size(self._full_job, self._size)
 
     async def load(self) -> None:
         self._lock.hold()
@@ -106,7 +111,7 @@ class PipelineJob:
 
     def resize(self, launch: Launch | None) -> None:
         size = cast(JobSize, launch.size) if launch else None
-        self._notes.size = None if size == full_size(self._stored.spec.job) else size
+        self._notes.size = None if size == full_size(self._full_job) else size
         self._plan = self._notes.plan = None
         self.launch = self._launch_at(self._size)
         self._stored.write_notes(self._notes)
@@ -114,7 +119,7 @@ class PipelineJob:
     def describe_size(self) -> str:
         if not (size := self._notes.size):
             return ""
-        counts = zip(size, full_size(self._stored.spec.job), ("pipeline ranks", "replicas"), strict=True)
+        counts = zip(size, full_size(self._full_job), ("pipeline ranks", "replicas"), strict=True)
         return " and ".join(f"{now} of its {full} {what}" for now, full, what in counts if now != full)
 
     def order_for(self, rank: int, order: pb.Order) -> pb.Order:
@@ -128,9 +133,8 @@ class PipelineJob:
         own.MergeFrom(order)
         return own
 
-    def expected_compute_s(self, rank: int) -> float:
-        assert self._plan
-        return self._plan.compute_s[self._plan.topology.pipeline(rank)]
+    def find_stragglers(self) -> Stragglers:
+        return Stragglers(self._expected_compute_s)
 
     def view(self, ranks: Sequence[RankView]) -> PipelineView:
         plan = self._plan
@@ -139,8 +143,13 @@ class PipelineJob:
     def diagnose(self, job: PipelineView) -> Diagnosis | None:
         return diagnose_pipeline(job)
 
+    def slow_work(self, job: PipelineView) -> Iterator[Incident]:
+        return slow_work(job)
+
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         incident, failure = diagnosis.incident, diagnosis.failure
+        if diagnosis.moves:
+            return None
         if failure and failure.forecast:
             warning = (
                 f"A message's shape changed in step {incident.step}, and rank {incident.rank} could not simply run "
@@ -158,6 +167,10 @@ class PipelineJob:
             return None
         self._remember_node(incident)
         return await asyncio.to_thread(self._reroute, diagnosis, self._plan.training.plan)
+
+    def _expected_compute_s(self, rank: int) -> float:
+        assert self._plan
+        return self._plan.compute_s[self._plan.topology.pipeline(rank)]
 
     def _note_probe(self, probed: PipelineView) -> str | None:
         """Return the plan to follow, if the job or the one that it continues gives any."""
@@ -238,10 +251,10 @@ class PipelineJob:
 
     def _sizes(self) -> list[JobSize]:
         """A job is probed at its full size, since what is safe there is safe with fewer ranks too."""
-        return sizes_of(self._stored.spec.job) if self._notes.costs else [self._size]
+        return sizes_of(self._full_job) if self._notes.costs else [self._size]
 
     def _launch_at(self, size: JobSize) -> Launch:
-        job = self._stored.spec.job
+        job = self._full_job
         launcher, group = (
             pb.HUGGINGFACE_WORKLOAD if job.workload.huggingface else pb.PYTHON_WORKLOAD,
             job.tensor_parallel.ranks,
@@ -252,7 +265,7 @@ class PipelineJob:
         """Whether there is a plan at this size, within the job's memory limit."""
         assert self._notes.costs
         with suppress(BadInput):
-            return bool(make_plan(at_size(self._stored.spec.job, size), None, self._notes.costs, ()))
+            return bool(make_plan(at_size(self._full_job, size), None, self._notes.costs, ()))
         return False
 
     def _prepare(self, plan: Plan) -> PreparedPlan:

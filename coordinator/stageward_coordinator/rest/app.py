@@ -10,6 +10,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stageward.job import Job
+from stageward.script_job import ScriptJob
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.dashboard import add_dashboard
 from stageward_coordinator.rest import inspection, jobs, operations
@@ -56,8 +57,10 @@ def _describe_job_files(app: FastAPI) -> None:
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
-        document, job = generate(), Job.model_json_schema(ref_template="#/components/schemas/{model}")
-        document["components"]["schemas"] |= job.pop("$defs") | {"Job": job}
+        document = generate()
+        for kind in (Job, ScriptJob):
+            schema = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+            document["components"]["schemas"] |= schema.pop("$defs") | {kind.__name__: schema}
         return document
 
     app.openapi = cache(openapi)  # type: ignore[method-assign]

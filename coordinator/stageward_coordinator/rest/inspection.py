@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Path
 from pydantic import BaseModel
 
+from stageward.job import Job
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward_coordinator.deadlines import SILENT_RANK_S
 from stageward_coordinator.diagnosis.rank_view import RankView
@@ -45,7 +46,7 @@ async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
         states=[_state(view) for view in views],
         activities=[view.activity() for view in views],
         nodes=[view.node for view in views],
-        replicas=job.spec.job.topology.replicas,
+        replicas=job.spec.job.topology.replicas if isinstance(job.spec.job, Job) else 1,
     )
 
 
@@ -87,7 +88,7 @@ async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int
         "incident": record.incidents[index],
         "record": record,
         "job": spec.job.model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
-        "collective_streams": spec.job.collective_streams(),
+        "collective_streams": spec.job.collective_streams() if isinstance(spec.job, Job) else {},
         "costs": notes.costs,
         "first_plan": json.loads(notes.first_plan or "null"),
         "plan": json.loads(notes.plan or "null"),

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request
 
-from stageward.job import Job
 from stageward.schema import load_json
+from stageward.script_job import parse_job
 from stageward_coordinator.jobs.history import LogLine
 from stageward_coordinator.records import JobRecord, JobState
 from stageward_coordinator.rest.access import Leader, TheJob, read_body
@@ -19,7 +19,11 @@ MAX_BODY_BYTES = 24 << 20
 """A full upload in base64, and the job itself."""
 _JOB_BODY = {
     "required": True,
-    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Job"}}},
+    "content": {
+        "application/json": {
+            "schema": {"anyOf": [{"$ref": f"#/components/schemas/{kind}"} for kind in ("Job", "ScriptJob")]}
+        }
+    },
 }
 _Folder = Annotated[
     str | None,
@@ -40,7 +44,7 @@ async def submit_job(
 ) -> JobRecord:
     """Takes a job file as JSON. Repeating a request with the same `Idempotency-Key` returns the same job."""
     body = await read_body(request, MAX_BODY_BYTES)
-    job = await asyncio.to_thread(lambda: Job.parse(load_json(body)))
+    job = await asyncio.to_thread(lambda: parse_job(load_json(body)))
     return await cluster.submit(job, folder or os.getcwd(), idempotency_key)
 
 
@@ -58,7 +62,10 @@ async def get_job(job: TheJob) -> JobRecord:
 
 @router.post("/{id}/stop")
 async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
-    """The job saves a checkpoint after the step under way, and becomes `stopped`. If stalled, it stops within 10 s."""
+    """The job saves a checkpoint after the step under way, and becomes `stopped`. If stalled, it stops within 10 s.
+
+    A script's ranks are sent SIGTERM instead, and are killed after `script.shutdown_s`.
+    """
     if supervisor := cluster.supervisors.get(job.record.id):
         supervisor.stop("It was stopped on request.")
         await cluster.writer.flush()

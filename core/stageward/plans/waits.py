@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from stageward.cycles import first_cycle
 from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.plan import Entry, Plan
 from stageward.topology import name_ranks
@@ -141,20 +142,11 @@ def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list
     `obstacle` gives the one op that holds an op up, or None. The result is empty if there is no cycle. Otherwise it
     starts at its lowest op, so that a cycle reads the same from wherever it was entered.
     """
-    cleared: set[Op] = set()
-    for head in heads:
-        path: dict[Op, int] = {}
-        op: Op | None = head
-        while op is not None and op not in cleared and op not in path:
-            path[op] = len(path)
-            op = obstacle(op)
-        if op in path:
-            cycle = list(path)[path[op] :]
-            # Waits within a rank point backwards, so only a transfer's wait for its partner can close a cycle.
-            links = [a for a, b in _around(cycle) if a.action not in COMPUTE and a.partner == b]
-            return _from_lowest([CycleLink(a, b) for a, b in _around(links)])
-        cleared.update(path)
-    return []
+    if not (cycle := first_cycle(heads, obstacle)):
+        return []
+    # Waits within a rank point backwards, so only a transfer's wait for its partner can close a cycle.
+    links = [a for a, b in _around(cycle) if a.action not in COMPUTE and a.partner == b]
+    return _from_lowest([CycleLink(a, b) for a, b in _around(links)])
 
 
 def _around(ops: list[Op]) -> Iterator[tuple[Op, Op]]:

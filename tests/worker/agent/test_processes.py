@@ -3,12 +3,13 @@ import psutil
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.agent.processes import RankProcess
+from stageward_worker.agent.processes import Host
+from stageward_worker.agent.ranks import RankProcess
 from stageward_worker.snapshots.slots import Slots
 
 
 def test_an_agent_does_not_grow_with_the_steps_of_its_ranks():
-    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), AwakeClock(), lambda: None, print)
+    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), Host(AwakeClock(), lambda: None, print))
 
     def resident_after(steps):
         for step in range(steps):

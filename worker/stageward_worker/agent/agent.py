@@ -15,11 +15,14 @@ from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.keeper import Keeper
 from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.link import Link
-from stageward_worker.agent.processes import RankProcess
+from stageward_worker.agent.processes import Host, Process
+from stageward_worker.agent.ranks import RankProcess
+from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
 from stageward_worker.agent.stacks import NoStack, read_stack
 from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
+_WIND_DOWN_POLL_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class NodeSettings:
     """How many ranks the node may run. If None: one for each GPU, or for each core if there is no GPU."""
     address: str | None = None
     """Where this node's ranks listen. If None: the address by which the node reaches the coordinator."""
+    gpus: int | None = None
+    """If None: as many as the fork server counts."""
+    own_launch: OwnLaunch | None = None
 
 
 class Agent:
@@ -39,7 +45,9 @@ class Agent:
     def __init__(self, settings: NodeSettings, fork_server: ForkClient, link: Link) -> None:
         self._settings, self._fork_server, self._link = settings, fork_server, link
         self._clock = AwakeClock()
-        self._processes: dict[str, RankProcess] = {}
+        self._processes: dict[str, Process] = {}
+        self._ending: list[Process] = []
+        """Those that are no longer wanted, and are still writing their last output."""
         self._started: deque[str] = deque(maxlen=10_000)
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
         self._news = asyncio.Event()
@@ -52,7 +60,8 @@ class Agent:
         self._leaving = False
 
     async def run(self) -> None:
-        gpus, cores = (await self._fork_server.news())["gpus"], len(os.sched_getaffinity(0))
+        counted, cores = (await self._fork_server.news())["gpus"], len(os.sched_getaffinity(0))
+        gpus = self._settings.gpus or counted
         self._node = pb.Node(
             name=self._settings.name,
             instance=uuid.uuid4().hex,
@@ -65,6 +74,7 @@ class Agent:
         with closing(self._keeper):
             async with asyncio.TaskGroup() as self._tasks:
                 self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._news.set)
+                self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch, {})
                 self._tasks.create_task(self._launcher.run())
                 await self._link.keep_attached(self._node, self._heartbeats, self._obey, self._keeper.listen)
 
@@ -74,14 +84,15 @@ class Agent:
         for process in self._processes.values():
             process.update(self._adjusted(process.assignment))
         self._news.set()
-        while any(self._is_working(process) for process in self._processes.values()):
-            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+        while any(p.is_working(is_attached=self._link.attached) for p in (*self._processes.values(), *self._ending)):
+            await asyncio.sleep(_WIND_DOWN_POLL_S)
 
-    def _is_working(self, process: RankProcess) -> bool:
-        """Whether `wind_down` waits for this rank. One that has finished training counts only while attached."""
-        report = process.report
-        finished = report.done and report.kind == pb.Order.TRAIN
-        return process.exit_code is None and (self._link.attached or not finished)
+    def pass_on(self, signal: int) -> None:
+        """Send a signal to the ranks of scripts, as a request to stop."""
+        for process in self._processes.values():
+            if isinstance(process, ScriptProcess):
+                process.stop(signal)
+        self._news.set()
 
     async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
         """Yield the heartbeats for a stream that the coordinator has just accepted.
@@ -118,10 +129,14 @@ class Agent:
         """Make the node match `assignments`, which list every process that should exist on it."""
         wanted = {assignment.process: assignment for assignment in assignments.processes}
         for unwanted in self._processes.keys() - wanted.keys():
-            self._launcher.kill(self._processes.pop(unwanted))
+            self._ending.append(process := self._processes.pop(unwanted))
+            self._launcher.kill(process)
+            process.is_wanted = False
+        self._ending = [process for process in self._ending if process.is_working(is_attached=False)]
         self._keeper.key = assignments.peer_key
         self._keeper.keep_only(dict(assignments.snapshots_from), {(each.job, each.rank) for each in wanted.values()})
-        self._uploads.keep_only({assignment.job for assignment in wanted.values()})
+        self._uploads.keep_only(jobs := {assignment.job for assignment in wanted.values()})
+        self._scripts.warm_starts = {id: warm for id, warm in self._scripts.warm_starts.items() if id in jobs}
         self._peers.watch(dict(assignments.watched_peers))
         if assignments.self_check not in ("", self._asked_check):
             self._asked_check = assignments.self_check
@@ -133,15 +148,23 @@ class Agent:
                 self._start(self._adjusted(assignment))
 
     def _start(self, assignment: pb.Assignment) -> None:
-        slots = self._keeper.slots_of(assignment.job, assignment.rank)
-        process = RankProcess(assignment, self._node.address, slots, self._clock, self._news.set, self._log)
+        host = Host(self._clock, self._news.set, self._log)
+        if is_script := assignment.launcher == pb.SCRIPT:
+            process: Process = ScriptProcess(assignment, self._scripts, host)
+        else:
+            process = RankProcess(
+                assignment, self._node.address, self._keeper.slots_of(assignment.job, assignment.rank), host
+            )
         self._processes[assignment.process] = process
         if assignment.process in self._started:
             # The assignment is stale: this launch ran before and was killed, so report it as killed.
-            process.exit_code = -9
+            process.has_ended(-9)
             return
         self._started.append(assignment.process)
-        self._launcher.start(process)
+        if is_script:
+            process.update(assignment)  # It starts only on the order to train.
+        else:
+            self._launcher.start(process)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
         """Return the assignment with what only the agent knows: where the uploaded code is, and if it is leaving."""
@@ -153,9 +176,9 @@ class Agent:
     def _log(self, assignment: pb.Assignment, text: str) -> None:
         self._lines.append(pb.LogLine(job=assignment.job, rank=assignment.rank, text=text))
 
-    async def _send_stack(self, process: RankProcess) -> None:
+    async def _send_stack(self, process: Process) -> None:
         try:
-            stack = await read_stack(process.pid)
+            stack = await read_stack(process.pid, process.stack_roles)
         except NoStack as cause:
             stack = f"No stack: {cause}"
         self._stacks[process.assignment.process] = stack

@@ -9,11 +9,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,34 +23,45 @@ _CLOSING_S = 30
 _MOST_LINES = 20
 
 
+class ServerKind(NamedTuple):
+    """What a fork server has to be like, to start a certain rank."""
+
+    module: str = FORK_SERVER
+    environment: tuple[tuple[str, str], ...] = ()
+    """The variables that it is started with, besides the agent's own."""
+    job: str = ""
+    """The only job that it serves, if it imports what that one needs."""
+
+
 class ForkClient:
     """Starts the fork server, and asks it to spawn ranks.
 
     The server is started as soon as this is constructed, so that torch loads while the rest of the agent does.
     """
 
-    def __init__(self, job_environment: Mapping[str, str] | None = None) -> None:
-        self.job_environment = dict(job_environment or {})
-        """The variables that the server was started with, besides the agent's own."""
+    def __init__(self, kind: ServerKind = ServerKind()) -> None:  # noqa: B008
+        self.kind, self.job_environment = kind, dict(kind.environment)
         self.scratch = Path(tempfile.mkdtemp(prefix="stageward-node-"))
         """A temporary folder that is removed when the agent ends. If the agent is killed, the fork server does it."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         environment = {name: value for name, value in os.environ.items() if not _is_secret(name)}
-        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
-        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: far fewer page faults.
+        if kind.module == FORK_SERVER:  # A script gets the environment that it would get from torchrun.
+            environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
+            environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: few page faults.
         self._complaints = self.scratch / "fork-server.log"
         with theirs, self._complaints.open("wb") as complaints:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", FORK_SERVER, str(theirs.fileno()), self.scratch],
+                [sys.executable, "-u", "-P", "-m", kind.module, str(theirs.fileno()), self.scratch],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
-                stderr=complaints if self.job_environment else None,
+                stderr=complaints if self.job_environment or kind.job else None,
                 env=environment | self.job_environment,
                 start_new_session=True,  # Ctrl-C is for the agent, which ends its ranks in order.
             )
         self._socket.setblocking(False)
         self._has_spawned = self._has_answered = False
+        self._preloaded: set[str] = set()
         self.pid = self._process.pid
 
     async def news(self) -> dict[str, Any]:
@@ -75,11 +86,19 @@ class ForkClient:
         _, _, error = self._complaints.read_text(errors="replace").rpartition("Traceback (most recent call last):\n")
         return "\n".join(islice(dropwhile(lambda line: line[:1] == " ", error.splitlines()), _MOST_LINES))
 
-    def spawn(self, process: str, host: str, descriptors: Sequence[int], launcher: int) -> None:
-        """Ask for a new rank. `descriptors` are its control socket, log pipe, step marker and snapshot files."""
+    def spawn(self, process: str, descriptors: Sequence[int], **details: object) -> None:
+        """Ask for a new rank. What `descriptors` and `details` mean is up to the server's module."""
         self._has_spawned = True
-        request = {"process": process, "host": host, "launcher": launcher}
-        socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
+        socket.send_fds(self._socket, [json.dumps({"process": process, **details}).encode()], descriptors)
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Ask it to import these. They go through a file, as there may be thousands."""
+        if new := [name for name in modules if name not in self._preloaded]:
+            path = self.scratch / f"modules-{len(self._preloaded)}"
+            with suppress(OSError):
+                path.write_text("\n".join(new))
+                self._socket.send(json.dumps({"preload": str(path)}).encode())
+                self._preloaded.update(new)
 
     def kill(self, process: str) -> None:
         """Ask for the end of a rank whose `pid` is not known yet."""

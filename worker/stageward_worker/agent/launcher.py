@@ -2,29 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+import signal
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
-from stageward_worker.agent.fork_client import ForkClient
-from stageward_worker.agent.processes import RankProcess, is_suspended
+from stageward_worker.agent.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes import Process, is_suspended
 
 log = logging.getLogger(__name__)
 
 _SUSPENDED_S, _UNANSWERED_S = 1.0, 180.0
 """How long a fork server may leave a request open: while it is suspended, and while it may be loading libraries."""
 _IDLE_S = 30.0
-"""How long the server for a job's `env` outlasts its last rank."""
-_READ_LATE = ("NCCL_", "TORCH_NCCL_")
-"""Nothing reads these variables before a rank connects."""
+"""How long any server but the node's first outlasts its last rank."""
 
 
 class Launcher:
     """Has one fork server for the node, and one for each `env` of its jobs, since most variables are read at start-up.
 
-    A process starts only when the last one in its slot has ended, and so has left the GPU.
+    Scripts have servers of their own. A process starts only when the last in its slot has ended, and has left the GPU.
     """
 
     def __init__(
@@ -34,8 +33,8 @@ class Launcher:
         self._servers: dict[ForkClient, asyncio.Task[None]] = {}
         self._retired: set[ForkClient] = set()
         """The servers that get no more requests. Each stays until its ranks have ended, as they would die with it."""
-        self._waiting: list[RankProcess] = []
-        self._server_of: dict[RankProcess, ForkClient] = {}
+        self._waiting: list[Process] = []
+        self._server_of: dict[Process, ForkClient] = {}
         """Every process that has been asked for and has not ended, whether it is still wanted or not."""
         self._idle_since: dict[ForkClient, float] = {}
         self._add(first)
@@ -49,16 +48,22 @@ class Launcher:
             for server in self._servers.keys() - {self._first}:
                 server.close(at_once=True)
 
-    def start(self, process: RankProcess) -> None:
+    def start(self, process: Process) -> None:
         self._waiting.append(process)
         self._start_waiting()
 
-    def kill(self, process: RankProcess) -> None:
+    def kill(self, process: Process) -> None:
         if process in self._waiting:
             self._waiting.remove(process)
+            process.has_ended(-signal.SIGKILL)
         elif server := self._server_of.get(process):
             process.kill()
-            server.kill(process.assignment.process)
+            if not process.pid:
+                server.kill(process.assignment.process)
+
+    def server_for(self, kind: ServerKind) -> ForkClient:
+        usable = (server for server in self._servers if server not in self._retired)
+        return next((server for server in usable if server.kind == kind), None) or self._add(ForkClient(kind))
 
     def _start_waiting(self) -> None:
         for process in list(self._waiting):
@@ -67,13 +72,9 @@ class Launcher:
                 process.wait_for(pb.ProcessState.PREDECESSOR)
                 continue
             self._waiting.remove(process)
-            self._server_of[process] = server = self._server_for(_early(process.assignment.job_environment))
+            self._server_of[process] = server = self.server_for(process.server)
             with suppress(OSError):  # The server has ended or takes no more, which is soon noticed.
                 process.start(server, self._tasks)
-
-    def _server_for(self, environment: Mapping[str, str]) -> ForkClient:
-        usable = (server for server in self._servers if server not in self._retired)
-        return next((s for s in usable if s.job_environment == environment), None) or self._add(ForkClient(environment))
 
     def _add(self, server: ForkClient) -> ForkClient:
         self._servers[server] = self._tasks.create_task(self._follow(server))
@@ -101,12 +102,12 @@ class Launcher:
             if not process.pid:
                 self._has_ended(process, 1)
 
-    def _ranks_of(self, server: ForkClient) -> list[RankProcess]:
+    def _ranks_of(self, server: ForkClient) -> list[Process]:
         return [process for process, its in self._server_of.items() if its is server]
 
-    def _has_ended(self, process: RankProcess, exit_code: int) -> None:
+    def _has_ended(self, process: Process, exit_code: int) -> None:
         del self._server_of[process]
-        process.exit_code = exit_code
+        process.has_ended(exit_code)
         self._on_news()
         self._start_waiting()
 
@@ -120,12 +121,13 @@ class Launcher:
             elif (exit_code := process.unreported_exit()) is not None:
                 self._has_ended(process, exit_code)
         for server in list(self._servers):
-            if self._ranks_of(server):
+            is_on_standby = server not in self._retired and any(p.standby == server.kind for p in self._server_of)
+            if self._ranks_of(server) or is_on_standby:
                 self._idle_since.pop(server, None)
-            elif server in self._retired or (server.job_environment and self._idle_s(server) > _IDLE_S):
+            elif server in self._retired or (server.kind != self._first.kind and self._idle_s(server) > _IDLE_S):
                 self._drop(server)
 
-    def _start_elsewhere(self, process: RankProcess, server: ForkClient) -> None:
+    def _start_elsewhere(self, process: Process, server: ForkClient) -> None:
         if server not in self._retired:
             log.warning("The fork server, process %d, does not answer. Starting another.", server.pid)
             self._retired.add(server)
@@ -146,7 +148,3 @@ class Launcher:
         # The first server's scratch folder holds the uploaded code, and goes when the agent ends.
         close = partial(server.close, at_once=True, keep_scratch=server is self._first)
         following.add_done_callback(lambda _: asyncio.get_running_loop().run_in_executor(None, close))
-
-
-def _early(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not name.startswith(_READ_LATE)}

@@ -7,8 +7,6 @@ import shutil
 import sysconfig
 from collections.abc import Mapping
 
-from stageward_worker.entry_points import THREAD_ROLES
-
 _TIMEOUT_S = 3
 _MAX_FRAMES = 60
 
@@ -17,8 +15,8 @@ class NoStack(Exception):
     """The stack cannot be read. The message says why."""
 
 
-async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROLES) -> str:
-    """Return the stacks of the threads that are within one of those functions, or raise `NoStack`."""
+async def read_stack(pid: int, roles_by_function: Mapping[str, str] | None) -> str:
+    """Return the stacks of the threads within one of those functions, or with None, of the main one."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if program is None:
         raise NoStack("py-spy is not installed on this node.")
@@ -36,9 +34,13 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str] = THREAD_ROL
     blocks = []
     for thread in json.loads(output):
         lines = []
-        for frame in thread["frames"]:  # From the innermost, up to the function that tells what the thread is for.
+        for depth, frame in enumerate(thread["frames"], start=1):  # From the innermost, up to the one that marks it.
             lines.append(f'  File "{frame["filename"]}", line {frame["line"]}, in {frame["name"]}')
-            if role := roles_by_function.get(frame["name"].rpartition(".")[2]):
+            if roles_by_function is None:
+                role = "Main thread" if thread["os_thread_id"] == pid and depth == len(thread["frames"]) else None
+            else:
+                role = roles_by_function.get(frame["name"].rpartition(".")[2])
+            if role:
                 blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
                 break
     if not blocks:

@@ -1,6 +1,6 @@
 """Sees whether bytes move between this rank and its peers, which tells a slow transfer from a stuck one.
 
-It asks the system about the TCP sockets that were opened while the ranks connected. So it covers the CPU's wires, gloo
+It asks the system about the rank's TCP sockets. So it covers the CPU's wires, gloo
 and NCCL over sockets alike, but not NVLink, shared memory or InfiniBand.
 """
 
@@ -32,6 +32,10 @@ class Traffic:
         before = _open_sockets()
         yield
         self._descriptors = [*self._descriptors, *(fd for name, fd in _open_sockets().items() if name not in before)]
+
+    def watch_all_sockets(self) -> None:
+        self._descriptors = list(_open_sockets().values())
+        self.forget()
 
     def has_moved(self) -> bool:
         """Whether bytes have moved since the last look. The first after a `forget` only takes the counts."""

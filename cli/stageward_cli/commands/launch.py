@@ -1,0 +1,36 @@
+"""`stageward launch`, which runs a script in torchrun's place."""
+
+import asyncio
+import gc
+
+import typer
+
+from stageward_cli.client import Record
+from stageward_cli.terminal import say, show_json
+
+PASS_ALL_WORDS = {"ignore_unknown_options": True, "allow_extra_args": True, "allow_interspersed_args": False}
+"""torchrun's flags are read as torchrun reads them, and not by Typer."""
+
+
+def launch(context: typer.Context) -> None:
+    """Run a script as torchrun does, and name the cause if it hangs."""
+    from stageward_cli.launch.flags import read_flags
+
+    request = read_flags(context.args)
+    from stageward_cli.launch.node import LaunchedNode
+
+    gc.freeze()  # Scanning all that has been imported would take time from the ranks.
+    record = asyncio.run((node := LaunchedNode(request)).run())
+    if record and record["state"] != "succeeded":
+        say(record["reason"], "red")
+    if record and request.as_json:
+        show_json(record)
+    raise typer.Exit(128 + node.signal if node.signal else _exit_code(record or {}))
+
+
+def _exit_code(record: Record) -> int:
+    """A script that has exited by itself passes its own code on."""
+    if record["state"] == "succeeded":
+        return 0
+    own = [incident["exit_code"] for incident in record["incidents"] if incident["action"] == "fail"]
+    return 2 if record["refused"] else max([1, *filter(None, own)])

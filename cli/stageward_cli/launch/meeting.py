@@ -1,0 +1,130 @@
+"""Brings the nodes of one `stageward launch` together, at the only address that they all know.
+
+The first node listens there until all have come, and then frees the port for the script. Each other node shows the
+token, learns its number and where the coordinator is, and stays connected in order to hear how the job has ended.
+"""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+import socket
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from stageward.addresses import Address
+from stageward.errors import BadInput, Unreachable
+from stageward_cli.launch.flags import LaunchRequest, Rendezvous
+
+_RETRY_S, _GREETING_S = 0.2, 5.0
+_MOST_BYTES = 64 << 20
+_NO_TOKEN = "Give all nodes the same STAGEWARD_TOKEN, or one home folder, where they share a file that holds it."
+
+
+class Peer(NamedTuple):
+    """The connection between the first node and another, which carries lines of JSON."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def tell(self, **message: object) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(json.dumps(message).encode() + b"\n")
+
+    async def hear(self, timeout_s: float | None) -> dict[str, Any]:
+        """Return nothing if the other end has gone, is silent, or is no Stageward."""
+        with suppress(OSError, ValueError, RecursionError):
+            message = json.loads(await asyncio.wait_for(self.reader.readline(), timeout_s))
+            return message if isinstance(message, dict) else {}
+        return {}
+
+    async def close(self) -> None:
+        self.writer.close()
+        with suppress(OSError):
+            await asyncio.wait_for(self.writer.wait_closed(), _GREETING_S)
+
+
+def try_to_host(rendezvous: Rendezvous) -> socket.socket | None:
+    """Return the listener, if this is the first node. It takes all interfaces, unless the address is a loopback's."""
+    address = rendezvous.address
+    if rendezvous.is_host is False:
+        return None
+    try:
+        if rendezvous.is_host is None:
+            socket.create_server(address._replace(port=0), family=address.family).close()  # Is the address ours?
+        return socket.create_server((listening_host(address), address.port), family=address.family, backlog=4096)
+    except OSError as error:
+        if rendezvous.is_host:
+            raise BadInput(f"--master-port: cannot listen on {address} ({error.strerror}). Choose another.") from None
+        return None
+
+
+def listening_host(address: Address) -> str:
+    with suppress(ValueError):
+        if ipaddress.ip_address("127.0.0.1" if address.host == "localhost" else address.host).is_loopback:
+            return "127.0.0.1" if address.host == "localhost" else address.host
+    return "::" if address.family == socket.AF_INET6 else "0.0.0.0"
+
+
+async def gather(listener: socket.socket, request: LaunchRequest, token: str) -> dict[int, Peer]:
+    """Wait for the other nodes, and return them by their numbers. The listener is closed afterwards."""
+    assert request.rendezvous
+    wanted, peers, changed = range(1, request.job.script.nodes), dict[int, Peer](), asyncio.Event()
+
+    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        hello = await (peer := Peer(reader, writer)).hear(_GREETING_S)
+        for gone in [number for number, earlier in peers.items() if earlier.reader.at_eof()]:
+            del peers[gone]
+        free = [number for number in wanted if number not in peers]
+        number = hello.get("node_rank") or next(iter(free), None)
+        if not hmac.compare_digest(str(hello.get("token")).encode(errors="replace"), token.encode()):
+            peer.tell(refused_token=True)
+        elif hello.get("job") != (ours := _terms(request)):
+            peer.tell(refusal=f"All nodes need the same {', '.join(ours)}. The first has {json.dumps(ours)}.")
+        elif number is None or number not in free:
+            peer.tell(refusal=f"--node-rank: the job already has a node {hello.get('node_rank') or 'in each place'}.")
+        else:
+            peers[number] = peer
+            changed.set()
+            return
+        writer.close()
+
+    server = await asyncio.start_server(greet, sock=listener)
+    try:
+        async with asyncio.timeout(request.rendezvous.patience_s):
+            while len(peers) < len(wanted):
+                await changed.wait()
+                changed.clear()
+    except TimeoutError:
+        missing = ", ".join(str(number) for number in wanted if number not in peers)
+        waited = f"{request.rendezvous.address} within {request.rendezvous.patience_s:g} s"
+        raise Unreachable(f"These nodes have not come to {waited}: {missing}. {_NO_TOKEN}") from None
+    finally:
+        server.close()
+    return peers
+
+
+async def join(request: LaunchRequest, token: str) -> tuple[Peer, dict[str, Any]]:
+    """Keep trying the first node. Return the connection to it, and its welcome, once all nodes have come."""
+    assert request.rendezvous
+    address, patience_s = request.rendezvous.address, request.rendezvous.patience_s
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience_s):
+            while True:
+                with suppress(OSError):
+                    first = Peer(*await asyncio.open_connection(*address, limit=_MOST_BYTES))
+                    first.tell(token=token, node_rank=request.rendezvous.node_rank, job=_terms(request))
+                    if "node_rank" in (answer := await first.hear(patience_s)):
+                        return first, answer
+                    first.writer.close()
+                    if "refused_token" in answer:
+                        raise Unreachable(f"The first node, at {address}, has refused the token. {_NO_TOKEN}")
+                    if "refusal" in answer:
+                        raise BadInput(str(answer["refusal"]))
+                await asyncio.sleep(_RETRY_S)
+    raise Unreachable(f"The nodes have not all come to {address} within {patience_s:g} s. Check that the first runs.")
+
+
+def _terms(request: LaunchRequest) -> dict[str, object]:
+    script = request.job.script
+    return {"--nnodes": script.nodes, "--nproc-per-node": script.ranks_per_node, "--rdzv-id": script.run_id}

@@ -1,0 +1,80 @@
+"""Finds the first cause when ranks have ended.
+
+The end of one rank closes its connections, and every rank that was talking to it then fails too. Those are echoes.
+"""
+
+from collections.abc import Iterator
+
+from stageward.topology import name_ranks
+from stageward_coordinator import deadlines
+from stageward_coordinator.diagnosis.explanations import who
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.verdicts import describe_exit
+from stageward_coordinator.records import Incident
+from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
+from stageward_coordinator.script.view import ScriptView, awaited, has_ended, has_failed, is_gone
+from stageward_proto import control_pb2 as pb
+
+
+def first_causes(job: ScriptView) -> Iterator[Incident]:
+    """The earliest rank to have failed by itself."""
+    if failed := [view for view in _failed_in_order(job) if not _may_be_echo(view)]:
+        yield _failure(failed[0], [view for view in failed[1:] if view.state.exit_code < 0])
+
+
+def causes_of_echoes(job: ScriptView) -> Iterator[Incident]:
+    """What is left when ranks have only failed to communicate: a rank has left, or has kept them waiting too long."""
+    if not (failed := _failed_in_order(job)):
+        return
+    for view in failed:
+        for op in awaited(view):
+            if gone := [each for each in job.absentees(view, op) if is_gone(each, op)]:
+                yield rank_left(gone, view, op, view.report.script.ended_s)
+    first = failed[0]
+    if first.report.script.ended_s < deadlines.SCRIPT_CAUSE_S or any(view.node_may_be_gone for view in job.ranks):
+        return
+    for op in awaited(first) if "timed out" in first.report.link_error.lower() else ():
+        for late in [each for each in job.absentees(first, op) if not (has_ended(each) or each.waiting_in)]:
+            text = (
+                f"Stuck compute{in_step(late)}: {who(late)} is {late.phase} at {line_of(late)}, and has not come to "
+                f"{in_full(first, op)} within the time-out of the script's own process group."
+            )
+            yield incident_about("stuck_compute", [late], text, late.report.phase_s)
+    yield _failure(first, [])
+
+
+def rank_left(gone: list[RankView], waiter: RankView, op: pb.CommOp, stalled_s: float) -> Incident:
+    first, others = gone[0], [view.rank for view in gone[1:]]
+    how = "exited with code 0" if first.done else "destroyed its process group"
+    text = (
+        f"Rank left{in_step(waiter)}: {who(first)} has {how} without coming to {in_full(waiter, op)}, which rank "
+        f"{waiter.rank} has entered at {line_of(waiter)}."
+    )
+    text += f" The same goes for {name_ranks(others)}." if others else ""
+    incident = incident_about("rank_left", gone, text, stalled_s)
+    incident.step = waiter.report.step
+    return incident
+
+
+def _failed_in_order(job: ScriptView) -> list[RankView]:
+    return sorted(filter(has_failed, job.ranks), key=lambda view: -view.report.script.ended_s - view.node_silent_s)
+
+
+def _may_be_echo(view: RankView) -> bool:
+    """An abort within an op usually means that the ranks disagree about it, which only the others can show."""
+    return bool(view.report.link_error or (view.report.script.aborted and awaited(view)))
+
+
+def _failure(view: RankView, killed_too: list[RankView]) -> Incident:
+    if view.report.HasField("failure"):
+        text = f"Workload error{in_step(view)}: {who(view)} raised, at {line_of(view)}, {view.report.failure.summary}"
+        incident = incident_about("workload_error", [view], text, 0)
+        incident.exit_code = view.state.exit_code or 1
+        return incident
+    dead = [view, *killed_too]
+    text = f"Rank died{in_step(view)}: {who(view)} {describe_exit(view.state.exit_code)}."
+    text += f" It was last seen at {line_of(view)}." if view.report.script.place.file else ""
+    text += f" The same befell {name_ranks([each.rank for each in killed_too])}." if killed_too else ""
+    incident = incident_about("rank_died", dead, text, view.report.script.ended_s)
+    incident.exit_code = view.state.exit_code
+    return incident

@@ -1,0 +1,123 @@
+"""Puts a verdict about a script into words: the user's own lines, the ranks' stacks, and what to try."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from stageward.topology import name_ranks
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
+from stageward_coordinator.script.view import ScriptView, awaited, has_ended
+from stageward_proto import control_pb2 as pb
+from stageward_proto.comm_ops import describe_op
+
+_MOST_WAITS, _MOST_LINES, _MOST_STACKS = 64, 12, 16
+_ADVICE: dict[IncidentKind, str] = {
+    "deadlock": "Make these ranks communicate in one order. Where they send to each other, let some receive first, or "
+    "use batch_isend_irecv.",
+    "collective_mismatch": "All members of a group have to call the same collectives, in the same order and with the "
+    "same sizes. Look for a branch, a loop or a shape that depends on the rank or on its data.",
+    "rank_left": "Look for a loop that ends sooner on that rank, as when it has fewer batches, or for an early exit. "
+    "With DDP and uneven data, use model.join().",
+    "stuck_compute": "See in its stack what it does there. If that is right and only slow, raise the limit with --set.",
+    "stuck_transfer": "The ranks agree, so look at the network between them. If it is only slow, raise "
+    "timeouts.transfer_s with --set.",
+    "unexplained_stall": "See in the stacks what the ranks are waiting for.",
+    "workload_error": "Mend that exception. Other ranks' errors about closed connections only follow from it.",
+    "rank_died": "Read its last lines of output. After SIGKILL, look for a lack of memory in that node's dmesg.",
+    "rank_frozen": "Look for a debugger, or for whatever has sent it SIGSTOP.",
+    "node_lost": "Look at that machine and its network.",
+}
+_HANGS = ("deadlock", "collective_mismatch", "stuck_transfer", "unexplained_stall")
+_PIPELINING = (
+    "This is within a schedule of torch.distributed.pipelining. `stageward plan` reads such a schedule's CSV, and "
+    "`stageward verify` proves a plan free of deadlocks. As a workload, the model could be rerouted without a restart."
+)
+
+
+def incident_about(
+    kind: IncidentKind, views: Sequence[RankView], text: str, stalled_s: float, *, blames: bool = True
+) -> Incident:
+    """`views` are the ranks at fault. Unless it `blames` them, they are only the ones concerned."""
+    first = views[0]
+    return Incident(
+        kind=kind,
+        rank=first.rank if blames else None,
+        node=first.node if blames else None,
+        ranks=[view.rank for view in views] if blames else [],
+        ops=list(dict.fromkeys(describe_op(op) for view in views for op in awaited(view)))[:_MOST_WAITS],
+        finding=text,
+        step=first.report.step,
+        phase=first.phase,
+        stalled_s=stalled_s,
+    )
+
+
+def in_step(view: RankView) -> str:
+    """A script that has no optimizer has no steps to tell."""
+    return f" in step {view.report.step}" if view.report.step else ""
+
+
+def line_of(view: RankView) -> str:
+    place = view.report.script.place
+    return f"{os.path.basename(place.file)}:{place.line}" if place.file else "an unknown line"
+
+
+def in_full(view: RankView, op: pb.CommOp) -> str:
+    """An op with its size and its group."""
+    groups = view.report.script.groups
+    facts = [op.shape, f"tag {op.tag}" if op.tag else "", groups[op.group].title if op.group in groups else ""]
+    return f"{describe_op(op)} ({', '.join(filter(None, facts))})"
+
+
+def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] = ()) -> Incident:
+    """Add what every rank was doing and where, beginning with the culprits, and say what to try."""
+    if not waits:
+        waits = [wait for view in job.ranks for wait in job.waits(view)]
+    incident.waits = list(waits[:_MOST_WAITS])
+    first = dict.fromkeys([*incident.ranks, *(wait.rank for wait in waits), *range(len(job.ranks))])
+    views = [view for rank in first if (view := job.ranks[rank]).current]
+
+    rows = _grouped(views, lambda view: f"{line_of(view)}  {_activity(job, view)}")
+    lines = [f"  {name_ranks(ranks)}  {text}" for text, ranks in rows.items()]
+    lines[_MOST_LINES:] = ["  and others"] * (len(lines) > _MOST_LINES)
+    advice = [_ADVICE[incident.kind]] if incident.kind in _ADVICE else []
+    if incident.kind in _HANGS and any(view.report.script.in_schedule for view in views):
+        advice.append(_PIPELINING)
+    incident.finding = "\n".join([incident.summary, *lines, *advice])
+
+    places = _grouped(views, lambda view: f"{view.report.script.place.line} {view.report.script.place.file}")
+    for text, ranks in list(places.items())[:_MOST_WAITS]:
+        line, _, file = text.partition(" ")
+        incident.places += [ScriptPlace(file=file, line=int(line), ranks=ranks)] * bool(file)
+    # A culprit that cannot speak has its stack read from outside.
+    if incident.rank is None or job.ranks[incident.rank].fresh:
+        incident.stack = stacks_of(views)
+    return incident
+
+
+def stacks_of(views: Iterable[RankView]) -> str:
+    stacks = _grouped(views, lambda view: view.report.failure.traceback or view.report.script.stack)
+    stacks.pop("", None)
+    blocks = [f"{name_ranks(ranks).capitalize()}:\n{stack.rstrip()}" for stack, ranks in stacks.items()]
+    return "\n\n".join(blocks[:_MOST_STACKS])
+
+
+def _grouped(views: Iterable[RankView], describe: Callable[[RankView], str]) -> dict[str, list[int]]:
+    groups: dict[str, list[int]] = {}
+    for view in views:
+        groups.setdefault(describe(view), []).append(view.rank)
+    return {text: sorted(ranks) for text, ranks in groups.items()}
+
+
+def _activity(job: ScriptView, view: RankView) -> str:
+    script, ops = view.report.script, awaited(view)
+    if view.done or (script.has_left and not has_ended(view)):
+        return "has left"
+    if has_ended(view):
+        return f"has failed in {in_full(view, ops[0])}" if ops else "has failed"
+    if not script.watched:
+        return "is not watched"
+    if not ops:
+        return "waits for others" if view.waiting_in else "is silent" if not view.fresh else f"is {view.phase}"
+    absent = [each.rank for each in job.absentees(view, ops[0])]
+    return f"waits in {in_full(view, ops[0])}" + (f" for {name_ranks(absent)}" if absent else "")

@@ -1,0 +1,148 @@
+"""A script's ranks at one moment, and whom each waits for."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from stageward.job import Timeouts
+from stageward_coordinator import deadlines
+from stageward_coordinator.diagnosis.job_view import JobView
+from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.records import Wait
+from stageward_proto import control_pb2 as pb
+from stageward_proto.comm_ops import describe_op
+from stageward_proto.phases import Phase
+
+_COMPUTE_S, _STARTUP_S = (Timeouts.model_fields[name].default for name in ("compute_s", "startup_s"))
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+"""In these a rank does not wait for every member, but only for those that it exchanges data with."""
+
+_Sequence = tuple[str, int, int | None, int]
+"""What ops are numbered within: a group, and a kind of op. For a transfer, the peer and the tag too."""
+
+
+class ScriptView(JobView):
+    """Matches the ranks' ops by their numbers.
+
+    The nth collective of a group is the same on all its members, and the nth send of a channel meets the nth receive.
+    """
+
+    def __init__(self, ranks: Sequence[RankView], timeouts: Timeouts) -> None:
+        super().__init__(ranks, timeouts)
+        self._late_members: dict[tuple[str, int], list[RankView]] = {}
+        self._reached: dict[int, dict[_Sequence, int]] = {}
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return any(view.current and view.report.script.stopping for view in self.ranks)
+
+    @property
+    def has_stepped(self) -> bool:
+        """A script need not have steps. Its agents say that it has resumed only once it is seen to work."""
+        return True
+
+    @property
+    def is_moving(self) -> bool:
+        """A stop may always wait, because the agents kill a script that overruns its time for that."""
+        return self.hears_all_nodes
+
+    def work_limit(self, view: RankView) -> deadlines.Limit:
+        """Before its first step a script may be preparing data, so it has `startup_s` unless `compute_s` is set."""
+        name, timeouts = deadlines.WORK_LIMITS[view.phase], self.timeouts
+        prefers_compute = timeouts.compute_s != _COMPUTE_S and timeouts.startup_s == _STARTUP_S
+        if name == "compute_s" and not (view.report.HasField("result") or prefers_compute):
+            name = "startup_s"
+        return deadlines.Limit(getattr(timeouts, name), f"timeouts.{name}")
+
+    @cached_property
+    def waiters(self) -> list[RankView]:
+        """The ranks that wait just now, and have done so for long enough to be evidence of a hang."""
+        return [
+            view
+            for view in self.ranks
+            if view.report.script.waiting_s > deadlines.SCRIPT_WAIT_S and view.fresh and not has_ended(view)
+        ]
+
+    def waits(self, view: RankView) -> Iterator[Wait]:
+        for op in awaited(view) if view.current else ():
+            for absent in self.absentees(view, op)[:1]:
+                yield self.wait(view, op, absent)
+
+    def wait(self, view: RankView, op: pb.CommOp, absent: RankView) -> Wait:
+        on_op = next((describe_op(other) for other in awaited(absent)), "its end" if absent.done else absent.phase)
+        return Wait(rank=view.rank, op=describe_op(op), stream="host", on_rank=absent.rank, on_op=on_op)
+
+    def partners(self, view: RankView, op: pb.CommOp) -> list[RankView]:
+        """The ranks that take part in an op, or for a receive from any source, that may."""
+        if op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer"):
+            return [view, self.ranks[op.peer]]
+        members = view.report.script.groups[op.group].members if op.group in view.report.script.groups else ()
+        return [self.ranks[rank] for rank in members or range(len(self.ranks))]
+
+    def absentees(self, view: RankView, op: pb.CommOp) -> list[RankView]:
+        """The partners that are not known to have entered the op."""
+        if op.kind == pb.CommOp.COLLECTIVE:
+            if (key := (op.group, op.number)) not in self._late_members:
+                late = [each for each in self.partners(view, op) if self._last(each, _sequence(op)) < op.number]
+                self._late_members[key] = late
+            return self._late_members[key]
+        others = [each for each in self.partners(view, op) if each is not view]
+        return [] if any(self._has_posted(other, view, op) for other in others) else others
+
+    def _has_posted(self, other: RankView, view: RankView, op: pb.CommOp) -> bool:
+        """Whether `other` has issued the far end of a transfer."""
+        if op.kind == pb.CommOp.SEND:
+            takes_any = self._last(other, (op.group, pb.CommOp.RECEIVE, None, op.tag)) > 0
+            return takes_any or self._last(other, (op.group, pb.CommOp.RECEIVE, view.rank, op.tag)) >= op.number
+        received = max(0, self._last(view, (op.group, op.kind, other.rank, op.tag)))
+        wanted = op.number if op.HasField("peer") else received + 1
+        return self._last(other, (op.group, pb.CommOp.SEND, view.rank, op.tag)) >= wanted
+
+    def _last(self, view: RankView, sequence: _Sequence) -> int:
+        """The number of the last op of a sequence that the rank is known to have begun, or else -1."""
+        if view.rank not in self._reached:
+            reached = self._reached[view.rank] = {}
+            for op in view.report.script.ops if view.current else ():
+                number = op.number - (op.state == pb.CommOp.QUEUED)
+                reached[_sequence(op)] = max(number, reached.get(_sequence(op), -1))
+        return self._reached[view.rank].get(sequence, -1)
+
+
+def awaited(view: RankView) -> list[pb.CommOp]:
+    """The ops that a rank waits for. If there are several, it is not known which, and any may let it go on."""
+    return [op for op in view.report.script.ops if op.waited]
+
+
+def needs_all(op: pb.CommOp) -> bool:
+    """Whether a single partner that never comes is sure to keep the op from finishing."""
+    return op.name not in _ROOTED if op.kind == pb.CommOp.COLLECTIVE else op.HasField("peer")
+
+
+def has_ended(view: RankView) -> bool:
+    return view.current and view.report.script.HasField("ended_s")
+
+
+def has_failed(view: RankView) -> bool:
+    return has_ended(view) and not view.done
+
+
+def is_gone(view: RankView, op: pb.CommOp) -> bool:
+    """Whether a rank has left in good order, so that it will never enter the op. It may still make new groups."""
+    is_leaving = view.report.script.has_left and view.report.phase_s > deadlines.LINK_ERROR_S and op.number > 0
+    return view.done or (view.fresh and is_leaving and not has_ended(view))
+
+
+def at_work_s(view: RankView) -> float:
+    """For how long a rank that waits for nobody has been at one piece of work. Silence means that it holds the GIL.
+
+    An evaluation, a save or a compilation may take any time, as long as it is seen to move.
+    """
+    script = view.report.script
+    if has_ended(view) or not (view.current and script.watched) or view.node_may_be_gone:
+        return 0.0
+    if view.waiting_in:
+        return 0.0 if view.fresh else view.state.silent_s
+    return (script.working_s if view.phase is Phase.TRAINING else script.motionless_s) + view.state.silent_s
+
+
+def _sequence(op: pb.CommOp) -> _Sequence:
+    return op.group, op.kind, op.peer if op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer") else None, op.tag

@@ -1,0 +1,109 @@
+"""The schema of a job that runs a plain script, which `docs/scripts.md` describes.
+
+The docstrings of the `Section` classes appear in the REST API's documentation, so they are written for users.
+"""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from stageward.job import MAX_RANKS, Environment, Job, Name, Text, Timeouts, Upload, Verbatim, check_job_extent
+from stageward.schema import AnyCase, Count, Index, Positive, Section
+
+_as_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+
+
+class Script(Section):
+    """What every rank runs, as under torchrun, on `nodes` nodes with `ranks_per_node` ranks each.
+
+    `command` is what follows `python`, such as `[train.py, --lr, "3e-4"]` or `[-m, package.train]`. With `no_python` it
+    is any program. A rank that is told to stop is killed after `shutdown_s`.
+    """
+
+    command: Annotated[tuple[Verbatim, ...], _as_words, Field(min_length=1)]
+    nodes: Count = 1
+    ranks_per_node: Count = 1
+    no_python: bool = False
+    role: Text = "default"
+    run_id: Text | None = None
+    """If this is left out, it is the job's id."""
+    master_port: Annotated[Count, Field(le=65535)] | None = None
+    """If this is left out, each attempt gets a free one."""
+    shutdown_s: Positive = 30
+
+    @property
+    def is_program(self) -> bool:
+        """Whether the command begins with the program to run, and not with Python's first argument."""
+        return self.no_python or bool(re.fullmatch(r"(.*/)?python[\d.]*", self.command[0]))
+
+    @property
+    def file(self) -> str | None:
+        """The Python file that the command runs, if it plainly runs one."""
+        return None if self.is_program or self.command[0].startswith("-") else self.command[0]
+
+
+class ScriptTimeouts(Timeouts):
+    """How many seconds ranks may wait for one that does not arrive, by what that one is doing.
+
+    `startup_s` holds while it imports or compiles, `eval_s` while it evaluates, `checkpoint_s` while it saves, and
+    `compute_s` otherwise. `transfer_s` limits an op that all have entered and in which no byte moves.
+    """
+
+    transfer_s: Positive = 10
+
+
+class ScriptJob(Section):
+    """A job that runs and watches an unchanged script. Only `script.command` is required."""
+
+    version: Literal[1] = 1
+    name: Name = "job"
+    script: Script
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """With `cuda`, the job takes only nodes that have GPUs. The script itself chooses what it computes on."""
+    output: Text | None = None
+    """A folder for a copy of all that each rank prints."""
+    timeouts: ScriptTimeouts = ScriptTimeouts()
+    max_recoveries: Index | None = None
+    """How often the job may restart in all. If this is left out, it may do so five times in a row without progress."""
+    env: Environment = Field(default_factory=dict)
+    files: Upload = Field(default_factory=dict)
+    """Uploaded code, by relative path, in base64. A node runs it unless it has the same script itself."""
+
+    _bounded = model_validator(mode="before")(check_job_extent)
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.world_size > MAX_RANKS:
+            raise ValueError(f"the job would have {self.world_size:,} ranks, and the limit is {MAX_RANKS:,}.")
+        return self
+
+    @property
+    def world_size(self) -> int:
+        return self.script.nodes * self.script.ranks_per_node
+
+    def digest(self, folder: str) -> str:
+        """A hash that tells a repeated request from another. It is stored, so a key counts only if it is used."""
+        return hashlib.sha256(f"{folder} {self.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
+
+    def anchored(self, folder: str, exists: Callable[[str], bool]) -> "ScriptJob":
+        """Return the same job with an absolute `output`. The command stays as it is, since it runs in `folder`."""
+        output = self.output and os.path.normpath(os.path.join(folder, os.path.expanduser(self.output)))
+        return self.model_copy(update={"output": output})
+
+
+def _kind(job: object) -> str:
+    keys = [str(key).lower() for key, value in job.items() if value is not None] if isinstance(job, dict) else ()
+    return "script" if isinstance(job, ScriptJob) or "script" in keys else "pipeline"
+
+
+AnyJob = Annotated[Annotated[Job, Tag("pipeline")] | Annotated[ScriptJob, Tag("script")], Discriminator(_kind)]
+
+
+def parse_job(document: object) -> AnyJob:
+    """Read a job of either kind. One that has the key `script` is a script job."""
+    return ScriptJob.parse(document) if _kind(document) == "script" else Job.parse(document)

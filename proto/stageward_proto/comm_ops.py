@@ -1,0 +1,12 @@
+"""The short name of a script's collective, send or receive, as incidents and the dashboard show it."""
+
+from stageward_proto import control_pb2 as pb
+
+
+def describe_op(op: pb.CommOp) -> str:
+    """Such as `all_reduce #12` or `send #3 to rank 1`."""
+    name = f"{op.name} #{op.number}" if op.number else op.name
+    if op.kind == pb.CommOp.COLLECTIVE:
+        return name
+    peer = f"rank {op.peer}" if op.HasField("peer") else "any rank"
+    return f"{name} {'to' if op.kind == pb.CommOp.SEND else 'from'} {peer}"

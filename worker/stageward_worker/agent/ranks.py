@@ -1,0 +1,122 @@
+"""One rank of a pipeline job, as its agent talks to it."""
+
+import asyncio
+import os
+import socket
+import struct
+from contextlib import closing, suppress
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.agent.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes import Host, Lines, Process
+from stageward_worker.entry_points import FORK_SERVER, THREAD_ROLES
+from stageward_worker.snapshots.slots import Slots, memory_file
+from stageward_worker.step_marker import StepMarker
+
+_LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
+_READ_LATE = ("NCCL_", "TORCH_NCCL_")
+"""Nothing reads these variables before a rank connects."""
+
+
+class RankProcess(Process):
+    """Passes assignments to one launch of a rank, and collects its reports and log lines for the heartbeats."""
+
+    stack_roles = THREAD_ROLES
+
+    def __init__(self, assignment: pb.Assignment, address: str, slots: Slots, host: Host) -> None:
+        early = sorted(item for item in assignment.job_environment.items() if not item[0].startswith(_READ_LATE))
+        super().__init__(assignment, ServerKind(FORK_SERVER, tuple(early)), host)
+        self._address, self._slots = address, slots
+        self._orders: asyncio.Queue[pb.Assignment] = asyncio.Queue()
+        self._timeline_json = ""
+        self._marker: StepMarker | None = None
+        self._control: socket.socket | None = None
+
+    def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
+        self.wait_for(pb.ProcessState.FORK_SERVER)
+        self.asked_at, self._orders = self._clock.now(), asyncio.Queue()
+        self._orders.put_nowait(self.assignment)
+        (self._control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
+        tasks.create_task(self._converse(self._control, self._orders))
+        tasks.create_task(self._read_log(log))
+        with their_control, open(their_log, "wb"), open(memory_file(), "rb") as marker:
+            self._marker = StepMarker(marker.fileno())
+            descriptors = [their_control.fileno(), their_log, marker.fileno(), *self._slots.descriptors]
+            launcher = self.assignment.launcher
+            fork_server.spawn(self.assignment.process, descriptors, host=self._address, launcher=launcher)
+
+    def update(self, assignment: pb.Assignment) -> None:
+        if assignment != self.assignment:
+            self.assignment = assignment
+            self._orders.put_nowait(assignment)
+
+    def is_working(self, *, is_attached: bool) -> bool:
+        """One that has finished training counts only while the coordinator can hear of that."""
+        finished = self.report.done and self.report.kind == pb.Order.TRAIN
+        return self.is_wanted and self.exit_code is None and (is_attached or not finished)
+
+    def hang_up(self) -> None:
+        if self._control:
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_RDWR)
+
+    def observe(self) -> pb.ProcessState:
+        """Each timeline too is handed out only once."""
+        state = super().observe()
+        state.timeline_json, self._timeline_json = self._timeline_json, ""
+        if self._marker and (step := self._marker.read(self.report.attempt)):
+            state.report.step = step
+        return state
+
+    async def _converse(self, control: socket.socket, orders: asyncio.Queue[pb.Assignment]) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=control)
+
+        async def pass_on_orders() -> None:
+            while True:
+                message = (await orders.get()).SerializeToString()
+                writer.write(_LENGTH.pack(len(message)) + message)
+
+        passing = asyncio.create_task(pass_on_orders())
+        try:
+            while True:
+                (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+                self._hear(pb.Report.FromString(await reader.readexactly(length)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            passing.cancel()
+            writer.close()
+
+    def _hear(self, report: pb.Report) -> None:
+        before = _milestones(self.report)
+        self._timeline_json, report.timeline_json = report.timeline_json or self._timeline_json, ""
+        self._take(report, report.history)
+        report.ClearField("history")
+        if _milestones(report) != before:
+            self._on_news()
+
+    async def _read_log(self, descriptor: int) -> None:
+        reader = asyncio.StreamReader()
+        pipe = os.fdopen(descriptor, "rb", buffering=0)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), pipe
+        )
+        with closing(transport):
+            lines = Lines(self.log)
+            while block := await reader.read(1 << 16):
+                lines.add(block)
+            lines.add(b"")
+
+
+def _milestones(report: pb.Report) -> object:
+    """Return the parts of a report whose change the coordinator should hear of at once."""
+    return (
+        report.attempt,
+        report.kind,
+        report.done,
+        report.HasField("failure"),
+        report.HasField("resumed_step"),
+        report.HasField("replay_mismatch"),
+        report.result.commit.attempt,
+        bool(report.link_error),
+    )

@@ -1,0 +1,250 @@
+"""One rank of a plain script, as its agent sees it. The script takes no orders, so the agent carries them out."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.json_format import ParseDict
+
+from stageward.addresses import Address
+from stageward.script_job import Script, ScriptJob
+from stageward_proto import control_pb2 as pb
+from stageward_proto.comm_ops import describe_op
+from stageward_worker.agent.console import STDERR, STDOUT, Console, Outlet
+from stageward_worker.agent.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.launcher import Launcher
+from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
+from stageward_worker.agent.script_environment import script_environment, shared_environment
+from stageward_worker.agent.warm_starts import WarmStart
+from stageward_worker.agent.watchers import WatcherSocket
+from stageward_worker.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
+from stageward_worker.snapshots.slots import memory_file
+
+COLD_SERVER = ServerKind(SCRIPT_SERVER)
+
+_RESTART_GRACE_S = 3.0
+"""For a rank that handles SIGTERM, when the job restarts or fails. One that waits for others cannot even begin to."""
+_LAST_WORDS_S = 0.5
+_UNWATCHED_S = 30.0
+_CHANGES_TO_RESUME = 8
+"""A script with no optimizer counts as running once it has been seen to communicate this often."""
+
+
+@dataclass(frozen=True)
+class OwnLaunch:
+    """What `stageward launch` was given on this very node. As under torchrun, that may differ from node to node."""
+
+    script: Script
+    folder: str
+    output: str | None
+    console: Console
+
+
+@dataclass
+class ScriptHost:
+    """What all ranks of scripts on one node share."""
+
+    node: pb.Node
+    launcher: Launcher
+    own: OwnLaunch | None
+    warm_starts: dict[str, WarmStart]
+    """By the job's id."""
+
+    def warm_start(self, id: str, job: ScriptJob) -> WarmStart | None:
+        if job.max_recoveries == 0 or job.script.is_program:
+            return None
+        server = ServerKind(SCRIPT_SERVER, tuple(shared_environment(job).items()), id)
+        return self.warm_starts.setdefault(id, WarmStart(self.launcher, server))
+
+
+class ScriptProcess(Process):
+    """Starts the script when the order is to train, ends it on any later order, and reports in its name."""
+
+    def __init__(self, assignment: pb.Assignment, scripts: ScriptHost, host: Host) -> None:
+        super().__init__(assignment, COLD_SERVER, host)
+        self._node, self._launcher, self._own = scripts.node, scripts.launcher, scripts.own
+        self._job = ScriptJob.model_validate_json(assignment.job_json)
+        self._script = self._own.script if self._own else self._job.script
+        self._warm_start = scripts.warm_start(assignment.job, self._job)
+        self._watchers: WatcherSocket | None = None
+        self._port = self._script.master_port or 0
+        self._attempt = 0
+        """The attempt in which the script has been started."""
+        self._is_stopping = self._has_said_all = False
+        self._open_outlets = 0
+        self._ended_at: float | None = None
+
+    def update(self, assignment: pb.Assignment) -> None:
+        self.assignment, order = assignment, assignment.order
+        if self._attempt not in (0, order.attempt):
+            self._end(signal.SIGTERM, _RESTART_GRACE_S)
+        elif order.kind != pb.Order.TRAIN or self._is_stopping or self.exit_code is not None:
+            pass
+        elif assignment.stop:
+            self.stop(signal.SIGTERM)
+        elif not self._attempt:
+            self._attempt = order.attempt
+            if (warm := self._warm_start) and warm.server:
+                warm.prepare()
+                self.server, self.standby = warm.server if warm.is_safe else COLD_SERVER, warm.server
+            self._launcher.start(self)
+        self._on_news()
+
+    def stop(self, number: int) -> None:
+        """Pass a signal on, and kill the script if it has not ended in time."""
+        self._is_stopping = True
+        self._end(number, self._script.shutdown_s)
+
+    def kill(self) -> None:
+        self.is_wanted = False
+        self._signal_and_kill(signal.SIGTERM, _RESTART_GRACE_S)
+
+    def is_working(self, *, is_attached: bool) -> bool:
+        """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
+        return (is_attached and self.is_wanted) or bool(self._open_outlets)
+
+    def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
+        self.wait_for(pb.ProcessState.FORK_SERVER)
+        self.asked_at, assignment, script, own = self._clock.now(), self.assignment, self._script, self._own
+        self._watchers = WatcherSocket(fork_server.scratch, self._hear)
+        logs = self._log_folder()
+        environment = script_environment(assignment, self._job, script, 0 if own else self._node.gpus)
+        environment["TORCHELASTIC_ERROR_FILE"] = str((logs or self._watchers.folder) / "error.json")
+        with suppress(OSError):  # The temporary folder's path is too long for a socket. The script runs unwatched.
+            self._watchers.listen(tasks)
+            environment[WATCHER_ADDRESS] = self._watchers.address
+        description = {
+            "command": script.command,
+            "file": script.file,
+            "is_program": script.is_program,
+            "folder": own.folder if own else assignment.folder,
+            "code_folder": assignment.code_folder,
+            "node": self._node.name,
+            "environment": environment,
+        }
+        with ExitStack() as theirs:
+            json.dump(description, file := theirs.enter_context(open(memory_file(), "w+")))
+            file.seek(0)
+            descriptors = [file.fileno(), 0 if own else theirs.enter_context(open(os.devnull)).fileno()]
+            for stream in (STDOUT, STDERR):
+                outlet = Outlet(stream, own.console if own else None, logs, environment)
+                descriptors.append(outlet.ranks_end)
+                theirs.callback(os.close, outlet.ranks_end)
+                self._open_outlets += 1
+                outlet.start(partial(_on_loop, asyncio.get_running_loop(), partial(self._print, Lines(self.log))))
+            fork_server.spawn(assignment.process, descriptors)
+
+    def has_ended(self, exit_code: int) -> None:
+        super().has_ended(exit_code)
+        self._ended_at = self._ended_at or self._clock.now()
+        if self._watchers:
+            asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
+
+    def observe(self) -> pb.ProcessState:
+        state, order = super().observe(), self.assignment.order
+        report = state.report
+        if not (self._obstacle or (self._watchers and self._watchers.speaker and not self._has_said_all)):
+            report.phase_s, state.silent_s = report.phase_s + state.silent_s, 0  # Nobody is there to speak.
+        if order.kind == pb.Order.TRAIN and self._attempt in (0, order.attempt):
+            self._complete(state)
+        else:
+            report.Clear()
+            report.done, report.held.built = not self._attempt or self.exit_code is not None, bool(self._attempt)
+            report.rendezvous = self._rendezvous() if self.assignment.rank == 0 else ""
+            state.stopped_s = 0
+        if report.done:
+            state.ClearField("exit_code")
+        report.attempt, report.kind = order.attempt, order.kind
+        return state
+
+    def _complete(self, state: pb.ProcessState) -> None:
+        """Add what the watcher cannot know: whether the process has ended, and how."""
+        report, now = state.report, self._clock.now()
+        is_still_heard = self._open_outlets or (self._watchers and self._watchers.connections)
+        if self._ended_at and (now - self._ended_at > _LAST_WORDS_S or not is_still_heard):
+            report.script.ended_s = now - self._ended_at
+            report.done = self.exit_code == 0
+        else:
+            state.ClearField("exit_code")
+        report.script.stopping = self._is_stopping
+        report.done |= self._is_stopping and (state.HasField("exit_code") or not self._attempt)
+        is_overdue = bool(self.pid) and now - self.asked_at > _UNWATCHED_S
+        if report.done or report.HasField("result") or report.changes > _CHANGES_TO_RESUME or is_overdue:
+            report.resumed_step = report.resumed_step  # This marks it as set.
+        if is_overdue and not (report.script.watched or report.warnings):
+            report.warnings.append("The script is not watched for hangs, as no Python of its has loaded the watcher.")
+
+    def _hear(self, message: dict[str, Any] | None) -> None:
+        if message is None:
+            self._on_news()
+            return
+        report, before = ParseDict(message["report"], pb.Report()), self.report
+        if not report.script.HasField("place"):
+            report.script.place.CopyFrom(before.script.place)
+        if report.HasField("waiting_in"):
+            report.waiting_in.purpose = next((describe_op(op) for op in report.script.ops if op.waited), "a collective")
+        is_new_step = self.assignment.rank == 0 and report.result.seconds and report.result != before.result
+        self._take(report, [report.result] if is_new_step else [])
+        self._has_said_all = message["is_last"]
+        if report.HasField("failure") and message["pid"] == self.pid:  # Other threads may keep it from exiting.
+            self._ended_at = self._ended_at or self._clock.now()
+        if self._warm_start:
+            self._warm_start.note(message)
+            self.standby = self._warm_start.server
+        if report.HasField("result") != before.HasField("result"):
+            self._on_news()
+
+    def _print(self, lines: Lines, block: bytes) -> None:
+        lines.add(block)
+        if not block:
+            self._open_outlets -= 1
+            self._on_news()
+
+    def _log_folder(self) -> Path | None:
+        """It is laid out as torchrun's is. Where nodes may share it, ranks go by their global numbers."""
+        variables = self.assignment.environment
+        if not (output := self._own.output if self._own else self._job.output):
+            return None
+        node = variables["GROUP_RANK"] if self._own else ""
+        run = "_".join(filter(None, [self._script.run_id, self.assignment.job, node]))
+        attempt = f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"
+        return Path(output, run.replace("/", "_"), attempt, variables["LOCAL_RANK" if self._own else "RANK"])
+
+    def _rendezvous(self) -> str:
+        address = Address(self._node.address, 0)
+        if not self._port:
+            with socket.create_server(address, family=address.family) as probe:
+                self._port = probe.getsockname()[1]
+        return str(address._replace(port=self._port))
+
+    def _end(self, number: int, grace_s: float) -> None:
+        if self.pid:
+            self._signal_and_kill(number, grace_s)
+        elif self._attempt:
+            self._launcher.kill(self)
+
+    def _signal_and_kill(self, number: int, grace_s: float) -> None:
+        self._signal(signal.SIGKILL if self.pid and is_suspended(self.pid) else number)
+        asyncio.get_running_loop().call_later(grace_s, self._signal, signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        """As under torchrun, it goes to the rank's whole process group."""
+        if self.exit_code is None and self._system and self._system.is_running():
+            try:
+                os.killpg(self.pid, number)
+            except ProcessLookupError:  # It has only just been forked.
+                with suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGKILL)
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[bytes], None], block: bytes) -> None:
+    with suppress(RuntimeError):  # The loop has ended.
+        loop.call_soon_threadsafe(call, block)

@@ -1,0 +1,77 @@
+"""The process from which a script's ranks are started. It imports nothing large until it is asked to.
+
+A rank starts cold, as the very command that torchrun would run. Once the agent knows that it makes no difference, a
+restart is instead forked warm, from a second server that has imported what the script needs.
+"""
+
+import filecmp
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from stageward_worker import forking
+from stageward_worker.entry_points import WATCHER_ADDRESS, WATCHER_PID
+from stageward_worker.script import warm
+
+_SITE = str(Path(__file__).with_name("site"))
+_NOT_FOUND = 127
+
+
+def main() -> None:
+    _, (description, *standard) = forking.serve(0, warm.preload)
+    for number, descriptor in enumerate(standard):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    with open(description, "rb") as file:
+        rank = json.load(file)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ.update(rank["environment"] | {WATCHER_PID: str(os.getpid())})
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"]), exist_ok=True)
+    try:
+        command = _enter_folder(rank)
+        python = os.environ.get("PYTHON_EXEC", sys.executable)
+        if rank["is_program"]:
+            _execute(command)
+        if not (python == sys.executable and warm.can_run(command)):
+            _execute([python, "-u", *command])
+    except OSError as error:
+        _refuse(f"script.command: node {rank['node']} cannot run {rank['command'][0]}: {error.strerror}.")
+    warm.run(command)
+
+
+def _enter_folder(rank: dict[str, Any]) -> list[str]:
+    """Return the command. It runs the uploaded script only if this node does not have the same one itself."""
+    command, uploads = list(rank["command"]), rank["code_folder"]
+    os.chdir(rank["folder"] if os.path.isdir(rank["folder"]) or not uploads else uploads)
+    if file := rank["file"]:
+        copies = (os.path.join(uploads, name) for name in (file, os.path.basename(file)) if uploads)
+        copy = next((path for path in copies if path.startswith(uploads) and os.path.isfile(path)), None)
+        if copy and not (os.path.isfile(file) and filecmp.cmp(file, copy, shallow=False)):
+            command[0] = copy
+        os.stat(command[0])
+    return command
+
+
+def _execute(command: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would outlast the call.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _refuse(reason: str) -> NoReturn:
+    message = {"report": {"failure": {"summary": reason, "refusal": True}}, "pid": os.getpid(), "is_last": True}
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.connect(os.environ[WATCHER_ADDRESS])
+        agent.sendall(json.dumps(message).encode() + b"\n")
+    os._exit(_NOT_FOUND)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Runs a script in a process that has its libraries imported already, so that it cannot tell from a fresh one."""
+
+import builtins
+import importlib
+import os
+import pkgutil
+import runpy
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stageward_worker.forking import Request
+from stageward_worker.script.watcher.start import start
+
+_COUNT_GPUS_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_STORE_S, _RETRY_S = 5.0, 0.005
+_has_threads = False
+
+
+def preload(request: Request) -> None:
+    """Import the modules that a file lists. If one fails, the script meets the same error, and can deal with it."""
+    global _has_threads
+    if "preload" not in request:
+        return
+    was_set = _COUNT_GPUS_WITHOUT_CUDA in os.environ
+    os.environ.setdefault(_COUNT_GPUS_WITHOUT_CUDA, "1")
+    for name in Path(request["preload"]).read_text().split():
+        if name not in sys.modules:
+            with suppress(Exception):
+                importlib.import_module(name)
+    if not was_set:
+        del os.environ[_COUNT_GPUS_WITHOUT_CUDA]
+    _has_threads = threading.active_count() > 1
+
+
+def can_run(command: list[str]) -> bool:
+    """It cannot with a flag for Python, after CUDA has started, or if the script's folder hides an imported module."""
+    torch: Any = sys.modules.get("torch")
+    is_plain = (command[0] == "-m" and len(command) > 1) or (command[0].endswith(".py") and os.path.isfile(command[0]))
+    if not (torch and is_plain) or _has_threads or torch.cuda._is_in_bad_fork():
+        return False
+    return not any(module.name in sys.modules for module in pkgutil.iter_modules([_first_folder(command)]))
+
+
+def run(command: list[str]) -> None:
+    """Return when the script does, so that the process ends as Python's usually does."""
+    torch = sys.modules["torch"]
+    torch.default_generator.seed()  # All that are forked from one server would draw the same numbers.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    _await_the_store(sys.modules["torch.distributed.rendezvous"])
+    start()
+    sys.path.insert(0, _first_folder(command))
+    sys.modules["__stageward_main__"], main = sys.modules["__main__"], ModuleType("__main__")
+    sys.modules["__main__"], main.__dict__["__builtins__"] = main, builtins
+    sys.orig_argv = [sys.executable, "-u", *command]
+    if command[0] == "-m":
+        sys.argv = ["-m", *command[2:]]
+        runpy._run_module_as_main(command[1])  # type: ignore[attr-defined]
+        return
+    sys.argv, path = command, os.path.join(os.getcwd(), command[0])
+    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main.__dict__)
+
+
+def _first_folder(command: list[str]) -> str:
+    return os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
+
+
+def _await_the_store(rendezvous: Any) -> None:
+    """A rank that finds rank 0's store not yet listening would sleep for about a second before it tries again."""
+    create = rendezvous._create_c10d_store
+
+    def create_store(host: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        deadline = time.monotonic() + _STORE_S
+        while rank and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((host, port), _STORE_S):
+                break
+            time.sleep(_RETRY_S)
+        return create(host, port, rank, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_store

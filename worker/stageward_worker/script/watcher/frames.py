@@ -1,0 +1,134 @@
+"""Reads a thread's stack: which lines are the user's own, and what kind of work they are doing."""
+
+import ast
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
+_MOST_FRAMES = 40
+
+_COMPILERS = ("_dynamo/convert_frame", "_inductor/compile_fx", "_inductor/async_compile", "utils/cpp_extension")
+_SAVERS = ("serialization", "distributed/checkpoint/")
+_SAVES = re.compile(r"(^|_)(save|saving|upload|push_to_hub|(write|dump|store|do|make)_(checkpoint|ckpt))|^checkpoint$")
+_EVALUATES = re.compile(r"(^|_)(eval|validat|predict|infer|generate|(val|valid|test)($|_(step|epoch|loop|model)))")
+_NO_GRADIENTS = re.compile(r"\b(no_grad|inference_mode)\b|set_grad_enabled\(False")
+
+
+class Frame(NamedTuple):
+    """A place in some code. Unlike a frame of Python's own, it keeps no variables alive."""
+
+    code: CodeType
+    line: int
+    instruction: int = -1
+
+
+Stack = tuple[Frame, ...]
+"""From the innermost frame outwards, without those of the watcher itself."""
+
+
+def stack_from(frame: FrameType | None) -> Stack:
+    found = []
+    while frame:
+        found.append(Frame(frame.f_code, frame.f_lineno or 0, frame.f_lasti))
+        frame = frame.f_back
+    return without_ours(found)
+
+
+def without_ours(frames: Iterable[Frame]) -> Stack:
+    return tuple(frame for frame in frames if not frame.code.co_filename.startswith(_OURS))
+
+
+def in_torch(file: str) -> str:
+    """Return the path of a file within the torch package, or nothing if it lies elsewhere."""
+    package = getattr(sys.modules.get("torch"), "__file__", None)
+    folder = package and package.removesuffix("__init__.py")
+    return file.removeprefix(folder) if folder and file.startswith(folder) else ""
+
+
+def is_users(frame: Frame) -> bool:
+    file = frame.code.co_filename
+    is_generated = file.startswith("<") or "torchinductor_" in file
+    return not (is_generated or file.startswith((*_STANDARD, *_INSTALLED)) or in_torch(file))
+
+
+def users_line(stack: Stack) -> Frame | None:
+    """An installed script has no line outside the libraries. Then any but torch's and Python's will do."""
+    installed = (f for f in stack if f.code.co_filename.startswith(_INSTALLED) and not in_torch(f.code.co_filename))
+    return next(filter(is_users, stack), None) or next(installed, None)
+
+
+def expression_at(frame: Frame) -> str:
+    """Return the source of what the frame is evaluating, such as `loss.item()`."""
+    first, last, begin, end = next(islice(frame.code.co_positions(), frame.instruction // 2, None), (None,) * 4)
+    lines = [
+        linecache.getline(frame.code.co_filename, number).encode() for number in range(first or 1, (last or 0) + 1)
+    ]
+    if lines:
+        lines[-1] = lines[-1][:end]
+        lines[0] = lines[0][begin:]
+    return b"".join(lines).decode(errors="replace").strip()
+
+
+def phase_of(stack: Stack) -> str:
+    """Return the value of a `Phase`. This goes by torch's own files, by functions' names, and by `no_grad` blocks."""
+    files = [in_torch(frame.code.co_filename) for frame in stack]
+    names = [
+        frame.code.co_name.lower()
+        for frame, file in zip(stack, files, strict=True)
+        if not (file or frame.code.co_filename.startswith(_STANDARD) or "train" in frame.code.co_name.lower())
+    ]
+    if any(file.startswith(_COMPILERS) for file in files):
+        return "compiling"
+    if stack and (line := users_line(stack)) and _is_importing(stack[: stack.index(line)]):
+        return "starting"
+    if any(file.startswith(_SAVERS) for file in files) or any(map(_SAVES.search, names)):
+        return "saving a checkpoint"
+    is_evaluating = any(map(_EVALUATES.search, names)) or any(map(_is_without_gradients, filter(is_users, stack)))
+    return "evaluating" if is_evaluating else "training"
+
+
+def _is_importing(inner: Stack) -> bool:
+    return any(frame.code.co_filename.startswith("<frozen importlib") for frame in inner)
+
+
+def _is_without_gradients(frame: Frame) -> bool:
+    return any(first <= frame.line <= last for first, last in _blocks_without_gradients(frame.code.co_filename))
+
+
+@lru_cache(256)
+def _blocks_without_gradients(file: str) -> list[tuple[int, int]]:
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+    except (SyntaxError, ValueError):
+        return []
+    return [
+        (node.lineno, node.end_lineno or node.lineno)
+        for node in nodes
+        if isinstance(node, ast.With | ast.FunctionDef)
+        for heading in (node.items if isinstance(node, ast.With) else node.decorator_list)
+        if _NO_GRADIENTS.search(ast.unparse(heading))
+    ]
+
+
+def format_stack(stack: Stack) -> str:
+    """Write it as a traceback. Of each run of libraries' frames, only the first and the last are kept."""
+    own = [is_users(frame) for frame in stack]
+    lines = []
+    for index, frame in enumerate(stack):
+        is_inner_end, is_outer_end = index == 0 or own[index - 1], index + 1 < len(stack) and own[index + 1]
+        if own[index] or not any(own) or is_outer_end or (is_inner_end and any(own[index:])):
+            source = linecache.getline(frame.code.co_filename, frame.line).strip()
+            lines.append(f'  File "{frame.code.co_filename}", line {frame.line}, in {frame.code.co_name}')
+            lines[-1] += f"\n    {source[:200]}" if source else ""
+    return "\n".join(reversed(lines[:_MOST_FRAMES]))

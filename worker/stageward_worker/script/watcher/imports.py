@@ -1,0 +1,63 @@
+"""Finds out what a restart could have imported in advance, without changing what the script does.
+
+Libraries read variables as they are imported. So whatever the script imports after it has set one has to wait until it
+has set that again.
+"""
+
+import os
+import sys
+from typing import Any
+
+from stageward_worker.entry_points import PRELOADED_PACKAGES
+from stageward_worker.script.watcher.frames import is_users, stack_from
+
+_READ_LATER = (
+    *("MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_", "NCCL_", "TORCH_NCCL_", "CUBLAS_WORKSPACE_CONFIG"),
+    *("TOKENIZERS_", "WANDB_", "PYTHONHASHSEED"),
+)
+_READ_BY_THE_COMPILER = ("TORCH", "PYTORCH", "TRITON")
+
+
+class Imports:
+    """Watches the script's changes to its environment, and hands out the names of the modules that came before any."""
+
+    def __init__(self) -> None:
+        self.needs_cold_start = False
+        self._before_change: list[str] | None = None
+        self._told: set[str] = set()
+        self._loaded = 0
+
+    def install(self) -> None:
+        for name in ("putenv", "unsetenv"):
+            setattr(os, name, self._noting(getattr(os, name)))
+
+    def news(self) -> list[str]:
+        if len(sys.modules) == self._loaded:
+            return []
+        self._loaded = len(sys.modules)
+        names = list(sys.modules) if self._before_change is None else self._before_change
+        new = [name for name in names if name not in self._told and name.partition(".")[0] in PRELOADED_PACKAGES]
+        self._told.update(new)
+        return new
+
+    def _noting(self, change: Any) -> Any:
+        def noted(key: Any, *value: Any) -> None:
+            name = os.fsdecode(key)
+            is_same = [os.environ.get(name)] == [*map(os.fsdecode, value)]
+            if not (is_same or name.startswith(_READ_LATER)) and _is_the_scripts(sys._getframe(1)):
+                self._before_change = self._before_change or list(sys.modules)
+                awaited = "torch._dynamo" if name.startswith(_READ_BY_THE_COMPILER) else "torch"
+                self.needs_cold_start |= awaited not in sys.modules
+            change(key, *value)
+
+        return noted
+
+
+def _is_the_scripts(frame: Any) -> bool:
+    """What the preloaded packages set while they are imported, they set in a warm process too."""
+    for each in stack_from(frame):
+        if is_users(each):
+            return True
+        if each.code.co_name == "<module>":
+            return not any(f"/{package}/" in each.code.co_filename for package in PRELOADED_PACKAGES)
+    return True

@@ -1,0 +1,152 @@
+"""Makes the watcher's reports. Each look is cheap, until the rank has stood still for a while."""
+
+from typing import Any
+
+from stageward_worker.script.watcher import endings
+from stageward_worker.script.watcher.calls import Calls
+from stageward_worker.script.watcher.flight import Entry, FlightRecorder, has_pending
+from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch, phase_of, users_line
+from stageward_worker.script.watcher.ops import Op, all_ops
+from stageward_worker.script.watcher.steps import Steps
+from stageward_worker.script.watcher.threads import Threads
+from stageward_worker.script.watcher.waits import ThreadState, failed_in, find_waits, seems_to_wait
+from stageward_worker.traffic import Traffic
+
+Report = dict[str, Any]
+
+_WAITING_S, _WORKING_S = 1.0, 2.5
+"""After such a standstill the details are looked up. That takes the GIL, which only a rank that works would miss."""
+
+
+class _Lasting:
+    """Tells for how long something has had the same value."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._since = 0.0
+
+    def seconds(self, value: object, now: float) -> float:
+        if value != self._value:
+            self._value, self._since = value, now
+        return now - self._since
+
+
+class RankObserver:
+    """Compares each look at the rank with the last. `now` leaves out any time in which the rank was stopped."""
+
+    def __init__(self, calls: Calls, steps: Steps) -> None:
+        self._calls, self._steps, self._threads = calls, steps, Threads(calls)
+        self.flight: FlightRecorder | None = None
+        self._traffic = Traffic()
+        self._still, self._wait, self._phase, self._line, self._quiet = (_Lasting() for _ in range(5))
+        self._entries: dict[str, list[Entry]] | None = None
+        """The recorder's entries, once they have been read in this standstill."""
+        self._changes = self._bytes_moved = self._samples = self._waiting_samples = 0
+        self._told_step, self._result = (0, 0.0), dict[str, Any]()
+
+    def look(self, now: float) -> Report:
+        status = self.flight.status() if self.flight else {}
+        still_s = self._still.seconds((self._calls.count, self._steps.last, status), now)
+        if not still_s:
+            self._entries, self._changes = None, self._changes + 1
+        threads = self._threads.look(at_all=still_s > _WAITING_S / 2)
+        main = threads[0]
+        seems_waiting = seems_to_wait(main, on_gloo=has_pending(status, "gloo"), on_nccl=has_pending(status, "nccl"))
+        self._samples, self._waiting_samples = self._samples + 1, self._waiting_samples + seems_waiting
+        stacks = [thread.stack for thread in threads]
+        motionless_s = min(still_s, self._line.seconds([[frame[:2] for frame in stack] for stack in stacks], now))
+        standing_s = min(still_s, self._wait.seconds(main.stack, now))
+
+        report: Report = self._basics(main.stack) | {"phase_s": still_s}
+        if seems_waiting:
+            report["waiting_in"] = {"purpose": "other ranks", "age_s": standing_s}
+        if still_s > (_WAITING_S if seems_waiting or self._entries is not None else _WORKING_S):
+            self._add_details(report, threads, now, standing_s)
+            report["script"]["motionless_s"] = motionless_s
+        return report
+
+    def last_look(self, *, is_aborting: bool) -> Report:
+        """The report of a rank that is about to exit."""
+        calls, error, main = self._calls, endings.uncaught(), self._threads.look(at_all=False)[0]
+        report = self._basics(error.stack if error else main.stack)
+        ops = all_ops(calls, self.flight.entries() if self.flight else {})
+        failed_call, text, count = calls.failed or (None, "", 0)
+        # A script may catch the error, and exit. Only its last few calls can be to blame for that.
+        caught = endings.link_error(text) if calls.count - count <= 2 and not error else ""
+        awaited: list[Op] = []
+        if link_error := caught or (error.link_error if error else ""):
+            awaited = failed_in(calls, ops, failed_call if calls.count - count <= 2 else None)
+        elif is_aborting:
+            is_in_transfer = main.call and main.call.form
+            awaited = failed_in(calls, ops, main.call) if is_in_transfer else [op for op in ops if _is_pending(op)]
+        report["script"] |= self._details(ops, awaited, [error.stack if error else main.stack])
+        report["script"] |= {"has_left": not (error or is_aborting or caught), "aborted": is_aborting}
+        return report | {"link_error": link_error} | ({"failure": error.failure} if error else {})
+
+    def _basics(self, stack: Stack) -> Report:
+        (step, stepped_at), (told_step, told_at) = self._steps.last, self._told_step
+        if step != told_step:
+            seconds = (stepped_at - told_at) / (step - told_step) if told_step else 0.0
+            self._told_step, self._result = (step, stepped_at), {"commit": {"step": step}, "seconds": seconds}
+        script = {
+            "watched": True,
+            "samples": self._samples,
+            "waiting_samples": self._waiting_samples,
+            "has_left": self._calls.has_left,
+        }
+        report = {"phase": "training", "changes": self._changes, "script": script}
+        if line := users_line(stack):
+            report["script"] = script | {"place": {"file": line.code.co_filename, "line": line.line}}
+        if step:
+            report |= {"step": step + 1, "result": self._result, "resumed_step": self._steps.resumed_after}
+        return report
+
+    def _add_details(self, report: Report, threads: list[ThreadState], now: float, standing_s: float) -> None:
+        if self._entries is None:
+            self._entries = self.flight.entries() if self.flight else {}
+            self._traffic.watch_all_sockets()
+            self._bytes_moved += 1
+        self._bytes_moved += self._traffic.has_moved()
+        ops = all_ops(self._calls, self._entries)
+        awaited, may_act = find_waits(threads, self._calls, ops)
+        stacks = [thread.stack for thread in threads]
+        # A thread that the main one waits for, or that saves beside it, says more than the main one itself.
+        phase = next((phase for phase in map(phase_of, stacks) if phase != "training"), "training")
+        working_s = self._phase.seconds((phase, self._changes), now)
+        report.pop("waiting_in", None)
+        report |= {"phase": phase, "quiet_s": self._quiet.seconds(self._bytes_moved, now)}
+        report["resending"] = self._traffic.is_resending
+        report["script"] |= self._details(ops, awaited, stacks) | {"may_act": may_act}
+        report["script"]["waiting_s"] = standing_s if awaited else 0.0
+        report["script"]["working_s"] = min(report["phase_s"], working_s + _WORKING_S)
+        if awaited:
+            report["waiting_in"] = {"purpose": awaited[0]["name"], "age_s": standing_s}
+
+    def _details(self, ops: list[Op], awaited: list[Op], stacks: list[Stack]) -> Report:
+        def identity(op: Op) -> tuple[object, ...]:
+            return op["group"], op.get("number"), op.get("kind"), op.get("kind") and op["peer"], op.get("tag")
+
+        marked = {identity(op): op | {"waited": True} for op in awaited}
+        ops = [*marked.values(), *(op for op in ops if identity(op) not in marked)]
+        groups = {op["group"]: self._describe_group(op) for op in ops if op.get("waited") or _is_pending(op)}
+        files = (in_torch(frame.code.co_filename) for stack in stacks for frame in stack)
+        return {
+            "detailed": True,
+            "ops": [{key: value for key, value in op.items() if key != "members"} for op in ops],
+            "groups": groups,
+            "stack": "\n  Another thread:\n".join(map(format_stack, stacks)),
+            "in_schedule": any(file.startswith("distributed/pipelining/") for file in files),
+        }
+
+    def _describe_group(self, op: Op) -> Report:
+        name = op["group"].split("/")[1]
+        members, description = self._calls.groups.get(name, (op.get("members", []), ""))
+        if name == "0":
+            return {"title": "the default group"}
+        label = name[:8] if description in ("", "undefined") else description
+        listed = ", ".join(map(str, members[:8])) + ", ..." * (len(members) > 8)
+        return {"title": f"group {label}" + f" of ranks {listed}" * bool(members), "members": members}
+
+
+def _is_pending(op: Op) -> bool:
+    return op.get("state") == "PENDING"

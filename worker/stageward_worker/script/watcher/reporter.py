@@ -1,0 +1,113 @@
+"""The watcher's thread, which sends a report a few times a second, and a last one when the script ends."""
+
+import atexit
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from stageward_worker.script.watcher import endings
+from stageward_worker.script.watcher.calls import Calls
+from stageward_worker.script.watcher.flight import FlightRecorder
+from stageward_worker.script.watcher.imports import Imports
+from stageward_worker.script.watcher.observer import RankObserver, Report
+from stageward_worker.script.watcher.steps import Steps
+
+_INTERVAL_S = (0.15, 0.3)
+"""It is drawn anew each time, or the looks could always fall into the same part of a step."""
+_GAP_S = 0.6
+_LOCK_S = 2.0
+
+
+class Watcher:
+    """Any error of its own ends the watching, with a warning, and leaves the script running."""
+
+    def __init__(self, address: str) -> None:
+        self._address, self._pid = address, os.getpid()
+        self._calls, self._steps, self._imports = Calls(self._give_up), Steps(), Imports()
+        self._observer = RankObserver(self._calls, self._steps)
+        self._agent: socket.socket | None = None
+        self._lock = threading.RLock()
+        self._is_over = False
+        self._warning = ""
+        self._steady_since = self._now = 0.0
+
+    def start(self) -> None:
+        self._agent = socket.socket(socket.AF_UNIX)
+        self._agent.connect(self._address)
+        self._imports.install()
+        atexit.register(self._say_last_words)  # The first to be registered is the last to be called.
+        os.register_at_fork(after_in_child=self._agent.close)
+        threading.Thread(target=self._run, name="stageward watcher", daemon=True).start()
+
+    def watch_torch(self) -> None:
+        torch = sys.modules["torch"]
+        try:
+            if not self._agent:
+                self.start()
+            if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
+                raise ValueError("Flight Recorder is turned off")
+            if torch.distributed.is_nccl_available():
+                os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")  # It tells a started op from a queued one.
+            self._observer.flight = FlightRecorder(torch)
+            self._calls.install(torch)
+            self._steps.install(torch)
+            endings.before_abort(partial(self._say_last_words, is_aborting=True))
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        self._warning = self._warning or (
+            f"The script is no longer watched for hangs, but runs on. With torch {version}, the watcher has met "
+            f"{type(error).__name__}: {error}"
+        )
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They have to wake the main thread.
+        pick, last = random.Random(), time.monotonic()
+        while not self._is_over:
+            elapsed_s, last = time.monotonic() - last, time.monotonic()
+            self._now += min(elapsed_s, _GAP_S)
+            self._steady_since = self._now if elapsed_s > _GAP_S else self._steady_since
+            if getattr(sys, "last_value", None) and endings.uncaught():  # Other threads may keep the process alive.
+                self._say_last_words()
+            self._send(partial(self._observer.look, self._now))
+            time.sleep(pick.uniform(*_INTERVAL_S))
+
+    def _say_last_words(self, *, is_aborting: bool = False) -> None:
+        if os.getpid() == self._pid:
+            self._send(partial(self._observer.last_look, is_aborting=is_aborting), is_last=True)
+
+    def _send(self, look: Callable[[], Report], *, is_last: bool = False) -> None:
+        if not (self._agent and self._lock.acquire(timeout=_LOCK_S)):
+            return
+        try:
+            if self._is_over:
+                return
+            report: Report = {}
+            try:
+                report = {} if self._warning else look() | {"steady_s": self._now - self._steady_since}
+            except Exception as error:
+                self._give_up(error)
+            self._is_over = is_last or bool(self._warning)
+            message = {
+                "report": {"warnings": [self._warning]} if self._warning else report,
+                "pid": self._pid,
+                "is_last": self._is_over,
+                "has_group": bool(self._calls.generation),
+                "has_torch": bool(self._observer.flight),
+                "needs_cold_start": self._imports.needs_cold_start,
+                "modules": self._imports.news(),
+            }
+            with suppress(OSError):
+                self._agent.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+        finally:
+            self._lock.release()

@@ -1,0 +1,77 @@
+"""Looks at the script's threads, to see which of them could communicate and whether they move."""
+
+import sys
+import threading
+import time
+from types import FrameType
+
+from stageward_worker.script.watcher.calls import Calls
+from stageward_worker.script.watcher.frames import Stack, in_torch, is_users, stack_from
+from stageward_worker.script.watcher.ops import Op
+from stageward_worker.script.watcher.waits import ThreadState
+
+_ASLEEP_SHARE = 0.02
+_JOINS = ("_wait_for_tstate_lock", "join", "_shutdown", "result")
+_MAKE_GROUPS = ("init_process_group", "_new_process_group_helper")
+
+
+class Threads:
+    """Remembers where each thread stood at the last look, and how much processor time it had used."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._seen: dict[int, tuple[Stack, float, float]] = {}
+
+    def look(self, *, at_all: bool) -> list[ThreadState]:
+        """Return the main thread, and with `at_all` every other that runs the user's or a process group's code."""
+        frames, main, seen = sys._current_frames(), threading.main_thread(), {}
+        known = {thread.ident: thread for thread in (threading.enumerate() if at_all else [main])}
+        found = []
+        for ident in dict.fromkeys([main.ident or 0, *(frames if at_all else ())]):
+            thread, stack = known.get(ident), stack_from(frame := frames.get(ident))
+            may_communicate = any(is_users(f) or in_torch(f.code.co_filename).startswith("distributed/") for f in stack)
+            if not (thread is main or may_communicate or isinstance(thread, threading.Timer)):
+                continue
+            seen[ident] = _, used_s, now = stack, _processor_s(thread), time.monotonic()
+            before, before_s, then = self._seen.get(ident, ((), used_s, 0.0))
+            found.append(
+                ThreadState(
+                    stack,
+                    self._calls.inside.get(ident),
+                    is_asleep=used_s - before_s < _ASLEEP_SHARE * (now - then),
+                    has_moved=stack != before,
+                    joining=self._joining(frame) if any(f.code.co_name in _MAKE_GROUPS for f in stack) else None,
+                    is_parked=_is_parked(stack),
+                )
+            )
+        self._seen = seen
+        return found
+
+    def _joining(self, frame: FrameType | None) -> Op | None:
+        """Making a group waits for all its members. That is the group's op number 0."""
+        calls, members, name = self._calls, [], None
+        op = {"state": "PENDING", "connecting": True}
+        while frame:
+            if frame.f_code.co_filename.startswith("<frozen importlib"):
+                return None
+            if in_torch(frame.f_code.co_filename) and frame.f_code.co_name in _MAKE_GROUPS:
+                if frame.f_code.co_name == "init_process_group":
+                    is_made = calls.generation and not calls.has_left
+                    return op | {"group": f"{calls.generation + (not is_made)}/0", "name": "init_process_group"}
+                members, name = list(frame.f_locals["global_ranks_in_group"]), frame.f_locals["group_name"]
+            frame = frame.f_back
+        return op | {"group": f"{calls.generation}/{name}", "name": "new_group", "members": members} if name else None
+
+
+def _is_parked(stack: Stack) -> bool:
+    """Whether it is in `Thread.join` or `Future.result`, or has ended."""
+    files = ("/threading.py", "/concurrent/futures/_base.py")
+    return not stack or any(f.code.co_name in _JOINS and f.code.co_filename.endswith(files) for f in stack[:2])
+
+
+def _processor_s(thread: threading.Thread | None) -> float:
+    """Linux names a thread's clock by its id. `pthread_getcpuclockid` could crash, if the thread has just ended."""
+    try:
+        return time.clock_gettime(~thread.native_id << 3 | 6) if thread and thread.native_id else time.monotonic()
+    except OSError:
+        return 0.0
