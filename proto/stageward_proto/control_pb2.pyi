@@ -471,7 +471,7 @@ class Report(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ...) -> None: ...
 
 class ScriptReport(_message.Message):
-    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule")
+    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule")
     class GroupsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -487,6 +487,7 @@ class ScriptReport(_message.Message):
     ENDED_S_FIELD_NUMBER: _ClassVar[int]
     ABORTED_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_S_FIELD_NUMBER: _ClassVar[int]
     DETAILED_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -504,6 +505,7 @@ class ScriptReport(_message.Message):
     ended_s: float
     aborted: bool
     stopping: bool
+    blocked_s: float
     detailed: bool
     ops: _containers.RepeatedCompositeFieldContainer[CommOp]
     groups: _containers.MessageMap[str, CommGroup]
@@ -513,7 +515,7 @@ class ScriptReport(_message.Message):
     motionless_s: float
     stack: str
     in_schedule: bool
-    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ...) -> None: ...
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("file", "line")

@@ -7,6 +7,7 @@ import pytest
 from stageward_cli.drill.faults import draw_trials
 from stageward_cli.drill.network import can_make_network
 from stageward_cli.drill.runner import Runner
+from tests.support.matrices import sampled
 
 ALWAYS = [
     ("overlapping", "killed at once"),
@@ -44,4 +45,21 @@ def test_the_culprit_is_right_and_the_bits_are_equal(runner, kind, moment):
     trials = draw_trials(10_000, 0, [kind])
     trial = next(t for t in trials if t.moment == moment and (t.shape.ranks, t.shape.schedule) == (3, "1f1b"))
     outcome = runner.run(trial)
+    assert outcome.passed, outcome
+
+
+OF_SCRIPTS = [
+    ("script_nodes", "link down"),
+    ("script_nodes", "node lost"),
+    ("script_nodes", "bad node"),
+    ("script", "another size"),
+    *(("script", moment) for moment in ("killed", "frozen", "raises", "never arrives", "leaves", "deadlock")),
+]
+
+
+@pytest.mark.parametrize(("kind", "moment"), sampled(OF_SCRIPTS, 20))
+def test_a_script_is_restarted_and_goes_on_from_its_own_checkpoint_to_the_same_bits(runner, kind, moment):
+    if kind == "script_nodes" and not can_make_network():
+        pytest.skip("making network namespaces needs root")
+    outcome = runner.run(next(trial for trial in draw_trials(1000, 0, [kind]) if trial.moment == moment))
     assert outcome.passed, outcome

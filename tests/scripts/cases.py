@@ -34,7 +34,7 @@ def train(model, steps, each_step=lambda step: None):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(1, steps + 1):
         each_step(step)
-        loss = model(ones(2, 8)).sum()  # HERE forward
+        loss = model(ones(2, 8)).sum()
         loss.backward()  # HERE backward
         optimizer.step()
 
@@ -171,10 +171,14 @@ def holds_the_gil():
     dist.barrier()
 
 
+def blocked_alone():
+    ctypes.PyDLL(None).sleep(FOR_EVER)  # HERE alone
+
+
 def harmed(harm):
     for step in range(10):
         if (rank, step, restarts) == (1, 3, 0):
-            harm()  # HERE harm
+            harm()
         dist.all_reduce(ones())
 
 
@@ -183,11 +187,11 @@ def killed():
 
 
 def frozen():
-    harmed(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    harmed(lambda: os.kill(os.getpid(), signal.SIGSTOP))  # HERE frozen
 
 
 def exits_with_7():
-    harmed(lambda: sys.exit(7))
+    harmed(lambda: sys.exit(7))  # HERE exit
 
 
 def raises_and_cleans_up_slowly():
@@ -208,7 +212,7 @@ def straggles():
 
 def only_looks_stuck():
     """Nothing here is a hang, though each part lasts longer than the test's `compute_s`."""
-    one, other, pause_s = dist.new_group(), dist.new_group(), 4
+    one, other, pause_s = dist.new_group(), dist.new_group(), 3.5
     early = dist.all_reduce(ones(), group=(one, other)[rank], async_op=True)
     time.sleep(pause_s)
     dist.all_reduce(ones(), group=(other, one)[rank])

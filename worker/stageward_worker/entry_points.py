@@ -7,10 +7,13 @@ FORK_SERVER = "stageward_worker.rank.fork_server"
 SCRIPT_SERVER = "stageward_worker.script.server"
 GPU_CHECKS = "stageward_worker.rank.gpu_checks"
 DRILL_WORKLOAD = "stageward_worker.workloads.drill"
+DRILL_SCRIPT = "stageward_worker.workloads.drill_script"
 HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
 
 WATCHER_ADDRESS, WATCHER_PID = "_STAGEWARD_WATCHER", "_STAGEWARD_RANK_PID"
 """The variables that tell a script's watcher where to report, and which process is the rank's own."""
+STEP_MARKER_SUFFIX = ".step"
+"""With this, the watcher's address is a file of eight bytes that holds the last step to have finished."""
 PRELOADED_PACKAGES = ("numpy", "torch", "transformers", "accelerate")
 """What a warm restart may have imported in advance. A test checks that none asks for its rank while it is imported."""
 

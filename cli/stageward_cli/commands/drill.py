@@ -19,6 +19,7 @@ from stageward_cli.local import local_cluster
 from stageward_cli.terminal import AsJson, say, show_json, show_table
 
 _DEVICES = ("auto", "cpu", "cuda")
+_NEED_LINKS = ("bad_link", "script_nodes")
 
 
 def drill(
@@ -37,16 +38,16 @@ def drill(
         raise BadInput(f"--device: there is no device '{device}'. {suggest(device, _DEVICES)}")
     os.environ["OMP_NUM_THREADS"] = "1"  # Equal bits need equal thread counts, on every node of the drill.
     kinds, outcomes = list(kind or known), []
-    if "bad_link" in kinds and not can_make_network():
+    if (with_links := [name for name in kinds if name in _NEED_LINKS]) and not can_make_network():
         lack = "needs network namespaces, which take root and iproute2"
         if kind:
-            raise BadInput(f"--kind: bad_link {lack}.")
-        kinds.remove("bad_link")
-        say(f"Leaving out bad_link, which {lack}.")
+            raise BadInput(f"--kind: {with_links[0]} {lack}.")
+        say(f"Leaving out {' and '.join(with_links)}, each of which {lack}.")
+        kinds, with_links = [name for name in kinds if name not in with_links], []
     with (
         tempfile.TemporaryDirectory(prefix="stageward-drill-") as folder,
         local_cluster(slots=4) as cluster,
-        closing(Runner(cluster, Path(folder), cluster.choose_device(device), has_links="bad_link" in kinds)) as runner,
+        closing(Runner(cluster, Path(folder), cluster.choose_device(device), has_links=bool(with_links))) as runner,
     ):
         for number, trial in enumerate(draw_trials(faults, seed, kinds), start=1):
             outcomes.append(outcome := runner.run(trial))

@@ -12,6 +12,7 @@ from typing import Any
 
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.plan import Entry, Plan
+from stageward_cli.drill.script_faults import draw_script_trial
 from stageward_cli.drill.testbed import COORDINATOR
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, MICROBATCHES, NODES, STEPS, Blame, Event, Run, Shape, Trial
 
@@ -25,8 +26,9 @@ KINDS = (
     "overlapping",
     "power_cut",
     "full_disk",
+    "script",
 )
-SLOW_KINDS = ("node_lost", "straggler", "bad_node", "bad_link")
+SLOW_KINDS = ("node_lost", "straggler", "bad_node", "bad_link", "script_nodes")
 """These take ten seconds each, so they come less often."""
 _MOMENTS = {
     "rank_died": ("transfer", "optimizer", "save", "recovery", "forward", "backward"),
@@ -48,6 +50,9 @@ def draw_trials(count: int, seed: int, kinds: Sequence[str]) -> Iterator[Trial]:
     pick = random.Random(seed)
     usual = [kind for kind in kinds if kind in KINDS]
     for _, kind in zip(range(count), cycle([*kinds, *usual * 2]), strict=False):
+        if kind.startswith("script"):
+            yield draw_script_trial(kind, pick)
+            continue
         most_ranks = len(NODES) - (kind in SLOW_KINDS)  # One node is the spare.
         shape = Shape(pick.randint(2, most_ranks), pick.choice(("1f1b", "gpipe", "interleaved", "zbv")))
         draw = _Draw(kind, shape, pick.randrange(shape.ranks), pick.randint(_FIRST_STEP, STEPS - 2), pick)

@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from stageward_cli.drill.testbed import Testbed, wait_for
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, NODES, Run, Shape, Trial
 from stageward_cli.local import LocalCluster
 
+_SCRIPT_TRANSFER_S = 2
 _UNBUFFERED_MB = 64
 """The size of a deadlock trial's messages on CUDA. NCCL buffers a smaller send, which then cannot deadlock."""
 
@@ -63,8 +65,12 @@ class Runner:
     def _job(self, trial: Trial, folder: Path) -> dict[str, Any]:
         message_mb = _UNBUFFERED_MB if trial.kind == "deadlock" and self._device == "cuda" else trial.message_mb
         job = trial.shape.job(folder, self._device, trial.events, message_mb)
-        job["faults"] = trial.faults
-        if trial.has_short_limits:
+        job |= {"faults": trial.faults} if trial.faults else {}
+        if "script" in job:
+            job["timeouts"] = {"compute_s": COMPUTE_LIMIT_S, "transfer_s": _SCRIPT_TRANSFER_S}
+            # Nodes in namespaces cannot go by the host's name, which gloo would.
+            job["env"] = {"GLOO_SOCKET_IFNAME": "eth0" if trial.needs_nodes and self._has_links else "lo"}
+        elif trial.has_short_limits:
             job["timeouts"] = dict.fromkeys(("compute_s", "eval_s", "checkpoint_s"), COMPUTE_LIMIT_S)
         if trial.plan:
             (folder / "plan.json").write_text(dump_plan(trial.plan))
@@ -73,7 +79,7 @@ class Runner:
 
     def _run_undisturbed(self, shape: Shape) -> str:
         client = self._cluster.client
-        job = shape.job(Path(tempfile.mkdtemp(dir=self._folder)), self._device, [])
+        job = replace(shape, node_for_each_rank=False).job(Path(tempfile.mkdtemp(dir=self._folder)), self._device, [])
         record = self._finish(client, client.submit(job)["id"])
         if record["state"] != "succeeded":
             raise ChildProcessError(f"An undisturbed job did not succeed: {record['reason']}")

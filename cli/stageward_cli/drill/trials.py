@@ -12,10 +12,11 @@ from stageward.plans.plan import Plan
 from stageward_cli.client import Client
 from stageward_cli.drill.network import Network
 from stageward_cli.drill.testbed import Testbed, wait_for
-from stageward_worker.entry_points import DRILL_WORKLOAD
+from stageward_worker.entry_points import DRILL_SCRIPT, DRILL_WORKLOAD
 
 STEPS, MICROBATCHES = 8, 4
 COMPUTE_LIMIT_S = 3
+PLAIN_SCRIPT = "script"
 NODES = ("n0", "n1", "n2", "n3")
 """The testbed's nodes. Each rank starts on the one that has its number."""
 
@@ -28,9 +29,13 @@ class Shape:
 
     ranks: int
     schedule: str
+    """Or `PLAIN_SCRIPT`."""
     steps: int = STEPS
+    node_for_each_rank: bool = field(default=False, compare=False)
 
     def job(self, folder: Path, device: str, events: list[Event], message_mb: int = 0) -> dict[str, Any]:
+        if self.schedule == PLAIN_SCRIPT:
+            return self._script_job(folder, device, events)
         stages = stage_count(self.schedule, self.ranks, 2)
         workload = find_spec(DRILL_WORKLOAD)
         assert workload
@@ -46,6 +51,17 @@ class Shape:
             "clip_grad_norm": 1.0,
             "eval": {"every_steps": 3, "microbatches": 2},
             "checkpoint": {"every_steps": 3},
+        }
+
+    def _script_job(self, folder: Path, device: str, events: list[Event]) -> dict[str, Any]:
+        script = find_spec(DRILL_SCRIPT)
+        assert script
+        command = [script.origin, str(folder), json.dumps(events), str(self.steps), device]
+        nodes = self.ranks if self.node_for_each_rank else 1
+        return {
+            "name": "drill",
+            "output": str(folder / "output"),
+            "script": {"command": command, "nodes": nodes, "ranks_per_node": self.ranks // nodes},
         }
 
 

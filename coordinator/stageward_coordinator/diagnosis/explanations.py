@@ -35,7 +35,9 @@ def who(view: RankView) -> str:
 
 
 def when(view: RankView) -> str:
-    return f"in step {view.report.step}" if view.report.step else "at start-up"
+    if view.report.step:
+        return f"in step {view.report.step}"
+    return "before any optimizer step" if view.report.HasField("script") else "at start-up"
 
 
 def doing(job: JobView, view: RankView) -> str:

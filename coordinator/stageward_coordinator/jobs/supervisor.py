@@ -248,7 +248,7 @@ class Supervisor:
         if job.is_told_to_stop and not self.is_stopping:
             return self._handle(on.StopRequested("A rank's node was told to stop."))
         left = tuple(view.rank for view in job.ranks if view.state.exit_code == GPU_UNUSABLE)
-        if left and self._handle(on.GpusLost(left)):
+        if left and not self._kind.launch.restarts_together and self._handle(on.GpusLost(left)):
             return True
         if (
             (is_done or job.has_stepped)

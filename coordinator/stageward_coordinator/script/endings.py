@@ -11,7 +11,7 @@ from stageward_coordinator.diagnosis.explanations import who
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import describe_exit
 from stageward_coordinator.records import Incident
-from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
+from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of, work_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended, has_failed, is_gone
 from stageward_proto import control_pb2 as pb
 
@@ -36,7 +36,7 @@ def causes_of_echoes(job: ScriptView) -> Iterator[Incident]:
     for op in awaited(first) if "timed out" in first.report.link_error.lower() else ():
         for late in [each for each in job.absentees(first, op) if not (has_ended(each) or each.waiting_in)]:
             text = (
-                f"Stuck compute{in_step(late)}: {who(late)} is {late.phase} at {line_of(late)}, and has not come to "
+                f"Stuck compute{in_step(late)}: {who(late)} is {work_of(late)} at {line_of(late)}, and has not come to "
                 f"{in_full(first, op)} within the time-out of the script's own process group."
             )
             yield incident_about("stuck_compute", [late], text, late.report.phase_s)

@@ -9,6 +9,7 @@ from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, W
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
+from stageward_proto.phases import Phase
 
 _MOST_WAITS, _MOST_LINES, _MOST_STACKS = 64, 12, 16
 _ADVICE: dict[IncidentKind, str] = {
@@ -62,6 +63,11 @@ def line_of(view: RankView) -> str:
     return f"{os.path.basename(place.file)}:{place.line}" if place.file else "an unknown line"
 
 
+def work_of(view: RankView) -> str:
+    """Words that read well after "is". A script may do anything, so plain work is not called training."""
+    return "busy" if view.phase is Phase.TRAINING else view.phase
+
+
 def in_full(view: RankView, op: pb.CommOp) -> str:
     """An op with its size and its group."""
     groups = view.report.script.groups
@@ -89,8 +95,7 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     for text, ranks in list(places.items())[:_MOST_WAITS]:
         line, _, file = text.partition(" ")
         incident.places += [ScriptPlace(file=file, line=int(line), ranks=ranks)] * bool(file)
-    # A culprit that cannot speak has its stack read from outside.
-    if incident.rank is None or job.ranks[incident.rank].fresh:
+    if incident.kind != "rank_frozen" or views[0].report.script.stack:  # Or else its agent is asked for it.
         incident.stack = stacks_of(views)
     return incident
 
@@ -112,12 +117,15 @@ def _grouped(views: Iterable[RankView], describe: Callable[[RankView], str]) -> 
 def _activity(job: ScriptView, view: RankView) -> str:
     script, ops = view.report.script, awaited(view)
     if view.done or (script.has_left and not has_ended(view)):
-        return "has left"
+        return "left"
     if has_ended(view):
-        return f"has failed in {in_full(view, ops[0])}" if ops else "has failed"
+        return f"failed in {in_full(view, ops[0])}" if ops else "failed"
     if not script.watched:
-        return "is not watched"
+        return "not watched"
+    if not (view.fresh and script.detailed):
+        return "last seen there"
     if not ops:
-        return "waits for others" if view.waiting_in else "is silent" if not view.fresh else f"is {view.phase}"
+        return work_of(view)
     absent = [each.rank for each in job.absentees(view, ops[0])]
-    return f"waits in {in_full(view, ops[0])}" + (f" for {name_ranks(absent)}" if absent else "")
+    is_obvious = not absent or (ops[0].kind != pb.CommOp.COLLECTIVE and ops[0].HasField("peer"))
+    return f"waiting in {in_full(view, ops[0])}" + ("" if is_obvious else f" for {name_ranks(absent)}")

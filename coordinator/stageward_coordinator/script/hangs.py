@@ -9,7 +9,7 @@ from stageward_coordinator.diagnosis.explanations import who
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.endings import rank_left
-from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
+from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of, work_of
 from stageward_coordinator.script.view import ScriptView, at_work_s, awaited, has_ended, is_gone, needs_all
 from stageward_proto import control_pb2 as pb
 
@@ -77,10 +77,17 @@ def overdue_ranks(job: ScriptView) -> Iterator[Incident]:
     if overdue:
         (seconds, view), limit = overdue[0], job.work_limit(overdue[0][1])
         text = (
-            f"Stuck compute{in_step(view)}: {who(view)} is {view.phase} at {line_of(view)}, and has kept others "
+            f"Stuck compute{in_step(view)}: {who(view)} is {work_of(view)} at {line_of(view)}, and has kept others "
             f"waiting for {seconds:.1f} s, past {limit.source} ({limit.seconds:.4g} s)."
         )
         yield incident_about("stuck_compute", [view for _, view in overdue], text, seconds)
+    for view in job.ranks:  # Such a rank is stuck even if nobody waits for it.
+        if view.current and (seconds := view.report.script.blocked_s) > (limit := job.work_limit(view)).seconds:
+            text = (
+                f"Stuck compute{in_step(view)}: {who(view)} has been blocked in native code at {line_of(view)} for "
+                f"{seconds:.1f} s, past {limit.source} ({limit.seconds:.4g} s)."
+            )
+            yield incident_about("stuck_compute", [view], text, seconds)
 
 
 def stuck_transfers(job: ScriptView) -> Iterator[tuple[Incident, tuple[int, ...]]]:

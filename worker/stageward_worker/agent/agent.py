@@ -18,7 +18,7 @@ from stageward_worker.agent.link import Link
 from stageward_worker.agent.processes import Host, Process
 from stageward_worker.agent.ranks import RankProcess
 from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
-from stageward_worker.agent.stacks import NoStack, read_stack
+from stageward_worker.agent.stacks import NoStack
 from stageward_worker.agent.uploads import Uploads
 
 _BACKLOG_LINES = 2000
@@ -178,7 +178,7 @@ class Agent:
 
     async def _send_stack(self, process: Process) -> None:
         try:
-            stack = await read_stack(process.pid, process.stack_roles)
+            stack = await process.read_stack()
         except NoStack as cause:
             stack = f"No stack: {cause}"
         self._stacks[process.assignment.process] = stack

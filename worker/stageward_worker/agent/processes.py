@@ -5,7 +5,7 @@ import os
 import signal
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -37,9 +37,6 @@ class Process(ABC):
     is changed in place here, and the step results are kept as bytes.
     """
 
-    stack_roles: Mapping[str, str] | None = None
-    """The functions that mark the threads whose stacks matter. With None, the main thread's does."""
-
     def __init__(self, assignment: pb.Assignment, server: ServerKind, host: Host) -> None:
         self.assignment, self.server = assignment, server
         self.standby: ServerKind | None = None
@@ -68,6 +65,10 @@ class Process(ABC):
     @abstractmethod
     def is_working(self, *, is_attached: bool) -> bool:
         """Whether an agent that is leaving still waits for it."""
+
+    @abstractmethod
+    async def read_stack(self) -> str:
+        """Read it from outside, or raise `NoStack`."""
 
     def hang_up(self) -> None:  # noqa: B027
         """Make sure that the process ends by itself, should the fork server that was asked ever start it."""

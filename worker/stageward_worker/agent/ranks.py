@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes import Host, Lines, Process
+from stageward_worker.agent.stacks import read_stack
 from stageward_worker.entry_points import FORK_SERVER, THREAD_ROLES
 from stageward_worker.snapshots.slots import Slots, memory_file
 from stageward_worker.step_marker import StepMarker
@@ -20,8 +21,6 @@ _READ_LATE = ("NCCL_", "TORCH_NCCL_")
 
 class RankProcess(Process):
     """Passes assignments to one launch of a rank, and collects its reports and log lines for the heartbeats."""
-
-    stack_roles = THREAD_ROLES
 
     def __init__(self, assignment: pb.Assignment, address: str, slots: Slots, host: Host) -> None:
         early = sorted(item for item in assignment.job_environment.items() if not item[0].startswith(_READ_LATE))
@@ -54,6 +53,9 @@ class RankProcess(Process):
         """One that has finished training counts only while the coordinator can hear of that."""
         finished = self.report.done and self.report.kind == pb.Order.TRAIN
         return self.is_wanted and self.exit_code is None and (is_attached or not finished)
+
+    async def read_stack(self) -> str:
+        return await read_stack(self.pid, THREAD_ROLES)
 
     def hang_up(self) -> None:
         if self._control:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from google.protobuf.json_format import ParseDict
 
 from stageward.addresses import Address
@@ -23,9 +24,11 @@ from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
 from stageward_worker.agent.script_environment import script_environment, shared_environment
+from stageward_worker.agent.stacks import NoStack, read_main_thread
 from stageward_worker.agent.warm_starts import WarmStart
 from stageward_worker.agent.watchers import WatcherSocket
 from stageward_worker.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
+from stageward_worker.script.watcher.frames import format_stack, phase_of, users_line
 from stageward_worker.snapshots.slots import memory_file
 
 COLD_SERVER = ServerKind(SCRIPT_SERVER)
@@ -33,6 +36,7 @@ COLD_SERVER = ServerKind(SCRIPT_SERVER)
 _RESTART_GRACE_S = 3.0
 """For a rank that handles SIGTERM, when the job restarts or fails. One that waits for others cannot even begin to."""
 _LAST_WORDS_S = 0.5
+_SILENT_S, _ASLEEP_SHARE = 0.9, 0.1
 _UNWATCHED_S = 30.0
 _CHANGES_TO_RESUME = 8
 """A script with no optimizer counts as running once it has been seen to communicate this often."""
@@ -79,7 +83,11 @@ class ScriptProcess(Process):
         self._attempt = 0
         """The attempt in which the script has been started."""
         self._is_stopping = self._has_said_all = False
-        self._open_outlets = 0
+        self._speaker_pid = self._open_outlets = 0
+        self._read_report: pb.Report | None = None
+        """The last report after which the rank fell silent."""
+        self._awake = 0.0, 0.0
+        """Its processor time when it was last seen to use some, and when that was."""
         self._ended_at: float | None = None
 
     def update(self, assignment: pb.Assignment) -> None:
@@ -111,9 +119,13 @@ class ScriptProcess(Process):
         """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
         return (is_attached and self.is_wanted) or bool(self._open_outlets)
 
+    async def read_stack(self) -> str:
+        return await asyncio.to_thread(format_stack, await read_main_thread(self._speaker_pid or self.pid))
+
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
         self.wait_for(pb.ProcessState.FORK_SERVER)
         self.asked_at, assignment, script, own = self._clock.now(), self.assignment, self._script, self._own
+        self._tasks = tasks
         self._watchers = WatcherSocket(fork_server.scratch, self._hear)
         logs = self._log_folder()
         environment = script_environment(assignment, self._job, script, 0 if own else self._node.gpus)
@@ -145,13 +157,21 @@ class ScriptProcess(Process):
     def has_ended(self, exit_code: int) -> None:
         super().has_ended(exit_code)
         self._ended_at = self._ended_at or self._clock.now()
+        if not self._has_said_all:
+            _forget_waits(self.report)
         if self._watchers:
             asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
 
     def observe(self) -> pb.ProcessState:
         state, order = super().observe(), self.assignment.order
         report = state.report
-        if not (self._obstacle or (self._watchers and self._watchers.speaker and not self._has_said_all)):
+        if self._watchers and self._watchers.speaker and not self._has_said_all:
+            if state.silent_s > _SILENT_S and self.exit_code is None:
+                report.script.blocked_s = min(state.silent_s, self._asleep_s())
+                if self._read_report is not self.report:
+                    self._read_report = self.report
+                    self._tasks.create_task(self._read_from_outside(self.report))
+        elif not self._obstacle:
             report.phase_s, state.silent_s = report.phase_s + state.silent_s, 0  # Nobody is there to speak.
         if order.kind == pb.Order.TRAIN and self._attempt in (0, order.attempt):
             self._complete(state)
@@ -174,6 +194,8 @@ class ScriptProcess(Process):
             report.done = self.exit_code == 0
         else:
             state.ClearField("exit_code")
+        if self._watchers and self._watchers.finished_step:
+            report.step = self._watchers.finished_step + 1
         report.script.stopping = self._is_stopping
         report.done |= self._is_stopping and (state.HasField("exit_code") or not self._attempt)
         is_overdue = bool(self.pid) and now - self.asked_at > _UNWATCHED_S
@@ -191,16 +213,37 @@ class ScriptProcess(Process):
             report.script.place.CopyFrom(before.script.place)
         if report.HasField("waiting_in"):
             report.waiting_in.purpose = next((describe_op(op) for op in report.script.ops if op.waited), "a collective")
-        is_new_step = self.assignment.rank == 0 and report.result.seconds and report.result != before.result
+        is_new_step = self.assignment.rank == 0 and report.result != before.result
         self._take(report, [report.result] if is_new_step else [])
-        self._has_said_all = message["is_last"]
-        if report.HasField("failure") and message["pid"] == self.pid:  # Other threads may keep it from exiting.
+        self._has_said_all, self._speaker_pid = message["is_last"], message["pid"]
+        if report.HasField("failure") and self._speaker_pid == self.pid:  # Other threads may keep it from exiting.
             self._ended_at = self._ended_at or self._clock.now()
         if self._warm_start:
             self._warm_start.note(message)
             self.standby = self._warm_start.server
         if report.HasField("result") != before.HasField("result"):
             self._on_news()
+
+    def _asleep_s(self) -> float:
+        """Threads that wait for the GIL wake now and then, so a little processor time does not count."""
+        now, (used_s, since) = self._clock.now(), self._awake
+        with suppress(psutil.Error):
+            using_s = sum(psutil.Process(self._speaker_pid).cpu_times()[:2])
+            if abs(using_s - used_s) > _ASLEEP_SHARE * max(1.0, now - since):
+                self._awake = using_s, now
+        return now - self._awake[1]
+
+    async def _read_from_outside(self, last: pb.Report) -> None:
+        """A rank that is frozen or holds the GIL may have moved on since its last report."""
+        with suppress(NoStack):
+            stack = await read_main_thread(self._speaker_pid)
+            text, phase = await asyncio.to_thread(lambda: (format_stack(stack), phase_of(stack)))  # These read files.
+            if (line := users_line(stack)) and self.report is last:
+                if (place := pb.Place(file=line.file, line=line.line)) != last.script.place:
+                    _forget_waits(last)
+                    last.script.working_s = last.script.motionless_s = 0
+                last.script.place.CopyFrom(place)
+                last.script.stack, last.phase = text, phase
 
     def _print(self, lines: Lines, block: bytes) -> None:
         lines.add(block)
@@ -243,6 +286,13 @@ class ScriptProcess(Process):
             except ProcessLookupError:  # It has only just been forked.
                 with suppress(ProcessLookupError):
                     os.kill(self.pid, signal.SIGKILL)
+
+
+def _forget_waits(report: pb.Report) -> None:
+    report.ClearField("waiting_in")
+    report.script.waiting_s = 0
+    for op in report.script.ops:
+        op.waited = False
 
 
 def _on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[bytes], None], block: bytes) -> None:

@@ -7,6 +7,8 @@ import shutil
 import sysconfig
 from collections.abc import Mapping
 
+from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
+
 _TIMEOUT_S = 3
 _MAX_FRAMES = 60
 
@@ -15,8 +17,29 @@ class NoStack(Exception):
     """The stack cannot be read. The message says why."""
 
 
-async def read_stack(pid: int, roles_by_function: Mapping[str, str] | None) -> str:
-    """Return the stacks of the threads within one of those functions, or with None, of the main one."""
+async def read_stack(pid: int, roles_by_function: Mapping[str, str]) -> str:
+    """Return the stacks of the threads that are within one of those functions, or raise `NoStack`."""
+    blocks = []
+    for stack in (await read_threads(pid)).values():
+        lines = []
+        for frame in stack:  # From the innermost, up to the function that tells what the thread is for.
+            lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+            if role := roles_by_function.get(frame.function):
+                blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
+                break
+    if not blocks:
+        raise NoStack("the rank is between two pieces of work.")
+    return "\n".join(sorted(blocks))
+
+
+async def read_main_thread(pid: int) -> Stack:
+    if not (stack := without_ours((await read_threads(pid)).get(pid, ()))):
+        raise NoStack("its main thread runs no Python.")
+    return stack
+
+
+async def read_threads(pid: int) -> dict[int, Stack]:
+    """Return each thread's stack, by the system's id of that thread."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if program is None:
         raise NoStack("py-spy is not installed on this node.")
@@ -31,18 +54,9 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str] | None) -> s
         raise NoStack("py-spy did not answer.") from None
     if process.returncode:
         raise NoStack(complaint.decode(errors="replace").strip().partition("\n")[0])
-    blocks = []
-    for thread in json.loads(output):
-        lines = []
-        for depth, frame in enumerate(thread["frames"], start=1):  # From the innermost, up to the one that marks it.
-            lines.append(f'  File "{frame["filename"]}", line {frame["line"]}, in {frame["name"]}')
-            if roles_by_function is None:
-                role = "Main thread" if thread["os_thread_id"] == pid and depth == len(thread["frames"]) else None
-            else:
-                role = roles_by_function.get(frame["name"].rpartition(".")[2])
-            if role:
-                blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
-                break
-    if not blocks:
-        raise NoStack("the rank is between two pieces of work.")
-    return "\n".join(sorted(blocks))
+    return {
+        thread["os_thread_id"] or thread["thread_id"]: tuple(
+            Frame(frame["filename"], frame["name"].rpartition(".")[2], frame["line"]) for frame in thread["frames"]
+        )
+        for thread in json.loads(output)
+    }

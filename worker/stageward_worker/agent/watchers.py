@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import mmap
 import shutil
 import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from stageward_worker.entry_points import STEP_MARKER_SUFFIX
 
 _MOST_REPORT_BYTES = 64 << 20
 
@@ -27,12 +30,20 @@ class WatcherSocket:
         self.speaker: object = None
         self._has_group = False
         self._closed = asyncio.Event()
+        self._marker = memoryview(bytearray(8)).cast("Q")
         self._listener = socket.socket(socket.AF_UNIX)
 
     def listen(self, tasks: asyncio.TaskGroup) -> None:
+        with open(self.address + STEP_MARKER_SUFFIX, "w+b") as file:
+            file.truncate(8)
+            self._marker = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         self._listener.bind(self.address)
         self._listener.listen()
         tasks.create_task(self._serve())
+
+    @property
+    def finished_step(self) -> int:
+        return self._marker[0]
 
     def close(self) -> None:
         self._closed.set()

@@ -5,6 +5,7 @@ changes a call's arguments, result or error.
 """
 
 import os
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from functools import wraps
 from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from stageward_worker.script.watcher.frames import Stack, stack_from
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
 _COLLECTIVES = (
@@ -25,6 +28,7 @@ _COLLECTIVES = (
 _TAGS = 1024
 """Tags that differ by a multiple of this are counted together, or a new tag in each step would fill the memory."""
 _KEPT_ON_GPU = 2000
+_LETTING_GO_S = 0.05
 
 
 @dataclass(slots=True)
@@ -52,6 +56,7 @@ class Calls:
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self._on_fault = on_fault
+        self._place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
         self.count = 0
         """Grows whenever a call or a wait begins or ends."""
         self.inside: dict[int, Call] = {}
@@ -65,6 +70,8 @@ class Calls:
         self.generation, self.generation_ns = 0, 0
         """How often the default group has been made, and when it last was. Each time, the names of groups repeat."""
         self.has_left = False
+        self.left_at: Stack = ()
+        """Where the script has destroyed its groups, or has called `sys.exit`."""
         self.groups: dict[str, tuple[list[int], str]] = {}
         """The global ranks and the description of each group that this rank has been a member of."""
 
@@ -79,6 +86,7 @@ class Calls:
         _replace(torch, work, "get_future", self._handing_over(work.get_future))
         _replace(torch, c10d, "_update_default_pg", self._starting_or_ending(c10d._update_default_pg))
         _replace(torch, c10d, "_new_process_group_helper", self._making_group(c10d._new_process_group_helper))
+        _replace(torch, sys, "exit", self._exiting(sys.exit))
 
     def _issuing(self, method: Any, name: str, describe: Callable[..., Call]) -> Callable[..., Any]:
         calls = self
@@ -160,17 +168,28 @@ class Calls:
             update(group)
             self.count += 1
             self.has_left = group is None
+            self.left_at = stack_from(sys._getframe()) if group is None else ()
             if group is None:
+                # gloo's threads need the GIL to free their last tensors. If DDP is dropped first, it joins them while
+                # it holds the GIL, and the process hangs.
+                time.sleep(_LETTING_GO_S)
                 return
             self.generation, self.generation_ns = self.generation + 1, time.time_ns()
             self.groups = {group.group_name: (list(range(group.size())), "")}
             self.last.clear()
             self.on_gpu.clear()
             self.unwaited.clear()
-            if (place := (str(group.rank()), str(group.size()))) != _PLACE:
+            if (place := (str(group.rank()), str(group.size()))) != self._place:
                 self._on_fault(ValueError("its process group makes it rank {} of {}, unlike RANK".format(*place)))
 
         return update_default_pg
+
+    def _exiting(self, exit: Callable[..., None]) -> Callable[..., None]:
+        def note_and_exit(*code: object) -> None:
+            self.left_at = stack_from(sys._getframe())
+            exit(*code)
+
+        return note_and_exit
 
     def _making_group(self, make: Callable[..., Any]) -> Callable[..., Any]:
         def new_process_group_helper(size: Any, rank: Any, members: Any, *args: Any, **kwargs: Any) -> Any:
@@ -181,9 +200,6 @@ class Calls:
             return made
 
         return new_process_group_helper
-
-
-_PLACE = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
 
 
 def tag_counted(tag: int) -> int:

@@ -33,12 +33,13 @@ def uncaught() -> Uncaught | None:
     error = getattr(sys, "last_value", None)
     if not isinstance(error, BaseException) or threading.main_thread().is_alive():
         return None
-    stack = without_ours([Frame(f.f_code, line) for f, line in traceback.walk_tb(error.__traceback__)][::-1])
+    passed = reversed(list(traceback.walk_tb(error.__traceback__)))
+    stack = without_ours(Frame(each.f_code.co_filename, each.f_code.co_name, line) for each, line in passed)
     kind = type(error).__name__
     failure = {
         "summary": f"{kind}: {error}".strip().partition("\n")[0][:500].removesuffix(":"),
         "traceback": "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:],
-        "origin": " ".join([kind, *(f"{frame.code.co_filename}:{frame.line}" for frame in stack[:1])]),
+        "origin": " ".join([kind, *(f"{frame.file}:{frame.line}" for frame in stack[:1])]),
     }
     causes = [error, error.__cause__, error.__context__]
     return Uncaught(failure, stack, max(link_error(f"{type(each).__name__}: {each}") for each in causes if each))

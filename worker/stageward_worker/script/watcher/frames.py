@@ -4,7 +4,6 @@ import ast
 import linecache
 import os
 import re
-import site
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _MOST_FRAMES = 40
 
 _COMPILERS = ("_dynamo/convert_frame", "_inductor/compile_fx", "_inductor/async_compile", "utils/cpp_extension")
@@ -28,9 +27,10 @@ _NO_GRADIENTS = re.compile(r"\b(no_grad|inference_mode)\b|set_grad_enabled\(Fals
 class Frame(NamedTuple):
     """A place in some code. Unlike a frame of Python's own, it keeps no variables alive."""
 
-    code: CodeType
+    file: str
+    function: str
     line: int
-    instruction: int = -1
+    instruction: tuple[CodeType, int] | None = None
 
 
 Stack = tuple[Frame, ...]
@@ -40,40 +40,41 @@ Stack = tuple[Frame, ...]
 def stack_from(frame: FrameType | None) -> Stack:
     found = []
     while frame:
-        found.append(Frame(frame.f_code, frame.f_lineno or 0, frame.f_lasti))
+        code = frame.f_code
+        found.append(Frame(code.co_filename, code.co_name, frame.f_lineno or 0, (code, frame.f_lasti)))
         frame = frame.f_back
     return without_ours(found)
 
 
 def without_ours(frames: Iterable[Frame]) -> Stack:
-    return tuple(frame for frame in frames if not frame.code.co_filename.startswith(_OURS))
+    return tuple(frame for frame in frames if not frame.file.startswith(_OURS))
 
 
 def in_torch(file: str) -> str:
     """Return the path of a file within the torch package, or nothing if it lies elsewhere."""
     package = getattr(sys.modules.get("torch"), "__file__", None)
     folder = package and package.removesuffix("__init__.py")
-    return file.removeprefix(folder) if folder and file.startswith(folder) else ""
+    return file.removeprefix(folder) if folder and file.startswith(folder) else file.partition("-packages/torch/")[2]
 
 
 def is_users(frame: Frame) -> bool:
-    file = frame.code.co_filename
+    file = frame.file
     is_generated = file.startswith("<") or "torchinductor_" in file
-    return not (is_generated or file.startswith((*_STANDARD, *_INSTALLED)) or in_torch(file))
+    return not (is_generated or file.startswith(_STANDARD) or _INSTALLED.search(file) or in_torch(file))
 
 
 def users_line(stack: Stack) -> Frame | None:
     """An installed script has no line outside the libraries. Then any but torch's and Python's will do."""
-    installed = (f for f in stack if f.code.co_filename.startswith(_INSTALLED) and not in_torch(f.code.co_filename))
+    installed = (f for f in stack if _INSTALLED.search(f.file) and not in_torch(f.file))
     return next(filter(is_users, stack), None) or next(installed, None)
 
 
 def expression_at(frame: Frame) -> str:
     """Return the source of what the frame is evaluating, such as `loss.item()`."""
-    first, last, begin, end = next(islice(frame.code.co_positions(), frame.instruction // 2, None), (None,) * 4)
-    lines = [
-        linecache.getline(frame.code.co_filename, number).encode() for number in range(first or 1, (last or 0) + 1)
-    ]
+    assert frame.instruction
+    code, offset = frame.instruction
+    first, last, begin, end = next(islice(code.co_positions(), max(0, offset) // 2, None), (None,) * 4)
+    lines = [linecache.getline(frame.file, number).encode() for number in range(first or 1, (last or 0) + 1)]
     if lines:
         lines[-1] = lines[-1][:end]
         lines[0] = lines[0][begin:]
@@ -82,11 +83,11 @@ def expression_at(frame: Frame) -> str:
 
 def phase_of(stack: Stack) -> str:
     """Return the value of a `Phase`. This goes by torch's own files, by functions' names, and by `no_grad` blocks."""
-    files = [in_torch(frame.code.co_filename) for frame in stack]
+    files = [in_torch(frame.file) for frame in stack]
     names = [
-        frame.code.co_name.lower()
+        frame.function.lower()
         for frame, file in zip(stack, files, strict=True)
-        if not (file or frame.code.co_filename.startswith(_STANDARD) or "train" in frame.code.co_name.lower())
+        if not (file or _is_pythons(frame.file) or "train" in frame.function.lower())
     ]
     if any(file.startswith(_COMPILERS) for file in files):
         return "compiling"
@@ -98,12 +99,16 @@ def phase_of(stack: Stack) -> str:
     return "evaluating" if is_evaluating else "training"
 
 
+def _is_pythons(file: str) -> bool:
+    return file.startswith(_STANDARD) and not _INSTALLED.search(file)
+
+
 def _is_importing(inner: Stack) -> bool:
-    return any(frame.code.co_filename.startswith("<frozen importlib") for frame in inner)
+    return any(frame.file.startswith("<frozen importlib") for frame in inner)
 
 
 def _is_without_gradients(frame: Frame) -> bool:
-    return any(first <= frame.line <= last for first, last in _blocks_without_gradients(frame.code.co_filename))
+    return any(first <= frame.line <= last for first, last in _blocks_without_gradients(frame.file))
 
 
 @lru_cache(256)
@@ -128,7 +133,7 @@ def format_stack(stack: Stack) -> str:
     for index, frame in enumerate(stack):
         is_inner_end, is_outer_end = index == 0 or own[index - 1], index + 1 < len(stack) and own[index + 1]
         if own[index] or not any(own) or is_outer_end or (is_inner_end and any(own[index:])):
-            source = linecache.getline(frame.code.co_filename, frame.line).strip()
-            lines.append(f'  File "{frame.code.co_filename}", line {frame.line}, in {frame.code.co_name}')
+            source = linecache.getline(frame.file, frame.line).strip()
+            lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
             lines[-1] += f"\n    {source[:200]}" if source else ""
     return "\n".join(reversed(lines[:_MOST_FRAMES]))

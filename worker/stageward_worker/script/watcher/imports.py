@@ -58,6 +58,6 @@ def _is_the_scripts(frame: Any) -> bool:
     for each in stack_from(frame):
         if is_users(each):
             return True
-        if each.code.co_name == "<module>":
-            return not any(f"/{package}/" in each.code.co_filename for package in PRELOADED_PACKAGES)
+        if each.function == "<module>":
+            return not any(f"/{package}/" in each.file for package in PRELOADED_PACKAGES)
     return True

@@ -1,5 +1,6 @@
 """Makes the watcher's reports. Each look is cheap, until the rank has stood still for a while."""
 
+import time
 from typing import Any
 
 from stageward_worker.script.watcher import endings
@@ -42,7 +43,8 @@ class RankObserver:
         self._entries: dict[str, list[Entry]] | None = None
         """The recorder's entries, once they have been read in this standstill."""
         self._changes = self._bytes_moved = self._samples = self._waiting_samples = 0
-        self._told_step, self._result = (0, 0.0), dict[str, Any]()
+        self._told_step: tuple[int, float] | None = None
+        self._began_at, self._result = time.monotonic(), dict[str, Any]()
 
     def look(self, now: float) -> Report:
         status = self.flight.status() if self.flight else {}
@@ -54,7 +56,7 @@ class RankObserver:
         seems_waiting = seems_to_wait(main, on_gloo=has_pending(status, "gloo"), on_nccl=has_pending(status, "nccl"))
         self._samples, self._waiting_samples = self._samples + 1, self._waiting_samples + seems_waiting
         stacks = [thread.stack for thread in threads]
-        motionless_s = min(still_s, self._line.seconds([[frame[:2] for frame in stack] for stack in stacks], now))
+        motionless_s = min(still_s, self._line.seconds([[frame[:3] for frame in stack] for stack in stacks], now))
         standing_s = min(still_s, self._wait.seconds(main.stack, now))
 
         report: Report = self._basics(main.stack) | {"phase_s": still_s}
@@ -68,7 +70,8 @@ class RankObserver:
     def last_look(self, *, is_aborting: bool) -> Report:
         """The report of a rank that is about to exit."""
         calls, error, main = self._calls, endings.uncaught(), self._threads.look(at_all=False)[0]
-        report = self._basics(error.stack if error else main.stack)
+        stack = error.stack if error else main.stack if is_aborting else calls.left_at
+        report = self._basics(stack)
         ops = all_ops(calls, self.flight.entries() if self.flight else {})
         failed_call, text, count = calls.failed or (None, "", 0)
         # A script may catch the error, and exit. Only its last few calls can be to blame for that.
@@ -79,15 +82,18 @@ class RankObserver:
         elif is_aborting:
             is_in_transfer = main.call and main.call.form
             awaited = failed_in(calls, ops, main.call) if is_in_transfer else [op for op in ops if _is_pending(op)]
-        report["script"] |= self._details(ops, awaited, [error.stack if error else main.stack])
+        report["script"] |= self._details(ops, awaited, [stack])
         report["script"] |= {"has_left": not (error or is_aborting or caught), "aborted": is_aborting}
         return report | {"link_error": link_error} | ({"failure": error.failure} if error else {})
 
     def _basics(self, stack: Stack) -> Report:
-        (step, stepped_at), (told_step, told_at) = self._steps.last, self._told_step
-        if step != told_step:
-            seconds = (stepped_at - told_at) / (step - told_step) if told_step else 0.0
-            self._told_step, self._result = (step, stepped_at), {"commit": {"step": step}, "seconds": seconds}
+        step, stepped_at = last = self._steps.last
+        if step and last != self._told_step:
+            # The first step is timed from the start of the process, and is left out of the mean if it can be.
+            earlier = (self._told_step, self._steps.first, (step - 1, self._began_at))
+            before, then = next(each for each in earlier if each and each[0] < step)
+            self._told_step = last
+            self._result = {"commit": {"step": step}, "seconds": (stepped_at - then) / (step - before)}
         script = {
             "watched": True,
             "samples": self._samples,
@@ -96,7 +102,7 @@ class RankObserver:
         }
         report = {"phase": "training", "changes": self._changes, "script": script}
         if line := users_line(stack):
-            report["script"] = script | {"place": {"file": line.code.co_filename, "line": line.line}}
+            report["script"] = script | {"place": {"file": line.file, "line": line.line}}
         if step:
             report |= {"step": step + 1, "result": self._result, "resumed_step": self._steps.resumed_after}
         return report
@@ -129,7 +135,7 @@ class RankObserver:
         marked = {identity(op): op | {"waited": True} for op in awaited}
         ops = [*marked.values(), *(op for op in ops if identity(op) not in marked)]
         groups = {op["group"]: self._describe_group(op) for op in ops if op.get("waited") or _is_pending(op)}
-        files = (in_torch(frame.code.co_filename) for stack in stacks for frame in stack)
+        files = (in_torch(frame.file) for stack in stacks for frame in stack)
         return {
             "detailed": True,
             "ops": [{key: value for key, value in op.items() if key != "members"} for op in ops],

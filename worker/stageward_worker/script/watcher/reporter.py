@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from stageward_worker.entry_points import STEP_MARKER_SUFFIX
 from stageward_worker.script.watcher import endings
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.flight import FlightRecorder
@@ -58,7 +59,7 @@ class Watcher:
                 os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")  # It tells a started op from a queued one.
             self._observer.flight = FlightRecorder(torch)
             self._calls.install(torch)
-            self._steps.install(torch)
+            self._steps.install(torch, self._address + STEP_MARKER_SUFFIX)
             endings.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
             self._give_up(error)

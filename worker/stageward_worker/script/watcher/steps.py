@@ -1,5 +1,6 @@
 """Counts a script's steps, by a hook that torch calls after every optimizer's."""
 
+import mmap
 import sys
 import time
 import weakref
@@ -12,13 +13,18 @@ class Steps:
     """Follows the first optimizer to step, for as long as that lives."""
 
     def __init__(self) -> None:
+        self._marker = memoryview(bytearray(8)).cast("Q")
         self.last = (0, 0.0)
         """The last step to have finished, and when it did."""
+        self.first: tuple[int, float] | None = None
         self.resumed_after = 0
         """The step that the script has gone on from, if its optimizer's state tells that, as Adam's does."""
         self._optimizer: weakref.ref[Any] | None = None
 
-    def install(self, torch: Any) -> None:
+    def install(self, torch: Any, marker_file: str) -> None:
+        """Each step is written to `marker_file` at once, since a rank that is killed sends no last report."""
+        with open(marker_file, "r+b") as file:
+            self._marker = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         is_compiling = torch.compiler.is_compiling
 
         def count(optimizer: Any, *_: object) -> None:
@@ -35,6 +41,7 @@ class Steps:
             self._optimizer = weakref.ref(optimizer)
         if self._optimizer() is optimizer:
             self.last = (self.last[0] or self.resumed_after) + 1, time.monotonic()
+            self.first, self._marker[0] = self.first or self.last, self.last[0]
 
 
 def _own_count(optimizer: Any) -> int:

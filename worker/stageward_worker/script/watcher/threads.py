@@ -29,7 +29,7 @@ class Threads:
         found = []
         for ident in dict.fromkeys([main.ident or 0, *(frames if at_all else ())]):
             thread, stack = known.get(ident), stack_from(frame := frames.get(ident))
-            may_communicate = any(is_users(f) or in_torch(f.code.co_filename).startswith("distributed/") for f in stack)
+            may_communicate = any(is_users(f) or in_torch(f.file).startswith("distributed/") for f in stack)
             if not (thread is main or may_communicate or isinstance(thread, threading.Timer)):
                 continue
             seen[ident] = _, used_s, now = stack, _processor_s(thread), time.monotonic()
@@ -40,7 +40,7 @@ class Threads:
                     self._calls.inside.get(ident),
                     is_asleep=used_s - before_s < _ASLEEP_SHARE * (now - then),
                     has_moved=stack != before,
-                    joining=self._joining(frame) if any(f.code.co_name in _MAKE_GROUPS for f in stack) else None,
+                    joining=self._joining(frame) if any(f.function in _MAKE_GROUPS for f in stack) else None,
                     is_parked=_is_parked(stack),
                 )
             )
@@ -66,7 +66,7 @@ class Threads:
 def _is_parked(stack: Stack) -> bool:
     """Whether it is in `Thread.join` or `Future.result`, or has ended."""
     files = ("/threading.py", "/concurrent/futures/_base.py")
-    return not stack or any(f.code.co_name in _JOINS and f.code.co_filename.endswith(files) for f in stack[:2])
+    return not stack or any(f.function in _JOINS and f.file.endswith(files) for f in stack[:2])
 
 
 def _processor_s(thread: threading.Thread | None) -> float:

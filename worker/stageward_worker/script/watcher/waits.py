@@ -121,12 +121,12 @@ def _oldest(ops: list[Op]) -> list[Op]:
 
 
 def _is_at_a_wait(stack: Stack) -> bool:
-    if file := in_torch(stack[0].code.co_filename):
+    if file := in_torch(stack[0].file):
         return file.startswith(_WAITING_CODE) and not file.startswith(_NOT_WAITING_CODE)
     return expression_at(stack[0]).endswith(".wait()")
 
 
 def _needs_gpu(stack: Stack) -> bool:
-    if file := in_torch(stack[0].code.co_filename):
+    if file := in_torch(stack[0].file):
         return not file.startswith(("utils/data/", "serialization", "_dynamo/", "_inductor/", *_NOT_WAITING_CODE))
     return bool(_WAITS_FOR_THE_GPU.search(expression_at(stack[0])))
