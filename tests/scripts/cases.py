@@ -202,6 +202,22 @@ def raises_and_cleans_up_slowly():
         time.sleep(rank == 1)
 
 
+def killed_while_another_saves():
+    if restarts:
+        assert os.path.exists(os.environ["SAVED"])
+    elif rank == 0:
+        save_slowly()
+        time.sleep(FOR_EVER)
+    else:
+        time.sleep(5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save_slowly():
+    time.sleep(9)
+    open(os.environ["SAVED"], "w").close()
+
+
 def everyone_sleeps():
     train(ddp(), 5, lambda step: step == 3 and time.sleep(FOR_EVER))
 

@@ -1,4 +1,4 @@
-"""A `Trainer` script and an Accelerate script, as their manuals have them. In step 3 rank 1 does what `FAULT` says."""
+"""A `Trainer` script and an Accelerate script, as their manuals have them. In step 4 rank 1 does what `FAULT` says."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ class Faulty(GPT2LMHeadModel):
 
     def forward(self, input_ids, labels):
         self.calls += self.training
-        if (self.calls, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (3, "1", "0"):
+        if (self.calls, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (4, "1", "0"):
             if os.environ["FAULT"] == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(1000)  # HERE hugging face

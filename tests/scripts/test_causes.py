@@ -53,6 +53,12 @@ def test_ranks_that_all_stand_still_are_an_unexplained_stall(jobs):
 
 
 @pytest.mark.full
+def test_a_restart_lets_a_save_finish(jobs, tmp_path):
+    result = run_script(jobs, CASES, "killed_while_another_saves", restarts=1, env={"SAVED": str(tmp_path / "saved")})
+    assert (result.record["state"], result.culprits) == ("succeeded", [("rank_died", 1, "restart")])
+
+
+@pytest.mark.full
 def test_a_straggler_is_named_and_left_running(jobs):
     id = jobs.client.submit(script_job(CASES, "straggles", ranks=3))["id"]
     record = jobs.until(id, lambda record: record["incidents"])
@@ -77,7 +83,7 @@ def test_hugging_face_scripts_are_diagnosed_and_restarted_unchanged(jobs, tmp_pa
         jobs, HUGGING_FACE, library, tmp_path, restarts=1, env={"FAULT": harm}, compute_s=5, startup_s=200
     )
     assert result.culprits == [("stuck_compute" if harm == "hang" else "rank_died", 1, "restart")]
-    assert (result.record["state"], result.record["step"], result.incidents[0]["step"]) == ("succeeded", 6, 3)
+    assert (result.record["state"], result.record["step"], result.incidents[0]["step"]) == ("succeeded", 6, 4)
     assert ("Went on from step 3" in result.incidents[0]["outcome"]) == (library == "trainer")
     if harm == "hang":
         assert_named(result.incidents[0], 1, "hugging face", HUGGING_FACE)

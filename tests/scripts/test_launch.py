@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -31,10 +32,14 @@ def write(tmp_path, monkeypatch):
     return lambda text, name="train.py": (tmp_path / name).write_text(text)
 
 
-def start(*words, **options):
-    return subprocess.Popen(
-        [*STAGEWARD, "launch", *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-    )
+@contextmanager
+def start(*words):
+    command = [*STAGEWARD, "launch", *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def descriptions(output):
@@ -55,6 +60,7 @@ def test_a_script_finds_what_torchrun_would_give_it(write, monkeypatch):
     for mine, peers in zip(ours, theirs, strict=True):
         assert mine | {"env": None} == peers | {"env": None}
         differing = {name for name, value in peers["env"].items() if mine["env"].get(name) != value}
+        differing.remove("STAGEWARD_STATE")
         assert differing <= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR", "PYTHONPATH"}
         assert not any(name.startswith("STAGEWARD_") for name in mine["env"])
 
@@ -137,7 +143,7 @@ import os
 asked, look_up = set(), type(os.environ).__getitem__
 type(os.environ).__getitem__ = lambda self, name: asked.add(name) or look_up(self, name)
 import {", ".join(PRELOADED_PACKAGES)}, torch._dynamo, torch.distributed.fsdp, transformers.trainer
-print(*sorted(name for name in asked if name.endswith(("RANK", "RESTART_COUNT")) or name.startswith("MASTER_")))
+print(*sorted(name for name in asked if name.startswith(("RANK", "LOCAL_", "GROUP_", "MASTER_", "TORCHELASTIC_RES"))))
 """
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []
 

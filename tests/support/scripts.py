@@ -43,7 +43,7 @@ HANGS = {
     "fsdp_with_a_skipped_layer": (3, "collective_mismatch", 1, 0, "fsdp"),
     "dtensor_gathered_on_one_rank": (2, "deadlock", None, 0, "dtensor"),
 }
-"""For each case that any back end can run: its ranks, the incident, the culprit, and a rank with the mark of its line."""
+"""For cases that any back end can run: the ranks, the incident, the culprit, and a rank with its line's mark."""
 
 
 def assert_diagnosed(jobs, case, expected, env=()):

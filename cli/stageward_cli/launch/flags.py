@@ -94,7 +94,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read_flags(words: Sequence[str]) -> LaunchRequest:
-    given = _parser().parse_args(words)
+    given = _parse(words)
     for flag, instead in _REFUSED.items():
         if getattr(given, _name(flag)) not in (None, "", "0", "null", "default"):
             raise BadInput(f"{flag} (or PET_{_name(flag).upper()}): Stageward cannot honour this. {instead}")
@@ -142,19 +142,33 @@ def count_gpus() -> int:
     return int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """The parser never sees the script's own arguments, which it could take for abbreviations of ours."""
+    parser, ours = _parser(), []
+    for place, word in enumerate(words):
+        flag, equals, value = word.partition("=")
+        ours.append(flag.replace("_", "-") + equals + value if flag.startswith("--") else word)
+        if not word.startswith("-") and (given := parser.parse_args(ours)).script is not None:
+            rest = list(words[place + 1 :])
+            given.arguments = rest[1:] if rest[:1] == ["--"] else rest
+            return given
+    parser.parse_args(ours)
+    parser.error("give the SCRIPT to run")
+
+
 def _parser() -> _Parser:
     parser = _Parser(
         prog="stageward launch",
         usage="%(prog)s [--json] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
-        description="Run a script as torchrun does, and name the cause if it hangs.",
+        description="Run a script as torchrun does, and name the cause if it hangs. Flags may have _ for -, and each "
+        "has a variable such as PET_NNODES.",
     )
     parser.add_argument("--json", action="store_true", help="Print only the job's record on standard output.")
     help = "Override a key of the job, such as timeouts.compute_s=10."
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
 
     def add(flag: str, **options: Any) -> None:
-        spellings = dict.fromkeys(filter(None, [_SHORT.get(flag), flag, f"--{_name(flag)}"]))
-        parser.add_argument(*spellings, dest=_name(flag), **options)
+        parser.add_argument(*filter(None, [_SHORT.get(flag), flag]), **options)
 
     for flag, (default, help) in _VALUES.items():
         add(flag, default=_variable(flag) or default, metavar="X", help=help)
@@ -164,8 +178,7 @@ def _parser() -> _Parser:
     for flag in _REFUSED:
         takes_value: dict[str, Any] = {"action": "store_const", "const": "1"} if "virtual" in flag else {}
         add(flag, default=_variable(flag), help=argparse.SUPPRESS, **takes_value)
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="All that follows it is its own.")
     return parser
 
 

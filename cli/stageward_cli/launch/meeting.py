@@ -9,6 +9,7 @@ import hmac
 import ipaddress
 import json
 import socket
+import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -108,20 +109,22 @@ async def join(request: LaunchRequest, token: str) -> tuple[Peer, dict[str, Any]
     """Keep trying the first node. Return the connection to it, and its welcome, once all nodes have come."""
     assert request.rendezvous
     address, patience_s = request.rendezvous.address, request.rendezvous.patience_s
-    with suppress(TimeoutError):
-        async with asyncio.timeout(patience_s):
-            while True:
-                with suppress(OSError):
-                    first = Peer(*await asyncio.open_connection(*address, limit=_MOST_BYTES))
-                    first.tell(token=token, node_rank=request.rendezvous.node_rank, job=_terms(request))
-                    if "node_rank" in (answer := await first.hear(patience_s)):
-                        return first, answer
-                    first.writer.close()
-                    if "refused_token" in answer:
-                        raise Unreachable(f"The first node, at {address}, has refused the token. {_NO_TOKEN}")
-                    if "refusal" in answer:
-                        raise BadInput(str(answer["refusal"]))
-                await asyncio.sleep(_RETRY_S)
+    deadline = time.monotonic() + patience_s
+    while (left_s := deadline - time.monotonic()) > 0:
+        try:
+            first = Peer(*await asyncio.wait_for(asyncio.open_connection(*address, limit=_MOST_BYTES), _GREETING_S))
+        except OSError:
+            await asyncio.sleep(_RETRY_S)
+            continue
+        first.tell(token=token, node_rank=request.rendezvous.node_rank, job=_terms(request))
+        if "node_rank" in (answer := await first.hear(left_s)):
+            return first, answer
+        first.writer.close()
+        if "refused_token" in answer:
+            raise Unreachable(f"The first node, at {address}, has refused the token. {_NO_TOKEN}")
+        if "refusal" in answer:
+            raise BadInput(str(answer["refusal"]))
+        await asyncio.sleep(_RETRY_S)
     raise Unreachable(f"The nodes have not all come to {address} within {patience_s:g} s. Check that the first runs.")
 
 

@@ -49,6 +49,7 @@ class LaunchedNode:
 
     async def run(self) -> Record | None:
         """Return the job's last record, or None if a signal has come before there was a job."""
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in self._request.signals)
         for number in self._request.signals:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         await until_first_ends(self._interrupted.wait(), self._take_part())

@@ -149,9 +149,14 @@ def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:
 
 
 def _why_lost(job: JobView, view: RankView) -> str | None:
-    """A node is lost only if the job stands still. Otherwise it is only the node's agent that is silent."""
+    """A node is lost if nobody reaches it, or if the job stands still. Otherwise only its agent is silent."""
     if view.node_silent_s == float("inf"):
         return "its agent was replaced, and its ranks ended with the old one"
+    tries = [state for (_, node), state in job.links.items() if node == view.node and state]
+    is_gone = any(state.refused for state in tries)
+    patience_s = job.timeouts.node_s * (1 if is_gone else deadlines.OUTAGE_FACTOR)
+    if tries and all(not state.up and min(state.for_s, view.node_silent_s) > patience_s for state in tries):
+        return f"it has been silent for {view.node_silent_s:.1f} s, and no other node can reach it either"
     peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
     if any(peer.is_busy for peer in peers):
         return None
@@ -159,7 +164,6 @@ def _why_lost(job: JobView, view: RankView) -> str | None:
     if still_s > job.timeouts.node_s:
         return f"it has been silent for {view.node_silent_s:.1f} s, and the job has made no progress either"
     if view.node_detached:
-        is_gone = any(state and state.refused for (_, node), state in job.links.items() if node == view.node)
         has_closed = any(peer.report.link_error for peer in peers)
         if (is_gone and still_s > deadlines.GONE_S) or (has_closed and still_s > deadlines.CLOSED_S):
             return f"its connections have closed, and the job has stood still for {still_s:.1f} s"

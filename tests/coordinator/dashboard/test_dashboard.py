@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from stageward_coordinator.tokens import Tokens
 from tests.support.harness import model
 from tests.support.processes import TOKEN
+from tests.support.scripts import CASES, marked, run_script
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -103,3 +104,15 @@ def test_stale_data_does_not_look_live_and_the_page_outlasts_a_restart(page, dae
     daemons.client.submit({"name": "later", "steps": 1, "workload": model("Mlp"), "pipeline": {"ranks": 1}})
     expect(page.get_by_role("link", name="later")).to_be_visible()
     expect(page.locator("main.stale")).to_have_count(0)
+
+
+def test_a_scripts_pages_show_its_own_lines_and_nothing_of_plans(page, cluster, jobs):
+    id = run_script(jobs, CASES, "ring_of_sends").record["id"]
+    page.goto(f"{cluster.client.url}/jobs/{id}#token={cluster.token}")
+    expect(page.locator(".uplot:visible")).to_have_count(1)
+    page.get_by_role("link", name="Deadlock").first.click()
+    expect(page.locator(".waits .culprit")).to_have_count(2)
+    expect(page.locator("pre").first).to_contain_text(f"cases.py:{marked('ring')[1]}  waiting in send #1 to rank 1")
+    expect(page.get_by_text("Ranks 0 and 1:")).to_contain_text("in ring_of_sends")
+    with page.expect_download():
+        page.get_by_role("button", name="Download report").click()

@@ -19,6 +19,8 @@ from stageward.addresses import Address
 from stageward.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
+from stageward_proto.phases import Phase
+from stageward_proto.timing import REPORT_INTERVAL_S
 from stageward_worker.agent.console import STDERR, STDOUT, Console, Outlet
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.launcher import Launcher
@@ -93,7 +95,7 @@ class ScriptProcess(Process):
     def update(self, assignment: pb.Assignment) -> None:
         self.assignment, order = assignment, assignment.order
         if self._attempt not in (0, order.attempt):
-            self._end(signal.SIGTERM, _RESTART_GRACE_S)
+            self._end_for_restart(self._clock.now() + self._script.shutdown_s)
         elif order.kind != pb.Order.TRAIN or self._is_stopping or self.exit_code is not None:
             pass
         elif assignment.stop:
@@ -267,6 +269,14 @@ class ScriptProcess(Process):
             with socket.create_server(address, family=address.family) as probe:
                 self._port = probe.getsockname()[1]
         return str(address._replace(port=self._port))
+
+    def _end_for_restart(self, deadline: float) -> None:
+        """A rank that is seen to be saving may finish that, since the restart would resume from it."""
+        is_saving = self.report.phase == Phase.SAVING and not self.report.HasField("waiting_in")
+        if is_saving and self.is_wanted and self._ended_at is None and self._clock.now() < deadline:
+            asyncio.get_running_loop().call_later(REPORT_INTERVAL_S, self._end_for_restart, deadline)
+        else:
+            self._end(signal.SIGTERM, _RESTART_GRACE_S)
 
     def _end(self, number: int, grace_s: float) -> None:
         if self.pid:

@@ -15,6 +15,7 @@ export const number = (value) => value?.toLocaleString("en", { maximumSignifican
 export const clock = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 export const between = (from, to) => (new Date(to) - new Date(from)) / 1000;
 export const firstLine = (text) => text.split("\n")[0];
+export const progress = ({ step, steps }) => [step, ...(steps ? [steps] : [])].map((count) => count.toLocaleString("en")).join(" / ");
 export const hasEnded = (job) => job.ended_at !== null;
 
 export function duration(seconds) {

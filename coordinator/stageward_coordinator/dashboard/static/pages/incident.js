@@ -31,6 +31,7 @@ function drawHeading(index, job, incident, alert) {
     h("p", { class: "row" }, h("a", { href: `/jobs/${job.id}` }, job.name), badge(job.state), h("span", { class: "muted" }, clock(incident.detected_at))),
     h("div", { class: "row" }, h("h1", { class: "grow" }, `${sentence(incident.kind)}${where}`), buttons),
     h("p", { class: "lead" }, firstLine(incident.finding)),
+    incident.places.length > 0 && block(incident.finding.split("\n").slice(1).join("\n")),
     h("div", { class: `notice ${tone}`, role: "status" }, h("strong", {}, verdict), h("p", {}, `${incident.outcome} ${advice}`)),
   ];
 }
@@ -45,7 +46,7 @@ function drawDetails(incident) {
     "Time to resume": resumed_at ? duration(between(incident.detected_at, resumed_at)) : "–",
     "Steps lost": resumed_at ? incident.steps_lost : "–",
   };
-  const place = { Node: node, Rank: rank, Op: ops.join(", ") || incident.phase || null, Stream: stream, Step: step, Stage: stage, "Micro-batch": microbatch };
+  const place = { Node: node, Rank: rank, Op: ops.join(", ") || incident.phase || null, Stream: stream, Step: step || null, Stage: stage, "Micro-batch": microbatch };
   const card = (title, ...body) => h("div", { class: "card" }, h("h2", {}, title), ...body);
   return [
     card("Who waits for whom", ...waitsPicture(incident)),
@@ -53,8 +54,8 @@ function drawDetails(incident) {
   ];
 }
 
-const drawEvidence = ({ stack, log_tail }) => [
-  h("h2", {}, "The culprit's stack"),
+const drawEvidence = ({ stack, log_tail, places }) => [
+  h("h2", {}, places.length ? "The ranks' stacks" : "The culprit's stack"),
   stack ? block(stack) : empty("There is none for this kind of incident."),
   h("br"),
   h("h2", {}, "Its last log lines"),

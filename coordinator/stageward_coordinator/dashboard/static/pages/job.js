@@ -4,7 +4,7 @@ import { chart } from "../charts.js";
 import { action, block, empty, facts, h, part, table } from "../dom.js";
 import { rankMap } from "../ranks.js";
 import { timelines } from "../timeline.js";
-import { badge, between, clock, duration, firstLine, hasEnded, number, outlook, sentence } from "../words.js";
+import { badge, between, clock, duration, firstLine, hasEnded, number, outlook, progress, sentence } from "../words.js";
 
 const [TIMELINE_EVERY_MS, MOST_STEPS, MOST_LINES] = [3000, 4000, 1000];
 
@@ -21,14 +21,15 @@ export function jobPage(id) {
       const [job, alerts, rankStates, more] = await Promise.all(routes.map((route) => api(route)));
       steps.push(...more);
       document.title = `${job.name}: ${job.state}`;
-      const { name, state, reason, waiting_for, warnings, plan, ended_at } = job;
-      heading.show({ id, name, state, reason, warnings, plan, ended_at }, alerts);
+      const { kind, name, state, reason, waiting_for, warnings, plan, ended_at } = job;
+      heading.show({ id, kind, name, state, reason, warnings, plan, ended_at }, alerts);
       figures.show(job, trainingShare(job, steps));
       incidents.show({ id, state, reason, waiting_for, ended_at }, job.incidents);
       ranks.show(rankStates);
+      for (const each of [charts[0], charts[1], timeline]) each.hidden = kind === "script"; // Only its steps are known.
       for (const each of charts) each.show(steps, job.incidents);
       await logs.refresh();
-      if (Date.now() - timelineAt > TIMELINE_EVERY_MS) {
+      if (!timeline.hidden && Date.now() - timelineAt > TIMELINE_EVERY_MS) {
         timeline.show(await api(`jobs/${id}/timeline`));
         timelineAt = Date.now();
       }
@@ -45,7 +46,7 @@ function trainingShare(job, steps) {
 }
 
 function drawHeading(job, alerts) {
-  const stop = async () => confirm("Save a checkpoint and stop this job?") && api(`jobs/${job.id}/stop`, "POST");
+  const stop = async () => confirm(job.kind === "script" ? "Send this script SIGTERM?" : "Save a checkpoint and stop this job?") && api(`jobs/${job.id}/stop`, "POST");
   const { plan } = job;
   return [
     h("div", { class: "row" }, h("h1", {}, job.name), badge(job.state), h("code", { class: "muted grow" }, job.id), !hasEnded(job) && action("Stop", stop)),
@@ -58,11 +59,11 @@ function drawHeading(job, alerts) {
 
 const drawFigures = (job, share) =>
   facts({
-    Step: `${job.step.toLocaleString("en")} / ${job.steps.toLocaleString("en")}`,
+    Step: progress(job),
     Loss: number(job.loss),
     "Tokens a second": number(job.tokens_per_s),
     "Step time": duration(job.step_s),
-    "Time left": job.step_s && !hasEnded(job) ? duration((job.steps - job.step) * job.step_s) : null,
+    "Time left": job.steps && job.step_s && !hasEnded(job) ? duration((job.steps - job.step) * job.step_s) : null,
     "Time spent training": share,
     Ranks: job.ranks,
   });

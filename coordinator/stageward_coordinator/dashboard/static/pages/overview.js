@@ -1,7 +1,7 @@
 import { alertNotice } from "../alerts.js";
 import { api } from "../api.js";
 import { empty, h, part, table } from "../dom.js";
-import { badge, firstLine, number } from "../words.js";
+import { badge, firstLine, number, progress } from "../words.js";
 
 export function overviewPage() {
   const alerts = part("card", drawAlerts);
@@ -26,7 +26,7 @@ function drawJobs(jobs) {
   const row = (job) => [
     [h("a", { href: `/jobs/${job.id}` }, job.name), job.state !== "stopped" && job.reason && h("p", { class: "muted" }, firstLine(job.reason))],
     badge(job.state),
-    [h("progress", { value: job.step, max: job.steps, "aria-label": "Steps" }), `${job.step.toLocaleString("en")} / ${job.steps.toLocaleString("en")}`],
+    [job.steps > 0 && h("progress", { value: job.step, max: job.steps, "aria-label": "Steps" }), progress(job)],
     number(job.loss),
     job.ranks,
     job.incidents.length ? h("a", { href: `/jobs/${job.id}/incidents/${job.incidents.length - 1}` }, job.incidents.length) : "none",

@@ -1,0 +1,169 @@
+"""The rules for a script, on made-up reports."""
+
+import random
+
+import pytest
+
+from stageward.script_job import ScriptTimeouts
+from stageward_coordinator.script.stragglers import SampledStragglers
+from stageward_coordinator.script.verdicts import diagnose_script, slow_script
+from stageward_coordinator.script.view import ScriptView
+from stageward_proto import control_pb2 as pb
+from tests.support import reports
+
+Op = pb.CommOp
+CLOSED = "RuntimeError: gloo: Connection closed by peer"
+
+
+def collective(name="all_reduce", number=5, group="world", size=16, state=Op.PENDING, waited=True):
+    return Op(name=name, number=number, group=group, bytes=size, state=state, waited=waited and state == Op.PENDING)
+
+
+def done(number=4, group="world"):
+    return collective(number=number, group=group, state=Op.DONE)
+
+
+def transfer(kind, peer, number=1, waited=True):
+    return Op(kind=kind, name="op", peer=peer, number=number, group="world", state=Op.PENDING, waited=waited)
+
+
+def rank(*ops, for_s=2.0, script=(), members=(), **more):
+    waits = any(op.waited for op in ops) and "ended_s" not in dict(script)
+    groups = {op.group: pb.CommGroup(title=op.group, members=dict(members).get(op.group)) for op in ops}
+    usual = {"watched": True, "detailed": True, "waiting_s": for_s * waits, "working_s": for_s, "motionless_s": for_s}
+    report = pb.ScriptReport(ops=ops, groups=groups, **usual | dict(script))
+    return reports.rank(age_s=for_s, script=report, waiting_in=pb.CollectiveWait() if waits else None, **more)
+
+
+def view(*ranks, **timeouts):
+    return ScriptView(reports.views(ranks), ScriptTimeouts(**timeouts))
+
+
+def verdict(*ranks, **timeouts):
+    diagnosis = diagnose_script(view(*ranks, **timeouts))
+    return diagnosis and (diagnosis.incident.kind, diagnosis.incident.rank)
+
+
+def test_a_ring_of_sends_is_a_deadlock_only_if_all_of_it_is_proved():
+    ring = [rank(transfer(Op.SEND, 1)), rank(transfer(Op.SEND, 2))]
+    assert verdict(*ring, rank(transfer(Op.SEND, 0))) == ("deadlock", None)
+    for unproved in (
+        rank(transfer(Op.SEND, 0, waited=False)),
+        rank(transfer(Op.SEND, 0), script={"may_act": True}),
+        rank(transfer(Op.SEND, 0), silent_s=1),
+        rank(transfer(Op.SEND, 0), for_s=0.5),
+        rank(transfer(Op.SEND, 0), transfer(Op.RECEIVE, 1, waited=False)),
+        rank(script={"watched": False, "detailed": False}),
+    ):
+        assert verdict(*ring, unproved) is None
+
+
+def test_a_rank_that_waits_for_one_of_several_ops_is_stuck_only_if_all_are():
+    members = {"pair": [0, 1], "far": [0, 2]}
+    first, second = rank(collective(group="pair"), collective(group="far"), members=members), rank(transfer(Op.SEND, 0))
+    assert verdict(first, second, rank()) is None
+    assert verdict(first, second, rank(transfer(Op.SEND, 0))) == ("deadlock", None)
+
+
+def test_a_broadcast_may_be_waiting_for_only_some_of_those_that_are_absent():
+    others = rank(done(), transfer(Op.RECEIVE, 0)), rank(done())
+    assert verdict(rank(collective("broadcast")), *others) is None
+    assert verdict(rank(collective("all_reduce")), *others) == ("deadlock", None)
+
+
+def test_an_op_that_a_gpu_has_only_queued_has_not_arrived():
+    def entered(first, second, state):
+        return rank(collective(group=first), collective(group=second, state=state, waited=False))
+
+    assert verdict(entered("a", "b", Op.QUEUED), entered("b", "a", Op.QUEUED)) == ("deadlock", None)
+    assert verdict(entered("a", "b", Op.PENDING), entered("b", "a", Op.PENDING)) is None
+
+
+@pytest.mark.parametrize("odd", [collective("broadcast"), collective(size=32)])
+def test_a_mismatch_blames_the_minority_and_waits_a_little_to_learn_who_that_is(odd):
+    usual = rank(collective())
+    assert verdict(usual, rank(odd), usual) == ("collective_mismatch", 1)
+    assert verdict(usual, rank(odd), rank(done())) is None
+    assert verdict(rank(collective(), for_s=4), rank(odd, for_s=4), rank(done())) == ("collective_mismatch", None)
+
+
+def test_sizes_may_differ_where_the_collective_allows_it():
+    assert verdict(rank(collective("all_to_all")), rank(collective("all_to_all", size=64))) is None
+
+
+def test_the_rank_at_the_end_of_a_chain_is_blamed_once_others_have_waited_for_the_limit():
+    def chain(waited_s, worked_s, **more):
+        waiting = rank(transfer(Op.RECEIVE, 1), for_s=500), rank(transfer(Op.RECEIVE, 2), for_s=waited_s)
+        return *waiting, rank(for_s=worked_s, **more)
+
+    assert verdict(*chain(121, 121)) == ("stuck_compute", 2)
+    assert verdict(*chain(20, 500)) is verdict(*chain(500, 20)) is None
+    assert [incident.rank for incident in slow_script(view(*chain(20, 500)))] == [2]
+    assert verdict(*chain(500, 500, script={"watched": False, "detailed": False})) is None
+
+
+@pytest.mark.parametrize("phase", ["evaluating", "saving a checkpoint", "compiling"])
+def test_slow_phases_have_their_own_limits_and_none_while_they_move(phase):
+    def after(seconds, **script):
+        return verdict(rank(collective(), for_s=seconds), rank(done(), for_s=seconds, phase=phase, script=script))
+
+    assert (after(500), after(700), after(5000, motionless_s=1)) == (None, ("stuck_compute", 1), None)
+
+
+def test_preparing_data_before_the_first_step_has_the_limit_of_start_up_unless_compute_s_is_set():
+    ranks = rank(collective(), for_s=200, result=None), rank(done(), for_s=200, result=None)
+    assert (verdict(*ranks), verdict(*ranks, compute_s=100)) == (None, ("stuck_compute", 1))
+
+
+def test_all_have_arrived_and_nothing_moves():
+    assert verdict(*[rank(collective(), for_s=9)] * 2) is None
+    diagnosis = diagnose_script(view(*[rank(collective(), for_s=11)] * 2))
+    assert (diagnosis.incident.kind, diagnosis.ends) == ("stuck_transfer", (0, 1))
+    assert "between nodes n0 and n1" in diagnosis.incident.summary
+
+
+def test_the_first_cause_is_named_and_not_its_echoes():
+    def echo(ended_s):
+        failure = pb.Failure(summary=CLOSED)
+        return rank(collective(), script={"ended_s": ended_s}, link_error=CLOSED, failure=failure, exit_code=1)
+
+    assert verdict(echo(1), rank(done(), script={"ended_s": 0.1}, exit_code=-9)) == ("rank_died", 1)
+    raised = rank(done(), script={"ended_s": 0}, failure=pb.Failure(summary="ValueError"))
+    assert verdict(echo(1), raised) == ("workload_error", 1)
+    assert verdict(echo(0.1), rank(done(), script={"ended_s": 1}, done=True)) == ("rank_left", 1)
+    assert verdict(echo(1), rank(done())) is None
+    assert verdict(echo(4), rank(done())) == ("workload_error", 0)
+    assert verdict(echo(4), rank(done(), node_silent_s=4)) is None
+    assert verdict(rank(script={"ended_s": 0.1}, exit_code=1), rank(script={"ended_s": 0.2}, exit_code=3))[1] == 1
+
+
+def test_a_rank_may_finish_early_if_nobody_needs_it():
+    finished = rank(done(), script={"ended_s": 100}, done=True)
+    assert verdict(rank(for_s=5000), finished) is None
+    assert verdict(rank(collective()), finished) == ("rank_left", 1)
+
+
+def test_a_cycle_that_is_not_proved_still_ends_in_an_incident():
+    def unproved(seconds):
+        return [rank(transfer(Op.SEND, peer), for_s=seconds, script={"may_act": True}) for peer in (1, 0)]
+
+    assert (verdict(*unproved(100)), verdict(*unproved(121))) == (None, ("unexplained_stall", None))
+    assert "proves no deadlock" in next(slow_script(view(*unproved(11)))).summary
+
+
+def stragglers_among(busy_shares, seconds):
+    """Five looks and five steps a second."""
+    pick, search, waiting, found = random.Random(0), SampledStragglers(), [0] * len(busy_shares(0)), []
+    for look in range(1, 5 * seconds):
+        waiting = [count + (pick.random() > share) for count, share in zip(waiting, busy_shares(look / 5), strict=True)]
+        if look % 5 == 0:
+            result = pb.StepResult(commit=pb.Commit(step=look))
+            ranks = [rank(script={"samples": look, "waiting_samples": count}, result=result) for count in waiting]
+            found += search.update(view(*ranks), look / 5)
+    return [incident.rank for incident in found]
+
+
+def test_a_straggler_stands_out_from_the_noise_of_sampling_and_one_pause_does_not():
+    assert stragglers_among(lambda _: [0.2, 1, 0.2], 10) == [1]
+    assert stragglers_among(lambda _: [0.6] * 3, 3600) == []
+    assert stragglers_among(lambda now: [0, 1, 0] if 10 < now < 13 else [0.9] * 3, 60) == []
