@@ -90,18 +90,17 @@ def note_steps():
 
 def mismatch():
     """With gloo it is up to the script to dump Flight Recorder, once the time-out has passed."""
-    group = dist.new_group(timeout=timedelta(seconds=PEER_TIMEOUT_S))
     for _ in range(10):
-        dist.all_reduce(torch.ones(4), group=group)
+        dist.all_reduce(torch.ones(4))
     (folder / f"began-{rank}").write_text(str(time.time()))
     try:
-        dist.broadcast(torch.ones(4), 0, group) if rank == 1 else dist.all_reduce(torch.ones(4), group=group)
+        dist.broadcast(torch.ones(4), 0) if rank == 1 else dist.all_reduce(torch.ones(4))
     except RuntimeError:
         (folder / "dumps").mkdir(exist_ok=True)
         (folder / f"dumps/rank_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
 
 
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(seconds=PEER_TIMEOUT_S))
 match sys.argv[1]:
     case "ddp":
         measure(ddp())

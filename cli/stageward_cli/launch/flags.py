@@ -153,7 +153,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
             given.arguments = rest[1:] if rest[:1] == ["--"] else rest
             return given
     parser.parse_args(ours)
-    parser.error("give the SCRIPT to run")
+    raise BadInput("Give the SCRIPT to run. See `stageward launch --help`.")
 
 
 def _parser() -> _Parser:
