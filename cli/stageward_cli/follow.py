@@ -9,9 +9,11 @@ from rich.text import Text
 
 from stageward_cli.client import ENDED, Away, Client, Record
 from stageward_cli.terminal import duration, err, plain, say, show, show_json
+from stageward_proto.metrics import STANDARD_KEYS
 
 _POLL_S = 0.5
 _PATIENCE_S = 60
+_BAR_WIDTH = 30
 _LINE_EVERY_S = 5
 """Each of the first few steps is printed as a line of its own, and after those one step this often."""
 
@@ -82,6 +84,8 @@ class Follower:
         if plan := record["plan"]:
             self._news.once("plan", describe_plan(plan))
         self._news.tell_warnings(record)
+        if record["tokenised"] is not None and not err.is_terminal:  # A log gets a line for each tenth.
+            self._news.once(("tokenised", int(record["tokenised"] * 10)), progress_line(record))
         for line in self._client.logs(self._id, after=self._line):
             self._line = line["number"]
             say(f"[rank {line['rank']}] {line['text']}", "dim")
@@ -98,14 +102,22 @@ class Follower:
         is_due = self._steps_told < 20 or time.monotonic() - self._step_told_at > _LINE_EVERY_S
         if is_due or "eval_loss" in metrics or self._step == record["steps"]:
             self._steps_told, self._step_told_at = self._steps_told + 1, time.monotonic()
-            evaluation = f"  eval loss {metrics['eval_loss']:.4f}" if "eval_loss" in metrics else ""
-            say(progress_line(record | metrics | {"state": "running"}) + evaluation)
+            line = progress_line(record | metrics | {"state": "running", "tokenised": None})
+            shown = [key for key in metrics if key == "eval_loss" or key not in STANDARD_KEYS]
+            others = [
+                f"{key.replace('eval_', 'eval ', 1)} {metrics[key]:.4f}" for key in shown if metrics[key] is not None
+            ]
+            say("  ".join([line, *others]))
 
 
 def progress_line(record: Record) -> str:
+    if (share := record["tokenised"]) is not None:
+        return f"tokenising [{'#' * int(share * _BAR_WIDTH):.<{_BAR_WIDTH}}] {int(share * 100)}%"
     parts = [f"step {record['step']}" + f"/{record['steps']}" * bool(record["steps"])]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")
+    if record["learning_rate"] is not None and record["state"] not in ENDED:
+        parts.append(f"lr {record['learning_rate']:.3g}")
     if record["steps"] and record["step_s"] and record["state"] not in ENDED:
         left_s = (record["steps"] - record["step"]) * record["step_s"]
         parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{duration(left_s)} left"]

@@ -11,13 +11,16 @@ from typing import Annotated
 import typer
 
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.commands import daemons, doctor, drill, launch, plans, remote, run
+from stageward_cli.commands import daemons, doctor, drill, launch, models, plans, remote, run
 from stageward_cli.terminal import say, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
+    "estimate": models.estimate,
+    "preview": models.preview,
+    "export": models.export,
     "plan": plans.plan,
     "verify": plans.verify,
     "drill": drill.drill,
@@ -70,6 +73,6 @@ def main() -> None:
     logging.lastResort.setLevel(logging.ERROR)  # `run` prints the job's incidents and warnings itself.
     try:
         app()
-    except (BadInput, Unreachable, ChildProcessError) as error:
+    except (BadInput, Unreachable, ChildProcessError, ConnectionError) as error:
         say(str(error), "red")
         sys.exit(2 if isinstance(error, BadInput) else 3 if isinstance(error, Unreachable) else 1)

@@ -189,6 +189,6 @@ async def _admit(job: AnyJob, id: str, folder: str) -> tuple[AnyJob, JobRecord, 
             f"The coordinator could not read the job's files within {deadlines.ADMISSION_S:g} s. Look at the "
             "storage that they are on."
         ) from None
-    record.steps, record.output = job.steps, job.output or ""
+    record.steps, record.output = job.steps or 0, job.output or ""
     record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
     return job, record, PlanNotes(given_plan=given_plan)

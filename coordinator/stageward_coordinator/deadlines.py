@@ -18,6 +18,7 @@ WorkLimit = Literal["startup_s", "compute_s", "eval_s", "checkpoint_s"]
 WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.IDLE: "startup_s",
     Phase.STARTING: "startup_s",
+    Phase.TOKENISING: "startup_s",  # It counts from the last progress.
     Phase.COMPILING: "startup_s",
     Phase.PROBING: "startup_s",
     Phase.CONNECTING: "startup_s",

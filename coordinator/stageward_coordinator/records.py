@@ -168,7 +168,7 @@ class JobRecord(BaseModel):
 
     kind: Literal["pipeline", "script"] = "pipeline"
     steps: int
-    """0 for a script, whose last step is not known."""
+    """0 while the last step is not known: for a script, and for a job in epochs until it trains."""
     ranks: int
     """Fewer than the job file gives, while the job has shrunk."""
     output: str
@@ -176,6 +176,9 @@ class JobRecord(BaseModel):
     """Whether it failed because of its input, rather than while it ran."""
     tokens_per_s: float | None = None
     step_s: float | None = None
+    learning_rate: float | None = None
+    tokenised: float | None = None
+    """While its ranks tokenise the text, the share that is done."""
     plan: PlanSummary | None = None
     nodes: list[str] = []
     warnings: list[str] = []

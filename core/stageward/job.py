@@ -6,17 +6,31 @@ The docstrings of the `Section` classes appear in the REST API's documentation, 
 import hashlib
 import os
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.finetuning import may_be_on_hub
+from stageward.foreign_keys import ADVICE
 from stageward.plans.builtin_schedules import SCHEDULES
 from stageward.plans.lowering import StreamPolicy
-from stageward.schema import AnyCase, Count, Index, Positive, Section, check_extent, suggest, unique_keys
+from stageward.schema import (
+    NO_NUL,
+    AnyCase,
+    Count,
+    Index,
+    Positive,
+    Section,
+    Text,
+    check_extent,
+    one_or_more,
+    suggest,
+    unique_keys,
+)
 from stageward.streams import DATA_STREAM, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
 from stageward.topology import Topology
 from stageward.uploads import check_upload
@@ -25,18 +39,11 @@ MAX_RANKS = 4096
 MAX_JOB_BYTES = 1 << 20
 RECOVERIES_IN_A_ROW = 5
 _MAX_VALUES = 100_000
-_PATH_ARGS = ("text", "eval_text", "tokenizer")
 
-_NO_NUL = r"^[^\x00]*$"
-
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=_NO_NUL)]
-Verbatim = Annotated[str, Field(pattern=_NO_NUL)]
+Verbatim = Annotated[str, Field(pattern=NO_NUL)]
 Name = Annotated[Text, Field(max_length=200)]
 Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Verbatim]
 Upload = Annotated[dict[str, str], AfterValidator(check_upload)]
-
-one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-"""Lets a list of one be written without its brackets."""
 
 
 def check_job_extent(document: object) -> object:
@@ -50,6 +57,8 @@ class Workload(Section):
     Give exactly one of `python` (a class, as `FILE.py:Class`) and `huggingface` (a model's name or folder). `args`
     holds the workload's own settings, which a Python class gets as keyword arguments.
     """
+
+    advice: ClassVar[Mapping[str, str]] = ADVICE
 
     python: Text | None = None
     huggingface: Text | None = None
@@ -76,6 +85,8 @@ class Pipeline(Section):
     `schedule` is `auto`, the name of a built-in schedule, or a CSV file. A plan file, given as `plan`, takes the place
     of `schedule` and `streams`. With `min_ranks`, the job shrinks as far as that while a lost node has no spare.
     """
+
+    advice: ClassVar[Mapping[str, str]] = ADVICE
 
     ranks: Annotated[Count, Field(le=MAX_RANKS)]
     microbatches: Count | None = None
@@ -188,12 +199,16 @@ class Fault(Section):
 class Job(Section):
     """A training job: what to train, for how many steps, and how to spread it over ranks.
 
-    Only `steps`, `workload` and `pipeline.ranks` are required. An unknown key is an error.
+    Only `workload`, `pipeline.ranks` and one of `steps` and `epochs` are required. An unknown key is an error.
     """
+
+    advice: ClassVar[Mapping[str, str]] = ADVICE
 
     version: Literal[1] = 1
     name: Name = "job"
-    steps: Annotated[Count, Field(lt=1 << 53)]
+    epochs: Annotated[Positive, Field(le=1e6)] | None = None
+    """How often to go through the examples, for a Hugging Face model or a workload that has a `dataset()`."""
+    steps: Annotated[Count, Field(lt=1 << 53)] | None = Field(None, validate_default=True)
     seed: Annotated[Index, Field(lt=1 << 64)] = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     output: Text | None = None
@@ -209,6 +224,8 @@ class Job(Section):
     eval: Evaluation | None = None
     checkpoint: Checkpoints = Checkpoints()
     trace: Trace = Trace()
+    tensorboard: bool = False
+    """Whether the metrics also go to the folder `tensorboard` within `output`."""
     timeouts: Timeouts = Timeouts()
     max_recoveries: Index | None = None
     """How often the job may recover in all. If this is left out, it may do so five times in a row without progress."""
@@ -220,6 +237,13 @@ class Job(Section):
     """The checks of exactness that are not to refuse or fail this job. Each shows in its warnings."""
     skip_non_finite: Index = 0
     """How many steps the job may skip in all, because their loss or a gradient is not finite."""
+
+    @field_validator("steps")
+    @classmethod
+    def _steps_or_epochs(cls, steps: int | None, info: ValidationInfo) -> int | None:
+        if "epochs" in info.data and (steps is None) == (info.data["epochs"] is None):
+            raise ValueError("give either it or 'epochs', not both." if steps else "is required. Add it, or 'epochs'.")
+        return steps
 
     @model_validator(mode="after")
     def _within_the_job(self) -> Self:
@@ -233,7 +257,7 @@ class Job(Section):
                 raise ValueError(f"{key}.min_ranks: it may be at most {key}.ranks, which is {section.ranks}.")
         if self.resume is True and not self.output:
             raise ValueError("resume: with 'true' the job goes on from its own 'output', so name that folder too.")
-        if max(self.trace.steps, default=0) > self.steps:
+        if self.steps and max(self.trace.steps, default=0) > self.steps:
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
 
@@ -251,13 +275,10 @@ class Job(Section):
     def resume_path(self) -> str | None:
         return self.resume if isinstance(self.resume, str) else None
 
-    def evaluates(self, step: int) -> bool:
-        """Whether an evaluation follows this step."""
-        return bool(self.eval and (step % self.eval.every_steps == 0 or step == self.steps))
-
     def digest(self, folder: str) -> str:
         """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
-        unused: dict[str, Any] = {key: True for key in ("waive", "skip_non_finite") if not getattr(self, key)}
+        later = "waive", "skip_non_finite", "epochs", "tensorboard"
+        unused: dict[str, Any] = {key: True for key in later if not getattr(self, key)}
         for name, key in (("pipeline", "min_ranks"), ("data_parallel", "min_ranks"), ("timeouts", "transfer_s")):
             section = getattr(self, name)
             if getattr(section, key) == type(section).model_fields[key].default:
@@ -290,12 +311,10 @@ class Job(Section):
         """Return the same job with its paths made absolute, starting at `folder`. Paths of uploaded files stay.
 
         A model or a tokenizer counts as a path if it starts with `.` or `~`, or if `exists` finds it. Otherwise it is a
-        name on the Hugging Face hub.
+        name on the Hugging Face hub. So is text that does not exist, if it has the form of a dataset's name.
         """
 
         def anchor(path: Any) -> Any:
-            if isinstance(path, list):
-                return [anchor(item) for item in path]
             if not isinstance(path, str) or path in self.files or path.rpartition(":")[0] in self.files:
                 return path
             return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
@@ -303,6 +322,11 @@ class Job(Section):
         def anchor_model(name: Any) -> Any:
             is_path = isinstance(name, str) and (name.startswith((".", "~")) or exists(anchor(name)))
             return anchor(name) if is_path else name
+
+        def anchor_text(text: Any) -> Any:
+            if isinstance(text, list):
+                return [anchor_text(item) for item in text]
+            return anchor_model(text) if isinstance(text, str) and may_be_on_hub(text) else anchor(text)
 
         document = self.model_dump()
         workload, pipeline = document["workload"], document["pipeline"]
@@ -317,9 +341,10 @@ class Job(Section):
             pipeline["schedule"] = anchor(pipeline["schedule"])
         if workload["huggingface"]:
             workload["huggingface"] = anchor_model(workload["huggingface"])
+            ways = {"text": anchor_text, "eval_text": anchor_text, "tokenizer": anchor_model, "chat_template": anchor}
             for key, value in workload["args"].items():
-                if key.lower() in _PATH_ARGS:
-                    workload["args"][key] = anchor_model(value) if key.lower() == "tokenizer" else anchor(value)
+                if way := ways.get(key.lower()):
+                    workload["args"][key] = way(value)
         return Job.parse(document)
 
 

@@ -9,16 +9,20 @@ from stageward.job import load_yaml
 
 def with_overrides(document: object, overrides: Iterable[str]) -> object:
     """Return the document as if each value had been written in the file. The keys of a path have dots between them."""
+    problems = []
     for override in overrides:
         path, equals, text = override.partition("=")
         if not (equals and all(keys := path.strip().split("."))):
-            raise BadInput(f"--set: write KEY=VALUE, such as timeouts.compute_s=10, not {override!r:.60}.")
+            problems.append(f"--set: write KEY=VALUE, such as timeouts.compute_s=10, not {override!r:.60}.")
+            continue
         try:
             # A variable's value is text, even if YAML would read it as a number or a truth value.
             is_variable = len(keys) == 2 and keys[0].lower() == "env"
             document = _with_value(document, keys, text if is_variable else load_yaml(os.fsencode(text)))
         except BadInput as error:
-            raise BadInput(f"--set {path}: {error}") from None
+            problems.append(f"--set {path}: {error}")
+    if problems:
+        raise BadInput("\n".join(problems))
     return document
 
 

@@ -3,15 +3,16 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from stageward.errors import BadInput
 from stageward.gc_pause import gc_paused
 
-_ERRORS_SHOWN = 10
+_ERRORS_SHOWN = 30
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -28,6 +29,11 @@ Index = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Amount = Annotated[Number, Field(ge=0)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+NO_NUL = r"^[^\x00]*$"
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=NO_NUL)]
+
+one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""Lets a list of one be written without its brackets."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -84,16 +90,31 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    @model_validator(mode="before")
+    advice: ClassVar[Mapping[str, str]] = {}
+    """What to say about some unknown keys, for which the nearest known one would be the wrong guess."""
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, document: object) -> object:
+    def _known_keys(cls, document: object, validate: Callable[[object], Self]) -> Self:
+        """Report the unknown keys together with whatever is wrong under the known ones."""
         if not isinstance(document, dict):
-            return document
+            return validate(document)
         folded = unique_keys((str(key).lower(), value) for key, value in document.items())
-        for key in folded:
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
-        return {key: value for key, value in folded.items() if value is not None}
+        known = {key: value for key, value in folded.items() if key in cls.model_fields and value is not None}
+        if folded.keys() <= cls.model_fields.keys():
+            return validate(known)
+        unknown = [key for key in folded if key not in cls.model_fields][: _ERRORS_SHOWN + 1]
+        cures = [cls.advice.get(key) or suggest(key, cls.model_fields) for key in unknown]
+        problems = [_problem((), f"unknown key '{key}'. {cure}") for key, cure in zip(unknown, cures, strict=True)]
+        try:
+            validate(known)
+        except ValidationError as error:
+            problems += [
+                _problem(other["loc"], _explain(other))
+                for other in error.errors()[:_ERRORS_SHOWN]
+                if not _follows_from(cures, other)
+            ]
+        raise ValidationError.from_exception_data(cls.__name__, problems)
 
     @classmethod
     def parse(cls, document: object, *within: str) -> Self:
@@ -101,19 +122,34 @@ class Section(BaseModel):
         try:
             return cls.model_validate(document)
         except ValidationError as error:
-            problems = error.errors()[:_ERRORS_SHOWN]
-            raise BadInput("\n".join(_describe(problem, within) for problem in problems)) from None
+            lines = [_describe(problem, within) for problem in error.errors()[:_ERRORS_SHOWN]]
+            raise BadInput("\n".join(lines + ["There are more."] * (error.error_count() > _ERRORS_SHOWN))) from None
+
+
+def _problem(place: tuple[int | str, ...], text: str) -> InitErrorDetails:
+    return {"type": PydanticCustomError("explained", "{text}", {"text": text}), "loc": place, "input": None}
+
+
+def _follows_from(cures: list[str], problem: Mapping[str, Any]) -> bool:
+    """Whether a problem of a section may be only that one of its keys has the wrong name."""
+    place = problem["loc"]
+    is_missing = len(place) == 1 and _explain(problem).startswith("is required")
+    return not place or (is_missing and any(f"{place[0]}'" in cure for cure in cures))
 
 
 def _describe(problem: Mapping[str, Any], within: tuple[str, ...]) -> str:
     path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in (*within, *problem["loc"]))
+    return f"{path.lstrip('.')}: {_explain(problem)}" if path else _explain(problem)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
     match problem["type"]:
+        case "explained":
+            return str(problem["ctx"]["text"])
         case "value_error":
-            text = str(problem["ctx"]["error"])
+            return str(problem["ctx"]["error"])
         case "missing":
-            text = "is required. Add it."
+            return "is required. Add it."
         case "model_type" | "dict_type":
-            text = f"should be a mapping of keys to values, not {problem['input']!r:.60}."
-        case _:
-            text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}."
-    return f"{path.lstrip('.')}: {text}" if path else text
+            return f"should be a mapping of keys to values, not {problem['input']!r:.60}."
+    return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}."

@@ -12,8 +12,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from stageward.job import MAX_RANKS, Environment, Job, Name, Text, Timeouts, Upload, Verbatim, check_job_extent
-from stageward.schema import AnyCase, Count, Index, Positive, Section
+from stageward.errors import BadInput
+from stageward.finetuning import Arguments
+from stageward.job import MAX_RANKS, Environment, Job, Name, Timeouts, Upload, Verbatim, check_job_extent
+from stageward.schema import AnyCase, Count, Index, Positive, Section, Text
 
 _as_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 
@@ -106,4 +108,26 @@ AnyJob = Annotated[Annotated[Job, Tag("pipeline")] | Annotated[ScriptJob, Tag("s
 
 def parse_job(document: object) -> AnyJob:
     """Read a job of either kind. One that has the key `script` is a script job."""
-    return ScriptJob.parse(document) if _kind(document) == "script" else Job.parse(document)
+    if _kind(document) == "script":
+        return ScriptJob.parse(document)
+    try:
+        return Job.parse(document)
+    except BadInput as error:
+        raise BadInput("\n".join([str(error), *_problems_of_args(document)])) from None
+
+
+def _problems_of_args(document: object) -> list[str]:
+    """Ranks check a Hugging Face model's `args`. A job that never gets to them has its problems told all the same."""
+    workload = _value_of("workload", document)
+    try:
+        if _value_of("huggingface", workload) and isinstance(args := _value_of("args", workload), dict):
+            check_job_extent(args)
+            Arguments.parse(args, "workload", "args")
+    except BadInput as error:
+        return [str(error)]
+    return []
+
+
+def _value_of(key: str, section: object) -> object:
+    items = section.items() if isinstance(section, dict) else ()
+    return next((value for name, value in items if str(name).lower() == key), None)

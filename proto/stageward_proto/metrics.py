@@ -1,8 +1,16 @@
 """A step's result, in the form in which users see it."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from stageward_proto import control_pb2 as pb
+
+STANDARD_KEYS = frozenset(
+    {"step", "loss", "eval_loss", "grad_norm", "learning_rate", "skipped", "seconds", "tokens", "tokens_per_s"}
+    | {"idle_share", "peak_memory_mb", "waited_s", "sent_bytes"}
+)
+"""Any other key of a line is a metric of the workload's own."""
 
 
 def metrics_line(result: pb.StepResult) -> dict[str, Any]:
@@ -22,7 +30,15 @@ def metrics_line(result: pb.StepResult) -> dict[str, Any]:
     }
     if commit.skips:
         line["skipped"] = True
-    return line | {"eval_loss": result.eval_loss} if result.HasField("eval_loss") else line
+    if commit.HasField("learning_rate"):
+        line["learning_rate"] = commit.learning_rate
+    if result.HasField("eval_loss"):
+        line["eval_loss"] = result.eval_loss
+    return line | _own(commit.metrics, "") | _own(result.eval_metrics, "eval_")
+
+
+def _own(metrics: Mapping[str, float], prefix: str) -> dict[str, float | None]:
+    return {prefix + name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
 
 
 def script_metrics_line(result: pb.StepResult) -> dict[str, Any]:

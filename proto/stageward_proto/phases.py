@@ -8,6 +8,7 @@ class Phase(StrEnum):
 
     IDLE = "idle"
     STARTING = "starting"
+    TOKENISING = "tokenising the text"
     COMPILING = "compiling"
     PROBING = "probing"
     CONNECTING = "connecting"

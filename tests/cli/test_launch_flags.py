@@ -6,7 +6,7 @@ from torch.distributed.run import get_args_parser
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.files import read_job
-from stageward_cli.launch.flags import Rendezvous, _parser, read_flags
+from stageward_cli.launch.flags import RendezvousFlags, _parser, read_flags
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +36,9 @@ def test_flags_abbreviations_and_variables_make_the_job(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "rendezvous", "master_port"),
     [
-        ("--node_rank 1 --master_addr a", Rendezvous(Address("a", 29500), 1, False, 600), 29500),
-        ("--rdzv-endpoint [::1]:5 --rdzv-conf timeout=9", Rendezvous(Address("::1", 5), 0, True, 9), 5),
-        ("--rdzv-backend c10d --rdzv-endpoint a", Rendezvous(Address("a", 29400), None, None, 600), None),
+        ("--node_rank 1 --master_addr a", RendezvousFlags(Address("a", 29500), 1, False, 600), 29500),
+        ("--rdzv-endpoint [::1]:5 --rdzv-conf timeout=9", RendezvousFlags(Address("::1", 5), 0, True, 9), 5),
+        ("--rdzv-backend c10d --rdzv-endpoint a", RendezvousFlags(Address("a", 29400), None, None, 600), None),
     ],
 )
 def test_where_the_nodes_meet(flags, rendezvous, master_port):

@@ -57,8 +57,9 @@ OF_SCRIPTS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "moment"), sampled(OF_SCRIPTS, 20))
-def test_a_script_is_restarted_and_goes_on_from_its_own_checkpoint_to_the_same_bits(runner, kind, moment):
+@pytest.mark.parametrize("fault", sampled(OF_SCRIPTS, 20), ids=" ".join)
+def test_a_script_is_restarted_and_goes_on_from_its_own_checkpoint_to_the_same_bits(runner, fault):
+    kind, moment = fault
     if kind == "script_nodes" and not can_make_network():
         pytest.skip("making network namespaces needs root")
     outcome = runner.run(next(trial for trial in draw_trials(1000, 0, [kind]) if trial.moment == moment))

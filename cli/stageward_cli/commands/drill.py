@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -37,18 +37,13 @@ def drill(
     if (device := device.lower()) not in _DEVICES:
         raise BadInput(f"--device: there is no device '{device}'. {suggest(device, _DEVICES)}")
     os.environ["OMP_NUM_THREADS"] = "1"  # Equal bits need equal thread counts, on every node of the drill.
-    kinds, outcomes = list(kind or known), []
-    if (with_links := [name for name in kinds if name in _NEED_LINKS]) and not can_make_network():
-        lack = "needs network namespaces, which take root and iproute2"
-        if kind:
-            raise BadInput(f"--kind: {with_links[0]} {lack}.")
-        say(f"Leaving out {' and '.join(with_links)}, each of which {lack}.")
-        kinds, with_links = [name for name in kinds if name not in with_links], []
-    with (
-        tempfile.TemporaryDirectory(prefix="stageward-drill-") as folder,
-        local_cluster(slots=4) as cluster,
-        closing(Runner(cluster, Path(folder), cluster.choose_device(device), has_links=bool(with_links))) as runner,
-    ):
+    outcomes = []
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stageward-drill-")))
+        cluster = stack.enter_context(local_cluster(slots=4))
+        kinds = _kinds(kind, device := cluster.choose_device(device))
+        has_links = not set(kinds).isdisjoint(_NEED_LINKS)
+        runner = stack.enter_context(closing(Runner(cluster, folder, device, has_links=has_links)))
         for number, trial in enumerate(draw_trials(faults, seed, kinds), start=1):
             outcomes.append(outcome := runner.run(trial))
             verdict = "ok" if outcome.passed else "MISSED"
@@ -65,3 +60,18 @@ def drill(
             [key.replace("_", " ").upper() for key in header], [[name, *row.values()] for name, row in scores.items()]
         )
     raise typer.Exit(int(not all(outcome.passed for outcome in outcomes)))
+
+
+def _kinds(named: list[str] | None, device: str) -> list[str]:
+    """Return the kinds that were named, or else all that can run here."""
+    kinds = named or [*KINDS, *SLOW_KINDS]
+    if device == "cuda" and not named:
+        say("Leaving out the kinds with scripts, which need three GPUs and torch's own NCCL. Name them with --kind.")
+        kinds = [name for name in kinds if not name.startswith("script")]
+    if (with_links := [name for name in kinds if name in _NEED_LINKS]) and not can_make_network():
+        lack = "needs network namespaces, which take root and iproute2"
+        if named:
+            raise BadInput(f"--kind: {with_links[0]} {lack}.")
+        say(f"Leaving out {' and '.join(with_links)}, each of which {lack}.")
+        return [name for name in kinds if name not in with_links]
+    return kinds

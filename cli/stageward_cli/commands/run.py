@@ -10,6 +10,7 @@ import typer
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.files import read_job
+from stageward.job import Job
 from stageward.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
@@ -39,7 +40,7 @@ def run(
         if job.device == "cuda":
             cluster.choose_device(job.device)
         id = cluster.client.submit(job_file, overrides=overrides or ())["id"]
-        work = "a script" if isinstance(job, ScriptJob) else f"{job.steps} steps"
+        work = "a script" if isinstance(job, ScriptJob) else _length_of(job)
         say(f"Job {id}: {job.name}, {work} on {job.world_size} rank{'s' * (job.world_size > 1)}.")
         say(f"Dashboard: {cluster.client.url}/jobs/{id}#token={cluster.token}")
         stop = _StopOnSignal()
@@ -59,6 +60,10 @@ def run(
                 cluster.check()
                 time.sleep(0.2)
     raise typer.Exit(128 + signal.SIGINT if stop.signal == signal.SIGINT and record["state"] == "stopped" else code)
+
+
+def _length_of(job: Job) -> str:
+    return f"{job.steps} steps" if job.steps else f"{job.epochs:g} epoch{'s' * (job.epochs != 1)}"
 
 
 class _StopOnSignal:

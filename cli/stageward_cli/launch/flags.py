@@ -62,7 +62,7 @@ _PATIENCES = ("join_timeout", "timeout", "read_timeout", "last_call_timeout", "c
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class RendezvousFlags:
     """How the nodes of a job find each other."""
 
     address: Address
@@ -79,7 +79,7 @@ class LaunchRequest:
 
     job: ScriptJob
     console: Console
-    rendezvous: Rendezvous | None
+    rendezvous: RendezvousFlags | None
     """None for a job on one node."""
     local_address: str | None
     signals: tuple[signal.Signals, ...]
@@ -212,7 +212,7 @@ def _ranks_per_node(text: str) -> int:
     return gpus or len(os.sched_getaffinity(0))
 
 
-def _rendezvous(given: argparse.Namespace, nodes: int) -> Rendezvous:
+def _rendezvous(given: argparse.Namespace, nodes: int) -> RendezvousFlags:
     if given.standalone and nodes > 1:
         raise BadInput("--standalone: it means one node, but --nnodes asks for more.")
     if given.rdzv_backend not in ("static", "c10d") and not given.standalone:
@@ -238,7 +238,9 @@ def _rendezvous(given: argparse.Namespace, nodes: int) -> Rendezvous:
     if node_rank and node_rank >= nodes:
         raise BadInput(f"--node-rank: it is {node_rank}, but with --nnodes {nodes} it has to be less than {nodes}.")
     is_host = options["is_host"].lower() in ("1", "true", "t", "yes", "y") if "is_host" in options else None
-    return Rendezvous(address, node_rank, node_rank == 0 if is_static else is_host, max(waits_s, default=_MEETING_S))
+    return RendezvousFlags(
+        address, node_rank, node_rank == 0 if is_static else is_host, max(waits_s, default=_MEETING_S)
+    )
 
 
 def _streams(flag: str, text: str, ranks: int) -> dict[int, int]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from stageward.addresses import Address
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.launch.flags import LaunchRequest, Rendezvous
+from stageward_cli.launch.flags import LaunchRequest, RendezvousFlags
 
 _RETRY_S, _GREETING_S = 0.2, 5.0
 _MOST_BYTES = 64 << 20
@@ -45,7 +45,7 @@ class Peer(NamedTuple):
             await asyncio.wait_for(self.writer.wait_closed(), _GREETING_S)
 
 
-def try_to_host(rendezvous: Rendezvous) -> socket.socket | None:
+def try_to_host(rendezvous: RendezvousFlags) -> socket.socket | None:
     """Return the listener, if this is the first node. It takes all interfaces, unless the address is a loopback's."""
     address = rendezvous.address
     if rendezvous.is_host is False:

@@ -53,8 +53,10 @@ class Stragglers:
         expected = [max(self._expected_s(view.rank), 1e-6) for view in job.ranks]
         # A busy machine slows every rank, so each is measured against how the others compare with their costs.
         usual = max(1.0, statistics.median_low(r.compute_s / e for r, e in zip(results, expected, strict=True)))
+        # The costs leave out the time that it takes to read the data, which is the same for a light rank as for others.
+        usual_extra_s = statistics.median_low(r.compute_s - e for r, e in zip(results, expected, strict=True))
         for view, result, expected_s in zip(job.ranks, results, expected, strict=True):
-            fair_s = expected_s * usual
+            fair_s = max(expected_s * usual, expected_s + usual_extra_s)
             if result.compute_s < max(_FACTOR * fair_s, fair_s + _LEAST_EXCESS_S):
                 self._streaks.pop(view.rank, None)
                 self.current.discard(view.rank)

@@ -78,7 +78,7 @@ class Recorder:
             )
 
     def end(self, state: JobState, reason: str, *, refused: bool) -> None:
-        self._record.ended_at, self._record.refused = now(), refused
+        self._record.ended_at, self._record.refused, self._record.tokenised = now(), refused, None
         self.status(state, reason)
         self._stored.save_history()
         for alert in self._alerts.firing(self._record.id):
@@ -95,6 +95,7 @@ class Recorder:
         recent = history.steps[-5:]
         typical = sorted(recent, key=lambda line: line["seconds"])[(len(recent) - 1) // 2]
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
+        record.learning_rate = recent[-1].get("learning_rate")
         record.step_s, record.tokens_per_s = typical["seconds"], typical["tokens_per_s"]
 
     def incident(self, incident: Incident, *, joins: bool = False) -> None:
@@ -146,7 +147,10 @@ class Recorder:
         self._stored.save()
 
     def reports(self, job: JobView) -> None:
-        """Record the warnings and the troubles with storage that ranks report, under any order."""
+        """Record what ranks report under any order: warnings, troubles with storage, and how much there is to do."""
+        tokenising = [view.report.tokenised for view in job.ranks if view.report.HasField("tokenised")]
+        self._record.tokenised = min(tokenising, default=None)
+        self._record.steps = job.ranks[0].report.last_step or self._record.steps
         troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
         for view in job.ranks:
             for warning in view.report.warnings:

@@ -3,14 +3,11 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pydantic import BaseModel
 
 from stageward.job import Job
-from stageward.planner.auto import choose
-from stageward.planner.cuts import Choice, cut_for
-from stageward.plans.builtin_schedules import make_schedule
+from stageward.planner.choice import choice_for
 from stageward.plans.costs import Costs
 from stageward.plans.lowering import Routing, lower, lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
@@ -94,7 +91,7 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
     `rerouted` are the pipeline ranks that sit on a node where a transfer once stuck.
     """
     pipeline = job.pipeline
-    choice = _choose(job, given, costs)
+    choice = choice_for(pipeline, given, costs)
     if given and pipeline.plan:
         plan = replace(given, layers_per_stage=tuple(choice.layers_per_stage))
     else:
@@ -121,16 +118,3 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
         predicted_step_s=predicted_s,
     )
     return plan, summary
-
-
-def _choose(job: Job, given: Plan | None, costs: Costs) -> Choice:
-    pipeline = job.pipeline
-    assert pipeline.microbatches
-    if given:
-        name = Path(pipeline.plan or pipeline.schedule).name
-        return cut_for(name, given.schedule, costs, given.layers_per_stage or pipeline.layers_per_stage)
-    if pipeline.schedule == "auto":
-        limited = costs.model_copy(update={"memory_limit": pipeline.memory_limit_mb})
-        return choose(limited, pipeline.ranks, pipeline.microbatches, pipeline.layers_per_stage)
-    schedule = make_schedule(pipeline.schedule, pipeline.ranks, pipeline.microbatches, pipeline.chunks)
-    return cut_for(pipeline.schedule, schedule, costs, pipeline.layers_per_stage)

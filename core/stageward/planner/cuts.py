@@ -1,13 +1,14 @@
 """Cutting a chain of layers into stages of even cost."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from stageward.errors import BadInput
 from stageward.plans.costs import Costs
 from stageward.plans.schedule import Schedule
+from stageward.plans.simulator import peak_memory
 
 
 @dataclass(frozen=True)
@@ -51,21 +52,52 @@ def check_cut(stages: int, layers: int | None, given: Sequence[int] | None) -> N
         )
 
 
-def balanced_cut(weights: Sequence[float], rank_of_stage: Sequence[int]) -> list[int]:
+def within_limit(choice: Choice, costs: Costs, limit_mb: float, *, may_move: bool) -> Choice:
+    """Return the choice if it keeps within a job's memory limit, or else one with a cut that does, or else refuse."""
+
+    def peaks(choice: Choice) -> list[float]:
+        return peak_memory(choice.schedule, costs.of_stages(choice.layers_per_stage))
+
+    if may_move and max(peaks(choice)) > limit_mb:
+        choice = replace(cut_within(choice, costs, peaks, limit_mb), reason="The cut keeps within the memory limit.")
+    if (most := max(peaks(choice))) > limit_mb:
+        raise BadInput(
+            f"pipeline.memory_limit_mb: under {choice.name}, with the layers {list(choice.layers_per_stage)}, rank "
+            f"{peaks(choice).index(most)} needs {most:.4g} MiB, which is over the memory limit of {limit_mb:g}. Raise "
+            "it, or use more ranks, 'recompute', or 'schedule: auto' without a cut."
+        )
+    return choice
+
+
+def cut_within(choice: Choice, costs: Costs, peaks: Callable[[Choice], Sequence[float]], limit: float) -> Choice:
+    """Give the choice the most even cut found whose ranks' `peaks` keep within the limit, or else the nearest."""
+
+    def excess(cut: Sequence[int]) -> float:
+        return sum(max(0.0, peak - limit) ** 2 for peak in peaks(replace(choice, layers_per_stage=cut)))
+
+    schedule = choice.schedule
+    return replace(choice, layers_per_stage=balanced_cut(costs.work(schedule.microbatches), schedule.placement, excess))
+
+
+def balanced_cut(
+    weights: Sequence[float], rank_of_stage: Sequence[int], excess: Callable[[Sequence[int]], float] | None = None
+) -> list[int]:
     """Return how many layers each stage gets, so that the busiest rank has as little work as can be found.
 
     It starts from the cut whose heaviest stage is lightest. A rank may have several stages, so it then moves boundaries
-    for as long as that lightens the busiest rank or, failing that, evens out the ranks and stages.
+    for as long as that lightens the busiest rank or, failing that, evens out the ranks and stages. Lowering a cut's
+    `excess` comes before both.
     """
     sums = list(accumulate(weights, initial=0.0))
     bounds = _smallest_largest_stage(sums, len(rank_of_stage))
 
-    def unevenness(bounds: Sequence[int]) -> tuple[float, float]:
+    def unevenness(bounds: Sequence[int]) -> tuple[float, float, float]:
         stages = [sums[end] - sums[start] for start, end in pairwise(bounds)]
         loads = [0.0] * (max(rank_of_stage) + 1)
         for rank, weight in zip(rank_of_stage, stages, strict=True):
             loads[rank] += weight
-        return round(max(loads), 12), round(sum(x * x for x in loads) + 0.1 * sum(x * x for x in stages), 18)
+        over = excess([end - start for start, end in pairwise(bounds)]) if excess else 0.0
+        return over, round(max(loads), 12), round(sum(x * x for x in loads) + 0.1 * sum(x * x for x in stages), 18)
 
     # Moving a run of boundaries by one layer hands one layer's worth from one stage to another.
     reach = max(1, 512 // len(bounds))

@@ -109,7 +109,8 @@ def test_stale_data_does_not_look_live_and_the_page_outlasts_a_restart(page, dae
 def test_a_scripts_pages_show_its_own_lines_and_nothing_of_plans(page, cluster, jobs):
     id = run_script(jobs, CASES, "ring_of_sends").record["id"]
     page.goto(f"{cluster.client.url}/jobs/{id}#token={cluster.token}")
-    expect(page.locator(".uplot:visible")).to_have_count(1)
+    expect(page.get_by_role("heading", name="Step time")).to_be_visible()
+    expect(page.get_by_role("heading", name="Loss")).to_have_count(0)
     page.get_by_role("link", name="Deadlock").first.click()
     expect(page.locator(".waits .culprit")).to_have_count(2)
     expect(page.locator("pre").first).to_contain_text(f"cases.py:{marked('ring')[1]}  waiting in send #1 to rank 1")

@@ -4,14 +4,13 @@ import pytest
 import torch
 from transformers import AutoConfig, LlamaModel
 
-from stageward_worker.workloads.huggingface.comparison import Comparison
-from stageward_worker.workloads.huggingface.cut import Cut
-from stageward_worker.workloads.huggingface.workload import LanguageModel
+from stageward_worker.workloads.huggingface.model.comparison import Comparison
+from stageward_worker.workloads.huggingface.model.cut import Cut
 from tests.support.tiny_models import FAMILIES, tiny_config
 
 
 def differences(config):
-    comparison = Comparison(Cut(config, torch.float32), lambda *pair: LanguageModel.loss(None, *pair))
+    comparison = Comparison(Cut(config, torch.float32))
     return [comparison.difference(training=training) for training in (True, False)]
 
 

@@ -2,12 +2,12 @@ import json
 
 import pytest
 import torch
+from stageward_worker.workloads.huggingface.batches import Epochs, Examples, Prefetcher
 from tokenizers.processors import TemplateProcessing
 
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_worker.workloads.huggingface import tokens, weights
-from stageward_worker.workloads.huggingface.batches import Epochs, Examples, Prefetcher
 from stageward_worker.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
 from tests.support.harness import wait_until
 from tests.support.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer

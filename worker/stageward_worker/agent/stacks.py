@@ -24,7 +24,7 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str]) -> str:
         lines = []
         for frame in stack:  # From the innermost, up to the function that tells what the thread is for.
             lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
-            if role := roles_by_function.get(frame.function):
+            if role := roles_by_function.get(frame.function.rpartition(".")[2]):
                 blocks.append("\n".join([f"{role} (most recent call last):", *reversed(lines[:_MAX_FRAMES])]))
                 break
     if not blocks:
@@ -33,7 +33,9 @@ async def read_stack(pid: int, roles_by_function: Mapping[str, str]) -> str:
 
 
 async def read_main_thread(pid: int) -> Stack:
-    if not (stack := without_ours((await read_threads(pid)).get(pid, ()))):
+    frames = (await read_threads(pid)).get(pid, ())
+    # The watcher gives a method's name without its class.
+    if not (stack := without_ours(tuple(each._replace(function=each.function.rpartition(".")[2]) for each in frames))):
         raise NoStack("its main thread runs no Python.")
     return stack
 
@@ -56,7 +58,7 @@ async def read_threads(pid: int) -> dict[int, Stack]:
         raise NoStack(complaint.decode(errors="replace").strip().partition("\n")[0])
     return {
         thread["os_thread_id"] or thread["thread_id"]: tuple(
-            Frame(frame["filename"], frame["name"].rpartition(".")[2], frame["line"]) for frame in thread["frames"]
+            Frame(frame["filename"], frame["name"], frame["line"]) for frame in thread["frames"]
         )
         for thread in json.loads(output)
     }

@@ -24,7 +24,7 @@ from stageward_worker.rank.monitoring.replays import ReplayCheck, tolerance_for
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.pipeline import audit
-from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree
+from stageward_worker.rank.pipeline.commit import DeviceTotals, Vote, agree, as_numbers, mean_metrics
 from stageward_worker.rank.pipeline.connections import Connections
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
@@ -98,22 +98,26 @@ class Attempt:
         if kept.results and Check.REPLAY not in job.waive:
             tolerance = tolerance_for(self._model.context.device.type, job.precision)
             self._replays = ReplayCheck(kept.results.after(state.committed.step), tolerance)
-        progress.note(resumed_step=state.committed.step)
+        progress.note(resumed_step=state.committed.step, last_step=self._last_step)
         self._reporter.hurry()
         if found.is_unfinished:  # The last attempt may have been aborted in `_after_step`.
             self._model.replay.undo_evaluation()
             self._after_step()
-        while state.committed.step < job.steps and not state.committed.stop:
+        while state.committed.step < self._last_step and not state.committed.stop:
             if self._train_step(state.committed.step + 1):
                 self._after_step()
         progress.phase = Phase.SAVING
         self._saver.finish()
-        if state.committed.step < job.steps:
+        if state.committed.step < self._last_step:
             self._save_again()
             return
         deadline = time.monotonic() + job.timeouts.checkpoint_s
         if not keep_writing(self._hosts, kept.troubles, "The model", self._export, lambda: time.monotonic() > deadline):
             raise OSError(kept.troubles.current.get(pb.Trouble.OUTPUT, "The model cannot be written."))
+
+    @property
+    def _last_step(self) -> int:
+        return self._model.context.workload.steps
 
     def _save_again(self) -> None:
         """Give the last checkpoint one more try, if it has failed."""
@@ -168,7 +172,7 @@ class Attempt:
             stop=kept.stop,
             snapshot=kept.snapshots.affordable(self._state),
             snapshot_step=kept.snapshots.newest_step(),
-            timeline=step >= min(_FIRST_TIMELINE_STEP, self._job.steps) and time.monotonic() > self._timeline_due_at,
+            timeline=step >= min(_FIRST_TIMELINE_STEP, self._last_step) and time.monotonic() > self._timeline_due_at,
             checkpoint_part=self._saver.part,
             checkpoint_again=self._saver.wants_retry,
             idle_share=max(0.0, 1 - times.compute_s / (time.perf_counter() - began)),
@@ -176,9 +180,11 @@ class Attempt:
             sent_bytes=sent_bytes,
             trusts_layouts=trusts_layouts,
             void=bool(forecast and forecast.void),
+            learning_rate=model.learning_rate(),
+            has_metrics=bool(model.metrics()),
         )
         squares = totals.norms.squares()
-        commit, votes = agree(model, self._hosts, step, vote, squares, times.waited_s)
+        commit, votes = agree(model, self._hosts, step, vote, squares, times.waited_s, totals.metrics())
         agreed_at = time.perf_counter()
         if forecast:
             forecast.settle(all_voted=all(b.trusts_layouts for b in votes), any_void=commit is None)
@@ -246,12 +252,13 @@ class Attempt:
         job, kept, commit = self._job, self._kept, self._state.committed
         self._progress.enter_step(commit.step)
         self._audit()
-        eval_loss = self._evaluate(commit.step) if job.evaluates(commit.step) else None
+        evaluated = self._evaluate(commit.step) if self._model.context.evaluates(commit.step) else {}
         now = time.perf_counter()
         result = pb.StepResult(
             commit=commit,
             seconds=now - kept.step_ended_at,
-            eval_loss=eval_loss,
+            eval_loss=loss if math.isfinite(loss := evaluated.pop("loss", math.nan)) else None,
+            eval_metrics=evaluated,
         )
         if self._times:
             result.compute_s, result.longest_op_s = self._times.compute_s, self._times.longest_op_s
@@ -269,7 +276,7 @@ class Attempt:
         elif not kept.results:
             kept.step_ended_at = now
 
-        is_last = commit.stop or commit.step == job.steps
+        is_last = commit.stop or commit.step == self._last_step
         due = commit.step if is_last or commit.checkpoint else commit.step - commit.step % job.checkpoint.every_steps
         if self._saver.last_step < due:
             self._begin_checkpoint()
@@ -283,7 +290,8 @@ class Attempt:
         if audit.is_due(self._model, self._state.committed.step):
             audit.audit(self._model, self._hosts)
 
-    def _evaluate(self, step: int) -> float | None:
+    def _evaluate(self, step: int) -> dict[str, float]:
+        """Return the mean `loss`, and the workload's own metrics."""
         assert self._job.eval
         microbatches, findings = self._job.eval.microbatches, self._model.context.findings
         self._progress.phase = Phase.EVALUATING
@@ -296,9 +304,8 @@ class Attempt:
             self._connections.merge_changes([*findings.changed_in_forward, *findings.changed_in_evaluation])
             self._backend.drain()
             self._progress.take_collectives()
-            losses = torch.tensor([float(value) for value in self._model.losses()], dtype=torch.float64)
-        total, count = self._hosts.gather("the evaluation's loss", losses).sum(dim=0).tolist()
-        return total / count if count and math.isfinite(total) else None
+            sums = as_numbers({"loss": self._model.losses(), **self._model.metrics()})
+        return mean_metrics(self._hosts, "the evaluation's loss", sums)
 
     def _show_timeline(self, step: int, spans: list[Span], agreed_at: float) -> None:
         self._timeline_due_at = time.monotonic() + _TIMELINE_EVERY_S

@@ -78,7 +78,7 @@ def _write_part(
     context = replace(old, rank=rank, tensor_group=TensorGroup(topology.tensor(rank), topology.tensor_ranks))
     model = Model.of_program(context, order.program)
     if unwritten := kept.snapshots.restore(model.state, order.snapshot, rank, order.snapshot_sources[rank]):
-        results = ResultFiles(output, kept.troubles)
+        results = ResultFiles(output, kept.troubles, tensorboard=old.job.tensorboard)
         results.take_up(unwritten)
         results.write(durably=True)
     sharding = model.sharding

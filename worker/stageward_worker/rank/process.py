@@ -38,13 +38,14 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling.probe import probe, probing_ranks
 from stageward_worker.rank.resuming import RankState, earlier_plan
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint
 from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.storage.retries import read_patiently
+from stageward_worker.rank.storage.tensorboard import check_tensorboard
+from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.copies import Copier, FetchFailed
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
@@ -157,8 +158,14 @@ class Rank:
             held.gradients = kept.model.holds_gradients
         return held
 
-    def _load(self) -> RankContext:
+    def _load(self, progress: Progress, cancellation: Cancellation) -> RankContext:
         """Return the context. The first call chooses the device and builds the workload."""
+
+        def note_tokenising(share: float | None) -> None:
+            cancellation.check()
+            progress.tokenised = share or 0.0, progress.tokenised[1] + 1
+            progress.phase = Phase.STARTING if share is None else Phase.TOKENISING
+
         if self._context is None:
             job = self._job
             device = choose_device(job.device, self._assignment.slot)
@@ -167,14 +174,14 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            self._context = RankContext(
-                job, load_workload(job, Path(self._assignment.code_folder)), device, seeds, self._assignment.rank, group
-            )
+            workload = load_workload(job, Path(self._assignment.code_folder), note_tokenising)
+            self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
 
-    def _context_for(self, order: pb.Order) -> RankContext:
+    def _context_for(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> RankContext:
         """Return the context with the order's findings and numbers of ranks. The workload knows only the full ones."""
-        context = replace(self._load(), findings=Findings.model_validate_json(order.findings_json or "{}"))
+        findings = Findings.model_validate_json(order.findings_json or "{}")
+        context = replace(self._load(progress, cancellation), findings=findings)
         if not order.HasField("size"):
             return context
         size = JobSize(order.size.pipeline_ranks, order.size.data_ranks)
@@ -184,10 +191,11 @@ class Rank:
         self, size: int, order: pb.Order, progress: Progress, cancellation: Cancellation
     ) -> tuple[Backend, HostGroup]:
         """Connect to the others among the job's first `size` ranks, and open a back end for this order."""
+        device = self._load(progress, cancellation).device
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
         lockstep = self._job.pipeline.allow_unsafe
-        return open_backend(self._load().device, hosts, progress, cancellation, lockstep=lockstep), hosts
+        return open_backend(device, hosts, progress, cancellation, lockstep=lockstep), hosts
 
     def _probe(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         job, rank = self._job, self._assignment.rank
@@ -197,7 +205,9 @@ class Rank:
             progress.note(earlier_plan_json=earlier_plan(job))
         if rank == 0 and (resume := job.resume_path):
             progress.note(resume_checkpoint=str(read_patiently(lambda: find_checkpoint(Path(resume)))))
-        context = self._load()
+        if rank == 0 and job.tensorboard:
+            check_tensorboard()
+        context = self._load(progress, cancellation)
         if rank < probing_ranks(job):
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
             progress.phase = Phase.PROBING
@@ -208,7 +218,7 @@ class Rank:
 
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         kept = self._kept
-        kept.model = kept.model or Model.of_program(self._context_for(order), order.program)
+        kept.model = kept.model or Model.of_program(self._context_for(order, progress, cancellation), order.program)
         gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.
         with progress.traffic.finding_sockets():
             backend, hosts = self._connect(kept.model.context.job.world_size, order, progress, cancellation)
@@ -221,7 +231,7 @@ class Rank:
             cancellation.check()
             progress.joined["converted ranks"] += 1  # Each has the time limit to itself.
 
-        old, size = self._context_for(order), int(self._assignment.environment["WORLD_SIZE"])
+        old, size = self._context_for(order, progress, cancellation), int(self._assignment.environment["WORLD_SIZE"])
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
         progress.phase = Phase.STARTING

@@ -159,8 +159,8 @@ class Resumer:
 
         A snapshot is taken before its step's evaluation, so a checkpoint of the same step can be ahead of it.
         """
-        step, job = self._state.committed.step, self._job
-        misses_evaluation = self._order.HasField("snapshot") and job.evaluates(step)
+        step = self._state.committed.step
+        misses_evaluation = self._order.HasField("snapshot") and self._model.context.evaluates(step)
         unreadable: dict[_Candidate, str] = {}
         for candidate in candidates:
             path = Path(candidate.path)
@@ -192,7 +192,7 @@ class Resumer:
         """Every rank raises `Damaged` if any finds it so, and before any has changed its state."""
         hosts, layers = self._hosts, self._model.context.workload.num_layers
         manifest = self._read_together(lambda: Manifest.read(checkpoint))
-        if manifest.step > self._job.steps:
+        if self._job.steps and manifest.step > self._job.steps:
             raise BadInput(f"steps: the checkpoint is already at step {manifest.step}. 'steps' is the total; raise it.")
         self._read_together(lambda: manifest.verify(checkpoint, slice(hosts.rank, None, hosts.size)))
         sections = self._read_together(
@@ -242,7 +242,7 @@ class Resumer:
     def _open_results(self, unwritten: list[Line]) -> None:
         kept, output = self._kept, self._output
         if kept.results is None:
-            kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles))
+            kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles, tensorboard=self._job.tensorboard))
             if output.has_anothers_metrics:
                 kept.results.drop_after(self._state.committed.step)
             kept.results.add(PLAN, self._order.plan_json)

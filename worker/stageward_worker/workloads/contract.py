@@ -1,7 +1,8 @@
 """A user's workload, behind the checks that turn its mistakes into messages."""
 
 import numbers
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +13,59 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.plans.costs import MAX_LAYERS
+from stageward_proto.metrics import STANDARD_KEYS
+from stageward_worker.workloads.dataset import DatasetFeed
+from stageward_worker.workloads.sampler import Sampler
 
-_REQUIRED = ("num_layers", "layer", "microbatch", "loss", "optimizer")
+Metrics = dict[str, tuple[Any, Any]]
+"""The sum and the count of each of a workload's own metrics."""
+
+_METRIC_NAME = re.compile(r"(?!eval_)[\w@./-]{1,64}")
+_MOST_METRICS = 64
+_COLLATED = "the examples of a dataset should be pairs, or collate(examples) should return (inputs, target)"
 
 
 class CheckedWorkload:
     """Wraps the user's object, `source`, and raises `BadInput` where it breaks the contract of `docs/workloads.md`.
 
     Ranks reach a workload only through this class. A built-in workload may subclass it, to override the hooks that a
-    user's class does not have: `probe_layer`, `self_check`, `data_position`, `seek_data`, `exported_name` and
-    `export_extras`.
+    user's class does not have: `probe_layer`, `self_check`, `exported` and `export_extras`.
     """
 
     is_built_in = False
     """Whether the data, the building of layers and the optimizer are Stageward's own, and so need no rehearsal."""
+    trains_adapter = False
+    """Whether only an adapter is trained, so that the frozen weights are neither saved nor exported."""
+    sampler: Sampler | None = None
+    """What deals the examples out, if Stageward does that."""
 
     def __init__(self, source: Any, job: Job, make: Callable[[], Any] | None = None) -> None:
         """`make` builds another object like `source`."""
-        self.source, self._job, self._make = source, job, make
-        missing = [member for member in _REQUIRED if not hasattr(source, member)]
+        self.source, self.job, self._make = source, job, make
+        has_dataset = not hasattr(source, "microbatch") and callable(getattr(source, "dataset", None))
+        required = "num_layers", "layer", "dataset" if has_dataset else "microbatch", "loss", "optimizer"
+        missing = [member for member in required if not hasattr(source, member)]
         if missing:
             raise BadInput(f"workload: {type(source).__name__} lacks {', '.join(missing)}. Add it to the class.")
-        if job.eval and not hasattr(source, "eval_microbatch"):
-            raise BadInput("eval: the workload has no eval_microbatch(index). Add it, or remove 'eval'.")
+        if job.eval and not (hasattr(source, "eval_microbatch") or (has_dataset and hasattr(source, "eval_dataset"))):
+            member = "eval_dataset()" if has_dataset else "eval_microbatch(index)"
+            raise BadInput(f"eval: the workload has no {member}. Add it, or remove 'eval'.")
+        if job.epochs and not (has_dataset or self.is_built_in):
+            raise BadInput("epochs: only a workload with dataset() in place of microbatch has them. Give 'steps'.")
         if not isinstance(source.num_layers, numbers.Integral) or not 1 <= int(source.num_layers) <= MAX_LAYERS:
             raise BadInput(f"workload: num_layers should be from 1 to {MAX_LAYERS}, not {source.num_layers!r:.60}.")
         self.num_layers = int(source.num_layers)
         self.tied = self._read_tied(getattr(source, "tied", None) or ())
         """Maps each tied name to the first name of its list, which stands for the shared parameter."""
         self.tensor_parallel = _read_splits(source) if job.tensor_parallel.ranks > 1 else {}
+        self._feed = DatasetFeed(source, job) if has_dataset else None
+        if self._feed:
+            self.sampler = self._feed.sampler
+
+    @property
+    def steps(self) -> int:
+        """The step that ends the job. If that is given in epochs, `seek_data` may change it."""
+        return self.sampler.steps if self.sampler else self.job.steps or 0
 
     def layer(self, index: int) -> nn.Module:
         layer = self.source.layer(index)
@@ -56,44 +81,59 @@ class CheckedWorkload:
 
     def built_again(self) -> "CheckedWorkload":
         """Return the workload as a new process would have it, if it can be built again."""
-        return CheckedWorkload(self._make(), self._job) if self._make else self
+        return CheckedWorkload(self._make(), self.job) if self._make else self
 
     def self_check(self) -> list[str]:
         """Raise `BadInput` if the chain of layers is not the model that the user named. Return any warnings."""
+        if self._feed:
+            self._feed.check_repeatable()
         return []
 
     def data_position(self, step: int) -> dict[str, Any]:
         """Return, as JSON, what it takes besides the step to go on reading after it."""
-        return {}
+        return self.sampler.position(step) if self.sampler else {}
 
     def seek_data(self, position: dict[str, Any]) -> None:
         """Go on from a `data_position`, which may be that of a job with other steps or another number of replicas."""
+        if self.sampler:
+            self.sampler.seek(position)
 
-    def exported_name(self, name: str) -> str | None:
-        """Return a tensor's name in `model.safetensors`, or None to leave it out."""
-        return name
+    def microbatches_with_data(self, step: int | None) -> int | None:
+        """Return for how many micro-batches of a step, or else of an evaluation, the examples last. None means all."""
+        if step is None:
+            return self._feed.eval_microbatches if self._feed else None
+        return self.sampler.microbatches_in(step) if self.sampler else None
+
+    def exported(self, weights: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+        """Turn some of the layers' weights into what the output folder is to hold of them."""
+        return weights
 
     def export_extras(self, folder: Path) -> None:
         """Write the files, besides the weights, that it takes to load the model."""
 
     def microbatch(self, step: int, index: int) -> tuple[Any, Any]:
+        if self._feed:
+            return _pair(self._feed.microbatch(step, index), _COLLATED)
         return _pair(self.source.microbatch(step, index), "microbatch() should return (inputs, target)")
 
     def eval_microbatch(self, index: int) -> tuple[Any, Any]:
+        if self._feed and self._feed.eval_microbatches:
+            return _pair(self._feed.eval_microbatch(index), _COLLATED)
         return _pair(self.source.eval_microbatch(index), "eval_microbatch() should return (inputs, target)")
 
-    def loss(self, output: Any, target: Any) -> tuple[torch.Tensor, Any]:
+    def loss(self, output: Any, target: Any) -> tuple[torch.Tensor, Any, Metrics]:
         form = "loss() should return (sum, count): the summed loss as one number in a tensor, and how many terms it has"
-        total, count = _pair(self.source.loss(output, target), form)
-        count_is_one = count.numel() == 1 if isinstance(count, torch.Tensor) else isinstance(count, numbers.Real)
-        if not (isinstance(total, torch.Tensor) and total.numel() == 1 and count_is_one):
+        result = self.source.loss(output, target)
+        has_metrics = isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], Mapping)
+        total, count = _pair(result[:2] if has_metrics else result, form)
+        if not (isinstance(total, torch.Tensor) and _is_number(total) and _is_number(count)):
             raise BadInput(f"workload: {form}.")
         if isinstance(count, torch.Tensor) and count.requires_grad:
             raise BadInput(
                 "workload: the count that loss() returns depends on the parameters, but it is known only when all "
                 "gradients are complete. Return count.detach(), which treats it as a constant."
             )
-        return total, count
+        return total, count, _read_metrics(result[2], count) if has_metrics else {}
 
     def optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         optimizer = self.source.optimizer(dict(parameters))
@@ -130,6 +170,25 @@ class CheckedWorkload:
                     raise BadInput(f"workload: '{name}' is tied twice. Put all its names in one list.")
                 first_of[name] = names[0]
         return first_of
+
+
+def _is_number(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
+
+
+def _read_metrics(metrics: Mapping[Any, Any], count: Any) -> Metrics:
+    if len(metrics) > _MOST_METRICS:
+        raise BadInput(f"workload: loss() returns {len(metrics)} metrics, and the limit is {_MOST_METRICS}.")
+    pairs = {name: tuple(each) if isinstance(each, tuple | list) else (each, count) for name, each in metrics.items()}
+    for name, pair in pairs.items():
+        if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)) or name in STANDARD_KEYS:
+            raise BadInput(
+                f"workload: loss() returns a metric called {name!r:.80}. Give it a name of up to 64 letters, digits "
+                "and _@./- that does not start with eval_, and that metrics.jsonl does not have already."
+            )
+        if len(pair) != 2 or not all(map(_is_number, pair)):
+            raise BadInput(f"workload: the metric '{name}' should be one sum over the loss's terms, or (sum, count).")
+    return pairs
 
 
 def _read_splits(source: Any) -> dict[str, str]:

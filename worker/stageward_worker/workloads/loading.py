@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -11,18 +12,21 @@ from typing import Any
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.schema import suggest
+from stageward_worker.extras import require
 from stageward_worker.workloads.contract import CheckedWorkload
 
 
-def load_workload(job: Job, uploaded: Path = Path()) -> CheckedWorkload:
+def load_workload(
+    job: Job, uploaded: Path = Path(), on_tokenising: Callable[[float | None], None] = lambda share: None
+) -> CheckedWorkload:
+    """`on_tokenising` is called at each advance with the share of the text that is done, and with None at the end."""
     if job.workload.python:
         file, name = job.workload.python.rsplit(":", 1)
         return _from_file(job, uploaded / file, name)
-    if not importlib.util.find_spec("transformers"):
-        raise BadInput("workload.huggingface needs transformers. Install Stageward with its 'huggingface' extra.")
+    require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload
 
-    return HuggingFaceWorkload(job)
+    return HuggingFaceWorkload(job, on_tokenising)
 
 
 def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
@@ -33,10 +37,15 @@ def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
     if not callable(make := getattr(module, name, None)):
         raise BadInput(f"workload.python: {path.name} has no class {name}. {suggest(name, classes)}")
     signature = inspect.signature(make)
-    try:
-        signature.bind(**job.workload.args)
-    except TypeError as error:
-        raise BadInput(f"workload.args: {error}. {name} takes {signature}.") from None
+    problems = []
+    calls = [partial(signature.bind_partial, **{key: value}) for key, value in job.workload.args.items()]
+    for bind in [*calls, partial(signature.bind, **job.workload.args)]:  # Each call tells only its first problem.
+        try:
+            bind()
+        except TypeError as error:
+            problems.append(str(error))
+    if problems:
+        raise BadInput(f"workload.args: {'; '.join(dict.fromkeys(problems))}. {name} takes {signature}.")
     build = partial(make, **job.workload.args)
     return CheckedWorkload(build(), job, build)
 

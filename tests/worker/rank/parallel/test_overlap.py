@@ -16,9 +16,9 @@ from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.resuming import RankState
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models

@@ -6,9 +6,9 @@ import torch
 from stageward.job import Job
 from stageward.plans.costs import mean_costs
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.profiling import layer_probe
 from stageward_worker.rank.profiling.probe import probe
+from stageward_worker.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.models import VOCABULARY, WIDTH

@@ -12,10 +12,10 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.pipeline.seeds import Seeds
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import KEPT_FOR, Part
 from stageward_worker.rank.storage import checkpoints
+from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models

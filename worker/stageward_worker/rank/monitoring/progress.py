@@ -110,6 +110,8 @@ class Progress:
         """How many collectives of each group the rank has entered, apart from those still in `collectives`."""
         self.collectives = CollectiveLog()
         self.saving_step = 0
+        self.tokenised = (0.0, 0)
+        """The share of the text that is done, and a number that grows with any progress."""
         self.link_error = ""
         self.traffic = Traffic()
         self.results = pb.Report()

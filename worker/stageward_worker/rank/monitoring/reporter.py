@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 
 from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.rank.monitoring.progress import Progress, stream_positions
@@ -68,13 +69,17 @@ class Reporter:
         while self.history:
             report.history.append(self.history.popleft())
 
+        share, advances = progress.tokenised
+        if report.phase == Phase.TOKENISING:
+            report.tokenised = share
+
         collectives = (
             sum(report.joined.values()),
             report.waiting_in.group,
             report.waiting_in.purpose,
             report.collective_running,
         )
-        report.phase_s = self._age("phase", (scope, report.phase, report.step, collectives))
+        report.phase_s = self._age("phase", (scope, report.phase, report.step, collectives, advances))
         for position in report.streams:
             position.age_s = self._age((position.stream,), (scope, position.started, position.finished))
         if report.HasField("waiting_in"):

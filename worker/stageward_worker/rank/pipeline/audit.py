@@ -19,7 +19,7 @@ class CopiesDiffer(Exception):
 def is_due(model: Model, step: int) -> bool:
     """Whether there is an audit after this step. Step 0 stands for the weights as they are built."""
     job = model.context.job
-    is_time = step in _EARLY_STEPS or step % _EVERY_STEPS == 0 or step == job.steps
+    is_time = step in _EARLY_STEPS or step % _EVERY_STEPS == 0 or step == model.context.workload.steps
     return is_time and job.world_size > 1 and Check.COPIES not in job.waive
 
 

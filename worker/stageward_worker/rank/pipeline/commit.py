@@ -6,8 +6,8 @@ peer's commit in the next attempt.
 """
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,8 @@ from stageward_worker.rank.monitoring.step_times import WAIT_KINDS
 from stageward_worker.rank.pipeline.gradients import Norms, exact_sum
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.workloads.contract import layer_of
+
+Sums = dict[str, tuple[float, float]]
 
 
 class Vote(NamedTuple):
@@ -43,6 +45,9 @@ class Vote(NamedTuple):
     sent_bytes: float
     trusts_layouts: float
     void: float
+    learning_rate: float = math.nan
+    has_metrics: float = False
+    """Whether the workload's `loss` has returned any. Their names are not known in advance, so they travel apart."""
 
 
 class DeviceTotals:
@@ -51,16 +56,44 @@ class DeviceTotals:
     def __init__(self, model: Model) -> None:
         sharding = model.sharding
         self.norms = Norms({name: grad for name, grad in sharding.gradients().items() if sharding.speaks_for(name)})
-        self._losses = [v.to("cpu", non_blocking=True) if torch.is_tensor(v) else v for v in model.losses()]
+        self._losses = _to_host(model.losses())
+        self._metrics = {name: _to_host(pair) for name, pair in model.metrics().items()}
 
     def losses(self) -> tuple[float, float]:
         """Return the total of the loss's sums and that of its counts. They are valid only after a drain."""
         total, count = self._losses
         return float(total), float(count)
 
+    def metrics(self) -> Sums:
+        return as_numbers(self._metrics)
+
+
+def _to_host(values: Sequence[Any]) -> list[Any]:
+    return [value.to("cpu", non_blocking=True) if torch.is_tensor(value) else value for value in values]
+
+
+def as_numbers(metrics: Mapping[str, Sequence[Any]]) -> Sums:
+    return {name: (float(total), float(count)) for name, (total, count) in metrics.items()}
+
+
+def mean_metrics(hosts: HostGroup, purpose: str, own: Sums) -> dict[str, float]:
+    """Exchange the sums and counts of the workload's own metrics with all ranks, and return the means."""
+    pairs: dict[str, list[list[float]]] = {}
+    for metrics in hosts.gather_json(purpose, own):
+        for name, pair in metrics.items():
+            pairs.setdefault(name, []).append(pair)
+    totals = {name: [exact_sum(column) for column in zip(*rows, strict=True)] for name, rows in pairs.items()}
+    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
+
 
 def agree(
-    model: Model, hosts: HostGroup, step: int, vote: Vote, squares: dict[str, float], waited_s: Mapping[str, float]
+    model: Model,
+    hosts: HostGroup,
+    step: int,
+    vote: Vote,
+    squares: dict[str, float],
+    waited_s: Mapping[str, float],
+    metrics: Sums | None = None,
 ) -> tuple[pb.Commit | None, list[Vote]]:
     """Exchange votes with all ranks, and return the commit and the votes.
 
@@ -104,5 +137,7 @@ def agree(
         peak_memory_mb=max(b.peak_memory_bytes for b in votes) / 2**20,
         sent_bytes=int(sum(b.sent_bytes for b in votes)),
         waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
+        learning_rate=max((b.learning_rate for b in votes if math.isfinite(b.learning_rate)), default=None),
+        metrics=mean_metrics(hosts, "the commit", metrics or {}) if any(b.has_metrics for b in votes) else None,
     )
     return commit, votes

@@ -75,9 +75,9 @@ class Connections:
         self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
     ) -> Batch:
         """`microbatches` is how many the op list has."""
-        own = self._model.context.microbatches(training=training)
+        own = self._model.context.microbatches(step, training=training)
         batch = Batch(step, training, self._backend.upload, own.start, watch or nullcontext(), self._before_layer)
-        batch = replace(batch, padding=microbatches - len(own))
+        batch = replace(batch, padding=microbatches - len(own), without_trace=self._model.replay.without_trace)
         if training:
             batch = replace(batch, audited=audit.is_due(self._model, step), after_layer=self._model.sums.follow)
         return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch

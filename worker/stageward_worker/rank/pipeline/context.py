@@ -8,7 +8,7 @@ from stageward.job import Job
 from stageward.sizes import microbatches_of
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.pipeline.seeds import Seeds
+from stageward_worker.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 
 
@@ -26,9 +26,16 @@ class RankContext:
     submitted: Job | None = None
     """If the job has shrunk, this is the job as it was submitted, and `job` has the numbers of ranks in force."""
 
-    def microbatches(self, *, training: bool) -> range:
-        """Return the workload's indices of this replica's micro-batches, in a step or in an evaluation."""
+    def evaluates(self, step: int) -> bool:
+        """Whether an evaluation follows this step."""
+        evaluation = self.job.eval
+        return bool(evaluation and (step % evaluation.every_steps == 0 or step == self.workload.steps))
+
+    def microbatches(self, step: int, *, training: bool) -> range:
+        """Return the workload's indices of this replica's micro-batches, in a step or in the evaluation after it."""
         full, topology = self.submitted or self.job, self.job.topology
         each = full.eval.microbatches if full.eval and not training else full.pipeline.microbatches
         assert each
-        return microbatches_of(topology.data(self.rank), topology.data_ranks, each * full.data_parallel.ranks)
+        own = microbatches_of(topology.data(self.rank), topology.data_ranks, each * full.data_parallel.ranks)
+        with_data = self.workload.microbatches_with_data(step if training else None)
+        return own if with_data is None else range(own.start, min(own.stop, with_data))

@@ -1,5 +1,6 @@
 """A rank's part of the model: its stages, their parameters, and the optimizer that updates them."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -98,10 +99,17 @@ class Model:
 
         Both are 0 except on tensor rank 0 of the last stage, so that a sum over all ranks counts each term once.
         """
-        for stage in self.stages.values():
-            if stage.has_loss and self.context.tensor_group.index == 0:
-                return stage.loss_sum, stage.loss_terms
-        return 0, 0
+        return next(((stage.loss_sum, stage.loss_terms) for stage in self._stages_that_count()), (0, 0))
+
+    def metrics(self) -> dict[str, tuple[Any, Any]]:
+        """Return the same for each of the workload's own metrics."""
+        return next((stage.metrics for stage in self._stages_that_count()), {})
+
+    def learning_rate(self) -> float:
+        """Return the highest rate of the coming update, or NaN if this rank has none."""
+        groups = getattr(self.optimizer, "param_groups", ())
+        rates = [group.get("lr") for group in groups if group["params"]]
+        return max((float(rate) for rate in rates if isinstance(rate, int | float | torch.Tensor)), default=math.nan)
 
     def drop_gradients(self, names: Iterable[str]) -> None:
         for name in names:
@@ -116,6 +124,9 @@ class Model:
             yield
         self.replay.end_evaluation()
         self._clear_step()
+
+    def _stages_that_count(self) -> Iterator[Stage]:
+        return (stage for stage in self.stages.values() if stage.has_loss and self.context.tensor_group.index == 0)
 
     def _clear_step(self) -> None:
         self.holds_gradients = False

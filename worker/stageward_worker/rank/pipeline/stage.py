@@ -36,6 +36,8 @@ class Batch:
     """Called after a layer's forward. The loss counts as the layer after the last."""
     padding: int = 0
     """How many of the first micro-batches only fill up the op list. They get a forward, and count for nothing."""
+    without_trace: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Gives what is entered around such a forward."""
     audited: bool = False
     """Whether the stages keep a sketch of their first micro-batch, for the audit."""
     read: Callable[[int], tuple[Any, Any]] | None = None
@@ -82,6 +84,8 @@ class Stage:
         """Forget all micro-batches."""
         self.loss_sum: Any = 0
         self.loss_terms: Any = 0
+        self.metrics: dict[str, tuple[Any, Any]] = {}
+        """The sum and the count of each of the workload's own metrics."""
         self._in_flight: dict[int, _InFlight] = {}
         self._ungraded = [parameter for parameter in self._parameters if parameter.requires_grad]
         """The trainable parameters that have no gradient yet in this step."""
@@ -98,7 +102,7 @@ class Stage:
         if batch.audited and index == 0 and (source is None or self.has_loss):
             self.data_read = batch.step, number, sketches((inputs, target))
         self._before_forward()
-        with self._precision():
+        with batch.without_trace() if is_padding else nullcontext(), self._precision():
             if source is None:
                 output = self._through_layers(batch, number, batch.upload(inputs))
             else:
@@ -202,10 +206,12 @@ class Stage:
     def _loss(self, batch: Batch, index: int, output: Any, target: Any) -> torch.Tensor:
         self._context.seeds.all_for("loss", batch.step, index)
         with batch.watch:
-            total, count = self._context.workload.loss(output, target)
+            total, count, metrics = self._context.workload.loss(output, target)
         batch.after_layer(index, self._last + 1, (), total)
-        self.loss_sum = total.detach().double() + self.loss_sum  # On the device: nothing is read before the commit.
-        self.loss_terms = (count.detach().double() if torch.is_tensor(count) else count) + self.loss_terms
+        self.loss_sum, self.loss_terms = _plus(total, self.loss_sum), _plus(count, self.loss_terms)
+        for name, (part, terms) in metrics.items():
+            so_far = self.metrics.get(name, (0, 0))
+            self.metrics[name] = _plus(part, so_far[0]), _plus(terms, so_far[1])
         return total
 
     def _message(self, output: Any) -> Message:
@@ -251,6 +257,11 @@ class _Arrival(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
         ctx.gradients[:] = gradients
         return None, None, None
+
+
+def _plus(value: Any, so_far: Any) -> Any:
+    """Add a tensor on its device, so that nothing is read before the commit."""
+    return (value.detach().double() if torch.is_tensor(value) else value) + so_far
 
 
 def _is_torchs_own(layer: nn.Module) -> bool:

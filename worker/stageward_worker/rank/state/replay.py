@@ -1,7 +1,8 @@
 """Puts the state back to how a step or an evaluation found it, so that it can be run again."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -79,12 +80,23 @@ class Replay:
         lost = self._unforeseen(self._evaluation) if self._evaluating else self._lost_in_evaluation
         return not (lost or self.lost_in_step())
 
+    @contextmanager
+    def without_trace(self) -> Iterator[None]:
+        """Undo what the forwards within this change, such as a batch norm's statistics."""
+        point = self._copy_state(self.in_forward)
+        yield
+        self._go_back(point)
+
     def _point(self, changing: set[str]) -> _Point:
+        point = self._copy_state(changing)
+        data_access.touched.clear()
+        return point
+
+    def _copy_state(self, changing: set[str]) -> _Point:
         captured = {
             part: {name: _copy(value) for name, value in values.items()}
             for part, values in self._state.capture(Use.REPLAY).items()
         }
-        data_access.touched.clear()
         weights = {name: data_of(self._parameters[name]).clone() for name in changing}
         return _Point(captured, weights, [parameter._version for parameter in self._parameters.values()])
 

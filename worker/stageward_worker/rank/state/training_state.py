@@ -4,7 +4,7 @@ A replay, a snapshot, a checkpoint and an export each `capture` the parts that `
 again. New state is added here, and nowhere else.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from enum import Enum, Flag, auto
 from typing import Any, Protocol
 
@@ -43,12 +43,13 @@ class Part(Enum):
     """Each layer's `state_dict`: its parameters, and with them its persistent buffers and its extra state."""
     EXTRA_STATE = auto()
     """What `get_extra_state` returns, for the one use that does not get it with the weights."""
+    DATA = auto()
+    """The place in the data, for a workload that does not go by the step alone. It decides how many steps are left of
+    a job in epochs, which a scheduler may ask."""
     SCHEDULER = auto()
     """Its own state is tied to this rank's parameter groups. So a checkpoint has only how often it has stepped, and a
     snapshot has it together with the optimizer."""
     OPTIMIZER = auto()
-    DATA = auto()
-    """The place in the data, for a workload that does not go by the step alone."""
     POSITION = auto()
     """The last commit. Its step is also the random state, as every global generator is seeded from the step."""
 
@@ -89,7 +90,7 @@ class TrainingState:
         workload: CheckedWorkload,
         device: torch.device,
     ) -> None:
-        self.layers, self.sharding, self.optimizer = layers, sharding, optimizer
+        self.layers, self.sharding, self.optimizer, self.workload = layers, sharding, optimizer, workload
         self.committed = pb.Commit()
         """The last step that reached the weights."""
         modules = {
@@ -97,9 +98,10 @@ class TrainingState:
             for index, layer in layers.items()
             for path, module in layer.named_modules(remove_duplicate=False)
         }
+        frozen = {name for name, parameter in sharding.parameters.items() if not parameter.requires_grad}
         self._parts: dict[Part, _Accessor] = {
             Part.BUFFERS: _Buffers(modules, device),
-            Part.WEIGHTS: _Weights(layers),
+            Part.WEIGHTS: _Weights(layers, frozen if workload.trains_adapter else set()),
             Part.EXTRA_STATE: _ExtraState(modules),
             Part.ATTRIBUTES: _Attributes(trackers),
             Part.SCHEDULER: _Scheduler(scheduler, self) if scheduler else _Nothing(),
@@ -167,25 +169,27 @@ class _Buffers:
 class _Weights:
     """Goes through `state_dict` and `load_state_dict`, so that a layer's own way of saving itself is honoured."""
 
-    def __init__(self, layers: Mapping[int, nn.Module]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Mapping[int, nn.Module], fixed: Set[str]) -> None:
+        """`fixed` names the parameters that need no saving, as they stay what they are built with."""
+        self._layers, self._fixed = layers, fixed
 
     def read(self, use: Use) -> Values:
-        return {
-            f"{index}.{name}": value
-            for index, layer in self._layers.items()
-            for name, value in layer.state_dict().items()
-        }
+        return {name: value for name, value in self._all() if name not in self._fixed}
 
     def write(self, values: Values, use: Use) -> None:
         by_layer: dict[int, Values] = {index: {} for index in self._layers}
-        for name, value in values.items():
+        fixed = {name: value for name, value in self._all() if name in self._fixed} if self._fixed else {}
+        for name, value in (fixed | values).items():
             by_layer[layer_of(name)][name.partition(".")[2]] = value
         try:
             for index, state in by_layer.items():
                 self._layers[index].load_state_dict(state)
         except RuntimeError as error:
             raise WeightsMismatch(str(error)) from error
+
+    def _all(self) -> Iterator[tuple[str, Any]]:
+        for index, layer in self._layers.items():
+            yield from ((f"{index}.{name}", value) for name, value in layer.state_dict().items())
 
 
 class _ExtraState:

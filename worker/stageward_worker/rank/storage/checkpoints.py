@@ -20,7 +20,7 @@ import pickle
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,10 @@ def entries_of(state: TrainingState) -> tuple[Values, Manifest]:
     data = captured.pop(Part.DATA)
     assert captured.keys() == {Part.SCHEDULER, Part.POSITION}, "The manifest's step stands for these two alone."
     committed = state.committed
-    return entries, Manifest(version=VERSION, step=committed.step, data=data, skipped=committed.skipped)
+    workload = state.workload.job.workload.model_dump(mode="json", exclude_none=True)
+    return entries, Manifest(
+        version=VERSION, step=committed.step, data=data, skipped=committed.skipped, workload=workload
+    )
 
 
 def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, Any]]:
@@ -228,17 +231,26 @@ def read_entries(
 
     A checkpoint that `is_verified` has matched its checksums, so no error can mean that it is damaged.
     """
+
+    def is_wanted(section: str, name: str) -> bool:
+        if layer_of(name) >= num_layers:
+            raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
+        if section in ("model", "volatile", "replica"):
+            return layer_of(name) in state.layers
+        return section == "rest" or name.partition("/")[0] in state.sharding.shards
+
+    return read_sections(checkpoint, is_wanted, is_verified=is_verified)
+
+
+def read_sections(checkpoint: Path, is_wanted: Callable[[str, str], bool], *, is_verified: bool) -> dict[str, Values]:
+    """The same for the entries that `is_wanted` picks, by their section and their name."""
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
-        wanted: Values = {}
-        for key, entry in metadata.state_dict_metadata.items():
-            section, _, name = key.partition(".")
-            if layer_of(name) >= num_layers:
-                raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
-            is_of_layer = section in ("model", "volatile", "replica")
-            is_own = layer_of(name) in state.layers if is_of_layer else name.partition("/")[0] in state.sharding.shards
-            if is_own or section == "rest":
-                wanted[key] = _room_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
+        wanted: Values = {
+            key: _room_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
+            for key, entry in metadata.state_dict_metadata.items()
+            if is_wanted(*key.partition(".")[::2])
+        }
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:

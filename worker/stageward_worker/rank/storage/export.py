@@ -7,7 +7,7 @@ on integer and boolean tensors, such as a batch norm's count.
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.state.training_state import Part, TrainingState, Use
-from stageward_worker.rank.storage.output import EXTRA_STATE, MODEL, Output, sync
+from stageward_worker.rank.storage.output import ADAPTER, EXTRA_STATE, MODEL, Output, sync
 from stageward_worker.rank.storage.retries import write_together
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -34,17 +34,8 @@ def export_model(
 
     If any rank cannot write, all raise `WriteFailed`.
     """
-    tensors, others, seen = {}, {}, set()
-    for name, value in _whole_weights(state, group):
-        if not (exported := workload.exported_name(name)):
-            continue
-        if not isinstance(value, torch.Tensor):
-            others[exported] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
-        else:
-            tensor = value.cpu().contiguous()
-            memory = tensor.untyped_storage().data_ptr()
-            tensors[exported] = tensor.clone() if memory in seen else tensor  # safetensors refuses shared memory.
-            seen.add(memory)
+    tensors, others = set_apart(workload.exported(_whole_weights(state, group)))
+    model = ADAPTER if workload.trains_adapter else MODEL
     parts = [output.staging / f"part-{rank}.safetensors" for rank in range(hosts.size)]
 
     def write_part() -> None:
@@ -55,13 +46,13 @@ def export_model(
 
     def publish() -> None:
         output.claim()
-        splice(parts, output.staging / MODEL)
+        splice(parts, output.staging / model)
         extras.mkdir()
         workload.export_extras(extras)
         _join([part.with_suffix(".pt") for part in compress(parts, has_others)], extras / EXTRA_STATE)
         for path in extras.iterdir():
             path.replace(output.folder / path.name)
-        output.publish(MODEL)
+        output.publish(model)
         sync(output.folder)
 
     extras = output.staging / "extras"
@@ -73,8 +64,22 @@ def export_model(
         for path in (parts[hosts.rank], parts[hosts.rank].with_suffix(".pt")):
             path.unlink(missing_ok=True)
         if hosts.rank == 0:
-            (output.staging / MODEL).unlink(missing_ok=True)
+            (output.staging / model).unlink(missing_ok=True)
             shutil.rmtree(extras, ignore_errors=True)
+
+
+def set_apart(values: Iterable[tuple[str, Any]]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Return the tensors in a form that safetensors takes, and then all other values. Both are on the CPU."""
+    tensors, others, seen = {}, {}, set()
+    for name, value in values:
+        if not isinstance(value, torch.Tensor):
+            others[name] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
+        else:
+            tensor = value.cpu().contiguous()
+            memory = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.clone() if memory in seen else tensor  # safetensors refuses shared memory.
+            seen.add(memory)
+    return tensors, others
 
 
 def _join(parts: Sequence[Path], whole: Path) -> None:

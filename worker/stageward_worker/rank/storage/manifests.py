@@ -35,6 +35,8 @@ class Manifest(BaseModel):
     """How many steps have been skipped for values that were not finite."""
     unfinished_commit: str = ""
     """If it was made from a snapshot, the step's commit in hex. Its evaluation and its metrics are then still due."""
+    workload: dict[str, Any] = {}
+    """The job file's `workload`, from which `stageward export` learns what model this is."""
     files: dict[str, int] = {}
     """The CRC-32 of each other file, by its path within the checkpoint."""
 

@@ -24,6 +24,8 @@ from stageward_proto.output_folder import PRIVATE, lock_file
 
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
+TENSORBOARD = "tensorboard"
 PLAN = "plan.json"
 EXTRA_STATE = "extra_state.pt"
 CHECKPOINTS = "checkpoints"
@@ -48,7 +50,7 @@ def check_output(folder: Path, job: str, *, goes_on: bool = False) -> None:
         _refuse_if_running(folder, owner)
     if goes_on and (owner is not None or any(folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))):
         return
-    leftovers = [MODEL, CHECKPOINTS, "config.json", *([PLAN] if owner is None else [])]
+    leftovers = [MODEL, ADAPTER, CHECKPOINTS, "config.json", *([PLAN] if owner is None else [])]
     has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
     if has_metrics or any((folder / name).exists() for name in leftovers):
         if goes_on:
@@ -192,6 +194,17 @@ def write_durably(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_whole(file: IO[bytes], data: bytes) -> None:
+    """Append to an unbuffered file. A disk that fills up takes only a part, which has to go again."""
+    end = file.seek(0, os.SEEK_END)
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError:
+        file.truncate(end)
+        raise
 
 
 def sync(path: Path) -> None:

@@ -10,7 +10,8 @@ from typing import IO, Any
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import Troubles
-from stageward_worker.rank.storage.output import METRICS, Output
+from stageward_worker.rank.storage.output import METRICS, TENSORBOARD, Output, write_whole
+from stageward_worker.rank.storage.tensorboard import EventFile
 
 Line = dict[str, Any]
 
@@ -20,11 +21,12 @@ _RETRY_S = 1.0
 class ResultFiles:
     """Keeps one line in `metrics.jsonl` for each step, however often it was replayed. It outlasts attempts."""
 
-    def __init__(self, output: Output, troubles: Troubles) -> None:
+    def __init__(self, output: Output, troubles: Troubles, *, tensorboard: bool = False) -> None:
         self.output, self._troubles = output, troubles
         """The attempt under way has to put its own `output` here."""
         self._path = output.folder / METRICS
         self._file: IO[bytes] | None = None
+        self._events = EventFile(output.folder / TENSORBOARD) if tensorboard else None
         self.unwritten: list[Line] = []
         self._texts: dict[str, str] = {}
         self._retry_at = 0.0
@@ -67,9 +69,13 @@ class ResultFiles:
     def write(self, *, durably: bool = False) -> None:
         self.output.claim()
         file = self._file = self._file or self._open_copy()
-        if self.unwritten:
-            self._write_whole(file, "".join(json.dumps(line) + "\n" for line in self.unwritten).encode())
+        if lines := self.unwritten:
+            write_whole(file, "".join(json.dumps(line) + "\n" for line in lines).encode())
             self._written_step, self.unwritten = self.last_step, []
+            if self._events:
+                self._events.add(lines)
+        if self._events:
+            self._events.write()
         for name in list(self._texts):
             self.output.publish_text(name, self._texts[name])
             del self._texts[name]
@@ -84,17 +90,6 @@ class ResultFiles:
         finally:
             (self.output.staging / METRICS).unlink(missing_ok=True)
         return self._path.open("ab", buffering=0)
-
-    @staticmethod
-    def _write_whole(file: IO[bytes], data: bytes) -> None:
-        """A disk that fills up takes part of a line, which has to go again."""
-        end = file.seek(0, os.SEEK_END)
-        try:
-            while data:
-                data = data[file.write(data) :]
-        except OSError:
-            file.truncate(end)
-            raise
 
     def _counted(self) -> Iterator[Line]:
         return (line for line in (self._written() if self._written_step else ()) if line["step"] <= self._written_step)

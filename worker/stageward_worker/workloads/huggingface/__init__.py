@@ -1,6 +1,6 @@
-"""Causal language models from Hugging Face, trained on text files.
+"""Causal language models from Hugging Face, trained on text or on conversations.
 
-`cut` makes a chain of layers of the model, `comparison` holds that against the whole, and `weights` fills the layers.
-`tokens` and `batches` make micro-batches of the text, unless `structured` finds that it is no plain text. The package
-may import the workload contract, and is the only one that imports `transformers`.
+`model` makes a chain of layers of the model, `text` makes micro-batches of the data, and `workload` joins the two.
+`hub` loads whatever is given by name. The package may import the workload contract, and is the only one that imports
+`transformers`, `datasets` and `peft`.
 """

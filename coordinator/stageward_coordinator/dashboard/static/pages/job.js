@@ -60,7 +60,9 @@ function drawHeading(job, alerts) {
 const drawFigures = (job, share) =>
   facts({
     Step: progress(job),
+    Tokenised: job.tokenised === null ? null : `${Math.floor(100 * job.tokenised)}%`,
     Loss: number(job.loss),
+    "Learning rate": job.learning_rate?.toPrecision(3) ?? null,
     "Tokens a second": number(job.tokens_per_s),
     "Step time": duration(job.step_s),
     "Time left": job.steps && job.step_s && !hasEnded(job) ? duration((job.steps - job.step) * job.step_s) : null,

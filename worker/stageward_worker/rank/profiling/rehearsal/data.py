@@ -87,7 +87,7 @@ def ask_all(context: RankContext, *, backwards: bool, then: Callable[[], object]
     """Ask for a few micro-batches, and call `then` after each. Going backwards ends with the very first."""
     job = context.job
     calls: list[tuple[int | None, int]] = [(1, index) for index in dict.fromkeys(_indices(context))]
-    calls += [(2, 0)] * (job.steps > 1) + [(None, 0)] * bool(job.eval)
+    calls += [(2, 0)] * (context.workload.steps > 1) + [(None, 0)] * bool(job.eval)
     answers = {}
     for step, index in (calls[::-1] if backwards else calls) if _is_checked(context) else ():
         # An error in a later step is for that step to report, since a retry may get past it.

@@ -90,7 +90,7 @@ class _Training:
     def schedule(self) -> None:
         """End a step. A scheduler may refuse to go beyond the job's last one."""
         self.step += 1
-        if self.scheduler and self.step < self._context.job.steps:
+        if self.scheduler and self.step < self._context.workload.steps:
             self.scheduler.step()
 
 

@@ -2,10 +2,12 @@
 
 No architecture is written out here. The model's own code computes the embeddings, the head, and whatever it
 passes to its blocks besides the hidden state (masks, rotary angles). That last part depends only on the
-batch's shape, because batches are padded on the right, where causal attention needs no mask.
+batch's shape and on where packed documents begin, because batches are padded on the right, where causal attention needs
+no mask.
 """
 
 import copy
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -14,14 +16,25 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from stageward.errors import BadInput
+from stageward.finetuning import Lora
 from stageward_worker.host_to_device import to_device
+from stageward_worker.workloads.huggingface.model.adapter import add_adapter
+from stageward_worker.workloads.huggingface.model.layers import (
+    Block,
+    Call,
+    Embeddings,
+    Head,
+    Lengths,
+    Norms,
+    Router,
+    is_packed,
+    positions_of,
+)
 
 Source = Callable[[str, torch.Tensor], torch.Tensor]
 """Gives a tensor's value, from the model's own name for it and a stand-in of the right shape and dtype."""
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _TENSOR_SPLITS = (
     dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "column")
@@ -33,8 +46,10 @@ _TENSOR_SPLITS = (
 class Cut:
     """Holds a model without its weights, and builds any one layer of the chain from it."""
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, lora: Lora | None = None) -> None:
         self.model: Any = _without_weights(config, dtype)
+        self.dtype = dtype
+        self.has_router_loss = bool(getattr(config, "output_router_logits", False))
         base = self.model.base_model
         weighted = {name: child for name, child in base.named_children() if list(child.parameters())}
         stacks = [name for name, child in weighted.items() if isinstance(child, nn.ModuleList)]
@@ -46,7 +61,12 @@ class Cut:
         self._norms = [name for name in weighted if name not in self._embeddings]
         self._base = next(name for name, child in self.model.named_children() if child is base)
         self.num_layers = len(self._blocks) + 2
-        self._arguments = lru_cache(maxsize=16)(self._record_arguments)
+        self._calls = lru_cache(maxsize=16)(self._record_calls)
+        self._recording = cache(self._make_recording)
+        for name, parameter in self.model.named_parameters():
+            if self.stays_float32(name):
+                parameter.data = parameter.data.float()
+        self.adapter_config: Any = add_adapter(self.model, self._blocks, lora) if lora else None
 
         names: dict[int, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
@@ -60,16 +80,32 @@ class Cut:
             "Choose a model of a supported family, or write a Python workload for this one."
         )
 
+    def stays_float32(self, name: str) -> bool:
+        """Whether `from_pretrained` would keep a parameter in float32, whatever the model's dtype."""
+        return any(re.search(rf"(^|\.){part}(\.|$)", name) for part in self.model._keep_in_fp32_modules_strict or ())
+
+    def tied_names(self) -> list[list[str]]:
+        """Return the lists of names in the chain that are one parameter."""
+        groups: dict[str, list[str]] = {}
+        for index in (0, self.num_layers - 1):
+            for name, _ in self.skeleton(index).named_parameters(prefix=str(index)):
+                groups.setdefault(self.first_name[self.model_name(name)], []).append(name)
+        tied = [names for names in groups.values() if len(names) > 1]
+        if sum(name != first for name, first in self.first_name.items()) != sum(len(names) - 1 for names in tied):
+            raise self.refusal("its blocks share parameters")
+        return tied
+
     def skeleton(self, index: int) -> nn.Module:
         """Build a layer whose parameters are on the meta device, and so have no values yet."""
         base = self.model.base_model
         if index == 0:
             absent = {name: nn.Identity() for name in self._norms}
-            return _Embeddings(_copy_with(base, {self._stack: nn.ModuleList(), **absent}))
+            return Embeddings(self._base_with({self._stack: nn.ModuleList(), **absent}))
         if index < self.num_layers - 1:
-            return _Block(copy.deepcopy(self._blocks[index - 1]), partial(self._block_arguments, index - 1))
-        norms = _Norms({name: copy.deepcopy(getattr(base, name)) for name in self._norms})
-        return _Head(_copy_with(self.model, {self._base: norms}))
+            block = copy.deepcopy(self._blocks[index - 1])
+            return Block(block, partial(self._call_for, index - 1), self._routers_of(block))
+        norms = Norms({name: copy.deepcopy(getattr(base, name)) for name in self._norms})
+        return Head(_copy_with(self.model, {self._base: norms}))
 
     def layer(self, index: int, source: Source) -> nn.Module:
         return fill(self.skeleton(index), lambda name, like: source(self.model_name(f"{index}.{name}"), like))
@@ -94,81 +130,59 @@ class Cut:
                 raise BadInput(
                     f"tensor_parallel.ranks: {ranks} does not divide the model's {key} of {heads}. Change it."
                 )
-        return {f"*.{name}": split for name, split in _TENSOR_SPLITS.items() if name in names}
+        rules = {}
+        for name, module in self._blocks.named_modules():
+            if split := _TENSOR_SPLITS.get(name.rpartition(".")[2]):
+                # Of an adapter's two matrices, the one is split that meets the side on which its base is.
+                adapted = ".base_layer", ".lora_B.*" if split == "column" else ".lora_A.*"
+                number, _, path = name.partition(".")
+                for part in adapted if hasattr(module, "base_layer") else [""]:
+                    rules[f"{int(number) + 1}.part.{path}{part}"] = split
+        return rules
 
     def blocks(self, model: Any) -> nn.ModuleList:
         """Return the blocks of the model, or of a copy of it."""
         return getattr(model.base_model, self._stack)  # type: ignore[no-any-return]
 
-    def _block_arguments(self, block: int, hidden: torch.Tensor) -> Arguments:
-        return self._arguments(*hidden.shape[:2], hidden.device)[block]
+    def _routers_of(self, block: nn.Module) -> list[Router]:
+        """The model says which modules' outputs it records as the routers' logits."""
+        recorder = (self.model._can_record_outputs or {}).get("router_logits") if self.has_router_loss else None
+        kind, within = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+        found = (path for path, module in block.named_modules() if isinstance(kind, type) and isinstance(module, kind))
+        return [(path, getattr(recorder, "index", 1)) for path in found if within.strip(".") in path]
 
-    @torch.no_grad()
-    def _record_arguments(self, batch: int, length: int, device: torch.device) -> list[Arguments]:
-        """Find out what the model passes to each block for a batch of this shape, by running it with stand-ins.
+    def _base_with(self, children: dict[str, nn.Module]) -> nn.Module:
+        """Return a copy of the base model that has no blocks of its own, and so records nothing of their routers."""
+        base: Any = _copy_with(self.model.base_model, children)
+        if self.has_router_loss:
+            base.config = copy.deepcopy(base.config)
+            base.config.output_router_logits = False
+        return base  # type: ignore[no-any-return]
 
-        That run is on the host, where the model may read its masks as it likes without waiting for the device.
-        """
-        recorded: list[Arguments] = []
+    def _call_for(self, block: int, hidden: torch.Tensor, lengths: Lengths | None) -> Call:
+        return self._calls(*hidden.shape[:2], lengths if is_packed(lengths) else None, hidden.device)[block]
+
+    def _make_recording(self) -> tuple[nn.Module, list[Call]]:
+        recorded: list[Call] = []
         base = self.model.base_model
         stand_ins: dict[str, nn.Module] = {name: nn.Identity() for name in self._norms}
         stand_ins |= {name: _Zeros(getattr(base, name).weight) for name in self._embeddings}
         stand_ins[self._stack] = nn.ModuleList(_Recorder(block, recorded) for block in self._blocks)
+        return self._base_with(stand_ins).eval(), recorded
+
+    @torch.no_grad()
+    def _record_calls(self, batch: int, length: int, lengths: Lengths | None, device: torch.device) -> list[Call]:
+        """Find out what the model passes to each block for a batch of this shape, by running it with stand-ins.
+
+        That run is on the host, where the model may read its masks as it likes without waiting for the device.
+        """
         with torch._C.DisableTorchFunction():
-            _copy_with(base, stand_ins).eval()(input_ids=torch.zeros(batch, length, dtype=torch.long), use_cache=False)
+            base, recorded = self._recording()
+            recorded.clear()
+            packing = {"position_ids": positions_of(lengths, length)} if lengths else {}
+            base(input_ids=torch.zeros(batch, length, dtype=torch.long), use_cache=False, **packing)
             upload = cache(partial(to_device, device=device))  # Blocks share tensors.
-            return recorded if device.type == "cpu" else list(tree_map_only(torch.Tensor, upload, recorded))
-
-
-class _Embeddings(nn.Module):
-    """The chain's first layer: the base model with its blocks and its norms taken out."""
-
-    def __init__(self, part: nn.Module) -> None:
-        super().__init__()
-        self.part = part
-
-    def forward(self, tokens: torch.Tensor) -> Any:
-        # A ready-made mask, which no block is here to use, saves the model from reading the device to make one.
-        unused = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)
-        return self.part(input_ids=tokens, attention_mask=unused, use_cache=False).last_hidden_state
-
-
-class _Block(nn.Module):
-    """One transformer block, called with the masks and positions that the whole model would pass it."""
-
-    def __init__(self, part: nn.Module, arguments: Callable[[torch.Tensor], Arguments]) -> None:
-        super().__init__()
-        self.part, self._arguments = part, arguments
-
-    def forward(self, hidden: torch.Tensor) -> Any:
-        args, kwargs = self._arguments(hidden)
-        return self.part(hidden, *args, **kwargs)
-
-
-class _Head(nn.Module):
-    """The chain's last layer: the whole model with `_Norms` in place of its base, so that its own code makes logits."""
-
-    def __init__(self, part: nn.Module) -> None:
-        super().__init__()
-        self.part = part
-
-    def forward(self, hidden: torch.Tensor) -> Any:
-        return self.part(inputs_embeds=hidden, use_cache=False).logits
-
-
-class _Norms(nn.ModuleDict):
-    """Takes the place of the base model in the head, and applies only its final norms."""
-
-    def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
-        for norm in self.values():
-            inputs_embeds = norm(inputs_embeds)
-        return _BaseOutput(last_hidden_state=inputs_embeds)
-
-
-class _BaseOutput(BaseModelOutputWithPast):
-    """What `_Norms` returns. It adds the fields that some heads, such as GPT-2's, read from their base model."""
-
-    cross_attentions = router_logits = None
+            return list(recorded if device.type == "cpu" else tree_map_only(torch.Tensor, upload, recorded))
 
 
 class _Zeros(nn.Module):
@@ -185,7 +199,7 @@ class _Zeros(nn.Module):
 class _Recorder(nn.Module):
     """Stands in for a block, and records its arguments. It has the block's public attributes, for the model to read."""
 
-    def __init__(self, block: nn.Module, recorded: list[Arguments]) -> None:
+    def __init__(self, block: nn.Module, recorded: list[Call]) -> None:
         super().__init__()
         vars(self).update((key, value) for key, value in vars(block).items() if not key.startswith("_"))
         self._recorded = recorded

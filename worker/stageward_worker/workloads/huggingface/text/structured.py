@@ -1,33 +1,30 @@
-"""Recognises a file of structured data, whose keys, headers and separators a model must not be trained on."""
+"""Recognises structured data in a file that would be read as plain text, with its keys, headers and separators."""
 
 import csv
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-JSON_LINES = ".jsonl", ".ndjson", ".json"
+SAMPLE_CHARACTERS = 1 << 16
 
 _BY_SUFFIX = {
-    "a table": ".csv .tsv .psv .tab .parquet .arrow .feather .orc .avro .xls .xlsx .ods .db .sqlite",
+    "a table": ".psv .tab .arrow .feather .orc .avro .xls .xlsx .ods .db .sqlite",
     "compressed": ".gz .bz2 .xz .zst .zip .tar .tgz .7z",
     "structured data": ".xml .yaml .yml .toml .json5 .pkl .pt .npy .npz",
 }
 _OBJECT_BEGINS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _ARRAY_BEGINS = re.compile(r'\s*\[\s*"([^"\\\n]|\\.)*"\s*(,\s*"|\]\s*$)')
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.-]{0,30}( [\w(][\w()-]{0,30}){0,2})?")
-_SAMPLE_CHARACTERS, _SAMPLE_ROWS = 1 << 16, 8
+_SAMPLE_ROWS = 8
 
 
-def structure_of(file: Path) -> str | None:
+def structure_of(suffix: str, sample: str) -> str | None:
     """Say what kind of structured data a file is, by its name or else by its first lines. Plain text is none."""
     for kind, suffixes in _BY_SUFFIX.items():
-        if file.suffix.lower() in suffixes.split():
+        if suffix in suffixes.split():
             return kind
-    with file.open(encoding="utf-8-sig", errors="replace") as text:
-        sample = text.read(_SAMPLE_CHARACTERS)
     if _OBJECT_BEGINS.match(sample) or _ARRAY_BEGINS.match(sample):
         return "JSON"
-    lines = sample.splitlines()[: -1 if len(sample) == _SAMPLE_CHARACTERS else None]
+    lines = sample.splitlines()[: -1 if len(sample) == SAMPLE_CHARACTERS else None]
     return "a table" if any(_is_table(lines, separator) for separator in ",\t;|") else None
 
 

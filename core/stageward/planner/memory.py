@@ -1,0 +1,170 @@
+"""Estimates each rank's memory before a job runs, from the sizes of its layers. All sizes are in bytes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from stageward.job import Job, is_csv
+from stageward.planner.cuts import Choice, cut_within
+from stageward.plans.builtin_schedules import make_schedule, stage_count
+from stageward.plans.costs import Costs, LayerCost, TiedCost
+from stageward.plans.simulator import peak_activations
+
+MIB = 1 << 20
+_GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95
+"""What CUDA and NCCL take of a GPU, and how much of the rest is left by the allocator's gaps."""
+_WORK_TO_UPDATE_A_BYTE = 64
+_BUFFERS_AT_A_CUT = 4
+
+
+class ParameterSize(NamedTuple):
+    """What some parameters take throughout a job, on a rank that has them whole."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+
+    @classmethod
+    def total(cls, sizes: Iterable["ParameterSize"]) -> "ParameterSize":
+        return cls(*map(sum, zip(cls(0, 0, 0), *sizes, strict=True)))
+
+
+class LayerSize(NamedTuple):
+    """One layer's sizes for one micro-batch, without its tied parameters."""
+
+    parameters: ParameterSize
+    kept: int
+    """What its forward keeps for its backward."""
+    peak: int
+    """The most that its forward and its backward take at once, with what is kept."""
+    output: int
+    forward_work: float
+    backward_work: float
+    """These two stand for its times, in operations."""
+
+
+class ModelSize(NamedTuple):
+    """The sizes of a model's layers, and of each tied parameter with the layers that use it."""
+
+    layers: Sequence[LayerSize]
+    tied: Sequence[tuple[Sequence[int], ParameterSize]]
+    runtime: int
+    """What a process takes on the host, once it has imported torch and the workload."""
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """The estimate for one pipeline rank, which holds for each of its replicas and tensor ranks."""
+
+    layers: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    """With the temporary tensors of its largest op, and the buffers of its messages."""
+    snapshots: int
+    """These are on the host, and are no part of `peak`."""
+    peak: int
+    """What `peak_memory_mb` will be: all that torch allocates on a GPU, or all that is resident on the CPU."""
+
+
+class Estimator:
+    """Estimates for one job, on GPUs or on the CPU."""
+
+    def __init__(self, job: Job, model: ModelSize, *, on_gpu: bool) -> None:
+        self._job, self._model, self._on_gpu = job, model, on_gpu
+        layers = (
+            LayerCost(
+                forward=layer.forward_work,
+                backward_input=(backward := layer.backward_work + layer.forward_work * self._is_recomputed(index)) / 2,
+                backward_weight=backward / 2,
+                memory=self._kept(index) / MIB,
+                **self._upkeep(layer.parameters),
+            )
+            for index, layer in enumerate(model.layers)
+        )
+        tied = (TiedCost(layers=tuple(users), **self._upkeep(size)) for users, size in model.tied)
+        self.costs = Costs(layers=tuple(layers), tied=tuple(tied))
+        """What the probe would measure, with work in place of time."""
+
+    def ranks(self, choice: Choice) -> list[RankMemory]:
+        bounds = list(pairwise(accumulate(choice.layers_per_stage, initial=0)))
+        in_flight = peak_activations(choice.schedule, self.costs.of_stages(choice.layers_per_stage))
+        stages: list[list[range]] = [[] for _ in choice.schedule.ranks]
+        for rank, bound in zip(choice.schedule.placement, bounds, strict=True):
+            stages[rank].append(range(*bound))
+        return [self._rank(rank, own, int(in_flight[rank] * MIB)) for rank, own in enumerate(stages)]
+
+    def fewest_ranks(self, gpu_bytes: float) -> Choice | None:
+        """Return a schedule and a cut for the fewest pipeline ranks that fit GPUs of this size, if any number does."""
+        pipeline, limit = self._job.pipeline, (gpu_bytes - _GPU_RESERVE) * _GPU_SHARE
+        is_named = pipeline.schedule != "auto" and not (pipeline.plan or is_csv(pipeline.schedule))
+        name, sizes = pipeline.schedule if is_named else "1f1b", self.costs.sizes()
+        assert pipeline.microbatches
+        if max(sizes) * MIB > limit:
+            return None
+        ranks = max(1, int(sum(layer.state for layer in self.costs.layers) * MIB / limit))
+        while stage_count(name, ranks, pipeline.chunks) <= len(sizes):
+            schedule = make_schedule(name, ranks, pipeline.microbatches, pipeline.chunks)
+            choice = cut_within(Choice(name, schedule, ()), self.costs, self._peaks, limit)
+            if max(self._peaks(choice)) <= limit:
+                return choice
+            ranks += 1
+        return None
+
+    def _peaks(self, choice: Choice) -> list[float]:
+        return [rank.peak for rank in self.ranks(choice)]
+
+    def _rank(self, rank: int, stages: Sequence[range], in_flight: int) -> RankMemory:
+        job, layers = self._job, self._model.layers
+        own = [index for stage in stages for index in stage]
+        tied = [size for users, size in self._model.tied if not set(users).isdisjoint(own)]
+        weights, gradients, optimizer = held = self._held(
+            ParameterSize.total([*tied, *(layers[i].parameters for i in own)])
+        )
+        cuts = [
+            index for stage in stages for index in (stage.start - 1, stage.stop - 1) if 0 <= index < len(layers) - 1
+        ]
+        buffers = _BUFFERS_AT_A_CUT * sum(layers[index].output for index in cuts)
+        # When a layer's backward runs, the later layers of its stage have given their memory back.
+        temporary = max(
+            layers[index].peak - sum(map(self._kept, range(index, stage.stop))) for stage in stages for index in stage
+        )
+        activations = in_flight + temporary + buffers
+        trained = gradients // (1 + (job.data_parallel.ranks > 1))
+        saved = (trained if job.workload.huggingface else weights) + optimizer
+        peak = sum(held) + activations
+        if not self._on_gpu and not (job.steps and job.steps <= job.checkpoint.every_steps):
+            peak += saved  # A checkpoint is written from a copy, while training goes on.
+        if rank * job.topology.replicas < 2:
+            peak = max(peak, self._probe_peak())
+        peak += 0 if self._on_gpu else self._model.runtime
+        return RankMemory(len(own), weights, gradients, optimizer, activations, (2 + self._on_gpu) * saved, peak)
+
+    def _probe_peak(self) -> int:
+        """The first two ranks run every layer in turn, and update a copy of it."""
+        peaks = []
+        for index, layer in enumerate(self._model.layers):
+            size = ParameterSize.total(
+                [layer.parameters, *(size for users, size in self._model.tied if index in users)]
+            )
+            peaks.append(size.weights + size.gradients + max(layer.peak, size.gradients + size.optimizer))
+        return max(peaks)
+
+    def _held(self, size: ParameterSize) -> ParameterSize:
+        """Replicas have their gradients in flat buckets too, and may share the optimizer's state out."""
+        data = self._job.data_parallel
+        casts = size.weights // 2 if self._job.precision == "bf16" and self._job.recompute else 0
+        sharers = data.ranks if data.sharding != "none" else 1
+        return ParameterSize(size.weights + casts, size.gradients * (1 + (data.ranks > 1)), size.optimizer // sharers)
+
+    def _upkeep(self, size: ParameterSize) -> dict[str, float]:
+        return {"update": _WORK_TO_UPDATE_A_BYTE * size.gradients, "state": sum(self._held(size)) / MIB}
+
+    def _is_recomputed(self, index: int) -> bool:
+        return self._job.recompute and index < len(self._model.layers) - 1
+
+    def _kept(self, index: int) -> int:
+        layer = self._model.layers[index]
+        return layer.output if self._is_recomputed(index) else layer.kept

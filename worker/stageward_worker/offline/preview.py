@@ -1,0 +1,41 @@
+"""Shows one document of a job's text as the model gets it, without tokenising the rest."""
+
+from itertools import groupby, islice
+from typing import Literal, NamedTuple
+
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
+from stageward_worker.workloads.huggingface.text.documents import Documents
+from stageward_worker.workloads.huggingface.text.encoding import encode
+from stageward_worker.workloads.huggingface.workload import find_text
+
+
+class Run(NamedTuple):
+    """Tokens in a row that have the same part in training."""
+
+    part: Literal["context", "counted", "cut_off"]
+    text: str
+    tokens: list[int]
+
+
+def preview(job: Job, number: int) -> list[Run]:
+    """`number` counts documents from 1. Of a long text, this gives only the first example."""
+    model = Pretrained(job)
+    sources, reading, _ = find_text(job, model.args, "text")
+    pieces = Documents(sources, reading, model.tokenizer).pieces()
+    for done in range(1, number):
+        if not any(piece.is_last for piece in pieces):
+            raise BadInput(f"--row: the text has only {done - 1:,} rows.")
+    if not (found := next(encode(islice(pieces, 1), model.tokenizer), None)):
+        raise BadInput(f"--row: the text has only {number - 1:,} rows.")
+    last = model.args.sequence_length
+
+    def part_of(place: int) -> Literal["context", "counted", "cut_off"]:
+        if place > last:
+            return "cut_off"
+        return "counted" if place and (found.counted is None or found.counted[place]) else "context"
+
+    places = range(len(found.tokens[: last + 1] if found.counted is None else found.tokens))
+    runs = [(part, [found.tokens[place] for place in run]) for part, run in groupby(places, part_of)]
+    return [Run(part, model.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids) for part, ids in runs]

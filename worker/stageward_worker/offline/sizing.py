@@ -1,0 +1,173 @@
+"""Finds how much memory each layer takes, by running it once and following the tensors that it makes.
+
+A Hugging Face model runs on fake tensors, which have shapes and no values, so its config is all that is needed.
+A Python workload may do anything with its values, so it runs for real, one layer at a time.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stageward.job import Job
+from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
+from stageward_worker.extras import require
+from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
+from stageward_worker.workloads.contract import layer_of
+from stageward_worker.workloads.loading import load_workload
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
+_FLOPS_FOR_A_BYTE = 8
+"""About how many operations of a matrix product take as long as writing one byte of any result."""
+
+
+class _Subject(NamedTuple):
+    """What is needed of a workload of either kind."""
+
+    layers: Iterator[tuple[nn.Module, object]]
+    """Each layer, and something that is equal for layers that need not both be run."""
+    num_layers: int
+    batch: tuple[Any, Any]
+    loss: Callable[[Any, Any], Any]
+    optimizer_bytes: Callable[[nn.Parameter], int]
+    tied: Mapping[str, str]
+    splits: Mapping[str, str]
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def size_of(job: Job) -> ModelSize:
+    subject = _fake_language_model(job) if job.workload.huggingface else _python_workload(job)
+    runtime = psutil.Process().memory_info().rss
+    group = TensorGroup(0, job.tensor_parallel.ranks)
+    nothing: Any = lambda *_: None  # noqa: E731
+    group.peers = SimpleNamespace(
+        run=nothing, start=nothing, wait=nothing, communicator=SimpleNamespace(all_reduce=None)
+    )  # type: ignore[assignment]
+    value, known, layers, tied = subject.batch[0], dict[object, LayerSize](), [], {}
+    for index, (layer, form) in enumerate(subject.layers):
+        split_layer(index, layer, subject.splits, group)
+        key = form, [tensor.requires_grad for tensor in _tensors(value)][:1] == [True]
+        if key not in known:
+            output, known[key] = _run(layer, value, job, subject if index == subject.num_layers - 1 else None)
+            value = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), output)
+        own = []
+        for name, parameter in layer.named_parameters(str(index)):
+            is_trained = parameter.requires_grad
+            size = ParameterSize(
+                _bytes(parameter),
+                _bytes(parameter) * is_trained,
+                subject.optimizer_bytes(parameter) if is_trained else 0,
+            )
+            if name in subject.tied:
+                tied[subject.tied[name]] = size
+            else:
+                own.append(size)
+        own += [ParameterSize(_bytes(buffer), 0, 0) for buffer in layer.buffers()]
+        layers.append(known[key]._replace(parameters=ParameterSize.total(own)))
+    users = {first: tuple(layer_of(name) for name in subject.tied if subject.tied[name] == first) for first in tied}
+    return ModelSize(layers, [(users[first], size) for first, size in tied.items()], runtime)
+
+
+def _run(layer: nn.Module, value: Any, job: Job, with_loss: _Subject | None) -> tuple[Any, LayerSize]:
+    """Run a forward and a backward twice. The first leaves gradients to add to, and fills the layer's caches."""
+    for _ in range(2):
+        inputs = tree_map_only(torch.Tensor, torch.clone, value if isinstance(value, tuple) else (value,))
+        with _Meter() as meter:
+            with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
+                output = layer(*inputs)
+                output = with_loss.loss(output, with_loss.batch[1])[0] if with_loss else output
+            kept, forward_work = meter.live, meter.work
+            if tracked := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
+                torch.autograd.backward(tracked, [torch.ones_like(tensor) for tensor in tracked])
+    message = sum(map(_bytes, _tensors(output)))
+    return output, LayerSize(ParameterSize(0, 0, 0), kept, meter.peak, message, forward_work, meter.work - forward_work)
+
+
+class _Meter(TorchDispatchMode):
+    """Adds up the memory of the tensors that are made within it, for as long as they live, and the work that took."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = self.work = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        for storage in {id(each): each for each in (t.untyped_storage() for t in _tensors(result))}.values():
+            if id(storage) not in given:
+                self.live, self.work = self.live + storage.nbytes(), self.work + _FLOPS_FOR_A_BYTE * storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        if func.overloadpacket.__name__ in _PRODUCTS:
+            left = args[1] if "add" in func.overloadpacket.__name__ else args[0]
+            self.work += 2 * left.numel() * result.shape[-1]
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+
+def _fake_language_model(job: Job) -> _Subject:
+    require("transformers", "workload.huggingface")
+    from stageward_worker.workloads.huggingface.model.layers import summed_loss
+    from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
+
+    model, mode = Pretrained(job), FakeTensorMode(allow_non_fake_inputs=True)
+    cut, args = model.cut, model.args
+    kinds = ["first", *(getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers), "last"]
+
+    def fake(_: str, like: torch.Tensor) -> torch.Tensor:
+        with mode:
+            return torch.empty(like.shape, dtype=like.dtype) if like.is_meta else like
+
+    with mode:
+        tokens = torch.zeros(args.microbatch_size, args.sequence_length, dtype=torch.long)
+    lengths = ((args.sequence_length,),) * args.microbatch_size
+    layers = (cut.layer(index, fake) for index in range(cut.num_layers))
+    return _Subject(
+        layers=((layer, (repr(layer), kind)) for layer, kind in zip(layers, kinds, strict=False)),
+        num_layers=cut.num_layers,
+        batch=((tokens, lengths) if cut.has_router_loss else tokens, tokens),
+        loss=summed_loss,
+        optimizer_bytes=lambda parameter: 2 * _bytes(parameter) * (args.optimizer == "adamw"),
+        tied={name: names[0] for names in cut.tied_names() for name in names},
+        splits=cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {},
+    )
+
+
+def _python_workload(job: Job) -> _Subject:
+    workload = load_workload(job)
+
+    def optimizer_bytes(parameter: nn.Parameter) -> int:
+        copy = nn.Parameter(parameter.detach().clone())
+        copy.grad = torch.zeros_like(copy) if parameter.grad is None else parameter.grad
+        try:
+            optimizer = workload.optimizer({"0.weight": copy})
+        except KeyError:  # It wants certain parameters by name. Most optimizers keep what Adam does.
+            return 2 * _bytes(parameter)
+        optimizer.step()
+        return sum(map(_bytes, _tensors(list(getattr(optimizer, "state", {}).values()))))
+
+    layers = ((workload.layer(index), index) for index in range(workload.num_layers))
+    batch = workload.microbatch(1, 0)
+    return _Subject(
+        layers, workload.num_layers, batch, workload.loss, optimizer_bytes, workload.tied, workload.tensor_parallel
+    )
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.itemsize

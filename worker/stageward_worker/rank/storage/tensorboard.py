@@ -1,0 +1,53 @@
+"""Writes the metrics as TensorBoard's events.
+
+The library's own writers use a thread, which would lose the last steps of a killed rank and hide a full disk.
+"""
+
+import io
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from stageward_worker.extras import require
+from stageward_worker.rank.storage.output import write_whole
+
+
+def check_tensorboard() -> None:
+    require("tensorboard", "'tensorboard: true'", "tensorboard")
+
+
+class EventFile:
+    """One process's file of events. What finds no room on the disk waits for the next `write`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._unwritten = io.BytesIO()
+
+    def add(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        events = [{"step": line["step"], "summary": {"value": list(_scalars(line))}} for line in lines]
+        if not (self._file or self._unwritten.tell()):
+            # A start makes TensorBoard drop what an earlier job has recorded of this step and later ones.
+            start = {"step": lines[0]["step"], "session_log": {"status": "START"}}
+            events = [{"file_version": "brain.Event:2"}, start, *events]
+        for event in events:
+            RecordWriter(self._unwritten).write(Event(wall_time=time.time(), **event).SerializeToString())
+
+    def write(self) -> None:
+        if data := self._unwritten.getvalue():
+            self._folder.mkdir(exist_ok=True)
+            self._file = self._file or (self._folder / f"events.out.tfevents.{time.time():.6f}").open("ab", 0)
+            write_whole(self._file, data)
+            self._unwritten = io.BytesIO()
+
+
+def _scalars(line: Mapping[str, Any], prefix: str = "") -> Iterator[dict[str, Any]]:
+    for key, value in line.items():
+        if isinstance(value, Mapping):
+            yield from _scalars(value, f"{key}/")
+        elif value is not None and key != "step":
+            yield {"tag": prefix + key, "simple_value": value}

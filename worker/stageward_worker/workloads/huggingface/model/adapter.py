@@ -1,0 +1,97 @@
+"""LoRA, through `peft`: adds the adapter to a model, and translates between its names and those of the files."""
+
+import re
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from stageward.errors import BadInput
+from stageward.finetuning import Lora
+from stageward.schema import suggest
+from stageward_worker.extras import require
+
+_NAME = "default"
+_ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
+_SAMPLED = 256
+
+
+def add_adapter(model: Any, blocks: nn.Module, lora: Lora) -> Any:
+    """Freeze a model that has no weights yet, and wrap its targets. Return peft's config.
+
+    The adapter is in float32 whatever the model's dtype, as with `get_peft_model`.
+    """
+    require("peft", "workload.args.lora")
+    import peft
+
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, _ADAPTABLE)}
+    if lora.targets in (None, ("all-linear",)):
+        linear = (name for name, module in blocks.named_modules() if isinstance(module, nn.Linear | Conv1D))
+        targets = sorted({name.rpartition(".")[2] for name in linear})
+    else:
+        targets = list(lora.targets or ())
+    if missing := [each for each in targets if not any(f".{name}".endswith(f".{each}") for name in modules)]:
+        known = dict.fromkeys(name.rpartition(".")[2] for name in modules)
+        lines = (f"the model has no linear layer '{each}'. {suggest(each, known)}" for each in missing)
+        raise BadInput("\n".join(f"workload.args.lora.targets: {line}" for line in lines))
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in blocks.modules()),
+    )
+    peft.inject_adapter_in_model(config, model, _NAME, low_cpu_mem_usage=True)
+    for name, parameter in model.named_parameters():
+        if is_of_adapter(name):
+            parameter.data = parameter.data.float()
+    return config
+
+
+def is_of_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def name_in_base(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def name_in_adapter_file(name: str) -> str:
+    return "base_model.model." + re.sub(rf"\.{_NAME}(?=(\.weight)?$)", "", name)
+
+
+def initialise(layer: nn.Module) -> None:
+    """Give a layer's adapters their first values, from the global generator, and tie them to its frozen weights."""
+    for module in _adapted(layer):
+        module.reset_lora_parameters(_NAME, True)
+    layer.add_module("base", _BaseChecksum(layer))
+
+
+def merge(layer: nn.Module) -> None:
+    for module in _adapted(layer):
+        module.merge()
+
+
+def _adapted(layer: nn.Module) -> list[Any]:
+    return [module for module in layer.modules() if "base_layer" in module._modules]
+
+
+class _BaseChecksum(nn.Module):
+    """Stands for a layer's frozen weights in a checkpoint, so that the adapter is never restored on top of others."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self._checksum = 0
+        for frozen in (parameter for parameter in layer.parameters() if not parameter.requires_grad):
+            sample = frozen.flatten()[:: frozen.numel() // _SAMPLED | 1].bfloat16().float()  # The same in any dtype.
+            self._checksum = zlib.crc32(sample.contiguous().view(torch.uint8).numpy().data, self._checksum)
+
+    def get_extra_state(self) -> int:
+        return self._checksum
+
+    def set_extra_state(self, state: int) -> None:
+        if state != self._checksum:
+            raise RuntimeError("Its adapter was trained on top of other frozen weights.")

@@ -1,0 +1,123 @@
+"""The layers of the chain, each of which wraps a part of the model.
+
+Between them goes the hidden state. Where a row holds several conversations or the model has a router's loss, the
+`Lengths` follow it, and after those the logits of all routers so far.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from stageward_worker.host_to_device import to_device
+
+IGNORED = -100
+"""The target of a token that does not count in the loss."""
+Lengths = tuple[tuple[int, ...], ...]
+"""For each row, the lengths of the documents in it. They are plain numbers, so that no stage has to read the device."""
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Router = tuple[str, int]
+"""A module's path within its block, and which of its outputs are the logits."""
+
+
+def is_packed(lengths: Lengths | None) -> bool:
+    return any(len(row) > 1 for row in lengths or ())
+
+
+def positions_of(lengths: Lengths, width: int) -> torch.Tensor:
+    """Return positions that begin anew with each document, from which the model masks them off from each other."""
+    padded = [(*row[:-1], width - sum(row[:-1])) for row in lengths]
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in padded])
+
+
+class Embeddings(nn.Module):
+    """The chain's first layer: the base model with its blocks and its norms taken out."""
+
+    def __init__(self, part: nn.Module) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, tokens: torch.Tensor, lengths: Lengths | None = None) -> Any:
+        # A ready-made mask, which no block is here to use, saves the model from reading the device to make one.
+        options: dict[str, Any] = {"attention_mask": tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)}
+        if lengths and is_packed(lengths):
+            options["position_ids"] = _beside(tokens, lambda: positions_of(lengths, tokens.shape[1]))
+        hidden = self.part(input_ids=tokens, use_cache=False, **options).last_hidden_state
+        return hidden if lengths is None else (hidden, lengths)
+
+
+class Block(nn.Module):
+    """One transformer block, called with the masks and positions that the whole model would pass it."""
+
+    def __init__(
+        self, part: nn.Module, call_for: Callable[[torch.Tensor, Lengths | None], Call], routers: Sequence[Router]
+    ) -> None:
+        super().__init__()
+        self.part, self._call_for, self._routers = part, call_for, routers
+
+    def forward(self, hidden: torch.Tensor, lengths: Lengths | None = None, *routed: torch.Tensor) -> Any:
+        args, kwargs = self._call_for(hidden, lengths)
+        logits = list(routed)
+        with ExitStack() as hooks:
+            for path, at in self._routers:
+
+                def keep(_module: nn.Module, _inputs: Any, output: Any, at: int = at) -> None:
+                    logits.append(output[at] if isinstance(output, tuple) else output)
+
+                hooks.enter_context(self.part.get_submodule(path).register_forward_hook(keep))
+            hidden = self.part(hidden, *args, **kwargs)
+        return hidden if lengths is None else (hidden, lengths, *logits)
+
+
+class Head(nn.Module):
+    """The chain's last layer: the whole model with `Norms` in place of its base, so that its own code makes logits.
+
+    With routers, it returns their loss too, weighted as the config says.
+    """
+
+    def __init__(self, part: Any) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, hidden: torch.Tensor, lengths: Lengths | None = None, *routed: torch.Tensor) -> Any:
+        if not (routed and lengths):
+            return self.part(inputs_embeds=hidden, use_cache=False).logits
+        mask = _beside(hidden, lambda: torch.arange(hidden.shape[1]) < torch.tensor([[sum(row)] for row in lengths]))
+        output = self.part(inputs_embeds=hidden, attention_mask=mask, routed=routed, use_cache=False)
+        return output.logits, self.part.config.router_aux_loss_coef * output.aux_loss
+
+
+class Norms(nn.ModuleDict):
+    """Takes the place of the base model in the head, and applies only its final norms."""
+
+    def forward(self, *_: Any, inputs_embeds: Any, routed: Any = None, **__: Any) -> Any:
+        for norm in self.values():
+            inputs_embeds = norm(inputs_embeds)
+        output = _BaseOutput(last_hidden_state=inputs_embeds)
+        output.router_logits = routed
+        return output
+
+
+class _BaseOutput(BaseModelOutputWithPast):
+    """What `Norms` returns. It adds the fields that some heads, such as GPT-2's, read from their base model."""
+
+    cross_attentions = router_logits = None
+
+
+def summed_loss(output: Any, target: torch.Tensor) -> tuple[Any, ...]:
+    """The loss of the head's output, as a workload returns it. The routers' counts once for each of the tokens."""
+    logits, of_routers = output if isinstance(output, tuple) else (output, None)
+    total = nn.functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten(), reduction="sum")
+    count = (target != IGNORED).sum()
+    if of_routers is None:
+        return total, count
+    return total + of_routers * count, count, {"router_loss": of_routers * count}
+
+
+def _beside(other: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Make a tensor on the host, and send it to the other's device without waiting."""
+    with torch._C.DisableTorchFunction():
+        return make() if other.device.type == "cpu" else to_device(make(), other.device)

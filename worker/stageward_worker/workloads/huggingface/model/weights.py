@@ -1,0 +1,186 @@
+"""Reads single tensors of a pretrained model, so that a rank fetches and opens only what its layers need."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from stageward.checks import Check
+from stageward.errors import BadInput
+from stageward.job import Job
+from stageward_worker.workloads.huggingface.hub import Repository
+from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_base
+from stageward_worker.workloads.huggingface.model.cut import Cut
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_ONCE_STORED = r"\.inv_freq$", r"\.masked_bias$", r"\.(attn|attention)\.bias$", r"\.position_ids$", r"\.causal_mask$"
+"""Constants that older versions of transformers saved with the weights."""
+_ROWS_AT_ONCE = 1024
+_DEQUANTISE = "Name the model at full precision, or dequantise it and save that."
+_MXFP4_PART = re.compile(r"(?<=_proj)_(blocks|scales)$")
+
+
+class _Stored(NamedTuple):
+    """A tensor in the files. With a `pattern`, it is one of several that are joined, as the experts of a block are."""
+
+    key: str
+    file: str
+    pattern: str | None
+
+
+class Weights:
+    """Finds each tensor of the model in its safetensors files, and fetches a file when it is first needed."""
+
+    def __init__(self, repository: Repository, cut: Cut, job: Job) -> None:
+        self._repository, self._model, self._cut, self._job = repository, repository.name, cut, job
+        self._names = {name_in_base(name): value for name, value in cut.model.state_dict().items()}
+        self._first_name = {
+            name_in_base(name): name_in_base(first) for name, first in cut.first_name.items() if not is_of_adapter(name)
+        }
+        quantisation = getattr(cut.model.config, "quantization_config", None)
+        self._is_mxfp4 = isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
+        if quantisation and not self._is_mxfp4:
+            job.refuse(
+                Check.WEIGHTS,
+                f"workload.huggingface: {self._model} is quantised, as its quantization_config says. {_DEQUANTISE}",
+            )
+        self._fetch = cache(repository.file)
+        rules = get_model_conversion_mapping(cut.model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._stored: dict[str, list[_Stored]] = {}
+        """The files may use an older name than the model, or be of the base model alone."""
+        for key, file in sorted(self._list_files().items(), key=lambda item: dot_natural_key(item[0])):
+            whole = _MXFP4_PART.sub("", key) if self._is_mxfp4 else key
+            name, pattern = rename_source_key(
+                whole, renamings, self._converters, cut.model.base_model_prefix, self._names
+            )
+            self._stored.setdefault(name, []).append(_Stored(key, file, pattern))
+
+    def account(self) -> list[str]:
+        """Refuse files that lack a parameter, or hold more of one than is read. Warn of any other extras."""
+        model, place = self._cut.model, f"workload.huggingface: {self._model}"
+        for name in self._first_name:
+            self._locate(name)
+        if self._repository.file(_ADAPTER, optional=True):
+            self._job.refuse(Check.WEIGHTS, f"{place} has an adapter, which would be left out. Merge it in and save.")
+        harmless = (*_ONCE_STORED, *(model._keys_to_ignore_on_load_unexpected or ()))
+        known = self._names.keys() | dict(model.named_buffers(remove_duplicate=False)).keys()
+        unused = [name for name in self._stored if name not in known and not re.search("|".join(harmless), name)]
+        weighted = tuple({f"{name.rpartition('.')[0]}." for name in self._first_name})
+        for name in unused:
+            if name.startswith(weighted) or f"{model.base_model_prefix}.{name}".startswith(weighted):
+                self._job.refuse(
+                    Check.WEIGHTS,
+                    f"{place} holds {self._stored[name][0].key}, which the model has no place for, though it uses the "
+                    "weight beside it. That may be a quantised weight's scale, an adapter, or a bias that the config "
+                    "leaves out. Mend the config, or save the model with plain weights.",
+                )
+        listed = ", ".join(unused[:3]) + f" and {len(unused) - 3} more" * (len(unused) > 3)
+        return [f"{self._model} holds tensors that {type(model).__name__} does not use: {listed}."] * bool(unused)
+
+    def are_tied_apart(self) -> bool:
+        """Whether the files hold different values for two names that the config makes one parameter."""
+        for name, first in self._first_name.items():
+            if name != first and {name, first} <= self._stored.keys():
+                one, other = (
+                    self._opened(file).get_slice(key)
+                    for key, file, _ in self._stored[name][:1] + self._stored[first][:1]
+                )
+                rows = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, one.get_shape()[0], _ROWS_AT_ONCE)]
+                if one.get_shape() != other.get_shape() or not all(torch.equal(one[r], other[r]) for r in rows):
+                    return True
+        return False
+
+    def read(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        if is_of_adapter(name):
+            return torch.zeros_like(like, device="cpu")
+        name = name_in_base(name)
+        if not like.is_meta and name not in self._stored:
+            return like  # A buffer that the config determines.
+        value = self._joined(name, self._locate(name), like)
+        if value.shape != like.shape:
+            raise BadInput(
+                f"workload.huggingface: {name} has the shape {list(value.shape)} in {self._model}, but the config "
+                f"asks for {list(like.shape)}. Mend the config."
+            )
+        return value.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _joined(self, name: str, parts: list[_Stored], like: torch.Tensor) -> torch.Tensor:
+        tensors = []
+        for key, file, _ in parts:
+            with self._opened(file) as opened:
+                tensors.append(opened.get_tensor(key))
+        if self._is_mxfp4 and len(parts) == 2 and _MXFP4_PART.search(parts[0].key):
+            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+            return convert_moe_packed_tensors(*tensors)
+        for (key, _, _), value in zip(parts, tensors, strict=True):
+            if like.is_floating_point() and (value.itemsize == 1 or not value.is_floating_point()):
+                self._job.refuse(
+                    Check.WEIGHTS,
+                    f"workload.huggingface: {self._model} holds {key} quantised, as {value.dtype}. {_DEQUANTISE}",
+                )
+        if parts[0].pattern is None:
+            return tensors[0]  # type: ignore[no-any-return]
+        converter = copy.deepcopy(next(rule for rule in self._converters if parts[0].pattern in rule.source_patterns))
+        for (key, _, pattern), value in zip(parts, tensors, strict=True):
+            converter.add_tensor(name, key, pattern or "", value)
+        try:
+            return converter.convert(name, model=self._cut.model, config=self._cut.model.config)[name]  # type: ignore[no-any-return]
+        except (RuntimeError, KeyError) as error:
+            raise self._cut.refusal(f"the parts of {name} in its files do not fit together ({error})") from None
+
+    def _locate(self, name: str) -> list[_Stored]:
+        """A tied parameter may be stored under any of its names."""
+        first_name = self._first_name
+        for alias in (name, *(other for other, first in first_name.items() if first == first_name.get(name))):
+            if alias in self._stored:
+                return self._stored[alias]
+        raise self._cut.refusal(f"its files hold no tensor {name}")
+
+    def _list_files(self) -> dict[str, str]:
+        """Return the file of each key."""
+        if not (path := self._repository.file(_SINGLE, _INDEX)):
+            raise BadInput(
+                f"workload.huggingface: {self._model} has no {_SINGLE}. Save it with save_pretrained, or set "
+                "'from_scratch: true' under workload.args to train it from its config."
+            )
+        if path.endswith(_INDEX):
+            return json.loads(Path(path).read_bytes())["weight_map"]  # type: ignore[no-any-return]
+        with self._opened(_SINGLE) as file:
+            return dict.fromkeys(file.keys(), _SINGLE)
+
+    def _opened(self, file: str) -> Any:
+        path = self._fetch(file) or file
+        try:
+            return safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise BadInput(f"workload.huggingface: cannot read {path} ({error}). Fetch or save it again.") from None
+
+
+def as_stored(cut: Cut, name: str, value: torch.Tensor) -> Iterable[tuple[str, torch.Tensor]]:
+    """Take a weight apart as `save_pretrained` does, if the model's files have its experts one by one."""
+    if not _joins_tensors(cut.model):
+        return [(name, value)]
+    return revert_weight_conversion(cut.model, {name: value}).items()  # type: ignore[no-any-return]
+
+
+@cache
+def _joins_tensors(model: Any) -> bool:
+    return any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
