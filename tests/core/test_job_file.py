@@ -68,8 +68,8 @@ def test_json_is_read_too(read):
         ("steps: [", "not valid YAML"),
         ("", "should be a mapping"),
         (
-            "a: &a [1,1,1,1,1,1,1,1,1]\n"
-            + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)),
+            "env:\n  a: &a [1,1,1,1,1,1,1,1,1]\n"
+            + "".join(f"  {b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)),
             "at most",
         ),
         ("#" * (2 << 20), "limit of 1 MiB"),
@@ -79,3 +79,28 @@ def test_json_is_read_too(read):
 def test_a_mistake_is_named_with_its_cure(read, text, cause):
     with pytest.raises(BadInput, match=cause):
         read(text)
+
+
+def test_all_bad_keys_are_reported_together(read):
+    args = "{text: a.txt, learning_rat: 1, lora: {r: 4}}"
+    with pytest.raises(BadInput) as error:
+        read(f"steps: 0\nsed: 1\npipeline: {{ranks: 2, chunk: 2}}\nworkload: {{huggingface: a, args: {args}}}")
+    causes = "steps: should", "'sed'", "'chunk'", "'learning_rat'", "Use 'workload.args.lora.rank'"
+    assert [sum(cause in line for line in str(error.value).splitlines()) for cause in causes] == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"),
+    [
+        ("gradient_checkpointing", "recompute"),
+        ("gradient_accumulation_steps", "pipeline.microbatches"),
+        ("per_device_train_batch_size", "workload.args.microbatch_size"),
+        ("num_train_epochs", "epochs"),
+        ("max_grad_norm", "clip_grad_norm"),
+        ("output_dir", "output"),
+        ("learning_rate", "workload.args.learning_rate"),
+    ],
+)
+def test_a_key_of_another_trainer_points_to_ours(read, key, ours):
+    with pytest.raises(BadInput, match=f"unknown key '{key}'. (Use|It belongs at) '{ours}"):
+        read(f"{CLEAN}{key}: 1")

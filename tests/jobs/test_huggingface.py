@@ -66,6 +66,7 @@ def test_each_family_trains_like_the_whole_model_from_sharded_files(jobs, tiny, 
 def test_real_models_by_name(jobs, tmp_path, name, config):
     (tmp_path / "text.txt").write_text(TEXT)
     args = {"text": str(tmp_path / "text.txt"), "config": config, "learning_rate": 0.01, **PLAIN_SGD}
+    args["dtype"] = "float32"
     result = jobs.run({"huggingface": name, "args": args}, steps=2, microbatches=2, clip_grad_norm=1)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **config).train()
     assert_trains_like_the_whole(result, model, AutoTokenizer.from_pretrained(name), 0.01, 2, 4)

@@ -2,8 +2,10 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -84,6 +86,17 @@ class Jobs:
     def run(self, *args, **options):
         return self.finish(self.submit(*args, **options))
 
+    def run_through_a_kill(self, *args, **options):
+        """Step 3 hangs for a second, so that even the shortest job is still there when its rank is killed."""
+        id = self.submit(*args, faults=[{"kind": "side_stream_recv", "rank": 0, "step": 3}], **options)
+        metrics = Path(self.client.job(id)["output"], "metrics.jsonl")
+        wait_until(lambda: _holder_of(metrics) or self.client.job(id)["state"] in ENDED)
+        if rank := _holder_of(metrics):
+            rank.kill()
+        result = self.finish(id)
+        assert "rank_died" in [incident["kind"] for incident in result.incidents], result.record["reason"]
+        return result
+
     def resume(self, source, after_step, *args, **options):
         """A job that ignored `resume` would reach the same weights from step 1, so this checks where it began."""
         result = self.run(*args, resume=str(source), **options)
@@ -112,6 +125,15 @@ class Jobs:
             self.finish(id)
         for node in self.client.nodes():
             self.client.clear_reroute(node["name"])
+
+
+def _holder_of(path):
+    """Returns the process that has a file open, once something is in that."""
+    for process in psutil.Process().children(recursive=True) if path.exists() and path.stat().st_size else ():
+        with suppress(psutil.Error):
+            if str(path) in [file.path for file in process.open_files()]:
+                return process
+    return None
 
 
 def weights_of(rank_model):

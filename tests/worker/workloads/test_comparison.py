@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, LlamaModel
+from transformers import LlamaForCausalLM, LlamaModel
 
 from stageward_worker.workloads.huggingface.model.comparison import Comparison
 from stageward_worker.workloads.huggingface.model.cut import Cut
-from tests.support.tiny_models import FAMILIES, tiny_config
+from tests.support.tiny_models import FAMILIES, MIXTURES, tiny_config
 
 
 def differences(config):
@@ -14,7 +14,7 @@ def differences(config):
     return [comparison.difference(training=training) for training in (True, False)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + MIXTURES)
 def test_the_supported_families_agree_even_with_dropout(family):
     config = tiny_config(family)
     config.update({key: 0.3 for key in config.to_dict() if "drop" in key})
@@ -43,7 +43,7 @@ def test_what_the_base_model_does_after_its_blocks_in_training_alone(monkeypatch
     assert in_evaluation is None
 
 
-def test_a_loss_of_the_models_own():
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = AutoConfig.for_model("mixtral", **sizes, num_key_value_heads=2, vocab_size=32, output_router_logits=True)
-    assert differences(config)[0]
+def test_a_loss_of_the_models_own(monkeypatch):
+    usual = LlamaForCausalLM.loss_function.fget
+    monkeypatch.setattr(LlamaForCausalLM, "loss_function", property(lambda self: lambda **kw: 2 * usual(self)(**kw)))
+    assert "its own loss" in differences(tiny_config("llama"))[0]

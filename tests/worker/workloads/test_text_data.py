@@ -2,27 +2,17 @@ import json
 
 import pytest
 import torch
-from stageward_worker.workloads.huggingface.batches import Epochs, Examples, Prefetcher
 from tokenizers.processors import TemplateProcessing
 
 from stageward.errors import BadInput
+from stageward.finetuning import Arguments
 from stageward.job import Job
-from stageward_worker.workloads.huggingface import tokens, weights
-from stageward_worker.workloads.huggingface.workload import Arguments, HuggingFaceWorkload, learning_rate_factor
+from stageward_worker.workloads.huggingface.model import weights
+from stageward_worker.workloads.huggingface.text import tokens
+from stageward_worker.workloads.huggingface.text.batches import Examples, Prefetcher
+from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload, learning_rate_factor
 from tests.support.harness import wait_until
 from tests.support.tiny_models import TEXT, WORDS, save_tiny_model, save_tokenizer
-
-
-@pytest.fixture
-def load(tmp_path):
-    tokenizer = save_tokenizer(tmp_path)
-
-    def load(data, suffix=".txt", by_line=True):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}{suffix}"
-        path.write_bytes(data if isinstance(data, bytes) else data.encode())
-        return tokens.load_corpus([path], tokens.Reading("text", "text", by_line), tokenizer)
-
-    return load
 
 
 def test_text_and_json_lines_read_alike_however_they_were_saved(load):
@@ -54,9 +44,8 @@ def test_a_bad_line_is_named(load, data, suffix, cause):
 @pytest.mark.parametrize(
     ("data", "suffix", "kind"),
     [
-        ("text\na rank waits\n", ".CSV", "a table"),
-        (b"PAR1", ".parquet", "a table"),
-        (b"\x1f\x8b", ".txt.gz", "compressed"),
+        (b"PK", ".XLSX", "a table"),
+        (b"PK", ".txt.zip", "compressed"),
         ('id,text\n1,a rank\n2,"the plan, the op"\n', ".txt", "a table"),
         ("\ufeffid;text\r\n\r\n1;a rank\r\n", "", "a table"),
         ("id\ttext\n1\ta rank\n", ".dat", "a table"),
@@ -118,14 +107,6 @@ def test_every_token_but_a_first_is_a_target_exactly_once(load, packed):
     expected = [(corpus.tokens[at - 1], token) for at, token in enumerate(corpus.tokens) if at not in firsts]
     assert list(zip(inputs[targets >= 0].tolist(), targets[targets >= 0].tolist(), strict=True)) == expected
     assert inputs.shape[1] == 5
-
-
-def test_each_epoch_is_a_new_order_that_the_seed_decides():
-    def order(seed, epoch):
-        return [Epochs(20, seed, shuffle=True)[20 * epoch + offset] for offset in range(20)]
-
-    assert sorted(order(0, 1)) == list(range(20))
-    assert order(0, 0) == order(0, 0) != order(0, 1) != order(1, 1)
 
 
 def test_the_next_step_is_read_ahead_and_a_replay_gets_its_own_data():

@@ -11,7 +11,7 @@ from stageward_worker.workloads.huggingface.text.encoding import encode
 from stageward_worker.workloads.huggingface.workload import find_text
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Tokens in a row that have the same part in training."""
 
     part: Literal["context", "counted", "cut_off"]
@@ -19,15 +19,15 @@ class Run(NamedTuple):
     tokens: list[int]
 
 
-def preview(job: Job, number: int) -> list[Run]:
+def preview(job: Job, number: int) -> list[TokenRun]:
     """`number` counts documents from 1. Of a long text, this gives only the first example."""
     model = Pretrained(job)
     sources, reading, _ = find_text(job, model.args, "text")
-    pieces = Documents(sources, reading, model.tokenizer).pieces()
+    passages = Documents(sources, reading, model.tokenizer).passages()
     for done in range(1, number):
-        if not any(piece.is_last for piece in pieces):
+        if not any(passage.is_last for passage in passages):
             raise BadInput(f"--row: the text has only {done - 1:,} rows.")
-    if not (found := next(encode(islice(pieces, 1), model.tokenizer), None)):
+    if not (found := next(encode(islice(passages, 1), model.tokenizer), None)):
         raise BadInput(f"--row: the text has only {number - 1:,} rows.")
     last = model.args.sequence_length
 
@@ -38,4 +38,4 @@ def preview(job: Job, number: int) -> list[Run]:
 
     places = range(len(found.tokens[: last + 1] if found.counted is None else found.tokens))
     runs = [(part, [found.tokens[place] for place in run]) for part, run in groupby(places, part_of)]
-    return [Run(part, model.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids) for part, ids in runs]
+    return [TokenRun(part, model.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids) for part, ids in runs]

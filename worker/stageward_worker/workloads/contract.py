@@ -42,7 +42,9 @@ class CheckedWorkload:
     def __init__(self, source: Any, job: Job, make: Callable[[], Any] | None = None) -> None:
         """`make` builds another object like `source`."""
         self.source, self.job, self._make = source, job, make
-        has_dataset = not hasattr(source, "microbatch") and callable(getattr(source, "dataset", None))
+        self.has_dataset = has_dataset = not hasattr(source, "microbatch") and callable(
+            getattr(source, "dataset", None)
+        )
         required = "num_layers", "layer", "dataset" if has_dataset else "microbatch", "loss", "optimizer"
         missing = [member for member in required if not hasattr(source, member)]
         if missing:
@@ -85,8 +87,6 @@ class CheckedWorkload:
 
     def self_check(self) -> list[str]:
         """Raise `BadInput` if the chain of layers is not the model that the user named. Return any warnings."""
-        if self._feed:
-            self._feed.check_repeatable()
         return []
 
     def data_position(self, step: int) -> dict[str, Any]:

@@ -11,15 +11,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_worker.seeds import Seeds
-from stageward_worker.sketches import differ, sketches
 from stageward_worker.workloads.sampler import Sampler
 
 _MOST_WORKERS = 256
-_TOLERANCE = 1e-5
 
 
 class _Request(NamedTuple):
@@ -49,7 +46,6 @@ class DatasetFeed:
     """Gives the micro-batches of a workload that has `dataset()` in place of `microbatch`."""
 
     def __init__(self, source: Any, job: Job) -> None:
-        self._job = job
         self._size = _count(source, "batch_size", None, range(1, 1 << 31))
         self._workers = _count(source, "num_workers", 2, range(_MOST_WORKERS + 1))
         members = ["dataset", *["eval_dataset"] * bool(job.eval and hasattr(source, "eval_dataset"))]
@@ -73,17 +69,6 @@ class DatasetFeed:
         starts = index * self._size, (index + 1) * self._size
         batches = (self._held_out[start : start + self._size] or range(1) for start in starts)
         return self._fetch({_Request("eval_dataset", tuple(zip(each, each, strict=True))): 0 for each in batches})
-
-    def check_repeatable(self) -> None:
-        """Refuse a dataset that gives other data for the same example. Each worker would go its own way."""
-        one, other = (_Request("dataset", self.sampler.draw(step, 0)) for step in (1, 2))
-        first, _, again = (sketches(self._reader.read(request)) for request in (one, other, one))
-        if differ(first, again, _TOLERANCE):
-            self._job.refuse(
-                Check.DATA,
-                "workload: dataset() gives other data when the same examples are read again, as a recovery does. Work "
-                "an example out from its index alone, and draw from the global random generators.",
-            )
 
     def _fetch(self, steps: Mapping[_Request, int]) -> Any:
         """Return the first of these micro-batches, and have the others read meanwhile."""

@@ -22,6 +22,10 @@ _CURE = (
     "The first and the last stage each ask for a micro-batch, and a recovery asks again. So work it out from the "
     "arguments alone, for example as dataset[step * count + index], and draw from the global random generators."
 )
+_CURE_OF_A_DATASET = (
+    "Several processes read each example of dataset(), and a recovery reads it again. So work it out from its index "
+    "alone, keep no state in collate, and draw from the global random generators."
+)
 
 
 class Sample:
@@ -59,9 +63,10 @@ class Sample:
         return batch  # type: ignore[no-any-return]
 
     def compare(self, answers: Answers, occasion: str) -> None:
+        cure = _CURE_OF_A_DATASET if self._context.workload.has_dataset else _CURE
         for call in sorted(answers.keys() & self.answers.keys()):
             if differ(answers[call], self.answers[call], _TOLERANCE):
-                self._context.job.refuse(Check.DATA, f"workload: {call} returns other data {occasion}. {_CURE}")
+                self._context.job.refuse(Check.DATA, f"workload: {call} returns other data {occasion}. {cure}")
 
     def check_kept(self, culprit: str, run: Callable[[], object]) -> None:
         """Refuse code that spoils data in place which the workload keeps, or which is both input and target.

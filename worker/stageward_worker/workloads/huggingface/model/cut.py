@@ -25,9 +25,9 @@ from stageward_worker.workloads.huggingface.model.layers import (
     Block,
     Call,
     Embeddings,
+    FinalNorms,
     Head,
     Lengths,
-    Norms,
     Router,
     is_packed,
     positions_of,
@@ -104,7 +104,7 @@ class Cut:
         if index < self.num_layers - 1:
             block = copy.deepcopy(self._blocks[index - 1])
             return Block(block, partial(self._call_for, index - 1), self._routers_of(block))
-        norms = Norms({name: copy.deepcopy(getattr(base, name)) for name in self._norms})
+        norms = FinalNorms({name: copy.deepcopy(getattr(base, name)) for name in self._norms})
         return Head(_copy_with(self.model, {self._base: norms}))
 
     def layer(self, index: int, source: Source) -> nn.Module:

@@ -73,7 +73,7 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    """The chain's last layer: the whole model with `Norms` in place of its base, so that its own code makes logits.
+    """The chain's last layer: the whole model with `FinalNorms` as its base, so that its own code makes logits.
 
     With routers, it returns their loss too, weighted as the config says.
     """
@@ -90,7 +90,7 @@ class Head(nn.Module):
         return output.logits, self.part.config.router_aux_loss_coef * output.aux_loss
 
 
-class Norms(nn.ModuleDict):
+class FinalNorms(nn.ModuleDict):
     """Takes the place of the base model in the head, and applies only its final norms."""
 
     def forward(self, *_: Any, inputs_embeds: Any, routed: Any = None, **__: Any) -> Any:
@@ -102,7 +102,7 @@ class Norms(nn.ModuleDict):
 
 
 class _BaseOutput(BaseModelOutputWithPast):
-    """What `Norms` returns. It adds the fields that some heads, such as GPT-2's, read from their base model."""
+    """What `FinalNorms` returns. It adds the fields that some heads, such as GPT-2's, read from their base model."""
 
     cross_attentions = router_logits = None
 

@@ -14,7 +14,7 @@ from stageward_worker.workloads.huggingface.text.rows import DataFile, Row, form
 from stageward_worker.workloads.huggingface.text.sources import Source, Split
 from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARACTERS, structure_of
 
-_PIECE_CHARACTERS = 1 << 16
+_PASSAGE_CHARACTERS = 1 << 16
 _PROBLEMS_SHOWN = 10
 _OF_CONVERSATIONS = "messages", "prompt", "completion", "tools", "chat_template_kwargs"
 
@@ -33,7 +33,7 @@ class Reading:
     """Whether a file is read as plain text even if it looks like structured data."""
 
 
-class Piece(NamedTuple):
+class Passage(NamedTuple):
     """A document, or some of a long one."""
 
     text: str
@@ -57,16 +57,16 @@ class Documents:
     def share_read(self) -> float:
         return min(1.0, (self._bytes_before + self._bytes_read()) / max(1, sum(self._sizes)))
 
-    def pieces(self, on_row: Callable[[], object] = tuple) -> Iterator[Piece]:
-        """`on_row` is called for each piece that is read, whether or not it is yielded."""
+    def passages(self, on_row: Callable[[], object] = tuple) -> Iterator[Passage]:
+        """`on_row` is called for each passage that is read, whether or not it is yielded."""
         for source, size in zip(self._sources, self._sizes, strict=True):
             found = len(self._problems)
             is_empty = True
-            for piece in self._of_split(source, size) if isinstance(source, Split) else self._of_file(source):
+            for passage in self._of_split(source, size) if isinstance(source, Split) else self._of_file(source):
                 is_empty = False
                 on_row()
                 if not self._problems:
-                    yield piece
+                    yield passage
             if is_empty and len(self._problems) == found:
                 self._note(
                     f"{source.name if isinstance(source, Split) else source} holds no text. Fill it, or leave it out."
@@ -80,14 +80,14 @@ class Documents:
             raise BadInput("\n".join([*self._problems, "There are more."]))
         self._problems.append(f"{self._reading.setting}: {problem}")
 
-    def _of_split(self, split: Split, size: int) -> Iterator[Piece]:
+    def _of_split(self, split: Split, size: int) -> Iterator[Passage]:
         names, done = split.rows.column_names, 0
         self._bytes_read = lambda: size * done // max(1, len(split.rows))
         table = split.rows.select_columns([name for name in names if plain_name(name) in self._wanted] or names[:1])
         found = (Row(f"row {(done := done + 1)}", dict.fromkeys(names) | row) for row in table.with_format(None))
         return self._of_rows(split.name, found, is_table=True)
 
-    def _of_file(self, path: Any) -> Iterator[Piece]:
+    def _of_file(self, path: Any) -> Iterator[Passage]:
         file, reading, kind = DataFile(path, self._reading.setting), self._reading, format_of(path)
         self._bytes_read = lambda: file.bytes_read()
         if kind in (*rows.JSON, *rows.PARQUET) or (kind in rows.TABLES and not reading.trusts_text):
@@ -98,17 +98,17 @@ class Documents:
                 "a file that ends in .jsonl, .json, .csv, .tsv or .parquet."
             )
         if reading.by_line:
-            return (Piece(line.rstrip("\n")) for line in file.lines() if line.strip())
+            return (Passage(line.rstrip("\n")) for line in file.lines() if line.strip())
         return _whole_file(file.lines())
 
-    def _of_rows(self, name: str, found: Iterator[Row], *, is_table: bool) -> Iterator[Piece]:
+    def _of_rows(self, name: str, found: Iterator[Row], *, is_table: bool) -> Iterator[Passage]:
         """All rows of a table have the same columns, so one that it lacks is reported once."""
         for place, columns, problem in found:
             try:
                 if problem:
                     raise BadRow(problem)
-                if piece := self._piece_of(columns, is_table):
-                    yield piece
+                if passage := self._passage_of(columns, is_table):
+                    yield passage
             except _NoColumn as error:
                 self._note(f"{name} {error}" if is_table else f"{place} of {name} {error}")
                 if is_table:
@@ -116,7 +116,7 @@ class Documents:
             except BadRow as error:
                 self._note(f"{place} of {name} {error}")
 
-    def _piece_of(self, columns: Any, is_table: bool) -> Piece | None:
+    def _passage_of(self, columns: Any, is_table: bool) -> Passage | None:
         """Return None for a row that is empty."""
         if not isinstance(columns, dict):
             raise BadRow('is no object with keys. Give each row as one, such as {"text": "..."}.')
@@ -131,34 +131,34 @@ class Documents:
             )
         options = {key: row[key] for key in ("tools", "chat_template_kwargs") if row.get(key)}
         if isinstance(text, list) or (text and plain_name(field) == "messages"):
-            piece = self._conversation([], _listed(text), options)
+            passage = self._conversation([], _listed(text), options)
         elif isinstance(text, str) and text:
             if is_usual and (row.get("messages") or (row.get("prompt") and row.get("completion"))):
                 self.warnings[
                     f"{self._reading.setting}: rows hold both 'text' and a conversation, so all of 'text' is trained "
                     "on. To train on the answers alone, drop that column, or set 'text_field: messages'."
                 ] = None
-            piece = Piece(text)
+            passage = Passage(text)
         elif is_usual and row.get("messages"):
-            piece = self._conversation([], _listed(row["messages"]), options)
+            passage = self._conversation([], _listed(row["messages"]), options)
         elif is_usual and is_pair and (row["prompt"] or row["completion"]):
             prompt, completion = _turns(row, "prompt", "user"), _turns(row, "completion", "assistant")
-            piece = self._conversation(prompt, completion, options)
+            passage = self._conversation(prompt, completion, options)
         elif text == "" or (is_table and text is None):
             return None
         else:
             raise BadRow(f"has no text under '{field}', but {text!r:.40}. Mend it, or set workload.args.text_field.")
-        if found := rows.NOT_TEXT.search(piece.text):
+        if found := rows.NOT_TEXT.search(passage.text):
             raise BadRow(f"holds the escape \\u{ord(found[0]):04x}, which is no character of a text. Remove it.")
-        return piece
+        return passage
 
-    def _conversation(self, given: list[Any], learnt: list[Any], options: dict[str, Any]) -> Piece:
+    def _conversation(self, given: list[Any], learnt: list[Any], options: dict[str, Any]) -> Passage:
         """Only the assistant's turns among those that are `learnt` count."""
         tools = _listed(options["tools"]) if "tools" in options else None
         extras = options.get("chat_template_kwargs")
         variables = {"tools": tools} | (extras if isinstance(extras, dict) else {})
         text, answers = self._template.render([*given, *learnt], len(given), variables)
-        return Piece(text, answers=answers)
+        return Passage(text, answers=answers)
 
 
 class _NoColumn(BadRow):
@@ -182,13 +182,13 @@ def _turns(row: dict[str, Any], column: str, role: str) -> list[Any]:
     return row[column] if isinstance(row[column], list) else [{"role": role, "content": row[column]}]
 
 
-def _whole_file(lines: Iterator[str]) -> Iterator[Piece]:
-    """Yield the pieces of a file that is one document, without the empty lines at either end."""
-    piece = ""
+def _whole_file(lines: Iterator[str]) -> Iterator[Passage]:
+    """Yield the passages of a file that is one document, without the empty lines at either end."""
+    passage = ""
     for line in dropwhile(str.isspace, lines):
-        if len(piece) > _PIECE_CHARACTERS and not line.isspace():
-            yield Piece(piece, is_last=False)
-            piece = ""
-        piece += line
-    if piece:
-        yield Piece(piece.rstrip())
+        if len(passage) > _PASSAGE_CHARACTERS and not line.isspace():
+            yield Passage(passage, is_last=False)
+            passage = ""
+        passage += line
+    if passage:
+        yield Passage(passage.rstrip())

@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from stageward_worker.workloads.huggingface.text.documents import Piece
+from stageward_worker.workloads.huggingface.text.documents import Passage
 
-_CHARACTERS_AT_ONCE, _PIECES_AT_ONCE = 1 << 18, 1024
+_CHARACTERS_AT_ONCE, _PASSAGES_AT_ONCE = 1 << 18, 1024
 
 
 class Encoded(NamedTuple):
-    """The tokens of a piece. Only a conversation has `counted`, since all of a text counts."""
+    """The tokens of a passage. Only a conversation has `counted`, since all of a text counts."""
 
     tokens: list[int]
     is_last: bool
     counted: NDArray[numpy.bool_] | None = None
 
 
-def encode(pieces: Iterable[Piece], tokenizer: Any) -> Iterator[Encoded]:
+def encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[Encoded]:
     """A text gets the tokenizer's first and last token, once. A conversation has what its template gives it."""
     marked = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
     opening = [tokenizer.bos_token_id] if marked else []
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     is_first = True
-    for batch in _batched(pieces):
-        has_offsets = tokenizer.is_fast and any(piece.answers for piece in batch)
-        texts = [piece.text for piece in batch]
+    for batch in _batched(passages):
+        has_offsets = tokenizer.is_fast and any(passage.answers for passage in batch)
+        texts = [passage.text for passage in batch]
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets)
         for number, (ids, (text, is_last, answers)) in enumerate(zip(encoded.input_ids, batch, strict=True)):
             if answers and has_offsets:
@@ -63,14 +63,14 @@ def _by_prefixes(ids: list[int], text: str, answers: Sequence[tuple[int, int]], 
     return counted
 
 
-def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     """A tokenizer works on a batch with all cores, and needs a few hundred bytes for each token of it."""
-    batch: list[Piece] = []
+    batch: list[Passage] = []
     characters = 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _CHARACTERS_AT_ONCE or len(batch) == _PIECES_AT_ONCE:
+    for passage in passages:
+        batch.append(passage)
+        characters += len(passage.text)
+        if characters >= _CHARACTERS_AT_ONCE or len(batch) == _PASSAGES_AT_ONCE:
             yield batch
             batch, characters = [], 0
     if batch:

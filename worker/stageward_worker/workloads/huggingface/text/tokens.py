@@ -109,7 +109,7 @@ def _tokenize(documents: Documents, tokenizer: Any, folder: Path, tell: Callable
         def write(name: str, values: Any) -> None:
             files[name].write(numpy.asarray(values, _ARRAYS[name]).tobytes())
 
-        for tokens, is_last, counted in encode(documents.pieces(lambda: tell(documents.share_read)), tokenizer):
+        for tokens, is_last, counted in encode(documents.passages(lambda: tell(documents.share_read)), tokenizer):
             write("tokens", tokens)
             write("counted", numpy.ones(len(tokens)) if counted is None else counted)
             count, largest = count + len(tokens), max([largest, *tokens])

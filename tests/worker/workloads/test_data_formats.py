@@ -1,0 +1,132 @@
+"""Each format, however it was saved, gives the same documents."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import datasets
+import pyarrow.parquet
+import pytest
+from transformers import ByT5Tokenizer
+
+from stageward.errors import BadInput
+from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
+from stageward_worker.workloads.huggingface.text.sources import Finder
+from tests.support.tiny_models import TEXT
+
+TEXTS = ["007", "NA", 'a "rank", or; a\tstage', "two\nlines", "größer 🙂", "null"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def table(rows, separator=",", header=None, first=""):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([header or rows[0], *(row.values() for row in rows)])
+    return (first + text.getvalue()).encode()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data := io.BytesIO(), row_group_size=100)
+    return data.getvalue()
+
+
+def texts_of(*entries, split="train"):
+    sources = Finder("text", None, split, tuple).find([str(entry) for entry in entries])
+    return [passage.text for passage in Documents(sources, Reading("text", "text", True), None).passages()]
+
+
+FILES = {
+    "lines.jsonl": json_lines(ROWS),
+    "lines.json": json_lines(ROWS),
+    "lines.jsonl.gz": gzip.compress(json_lines(ROWS)),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "marked array.JSON": ("\ufeff\r\n" + json.dumps(ROWS, ensure_ascii=False)).encode(),
+    "plain.csv": table(ROWS),
+    "spreadsheet.CSV": table(ROWS, ";", ["ID", "Text "], "\ufeff") + b";\r\n\r\n",
+    "with its separator.csv": table(ROWS, ";", first="sep=;\r\n"),
+    "one column.csv": table([{"text": text} for text in TEXTS]),
+    "tabs.tsv": table(ROWS, "\t"),
+    "tabs.csv.gz": gzip.compress(table(ROWS, "\t")),
+    "columns.parquet": parquet(ROWS),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_text_stays_as_it_was_written(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert texts_of(tmp_path / name) == TEXTS
+
+
+def test_patterns_and_folders_give_their_files_in_the_order_of_their_numbers(tmp_path):
+    (folder := tmp_path / "data [1]/deep").mkdir(parents=True)
+    for number in (10, 2, 1):
+        (folder / f"part-{number}.txt").write_text(str(number))
+    (folder / "README.md").write_text("About this data")
+    for entry in (folder / "part-*.txt", folder.parent / "**/*.txt", folder.parent):
+        assert texts_of(entry) == ["1", "2", "10"]
+    with pytest.raises(BadInput, match="no file matches"):
+        texts_of(folder / "*.csv")
+
+
+def test_a_folder_with_splits_gives_only_the_one_asked_for(tmp_path):
+    (files := tmp_path / "files").mkdir()
+    splits = {name: [{"text": name}] for name in ("train", "test")}
+    for name, rows in splits.items():
+        (files / f"{name}-00000.parquet").write_bytes(parquet(rows))
+    saved = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
+    saved.save_to_disk(tmp_path / "saved")
+    for folder in (files, tmp_path / "saved"):
+        assert [texts_of(folder, split=name) for name in splits] == [["train"], ["test"]]
+        with pytest.raises(BadInput, match="has no split 'validation'"):
+            texts_of(folder, split="validation")
+
+
+@pytest.mark.parametrize(("suffix", "save"), [(".jsonl", json_lines), (".csv", table), (".parquet", parquet)])
+def test_a_missing_column_lists_those_that_exist(load, suffix, save):
+    with pytest.raises(BadInput, match="Its columns are: title, body"):
+        load(save([{"title": "a", "body": "b"}]), suffix)
+
+
+@pytest.mark.parametrize(
+    ("data", "suffix", "causes"),
+    [
+        ('{"text": "a"}\n{oops\n{"text": 5}\n[]', ".jsonl", ["line 2 .* not JSON", "line 3 .* 5", "line 4 .* no obj"]),
+        ('[{"text": 1}, {"text": "a"}, {"text": null}]', ".json", ["row 1 ", "row 3 "]),
+        ('id,text\n1,a,b\n2,a\n3,"a"b\n', ".csv", ["line 2 .* 3 cells", "line 4 .* quotation mark"]),
+        ('{"messages": [{"role": "user", "content": "a"}]}\n{"messages": [1]}', ".jsonl", ["'assistant'", "'role'"]),
+    ],
+)
+def test_several_bad_rows_are_reported_at_once(load, data, suffix, causes):
+    with pytest.raises(BadInput, match=".*\n.*".join(causes)):
+        load(data, suffix)
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl.gz", "array.json", "columns.parquet"])
+def test_a_file_that_was_cut_short_is_refused(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name][:-20])
+    with pytest.raises(BadInput, match=name):
+        texts_of(tmp_path / name)
+
+
+def test_a_tokenizer_of_bytes(load):
+    corpus = load("größer\nab", tokenizer=ByT5Tokenizer())
+    assert corpus.tokens.tolist() == [*(byte + 3 for byte in "größer".encode()), 1, ord("a") + 3, ord("b") + 3, 1]
+
+
+@pytest.mark.parametrize(("suffix", "save"), [(".json", lambda rows: json.dumps(rows).encode()), (".csv", table)])
+def test_ten_times_the_corpus_takes_no_more_memory(load, suffix, save):
+    def peak(copies):
+        data = save([{"text": line} for line in TEXT.splitlines()] * copies)
+        tracemalloc.start()
+        try:
+            assert len(load(data, suffix).ends) == 40 * copies
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(600) < 1.5 * peak(60)
