@@ -64,9 +64,9 @@ stubs: .venv-protoc/installed
 
 install: .venv/installed
 
-# The tests start their own Redis and browser, make network namespaces, and compile the simulated GPU.
+# The tests start their own Redis and browser, make network namespaces, compile the simulated GPU, and follow the tutorial.
 programs:
-	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2 g++:g++; do \
+	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2 g++:g++ fuser:psmisc; do \
 		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done); \
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $$missing; }
 

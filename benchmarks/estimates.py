@@ -15,7 +15,7 @@ LORA = {"rank": 16}
 
 def job(source, ranks=2, schedule="1f1b", **more):
     pipeline = {"ranks": ranks, "microbatches": 4, "schedule": schedule}
-    return {"steps": 3, "device": "cpu", "workload": source, "pipeline": pipeline, **more}
+    return {"steps": 2, "device": "cpu", "workload": source, "pipeline": pipeline, **more}
 
 
 def model(name, tokens=256, **args):
@@ -29,12 +29,14 @@ JOBS = {
     "distilgpt2, gpipe": job(model(GPT2, 512), schedule="gpipe"),
     "distilgpt2, auto": job(model(GPT2), schedule="auto"),
     "distilgpt2, replicas": job(model(GPT2, 128), 1, data_parallel={"ranks": 2}),
+    "distilgpt2, checkpoints": job(model(GPT2, 128), steps=3, checkpoint={"every_steps": 1}),
     "distilgpt2, lora": job(model(GPT2, lora=LORA)),
     "SmolLM2": job(model(SMOL)),
     "SmolLM2, recompute": job(model(SMOL, 512), recompute=True),
     "SmolLM2, zero_bubble": job(model(SMOL), schedule="zero_bubble"),
     "SmolLM2, lora": job(model(SMOL, lora=LORA)),
     "SmolLM2, lora in bf16": job(model(SMOL, 128, lora=LORA, dtype="bfloat16")),
+    "8 x Linear(64)": job(workload("Linears")),
     "16 x Linear(2048)": job(workload("Blocks", width=2048, rows=256)),
 }
 
@@ -47,12 +49,4 @@ if __name__ == "__main__":
             measured = runs.stageward(JOBS[name])[-1]["peak_memory_mb"]
             print(
                 f"{name}: {estimate['peak_memory_mb'] / measured:.2f} of the measured {measured:,.0f} MiB", flush=True
-            )
-            print(
-                "   DEBUG",
-                estimate["schedule"],
-                estimate["layers_per_stage"],
-                estimate["ranks"],
-                runs.client.request("GET", f"jobs/{runs.record[chr(105)+chr(100)]}/plan").text[:80],
-                flush=True,
             )

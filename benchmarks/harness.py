@@ -43,7 +43,7 @@ class Bench:
         return Path(tempfile.mkdtemp(dir=self._folder))
 
     def submit(self, job):
-        return self.client.submit(job | {"output": str(self.scratch()), "checkpoint": {"every_steps": 10**9}})["id"]
+        return self.client.submit({"checkpoint": {"every_steps": 10**9}} | job | {"output": str(self.scratch())})["id"]
 
     def stageward(self, job):
         self.record = self.client.wait(self.submit(job), poll_s=1)

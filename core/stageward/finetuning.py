@@ -31,7 +31,7 @@ class Lora(Section):
     advice: ClassVar[Mapping[str, str]] = ADVICE
 
     rank: Annotated[Count, Field(le=1 << 16)] = 8
-    alpha: Positive = 8
+    alpha: Positive = 8.0
     dropout: Annotated[Amount, Field(lt=1)] = 0
     targets: Names | None = None
 

@@ -29,11 +29,12 @@ def shows(output, shown):
 
 
 @pytest.mark.timeout(600)
-def test_its_commands_print_what_it_shows(daemons, tmp_path):
+@pytest.mark.parametrize("part", [0, pytest.param(1, marks=pytest.mark.full)], ids=["hangs", "a chat model"])
+def test_its_commands_print_what_it_shows(daemons, tmp_path, part):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "tutorial", ignore=shutil.ignore_patterns("out"))
     path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "STAGEWARD_STATE": str(tmp_path / "state")}
-    text = (ROOT / "docs/tutorial.md").read_text()
+    text = (ROOT / "docs/tutorial.md").read_text().split("## 7. ")[part]
     text = text.replace("127.0.0.1:7410", daemons.http).replace("127.0.0.1:7411", daemons.grpc)
     commands_run = 0
 

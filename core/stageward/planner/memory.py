@@ -14,6 +14,8 @@ from stageward.plans.simulator import peak_activations
 MIB = 1 << 20
 _GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95
 """What CUDA and NCCL take of a GPU, and how much of the rest is left by the allocator's gaps."""
+_HEAP_GAPS, _HEAP_GAP_SHARE = 280 * MIB, 0.05
+"""What the C heap keeps between and after freed tensors on the CPU. These two are fitted to `benchmarks.estimates`."""
 _WORK_TO_UPDATE_A_BYTE = 64
 _BUFFERS_AT_A_CUT = 4
 
@@ -139,7 +141,8 @@ class Estimator:
             peak += saved  # A checkpoint is written from a copy, while training goes on.
         if rank * job.topology.replicas < 2:
             peak = max(peak, self._probe_peak())
-        peak += 0 if self._on_gpu else self._model.runtime
+        if not self._on_gpu:
+            peak += self._model.runtime + min(_HEAP_GAPS, activations) + int(_HEAP_GAP_SHARE * peak)
         return RankMemory(len(own), weights, gradients, optimizer, activations, (2 + self._on_gpu) * saved, peak)
 
     def _probe_peak(self) -> int:

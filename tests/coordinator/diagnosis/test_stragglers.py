@@ -9,9 +9,9 @@ from stageward_proto import control_pb2 as pb
 from tests.support.reports import rank, views
 
 
-def stragglers(steps, step_s=1.0):
-    """Each step is the ranks' compute times, where the costs predict 0.1 s. Returns each incident's step and rank."""
-    watch, found = Stragglers(lambda rank: 0.1), []
+def stragglers(steps, step_s=1.0, expected_s=(0.1, 0.1, 0.1)):
+    """Each step is the ranks' compute times, of which the costs predict `expected_s`. Returns (step, rank) pairs."""
+    watch, found = Stragglers(expected_s.__getitem__), []
     for step, times in enumerate(steps, start=1):
         ranks = [rank(result=pb.StepResult(commit=pb.Commit(step=step), compute_s=seconds)) for seconds in times]
         found += [(i.step, i.rank) for i in watch.update(JobView(views(ranks), Timeouts()), step * step_s)]
@@ -33,3 +33,7 @@ def test_short_steps_have_to_be_slow_for_two_seconds():
 )
 def test_nobody_is_named_otherwise(steps):
     assert stragglers(steps) == []
+
+
+def test_time_that_every_rank_spends_beyond_its_costs_does_not_make_the_lightest_a_straggler():
+    assert stragglers([(0.2, 0.101)] * 20, expected_s=(0.1, 0.001)) == []

@@ -4,8 +4,10 @@ import pytest
 
 from benchmarks.planner import best_of_torch
 from stageward.errors import BadInput
+from stageward.job import Pipeline
 from stageward.planner import search
 from stageward.planner.auto import choose, lower_bound
+from stageward.planner.choice import choice_for
 from stageward.planner.cuts import balanced_cut
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.plans.lowering import Routing, lower
@@ -115,3 +117,17 @@ def test_what_cannot_be_planned_is_refused():
 def test_a_cut_evens_out_ranks_rather_than_stages():
     assert balanced_cut([1, 1, 1, 1, 4], [0, 1]) == [4, 1]
     assert balanced_cut([1] * 10 + [8], [0, 1, 1, 0])[::3] == [1, 1]
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "zbv"])
+def test_a_named_schedule_keeps_within_the_memory_limit_or_is_refused(schedule):
+    costs = with_states(costs_of([0.01] * 8), [30, *[5] * 7])
+
+    def cut(**pipeline):
+        pipeline = Pipeline(ranks=2, microbatches=4, schedule=schedule, **pipeline)
+        return list(choice_for(pipeline, None, costs).layers_per_stage)
+
+    assert cut(memory_limit_mb=100) == cut() != cut(memory_limit_mb=40)
+    for pipeline in ({"memory_limit_mb": 30}, {"memory_limit_mb": 40, "layers_per_stage": cut()}):
+        with pytest.raises(BadInput, match="over the memory limit"):
+            cut(**pipeline)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+import torch._dynamo  # Any optimizer imports this, so it is a part of every rank's memory.
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -101,7 +102,8 @@ class _Meter(TorchDispatchMode):
         self.live = self.peak = self.work = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        is_grouped = func.overloadpacket.__name__ == "_grouped_mm"
+        result = (_grouped_product if is_grouped else func)(*args, **kwargs or {})
         given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
         for storage in {id(each): each for each in (t.untyped_storage() for t in _tensors(result))}.values():
             if id(storage) not in given:
@@ -115,6 +117,12 @@ class _Meter(TorchDispatchMode):
 
     def _free(self, size: int) -> None:
         self.live -= size
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+    """Stand in for the product of all experts at once, which takes fake tensors only in bf16."""
+    groups = (len(offs),) if left.ndim == right.ndim == 2 else left.shape[:1] if left.ndim == right.ndim else ()
+    return left.new_zeros(*groups, left.shape[-2], right.shape[-1])
 
 
 def _fake_language_model(job: Job) -> _Subject:
