@@ -13,7 +13,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from stageward_cli.client import Client
-from tests.coordinator.dashboard.test_dashboard import QUIET
+from tests.support.browser import launch
 from tests.support.harness import Jobs, wait_until
 from tests.support.processes import TOKEN, Daemons, RedisServer, answers, free_port
 
@@ -21,7 +21,7 @@ from tests.support.processes import TOKEN, Daemons, RedisServer, answers, free_p
 def alert_delays(daemons, jobs):
     """Each job fails at its first incident, so its alert stays."""
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
+        page = launch(playwright).new_page()
         page.goto(f"http://{daemons.http}/#token={TOKEN}")
         page.wait_for_selector("h1")
         for _ in range(10):

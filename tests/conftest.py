@@ -64,3 +64,9 @@ def redis_server(tmp_path):
     server.start()
     yield server
     server.kill()
+
+@pytest.fixture
+def remote(daemons, tmp_path):
+    """Jobs on the test's own daemons."""
+    (tmp_path / "remote").mkdir()
+    return Jobs(daemons.client, tmp_path / "remote")

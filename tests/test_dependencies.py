@@ -6,12 +6,13 @@ import sys
 import pytest
 from packaging.version import Version
 
+from tests.support.matrices import sampled
 from tests.support.harness import ROOT
 
 pytestmark = pytest.mark.processes
 
 
-@pytest.mark.parametrize("torch", ["2.11.0", "2.13.0"])
+@pytest.mark.parametrize("torch", sampled(["2.11.0", "2.13.0"], every=2))
 def test_they_resolve_beside_torch_and_the_oldest_cuda_bindings_that_it_takes(tmp_path, torch):
     (tmp_path / "beside.in").write_text(f"torch=={torch}\ncuda-bindings==13.0.3\n")
     target = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]

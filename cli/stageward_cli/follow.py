@@ -42,7 +42,7 @@ class News:
 
     def tell_alerts(self, alerts: Iterable[Record]) -> None:
         for alert in alerts:
-            if alert["incident"] is None:
+            if alert["incident"] is None and alert["kind"] != "job_failed":
                 self.once(alert["id"], f"{alert['summary']}\n{alert['stack']}".strip(), "yellow")
 
 

@@ -72,6 +72,7 @@ class Cluster:
             while True:
                 self._clock.now()  # It counts only the time in which it is read often enough.
                 self.check_quarantines()
+                self.nodes.save_heartbeats()
                 hand_out_slots(self.supervisors.values(), self.nodes)
                 await wait_at_most(self._news, _TICK_S)
                 self._news.clear()
@@ -190,5 +191,6 @@ async def _admit(job: AnyJob, id: str, folder: str) -> tuple[AnyJob, JobRecord, 
             "storage that they are on."
         ) from None
     record.steps, record.output = job.steps or 0, job.output or ""
+    record.checkpoints = None if job.resume is True else []
     record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
     return job, record, PlanNotes(given_plan=given_plan)

@@ -38,6 +38,7 @@ AlertKind = (
         "copy_failed",
         "waiting_for_spare",
         "node_quarantined",
+        "job_failed",
     ]
 )
 WaitingFor = Literal["slots", "earlier_job", "nodes", "gpus", "spare_node"]
@@ -103,6 +104,8 @@ class Incident(BaseModel):
     resumed_at: Timestamp | None = None
     """When a step had finished again."""
     steps_lost: int = 0
+    redone_s: float = 0
+    """How long the lost steps take to do again."""
 
     step: int = 0
     phase: str = ""
@@ -114,6 +117,8 @@ class Incident(BaseModel):
     waits: list[Wait] = []
     streams: list[StreamState] = []
     """The streams of the culprit, and of the ranks in `waits`."""
+    node_of_rank: dict[int, str] = {}
+    """Where the same ranks were."""
     stack: str = ""
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []
@@ -127,6 +132,14 @@ class Incident(BaseModel):
     def explanation(self) -> str:
         """The finding and the outcome together."""
         return f"{self.finding}\n{self.outcome}" if self.outcome else self.finding
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def lost_s(self) -> float | None:
+        """From the start of the trouble until a step had finished again, and the lost steps. Null until then."""
+        if self.resumed_at is None:
+            return None
+        return self.stalled_s + (self.resumed_at - self.detected_at).total_seconds() + self.redone_s
 
     @property
     def summary(self) -> str:
@@ -165,18 +178,27 @@ class JobRecord(BaseModel):
     step: int = 0
     loss: float | None = None
     incidents: list[Incident] = []
+    incident_count: int = 0
+    stopping: str = ""
+    """Once it has been told to stop, and until it has: what it waits for."""
 
     kind: Literal["pipeline", "script"] = "pipeline"
     steps: int
     """0 while the last step is not known: for a script, and for a job in epochs until it trains."""
     ranks: int
     """Fewer than the job file gives, while the job has shrunk."""
+    shrunk_to: str = ""
+    """While it has, its size in words."""
     output: str
+    checkpoints: list[int] | None = None
+    """The steps of the checkpoints in its output folder, as its ranks last saw them. Null if that is not known."""
     refused: bool = False
     """Whether it failed because of its input, rather than while it ran."""
     tokens_per_s: float | None = None
     step_s: float | None = None
     learning_rate: float | None = None
+    eval_loss: float | None = None
+    """That of the last evaluation."""
     tokenised: float | None = None
     """While its ranks tokenise the text, the share that is done."""
     plan: PlanSummary | None = None
@@ -191,6 +213,9 @@ class JobRecord(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state in ("succeeded", "failed", "stopped")
+
+    def without_incidents(self) -> "JobRecord":
+        return self.model_copy(update={"incidents": []})
 
 
 class Quarantine(BaseModel):
@@ -222,6 +247,8 @@ class NodeRecord(BaseModel):
     quarantined_at: Timestamp | None = None
     strikes: list[Timestamp] = []
     """One for each rank that has died or frozen on it lately, in a job that failed of that."""
+    heard_at: Timestamp | None = None
+    """When its last heartbeat came. While it is well, the store is told only once a minute."""
     rerouted: str | None = None
     """If set, jobs start with this node's receives on the default stream, and this says why."""
 
@@ -253,5 +280,7 @@ class Alert(BaseModel):
     fired_at: Timestamp = Field(default_factory=now)
     resolved_at: Timestamp | None = None
     acknowledged_at: Timestamp | None = None
+    reopened_at: Timestamp | None = None
+    """When it last fired again, because its acknowledgement was taken back."""
     delivered: list[str] = []
     """Each `<destination>:<state>` that has been sent."""

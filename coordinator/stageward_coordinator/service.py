@@ -106,7 +106,7 @@ class Service:
 
     async def run(self) -> None:
         """Serve, and lead or stand by, until this is cancelled."""
-        app = make_app(self._settings.tokens, lambda: self.cluster)
+        app = make_app(self._settings.tokens, lambda: self.cluster, self.grpc, tls=bool(self._settings.tls))
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
         if self._settings.tls:
             config.ssl_certfile, config.ssl_keyfile = self._settings.tls
@@ -163,6 +163,7 @@ class Service:
         for supervisor in cluster.supervisors.values():
             supervisor.stored.save()
             supervisor.stored.save_history()
+        cluster.nodes.save_heartbeats(older_than_s=0)
         with suppress(StoreAway):
             await cluster.writer.flush()
         keeping.cancel()

@@ -399,7 +399,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "tokenised", "last_step")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "tokenised", "last_step", "checkpoints")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +445,7 @@ class Report(_message.Message):
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
     TOKENISED_FIELD_NUMBER: _ClassVar[int]
     LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -483,7 +484,14 @@ class Report(_message.Message):
     script: ScriptReport
     tokenised: float
     last_step: int
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., tokenised: _Optional[float] = ..., last_step: _Optional[int] = ...) -> None: ...
+    checkpoints: CheckpointList
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., tokenised: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ...) -> None: ...
+
+class CheckpointList(_message.Message):
+    __slots__ = ("steps",)
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ScriptReport(_message.Message):
     __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule")

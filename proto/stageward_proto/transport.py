@@ -3,8 +3,8 @@
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_HISTORY = 10_000
 """How many steps' results a node keeps for a coordinator that is away."""
-MAX_TIMELINE_RANKS, MAX_TIMELINE_OPS = 16, 2000
-"""The dashboard's timeline of a step holds at most this many pipeline ranks, and this many ops of each."""
+MAX_TIMELINE_RANKS, MAX_TIMELINE_OPS = 64, 32_000
+"""The dashboard's timeline of a step holds at most this many ranks, and this many ops in all."""
 
 _COMMON = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

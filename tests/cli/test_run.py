@@ -49,13 +49,14 @@ def test_refusals_exit_with_2_and_no_traceback(tmp_path):
     assert "only 1 layers" in result.stderr
 
 
+@pytest.mark.full
 def test_a_gpu_that_is_not_there_is_refused_and_not_waited_for(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = stageward("run", write_job(tmp_path, model("Mlp"), 1, device="cuda"))
     assert (result.returncode, "torch finds no GPU" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 0, marks=pytest.mark.full), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number, code):
     job = write_job(tmp_path, model("Talkative", folder=str(tmp_path)), 10**6, checkpoint={"every_steps": 10**6})
     shared_memory = set(os.listdir("/dev/shm"))
@@ -72,6 +73,7 @@ def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number,
     assert len(list(tmp_path.glob("out/checkpoints/*"))) == (number != signal.SIGKILL)
 
 
+@pytest.mark.full
 def test_the_drill_scores_itself():
     result = stageward("drill", "--faults", 3, "--kind", "rank_died", "--kind", "deadlock", "--device", "cpu", "--json")
     score = json.loads(result.stdout)

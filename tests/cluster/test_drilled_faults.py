@@ -12,17 +12,17 @@ from tests.support.matrices import sampled
 ALWAYS = [
     ("overlapping", "killed at once"),
     ("overlapping", "kill in a hang"),
-    ("overlapping", "again"),
     ("power_cut", "damaged"),
     ("full_disk", "save"),
     ("bad_node", "dying ranks"),
     ("bad_link", "down"),
-    ("bad_link", "cut off"),
-    ("bad_link", "slow"),
     ("bad_link", "outage"),
     ("node_lost", "with a rank"),
 ]
 IN_FULL = [
+    ("overlapping", "again"),
+    ("bad_link", "cut off"),
+    ("bad_link", "slow"),
     ("stuck_transfer", "GIL held"),
     ("overlapping", "kill in a stuck receive"),
     ("overlapping", "two"),

@@ -163,6 +163,7 @@ def test_a_snapshot_that_cannot_be_fetched_from_one_node_comes_from_another(tmp_
     assert any("another copy" in warning for warning in record["warnings"])
 
 
+@pytest.mark.full
 def test_a_job_that_waits_for_a_spare_can_be_stopped_or_deleted(testbed, remote):
     id = remote.submit(remote.scripted(PACED), 3, **NO_CHECKPOINTS)
     until_it_advances(remote, id)
@@ -178,6 +179,7 @@ def test_a_job_that_waits_for_a_spare_can_be_stopped_or_deleted(testbed, remote)
     assert remote.finish(id).record["state"] == "stopped"
 
 
+@pytest.mark.full
 def test_a_frozen_fork_server_is_replaced_and_no_rank_is_blamed_for_it(testbed, remote):
     id = remote.submit(remote.scripted(PACED), **NO_CHECKPOINTS, timeouts={"startup_s": 20})
     until_it_advances(remote, id)

@@ -4,6 +4,7 @@ import signal
 
 import psutil
 
+import pytest
 from tests.cluster.long_jobs import OPTIONS, PACED, stop_and_compare, until_it_advances, until_metrics_grow
 from tests.support.harness import model, wait_until
 from tests.support.processes import all_gone
@@ -23,6 +24,7 @@ def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, j
     assert stop_and_compare(remote, jobs, id).incidents == []
 
 
+@pytest.mark.full
 def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons, remote, jobs):
     daemons.coordinator()
     agent = psutil.Process(daemons.agents(a=2)["a"].pid)

@@ -54,6 +54,7 @@ def test_training_goes_on_while_neither_metrics_nor_snapshots_can_be_written(job
     assert_same_bits(result.weights, jobs.run(jobs.scripted(), steps=20).weights)
 
 
+@pytest.mark.full
 def test_metrics_that_found_no_room_outlive_their_rank(jobs):
     paced = {"at": "optimizer", "do": "sleep", "seconds": 0.05, "rank": 0, "step": 1, "times": 0}
     pause, kill = ({"at": "data", "do": do, "rank": 0, "step": 20} for do in ("pause", "kill"))
@@ -139,6 +140,7 @@ def test_another_programs_results_are_not_taken_for_a_job_to_go_on_with(jobs):
     assert theirs.exists()
 
 
+@pytest.mark.full
 def test_a_job_keeps_its_output_while_it_has_no_ranks(jobs):
     pause, kill = ({"at": "data", "do": do, "rank": 0, "step": 3} for do in ("pause", "kill"))
     id = jobs.submit(jobs.scripted(pause, kill, {"at": "recovery", "do": "hang"}), 1, output=str(jobs.folder / "out"))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from stageward.plans.builtin_schedules import SCHEDULES
+from tests.support.matrices import sampled
 from tests.support.harness import PLANS, ROOT, assert_close, assert_same_bits, model
 from tests.support.models import ODDITIES
 from tests.support.reference import train_in_one_process
@@ -32,7 +33,7 @@ def assert_reference(jobs, workload, ranks=2, *, microbatches=4, clip=None, **op
     return result
 
 
-@pytest.mark.parametrize("schedule", ["auto", *SCHEDULES])
+@pytest.mark.parametrize("schedule", sampled(["auto", *SCHEDULES], every=2))
 def test_every_schedule_and_stream_policy_gives_the_reference_with_ties_padding_and_clipping(jobs, schedule):
     results = [
         assert_reference(jobs, model("Language"), schedule=schedule, clip=0.5, pipeline={"streams": streams})

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.matrices import sampled
 from tests.support.harness import assert_close, assert_same_bits
 from tests.support.tiny_models import FAMILIES, TEXT, save_tiny_model, save_tokenizer
 
@@ -72,7 +73,7 @@ def test_real_models_by_name(jobs, tmp_path, name, config):
     assert_trains_like_the_whole(result, model, AutoTokenizer.from_pretrained(name), 0.01, 2, 4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
+@pytest.mark.parametrize("family", sampled(["gpt2", "gemma3_text"], every=2))
 def test_training_from_a_config_learns_and_starts_alike_on_any_cut(jobs, tiny, tmp_path, family):
     reference = save_tiny_model(family, tmp_path / "model").state_dict()
     (tmp_path / "model/model.safetensors").unlink()
@@ -87,6 +88,7 @@ def test_training_from_a_config_learns_and_starts_alike_on_any_cut(jobs, tiny, t
     assert all(line["tokens_per_s"] > 0 and 0 <= line["idle_share"] < 1 < line["peak_memory_mb"] for line in metrics)
 
 
+@pytest.mark.full
 def test_weight_decay_spares_norms_and_biases(jobs, tiny, tmp_path):
     save_tiny_model("gpt2", tmp_path / "model")
     without, decayed = (jobs.run(tiny(weight_decay=decay, learning_rate=0.01), steps=1).weights for decay in (0, 0.5))
@@ -115,7 +117,7 @@ def test_bad_settings_and_data_are_named(jobs, tiny, tmp_path):
         assert cause in jobs.run(tiny(**args)).refusal
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", sampled(["llama", "qwen3", "gemma3_text"], every=3))
 def test_llama_style_models_split_over_a_tensor_group(jobs, tiny, tmp_path, family):
     model = save_tiny_model(family, tmp_path / "model")
     sizes = {"tensor_parallel": {"ranks": 2}, "data_parallel": {"ranks": 2, "sharding": "allgather"}}

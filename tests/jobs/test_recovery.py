@@ -212,6 +212,7 @@ def test_a_rank_that_dies_in_mid_recovery_is_replaced_again_up_to_the_limit(jobs
     assert "max_recoveries" in run(jobs, *events, max_recoveries=1).record["reason"]
 
 
+@pytest.mark.full
 def test_a_rank_that_outlasts_recoveries_keeps_nothing_of_the_old_attempts(jobs):
     """There are more of them than may come in a row."""
     kills = [{"at": "optimizer", "do": "kill", "rank": 1, "step": step} for step in range(4, 20, 2)]
@@ -237,6 +238,7 @@ def test_a_straggler_gets_an_alert_and_no_action(jobs):
     assert [alert["kind"] for alert in wait_until(lambda: jobs.client.alerts(job=id, state="firing"))] == ["straggler"]
 
 
+@pytest.mark.full
 def test_a_stall_that_no_rule_explains_is_an_incident_with_all_stacks(jobs, tmp_path):
     result = jobs.run(model("Stalling", folder=str(tmp_path)), timeouts={"transfer_s": 0.5})
     assert result.culprits == [("unexplained_stall", None, "restart")]

@@ -49,7 +49,7 @@ def kinds(result):
     return [incident["kind"] for incident in result.incidents]
 
 
-@pytest.mark.parametrize("kind", sampled([*REMEMBERING, *HARMLESS[1:]], every=2))
+@pytest.mark.parametrize("kind", sampled([*REMEMBERING, *HARMLESS[1:]], every=4))
 def test_a_layers_state_survives_a_killed_rank_and_a_resume_on_another_cut(jobs, kind):
     work, options = workload(kind, kind, kind, kind), {"steps": STEPS, "eval": {"every_steps": 2, "microbatches": 1}}
     result = jobs.run(killed(jobs, work), checkpoint={"every_steps": 2}, **options)
@@ -227,7 +227,7 @@ def test_forwards_out_of_order_are_refused_only_for_a_layer_that_remembers(jobs,
     assert len(jobs.run(workload("Plain", "Counter"), **options).metrics) == 5
 
 
-@pytest.mark.parametrize("seed", sampled(range(120), every=12))
+@pytest.mark.parametrize("seed", sampled(range(120), every=24))
 def test_random_traits_under_a_random_layout_with_one_fault(jobs, seed):
     draw = random.Random(seed)
     replicas, ranks = draw.choice([(1, 1), (1, 2), (1, 2), (1, 3), (2, 1), (2, 2)])

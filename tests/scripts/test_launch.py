@@ -192,6 +192,7 @@ def test_under_c10d_the_same_command_runs_everywhere_and_a_lost_node_ends_the_jo
     assert (surviving.returncode, " lost" in said) == (1, True)
 
 
+@pytest.mark.full
 def test_a_submitted_script_travels_to_its_nodes_and_takes_one_node_for_each_group(daemons, write, tmp_path):
     daemons.coordinator()
     write("import helper\nhelper.main()")

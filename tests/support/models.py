@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import OrderedDict
 from pathlib import Path
@@ -434,3 +435,19 @@ class Stalling(Base):
             with progress.waiting_for_peers("nobody's group", "nothing", (0, 1)):
                 time.sleep(600)
         return super().microbatch(step, index)
+
+
+class Sleepy(Base):
+    def microbatch(self, step, index):
+        if (step, os.environ["RANK"]) == (3, "0"):
+            threading.Event().wait()
+        return super().microbatch(step, index)
+
+
+class Chatty(Base):
+    def __init__(self):
+        super().__init__()
+        if not hasattr(Chatty, "has_spoken"):  # The probe builds a workload twice.
+            Chatty.has_spoken = True
+            print("\n".join(f"\x1b[1;32mline\x1b[0m {number:04}" for number in range(1200)))
+            print("loading:   0%|  |\rloading:  50%|# |\x1b[A\nloading: 100%|##| done")

@@ -108,12 +108,14 @@ async def _serve(alerts: Alerts, destination: Destination, dashboard: str, http:
         else:
             delay_s = _FIRST_RETRY_S
             alert.delivered.append(f"{destination.name}:{state}")
+            if (state, alert.state) == ("resolved", "firing"):  # It was reopened during the call.
+                alert.delivered = [told for told in alert.delivered if not told.startswith(f"{destination.name}:")]
             alerts.save(alert)
 
 
 def _owed(alerts: Alerts, name: str) -> Iterator[tuple[Alert, str]]:
     """The changes of state that this destination has not been told, and that are not too old to tell."""
     for alert in alerts.all.values():
-        for state, since in (("firing", alert.fired_at), ("resolved", alert.resolved_at)):
+        for state, since in (("firing", alert.reopened_at or alert.fired_at), ("resolved", alert.resolved_at)):
             if since and now() - since < _GIVE_UP_AFTER and f"{name}:{state}" not in alert.delivered:
                 yield alert, state

@@ -51,8 +51,16 @@ class Alerts:
         """Mark an alert as seen. That also resolves one whose cause cannot end, such as that of a failed job."""
         alert.acknowledged_at = alert.acknowledged_at or now()
         self.save(alert)
-        if alert.severity == "critical" or alert.kind == "checkpoint_damaged":
+        if _cannot_end(alert):
             self.resolve(alert)
+
+    def unacknowledge(self, alert: Alert) -> None:
+        if alert.acknowledged_at and _cannot_end(alert):
+            alert.state, alert.resolved_at, alert.reopened_at = "firing", None, now()
+            was_told_of_its_end = {told.rpartition(":")[0] for told in alert.delivered if told.endswith(":resolved")}
+            alert.delivered = [told for told in alert.delivered if told.rpartition(":")[0] not in was_told_of_its_end]
+        alert.acknowledged_at = None
+        self.save(alert)
 
     def forget_job(self, job: str) -> None:
         self._remove([alert for alert in self.all.values() if alert.job == job])
@@ -67,3 +75,7 @@ class Alerts:
         for alert in alerts:
             del self.all[alert.id]
             self._writer.put("alert", alert.id, None)
+
+
+def _cannot_end(alert: Alert) -> bool:
+    return alert.severity == "critical" or alert.kind == "checkpoint_damaged"

@@ -1,15 +1,17 @@
 """Serves the dashboard. Its pages hold no data: they fetch it from the API, with the token in a header.
 
-The pages are the plain JavaScript modules in `static`. This package imports nothing else of Stageward's.
+The pages are the JavaScript modules in `static`, which need no build step. This package imports nothing else of
+Stageward's.
 """
 
 from pathlib import Path
 
-from fastapi import FastAPI
-from fastapi.responses import FileResponse
+from fastapi import FastAPI, Request
+from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
 _STATIC = Path(__file__).parent / "static"
+_PAGE = (_STATIC / "index.html").read_text()
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -18,10 +20,16 @@ _HEADERS = {
 }
 
 
-def add_dashboard(app: FastAPI) -> None:
-    async def page() -> FileResponse:
-        return FileResponse(_STATIC / "index.html", headers=_HEADERS)
+def page_for(request: Request, status: int = 200) -> HTMLResponse:
+    """Every address gets the same page. Its links are relative, so that a proxy may put it under any prefix."""
+    to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    return HTMLResponse(_PAGE.replace('"static/', f'"{to_root}static/'), status, _HEADERS)
 
-    for path in ("/", "/jobs/{id}", "/jobs/{id}/incidents/{index}"):
+
+def add_dashboard(app: FastAPI) -> None:
+    async def page(request: Request) -> HTMLResponse:
+        return page_for(request)
+
+    for path in ("/", "/jobs", "/incidents", "/jobs/{id}", "/jobs/{id}/incidents/{index}"):
         app.get(path, include_in_schema=False)(page)
     app.mount("/static", StaticFiles(directory=_STATIC))

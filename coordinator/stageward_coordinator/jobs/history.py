@@ -1,7 +1,7 @@
 """What a job has printed, and how its steps went."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -58,3 +58,6 @@ class History(BaseModel):
     def tail(self, rank: int) -> list[str]:
         """The last lines that a rank has printed, for an incident."""
         return [line.text for line in self.lines if line.rank == rank][-_TAIL_LINES:]
+
+    def tail_of_all(self, ranks: Container[int]) -> list[str]:
+        return [f"[rank {line.rank}] {line.text}" for line in self.lines if line.rank in ranks][-_TAIL_LINES:]

@@ -76,8 +76,13 @@ class Observer:
             incident.stack = "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
         elif incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
             incident.stack = await read_stack(incident.rank)
-        if incident.rank is not None:
-            incident.log_tail = self._stored.history.tail(incident.rank)
+        involved = [incident.rank, *(rank for wait in incident.waits for rank in (wait.rank, wait.on_rank))]
+        incident.node_of_rank = {rank: self._placement.ranks[rank].node for rank in involved if rank is not None}
+        history = self._stored.history
+        if incident.rank is None:
+            incident.log_tail = history.tail_of_all(incident.node_of_rank or range(len(self._placement.ranks)))
+        else:
+            incident.log_tail = history.tail(incident.rank)
         return replace(diagnosis, incident=incident)
 
     def _watch(self, pairs: set[NodePair]) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 
 from stageward.topology import name_ranks
 from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.deadlines import STOP_S
+from stageward_coordinator.diagnosis.explanations import doing, who
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import replay_mismatches, skipped_steps
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
-from stageward_coordinator.records import Alert, AlertKind, Incident, JobState, Quarantine, WaitingFor, now
+from stageward_coordinator.records import Alert, AlertKind, Incident, JobRecord, JobState, Quarantine, WaitingFor, now
 from stageward_proto import control_pb2 as pb
 from stageward_proto.metrics import metrics_line, script_metrics_line
+from stageward_proto.phases import Phase
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +82,20 @@ class Recorder:
 
     def end(self, state: JobState, reason: str, *, refused: bool) -> None:
         self._record.ended_at, self._record.refused, self._record.tokenised = now(), refused, None
+        self._record.stopping = ""
         self.status(state, reason)
+        if state == "failed" and not any(incident.action == "fail" for incident in self._record.incidents[-1:]):
+            alert = self._alert("failed", "job_failed", reason.partition("\n")[0], None, None)
+            alert.severity = "critical"
+            self._fire(alert)
         self._stored.save_history()
         for alert in self._alerts.firing(self._record.id):
             is_unsaved = alert.kind in ("checkpoint_failed", "output_failed") and state != "succeeded"
             if alert.severity == "warning" and not is_unsaved and alert.kind not in _OUTLAST_THE_JOB:
                 self._alerts.resolve(alert)
+
+    def stopping(self, job: JobView) -> None:
+        self._record.stopping = _stop_waits_for(self._record, job)
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         record, history = self._record, self._stored.history
@@ -92,6 +103,7 @@ class Recorder:
             if record.kind == "script":  # After a restart, its count may begin again.
                 history.forget_from(result.commit.step)
             history.add_step(script_metrics_line(result) if record.kind == "script" else metrics_line(result))
+            record.eval_loss = result.eval_loss if result.HasField("eval_loss") else record.eval_loss
         recent = history.steps[-5:]
         typical = sorted(recent, key=lambda line: line["seconds"])[(len(recent) - 1) // 2]
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
@@ -106,6 +118,7 @@ class Recorder:
             same[-1].outcome += f" Meanwhile: {incident.summary} {incident.outcome}"
             return
         record.incidents.append(incident)
+        record.incident_count = len(record.incidents)
         if index >= _INCIDENTS_WITH_EVIDENCE:  # A month can bring thousands, and the record is stored whole.
             old = record.incidents[index - _INCIDENTS_WITH_EVIDENCE]
             old.stack, old.log_tail, old.waits, old.streams = "", [], [], []
@@ -122,7 +135,7 @@ class Recorder:
         record, supervision = self._record, self._stored.supervision
         if supervision.warm_up_s is None and record.started_at:
             supervision.warm_up_s = (now() - record.started_at).total_seconds()
-        resized = ""
+        resized, record.shrunk_to = "", shrunk_to
         if shrunk_to != supervision.shrunk_to:
             supervision.shrunk_to, size = shrunk_to, shrunk_to or "all its ranks again"
             resized = (
@@ -135,7 +148,7 @@ class Recorder:
             if record.kind == "script" and not step:
                 pending[-1].outcome += " The script is running again, from its own checkpoint if it has one."
             else:
-                pending[0].steps_lost = steps_lost
+                pending[0].steps_lost, pending[0].redone_s = steps_lost, steps_lost * (record.step_s or 0)
                 pending[-1].outcome += f" {_going_on(step, record.steps, steps_lost)} {resized}".rstrip()
         elif resized:
             self.warning(resized)
@@ -151,6 +164,8 @@ class Recorder:
         tokenising = [view.report.tokenised for view in job.ranks if view.report.HasField("tokenised")]
         self._record.tokenised = min(tokenising, default=None)
         self._record.steps = job.ranks[0].report.last_step or self._record.steps
+        if job.ranks[0].report.HasField("checkpoints"):
+            self._record.checkpoints = list(job.ranks[0].report.checkpoints.steps)
         troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
         for view in job.ranks:
             for warning in view.report.warnings:
@@ -229,6 +244,18 @@ class Recorder:
             rank=rank,
             node=node,
         )
+
+
+def _stop_waits_for(record: JobRecord, job: JobView) -> str:
+    if record.kind == "script":
+        return "It waits for its ranks to exit on SIGTERM. They are killed after script.shutdown_s."
+    if any(view.phase in (Phase.SAVING, Phase.EXPORTING) for view in job.ranks):
+        return "It waits for its last checkpoint to be written."
+    stalled = f"If it stands still, it ends within {STOP_S:g} s without a new checkpoint."
+    if record.state != "running" or not job.ranks:
+        return f"It waits for its ranks to recover, so that they can save. {stalled}"
+    slowest = max(job.ranks, key=lambda view: view.working_s or 0)
+    return f"It waits for step {record.step + 1} to end, in which {who(slowest)} is {doing(job, slowest)}. {stalled}"
 
 
 def _going_on(step: int, last_step: int, steps_lost: int) -> str:

@@ -72,6 +72,7 @@ class StoredJob:
     ) -> None:
         self._writer, self.record, self.spec = writer, record, spec
         self.supervision, self.history = supervision or SupervisorRecord(), history or History()
+        record.incident_count = len(record.incidents)
 
     @classmethod
     def load_all(cls, writer: WriteBehind) -> list["StoredJob"]:

@@ -87,7 +87,8 @@ class Supervisor:
         self._handle(on.Placed())
 
     def stop(self, reason: str) -> None:
-        self._handle(on.StopRequested(reason))
+        if self._handle(on.StopRequested(reason)):
+            self.recorder.stopping(self.view)
         self.news.set()
 
     def abandon(self) -> None:
@@ -212,6 +213,8 @@ class Supervisor:
         if self._state.mode is Mode.ENDED:
             return
         self.recorder.reports(job)
+        if self.is_stopping:
+            self.recorder.stopping(job)
         if order.kind == pb.Order.TRAIN:
             self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
             self.placement.tend_copies(

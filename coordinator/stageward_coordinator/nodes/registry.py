@@ -7,10 +7,12 @@ from typing import Literal
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_coordinator.deadlines import SILENT_NODE_S
-from stageward_coordinator.records import NodeRecord, NodeView
+from stageward_coordinator.records import NodeRecord, NodeView, now
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
+
+_STORE_HEARTBEAT_S = 60.0
 
 
 class Node:
@@ -27,6 +29,7 @@ class Node:
         self.check_id = ""
         self.leaving = False
         self.heard_at = clock.now()
+        self.stored_heard_at = record.heard_at
         self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
         """What the attached stream is to send. The newest assignments follow each instruction, and None closes it."""
         self._stacks: dict[str, asyncio.Future[str]] = {}
@@ -38,6 +41,11 @@ class Node:
     @property
     def silent_s(self) -> float:
         return self._clock.now() - self.heard_at
+
+    @property
+    def heartbeat_age_s(self) -> float:
+        """Unlike `silent_s`, this counts the time in which no coordinator was listening."""
+        return max(0.0, (now() - self.record.heard_at).total_seconds()) if self.record.heard_at else self.silent_s
 
     @property
     def present(self) -> bool:
@@ -77,7 +85,7 @@ class Node:
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
         self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
-        self.heartbeat = heartbeat
+        self.heartbeat, self.record.heard_at = heartbeat, now()
         self.states = {state.process: state for state in heartbeat.processes}
         for process, stack in heartbeat.stacks.items():
             if (reading := self._stacks.get(process)) and not reading.done():
@@ -101,7 +109,7 @@ class Node:
             **self.record.model_dump(),
             state="silent" if not self.present else "ready" if self.takes_ranks else closed,
             free_slots=len(self.free_slots()),
-            heartbeat_age_s=self.silent_s,
+            heartbeat_age_s=self.heartbeat_age_s,
             jobs=sorted({assignment.job for assignment in self.assignments.values()}),
         )
 
@@ -135,7 +143,7 @@ class Nodes:
                     watcher.send_assignments()
         if node.outbox:
             node.outbox.put_nowait(None)
-        node.record = node.record.model_copy(update=facts)
+        node.record = node.record.model_copy(update=facts | {"heard_at": now()})
         node.outbox, node.heard_at, node.leaving = asyncio.Queue(), self._clock.now(), False
         node.send_assignments()
         self.save(node)
@@ -183,7 +191,15 @@ class Nodes:
         }
 
     def save(self, node: Node) -> None:
+        node.stored_heard_at = node.record.heard_at
         self._writer.put("node", node.name, node.record)
+
+    def save_heartbeats(self, older_than_s: float = _STORE_HEARTBEAT_S) -> None:
+        """Store the time of a node's last heartbeat when it falls silent, and otherwise when the stored one is old."""
+        for node in self:
+            heard, stored = node.record.heard_at, node.stored_heard_at
+            if heard and stored and (heard - stored).total_seconds() > older_than_s * node.present:
+                self.save(node)
 
     def forget(self, node: Node) -> None:
         del self.by_name[node.name]

@@ -9,26 +9,36 @@ from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from stageward.addresses import Address
 from stageward.job import Job
 from stageward.script_job import ScriptJob
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.dashboard import add_dashboard
-from stageward_coordinator.rest import inspection, jobs, operations
+from stageward_coordinator.rest import incidents, inspection, jobs, operations, session
 from stageward_coordinator.rest.access import Leader, authorized
 from stageward_coordinator.rest.errors import ErrorBody, handle_errors
 from stageward_coordinator.rest.metrics import make_registry
 from stageward_coordinator.tokens import Tokens
 
 
-def make_app(tokens: Tokens, leading: Callable[[], Cluster | None]) -> FastAPI:
+def make_app(
+    tokens: Tokens, leading: Callable[[], Cluster | None], grpc: Address | None = None, *, tls: bool = False
+) -> FastAPI:
     app = FastAPIOffline(title="Stageward", version=version("stageward"), redoc_url=None)
-    app.state.tokens, app.state.leading = tokens, leading
+    app.state.tokens, app.state.leading, app.state.grpc, app.state.tls = tokens, leading, grpc, tls
     handle_errors(app)
     _describe_job_files(app)
 
     errors = {"model": ErrorBody, "description": "What went wrong, and what to do about it."}
     api = APIRouter(prefix="/api/v1", dependencies=[Depends(authorized)], responses={"4XX": errors, 503: errors})
-    for router in (jobs.router, inspection.router, operations.nodes, operations.alerts):
+    for router in (
+        jobs.router,
+        inspection.router,
+        incidents.router,
+        operations.nodes,
+        operations.alerts,
+        session.router,
+    ):
         api.include_router(router)
     app.include_router(api)
     registry = make_registry(leading)

@@ -14,6 +14,7 @@ from stageward_coordinator.deadlines import SILENT_RANK_S
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.pipeline.plans import PlanNotes, plan_from_text
+from stageward_coordinator.records import Incident
 from stageward_coordinator.rest.access import Leader, TheJob
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 
@@ -30,12 +31,18 @@ class Ranks(BaseModel):
     """How many consecutive ranks make one pipeline rank."""
 
 
+Rows = list[tuple[int, str, str, float, float]]
+
+
 class Timeline(BaseModel):
-    """Rows of pipeline rank, op, stream, and start and end in seconds, for the first pipeline."""
+    """Rows of pipeline rank, op, stream, and start and end in seconds."""
 
     step: int | None
-    measured: list[tuple[int, str, str, float, float]]
-    predicted: list[tuple[int, str, str, float, float]]
+    measured: Rows
+    """Those of the first pipeline."""
+    predicted: Rows
+    by_rank: dict[int, Rows]
+    """The measured ones of every rank that tells them, by its global number."""
 
 
 @router.get("/{id}/ranks")
@@ -61,13 +68,15 @@ async def get_timeline(job: TheJob) -> Timeline:
     """A recent step, beside what the simulator makes of the plan and the measured costs."""
     timelines = job.history.timelines
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
-    measured = [] if step is None else [row for rows in timelines[step].values() for row in rows]
-    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job))
+    by_rank = {} if step is None else dict(sorted(timelines[step].items()))
+    firsts = {rows[0][0]: rows for rows in reversed(by_rank.values()) if rows}
+    measured = [row for rows in reversed(firsts.values()) for row in rows]
+    return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job), by_rank=by_rank)
 
 
-def _predicted(job: StoredJob) -> list[tuple[int, str, str, float, float]]:
+def _predicted(job: StoredJob) -> Rows:
     notes = job.read_notes(PlanNotes)
-    if not (notes.plan and notes.costs) or notes.plan.count("\n") > MAX_TIMELINE_OPS * MAX_TIMELINE_RANKS:
+    if not (notes.plan and notes.costs) or notes.plan.count("\n") > MAX_TIMELINE_OPS:
         return []
     plan = plan_from_text(notes.plan)
     try:
@@ -77,22 +86,28 @@ def _predicted(job: StoredJob) -> list[tuple[int, str, str, float, float]]:
     return [(rank, str(op), stream, start, end) for rank, op, stream, start, end in spans if rank < MAX_TIMELINE_RANKS]
 
 
+@router.get("/{id}/incidents/{index}")
+async def get_incident(job: TheJob, index: Annotated[int, Path(ge=0)]) -> Incident:
+    if index >= len(job.record.incidents):
+        raise HTTPException(404, f"Job {job.record.id} has no incident {index}.")
+    return job.record.incidents[index]
+
+
 @router.get("/{id}/incidents/{index}/report")
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
     """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
     record, spec, notes = job.record, job.spec, job.read_notes(PlanNotes)
-    if index >= len(record.incidents):
-        raise HTTPException(404, f"Job {record.id} has no incident {index}.")
+    incident = await get_incident(job, index)
     return {
         "stageward": version("stageward"),
-        "incident": record.incidents[index],
+        "incident": incident,
         "record": record,
         "job": spec.job.model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
         "collective_streams": spec.job.collective_streams() if isinstance(spec.job, Job) else {},
         "costs": notes.costs,
         "first_plan": json.loads(notes.first_plan or "null"),
         "plan": json.loads(notes.plan or "null"),
-        "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, record.incidents[index].node)],
+        "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, incident.node)],
         "metrics": job.history.steps[-200:],
         "logs": job.history.lines[-1000:],
     }

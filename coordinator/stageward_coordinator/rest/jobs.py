@@ -25,6 +25,7 @@ _JOB_BODY = {
         }
     },
 }
+_WithIncidents = Annotated[bool, Query(description="If false, the incidents are only counted. A month's are many.")]
 _Folder = Annotated[
     str | None,
     Query(
@@ -49,15 +50,27 @@ async def submit_job(
 
 
 @router.get("")
-async def list_jobs(cluster: Leader, page: Page, state: JobState | None = None) -> list[JobRecord]:
+async def list_jobs(
+    cluster: Leader,
+    page: Page,
+    state: JobState | None = None,
+    ended: bool | None = None,
+    search: Annotated[str, Query(description="Some of a job's name, id or state, in any letter case.")] = "",
+    incidents: _WithIncidents = True,
+) -> list[JobRecord]:
     """Newest first."""
-    records = {id: stored.record for id, stored in reversed(cluster.jobs.items())}
-    return page.of(records, lambda record: state in (None, record.state))
+
+    def is_wanted(record: JobRecord) -> bool:
+        is_found = search.strip().casefold() in f"{record.name} {record.id} {record.state}".casefold()
+        return state in (None, record.state) and ended in (None, record.ended) and is_found
+
+    records = page.of({id: stored.record for id, stored in reversed(cluster.jobs.items())}, is_wanted)
+    return records if incidents else [record.without_incidents() for record in records]
 
 
 @router.get("/{id}")
-async def get_job(job: TheJob) -> JobRecord:
-    return job.record
+async def get_job(job: TheJob, incidents: _WithIncidents = True) -> JobRecord:
+    return job.record if incidents else job.record.without_incidents()
 
 
 @router.post("/{id}/stop")

@@ -32,7 +32,7 @@ class _ClusterCollector(Collector):
         yield _gauge(
             "job_step_seconds", "The median of the last steps.", "job_id", {r.id: r.step_s or 0 for r in stepping}
         )
-        ages = {node.name: node.silent_s for node in cluster.nodes}
+        ages = {node.name: node.heartbeat_age_s for node in cluster.nodes}
         yield _gauge("node_heartbeat_age_seconds", "Since the node was last heard.", "node", ages)
         firing = Counter(alert.severity for alert in cluster.alerts.all.values() if alert.state == "firing")
         yield _gauge(

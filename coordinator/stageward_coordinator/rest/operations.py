@@ -81,11 +81,26 @@ async def list_alerts(
     return page.of(newest_first, lambda alert: state in (None, alert.state) and job in (None, alert.job))
 
 
-@alerts.post("/{id}/acknowledge")
-async def acknowledge_alert(id: str, cluster: Leader) -> Alert:
-    """Marks it as seen. That resolves one about a failed job or a damaged checkpoint. Others end with their cause."""
-    if (alert := cluster.alerts.all.get(id)) is None:
+async def _alert(id: str, cluster: Leader) -> Alert:
+    if id not in cluster.alerts.all:
         raise HTTPException(404, f"There is no alert {id!r:.60}.")
+    return cluster.alerts.all[id]
+
+
+TheAlert = Annotated[Alert, Depends(_alert)]
+
+
+@alerts.post("/{id}/acknowledge")
+async def acknowledge_alert(alert: TheAlert, cluster: Leader) -> Alert:
+    """Marks it as seen. That resolves one about a failed job or a damaged checkpoint. Others end with their cause."""
     cluster.alerts.acknowledge(alert)
+    await cluster.writer.flush()
+    return alert
+
+
+@alerts.delete("/{id}/acknowledge")
+async def unacknowledge_alert(alert: TheAlert, cluster: Leader) -> Alert:
+    """Marks it as not seen after all. One that was resolved by being acknowledged fires again."""
+    cluster.alerts.unacknowledge(alert)
     await cluster.writer.flush()
     return alert

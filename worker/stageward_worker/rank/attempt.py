@@ -91,6 +91,7 @@ class Attempt:
         found = Resumer(kept, self._order, self._output, self._hosts).resume(self._update)
         self._saver = Saver(self._output, kept.results, self._hosts, progress, kept.troubles, job.checkpoint.keep)
         self._saver.last_step = found.saved_step
+        self._saver.report_checkpoints()
         if state.committed.step == 0:
             self._audit()
         if kept.results:
@@ -309,13 +310,16 @@ class Attempt:
 
     def _show_timeline(self, step: int, spans: list[Span], agreed_at: float) -> None:
         self._timeline_due_at = time.monotonic() + _TIMELINE_EVERY_S
-        pipeline, replica = divmod(self._hosts.rank, self._job.topology.replicas)
-        if replica == 0 and pipeline < MAX_TIMELINE_RANKS:
+        topology = self._job.topology
+        pipeline, replica = divmod(self._hosts.rank, topology.replicas)
+        shown_replicas = max(1, MAX_TIMELINE_RANKS // topology.pipeline_ranks)  # Whole pipelines tell the most.
+        if replica < shown_replicas and pipeline < MAX_TIMELINE_RANKS:
             rows = [
                 (pipeline, str(op), stream, round(a - agreed_at, 6), round(b - agreed_at, 6))
                 for _, op, stream, a, b in spans
             ]
-            self._reporter.timeline_json = json.dumps([step, rows[:MAX_TIMELINE_OPS]])
+            share = MAX_TIMELINE_OPS // min(topology.size, MAX_TIMELINE_RANKS)
+            self._reporter.timeline_json = json.dumps([step, rows[:share]])
 
     def _write_trace(self, step: int, spans: list[Span], agreed_at: float) -> None:
         """Write all ranks' spans to one file. Times count from the commit, which all ranks leave together."""

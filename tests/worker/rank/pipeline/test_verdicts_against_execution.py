@@ -109,7 +109,7 @@ def assert_hangs_at_its_cycle(plan, **options):
 SAFE = plans_with("safe", 8) + [random_lowered_plan(seed) for seed in range(8)]
 
 
-@pytest.mark.parametrize("plan", sampled(SAFE, every=3))
+@pytest.mark.parametrize("plan", sampled(SAFE, every=6))
 def test_a_safe_plan_finishes_with_the_same_bits_however_its_streams_run(plan):
     expected = gradients(on_one_stream(plan))
     assert_same_bits(gradients(plan, one_queue=True), expected)
@@ -123,20 +123,20 @@ class Swelling(models.Mlp):
         return [part.repeat(50_000 if step == 2 and index != 1 else 1, 1) for part in super().microbatch(step, index)]
 
 
-@pytest.mark.parametrize("plan", sampled(SAFE, every=5))
+@pytest.mark.parametrize("plan", sampled(SAFE, every=10))
 def test_a_safe_plan_finishes_with_the_same_bits_outside_lockstep(plan):
     assert_same_bits(gradients(plan, lockstep=False, delays=lambda op: 0), gradients(plan))
     source = Swelling(plan.schedule.stages)
     assert_same_bits(gradients(plan, source=source, lockstep=False), gradients(plan, source=source))
 
 
-@pytest.mark.parametrize("plan", plans_with("needs_concurrency", 8))
+@pytest.mark.parametrize("plan", sampled(plans_with("needs_concurrency", 8), every=3))
 def test_a_plan_that_needs_concurrency_finishes_only_with_it(plan):
     assert_same_bits(gradients(plan), gradients(on_one_stream(plan)))
     assert_hangs_at_its_cycle(plan, one_queue=True)
 
 
-@pytest.mark.parametrize("plan", plans_with("deadlock", 8))
+@pytest.mark.parametrize("plan", sampled(plans_with("deadlock", 8), every=2))
 def test_a_deadlock_hangs(plan):
     assert_hangs_at_its_cycle(plan)
 

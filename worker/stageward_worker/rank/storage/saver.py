@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
@@ -16,8 +17,8 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import checkpoint_name
-from stageward_worker.rank.storage.output import Output
+from stageward_worker.rank.storage.manifests import checkpoint_name, checkpoints_in
+from stageward_worker.rank.storage.output import CHECKPOINTS, Output
 from stageward_worker.rank.storage.results import ResultFiles
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
@@ -92,8 +93,15 @@ class Saver:
             else:
                 self._troubles.clear(pb.Trouble.CHECKPOINT)
                 self._retry_s = _FIRST_RETRY_S
+                self.report_checkpoints()
         if self._results:
             shutil.rmtree(self._output.staging / checkpoint_name(self.last_step), ignore_errors=True)
+
+    def report_checkpoints(self) -> None:
+        if self._results:
+            with suppress(OSError):
+                steps = checkpoints_in(self._output.folder / CHECKPOINTS)
+                self._progress.note(checkpoints=pb.CheckpointList(steps=steps))
 
     def _write(self, entries: dict[str, Any]) -> None:
         try:

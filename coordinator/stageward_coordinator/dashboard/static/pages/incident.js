@@ -1,69 +1,76 @@
-import { acknowledge } from "../alerts.js";
-import { Refused, api } from "../api.js";
-import { action, block, empty, facts, h, part } from "../dom.js";
-import { waitsPicture } from "../waits.js";
-import { badge, between, clock, duration, firstLine, outlook, sentence } from "../words.js";
+// One incident: what happened and whether anyone has to act, the line at fault, and the rest of the evidence.
 
-export function incidentPage(id, index) {
-  const heading = part("card", (...data) => drawHeading(index, ...data));
-  const details = part("columns", drawDetails);
-  const evidence = part("card", drawEvidence);
-  return {
-    parts: [heading, details, evidence],
-    async refresh() {
-      const [job, alerts] = await Promise.all([api(`jobs/${id}`), api(`alerts?job=${id}`)]);
-      const incident = job.incidents[index];
-      if (!incident) throw new Refused(`This job has no incident ${index}.`);
-      document.title = `${sentence(incident.kind)} in ${job.name}`;
-      const { name, state, reason, waiting_for, ended_at } = job;
-      heading.show({ id, name, state, reason, waiting_for, ended_at }, incident, alerts.find((alert) => alert.incident === index));
-      details.show(incident);
-      evidence.show(incident);
-    },
-  };
+import { api } from "../api.js";
+import { useLive, useTitle } from "../live.js";
+import { Acknowledge } from "../parts/alerts.js";
+import { Action, Badge, Block, Card, Empty, Facts, JobLink, NotFound, download } from "../parts/basics.js";
+import { plain } from "../parts/logs.js";
+import { Stack } from "../parts/stack.js";
+import { nodesOf } from "../parts/tables.js";
+import { Waits } from "../parts/waits.js";
+import { html } from "../vendor/htm-preact.js";
+import { between, clock, duration, firstLine, linkTo, outlook, sentence, stateOf } from "../words.js";
+
+const MOST_CHANGES = 16;
+
+export function IncidentPage({ id, index }) {
+  const routes = [`jobs/${id}?incidents=false`, `jobs/${id}/incidents/${index}`, `alerts?job=${id}`];
+  const { data: [job, incident, alerts] = [], refusal } = useLive(() => Promise.all(routes.map((route) => api(route))));
+  useTitle(job && `${sentence(incident.kind)} in ${job.name}`);
+  if (!job) return refusal ? html`<${NotFound}>${refusal}<//>` : html`<h1 class="empty">Loading…</h1>`;
+  const { stack, places, log_tail, rank, waits } = incident;
+  return html`
+    <${Heading} job=${job} incident=${incident} index=${Number(index)} alerts=${alerts} />
+    ${stack && html`<${Card} title=${places.length || rank === null ? "The ranks' stacks" : "The culprit's stack"}><${Stack} text=${stack} /><//>`}
+    <div class="columns">
+      ${(waits.length > 0 || rank !== null) && html`<${Card} title="Who waits for whom"><${Waits} incident=${incident} /><//>`}
+      <${Details} incident=${incident} />
+    </div>
+    <${Card} title=${rank === null ? "The ranks' last log lines" : "The culprit's last log lines"}>
+      ${log_tail.length ? html`<${Block}>${log_tail.map(plain).join("\n")}<//>` : html`<${Empty}>None were kept with this incident. <a href=${linkTo(id)}>The job's page</a> has its logs.<//>`}
+    <//>
+  `;
 }
 
-function drawHeading(index, job, incident, alert) {
-  const [tone, verdict, advice] = outlook(incident, job);
-  const where = incident.rank === null ? "" : ` on rank ${incident.rank}`;
-  const buttons = [alert && acknowledge(alert), action("Download report", () => download(job.id, index))];
-  return [
-    h("p", { class: "row" }, h("a", { href: `/jobs/${job.id}` }, job.name), badge(job.state), h("span", { class: "muted" }, clock(incident.detected_at))),
-    h("div", { class: "row" }, h("h1", { class: "grow" }, `${sentence(incident.kind)}${where}`), buttons),
-    h("p", { class: "lead" }, firstLine(incident.finding)),
-    incident.places.length > 0 && block(incident.finding.split("\n").slice(1).join("\n")),
-    h("div", { class: `notice ${tone}`, role: "status" }, h("strong", {}, verdict), h("p", {}, `${incident.outcome} ${advice}`)),
-  ];
+function Heading({ job, incident, index, alerts }) {
+  const [tone, verdict, advice] = outlook(incident, index, job, alerts);
+  const alert = alerts.find((each) => each.incident === index);
+  const [lead, chain] = [firstLine(incident.finding), incident.finding.split("\n").slice(1).join("\n")];
+  const save = async () => download(`stageward-${job.id}-incident-${index}.json`, JSON.stringify(await api(`jobs/${job.id}/incidents/${index}/report`), null, 1));
+  return html`
+    <section class="card">
+      <p class="row"><${JobLink} ...${job} /><${Badge} state=${stateOf(job)} /><span class="muted">${clock(incident.detected_at)}</span></p>
+      <div class="row">
+        <h1 class="grow">${sentence(incident.kind)}${incident.rank !== null && ` on rank ${incident.rank}`}</h1>
+        ${alert && html`<${Acknowledge} alert=${alert} />`}
+        <${Action} key="report" act=${save} forAnyone>Download report<//>
+      </div>
+      <p class="lead">${lead}</p>
+      ${chain && html`<${Block}>${chain}<//>`}
+      <div class="notice ${tone}" role="status">
+        <strong>${verdict}</strong>
+        <p>${`${incident.outcome} ${advice}`}</p>
+        ${index < job.incident_count - 1 && html`<a href=${linkTo(job.id, job.incident_count - 1)}>The job's latest incident</a>`}
+      </div>
+    </section>
+  `;
 }
 
-function drawDetails(incident) {
-  const { rank, node, ops, stream, stage, microbatch, step, resumed_at } = incident;
-  const changes = incident.stream_changes.map(({ rank, transfers, before, after }) =>
-    h("p", {}, `Pipeline rank ${rank}'s ${transfers}: `, h("code", {}, before.join(", ")), " → ", h("code", {}, after.join(", "))),
-  );
-  const times = {
+function Details({ incident }) {
+  const { rank, ops, stream, stage, microbatch, step, resumed_at, stream_changes } = incident;
+  const place = { Node: nodesOf(incident).join(", ") || null, Rank: rank, Op: ops.join(", ") || incident.phase || null, Stream: stream, Step: step || null, Stage: stage, "Micro-batch": microbatch };
+  const cost = {
     "Time to detect": duration(incident.stalled_s),
-    "Time to resume": resumed_at ? duration(between(incident.detected_at, resumed_at)) : "–",
-    "Steps lost": resumed_at ? incident.steps_lost : "–",
+    "Time to resume": resumed_at && duration(between(incident.detected_at, resumed_at)),
+    "Steps lost": resumed_at && incident.steps_lost,
+    "Time lost in all": duration(incident.lost_s),
   };
-  const place = { Node: node, Rank: rank, Op: ops.join(", ") || incident.phase || null, Stream: stream, Step: step || null, Stage: stage, "Micro-batch": microbatch };
-  const card = (title, ...body) => h("div", { class: "card" }, h("h2", {}, title), ...body);
-  return [
-    card("Who waits for whom", ...waitsPicture(incident)),
-    h("div", { class: "columns" }, card("Where", facts(place)), card("What it cost", facts(times)), changes.length > 0 && card("What the reroute changed", changes.slice(0, 16))),
-  ];
-}
-
-const drawEvidence = ({ stack, log_tail, places }) => [
-  h("h2", {}, places.length ? "The ranks' stacks" : "The culprit's stack"),
-  stack ? block(stack) : empty("There is none for this kind of incident."),
-  h("br"),
-  h("h2", {}, "Its last log lines"),
-  log_tail.length ? block(log_tail.join("\n")) : empty("It had printed nothing."),
-];
-
-async function download(id, index) {
-  const report = await api(`jobs/${id}/incidents/${index}/report`);
-  const href = URL.createObjectURL(new Blob([JSON.stringify(report, null, 1)], { type: "application/json" }));
-  h("a", { href, download: `stageward-${id}-incident-${index}.json` }).click();
+  const change = ({ rank, transfers, before, after }) => html`<p>${`Pipeline rank ${rank}'s ${transfers}: `}<code>${before.join(", ")}</code> → <code>${after.join(", ")}</code></p>`;
+  return html`
+    <div class="columns">
+      <${Card} title="Where"><${Facts} of=${place} /><//>
+      <${Card} title="What it cost"><${Facts} of=${cost} /><//>
+      ${stream_changes.length > 0 && html`<${Card} title="What the reroute changed">${stream_changes.slice(0, MOST_CHANGES).map(change)}<//>`}
+    </div>
+  `;
 }
