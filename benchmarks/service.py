@@ -3,7 +3,6 @@
 python -m benchmarks.service
 """
 
-import shutil
 import signal
 import tempfile
 import time

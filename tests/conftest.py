@@ -65,6 +65,7 @@ def redis_server(tmp_path):
     yield server
     server.kill()
 
+
 @pytest.fixture
 def remote(daemons, tmp_path):
     """Jobs on the test's own daemons."""

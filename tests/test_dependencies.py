@@ -6,8 +6,8 @@ import sys
 import pytest
 from packaging.version import Version
 
-from tests.support.matrices import sampled
 from tests.support.harness import ROOT
+from tests.support.matrices import sampled
 
 pytestmark = pytest.mark.processes
 

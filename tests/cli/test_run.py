@@ -56,7 +56,10 @@ def test_a_gpu_that_is_not_there_is_refused_and_not_waited_for(tmp_path, monkeyp
     assert (result.returncode, "torch finds no GPU" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 0, marks=pytest.mark.full), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 0, marks=pytest.mark.full), (signal.SIGKILL, -9)],
+)
 def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number, code):
     job = write_job(tmp_path, model("Talkative", folder=str(tmp_path)), 10**6, checkpoint={"every_steps": 10**6})
     shared_memory = set(os.listdir("/dev/shm"))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from stageward.plans.builtin_schedules import SCHEDULES
-from tests.support.matrices import sampled
 from tests.support.harness import PLANS, ROOT, assert_close, assert_same_bits, model
+from tests.support.matrices import sampled
 from tests.support.models import ODDITIES
 from tests.support.reference import train_in_one_process
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.matrices import sampled
 from tests.support.harness import assert_close, assert_same_bits
+from tests.support.matrices import sampled
 from tests.support.tiny_models import FAMILIES, TEXT, save_tiny_model, save_tokenizer
 
 PLAIN_SGD = {"optimizer": "sgd", "weight_decay": 0, "shuffle": False, "packing": False, "microbatch_size": 2}

@@ -75,7 +75,9 @@ def test_an_alert_that_fires_is_acknowledged_and_fires_again(daemons, remote):
         ("resolved", True),
         ("firing", False),
     ]
-    assert {(each.labels["alertname"], each.labels["severity"]) for each in alerts} == {("StagewardJobFailed", "critical")}
+    assert {(each.labels["alertname"], each.labels["severity"]) for each in alerts} == {
+        ("StagewardJobFailed", "critical")
+    }
     messages = [SlackMessage(**body) for body in hooks.at("/slack")]
     assert [each.text.partition(":")[0] for each in messages] == ["Needs you", "Resolved", "Needs you"]
     assert "<!channel>" not in str(hooks.at("/slack"))

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from stageward_cli.client import Client
 from tests.support.browser import assert_sound, fact, section
 from tests.support.harness import PLANS, model, wait_until
-from tests.support.processes import TOKEN, answers, free_port
+from tests.support.processes import TOKEN, free_port
 
 
 def test_from_no_node_to_a_lost_one_and_a_coordinator_that_restarts(page, daemons, remote):

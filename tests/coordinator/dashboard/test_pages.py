@@ -22,7 +22,9 @@ def test_a_hang_stays_in_view_once_it_has_healed_and_the_pages_can_be_used_meanw
     assert cluster.token not in page.url
     options = {"eval": {"every_steps": 2}, "checkpoint": {"every_steps": 4}, "data_parallel": {"ranks": 2}}
     paced = jobs.scripted({"at": "optimizer", "do": "sleep", "seconds": 0.2, "times": 0})
-    id = jobs.submit(paced, name=LONG, steps=10**6, faults=[{"kind": "side_stream_recv", "rank": 3, "step": 3}], **options)
+    id = jobs.submit(
+        paced, name=LONG, steps=10**6, faults=[{"kind": "side_stream_recv", "rank": 3, "step": 3}], **options
+    )
     healed = section(page, "Healed itself").get_by_role("row").filter(has_text=id)
     expect(healed).to_contain_text(re.compile(r"Stuck transfer on rank 3.*1RECV_F0.*Recovered.*Rerouted.*\d s"))
 
@@ -169,7 +171,7 @@ def test_a_wrong_address_gets_a_page(page, visit, path):
 
 def test_a_scripts_pages_show_its_own_lines_and_nothing_of_plans(page, visit, jobs):
     visit(f"/jobs/{run_script(jobs, CASES, 'ring_of_sends').record['id']}")
-    expect(section(page, "Step time")).to_be_visible()
+    expect(section(page, "Incidents")).to_be_visible()
     expect(section(page, "Loss").or_(section(page, "Timeline of a step"))).to_have_count(0)
     page.get_by_role("link", name="Deadlock").first.click()
     expect(page.locator(".waits .culprit")).to_have_count(2)

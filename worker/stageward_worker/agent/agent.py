@@ -21,7 +21,7 @@ from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
 from stageward_worker.agent.stacks import NoStack
 from stageward_worker.agent.uploads import Uploads
 
-_BACKLOG_LINES = 2000
+_BACKLOG_LINES = 5000
 _WIND_DOWN_POLL_S = 0.02
 
 

@@ -11,7 +11,12 @@ outcomes = cache(partial(run_contract, "cpu"))
 
 @pytest.mark.processes
 @pytest.mark.parametrize(
-    ("lockstep", "clause"), [pytest.param(mode, name, marks=[pytest.mark.full] * mode) for mode in (True, False) for name in clauses(lockstep=mode)]
+    ("lockstep", "clause"),
+    [
+        pytest.param(mode, name, marks=[pytest.mark.full] * mode)
+        for mode in (True, False)
+        for name in clauses(lockstep=mode)
+    ],
 )
 def test_the_contract_holds(lockstep, clause):
     """Jobs run outside lockstep, unless they set `allow_unsafe`."""

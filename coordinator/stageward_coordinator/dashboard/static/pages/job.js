@@ -7,7 +7,7 @@ import { Action, Badge, Block, Card, Facts, NotFound } from "../parts/basics.js"
 import { Chart } from "../parts/charts.js";
 import { Logs } from "../parts/logs.js";
 import { Ranks } from "../parts/ranks.js";
-import { Stack } from "../parts/stack.js";
+import { Stack, splitOffStack } from "../parts/stack.js";
 import { IncidentTable } from "../parts/tables.js";
 import { Timeline } from "../parts/timeline.js";
 import { html } from "../vendor/htm-preact.js";
@@ -46,7 +46,7 @@ function Heading({ job, alerts }) {
   const stop = async () => confirm(question) && api(`jobs/${job.id}/stop`, { method: "POST" });
   const { plan, reason } = job;
   const shown = alerts.filter((alert) => alert.state === "firing" || (alert.acknowledged_at && needsHuman(alert)));
-  const details = reason.slice(firstLine(reason).length + 1);
+  const [details, stack] = splitOffStack(reason.slice(firstLine(reason).length + 1));
   const isTold = shown.some((alert) => alert.summary === firstLine(reason));
   return html`
     <section class="card">
@@ -59,7 +59,8 @@ function Heading({ job, alerts }) {
       ${job.stopping && html`<p class="notice warn" role="status"><strong>Stopping.</strong> ${job.stopping}</p>`}
       ${reason && !isTold && html`<p>${firstLine(reason)}</p>`}
       <div>${shown.slice(0, 2 * FEW).map((alert) => html`<${AlertNotice} key=${alert.id} alert=${alert} />`)}</div>
-      ${details && (details.includes('File "') ? html`<${Stack} text=${details} isBrief />` : html`<${Block}>${details}<//>`)}
+      ${details && html`<${Block}>${details}<//>`}
+      ${stack && html`<${Stack} text=${stack} isBrief />`}
       ${job.state === "failed" && html`<p><strong>${nextStep(job)}</strong></p>`}
       ${job.shrunk_to && html`<p class="notice warn">${`! It has shrunk to ${job.shrunk_to}.`}${!hasEnded(job) && " It grows back when there is room."}</p>`}
       <div>${job.warnings.map((warning) => html`<p key=${warning} class="notice warn">${`! ${warning}`}</p>`)}</div>

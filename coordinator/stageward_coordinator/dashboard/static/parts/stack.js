@@ -8,6 +8,12 @@ const FRAME = /^\s+File "(?<file>.*)", line (?<line>\d+), in (?<name>.*)/;
 const OF_A_LIBRARY = /^<|\/(site|dist)-packages\/|\/lib\/python3[.\d]*\/|\/stageward(_worker|_proto)\/|\/core\/stageward\//;
 const RANKS = /^(Ranks? [^:]*):$/;
 
+/** Returns the words with which a job's reason begins, and the stack that may follow them. */
+export function splitOffStack(text) {
+  const start = text.search(/^(Ranks? [^:\n]*:|.*\(most recent call last\):)$/m);
+  return start < 0 ? [text, ""] : [text.slice(0, start).trimEnd(), text.slice(start)];
+}
+
 /** Cuts a stack into frames, each with the lines under it, and the other lines, such as headings and the error. */
 function partsOf(text) {
   const parts = [];
