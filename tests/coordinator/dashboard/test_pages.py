@@ -87,7 +87,7 @@ def test_a_rank_that_hangs_again_is_not_called_recovered_and_a_stop_says_what_it
 
 
 def test_the_users_own_line_comes_first_and_the_advice_fits(page, visit, jobs):
-    id = jobs.run(model("Sleepy"), max_recoveries=0, timeouts={"compute_s": 1}).record["id"]
+    id = jobs.run(model("Sleepy"), max_recoveries=0, timeouts={"compute_s": 3}).record["id"]
     visit("/")
     page.locator(f"[data-alert^='{id}']").get_by_role("link").click()
     expect(page.locator(".own-line")).to_contain_text(re.compile(r"models.py:\d+ in .*microbatch.*Event\(\).wait\(\)"))
@@ -114,7 +114,7 @@ def test_jobs_that_fail_while_starting_raise_alerts_of_which_a_double_click_take
     expect(newer.get_by_role("button")).to_have_text("Acknowledge")
     assert jobs.client.alerts(job=ids[1])[0]["state"] == "firing"
     newer.get_by_role("link").click()
-    expect(page.get_by_text("It had not finished a step, so nothing is lost.")).to_be_visible()
+    expect(page.get_by_text("It had not begun to train, so nothing is lost.")).to_be_visible()
 
 
 def test_a_deadlock_shows_the_terminals_chain_and_what_its_ranks_printed(page, visit, jobs, tmp_path):

@@ -5,7 +5,7 @@ import { root } from "./api.js";
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1).replaceAll("_", " ");
 export const number = (value) => value?.toLocaleString("en", { maximumSignificantDigits: 4 }) ?? null;
 export const count = (value, noun) => `${value.toLocaleString("en")} ${noun}${value === 1 ? "" : "s"}`;
-export const clock = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const clock = (time) => new Date(time).toLocaleString([], { month: "short", day: "numeric", hour: "numeric", minute: "2-digit", second: "2-digit" });
 export const between = (from, to) => (new Date(to) - new Date(from)) / 1000;
 export const firstLine = (text) => text.split("\n")[0];
 export const progress = ({ step, steps }) => [step, ...(steps ? [steps] : [])].map((each) => each.toLocaleString("en")).join(" / ");
@@ -58,7 +58,7 @@ export function outlook(incident, index, job, alerts) {
 export function nextStep(job) {
   if (job.kind === "script") return "Mend the cause, and start the script again.";
   if (job.checkpoints?.length) return `Mend the cause, and submit it with 'resume: true' to go on from the checkpoint of step ${job.checkpoints.at(-1)}.`;
-  if (job.refused || !job.step) return "Mend the cause, and submit it again. It had not finished a step, so nothing is lost.";
+  if (job.refused) return "Mend the cause, and submit it again. It had not begun to train, so nothing is lost.";
   if (job.checkpoints) return "Mend the cause, and submit it again from the start, since it had not saved a checkpoint yet.";
   return `Mend the cause. If ${job.output}/checkpoints holds anything, 'resume: true' goes on from there.`;
 }

@@ -22,11 +22,12 @@ export function Acknowledge({ alert, before = () => {} }) {
 
 export function AlertNotice({ alert, before }) {
   const [tone, sign] = alert.state === "resolved" ? ["plain", "✓"] : needsHuman(alert) ? ["bad", "✕"] : ["warn", "!"];
+  const hasFailed = alert.severity === "critical" && alert.kind !== "job_failed";
   return html`
     <div class="notice ${tone}" data-alert=${alert.id}>
       <div class="row">
         <div class="grow">
-          <a href=${linkTo(alert.job, alert.incident)}><strong>${`${sign} ${sentence(alert.kind)} in ${alert.job_name}`}</strong></a>
+          <a href=${linkTo(alert.job, alert.incident)}><strong>${`${sign} ${sentence(alert.kind)} in ${alert.job_name}${hasFailed ? ", which has failed" : ""}`}</strong></a>
           <p>${alert.summary}</p>
           <p class="muted">${clock(alert.fired_at)} · job <code>${alert.job}</code></p>
         </div>

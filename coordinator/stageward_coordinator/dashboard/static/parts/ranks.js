@@ -19,7 +19,7 @@ export function Ranks({ id }) {
   const card = (rank) => html`
     <div key=${rank} class="notice ${SIGNS[states[rank]][0]}">
       <strong>${`${SIGNS[states[rank]][1]} Rank ${rank}`}</strong> ${states[rank]}
-      <p class="muted">${`${activities[rank]} · ${nodes[rank]}`}</p>
+      <p class="muted" title=${activities[rank]}>${`${activities[rank]} · ${nodes[rank]}`}</p>
     </div>
   `;
   if (states.length <= FEW) return html`<${Card} title="Ranks" aside=${legend}><div class="rank-map">${[...states.keys()].map(card)}</div><//>`;
