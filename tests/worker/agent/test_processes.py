@@ -1,4 +1,9 @@
+import signal
+import subprocess
+from types import SimpleNamespace
+
 import psutil
+import pytest
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
@@ -21,3 +26,15 @@ def test_an_agent_does_not_grow_with_the_steps_of_its_ranks():
 
     full = resident_after(MAX_HISTORY)
     assert resident_after(30_000) - full < 2 << 20
+
+
+@pytest.mark.processes
+def test_a_rank_that_has_been_reaped_is_not_called_killed_before_its_fork_server_can_tell_its_exit_code():
+    clock = SimpleNamespace(now=lambda: 0.0)
+    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), Host(clock, lambda: None, print))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        process.has_started(child.pid)
+    clock.now = lambda: 5.0
+    assert process.unreported_exit(patience_s=1) is None
+    clock.now = lambda: 6.0
+    assert process.unreported_exit(patience_s=1) == -signal.SIGKILL

@@ -115,10 +115,9 @@ class Launcher:
         """Find what a fork server that is frozen or gone has failed to tell."""
         for process, server in list(self._server_of.items()):
             if not process.pid:
-                limit_s = _SUSPENDED_S if is_suspended(server.pid) else _UNANSWERED_S
-                if self._clock.now() - process.asked_at > limit_s or server in self._retired:
+                if self._clock.now() - process.asked_at >= self._patience_s(server):
                     self._start_elsewhere(process, server)
-            elif (exit_code := process.unreported_exit()) is not None:
+            elif (exit_code := process.unreported_exit(self._patience_s(server))) is not None:
                 self._has_ended(process, exit_code)
         for server in list(self._servers):
             is_on_standby = server not in self._retired and any(p.standby == server.kind for p in self._server_of)
@@ -126,6 +125,11 @@ class Launcher:
                 self._idle_since.pop(server, None)
             elif server in self._retired or (server.kind != self._first.kind and self._idle_s(server) > _IDLE_S):
                 self._drop(server)
+
+    def _patience_s(self, server: ForkClient) -> float:
+        if server in self._retired:
+            return 0.0
+        return _SUSPENDED_S if is_suspended(server.pid) else _UNANSWERED_S
 
     def _start_elsewhere(self, process: Process, server: ForkClient) -> None:
         if server not in self._retired:

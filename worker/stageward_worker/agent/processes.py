@@ -51,6 +51,7 @@ class Process(ABC):
         self._heard_at = self._running_at = self.asked_at = self._clock.now()
         self._history: deque[bytes] = deque(maxlen=MAX_HISTORY)
         self._unsent = 0
+        self._reaped_at = float("inf")
 
     @abstractmethod
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
@@ -103,8 +104,11 @@ class Process(ABC):
             with suppress(psutil.NoSuchProcess):
                 self._system.kill()
 
-    def unreported_exit(self) -> int | None:
-        """Return the exit code if the process has ended, with all its threads, and its fork server has not said so."""
+    def unreported_exit(self, patience_s: float) -> int | None:
+        """Return the exit code if the process has ended, with all its threads, and its fork server has not said so.
+
+        Once the server has reaped it, only the server knows the code. It has `patience_s` to tell.
+        """
         if self.silent_s < GAP_S:
             return None
         with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
@@ -112,7 +116,8 @@ class Process(ABC):
                 if self._system.status() != psutil.STATUS_ZOMBIE or self._system.num_threads() > 1:
                     return None
                 return os.waitstatus_to_exitcode(int(Path(f"/proc/{self.pid}/stat").read_bytes().split()[-1]))
-        return -signal.SIGKILL
+        self._reaped_at = min(self._reaped_at, now := self._clock.now())
+        return -signal.SIGKILL if now - self._reaped_at >= patience_s else None
 
     def resend_history(self) -> None:
         self._unsent = len(self._history)
