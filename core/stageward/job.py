@@ -46,9 +46,10 @@ Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], V
 Upload = Annotated[dict[str, str], AfterValidator(check_upload)]
 
 
-def check_job_extent(document: object) -> object:
+def check_job_extent(document: object, validate: Callable[[object], object]) -> Any:
+    """As a validator that wraps all others, this sees what lies under unknown keys too."""
     check_extent(document, _MAX_VALUES)
-    return document
+    return validate(document)
 
 
 class Workload(Section):
@@ -261,7 +262,7 @@ class Job(Section):
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
 
-    _bounded = model_validator(mode="before")(check_job_extent)
+    _bounded = model_validator(mode="wrap")(check_job_extent)
 
     @property
     def topology(self) -> Topology:

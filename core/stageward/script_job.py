@@ -76,7 +76,7 @@ class ScriptJob(Section):
     files: Upload = Field(default_factory=dict)
     """Uploaded code, by relative path, in base64. A node runs it unless it has the same script itself."""
 
-    _bounded = model_validator(mode="before")(check_job_extent)
+    _bounded = model_validator(mode="wrap")(check_job_extent)
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:
@@ -121,8 +121,7 @@ def _problems_of_args(document: object) -> list[str]:
     workload = _value_of("workload", document)
     try:
         if _value_of("huggingface", workload) and isinstance(args := _value_of("args", workload), dict):
-            check_job_extent(args)
-            Arguments.parse(args, "workload", "args")
+            check_job_extent(args, lambda args: Arguments.parse(args, "workload", "args"))
     except BadInput as error:
         return [str(error)]
     return []

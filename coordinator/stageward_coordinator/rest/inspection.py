@@ -39,7 +39,7 @@ class Timeline(BaseModel):
 
     step: int | None
     measured: Rows
-    """Those of the first pipeline."""
+    """One list of ops for each pipeline rank."""
     predicted: Rows
     by_rank: dict[int, Rows]
     """The measured ones of every rank that tells them, by its global number."""
@@ -68,9 +68,9 @@ async def get_timeline(job: TheJob) -> Timeline:
     """A recent step, beside what the simulator makes of the plan and the measured costs."""
     timelines = job.history.timelines
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
-    by_rank = {} if step is None else dict(sorted(timelines[step].items()))
-    firsts = {rows[0][0]: rows for rows in reversed(by_rank.values()) if rows}
-    measured = [row for rows in reversed(firsts.values()) for row in rows]
+    by_rank = {} if step is None else timelines[step]
+    one_pipeline = {rows[0][0]: rows for rows in by_rank.values() if rows}
+    measured = [row for rows in one_pipeline.values() for row in rows]
     return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job), by_rank=by_rank)
 
 

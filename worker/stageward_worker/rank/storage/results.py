@@ -69,13 +69,12 @@ class ResultFiles:
     def write(self, *, durably: bool = False) -> None:
         self.output.claim()
         file = self._file = self._file or self._open_copy()
+        if self._events:  # These go first, since a step that is in the metrics is never recorded again.
+            self._events.add(self.unwritten)
+            self._events.write()
         if lines := self.unwritten:
             write_whole(file, "".join(json.dumps(line) + "\n" for line in lines).encode())
             self._written_step, self.unwritten = self.last_step, []
-            if self._events:
-                self._events.add(lines)
-        if self._events:
-            self._events.write()
         for name in list(self._texts):
             self.output.publish_text(name, self._texts[name])
             del self._texts[name]

@@ -24,11 +24,16 @@ class EventFile:
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._unwritten = io.BytesIO()
+        self._last_step = 0
 
     def add(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Lines that have been added before are passed over."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        if not (lines := [line for line in lines if line["step"] > self._last_step]):
+            return
+        self._last_step = lines[-1]["step"]
         events = [{"step": line["step"], "summary": {"value": list(_scalars(line))}} for line in lines]
         if not (self._file or self._unwritten.tell()):
             # A start makes TensorBoard drop what an earlier job has recorded of this step and later ones.
