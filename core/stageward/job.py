@@ -46,10 +46,19 @@ Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], V
 Upload = Annotated[dict[str, str], AfterValidator(check_upload)]
 
 
-def check_job_extent(document: object, validate: Callable[[object], object]) -> Any:
-    """As a validator that wraps all others, this sees what lies under unknown keys too."""
+class JobFile(Section):
+    """What the job files of all kinds have in common."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _bounded(cls, document: object, validate: Callable[[object], Self]) -> Self:
+        """This wraps the other validators, so it sees what lies under unknown keys too."""
+        check_job_extent(document)
+        return validate(document)
+
+
+def check_job_extent(document: object) -> None:
     check_extent(document, _MAX_VALUES)
-    return validate(document)
 
 
 class Workload(Section):
@@ -197,7 +206,7 @@ class Fault(Section):
     step: Count = 1
 
 
-class Job(Section):
+class Job(JobFile):
     """A training job: what to train, for how many steps, and how to spread it over ranks.
 
     Only `workload`, `pipeline.ranks` and one of `steps` and `epochs` are required. An unknown key is an error.
@@ -261,8 +270,6 @@ class Job(Section):
         if self.steps and max(self.trace.steps, default=0) > self.steps:
             raise ValueError(f"trace.steps: the steps are 1 to {self.steps}.")
         return self
-
-    _bounded = model_validator(mode="wrap")(check_job_extent)
 
     @property
     def topology(self) -> Topology:

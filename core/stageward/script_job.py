@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from stageward.errors import BadInput
 from stageward.finetuning import Arguments
-from stageward.job import MAX_RANKS, Environment, Job, Name, Timeouts, Upload, Verbatim, check_job_extent
+from stageward.job import MAX_RANKS, Environment, Job, JobFile, Name, Timeouts, Upload, Verbatim, check_job_extent
 from stageward.schema import AnyCase, Count, Index, Positive, Section, Text
 
 _as_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
@@ -59,7 +59,7 @@ class ScriptTimeouts(Timeouts):
     transfer_s: Positive = 10
 
 
-class ScriptJob(Section):
+class ScriptJob(JobFile):
     """A job that runs and watches an unchanged script. Only `script.command` is required."""
 
     version: Literal[1] = 1
@@ -75,8 +75,6 @@ class ScriptJob(Section):
     env: Environment = Field(default_factory=dict)
     files: Upload = Field(default_factory=dict)
     """Uploaded code, by relative path, in base64. A node runs it unless it has the same script itself."""
-
-    _bounded = model_validator(mode="wrap")(check_job_extent)
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:
@@ -121,7 +119,8 @@ def _problems_of_args(document: object) -> list[str]:
     workload = _value_of("workload", document)
     try:
         if _value_of("huggingface", workload) and isinstance(args := _value_of("args", workload), dict):
-            check_job_extent(args, lambda args: Arguments.parse(args, "workload", "args"))
+            check_job_extent(args)
+            Arguments.parse(args, "workload", "args")
     except BadInput as error:
         return [str(error)]
     return []
