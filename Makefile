@@ -66,7 +66,8 @@ install: .venv/installed
 
 # The tests start their own Redis and browser, make network namespaces, compile the simulated GPU, and follow the tutorial.
 programs:
-	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2 g++:g++ fuser:psmisc; do \
+	@missing=$$(for pair in redis-server:redis-server chromium:chromium ip:iproute2 g++:g++ fuser:psmisc \
+		nginx:nginx-light promtool:prometheus; do \
 		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done); \
 	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $$missing; }
 

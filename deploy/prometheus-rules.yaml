@@ -30,7 +30,8 @@ groups:
         annotations:
           summary: Node {{ $labels.node }} has been silent for over a minute.
       - alert: StagewardIncidentsRecur
-        expr: sum by (kind) (increase(stageward_incidents_total[1h])) > 3
+        # increase() extrapolates, so that three incidents come out as a little more.
+        expr: round(sum by (kind) (increase(stageward_incidents_total[1h]))) > 3
         labels: {severity: warning}
         annotations:
           summary: More than three incidents of the kind {{ $labels.kind }} within an hour.

@@ -1,9 +1,13 @@
 #!/bin/bash
 # Runs one job within an allocation:  sbatch --nodes 4 --gpus-per-node 8 deploy/stageward.sbatch job.yaml
 # A node more than the job needs is a spare. Without GPUs, set SLOTS to the ranks for each node.
-# With 'resume: true' and an 'output' in the job file, a requeued job goes on from its newest checkpoint.
+# Five minutes before the time limit, the job saves and is requeued. It then goes on from its newest checkpoint.
 #SBATCH --job-name=stageward
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --no-kill
+#SBATCH --requeue
+#SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
 set -euo pipefail
 
@@ -20,6 +24,8 @@ finish() {
     rm -r "$STAGEWARD_STATE"
 }
 trap finish EXIT
+trap 'warned=yes' USR1
+warned=
 
 stageward coordinator --http "$STAGEWARD_ADDRESS" --grpc "$host:$((port + 1))" &
 coordinator=$!
@@ -28,10 +34,22 @@ until stageward nodes >/dev/null 2>&1; do
     sleep 1
 done
 
-STAGEWARD_TOKEN=$(cat "$STAGEWARD_STATE/agent-token") srun --no-kill --kill-on-bad-exit=0 \
+# Without --whole, a step's one task on each node would get one CPU.
+STAGEWARD_TOKEN=$(cat "$STAGEWARD_STATE/agent-token") srun --no-kill --kill-on-bad-exit=0 --wait=0 --whole --cpu-bind=none \
     stageward worker --coordinator "$host:$((port + 1))" ${SLOTS:+--slots "$SLOTS"} &
 
-id=$(stageward submit --detach --idempotency-key slurm "$job")
-trap 'stageward stop "$id"; exit' USR1 # Five minutes before the time limit: save and stop.
-stageward submit --idempotency-key slurm "$job" &
-wait $!
+# A requeued job needs the same folder again, so the job file has to name its 'output'.
+submit=(stageward submit --idempotency-key slurm --set resume=true "$job")
+id=$("${submit[@]}" --detach)
+"${submit[@]}" &
+follower=$!
+outcome=0
+[ -n "$warned" ] || wait $follower || outcome=$?
+if [ -n "$warned" ]; then
+    stageward stop "$id"
+fi
+case $(stageward status "$id" | head -n 1) in
+    *"): succeeded,"*) exit 0 ;;
+    *"): stopped,"*) [ -z "$warned" ] || scontrol requeue "$SLURM_JOB_ID"; exit 75 ;; # It is not finished.
+    *) exit $((outcome ? outcome : 1)) ;;
+esac

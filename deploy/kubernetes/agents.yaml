@@ -1,4 +1,6 @@
-# An agent on every node with the label. Set the count of GPUs to what those nodes have.
+# An agent on every node with the label. Set the resources to what those nodes have.
+# Give their kubelets 'singleProcessOOMKill: true' (Kubernetes 1.32 or later). Otherwise a rank that runs out of memory
+# takes the agent and all other ranks of its container with it, and the job has to recover from a lost node.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: stageward-agent}
@@ -20,7 +22,7 @@ spec:
       containers:
         - name: agent
           image: stageward
-          args: [worker, --coordinator, "stageward:7411", --name, $(NODE), --address, $(POD_IP), --json]
+          args: [worker, --coordinator, "stageward-0:7411,stageward-1:7411", --name, $(NODE), --address, $(POD_IP), --json]
           env:
             - name: NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -29,6 +31,7 @@ spec:
             - name: STAGEWARD_TOKEN
               valueFrom: {secretKeyRef: {name: stageward, key: agent-token}}
           resources:
+            requests: {cpu: "64", memory: 512Gi}  # The memory holds the ranks' snapshots too.
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

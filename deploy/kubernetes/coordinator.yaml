@@ -1,10 +1,11 @@
-# A leader and a standby. Only the leader is ready, so the Service sends everything to it.
+# A leader and a standby. Both count as ready, so that a rollout ends. Agents list both, and the proxy finds the leader.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata: {name: stageward-coordinator}
 spec:
   replicas: 2
-  strategy: {type: Recreate}  # A rolling update would wait for a standby to be ready. Jobs go on meanwhile.
+  serviceName: stageward-coordinator
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: stageward-coordinator}
   template:
@@ -25,7 +26,8 @@ spec:
       containers:
         - name: coordinator
           image: stageward
-          args: [coordinator, --http, "0.0.0.0:7410", --grpc, "0.0.0.0:7411", --json]
+          # Set --public-url to where people reach the proxy.
+          args: [coordinator, --http, "0.0.0.0:7410", --grpc, "0.0.0.0:7411", --public-url, "http://stageward:7410", --json]
           env:
             - name: STAGEWARD_TOKEN
               valueFrom: {secretKeyRef: {name: stageward, key: token}}
@@ -35,7 +37,7 @@ spec:
             - {name: http, containerPort: 7410}
             - {name: grpc, containerPort: 7411}
           livenessProbe: {httpGet: {path: /healthz, port: http}, initialDelaySeconds: 10, timeoutSeconds: 5}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 1, failureThreshold: 3}
+          readinessProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2}
           resources:
             requests: {cpu: "1", memory: 1Gi}
           volumeMounts:
@@ -46,9 +48,26 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: stageward}
+metadata: {name: stageward-coordinator}
 spec:
+  clusterIP: None
   selector: {app: stageward-coordinator}
+---
+# Each pod has a Service too, whose address outlasts it.
+apiVersion: v1
+kind: Service
+metadata: {name: stageward-0}
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: stageward-coordinator-0}
+  ports:
+    - {name: http, port: 7410, targetPort: http}
+    - {name: grpc, port: 7411, targetPort: grpc}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: stageward-1}
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: stageward-coordinator-1}
   ports:
     - {name: http, port: 7410, targetPort: http}
     - {name: grpc, port: 7411, targetPort: grpc}
