@@ -41,6 +41,8 @@ class Client:
         self._urls = [part if "://" in part else f"{'https' if authority else 'http'}://{part}" for part in addresses]
         headers = {"Authorization": f"Bearer {token or find_token()}"}
         trust = ssl.create_default_context(cadata=authority.decode() if authority else None)
+        if authority:  # Python 3.13 would refuse an authority that agents take, such as one that states no key usage.
+            trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
         self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(60, connect=3), trust_env=False, verify=trust)
 
     def __enter__(self) -> Self:
@@ -126,7 +128,7 @@ class Client:
             except (httpx.TransportError, httpx.InvalidURL) as error:
                 troubles.append(f"Cannot reach the coordinator at {url} ({error}).")
                 continue
-            if response.status_code >= 500:
+            if response.status_code >= 500 or not _is_a_coordinators(response):
                 troubles.append(f"{url}: {_message(response)}")
                 continue
             self._urls.sort(key=lambda other: other != url)
@@ -153,9 +155,18 @@ def _segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") or "%20"
 
 
+def _is_a_coordinators(response: httpx.Response) -> bool:
+    """A proxy in front of it may answer in its place, with any status."""
+    is_json = response.headers.get("content-type") == "application/json"
+    return response.status_code == 204 or (is_json and (response.is_success or _error_in(response) is not None))
+
+
 def _message(response: httpx.Response) -> str:
-    """Return the message of an error response. Raise `Away` if the response is not in the coordinator's form."""
+    return _error_in(response) or f"It answered {response.status_code}, and is no Stageward coordinator."
+
+
+def _error_in(response: httpx.Response) -> str | None:
     try:
         return str(response.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):
-        raise Away(f"{response.url} answered {response.status_code}, and is no Stageward coordinator.") from None
+        return None

@@ -1,9 +1,13 @@
 """The leader's view of everything: nodes, jobs and alerts, and the queue that joins them."""
 
 import asyncio
+import logging
 import os
 import secrets
+import time
+from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +18,8 @@ from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.jobs.kind import JobKind
 from stageward_coordinator.jobs.queue import hand_out_slots
+from stageward_coordinator.jobs.recorder import Recorder
+from stageward_coordinator.jobs.retention import Retention
 from stageward_coordinator.jobs.stored import JobSpec, StoredJob
 from stageward_coordinator.jobs.supervisor import Supervisor
 from stageward_coordinator.nodes import quarantine
@@ -25,13 +31,17 @@ from stageward_coordinator.records import JobRecord
 from stageward_coordinator.script.job import ScriptKind
 from stageward_coordinator.storage import touching_storage
 from stageward_coordinator.store import StoreAway
+from stageward_coordinator.store.lease import Lease
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock, wait_at_most
 
 MAX_OPEN_JOBS = 1000
-KEPT_ENDED_JOBS = 200
 _TICK_S = 0.4
+_TIDY_EVERY_S, _HISTORY_KEPT_S = 2, 30
+_GO_ON = "Any ranks that it still has are told to save and stop. Submit it again with 'resume: true' to go on."
+
+log = logging.getLogger(__name__)
 
 
 class Conflict(BadInput):
@@ -41,8 +51,8 @@ class Conflict(BadInput):
 class Cluster:
     """All that a coordinator holds for one term as the leader. The REST routes and the agents' streams act on it."""
 
-    def __init__(self, writer: WriteBehind, epoch: int) -> None:
-        self.writer, self.epoch = writer, epoch
+    def __init__(self, writer: WriteBehind, lease: Lease, epoch: int, retention: Retention) -> None:
+        self.writer, self._lease, self.epoch, self._retention = writer, lease, epoch, retention
         self._clock = AwakeClock()
         self.nodes = Nodes(writer, self._clock)
         self.alerts = Alerts(writer)
@@ -52,17 +62,32 @@ class Cluster:
         """One for each job that has not ended, by the job's id."""
         self.has_spares = True
         """Whether other nodes can ever attach. A job that needs one fails at once if not."""
+        self._deleted: deque[str] = deque(maxlen=MAX_OPEN_JOBS)
+        self._tidy_at = 0.0
         self._submitting = asyncio.Lock()
         self._news = asyncio.Event()
 
     @property
     def lease_lapsed(self) -> bool:
-        return self.writer.lease_lapsed
+        return self._lease.has_lapsed
 
     async def take_over_jobs(self) -> None:
         for stored in self.jobs.values():
             if not stored.record.ended:
-                await self._add_supervisor(stored).take_over()
+                await stored.load_history()
+                if stored.missing:
+                    self._give_up(stored, f"The coordinator's store has lost {stored.missing}.")
+                else:
+                    await self._add_supervisor(stored).take_over()
+
+    async def save_all(self) -> None:
+        """Write what is stored only now and then, as the last thing of a term."""
+        for supervisor in self.supervisors.values():
+            supervisor.stored.save()
+            supervisor.stored.save_history()
+        self.nodes.save_heartbeats(older_than_s=0)
+        with suppress(StoreAway):
+            await self.writer.flush()
 
     async def run(self) -> None:
         """Run the supervisors and the queue, until this is cancelled."""
@@ -70,11 +95,15 @@ class Cluster:
             for supervisor in self.supervisors.values():
                 self._tasks.create_task(self._supervise(supervisor))
             while True:
-                self._clock.now()  # It counts only the time in which it is read often enough.
+                began = self._clock.now()  # It counts only the time in which it is read often enough.
                 self.check_quarantines()
+                self.nodes.set_pace()
                 self.nodes.save_heartbeats()
+                self._tidy_up()
                 hand_out_slots(self.supervisors.values(), self.nodes)
-                await wait_at_most(self._news, _TICK_S)
+                rest_s = min(_TICK_S, 20 * (self._clock.now() - began))  # Thousands of nodes may be attaching.
+                await asyncio.sleep(rest_s)
+                await wait_at_most(self._news, _TICK_S - rest_s)
                 self._news.clear()
 
     async def submit(self, job: AnyJob, folder: str, key: str | None = None) -> JobRecord:
@@ -110,6 +139,7 @@ class Cluster:
                 raise Conflict(f"Job {record.id} is {record.state}. Stop it first, or delete it with force.")
             supervisor.abandon()
         del self.jobs[record.id]
+        self._deleted.append(record.id)
         stored.delete()
         self.alerts.forget_job(record.id)
 
@@ -119,13 +149,15 @@ class Cluster:
 
     def attach(self, hello: pb.Node) -> Node:
         self._news.set()
-        return self.nodes.attach(hello)
+        node = self.nodes.attach(hello)
+        node.orphans = [job.id for job in hello.jobs if self._has_lost(job)]
+        return node
 
     def hear(self, node: Node, heartbeat: pb.Heartbeat) -> None:
         """File a heartbeat's log lines, steps and timelines under their jobs, and wake those jobs' supervisors."""
         node.hear(heartbeat)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
-            if stored := self.jobs.get(job):
+            if (stored := self.jobs.get(job)) and stored.history_used_at is not None:
                 stored.history.add_lines((line.rank, line.text) for line in lines)
         for process, assignment in node.assignments.items():
             supervisor = self.supervisors[assignment.job]
@@ -138,6 +170,39 @@ class Cluster:
 
     def uploaded_files(self, job: str) -> Mapping[str, str]:
         return self.jobs[job].spec.job.files
+
+    def _has_lost(self, running: pb.RunningJob) -> bool:
+        """Whether the store has lost a job that an agent runs, which is then recorded. A known job catches up."""
+        id, supervisor = running.id, self.supervisors.get(running.id)
+        if id not in self.jobs and id not in self._deleted:
+            record = JobRecord(id=id, name=running.name, steps=0, ranks=0, output=running.output)
+            self.jobs[id] = StoredJob(self.writer, record, JobSpec.stand_in())
+            self.jobs[id].save_spec()
+            self._give_up(self.jobs[id], "The coordinator's store has lost it, though its ranks were still running.")
+        elif supervisor:
+            supervisor.catch_up(running.attempt)
+        return id in self.jobs and self.jobs[id].record.reason.endswith(_GO_ON)
+
+    def _give_up(self, stored: StoredJob, cause: str) -> None:
+        log.error("Job %s: %s", stored.record.id, cause, extra={"job": stored.record.id})
+        stored.record.checkpoints = None
+        Recorder(stored, self.alerts).end("failed", f"{cause} {_GO_ON}", refused=False)
+
+    def _tidy_up(self) -> None:
+        """Forget what is past its retention, and leave the histories that nobody looks at to the store."""
+        if time.monotonic() < self._tidy_at:
+            return
+        self._tidy_at = time.monotonic() + _TIDY_EVERY_S
+        ended = [stored for id, stored in self.jobs.items() if id not in self.supervisors]
+        alerted = {alert.job for alert in self.alerts.all.values() if alert.state == "firing"}
+        forgotten, without_logs = self._retention.expired((stored.record for stored in ended), alerted)
+        for id in without_logs:
+            self.jobs[id].drop_logs()
+        for id in forgotten:
+            self.delete(self.jobs[id])
+        for stored in ended:
+            if stored.history_used_at is not None and time.monotonic() - stored.history_used_at > _HISTORY_KEPT_S:
+                stored.unload_history()
 
     def _add_supervisor(self, stored: StoredJob) -> Supervisor:
         is_script = isinstance(stored.spec.job, ScriptJob)
@@ -169,8 +234,7 @@ class Cluster:
         del self.supervisors[supervisor.stored.record.id]
         if supervisor.stored.spec.job.files and supervisor.stored.record.id in self.jobs:
             supervisor.stored.change_job(files={})
-        for stored in [stored for stored in self.jobs.values() if stored.record.ended][:-KEPT_ENDED_JOBS]:
-            self.delete(stored)
+        supervisor.stored.history_used_at = time.monotonic()
         self._news.set()
 
 

@@ -31,7 +31,7 @@ WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.EXPORTING: "checkpoint_s",
 }
 
-# How long silence may last.
+# How long silence may last. What a large cluster adds to the interval of heartbeats is added to the first three.
 FRESH_REPORT_S = 0.8  # An older report is no evidence of a hang.
 SILENT_NODE_S = 1.5  # The node then gets no new ranks, and no transfer of its jobs is blamed.
 SILENT_RANK_S = 2.0  # The dashboard then shows the rank as silent.
@@ -57,7 +57,10 @@ PROBE_S = 0.5  # How late they may notice that one is down.
 PER_MEMBER_S = 0.002  # What each member of a collective adds.
 REST_S = 0.5  # Neither end may have computed for this long, since compute can starve a transfer of the GIL or the GPU.
 LINK_ERROR_S = 2.5  # A link's error usually means that a peer has died. This is the time to find that out.
-DEADLOCK_S = 0.35  # Reports arrive at different times, so the standstills of a cycle's ranks must overlap by this much.
+DEADLOCK_S = 0.2  # Reports arrive at different times, so a cycle's standstills must overlap by this much.
+SIDE_STREAM_S = (
+    0.5  # In place of the default `transfer_s`, for a receive whose remedy is a reroute, which loses nothing.
+)
 IN_DRIVER_S = 5.0  # A host that issues one op for this long is taken to wait in the driver for an earlier transfer.
 SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that all fresh reports of waits overlap.
 SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
@@ -77,7 +80,10 @@ LONGEST_QUARANTINE_S = 6 * 3600.0
 STACK_S, ALL_STACKS_S = 3.5, 8.0  # For an agent to send a rank's stack, or those of all its ranks.
 ADMISSION_S = 30.0  # For reading and checking the files that a submitted job names.
 STORAGE_S = 0.375  # For the size of a file in the job's output folder.
-LEASE_S = 5.0  # For a leader that no longer renews its lease, before a standby takes over.
+LEASE_S = 1.5  # For a leader that no longer renews its lease, before a standby takes over.
+HUNG_LEADER_S = 10.0  # For its own event loop, before it stops renewing the lease.
+STANDBY_S = 0.7  # For how long a standby lets an agent wait, as it may be about to lead.
+DOUBTFUL_LEADER_S = 2.5  # With a lapsed lease, for how long it keeps an agent from trying the other coordinators.
 
 _SLOWEST_BYTES_PER_S = 1e6
 _SLOW_BYTES_PER_S = 25e6

@@ -204,6 +204,8 @@ class JobRecord(BaseModel):
     plan: PlanSummary | None = None
     nodes: list[str] = []
     warnings: list[str] = []
+    has_logs: bool = True
+    """Its logs, metrics and plan are dropped sooner than its record."""
     alerts: int = 0
     """How many alerts it has raised."""
     submitted_at: Timestamp = Field(default_factory=now)

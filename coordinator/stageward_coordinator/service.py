@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import grpc
 import uvicorn
@@ -16,17 +17,21 @@ from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_coordinator.alerts.notifications import Destination, notify
 from stageward_coordinator.cluster import Cluster
+from stageward_coordinator.jobs.retention import Retention
+from stageward_coordinator.jobs.stored import HISTORY
 from stageward_coordinator.nodes.rpc import Control
 from stageward_coordinator.rest.app import make_app
+from stageward_coordinator.rest.prefix import UnderPrefix
 from stageward_coordinator.store import Deposed, Store, StoreAway
-from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.store.lease import Lease
+from stageward_coordinator.store.write_behind import WriteBehind, read_all
 from stageward_coordinator.tokens import Tokens
 from stageward_proto.control_pb2_grpc import add_ControlServicer_to_server
 from stageward_proto.transport import SERVER_OPTIONS
 
 log = logging.getLogger(__name__)
 
-_STANDBY_RETRY_S = 0.25
+_STANDBY_RETRY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,8 @@ class Settings:
     """The files of the certificate chain and of its key, for both ports."""
     destinations: Sequence[Destination] = ()
     public_url: str | None = None
-    """The address at which people reach the dashboard, for the links in alerts."""
+    """The address at which people reach the dashboard, for the links in alerts. It may have a path."""
+    retention: Retention = Retention()  # noqa: RUF009
 
 
 class _HttpServer(uvicorn.Server):
@@ -102,12 +108,15 @@ class Service:
 
     @property
     def url(self) -> str:
-        return (self._settings.public_url or f"{'https' if self._settings.tls else 'http'}://{self.http}").rstrip("/")
+        """Where people reach it. An address that stands for all interfaces leads nobody anywhere."""
+        address = self.http._replace(host=socket.gethostname()) if self.http.host in ("0.0.0.0", "::") else self.http
+        return (self._settings.public_url or f"{'https' if self._settings.tls else 'http'}://{address}").rstrip("/")
 
     async def run(self) -> None:
         """Serve, and lead or stand by, until this is cancelled."""
         app = make_app(self._settings.tokens, lambda: self.cluster, self.grpc, tls=bool(self._settings.tls))
-        config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
+        served = UnderPrefix(app, prefix) if (prefix := unquote(urlsplit(self.url).path)) else app
+        config = uvicorn.Config(served, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
         if self._settings.tls:
             config.ssl_certfile, config.ssl_keyfile = self._settings.tls
         http = _HttpServer(config)
@@ -115,20 +124,25 @@ class Service:
         await self._rpc.start()
         try:
             while True:
-                await self._lead(await self._elected())
-                log.warning("Another coordinator has taken over. This one is now a standby.")
+                try:
+                    await self._lead(await self._elected())
+                except Deposed:
+                    log.warning("Another coordinator has taken over. This one is now a standby.")
+                except StoreAway as error:
+                    log.warning("The store went away while it was read (%s).", error)
+                    await asyncio.sleep(_STANDBY_RETRY_S)
         finally:
             http.leaving.set()
             await self._rpc.stop(None)
             await serving
 
-    async def _elected(self) -> Cluster:
-        """Wait for the lease, and then load the store."""
+    async def _elected(self) -> int:
+        """Wait for the lease, and return its epoch."""
         store, told = self._settings.store, ""
         while True:
             try:
                 if epoch := await asyncio.to_thread(store.acquire):
-                    return Cluster(WriteBehind(store, await asyncio.to_thread(store.load)), epoch)
+                    return epoch
                 news = f"Another coordinator holds {store}. Standing by."
             except StoreAway as error:
                 news = f"The store is away ({error}). Standing by."
@@ -136,36 +150,32 @@ class Service:
                 log.warning(told := news)
             await asyncio.sleep(_STANDBY_RETRY_S)
 
-    async def _lead(self, cluster: Cluster) -> None:
-        keeping = asyncio.create_task(cluster.writer.keep())
-        work = [keeping]
+    async def _lead(self, epoch: int) -> None:
+        """Raise `Deposed` when the term ends, or `StoreAway` if the store cannot be loaded."""
+        store, lease = self._settings.store, Lease(self._settings.store)
+        work = [asyncio.create_task(lease.keep())]
         try:
+            writer = WriteBehind(store, await asyncio.to_thread(read_all, store, but_for=[HISTORY]))
+            cluster = await asyncio.to_thread(Cluster, writer, lease, epoch, self._settings.retention)
+            work.append(writing := asyncio.create_task(writer.keep()))
             await cluster.take_over_jobs()
             work.append(asyncio.create_task(cluster.run()))
             work.append(asyncio.create_task(notify(cluster.alerts, self._settings.destinations, self.url)))
             await asyncio.sleep(0)
             self.cluster = cluster
             self.leading.set()
-            log.info("Leading, with the state in %s.", self._settings.store)
+            log.info("Leading, with the state in %s.", store)
             ended, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
-            with suppress(Deposed):
-                ended.pop().result()
+            ended.pop().result()
         finally:
-            self.cluster = None
+            led, self.cluster = self.cluster, None
             self.leading.clear()
-            for task in work[1:]:
+            for task in work[2:]:
                 task.cancel()
-            if not keeping.done():
-                await self._resign(cluster, keeping)
-
-    async def _resign(self, cluster: Cluster, keeping: asyncio.Task[None]) -> None:
-        """Write what is left, and free the lease so that a standby need not wait for it."""
-        for supervisor in cluster.supervisors.values():
-            supervisor.stored.save()
-            supervisor.stored.save_history()
-        cluster.nodes.save_heartbeats(older_than_s=0)
-        with suppress(StoreAway):
-            await cluster.writer.flush()
-        keeping.cancel()
-        with suppress(StoreAway):
-            await asyncio.to_thread(self._settings.store.release)
+            if led and not writing.done():
+                await led.save_all()
+            for task in work[:2]:
+                task.cancel()
+            await asyncio.gather(*work[:2], return_exceptions=True)
+            with suppress(StoreAway):
+                await asyncio.to_thread(lease.release)

@@ -17,6 +17,7 @@ from stageward.errors import BadInput
 from stageward.finetuning import may_be_on_hub
 from stageward.foreign_keys import ADVICE
 from stageward.plans.builtin_schedules import SCHEDULES
+from stageward.plans.costs import MAX_LAYERS
 from stageward.plans.lowering import StreamPolicy
 from stageward.schema import (
     NO_NUL,
@@ -35,7 +36,7 @@ from stageward.streams import DATA_STREAM, DEFAULT_STREAM, TENSOR_STREAM, Collec
 from stageward.topology import Topology
 from stageward.uploads import check_upload
 
-MAX_RANKS = 4096
+MAX_RANKS = 16_384
 MAX_JOB_BYTES = 1 << 20
 RECOVERIES_IN_A_ROW = 5
 _MAX_VALUES = 100_000
@@ -98,7 +99,7 @@ class Pipeline(Section):
 
     advice: ClassVar[Mapping[str, str]] = ADVICE
 
-    ranks: Annotated[Count, Field(le=MAX_RANKS)]
+    ranks: Annotated[Count, Field(le=MAX_LAYERS)]
     microbatches: Count | None = None
     """If this is left out, it is the count in the plan file or the CSV schedule, or else 8."""
     schedule: Text = "auto"

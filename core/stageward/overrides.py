@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from stageward.errors import BadInput
 from stageward.job import load_yaml
 
+_MOST_KEYS = 32
+
 
 def with_overrides(document: object, overrides: Iterable[str]) -> object:
     """Return the document as if each value had been written in the file. The keys of a path have dots between them."""
@@ -14,6 +16,9 @@ def with_overrides(document: object, overrides: Iterable[str]) -> object:
         path, equals, text = override.partition("=")
         if not (equals and all(keys := path.strip().split("."))):
             problems.append(f"--set: write KEY=VALUE, such as timeouts.compute_s=10, not {override!r:.60}.")
+            continue
+        if len(keys) > _MOST_KEYS:
+            problems.append(f"--set: a key may have at most {_MOST_KEYS} parts.")
             continue
         try:
             # A variable's value is text, even if YAML would read it as a number or a truth value.

@@ -16,19 +16,43 @@ HUGGINGFACE_WORKLOAD: Launcher
 SCRIPT: Launcher
 
 class Instruction(_message.Message):
-    __slots__ = ("assignments", "read_stack", "upload", "epoch")
+    __slots__ = ("assignments", "read_stack", "parcel", "epoch")
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     READ_STACK_FIELD_NUMBER: _ClassVar[int]
-    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     assignments: Assignments
     read_stack: str
-    upload: Upload
+    parcel: Parcel
     epoch: int
-    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("name", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class ParcelRange(_message.Message):
+    __slots__ = ("name", "start", "length")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    start: int
+    length: int
+    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+
+class ParcelPiece(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("job", "files")
+    __slots__ = ("files",)
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,14 +60,12 @@ class Upload(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    JOB_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
-    job: str
     files: _containers.ScalarMap[str, str]
-    def __init__(self, job: _Optional[str] = ..., files: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Assignments(_message.Message):
-    __slots__ = ("processes", "snapshots_from", "peer_key", "watched_peers", "self_check")
+    __slots__ = ("processes", "snapshots_from", "peer_key", "watched_peers", "self_check", "uploads", "orphans", "nodes")
     class SnapshotsFromEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,17 +80,30 @@ class Assignments(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class UploadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Parcel
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FROM_FIELD_NUMBER: _ClassVar[int]
     PEER_KEY_FIELD_NUMBER: _ClassVar[int]
     WATCHED_PEERS_FIELD_NUMBER: _ClassVar[int]
     SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    ORPHANS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     processes: _containers.RepeatedCompositeFieldContainer[Assignment]
     snapshots_from: _containers.ScalarMap[str, int]
     peer_key: bytes
     watched_peers: _containers.ScalarMap[str, str]
     self_check: str
-    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ...) -> None: ...
+    uploads: _containers.MessageMap[str, Parcel]
+    orphans: _containers.RepeatedScalarFieldContainer[str]
+    nodes: int
+    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ..., uploads: _Optional[_Mapping[str, Parcel]] = ..., orphans: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key", "local_slots")
@@ -271,7 +306,7 @@ class Commit(_message.Message):
     def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ..., attempt: _Optional[int] = ..., kept_snapshot_step: _Optional[int] = ..., skipped: _Optional[int] = ..., skips: bool = ..., checkpoint: bool = ..., learning_rate: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check")
+    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check", "interval_s")
     class StacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -294,6 +329,7 @@ class Heartbeat(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     node: Node
     processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
     stacks: _containers.ScalarMap[str, str]
@@ -302,7 +338,8 @@ class Heartbeat(_message.Message):
     snapshots: _containers.RepeatedCompositeFieldContainer[HeldSnapshot]
     peers: _containers.MessageMap[str, PeerState]
     self_check: SelfCheck
-    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ...) -> None: ...
+    interval_s: float
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ..., interval_s: _Optional[float] = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
     __slots__ = ("job", "rank", "id", "is_copy")
@@ -347,7 +384,7 @@ class LogLine(_message.Message):
     def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "instance", "address", "slots", "gpus", "cores", "threads", "peer_port")
+    __slots__ = ("name", "instance", "address", "slots", "gpus", "cores", "threads", "peer_port", "jobs")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -356,6 +393,7 @@ class Node(_message.Message):
     CORES_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
     name: str
     instance: str
     address: str
@@ -364,7 +402,20 @@ class Node(_message.Message):
     cores: int
     threads: int
     peer_port: int
-    def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ..., peer_port: _Optional[int] = ...) -> None: ...
+    jobs: _containers.RepeatedCompositeFieldContainer[RunningJob]
+    def __init__(self, name: _Optional[str] = ..., instance: _Optional[str] = ..., address: _Optional[str] = ..., slots: _Optional[int] = ..., gpus: _Optional[int] = ..., cores: _Optional[int] = ..., threads: _Optional[int] = ..., peer_port: _Optional[int] = ..., jobs: _Optional[_Iterable[_Union[RunningJob, _Mapping]]] = ...) -> None: ...
+
+class RunningJob(_message.Message):
+    __slots__ = ("id", "attempt", "name", "output")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    attempt: int
+    name: str
+    output: str
+    def __init__(self, id: _Optional[str] = ..., attempt: _Optional[int] = ..., name: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class ProcessState(_message.Message):
     __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json", "obstacle", "new_fork_server")
@@ -373,9 +424,11 @@ class ProcessState(_message.Message):
         NONE: _ClassVar[ProcessState.Obstacle]
         PREDECESSOR: _ClassVar[ProcessState.Obstacle]
         FORK_SERVER: _ClassVar[ProcessState.Obstacle]
+        UPLOAD: _ClassVar[ProcessState.Obstacle]
     NONE: ProcessState.Obstacle
     PREDECESSOR: ProcessState.Obstacle
     FORK_SERVER: ProcessState.Obstacle
+    UPLOAD: ProcessState.Obstacle
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]

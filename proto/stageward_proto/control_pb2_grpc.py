@@ -44,6 +44,11 @@ class ControlStub(object):
                 request_serializer=stageward__proto_dot_control__pb2.Node.SerializeToString,
                 response_deserializer=stageward__proto_dot_control__pb2.Instruction.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/stageward.v1.Control/Fetch',
+                request_serializer=stageward__proto_dot_control__pb2.ParcelRange.SerializeToString,
+                response_deserializer=stageward__proto_dot_control__pb2.ParcelPiece.FromString,
+                _registered_method=True)
 
 
 class ControlServicer(object):
@@ -62,6 +67,13 @@ class ControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """Is called over another connection than `Attach`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -74,6 +86,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Greet,
                     request_deserializer=stageward__proto_dot_control__pb2.Node.FromString,
                     response_serializer=stageward__proto_dot_control__pb2.Instruction.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=stageward__proto_dot_control__pb2.ParcelRange.FromString,
+                    response_serializer=stageward__proto_dot_control__pb2.ParcelPiece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -130,6 +147,33 @@ class Control(object):
             '/stageward.v1.Control/Greet',
             stageward__proto_dot_control__pb2.Node.SerializeToString,
             stageward__proto_dot_control__pb2.Instruction.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stageward.v1.Control/Fetch',
+            stageward__proto_dot_control__pb2.ParcelRange.SerializeToString,
+            stageward__proto_dot_control__pb2.ParcelPiece.FromString,
             options,
             channel_credentials,
             insecure,

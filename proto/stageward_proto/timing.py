@@ -7,8 +7,16 @@ REPORT_INTERVAL_S = 0.2
 QUICK_REPORT_INTERVAL_S = 0.1
 """Ranks report this often in a job whose plan may deadlock, so that a cycle is named within a second."""
 HEARTBEAT_INTERVAL_S = 0.2
+HEARTBEATS_PER_S = 2048
+"""A coordinator should get no more than this many, so a large cluster's come at a longer interval."""
+STANDSTILL_S = 0.2
+"""A rank that has waited for this long may be part of a hang."""
 GAP_S = 0.6
 """A pause longer than this means that the process was not running, or was unable to report."""
+
+
+def heartbeat_interval_s(nodes: int) -> float:
+    return max(HEARTBEAT_INTERVAL_S, nodes / HEARTBEATS_PER_S)
 
 
 class AwakeClock:

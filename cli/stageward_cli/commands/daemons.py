@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 JsonLogs = Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")]
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+"""More than one look at the largest job makes. Those are freed by their reference counts, and need no collection."""
+
 
 def coordinator(
     http: Annotated[str, typer.Option(metavar="HOST:PORT", help="For REST and the dashboard.")] = settings.DEFAULT_HTTP,
@@ -39,12 +42,15 @@ def coordinator(
     ] = None,
     slack_webhook: Annotated[str | None, typer.Option(metavar="URL", envvar="STAGEWARD_SLACK_WEBHOOK")] = None,
     public_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="Of the dashboard, for links in alerts.")
+        str | None, typer.Option(metavar="URL", help="Of the dashboard, for links in alerts. It may have a path.")
     ] = None,
+    keep_jobs: Annotated[int, typer.Option(min=1, help="How many ended jobs to keep, with their incidents.")] = 2000,
+    keep_logs: Annotated[int, typer.Option(min=0, help="Of how many of those to keep the logs and metrics.")] = 200,
     json_logs: JsonLogs = False,
 ) -> None:
     """Run the service that plans jobs, watches them and recovers them."""
     from stageward_coordinator.alerts.notifications import Destination, alertmanager_message, slack_message
+    from stageward_coordinator.jobs.retention import Retention
     from stageward_coordinator.service import Service, Settings
     from stageward_coordinator.store.redis import RedisStore
     from stageward_coordinator.store.sqlite import SqliteStore
@@ -66,10 +72,12 @@ def coordinator(
     records = RedisStore(redis) if redis else SqliteStore(store or folder / f"store-{http_address.port}.sqlite")
 
     async def serve() -> None:
-        service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url))
+        kept = Retention(keep_jobs, keep_logs)
+        service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url, kept))
         await service.listen()
         # What has been imported is never freed, and the collector would stall requests by scanning it again and again.
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         log.info("Serving %s, and gRPC on %s. Tokens are in %s.", service.url, service.grpc, folder)
         await until_first_ends(_signalled(), service.run())
 

@@ -11,7 +11,7 @@ import typer
 from stageward.errors import BadInput
 from stageward.files import read_costs, read_plan, read_schedule
 from stageward.gc_pause import gc_paused
-from stageward.job import MAX_RANKS, is_csv, schedule_name
+from stageward.job import is_csv, schedule_name
 from stageward.planner.auto import choose
 from stageward.planner.cuts import Choice, cut_for
 from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
@@ -30,7 +30,7 @@ from stageward_cli.terminal import AsJson, out, say, show, show_either, show_jso
 
 @gc_paused()
 def plan(
-    ranks: Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="Pipeline ranks.")] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, max=MAX_LAYERS, help="Pipeline ranks.")] = None,
     microbatches: Annotated[int | None, typer.Option(min=1)] = None,
     schedule: Annotated[str, typer.Option(help=f"auto, {', '.join(SCHEDULES)}, or a CSV file.")] = "auto",
     chunks: Annotated[int, typer.Option(min=1, help="Stages for each rank, for interleaved.")] = 2,

@@ -15,7 +15,7 @@ from stageward_coordinator.records import Alert, now
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 60.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S, _LONGEST_CALL_S = 0.5, 60.0, 30.0
 _GIVE_UP_AFTER = timedelta(hours=1)
 
 
@@ -81,14 +81,13 @@ class Destination:
 
 async def notify(alerts: Alerts, destinations: Sequence[Destination], dashboard: str) -> None:
     """Deliver each firing and each resolution to every destination, until this is cancelled."""
-    if not destinations:
-        await asyncio.Event().wait()
-    async with httpx.AsyncClient(timeout=10) as http, asyncio.TaskGroup() as tasks:
+    async with asyncio.TaskGroup() as tasks:
         for destination in destinations:
-            tasks.create_task(_serve(alerts, destination, dashboard, http))
+            tasks.create_task(_serve(alerts, destination, dashboard))
+        await asyncio.Event().wait()
 
 
-async def _serve(alerts: Alerts, destination: Destination, dashboard: str, http: httpx.AsyncClient) -> None:
+async def _serve(alerts: Alerts, destination: Destination, dashboard: str) -> None:
     changed, delay_s = alerts.listen(), _FIRST_RETRY_S
     while True:
         changed.clear()
@@ -97,11 +96,14 @@ async def _serve(alerts: Alerts, destination: Destination, dashboard: str, http:
             continue
         alert, state = owed
         try:
-            status = (await http.post(destination.url, json=destination.message(alert, state, dashboard))).status_code
-        except httpx.HTTPError:
-            status = 0
+            # A client reads the proxy's settings and the certificates when it is made, which may fail or take long.
+            async with await asyncio.to_thread(httpx.AsyncClient, timeout=10) as http, asyncio.timeout(_LONGEST_CALL_S):
+                answer = await http.post(destination.url, json=destination.message(alert, state, dashboard))
+            status, trouble = answer.status_code, str(answer.status_code)
+        except Exception as error:  # No fault of a notifier may end the coordinator.
+            status, trouble = 0, type(error).__name__
         if status >= 300 or not status:  # The URL is a secret, so neither it nor the error's text is logged.
-            log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, status or "no answer")
+            log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, trouble)
         if status in (0, 408, 429) or status >= 500:
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)

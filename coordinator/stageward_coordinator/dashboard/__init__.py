@@ -22,8 +22,13 @@ _HEADERS = {
 
 def page_for(request: Request, status: int = 200) -> HTMLResponse:
     """Every address gets the same page. Its links are relative, so that a proxy may put it under any prefix."""
-    to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    to_root = "../" * (route_path(request).count("/") - 1)
     return HTMLResponse(_PAGE.replace('"static/', f'"{to_root}static/'), status, _HEADERS)
+
+
+def route_path(request: Request) -> str:
+    """Return the request's path without any prefix."""
+    return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
 
 
 def add_dashboard(app: FastAPI) -> None:

@@ -19,6 +19,8 @@ class JobView:
 
     def __init__(self, ranks: Sequence[RankView], timeouts: Timeouts) -> None:
         self.ranks, self.timeouts = ranks, timeouts
+        self.unusual = [view for view in ranks if view.is_unusual]
+        """The ranks that have more to tell than where they are, or whose nodes are silent."""
         self.output_still_s = float("inf")
         """The time since the job's progress file last grew. That shows progress even while an agent is silent."""
         self.stalled_s = 0.0
@@ -46,21 +48,26 @@ class JobView:
     def idle_s(self) -> float:
         """For how long the ranks that can be heard have all been waiting, with no byte moving. It is 0 if none can."""
         heard = [view for view in self.ranks if view.fresh and not view.done]
-        if not heard or heard[0].still_s < deadlines.SUSPICIOUS_S:
+        if min((view.still_s for view in heard), default=0) < deadlines.SUSPICIOUS_S:
             return 0.0
         if any(view.is_busy or view.state.obstacle for view in self.ranks if not view.node_may_be_gone):
             return 0.0
         return min(min(view.still_s, view.quiet_s) for view in heard)
 
+    @cached_property
+    def slack_s(self) -> float:
+        """How much older than usual a fresh report may be. Waits must last that much longer to surely overlap."""
+        return max(view.slack_s for view in self.ranks)
+
     @property
     def hears_all_nodes(self) -> bool:
         """While a node is silent, the cause of any wait may lie there."""
-        return all(view.node_silent_s < deadlines.SILENT_NODE_S for view in self.ranks)
+        return all(view.node_is_heard for view in self.unusual)
 
     @property
     def has_resumed(self) -> bool:
         """Whether every rank has connected and restored its state."""
-        return all(view.current and view.report.HasField("resumed_step") for view in self.ranks)
+        return all(view.has_resumed for view in self.ranks)
 
     @property
     def has_stepped(self) -> bool:

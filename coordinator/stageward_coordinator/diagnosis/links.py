@@ -15,6 +15,8 @@ from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
 
 _MOST_IN_FULL = 8
 """Up to this many nodes all try each other. In a larger job, each of the others tries only the next two."""
+_PATIENCE_FOR_EACH_NODE_S = 0.002
+"""It takes time to tell thousands of nodes that, so a large job has to have stood still for longer."""
 
 
 class Review(NamedTuple):
@@ -29,17 +31,18 @@ def is_suspicious(job: JobView, diagnosis: Diagnosis | None) -> bool:
     """Whether the network may be at fault, so that the agents should be trying each other."""
     if diagnosis:
         return diagnosis.incident.kind == "stuck_transfer"
-    return job.idle_s > deadlines.SUSPICIOUS_S or any(view.node_may_be_gone for view in job.ranks)
+    return job.idle_s > deadlines.SUSPICIOUS_S or any(view.node_may_be_gone for view in job.unusual)
 
 
 def pairs_to_try(job: JobView, diagnosis: Diagnosis | None, witnesses: Sequence[str]) -> set[NodePair]:
     """`witnesses` are nodes outside the job. They tell a node that is cut off from one bad link between two."""
     suspects = [job.ranks[rank].node for rank in (diagnosis.ends if diagnosis else ())]
-    suspects += [view.node for view in job.ranks if view.node_may_be_gone or view.report.link_error]
+    suspects += [view.node for view in job.unusual if view.node_may_be_gone or view.report.link_error]
     nodes = list(dict.fromkeys([*suspects, *(view.node for view in job.ranks)]))
     core = nodes[:_MOST_IN_FULL]
     pairs = set(permutations(core, 2)) | {(witness, node) for witness in witnesses for node in core}
-    for index in range(len(core), len(nodes)):
+    is_brief = not diagnosis and job.idle_s < deadlines.SUSPICIOUS_S + _PATIENCE_FOR_EACH_NODE_S * len(nodes)
+    for index in range(len(core), 0 if is_brief else len(nodes)):
         pairs |= {(nodes[index], nodes[(index + step) % len(nodes)]) for step in (1, 2)}
     return pairs
 
@@ -85,7 +88,7 @@ def _are_sound(job: JobView) -> bool:
 
 def _broken(job: JobView) -> Iterator[Diagnosis]:
     ranks_on = Counter(view.node for view in job.ranks)
-    heard = {view.node for view in job.ranks if view.node_silent_s < deadlines.SILENT_NODE_S}
+    heard = {view.node for view in job.ranks if view.node_is_heard}
     down = {pair: state.for_s for pair, state in job.links.items() if state and not state.up}
     limit_s = deadlines.OUTAGE_FACTOR * job.timeouts.transfer_s
     if not (own := sorted(pair for pair, for_s in down.items() if for_s > limit_s and heard.issuperset(pair))):

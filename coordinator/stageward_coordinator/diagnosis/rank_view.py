@@ -1,15 +1,12 @@
 """One rank at one moment: whether it works, waits or is silent, and for how long it has done so."""
 
 from functools import cached_property
-from operator import attrgetter
 from typing import NamedTuple
 
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator import deadlines
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
-
-_age_s = attrgetter("age_s")
 
 
 class Observation(NamedTuple):
@@ -21,31 +18,48 @@ class Observation(NamedTuple):
     """Infinite if the agent has been replaced."""
     node_detached: bool = False
     """Whether the agent's connection has closed."""
+    slack_s: float = 0.0
+    """What is added to every limit on its silence, because a large cluster's heartbeats are fewer."""
 
 
 class RankView:
-    """Answers questions about one rank's last report. To it, an op is only a name."""
+    """Answers questions about one rank's last report. To it, an op is only a name.
+
+    What the rules ask of every rank is read here at once. With thousands of ranks, each further pass over the
+    reports would hold up the coordinator.
+    """
 
     def __init__(self, rank: int, observation: Observation, order: tuple[int, int]) -> None:
         """`order` is the attempt and the kind of the order that is in force."""
         self.rank, self.order = rank, order
-        self.node, self.state, self.node_silent_s, self.node_detached = observation
-        self.report = report = self.state.report
+        self.state, self.report = (state := observation.state), (report := state.report)
         self.current = (report.attempt, report.kind) == order
         """Whether its report is about the order in force."""
         self.done = self.current and report.done
-        self.unheard_s = self.node_silent_s + self.state.silent_s
-        self.longest_age_s = max(map(_age_s, report.streams), default=report.phase_s)
-        """None of its ops has run for longer. This is cheap to know, and lets the rules skip a rank that moves."""
+        self.has_resumed = self.current and report.HasField("resumed_step")
+        self.silent_s = state.silent_s
+        ages, phase_s = [position.age_s for position in report.streams], report.phase_s
+        self.longest_age_s = max(ages, default=phase_s)
+        """None of its ops has run for longer."""
+        self.still_s = min(phase_s, *ages) if ages else phase_s
+        """The time since anything about it changed."""
+        self.fingerprint = hash((self.current, state.pid, report.attempt, report.changes))
+        self.finished_step, self.compute_s = (result := report.result).commit.step, result.compute_s
+        self._has_something_to_tell = _has_something_to_tell(state, report)
+        self.age(observation)
+
+    def age(self, observation: Observation) -> None:
+        """Take in a later observation of the same report."""
+        self.node, _, self.node_silent_s, self.node_detached, self.slack_s = observation
+        self.unheard_s, limit_s = self.node_silent_s + self.silent_s, deadlines.FRESH_REPORT_S + self.slack_s
+        self.fresh = self.current and self.unheard_s < limit_s
+        """Whether its report is current, and recent enough to be evidence of a hang."""
+        self.node_may_be_gone = self.node_detached or self.node_silent_s > limit_s
+        self.is_unusual = self.node_may_be_gone or self._has_something_to_tell
 
     @property
     def phase(self) -> Phase:
         return Phase(self.report.phase or Phase.STARTING)
-
-    @property
-    def fresh(self) -> bool:
-        """Whether its report is current, and recent enough to be evidence of a hang."""
-        return self.current and self.unheard_s < deadlines.FRESH_REPORT_S
 
     @cached_property
     def running(self) -> list[pb.Position]:
@@ -79,11 +93,6 @@ class RankView:
         return self.report.waiting_in if self.report.HasField("waiting_in") else None
 
     @cached_property
-    def still_s(self) -> float:
-        """The time since anything about it changed."""
-        return min([self.report.phase_s, *(position.age_s for position in self.report.streams)])
-
-    @cached_property
     def working_s(self) -> float | None:
         """How long it has been at one piece of work of its own; None if it waits for others, or for an order."""
         if self.report.done or self.waiting_in or self.state.obstacle:
@@ -108,8 +117,8 @@ class RankView:
         return self.report.quiet_s if self.report.HasField("quiet_s") else float("inf")
 
     @property
-    def node_may_be_gone(self) -> bool:
-        return self.node_detached or self.node_silent_s > deadlines.FRESH_REPORT_S
+    def node_is_heard(self) -> bool:
+        return self.node_silent_s < deadlines.SILENT_NODE_S + self.slack_s
 
     @property
     def troubles(self) -> dict["pb.Trouble.Kind", str]:
@@ -132,3 +141,24 @@ class RankView:
         if self.waiting_in:
             return self.waiting_in.purpose
         return self.main_op.started if self.main_op else self.phase
+
+
+def _has_something_to_tell(state: pb.ProcessState, report: pb.Report) -> bool:
+    return bool(
+        state.HasField("exit_code")
+        or state.stopped_s
+        or state.obstacle
+        or state.new_fork_server
+        or report.HasField("failure")
+        or report.HasField("tokenised")
+        or report.link_error
+        or report.saving_s
+        or report.warnings
+        or report.troubles
+        or report.skipped
+    )
+
+
+def overlap_s(*spans: tuple[RankView, float]) -> float:
+    """For how long some states all held together. Each had lasted for the given time when its rank last reported."""
+    return min(view.unheard_s + lasted_s for view, lasted_s in spans) - max(view.unheard_s for view, _ in spans)

@@ -21,7 +21,7 @@ class StallClock:
         self._since = 0.0
 
     def stalled_s(self, job: JobView, now: float) -> float:
-        seen = [(view.current, view.state.pid, view.report.attempt, view.report.changes) for view in job.ranks]
+        seen = [view.fingerprint for view in job.ranks]
         if (fingerprint := hash((job.ranks[0].order, *seen))) != self._seen:
             self._seen, self._since = fingerprint, now
         return now - self._since

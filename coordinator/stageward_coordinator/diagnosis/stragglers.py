@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from operator import sub, truediv
 from typing import NamedTuple, Protocol
 
 from stageward_coordinator import deadlines
@@ -43,21 +44,19 @@ class Stragglers:
 
     def update(self, job: JobView, now: float) -> Iterator[Incident]:
         """Judge the last step that all ranks have finished, and yield an incident for each new straggler."""
-        if job.ranks[0].report.result.commit.step == self._judged_step:
-            return
-        results = [view.report.result for view in job.ranks]
-        step = min(result.commit.step for result in results)
-        if len(results) < 2 or step in (0, self._judged_step):
+        step = min(view.finished_step for view in job.ranks)
+        if len(job.ranks) < 2 or step in (0, self._judged_step):
             return
         self._judged_step = step
+        measured = [view.compute_s for view in job.ranks]
         expected = [max(self._expected_s(view.rank), 1e-6) for view in job.ranks]
         # A busy machine slows every rank, so each is measured against how the others compare with their costs.
-        usual = max(1.0, statistics.median_low(r.compute_s / e for r, e in zip(results, expected, strict=True)))
+        usual = max(1.0, statistics.median_low(map(truediv, measured, expected)))
         # The costs leave out the time that it takes to read the data, which is the same for a light rank as for others.
-        usual_extra_s = statistics.median_low(r.compute_s - e for r, e in zip(results, expected, strict=True))
-        for view, result, expected_s in zip(job.ranks, results, expected, strict=True):
+        usual_extra_s = statistics.median_low(map(sub, measured, expected))
+        for view, expected_s in zip(job.ranks, expected, strict=True):
             fair_s = max(expected_s * usual, expected_s + usual_extra_s)
-            if result.compute_s < max(_FACTOR * fair_s, fair_s + _LEAST_EXCESS_S):
+            if view.compute_s < _FACTOR * fair_s or view.compute_s < fair_s + _LEAST_EXCESS_S:
                 self._streaks.pop(view.rank, None)
                 self.current.discard(view.rank)
                 continue
@@ -70,7 +69,7 @@ class Stragglers:
                     rank=view.rank,
                     node=view.node,
                     finding=f"Straggler since step {streak.first_step}: {who(view)} computes for "
-                    f"{result.compute_s:.3g} s in each step, where its layers' costs predict {fair_s:.3g} s.",
+                    f"{view.compute_s:.3g} s in each step, where its layers' costs predict {fair_s:.3g} s.",
                     outcome="Nothing was done. Look at what else runs on that node, and at its clock speed.",
                     step=step,
                     stalled_s=now - streak.began_at,

@@ -68,8 +68,8 @@ def faults_of_nodes(job: JobView) -> Iterator[Diagnosis]:
 
 def slow_work(job: JobView) -> Iterator[Incident]:
     """Work that has run long enough for an alert, though not for a restart."""
-    for view in job.ranks:
-        if (busy_s := _busy_s(view)) <= deadlines.LEAST_WORK_S or view.may_wait_in_driver:
+    for view, busy_s in _long_work(job, min(deadlines.SLOW_COMPUTE_S, _shortest_limit_s(job) / 2)):
+        if view.may_wait_in_driver:
             continue
         if busy_s > deadlines.slow_alert_s(view.phase, view.report, limit := job.work_limit(view)):
             text = f"{doing(job, view)} for {busy_s:.0f} s. It is restarted at {limit.seconds:.4g} s ({limit.source})."
@@ -91,7 +91,7 @@ def replay_mismatches(job: JobView) -> Iterator[Incident]:
 
 
 def skipped_steps(job: JobView) -> Iterator[Incident]:
-    for view in job.ranks:
+    for view in job.unusual:
         for skipped in view.report.skipped:
             yield Incident(
                 kind="workload_error",
@@ -105,7 +105,7 @@ def skipped_steps(job: JobView) -> Iterator[Incident]:
 
 
 def _failures(job: JobView) -> Iterator[Diagnosis]:
-    for view in job.ranks:
+    for view in job.unusual:
         if view.current and view.report.HasField("failure"):
             failure = view.report.failure
             if failure.copies_differ:
@@ -118,7 +118,7 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
 
 
 def _deaths(job: JobView) -> Iterator[Diagnosis]:
-    if dead := [view for view in job.ranks if view.state.HasField("exit_code")]:
+    if dead := [view for view in job.unusual if view.state.HasField("exit_code")]:
         view, others = dead[0], [view.rank for view in dead[1:]]
         end = describe_exit(view.state.exit_code)
         text = f"Rank died {when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
@@ -134,10 +134,33 @@ def describe_exit(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
 
 
+class _TheRest(NamedTuple):
+    """What the nodes that can be heard tell about those that cannot. Thousands may be silent, so it is found once."""
+
+    tries: dict[str, list[pb.PeerState]]
+    """How the attempts to reach each node have gone."""
+    is_busy: bool
+    still_s: float
+    has_link_error: bool
+
+    @classmethod
+    def of(cls, job: JobView) -> "_TheRest":
+        tries: dict[str, list[pb.PeerState]] = {}
+        for (_, node), state in job.links.items():
+            tries.setdefault(node, []).extend([state] if state else [])
+        peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
+        if any(peer.is_busy for peer in peers):
+            return cls(tries, is_busy=True, still_s=0, has_link_error=False)
+        still_s = min([job.output_still_s, *(min(peer.still_s, peer.quiet_s) for peer in peers)])
+        return cls(tries, False, still_s, any(peer.report.link_error for peer in peers))
+
+
 def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:
-    suspects = {view.node: view for view in reversed(job.ranks) if view.node_may_be_gone}
-    causes = {node: cause for node, view in suspects.items() if (cause := _why_lost(job, view))}
-    if causes:
+    suspects = {view.node: view for view in reversed(job.unusual) if view.node_may_be_gone}
+    if not suspects:
+        return
+    rest = _TheRest.of(job)
+    if causes := {node: cause for node, view in suspects.items() if (cause := _why_lost(job, view, rest))}:
         view = max((suspects[node] for node in causes), key=lambda view: view.node_silent_s)
         text = f"Node {view.node} lost {when(view)}: {causes[view.node]}."
         text += f" Lost too: {', '.join(others)}." if (others := sorted(causes.keys() - {view.node})) else ""
@@ -148,31 +171,29 @@ def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:
         yield Diagnosis(incident)
 
 
-def _why_lost(job: JobView, view: RankView) -> str | None:
+def _why_lost(job: JobView, view: RankView, rest: _TheRest) -> str | None:
     """A node is lost if nobody reaches it, or if the job stands still. Otherwise only its agent is silent."""
     if view.node_silent_s == float("inf"):
         return "its agent was replaced, and its ranks ended with the old one"
-    tries = [state for (_, node), state in job.links.items() if node == view.node and state]
+    tries = rest.tries.get(view.node, [])
     is_gone = any(state.refused for state in tries)
     patience_s = job.timeouts.node_s * (1 if is_gone else deadlines.OUTAGE_FACTOR)
     if tries and all(not state.up and min(state.for_s, view.node_silent_s) > patience_s for state in tries):
         return f"it has been silent for {view.node_silent_s:.1f} s, and no other node can reach it either"
-    peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
-    if any(peer.is_busy for peer in peers):
+    if rest.is_busy:
         return None
-    still_s = min([view.node_silent_s, job.output_still_s, *(min(peer.still_s, peer.quiet_s) for peer in peers)])
+    still_s = min(view.node_silent_s, rest.still_s)
     if still_s > job.timeouts.node_s:
         return f"it has been silent for {view.node_silent_s:.1f} s, and the job has made no progress either"
-    if view.node_detached:
-        has_closed = any(peer.report.link_error for peer in peers)
-        if (is_gone and still_s > deadlines.GONE_S) or (has_closed and still_s > deadlines.CLOSED_S):
-            return f"its connections have closed, and the job has stood still for {still_s:.1f} s"
+    has_closed = (is_gone and still_s > deadlines.GONE_S) or (rest.has_link_error and still_s > deadlines.CLOSED_S)
+    if view.node_detached and has_closed:
+        return f"its connections have closed, and the job has stood still for {still_s:.1f} s"
     return None
 
 
 def _blocked_nodes(job: JobView) -> Iterator[Diagnosis]:
     """A rank that cannot be started is not at fault for that."""
-    for view in job.ranks:
+    for view in job.unusual:
         obstacle, waited_s = view.state.obstacle, view.state.silent_s
         if obstacle == pb.ProcessState.PREDECESSOR and waited_s > deadlines.PREDECESSOR_S:
             cause = f"a rank that was killed {waited_s:.0f} s ago has not ended, and still holds its slot"
@@ -191,7 +212,7 @@ def _stalls(job: JobView) -> Iterator[Diagnosis]:
 
 
 def _frozen_ranks(job: JobView) -> Iterator[Diagnosis]:
-    for view in job.ranks:
+    for view in job.unusual:
         if (stopped_s := view.state.stopped_s) > deadlines.FROZEN_S:
             text = f"{who(view)} has been suspended for {stopped_s:.1f} s. It was last seen {doing(job, view)}."
             yield Diagnosis(blame(job, "rank_frozen", view, f"Rank frozen {when(view)}: {text}", stopped_s))
@@ -199,18 +220,17 @@ def _frozen_ranks(job: JobView) -> Iterator[Diagnosis]:
 
 def _overdue_work(job: JobView) -> Iterator[Diagnosis]:
     timeouts = job.timeouts
-    shortest = min(timeouts.startup_s, timeouts.compute_s, timeouts.eval_s, timeouts.checkpoint_s)
-    for view in job.ranks:
+    for view in job.unusual:
         if view.current and view.report.saving_s > timeouts.checkpoint_s:
             limit = deadlines.Limit(timeouts.checkpoint_s, "timeouts.checkpoint_s")
             incident = _overdue(job, view, Phase.SAVING, view.report.saving_s, limit)
             # A checkpoint is written in the background, so the op that is running has nothing to do with it.
             yield Diagnosis(incident.model_copy(update={"phase": Phase.SAVING, "ops": [], "stream": None}))
-        if (busy_s := _busy_s(view)) > shortest:
-            limit = job.work_limit(view)
-            # If it waits for another rank, that one moves on or reaches the limit. Only a long standstill is its fault.
-            if busy_s > limit.seconds and not (view.may_wait_in_driver and job.still_s < 2 * limit.seconds):
-                yield Diagnosis(_overdue(job, view, doing(job, view), busy_s, limit))
+    for view, busy_s in _long_work(job, _shortest_limit_s(job)):
+        limit = job.work_limit(view)
+        # If it waits for another rank, that one moves on or reaches the limit. Only a long standstill is its fault.
+        if busy_s > limit.seconds and not (view.may_wait_in_driver and job.still_s < 2 * limit.seconds):
+            yield Diagnosis(_overdue(job, view, doing(job, view), busy_s, limit))
 
 
 def _overdue(job: JobView, view: RankView, work: str, busy_s: float, limit: deadlines.Limit) -> Incident:
@@ -218,11 +238,21 @@ def _overdue(job: JobView, view: RankView, work: str, busy_s: float, limit: dead
     return blame(job, "stuck_compute", view, f"Stuck compute {when(view)}: {who(view)} {text}", busy_s)
 
 
-def _busy_s(view: RankView) -> float:
-    """How long a rank has been at its own work. Silence counts too: if it is not dead or frozen, it holds the GIL."""
-    if view.done or view.state.obstacle or view.longest_age_s + view.unheard_s < deadlines.LEAST_WORK_S:
-        return 0.0
-    return (view.working_s or 0.0) + view.state.silent_s
+def _shortest_limit_s(job: JobView) -> float:
+    return min(job.timeouts.startup_s, job.timeouts.compute_s, job.timeouts.eval_s, job.timeouts.checkpoint_s)
+
+
+def _long_work(job: JobView, least_s: float) -> Iterator[tuple[RankView, float]]:
+    """The ranks that have been at their own work for longer than `least_s`, and for how long.
+
+    Silence counts too: a rank that is not dead or frozen then holds the GIL.
+    """
+    least_s = max(least_s, deadlines.LEAST_WORK_S)
+    for view in job.ranks:
+        if view.longest_age_s + view.silent_s <= least_s or view.done or view.state.obstacle:
+            continue
+        if (busy_s := (view.working_s or 0.0) + view.silent_s) > least_s:
+            yield view, busy_s
 
 
 def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
@@ -237,7 +267,7 @@ def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
         members = job.members(collective)
         allowance_s = deadlines.size_allowance_s(collective.bytes, view.report) + deadlines.PER_MEMBER_S * len(members)
         is_start_up = view.phase in (Phase.CONNECTING, Phase.PROBING)
-        limit = job.timeouts.startup_s if is_start_up else patience_s + allowance_s
+        limit = job.timeouts.startup_s if is_start_up else patience_s + allowance_s + job.slack_s
         stalled_s = min(member.resting_s if member.fresh else 0 for member in members)
         if stalled_s > limit:
             text = f"{who(view)} has been {doing(job, view)} for {stalled_s:.1f} s, though all who take part have come."
@@ -246,7 +276,7 @@ def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
 
 
 def _broken_links(job: JobView) -> Iterator[Diagnosis]:
-    for view in job.ranks:
+    for view in job.unusual:
         if view.report.link_error and view.still_s > deadlines.LINK_ERROR_S and all(v.fresh for v in job.ranks):
             text = f"{who(view)} was {doing(job, view)}, and met: {view.report.link_error}"
             yield Diagnosis(blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {text}", view.still_s))

@@ -18,6 +18,14 @@ class Placed:
 
 
 @dataclass(frozen=True)
+class AttemptSeen:
+    """An agent has attached whose ranks are in this attempt. If that is news, the store was behind."""
+
+    attempt: int
+    placed: bool
+
+
+@dataclass(frozen=True)
 class TakenOver:
     """This coordinator has just loaded the job from the store."""
 
@@ -166,6 +174,7 @@ Observed = Unchanged | OrderDone | Resumed | GpusLost | Diagnosed
 Event = (
     Placed
     | TakenOver
+    | AttemptSeen
     | StopRequested
     | Abandoned
     | FitsSmaller

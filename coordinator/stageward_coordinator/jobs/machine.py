@@ -94,6 +94,9 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return _end(state, do.End("stopped", "It was deleted."))
         case _, on.TakenOver(placed):
             return _take_over(replace(state, since=now, stop_asked_at=now), placed=placed)
+        case _, on.AttemptSeen(attempt, placed) if attempt > state.order.attempt:
+            state = replace(state, attempt=max(state.attempt, attempt))
+            return _begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
         case _, on.StopRequested(reason) if not state.stop_reason:
             state = replace(state, stop_reason=reason, stop_asked_at=now)
             return state, [_give(state)] if state.attempt else []

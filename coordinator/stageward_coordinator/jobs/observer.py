@@ -20,7 +20,7 @@ from stageward_coordinator.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 
-_RANKS_AT_ONCE = 256
+_RANKS_AT_ONCE = 512
 """Looking at thousands of ranks without a break would hold up requests and heartbeats."""
 _WITNESSES = 2
 _KEEP_TRYING_S = 3.0
@@ -38,17 +38,24 @@ class Observer:
         self._output, self._stall = _GrowingFile(kind.progress_file, clock), StallClock()
         self._pairs: set[NodePair] = set()
         self._suspicious_at = 0.0
+        self._views: list[RankView] = []
 
     async def read_ranks(self, order: pb.Order) -> JobView:
         ranks: list[RankView] = []
-        for rank in range(len(self._placement.ranks)):
+        in_force, earlier = (order.attempt, order.kind), self._views
+        for rank, observation in enumerate(self._placement.observations()):
             if rank and rank % _RANKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
-            ranks.append(RankView(rank, self._placement.observation(rank), (order.attempt, order.kind)))
+            if rank < len(earlier) and (view := earlier[rank]).state is observation.state and view.order == in_force:
+                view.age(observation)
+            else:
+                view = RankView(rank, observation, in_force)
+            ranks.append(view)
+        self._views = ranks
         job: JobView = self._kind.view(ranks)
         job.stalled_s = self._stall.stalled_s(job, self._clock.now())
         job.warm_up_s, job.links = self._stored.supervision.warm_up_s, self._nodes.links(self._pairs)
-        if any(view.node_may_be_gone for view in ranks):
+        if any(view.node_may_be_gone for view in job.unusual):
             job.output_still_s = await self._output.still_s()
         return job
 
@@ -103,8 +110,14 @@ class _GrowingFile:
         """If the last call has not returned, the storage hangs, and there is no use in another."""
         if self._path and (self._asking is None or self._asking.done()):
             with suppress(OSError):  # This includes the time-out.
-                self._asking = storage.begin(lambda: os.path.getsize(self._path))
+                self._asking = storage.begin(lambda: _fresh_size(self._path))
                 size = await asyncio.wait_for(asyncio.wrap_future(self._asking), deadlines.STORAGE_S)
                 if size != self._size:
                     self._size, self._grew_at = size, self._clock.now()
         return self._clock.now() - self._grew_at
+
+
+def _fresh_size(path: str) -> int:
+    """NFS answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened."""
+    with open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_size

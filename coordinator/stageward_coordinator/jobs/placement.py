@@ -103,13 +103,13 @@ class Placement:
                 )
                 node.assign(placed.process, assignment)
 
-    def tend_copies(self, attempt: int, *, are_safe: bool) -> None:
+    def tend_copies(self, attempt: int, are_safe: Iterable[bool]) -> None:
         """Keep the copies of a job on one node going somewhere, as other nodes come and go.
 
-        Once this attempt's snapshots `are_safe` on two nodes, those of earlier attempts may be dropped.
+        Once all ranks' snapshots of this attempt `are_safe` on two nodes, those of earlier attempts may be dropped.
         """
         supervision, before = self._stored.supervision, self._copies_go_to
-        if are_safe and supervision.snapshots_from < attempt:
+        if supervision.snapshots_from < attempt and all(are_safe):
             supervision.snapshots_from = attempt
             self._nodes.keep_snapshots(self._stored.record.id, attempt)
         if len(self._stored.record.nodes) == 1 and len(self._nodes.by_name) > 1:
@@ -155,11 +155,16 @@ class Placement:
         self.vacate(range(len(self.ranks)))
         self._nodes.keep_snapshots(self._stored.record.id, None)
 
-    def observation(self, rank: int) -> Observation:
-        placed, node = self.ranks[rank], self._node_of(rank)
-        if node is None:
-            return Observation(placed.node, _UNSEEN, float("inf"))
-        return Observation(placed.node, node.states.get(placed.process, _UNSEEN), node.silent_s, node.outbox is None)
+    def observations(self) -> Iterator[Observation]:
+        """One for each rank, in their order."""
+        last, silence = None, (float("inf"), False, 0.0)
+        for rank, placed in enumerate(self.ranks):
+            if (node := self._node_of(rank)) is None:
+                yield Observation(placed.node, _UNSEEN, float("inf"))
+                continue
+            if node.heartbeat is not last:
+                last, silence = node.heartbeat, (node.silent_s, node.outbox is None, node.slack_s)
+            yield Observation(placed.node, node.states.get(placed.process, _UNSEEN), *silence)
 
     async def read_stack(self, rank: int, timeout_s: float = deadlines.STACK_S) -> str:
         node = self._node_of(rank)

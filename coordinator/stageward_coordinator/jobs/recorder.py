@@ -161,13 +161,13 @@ class Recorder:
 
     def reports(self, job: JobView) -> None:
         """Record what ranks report under any order: warnings, troubles with storage, and how much there is to do."""
-        tokenising = [view.report.tokenised for view in job.ranks if view.report.HasField("tokenised")]
+        tokenising = [view.report.tokenised for view in job.unusual if view.report.HasField("tokenised")]
         self._record.tokenised = min(tokenising, default=None)
         self._record.steps = job.ranks[0].report.last_step or self._record.steps
         if job.ranks[0].report.HasField("checkpoints"):
             self._record.checkpoints = list(job.ranks[0].report.checkpoints.steps)
         troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
-        for view in job.ranks:
+        for view in job.unusual:
             for warning in view.report.warnings:
                 self.warning(warning)
             if view.state.new_fork_server:

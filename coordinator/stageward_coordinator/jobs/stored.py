@@ -1,7 +1,11 @@
 """All that the coordinator keeps about one job, as the four records in which it is stored."""
 
+import logging
+import time
+
 from pydantic import BaseModel, ConfigDict, Field
 
+from stageward.job import Job
 from stageward.script_job import AnyJob
 from stageward_coordinator.jobs.history import History
 from stageward_coordinator.jobs.machine import State
@@ -10,8 +14,10 @@ from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store.write_behind import Record, WriteBehind
 from stageward_proto import control_pb2 as pb
 
+log = logging.getLogger(__name__)
+
 # The kinds under which the store files a job's records. They are part of its format.
-_RECORD, _SPEC, _SUPERVISION, _HISTORY = "job", "brief", "run", "journal"
+_RECORD, _SPEC, _SUPERVISION, HISTORY = "job", "brief", "run", "journal"
 
 
 class JobSpec(BaseModel):
@@ -24,6 +30,11 @@ class JobSpec(BaseModel):
     idempotency_key: str | None = None
     digest: str = ""
     """A hash of the request, to tell a repeat from another job under the same key."""
+
+    @classmethod
+    def stand_in(cls) -> "JobSpec":
+        """For a job of which the store has lost what was submitted. It is never run."""
+        return cls(job=Job.parse({"steps": 1, "workload": {"python": "unknown.py:Unknown"}, "pipeline": {"ranks": 1}}))
 
 
 class PlacedRank(BaseModel):
@@ -60,27 +71,57 @@ class SupervisorRecord(BaseModel):
 
 
 class StoredJob:
-    """A job's records. They are changed in memory, and the `save` methods have them written to the store."""
+    """A job's records. They are changed in memory, and the `save` methods have them written to the store.
+
+    The history is by far the largest, so that of an ended job is in memory only while someone looks at it.
+    """
 
     def __init__(
-        self,
-        writer: WriteBehind,
-        record: JobRecord,
-        spec: JobSpec,
-        supervision: SupervisorRecord | None = None,
-        history: History | None = None,
+        self, writer: WriteBehind, record: JobRecord, spec: JobSpec, supervision: SupervisorRecord | None = None
     ) -> None:
         self._writer, self.record, self.spec = writer, record, spec
-        self.supervision, self.history = supervision or SupervisorRecord(), history or History()
+        self.supervision, self.history = supervision or SupervisorRecord(), History()
+        self.history_used_at: float | None = None if supervision else time.monotonic()
+        """None while `history` is only an empty stand-in for what the store has."""
+        self.missing = ""
+        """The part of it that the store has lost, if any."""
         record.incident_count = len(record.incidents)
 
     @classmethod
     def load_all(cls, writer: WriteBehind) -> list["StoredJob"]:
-        """Return every stored job, oldest first."""
+        """Return every stored job, oldest first, without its history."""
         specs, supervisions = writer.take(_SPEC, JobSpec), writer.take(_SUPERVISION, SupervisorRecord)
-        histories = writer.take(_HISTORY, History)
-        records = sorted(writer.take(_RECORD, JobRecord).values(), key=lambda record: record.submitted_at)
-        return [cls(writer, r, specs[r.id], supervisions[r.id], histories.get(r.id)) for r in records]
+        records = writer.take(_RECORD, JobRecord)
+        for id in (specs.keys() | supervisions.keys()) - records.keys():
+            log.error("The store has only parts of job %s, and not its record. They are passed over.", id)
+        jobs = []
+        for id, record in sorted(records.items(), key=lambda item: item[1].submitted_at):
+            job = cls(writer, record, specs.get(id) or JobSpec.stand_in(), supervisions.get(id, SupervisorRecord()))
+            job.missing = "its job file" if id not in specs else "its placement" if id not in supervisions else ""
+            if job.missing:
+                log.error("The store has job %s without %s.", id, job.missing, extra={"job": id})
+            jobs.append(job)
+        return jobs
+
+    async def load_history(self) -> History:
+        if self.history_used_at is None:
+            stored = await self._writer.read(HISTORY, self.record.id, History)
+            self.history = stored if stored and self.history_used_at is None else self.history
+        self.history_used_at = time.monotonic()
+        return self.history
+
+    def unload_history(self) -> None:
+        self._writer.unload(HISTORY, self.record.id)
+        self.history, self.history_used_at = History(), None
+
+    def drop_logs(self) -> None:
+        """Drop its history, and the notes of its kind, such as its plans."""
+        self.unload_history()
+        self._writer.put(HISTORY, self.record.id, None)
+        self.spec = JobSpec(**{field: getattr(self.spec, field) for field in JobSpec.model_fields})
+        self.record.has_logs = False
+        self.save_spec()
+        self.save()
 
     def read_state(self, *, restarts_together: bool = False) -> State:
         stored = self.supervision
@@ -121,8 +162,9 @@ class StoredJob:
         self._writer.put(_SPEC, self.record.id, self.spec)
 
     def save_history(self) -> None:
-        self._writer.put(_HISTORY, self.record.id, self.history)
+        if self.history_used_at is not None and self.record.has_logs:
+            self._writer.put(HISTORY, self.record.id, self.history)
 
     def delete(self) -> None:
-        for kind in (_RECORD, _SPEC, _SUPERVISION, _HISTORY):
+        for kind in (_RECORD, _SPEC, _SUPERVISION, HISTORY):
             self._writer.put(kind, self.record.id, None)

@@ -91,6 +91,11 @@ class Supervisor:
             self.recorder.stopping(self.view)
         self.news.set()
 
+    def catch_up(self, attempt: int) -> None:
+        """Called with the attempt that an agent's ranks are in, before it is told anything."""
+        if attempt > self._state.order.attempt:
+            self._handle(on.AttemptSeen(attempt, placed=not self.placement.unplaced()))
+
     def abandon(self) -> None:
         self._handle(on.Abandoned())
 
@@ -210,16 +215,14 @@ class Supervisor:
         began = time.perf_counter()
         order = self._state.order
         job = self.view = await self._observer.read_ranks(order)
-        if self._state.mode is Mode.ENDED:
+        if self._state.mode is Mode.ENDED or self._state.order != order:
             return
         self.recorder.reports(job)
         if self.is_stopping:
             self.recorder.stopping(job)
         if order.kind == pb.Order.TRAIN:
             self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
-            self.placement.tend_copies(
-                order.attempt, are_safe=all(v.current and v.report.snapshot_safe for v in job.ranks)
-            )
+            self.placement.tend_copies(order.attempt, (v.current and v.report.snapshot_safe for v in job.ranks))
         if self._handle_news_in(job):
             return
         slow = list(islice(self._kind.slow_work(job), _MOST_SLOW_ALERTS))
@@ -229,13 +232,13 @@ class Supervisor:
         busy_s = time.perf_counter() - began
         await self.recorder.slow_work(self._state.attempt, slow, self.placement.read_stack)
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
-            await asyncio.sleep(min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S))
+            await asyncio.sleep(min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S / 3))
         await self._await_news()
 
     def _consider_growing(self, job: JobView) -> None:
         """The room has to have been there for a while, and the job has to be able to save."""
         is_shrunk = self._state.mode is Mode.TRAINING and self._kind.describe_size()
-        can_save = is_shrunk and not any(view.cannot_write for view in job.ranks)
+        can_save = is_shrunk and not any(view.cannot_write for view in job.unusual)
         if not (can_save and self.placement.capacity() > self._kind.launch.ranks):
             self._cramped_at = self._clock.now()
         elif self._clock.now() - self._cramped_at > deadlines.GROW_S:
@@ -250,7 +253,7 @@ class Supervisor:
         first, is_done = job.ranks[0].report, all(view.done for view in job.ranks)
         if job.is_told_to_stop and not self.is_stopping:
             return self._handle(on.StopRequested("A rank's node was told to stop."))
-        left = tuple(view.rank for view in job.ranks if view.state.exit_code == GPU_UNUSABLE)
+        left = tuple(view.rank for view in job.unusual if view.state.exit_code == GPU_UNUSABLE)
         if left and not self._kind.launch.restarts_together and self._handle(on.GpusLost(left)):
             return True
         if (

@@ -1,6 +1,7 @@
 """The nodes that a coordinator knows: what each should run, and what it last said."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -10,9 +11,11 @@ from stageward_coordinator.deadlines import SILENT_NODE_S
 from stageward_coordinator.records import NodeRecord, NodeView, now
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_proto import control_pb2 as pb
-from stageward_proto.timing import AwakeClock
+from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
 
 _STORE_HEARTBEAT_S = 60.0
+_COUNTED_S = 600.0
+"""A node that has been silent for longer does not count for the pace of heartbeats."""
 
 
 class Node:
@@ -27,6 +30,8 @@ class Node:
         self.watched: dict[str, set[str]] = {}
         """The nodes that it is to keep trying to reach, by who has asked for that."""
         self.check_id = ""
+        self.orphans: list[str] = []
+        """The jobs that it ran when it attached, and that the store had lost."""
         self.leaving = False
         self.heard_at = clock.now()
         self.stored_heard_at = record.heard_at
@@ -43,13 +48,18 @@ class Node:
         return self._clock.now() - self.heard_at
 
     @property
+    def slack_s(self) -> float:
+        """How much longer than usual its silence may last, since it has been told to send few heartbeats."""
+        return max(0.0, self.heartbeat.interval_s - HEARTBEAT_INTERVAL_S)
+
+    @property
     def heartbeat_age_s(self) -> float:
         """Unlike `silent_s`, this counts the time in which no coordinator was listening."""
         return max(0.0, (now() - self.record.heard_at).total_seconds()) if self.record.heard_at else self.silent_s
 
     @property
     def present(self) -> bool:
-        return self.outbox is not None and self.silent_s < SILENT_NODE_S
+        return self.outbox is not None and self.silent_s < SILENT_NODE_S + self.slack_s
 
     @property
     def takes_ranks(self) -> bool:
@@ -123,6 +133,7 @@ class Nodes:
         self.snapshots_from: dict[str, int] = {}
         """For each job that has been placed, the attempt from which on nodes keep its snapshots."""
         self._watchers: dict[str, set[str]] = {}
+        self._told_count = 0
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_name.values())
@@ -149,14 +160,26 @@ class Nodes:
         self.save(node)
         return node
 
-    def assignments_of(self, node: Node) -> pb.Assignments:
+    def fill_in(self, assignments: pb.Assignments, node: Node) -> None:
+        """This writes into the message that is sent, as copying a node's orders is most of the work of a recovery."""
+        for assignment in node.assignments.values():
+            assignments.processes.add().CopyFrom(assignment)
         watched = (self.by_name.get(name) for names in node.watched.values() for name in names)
-        return pb.Assignments(
-            processes=node.assignments.values(),
-            snapshots_from=self.snapshots_from,
-            watched_peers={peer.name: peer.peer_address for peer in watched if peer and peer.peer_address},
-            self_check=node.check_id,
+        assignments.watched_peers.update(
+            {peer.name: peer.peer_address for peer in watched if peer and peer.peer_address}
         )
+        assignments.snapshots_from.update(self.snapshots_from)
+        assignments.orphans.extend(node.orphans)
+        assignments.self_check, assignments.nodes = node.check_id, self._told_count
+
+    def set_pace(self) -> None:
+        """Tell the agents how many they are. That is rounded up by as much as a quarter, so that it seldom changes."""
+        count = sum(node.silent_s < _COUNTED_S for node in self)
+        step = 1 << max(6, count.bit_length() - 3)
+        if (rounded := math.ceil(count / step) * step) != self._told_count:
+            self._told_count = rounded
+            for node in self:
+                node.send_assignments()
 
     def keep_snapshots(self, job: str, from_attempt: int | None) -> None:
         """Have the nodes drop the job's snapshots of earlier attempts, or with None, all of them."""

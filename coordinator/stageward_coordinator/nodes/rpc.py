@@ -10,13 +10,18 @@ from typing import Any, Protocol
 import grpc
 
 from stageward.errors import BadInput
-from stageward_coordinator.deadlines import LEASE_S
+from stageward_coordinator.deadlines import DOUBTFUL_LEADER_S, STANDBY_S
+from stageward_coordinator.nodes.parcels import Parcels
 from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlServicer
+from stageward_proto.transport import MAX_STREAMED_BYTES
 
 log = logging.getLogger(__name__)
+
+_PARCELS_KEPT = 4
+"""An agent that is further behind than this attaches again, and so gets the newest assignments."""
 
 
 class Leadership(Protocol):
@@ -39,13 +44,13 @@ class Control(ControlServicer):
     """Serves one stream for each agent: heartbeats come in, and assignments go out."""
 
     def __init__(self, tokens: Tokens, leading: Callable[[], Leadership | None]) -> None:
-        self._tokens, self._leading = tokens, leading
+        self._tokens, self._leading, self._parcels = tokens, leading, Parcels()
 
     async def Greet(self, _: pb.Node, context: Any) -> pb.Instruction:
         return pb.Instruction(epoch=(await self._admit(context)).epoch)
 
     async def Attach(self, heartbeats: AsyncIterator[pb.Heartbeat], context: Any) -> AsyncIterator[pb.Instruction]:
-        leader = await self._admit(context)
+        leader = await self._admit(context, STANDBY_S)
         hello = (await anext(heartbeats, pb.Heartbeat())).node
         if not re.fullmatch(r"[\w.:@-]{1,200}", hello.name) or not hello.slots:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "--name: use letters, digits and . : @ - _ alone.")
@@ -58,32 +63,56 @@ class Control(ControlServicer):
         log.info("Node %s has attached, with %d slots.", node.name, hello.slots, extra={"node": node.name})
         listener = asyncio.create_task(self._listen(leader, node, heartbeats))
         listener.add_done_callback(lambda _: outbox.put_nowait(None))
-        uploaded: set[str] = set()
+        held: dict[str, pb.Parcel] = {}
         try:
+            yield pb.Instruction(epoch=leader.epoch)  # The agent waits only briefly for its first answer.
             while (queued := await outbox.get()) is not None:
                 if queued.read_stack:
                     yield pb.Instruction(read_stack=queued.read_stack, epoch=leader.epoch)
-                assignments = leader.nodes.assignments_of(node)
-                assignments.peer_key = self._tokens.peer_key
-                jobs = {assignment.job for assignment in assignments.processes}
-                uploads = [pb.Upload(job=job, files=leader.uploaded_files(job)) for job in jobs - uploaded]
-                uploaded = jobs
-                for upload in uploads:
-                    if upload.files:
-                        yield pb.Instruction(upload=upload, epoch=leader.epoch)
-                yield pb.Instruction(assignments=assignments, epoch=leader.epoch)
+                yield self._assignments(leader, node, held)
         finally:
             listener.cancel()
+            for parcel in held.values():
+                self._parcels.release(parcel)
             if node.outbox is outbox:
                 node.outbox = None
 
-    async def _admit(self, context: Any) -> Leadership:
+    async def Fetch(self, wanted: pb.ParcelRange, context: Any) -> pb.ParcelPiece:
+        await self._admit(context)
+        if (content := self._parcels.get(wanted.name)) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the parcel is no longer held")
+        assert content is not None
+        return pb.ParcelPiece(data=content[wanted.start : wanted.start + wanted.length])
+
+    def _assignments(self, leader: Leadership, node: Node, held: dict[str, pb.Parcel]) -> pb.Instruction:
+        """`held` has the stream's parcels: the jobs' code, and the last few instructions that were too large."""
+        instruction = pb.Instruction(epoch=leader.epoch)
+        leader.nodes.fill_in(assignments := instruction.assignments, node)
+        assignments.peer_key = self._tokens.peer_key
+        jobs = {assignment.job for assignment in node.assignments.values()}
+        for job in jobs:
+            if job not in held and (files := leader.uploaded_files(job)):
+                is_held = self._parcels.get(job) is not None
+                content = None if is_held else pb.Upload(files=files).SerializeToString(deterministic=True)
+                held[job] = self._parcels.hold(content, job)
+            if job in held:
+                assignments.uploads[job].CopyFrom(held[job])
+        if instruction.ByteSize() > MAX_STREAMED_BYTES:
+            parcel = self._parcels.hold(instruction.SerializeToString())
+            held[parcel.name], instruction = parcel, pb.Instruction(parcel=parcel, epoch=leader.epoch)
+        for name in [name for name in held if name not in jobs][:-_PARCELS_KEPT]:
+            self._parcels.release(held.pop(name))
+        return instruction
+
+    async def _admit(self, context: Any, patience_s: float = 0) -> Leadership:
         authorization = dict(context.invocation_metadata()).get("authorization", "")
         if self._tokens.role_of(authorization) not in ("agent", "operator"):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")
-        if (leader := self._leading()) is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
-        assert leader
+        deadline = time.monotonic() + patience_s
+        while (leader := self._leading()) is None:
+            if time.monotonic() >= deadline:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
+            await asyncio.sleep(patience_s / 10)
         return leader
 
     async def _listen(self, leader: Leadership, node: Node, heartbeats: AsyncIterator[pb.Heartbeat]) -> None:
@@ -92,5 +121,5 @@ class Control(ControlServicer):
             if self._leading() is not leader or node.outbox is not outbox:
                 return
             leader.hear(node, heartbeat)
-            if leader.lease_lapsed and time.monotonic() - attached_at > LEASE_S / 2:
+            if leader.lease_lapsed and time.monotonic() - attached_at > DOUBTFUL_LEADER_S:
                 return  # A standby may have taken over. The agent tries them all, and comes back if none has.

@@ -7,7 +7,7 @@ from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.waits import CycleLink, cycle_ops, describe_cycle, find_cycle
 from stageward_coordinator.deadlines import DEADLOCK_S, IN_DRIVER_S
 from stageward_coordinator.diagnosis.explanations import when
-from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.rank_view import RankView, overlap_s
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.pipeline.view import PipelineView, op_named
 from stageward_coordinator.records import Incident, Wait
@@ -20,18 +20,14 @@ def deadlocks(job: PipelineView) -> Iterator[Diagnosis]:
         if _stands_still(view) and not view.report.evaluating:
             cycle = find_cycle([op_named(at.started) for at in view.running], partial(_obstacle, job, view))
             members = [job.holder(view, link.op) for link in cycle]
-            if cycle and _overlap_s(members) >= DEADLOCK_S:
+            if cycle and overlap_s(*((member, member.still_s) for member in members)) >= DEADLOCK_S:
                 yield _explain(job, members[0], cycle)
 
 
 def _stands_still(view: RankView) -> bool:
-    is_waiting = view.working_s is None or (view.issuing and view.working_s > IN_DRIVER_S)
-    return view.fresh and is_waiting and min(view.still_s, view.report.steady_s) >= DEADLOCK_S
-
-
-def _overlap_s(views: list[RankView]) -> float:
-    """For how long all stood still together. Each did from `unheard_s + still_s` ago until `unheard_s` ago."""
-    return min(view.unheard_s + view.still_s for view in views) - max(view.unheard_s for view in views)
+    if not view.fresh or view.still_s < DEADLOCK_S or view.report.steady_s < DEADLOCK_S:
+        return False
+    return view.working_s is None or (view.issuing and view.working_s > IN_DRIVER_S)
 
 
 def _obstacle(job: PipelineView, view: RankView, op: Op) -> Op | None:

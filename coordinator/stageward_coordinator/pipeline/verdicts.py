@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from stageward.job import Timeouts
 from stageward.plans.ops import RECEIVES, Op
-from stageward_coordinator.deadlines import REST_S, size_allowance_s
+from stageward.streams import DEFAULT_STREAM
+from stageward_coordinator.deadlines import REST_S, SIDE_STREAM_S, size_allowance_s
 from stageward_coordinator.diagnosis.explanations import blame, when, who
-from stageward_coordinator.diagnosis.rank_view import RankView
+from stageward_coordinator.diagnosis.rank_view import RankView, overlap_s
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose
 from stageward_coordinator.pipeline.deadlocks import deadlocks
 from stageward_coordinator.pipeline.view import PipelineView, op_named
+
+_DEFAULT_TRANSFER_S = Timeouts().transfer_s
 
 
 def diagnose_pipeline(job: PipelineView) -> Diagnosis | None:
@@ -38,11 +42,12 @@ def _stuck_transfers(job: PipelineView) -> Iterator[Diagnosis]:
 
 def _overdue_ends(job: PipelineView, view: RankView) -> Iterator[tuple[float, Op]]:
     """A rank's sends and receives that should have finished by now, each with how long both its ends have waited."""
-    patience_s = job.timeouts.transfer_s
-    if view.longest_age_s < patience_s or not view.fresh or view.resting_s < REST_S:
+    transfer_s = job.timeouts.transfer_s
+    side_stream_s = SIDE_STREAM_S if transfer_s == _DEFAULT_TRANSFER_S else transfer_s
+    if view.longest_age_s < side_stream_s or not view.fresh or view.resting_s < REST_S:
         return
     for position in view.running:
-        if position.computes or position.age_s < patience_s:
+        if position.computes or position.age_s < side_stream_s:
             continue
         op = op_named(position.started)
         peer = job.holder(view, op.partner)
@@ -50,8 +55,11 @@ def _overdue_ends(job: PipelineView, view: RankView) -> Iterator[tuple[float, Op
             continue
         far_end = next((far for far in peer.running if op_named(far.started) == op.partner), None)
         allowance_s = size_allowance_s(max(position.bytes, far_end.bytes if far_end else 0), view.report)
+        _, stream = job.index(view).places[op if op.action in RECEIVES else op.partner]
+        is_plain_case = stream != DEFAULT_STREAM and min(view.report.steady_s, peer.report.steady_s) > transfer_s
+        patience_s = side_stream_s if is_plain_case else transfer_s
         # Where the other end has finished, as a buffered send does, its rank's stillness stands in for its age.
-        stalled_s = min(position.age_s, far_end.age_s if far_end else peer.still_s)
+        stalled_s = overlap_s((view, position.age_s), (peer, far_end.age_s if far_end else peer.still_s))
         steady_s = min(stalled_s, view.steady_s, peer.steady_s)
         if steady_s > patience_s + allowance_s and min(view.resting_s, peer.resting_s) > REST_S + allowance_s:
             yield stalled_s, op

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -49,8 +49,10 @@ def make_app(
         return {"status": "ok"}
 
     @app.get("/readyz", tags=["Operations"], responses={503: errors})
-    async def readiness(_: Leader) -> dict[str, str]:
-        """Whether this coordinator leads."""
+    async def readiness(cluster: Leader) -> dict[str, str]:
+        """Whether this coordinator leads, with a lease that has not run out."""
+        if cluster.lease_lapsed:
+            raise HTTPException(503, "This coordinator's lease has run out, so another may be leading by now.")
         return {"status": "leading"}
 
     @app.get("/metrics", tags=["Operations"], response_class=Response)

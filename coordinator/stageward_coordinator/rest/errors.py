@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from stageward.errors import BadInput
 from stageward_coordinator.cluster import Conflict
-from stageward_coordinator.dashboard import page_for
+from stageward_coordinator.dashboard import page_for, route_path
 from stageward_coordinator.store import StoreAway
 
 _CODES = {400: "bad_input", 413: "too_large", 503: "unavailable"}
@@ -39,7 +39,7 @@ def error_response(status: int, message: str, headers: dict[str, str] | None = N
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:
-        if (request.method, error.status_code) == ("GET", 404) and not request.url.path.startswith("/api/"):
+        if (request.method, error.status_code) == ("GET", 404) and not route_path(request).startswith("/api/"):
             return page_for(request, 404)
         return error_response(error.status_code, error.detail, dict(error.headers or {}))
 

@@ -58,7 +58,7 @@ async def get_ranks(job: TheJob, cluster: Leader) -> Ranks:
 
 
 def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
-    if view.unheard_s > SILENT_RANK_S or view.state.HasField("exit_code"):
+    if view.unheard_s > SILENT_RANK_S + view.slack_s or view.state.HasField("exit_code"):
         return "silent"
     return "waiting" if view.working_s is None else "computing"
 
@@ -66,7 +66,7 @@ def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
 @router.get("/{id}/timeline")
 async def get_timeline(job: TheJob) -> Timeline:
     """A recent step, beside what the simulator makes of the plan and the measured costs."""
-    timelines = job.history.timelines
+    timelines = (await job.load_history()).timelines
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
     by_rank = {} if step is None else timelines[step]
     one_pipeline = {rows[0][0]: rows for rows in by_rank.values() if rows}
@@ -97,7 +97,7 @@ async def get_incident(job: TheJob, index: Annotated[int, Path(ge=0)]) -> Incide
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
     """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
     record, spec, notes = job.record, job.spec, job.read_notes(PlanNotes)
-    incident = await get_incident(job, index)
+    incident, history = await get_incident(job, index), await job.load_history()
     return {
         "stageward": version("stageward"),
         "incident": incident,
@@ -108,6 +108,6 @@ async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int
         "first_plan": json.loads(notes.first_plan or "null"),
         "plan": json.loads(notes.plan or "null"),
         "nodes": [node.view() for node in cluster.nodes if node.name in (*record.nodes, incident.node)],
-        "metrics": job.history.steps[-200:],
-        "logs": job.history.lines[-1000:],
+        "metrics": history.steps[-200:],
+        "logs": history.lines[-1000:],
     }

@@ -98,10 +98,10 @@ async def delete_job(job: TheJob, cluster: Leader, force: bool = False) -> None:
 @router.get("/{id}/logs")
 async def get_logs(job: TheJob, after: int = 0, rank: int | None = None) -> list[LogLine]:
     """What the ranks have printed. To follow, ask again for what comes `after` the last `number`."""
-    return [line for line in job.history.lines if line.number > after and rank in (None, line.rank)]
+    return [line for line in (await job.load_history()).lines if line.number > after and rank in (None, line.rank)]
 
 
 @router.get("/{id}/metrics")
 async def get_metrics(job: TheJob, after: int = 0) -> list[dict[str, Any]]:
     """The lines of `metrics.jsonl` for the steps `after` this one. A long job's older steps are thinned out."""
-    return [line for line in job.history.steps if line["step"] > after]
+    return [line for line in (await job.load_history()).steps if line["step"] > after]

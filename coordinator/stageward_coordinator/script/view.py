@@ -56,10 +56,9 @@ class ScriptView(JobView):
     @cached_property
     def waiters(self) -> list[RankView]:
         """The ranks that wait just now, and have done so for long enough to be evidence of a hang."""
+        least_s = deadlines.SCRIPT_WAIT_S + self.slack_s
         return [
-            view
-            for view in self.ranks
-            if view.report.script.waiting_s > deadlines.SCRIPT_WAIT_S and view.fresh and not has_ended(view)
+            view for view in self.ranks if view.report.script.waiting_s > least_s and view.fresh and not has_ended(view)
         ]
 
     def waits(self, view: RankView) -> Iterator[Wait]:

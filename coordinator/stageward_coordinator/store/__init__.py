@@ -1,10 +1,11 @@
 """Where the coordinator keeps its records, and the lease that makes it the leader.
 
 `Store` is the interface, which `redis` and `sqlite` implement. The rest of the coordinator changes records in memory,
-and leaves it to `write_behind` to store them. This package may import `deadlines`, and does not know what records mean.
+and leaves it to `write_behind` to store them.
+This package may import `deadlines`, and does not know what records mean.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 Key = tuple[str, str]
@@ -13,6 +14,10 @@ Key = tuple[str, str]
 
 class StoreAway(ConnectionError):
     """The store cannot be reached or written just now."""
+
+
+class StoreBehind(Exception):
+    """The store has lost earlier writes, as after a wipe, a restore or a failover. It is raised once for each loss."""
 
 
 class Deposed(Exception):
@@ -25,12 +30,15 @@ class Store(Protocol):
     def acquire(self) -> int | None:
         """Take the lease if it is free. Returns an epoch that is greater than every earlier one."""
 
+    def renew(self) -> None:
+        """Raise `Deposed` if another has taken the lease since, but not merely because it ran out."""
+
     def release(self) -> None: ...
 
-    def load(self) -> dict[Key, str]: ...
+    def keys(self) -> list[Key]: ...
+
+    def read(self, keys: Sequence[Key]) -> dict[Key, str]:
+        """Return those of the records that exist."""
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
-        """Make all the changes durable, or none of them. None deletes. This renews the lease, even with no changes.
-
-        Raises `Deposed` if another has taken the lease since, but not merely because it ran out.
-        """
+        """Renew the lease, and make all the changes durable or none of them. None deletes. May raise `StoreBehind`."""

@@ -1,18 +1,26 @@
 """The store of a cluster. Each write carries the epoch of the lease, so that a former leader's is refused."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_coordinator.deadlines import LEASE_S
-from stageward_coordinator.store import Deposed, Key, StoreAway
+from stageward_coordinator.store import Deposed, Key, StoreAway, StoreBehind
 
-_KEYS = ("{stageward}:lease", "{stageward}:epoch", "{stageward}:records")
-_TIMEOUT_S = 2
+_KEYS = _LEASE, _EPOCH, _RECORDS, _WRITES = tuple(
+    f"{{stageward}}:{name}" for name in ("lease", "epoch", "records", "writes")
+)
+_LEASE_MS = int(LEASE_S * 1000)
+_LEADERS_HEAD_START_S = 10 * LEASE_S
+_OPTIONS: dict[str, Any] = {"socket_timeout": 2, "socket_connect_timeout": 2, "retry": Retry(NoBackoff(), 0)}
+_FORMS = "redis://HOST:PORT/DB, or redis+sentinel://HOST:PORT,HOST:PORT/NAME/DB"
 
 # The clock keeps epochs growing even if the store is wiped.
 _ACQUIRE = """
@@ -21,17 +29,22 @@ local epoch = math.max((tonumber(redis.call('GET', KEYS[2])) or 0) + 1, redis.ca
 epoch = string.format('%d', epoch)
 redis.call('SET', KEYS[2], epoch)
 redis.call('SET', KEYS[1], epoch, 'PX', ARGV[1])
-return epoch
+return {epoch, redis.call('GET', KEYS[4]) or '0'}
 """
-_WRITE = """
-if (redis.call('GET', KEYS[2]) or ARGV[1]) ~= ARGV[1] then return false end
+_RENEW = """
+if (tonumber(redis.call('GET', KEYS[2])) or 0) > tonumber(ARGV[1]) then return false end
 redis.call('SET', KEYS[2], ARGV[1])
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-for i = 3, #ARGV, 2 do
+local writes = tonumber(redis.call('GET', KEYS[4])) or 0
+"""
+# The count of writes shows whether Redis has lost any.
+_WRITE = f"""{_RENEW}
+if writes < tonumber(ARGV[3]) then return {{writes, 0}} end
+for i = 4, #ARGV, 2 do
     if ARGV[i + 1] == '' then redis.call('HDEL', KEYS[3], ARGV[i])
     else redis.call('HSET', KEYS[3], ARGV[i], ARGV[i + 1]) end
 end
-return 1
+return {{#ARGV > 3 and redis.call('INCR', KEYS[4]) or writes, 1}}
 """
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
@@ -41,43 +54,55 @@ class RedisStore:
 
     def __init__(self, url: str) -> None:
         try:
-            self._client = redis.Redis.from_url(
-                url,
-                decode_responses=True,
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-                retry=Retry(NoBackoff(), 0),
-            )
-        except ValueError:
-            raise BadInput("--redis: that is not a Redis URL. Write redis://HOST:PORT/DB.") from None
-        self._epoch = 0
+            self._client = _through_sentinels(url) if url.startswith("redis+sentinel:") else _directly(url)
+        except (ValueError, BadInput):
+            raise BadInput(f"--redis: that is not a Redis URL. Write {_FORMS}.") from None
+        place = urlsplit(url)
+        self._name = f"Redis at {place.netloc.rpartition('@')[2] or place.path}"  # This leaves the password out.
+        self._epoch = self._writes = 0
+        self._intact_at = 0.0
+        """When Redis was last seen to have all the writes that are known of."""
 
     def __str__(self) -> str:
-        """Name the server for logs, leaving out the password."""
-        settings = self._client.connection_pool.connection_kwargs
-        return f"Redis at {settings.get('path') or settings.get('host')}:{settings.get('port', '')}".rstrip(":")
+        return self._name
 
     def acquire(self) -> int | None:
-        epoch = self._script(_ACQUIRE, int(LEASE_S * 1000))
-        if not epoch:
+        """If Redis has lost writes, the leader gets a head start, as it has the records in memory and can mend that."""
+        writes = int(self._command("GET", _WRITES) or 0)
+        if writes >= self._writes or self._command("EXISTS", _LEASE):
+            self._writes, self._intact_at = writes, 0.0
+        elif time.monotonic() - (self._intact_at or self._note_loss()) < _LEADERS_HEAD_START_S:
             return None
-        self._epoch = int(epoch)
+        if not (taken := self._script(_ACQUIRE, _LEASE_MS)):
+            return None
+        self._epoch, self._writes = map(int, taken)
         return self._epoch
+
+    def renew(self) -> None:
+        if self._script(f"{_RENEW} return 1", self._epoch, _LEASE_MS) is None:
+            raise Deposed
 
     def release(self) -> None:
         self._script(_RELEASE, self._epoch)
 
-    def load(self) -> dict[Key, str]:
-        records = {}
-        for field, value in self._command("HGETALL", _KEYS[2]).items():
-            kind, _, id = field.partition(":")
-            records[kind, id] = value
-        return records
+    def keys(self) -> list[Key]:
+        return [field.partition(":")[::2] for field in self._command("HKEYS", _RECORDS)]
+
+    def read(self, keys: Sequence[Key]) -> dict[Key, str]:
+        values = self._command("HMGET", _RECORDS, *map(":".join, keys)) if keys else ()
+        return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
-        fields = [part for (kind, id), value in changes.items() for part in (f"{kind}:{id}", value or "")]
-        if not self._script(_WRITE, self._epoch, int(LEASE_S * 1000), *fields):
+        fields = [part for key, value in changes.items() for part in (":".join(key), value or "")]
+        if (outcome := self._script(_WRITE, self._epoch, _LEASE_MS, self._writes, *fields)) is None:
             raise Deposed
+        self._writes, is_written = outcome
+        if not is_written:
+            raise StoreBehind
+
+    def _note_loss(self) -> float:
+        self._intact_at = time.monotonic()
+        return self._intact_at
 
     def _script(self, script: str, *arguments: object) -> Any:
         return self._command("EVAL", script, len(_KEYS), *_KEYS, *arguments)
@@ -86,4 +111,27 @@ class RedisStore:
         try:
             return self._client.execute_command(*words)  # type: ignore[no-untyped-call]
         except redis.RedisError as error:
+            # After a failover the old primary goes on answering, while its address leads to the new one.
+            self._client.connection_pool.disconnect(inuse_connections=False)
             raise StoreAway(f"{self}: {error}") from error
+
+
+def _directly(url: str) -> redis.Redis:
+    return redis.Redis.from_url(url, decode_responses=True, **_OPTIONS)
+
+
+def _through_sentinels(url: str) -> redis.Redis:
+    """The URL's user and password are for the servers, and `?sentinel_password=` gives the sentinels' own."""
+    parts = urlsplit(url)
+    credentials, _, addresses = parts.netloc.rpartition("@")
+    user, _, password = (unquote(part) or None for part in credentials.partition(":"))
+    name, _, database = parts.path.strip("/").partition("/")
+    key, _, value = parts.query.partition("=")
+    if not name or key not in ("", "sentinel_password"):
+        raise ValueError(url)
+    sentinels = redis.Sentinel(
+        [Address.parse(address) for address in addresses.split(",")],
+        sentinel_kwargs=_OPTIONS | {"password": unquote(value) or None, "socket_timeout": 0.5},
+    )
+    login: dict[str, Any] = {"username": user, "password": password, "db": int(database or 0)}
+    return sentinels.master_for(name, decode_responses=True, **login, **_OPTIONS)  # type: ignore[no-any-return]

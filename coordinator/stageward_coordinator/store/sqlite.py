@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -38,13 +38,21 @@ class SqliteStore:
     def release(self) -> None:
         self._lock.release(force=True)
 
-    def load(self) -> dict[Key, str]:
-        with self._transaction() as database:
-            return {(kind, id): value for kind, id, value in database.execute("SELECT * FROM records")}
-
-    def write(self, changes: Mapping[Key, str | None]) -> None:
+    def renew(self) -> None:
         if not self._lock.is_locked:
             raise Deposed
+
+    def keys(self) -> list[Key]:
+        with self._transaction() as database:
+            return database.execute("SELECT kind, id FROM records").fetchall()
+
+    def read(self, keys: Sequence[Key]) -> dict[Key, str]:
+        with self._transaction() as database:
+            query = "SELECT value FROM records WHERE kind = ? AND id = ?"
+            return {key: value for key in keys for (value,) in database.execute(query, key)}
+
+    def write(self, changes: Mapping[Key, str | None]) -> None:
+        self.renew()
         if not changes:
             return
         with self._transaction() as database:

@@ -3,58 +3,74 @@
 import asyncio
 import json
 import logging
-import time
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from itertools import groupby
+from operator import itemgetter
+from typing import TypeVar, cast
 
 from pydantic import BaseModel
 
 from stageward.errors import BadInput
-from stageward_coordinator.deadlines import LEASE_S
-from stageward_coordinator.store import Key, Store, StoreAway
+from stageward_coordinator.store import Key, Store, StoreAway, StoreBehind
 from stageward_proto.timing import wait_at_most
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_RENEW_EVERY_S = 1.0
+_LOOK_EVERY_S = 1.0
+_READ_AT_ONCE, _BYTES_AT_ONCE = 32, 16 << 20
+"""Redis does one thing at a time, so no call may take long enough to delay the lease's renewal."""
 
 Record = TypeVar("Record", bound=BaseModel)
 
 
+def read_all(store: Store, but_for: Container[str]) -> dict[Key, str]:
+    """Read all records, but for those of some kinds."""
+    keys = [key for key in store.keys() if key[0] not in but_for]  # noqa: SIM118
+    batches = (store.read(keys[at : at + _READ_AT_ONCE]) for at in range(0, len(keys), _READ_AT_ONCE))
+    return {key: text for batch in batches for key, text in batch.items()}
+
+
 class WriteBehind:
-    """Collects changed records, and writes them to the store in batches. Each write also renews the lease."""
+    """Collects changed records, and writes them to the store in batches. If that loses any, it writes all again."""
 
     def __init__(self, store: Store, stored: Mapping[Key, str]) -> None:
         self._store, self._stored = store, dict(stored)
+        self._known: dict[Key, BaseModel] = {}
+        """The records that are in memory."""
         self._changes: dict[Key, BaseModel | None] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._changed = asyncio.Event()
-        self._renewed_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "store")
-        """The lease must not wait for a thread behind any other work."""
+        """With one thread, a read sees every write that was begun before it."""
         self.trouble = ""
         """Why the last write failed. It is empty if that succeeded."""
 
-    @property
-    def lease_lapsed(self) -> bool:
-        return time.monotonic() - self._renewed_at > LEASE_S
-
     def take(self, kind: str, form: type[Record]) -> dict[str, Record]:
         """Hand out, once, the records of one kind as they were when this coordinator took over."""
-        records = {}
-        for key in [key for key in self._stored if key[0] == kind]:
-            envelope = json.loads(self._stored.pop(key))
-            if envelope["version"] > VERSION:
-                raise BadInput(f"The store holds records of version {envelope['version']}. Upgrade Stageward.")
-            records[key[1]] = form.model_validate(envelope["record"])
-        return records
+        keys = [key for key in self._stored if key[0] == kind]
+        return {key[1]: record for key in keys if (record := self._opened(key, self._stored.pop(key), form))}
+
+    async def read(self, kind: str, id: str, form: type[Record]) -> Record | None:
+        """Return a record that was left in the store."""
+        key = kind, id
+        texts = await asyncio.get_running_loop().run_in_executor(self._thread, self._store.read, [key])
+        if key in self._changes:
+            return cast(Record | None, self._changes[key])
+        return self._opened(key, texts[key], form) if key in texts else None
 
     def put(self, kind: str, id: str, record: BaseModel | None) -> None:
         """Note that a record has changed, or with None, that it is gone."""
         self._changes[kind, id] = record
+        self.unload(kind, id)
+        if record is not None:
+            self._known[kind, id] = record
         self._changed.set()
+
+    def unload(self, kind: str, id: str) -> None:
+        """Leave a record to the store alone, once any change of it is written."""
+        self._known.pop((kind, id), None)
 
     async def flush(self) -> None:
         """Return when every change so far is durable, or raise `StoreAway`."""
@@ -63,21 +79,37 @@ class WriteBehind:
         await waiter
 
     async def keep(self) -> None:
-        """Write changes and renew the lease, until another coordinator takes over. That raises `Deposed`."""
+        """Write changes, until another coordinator takes over. That raises `Deposed`."""
         try:
             while True:
-                await wait_at_most(self._changed, _RENEW_EVERY_S)
+                await wait_at_most(self._changed, _LOOK_EVERY_S)
                 await self._write()
         finally:
             _settle(self._waiters, StoreAway("This coordinator no longer leads."))
 
+    def _opened(self, key: Key, text: str, form: type[Record]) -> Record | None:
+        try:
+            envelope = json.loads(text)
+            if (version := envelope["version"]) <= VERSION:
+                record = self._known[key] = form.model_validate(envelope["record"])
+                return record
+        except (ValueError, KeyError, TypeError) as error:
+            log.error("The stored record %s:%s is damaged, and is passed over. %.200s", *key, error)
+            return None
+        raise BadInput(f"The store holds records of version {version}. Upgrade Stageward.")
+
     async def _write(self) -> None:
         self._changed.clear()
-        changes, self._changes, waiters = self._changes, {}, self._waiters[:]
-        texts = {key: _envelope(record) if record else None for key, record in changes.items()}
-        began = time.monotonic()
+        waiters = self._waiters[:]
+        changes, self._changes = self._changes, {}
         try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, texts)
+            for batch in _batches(changes):
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, batch)
+        except StoreBehind:
+            log.warning("%s has lost some writes. All that is in memory is written to it again.", self._store)
+            self._changes = {**changes, **self._known, **self._changes}
+            self._changed.set()
+            return
         except StoreAway as error:
             if not self.trouble:
                 log.warning("The store is away (%s). Running jobs go on; changes are refused.", error)
@@ -86,9 +118,23 @@ class WriteBehind:
         else:
             if self.trouble:
                 log.info("The store is back.")
-            self._renewed_at, self.trouble = began, ""
+            self.trouble = ""
             _settle(waiters, None)
         del self._waiters[: len(waiters)]
+
+
+def _batches(changes: Mapping[Key, BaseModel | None]) -> Iterator[dict[Key, str | None]]:
+    """The records with one id go together, so that no job is ever stored in part. There is always one batch."""
+    batch: dict[Key, str | None] = {}
+    size = 0
+    for _, keys in groupby(sorted(changes, key=itemgetter(1)), itemgetter(1)):
+        if size > _BYTES_AT_ONCE:
+            yield batch
+            batch, size = {}, 0
+        for key in keys:
+            text = batch[key] = _envelope(record) if (record := changes[key]) else None
+            size += len(text or "")
+    yield batch
 
 
 def _envelope(record: BaseModel) -> str:

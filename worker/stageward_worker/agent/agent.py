@@ -1,20 +1,24 @@
 """Keeps a node's processes as the coordinator wants them, and tells it how they are."""
 
 import asyncio
+import json
 import os
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock, wait_at_most
+from stageward_proto.timing import AwakeClock
+from stageward_proto.transport import MAX_STREAMED_BYTES
 from stageward_worker.agent.checks import PeerWatch, first_problem
 from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.keeper import Keeper
 from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.link import Link
+from stageward_worker.agent.orphans import Orphans
+from stageward_worker.agent.pace import Pace
 from stageward_worker.agent.processes import Host, Process
 from stageward_worker.agent.ranks import RankProcess
 from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
@@ -50,12 +54,13 @@ class Agent:
         """Those that are no longer wanted, and are still writing their last output."""
         self._started: deque[str] = deque(maxlen=10_000)
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
-        self._news = asyncio.Event()
-        """Set to send the next heartbeat at once."""
+        self._pace = Pace()
         self._stacks: dict[str, str] = {}
         self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
-        self._uploads = Uploads(fork_server.scratch)
-        self._keeper, self._peers = Keeper(), PeerWatch(self._clock, self._news.set)
+        self._uploads = Uploads(fork_server.scratch, link, lambda: self._reconcile(self._assignments))
+        self._assignments = pb.Assignments()
+        self._orphans = Orphans(self._clock, self._end)
+        self._keeper, self._peers = Keeper(), PeerWatch(self._clock, self._pace.hurry)
         self._asked_check, self._check = "", pb.SelfCheck()
         self._leaving = False
 
@@ -73,17 +78,19 @@ class Agent:
         )
         with closing(self._keeper):
             async with asyncio.TaskGroup() as self._tasks:
-                self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._news.set)
+                self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._pace.hurry)
                 self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch, {})
                 self._tasks.create_task(self._launcher.run())
-                await self._link.keep_attached(self._node, self._heartbeats, self._obey, self._keeper.listen)
+                await self._link.keep_attached(
+                    self._node, self._heartbeats, self._obey, self._keeper.listen, self._jobs
+                )
 
     async def wind_down(self) -> None:
         """Have the ranks save and stop, and return when they have."""
         self._leaving = True
         for process in self._processes.values():
             process.update(self._adjusted(process.assignment))
-        self._news.set()
+        self._pace.hurry()
         while any(p.is_working(is_attached=self._link.attached) for p in (*self._processes.values(), *self._ending)):
             await asyncio.sleep(_WIND_DOWN_POLL_S)
 
@@ -92,7 +99,7 @@ class Agent:
         for process in self._processes.values():
             if isinstance(process, ScriptProcess):
                 process.stop(signal)
-        self._news.set()
+        self._pace.hurry()
 
     async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
         """Yield the heartbeats for a stream that the coordinator has just accepted.
@@ -102,40 +109,65 @@ class Agent:
         for process in self._processes.values():
             process.resend_history()
         while True:
+            self._orphans.look()
             heartbeat = pb.Heartbeat(
-                processes=[process.observe() for process in self._processes.values()],
+                processes=[*(process.observe() for process in self._processes.values()), *self._awaiting_code()],
                 stacks=self._stacks,
-                lines=self._lines,
-                leaving=self._leaving,
+                lines=self._some_lines(),
+                leaving=self._leaving or bool(self._orphans.deadlines),  # Their slots are not free yet.
                 snapshots=self._keeper.held(),
                 peers=self._peers.states(),
                 self_check=self._check,
+                interval_s=self._pace.interval_s,
             )
-            self._news.clear()
+            self._pace.sending()
+            if self._lines:
+                self._pace.hurry()
             self._stacks.clear()
-            self._lines.clear()
             yield heartbeat
-            await wait_at_most(self._news, HEARTBEAT_INTERVAL_S)
+            await self._pace.wait()
+
+    def _some_lines(self) -> Iterator[pb.LogLine]:
+        room = MAX_STREAMED_BYTES
+        while self._lines and room > 0:
+            room -= self._lines[0].ByteSize()
+            yield self._lines.popleft()
+
+    def _awaiting_code(self) -> Iterator[pb.ProcessState]:
+        for assignment in self._assignments.processes if self._uploads.arriving else ():
+            if (so_far := self._uploads.arriving.get(assignment.job)) is not None:
+                report = pb.Report(changes=len(so_far))
+                yield pb.ProcessState(process=assignment.process, obstacle=pb.ProcessState.UPLOAD, report=report)
+
+    def _jobs(self) -> Iterator[pb.RunningJob]:
+        for id, assignment in {each.assignment.job: each.assignment for each in self._processes.values()}.items():
+            job = json.loads(assignment.job_json)
+            yield pb.RunningJob(id=id, attempt=assignment.order.attempt, name=job["name"], output=job["output"])
+
+    def _end(self, process: Process) -> None:
+        self._ending.append(process)
+        self._launcher.kill(process)
+        process.is_wanted = False
 
     def _obey(self, instruction: pb.Instruction) -> None:
         if instruction.HasField("assignments"):
             self._reconcile(instruction.assignments)
-        elif instruction.HasField("upload"):
-            self._uploads.add(instruction.upload)
         elif process := self._processes.get(instruction.read_stack):
             self._tasks.create_task(self._send_stack(process))
 
     def _reconcile(self, assignments: pb.Assignments) -> None:
         """Make the node match `assignments`, which list every process that should exist on it."""
+        self._assignments, self._pace.nodes = assignments, max(1, assignments.nodes)
         wanted = {assignment.process: assignment for assignment in assignments.processes}
-        for unwanted in self._processes.keys() - wanted.keys():
-            self._ending.append(process := self._processes.pop(unwanted))
-            self._launcher.kill(process)
-            process.is_wanted = False
+        for process in map(self._processes.pop, self._processes.keys() - wanted.keys()):
+            (self._orphans.add if process.assignment.job in assignments.orphans else self._end)(process)
+        in_use = [*wanted.values(), *(process.assignment for process in self._orphans.deadlines)]
         self._ending = [process for process in self._ending if process.is_working(is_attached=False)]
         self._keeper.key = assignments.peer_key
-        self._keeper.keep_only(dict(assignments.snapshots_from), {(each.job, each.rank) for each in wanted.values()})
-        self._uploads.keep_only(jobs := {assignment.job for assignment in wanted.values()})
+        self._keeper.keep_only(dict(assignments.snapshots_from), {(each.job, each.rank) for each in in_use})
+        self._uploads.keep_only(jobs := {assignment.job for assignment in in_use})
+        for job, parcel in assignments.uploads.items():
+            self._uploads.fetch(job, parcel, self._tasks)
         self._scripts.warm_starts = {id: warm for id, warm in self._scripts.warm_starts.items() if id in jobs}
         self._peers.watch(dict(assignments.watched_peers))
         if assignments.self_check not in ("", self._asked_check):
@@ -144,11 +176,11 @@ class Agent:
         for name, assignment in wanted.items():
             if name in self._processes:
                 self._processes[name].update(self._adjusted(assignment))
-            else:
+            elif assignment.job not in self._uploads.arriving:
                 self._start(self._adjusted(assignment))
 
     def _start(self, assignment: pb.Assignment) -> None:
-        host = Host(self._clock, self._news.set, self._log)
+        host = Host(self._clock, self._pace.hurry, self._log, self._pace.hurry_if_affordable)
         if is_script := assignment.launcher == pb.SCRIPT:
             process: Process = ScriptProcess(assignment, self._scripts, host)
         else:
@@ -182,7 +214,7 @@ class Agent:
         except NoStack as cause:
             stack = f"No stack: {cause}"
         self._stacks[process.assignment.process] = stack
-        self._news.set()
+        self._pace.hurry()
 
     async def _check_self(self, id: str) -> None:
         self._check = pb.SelfCheck(id=id, problem=await asyncio.to_thread(first_problem, self._node.gpus))

@@ -112,13 +112,15 @@ class Launcher:
         self._start_waiting()
 
     def _look(self) -> None:
-        """Find what a fork server that is frozen or gone has failed to tell."""
+        """Find ranks that are suspended, and what a fork server that is frozen or gone has failed to tell."""
         for process, server in list(self._server_of.items()):
             if not process.pid:
                 if self._clock.now() - process.asked_at >= self._patience_s(server):
                     self._start_elsewhere(process, server)
             elif (exit_code := process.unreported_exit(self._patience_s(server))) is not None:
                 self._has_ended(process, exit_code)
+            elif process.stopped_s():
+                self._on_news()
         for server in list(self._servers):
             is_on_standby = server not in self._retired and any(p.standby == server.kind for p in self._server_of)
             if self._ranks_of(server) or is_on_standby:

@@ -5,7 +5,8 @@ import itertools
 import logging
 import random
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 
 import grpc
@@ -14,12 +15,15 @@ from stageward.addresses import Address
 from stageward.errors import BadInput, Unreachable
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlStub
-from stageward_proto.transport import CLIENT_OPTIONS
+from stageward_proto.transport import BULK_OPTIONS, Options, client_options
 
 log = logging.getLogger(__name__)
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 1.0
-_ANSWER_TIMEOUT_S = 2.0
+_ANSWER_TIMEOUT_S, _ANSWER_EACH_NODE_S = 2.0, 0.003
+_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 10, 1 << 20
+_PIECE_S, _PIECE_TIMEOUT_S = 0.1, 30.0
+"""Pieces are sized to take about the first, which is then the longest that a heartbeat waits behind one."""
 
 
 class Link:
@@ -30,8 +34,15 @@ class Link:
         self._coordinators, self._authority = coordinators, authority
         self._metadata = [("authorization", f"Bearer {token}")]
         self.attached = False
+        self._leader = coordinators[0]
         self._epoch = 0
         """The newest epoch seen so far. A coordinator with an older one has been replaced, and is not obeyed."""
+        self._nodes = 0
+
+    @property
+    def _patience_s(self) -> float:
+        """After a failover, all of a cluster's agents come at once."""
+        return _ANSWER_TIMEOUT_S + _ANSWER_EACH_NODE_S * self._nodes
 
     async def find_leader(self) -> Address:
         troubles = []
@@ -51,6 +62,7 @@ class Link:
         heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
         obey: Callable[[pb.Instruction], None],
         listen: Callable[[str], int] = lambda address: 0,
+        running: Callable[[], Iterable[pb.RunningJob]] = tuple,
     ) -> None:
         """Try the coordinators in turn, for ever. This raises only if one refuses the token or the node.
 
@@ -61,7 +73,9 @@ class Link:
             try:
                 node.address = node.address or await asyncio.to_thread(_own_address, coordinator)
                 node.peer_port = node.peer_port or listen(node.address)
-                await self._attach(coordinator, node, heartbeats, obey)
+                hello = pb.Node(jobs=running())
+                hello.MergeFrom(node)
+                await self._attach(coordinator, hello, heartbeats, obey)
                 trouble = "it closed the stream"
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -81,6 +95,25 @@ class Link:
             await asyncio.sleep(delay_s * random.uniform(0.5, 1) / len(self._coordinators))
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
+    async def fetch_patiently(self, parcel: pb.Parcel, content: bytearray) -> None:
+        """Fill `content` with a parcel. After a broken connection or a failover, this goes on where it was."""
+        while len(content) < parcel.size:
+            try:
+                await self._fetch(parcel, content)
+            except grpc.aio.AioRpcError:
+                await asyncio.sleep(_LONGEST_RETRY_S)
+
+    async def _fetch(self, parcel: pb.Parcel, content: bytearray) -> None:
+        length, quickest_s = _SMALLEST_PIECE, float("inf")
+        async with self._channel(self._leader, BULK_OPTIONS) as channel:
+            while len(content) < parcel.size:
+                wanted, began = pb.ParcelRange(name=parcel.name, start=len(content), length=length), time.monotonic()
+                piece = await ControlStub(channel).Fetch(wanted, metadata=self._metadata, timeout=_PIECE_TIMEOUT_S)
+                content += piece.data
+                quickest_s = min(quickest_s, took_s := time.monotonic() - began)  # That much is the link's latency.
+                length = length * 2 if took_s - quickest_s < _PIECE_S else length // 2
+                length = min(max(length, _SMALLEST_PIECE), _LARGEST_PIECE)
+
     async def _attach(
         self,
         coordinator: Address,
@@ -97,7 +130,7 @@ class Link:
                 async for heartbeat in heartbeats():
                     await call.write(heartbeat)
 
-        async with self._channel(coordinator) as channel, asyncio.timeout(_ANSWER_TIMEOUT_S) as first_answer:
+        async with self._channel(coordinator) as channel, asyncio.timeout(self._patience_s) as first_answer:
             # Given an iterator, gRPC would draw one more heartbeat after the call's end, and lose what it carries.
             call = ControlStub(channel).Attach(metadata=self._metadata)
             sending = asyncio.create_task(send())
@@ -110,17 +143,22 @@ class Link:
                     if not self.attached:
                         accepted.set()
                         first_answer.reschedule(None)
-                        self.attached = True
+                        self.attached, self._leader = True, coordinator
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
+                    if instruction.HasField("parcel"):
+                        await self._fetch(instruction.parcel, content := bytearray())
+                        instruction = pb.Instruction.FromString(bytes(content))
+                    self._nodes = instruction.assignments.nodes or self._nodes
                     obey(instruction)
             finally:
                 if not sending.cancel():
                     sending.result()
 
-    def _channel(self, coordinator: Address) -> grpc.aio.Channel:
+    def _channel(self, coordinator: Address, options: Options | None = None) -> grpc.aio.Channel:
+        options = options or client_options(self._nodes, has_standby=len(self._coordinators) > 1)
         if self._authority is None:
-            return grpc.aio.insecure_channel(str(coordinator), CLIENT_OPTIONS)
-        return grpc.aio.secure_channel(str(coordinator), grpc.ssl_channel_credentials(self._authority), CLIENT_OPTIONS)
+            return grpc.aio.insecure_channel(str(coordinator), options)
+        return grpc.aio.secure_channel(str(coordinator), grpc.ssl_channel_credentials(self._authority), options)
 
 
 def _own_address(coordinator: Address) -> str:

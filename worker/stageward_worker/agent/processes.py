@@ -28,6 +28,7 @@ class Host(NamedTuple):
     on_news: Callable[[], None]
     """Has the next heartbeat sent at once."""
     on_line: Callable[[pb.Assignment, str], None]
+    on_standstill: Callable[[], None]
 
 
 class Process(ABC):
@@ -47,7 +48,7 @@ class Process(ABC):
         self._obstacle = pb.ProcessState.NONE
         self._system: psutil.Process | None = None
         """A handle that knows when its id has been reused."""
-        self._clock, self._on_news, self._on_line = host
+        self._clock, self._on_news, self._on_line, self._on_standstill = host
         self._heard_at = self._running_at = self.asked_at = self._clock.now()
         self._history: deque[bytes] = deque(maxlen=MAX_HISTORY)
         self._unsent = 0
@@ -122,18 +123,22 @@ class Process(ABC):
     def resend_history(self) -> None:
         self._unsent = len(self._history)
 
-    def observe(self) -> pb.ProcessState:
-        """Return the state for one heartbeat. Each step result is handed out only once."""
+    def stopped_s(self) -> float:
+        """Look whether it is suspended, and return for how long every such look has found that."""
         now = self._clock.now()
         # One that holds the GIL is silent too, but the system shows it as running or sleeping.
         if not (self.pid and self.exit_code is None and self.silent_s > GAP_S / 2 and is_suspended(self.pid)):
             self._running_at = now
+        return now - self._running_at
+
+    def observe(self) -> pb.ProcessState:
+        """Return the state for one heartbeat. Each step result is handed out only once."""
         unsent, self._unsent = list(islice(reversed(self._history), self._unsent)), 0
         return pb.ProcessState(
             process=self.assignment.process,
             pid=self.pid,
             exit_code=self.exit_code,
-            stopped_s=now - self._running_at,
+            stopped_s=self.stopped_s(),
             silent_s=self.silent_s,
             report=self.report,
             history=map(pb.StepResult.FromString, reversed(unsent)),

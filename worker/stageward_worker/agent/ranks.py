@@ -7,6 +7,7 @@ import struct
 from contextlib import closing, suppress
 
 from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import STANDSTILL_S
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes import Host, Lines, Process
 from stageward_worker.agent.stacks import read_stack
@@ -15,6 +16,8 @@ from stageward_worker.snapshots.slots import Slots, memory_file
 from stageward_worker.step_marker import StepMarker
 
 _LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
+_EARLY_S = 1.0
+"""For how long a standstill is worth extra heartbeats."""
 _READ_LATE = ("NCCL_", "TORCH_NCCL_")
 """Nothing reads these variables before a rank connects."""
 
@@ -96,6 +99,8 @@ class RankProcess(Process):
         report.ClearField("history")
         if _milestones(report) != before:
             self._on_news()
+        elif _has_begun_to_wait(report):
+            self._on_standstill()
 
     async def _read_log(self, descriptor: int) -> None:
         reader = asyncio.StreamReader()
@@ -108,6 +113,12 @@ class RankProcess(Process):
             while block := await reader.read(1 << 16):
                 lines.add(block)
             lines.add(b"")
+
+
+def _has_begun_to_wait(report: pb.Report) -> bool:
+    running = [position for position in report.streams if position.started != position.finished]
+    is_waiting = bool(running) and not any(position.computes for position in running)
+    return is_waiting and STANDSTILL_S <= min(position.age_s for position in report.streams) < _EARLY_S
 
 
 def _milestones(report: pb.Report) -> object:

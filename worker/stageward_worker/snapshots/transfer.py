@@ -101,5 +101,5 @@ def connect_to_agent(address: str, key: bytes) -> Iterator[PeerConnection]:
 def _as_os_error() -> Iterator[None]:
     try:
         yield
-    except (EOFError, AuthenticationError, AssertionError, ValueError) as error:
+    except (EOFError, AuthenticationError, AssertionError, ValueError, RecursionError) as error:
         raise ConnectionError(str(error) or "the other end closed the connection") from None

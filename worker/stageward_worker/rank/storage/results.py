@@ -15,7 +15,7 @@ from stageward_worker.rank.storage.tensorboard import EventFile
 
 Line = dict[str, Any]
 
-_RETRY_S = 1.0
+_RETRY_S, _SHOW_EVERY_S = 1.0, 0.5
 
 
 class ResultFiles:
@@ -29,7 +29,7 @@ class ResultFiles:
         self._events = EventFile(output.folder / TENSORBOARD) if tensorboard else None
         self.unwritten: list[Line] = []
         self._texts: dict[str, str] = {}
-        self._retry_at = 0.0
+        self._retry_at = self._shown_at = 0.0
         self._written_step = max((line["step"] for line in self._written()), default=0)
         """The file's lines count as far as this step. Any later ones are dropped at the next write."""
 
@@ -75,12 +75,19 @@ class ResultFiles:
         if lines := self.unwritten:
             write_whole(file, "".join(json.dumps(line) + "\n" for line in lines).encode())
             self._written_step, self.unwritten = self.last_step, []
+            self._show(file)
         for name in list(self._texts):
             self.output.publish_text(name, self._texts[name])
             del self._texts[name]
         if durably:
             os.fsync(file.fileno())
         self._troubles.clear(pb.Trouble.OUTPUT)
+
+    def _show(self, file: IO[bytes]) -> None:
+        """The file's growth shows that the job lives. NFS sends what was written only when a descriptor is closed."""
+        if time.monotonic() - self._shown_at > _SHOW_EVERY_S:
+            self._shown_at = time.monotonic()
+            os.close(os.dup(file.fileno()))
 
     def _open_copy(self) -> IO[bytes]:
         """Give a fresh copy the name, which leaves any earlier writer appending to a file that nobody sees."""

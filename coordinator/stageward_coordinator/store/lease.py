@@ -1,0 +1,48 @@
+"""Keeps a leader's lease, on a thread that no work of the coordinator's can delay."""
+
+import asyncio
+import threading
+import time
+
+from stageward_coordinator.deadlines import HUNG_LEADER_S, LEASE_S
+from stageward_coordinator.store import Deposed, Store, StoreAway
+
+_RENEW_EVERY_S = LEASE_S / 5
+
+
+class Lease:
+    """Is renewed for as long as the event loop shows signs of life. So a leader that hangs is replaced too."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._ended = store, threading.Event()
+        self._renewed_at = self._alive_at = time.monotonic()
+        self._thread = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._thread.start()
+
+    @property
+    def has_lapsed(self) -> bool:
+        return time.monotonic() - self._renewed_at > LEASE_S
+
+    async def keep(self) -> None:
+        """Raise `Deposed` once another coordinator has the lease."""
+        while not self._ended.is_set():
+            self._alive_at = time.monotonic()
+            await asyncio.sleep(_RENEW_EVERY_S)
+        raise Deposed
+
+    def release(self) -> None:
+        """Free it, so that a standby need not wait for it to run out."""
+        self._ended.set()
+        self._thread.join()
+        self._store.release()
+
+    def _renew(self) -> None:
+        while not self._ended.wait(_RENEW_EVERY_S):
+            try:
+                if (began := time.monotonic()) - self._alive_at < HUNG_LEADER_S:
+                    self._store.renew()
+                    self._renewed_at = began
+            except StoreAway:
+                pass
+            except Deposed:
+                self._ended.set()
