@@ -55,7 +55,7 @@ def test_where_the_nodes_meet(flags, rendezvous, master_port):
         ("--virtual_local_rank train.py", "--virtual-local-rank"),
         ("--numa-binding node train.py", "--numa-binding"),
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),
-        ("--nproc-per-node 5000 train.py", "limit is 4,096"),
+        ("--nproc-per-node 20000 train.py", "limit is 16,384"),
         ("--node-rank 2 --nnodes 2 train.py", "--node-rank"),
         ("--tee 4 train.py", "--tee"),
         ("--signals-to-handle SIGKILL train.py", "--signals-to-handle"),

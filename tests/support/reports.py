@@ -6,7 +6,9 @@ from stageward_proto import control_pb2 as pb
 ORDER = 2, pb.Order.TRAIN
 
 
-def rank(*streams, age_s=0.0, node_silent_s=0.0, silent_s=0.0, size=0, exit_code=None, detached=False, **report):
+def rank(
+    *streams, age_s=0.0, node_silent_s=0.0, silent_s=0.0, size=0, exit_code=None, detached=False, slack_s=0, **report
+):
     """Each stream is "name started finished"."""
     positions = [
         pb.Position(**dict(zip(("stream", "started", "finished"), s.split(), strict=False)), age_s=age_s, bytes=size)
@@ -27,7 +29,7 @@ def rank(*streams, age_s=0.0, node_silent_s=0.0, silent_s=0.0, size=0, exit_code
     state = pb.ProcessState(
         report=pb.Report(streams=positions, **usual | report), silent_s=silent_s, exit_code=exit_code
     )
-    return state, node_silent_s, detached
+    return state, node_silent_s, detached, slack_s
 
 
 def views(ranks):

@@ -27,7 +27,7 @@ def test_a_node_on_which_ranks_failed_has_to_pass_its_own_check_and_waits_longer
         assert (node.takes_ranks, node.check_id == first.check_at.isoformat()) == (False, False)
         first.check_at = now()
         quarantine.check_all(nodes)
-        node.hear(pb.Heartbeat(self_check=pb.SelfCheck(id=nodes.assignments_of(node).self_check, problem=problem)))
+        node.hear(pb.Heartbeat(self_check=pb.SelfCheck(id=node.check_id, problem=problem)))
         quarantine.check_all(nodes)
         assert node.takes_ranks == (not problem)
     assert (quarantine.impose(nodes, node, "Again.", ()).check_at - now()).total_seconds() > 200

@@ -110,9 +110,9 @@ def test_a_cycle_is_real_only_if_its_ranks_stood_still_at_the_same_time():
 @pytest.mark.parametrize("rounds", [(3, 4), (4, 3)])
 def test_ranks_in_different_steps_make_no_cycle(rounds):
     """The same positions in one step are a deadlock. They are too young to be a stuck transfer."""
-    assert culprit(*(rank(*end, age_s=1, round=3) for end in BOTH_SENDING), plan=UNSAFE) == ("deadlock", None)
+    assert culprit(*(rank(*end, age_s=0.4, round=3) for end in BOTH_SENDING), plan=UNSAFE) == ("deadlock", None)
     assert (
-        culprit(*(rank(*end, age_s=1, round=n) for end, n in zip(BOTH_SENDING, rounds, strict=True)), plan=UNSAFE)
+        culprit(*(rank(*end, age_s=0.4, round=n) for end, n in zip(BOTH_SENDING, rounds, strict=True)), plan=UNSAFE)
         is None
     )
 
@@ -153,3 +153,19 @@ def test_a_cycle_through_a_blocked_launch_is_a_deadlock():
     assert culprit(issuing(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) == ("deadlock", None)
     assert culprit(issuing(*blocked, age_s=3), rank(*RECEIVING, age_s=6), plan=plan) is None
     assert culprit(rank(*blocked, age_s=6), rank(*RECEIVING, age_s=6), plan=plan) is None
+
+
+@pytest.mark.parametrize(("stream", "soonest_s"), [("recv", 0.6), ("default", 1.4)])
+def test_a_receive_that_can_be_rerouted_is_blamed_sooner(stream, soonest_s):
+    plan = SAFE if stream == "recv" else lower(SAFE.schedule, Routing().with_receives([1]))
+
+    def after(seconds):
+        return culprit(rank(*SENDING, age_s=seconds), rank(f"{stream} 1RECV_F0", age_s=seconds), plan=plan)
+
+    assert (after(soonest_s - 0.2), after(soonest_s)) == (None, ("stuck_transfer", 1))
+
+
+def test_in_a_large_cluster_an_older_report_counts_but_only_for_the_time_that_it_covers():
+    receiver = rank(*RECEIVING, age_s=60, node_silent_s=1.5, slack_s=0.8)
+    assert culprit(rank(*SENDING, age_s=1.5), receiver) is None
+    assert culprit(rank(*SENDING, age_s=2.5), receiver) == ("stuck_transfer", 1)

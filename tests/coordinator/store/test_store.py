@@ -8,7 +8,7 @@ from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store import Deposed, StoreAway
 from stageward_coordinator.store.redis import RedisStore
 from stageward_coordinator.store.sqlite import SqliteStore
-from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.store.write_behind import WriteBehind, read_all
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -27,7 +27,7 @@ def test_records_outlive_their_writer_and_stay_text(connect):
     first.release()
     second = connect()
     assert second.acquire() > epoch
-    assert second.load() == {("job", "b"): "3", ("node", hostile): hostile}
+    assert read_all(second, ()) == {("job", "b"): "3", ("node", hostile): hostile}
 
 
 def test_one_leads_at_a_time_and_a_former_leader_cannot_write(connect):
@@ -39,7 +39,7 @@ def test_one_leads_at_a_time_and_a_former_leader_cannot_write(connect):
     with pytest.raises(Deposed):
         first.write({("job", "a"): "late"})
     first.release()
-    assert (second.load(), connect().acquire()) == ({}, None)
+    assert (read_all(second, ()), connect().acquire()) == ({}, None)
 
 
 def test_a_lease_that_ran_out_is_kept_unless_another_took_it(redis_server):
