@@ -372,5 +372,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def load_yaml(data: bytes) -> object:
     try:
         return yaml.load(data, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except BadInput:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, LookupError) as error:  # Tags raise the last three.
         raise BadInput(f"not valid YAML: {error}".replace('in "<byte string>", ', "at ")) from None

@@ -25,7 +25,7 @@ from stageward_worker.snapshots.transfer import PeerConnection
 
 JOB = {"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 2}}
 HARD = [*"\0\n\r\t ,;:=.-[]{}()&*!%@\"'\\#|>٣²é\ufeff\udc80", "9" * 30, "9" * 5000, "1e999", "nan", "-1", "[" * 3000]
-HARD += ["a." * 2000, "&a [*a]", "!!binary ", "!!set ", "2026-13-45", "0x", "${", "<<: ", "? "]
+HARD += ["a." * 2000, "&a [*a]", "!!binary ", "!!set ", "!!int ", "!!bool ", "2026-13-45", "0x", "${", "<<: ", "? "]
 
 
 def frame(text):
