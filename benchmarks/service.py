@@ -1,9 +1,10 @@
-"""How soon a standby takes over, and how soon an alert shows in a browser.
+"""How soon a hang is named, an alert shows in a browser, and a standby takes over.
 
 python -m benchmarks.service
 """
 
 import signal
+import statistics
 import tempfile
 import time
 from contextlib import ExitStack
@@ -14,8 +15,14 @@ from playwright.sync_api import sync_playwright
 
 from stageward_cli.client import Client
 from tests.support.browser import launch
-from tests.support.harness import Jobs, wait_until
+from tests.support.harness import PLANS, Jobs, wait_until
 from tests.support.processes import TOKEN, Daemons, RedisServer, answers, free_port
+
+BOTH_SEND_FIRST = {"plan": str(PLANS / "needs_concurrency-1f1b-both-send-first.json"), "allow_unsafe": True}
+HANGS = {
+    "A deadlock": ({"kind": "one_queue"}, {"pipeline": BOTH_SEND_FIRST}),
+    "A stuck receive": ({"kind": "side_stream_recv", "rank": 1}, {}),
+}
 
 
 def alert_delays(daemons, jobs):
@@ -29,6 +36,15 @@ def alert_delays(daemons, jobs):
             shown = f"() => document.querySelector('[data-alert^=\"{id}\"]') && Date.now()"
             shown_at = page.wait_for_function(shown).json_value() / 1000
             yield shown_at - datetime.fromisoformat(jobs.finish(id).incidents[0]["detected_at"]).timestamp()
+
+
+def naming_delays(jobs, fault, **options):
+    """From the start of a step in which small messages hang, to its incident."""
+    for _ in range(10):
+        workload = jobs.scripted({"at": "data", "do": "mark", "rank": 0, "step": 50})
+        incident = jobs.run(workload, steps=51, faults=[fault | {"step": 50}], **options).incidents[0]
+        yield datetime.fromisoformat(incident["detected_at"]).timestamp() - jobs.reached(0)["time"]
+        jobs.clean_up()
 
 
 def takeover_s(ending):
@@ -63,7 +79,11 @@ def start(stack):
 if __name__ == "__main__":
     with ExitStack() as stack:
         daemons, *_ = start(stack)
-        delay_s = max(alert_delays(daemons, Jobs(daemons.client, daemons.folder)))
+        jobs = Jobs(daemons.client, daemons.folder)
+        for name, (fault, options) in HANGS.items():
+            delays = list(naming_delays(jobs, fault, **options))
+            print(f"{name} is named after {statistics.median(delays):.2f} s, and at most {max(delays):.2f} s")
+        delay_s = max(alert_delays(daemons, jobs))
         print(f"From detection to the alert on the page: at most {delay_s:.2f} s")
     for ending in (signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM):
         print(f"Takeover after {ending.name}:", ", ".join(f"{takeover_s(ending):.1f} s" for _ in range(3)))

@@ -19,7 +19,7 @@ STAGEWARD_TOKEN=$(head -c 32 /dev/urandom | base64)
 export STAGEWARD_STATE STAGEWARD_TOKEN STAGEWARD_ADDRESS=127.0.0.1:$port
 
 finish() {
-    jobs -p | xargs -r kill
+    jobs -pr | xargs -r kill || true
     wait
     rm -r "$STAGEWARD_STATE"
 }
