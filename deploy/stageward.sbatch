@@ -38,8 +38,9 @@ done
 STAGEWARD_TOKEN=$(cat "$STAGEWARD_STATE/agent-token") srun --no-kill --kill-on-bad-exit=0 --wait=0 --whole --cpu-bind=none \
     stageward worker --coordinator "$host:$((port + 1))" ${SLOTS:+--slots "$SLOTS"} &
 
-# A requeued job needs the same folder again, so the job file has to name its 'output'.
-submit=(stageward submit --idempotency-key slurm --set resume=true "$job")
+# A requeued job needs the same folder again, so the job file has to name its 'output'. A script resumes by itself.
+submit=(stageward submit --idempotency-key slurm "$job")
+grep -qi '^\W\?script\W*:' "$job" || submit+=(--set resume=true)
 id=$("${submit[@]}" --detach)
 "${submit[@]}" &
 follower=$!

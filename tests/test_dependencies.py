@@ -40,7 +40,7 @@ def assert_the_demo_works(venv, folder):
             [venv / "bin/stageward", *words], cwd=folder, env=environment, capture_output=True, text=True
         )
 
-    for words in (["--help"], ["coordinator", "--help"], ["plan", "--ranks", "2"]):
+    for words in (["--help"], ["coordinator", "--help"], ["plan", "--ranks", "2", "--microbatches", "4"]):
         assert (shown := stageward(*words)).returncode == 0, shown.stderr
     assert (demo := stageward("run", ROOT / "examples/demo.yaml", "--set", f"output={folder}/out")).returncode == 0, (
         demo.stderr

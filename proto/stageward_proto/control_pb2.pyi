@@ -16,16 +16,18 @@ HUGGINGFACE_WORKLOAD: Launcher
 SCRIPT: Launcher
 
 class Instruction(_message.Message):
-    __slots__ = ("assignments", "read_stack", "parcel", "epoch")
+    __slots__ = ("assignments", "read_stack", "receipt", "parcel", "epoch")
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     READ_STACK_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     PARCEL_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     assignments: Assignments
     read_stack: str
+    receipt: bool
     parcel: Parcel
     epoch: int
-    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, assignments: _Optional[_Union[Assignments, _Mapping]] = ..., read_stack: _Optional[str] = ..., receipt: bool = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("name", "size")
@@ -306,7 +308,7 @@ class Commit(_message.Message):
     def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., count: _Optional[float] = ..., grad_norm: _Optional[float] = ..., snapshot: bool = ..., stop: bool = ..., idle_share: _Optional[float] = ..., peak_memory_mb: _Optional[float] = ..., waited_s: _Optional[_Mapping[str, float]] = ..., sent_bytes: _Optional[int] = ..., timeline: bool = ..., attempt: _Optional[int] = ..., kept_snapshot_step: _Optional[int] = ..., skipped: _Optional[int] = ..., skips: bool = ..., checkpoint: bool = ..., learning_rate: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check", "interval_s")
+    __slots__ = ("node", "processes", "stacks", "lines", "leaving", "snapshots", "peers", "self_check", "interval_s", "wants_receipt")
     class StacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +332,7 @@ class Heartbeat(_message.Message):
     PEERS_FIELD_NUMBER: _ClassVar[int]
     SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
     INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
     node: Node
     processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
     stacks: _containers.ScalarMap[str, str]
@@ -339,7 +342,8 @@ class Heartbeat(_message.Message):
     peers: _containers.MessageMap[str, PeerState]
     self_check: SelfCheck
     interval_s: float
-    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ..., interval_s: _Optional[float] = ...) -> None: ...
+    wants_receipt: bool
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ..., interval_s: _Optional[float] = ..., wants_receipt: bool = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
     __slots__ = ("job", "rank", "id", "is_copy")

@@ -9,6 +9,8 @@ QUICK_REPORT_INTERVAL_S = 0.1
 HEARTBEAT_INTERVAL_S = 0.2
 HEARTBEATS_PER_S = 2048
 """A coordinator should get no more than this many, so a large cluster's come at a longer interval."""
+RECEIPT_EVERY_S, NO_RECEIPT_S = 3.0, 12.0
+"""How often a leader shows its agents that it runs, and when they give up on it. gRPC's own pings cannot show that."""
 STANDSTILL_S = 0.2
 """A rank that has waited for this long may be part of a hang."""
 GAP_S = 0.6

@@ -2,7 +2,7 @@
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_STREAMED_BYTES = 64 << 10
-"""A larger instruction travels as a parcel, and a heartbeat carries about this much of logs."""
+"""A larger instruction travels as a parcel."""
 MAX_HISTORY = 10_000
 """How many steps' results a node keeps for a coordinator that is away."""
 MAX_TIMELINE_RANKS, MAX_TIMELINE_OPS = 64, 32_000

@@ -103,6 +103,27 @@ def test_through_sentinel_no_job_is_lost_at_a_failover_to_a_replica_that_lagged(
         replica.kill()
 
 
+@pytest.mark.full
+def test_neither_a_restart_of_redis_nor_an_older_copy_deposes_the_leader_or_undoes_a_delete(
+    daemons, remote, redis_server
+):
+    store, leader = redis.Redis.from_url(redis_server.url), daemons.coordinator("--redis", redis_server.url)
+    http, grpc = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    standby = daemons.start("coordinator", "--http", http, "--grpc", grpc, "--redis", redis_server.url)
+    wait_until(lambda: "Standing by" in standby.log.read_text())
+    id = remote.submit(model("Mlp"))
+    records, writes = store.hgetall(RECORDS), store.get("{stageward}:writes")
+    remote.client.delete(id, force=True)
+    store.pipeline().hset(RECORDS, mapping=records).set("{stageward}:writes", writes).execute()
+    wait_until(lambda: not store.hexists(RECORDS, f"job:{id}"))
+    for _ in range(3):
+        redis_server.kill()
+        wait_until(lambda: "lease has run out" in httpx.get(f"http://{daemons.http}/readyz").text)
+        redis_server.start()
+        wait_until(lambda: httpx.get(f"http://{daemons.http}/readyz").status_code == 200)
+    assert [each.log.read_text().count("Leading") for each in (leader, standby)] == [1, 0]
+
+
 def test_ended_jobs_are_kept_by_when_they_ended_and_one_with_an_open_alert_for_good():
     records = {name: JobRecord(id=name, name=name, steps=1, ranks=1, output="") for name in ("long", *"abcd", "open")}
     for name in (*"abcd", "long"):

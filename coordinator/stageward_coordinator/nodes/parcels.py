@@ -2,28 +2,43 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Mapping
 
 from stageward_proto import control_pb2 as pb
 
+_INSTRUCTION = "instruction-"
+
 
 class Parcels:
-    """Keeps each parcel for as long as any stream holds it."""
+    """Keeps a parcel while any stream holds it. An instruction is for one agent, so it goes once it is fetched."""
 
     def __init__(self) -> None:
         self._contents: dict[str, bytes] = {}
         self._holders = Counter[str]()
 
-    def hold(self, content: bytes | None, name: str = "") -> pb.Parcel:
-        """`content` may be None if another stream holds a parcel of that name. `release` has to follow."""
-        name = name or secrets.token_hex(8)
-        self._contents[name] = self._contents.get(name) or content or b""
-        self._holders[name] += 1
-        return pb.Parcel(name=name, size=len(self._contents[name]))
+    def hold_upload(self, job: str, files: Mapping[str, str]) -> pb.Parcel:
+        return self._hold(job, self._contents.get(job) or pb.Upload(files=files).SerializeToString(deterministic=True))
+
+    def hold_instruction(self, instruction: pb.Instruction) -> pb.Parcel:
+        return self._hold(_INSTRUCTION + secrets.token_hex(8), instruction.SerializeToString())
+
+    def is_instruction(self, name: str) -> bool:
+        return name.startswith(_INSTRUCTION)
 
     def release(self, parcel: pb.Parcel) -> None:
         self._holders[parcel.name] -= 1
         if not self._holders[parcel.name]:
-            del self._holders[parcel.name], self._contents[parcel.name]
+            del self._holders[parcel.name]
+            self._contents.pop(parcel.name, None)
 
-    def get(self, name: str) -> bytes | None:
-        return self._contents.get(name)
+    def piece(self, wanted: pb.ParcelRange) -> bytes | None:
+        if (content := self._contents.get(wanted.name)) is None:
+            return None
+        if (end := wanted.start + wanted.length) >= len(content) and self.is_instruction(wanted.name):
+            del self._contents[wanted.name]
+        return content[wanted.start : end]
+
+    def _hold(self, name: str, content: bytes) -> pb.Parcel:
+        self._contents[name] = content
+        self._holders[name] += 1
+        return pb.Parcel(name=name, size=len(content))

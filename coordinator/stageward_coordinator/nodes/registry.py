@@ -33,10 +33,13 @@ class Node:
         self.orphans: list[str] = []
         """The jobs that it ran when it attached, and that the store had lost."""
         self.leaving = False
+        self.dismissals = 0
+        """How often in a row it has been sent to look for another leader."""
         self.heard_at = clock.now()
         self.stored_heard_at = record.heard_at
         self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
-        """What the attached stream is to send. The newest assignments follow each instruction, and None closes it."""
+        """What the attached stream is to send. An empty one stands for the newest assignments, and None closes it."""
+        self.has_assignments_queued = False
         self._stacks: dict[str, asyncio.Future[str]] = {}
 
     @property
@@ -90,12 +93,15 @@ class Node:
         self.send_assignments()
 
     def send_assignments(self) -> None:
-        if self.outbox and self.outbox.empty():
+        if self.outbox and not self.has_assignments_queued:
+            self.has_assignments_queued = True
             self.outbox.put_nowait(pb.Instruction())
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
         self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
         self.heartbeat, self.record.heard_at = heartbeat, now()
+        if heartbeat.wants_receipt and self.outbox:
+            self.outbox.put_nowait(pb.Instruction(receipt=True))
         self.states = {state.process: state for state in heartbeat.processes}
         for process, stack in heartbeat.stacks.items():
             if (reading := self._stacks.get(process)) and not reading.done():
@@ -156,6 +162,7 @@ class Nodes:
             node.outbox.put_nowait(None)
         node.record = node.record.model_copy(update=facts | {"heard_at": now()})
         node.outbox, node.heard_at, node.leaving = asyncio.Queue(), self._clock.now(), False
+        node.has_assignments_queued = False
         node.send_assignments()
         self.save(node)
         return node

@@ -16,10 +16,12 @@ from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlServicer
+from stageward_proto.timing import RECEIPT_EVERY_S
 from stageward_proto.transport import MAX_STREAMED_BYTES
 
 log = logging.getLogger(__name__)
 
+_MOST_DOUBLINGS = 4
 _PARCELS_KEPT = 4
 """An agent that is further behind than this attaches again, and so gets the newest assignments."""
 
@@ -67,9 +69,12 @@ class Control(ControlServicer):
         try:
             yield pb.Instruction(epoch=leader.epoch)  # The agent waits only briefly for its first answer.
             while (queued := await outbox.get()) is not None:
-                if queued.read_stack:
-                    yield pb.Instruction(read_stack=queued.read_stack, epoch=leader.epoch)
-                yield self._assignments(leader, node, held)
+                if queued.WhichOneof("body"):
+                    queued.epoch = leader.epoch
+                    yield queued
+                elif node.outbox is outbox:
+                    node.has_assignments_queued = False
+                    yield self._assignments(leader, node, held)
         finally:
             listener.cancel()
             for parcel in held.values():
@@ -79,10 +84,9 @@ class Control(ControlServicer):
 
     async def Fetch(self, wanted: pb.ParcelRange, context: Any) -> pb.ParcelPiece:
         await self._admit(context)
-        if (content := self._parcels.get(wanted.name)) is None:
+        if (piece := self._parcels.piece(wanted)) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the parcel is no longer held")
-        assert content is not None
-        return pb.ParcelPiece(data=content[wanted.start : wanted.start + wanted.length])
+        return pb.ParcelPiece(data=piece)
 
     def _assignments(self, leader: Leadership, node: Node, held: dict[str, pb.Parcel]) -> pb.Instruction:
         """`held` has the stream's parcels: the jobs' code, and the last few instructions that were too large."""
@@ -92,15 +96,14 @@ class Control(ControlServicer):
         jobs = {assignment.job for assignment in node.assignments.values()}
         for job in jobs:
             if job not in held and (files := leader.uploaded_files(job)):
-                is_held = self._parcels.get(job) is not None
-                content = None if is_held else pb.Upload(files=files).SerializeToString(deterministic=True)
-                held[job] = self._parcels.hold(content, job)
+                held[job] = self._parcels.hold_upload(job, files)
             if job in held:
                 assignments.uploads[job].CopyFrom(held[job])
         if instruction.ByteSize() > MAX_STREAMED_BYTES:
-            parcel = self._parcels.hold(instruction.SerializeToString())
+            parcel = self._parcels.hold_instruction(instruction)
             held[parcel.name], instruction = parcel, pb.Instruction(parcel=parcel, epoch=leader.epoch)
-        for name in [name for name in held if name not in jobs][:-_PARCELS_KEPT]:
+        instructions = [name for name in held if self._parcels.is_instruction(name)]
+        for name in held.keys() - jobs - set(instructions[-_PARCELS_KEPT:]):
             self._parcels.release(held.pop(name))
         return instruction
 
@@ -116,10 +119,17 @@ class Control(ControlServicer):
         return leader
 
     async def _listen(self, leader: Leadership, node: Node, heartbeats: AsyncIterator[pb.Heartbeat]) -> None:
-        outbox, attached_at = node.outbox, time.monotonic()
+        outbox = node.outbox
+        attached_at = answered_at = time.monotonic()
         async for heartbeat in heartbeats:
             if self._leading() is not leader or node.outbox is not outbox:
                 return
             leader.hear(node, heartbeat)
-            if leader.lease_lapsed and time.monotonic() - attached_at > DOUBTFUL_LEADER_S:
+            if outbox and time.monotonic() - answered_at > RECEIPT_EVERY_S:
+                answered_at = time.monotonic()
+                outbox.put_nowait(pb.Instruction(receipt=True))
+            if not leader.lease_lapsed:
+                node.dismissals = 0
+            elif time.monotonic() - attached_at > DOUBTFUL_LEADER_S * 2 ** min(node.dismissals, _MOST_DOUBLINGS):
+                node.dismissals += 1
                 return  # A standby may have taken over. The agent tries them all, and comes back if none has.

@@ -60,19 +60,26 @@ class RedisStore:
         place = urlsplit(url)
         self._name = f"Redis at {place.netloc.rpartition('@')[2] or place.path}"  # This leaves the password out.
         self._epoch = self._writes = 0
-        self._intact_at = 0.0
-        """When Redis was last seen to have all the writes that are known of."""
+        self._knows_of_a_leader = self._was_away = False
+        self._back_at = 0.0
+        """When a head start has begun."""
 
     def __str__(self) -> str:
         return self._name
 
     def acquire(self) -> int | None:
-        """If Redis has lost writes, the leader gets a head start, as it has the records in memory and can mend that."""
-        writes = int(self._command("GET", _WRITES) or 0)
-        if writes >= self._writes or self._command("EXISTS", _LEASE):
-            self._writes, self._intact_at = writes, 0.0
-        elif time.monotonic() - (self._intact_at or self._note_loss()) < _LEADERS_HEAD_START_S:
-            return None
+        """If Redis was away or has lost writes, the leader gets a head start, as only it has the newest records."""
+        try:
+            writes, is_held = int(self._command("GET", _WRITES) or 0), self._command("EXISTS", _LEASE)
+        except StoreAway:
+            self._was_away, self._back_at = self._knows_of_a_leader, 0.0
+            raise
+        self._knows_of_a_leader |= bool(is_held)
+        if (self._was_away or writes < self._writes) and not is_held:
+            self._back_at = self._back_at or time.monotonic()
+            if time.monotonic() - self._back_at < _LEADERS_HEAD_START_S:
+                return None
+        self._writes, self._was_away, self._back_at = writes, False, 0.0
         if not (taken := self._script(_ACQUIRE, _LEASE_MS)):
             return None
         self._epoch, self._writes = map(int, taken)
@@ -99,10 +106,6 @@ class RedisStore:
         self._writes, is_written = outcome
         if not is_written:
             raise StoreBehind
-
-    def _note_loss(self) -> float:
-        self._intact_at = time.monotonic()
-        return self._intact_at
 
     def _script(self, script: str, *arguments: object) -> Any:
         return self._command("EVAL", script, len(_KEYS), *_KEYS, *arguments)

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _LOOK_EVERY_S = 1.0
+_DELETIONS_KEPT = 20_000
 _READ_AT_ONCE, _BYTES_AT_ONCE = 32, 16 << 20
 """Redis does one thing at a time, so no call may take long enough to delay the lease's renewal."""
 
@@ -39,6 +40,8 @@ class WriteBehind:
         self._store, self._stored = store, dict(stored)
         self._known: dict[Key, BaseModel] = {}
         """The records that are in memory."""
+        self._gone: dict[Key, None] = {}
+        """The last to have been deleted. An older copy of the store would bring them back."""
         self._changes: dict[Key, BaseModel | None] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._changed = asyncio.Event()
@@ -64,8 +67,13 @@ class WriteBehind:
         """Note that a record has changed, or with None, that it is gone."""
         self._changes[kind, id] = record
         self.unload(kind, id)
+        self._gone.pop((kind, id), None)
         if record is not None:
             self._known[kind, id] = record
+        else:
+            self._gone[kind, id] = None
+            if len(self._gone) > _DELETIONS_KEPT:
+                del self._gone[next(iter(self._gone))]
         self._changed.set()
 
     def unload(self, kind: str, id: str) -> None:
@@ -107,7 +115,7 @@ class WriteBehind:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, batch)
         except StoreBehind:
             log.warning("%s has lost some writes. All that is in memory is written to it again.", self._store)
-            self._changes = {**changes, **self._known, **self._changes}
+            self._changes = {**changes, **self._gone, **self._known, **self._changes}
             self._changed.set()
             return
         except StoreAway as error:

@@ -68,3 +68,29 @@ def test_an_agent_that_cannot_make_a_heartbeat_fails_rather_than_falls_silent():
 
     with pytest.raises(ZeroDivisionError):
         asyncio.run(main())
+
+
+def test_an_agent_with_a_standby_leaves_a_leader_that_answers_pings_and_nothing_else(monkeypatch):
+    class Hangs(ControlServicer):
+        async def Attach(self, *_):
+            yield pb.Instruction()
+            await asyncio.Event().wait()
+
+    async def heartbeats():
+        yield pb.Heartbeat()
+        await asyncio.Event().wait()
+
+    async def main():
+        servers, addresses, standby = [grpc.aio.server(), grpc.aio.server()], [], ClosesItsFirstStream()
+        standby.streams = 1
+        for coordinator, server in zip((Hangs(), standby), servers, strict=True):
+            add_ControlServicer_to_server(coordinator, server)
+            addresses.append(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")))
+            await server.start()
+        agent = asyncio.create_task(Link(addresses, "token").keep_attached(pb.Node(), heartbeats, lambda _: None))
+        assert await asyncio.wait_for(standby.heard.get(), 20) == []
+        agent.cancel()
+        await asyncio.gather(*(server.stop(None) for server in servers))
+
+    monkeypatch.setattr("stageward_worker.agent.link.NO_RECEIPT_S", 0.3)
+    asyncio.run(main())

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
-from stageward_proto.transport import MAX_STREAMED_BYTES
+from stageward_worker.agent.backlog import Backlog
 from stageward_worker.agent.checks import PeerWatch, first_problem
 from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.keeper import Keeper
@@ -25,7 +25,6 @@ from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
 from stageward_worker.agent.stacks import NoStack
 from stageward_worker.agent.uploads import Uploads
 
-_BACKLOG_LINES = 5000
 _WIND_DOWN_POLL_S = 0.02
 
 
@@ -56,7 +55,7 @@ class Agent:
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
         self._pace = Pace()
         self._stacks: dict[str, str] = {}
-        self._lines: deque[pb.LogLine] = deque(maxlen=_BACKLOG_LINES)
+        self._backlog = Backlog()
         self._uploads = Uploads(fork_server.scratch, link, lambda: self._reconcile(self._assignments))
         self._assignments = pb.Assignments()
         self._orphans = Orphans(self._clock, self._end)
@@ -91,7 +90,10 @@ class Agent:
         for process in self._processes.values():
             process.update(self._adjusted(process.assignment))
         self._pace.hurry()
-        while any(p.is_working(is_attached=self._link.attached) for p in (*self._processes.values(), *self._ending)):
+        while self._orphans.deadlines or any(
+            p.is_working(is_attached=self._link.attached) for p in (*self._processes.values(), *self._ending)
+        ):
+            self._orphans.look()
             await asyncio.sleep(_WIND_DOWN_POLL_S)
 
     def pass_on(self, signal: int) -> None:
@@ -108,12 +110,12 @@ class Agent:
         """
         for process in self._processes.values():
             process.resend_history()
+        self._backlog.awaits_receipt = False
         while True:
             self._orphans.look()
             heartbeat = pb.Heartbeat(
                 processes=[*(process.observe() for process in self._processes.values()), *self._awaiting_code()],
                 stacks=self._stacks,
-                lines=self._some_lines(),
                 leaving=self._leaving or bool(self._orphans.deadlines),  # Their slots are not free yet.
                 snapshots=self._keeper.held(),
                 peers=self._peers.states(),
@@ -121,17 +123,10 @@ class Agent:
                 interval_s=self._pace.interval_s,
             )
             self._pace.sending()
-            if self._lines:
-                self._pace.hurry()
+            self._backlog.put_into(heartbeat)
             self._stacks.clear()
             yield heartbeat
             await self._pace.wait()
-
-    def _some_lines(self) -> Iterator[pb.LogLine]:
-        room = MAX_STREAMED_BYTES
-        while self._lines and room > 0:
-            room -= self._lines[0].ByteSize()
-            yield self._lines.popleft()
 
     def _awaiting_code(self) -> Iterator[pb.ProcessState]:
         for assignment in self._assignments.processes if self._uploads.arriving else ():
@@ -152,6 +147,10 @@ class Agent:
     def _obey(self, instruction: pb.Instruction) -> None:
         if instruction.HasField("assignments"):
             self._reconcile(instruction.assignments)
+        elif instruction.receipt:
+            self._backlog.awaits_receipt = False
+            if self._backlog.lines:
+                self._pace.hurry()
         elif process := self._processes.get(instruction.read_stack):
             self._tasks.create_task(self._send_stack(process))
 
@@ -180,7 +179,7 @@ class Agent:
                 self._start(self._adjusted(assignment))
 
     def _start(self, assignment: pb.Assignment) -> None:
-        host = Host(self._clock, self._pace.hurry, self._log, self._pace.hurry_if_affordable)
+        host = Host(self._clock, self._pace.hurry, self._backlog.add, self._pace.hurry_if_affordable)
         if is_script := assignment.launcher == pb.SCRIPT:
             process: Process = ScriptProcess(assignment, self._scripts, host)
         else:
@@ -204,9 +203,6 @@ class Agent:
         adjusted = pb.Assignment(stop=self._leaving, code_folder=code_folder, peer_key=self._keeper.key)
         adjusted.MergeFrom(assignment)
         return adjusted
-
-    def _log(self, assignment: pb.Assignment, text: str) -> None:
-        self._lines.append(pb.LogLine(job=assignment.job, rank=assignment.rank, text=text))
 
     async def _send_stack(self, process: Process) -> None:
         try:

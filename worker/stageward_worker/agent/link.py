@@ -15,6 +15,7 @@ from stageward.addresses import Address
 from stageward.errors import BadInput, Unreachable
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlStub
+from stageward_proto.timing import NO_RECEIPT_S
 from stageward_proto.transport import BULK_OPTIONS, Options, client_options
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ class Link:
                 async for heartbeat in heartbeats():
                     await call.write(heartbeat)
 
-        async with self._channel(coordinator) as channel, asyncio.timeout(self._patience_s) as first_answer:
+        async with self._channel(coordinator) as channel, asyncio.timeout(self._patience_s) as silence:
             # Given an iterator, gRPC would draw one more heartbeat after the call's end, and lose what it carries.
             call = ControlStub(channel).Attach(metadata=self._metadata)
             sending = asyncio.create_task(send())
@@ -140,9 +141,9 @@ class Link:
                     if instruction.epoch < self._epoch:
                         raise ConnectionError("it has been replaced by another")
                     self._epoch = instruction.epoch
+                    silence.reschedule(None)
                     if not self.attached:
                         accepted.set()
-                        first_answer.reschedule(None)
                         self.attached, self._leader = True, coordinator
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
                     if instruction.HasField("parcel"):
@@ -150,6 +151,8 @@ class Link:
                         instruction = pb.Instruction.FromString(bytes(content))
                     self._nodes = instruction.assignments.nodes or self._nodes
                     obey(instruction)
+                    if len(self._coordinators) > 1:
+                        silence.reschedule(asyncio.get_running_loop().time() + NO_RECEIPT_S)
             finally:
                 if not sending.cancel():
                     sending.result()
