@@ -53,6 +53,8 @@ class ModelSize(NamedTuple):
     tied: Sequence[tuple[Sequence[int], ParameterSize]]
     runtime: int
     """What a process takes on the host, once it has imported torch and the workload."""
+    freezes_in_bf16: bool = False
+    """Whether only the weights that train are in float32."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ class Estimator:
     def _held(self, size: ParameterSize) -> ParameterSize:
         """Replicas have their gradients in flat buckets too, and may share the optimizer's state out."""
         data = self._job.data_parallel
-        casts = size.weights // 2 if self._job.precision == "bf16" and self._job.recompute else 0
+        in_float32 = size.gradients if self._model.freezes_in_bf16 else size.weights
+        casts = in_float32 // 2 if self._job.precision == "bf16" and self._job.recompute else 0
         sharers = data.ranks if data.sharding != "none" else 1
         return ParameterSize(size.weights + casts, size.gradients * (1 + (data.ranks > 1)), size.optimizer // sharers)
 

@@ -93,3 +93,12 @@ def test_answers_that_are_cut_off_are_counted(load):
     corpus = load("\n".join(json.dumps({"prompt": one, "completion": other}) for one, other in rows), ".jsonl")
     examples = Examples(corpus, 5, packed=False)
     assert (len(examples), examples.cut_off, examples.left_out) == (2, 2, 1)
+
+
+def test_a_system_column_is_read_and_an_answer_without_weight_does_not_count(load):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "No", "weight": 0}]
+    turns += [{"role": "user", "content": "!"}, {"role": "assistant", "content": "Yes"}]
+    corpus = load(json.dumps({"system": "Be brief.", "messages": turns}), ".jsonl", tokenizer=tokenizer)
+    assert tokenizer.decode(corpus.tokens.tolist()).startswith("<|im_start|>system\nBe brief.")
+    assert counted(corpus, tokenizer) == ["Yes<|im_end|>"]

@@ -130,3 +130,23 @@ def test_ten_times_the_corpus_takes_no_more_memory(load, suffix, save):
             tracemalloc.stop()
 
     assert peak(600) < 1.5 * peak(60)
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "taken"),
+    [
+        ("sales staff_training dev_questions", "train", "dev_questions sales staff_training"),
+        ("chats_train chats_test", "train", "chats_train"),
+        ("train test notes", "train", "train"),
+        ("support test", "test", "test"),
+        ("support test", "train", None),
+    ],
+)
+def test_only_names_that_surely_are_splits_leave_files_out(tmp_path, names, split, taken):
+    for name in names.split():
+        (tmp_path / f"{name}.txt").write_text(name)
+    if taken:
+        assert texts_of(tmp_path, split=split) == taken.split()
+    else:
+        with pytest.raises(BadInput, match="named as a split"):
+            texts_of(tmp_path, split=split)

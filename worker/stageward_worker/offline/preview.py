@@ -22,13 +22,13 @@ class TokenRun(NamedTuple):
 def preview(job: Job, number: int) -> list[TokenRun]:
     """`number` counts documents from 1. Of a long text, this gives only the first example."""
     model = Pretrained(job)
-    sources, reading, _ = find_text(job, model.args, "text")
+    sources, reading, warnings = find_text(job, model.args, "text")
     passages = Documents(sources, reading, model.tokenizer).passages()
     for done in range(1, number):
         if not any(passage.is_last for passage in passages):
-            raise BadInput(f"--row: the text has only {done - 1:,} rows.")
+            raise BadInput(" ".join([f"--row: the text has only {done - 1:,} rows.", *warnings]))
     if not (found := next(encode(islice(passages, 1), model.tokenizer), None)):
-        raise BadInput(f"--row: the text has only {number - 1:,} rows.")
+        raise BadInput(" ".join([f"--row: the text has only {number - 1:,} rows.", *warnings]))
     last = model.args.sequence_length
 
     def part_of(place: int) -> Literal["context", "counted", "cut_off"]:

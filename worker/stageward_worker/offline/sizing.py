@@ -55,6 +55,7 @@ def size_of(job: Job) -> ModelSize:
         run=nothing, start=nothing, wait=nothing, communicator=SimpleNamespace(all_reduce=None)
     )  # type: ignore[assignment]
     value, known, layers, tied = subject.batch[0], dict[object, LayerSize](), [], {}
+    in_bf16 = False
     for index, (layer, form) in enumerate(subject.layers):
         split_layer(index, layer, subject.splits, group)
         key = form, [tensor.requires_grad for tensor in _tensors(value)][:1] == [True]
@@ -74,9 +75,10 @@ def size_of(job: Job) -> ModelSize:
             else:
                 own.append(size)
         own += [ParameterSize(_bytes(buffer), 0, 0) for buffer in layer.buffers()]
+        in_bf16 |= any(parameter.dtype == torch.bfloat16 for parameter in layer.parameters())
         layers.append(known[key]._replace(parameters=ParameterSize.total(own)))
     users = {first: tuple(layer_of(name) for name in subject.tied if subject.tied[name] == first) for first in tied}
-    return ModelSize(layers, [(users[first], size) for first, size in tied.items()], runtime)
+    return ModelSize(layers, [(users[first], size) for first, size in tied.items()], runtime, in_bf16)
 
 
 def _run(layer: nn.Module, value: Any, job: Job, with_loss: _Subject | None) -> tuple[Any, LayerSize]:

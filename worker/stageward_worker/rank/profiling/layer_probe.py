@@ -106,7 +106,7 @@ class LayerProbe:
         if data.ranks > 1:  # The flat buckets hold one more copy.
             held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
         if self._context.job.precision == "bf16" and self._context.job.recompute:  # Else saved tensors count them.
-            held += sum(2 * parameter.numel() for parameter in parameters.values())  # The casts that a step keeps.
+            held += sum(p.nbytes // 2 for p in parameters.values() if p.dtype == torch.float32)  # A step's casts.
         return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 
     def _cache_sweep(self) -> Callable[[], object]:

@@ -93,7 +93,13 @@ def find_checkpoint(resume: Path) -> Path:
     for path in (resume, *reversed(checkpoints_in(resume / CHECKPOINTS).values())):
         if (path / MANIFEST).exists():
             return path.resolve()
-    raise BadInput(f"resume: there is no whole checkpoint in {resume}. Name a job's output folder, or one checkpoint.")
+    beside = ", ".join(path.name for path in checkpoints_in(resume.parent).values() if not resume.exists())
+    advice = (
+        f"That folder is missing. Beside it are {beside}."
+        if beside
+        else "Name a job's output folder, or one checkpoint."
+    )
+    raise BadInput(f"resume: there is no whole checkpoint in {resume}. {advice}")
 
 
 def _checksum_of(fields: dict[str, Any]) -> int:

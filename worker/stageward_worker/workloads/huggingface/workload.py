@@ -49,6 +49,8 @@ class LanguageModel:
         examples = self._read_examples("text", on_tokenising)
         held_out = self._read_examples("eval_text", on_tokenising) if args.eval_text else None
         on_tokenising(None)
+        if args.eval_text and not job.eval:
+            self.warnings.append("workload.args.eval_text is not used, as the job has no 'eval'. Set eval.every_steps.")
         self.shares_rows = examples.shares_rows or bool(held_out and held_out.shares_rows)
         self.data = Feed(
             job, examples, held_out, args.microbatch_size, shuffle=args.shuffle, with_lengths=cut.has_router_loss

@@ -153,6 +153,11 @@ class Pretrained:
 
     def _read_config(self) -> Any:
         name, args = self._repository.name, self.args
+        if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+            raise BadInput(
+                f"workload.huggingface: {name} holds an adapter, and no model. To train it further, name its base here "
+                "and that folder under 'resume'. To make a model of it, use 'stageward export --merge'."
+            )
         config = self._repository.load(
             lambda offline: AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=offline)
         )

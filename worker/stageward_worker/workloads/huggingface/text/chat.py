@@ -34,9 +34,12 @@ class ChatTemplate:
                 "file as 'chat_template', or the 'tokenizer' of a chat model."
             )
         messages = [_checked(turn) for turn in turns]
-        answers = [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]
+        weighed = [at for at in range(first, len(messages)) if messages[at].get("weight") != 0]
+        answers = [at for at in weighed if messages[at]["role"] == "assistant"]
         if not answers:
-            roles = ", ".join(dict.fromkeys(message["role"] for message in messages[first:])) or "none"
+            roles = (
+                ", ".join(dict.fromkeys(message["role"] for message in map(messages.__getitem__, weighed))) or "none"
+            )
             raise BadRow(f"has no turn with the role 'assistant' to learn from. Its roles are: {roles:.80}.")
         render: Callable[..., str] = partial(self._render, **variables)
         text = render(messages)

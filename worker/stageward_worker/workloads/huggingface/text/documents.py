@@ -16,7 +16,11 @@ from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARAC
 
 _PASSAGE_CHARACTERS = 1 << 16
 _PROBLEMS_SHOWN = 10
-_OF_CONVERSATIONS = "messages", "prompt", "completion", "tools", "chat_template_kwargs"
+_OF_CONVERSATIONS = "messages", "system", "prompt", "completion", "tools", "chat_template_kwargs"
+_OTHER_LAYOUTS = {
+    "instruction": "For Alpaca's layout, put 'instruction' and any 'input' in 'prompt', and 'output' in 'completion'.",
+    "conversations": "For ShareGPT's layout, make that 'messages', each with a 'role' and a 'content'.",
+}
 
 
 @dataclass(frozen=True)
@@ -125,11 +129,12 @@ class Documents:
         is_pair = "prompt" in row and "completion" in row
         if plain_name(field) not in row and not (is_usual and ("messages" in row or is_pair)):
             others = ", nor 'messages', nor 'prompt' and 'completion'" * is_usual
+            advice = next((_OTHER_LAYOUTS[name] for name in row if name in _OTHER_LAYOUTS), "")
             raise _NoColumn(
                 f"has no text under '{field}'{others}. Its columns are: {', '.join(map(str, columns)):.400}. "
-                "Rename one, or set workload.args.text_field."
+                + (advice or "Rename one, or set workload.args.text_field.")
             )
-        options = {key: row[key] for key in ("tools", "chat_template_kwargs") if row.get(key)}
+        options = {key: row[key] for key in ("system", "tools", "chat_template_kwargs") if row.get(key)}
         if isinstance(text, list) or (text and plain_name(field) == "messages"):
             passage = self._conversation([], _listed(text), options)
         elif isinstance(text, str) and text:
@@ -147,6 +152,9 @@ class Documents:
         elif text == "" or (is_table and text is None):
             return None
         else:
+            field, text = (
+                ("messages", row["messages"]) if plain_name(field) not in row and "messages" in row else (field, text)
+            )
             raise BadRow(f"has no text under '{field}', but {text!r:.40}. Mend it, or set workload.args.text_field.")
         if found := rows.NOT_TEXT.search(passage.text):
             raise BadRow(f"holds the escape \\u{ord(found[0]):04x}, which is no character of a text. Remove it.")
@@ -154,6 +162,9 @@ class Documents:
 
     def _conversation(self, given: list[Any], learnt: list[Any], options: dict[str, Any]) -> Passage:
         """Only the assistant's turns among those that are `learnt` count."""
+        has_system = any(isinstance(turn, dict) and turn.get("role") == "system" for turn in (*given, *learnt))
+        if "system" in options and not has_system:
+            given = [{"role": "system", "content": options["system"]}, *given]
         tools = _listed(options["tools"]) if "tools" in options else None
         extras = options.get("chat_template_kwargs")
         variables = {"tools": tools} | (extras if isinstance(extras, dict) else {})

@@ -66,19 +66,31 @@ class Finder:
         raise BadInput(f"{self._setting}: {what} {path}. Relative paths start at the job file's folder.")
 
     def _files_in(self, folder: Path) -> list[Path]:
-        """If the names tell several splits apart, only the files of the one that is wanted are taken."""
         names = sorted(glob.glob("**", root_dir=folder, recursive=True), key=_in_natural_order)
         names = [name for name in names if (folder / name).is_file() and not _NO_DATA.fullmatch(Path(name).name)]
         taken = [name for name in names if format_of(Path(name)) in SUFFIXES]
-        splits = {split: list(filter(_names_split(split), taken)) for split in (self._split, *_SPLITS)}
-        if sum(map(bool, splits.values())) > 1:
-            taken = splits[self._chosen([split for split, files in splits.items() if files], folder)]
+        taken = self._of_its_split(taken, folder)
         if not taken:
             raise BadInput(f"{self._setting}: the folder {folder} has no file that ends in {', '.join(SUFFIXES)}.")
         if others := sorted(set(names) - set(taken)):
             listed = ", ".join(others[:3]) + f" and {len(others) - 3} more" * (len(others) > 3)
             self.warnings.append(f"{self._setting}: these files of {folder} are left out: {listed}.")
         return [folder / name for name in taken]
+
+    def _of_its_split(self, names: list[str], folder: Path) -> list[str]:
+        """A word within a name, as in `dev_questions`, tells a split only if every file's name has such a word."""
+        splits = {split: list(filter(_mentions(split), names)) for split in (self._split, *_SPLITS)}
+        if {name for files in splits.values() for name in files} == set(names) and sum(map(bool, splits.values())) > 1:
+            return splits[self._chosen([split for split, files in splits.items() if files], folder)]
+        splits = {split: list(filter(_is_named(split), names)) for split in splits}
+        own = splits.pop(self._split)
+        others = [name for files in splits.values() for name in files]
+        if others and not own and len(others) < len(names):
+            raise BadInput(
+                f"{self._setting}: {folder} holds {others[0]}, which is named as a split, but nothing that is named "
+                f"'{self._split}'. List the files that are meant, or give a pattern for them."
+            )
+        return own if own and (others or self._split != "train") else names
 
     def _saved(self, folder: Path) -> Split:
         datasets = self._datasets()
@@ -117,7 +129,12 @@ class Finder:
         return datasets
 
 
-def _names_split(split: str) -> Callable[[str], object]:
+def _is_named(split: str) -> Callable[[str], object]:
+    """As in `test.jsonl`, `test/a.txt` or `test-00001.parquet`."""
+    return re.compile(rf"(^|/)({_SPLITS.get(split, re.escape(split))})([./]|[-_]?[0-9])", re.IGNORECASE).search
+
+
+def _mentions(split: str) -> Callable[[str], object]:
     return re.compile(rf"(?<![a-z])({_SPLITS.get(split, re.escape(split))})(?![a-z])", re.IGNORECASE).search
 
 

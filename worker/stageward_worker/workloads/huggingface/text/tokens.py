@@ -20,7 +20,7 @@ from stageward_worker.workloads.huggingface.text.documents import Documents, Rea
 from stageward_worker.workloads.huggingface.text.encoding import encode
 from stageward_worker.workloads.huggingface.text.sources import Source, stamp_of
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _ARRAYS = {"tokens": numpy.int32, "counted": numpy.bool_, "ends": numpy.int64, "answers": numpy.int32}
 _TELL_EVERY_S = 0.2
 _BLOCK_BYTES = 4 << 20
