@@ -59,9 +59,7 @@ def estimate(
         fit = {"gpu_gb": gpu_gb, "fewest_gpus": gpus, "fewest_layers_per_stage": fewest and fewest.layers_per_stage}
         show_json(plan | {"peak_memory_mb": max(rank["peak_mb"] for rank in ranks), "ranks": ranks} | fit)
         return
-    show(
-        f"MiB for each pipeline rank, under {choice.name} with the layers {list(choice.layers_per_stage)} in its stages:"
-    )
+    show(f"MiB for each pipeline rank, under {choice.name} with stages of {list(choice.layers_per_stage)} layers:")
     header = [key.removesuffix("_mb").upper() for key in ranks[0]]
     show_table(header, [[f"{value:,.0f}" for value in rank.values()] for rank in ranks])
     where = "what torch allocates on the GPU" if on_gpu else "the whole process on the CPU"
