@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from simulated_driver import LIBRARIES, holding_gil, releasing_gil
@@ -124,7 +125,9 @@ def _install():
         "default_stream": lambda device=None: Stream(device, stream_id=0),
         "device": Device,
         "device_count": lambda: holding_gil.sim_device_count(),
+        "get_device_capability": lambda device=None: (8, 0),
         "get_device_name": lambda device=None: "simulated GPU",
+        "get_device_properties": lambda device=None: SimpleNamespace(memory_clock_rate=0, memory_bus_width=0),
         "is_available": lambda: holding_gil.sim_device_count() > 0,
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_current_stream_capturing": lambda: False,
@@ -136,6 +139,8 @@ def _install():
     vars(torch.cuda).update(replacements)
     vars(torch.cuda.random).update(current_device=current_device, device_count=torch.cuda.device_count)
     torch.profiler.profile = Profile
+    histc = torch.histc  # Unlike the CPU's, CUDA's takes whole numbers too.
+    torch.histc = lambda x, *args, **more: histc(x if x.is_floating_point() else x.double(), *args, **more).to(x.dtype)
 
 
 _install()
