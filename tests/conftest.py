@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,10 @@ allow_many_sockets()
 def pytest_addoption(parser):
     usual = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", choices=("cpu", "cuda"), default=usual, help="The back end of the tests' jobs.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection of garbage would spend a second on what the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

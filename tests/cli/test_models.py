@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from stageward.errors import BadInput
 from stageward_cli.main import app
 from tests.support.harness import ROOT, assert_same_bits, model
+from tests.support.matrices import sampled
 from tests.support.tiny_models import FAMILIES, MIXTURES, save_tokenizer, tiny_config
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
@@ -56,7 +57,7 @@ def test_an_estimate_needs_only_the_config(command):
     assert "No number of GPUs of 2 GiB fits" in command("estimate", "--gpu-gb=2")
 
 
-@pytest.mark.parametrize("family", [pytest.param(family, marks=pytest.mark.full) for family in FAMILIES] + MIXTURES)
+@pytest.mark.parametrize("family", sampled([*MIXTURES, *FAMILIES], every=20))
 def test_activations_grow_with_the_micro_batch_and_shrink_with_recompute(command, tmp_path, family):
     tiny_config(family).save_pretrained(tmp_path / "model")
     small, large, recomputed = (

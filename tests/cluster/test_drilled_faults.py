@@ -14,12 +14,12 @@ ALWAYS = [
     ("overlapping", "kill in a hang"),
     ("power_cut", "damaged"),
     ("full_disk", "save"),
-    ("bad_node", "dying ranks"),
     ("bad_link", "down"),
     ("bad_link", "outage"),
     ("node_lost", "with a rank"),
 ]
 IN_FULL = [
+    ("bad_node", "dying ranks"),
     ("overlapping", "again"),
     ("bad_link", "cut off"),
     ("bad_link", "slow"),
@@ -49,10 +49,10 @@ def test_the_culprit_is_right_and_the_bits_are_equal(runner, kind, moment):
 
 
 OF_SCRIPTS = [
+    ("script", "another size"),
     ("script_nodes", "link down"),
     ("script_nodes", "node lost"),
     ("script_nodes", "bad node"),
-    ("script", "another size"),
     *(("script", moment) for moment in ("killed", "frozen", "raises", "never arrives", "leaves", "deadlock")),
 ]
 

@@ -43,6 +43,7 @@ def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons
     assert [(i["kind"], i["node"], i["steps_lost"] <= 10) for i in stopped.incidents] == [("node_lost", "a", True)]
 
 
+@pytest.mark.full
 def test_the_limit_on_recoveries_holds_across_a_replaced_agent_which_leaves_nothing_behind(daemons, remote, tmp_path):
     daemons.coordinator()
     agent = daemons.agents(a=2)["a"]

@@ -89,7 +89,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", sampled(DAMAGE, every=3))
+@pytest.mark.parametrize("damage", sampled(DAMAGE, every=6))
 def test_a_damaged_checkpoint_is_passed_over_with_an_alert(jobs, damage):
     options = {"output": str(jobs.folder / "out"), "resume": True, **EVERY_TWO}
     first = jobs.run(jobs.scripted(), steps=6, **options)

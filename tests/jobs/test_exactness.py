@@ -33,7 +33,7 @@ def assert_reference(jobs, workload, ranks=2, *, microbatches=4, clip=None, **op
     return result
 
 
-@pytest.mark.parametrize("schedule", sampled(["auto", *SCHEDULES], every=2))
+@pytest.mark.parametrize("schedule", sampled(["auto", *SCHEDULES], every=4))
 def test_every_schedule_and_stream_policy_gives_the_reference_with_ties_padding_and_clipping(jobs, schedule):
     results = [
         assert_reference(jobs, model("Language"), schedule=schedule, clip=0.5, pipeline={"streams": streams})

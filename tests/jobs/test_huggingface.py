@@ -56,11 +56,12 @@ def test_each_family_trains_like_the_whole_model_from_sharded_files(jobs, tiny, 
     assert_trains_like_the_whole(result, model, save_tokenizer(tmp_path / "tokenizer"), 0.1, 5, 8)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "config"),
     [
         ("distilbert/distilgpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", {}, marks=pytest.mark.full),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {}),
     ],
     ids=["distilgpt2", "smollm2"],
 )

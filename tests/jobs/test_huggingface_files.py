@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.jobs.test_huggingface import PLAIN_SGD, assert_trains_like_the_whole
 from tests.support.harness import assert_close
+from tests.support.matrices import sampled
 from tests.support.tiny_models import save_tiny_model, save_tokenizer
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -33,21 +34,30 @@ def test_two_stored_matrices_are_tied_only_if_they_are_equal(jobs, tiny, tmp_pat
 
 @pytest.mark.parametrize(
     ("config", "tensors", "check", "cause"),
-    [
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "weights", "is quantised"),
-        ({}, {f"{QUERY}.weight": torch.ones(16, 16, dtype=torch.float8_e4m3fn)}, "weights", "as torch.float8_e4m3fn"),
-        ({}, {f"{QUERY}.weight": torch.ones(16, 16, dtype=torch.int8)}, "weights", "quantised, as torch.int8"),
-        ({}, {f"{QUERY}.weight_scale": torch.ones(1)}, "weights", f"holds {QUERY}.weight_scale"),
-        ({}, {f"{QUERY}.bias": torch.ones(16)}, "weights", f"holds {QUERY}.bias"),
-        ({}, {f"{QUERY}.lora_A.weight": torch.ones(2, 16)}, "weights", f"holds {QUERY}.lora_A.weight"),
-        (
-            {"architectures": ["LlamaForSequenceClassification"]},
-            {},
-            "architecture",
-            "is LlamaForSequenceClassification",
-        ),
-        ({"architectures": ["LlamaForTokenClassification"]}, {}, "architecture", "is LlamaForTokenClassification"),
-    ],
+    sampled(
+        [
+            ({"quantization_config": {"quant_method": "fp8"}}, {}, "weights", "is quantised"),
+            (
+                {},
+                {f"{QUERY}.weight": torch.ones(16, 16, dtype=torch.float8_e4m3fn)},
+                "weights",
+                "as torch.float8_e4m3fn",
+            ),
+            ({}, {f"{QUERY}.weight": torch.ones(16, 16, dtype=torch.int8)}, "weights", "quantised, as torch.int8"),
+            ({}, {f"{QUERY}.weight_scale": torch.ones(1)}, "weights", f"holds {QUERY}.weight_scale"),
+            ({}, {f"{QUERY}.bias": torch.ones(16)}, "weights", f"holds {QUERY}.bias"),
+            ({}, {f"{QUERY}.lora_A.weight": torch.ones(2, 16)}, "weights", f"holds {QUERY}.lora_A.weight"),
+            (
+                {"architectures": ["LlamaForSequenceClassification"]},
+                {},
+                "architecture",
+                "is LlamaForSequenceClassification",
+            ),
+            ({"architectures": ["LlamaForTokenClassification"]}, {}, "architecture", "is LlamaForTokenClassification"),
+        ],
+        every=3,
+        spread=True,
+    ),
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_folder_that_would_be_misread_is_refused_unless_that_is_waived(

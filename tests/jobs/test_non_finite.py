@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.harness import assert_same_bits
+from tests.support.matrices import sampled
 
 
 def run(jobs, *events, steps=8, **options):
@@ -11,7 +12,15 @@ def run(jobs, *events, steps=8, **options):
 
 @pytest.mark.parametrize(
     ("moment", "rank", "where"),
-    [("forward", 0, "output of layer 0"), ("forward", 1, "output of layer 1"), ("backward", 1, "backward of layer 1")],
+    sampled(
+        [
+            ("forward", 0, "output of layer 0"),
+            ("forward", 1, "output of layer 1"),
+            ("backward", 1, "backward of layer 1"),
+        ],
+        every=2,
+        spread=True,
+    ),
 )
 def test_the_first_rank_and_layer_are_named_and_no_weight_is_touched(jobs, moment, rank, where):
     result = run(jobs, {"at": moment, "do": "nan", "rank": rank, "step": 4})

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.harness import assert_close, assert_same_bits, model
+from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
 
 LANGUAGE = model("Language", adam=True, layers=6)
@@ -27,15 +28,19 @@ def reference(workload=LANGUAGE, microbatches=4):
 
 @pytest.mark.parametrize(
     ("pipeline", "data", "tensor", "sharding", "schedule"),
-    [
-        (2, 1, 2, "none", "zbv"),
-        (2, 2, 1, "none", "interleaved"),
-        (2, 2, 1, "broadcast", "zero_bubble"),
-        (2, 2, 1, "allgather", "zbv"),
-        (1, 2, 2, "allgather", "gpipe"),
-        (2, 2, 2, "broadcast", "1f1b"),
-        (2, 2, 2, "allgather", "auto"),
-    ],
+    sampled(
+        [
+            (2, 1, 2, "none", "zbv"),
+            (2, 2, 1, "none", "interleaved"),
+            (2, 2, 1, "broadcast", "zero_bubble"),
+            (2, 2, 1, "allgather", "zbv"),
+            (1, 2, 2, "allgather", "gpipe"),
+            (2, 2, 2, "broadcast", "1f1b"),
+            (2, 2, 2, "allgather", "auto"),
+        ],
+        every=2,
+        spread=True,
+    ),
 )
 def test_each_combination_gives_the_reference(jobs, pipeline, data, tensor, sharding, schedule):
     result = jobs.run(LANGUAGE, pipeline, schedule=schedule, eval={"every_steps": 2}, **sizes(data, tensor, sharding))
@@ -93,11 +98,20 @@ def test_a_checkpoint_resumes_under_other_parallel_sizes(jobs):
 
 @pytest.mark.parametrize(
     ("sharding", "events", "faults", "culprit"),
-    [
-        ("allgather", [{"at": "backward", "do": "hang", "rank": 3, "step": 4}], [], ("stuck_compute", 3, "restart")),
-        ("broadcast", [{"at": "optimizer", "do": "kill", "rank": 1, "step": 4}], [], ("rank_died", 1, "restart")),
-        ("allgather", [], [{"kind": "side_stream_recv", "rank": 2, "step": 4}], ("stuck_transfer", 2, "reroute")),
-    ],
+    sampled(
+        [
+            (
+                "allgather",
+                [{"at": "backward", "do": "hang", "rank": 3, "step": 4}],
+                [],
+                ("stuck_compute", 3, "restart"),
+            ),
+            ("broadcast", [{"at": "optimizer", "do": "kill", "rank": 1, "step": 4}], [], ("rank_died", 1, "restart")),
+            ("allgather", [], [{"kind": "side_stream_recv", "rank": 2, "step": 4}], ("stuck_transfer", 2, "reroute")),
+        ],
+        every=3,
+        spread=True,
+    ),
 )
 def test_the_rank_that_never_joined_is_named_and_recovery_gives_the_same_bits(jobs, sharding, events, faults, culprit):
     options = {

@@ -51,7 +51,7 @@ def test_each_rank_whose_receives_stick_is_rerouted_in_turn(jobs):
 
 
 @pytest.mark.parametrize(
-    "path", sorted([*PLANS.glob("deadlock-*"), *PLANS.glob("needs_*")]), ids=lambda path: path.stem
+    "path", sampled(sorted([*PLANS.glob("deadlock-*"), *PLANS.glob("needs_*")]), every=2), ids=lambda path: path.stem
 )
 def test_a_deadlock_is_named_and_rerouted(jobs, path):
     options = {"pipeline": {"plan": str(path), "allow_unsafe": True, "microbatches": None}}
@@ -85,7 +85,7 @@ def test_a_cycle_in_the_compute_order_fails_the_job(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("rank", sampled([2, 0], every=2))
-@pytest.mark.parametrize("moment", ["forward", "optimizer", "transfer", "save", "eval"])
+@pytest.mark.parametrize("moment", sampled(["forward", "optimizer", "transfer", "save", "eval"], every=3))
 def test_a_killed_rank_is_replaced(jobs, moment, rank):
     options = {"ranks": 3, "checkpoint": {"every_steps": 2}, "eval": {"every_steps": 3}}
     event = {"at": moment, "do": "kill", "rank": rank, "step": 4}

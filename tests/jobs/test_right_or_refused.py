@@ -49,7 +49,7 @@ def kinds(result):
     return [incident["kind"] for incident in result.incidents]
 
 
-@pytest.mark.parametrize("kind", sampled([*REMEMBERING, *HARMLESS[1:]], every=4))
+@pytest.mark.parametrize("kind", sampled([*REMEMBERING, *HARMLESS[1:]], every=7))
 def test_a_layers_state_survives_a_killed_rank_and_a_resume_on_another_cut(jobs, kind):
     work, options = workload(kind, kind, kind, kind), {"steps": STEPS, "eval": {"every_steps": 2, "microbatches": 1}}
     result = jobs.run(killed(jobs, work), checkpoint={"every_steps": 2}, **options)
@@ -78,7 +78,7 @@ def test_what_a_layer_draws_depends_on_no_cut_schedule_or_recomputation(jobs, ki
 
 
 @pytest.mark.parametrize("optimizer", ["wrapper", "own state"])
-@pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
+@pytest.mark.parametrize("sharding", sampled(["none", "broadcast", "allgather"], every=2))
 def test_an_optimizer_that_keeps_state_its_own_way_survives_a_killed_rank_and_a_resume(jobs, optimizer, sharding):
     work = workload(optimizer=optimizer)
     options = {"steps": STEPS, "data_parallel": {"ranks": 2, "sharding": sharding}, "checkpoint": {"every_steps": 3}}
@@ -178,20 +178,24 @@ def test_an_unknown_waiver_is_refused(jobs):
 
 @pytest.mark.parametrize(
     ("work", "options"),
-    [
-        (workload("Leaves", "Reads", "Plain"), {"pipeline": {"layers_per_stage": [2, 1]}, "recompute": True}),
-        (workload("Reads", "Leaves", "Plain"), {"ranks": 1, "schedule": "auto"}),
-        (workload("Lends", "Borrows", "Plain"), {"ranks": 1}),
-        (workload("Leaves", "Leaves", "Lends"), {}),
-        (workload("Plain", "StashesForBackward"), {}),
-        (workload("Plain", "ClampedOpenly"), {}),
-        (workload("SpoilsInput", "Plain"), {}),
-        (workload(optimizer="clips"), {"ranks": 1}),
-        (workload("Leaves", "ReadsBehindGate", "RemembersBehindGate"), {"ranks": 1}),
-        (workload("FillsCache", "FillsCache"), {}),
-        (workload("FrozenReader", "Plain", optimizer="anneals"), {"ranks": 1}),
-        (workload("Plain", "LocalClass", "Plain"), {"ranks": 3}),
-    ],
+    sampled(
+        [
+            (workload("Leaves", "Reads", "Plain"), {"pipeline": {"layers_per_stage": [2, 1]}, "recompute": True}),
+            (workload("Reads", "Leaves", "Plain"), {"ranks": 1, "schedule": "auto"}),
+            (workload("Lends", "Borrows", "Plain"), {"ranks": 1}),
+            (workload("Leaves", "Leaves", "Lends"), {}),
+            (workload("Plain", "StashesForBackward"), {}),
+            (workload("Plain", "ClampedOpenly"), {}),
+            (workload("SpoilsInput", "Plain"), {}),
+            (workload(optimizer="clips"), {"ranks": 1}),
+            (workload("Leaves", "ReadsBehindGate", "RemembersBehindGate"), {"ranks": 1}),
+            (workload("FillsCache", "FillsCache"), {}),
+            (workload("FrozenReader", "Plain", optimizer="anneals"), {"ranks": 1}),
+            (workload("Plain", "LocalClass", "Plain"), {"ranks": 3}),
+        ],
+        every=3,
+        spread=True,
+    ),
     ids=lambda value: " ".join(value["args"]["layers"]) if "args" in value else "",
 )
 def test_the_same_traits_are_not_refused_where_the_layout_makes_them_right(jobs, work, options):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.harness import assert_close, model
+from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
 
 REPLICAS = {"data_parallel": {"ranks": 2}}
@@ -53,7 +54,7 @@ def test_embeddings_whose_rows_only_some_replicas_see(jobs, name, sharding):
     assert_close(result.weights, dict(train_in_one_process(model(name, adam=True), microbatches=2)[0]), 1e-6)
 
 
-@pytest.mark.parametrize("action", ["kill", "freeze", "hang"])
+@pytest.mark.parametrize("action", sampled(["kill", "freeze", "hang"], every=3))
 def test_an_incident_names_the_step_that_had_only_just_begun(jobs, action):
     event = {"at": "data", "do": action, "rank": 0, "step": 30}
     result = jobs.run(jobs.scripted(event), steps=31, timeouts={"compute_s": 2})

@@ -21,7 +21,7 @@ ON_GLOO = HANGS | {
     "a_buffer_too_small": (2, "collective_mismatch", 1, 1, "buffer"),
     "leaves_and_lingers": (2, "rank_left", 1, 0, "lingers"),
 }
-ALWAYS = ("different_sizes", "ddp_against_another_group", "fewer_batches", "pipeline_of_unequal_schedules", "frozen")
+ALWAYS = ("different_sizes", "fewer_batches", "pipeline_of_unequal_schedules", "frozen")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.support.harness import PLANS, model, wait_until
 from tests.support.processes import TOKEN, free_port
 
 
+@pytest.mark.full
 def test_from_no_node_to_a_lost_one_and_a_coordinator_that_restarts(page, daemons, remote):
     coordinator = daemons.coordinator()
     page.goto(f"http://{daemons.http}/#token={TOKEN}")

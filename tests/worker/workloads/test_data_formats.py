@@ -14,6 +14,7 @@ from transformers import ByT5Tokenizer
 from stageward.errors import BadInput
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
 from stageward_worker.workloads.huggingface.text.sources import Finder
+from tests.support.matrices import sampled
 from tests.support.tiny_models import TEXT
 
 TEXTS = ["007", "NA", 'a "rank", or; a\tstage', "two\nlines", "größer 🙂", "null"]
@@ -118,7 +119,10 @@ def test_a_tokenizer_of_bytes(load):
     assert corpus.tokens.tolist() == [*(byte + 3 for byte in "größer".encode()), 1, ord("a") + 3, ord("b") + 3, 1]
 
 
-@pytest.mark.parametrize(("suffix", "save"), [(".json", lambda rows: json.dumps(rows).encode()), (".csv", table)])
+@pytest.mark.parametrize(
+    ("suffix", "save"),
+    sampled([(".json", lambda rows: json.dumps(rows).encode()), (".csv", table)], every=2, spread=True),
+)
 def test_ten_times_the_corpus_takes_no_more_memory(load, suffix, save):
     def peak(copies):
         data = save([{"text": line} for line in TEXT.splitlines()] * copies)

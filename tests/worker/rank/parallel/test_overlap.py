@@ -23,6 +23,7 @@ from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_close, assert_same_bits, model, weights_of
+from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
 from tests.support.threads import Threads
 
@@ -69,7 +70,7 @@ def train(folder, delay_s, **settings):
     return weights_of(parts[0])
 
 
-@pytest.mark.parametrize("sharding", ["none", "broadcast", "allgather"])
+@pytest.mark.parametrize("sharding", sampled(["allgather", "none", "broadcast"], every=3))
 def test_overlap_gives_the_same_bits_with_its_stream_delayed(tmp_path, sharding):
     delayed = train(tmp_path / "delayed", 0.1 if sharding == "none" else 0.03, sharding=sharding)
     assert_same_bits(delayed, train(tmp_path / "plain", 0, sharding=sharding, overlap=False))
