@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.3
 """How often it looks at the ranks if no heartbeat comes sooner."""
-_QUICK_LOOK_S = 0.005
+_QUICK_LOOK_S, _LONGEST_REST_S = 0.005, 1.0
 _MOST_SLOW_ALERTS = 3
 
 Question = Callable[[], Coroutine[Any, Any, on.Event | None]]
@@ -232,7 +232,7 @@ class Supervisor:
         busy_s = time.perf_counter() - began
         await self.recorder.slow_work(self._state.attempt, slow, self.placement.read_stack)
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
-            await asyncio.sleep(min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S / 3))
+            await asyncio.sleep(rest_after_look_s(busy_s))
         await self._await_news()
 
     def _consider_growing(self, job: JobView) -> None:
@@ -281,3 +281,9 @@ class Supervisor:
             has_other_nodes=any(other.name != node and other.takes_ranks for other in self._nodes),
             earlier_strikes=sum(len(quarantine.recent_strikes(each)) for each in self._nodes if each.name == node),
         )
+
+
+def rest_after_look_s(busy_s: float) -> float:
+    """A slow look is followed by as long a rest. Otherwise heartbeats would queue up, and sound nodes seem silent."""
+    usual_s = min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S / 3)
+    return max(usual_s, min(busy_s, _LONGEST_REST_S))
