@@ -26,7 +26,7 @@ def test_a_hang_stays_in_view_once_it_has_healed_and_the_pages_can_be_used_meanw
         paced, name=LONG, steps=10**6, faults=[{"kind": "side_stream_recv", "rank": 3, "step": 3}], **options
     )
     healed = section(page, "Healed itself").get_by_role("row").filter(has_text=id)
-    expect(healed).to_contain_text(re.compile(r"Stuck transfer on rank 3.*1RECV_F0.*Recovered.*Rerouted.*\d s"))
+    expect(healed).to_contain_text(re.compile(r"Stuck transfer on rank 3.*1RECV_F0.*Recovered.*Rerouted.*\d m?s"))
 
     row = section(page, "Open jobs").get_by_role("row").filter(has_text=id)
     row.locator("code").select_text()
@@ -39,6 +39,8 @@ def test_a_hang_stays_in_view_once_it_has_healed_and_the_pages_can_be_used_meanw
     healed.get_by_role("link", name="Stuck transfer").click()
     expect(page.get_by_text("Recovered. Nothing for you to do.")).to_be_visible()
     expect(page.locator(".waits .culprit")).to_contain_text("Rank 3")
+    expect(page.get_by_text("executor.py").first).to_be_hidden()  # No line of the user's is in this stack.
+    expect(section(page, "Who waits for whom")).to_be_in_viewport()
     with page.expect_download() as download:
         page.get_by_role("button", name="Download report").click()
     report = json.loads(download.value.path().read_text())
@@ -48,7 +50,7 @@ def test_a_hang_stays_in_view_once_it_has_healed_and_the_pages_can_be_used_meanw
     page.get_by_role("link", name=LONG).click()
     lanes = page.locator(".timeline").first.locator(".lane", has_text="default")
     expect(lanes).to_have_text([f"rank {rank} default" for rank in range(4)])
-    expect(section(page, "Timeline of a step")).to_contain_text(re.compile(r"Forward.*Backward.*\d ms"))
+    expect(section(page, "Timeline of a step")).to_contain_text(re.compile(r"Forward.*Backward.*\d m?s"))
     expect(page.locator(".uplot")).to_have_count(4)
     for name in ("Evaluation loss", "Learning rate", "Time spent training"):
         expect(fact(page, name)).to_contain_text(re.compile(r"\d"))

@@ -38,7 +38,7 @@ export const Stack = ({ text, isBrief }) =>
   runsOf(partsOf(text), ({ rows }) => RANKS.test(rows[0])).map((parts) => {
     const ranks = RANKS.exec(parts[0].rows[0])?.[1];
     const own = parts.findLast((part) => part.isOwn);
-    const frames = html`<${Frames} parts=${ranks ? parts.slice(1) : parts} />`;
+    const frames = html`<${Frames} parts=${ranks ? parts.slice(1) : parts} isWhole=${isBrief && !own} />`;
     return html`
       <div class="stack">
         ${ranks && html`<h3>${ranks}</h3>`}
@@ -55,13 +55,12 @@ const OwnLine = ({ file, line, name, rows }) => html`
   </div>
 `;
 
-function Frames({ parts }) {
+function Frames({ parts, isWhole }) {
   const isFolded = (part) => Boolean(part.file) && !part.isOwn;
   const runs = runsOf(parts, (part, before) => isFolded(part) !== isFolded(before));
-  const isAllThereIs = !parts.some((part) => part.isOwn);
   return runs.map((run) => {
     const text = run.flatMap((part) => part.rows).join("\n");
-    if (!isFolded(run[0]) || isAllThereIs) return text.trim() && html`<${Block}>${text}<//>`;
+    if (!isFolded(run[0]) || isWhole) return text.trim() && html`<${Block}>${text}<//>`;
     return html`<details><summary>${count(run.length, "frame")} of libraries, ending in ${run.at(-1).name}</summary><${Block}>${text}<//></details>`;
   });
 }
