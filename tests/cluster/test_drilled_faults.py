@@ -7,7 +7,6 @@ import pytest
 from stageward_cli.drill.faults import draw_trials
 from stageward_cli.drill.network import can_make_network
 from stageward_cli.drill.runner import Runner
-from tests.support.matrices import sampled
 
 ALWAYS = [
     ("overlapping", "killed at once"),
@@ -15,12 +14,12 @@ ALWAYS = [
     ("power_cut", "damaged"),
     ("full_disk", "save"),
     ("bad_link", "down"),
-    ("bad_link", "outage"),
     ("node_lost", "with a rank"),
 ]
 IN_FULL = [
     ("bad_node", "dying ranks"),
     ("overlapping", "again"),
+    ("bad_link", "outage"),
     ("bad_link", "cut off"),
     ("bad_link", "slow"),
     ("stuck_transfer", "GIL held"),
@@ -57,7 +56,8 @@ OF_SCRIPTS = [
 ]
 
 
-@pytest.mark.parametrize("fault", sampled(OF_SCRIPTS, 20), ids=" ".join)
+@pytest.mark.full
+@pytest.mark.parametrize("fault", OF_SCRIPTS, ids=" ".join)
 def test_a_script_is_restarted_and_goes_on_from_its_own_checkpoint_to_the_same_bits(runner, fault):
     kind, moment = fault
     if kind == "script_nodes" and not can_make_network():

@@ -87,7 +87,7 @@ def test_clipping_is_by_the_norm_over_all_stages(jobs):
 
 
 @schedules("zero_bubble")
-@pytest.mark.parametrize("kind", [kind for kind in ODDITIES if kind not in REFUSED])
+@pytest.mark.parametrize("kind", sampled([kind for kind in ODDITIES if kind not in REFUSED], every=2))
 def test_what_works_in_one_process_crosses_a_boundary(jobs, schedule, kind):
     ranks = 2 if schedule in ("interleaved", "zbv", "dualpipev") else 4
     assert_reference(jobs, model("Odd", kind=kind, adam=True), ranks, schedule=schedule, microbatches=7)

@@ -46,7 +46,7 @@ def assert_trains_like_the_whole(result, model, tokenizer, rate, steps, rows_eac
     assert AutoTokenizer.from_pretrained(result.output).eos_token_id == tokenizer.eos_token_id
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES, every=2))
 def test_each_family_trains_like_the_whole_model_from_sharded_files(jobs, tiny, tmp_path, family):
     model = save_tiny_model(family, tmp_path / "model", max_shard_size="8KB")
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2

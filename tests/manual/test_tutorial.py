@@ -28,8 +28,9 @@ def shows(output, shown):
     return True
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("part", [0, pytest.param(1, marks=pytest.mark.full)], ids=["hangs", "a chat model"])
+@pytest.mark.parametrize("part", [0, 1], ids=["hangs", "a chat model"])
 def test_its_commands_print_what_it_shows(daemons, tmp_path, part):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "tutorial", ignore=shutil.ignore_patterns("out"))
     path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"

@@ -11,7 +11,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from stageward_coordinator.tokens import Tokens
 from stageward_proto import control_pb2 as pb
 from tests.support.harness import model
-from tests.support.matrices import sampled
 from tests.support.processes import TOKEN
 
 
@@ -131,12 +130,14 @@ def test_the_api_docs_need_no_other_host(http):
     assert all(source.startswith("/") and http.get(source).status_code == 200 for source in sources)
 
 
-@pytest.mark.parametrize("phase", sampled(["fuzzing", "coverage"], every=2))
-def test_generated_requests_meet_no_server_error(daemons, tmp_path, phase):
+@pytest.mark.full
+def test_generated_requests_meet_no_server_error(daemons, tmp_path):
     """On a coordinator with no nodes, so that no generated job runs."""
     daemons.coordinator()
     daemons.client.submit({"steps": 1, "workload": model("Mlp"), "pipeline": {"ranks": 1}})
-    options = f"--checks not_a_server_error --max-examples 15 --seed 0 --phases {phase} --url http://{daemons.http}"
+    options = (
+        f"--checks not_a_server_error --max-examples 15 --seed 0 --phases coverage,fuzzing --url http://{daemons.http}"
+    )
     command = [f"{sys.prefix}/bin/schemathesis", "run", f"http://{daemons.http}/openapi.json", *options.split()]
     result = subprocess.run(
         [*command, "-H", f"Authorization: Bearer {TOKEN}"], cwd=tmp_path, capture_output=True, text=True
