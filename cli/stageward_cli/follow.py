@@ -83,6 +83,8 @@ class Follower:
             self._news.once(record["reason"], record["reason"])
         if plan := record["plan"]:
             self._news.once("plan", describe_plan(plan))
+            if plan["misprediction"]:
+                self._news.once("misprediction", plan["misprediction"])
         self._news.tell_warnings(record)
         if record["tokenised"] is not None and not err.is_terminal:  # A log gets a line for each tenth.
             self._news.once(("tokenised", int(record["tokenised"] * 10)), progress_line(record))
@@ -129,6 +131,7 @@ def progress_line(record: Record) -> str:
 def describe_plan(plan: Record) -> str:
     layout = f"layers {plan['layers_per_stage']} on ranks {plan['rank_of_stage']}"
     predicted = f" Predicted step: {plan['predicted_step_s']:.3g} s." if plan["predicted_step_s"] else ""
+    predicted += f" Predicted peak: {peak:,.0f} MiB." if (peak := plan["predicted_peak_memory_mb"]) else ""
     streams = ", ".join(f"{kind} on {stream}" for kind, stream in plan["collective_streams"].items())
     collectives = f"\nStreams of collectives: {streams}." if streams else ""
     return f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip() + predicted + collectives

@@ -51,6 +51,7 @@ class Arguments(Section):
     shuffle: bool = True
     sequence_length: Count = 128
     microbatch_size: Count = 1
+    loss_chunk_tokens: Index | None = None
     tokenizer: Text | None = None
     chat_template: Text | None = None
     from_scratch: bool = False

@@ -231,6 +231,8 @@ class Job(JobFile):
     data_parallel: DataParallel = DataParallel()
     precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
     recompute: bool = False
+    compile: bool = False
+    """Whether each layer goes through `torch.compile`."""
     clip_grad_norm: Positive | None = None
     eval: Evaluation | None = None
     checkpoint: Checkpoints = Checkpoints()
@@ -286,7 +288,7 @@ class Job(JobFile):
 
     def digest(self, folder: str) -> str:
         """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
-        later = "waive", "skip_non_finite", "epochs", "tensorboard"
+        later = "waive", "skip_non_finite", "epochs", "tensorboard", "compile"
         unused: dict[str, Any] = {key: True for key in later if not getattr(self, key)}
         for name, key in (("pipeline", "min_ranks"), ("data_parallel", "min_ranks"), ("timeouts", "transfer_s")):
             section = getattr(self, name)

@@ -3,9 +3,14 @@
 import hashlib
 import random
 import struct
+from collections.abc import Callable
 
 import numpy
 import torch
+from torch import nn
+
+_NEVER_DRAW = {nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm}
+_NEVER_DRAW |= {nn.RMSNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid}
 
 
 class Seeds:
@@ -30,3 +35,11 @@ class Seeds:
         seed = self.torch_for(purpose, *numbers)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
+
+    def for_layer(self, layer: nn.Module) -> Callable[..., object]:
+        """Return the cheapest way to seed all that the layer may draw from. Torch's code uses only torch's."""
+        for module in layer.modules():
+            is_changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+            if is_changed or not type(module).__module__.startswith("torch.nn.modules."):
+                return self.all_for
+        return (lambda *_: None) if set(map(type, layer.modules())) <= _NEVER_DRAW else self.torch_for

@@ -39,8 +39,10 @@ def estimate(
         job, given = admit(read)
         from stageward_worker.offline.sizing import has_gpu, size_of
 
-        model = size_of(job)
-    on_gpu = job.device == "cuda" or (job.device == "auto" and has_gpu())
+        on_gpu = job.device == "cuda" or (job.device == "auto" and has_gpu())
+        model = size_of(job, on_gpu=on_gpu)
+        # A language model's loss has larger chunks on a GPU.
+        on_gpus = size_of(job, on_gpu=True) if job.workload.huggingface and not on_gpu else model
     estimator = Estimator(job, model, on_gpu=on_gpu)
     choice = choice_for(job.pipeline, plan_from_text(given) if given else None, estimator.costs)
     ranks = [
@@ -48,7 +50,7 @@ def estimate(
         | {f"{part}_mb": round(size / MIB, 1) for part, size in asdict(rank).items() if part != "layers"}
         for number, rank in enumerate(estimator.ranks(choice))
     ]
-    fewest = Estimator(job, model, on_gpu=True).fewest_ranks(gpu_gb * 1024 * MIB)
+    fewest = Estimator(job, on_gpus, on_gpu=True).fewest_ranks(gpu_gb * 1024 * MIB)
     gpus = len(fewest.schedule.ranks) * job.topology.replicas if fewest else None
     if as_json:
         plan = {

@@ -4,7 +4,6 @@ A Hugging Face model runs on fake tensors, which have shapes and no values, so i
 A Python workload may do anything with its values, so it runs for real, one layer at a time.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,17 +13,19 @@ import torch
 import torch._dynamo  # Any optimizer imports this, so it is a part of every rank's memory.
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from stageward.job import Job
 from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
 from stageward_worker.extras import require
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
+from stageward_worker.rank.pipeline.chunks import in_chunks
+from stageward_worker.rank.products.modules import using_own_products
+from stageward_worker.rank.profiling.meter import Meter, dense_tensors
 from stageward_worker.workloads.contract import layer_of
 from stageward_worker.workloads.loading import load_workload
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "_linear_pointwise", "bmm", "baddbmm", "_grouped_mm"}
 _FLOPS_FOR_A_BYTE = 8
 """About how many operations of a matrix product take as long as writing one byte of any result."""
 
@@ -40,14 +41,15 @@ class _Subject(NamedTuple):
     optimizer_bytes: Callable[[nn.Parameter], int]
     tied: Mapping[str, str]
     splits: Mapping[str, str]
+    chunk_tokens: int
 
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def size_of(job: Job) -> ModelSize:
-    subject = _fake_language_model(job) if job.workload.huggingface else _python_workload(job)
+def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
+    subject = (_fake_language_model if job.workload.huggingface else _python_workload)(job, on_gpu=on_gpu)
     runtime = psutil.Process().memory_info().rss
     group = TensorGroup(0, job.tensor_parallel.ranks)
     nothing: Any = lambda *_: None  # noqa: E731
@@ -58,7 +60,7 @@ def size_of(job: Job) -> ModelSize:
     in_bf16 = False
     for index, (layer, form) in enumerate(subject.layers):
         split_layer(index, layer, subject.splits, group)
-        key = form, [tensor.requires_grad for tensor in _tensors(value)][:1] == [True]
+        key = form, [tensor.requires_grad for tensor in dense_tensors(value)][:1] == [True]
         if key not in known:
             output, known[key] = _run(layer, value, job, subject if index == subject.num_layers - 1 else None)
             value = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), output)
@@ -83,42 +85,44 @@ def size_of(job: Job) -> ModelSize:
 
 def _run(layer: nn.Module, value: Any, job: Job, with_loss: _Subject | None) -> tuple[Any, LayerSize]:
     """Run a forward and a backward twice. The first leaves gradients to add to, and fills the layer's caches."""
+
+    def forward(inputs: tuple[Any, ...], target: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
+            return with_loss.loss(layer(*inputs), target)[0] if with_loss else layer(*inputs)
+
     for _ in range(2):
         inputs = tree_map_only(torch.Tensor, torch.clone, value if isinstance(value, tuple) else (value,))
-        with _Meter() as meter:
-            with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
-                output = layer(*inputs)
-                output = with_loss.loss(output, with_loss.batch[1])[0] if with_loss else output
+        with _WorkMeter() as meter, using_own_products(layer):
+            if with_loss and (tokens := with_loss.chunk_tokens):
+                output = in_chunks(lambda *chunk: _backward(forward(*chunk)), inputs, with_loss.batch[1], tokens)
+            else:
+                output = forward(inputs, with_loss.batch[1] if with_loss else None)
             kept, forward_work = meter.live, meter.work
-            if tracked := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
-                torch.autograd.backward(tracked, [torch.ones_like(tensor) for tensor in tracked])
-    message = sum(map(_bytes, _tensors(output)))
+            _backward(output)
+    message = sum(map(_bytes, dense_tensors(output)))
     return output, LayerSize(ParameterSize(0, 0, 0), kept, meter.peak, message, forward_work, meter.work - forward_work)
 
 
-class _Meter(TorchDispatchMode):
-    """Adds up the memory of the tensors that are made within it, for as long as they live, and the work that took."""
+def _backward(output: Any) -> None:
+    if tracked := [tensor for tensor in dense_tensors(output) if tensor.requires_grad]:
+        torch.autograd.backward(tracked, [torch.ones_like(tensor) for tensor in tracked])
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.work = 0
+
+class _WorkMeter(Meter):
+    """Also adds up the work that it took to make the tensors."""
+
+    _products = 0
+
+    @property
+    def work(self) -> int:
+        return self._products + _FLOPS_FOR_A_BYTE * self.made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_grouped = func.overloadpacket.__name__ == "_grouped_mm"
-        result = (_grouped_product if is_grouped else func)(*args, **kwargs or {})
-        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
-        for storage in {id(each): each for each in (t.untyped_storage() for t in _tensors(result))}.values():
-            if id(storage) not in given:
-                self.live, self.work = self.live + storage.nbytes(), self.work + _FLOPS_FOR_A_BYTE * storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        if func.overloadpacket.__name__ in _PRODUCTS:
-            left = args[1] if "add" in func.overloadpacket.__name__ else args[0]
-            self.work += 2 * left.numel() * result.shape[-1]
-        self.peak = max(self.peak, self.live)
+        name = func.__name__.partition(".")[0]
+        result = super().__torch_dispatch__(_grouped_product if name == "_grouped_mm" else func, types, args, kwargs)
+        if name in _PRODUCTS:
+            self._products += 2 * args["add" in name].numel() * result.shape[-1]
         return result
-
-    def _free(self, size: int) -> None:
-        self.live -= size
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
@@ -127,7 +131,7 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, 
     return left.new_zeros(*groups, left.shape[-2], right.shape[-1])
 
 
-def _fake_language_model(job: Job) -> _Subject:
+def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
     require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.model.layers import summed_loss
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
@@ -152,10 +156,11 @@ def _fake_language_model(job: Job) -> _Subject:
         optimizer_bytes=lambda parameter: 2 * _bytes(parameter) * (args.optimizer == "adamw"),
         tied={name: names[0] for names in cut.tied_names() for name in names},
         splits=cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {},
+        chunk_tokens=model.loss_chunk_tokens(on_gpu=on_gpu),
     )
 
 
-def _python_workload(job: Job) -> _Subject:
+def _python_workload(job: Job, *, on_gpu: bool) -> _Subject:
     workload = load_workload(job)
 
     def optimizer_bytes(parameter: nn.Parameter) -> int:
@@ -166,17 +171,20 @@ def _python_workload(job: Job) -> _Subject:
         except KeyError:  # It wants certain parameters by name. Most optimizers keep what Adam does.
             return 2 * _bytes(parameter)
         optimizer.step()
-        return sum(map(_bytes, _tensors(list(getattr(optimizer, "state", {}).values()))))
+        return sum(map(_bytes, dense_tensors(list(getattr(optimizer, "state", {}).values()))))
 
     layers = ((workload.layer(index), index) for index in range(workload.num_layers))
     batch = workload.microbatch(1, 0)
     return _Subject(
-        layers, workload.num_layers, batch, workload.loss, optimizer_bytes, workload.tied, workload.tensor_parallel
+        layers,
+        workload.num_layers,
+        batch,
+        workload.loss,
+        optimizer_bytes,
+        workload.tied,
+        workload.tensor_parallel,
+        workload.loss_chunk_tokens(on_gpu=on_gpu),
     )
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -11,5 +11,6 @@ Those put the packages below together, and each package may import only the ones
     state         the training state, and its snapshots
     parallel      tensor and data parallelism
     comm          streams, messages and collectives, on CUDA and on the CPU
+    products      large linear layers and embeddings, which add up their gradients in place
     monitoring    what the rank reports about itself
 """

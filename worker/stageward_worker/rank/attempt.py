@@ -149,7 +149,7 @@ class Attempt:
         # Discard the collectives of a parameter sync that was drained for a save. They are no part of this step.
         progress.take_collectives()
         self._connections.start_sync()
-        watch = self._host_syncs if step <= WATCHED_STEPS else None
+        watch = self._host_syncs if step <= WATCHED_STEPS and not self._job.compile else None
         self._training.issue(
             self._connections.batch(step, self._order.program.microbatches, training=True, watch=watch)
         )

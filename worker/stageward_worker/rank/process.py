@@ -30,6 +30,7 @@ from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.comm.process_groups import refuse_process_groups
 from stageward_worker.rank.conversion import convert
+from stageward_worker.rank.monitoring.compiling import report_compiling
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
@@ -78,6 +79,7 @@ class Rank:
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
         refuse_process_groups()
+        report_compiling(lambda: self._reporter.progress)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
 

@@ -77,6 +77,15 @@ class CheckedWorkload:
             raise BadInput(f"workload: layer({index}) has a lazy module. Give it its sizes when you build it.")
         return layer
 
+    def loss_chunk_tokens(self, *, on_gpu: bool) -> int:
+        """Return on how many tokens at a time the last layer and the loss may run, or 0 for whole micro-batches."""
+        tokens = getattr(self.source, "loss_chunk_tokens", None) or 0
+        if not isinstance(tokens, numbers.Integral) or isinstance(tokens, bool) or int(tokens) < 0:
+            raise BadInput(
+                f"workload: loss_chunk_tokens should be a number of tokens, such as 256, not {tokens!r:.60}."
+            )
+        return int(tokens)
+
     def probe_layer(self, index: int) -> nn.Module:
         """Build a layer that costs what `layer(index)` does. Its values do not matter."""
         return self.layer(index)

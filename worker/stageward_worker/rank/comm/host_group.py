@@ -22,6 +22,7 @@ from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
+from stageward_worker.rank.comm.polling import comes_soon
 from stageward_worker.rank.monitoring.progress import Progress
 
 T = TypeVar("T")
@@ -113,7 +114,9 @@ class HostGroup:
         """Return every rank's `values`, stacked in the order of ranks. `purpose` names the wait in reports."""
         rows = values.new_empty((self.size, *values.shape))
         with self._progress.waiting_for_peers("all", purpose, size=rows.nbytes):
-            self.wait(lambda: self.world.allgather([list(rows)], [values]).wait())
+            self._cancellation.check()
+            work = self.guarded(lambda: self.world.allgather([list(rows)], [values]))
+            (self.guarded if comes_soon(work.is_completed) else self.wait)(work.wait)
         return rows
 
     def gather_json(self, purpose: str, value: object) -> list[Any]:

@@ -129,7 +129,9 @@ def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
-    return any(shares_memory(tensors[index], other) for at, other in enumerate(tensors) if at != index)
+    return len(tensors) > 1 and any(
+        shares_memory(tensors[index], other) for at, other in enumerate(tensors) if at != index
+    )
 
 
 def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:

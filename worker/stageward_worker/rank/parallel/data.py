@@ -88,15 +88,15 @@ class Replica:
         self.peers.settle()
 
     @contextmanager
-    def last_backward(self, stage: int) -> Iterator[None]:
+    def last_backward(self, stage: int, finished_layer: int | None = None) -> Iterator[None]:
         """Around a stage's last backward op, start each bucket's sum as soon as its gradients are complete.
 
         All replicas have to start the sums in one order, the reverse of the forward's, so a complete bucket waits for
         those before it. Buckets that are left when the op ends, as with a parameter that got no gradient in it, are
-        summed then.
+        summed then. A `finished_layer` has had its backwards already, within the forwards.
         """
         queue = deque(bucket for bucket in reversed(self._flats) if bucket.stage == stage)
-        complete: set[str] = set()
+        complete = {name for bucket in queue for name, _, _ in bucket.segments if layer_of(name) == finished_layer}
 
         def arrived(name: str, _: torch.Tensor) -> None:
             if name in self._present:

@@ -1,17 +1,20 @@
 """Linear layers split by column or by row over a tensor group."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
 from stageward_worker.rank.comm.groups import MonitoredGroup
+from stageward_worker.rank.products.functions import Product, is_wanted, parameter_gradients, rows_of
+from stageward_worker.rank.products.kernels import product
+from stageward_worker.rank.products.modules import linear
 
 
 class TensorGroup:
@@ -22,6 +25,8 @@ class TensorGroup:
     def __init__(self, index: int = 0, size: int = 1) -> None:
         self.index, self.size = index, size
         self.backward_stream = DEFAULT_STREAM
+        self.shared_inputs: dict[object, tuple[torch.Tensor, torch.Tensor, _InputGradient]] = {}
+        """The inputs that column splits have read since the last row split, each with what its readers share."""
 
 
 @dataclass
@@ -90,46 +95,83 @@ class _ColumnLinear(_SplitLinear):
 
     dimension = 0
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
         weight, bias = self.weight, self.bias
         if torch.is_autocast_enabled(kind := input.device.type) and weight.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
-            input, weight, bias = input.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)  # type: ignore[assignment]
-        return _ColumnProduct.apply(input, weight, bias, self._group, self._name)  # type: ignore[no-untyped-call]
+            weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)  # type: ignore[assignment]
+        if not (input.requires_grad and torch.is_grad_enabled()):
+            return Product.apply(input.to(weight.dtype), weight, bias, True)  # type: ignore[no-untyped-call]
+        key = id(input), input._version, weight.dtype
+        if key not in self._group.shared_inputs:
+            total = _InputGradient(self._group, self._name)
+            self._group.shared_inputs[key] = input, _SharedInput.apply(input.to(weight.dtype), total), total  # type: ignore[no-untyped-call]
+        _, shared, total = self._group.shared_inputs[key]
+        total.readers += 1
+        return _ColumnProduct.apply(shared, weight, bias, total)  # type: ignore[no-untyped-call]
 
 
-class _ColumnProduct(torch.autograd.Function):
-    """A linear function whose backward starts the input gradient's all-reduce before it computes the weight's.
+class _InputGradient:
+    """Adds up the gradients that several column splits give one input, so that one all-reduce serves them all."""
 
-    With `backward_stream: side`, the all-reduce and the weight gradient therefore overlap.
+    def __init__(self, group: TensorGroup, name: str) -> None:
+        self._group, self._name = group, name
+        self.readers = 0
+        self._added = 0
+        self._sum: torch.Tensor | None = None
+
+    def add(self, gradient: torch.Tensor) -> bool:
+        """Return whether that was the last reader's."""
+        self._sum = gradient if self._sum is None else self._sum.add_(gradient)
+        self._added += 1
+        return self._added == self.readers
+
+    @contextmanager
+    def summing(self) -> Iterator[torch.Tensor | None]:
+        """Sum what has been added over the group, while the block runs. The result is there after the block."""
+        gradient, self._sum, self._added, peers = self._sum, None, 0, self._group.peers
+        if gradient is None:
+            yield None
+            return
+        purpose, stream = f"the backward all-reduce of {self._name}", self._group.backward_stream
+        pending = peers.start(CollectiveKind.TENSOR_BACKWARD, purpose, peers.communicator.all_reduce, gradient, stream)
+        yield gradient
+        peers.wait(pending)
+
+
+class _SharedInput(torch.autograd.Function):
+    """Comes before the column splits of one input. If the output of one goes unused, this sums for the others."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor, total: _InputGradient) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.total = total
+        return input.view_as(input)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        with ctx.total.summing() as rest:
+            return rest if gradient is None else gradient, None
+
+
+class _ColumnProduct(Product):
+    """The last of an input's readers starts the all-reduce before it computes its weight's gradient.
+
+    With `backward_stream: side`, the two therefore overlap.
     """
 
     @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, group: TensorGroup, name: str) -> Any:
-        ctx.save_for_backward(input, weight)
-        ctx.group, ctx.layer_name = group, name
-        return functional.linear(input, weight, bias).detach()  # No view, so that it may be changed in place.
+    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, total: Any) -> Any:
+        ctx.total = total
+        return Product.forward(ctx, input, weight, bias, True)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (input, weight), peers = ctx.saved_tensors, ctx.group.peers
-        wants_input, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        rows, of_input = gradient.reshape(-1, gradient.shape[-1]), None
-        if wants_input:
-            of_input = (rows @ weight).view(input.shape)
-            purpose = f"the backward all-reduce of {ctx.layer_name}"
-            summing = peers.start(
-                CollectiveKind.TENSOR_BACKWARD,
-                purpose,
-                peers.communicator.all_reduce,
-                of_input,
-                ctx.group.backward_stream,
-            )
-        of_weight = rows.T @ input.reshape(-1, input.shape[-1]) if wants_weight else None
-        of_bias = rows.sum(0) if wants_bias else None
-        if wants_input:
-            peers.wait(summing)
-        return of_input, of_weight, of_bias, None, None
+        (input, weight), rows = ctx.saved_tensors, rows_of(gradient)
+        is_last = is_wanted(ctx, 0) and ctx.total.add(product(rows, weight).view(input.shape))
+        with ctx.total.summing() if is_last else nullcontext() as of_input:
+            return of_input, *parameter_gradients(ctx, input, rows), None
 
 
 class _RowLinear(_SplitLinear):
@@ -137,8 +179,10 @@ class _RowLinear(_SplitLinear):
 
     dimension = 1
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
-        output, peers = functional.linear(input, self.weight), self._group.peers
+        self._group.shared_inputs.clear()
+        output, peers = linear(input, self.weight), self._group.peers
         # The gradient of a sum is that of each term, so autograd need not know of it.
         peers.run(
             CollectiveKind.TENSOR_FORWARD,

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, Node
 
+from stageward_worker.rank.products.functions import Product
+
 Gradients = Sequence[torch.Tensor | None] | None
 """One for each output, where None stands for an output that nothing used. None in all, for a loss."""
 
-# Each node that computes its gradients separately, with the name of one tensor that it saves.
+# Each of torch's nodes that computes its gradients separately, with the name of one tensor that it saves.
 _SEPARABLE = {
     "AddmmBackward0": "mat1",
     "MmBackward0": "self",
@@ -111,17 +113,24 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
     node whose saved tensor has an unpack hook, as in a recomputed region, is left out, since a second run would unpack
     it again.
     """
-    saved = _SEPARABLE.get(node.name())
-    if saved is None or getattr(node, f"_raw_saved_{saved}").unpack_hook is not None:
+    if not (name := _saved_name(node)):
+        return []
+    saved = getattr(node, f"_raw_saved_{name}")
+    if (saved[0] if name == "tensors" else saved).unpack_hook is not None:
         return []
     weights: list[torch.Tensor] = []
     for step, _ in node.next_functions:
-        while step is not None and uses[step] == 1 and step.name() not in _SEPARABLE:
+        while step is not None and uses[step] == 1 and not _saved_name(step):
             if isinstance(leaf := _leaf(step), torch.nn.Parameter):
                 weights.append(leaf)
             onward = [following for following, _ in step.next_functions if following is not None]
             step = onward[0] if len(onward) == 1 else None
     return weights
+
+
+def _saved_name(node: Node) -> str | None:
+    """If the node computes its gradients separately, return the name under which it saves a tensor."""
+    return "tensors" if issubclass(getattr(node, "_forward_cls", object), Product) else _SEPARABLE.get(node.name())
 
 
 def _leaf(node: Node) -> torch.Tensor | None:

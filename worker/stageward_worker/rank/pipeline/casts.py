@@ -42,7 +42,7 @@ class WeightCasts:
 
     def begin_forward(self) -> None:
         """Drop the casts of weights whose `.data` is in use. They may have changed, so each forward casts them anew."""
-        for weight in data_access.touched:
+        for weight in data_access.touched if self._casts else ():
             self._casts.pop(weight, None)
 
     def clear(self) -> None:

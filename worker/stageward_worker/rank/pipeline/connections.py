@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import cast
 
@@ -75,12 +76,16 @@ class Connections:
         self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
     ) -> Batch:
         """`microbatches` is how many the op list has."""
-        own = self._model.context.microbatches(step, training=training)
+        context = self._model.context
+        own = context.microbatches(step, training=training)
         batch = Batch(step, training, self._backend.upload, own.start, watch or nullcontext(), self._before_layer)
         batch = replace(batch, padding=microbatches - len(own), without_trace=self._model.replay.without_trace)
         if training:
             batch = replace(batch, audited=audit.is_due(self._model, step), after_layer=self._model.sums.follow)
-        return replace(batch, last_backward=self.replica.last_backward) if self.replica else batch
+        if not self.replica:
+            return batch
+        chunked = context.workload.num_layers - 1 if context.findings.loss_chunk_tokens else None
+        return replace(batch, last_backward=partial(self.replica.last_backward, finished_layer=chunked))
 
     def start_sync(self) -> None:
         if self.replica:

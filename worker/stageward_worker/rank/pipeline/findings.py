@@ -38,6 +38,10 @@ class Findings(BaseModel):
     not_recomputed: list[int] = []
     not_split: list[int] = []
     """The layers that would get other gradients from a split backward."""
+    plain_products: list[int] = []
+    """The layers that would get other results from the functions of `products`."""
+    loss_chunk_tokens: int = 0
+    """On how many tokens at a time the last layer and the loss run. With 0 they run on whole micro-batches."""
 
     warnings: list[str] = []
 

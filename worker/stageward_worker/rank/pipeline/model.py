@@ -20,6 +20,7 @@ from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.casts import WeightCasts
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.non_finite import LayerSums
+from stageward_worker.rank.pipeline.speed_ups import speed_up
 from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, STATELESS_BYTES, outside_roots, track_layer
 from stageward_worker.rank.state.objects import Attribute
@@ -202,6 +203,7 @@ class Model:
         splits = split_layer(index, layer, self.context.workload.tensor_parallel, self.context.tensor_group)
         self._splits.dimensions |= splits.dimensions
         self._splits.partial |= splits.partial
+        speed_up(index, layer, self.context)
         return layer.to(self.context.device)
 
 

@@ -4,7 +4,8 @@ By the commit such a value has spread everywhere, and a faulty GPU would not mak
 keeps the sum of each layer's output and of that output's gradient. They stay on the device, and are read only here.
 """
 
-from collections.abc import Collection, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,11 +53,7 @@ class LayerSums:
         for tensor in _results(inputs, output):
             self._outputs.append((layer, microbatch, _sum(tensor)))
             if tensor.grad_fn:
-                hooks: Any = tensor._backward_hooks or {}
-                layers_own = list(hooks)
-                tensor.register_hook(note_gradient)
-                for key in layers_own:  # What the layer's own hooks do to the gradient is its doing, so they go last.
-                    hooks[key] = hooks.pop(key)
+                _hook_first(tensor, note_gradient)
 
     def find_origin(
         self,
@@ -121,6 +118,18 @@ def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
         t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and _is_summed(t) and id(t) not in passed_on
     ]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
+
+
+def _hook_first(tensor: Any, hook: Callable[[torch.Tensor | None], None]) -> None:
+    """What the layer's own hooks do to the gradient is its doing, so they go after this one."""
+    if (hooks := tensor._backward_hooks) is None:  # This is what `register_hook` does, without the costly handle.
+        tensor._backward_hooks = OrderedDict({-1: hook})
+        tensor.grad_fn._register_hook_dict(tensor)
+        return
+    layers_own = list(hooks)
+    tensor.register_hook(hook)
+    for key in layers_own:
+        hooks[key] = hooks.pop(key)
 
 
 def _is_summed(tensor: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
 from stageward_worker.rank.pipeline.backward import Backward
+from stageward_worker.rank.pipeline.chunks import in_chunks
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.sketches import Sketch, sketches
 
@@ -42,6 +43,8 @@ class Batch:
     """Whether the stages keep a sketch of their first micro-batch, for the audit."""
     read: Callable[[int], tuple[Any, Any]] | None = None
     """Gives the micro-batches by their index, in place of the workload. The probe uses it."""
+    loss_scale: float = 1.0
+    """What the loss's gradient is multiplied by. The rehearsal uses it."""
 
 
 @dataclass
@@ -70,12 +73,11 @@ class Stage:
         """A dummy input that requires a gradient, which makes autograd track the outputs of `_Arrival`."""
         self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
         self._parameters = [p for layer in layers.values() for p in layer.parameters()]
-        findings, seeds = context.findings, context.seeds
-        self._seeders = {
-            index: seeds.torch_for if _is_torchs_own(layer) else seeds.all_for for index, layer in layers.items()
-        }
+        findings = context.findings
+        self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
         self._keeps_inputs = any(index in findings.stateful for index in layers)
-        self._can_split = not any(index in findings.not_split for index in layers)
+        self._can_split = not (context.job.compile or any(index in findings.not_split for index in layers))
+        self._chunk_tokens = findings.loss_chunk_tokens if self.has_loss else 0
         self.data_read: tuple[int, int, list[Sketch]] | None = None
         """The step, the index and the sketches of the last micro-batch that was read for an audit."""
         self.reset()
@@ -111,7 +113,7 @@ class Stage:
                 output = tree_map_only(torch.Tensor, torch.Tensor.detach, output)
             if self.has_loss:
                 message = None
-                outputs = [] if is_padding else [self._loss(batch, number, output, batch.upload(target))]
+                outputs = [] if is_padding else self._losses(batch, number, output, batch.upload(target))
             else:
                 message = self._message(output)
                 outputs = message.tensors
@@ -134,7 +136,7 @@ class Stage:
             gradients = put_together(source.layout.structure, (view.detach() for view in source.views))
         flight.before_backward()
         (flight.backward.inputs if split and self._can_split else flight.backward.whole)(gradients)
-        self._own_gradients(flight, always=split)
+        self._own_gradients(flight.buffers, always=split)
         if not split:
             del self._in_flight[index]
         dense = tuple(g.to_dense() if g is not None and g.is_sparse else g for g in flight.input_gradients)
@@ -148,7 +150,7 @@ class Stage:
     def backward_weights(self, index: int) -> None:
         flight = self._in_flight.pop(index)
         flight.backward.weights()
-        self._own_gradients(flight)
+        self._own_gradients(flight.buffers)
 
     def _data(self, batch: Batch, index: int) -> tuple[Any, Any]:
         workload, seeds = self._context.workload, self._context.seeds
@@ -186,22 +188,42 @@ class Stage:
         return output
 
     def _through_layers(self, batch: Batch, index: int, value: Any) -> Any:
-        recompute, findings = batch.training and self._context.job.recompute, self._context.findings
-        for number, layer in self.layers.items():
-            arguments = value if isinstance(value, tuple) else (value,)
-            seed = partial(self._seeders[number], "forward", batch.step, index, number)
+        """Run the layers, but for a last one that works in chunks, which `_losses` runs."""
+        for number in self.layers:
             batch.before_layer(number)
-            if recompute and number < self._context.workload.num_layers - 1 and number not in findings.not_recomputed:
-                with batch.watch:
-                    value = _recomputed(layer, arguments, seed)
-            else:
-                seed()
-                with batch.watch:
-                    value = layer(*arguments)
-            batch.after_layer(index, number, arguments, value)
-            if number in findings.random_in_backward:
-                _before_backward(value, partial(self._context.seeds.all_for, "backward", batch.step, index, number))
+            if not (self._chunk_tokens and number == self._last):
+                value = self._layer(batch, index, number, value)
         return value
+
+    def _layer(self, batch: Batch, index: int, number: int, value: Any) -> Any:
+        context, layer, arguments = self._context, self.layers[number], value if isinstance(value, tuple) else (value,)
+        seed = partial(self._seeders[number], "forward", batch.step, index, number)
+        recompute = batch.training and context.job.recompute and number < context.workload.num_layers - 1
+        if recompute and number not in context.findings.not_recomputed:
+            with batch.watch:
+                value = _recomputed(layer, arguments, seed)
+        else:
+            seed()
+            with batch.watch:
+                value = layer(*arguments)
+        batch.after_layer(index, number, arguments, value)
+        if number in context.findings.random_in_backward:
+            _before_backward(value, partial(context.seeds.all_for, "backward", batch.step, index, number))
+        return value
+
+    def _losses(self, batch: Batch, index: int, value: Any, target: Any) -> list[torch.Tensor]:
+        """Add to the loss, and return what the backward starts from."""
+        if not self._chunk_tokens:
+            return [self._loss(batch, index, value, target)]
+
+        def run(arguments: tuple[Any, ...], target: Any) -> None:
+            total = self._loss(batch, index, self._layer(batch, index, self._last, arguments), target)
+            if total.requires_grad:
+                with torch.autocast(self._context.device.type, enabled=False):
+                    total.backward()
+                self._own_gradients(())
+
+        return in_chunks(run, value if isinstance(value, tuple) else (value,), target, self._chunk_tokens)
 
     def _loss(self, batch: Batch, index: int, output: Any, target: Any) -> torch.Tensor:
         self._context.seeds.all_for("loss", batch.step, index)
@@ -212,7 +234,7 @@ class Stage:
         for name, (part, terms) in metrics.items():
             so_far = self.metrics.get(name, (0, 0))
             self.metrics[name] = _plus(part, so_far[0]), _plus(terms, so_far[1])
-        return total
+        return total if batch.loss_scale == 1 else total * batch.loss_scale
 
     def _message(self, output: Any) -> Message:
         try:
@@ -223,14 +245,16 @@ class Stage:
                 "tensors, numbers, text or None, in tuples, lists or dicts."
             ) from None
 
-    def _own_gradients(self, flight: _InFlight, *, always: bool = False) -> None:
+    def _own_gradients(self, buffers: Sequence[Buffer], *, always: bool = False) -> None:
         """Copy each parameter's first gradient of the step if it may share memory with something else.
 
         Autograd may adopt a view of any gradient as a parameter's first, and later add to it in place. So it must share
         memory with no buffer, with no other parameter's gradient, and with nothing that a split backward keeps. That
         last case is not checked: the first half of a split backward passes `always`.
         """
-        taken = {buffer.frame.untyped_storage().data_ptr() for buffer in flight.buffers}
+        if not self._ungraded:
+            return
+        taken = {buffer.frame.untyped_storage().data_ptr() for buffer in buffers}
         for parameter in self._ungraded:
             if (gradient := parameter.grad) is not None:
                 memory = None if gradient.is_sparse else gradient.untyped_storage().data_ptr()
@@ -262,15 +286,6 @@ class _Arrival(torch.autograd.Function):
 def _plus(value: Any, so_far: Any) -> Any:
     """Add a tensor on its device, so that nothing is read before the commit."""
     return (value.detach().double() if torch.is_tensor(value) else value) + so_far
-
-
-def _is_torchs_own(layer: nn.Module) -> bool:
-    """Whether a layer runs only torch's code, which draws from no other generator than torch's."""
-    return all(
-        type(module).__module__.startswith("torch.nn.modules.")
-        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        for module in layer.modules()
-    )
 
 
 def _before_backward(output: Any, call: Callable[[], None]) -> None:

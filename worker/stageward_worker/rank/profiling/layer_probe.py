@@ -17,6 +17,7 @@ from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.split_checks import Pass
 
 RUNS = range(3, 8)
@@ -36,23 +37,10 @@ class LayerProbe:
         self._pristine = source
         self.output: Buffer | None = None
         self._gradient: Buffer | None = None
-        self._memory = 0
 
     def one_pass(self) -> Pass:
-        """Run a forward and a backward, and note how much memory the forward saves for the backward.
-
-        The output's gradient is random, but the same on every rank.
-        """
-        kept: dict[int, int] = {}
-
-        def count(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout == torch.strided:
-                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            message = self._forward()
-        if message:
+        """Run a forward and a backward. The output's gradient is random, but the same on every rank."""
+        if message := self._forward():
             self._context.seeds.torch_for("probe")
             noise = tuple(torch.randn_like(tensor) for tensor in message.tensors if tensor.requires_grad)
             self.output, self._gradient = (
@@ -60,10 +48,6 @@ class LayerProbe:
                 packed(Message.of(noise, self._context.device), self._context.device),
             )
         input_gradients = self._stage.backward(0, self._gradient, split=False).tensors
-        for tensor in (*self._layer.parameters(), *self._layer.buffers()):
-            if tensor.layout == torch.strided:
-                kept.pop(tensor.untyped_storage().data_ptr(), None)
-        self._memory = sum(kept.values())
         outputs = self.output.views if self.output else [self._stage.loss_sum]
         graded = {name: p.grad for name, p in self._layer.named_parameters(str(self._index)) if p.grad is not None}
         return Pass(outputs, input_gradients, graded)
@@ -72,6 +56,7 @@ class LayerProbe:
         """Return the layer's costs in seconds and MiB, leaving out the update and the state of its tied parameters."""
         self.one_pass()
         stage, context = self._stage, self._context
+        kept, peak = self._memory()
         backward = partial(stage.backward, 0, self._gradient)
         calls: list[Callable[[], object]] = [self._forward, partial(backward, split=False)]
         if split:
@@ -87,10 +72,27 @@ class LayerProbe:
             "backward": whole,
             "backward_input": inputs,
             "backward_weight": weights,
-            "memory": self._memory / 2**20,
+            "memory": kept / 2**20,
+            "transient": (peak - kept) / 2**20,
             "update": upkeep["update"],
             "state": upkeep["state"] + buffers / 2**20,
         }
+
+    def trained_bytes(self) -> int:
+        """Return the size of its gradients, without the tied ones."""
+        tied = self._context.workload.tied
+        return sum(p.nbytes for name, p in self._parameters().items() if p.requires_grad and name not in tied)
+
+    def _memory(self) -> tuple[int, int]:
+        """Return the bytes that a forward keeps, and the most that it and its backward take at once.
+
+        A pass has to come first, so that there are gradients to add to. Compiled code cannot be followed.
+        """
+        with torch.compiler.set_stance("force_eager"), Meter() as meter:
+            self._forward()
+            kept = meter.live
+            self._stage.backward(0, self._gradient, split=False)
+        return kept, meter.peak
 
     def upkeep(self, names: Container[str]) -> dict[str, float]:
         """Return the time of these parameters' update, and their memory with gradients and optimizer state.
@@ -105,7 +107,9 @@ class LayerProbe:
         held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
         if data.ranks > 1:  # The flat buckets hold one more copy.
             held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
-        if self._context.job.precision == "bf16" and self._context.job.recompute:  # Else saved tensors count them.
+        if (
+            self._context.job.precision == "bf16" and self._context.job.recompute
+        ):  # Else each forward's memory has them.
             held += sum(p.nbytes // 2 for p in parameters.values() if p.dtype == torch.float32)  # A step's casts.
         return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
 

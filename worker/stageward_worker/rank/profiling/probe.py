@@ -1,13 +1,14 @@
 """Before a job is planned: check the workload, and measure its layers, one at a time, and the link."""
 
+import ctypes
+import gc
 import statistics
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import nn
 
@@ -15,10 +16,8 @@ from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.plans.builtin_schedules import UNSPLIT
 from stageward.plans.costs import Costs, LayerCost, TiedCost
-from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Cancellation
-from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
@@ -27,8 +26,10 @@ from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import tied_parameter
+from stageward_worker.rank.pipeline.speed_ups import sped_up
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed, typical_times
+from stageward_worker.rank.profiling.link_probe import LinkTimes, measure_link
 from stageward_worker.rank.profiling.rehearsal.building import build
 from stageward_worker.rank.profiling.rehearsal.rehearse import rehearse
 from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
@@ -36,7 +37,7 @@ from stageward_worker.rank.state.attributes import surroundings_put_back
 from stageward_worker.workloads.contract import layer_of
 
 _OP_TIMES = ("forward", "backward", "backward_input", "backward_weight")
-_LARGEST_SAMPLE_BYTES = 32 << 20
+_AFFECT_COSTS = ("not_split", "not_recomputed", "plain_products", "loss_chunk_tokens")
 
 
 def probing_ranks(job: Job) -> int:
@@ -55,6 +56,7 @@ def probe(
     is_unsplit = pipeline.schedule in UNSPLIT or (pipeline.schedule == "auto" and pipeline.ranks == 1)
     split = not is_unsplit or bool(pipeline.plan)
     measured: _Measured | None = None
+    expected = Findings(loss_chunk_tokens=context.workload.loss_chunk_tokens(on_gpu=context.device.type == "cuda"))
 
     def measure_meanwhile(batch: Batch) -> None:
         """Timing a built-in workload's layers cannot harm them, so rank 1 need not wait for the findings."""
@@ -62,19 +64,31 @@ def probe(
         if context.workload.is_built_in and group.size == 1 and hosts.size > 1:
             if hosts.rank == 1:
                 with suppress(Exception):  # It is measured again with the findings, and any error is raised then.
-                    measured = _measure_layers(context, batch, cancellation, split=split)
+                    measured = _measure_layers(replace(context, findings=expected), batch, cancellation, split=split)
             _compete_until_measured(hosts, progress, cancellation)
 
     findings, batch = rehearse(context, backend.upload, hosts, cancellation, measure_meanwhile, split=split)
-    is_valid = measured is not None and not (findings.not_split or findings.not_recomputed)
+    is_valid = measured is not None and all(getattr(findings, key) == getattr(expected, key) for key in _AFFECT_COSTS)
     if not hosts.gather("the probe", torch.tensor([int(is_valid)])).any():
         if group.size > 1:
             group.peers = open_tensor_group(backend, progress, context.job.topology)
         with surroundings_put_back(context.workload.source):
             measured = _measure_layers(replace(context, findings=findings), batch, cancellation, split=split)
-    sizes = (measured.message_bytes, max(measured.tied_bytes, default=0)) if measured else (0, 0)
-    link = _measure_link(backend, hosts, progress, *sizes)
-    return findings, measured.with_link(*link) if measured else None
+    sizes = (measured.message_bytes, max(*measured.tied_bytes, *measured.trained_bytes, 0)) if measured else (0, 0)
+    link = measure_link(backend, hosts, progress, *sizes)
+    memory = torch.tensor([_memory_at_rest(backend), backend.peak_memory_bytes()])
+    base, peak = (hosts.gather("the probe", memory).amax(0) / 2**20).tolist()
+    costs = measured and measured.with_link(link, context)
+    return findings, costs and costs.model_copy(update={"base_memory": base, "probe_memory": peak})
+
+
+def _memory_at_rest(backend: Backend) -> int:
+    """Give back what the probe has used, and return what is left of the memory that a peak counts."""
+    gc.collect()
+    if backend.device.type == "cuda":
+        return 0
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
 
 
 def _compete_until_measured(hosts: HostGroup, progress: Progress, cancellation: Cancellation) -> None:
@@ -95,13 +109,26 @@ class _Measured(NamedTuple):
     costs: Costs
     message_bytes: int
     tied_bytes: list[int]
+    trained_bytes: list[int]
+    """For each layer, the size of its other gradients."""
 
-    def with_link(self, transfer: float, commit: float, sum_per_byte: float) -> Costs:
+    def with_link(self, link: LinkTimes, context: RankContext) -> Costs:
+        data = context.job.data_parallel
+        # An all-reduce over n ranks moves 2 (n - 1) / n times the size, which for the two that were timed is once.
+        per_byte = link.sum_per_byte * 2 * (data.ranks - 1) / data.ranks + link.copy_per_byte * (data.ranks > 1)
+        is_hidden = data.overlap and context.device.type == "cuda"  # On the CPU a sum takes the cores that compute.
+        layers = tuple(
+            layer.model_copy(update={"sum": max(0.0, size * per_byte - is_hidden * layer.whole_backward)})
+            for layer, size in zip(self.costs.layers, self.trained_bytes, strict=True)
+        )
         tied = tuple(
-            each.model_copy(update={"sum": 2 * commit + size * sum_per_byte})
+            each.model_copy(
+                update={"sum": 2 * link.least_sum + size * link.sum_per_byte, "update": each.update + size * per_byte}
+            )
             for each, size in zip(self.costs.tied, self.tied_bytes, strict=True)
         )
-        return self.costs.model_copy(update={"transfer": transfer, "commit": commit, "tied": tied})
+        times = {"transfer": link.transfer, "commit": link.least_sum * (1 + (data.ranks > 1))}
+        return self.costs.model_copy(update={"layers": layers, "tied": tied, **times})
 
 
 def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellation, *, split: bool) -> _Measured:
@@ -109,7 +136,7 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
     job, workload, group = context.job, context.workload, context.tensor_group
     sharing = _SharingCheck(context)
     unmatched = dict(workload.tensor_parallel)
-    layers, overheads, sizes = [], [], []
+    layers, overheads, sizes, trained_bytes = [], [], [], []
     upkeeps: dict[str, dict[str, float]] = {}
     source = None
     for index in range(workload.num_layers):
@@ -125,7 +152,9 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
         with left_as_found(layer, context.findings.changed_in_forward, index):
             split_layer(index, layer, workload.tensor_parallel, group)
             timed = LayerProbe(index, layer, source, context, batch)
-            layers.append(timed.measure(split=split))
+            with sped_up(index, layer, context):
+                layers.append(timed.measure(split=split))
+            trained_bytes.append(timed.trained_bytes())
             upkeeps |= {
                 first: timed.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
             }
@@ -148,6 +177,7 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
         Costs(layers=tuple(net), op_overhead=overhead, tied=tied),
         int(statistics.median(sizes or [0])),
         [sharing.tied_bytes[first] for first in sorted(upkeeps)],
+        trained_bytes,
     )
 
 
@@ -190,36 +220,6 @@ def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch)
         target.pack(stage.backward(0, gradient, split=False))
 
     return typical_times(context.device, both)[0] / 2
-
-
-def _measure_link(
-    backend: Backend, hosts: HostGroup, progress: Progress, message_bytes: int, tied_bytes: int
-) -> list[float]:
-    """Return the times of a transfer, of the smallest collective, and of summing one byte of a tied gradient."""
-    device = backend.device
-    # Both ranks have to use the same sizes, even if a workload's shapes are random.
-    message_bytes, tied_bytes = hosts.gather("the probe", torch.tensor([message_bytes, tied_bytes])).amax(0).tolist()
-    times = [0.0] * 3
-    if hosts.size > 1 and hosts.rank < 2:
-        wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
-        peers = MonitoredGroup(backend, progress, "ranks 0 and 1", (0, 1))
-        message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
-        sample = torch.zeros(max(1, min(tied_bytes, _LARGEST_SAMPLE_BYTES) // 4), device=device)
-
-        def there_and_back(message: torch.Tensor) -> None:
-            for sender, wire in enumerate(wires):
-                (wire.send if hosts.rank == sender else wire.receive)(message)
-
-        def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
-            peers.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
-            peers.settle()
-
-        sums = [partial(run, peers.communicator.all_reduce, tensor) for tensor in (sample[:1], sample)]
-        round_trip, least, summing = typical_times(
-            device, partial(run, there_and_back, message), *sums, runs=range(5, 6)
-        )
-        times = [round_trip / 2, least, max(0.0, summing - least) / sample.nbytes]
-    return hosts.gather("the probe", torch.tensor(times))[0].tolist()
 
 
 class _SharingCheck:

@@ -129,6 +129,9 @@ class HuggingFaceWorkload(CheckedWorkload):
         self._pretrained = self.source.pretrained
         self.sampler, self.trains_adapter = self.source.data.sampler, bool(self.source.args.lora)
 
+    def loss_chunk_tokens(self, *, on_gpu: bool) -> int:
+        return self._pretrained.loss_chunk_tokens(on_gpu=on_gpu)
+
     def probe_layer(self, index: int) -> nn.Module:
         """Build the layer with random weights, so that a rank reads no weights but those of its own stages."""
         return self._pretrained.cut.layer(

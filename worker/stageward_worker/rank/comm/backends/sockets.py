@@ -5,17 +5,21 @@ And no abort releases a thread that is blocked in it, while shutting a socket do
 """
 
 import secrets
+import select
 import socket
 import struct
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 
 from stageward.addresses import Address
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.comm.polling import comes_soon
 
 _LENGTH = struct.Struct("!Q")
 _GREETING_S = 5
@@ -36,6 +40,9 @@ class SocketWire:
         """Under `lockstep` a send waits for its receive. Otherwise it waits only for room, after calling `on_full`."""
         self._hosts, self._socket, self._lockstep, self._on_full = hosts, connection, lockstep, on_full
         self.last_bytes = 0
+        readable = select.poll()
+        readable.register(connection, select.POLLIN)
+        self._has_data = partial(readable.poll, 0)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         # An abort only shuts the socket down. It is closed with this object, as until then a thread may be about to use
         # its descriptor.
@@ -63,6 +70,8 @@ class SocketWire:
     def _receive(self, room: memoryview) -> None:
         if self._lockstep:
             self._socket.sendall(b"\0")
+        if threading.current_thread() is threading.main_thread():  # A stream's own thread would take the GIL from it.
+            comes_soon(self._has_data)
         self._fill(header := memoryview(bytearray(_LENGTH.size)))
         (self.last_bytes,) = _LENGTH.unpack(header)
         assert self.last_bytes <= len(room)

@@ -8,6 +8,7 @@ ways that a job would, and compares. What a job can allow for goes into the `Fin
     building        builds the layers in another order
     trial           plays forwards and backwards on one layer, and puts its state back
     layers          what those plays have to show
+    chunking        whether the last layer and the loss may run on a few tokens at a time
     side_channels   values that pass between layers other than through their outputs
     optimizer       updates stand-ins for the parameters: whole, in parts, and across a save
 

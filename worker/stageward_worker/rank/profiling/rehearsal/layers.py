@@ -1,6 +1,7 @@
 """Checks one layer by itself: what it changes, whether that can be put back, and how it may be run."""
 
 from contextlib import suppress
+from typing import Any
 
 from stageward.checks import Check
 from stageward_worker.rank.pipeline.findings import Findings
@@ -43,7 +44,7 @@ class LayerCheck:
         if first.draws_in_backward:
             self._findings.random_in_backward.append(self._index)
         with suppress(RuntimeError):
-            quick = trial.play("F0 B0", scale=_SMALL, split=self._split)
+            quick = trial.play("F0 B0", scale=_SMALL, split=self._split, own_products=True)
             is_alike = not (trial.outputs_differ(first, quick) or trial.differing_gradient(first, quick, _SMALL))
             if is_alike and not (first.draws_in_backward or differ(first.state(), quick.state(), trial.tolerance)):
                 return
@@ -56,7 +57,11 @@ class LayerCheck:
                 "or a file, and draw from the global random generators or from one that it keeps.",
             )
             return
-        if self._split and (first.draws_in_backward or not self._agrees(first, "F0 B0", split=True)):
+        if not (own_products := self._agrees(first, "F0 B0", own_products=True)):
+            self._findings.plain_products.append(self._index)
+        if self._split and (
+            first.draws_in_backward or not self._agrees(first, "F0 B0", split=True, own_products=own_products)
+        ):
             self._findings.not_split.append(self._index)
             self._warn("would not get the same gradients from a split backward, so its stage runs each backward whole.")
         self._check_linear()
@@ -126,13 +131,11 @@ class LayerCheck:
             self._findings.not_recomputed.append(self._index)
             self._warn("does not do the same when it is run twice, so it keeps its activations despite 'recompute'.")
 
-    def _agrees(
-        self, expected: Play, ops: str, *, compare_state: bool = True, split: bool = False, recompute: bool = False
-    ) -> bool:
+    def _agrees(self, expected: Play, ops: str, *, compare_state: bool = True, **ways: Any) -> bool:
         """Whether a play gives what an earlier one did. Autograd raises an error for some of the ways not to."""
         trial = self._trial
         try:
-            actual = trial.play(ops, split=split, recompute=recompute)
+            actual = trial.play(ops, **ways)
         except Exception:
             return False
         if compare_state and differ(expected.state(), actual.state(), trial.tolerance):

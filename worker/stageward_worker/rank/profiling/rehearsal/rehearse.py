@@ -15,6 +15,7 @@ from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.profiling.rehearsal import building
+from stageward_worker.rank.profiling.rehearsal.chunking import check_chunking
 from stageward_worker.rank.profiling.rehearsal.data import Sample, ask_all
 from stageward_worker.rank.profiling.rehearsal.layers import LayerCheck
 from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck, StandIn
@@ -113,6 +114,8 @@ class _Rehearsal:
 
     def _rehearse_layer(self, trial: LayerTrial, *, split: bool) -> list[Play]:
         self._note_readers_of_data(trial.own.birth.paths)
+        if trial.index == self._workload.num_layers - 1:
+            check_chunking(trial, self._sample.read(0)[1], self._findings)
         self._channels.enter(trial)
         check = LayerCheck(trial, self._findings, split=split)
         check.run()

@@ -21,6 +21,7 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import evaluation_mode
 from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.products.modules import using_own_products
 from stageward_worker.rank.profiling.layer_probe import copied, packed
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, save_surroundings
 from stageward_worker.rank.state.objects import Change
@@ -101,6 +102,8 @@ class LayerTrial:
         recompute: bool = False,
         watch: AbstractContextManager[object] | None = None,
         thorough: bool = False,
+        own_products: bool = False,
+        chunk_tokens: int | None = None,
     ) -> Play:
         """Run ops such as "F0 F1 B0 B1". The op "E" switches to evaluation and back.
 
@@ -108,21 +111,23 @@ class LayerTrial:
         every parameter with its copy, where others go by the signs of a change.
         """
         job = self.context.job.model_copy(update={"recompute": recompute})
-        stage = Stage({self.index: self.layer}, replace(self.context, job=job, findings=Findings()))
-        batch, outcome = replace(self._batch, watch=watch or nullcontext()), Play()
+        findings = Findings(loss_chunk_tokens=chunk_tokens or self.context.findings.loss_chunk_tokens)
+        stage = Stage({self.index: self.layer}, replace(self.context, job=job, findings=findings))
+        batch, outcome = replace(self._batch, watch=watch or nullcontext(), loss_scale=scale), Play()
         versions = {name: parameter._version for name, parameter in self.parameters.items()}
         data_access.touched.clear()
         try:
             for change in given:
                 change.redo()
-            for op in ops.split():
-                if op[0] == "F":
-                    self._forward(stage, batch, int(op[1]), outcome)
-                elif op[0] == "B":
-                    self._backward(stage, int(op[1]), scale, outcome, split=split)
-                else:
-                    with evaluation_mode([self.layer]):
-                        pass
+            with using_own_products(self.layer) if own_products else nullcontext():
+                for op in ops.split():
+                    if op[0] == "F":
+                        self._forward(stage, batch, int(op[1]), outcome)
+                    elif op[0] == "B":
+                        self._backward(stage, int(op[1]), scale, outcome, split=split)
+                    else:
+                        with evaluation_mode([self.layer]):
+                            pass
             self._observe(outcome, versions, thorough=thorough)
         finally:
             self._put_back(versions)
@@ -160,8 +165,8 @@ class LayerTrial:
     def _backward(self, stage: Stage, number: int, scale: float, outcome: Play, *, split: bool) -> None:
         context = self.context
         context.seeds.all_for("probe", number)
-        draw = torch.ones_like if stage.has_loss else torch.randn_like
-        gradients = tuple(draw(output) * scale for output in stage.awaiting_gradients(number))
+        outputs = stage.awaiting_gradients(number)
+        gradients = tuple(torch.ones_like(o) if stage.has_loss else torch.randn_like(o) * scale for o in outputs)
         before = generator_states(context)
         message = stage.backward(number, packed(Message.of(gradients, context.device), context.device), split=split)
         if split:

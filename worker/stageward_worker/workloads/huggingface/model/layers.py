@@ -85,7 +85,8 @@ class Head(nn.Module):
     def forward(self, hidden: torch.Tensor, lengths: Lengths | None = None, *routed: torch.Tensor) -> Any:
         if not (routed and lengths):
             return self.part(inputs_embeds=hidden, use_cache=False).logits
-        mask = _beside(hidden, lambda: torch.arange(hidden.shape[1]) < torch.tensor([[sum(row)] for row in lengths]))
+        width = routed[0].shape[:-1].numel() // len(lengths)  # `hidden` may be only a chunk of the rows.
+        mask = _beside(hidden, lambda: torch.arange(width) < torch.tensor([[sum(row)] for row in lengths]))
         output = self.part(inputs_embeds=hidden, attention_mask=mask, routed=routed, use_cache=False)
         return output.logits, self.part.config.router_aux_loss_coef * output.aux_loss
 

@@ -25,6 +25,10 @@ from stageward_worker.workloads.huggingface.model.comparison import Comparison
 from stageward_worker.workloads.huggingface.model.cut import Cut
 from stageward_worker.workloads.huggingface.model.weights import Weights, as_stored
 
+_MOST_WHOLE_LOGITS = 1 << 24
+_CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 128, 1024
+"""Each chunk reads the head's weight and its gradient again. With this many tokens, computing outweighs that."""
+
 
 class Pretrained:
     """Building this reads only the config. The tokenizer and the weights are fetched when they are first needed."""
@@ -81,6 +85,15 @@ class Pretrained:
             if parameter.isnan().any():
                 raise self.cut.refusal(f"it does not say how to initialise {self.cut.model_name(name)}")
         return layer
+
+    def loss_chunk_tokens(self, *, on_gpu: bool) -> int:
+        """Small logits stay whole, since a schedule can then put the head's weight gradient off."""
+        if self.args.loss_chunk_tokens is not None:
+            return self.args.loss_chunk_tokens
+        tokens = self.args.microbatch_size * self.args.sequence_length
+        chunk = _GPU_CHUNK_TOKENS if on_gpu else _CPU_CHUNK_TOKENS
+        logits = tokens * len(self.cut.model.get_input_embeddings().weight)
+        return chunk if tokens > chunk and logits > _MOST_WHOLE_LOGITS else 0
 
     def check_cut(self, *, packed: bool) -> None:
         """Refuse a model whose chain of layers differs from the whole."""

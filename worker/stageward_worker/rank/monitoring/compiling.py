@@ -1,0 +1,24 @@
+"""Reports the time that `torch.compile` takes as a phase of its own, so that it is never taken for a stuck op."""
+
+from collections.abc import Callable
+
+from torch._dynamo.callback import callback_handler
+
+from stageward_proto.phases import Phase
+from stageward_worker.rank.monitoring.progress import Progress
+
+
+def report_compiling(current: Callable[[], Progress]) -> None:
+    """This covers a workload's own use of `torch.compile` too, and a new shape in any step."""
+    interrupted: list[tuple[Progress, Phase]] = []
+
+    def begin(_: object) -> None:
+        interrupted.append((progress := current(), progress.phase))
+        progress.phase = Phase.COMPILING
+
+    def end(_: object) -> None:
+        progress, phase = interrupted.pop()
+        progress.phase = phase
+
+    callback_handler.register_start_callback(begin)
+    callback_handler.register_end_callback(end)

@@ -1,0 +1,104 @@
+"""A linear function and an embedding, whose backwards add the weight's gradient straight to `weight.grad`.
+
+They do so only where autograd is about to do the same, and nothing is watching. For a weight with a hook, for one that
+is computed from others, and in `torch.autograd.grad`, they return the gradient as any function does.
+"""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from stageward_worker.rank.products.kernels import add_product, product
+
+
+class Product(torch.autograd.Function):
+    """`input @ weight + bias`. If `transposed`, the weight has the shape of an `nn.Linear`'s.
+
+    The backward computes only the gradients that are asked for, so it can be split as that of torch's own products.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, transposed: bool) -> Any:
+        ctx.save_for_backward(input, weight)
+        ctx.transposed = transposed
+        output = product(rows_of(input), weight.T if transposed else weight, bias)
+        return output.view(*input.shape[:-1], output.shape[1]).detach()  # No view, so that it may be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (input, weight), rows, of_input = ctx.saved_tensors, rows_of(gradient), None
+        if is_wanted(ctx, 0):
+            of_input = product(rows, weight if ctx.transposed else weight.T).view(input.shape)
+        return of_input, *parameter_gradients(ctx, input, rows), None
+
+
+def parameter_gradients(ctx: Any, input: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Return what a `Product`'s backward is to return for the weight and the bias. `rows` is the output's gradient."""
+    of_weight = None
+    if is_wanted(ctx, 1):
+        factors = (rows.T, rows_of(input)) if ctx.transposed else (rows_of(input).T, rows)
+        if (weight := _open_weight(ctx)) is None:
+            of_weight = product(*factors)
+        elif weight.grad is None:
+            weight.grad = product(*factors)
+        else:
+            add_product(weight.grad, *factors)
+    return of_weight, rows.sum(0) if is_wanted(ctx, 2) else None
+
+
+class Lookup(torch.autograd.Function):
+    """An embedding whose backward touches only the rows that were looked up."""
+
+    @staticmethod
+    def forward(ctx: Any, indices: torch.Tensor, weight: torch.Tensor, padding_index: int | None) -> Any:
+        ctx.save_for_backward(indices)
+        ctx.shape, ctx.padding_index = weight.shape, padding_index
+        return functional.embedding(indices, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor | None, None]:
+        indices, rows = ctx.saved_tensors[0].reshape(-1), rows_of(gradient)
+        if ctx.padding_index is not None:
+            rows = rows.masked_fill((indices == ctx.padding_index)[:, None], 0)
+        weight = _open_weight(ctx)
+        total = rows.new_zeros(ctx.shape) if weight is None or weight.grad is None else weight.grad
+        # Each of the two adds repeated indices in a fixed order on one kind of device only.
+        if rows.is_cpu:
+            total.index_add_(0, indices, rows)
+        else:
+            total.index_put_((indices,), rows, accumulate=True)
+        if weight is None:
+            return None, total, None
+        weight.grad = total
+        return None, None, None
+
+
+def rows_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def is_wanted(ctx: Any, position: int) -> bool:
+    """Whether the backward under way needs this input's gradient. A partial one leaves some out."""
+    return ctx.needs_input_grad[position] and _will_run(ctx.next_functions[position][0]) is not False
+
+
+def _will_run(node: Any) -> bool | None:
+    """Whether autograd will run the node. None stands for a leaf whose gradient `torch.autograd.grad` is to return."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return None
+
+
+def _open_weight(ctx: Any) -> Any:
+    """Return the parameter that is the function's second input, if its gradient may be added to without autograd."""
+    node = ctx.next_functions[1][0]
+    weight = getattr(node, "variable", None)
+    if weight is None or torch.is_grad_enabled() or not _will_run(node):
+        return None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks or not weight.is_contiguous():
+        return None
+    total = weight.grad
+    is_like_weight = total is None or (total.layout == torch.strided and total.is_contiguous())
+    return weight if is_like_weight and getattr(weight, "grad_dtype", weight.dtype) == weight.dtype else None

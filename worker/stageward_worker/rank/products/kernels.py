@@ -1,0 +1,56 @@
+"""Matrix products, through the faster of the two libraries that torch has for the CPU.
+
+Torch multiplies float32 with MKL, which leaves an AMD processor's AVX-512 unused. oneDNN is about twice as fast there.
+The choice goes by the kind of processor and never by a timing, so that the same machine always gives the same bits.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+
+_LONGEST_SUM = 4096
+"""oneDNN slows down where it sums over more rows of the right matrix than this."""
+_BLOCK_ELEMENTS = 1 << 19
+"""oneDNN cannot add in place, so it makes the product in blocks that stay in the cache."""
+
+
+def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if not _suits_onednn(left, right):
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+    if len(right) <= _LONGEST_SUM or not right.is_contiguous():
+        return _onednn(left, right, bias)
+    first, *others = zip(left.split(_LONGEST_SUM, dim=1), right.split(_LONGEST_SUM), strict=True)
+    total = _onednn(*first, bias)
+    for pair in others:
+        total += _onednn(*pair)
+    return total
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if not _suits_onednn(left, right):
+        total.addmm_(left, right)
+        return
+    rows = max(1, _BLOCK_ELEMENTS // total.shape[1])
+    for block, factor in zip(total.split(rows), left.split(rows), strict=True):
+        block += _onednn(factor, right)
+
+
+def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    weight = (right if is_dense else right.contiguous()).T
+    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Its product has no derivative of its own, and takes no empty matrix."""
+    is_plain = (
+        type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
+    )
+    return is_plain and not torch.is_grad_enabled() and bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    has_both = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(has_both) and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
