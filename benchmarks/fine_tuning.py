@@ -26,7 +26,7 @@ def job_with(text, **args):
 
 def trl(folder, job):
     (folder / "job.json").write_text(json.dumps(job))
-    environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "THP_MEM_ALLOC_ENABLE": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     command = [sys.executable, "-m", "benchmarks.peer_trl", folder]
     subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, check=True)
     return json.loads((folder / "metrics.json").read_text())

@@ -14,6 +14,7 @@ from pathlib import Path
 from stageward_cli.local import local_cluster
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Stageward sets this for its ranks, so every peer gets it too.
 logging.getLogger("stageward_coordinator").setLevel(logging.ERROR)
 
 ROOT = Path(__file__).parents[1]

@@ -29,7 +29,7 @@ def waited(lines, kind):
 def sharded(runs, rounds):
     for _ in range(rounds):
         sizes = {"ranks": 2, "bucket_mb": 2.1}
-        theirs = typical(runs.peer("benchmarks.peer_zero", JOB | {"data_parallel": sizes}, THP_MEM_ALLOC_ENABLE="1"), 2)
+        theirs = typical(runs.peer("benchmarks.peer_zero", JOB | {"data_parallel": sizes}), 2)
         for sharding in ("broadcast", "allgather"):
             off, on = (
                 runs.stageward(JOB | {"data_parallel": sizes | {"sharding": sharding, "overlap": o}})

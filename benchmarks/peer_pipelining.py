@@ -1,7 +1,10 @@
-"""One rank of a job under `torch.distributed.pipelining`'s 1F1B, with the same layers, data and optimizer.
+"""One rank of a job under `torch.distributed.pipelining`, with the same layers, data and optimizer.
 
 It does by hand what the peer leaves to its user: summing tied gradients. Under torchrun it can restart from a
 file that it writes after every step.
+
+`PEER_SCHEDULE` names one of its schedules. With several stages on a rank, they zigzag over the ranks for the two
+schedules that need that, and else loop round them. `PEER_PRODUCTS` lends it Stageward's linear layers.
 """
 
 import json
@@ -15,10 +18,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, schedules
 
 from stageward.job import Job
+from stageward_worker.rank.products.modules import use_own_products
 from stageward_worker.workloads.loading import load_workload
+
+IN_A_V = ("ZBVZeroBubble", "DualPipeV")
 
 
 def connect(device_kind):
@@ -34,6 +40,7 @@ def connect(device_kind):
 
 
 def write_metrics(folder, ends, device):
+    """The peak is that of the largest rank."""
     cpu_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     peak = torch.tensor(torch.cuda.max_memory_allocated() if device.type == "cuda" else cpu_peak, device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -43,20 +50,40 @@ def write_metrics(folder, ends, device):
     dist.destroy_process_group()
 
 
+def build_stage(job, workload, stage):
+    cut = job.pipeline.layers_per_stage
+    indices = range(sum(cut[:stage]), sum(cut[: stage + 1]))
+    module = torch.nn.Sequential(OrderedDict((str(index), workload.layer(index)) for index in indices))
+    for layer in module if job.compile else ():
+        layer.compile(dynamic=False)
+    if os.environ.get("PEER_PRODUCTS"):
+        use_own_products(module)
+    return module
+
+
 def main(folder):
-    job = Job.parse(json.loads((folder / "job.json").read_text()))
+    job, name = Job.parse(json.loads((folder / "job.json").read_text())), os.environ.get("PEER_SCHEDULE", "1F1B")
     rank, size, device = connect(job.device)
-    workload, cut, count = load_workload(job), job.pipeline.layers_per_stage, job.pipeline.microbatches
-    indices = range(sum(cut[:rank]), sum(cut[: rank + 1]))
-    module = torch.nn.Sequential(OrderedDict((str(index), workload.layer(index)) for index in indices)).to(device)
-    parameters = dict(module.named_parameters())
+    workload, count, total = load_workload(job), job.pipeline.microbatches, len(job.pipeline.layers_per_stage)
+    own = [rank, total - 1 - rank] if name in IN_A_V else range(rank, total, size)
+    module = torch.nn.ModuleList(build_stage(job, workload, stage) for stage in own).to(device)
+    has_both_ends = {0, total - 1} <= set(own)
+    for tied, first in workload.tied.items() if has_both_ends else ():
+        if tied != first:
+            path, _, key = tied.rpartition(".")
+            setattr(module[-1].get_submodule(path), key, module[0].get_parameter(first))
+    parameters = {name.partition(".")[2]: parameter for name, parameter in module.named_parameters()}
     optimizer = workload.optimizer(parameters)
-    stage = PipelineStage(module, rank, size, device)
-    schedule = Schedule1F1B(
-        stage, count, loss_fn=lambda output, target: workload.loss(output, target)[0] / target.numel()
+    stages = [PipelineStage(part, stage, total, device) for part, stage in zip(module, own, strict=True)]
+    kind = schedules.get_schedule_class(name)
+    schedule = kind(
+        stages[0] if issubclass(kind, schedules.PipelineScheduleSingle) else stages,
+        count,
+        loss_fn=lambda output, target: workload.loss(output, target)[0] / target.numel(),
     )
 
-    ends_of_chain = dist.new_group([0, size - 1]) if workload.tied else None  # The embeddings, and the head.
+    has_copies = workload.tied and name not in IN_A_V and size > 1
+    ends_of_chain = dist.new_group([0, size - 1]) if has_copies else None  # The embeddings, and the head.
 
     saved = folder / f"rank-{rank}.pt"
     restartable = os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0"
@@ -69,14 +96,10 @@ def main(folder):
             for parts in zip(*(workload.microbatch(step, n) for n in range(count)), strict=True)
         )
         losses = []
-        if rank == 0:
-            schedule.step(inputs)
-        elif rank < size - 1:
-            schedule.step()
-        else:
-            schedule.step(target=targets, losses=losses, return_outputs=False)
-        for name in workload.tied.keys() & parameters.keys():
-            dist.all_reduce(parameters[name].grad, group=ends_of_chain)
+        of_loss = {"target": targets, "losses": losses, "return_outputs": False} if total - 1 in own else {}
+        schedule.step(*([inputs] if 0 in own else []), **of_loss)
+        for tied in workload.tied.keys() & parameters.keys() if has_copies else ():
+            dist.all_reduce(parameters[tied].grad, group=ends_of_chain)
         optimizer.step()
         optimizer.zero_grad()
         if losses:

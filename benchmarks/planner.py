@@ -1,6 +1,8 @@
 """`schedule: auto` against PyTorch's built-in schedules, in the simulator, and the cost of planning.
 
-python -m benchmarks.planner [--random N]
+python -m benchmarks.planner [--random N] [--solve SECONDS]
+
+`--solve` needs the `benchmarks` extra. It gives a solver that long to raise the bound of each small profile.
 """
 
 import argparse
@@ -14,7 +16,8 @@ from pathlib import Path
 
 from benchmarks.torch_schedules import built_in_schedules
 from stageward.files import read_costs
-from stageward.planner.auto import choose, lower_bound
+from stageward.planner.auto import choose
+from stageward.planner.bounds import lower_bound
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, LayerCost
 from stageward.plans.lowering import Routing, lower
@@ -27,11 +30,12 @@ PUBLISHED = [
     (16, 48, 11.347, 11.248, 8.132, 0.377),
     (32, 96, 10.419, 10.207, 7.715, 0.408),
 ]
+MOST_SOLVED = 48  # Layers times micro-batches.
 _LARGE = """
 import resource, time
-from stageward.lowering import Routing, lower
-from stageward.schedules import make_schedule
-from stageward.verifier import verify
+from stageward.plans.lowering import Routing, lower
+from stageward.plans.builtin_schedules import make_schedule
+from stageward.plans.verifier import verify
 began = time.perf_counter()
 assert verify(lower(make_schedule("interleaved", {ranks}, {microbatches}, 2), Routing())).verdict == "safe"
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
@@ -64,15 +68,21 @@ def simulated_auto(costs, ranks, microbatches):
     return simulation, seconds
 
 
-def compare(profiles):
-    speed_ups = []
+def compare(profiles, solve_s):
+    speed_ups, gaps = [], []
     for name, costs, ranks, microbatches in profiles:
         theirs, schedule = best_of_torch(costs, ranks, microbatches)
         ours, seconds = simulated_auto(costs, ranks, microbatches)
         speed_ups.append(theirs / ours.step_time)
-        gap = ours.step_time / lower_bound(costs, ranks, microbatches) - 1
+        bound = lower_bound(costs, ranks, microbatches)
+        if solve_s and len(costs.layers) * microbatches <= MOST_SOLVED and ours.step_time > 1.05 * bound:
+            from benchmarks.exact_plans import proven_bound
+
+            bound = proven_bound(costs, ranks, microbatches, bound, ours.step_time, solve_s)
+        gaps.append(gap := ours.step_time / bound - 1)
         print(f"{name:52} {speed_ups[-1]:.3f} x {schedule:26} {gap:6.1%} above the bound, planned in {seconds:.1f} s")
-    print(f"geometric mean {statistics.geometric_mean(speed_ups):.3f}, least {min(speed_ups):.3f}\n")
+    print(f"geometric mean {statistics.geometric_mean(speed_ups):.3f}, least {min(speed_ups):.3f}")
+    print(f"above the bound: {statistics.median(gaps):.1%} in the median, and {max(gaps):.1%} at the most\n")
 
 
 def stored_profiles():
@@ -95,10 +105,10 @@ def random_profiles(count):
 
 def published_rows():
     for ranks, microbatches, forward, inputs, weights, transfer in PUBLISHED:
-        half = LayerCost(forward=forward / 2, backward_input=inputs / 2, backward_weight=weights / 2, memory=0.5)
-        costs = Costs(layers=[half] * 2 * ranks, transfer=transfer, memory_limit=ranks)
+        part = LayerCost(forward=forward / 4, backward_input=inputs / 4, backward_weight=weights / 4, memory=0.25)
+        costs = Costs(layers=[part] * 4 * ranks, transfer=transfer, memory_limit=ranks)
         zbv = dict(built_in_schedules(ranks, microbatches))["ZBVZeroBubble x2"]
-        their_step = ideal_step_time(zbv, costs.of_stages([1] * 2 * ranks))
+        their_step = ideal_step_time(zbv, costs.of_stages([2] * 2 * ranks))
         theirs = 1 - microbatches * (forward + inputs + weights) / their_step
         ours, seconds = simulated_auto(costs, ranks, microbatches)
         print(
@@ -117,8 +127,10 @@ def cost_of_planning():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, default=0, help="also compare on this many seeded random profiles")
-    compare(stored_profiles())
-    if count := parser.parse_args().random:
-        compare(random_profiles(count))
+    parser.add_argument("--solve", type=float, default=0, metavar="SECONDS")
+    options = parser.parse_args()
+    compare(stored_profiles(), options.solve)
+    if options.random:
+        compare(random_profiles(options.random), options.solve)
     published_rows()
     cost_of_planning()

@@ -163,6 +163,12 @@ class PlanSummary(BaseModel):
     rank_of_stage: list[int]
     reason: str
     predicted_step_s: float | None
+    predicted_peak_memory_mb: float | None = None
+    measured_step_s: float | None = None
+    measured_peak_memory_mb: float | None = None
+    """Both are of the plan's first few steps."""
+    misprediction: str = ""
+    """A sentence, if a prediction has turned out to be far off."""
     collective_streams: dict[str, str] = {}
 
 

@@ -12,6 +12,7 @@ from stageward_coordinator.diagnosis.explanations import doing, who
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import replay_mismatches, skipped_steps
+from stageward_coordinator.jobs.first_steps import FirstSteps
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, AlertKind, Incident, JobRecord, JobState, Quarantine, WaitingFor, now
@@ -42,7 +43,7 @@ class Recorder:
 
     def __init__(self, stored: StoredJob, alerts: Alerts) -> None:
         self._stored, self._record, self._alerts = stored, stored.record, alerts
-        self._saved_at = time.monotonic()
+        self._saved_at, self._first_steps = time.monotonic(), FirstSteps()
 
     def status(self, state: JobState, reason: str = "", waiting_for: WaitingFor | None = None) -> None:
         record = self._record
@@ -99,16 +100,20 @@ class Recorder:
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         record, history = self._record, self._stored.history
+        lines = []
         for result in results:
             if record.kind == "script":  # After a restart, its count may begin again.
                 history.forget_from(result.commit.step)
-            history.add_step(script_metrics_line(result) if record.kind == "script" else metrics_line(result))
+            lines.append(script_metrics_line(result) if record.kind == "script" else metrics_line(result))
+            history.add_step(lines[-1])
             record.eval_loss = result.eval_loss if result.HasField("eval_loss") else record.eval_loss
         recent = history.steps[-5:]
         typical = sorted(recent, key=lambda line: line["seconds"])[(len(recent) - 1) // 2]
         record.step, record.loss = recent[-1]["step"], recent[-1]["loss"]
         record.learning_rate = recent[-1].get("learning_rate")
         record.step_s, record.tokens_per_s = typical["seconds"], typical["tokens_per_s"]
+        if record.plan:
+            self._first_steps.add(record.plan, lines, is_last=record.step == record.steps)
 
     def incident(self, incident: Incident, *, joins: bool = False) -> None:
         record, index = self._record, len(self._record.incidents)

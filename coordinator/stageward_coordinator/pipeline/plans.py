@@ -11,7 +11,7 @@ from stageward.planner.choice import choice_for
 from stageward.plans.costs import Costs
 from stageward.plans.lowering import Routing, lower, lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
-from stageward.plans.simulator import PlanDeadlocks, simulate
+from stageward.plans.simulator import PlanDeadlocks, peak_memory, simulate
 from stageward.plans.verifier import verify
 from stageward.sizes import JobSize
 from stageward.topology import Topology
@@ -105,8 +105,9 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
     if (cautious := routing.with_receives(rerouted)) != routing:
         plan = lower_again(plan, cautious, costs)
         reason += " Receives start on the default stream on nodes where a transfer once stuck."
+    stage_costs = costs.of_stages(choice.layers_per_stage)
     try:
-        predicted_s = simulate(plan, costs.of_stages(choice.layers_per_stage)).step_time
+        predicted_s = simulate(plan, stage_costs).step_time
     except PlanDeadlocks:  # It was admitted under `allow_unsafe`.
         predicted_s = None
     summary = PlanSummary(
@@ -116,5 +117,8 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
         reason=reason.strip(),
         collective_streams=job.collective_streams(),
         predicted_step_s=predicted_s,
+        predicted_peak_memory_mb=max(
+            costs.probe_memory, costs.base_memory + max(peak_memory(plan.schedule, stage_costs))
+        ),
     )
     return plan, summary

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from stageward.errors import BadInput
+from stageward.gc_pause import gc_paused
+from stageward.planner.bounds import lower_bound
 from stageward.planner.cuts import Choice, check_cut, cut_for
 from stageward.planner.search import LocalSearch
 from stageward.plans.builtin_schedules import make_schedule, stage_count
@@ -27,6 +29,7 @@ class _Rated(NamedTuple):
     memory: float
 
 
+@gc_paused()
 def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None = None) -> Choice:
     """Return the fastest schedule and cut found within the memory limit, with a sentence on how good they are.
 
@@ -41,8 +44,9 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     plain = _rate(_evenly(costs, ranks, microbatches), costs)
     candidates = [_rate(choice, costs) for choice in _fixed(costs, ranks, microbatches, cut)]
     limit = costs.memory_limit or _default_limit(costs, plain, candidates, cut)
-    if found := LocalSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run():
-        candidates.append(_rate(Choice("searched", found.ordering.schedule(), found.candidate.cut), costs))
+    bound = lower_bound(costs, ranks, microbatches)
+    if found := LocalSearch(costs, ranks, microbatches, limit * _ROUNDING, cut).run(bound):
+        candidates.append(_rate(found, costs))
 
     fitting = [rated for rated in candidates if rated.memory <= limit * _ROUNDING**2]
     if not fitting:
@@ -57,7 +61,7 @@ def choose(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | Non
     reason = (
         f"Chosen as the fastest found within a memory limit of {limit:.4g}{origin}: "
         f"{plain.step_time / (best.step_time or 1):.2f} times as fast as 1F1B on an even cut, and at most "
-        f"{best.step_time / (lower_bound(costs, ranks, microbatches) or 1) - 1:.0%} slower than any plan can be."
+        f"{best.step_time / (bound or 1) - 1:.0%} slower than any plan can be."
     )
     return replace(best.choice, reason=reason)
 
@@ -76,7 +80,7 @@ def _default_limit(costs: Costs, plain: _Rated, candidates: list[_Rated], cut: S
         return state + in_flight
     assert cut
     stages, in_a_loop = costs.of_stages(cut), [stage % len(plain.choice.schedule.ranks) for stage in range(len(cut))]
-    return max(stages.states(in_a_loop)) + max(in_flight, max(stages.memory) * len(cut))
+    return max(stages.states(in_a_loop)) + max(in_flight, max(stages.memory) * len(cut) + max(stages.transient))
 
 
 def _fixed(costs: Costs, ranks: int, microbatches: int, cut: Sequence[int] | None) -> Iterator[Choice]:
@@ -116,23 +120,3 @@ def even_cut(layers: int, stages: int) -> list[int]:
 def _rate(choice: Choice, costs: Costs) -> _Rated:
     stage_costs = costs.of_stages(choice.layers_per_stage)
     return _Rated(choice, ideal_step_time(choice.schedule, stage_costs), max(peak_memory(choice.schedule, stage_costs)))
-
-
-def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:
-    """Return a step time that no plan can beat, however much memory it has.
-
-    It is the largest of four bounds, plus the commit. `shared` spreads all work, and each rank's wait for its first op,
-    evenly over the ranks. `alone` is the time for one layer to get its first input and run every micro-batch. `crowded`
-    is work that some rank must have for each micro-batch. `one_way` is one micro-batch's path to the loss and back.
-    """
-    layers = costs.layers
-    work = [layer.forward + min(layer.whole_backward, layer.backward_input + layer.backward_weight) for layer in layers]
-    reached_at = list(accumulate((layer.forward for layer in layers), initial=0.0))
-    # The n-th rank to start cannot do so before n layers and n transfers are behind the first micro-batch.
-    shared = (microbatches * sum(work) + sum(reached_at[n] + n * costs.transfer for n in range(ranks))) / ranks
-    alone = max(start + microbatches * each for start, each in zip(reached_at, work, strict=False))
-    # Of the k * ranks + 1 heaviest layers, some rank has k + 1.
-    heaviest = sorted(work, reverse=True)
-    crowded = max(sum(heaviest[k * ranks - k : k * ranks + 1]) for k in range((len(work) - 1) // ranks + 1))
-    one_way = sum(layer.forward + min(layer.backward_input, layer.whole_backward) for layer in layers)
-    return max(shared, alone, microbatches * crowded, one_way + 2 * (ranks - 1) * costs.transfer) + costs.commit

@@ -18,6 +18,8 @@ from stageward.plans.ops import Action, Op
 from stageward.plans.schedule import Schedule
 
 _FORWARD, _BACKWARD, _WEIGHTS = range(3)
+_NEVER = 1000
+"""More periods than any other op is due after a weight gradient."""
 _MOST_TIMES_NEED = 2
 """However much memory is free, a stage's estimated cap is at most this many times what keeps the pipeline busy."""
 
@@ -44,7 +46,6 @@ class Ordering:
     ops.
     """
 
-    makespan: float
     last_ends: list[float]
     """When each rank ends its last op."""
     _lanes: list[list[int]]
@@ -69,12 +70,12 @@ class ListScheduler:
 
     def __init__(self, rank_of: Sequence[int], costs: StageCosts, limit: float, policy: Policy) -> None:
         self._rank_of, self._memory, self._policy = rank_of, costs.memory, policy
-        self._room = [limit - state for state in costs.states(rank_of)]
         self._actions: tuple[Action, ...] = ("F", "I", "W") if policy.split else ("F", "B")
         stages = range(len(rank_of))
         self._stages_on: list[list[int]] = [[] for _ in range(max(rank_of) + 1)]
         for stage in stages:
             self._stages_on[rank_of[stage]].append(stage)
+        self._room = costs.rooms(rank_of, limit)
         self._durations = [
             costs.times[self._actions[kind]][stage] if kind < len(self._actions) else 0.0
             for stage in stages
@@ -87,9 +88,9 @@ class ListScheduler:
         for lane, following in zip(self._way, self._way[1:], strict=False):
             self._next[lane] = following
             self._delays[lane] = costs.transfer * (rank_of[lane // 3] != rank_of[following // 3])
-        self._period = (
-            max(sum(sum(self._durations[3 * s : 3 * s + 3]) for s in held) for held in self._stages_on) or 1.0
-        )
+        self._loads = [sum(sum(self._durations[3 * s : 3 * s + 3]) for s in held) for held in self._stages_on]
+        self._period = max(self._loads) or 1.0
+        self._chosen: list[list[int]] = []
         self._set_urgencies_and_caps()
 
     def fits(self) -> bool:
@@ -128,37 +129,45 @@ class ListScheduler:
                 needed_at = self._due[3 * stage] + self._caps[stage] * period - self._durations[3 * stage + _WEIGHTS]
                 self._due[3 * stage + _WEIGHTS] = max(needed_at, self._due[3 * stage + _BACKWARD])
 
-    def order(self, microbatches: int) -> Ordering:
-        """Simulate one step. A rank wakes to choose an op when it ends one, and when an input reaches it."""
-        durations, due, period, patience = self._durations, self._due, self._period, self._policy.patience
-        rank_of, memory, last_kind = self._rank_of, self._memory, len(self._actions) - 1
+    def order(self, microbatches: int, latest_end: float = inf, skipped: int = 0) -> Ordering | None:
+        """Simulate one step. A rank wakes to choose an op when it ends one, and when an input reaches it.
+
+        Give up, and return None, once a rank has idled for too long to finish by `latest_end`. For `skipped` more
+        micro-batches, only their work is added to each rank's end.
+        """
+        durations, period, patience, delays = self._durations, self._period, self._policy.patience, self._delays
+        memory, caps, following_of, last_kind = self._memory, self._caps, self._next, len(self._actions) - 1
+        rank_of = [rank for rank in self._rank_of for _ in range(3)]
+        dues = [[due + index * period for index in range(microbatches)] for due in self._due]
+        for stage, cap in enumerate(caps):  # No forward waits for the memory of the last few, so they go last.
+            lane = 3 * stage + _WEIGHTS
+            dues[lane][-cap:] = [due + _NEVER * period for due in dues[lane][-cap:]]
         ready: list[list[float]] = [[] for _ in durations]
         """For each lane, the time at which each micro-batch's input arrives."""
         ready[0] = [0.0] * microbatches
         taken = [0] * len(durations)
         offers: list[list[tuple[float, int, float]]] = [[] for _ in self._stages_on]
         """For each rank, the lanes whose next input has arrived or is on its way, as sorted (due, lane, arrival)."""
-        offers[rank_of[0]].append((due[0], 0, 0.0))
-        in_flight = [0] * len(rank_of)
-        room = self._room.copy()
-        free_at = [0.0] * len(offers)
+        offers[rank_of[0]].append((0.0, 0, 0.0))
+        in_flight, room, free_at = [0] * len(caps), self._room.copy(), [0.0] * len(offers)
+        ample = [sum(memory[stage] for stage in held) for held in self._stages_on]
+        idle_left = [latest_end - (microbatches + skipped) * load for load in self._loads]
         chosen: list[list[int]] = [[] for _ in offers]
+        self._chosen = chosen
         wake_ups = [(0.0, rank_of[0])]
-
-        def feed(lane: int, arrival: float) -> None:
-            if (index := taken[lane]) == len(ready[lane]):
-                insort(offers[rank_of[lane // 3]], (index * period + due[lane], lane, arrival))
-            ready[lane].append(arrival)
 
         while wake_ups:
             now, rank = heappop(wake_ups)
             if now < free_at[rank]:
                 continue
             # Find the most urgent op that can start now, and the first arrival among those that are more urgent.
-            more_urgent_at = inf
-            for offer in offers[rank]:
+            more_urgent_at, offered = inf, offers[rank]
+            for offer in offered:
                 _, lane, arrival = offer
-                if lane % 3 != _FORWARD or self._admits(lane // 3, in_flight, room[rank]):
+                if lane % 3 or (
+                    in_flight[lane // 3] < caps[lane // 3]
+                    and (room[rank] >= ample[rank] or self._has_room(lane // 3, in_flight, room[rank]))
+                ):
                     if arrival <= now:
                         break
                     if arrival < more_urgent_at:
@@ -167,37 +176,50 @@ class ListScheduler:
                 continue
             if more_urgent_at < now + patience * durations[lane]:
                 continue  # The arrival of the more urgent op's input will wake this rank.
+            if now > free_at[rank]:
+                idle_left[rank] -= now - free_at[rank]
+                if idle_left[rank] < 0:
+                    return None
 
             end = free_at[rank] = now + durations[lane]
-            stage, kind = divmod(lane, 3)
-            offers[rank].remove(offer)
+            offered.remove(offer)
             index = taken[lane] = taken[lane] + 1
             if index < len(ready[lane]):
-                insort(offers[rank], (index * period + due[lane], lane, ready[lane][index]))
+                insort(offered, (dues[lane][index], lane, ready[lane][index]))
             chosen[rank].append(lane)
             heappush(wake_ups, (end, rank))
             # A forward takes memory, and a B or a W frees it. An I does neither, but makes its W ready.
-            if kind in (_FORWARD, last_kind):
-                change = 1 if kind == _FORWARD else -1
-                in_flight[stage] += change
-                room[rank] -= change * memory[stage]
+            if (kind := lane % 3) == _FORWARD:
+                in_flight[lane // 3] += 1
+                room[rank] -= memory[lane // 3]
+            elif kind == last_kind:
+                in_flight[lane // 3] -= 1
+                room[rank] += memory[lane // 3]
             else:
-                feed(lane + 1, end)
-            if (following := self._next[lane]) >= 0:
-                feed(following, arrival := end + self._delays[lane])
-                if (receiver := rank_of[following // 3]) != rank and arrival >= free_at[receiver]:
+                if taken[lane + 1] == index - 1:
+                    insort(offered, (dues[lane + 1][index - 1], lane + 1, end))
+                ready[lane + 1].append(end)
+            if (following := following_of[lane]) >= 0:
+                arrival, receiver = end + delays[lane], rank_of[following]
+                if taken[following] == index - 1:
+                    insort(offers[receiver], (dues[following][index - 1], following, arrival))
+                ready[following].append(arrival)
+                if receiver != rank and arrival >= free_at[receiver]:
                     heappush(wake_ups, (arrival, receiver))
-        assert sum(taken) == microbatches * len(rank_of) * (last_kind + 1)
-        return Ordering(max(free_at), free_at, chosen, self._actions)
+        assert self.ops_simulated == microbatches * len(caps) * (last_kind + 1)
+        last_ends = [end + skipped * load for end, load in zip(free_at, self._loads, strict=True)]
+        return Ordering(last_ends, chosen, self._actions)
 
-    def _admits(self, stage: int, in_flight: list[int], room: float) -> bool:
-        """Whether `stage` may start another forward, given its cap and the `room` that is left on its rank.
+    @property
+    def ops_simulated(self) -> int:
+        return sum(map(len, self._chosen))
+
+    def _has_room(self, stage: int, in_flight: list[int], room: float) -> bool:
+        """Whether `stage` may start another forward, given the `room` that is left on its rank.
 
         The forward must leave room for one micro-batch in each later stage of the rank that holds none. Otherwise early
         stages could take all the memory, so that no micro-batch reaches the loss and every rank is stuck.
         """
-        if in_flight[stage] >= self._caps[stage]:
-            return False
         for later in self._stages_on[self._rank_of[stage]]:
             if later > stage and not in_flight[later]:
                 room -= self._memory[later]

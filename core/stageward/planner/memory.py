@@ -84,6 +84,7 @@ class Estimator:
                 backward_input=(backward := layer.backward_work + layer.forward_work * self._is_recomputed(index)) / 2,
                 backward_weight=backward / 2,
                 memory=self._kept(index) / MIB,
+                transient=max(0, layer.peak - self._kept(index)) / MIB,
                 **self._upkeep(layer.parameters),
             )
             for index, layer in enumerate(model.layers)
@@ -131,11 +132,7 @@ class Estimator:
             index for stage in stages for index in (stage.start - 1, stage.stop - 1) if 0 <= index < len(layers) - 1
         ]
         buffers = _BUFFERS_AT_A_CUT * sum(layers[index].output for index in cuts)
-        # When a layer's backward runs, the later layers of its stage have given their memory back.
-        temporary = max(
-            layers[index].peak - sum(map(self._kept, range(index, stage.stop))) for stage in stages for index in stage
-        )
-        activations = in_flight + temporary + buffers
+        activations = in_flight + buffers
         trained = gradients // (1 + (job.data_parallel.ranks > 1))
         saved = (trained if job.workload.huggingface else weights) + optimizer
         peak = sum(held) + activations

@@ -3,16 +3,30 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import exp, inf
+from itertools import cycle, islice, takewhile
+from math import inf, log
 
-from stageward.planner.cuts import balanced_cut
-from stageward.planner.list_scheduler import ListScheduler, Ordering, Policy
+from stageward.planner.cuts import Choice, balanced_cut
+from stageward.planner.list_scheduler import ListScheduler, Policy
+from stageward.planner.polish import Polisher
+from stageward.planner.starts import Finishes, Layout, usual_placements
 from stageward.plans.costs import Costs
 
-MAX_STAGES_PER_RANK = 6
-_OPS_BUDGET = 1_100_000
+MAX_STAGES_PER_RANK = 8
+_OPS_BUDGET = 300_000
 """The search stops after simulating about this many ops. A time limit would make its result depend on the machine."""
-_TRIALS_PER_LAYER = 120
+_MOST_BUDGETS = 3
+"""With few micro-batches for each rank there is more idle time to win, so the budget is up to this many times that."""
+_OPS_PER_LAYER_AND_RANK = 12_000
+"""A small model has few layouts, and so gets a smaller budget."""
+_OPS_PER_TRIAL = 100
+"""What a trial costs besides its simulation."""
+_STARTING_SHARE, _POLISHING_SHARE = 0.35, 0.3
+_PLACEMENTS_KEPT = 8
+_PASSES_EACH = 16
+"""As many layouts are polished as the budget gives this many passes."""
+_GOOD_ENOUGH = 1.005
+"""The search ends early at this many times the lower bound."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +40,9 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Rating:
-    """A candidate that fits in memory, with the order that the list scheduler found for it and how fast that is."""
+    """A candidate that fits in memory, and how fast the list scheduler's order for it is."""
 
     candidate: Candidate
-    ordering: Ordering
     step_time: float
     score: float
     """What a walk minimizes: the step time, plus a tenth of the mean time at which the ranks finish.
@@ -39,123 +52,139 @@ class Rating:
 
 
 class LocalSearch:
-    """Looks for the fastest candidate within a memory limit, by random walks from several usual placements.
+    """Looks for the fastest plan within a memory limit, by random walks from several starts, and then by polishing.
 
-    It is seeded, and its budget counts ops and trials, so the same costs always give the same result. If `cut` is
-    given, every candidate keeps it.
+    It is seeded, and its budget counts ops, so the same costs always give the same result. If `cut` is given, every
+    candidate keeps it.
     """
 
     def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
         self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
-        self._work = costs.work(microbatches)
+        self._layers, self._finishes = len(costs.layers), Finishes(costs, ranks, microbatches, limit)
         self._random = random.Random(0)
         self._tried: dict[Candidate, Rating | None] = {}
-        self._ops_left = _OPS_BUDGET
-        self._trials = min(_TRIALS_PER_LAYER * len(costs.layers), 150 * ranks * ranks)
+        self._simulated = min(microbatches, max(2 * ranks, 8))
+        """A trial simulates only this many micro-batches, as ranks idle mostly while the pipeline fills and drains."""
+        budget = _OPS_BUDGET * min(max(4 * ranks / microbatches, 1), _MOST_BUDGETS)
+        self._ops_left = min(budget, _OPS_PER_LAYER_AND_RANK * self._layers * (ranks - 1))
 
-    def run(self) -> Rating | None:
-        """Return the fastest candidate tried, or None if none fits in memory. A tie goes to the fewest stages.
+    def run(self, bound: float) -> Choice | None:
+        """Return the fastest plan found, or None if none fits in memory. No plan can be faster than `bound`.
 
-        The budget is spent in three rounds: the best eight starts each get a short walk, the best three of those walk
-        on, and then the best one.
+        Walking and polishing each go in three rounds, of which each keeps only the best few of the round before.
         """
-        walkers = [
-            rating
-            for placement in self._usable_placements()
-            if self._ops_left > 0
-            for rating in self._starts(placement)
-        ]
-        budget = self._ops_left
-        for count, share in ((8, 0.3), (3, 0.3), (1, 0.4)):
+        polishing = _POLISHING_SHARE * self._ops_left
+        walkers = list(self._starts(bound))
+        walking = self._ops_left - polishing
+        for count, share in ((6, 0.3), (3, 0.3), (1, 0.4)):
             walkers = sorted(walkers, key=lambda rating: rating.score)[:count]
-            walkers = [
-                self._walk(rating, budget * share / len(walkers), self._trials * share / len(walkers))
-                for rating in walkers
-            ]
-        return min(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.candidate.cut)), default=None)
+            if walkers and walkers[0].step_time > bound * _GOOD_ENOUGH:
+                walkers = [self._walk(rating, walking * share / len(walkers)) for rating in walkers]
+        ratings = sorted(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.candidate.cut)))
+        return self._polish(ratings, polishing, bound) if ratings else None
 
-    def _starts(self, placement: tuple[int, ...]) -> list[Rating]:
-        """Rate a placement on the cut that evens out time or, if that does not fit, the one that evens out memory."""
-        splits = (True, False) if self._costs.split_costs_more else (True,)
-        for measure in (self._work, self._costs.sizes()):
-            cut = tuple(self._cut or balanced_cut(measure, placement))
-            candidates = (
-                Candidate(cut, placement, Policy(s, stretch=1.3, extra_in_flight=(0,) * len(cut))) for s in splits
-            )
-            if ratings := list(filter(None, map(self._try, candidates))):
-                return ratings
-        return []
+    def _starts(self, bound: float) -> Iterator[Rating]:
+        fastest, stop_at = inf, self._ops_left * (1 - _STARTING_SHARE)
+        for cut, placement in self._layouts_of_cut(self._cut) if self._cut else self._layouts(stop_at):
+            for split in (True, False) if self._costs.split_costs_more else (True,):
+                policy = Policy(split, stretch=2.0, patience=0.35, extra_in_flight=(0,) * len(cut))
+                candidate = Candidate(cut, placement, policy)
+                if candidate not in self._tried and (rating := self._try(candidate, 1.06 * fastest)):
+                    fastest = min(fastest, rating.step_time)
+                    yield rating
+            if fastest < inf and (self._ops_left < stop_at or fastest <= bound * _GOOD_ENOUGH):
+                return
 
-    def _usable_placements(self) -> Iterator[tuple[int, ...]]:
-        for placement in dict.fromkeys(self._placements()):
-            fits = len(placement) == len(self._cut) if self._cut else len(placement) <= len(self._work)
-            if fits and len(set(placement)) == self._ranks:
-                yield placement
+    def _layouts_of_cut(self, cut: Sequence[int]) -> Iterator[Layout]:
+        chunks = -(-len(cut) // self._ranks)
+        for path in usual_placements(self._ranks, (chunks, chunks - 1, chunks + 1)):
+            if len(path) >= len(cut) and len(set(path[: len(cut)])) == self._ranks:
+                yield tuple(cut), path[: len(cut)]
 
-    def _placements(self) -> Iterator[tuple[int, ...]]:
-        """Yield the placements to start from, in which the stages zigzag over the ranks or loop round them.
+    def _layouts(self, stop_at: float) -> Iterator[Layout]:
+        """Even all usual placements out roughly, and then the best few again and again with more effort.
 
-        The last layer is often heavy, so in some of them rank 0 holds only the last stage, or only the first and the
-        last.
+        If none of those fits, there follow the cuts that even out memory.
         """
-        for chunks in (2, 1, 3, 4, -(-len(self._cut or ()) // self._ranks)):
-            for body in (range(self._ranks), range(1, self._ranks)):
-                zigzag = tuple(rank for chunk in range(chunks) for rank in (body[::-1] if chunk % 2 else body))
-                for path in (zigzag, tuple(body) * chunks):
-                    if self._cut:
-                        yield path[: len(self._cut)]
-                    yield from (path,) if len(body) == self._ranks else ((*path, 0), (0, *path, 0))
 
-    def _walk(self, start: Rating, ops: float, trials: float) -> Rating:
-        """Move from neighbour to neighbour until `ops` or `trials` are spent, and return the best rating on the way.
+        def even_out(placement: Sequence[int], effort: int, evenness: float) -> tuple[float, Layout]:
+            moves = effort * min(len(placement), 1000 // len(placement))
+            self._ops_left -= _OPS_PER_TRIAL + moves * (len(placement) + 2 * self._ranks + 12) // 12
+            return self._finishes.even_out(placement, evenness, moves, self._random)
+
+        most_chunks = min(MAX_STAGES_PER_RANK - 1, self._layers // self._ranks + 1)
+        usual = dict.fromkeys(usual_placements(self._ranks, (2, 1, *range(3, most_chunks + 1))))
+        placements = [each for each in usual if len(each) <= self._layers + self._ranks // 2]
+        best = sorted((even_out(each, 4, evenness=2), each) for each in placements)[:_PLACEMENTS_KEPT]
+        yield from (layout for (rating, layout), _ in best if rating < inf)
+        for _, placement in takewhile(lambda _: self._ops_left > stop_at, cycle(best)):
+            rating, layout = even_out(placement, 40, evenness=self._random.choice((1, 2, 4)))
+            if rating < inf:
+                yield layout
+        for placement in placements if not any(self._tried.values()) else ():
+            if len(placement) <= self._layers and len(set(placement)) == self._ranks:
+                yield tuple(balanced_cut(self._costs.sizes(), placement)), placement
+
+    def _walk(self, start: Rating, ops: float) -> Rating:
+        """Move from neighbour to neighbour until `ops` are spent, and return the best rating on the way.
 
         A better neighbour is always taken. To get out of local minima, so is a worse one at times, with a chance that
-        falls by a factor of e for each 0.2% that it is worse.
+        falls by a factor of e for each `heat` that it is worse. In a small plan every move makes a large difference.
         """
         best = current = start
-        stop_at = self._ops_left - ops
-        for _ in range(int(trials) * 4):
-            if self._ops_left < stop_at or trials <= 0:
-                break
-            candidate = self._neighbour(current.candidate)
-            if candidate is None or candidate in self._tried or self._load(candidate) > current.step_time:
+        stop_at, heat = self._ops_left - ops, 0.002 + 0.3 / (self._layers * self._microbatches)
+        while self._ops_left > stop_at:
+            self._ops_left -= _OPS_PER_TRIAL // 6
+            candidate, allowed = self._neighbour(current.candidate), 1 - heat * log(1 - self._random.random())
+            if candidate is None or candidate in self._tried or not self._has_hope(candidate, current):
                 continue
-            trials -= 1
-            if rating := self._try(candidate):
-                worsening = (rating.score - current.score) / (0.002 * current.score or 1)
-                if worsening <= 0 or self._random.random() < exp(-worsening):
-                    current = rating
-                    best = min(best, current, key=lambda rating: rating.score)
+            rating = self._try(candidate, current.step_time * allowed)
+            if rating and rating.score <= current.score * allowed:
+                current = rating
+                best = min(best, current, key=lambda rating: rating.score)
         return best
 
-    def _load(self, candidate: Candidate) -> float:
-        """Return the busiest rank's work in a step, which rules many candidates out without a simulation.
+    def _has_hope(self, candidate: Candidate, current: Rating) -> bool:
+        """A plan idles more than is estimated. So a layout may use up only half of what the current one does."""
+        new, old = (self._finishes.latest(each.cut, each.rank_of) for each in (candidate, current.candidate))
+        return new <= max(old, (old + current.step_time) / 2)
 
-        It is infinite if a stage has no layer or a rank has no stage.
+    def _try(self, candidate: Candidate, slowest: float) -> Rating | None:
+        """Rate a candidate, charge the budget for it, and remember it.
+
+        Return None if it does not fit in memory, or if it is sure to be slower than `slowest`.
         """
-        loads, first = [0.0] * self._ranks, 0
-        for count, rank in zip(candidate.cut, candidate.rank_of, strict=True):
-            loads[rank] += sum(self._work[first : first + count])
-            first += count
-        return (
-            max(loads) * self._microbatches
-            if min(candidate.cut) > 0 and len(set(candidate.rank_of)) == self._ranks
-            else inf
-        )
-
-    def _try(self, candidate: Candidate) -> Rating | None:
-        """Rate a candidate, charge the budget for it, and remember it. Return None if it does not fit in memory."""
-        costs = self._costs.of_stages(candidate.cut)
-        scheduler = ListScheduler(candidate.rank_of, costs, self._limit, candidate.policy)
-        rating = None
-        self._ops_left -= len(self._work)
-        if scheduler.fits():
-            self._ops_left -= len(candidate.cut) * self._microbatches * 3
-            ordering = scheduler.order(self._microbatches)
-            step_time = ordering.makespan + costs.tail(candidate.rank_of)
-            rating = Rating(candidate, ordering, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
+        costs, placement, rating = self._costs.of_stages(candidate.cut), candidate.rank_of, None
+        scheduler = ListScheduler(placement, costs, self._limit, candidate.policy)
+        latest_end, skipped = slowest - costs.tail(placement), self._microbatches - self._simulated
+        if scheduler.fits() and (ordering := scheduler.order(self._simulated, latest_end, skipped)):
+            step_time = costs.step_time(placement, ordering.last_ends)
+            rating = Rating(candidate, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
+        self._ops_left -= _OPS_PER_TRIAL + 2 * self._layers + scheduler.ops_simulated
         self._tried[candidate] = rating
         return rating
+
+    def _polish(self, ratings: Sequence[Rating], ops: float, bound: float) -> Choice:
+        """`ratings` have the fastest first. Of those with the same layout, only that one is polished."""
+        policies: dict[Layout, Policy] = {}
+        for rating in ratings:
+            policies.setdefault((rating.candidate.cut, rating.candidate.rank_of), rating.candidate.policy)
+        size = 3 * len(ratings[0].candidate.cut) * self._microbatches
+        count, polishers = max(1, int(ops / size / _PASSES_EACH)), []
+        for (cut, placement), policy in islice(policies.items(), count):
+            costs = self._costs.of_stages(cut)
+            ordering = ListScheduler(placement, costs, self._limit, policy).order(self._microbatches)
+            assert ordering
+            if ops < 6 * size or costs.step_time(placement, ordering.last_ends) <= bound * _GOOD_ENOUGH:
+                return Choice("searched", ordering.schedule(), cut)
+            polishers.append((Polisher(ordering.schedule(), costs, self._limit), cut))
+        ops -= 3 * size * len(polishers)
+        for kept in (count, max(1, count // 3), 1):
+            polishers = sorted(polishers, key=lambda pair: pair[0].step_time)[:kept]
+            for polisher, _ in polishers:
+                for _ in range(max(1, int(ops / 3 / len(polishers) / (2 * size)))):
+                    polisher.improve()
+        return Choice("searched", polishers[0][0].schedule(), polishers[0][1])
 
     def _neighbour(self, candidate: Candidate) -> Candidate | None:
         """Return `candidate` with one random change, or None if that leaves no usable cut."""
@@ -188,6 +217,6 @@ class LocalSearch:
         cut, rank_of, extras = (
             zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
         )
-        if sum(cut) != len(self._work) or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
+        if sum(cut) != self._layers or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
             return None
         return Candidate(cut, rank_of, replace(policy, extra_in_flight=extras))

@@ -27,6 +27,10 @@ class LayerCost(Section):
     """The layer's share of the optimizer step."""
     state: Amount = 0
     """Memory that it always holds: weights, gradients and the optimizer's state."""
+    transient: Amount = 0
+    """The most memory that it needs on top of `memory`, for a moment in its forward or its backward."""
+    sum: Amount = 0
+    """The time to add up its gradients over the replicas, as far as its own backward does not hide that."""
 
     @property
     def whole_backward(self) -> float:
@@ -58,6 +62,10 @@ class Costs(Section):
     commit: Amount = 0
     """The time from the end of the last op to the optimizer step, apart from the sums of tied gradients."""
     tied: Annotated[tuple[TiedCost, ...], Field(max_length=MAX_LAYERS)] = ()
+    base_memory: Amount = 0
+    """What a rank takes besides its layers. It counts in a job's predicted peak, and not against `memory_limit`."""
+    probe_memory: Amount = 0
+    """The peak during the probe, which a job's own peak includes."""
 
     @model_validator(mode="after")
     def _tied_layers_exist(self) -> Self:
@@ -72,11 +80,13 @@ class Costs(Section):
 
     def work(self, microbatches: int) -> list[float]:
         """Return each layer's time for one micro-batch, with its share of the optimizer step. Cuts balance these."""
-        return [layer.forward + layer.whole_backward + layer.update / microbatches for layer in self.layers]
+        return [
+            layer.forward + layer.whole_backward + (layer.update + layer.sum) / microbatches for layer in self.layers
+        ]
 
     def sizes(self) -> list[float]:
         """Return the memory that each layer would take alone on a rank, with one micro-batch in flight."""
-        sizes = [layer.state + layer.memory for layer in self.layers]
+        sizes = [layer.state + layer.memory + layer.transient for layer in self.layers]
         for tied in self.tied:
             for layer in set(tied.layers):
                 sizes[layer] += tied.state
@@ -92,12 +102,22 @@ class Costs(Section):
                 for action, field in fields.items()
             },
             memory=[sum(layer.memory for layer in stage) for stage in stages],
+            transient=list(map(_transient, stages)),
+            sums=[sum(layer.sum for layer in stage) for stage in stages],
             update=[sum(layer.update for layer in stage) for stage in stages],
             state=[sum(layer.state for layer in stage) for stage in stages],
             tied=[({bisect_right(bounds, layer) - 1 for layer in tied.layers}, tied) for tied in self.tied],
             transfer=self.transfer,
             commit=self.commit,
         )
+
+
+def _transient(layers: Sequence[LayerCost]) -> float:
+    """While one of a stage's layers runs, the later ones hold nothing for that micro-batch."""
+    most = 0.0
+    for layer in layers:
+        most = max(layer.transient, most - layer.memory)
+    return most
 
 
 @dataclass(frozen=True)
@@ -107,6 +127,8 @@ class StageCosts:
     times: dict[str, list[float]]
     """The time of each compute op, as `times[action][stage]`."""
     memory: list[float]
+    transient: list[float]
+    sums: list[float]
     update: list[float]
     state: list[float]
     tied: list[tuple[set[int], TiedCost]]
@@ -125,8 +147,21 @@ class StageCosts:
         """The memory that each rank holds with no micro-batch in flight."""
         return self._by_rank("state", rank_of_stage)
 
+    def rooms(self, rank_of_stage: Sequence[int], limit: float) -> list[float]:
+        """The memory that a limit leaves each rank for activations, whichever of its stages runs."""
+        rooms = [limit - state for state in self.states(rank_of_stage)]
+        by_stage = list(zip(rank_of_stage, self.transient, strict=True))
+        return [room - max(t for own, t in by_stage if own == rank) for rank, room in enumerate(rooms)]
+
+    def step_time(self, rank_of_stage: Sequence[int], last_ends: Sequence[float]) -> float:
+        """The time of a whole step, given when each rank ends its last op. The replicas' sums follow that."""
+        ready_at = list(last_ends)
+        for rank, time in zip(rank_of_stage, self.sums, strict=True):
+            ready_at[rank] += time
+        return max(ready_at) + self.tail(rank_of_stage)
+
     def tail(self, rank_of_stage: Sequence[int]) -> float:
-        """The time from the end of a step's last op to the start of the next step."""
+        """The time from then to the start of the next step."""
         sums = sum(tied.sum for stages, tied in self.tied if len({rank_of_stage[stage] for stage in stages}) > 1)
         return sums + self.commit + max(self.updates(rank_of_stage))
 

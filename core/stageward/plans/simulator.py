@@ -70,7 +70,7 @@ def simulate(plan: Plan, costs: StageCosts) -> Simulation:
                 arrivals[schedule.compute_of(op)] = ends[op] + costs.transfer
 
     updates = costs.updates(schedule.placement)
-    step_time = max(ends.values()) + costs.tail(schedule.placement)
+    step_time = costs.step_time(schedule.placement, [max(ends[e.op] for e in entries) for entries in plan.ranks])
     computing = [sum(map(costs.time, ops)) for ops in schedule.ranks]
     longest = max(ends[ops[-1]] - starts[ops[0]] for ops in schedule.ranks)
     loads = [
@@ -91,7 +91,8 @@ def _idle(busy: float, total: float) -> float:
 
 def ideal_step_time(schedule: Schedule, costs: StageCosts) -> float:
     """The step time if no transfer is ever held up, which lowering achieves with the `overlap` policy."""
-    return max(end for *_, end in timeline(schedule, costs)) + costs.tail(schedule.placement)
+    last_ends = {rank: end for rank, *_, end in timeline(schedule, costs)}
+    return costs.step_time(schedule.placement, [last_ends[rank] for rank in range(len(schedule.ranks))])
 
 
 def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, Op | None, float, float]]:
@@ -114,15 +115,18 @@ def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:
 
 
 def peak_activations(schedule: Schedule, costs: StageCosts) -> list[float]:
-    """Return the most activation memory on each rank. A stage holds a micro-batch's from its F to its B or W."""
+    """Return the most activation memory on each rank, with the transient memory of the op that runs.
+
+    A stage holds a micro-batch's activations from its F to its B or W.
+    """
     peaks = []
     for ops in schedule.ranks:
         held = peak = 0.0
         for op in ops:
             if op.action == "F":
                 held += costs.memory[op.stage]
-                peak = max(peak, held)
-            elif op.action != "I":
+            peak = max(peak, held + costs.transient[op.stage])
+            if op.action in ("B", "W"):
                 held -= costs.memory[op.stage]
         peaks.append(peak)
     return peaks

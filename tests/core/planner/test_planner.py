@@ -1,17 +1,21 @@
 import random
+from itertools import product
 
 import pytest
 
 from benchmarks.planner import best_of_torch
 from stageward.errors import BadInput
 from stageward.job import Pipeline
-from stageward.planner import search
-from stageward.planner.auto import choose, lower_bound
+from stageward.planner import bounds, search
+from stageward.planner.auto import choose
+from stageward.planner.bounds import lower_bound
 from stageward.planner.choice import choice_for
 from stageward.planner.cuts import balanced_cut
+from stageward.planner.polish import Polisher
+from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.plans.lowering import Routing, lower
-from stageward.plans.simulator import simulate
+from stageward.plans.simulator import ideal_step_time, peak_memory, simulate
 from stageward.plans.verifier import verify
 
 
@@ -131,3 +135,52 @@ def test_a_named_schedule_keeps_within_the_memory_limit_or_is_refused(schedule):
     for pipeline in ({"memory_limit_mb": 30}, {"memory_limit_mb": 40, "layers_per_stage": cut()}):
         with pytest.raises(BadInput, match="over the memory limit"):
             cut(**pipeline)
+
+
+def test_the_bound_knows_that_layers_cannot_be_divided_and_that_a_gradient_has_to_come_back():
+    assert lower_bound(costs_of([3, 1, 1, 1, 1, 3]), 3, 10) == pytest.approx(10 * 2.8 * 4, rel=0.002)
+    assert lower_bound(costs_of([1] * 8 + [9]), 4, 2) >= 8 + 2 * 2 * 9 + 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_packing_never_rules_out_what_some_assignment_does(seed):
+    pick = random.Random(seed)
+    sizes, ranks = [pick.choice((0, 0.1, 1, 1, pick.uniform(1, 2), 5)) for _ in range(6)], pick.randint(1, 3)
+    taken = [pick.uniform(0, 2) for _ in range(ranks)]
+    best = min(
+        max(
+            lost + sum(size for size, own in zip(sizes, homes, strict=True) if own == rank)
+            for rank, lost in enumerate(taken)
+        )
+        for homes in product(range(ranks), repeat=len(sizes))
+    )
+    assert best - 0.01 <= bounds._least_time(sizes, taken, 0) <= best + 1e-9
+
+
+@pytest.mark.parametrize("name", ["1f1b", "interleaved", "zero_bubble", "zbv", "dualpipev"])
+def test_polishing_keeps_the_ops_the_memory_limit_and_the_order_of_the_forwards(name):
+    schedule = make_schedule(name, 4, 8)
+    costs = costs_of([1 + stage % 3 / 2 for stage in range(schedule.stages)], transfer=0.4)
+    stages = costs.of_stages([1] * schedule.stages)
+    limit = max(peak_memory(schedule, stages))
+    polisher = Polisher(schedule, stages, limit)
+    for _ in range(5):
+        polisher.improve()
+    polished = polisher.schedule()
+    assert verify(lower(polished, Routing())).verdict == "safe"
+    assert ideal_step_time(polished, stages) <= polisher.step_time + 1e-9
+    gain = ideal_step_time(schedule, stages) - polisher.step_time
+    assert gain > (1e-6 if name in ("interleaved", "zero_bubble") else -1e-6)
+    assert max(peak_memory(polished, stages)) <= limit + 1e-9
+    for ops in polished.ranks:
+        forwards = sorted((op for op in ops if op.action == "F"), key=lambda op: op.stage)
+        assert forwards == sorted(forwards)
+
+
+def test_transient_memory_counts_against_the_limit():
+    plain = costs_of([1] * 4, memory_limit=6)
+    layers = (*plain.layers[:-1], plain.layers[-1].model_copy(update={"transient": 4.5}))
+    costs = plain.model_copy(update={"layers": layers})
+    choice = choose(costs, 2, 4)
+    assert choice.schedule.placement.count(choice.schedule.placement[-1]) == choice.layers_per_stage[-1] == 1
+    assert 5.5 <= simulated(choice, costs).peak_memory <= 6

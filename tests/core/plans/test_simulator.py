@@ -60,3 +60,11 @@ def test_a_trace_has_a_track_for_each_stream_and_an_arrow_for_each_transfer():
     starts, ends = ({e["id"]: e for e in events if e["ph"] == phase} for phase in "sf")
     assert len(starts) == len(ends) == 6
     assert all(starts[id]["ts"] < ends[id]["ts"] and starts[id]["pid"] != ends[id]["pid"] for id in starts)
+
+
+def test_the_replicas_sums_follow_each_ranks_last_op():
+    """The second rank ends two units before the first, which hides that much of its sum."""
+    layers = [LayerCost(forward=1, backward_input=1, backward_weight=1, memory=1, sum=time) for time in (1, 5)]
+    assert (
+        simulate(lower(make_schedule("1f1b", 2, 1), Routing()), Costs(layers=layers).of_stages([1, 1])).step_time == 9
+    )
