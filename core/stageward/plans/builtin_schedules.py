@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import cast
 
 from stageward.errors import BadInput
+from stageward.gc_pause import gc_paused
 from stageward.plans.ops import Action, Op
 from stageward.plans.plan import MOST_OPS_EACH, check_size
 from stageward.plans.schedule import Schedule
@@ -125,6 +126,7 @@ def check_schedule_size(name: str, ranks: int, microbatches: int, chunks: int) -
     check_size(stage_count(name, ranks, chunks) * microbatches * ops_each)
 
 
+@gc_paused()
 def make_schedule(name: str, ranks: int, microbatches: int, chunks: int = 2) -> Schedule:
     if name not in SCHEDULES:
         raise BadInput(f"There is no schedule '{name}'. {suggest(name, ['auto', *SCHEDULES])}")

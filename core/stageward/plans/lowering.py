@@ -5,11 +5,13 @@ between producer and consumer, and each rank's list is its own ops in that order
 then a way for every rank to finish with one op at a time. So the plan cannot deadlock, and streams decide only speed.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from heapq import heappop, heappush
 from itertools import count, pairwise
-from typing import Literal
+from operator import itemgetter
+from typing import Any, Literal
 
 from stageward.errors import BadInput
 from stageward.gc_pause import gc_paused
@@ -22,6 +24,8 @@ from stageward.plans.validity import schedule_flaws
 from stageward.streams import DEFAULT_STREAM
 
 StreamPolicy = Literal["overlap", "recv_on_default", "default"]
+_new = tuple.__new__
+"""Makes a named tuple in half the time that calling its class takes."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def lower(
     else:
         stage_costs = unit_costs(schedule.stages).of_stages([1] * schedule.stages)
     ranks = tuple(
-        tuple(_entries(placed, routing.streams(rank), schedule))
+        tuple(_entries(*placed, routing.streams(rank), schedule))
         for rank, placed in enumerate(_place_transfers(schedule, routing, stage_costs))
     )
     return Plan(ranks, tuple(layers_per_stage) if layers_per_stage else None)
@@ -105,81 +109,80 @@ def repaired(plan: Plan) -> Plan:
         raise Irreparable(str(cycle)) from None
 
 
-def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> Iterator[list[tuple[Op, Op]]]:
-    """Yield each rank's ops in order, transfers included, as pairs of an op and its compute op.
+def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) -> list[tuple[list[Action], list[Op]]]:
+    """Return each rank's list, transfers included, as the actions and the compute op that each belongs to.
 
-    The compute op of a send is its producer, that of a receive is its consumer, and that of a compute op is itself.
+    A transfer goes right after its producer, so that it overlaps compute. But a receive on the default stream would
+    hold compute up there, so that transfer goes just before its consumer starts.
     """
-    # A point of the global order sorts by simulated time, then by a compute op's sequence number to break ties, and
-    # then by whether it is before (0), at (1) or after (2) that op.
-    points: list[list[tuple[float, int, int, Op, Action | None]]] = [[] for _ in schedule.ranks]
-    ends: dict[Op, tuple[float, int]] = {}
-    for sequence, (rank, op, source, start, end) in enumerate(timeline(schedule, costs)):
+    # A point of the global order is [time, runs, op, reader]. It runs the op, or sends its result to a reader, or both.
+    points: list[list[Any]] = []
+    unread: dict[Op, list[Any]] = {}
+    for rank, op, source, start, end in timeline(schedule, costs):
         if source:
-            # A transfer goes right after its producer, so that it overlaps compute. But a receive on the default stream
-            # would hold compute up there, so that transfer goes just before its consumer starts.
-            at, tie, side = (start, sequence, 0) if rank in routing.receives else (*ends[source], 2)
-            points[rank].append((at, tie, side, op, "RECV_F" if op.action == "F" else "RECV_B"))
-            points[schedule.rank_of[source.stage]].append(
-                (at, tie, side, source, "SEND_F" if op.action == "F" else "SEND_B")
-            )
-        ends[op] = end, sequence
-        points[rank].append((end, sequence, 1, op, None))
-    for placed in points:
-        yield [(op.doing(transfer) if transfer else op, op) for _, _, _, op, transfer in sorted(placed)]
+            point = unread.pop(source)
+            if rank in routing.receives:
+                points.append([start, False, source, op])
+            else:
+                point[3] = op
+        unread[op] = point = [end, True, op, None]
+        points.append(point)
+    points.sort(key=itemgetter(0))  # The sort is stable, so ties stay in dependency order.
+    placed: list[tuple[list[Action], list[Op]]] = [([], []) for _ in schedule.ranks]
+    of_stage = [placed[rank] for rank in schedule.placement]
+    for _, runs, op, reader in points:
+        (actions, computes), is_forward = of_stage[op[0]], op[1] == "F"
+        if runs:
+            actions.append(op[1])
+            computes.append(op)
+        if reader:
+            actions.append("SEND_F" if is_forward else "SEND_B")
+            computes.append(op)
+            actions, computes = of_stage[reader[0]]
+            actions.append("RECV_F" if is_forward else "RECV_B")
+            computes.append(reader)
+    return placed
 
 
-def _entries(placed: list[tuple[Op, Op]], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
+def _entries(actions: list[Action], computes: list[Op], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
     """Yield one rank's entries, with the stream, the buffer and the wait of each op.
 
     A send waits for its producer, a consumer for its receive, and a receive for the last reader of its buffer. A wait
     within one stream is left out, and so is one that an earlier wait implies. Each stream waits for only one other: the
     side streams for the default one, and that for the receives. So it is enough to keep, in `reached`, the furthest
     position that each stream has waited for.
+
+    A receive gets the buffer of its channel that has been free for longest, or a new one.
     """
-    positions = {op: position for position, (op, _) in enumerate(placed)}
-    buffers = _Buffers(positions, schedule)
-    reached = dict.fromkeys(streams.values(), -1)
-    feeds: dict[Op, Op] = {}
-    for op, compute in placed:
-        stream, buffer = streams[op.action], None
-        if op is compute:
-            need = feeds.pop(op, None)
-            buffers.release(op)
-        elif op.action in SENDS:
-            need = compute
+    ops = computes.copy()
+    positions = {op: position for position, op in enumerate(computes) if actions[position] in COMPUTE}
+    following, last_uses = dict(pairwise(positions.values())), schedule.last_uses
+    reached, overlaps = dict.fromkeys(streams.values(), -1), streams["RECV_F"] != DEFAULT_STREAM
+    feeds = [-1] * len(ops)
+    """For each compute op, the position of the receive that it reads, if that is on another stream."""
+    taken: dict[object, list[tuple[int, str]]] = defaultdict(list)
+    """For each channel, a heap of its buffers by the position of the last op that reads each."""
+    names = (f"b{number}" for number in count())
+    for position, action in enumerate(actions):
+        op, stream, buffer = ops[position], streams[action], None
+        if action in COMPUTE:
+            need = feeds[position]
         else:
-            feeds[compute] = op
-            buffer, need = buffers.take(op, compute, overlaps=stream != DEFAULT_STREAM)
-        if need and streams[need.action] != stream and (position := positions[need]) > reached[stream]:
-            reached[stream] = position
-            yield Entry(op, stream, (need,), buffer)
+            need = compute = positions[op]
+            stage, _, microbatch = op
+            op = ops[position] = _new(Op, (stage, action, microbatch))
+            if action in RECEIVES:
+                feeds[compute], buffers = position if overlaps else -1, taken[stage, action]
+                # If the op just before the consumer frees the buffer, a receive that waited would overlap no compute.
+                if buffers and buffers[0][0] < position and not (overlaps and following[buffers[0][0]] == compute):
+                    need, buffer = heappop(buffers)
+                else:
+                    need, buffer = -1, next(names)
+                heappush(buffers, (positions[last_uses[stage][microbatch]], buffer))
+            if stream == DEFAULT_STREAM:
+                need = -1
+        if need > reached[stream]:
+            reached[stream] = need
+            yield _new(Entry, (op, stream, (ops[need],), buffer))
         else:
-            yield Entry(op, stream, (), buffer)
-
-
-class _Buffers:
-    """Gives each receive the buffer of its channel that has been free for longest, or a new one."""
-
-    def __init__(self, ops: Iterable[Op], schedule: Schedule) -> None:
-        self._schedule = schedule
-        self._preceding = {op: before for before, op in pairwise(op for op in ops if op.action in COMPUTE)}
-        self._free: dict[object, deque[tuple[str, Op]]] = defaultdict(deque)
-        self._held: dict[Op, list[tuple[object, str]]] = defaultdict(list)
-        self._names = (f"b{number}" for number in count())
-
-    def take(self, receive: Op, consumer: Op, *, overlaps: bool) -> tuple[str, Op | None]:
-        """Return a buffer for `receive`, and the op that last reads its old contents, or None if it is new."""
-        free = self._free[channel := receive[:2]]
-        # If the op just before the consumer frees the buffer, a receive that waited for it would overlap no compute.
-        if free and not (overlaps and free[0][1] == self._preceding.get(consumer)):
-            taken: tuple[str, Op | None] = free.popleft()
-        else:
-            taken = next(self._names), None
-        self._held[self._schedule.last_use(consumer)].append((channel, taken[0]))
-        return taken
-
-    def release(self, reader: Op) -> None:
-        """Free the buffers whose last reader is `reader`."""
-        for channel, buffer in self._held.pop(reader, ()):
-            self._free[channel].append((buffer, reader))
+            yield _new(Entry, (op, stream, (), buffer))

@@ -11,6 +11,8 @@ COMPUTE = frozenset({"F", "B", "I", "W"})
 SENDS = frozenset({"SEND_F", "SEND_B"})
 RECEIVES = frozenset({"RECV_F", "RECV_B"})
 
+TRANSFERS: tuple[Action, ...] = ("SEND_F", "RECV_F", "SEND_B", "RECV_B")
+
 _FAR_END: dict[Action, tuple[int, Action]] = {
     "SEND_F": (+1, "RECV_F"),
     "RECV_F": (-1, "SEND_F"),

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from stageward.errors import BadInput
@@ -48,8 +49,17 @@ class Plan:
     layers_per_stage: tuple[int, ...] | None = None
 
     @cached_property
+    def ops(self) -> list[list[Op]]:
+        """Each rank's list without its streams, waits and buffers."""
+        return [list(map(itemgetter(0), entries)) for entries in self.ranks]
+
+    @cached_property
+    def transfers(self) -> list[list[Op]]:
+        return [[op for op in ops if op[1] not in COMPUTE] for ops in self.ops]
+
+    @cached_property
     def schedule(self) -> Schedule:
-        return Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE] for entries in self.ranks])
+        return Schedule([[op for op in ops if op[1] in COMPUTE] for ops in self.ops])
 
 
 def check_size(ops: int) -> None:

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 
 from stageward.errors import BadInput
-from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.ops import Op
+
+_STAGE, _MICROBATCH = itemgetter(0), itemgetter(2)
+OpTable = dict[int, dict[int, Op]]
+"""Ops by stage, and then by micro-batch. Looking an op up is quicker than making it anew."""
 
 
 class CyclicOrder(BadInput):
@@ -20,46 +26,52 @@ class Schedule:
 
     def __init__(self, ranks: Sequence[Sequence[Op]]) -> None:
         self.ranks = tuple(tuple(ops) for ops in ranks)
-        self.rank_of = {op.stage: rank for rank, ops in enumerate(self.ranks) for op in ops}
+        self.rank_of = {stage: rank for rank, ops in enumerate(self.ranks) for stage in dict.fromkeys(map(_STAGE, ops))}
         self.stages = max(self.rank_of, default=-1) + 1
-        self.microbatches = max((op.microbatch for ops in self.ranks for op in ops), default=-1) + 1
+        self.microbatches = max(map(_MICROBATCH, chain(*self.ranks)), default=-1) + 1
 
     @cached_property
-    def _by_action(self) -> dict[str, dict[tuple[int, int], Op]]:
-        """The ops by action, then by stage and micro-batch. Looking an op up is quicker than making it anew."""
-        tables: dict[str, dict[tuple[int, int], Op]] = {action: {} for action in COMPUTE}
+    def _tables(self) -> tuple[OpTable, OpTable, OpTable]:
+        forwards, backwards, weights = ({stage: dict[int, Op]() for stage in self.rank_of} for _ in range(3))
+        table_of = {"F": forwards, "B": backwards, "I": backwards, "W": weights}
         for ops in self.ranks:
             for op in ops:
-                tables[op.action][op.stage, op.microbatch] = op
-        return tables
+                table_of[op[1]][op[0]][op[2]] = op
+        return forwards, backwards, {stage: forwards[stage] | backwards[stage] | weights[stage] for stage in forwards}
+
+    @cached_property
+    def forwards(self) -> OpTable:
+        return self._tables[0]
+
+    @cached_property
+    def backwards(self) -> OpTable:
+        """The ops that turn the gradient of a stage's output into that of its input: each a B or an I."""
+        return self._tables[1]
+
+    @cached_property
+    def last_uses(self) -> OpTable:
+        """The ops after which nothing reads the memory of a stage and micro-batch. In an evaluation, the forwards."""
+        return self._tables[2]
 
     @cached_property
     def placement(self) -> list[int]:
         """The rank of each stage."""
         return [self.rank_of[stage] for stage in range(self.stages)]
 
-    def backward(self, stage: int, microbatch: int) -> Op:
-        """The op that turns the gradient of a stage's output into that of its input."""
-        return self._by_action["B"].get(key := (stage, microbatch)) or self._by_action["I"][key]
-
     def compute_of(self, transfer: Op) -> Op:
         """The op whose result a send carries, or which reads what a receive delivers."""
         stage, action, microbatch = transfer
-        return self._by_action["F"][stage, microbatch] if action[-1] == "F" else self.backward(stage, microbatch)
+        return (self.forwards if action[-1] == "F" else self.backwards)[stage][microbatch]
 
     def last_use(self, op: Op) -> Op:
-        """The op after which nothing reads the memory of `op`'s stage and micro-batch."""
-        key, tables = (op.stage, op.microbatch), self._by_action
-        return tables["B"].get(key) or tables["W"].get(key) or tables["F"][key]  # An evaluation has no backward.
+        return self.last_uses[op.stage][op.microbatch]
 
     def source(self, op: Op) -> Op | None:
         """The op of a neighbouring stage whose result `op` reads."""
         stage, action, microbatch = op
         if action == "F":
-            return Op(stage - 1, "F", microbatch) if stage else None
-        if action == "W" or stage == self.stages - 1:
-            return None
-        return self.backward(stage + 1, microbatch)
+            return self.forwards[stage - 1][microbatch] if stage else None
+        return None if action == "W" or stage == self.stages - 1 else self.backwards[stage + 1][microbatch]
 
     def reads(self, op: Op) -> Iterator[Op]:
         """Every op whose result `op` directly reads."""
@@ -67,39 +79,6 @@ class Schedule:
             yield source
         if op.action != "F":
             yield op.doing("I" if op.action == "W" else "F")
-
-    def in_dependency_order(self) -> Iterator[tuple[int, Op, Op | None]]:
-        """Yield (rank, op, source) for every op, after its source and after the ops before it on its rank.
-
-        Each rank runs until it needs a source that is not done, and goes on once that is. If ranks are still waiting
-        when none can run, this raises `CyclicOrder`.
-        """
-        done: set[Op] = set()
-        waiting: dict[Op, int] = {}
-        cursors = [0] * len(self.ranks)
-        runnable = list(range(len(self.ranks)))
-        while runnable:
-            rank = runnable.pop()
-            while cursors[rank] < len(self.ranks[rank]):
-                op = self.ranks[rank][cursors[rank]]
-                source = self.source(op)
-                if source and source not in done:
-                    waiting[source] = rank
-                    break
-                yield rank, op, source
-                done.add(op)
-                cursors[rank] += 1
-                if op in waiting:
-                    runnable.append(waiting.pop(op))
-        if waiting:
-            stalls = [
-                f"rank {rank} stops at {self.ranks[rank][cursors[rank]]}, which reads {source}"
-                for source, rank in waiting.items()
-            ]
-            raise CyclicOrder(
-                f"The compute order itself is a cycle: {'; '.join(stalls[:8])}. "
-                "No choice of streams can cure that; reorder the compute ops."
-            )
 
     def forward_only(self, microbatches: int) -> "Schedule":
         """The schedule of an evaluation, on the same placement of stages."""

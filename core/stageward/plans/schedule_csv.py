@@ -37,8 +37,8 @@ def parse_schedule_csv(data: bytes) -> Schedule:
 
 def _flaws(schedule: Schedule, rows: list[list[Op]]) -> Iterator[Flaw]:
     yield from schedule_flaws(schedule)
-    if any(op.action not in COMPUTE for ops in rows for op in ops):
-        yield from transfer_flaws(schedule, rows)
+    if any(transfers := [[op for op in ops if op.action not in COMPUTE] for ops in rows]):
+        yield from transfer_flaws(schedule, transfers)
 
 
 def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:

@@ -1,6 +1,5 @@
 """Times a plan under given costs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import add
 
@@ -9,7 +8,7 @@ from stageward.gc_pause import gc_paused
 from stageward.plans.costs import StageCosts
 from stageward.plans.ops import COMPUTE, RECEIVES, Op
 from stageward.plans.plan import Plan
-from stageward.plans.schedule import Schedule
+from stageward.plans.schedule import CyclicOrder, Schedule
 from stageward.plans.trace import Span
 from stageward.plans.waits import finishing_order, plan_waits, stream_queues
 
@@ -95,18 +94,47 @@ def ideal_step_time(schedule: Schedule, costs: StageCosts) -> float:
     return costs.step_time(schedule.placement, [last_ends[rank] for rank in range(len(schedule.ranks))])
 
 
-def timeline(schedule: Schedule, costs: StageCosts) -> Iterator[tuple[int, Op, Op | None, float, float]]:
-    """Time a schedule as if no transfer were held up, and yield (rank, op, source, start, end) in dependency order.
+def timeline(schedule: Schedule, costs: StageCosts) -> list[tuple[int, Op, Op | None, float, float]]:
+    """Time a schedule as if no transfer were held up, and return (rank, op, source, start, end) in dependency order.
 
-    `source` is the op on another rank whose result `op` reads, or None if it needs no transfer.
+    `source` is the op on another rank whose result `op` reads, or None if it needs no transfer. Each rank runs until it
+    needs a result that is not there, and goes on once it is. If no rank can go on, this raises `CyclicOrder`.
     """
+    timed: list[tuple[int, Op, Op | None, float, float]] = []
     ends: dict[Op, float] = {}
-    free_at = [0.0] * len(schedule.ranks)
-    for rank, op, source in schedule.in_dependency_order():
-        remote = source if source and schedule.rank_of[source.stage] != rank else None
-        start = max(free_at[rank], ends[remote] + costs.transfer) if remote else free_at[rank]
-        ends[op] = free_at[rank] = start + costs.time(op)
-        yield rank, op, remote, start, free_at[rank]
+    """Those of the ops whose result has not been read yet."""
+    waiting: dict[Op, int] = {}
+    cursors, free_at = [0] * len(schedule.ranks), [0.0] * len(schedule.ranks)
+    runnable, times, rank_of, source_of = list(range(len(cursors))), costs.times, schedule.rank_of, schedule.source
+    while runnable:
+        rank = runnable.pop()
+        ops, cursor, end = schedule.ranks[rank], cursors[rank], free_at[rank]
+        while cursor < len(ops):
+            start = end
+            if source := source_of(op := ops[cursor]):
+                if (ready_at := ends.pop(source, None)) is None:
+                    waiting[source] = rank
+                    break
+                if rank_of[source[0]] == rank:
+                    source = None
+                elif ready_at + costs.transfer > start:
+                    start = ready_at + costs.transfer
+            ends[op] = end = start + times[op[1]][op[0]]
+            timed.append((rank, op, source, start, end))
+            cursor += 1
+            if op in waiting:
+                runnable.append(waiting.pop(op))
+        cursors[rank], free_at[rank] = cursor, end
+    if waiting:
+        stalls = [
+            f"rank {rank} stops at {schedule.ranks[rank][cursors[rank]]}, which reads {source}"
+            for source, rank in waiting.items()
+        ]
+        raise CyclicOrder(
+            f"The compute order itself is a cycle: {'; '.join(stalls[:8])}. "
+            "No choice of streams can cure that; reorder the compute ops."
+        )
+    return timed
 
 
 def peak_memory(schedule: Schedule, costs: StageCosts) -> list[float]:

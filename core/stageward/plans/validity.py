@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from stageward.plans.ops import COMPUTE, RECEIVES, Action, Op
@@ -21,7 +22,7 @@ def plan_flaws(plan: Plan) -> Iterator[Flaw]:
     """Yield what is wrong with a plan's form. Each rule assumes that those before it hold, so take only the first."""
     yield from _entry_flaws(plan)
     yield from schedule_flaws(plan.schedule)
-    yield from transfer_flaws(plan.schedule, [[entry.op for entry in entries] for entries in plan.ranks])
+    yield from transfer_flaws(plan.schedule, plan.transfers)
     cut, stages = plan.layers_per_stage, plan.schedule.stages
     if cut is not None and (len(cut) != stages or min(cut) < 1):
         yield Flaw((), f"layers_per_stage is {list(cut)}. Give a count of at least 1 for each of {stages} stages.")
@@ -31,9 +32,9 @@ def _entry_flaws(plan: Plan) -> Iterator[Flaw]:
     for rank, entries in enumerate(plan.ranks):
         earlier: set[Op] = set()
         for op, stream, after, buffer in entries:
-            if op.action in COMPUTE and stream != DEFAULT_STREAM:
+            if stream != DEFAULT_STREAM and op[1] in COMPUTE:
                 yield Flaw((op,), f"{op} is on stream {stream}. Compute runs on {DEFAULT_STREAM}.")
-            if buffer is not None and op.action not in RECEIVES:
+            if buffer is not None and op[1] not in RECEIVES:
                 yield Flaw((op,), f"{op} names a buffer, which only a receive may do. Remove it.")
             for named in after:
                 if named not in earlier:
@@ -44,26 +45,32 @@ def _entry_flaws(plan: Plan) -> Iterator[Flaw]:
 def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
     if not schedule.ranks:
         yield Flaw((), "There are no ranks.")
-    positions: dict[Op, int] = {}
-    actions: dict[tuple[int, int], str] = defaultdict(str)
+    actions: dict[int, dict[int, str]] = defaultdict(lambda: defaultdict(str))
+    """The actions of each stage and micro-batch, in their order."""
     for rank, ops in enumerate(schedule.ranks):
         if not ops:
             yield Flaw((), f"Rank {rank} computes nothing. Give it a stage, or remove it.")
-        for position, op in enumerate(ops):
-            if (home := schedule.rank_of[op.stage]) != rank:
-                yield Flaw((op,), f"Stage {op.stage} is on ranks {rank} and {home}. Keep it on one.")
-            if op in positions:
+        for op in ops:
+            stage, action, microbatch = op
+            if (home := schedule.rank_of[stage]) != rank:
+                yield Flaw((op,), f"Stage {stage} is on ranks {rank} and {home}. Keep it on one.")
+            if action in (so_far := (own := actions[stage])[microbatch]):
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
-            positions[op] = position
-            actions[op.stage, op.microbatch] += op.action
+            own[microbatch] = so_far + action
+    rank_of, doubtful = schedule.rank_of, set[int]()
+    """The stages in which an op may come before one that it reads."""
     for stage in range(schedule.stages):
         for microbatch in range(schedule.microbatches):
-            if (present := actions.get((stage, microbatch), "")) not in ("FB", "FIW"):
+            if (present := actions[stage].get(microbatch, "")) not in ("FB", "FIW"):
                 yield from _action_flaws(Op(stage, "F", microbatch), present)
-    for rank, ops in enumerate(schedule.ranks):
-        for position, op in enumerate(ops):
+                doubtful.add(stage)
+        if stage and rank_of[stage] == rank_of[stage - 1]:
+            doubtful |= {stage - 1, stage}
+    for rank in sorted({rank_of[stage] for stage in doubtful}):
+        positions = {op: position for position, op in enumerate(schedule.ranks[rank])}
+        for op, position in positions.items():
             for read in schedule.reads(op):
-                if schedule.rank_of[read.stage] == rank and positions[read] > position:
+                if positions.get(read, -1) > position:
                     yield Flaw((op, read), f"{op} comes before {read}, whose result it reads. Swap them.")
 
 
@@ -79,7 +86,7 @@ def _action_flaws(forward: Op, present: str) -> Iterator[Flaw]:
 
 
 def transfer_flaws(schedule: Schedule, ranks: Sequence[Sequence[Op]]) -> Iterator[Flaw]:
-    """Yield a flaw for each transfer in `ranks` that is repeated or surplus, and each needed one that is missing."""
+    """Yield a flaw for each of the ranks' transfers that is repeated or surplus, and for each that is missing."""
     rank_of, microbatches = schedule.rank_of, range(schedule.microbatches)
     ends: list[list[tuple[int, Action]]] = [[] for _ in ranks]
     for stage in range(schedule.stages - 1):
@@ -87,16 +94,15 @@ def transfer_flaws(schedule: Schedule, ranks: Sequence[Sequence[Op]]) -> Iterato
             ends[rank_of[stage]] += [(stage, "SEND_F"), (stage, "RECV_B")]
             ends[rank_of[stage + 1]] += [(stage + 1, "RECV_F"), (stage + 1, "SEND_B")]
     for rank, ops in enumerate(ranks):
-        needed, seen = set(ends[rank]), set[Op]()
+        needed = [op for stage, action in ends[rank] for op in zip(repeat(stage), repeat(action), microbatches)]
+        if len(ops) == len(needed) and set(ops).issuperset(needed):
+            continue
+        wanted, seen = set(needed), set[Op]()
         for op in ops:
-            if op.action in COMPUTE:
-                continue
             if op in seen:
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
-            if op[:2] not in needed or op.microbatch not in microbatches:
+            if op not in wanted:
                 yield Flaw((op,), f"{op} is surplus: rank {rank} has no such transfer to make. Remove it.")
             seen.add(op)
-        if len(seen) < len(needed) * len(microbatches):
-            for op in (Op(*end, index) for end in ends[rank] for index in microbatches):
-                if op not in seen:
-                    yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")
+        for op in (Op(*each) for each in needed if each not in seen):
+            yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")

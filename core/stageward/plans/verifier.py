@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from stageward.gc_pause import gc_paused
-from stageward.plans.ops import COMPUTE, RECEIVES, SENDS, Op
+from stageward.plans.ops import COMPUTE, SENDS, Action, Op
 from stageward.plans.plan import Entry, Plan
 from stageward.plans.schedule import Schedule
 from stageward.plans.validity import Flaw, plan_flaws
@@ -17,6 +18,7 @@ from stageward.plans.waits import (
     find_cycle,
     finishes_in_list_order,
     finishing_order,
+    not_directly_ordered,
     plan_waits,
     stream_queues,
 )
@@ -43,16 +45,15 @@ def verify(plan: Plan) -> Finding:
         return _finding("invalid", flaw)
     for flaw in _mismatches(plan):
         return _finding("mismatch", flaw)
-    for entries in plan.ranks:
-        for flaw in _races(entries, plan.schedule):
+    for entries, ops in zip(plan.ranks, plan.ops, strict=True):
+        for flaw in _races(entries, ops, plan.schedule):
             return _finding("race", flaw)
 
-    lists = [[entry.op for entry in entries] for entries in plan.ranks]
-    if finishes_in_list_order(lists):
+    if finishes_in_list_order(plan):
         return Finding("safe", (), "It finishes even if every rank runs one op at a time.")
     if stall := _stall(plan, stream_queues(plan), plan_waits(plan)):
         return Finding("deadlock", stall[0], f"Deadlock: {stall[1]}\n{_REPAIR}")
-    stall = _stall(plan, lists, {})
+    stall = _stall(plan, plan.ops, {})
     assert stall
     opening = "It finishes only if streams advance independently, which CUDA does not promise. If they do not,"
     return Finding("needs_concurrency", stall[0], f"{opening} {stall[1]}\n{_REPAIR}")
@@ -63,37 +64,56 @@ def _finding(verdict: Verdict, flaw: Flaw) -> Finding:
 
 
 def _mismatches(plan: Plan) -> Iterator[Flaw]:
-    ends: dict[tuple[int, str], list[Op]] = defaultdict(list)
-    for entries in plan.ranks:
-        for op, _, _, _ in entries:
-            if op.action not in COMPUTE:
-                ends[op[:2]].append(op)
-    for (_, action), sends in ends.items():
-        if action in SENDS:
-            for send, receive in zip(sends, ends[sends[0].partner[:2]], strict=True):
-                if send.microbatch != receive.microbatch:
-                    yield Flaw(
-                        (send, receive),
-                        f"A channel pairs by order alone, so {receive} would get the data of {send}. "
-                        "Put both ends in the same order.",
-                    )
+    orders: dict[tuple[int, Action], list[int]] = defaultdict(list)
+    """For each end of a channel, the micro-batches in the order in which it takes them."""
+    for stage, action, microbatch in chain(*plan.transfers):
+        orders[stage, action].append(microbatch)
+    for (stage, action), sent in orders.items():
+        end = Op(stage, action, 0).partner
+        if action in SENDS and sent != (received := orders[end[:2]]):
+            one, other = next(pair for pair in zip(sent, received, strict=True) if pair[0] != pair[1])
+            send, receive = Op(stage, action, one), end._replace(microbatch=other)
+            yield Flaw(
+                (send, receive),
+                f"A channel pairs by order alone, so {receive} would get the data of {send}. "
+                "Put both ends in the same order.",
+            )
 
 
-def _races(entries: Sequence[Entry], schedule: Schedule) -> Iterator[Flaw]:
-    precedence = Precedence(entries)
-    holders: dict[str, Op] = {}
-    for op, _, _, buffer in entries:
-        if op.action in COMPUTE:
+def _races(entries: Sequence[Entry], ops: Sequence[Op], schedule: Schedule) -> Iterator[Flaw]:
+    pairs = [
+        (ops[first], ops[second]) for first, second in not_directly_ordered(entries, _conflicts(entries, schedule))
+    ]
+    precedence = Precedence(entries) if pairs else None
+    for first, second in pairs:
+        if precedence and not precedence.holds(first, second):
+            if second.action in SENDS:
+                danger = f"{second} may read its tensor before {first} has written it."
+            elif second.action in COMPUTE:
+                danger = f"{second} may read its input before {first} has delivered it."
+            else:
+                buffer = entries[ops.index(second)].buffer
+                danger = f"{second} may overwrite buffer {buffer} while {first} still reads it."
+            yield _race(first, second, danger)
+
+
+def _conflicts(entries: Sequence[Entry], schedule: Schedule) -> list[int]:
+    """For each position of a list, return that of the op which has to be done with its memory first, or else -1."""
+    computes = {entry[0]: position for position, entry in enumerate(entries) if entry[0][1] in COMPUTE}
+    forwards, backwards, last_uses = schedule.forwards, schedule.backwards, schedule.last_uses
+    conflicts, last_readers = [-1] * len(entries), dict[str, int]()
+    for position, ((stage, action, microbatch), _, _, buffer) in enumerate(entries):
+        if action in COMPUTE:
             continue
-        compute = schedule.compute_of(op)
-        if op.action in SENDS and not precedence.holds(compute, op):
-            yield _race(compute, op, f"{op} may read its tensor before {compute} has written it.")
-        if op.action in RECEIVES and not precedence.holds(op, compute):
-            yield _race(op, compute, f"{compute} may read its input before {op} has delivered it.")
-        if buffer is not None:
-            if buffer in holders and not precedence.holds(reader := schedule.last_use(holders[buffer]), op):
-                yield _race(reader, op, f"{op} may overwrite buffer {buffer} while {reader} still reads it.")
-            holders[buffer] = op
+        compute = computes[(forwards if action[-1] == "F" else backwards)[stage][microbatch]]
+        if action in SENDS:
+            conflicts[position] = compute
+        else:
+            conflicts[compute] = position
+            if buffer is not None:
+                conflicts[position] = last_readers.get(buffer, -1)
+                last_readers[buffer] = computes[last_uses[stage][microbatch]]
+    return conflicts
 
 
 def _race(first: Op, second: Op, danger: str) -> Flaw:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stageward.cycles import first_cycle
-from stageward.plans.ops import COMPUTE, Op
+from stageward.plans.ops import COMPUTE, TRANSFERS, Op
 from stageward.plans.plan import Entry, Plan
 from stageward.topology import name_ranks
 
@@ -72,21 +72,41 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
     return list(finished)
 
 
-def finishes_in_list_order(lists: Sequence[Sequence[Op]]) -> bool:
-    """Whether every rank finishes if it runs one op at a time, in the order of its list.
+def finishes_in_list_order(plan: Plan) -> bool:
+    """Whether every rank finishes if it runs one op at a time, in the order of its list. It has to have no mismatch.
 
     `finishing_order` could tell too, but this is much quicker because only transfers can wait here. A rank runs up to a
-    transfer whose partner has not started, and is parked under that partner until the other rank gets there.
+    transfer whose partner has not started, and is parked under that channel until the other rank gets there.
     """
-    transfers: list[Iterator[Op]] = [(op for op in ops if op.action not in COMPUTE) for ops in lists]
-    started: dict[Op, Iterator[Op]] = {}
-    while transfers:
-        for op in (rest := transfers.pop()):
-            if (peer := started.pop(op, None)) is None:
-                started[op.partner] = rest
+    ends = {action: [Op(stage, action, 0).channel for stage in range(plan.schedule.stages)] for action in TRANSFERS}
+    channels = {action: [2 * sender + (receiver > sender) for sender, receiver in ends[action]] for action in ends}
+    running = [iter([channels[action][stage] for stage, action, _ in ops]) for ops in plan.transfers]
+    parked: dict[int, Iterator[int]] = {}
+    while running:
+        for channel in (rest := running.pop()):
+            if channel not in parked:
+                parked[channel] = rest
                 break
-            transfers.append(peer)
-    return not started
+            running.append(parked.pop(channel))
+    return not parked
+
+
+def not_directly_ordered(entries: Sequence[Entry], firsts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield each (`firsts[position]`, position) for which it takes `Precedence` to tell whether the one ends first.
+
+    That is plain if the two are on one stream, or if the second's stream has waited for the first or a later op of its.
+    """
+    positions = {entry[0]: position for position, entry in enumerate(entries)}
+    streams = [entry[1] for entry in entries]
+    reached = {stream: dict.fromkeys(set(streams), -1) for stream in set(streams)}
+    for position, ((_, stream, after, _), first) in enumerate(zip(entries, firsts, strict=True)):
+        known = reached[stream]
+        for op in after:
+            if (earlier := positions[op]) > known[other := streams[earlier]]:
+                known[other] = earlier
+        if first >= 0 and first > known[streams[first]]:
+            yield first, position
+        known[stream] = position
 
 
 def stream_queues(plan: Plan) -> list[list[Op]]:
