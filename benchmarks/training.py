@@ -1,14 +1,18 @@
 """Step time and memory against `torch.distributed.pipelining`, in turns within one run, with heartbeats on.
 
-python -m benchmarks.training [tiny] [distilgpt2] [memory] [--device cuda] [--rounds N]
+python -m benchmarks.training [tiny] [distilgpt2] [compiled] [head] [memory] [--device cuda] [--rounds N]
+
+The peer has the same allocator settings throughout.
 """
 
 import argparse
 import statistics
+from collections import defaultdict
+from itertools import groupby
 
 from benchmarks.harness import ROOT, bench, workload
 
-PEER = "benchmarks.peer_pipelining"
+PEER, BARE_LOOP = "benchmarks.peer_pipelining", "benchmarks.peer_bare_loop"
 
 
 def typical(lines, skip):
@@ -38,32 +42,85 @@ def tiny_job(device, steps=200, microbatches=32, **args):
 
 
 def tiny(runs, device, rounds):
-    job = tiny_job(device)
-    pairs = [(summary(runs.stageward(job), 20), summary(runs.peer(PEER, job), 20)) for _ in range(rounds)]
-    report("8 x Linear(64), 1f1b", *zip(*pairs, strict=True))
+    job, results = tiny_job(device), defaultdict(list)
+    peers = {"the peer": (PEER, {})}
+    if device == "cpu":
+        peers |= {"a bare loop on gloo": (BARE_LOOP, {}), "a bare loop on a socket": (BARE_LOOP, {"BARE_SOCKETS": "1"})}
+    for _ in range(rounds):
+        for name, (module, environment) in peers.items():
+            results[name].append((summary(runs.stageward(job), 20), summary(runs.peer(module, job, **environment), 20)))
+    for name, pairs in results.items():
+        report(f"8 x Linear(64), 1f1b, against {name}", *zip(*pairs, strict=True))
+
+
+def gpt2_job(device, cut=None, steps=7, microbatches=8, **args):
+    args = {"text": [str(path) for path in sorted(ROOT.glob("core/stageward/*.py"))], "sequence_length": 64} | args
+    pipeline = {"ranks": 2, "microbatches": microbatches} | (
+        {"schedule": "1f1b", "layers_per_stage": cut} if cut else {}
+    )
+    source = {"huggingface": "distilbert/distilgpt2", "args": args}
+    return {"steps": steps, "device": device, "workload": source, "pipeline": pipeline}
+
+
+def errors_of(plan, seconds, peak):
+    errors = plan["predicted_step_s"] / seconds - 1, plan["predicted_peak_memory_mb"] / peak - 1
+    return "the predicted step time is off by {:+.1%}, and the peak by {:+.1%}".format(*errors)
+
+
+def run_and_compare_with_prediction(runs, job):
+    seconds, peak = summary(runs.stageward(job), 2)
+    plan = runs.record["plan"]
+    print(f"  {plan['layers_per_stage']} on {plan['rank_of_stage']}: {errors_of(plan, seconds, peak)}", flush=True)
+    return seconds, peak
+
+
+def as_the_peer_takes_it(plan):
+    """Return a cut that puts each layer on the rank that the plan does, with the peer's schedules for that shape."""
+    stages = groupby(zip(plan["layers_per_stage"], plan["rank_of_stage"], strict=True), key=lambda stage: stage[1])
+    match [sum(count for count, _ in neighbours) for _, neighbours in stages]:
+        case [_, _] as cut:
+            return cut, ("1F1B", "InterleavedZeroBubble")
+        case [first, middle, last] if middle > 1:
+            return [first, middle // 2, middle - middle // 2, last], ("ZBVZeroBubble", "DualPipeV")
+        case [_, _, _, _] as cut:
+            return cut, ("Interleaved1F1B", "InterleavedZeroBubble")
+    return None, ()
 
 
 def distilgpt2(runs, device, rounds):
-    args = {"text": [str(path) for path in sorted(ROOT.glob("core/stageward/*.py"))], "sequence_length": 64}
-    job = {"steps": 8, "device": device, "workload": {"huggingface": "distilbert/distilgpt2", "args": args}}
-    even = job | {"pipeline": {"ranks": 2, "microbatches": 8, "schedule": "1f1b", "layers_per_stage": [4, 4]}}
-    auto = job | {"pipeline": {"ranks": 2, "microbatches": 8}}
-    results = {"1f1b, the same cut": [], "auto": [], "peer": [], "peer with huge pages": []}
+    even, results = gpt2_job(device, [4, 4]), defaultdict(list)
     for _ in range(rounds):
-        for name, ours in (("1f1b, the same cut", even), ("auto", auto)):
-            results[name].append(summary(runs.stageward(ours), 1))
-            plan = runs.record["plan"]
-            error = plan["predicted_step_s"] / results[name][-1][0] - 1
-            print(
-                f"  {name}: {plan['layers_per_stage']} on {plan['rank_of_stage']}, prediction off by {error:+.1%}",
-                flush=True,
-            )
-        results["peer"].append(summary(runs.peer(PEER, even), 1))
-        # Stageward sets this for its ranks, and a user of the peer could too.
-        results["peer with huge pages"].append(summary(runs.peer(PEER, even, THP_MEM_ALLOC_ENABLE="1"), 1))
-    for peer in ("peer", "peer with huge pages"):
-        for name in ("1f1b, the same cut", "auto"):
-            report(f"distilgpt2, {name}, against the {peer}", results[name], results[peer])
+        same = run_and_compare_with_prediction(runs, even)
+        theirs = summary(runs.peer(PEER, even | {"steps": 5}), 1)
+        auto = run_and_compare_with_prediction(runs, gpt2_job(device))
+        results["1f1b on the same cut"].append((same, theirs))
+        results["auto, against the even cut"].append((auto, theirs))
+        cut, schedules = as_the_peer_takes_it(runs.record["plan"])
+        tried = [
+            (summary(runs.peer(PEER, gpt2_job(device, cut, 4), PEER_SCHEDULE=name), 1), name) for name in schedules
+        ]
+        print(f"  the peer on {cut}: {[(name, round(result[0], 2)) for result, name in tried]}", flush=True)
+        if tried:
+            results["auto, against the peer's best schedule on our cut"].append((auto, min(tried)[0]))
+        lent = summary(runs.peer(PEER, even | {"steps": 5}, PEER_PRODUCTS="1"), 1)
+        results["1f1b on the same cut, if the peer is lent our products"].append((same, lent))
+    for name, pairs in results.items():
+        report(f"distilgpt2, {name}", *zip(*pairs, strict=True))
+
+
+def compiled(runs, device, rounds):
+    job = gpt2_job(device, [4, 4], steps=6) | {"compile": True}
+    pairs = [(summary(runs.stageward(job), 2), summary(runs.peer(PEER, job), 2)) for _ in range(rounds)]
+    report("distilgpt2, 1f1b on the same cut, both compiled", *zip(*pairs, strict=True))
+
+
+def head(runs, device, rounds):
+    """The last stage is the largest rank. It has one block, and the head."""
+    for width in (256, 768):
+        config = {"vocab_size": 128_000, "n_positions": 2048, "n_embd": width, "n_head": 4, "n_layer": 2}
+        job = gpt2_job(device, [2, 2], 2, 2, sequence_length=2048, from_scratch=True, config=config)
+        ours, theirs = summary(runs.stageward(job), 1), summary(runs.peer(PEER, job), 1)
+        report(f"2,048 tokens, a vocabulary of 128,000 and a width of {width}", [ours], [theirs])
 
 
 def memory(runs, device, rounds):
@@ -76,7 +133,7 @@ def memory(runs, device, rounds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tiny, distilgpt2, memory)}
+    parts = {part.__name__: part for part in (tiny, distilgpt2, compiled, head, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda needs two GPUs")

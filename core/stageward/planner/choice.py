@@ -1,7 +1,9 @@
 """The schedule and the cut for a job's `pipeline`, whether it gives them or leaves them open."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from stageward.errors import BadInput
 from stageward.job import Pipeline
 from stageward.planner.auto import choose
 from stageward.planner.cuts import Choice, cut_for, within_limit
@@ -11,7 +13,21 @@ from stageward.plans.plan import Plan
 
 
 def choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:
-    """`given` is the job's own plan, from a plan file or a CSV schedule."""
+    """`given` is the job's own plan, from a plan file or a CSV schedule.
+
+    The memory limit has to hold for state and activations. It holds for the transient memory too if any plan allows.
+    """
+    try:
+        return _choice_for(pipeline, given, costs)
+    except BadInput:
+        if not (pipeline.memory_limit_mb and any(layer.transient for layer in costs.layers)):
+            raise
+    layers = tuple(layer.model_copy(update={"transient": 0}) for layer in costs.layers)
+    choice = _choice_for(pipeline, given, costs.model_copy(update={"layers": layers}))
+    return replace(choice, reason=f"{choice.reason} An op's temporary tensors come on top of the memory limit.".strip())
+
+
+def _choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:
     assert pipeline.microbatches
     cut, limit = pipeline.layers_per_stage, pipeline.memory_limit_mb
     if given:

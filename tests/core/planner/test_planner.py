@@ -184,3 +184,5 @@ def test_transient_memory_counts_against_the_limit():
     choice = choose(costs, 2, 4)
     assert choice.schedule.placement.count(choice.schedule.placement[-1]) == choice.layers_per_stage[-1] == 1
     assert 5.5 <= simulated(choice, costs).peak_memory <= 6
+    reasons = [choice_for(Pipeline(ranks=2, microbatches=4, memory_limit_mb=mb), None, costs).reason for mb in (6, 5)]
+    assert ["on top of the memory limit" in reason for reason in reasons] == [False, True]

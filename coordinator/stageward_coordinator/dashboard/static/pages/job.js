@@ -64,7 +64,7 @@ function Heading({ job, alerts }) {
       ${job.state === "failed" && html`<p><strong>${nextStep(job)}</strong></p>`}
       ${job.shrunk_to && html`<p class="notice warn">${`! It has shrunk to ${job.shrunk_to}.`}${!hasEnded(job) && " It grows back when there is room."}</p>`}
       <div>${job.warnings.map((warning) => html`<p key=${warning} class="notice warn">${`! ${warning}`}</p>`)}</div>
-      ${plan && html`<p class="muted">${`Plan: ${plan.schedule}, ${plan.layers_per_stage.length} stages. ${plan.reason}`}</p>`}
+      ${plan && html`<p class="muted">${`Plan: ${plan.schedule}, ${plan.layers_per_stage.length} stages. ${plan.reason} ${plan.misprediction}`}</p>`}
     </section>
   `;
 }
