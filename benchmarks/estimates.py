@@ -1,4 +1,4 @@
-"""`stageward estimate` against the peak memory that jobs then measure.
+"""`stageward estimate`, and a job's own predictions, against what it then measures.
 
 python -m benchmarks.estimates [NAME ...]
 """
@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from benchmarks.harness import ROOT, bench, workload
+from benchmarks.training import errors_of, summary
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA = {"rank": 16}
@@ -15,7 +16,7 @@ LORA = {"rank": 16}
 
 def job(source, ranks=2, schedule="1f1b", **more):
     pipeline = {"ranks": ranks, "microbatches": 4, "schedule": schedule}
-    return {"steps": 2, "device": "cpu", "workload": source, "pipeline": pipeline, **more}
+    return {"steps": 5, "device": "cpu", "workload": source, "pipeline": pipeline, **more}
 
 
 def model(name, tokens=256, **args):
@@ -29,7 +30,7 @@ JOBS = {
     "distilgpt2, gpipe": job(model(GPT2, 512), schedule="gpipe"),
     "distilgpt2, auto": job(model(GPT2), schedule="auto"),
     "distilgpt2, replicas": job(model(GPT2, 128), 1, data_parallel={"ranks": 2}),
-    "distilgpt2, checkpoints": job(model(GPT2, 128), steps=3, checkpoint={"every_steps": 1}),
+    "distilgpt2, checkpoints": job(model(GPT2, 128), checkpoint={"every_steps": 1}),
     "distilgpt2, lora": job(model(GPT2, lora=LORA)),
     "SmolLM2": job(model(SMOL)),
     "SmolLM2, recompute": job(model(SMOL, 512), recompute=True),
@@ -46,7 +47,10 @@ if __name__ == "__main__":
             (file := runs.scratch() / "job.json").write_text(json.dumps(JOBS[name]))
             command = [sys.executable, "-m", "stageward_cli", "estimate", "--json", file]
             estimate = json.loads(subprocess.check_output(command))
-            measured = runs.stageward(JOBS[name])[-1]["peak_memory_mb"]
+            seconds, peak = summary(lines := runs.stageward(JOBS[name]), 2)
+            times = [line["seconds"] for line in lines[2:]]
             print(
-                f"{name}: {estimate['peak_memory_mb'] / measured:.2f} of the measured {measured:,.0f} MiB", flush=True
+                f"{name}: the estimate is {estimate['peak_memory_mb'] / peak:.2f} of the measured {peak:,.0f} MiB; "
+                f"{errors_of(runs.record['plan'], seconds, peak)}; steps differ by {max(times) / min(times) - 1:.0%}",
+                flush=True,
             )

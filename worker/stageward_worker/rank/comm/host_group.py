@@ -150,6 +150,7 @@ class HostGroup:
                 self._outcomes.put(self.guarded(call))
             except BaseException as error:
                 self._outcomes.put(error)
+            del call  # It may hold a gradient, and the next call may be a step away.
 
     def _abort(self) -> None:
         self._outcomes.put(Aborted())
