@@ -43,12 +43,18 @@ def test_a_reroute_and_a_killed_rank_change_no_bit(jobs):
     assert_same_bits(disturbed.weights, jobs.run(large(loss_chunk_tokens=4), **options).weights)
 
 
-@pytest.mark.parametrize("flaw", ["shifted", "node hook"])
+@pytest.mark.parametrize("flaw", ["shifted", "side channel", "node hook"])
 def test_a_layer_that_would_give_another_result_runs_the_plain_way(jobs, flaw):
     workload = large(loss_chunk_tokens=4, flaw=flaw)
-    result = jobs.run(workload)
+    result = jobs.run(workload, 1)
     assert_close(result.weights, reference(workload))
-    assert any("despite loss_chunk_tokens" in warning for warning in result.warnings) == (flaw == "shifted")
+    assert any("despite loss_chunk_tokens" in warning for warning in result.warnings) == (flaw != "node hook")
+
+
+@pytest.mark.parametrize("flaw", ["metric", "shifted"])
+def test_a_count_that_depends_on_the_chunks_rules_them_out_even_under_bf16(jobs, flaw):
+    result = jobs.run(large(loss_chunk_tokens=4, flaw=flaw), 1, steps=1, precision="bf16")
+    assert any("despite loss_chunk_tokens" in warning for warning in result.warnings)
 
 
 def test_a_chunk_that_is_no_number_is_refused(jobs):

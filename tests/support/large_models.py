@@ -40,12 +40,16 @@ class Wide(_Base):
 
     def __init__(self, layers=4, loss_chunk_tokens=None, flaw=None):
         self.num_layers, self.loss_chunk_tokens, self.flaw = layers, loss_chunk_tokens, flaw
+        self.seen = {}
         self.tied = [["0.weight", f"{layers - 1}.1.weight"]]
         self.tensor_parallel = {"*.gate": "column", "*.up": "column", "*.spare": "column", "*.down": "row"}
 
     def build(self, index):
         if index == 0:
-            return nn.Embedding.from_pretrained(torch.randn(VOCABULARY, WIDTH) / 20, freeze=False)
+            layer = nn.Embedding.from_pretrained(torch.randn(VOCABULARY, WIDTH) / 20, freeze=False)
+            if self.flaw == "side channel":
+                layer.register_forward_pre_hook(lambda _, inputs: self.seen.update(tokens=inputs[0].numel()))
+            return layer
         if index == self.num_layers - 1:
             return nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
         layer = _Gated()
@@ -62,7 +66,9 @@ class Wide(_Base):
         if self.flaw == "shifted":
             logits, target = logits[:, :-1], target[:, 1:]
         total = functional.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="sum")
-        return total, (target != IGNORED).sum()
+        if self.flaw == "side channel":
+            return total, self.seen.get("tokens", target.numel())
+        return total, (target != IGNORED).sum(), *[{"by_row": (total, len(target))}] * (self.flaw == "metric")
 
 
 def _halve_in_autograd(module, _):

@@ -8,10 +8,11 @@ from pydantic import BaseModel
 
 from stageward.job import Job
 from stageward.planner.choice import choice_for
+from stageward.planner.memory import predicted_peak
 from stageward.plans.costs import Costs
 from stageward.plans.lowering import Routing, lower, lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
-from stageward.plans.simulator import PlanDeadlocks, peak_memory, simulate
+from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.plans.verifier import verify
 from stageward.sizes import JobSize
 from stageward.topology import Topology
@@ -117,8 +118,6 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
         reason=reason.strip(),
         collective_streams=job.collective_streams(),
         predicted_step_s=predicted_s,
-        predicted_peak_memory_mb=max(
-            costs.probe_memory, costs.base_memory + max(peak_memory(plan.schedule, stage_costs))
-        ),
+        predicted_peak_memory_mb=predicted_peak(choice, costs),
     )
     return plan, summary

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, takewhile
+from itertools import chain, cycle, islice, takewhile, zip_longest
 from math import inf, log
 
 from stageward.planner.cuts import Choice, balanced_cut
@@ -13,16 +13,16 @@ from stageward.planner.starts import Finishes, Layout, usual_placements
 from stageward.plans.costs import Costs
 
 MAX_STAGES_PER_RANK = 8
-_OPS_BUDGET = 300_000
+_OPS_BUDGET = 340_000
 """The search stops after simulating about this many ops. A time limit would make its result depend on the machine."""
-_MOST_BUDGETS = 3
+_MOST_BUDGETS = 6
 """With few micro-batches for each rank there is more idle time to win, so the budget is up to this many times that."""
 _OPS_PER_LAYER_AND_RANK = 12_000
 """A small model has few layouts, and so gets a smaller budget."""
 _OPS_PER_TRIAL = 100
 """What a trial costs besides its simulation."""
-_STARTING_SHARE, _POLISHING_SHARE = 0.35, 0.3
-_PLACEMENTS_KEPT = 8
+_STARTING_SHARE, _POLISHING_SHARE = 0.25, 0.4
+_PLACEMENTS_KEPT = 16
 _PASSES_EACH = 16
 """As many layouts are polished as the budget gives this many passes."""
 _GOOD_ENOUGH = 1.005
@@ -51,6 +51,10 @@ class Rating:
     """
 
 
+def _time_and_stages(rating: Rating) -> tuple[float, int]:
+    return rating.step_time, len(rating.candidate.cut)
+
+
 class LocalSearch:
     """Looks for the fastest plan within a memory limit, by random walks from several starts, and then by polishing.
 
@@ -65,7 +69,7 @@ class LocalSearch:
         self._tried: dict[Candidate, Rating | None] = {}
         self._simulated = min(microbatches, max(2 * ranks, 8))
         """A trial simulates only this many micro-batches, as ranks idle mostly while the pipeline fills and drains."""
-        budget = _OPS_BUDGET * min(max(4 * ranks / microbatches, 1), _MOST_BUDGETS)
+        budget = _OPS_BUDGET * min(max(4 * ranks / microbatches, 1) ** 2, _MOST_BUDGETS)
         self._ops_left = min(budget, _OPS_PER_LAYER_AND_RANK * self._layers * (ranks - 1))
 
     def run(self, bound: float) -> Choice | None:
@@ -74,13 +78,15 @@ class LocalSearch:
         Walking and polishing each go in three rounds, of which each keeps only the best few of the round before.
         """
         polishing = _POLISHING_SHARE * self._ops_left
-        walkers = list(self._starts(bound))
+        walkers = starts = list(self._starts(bound))
         walking = self._ops_left - polishing
         for count, share in ((6, 0.3), (3, 0.3), (1, 0.4)):
             walkers = sorted(walkers, key=lambda rating: rating.score)[:count]
             if walkers and walkers[0].step_time > bound * _GOOD_ENOUGH:
                 walkers = [self._walk(rating, walking * share / len(walkers)) for rating in walkers]
-        ratings = sorted(filter(None, self._tried.values()), key=lambda t: (t.step_time, len(t.candidate.cut)))
+        # A start is more regular than what a walk has made of it, and so often gains more from polishing.
+        by_time = (sorted(filter(None, each), key=_time_and_stages) for each in (self._tried.values(), starts))
+        ratings = list(filter(None, chain(*zip_longest(*by_time))))
         return self._polish(ratings, polishing, bound) if ratings else None
 
     def _starts(self, bound: float) -> Iterator[Rating]:
@@ -132,7 +138,7 @@ class LocalSearch:
         falls by a factor of e for each `heat` that it is worse. In a small plan every move makes a large difference.
         """
         best = current = start
-        stop_at, heat = self._ops_left - ops, 0.002 + 0.3 / (self._layers * self._microbatches)
+        stop_at, heat = self._ops_left - ops, 0.001 + 0.3 / (self._layers * self._microbatches)
         while self._ops_left > stop_at:
             self._ops_left -= _OPS_PER_TRIAL // 6
             candidate, allowed = self._neighbour(current.candidate), 1 - heat * log(1 - self._random.random())
@@ -165,7 +171,7 @@ class LocalSearch:
         return rating
 
     def _polish(self, ratings: Sequence[Rating], ops: float, bound: float) -> Choice:
-        """`ratings` have the fastest first. Of those with the same layout, only that one is polished."""
+        """`ratings` have the most promising first. Of those with the same layout, only that one is polished."""
         policies: dict[Layout, Policy] = {}
         for rating in ratings:
             policies.setdefault((rating.candidate.cut, rating.candidate.rank_of), rating.candidate.policy)
@@ -192,9 +198,16 @@ class LocalSearch:
         # Each stage is [count of layers, rank, extra micro-batches in flight]. One left with no layer is dropped.
         stages = [list(stage) for stage in zip(candidate.cut, candidate.rank_of, policy.extra_in_flight, strict=True)]
         one, other = pick.choice(stages), pick.choice(stages)
-        moves = {"cap": 4, "stretch": 2, "patience": 1, "split": self._costs.split_costs_more, "swap": 1, "move": 1}
+        moves = {
+            "cap": 0.5,
+            "stretch": 0.5,
+            "patience": 0.5,
+            "split": self._costs.split_costs_more,
+            "swap": 1,
+            "move": 1,
+        }
         if not self._cut:
-            moves |= {"give": 6, "carve": 2}
+            moves |= {"give": 6, "carve": 2, "trade": 3}
         match pick.choices(list(moves), list(moves.values()))[0]:
             case "cap":
                 one[2] += pick.choice((-1, 1))
@@ -211,12 +224,22 @@ class LocalSearch:
             case "give":  # One layer's worth goes to another stage, half of the time to one on the same rank.
                 other = pick.choice([s for s in stages if s[1] == one[1]]) if pick.random() < 0.5 else other
                 one[0], other[0] = one[0] - 1, other[0] + (1 if other is not one else 0)
+            case "trade":  # A rank gets a neighbour's layer in one place, and gives one up in another.
+                own = [at for at, stage in enumerate(stages) if stage[1] == one[1]]
+                for at, change in ((pick.choice(own), 1), (pick.choice(own), -1)):
+                    beside = stages[min(max(at + pick.choice((-1, 1)), 0), len(stages) - 1)]
+                    stages[at][0] += change
+                    beside[0] -= change
             case "carve":  # A layer becomes a stage of its own.
                 one[0] -= 1
                 stages.insert(pick.randrange(len(stages) + 1), [1, pick.choice((one[1], other[1])), 0])
         cut, rank_of, extras = (
             zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
         )
-        if sum(cut) != self._layers or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut)):
+        if (
+            sum(cut) != self._layers
+            or min(cut) < 0
+            or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut))
+        ):
             return None
         return Candidate(cut, rank_of, replace(policy, extra_in_flight=extras))

@@ -64,6 +64,8 @@ FORMULAS = {
     "reentrant": lambda net, x: checkpoint(net.linear, x, use_reentrant=True),
     "mapped": lambda net, x: torch.vmap(net.linear)(x),
     "other weights": lambda net, x: torch.func.functional_call(net.linear, {"weight": net.gpt2.weight.T.exp()}, x),
+    "strided bias": lambda net, x: torch.func.functional_call(net.linear, {"bias": net.gpt2.weight[:, 0]}, x),
+    "frozen, with its input overwritten": lambda net, x: (h := x + 1).add_(net.linear.requires_grad_(False)(h)),
     "penalised": penalised,
     "solved in the backward": solved_in_the_backward,
     "hooked": hooked,

@@ -95,13 +95,13 @@ class HostGroup:
         self._groups.append(group)
         return group
 
-    def wait(self, call: Callable[[], T]) -> T:
+    def wait(self, call: Callable[[], T], is_over: Callable[[], bool] | None = None) -> T:
         """Make a call that blocks until a peer acts, and return its result.
 
         The training thread hands the call to another thread, and gets `Aborted` if the order is cancelled meanwhile.
-        Any other thread makes the call itself.
+        Any other thread makes the call itself. So does this one if `is_over` soon says that it will not block.
         """
-        if threading.get_ident() != self._owner:
+        if threading.get_ident() != self._owner or (is_over and comes_soon(is_over)):
             return self.guarded(call)
         self._cancellation.check()
         self._calls.put(call)
@@ -116,7 +116,7 @@ class HostGroup:
         with self._progress.waiting_for_peers("all", purpose, size=rows.nbytes):
             self._cancellation.check()
             work = self.guarded(lambda: self.world.allgather([list(rows)], [values]))
-            (self.guarded if comes_soon(work.is_completed) else self.wait)(work.wait)
+            self.wait(work.wait, work.is_completed)
         return rows
 
     def gather_json(self, purpose: str, value: object) -> list[Any]:

@@ -98,7 +98,7 @@ class Replica:
         queue = deque(bucket for bucket in reversed(self._flats) if bucket.stage == stage)
         complete = {name for bucket in queue for name, _, _ in bucket.segments if layer_of(name) == finished_layer}
 
-        def arrived(name: str, _: torch.Tensor) -> None:
+        def arrived(name: str, *_: object) -> None:
             if name in self._present:
                 raise BadInput(
                     f"workload: {name} gets a gradient twice in one backward, as under a reentrant checkpoint, "
@@ -108,10 +108,13 @@ class Replica:
             while queue and all(segment.name in complete for segment in queue[0].segments):
                 self._sum(queue.popleft())
 
+        nodes = []
         with ExitStack() as hooks:
             for name, parameter, _ in (segment for bucket in queue for segment in bucket.segments):
                 if parameter.requires_grad:  # A scheduler may have frozen it for a while.
-                    hooks.callback(parameter.register_post_accumulate_grad_hook(partial(arrived, name)).remove)
+                    # This node runs even if the gradient has been added in place. It lasts only while it is held.
+                    nodes.append(node := torch.autograd.graph.get_gradient_edge(parameter).node)
+                    hooks.callback(node.register_hook(partial(arrived, name)).remove)
             yield
         while queue:
             self._sum(queue.popleft())

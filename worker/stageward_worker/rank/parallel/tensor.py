@@ -169,7 +169,7 @@ class _ColumnProduct(Product):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (input, weight), rows = ctx.saved_tensors, rows_of(gradient)
-        is_last = is_wanted(ctx, 0) and ctx.total.add(product(rows, weight).view(input.shape))
+        is_last = is_wanted(ctx, 0) and ctx.total.add(product(rows, weight).view(ctx.shape))
         with ctx.total.summing() if is_last else nullcontext() as of_input:
             return of_input, *parameter_gradients(ctx, input, rows), None
 

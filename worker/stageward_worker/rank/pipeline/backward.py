@@ -116,7 +116,7 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
     if not (name := _saved_name(node)):
         return []
     saved = getattr(node, f"_raw_saved_{name}")
-    if (saved[0] if name == "tensors" else saved).unpack_hook is not None:
+    if (saved[-1] if name == "tensors" else saved).unpack_hook is not None:
         return []
     weights: list[torch.Tensor] = []
     for step, _ in node.next_functions:

@@ -20,8 +20,8 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, transposed: bool) -> Any:
-        ctx.save_for_backward(input, weight)
-        ctx.transposed = transposed
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        ctx.transposed, ctx.shape = transposed, input.shape
         output = product(rows_of(input), weight.T if transposed else weight, bias)
         return output.view(*input.shape[:-1], output.shape[1]).detach()  # No view, so that it may be changed in place.
 
@@ -29,7 +29,7 @@ class Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (input, weight), rows, of_input = ctx.saved_tensors, rows_of(gradient), None
         if is_wanted(ctx, 0):
-            of_input = product(rows, weight if ctx.transposed else weight.T).view(input.shape)
+            of_input = product(rows, weight if ctx.transposed else weight.T).view(ctx.shape)
         return of_input, *parameter_gradients(ctx, input, rows), None
 
 

@@ -87,6 +87,7 @@ def _can_multiply(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
         and not torch.is_autocast_enabled(input.device.type)
         and all(tensor.dtype == weight.dtype for tensor in tensors)
         and weight.is_floating_point()
+        and (bias is None or (bias.ndim == 1 and len(bias) in weight.shape and bias.is_contiguous()))
     )
 
 

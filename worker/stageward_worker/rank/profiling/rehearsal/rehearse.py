@@ -114,9 +114,9 @@ class _Rehearsal:
 
     def _rehearse_layer(self, trial: LayerTrial, *, split: bool) -> list[Play]:
         self._note_readers_of_data(trial.own.birth.paths)
-        if trial.index == self._workload.num_layers - 1:
-            check_chunking(trial, self._sample.read(0)[1], self._findings)
         self._channels.enter(trial)
+        if trial.index == self._workload.num_layers - 1:
+            check_chunking(trial, self._sample.read(0)[1], self._channels.left, self._findings)
         check = LayerCheck(trial, self._findings, split=split)
         check.run()
         if trial.index in (0, self._workload.num_layers - 1):

@@ -17,6 +17,7 @@ from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.rank.pipeline.commit import Sums, as_numbers
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import evaluation_mode
@@ -43,6 +44,8 @@ class Play:
     gradients: dict[str, Sketch] = field(default_factory=dict)
     """Those of the parameters by name, and those of the inputs."""
     sparse: dict[str, int] = field(default_factory=dict)
+    sums: Sums = field(default_factory=dict)
+    """The total and the count of the loss, and of each metric, if this is the last layer."""
     draws_in_backward: bool = False
     own: list[Change] = field(default_factory=list)
     around: list[Change] = field(default_factory=list)
@@ -161,6 +164,7 @@ class LayerTrial:
             outcome.outputs[number] = sketches([repr(message.layout.structure), message.tensors])
         else:
             outcome.outputs[number] = sketches([stage.loss_sum, torch.as_tensor(stage.loss_terms)])
+            outcome.sums = as_numbers({"loss": (stage.loss_sum, stage.loss_terms), **stage.metrics})
 
     def _backward(self, stage: Stage, number: int, scale: float, outcome: Play, *, split: bool) -> None:
         context = self.context
