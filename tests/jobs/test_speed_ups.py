@@ -43,7 +43,7 @@ def test_a_reroute_and_a_killed_rank_change_no_bit(jobs):
     assert_same_bits(disturbed.weights, jobs.run(large(loss_chunk_tokens=4), **options).weights)
 
 
-@pytest.mark.parametrize("flaw", ["shifted", "side channel", "node hook"])
+@pytest.mark.parametrize("flaw", sampled(["node hook", "side channel", "shifted"], every=2))
 def test_a_layer_that_would_give_another_result_runs_the_plain_way(jobs, flaw):
     workload = large(loss_chunk_tokens=4, flaw=flaw)
     result = jobs.run(workload, 1)
@@ -51,12 +51,13 @@ def test_a_layer_that_would_give_another_result_runs_the_plain_way(jobs, flaw):
     assert any("despite loss_chunk_tokens" in warning for warning in result.warnings) == (flaw != "node hook")
 
 
-@pytest.mark.parametrize("flaw", ["metric", "shifted"])
+@pytest.mark.parametrize("flaw", sampled(["metric", "shifted"], every=2))
 def test_a_count_that_depends_on_the_chunks_rules_them_out_even_under_bf16(jobs, flaw):
     result = jobs.run(large(loss_chunk_tokens=4, flaw=flaw), 1, steps=1, precision="bf16")
     assert any("despite loss_chunk_tokens" in warning for warning in result.warnings)
 
 
+@pytest.mark.full
 def test_a_chunk_that_is_no_number_is_refused(jobs):
     assert "loss_chunk_tokens should be a number" in jobs.run(large(loss_chunk_tokens="many"), 1).refusal
 
