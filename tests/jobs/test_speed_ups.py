@@ -94,3 +94,13 @@ def test_compiled_layers_give_the_reference_and_a_replaced_rank_compiles_nothing
     kernels = sorted(cache.rglob("*.so"))
     assert_same_bits(jobs.run_through_a_kill(workload, **options).weights, result.weights)
     assert sorted(cache.rglob("*.so")) == kernels != []
+
+
+@pytest.mark.full
+def test_a_compiled_language_model_trains_like_a_plain_one_and_survives_a_kill(jobs, chat, tmp_path):
+    save_tiny_model("llama", tmp_path / "model", config={"num_hidden_layers": 1})
+    workload = chat(packing=True, microbatch_size=1, sequence_length=16)
+    options = {"steps": 4, "microbatches": 2, "pipeline": {"layers_per_stage": [2, 1]}}
+    compiled = jobs.run(workload, compile=True, **options)
+    assert_close(compiled.weights, jobs.run(workload, **options).weights)
+    assert_same_bits(jobs.run_through_a_kill(workload, compile=True, **options).weights, compiled.weights)

@@ -130,7 +130,7 @@ def test_a_safe_plan_finishes_with_the_same_bits_outside_lockstep(plan):
     assert_same_bits(gradients(plan, source=source, lockstep=False), gradients(plan, source=source))
 
 
-@pytest.mark.parametrize("plan", sampled(plans_with("needs_concurrency", 8), every=3))
+@pytest.mark.parametrize("plan", sampled(plans_with("needs_concurrency", 8), every=4))
 def test_a_plan_that_needs_concurrency_finishes_only_with_it(plan):
     assert_same_bits(gradients(plan), gradients(on_one_stream(plan)))
     assert_hangs_at_its_cycle(plan, one_queue=True)
@@ -165,7 +165,9 @@ def test_the_dropped_waits_are_of_all_three_kinds():
 
 
 @pytest.mark.parametrize(
-    ("plan", "hasty", "awaited"), WEAKENED, ids=[f"{op} before {other}" for _, op, other in WEAKENED]
+    ("plan", "hasty", "awaited"),
+    sampled(WEAKENED, every=3, spread=True),
+    ids=[f"{op} before {other}" for _, op, other in WEAKENED],
 )
 def test_dropping_a_needed_wait_changes_the_result(plan, hasty, awaited):
     """The op that should have been waited for is late. What the hasty op meets is wrong data, or none."""

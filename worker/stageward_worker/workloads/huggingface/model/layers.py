@@ -2,6 +2,8 @@
 
 Between them goes the hidden state. Where a row holds several conversations or the model has a router's loss, the
 `Lengths` follow it, and after those the logits of all routers so far.
+
+`torch.compile` sees only the model's own parts. If it saw the lengths, it would compile anew for nearly every row.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +23,10 @@ Lengths = tuple[tuple[int, ...], ...]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Router = tuple[str, int]
 """A module's path within its block, and which of its outputs are the logits."""
+_compile_only_callees: Any = torch.compiler.disable(recursive=False)
 
 
+@torch.compiler.disable
 def is_packed(lengths: Lengths | None) -> bool:
     return any(len(row) > 1 for row in lengths or ())
 
@@ -40,6 +44,7 @@ class Embeddings(nn.Module):
         super().__init__()
         self.part = part
 
+    @_compile_only_callees
     def forward(self, tokens: torch.Tensor, lengths: Lengths | None = None) -> Any:
         # A ready-made mask, which no block is here to use, saves the model from reading the device to make one.
         options: dict[str, Any] = {"attention_mask": tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)}
@@ -58,9 +63,13 @@ class Block(nn.Module):
         super().__init__()
         self.part, self._call_for, self._routers = part, call_for, routers
 
+    @_compile_only_callees
     def forward(self, hidden: torch.Tensor, lengths: Lengths | None = None, *routed: torch.Tensor) -> Any:
-        args, kwargs = self._call_for(hidden, lengths)
-        logits = list(routed)
+        hidden, logits = self._run(hidden, *self._call_for(hidden, lengths))
+        return hidden if lengths is None else (hidden, lengths, *routed, *logits)
+
+    def _run(self, hidden: torch.Tensor, args: Any, kwargs: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        logits: list[torch.Tensor] = []
         with ExitStack() as hooks:
             for path, at in self._routers:
 
@@ -69,7 +78,7 @@ class Block(nn.Module):
 
                 hooks.enter_context(self.part.get_submodule(path).register_forward_hook(keep))
             hidden = self.part(hidden, *args, **kwargs)
-        return hidden if lengths is None else (hidden, lengths, *logits)
+        return hidden, logits
 
 
 class Head(nn.Module):
@@ -82,6 +91,7 @@ class Head(nn.Module):
         super().__init__()
         self.part = part
 
+    @_compile_only_callees
     def forward(self, hidden: torch.Tensor, lengths: Lengths | None = None, *routed: torch.Tensor) -> Any:
         if not (routed and lengths):
             return self.part(inputs_embeds=hidden, use_cache=False).logits
@@ -118,6 +128,7 @@ def summed_loss(output: Any, target: torch.Tensor) -> tuple[Any, ...]:
     return total + of_routers * count, count, {"router_loss": of_routers * count}
 
 
+@torch.compiler.disable
 def _beside(other: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
     """Make a tensor on the host, and send it to the other's device without waiting."""
     with torch._C.DisableTorchFunction():
