@@ -6,7 +6,7 @@ import torch
 from stageward.job import Job
 from stageward.plans.costs import mean_costs
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.profiling import layer_probe
+from stageward_worker.rank.profiling import timing
 from stageward_worker.rank.profiling.probe import probe
 from stageward_worker.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
@@ -43,6 +43,15 @@ def test_weights_gradients_and_moments_are_counted_and_tied_ones_apart(adam, byt
 )
 def test_a_layer_is_run_until_its_times_agree(monkeypatch, durations, typical):
     past, coming = [], list(durations)
-    monkeypatch.setattr(layer_probe, "time", SimpleNamespace(perf_counter=lambda: sum(past)))
-    assert layer_probe.typical_times(CPU, lambda: past.append(coming.pop(0))) == [typical]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(past)))
+    assert timing.typical_times(CPU, lambda: past.append(coming.pop(0))) == [typical]
     assert past == durations
+
+
+@pytest.mark.parametrize(
+    ("timings", "factor"),
+    [([(2, 2, 2)], 1), ([(1, 1, 1.6), (3, 3, 3)], 1.05), ([(3, 3, 300)], 4 / 3)],
+    ids=["steady", "a hiccup in the shorter call", "a pause that will not come again"],
+)
+def test_hiccups_count_for_all_layers_alike(timings, factor):
+    assert timing.mean_to_median(timings) == pytest.approx(factor)

@@ -1,7 +1,6 @@
 """Runs one layer as a stage of its own, through the code that training uses, to time it or to check it."""
 
 import statistics
-import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from stageward_worker.rank.comm.devices import synchronize
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
@@ -19,11 +17,8 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.split_checks import Pass
+from stageward_worker.rank.profiling.timing import RUNS, timed_runs, typical_times
 
-RUNS = range(3, 8)
-"""How often a call is timed. With fewer than three runs, a first one on untouched memory would shift the median."""
-_ENOUGH_S = 0.02
-_STEADY = 1.15
 _LARGEST_CACHE_BYTES = 64 << 20
 
 
@@ -37,6 +32,8 @@ class LayerProbe:
         self._pristine = source
         self.output: Buffer | None = None
         self._gradient: Buffer | None = None
+        self.timings: list[tuple[float, ...]] = []
+        """For each of the layer's ops, all the times that `measure` has taken."""
 
     def one_pass(self) -> Pass:
         """Run a forward and a backward. The output's gradient is random, but the same on every rank."""
@@ -63,7 +60,8 @@ class LayerProbe:
             calls += [self._forward, partial(backward, split=True), partial(stage.backward_weights, 0)]
         # Ranks that take part in each other's passes have to make the same number of them.
         runs = range(RUNS.start, RUNS.start + 1) if context.tensor_group.size > 1 else RUNS
-        forward, whole, *halves = typical_times(context.device, *calls, runs=runs, before=self._cache_sweep())
+        self.timings = timed_runs(context.device, *calls, runs=runs, before=self._cache_sweep())
+        forward, whole, *halves = map(statistics.median, self.timings)
         again, inputs, weights = halves or (forward, whole, 0.0)
         upkeep = self.upkeep(self._parameters().keys() - context.workload.tied.keys())
         buffers = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
@@ -136,7 +134,13 @@ class LayerProbe:
 
 
 def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) -> tuple[float, int]:
-    """Update copies of the parameters. Return the time that takes, and the bytes that the optimizer keeps."""
+    """Update copies of the parameters. Return the time that takes, and the bytes that the optimizer keeps.
+
+    The time includes that of getting memory for the gradients, which each step does anew.
+    """
+    (allocating,) = typical_times(
+        context.device, lambda: [torch.zeros_like(p) for p in parameters.values()], runs=range(1, 2)
+    )
     copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
     held: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
     for name, copy in copies.items():
@@ -153,7 +157,8 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
 
     update()  # The first step allocates the optimizer's state.
     kept = [value for value in tree_leaves(list(getattr(optimizer, "state", {}).values())) if torch.is_tensor(value)]
-    return typical_times(context.device, update, runs=range(1, 2))[0], sum(v.numel() * v.itemsize for v in kept)
+    (updating,) = typical_times(context.device, update, runs=range(1, 2))
+    return allocating + updating, sum(value.numel() * value.itemsize for value in kept)
 
 
 def packed(message: Message, device: torch.device) -> Buffer:
@@ -164,36 +169,6 @@ def packed(message: Message, device: torch.device) -> Buffer:
 
 def copied(buffer: Buffer) -> Buffer:
     return packed(Message(buffer.layout, buffer.views), buffer.frame.device)
-
-
-def typical_times(
-    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
-) -> list[float]:
-    """Make the calls in turn, several times over, and return each one's median time.
-
-    The fewest `runs` are made if the times are long enough and agree, and otherwise more. `before` is not timed.
-    """
-    samples: list[list[float]] = []
-    while len(samples) < runs.start or (len(samples) < runs.stop - 1 and not _are_enough(samples)):
-        samples.append([])
-        for call in calls:
-            before()
-            synchronize(device)
-            began = time.perf_counter()
-            call()
-            synchronize(device)
-            samples[-1].append(time.perf_counter() - began)
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
-
-
-def _are_enough(samples: list[list[float]]) -> bool:
-    """Whether the samples are long and steady enough.
-
-    Noise only ever adds time, so medians far above the least times are themselves disturbed.
-    """
-    columns = list(zip(*samples, strict=True))
-    is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
-    return is_steady and sum(map(sum, samples)) >= _ENOUGH_S
 
 
 @contextmanager

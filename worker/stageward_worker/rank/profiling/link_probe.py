@@ -11,7 +11,7 @@ from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.profiling.layer_probe import typical_times
+from stageward_worker.rank.profiling.timing import typical_times
 
 _LARGEST_SAMPLE_BYTES = 32 << 20
 

@@ -28,11 +28,12 @@ from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import tied_parameter
 from stageward_worker.rank.pipeline.speed_ups import sped_up
 from stageward_worker.rank.pipeline.stage import Batch, Stage
-from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed, typical_times
+from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed
 from stageward_worker.rank.profiling.link_probe import LinkTimes, measure_link
 from stageward_worker.rank.profiling.rehearsal.building import build
 from stageward_worker.rank.profiling.rehearsal.rehearse import rehearse
 from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
+from stageward_worker.rank.profiling.timing import mean_to_median, typical_times
 from stageward_worker.rank.state.attributes import surroundings_put_back
 from stageward_worker.workloads.contract import layer_of
 
@@ -136,7 +137,7 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
     job, workload, group = context.job, context.workload, context.tensor_group
     sharing = _SharingCheck(context)
     unmatched = dict(workload.tensor_parallel)
-    layers, overheads, sizes, trained_bytes = [], [], [], []
+    layers, timings, overheads, sizes, trained_bytes = [], [], [], [], []
     upkeeps: dict[str, dict[str, float]] = {}
     source = None
     for index in range(workload.num_layers):
@@ -154,6 +155,7 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
             timed = LayerProbe(index, layer, source, context, batch)
             with sped_up(index, layer, context):
                 layers.append(timed.measure(split=split))
+            timings += timed.timings
             trained_bytes.append(timed.trained_bytes())
             upkeeps |= {
                 first: timed.upkeep({first}) for first in set(workload.tied.values()) if layer_of(first) == index
@@ -165,14 +167,17 @@ def _measure_layers(context: RankContext, batch: Batch, cancellation: Cancellati
         raise BadInput(f"workload: tensor_parallel has the pattern '{min(unmatched)}', which names no module. Mend it.")
     if not sharing.trainable:
         raise BadInput("workload: no layer has a parameter that requires a gradient, so there is nothing to train.")
-    overhead = min(overheads, default=0.0)
+    overhead, noise = min(overheads, default=0.0), mean_to_median(timings)
     tied = tuple(
         TiedCost(
             layers=tuple(layer_of(name) for name in workload.tied if workload.tied[name] == first), sum=0, **upkeep
         )
         for first, upkeep in sorted(upkeeps.items())
     )
-    net = [LayerCost(**{k: max(0, v - overhead) if k in _OP_TIMES else v for k, v in raw.items()}) for raw in layers]
+    net = [
+        LayerCost(**{k: max(0, v * noise - overhead) if k in _OP_TIMES else v for k, v in raw.items()})
+        for raw in layers
+    ]
     return _Measured(
         Costs(layers=tuple(net), op_overhead=overhead, tied=tied),
         int(statistics.median(sizes or [0])),

@@ -30,6 +30,7 @@ from stageward_worker.workloads.huggingface.model.layers import (
     Lengths,
     Router,
     is_packed,
+    never_compiled,
     positions_of,
 )
 
@@ -159,7 +160,7 @@ class Cut:
             base.config.output_router_logits = False
         return base  # type: ignore[no-any-return]
 
-    @torch.compiler.disable
+    @never_compiled
     def _call_for(self, block: int, hidden: torch.Tensor, lengths: Lengths | None) -> Call:
         return self._calls(*hidden.shape[:2], lengths if is_packed(lengths) else None, hidden.device)[block]
 

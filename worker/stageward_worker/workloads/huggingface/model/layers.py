@@ -8,7 +8,7 @@ Between them goes the hidden state. Where a row holds several conversations or t
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -23,10 +23,13 @@ Lengths = tuple[tuple[int, ...], ...]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Router = tuple[str, int]
 """A module's path within its block, and which of its outputs are the logits."""
-_compile_only_callees: Any = torch.compiler.disable(recursive=False)
+
+_Function = TypeVar("_Function")
+never_compiled: Callable[[_Function], _Function] = torch.compiler.disable
+_compile_only_callees: Callable[[_Function], _Function] = torch.compiler.disable(recursive=False)
 
 
-@torch.compiler.disable
+@never_compiled
 def is_packed(lengths: Lengths | None) -> bool:
     return any(len(row) > 1 for row in lengths or ())
 
@@ -128,7 +131,7 @@ def summed_loss(output: Any, target: torch.Tensor) -> tuple[Any, ...]:
     return total + of_routers * count, count, {"router_loss": of_routers * count}
 
 
-@torch.compiler.disable
+@never_compiled
 def _beside(other: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
     """Make a tensor on the host, and send it to the other's device without waiting."""
     with torch._C.DisableTorchFunction():

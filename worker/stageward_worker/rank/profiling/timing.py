@@ -1,0 +1,63 @@
+"""Times calls on a machine whose speed is not steady."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from stageward_worker.rank.comm.devices import synchronize
+
+RUNS = range(3, 8)
+"""How often a call is timed. With fewer than three runs, a first one on untouched memory would shift the median."""
+_ENOUGH_S = 0.02
+_STEADY = 1.15
+_LONGEST_HICCUP = 2
+"""As a multiple of the median. Whatever takes longer, such as a compilation, is unlikely to happen again."""
+
+
+def timed_runs(
+    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
+) -> list[tuple[float, ...]]:
+    """Make the calls in turn, several times over, and return each one's times.
+
+    The fewest `runs` are made if the times are long enough and agree, and otherwise more. `before` is not timed.
+    """
+    samples: list[list[float]] = []
+    while len(samples) < runs.start or (len(samples) < runs.stop - 1 and not _are_enough(samples)):
+        samples.append([])
+        for call in calls:
+            before()
+            synchronize(device)
+            began = time.perf_counter()
+            call()
+            synchronize(device)
+            samples[-1].append(time.perf_counter() - began)
+    return list(zip(*samples, strict=True))
+
+
+def typical_times(device: torch.device, *calls: Callable[[], object], runs: range = RUNS) -> list[float]:
+    return list(map(statistics.median, timed_runs(device, *calls, runs=runs)))
+
+
+def mean_to_median(timings: list[tuple[float, ...]]) -> float:
+    """Return how much longer these calls take on average than their medians say.
+
+    Medians compare layers best, but a step adds up its ops with all their hiccups.
+    """
+    medians = list(map(statistics.median, timings))
+    means = (
+        statistics.mean(min(each, _LONGEST_HICCUP * median) for each in times)
+        for times, median in zip(timings, medians, strict=True)
+    )
+    return sum(means) / sum(medians)
+
+
+def _are_enough(samples: list[list[float]]) -> bool:
+    """Whether the samples are long and steady enough.
+
+    Noise only ever adds time, so medians far above the least times are themselves disturbed.
+    """
+    columns = list(zip(*samples, strict=True))
+    is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
+    return is_steady and sum(map(sum, samples)) >= _ENOUGH_S
