@@ -16,8 +16,6 @@ _GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95
 """What CUDA and NCCL take of a GPU, and how much of the rest is left by the allocator's gaps."""
 _HEAP_GAPS, _HEAP_GAP_SHARE = 280 * MIB, 0.05
 """What the C heap keeps between and after freed tensors on the CPU. These two are fitted to `benchmarks.estimates`."""
-_GAPS_AMONG_ACTIVATIONS = 0.4
-"""The same, beside a process whose own size has been measured."""
 _WORK_TO_UPDATE_A_BYTE = 64
 _BUFFERS_AT_A_CUT = 4
 
@@ -26,8 +24,12 @@ def predicted_peak(choice: Choice, costs: Costs) -> float:
     """Return what `peak_memory_mb` will be, from the costs that a job's probe has measured. This alone is in MiB."""
     stages, on_cpu = costs.of_stages(choice.layers_per_stage), costs.base_memory > 0
     ranks = zip(stages.states(choice.schedule.placement), peak_activations(choice.schedule, stages), strict=True)
-    layers = max(state + held * (1 + _GAPS_AMONG_ACTIVATIONS * on_cpu) for state, held in ranks)
+    layers = max(state + held + on_cpu * _heap_gaps((state + held) * MIB, held * MIB) / MIB for state, held in ranks)
     return max(costs.probe_memory, costs.base_memory + layers)
+
+
+def _heap_gaps(tensors: float, activations: float) -> int:
+    return int(min(_HEAP_GAPS, activations) + _HEAP_GAP_SHARE * tensors)
 
 
 class ParameterSize(NamedTuple):
@@ -151,7 +153,7 @@ class Estimator:
         if rank * job.topology.replicas < 2:
             peak = max(peak, self._probe_peak())
         if not self._on_gpu:
-            peak += self._model.runtime + min(_HEAP_GAPS, activations) + int(_HEAP_GAP_SHARE * peak)
+            peak += self._model.runtime + _heap_gaps(peak, activations)
         return RankMemory(len(own), weights, gradients, optimizer, activations, (2 + self._on_gpu) * saved, peak)
 
     def _probe_peak(self) -> int:
