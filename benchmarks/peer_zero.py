@@ -23,7 +23,7 @@ def main(folder):
     ends = [time.perf_counter()]
     for step in range(1, job.steps + 1):
         inputs, target = workload.microbatch(step, rank)
-        total, count = workload.loss(model(inputs.to(device)), target.to(device))
+        total, count, _ = workload.loss(model(inputs.to(device)), target.to(device))
         (total / count).backward()
         optimizer.step()
         optimizer.zero_grad()

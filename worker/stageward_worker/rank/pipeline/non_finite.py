@@ -1,9 +1,10 @@
 """Finds the rank and the layer in which a step's first value that is not finite arose.
 
 By the commit such a value has spread everywhere, and a faulty GPU would not make it again in a replay. So every step
-keeps the sum of each layer's output and of that output's gradient. They stay on the device, and are read only here.
+keeps the sum of each layer's output and of that output's gradient. On a GPU they are read only if the step is spoiled.
 """
 
+import cmath
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.workloads.contract import layer_of
 
 _SUMMED = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+_Sums = list[tuple[int, int, torch.Tensor]]
 
 
 class Origin(NamedTuple):
@@ -38,8 +40,8 @@ class LayerSums:
     """One step's sums on this rank, each with its layer and its micro-batch."""
 
     def __init__(self) -> None:
-        self._outputs: list[tuple[int, int, torch.Tensor]] = []
-        self._gradients: list[tuple[int, int, torch.Tensor]] = []
+        self._outputs: _Sums = []
+        self._gradients: _Sums = []
 
     def clear(self) -> None:
         self._outputs.clear()
@@ -48,10 +50,10 @@ class LayerSums:
     def follow(self, microbatch: int, layer: int, inputs: Sequence[Any], output: Any) -> None:
         def note_gradient(gradient: torch.Tensor | None) -> None:
             if gradient is not None and _is_summed(gradient):
-                self._gradients.append((layer, microbatch, _sum(gradient)))
+                _add_sum(self._gradients, layer, microbatch, gradient)
 
         for tensor in _results(inputs, output):
-            self._outputs.append((layer, microbatch, _sum(tensor)))
+            _add_sum(self._outputs, layer, microbatch, tensor)
             if tensor.grad_fn:
                 _hook_first(tensor, note_gradient)
 
@@ -136,5 +138,8 @@ def _is_summed(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _SUMMED and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _sum(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+def _add_sum(sums: _Sums, layer: int, microbatch: int, tensor: torch.Tensor) -> None:
+    """On the CPU a finite sum is dropped at once. Kept, it would split the gap that the next activation could fill."""
+    total = tensor.detach().sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+    if not (total.is_cpu and cmath.isfinite(total.item())):
+        sums.append((layer, microbatch, total))
