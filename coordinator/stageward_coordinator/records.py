@@ -25,6 +25,7 @@ IncidentKind = Literal[
     "unexplained_stall",
     "collective_mismatch",
     "rank_left",
+    "internal_error",
 ]
 IncidentAction = Literal["reroute", "restart", "fail", "none"]
 AlertKind = (

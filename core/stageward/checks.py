@@ -20,6 +20,7 @@ class Check(StrEnum):
     TEXT = "text"
     REPLAY = "replay"
     COPIES = "copies"
+    RESUME = "resume"
 
     def refusal(self, reason: str) -> BadInput:
         return BadInput(f"{reason} To train all the same, set 'waive: [{self}]'.")
@@ -43,4 +44,5 @@ _PROMISES = {
     Check.TEXT: "a file that is read as plain text is not structured data",
     Check.REPLAY: "a step that is run again gives what it gave before",
     Check.COPIES: "the copies of a parameter on different ranks are equal",
+    Check.RESUME: "the state in the checkpoint still fits the job's settings",
 }

@@ -158,17 +158,19 @@ class Assignment(_message.Message):
     def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint")
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         QUIESCE: _ClassVar[Order.Kind]
         PROBE: _ClassVar[Order.Kind]
         TRAIN: _ClassVar[Order.Kind]
         CONVERT: _ClassVar[Order.Kind]
+        SAVE: _ClassVar[Order.Kind]
     QUIESCE: Order.Kind
     PROBE: Order.Kind
     TRAIN: Order.Kind
     CONVERT: Order.Kind
+    SAVE: Order.Kind
     class SnapshotSourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +190,7 @@ class Order(_message.Message):
     SNAPSHOT_SOURCES_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     rendezvous: str
@@ -200,7 +203,8 @@ class Order(_message.Message):
     snapshot_sources: _containers.ScalarMap[int, str]
     size: Size
     resume_checkpoint: str
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ...) -> None: ...
+    interrupt: bool
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ..., interrupt: bool = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("pipeline_ranks", "data_ranks")
@@ -456,7 +460,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "replay_mismatch", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "tokenised", "last_step", "checkpoints")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "tokenised", "last_step", "checkpoints")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -490,7 +494,6 @@ class Report(_message.Message):
     TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVE_RUNNING_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
-    REPLAY_MISMATCH_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     QUIET_S_FIELD_NUMBER: _ClassVar[int]
     RESENDING_FIELD_NUMBER: _ClassVar[int]
@@ -529,7 +532,6 @@ class Report(_message.Message):
     timeline_json: str
     collective_running: bool
     findings_json: str
-    replay_mismatch: ReplayMismatch
     changes: int
     quiet_s: float
     resending: bool
@@ -542,7 +544,7 @@ class Report(_message.Message):
     tokenised: float
     last_step: int
     checkpoints: CheckpointList
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., replay_mismatch: _Optional[_Union[ReplayMismatch, _Mapping]] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., tokenised: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., tokenised: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ...) -> None: ...
 
 class CheckpointList(_message.Message):
     __slots__ = ("steps",)
@@ -685,14 +687,6 @@ class SkippedStep(_message.Message):
     cause: str
     def __init__(self, step: _Optional[int] = ..., cause: _Optional[str] = ...) -> None: ...
 
-class ReplayMismatch(_message.Message):
-    __slots__ = ("step", "difference")
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
-    step: int
-    difference: str
-    def __init__(self, step: _Optional[int] = ..., difference: _Optional[str] = ...) -> None: ...
-
 class Position(_message.Message):
     __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing", "computes")
     STREAM_FIELD_NUMBER: _ClassVar[int]
@@ -761,7 +755,7 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ..., eval_metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ", "may_pass", "unfetched")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ", "may_pass", "unfetched", "replay_differs", "internal")
     class UnfetchedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -777,6 +771,8 @@ class Failure(_message.Message):
     COPIES_DIFFER_FIELD_NUMBER: _ClassVar[int]
     MAY_PASS_FIELD_NUMBER: _ClassVar[int]
     UNFETCHED_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_DIFFERS_FIELD_NUMBER: _ClassVar[int]
+    INTERNAL_FIELD_NUMBER: _ClassVar[int]
     summary: str
     traceback: str
     origin: str
@@ -785,4 +781,6 @@ class Failure(_message.Message):
     copies_differ: bool
     may_pass: bool
     unfetched: _containers.ScalarMap[int, str]
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ..., may_pass: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    replay_differs: bool
+    internal: bool
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ..., may_pass: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ...) -> None: ...

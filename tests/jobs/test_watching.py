@@ -13,16 +13,19 @@ def kinds(result):
     return [incident["kind"] for incident in result.incidents]
 
 
-@pytest.mark.parametrize(
-    ("flaw", "waive", "noticed"), [("none", [], False), ("data", [], True), ("data", ["replay"], False)]
-)
-def test_a_step_that_comes_out_differently_the_second_time_is_an_incident(jobs, tmp_path, flaw, waive, noticed):
+@pytest.mark.parametrize(("flaw", "waive"), [("none", []), ("data", ["replay"]), ("data", ["data"])])
+def test_a_replay_that_is_equal_or_need_not_be_goes_on(jobs, tmp_path, flaw, waive):
     result = jobs.run(model("Fickle", flaw=flaw, marker=str(tmp_path / "died")), steps=8, waive=waive)
-    assert len(result.metrics) == 8
-    assert kinds(result) == ["rank_died", *["replay_mismatch"] * noticed]
-    if noticed:
-        assert "its loss is" in result.incidents[1]["explanation"]
-        assert result.incidents[1]["step"] <= 5
+    assert (result.record["state"], len(result.metrics), kinds(result)) == ("succeeded", 8, ["rank_died"])
+
+
+def test_a_step_that_comes_out_differently_the_second_time_fails_the_job(jobs, tmp_path):
+    result = jobs.run(model("Fickle", flaw="data", marker=str(tmp_path / "died")), steps=8)
+    assert (result.record["state"], kinds(result)) == ("failed", ["rank_died", "replay_mismatch"])
+    assert "its loss is" in result.record["reason"]
+    assert "waive: [replay]" in result.record["reason"]
+    assert result.incidents[1]["step"] <= 5
+    assert not (result.output / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import cached_property
 from stageward.job import Timeouts
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.records import StreamState, Wait
+from stageward_coordinator.records import Incident, StreamState, Wait
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
@@ -85,6 +85,10 @@ class JobView:
     def is_told_to_stop(self) -> bool:
         """For a kind of job to extend: whether some ranks are stopping, and cannot tell the others themselves."""
         return False
+
+    def noted_incidents(self) -> Iterable[Incident]:
+        """For a kind of job to extend: incidents about which nothing is done. Each is recorded once."""
+        return ()
 
     def work_limit(self, view: RankView) -> deadlines.Limit:
         return deadlines.work_limit(view.phase, view.report, self.timeouts, self.warm_up_s)

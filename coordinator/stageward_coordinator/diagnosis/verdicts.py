@@ -76,20 +76,6 @@ def slow_work(job: JobView) -> Iterator[Incident]:
             yield blame(job, "stuck_compute", view, f"Slow work {when(view)}: {who(view)} has been {text}", busy_s)
 
 
-def replay_mismatches(job: JobView) -> Iterator[Incident]:
-    """Finished steps that a recovery has run again, with another result. Nobody is blamed, and the job goes on."""
-    report = job.ranks[0].report
-    if report.HasField("replay_mismatch"):
-        mismatch = report.replay_mismatch
-        yield Incident(
-            kind="replay_mismatch",
-            step=mismatch.step,
-            finding=f"Replay mismatch in step {mismatch.step}: run again after a recovery, {mismatch.difference}.",
-            outcome="The job goes on, but it no longer equals an undisturbed one. Look for data or state that depends "
-            "on the time, on files or on the process.",
-        )
-
-
 def skipped_steps(job: JobView) -> Iterator[Incident]:
     for view in job.unusual:
         for skipped in view.report.skipped:
@@ -110,6 +96,12 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
             failure = view.report.failure
             if failure.copies_differ:
                 incident = blame(job, "copy_mismatch", view, f"Copies differ {when(view)}: {failure.summary}", 0)
+            elif failure.replay_differs:
+                text = f"Replay mismatch {when(view)}: run again after a recovery, {failure.summary}."
+                incident = Incident(kind="replay_mismatch", step=view.report.step, finding=text)
+            elif failure.internal:
+                text = f"{who(view)} was {doing(job, view)}, and Stageward's own code raised {failure.summary}"
+                incident = blame(job, "internal_error", view, f"Internal error {when(view)}: {text}", 0)
             else:
                 text = f"{who(view)} was {doing(job, view)}, and raised {failure.summary}"
                 incident = blame(job, "workload_error", view, f"Workload error {when(view)}: {text}", 0)

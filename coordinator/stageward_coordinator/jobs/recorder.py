@@ -11,7 +11,7 @@ from stageward_coordinator.deadlines import STOP_S
 from stageward_coordinator.diagnosis.explanations import doing, who
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import replay_mismatches, skipped_steps
+from stageward_coordinator.diagnosis.verdicts import skipped_steps
 from stageward_coordinator.jobs.first_steps import FirstSteps
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
@@ -159,7 +159,7 @@ class Recorder:
             self.warning(resized)
         record.step = max(record.step, step)
         for alert in self._alerts.firing(record.id):
-            if alert.incident is not None and alert.kind not in ("straggler", "replay_mismatch"):
+            if alert.incident is not None and alert.kind != "straggler":
                 self._alerts.resolve(alert)
         self.status("running")
         self._stored.save()
@@ -191,13 +191,13 @@ class Recorder:
                 self._fire(self._alert(f"{kind}-{subject}", kind, summary, view.rank, view.node))
 
     def training(self, job: JobView, new_stragglers: Iterable[Incident], stragglers: Set[int]) -> None:
-        """Record what training ranks report besides their steps: slowness, mismatches and skipped steps."""
+        """Record what training ranks report besides their steps: slowness, and incidents that need no remedy."""
         for incident in new_stragglers:
             if not any((old.kind, old.rank) == (incident.kind, incident.rank) for old in self._record.incidents):
                 incident.log_tail = self._stored.history.tail(incident.rank or 0)
                 self.incident(incident)
         self._resolve_others("straggler", stragglers)
-        for incident in (*replay_mismatches(job), *skipped_steps(job)):
+        for incident in (*skipped_steps(job), *job.noted_incidents()):
             key = incident.kind, incident.step, incident.action
             if not any((old.kind, old.step, old.action) == key for old in self._record.incidents):
                 self.incident(incident)

@@ -77,7 +77,9 @@ class Recoveries:
         if offer and (offer.action == "fail" or not offer.is_incident):
             return self, Decision(offer)
         if self._has_raised_before(diagnosis) and not self.together:
-            again = "It raised the same exception there before, so the job has failed. Mend the workload."
+            is_ours = diagnosis.incident.kind == "internal_error"
+            cure = "The workload is not at fault: please report this traceback." if is_ours else "Mend the workload."
+            again = f"It raised the same exception there before, so the job has failed. {cure}"
             return self, Decision(Remedy("fail", again))
         culprits = frozenset(diagnosis.culprits)
         # A node that shuts down may lose its ranks a moment before its agent.

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.plans.costs import Costs, mean_costs
@@ -163,6 +164,10 @@ class PipelineJob:
             return Remedy("restart", warning, apply=note, is_incident=False)
         if failure and failure.copies_differ:
             return Remedy("fail", "The job has failed, as it no longer trains one model. Its checkpoints are kept.")
+        if failure and failure.replay_differs:
+            cure = "Look for data or state that depends on the time, on files or on the process."
+            outcome = f"The job has failed, as it would not end with the weights of an undisturbed one. {cure}"
+            return Remedy("fail", str(Check.REPLAY.refusal(outcome)))
         if not (diagnosis.receivers and self._plan):
             return None
         self._remember_node(incident)

@@ -129,7 +129,6 @@ def _milestones(report: pb.Report) -> object:
         report.done,
         report.HasField("failure"),
         report.HasField("resumed_step"),
-        report.HasField("replay_mismatch"),
         report.result.commit.attempt,
         bool(report.link_error),
     )

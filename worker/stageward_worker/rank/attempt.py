@@ -37,6 +37,7 @@ from stageward_worker.rank.storage.saver import Saver
 
 _FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10
 _SKIPS_REPORTED = 20
+_NEEDED_FOR_EQUAL_REPLAYS = frozenset({Check.REPLAY, Check.DATA, Check.STATE})
 WATCHED_STEPS = 2
 """How many of the first steps are searched for host synchronisations."""
 
@@ -96,9 +97,8 @@ class Attempt:
             self._audit()
         if kept.results:
             progress.note(recorded_step=kept.results.last_step)
-        if kept.results and Check.REPLAY not in job.waive:
-            tolerance = tolerance_for(self._model.context.device.type, job.precision)
-            self._replays = ReplayCheck(kept.results.after(state.committed.step), tolerance)
+        if _NEEDED_FOR_EQUAL_REPLAYS.isdisjoint(job.waive):
+            self._replays = self._replay_check()
         progress.note(resumed_step=state.committed.step, last_step=self._last_step)
         self._reporter.hurry()
         if found.is_unfinished:  # The last attempt may have been aborted in `_after_step`.
@@ -115,6 +115,14 @@ class Attempt:
         deadline = time.monotonic() + job.timeouts.checkpoint_s
         if not keep_writing(self._hosts, kept.troubles, "The model", self._export, lambda: time.monotonic() > deadline):
             raise OSError(kept.troubles.current.get(pb.Trouble.OUTPUT, "The model cannot be written."))
+
+    def _replay_check(self) -> ReplayCheck:
+        """Every rank checks, so that none updates its weights by a step that differs."""
+        results = self._kept.results
+        own = list(results.after(self._state.committed.step).values()) if results else None
+        lines = self._hosts.gather_json("restoring the state", own)[0]
+        tolerance = tolerance_for(self._model.context.device.type, self._job.precision)
+        return ReplayCheck({line["step"]: line for line in lines}, tolerance)
 
     @property
     def _last_step(self) -> int:
@@ -196,9 +204,7 @@ class Attempt:
         if commit.skips:
             self._skip_or_fail(commit, [name for name, square in squares.items() if not math.isfinite(square)])
         self._times = times
-        if mismatch := self._replays.mismatch(commit):
-            progress.note(replay_mismatch=mismatch)
-            self._reporter.hurry()
+        self._replays.check(commit)
         self._update(commit)
         progress.phase = Phase.SAVING
         self._saver.settle([vote.checkpoint_part for vote in votes])

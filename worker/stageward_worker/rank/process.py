@@ -16,7 +16,6 @@ from queue import SimpleQueue
 import torch
 
 from stageward.addresses import Address
-from stageward.errors import BadInput
 from stageward.job import Job
 from stageward.sizes import JobSize, at_size
 from stageward_proto import control_pb2 as pb
@@ -30,14 +29,13 @@ from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.comm.process_groups import refuse_process_groups
 from stageward_worker.rank.conversion import convert
+from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.compiling import report_compiling
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.parallel.tensor import TensorGroup
-from stageward_worker.rank.pipeline.audit import CopiesDiffer
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.profiling.probe import probe, probing_ranks
 from stageward_worker.rank.resuming import RankState, earlier_plan
@@ -47,12 +45,10 @@ from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
 from stageward_worker.seeds import Seeds
-from stageward_worker.snapshots.copies import Copier, FetchFailed
+from stageward_worker.snapshots.copies import Copier
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
-
-_MAX_TEXT = 20_000
 
 
 class Rank:
@@ -128,7 +124,7 @@ class Rank:
         except (Aborted, Exception) as error:
             # An error that follows an abort is not reported, since queued kernels then compute on garbage.
             if isinstance(error, Exception) and not cancellation.cancelled:
-                progress.note(failure=_failure(error))
+                progress.note(failure=failure_of(error))
                 self._reporter.hurry()
             # Queued kernels may still use the attempt's tensors, which only the exception now keeps alive.
             cancellation.wait()
@@ -238,24 +234,3 @@ class Rank:
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
         progress.phase = Phase.STARTING
         convert(self._kept, old, order, hosts, begin_rank)
-
-
-def _failure(error: Exception) -> pb.Failure:
-    def printable(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
-    if isinstance(error, BadInput):
-        return pb.Failure(summary=printable(str(error)), refusal=True)
-    if isinstance(error, ForecastFailed):
-        return pb.Failure(summary=printable(str(error)), forecast=True)
-    if isinstance(error, FetchFailed):
-        return pb.Failure(summary=printable(str(error)), unfetched={error.rank: error.address})
-    if isinstance(error, CopiesDiffer):
-        return pb.Failure(summary=printable(str(error)), copies_differ=True)
-    raised_at = traceback.extract_tb(error.__traceback__)[-1]
-    return pb.Failure(
-        summary=printable(f"{type(error).__name__}: {error}")[:1000],
-        traceback=printable("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
-        origin=printable(f"{type(error).__name__} {raised_at.filename}:{raised_at.lineno}"),
-        may_pass=isinstance(error, OSError),
-    )

@@ -92,6 +92,13 @@ class OptimizerState:
             by_name[name].group[_REQUIRES_GRAD] = self._parameters[name].requires_grad
         return by_name
 
+    def kinds(self) -> dict[str, list[str]]:
+        """Return, for each parameter, the names of the classes of the optimizers that update it."""
+        kinds: dict[str, list[str]] = {}
+        for name, _, optimizer, _ in self._holders():
+            kinds.setdefault(name, []).append(type(optimizer).__name__)
+        return kinds
+
     def rest(self) -> list[Packed]:
         """Return what belongs to no parameter's state or group, such as a wrapper's count of steps."""
         states = {id(_state_of(optimizer)) for optimizer in self._optimizers}

@@ -112,7 +112,10 @@ class TrainingState:
 
     def capture(self, use: Use) -> Captured:
         """Return the live values, not copies. They are good until training goes on."""
-        return {part: self._parts[part].read(use) for part in _PARTS_FOR[use]}
+        return {part: self.read(part, use) for part in _PARTS_FOR[use]}
+
+    def read(self, part: Part, use: Use) -> Values:
+        return self._parts[part].read(use)
 
     def restore(self, captured: Captured, use: Use) -> None:
         """`captured` has to hold every part that is kept for this use."""
