@@ -148,4 +148,4 @@ def conclude(record: Record, *, as_json: bool) -> int:
         show(f"Job {record['id']} succeeded: {progress_line(record)}.{model}")
     elif record["state"] == "stopped":
         show(f"Job {record['id']} stopped. {record['reason']}")
-    return 2 if record["refused"] else int(record["state"] == "failed")
+    return 2 if record["refused"] else int(record["state"] == "failed" or record["save_failed"])

@@ -56,10 +56,11 @@ def find_authority() -> bytes | None:
 
 
 def write_secret(path: Path, text: str) -> None:
-    """Write `text` as a line to `path`. If the file is new, only its owner can read it."""
+    """Write `text` as a line to `path`. Only its owner can read it."""
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            os.fchmod(file.fileno(), 0o600)
             file.write(text + "\n")
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}. Set STAGEWARD_STATE to a writable folder.") from None

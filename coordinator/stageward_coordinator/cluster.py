@@ -16,6 +16,7 @@ from stageward.job import MAX_JOB_BYTES
 from stageward.script_job import AnyJob, ScriptJob
 from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
+from stageward_coordinator.jobs.commands import End
 from stageward_coordinator.jobs.kind import JobKind
 from stageward_coordinator.jobs.queue import hand_out_slots
 from stageward_coordinator.jobs.recorder import Recorder
@@ -79,6 +80,8 @@ class Cluster:
                     self._give_up(stored, f"The coordinator's store has lost {stored.missing}.")
                 else:
                     await self._add_supervisor(stored).take_over()
+            else:  # The last leader may not have got to it.
+                stored.forget_secrets()
 
     async def save_all(self) -> None:
         """Write what is stored only now and then, as the last thing of a term."""
@@ -186,7 +189,8 @@ class Cluster:
     def _give_up(self, stored: StoredJob, cause: str) -> None:
         log.error("Job %s: %s", stored.record.id, cause, extra={"job": stored.record.id})
         stored.record.checkpoints = None
-        Recorder(stored, self.alerts).end("failed", f"{cause} {_GO_ON}", refused=False)
+        Recorder(stored, self.alerts).end(End("failed", f"{cause} {_GO_ON}"))
+        stored.forget_secrets()
 
     def _tidy_up(self) -> None:
         """Forget what is past its retention, and leave the histories that nobody looks at to the store."""
@@ -232,8 +236,8 @@ class Cluster:
     async def _supervise(self, supervisor: Supervisor) -> None:
         await supervisor.run()
         del self.supervisors[supervisor.stored.record.id]
-        if supervisor.stored.spec.job.files and supervisor.stored.record.id in self.jobs:
-            supervisor.stored.change_job(files={})
+        if supervisor.stored.record.id in self.jobs:
+            supervisor.stored.forget_secrets()
         supervisor.stored.history_used_at = time.monotonic()
         self._news.set()
 

@@ -201,6 +201,10 @@ class JobRecord(BaseModel):
     """The steps of the checkpoints in its output folder, as its ranks last saw them. Null if that is not known."""
     refused: bool = False
     """Whether it failed because of its input, rather than while it ran."""
+    steps_lost: int = 0
+    """Once it has failed or stopped: how many of its finished steps no checkpoint has."""
+    save_failed: bool = False
+    """Whether steps are lost because nothing could be saved at its end."""
     tokens_per_s: float | None = None
     step_s: float | None = None
     learning_rate: float | None = None

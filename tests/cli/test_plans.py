@@ -44,6 +44,13 @@ def test_plan_draws_the_schedule_and_writes_a_plan_and_a_trace(tmp_path):
     assert stageward("verify", tmp_path / "plan.json").returncode == 0
 
 
+def test_a_comparison_writes_the_trace_too(tmp_path):
+    words = ["plan", "--ranks", 2, "--microbatches", 2, "--schedule", "gpipe", "--trace"]
+    assert "zbv" in stageward(*words, tmp_path / "compared.json", "--compare").stdout
+    stageward(*words, tmp_path / "alone.json")
+    assert (tmp_path / "compared.json").read_text() == (tmp_path / "alone.json").read_text()
+
+
 def test_auto_comes_first_in_the_comparison():
     rows = json.loads(
         stageward("plan", "--ranks", 4, "--microbatches", 8, "--costs", COSTS, "--compare", "--json").stdout

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import site
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.harness import ROOT, model, wait_until
+from tests.support.harness import ROOT, model, plain, wait_until
 from tests.support.processes import STAGEWARD, all_gone, stageward
 
 pytestmark = pytest.mark.processes
@@ -58,7 +59,11 @@ def test_a_gpu_that_is_not_there_is_refused_and_not_waited_for(tmp_path, monkeyp
 
 @pytest.mark.parametrize(
     ("number", "code"),
-    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 0, marks=pytest.mark.full), (signal.SIGKILL, -9)],
+    [
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, 0, marks=pytest.mark.full),
+        (signal.SIGKILL, -9),
+    ],
 )
 def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number, code):
     job = write_job(tmp_path, model("Talkative", folder=str(tmp_path)), 10**6, checkpoint={"every_steps": 10**6})
@@ -74,6 +79,33 @@ def test_a_signal_leaves_no_process_behind_and_saves_if_it_can(tmp_path, number,
         name for name in os.listdir("/dev/shm") if not name.startswith("sem.")
     } <= shared_memory  # Other tests make those.
     assert len(list(tmp_path.glob("out/checkpoints/*"))) == (number != signal.SIGKILL)
+
+
+@pytest.mark.parametrize("output", ["terminal", pytest.param("pipe", marks=pytest.mark.full)])
+def test_a_job_whose_output_has_gone_saves_and_stops(tmp_path, output):
+    """So it is when ssh drops. The system sends SIGHUP, and every write to the terminal fails."""
+    job = write_job(tmp_path, plain(), 10**6, checkpoint={"every_steps": 10**6})
+    ours, theirs = os.openpty() if output == "terminal" else os.pipe()
+    streams = {"stdin": theirs if output == "terminal" else None, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(["setsid", *["--ctty"] * (output == "terminal"), *STAGEWARD, "run", job], **streams) as run:
+        os.close(theirs)
+        printed = b""
+        while b"step 1/" not in printed:
+            printed += os.read(ours, 1 << 16)
+        os.close(ours)
+        assert run.wait(60) == 0
+    last = json.loads((tmp_path / "out/metrics.jsonl").read_text().splitlines()[-1])["step"]
+    assert os.listdir(tmp_path / "out/checkpoints") == [f"step-{last:08}"]
+
+
+@pytest.mark.full
+def test_a_stop_that_could_save_nothing_exits_with_1(tmp_path):
+    with subprocess.Popen([*STAGEWARD, "run", write_job(tmp_path, plain(), 10**6)], stdout=subprocess.PIPE) as run:
+        wait_until(lambda: (metrics := tmp_path / "out/metrics.jsonl").exists() and metrics.stat().st_size)
+        (tmp_path / "out/checkpoints").touch()
+        run.terminate()
+        assert run.wait(60) == 1
+        assert re.search(rb"Nothing could be saved\..* lost\.", run.stdout.read())
 
 
 @pytest.mark.full

@@ -29,10 +29,12 @@ def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
     jobs.until(id, lambda record: record["step"] > 9)
     jobs.client.stop(id)
     result = jobs.finish(id)
-    alert = alerts_of(jobs, result)["checkpoint_failed"]
+    alert = jobs.client.alerts(job=id)[-1]
     assert (alert["rank"], alert["state"], result.incidents) == (1, "firing", [])
     assert "File too large" in alert["summary"]
     assert "could not be written" in result.record["reason"]
+    assert f"Steps 4 to {result.record['step']} are lost." in result.record["reason"]
+    assert (result.record["state"], result.record["save_failed"]) == ("stopped", True)
     assert_same_bits(jobs.resume(result.output, 3, jobs.scripted()).weights, jobs.run(jobs.scripted()).weights)
 
 
@@ -69,11 +71,6 @@ def test_metrics_that_found_no_room_outlive_their_rank(jobs):
     assert steps_of(result) == list(range(1, 23))
 
 
-def make_unreadable(checkpoint):
-    (path := checkpoint / "rank-1/__0_0.distcp").unlink()
-    path.mkdir()
-
-
 def flip_a_bit(checkpoint):
     content = bytearray((path := checkpoint / "rank-1/__0_0.distcp").read_bytes())
     content[len(content) // 2] ^= 1
@@ -83,7 +80,6 @@ def flip_a_bit(checkpoint):
 DAMAGE = {
     "a flipped bit": flip_a_bit,
     "a missing part": lambda checkpoint: shutil.rmtree(checkpoint / "rank-0"),
-    "a file that cannot be read": make_unreadable,
     "an empty index": lambda checkpoint: (checkpoint / ".metadata").write_bytes(b""),
     "null bytes for a manifest": lambda checkpoint: (checkpoint / "stageward.json").write_bytes(bytes(99)),
 }

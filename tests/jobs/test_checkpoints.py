@@ -59,17 +59,6 @@ def test_stop_saves_first(jobs, by):
     assert_same_bits(resumed.weights, jobs.run(jobs.scripted(), steps=last + 2).weights)
 
 
-def test_a_stalled_job_stops_without_saving(jobs):
-    id = jobs.submit(
-        jobs.scripted({"at": "data", "do": "hang", "rank": 0, "step": 5}), steps=20, checkpoint={"every_steps": 2}
-    )
-    jobs.reached(0)
-    jobs.client.stop(id)
-    result = jobs.finish(id)
-    assert (result.record["state"], result.incidents, kept(result)) == ("stopped", [], ["step-00000002"])
-    assert "no new checkpoint was saved" in result.record["reason"]
-
-
 def test_a_checkpoint_that_does_not_fit_is_refused(jobs, tmp_path):
     saved = jobs.run(model("Mlp"), steps=3).output / "checkpoints/step-00000003"
     assert "already at step 3" in jobs.run(model("Mlp"), steps=2, resume=str(saved)).refusal

@@ -31,6 +31,11 @@ def model(name, **args):
     return {"python": f"{ROOT}/tests/support/models.py:{name}", "args": args}
 
 
+def plain(**args):
+    """The workload of `tests/support/plain_workload.py`."""
+    return {"python": f"{ROOT}/tests/support/plain_workload.py:Plain", "args": args}
+
+
 class Result:
     def __init__(self, record):
         self.record, self.output = record, Path(record["output"])
@@ -49,6 +54,10 @@ class Result:
     def weights(self):
         assert self.record["state"] == "succeeded", self.record["reason"]
         return load_file(self.output / "model.safetensors")
+
+    @property
+    def saved_steps(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in self.output.glob("checkpoints/*"))
 
     @property
     def metrics(self):

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import re
-import signal
 import socket
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +16,7 @@ from stageward.errors import BadInput
 from stageward_cli import settings
 from stageward_cli.local import until_first_ends
 from stageward_cli.logs import log_to_stderr
+from stageward_cli.signals import stop_signals
 from stageward_worker.agent.fork_client import ForkClient
 
 log = logging.getLogger(__name__)
@@ -135,6 +135,6 @@ def _check_own(address: str) -> None:
 
 async def _signalled() -> None:
     arrived = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, arrived.set)
     await arrived.wait()

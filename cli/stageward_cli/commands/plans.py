@@ -37,7 +37,7 @@ def plan(
     streams: Annotated[str, typer.Option(help="overlap, recv_on_default or default.")] = "overlap",
     costs: Annotated[Path | None, typer.Option(help="A costs file. Left out: equal stages and a free link.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Compare all schedules in one table.")] = False,
-    trace: Annotated[Path | None, typer.Option(help="Write the simulated step here, for Perfetto.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the step of --schedule here, for Perfetto.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a plan, and show its step time, idle share and memory."""
@@ -56,13 +56,17 @@ def plan(
     if ranks is None or microbatches is None:
         raise BadInput("Give --ranks and --microbatches, or a CSV file as --schedule.")
     planner = _Planner(ranks, microbatches, chunks, Routing.of_policy(cast(StreamPolicy, policy), ranks), layer_costs)
-    if compare:
-        _compare(planner, {name: table} if table else {}, as_json)
+    tables = {name: table} if table else {}
+    if compare and not trace:
+        _compare(planner, tables, as_json)
         return
     choice, made = planner.make(name, table)
     if trace:
         _write(trace, json.dumps(perfetto_trace(planner.simulate(choice, made).spans, 1000)))
-    if as_json:
+    if compare:
+        say(f"{trace} has the step of --schedule {name}.")
+        _compare(planner, tables, as_json)
+    elif as_json:
         sys.stdout.write(dump_plan(made))
     else:
         _describe(choice, planner.simulate(choice, made), layer_costs)

@@ -80,6 +80,7 @@ def stop(id: JobId, as_json: AsJson = False) -> None:
     with Client() as client:
         record = client.wait(client.stop(id)["id"], poll_s=0.2)
     show_either(record, f"Job {id} {record['state']}. {record['reason']}", as_json=as_json)
+    raise typer.Exit(int(record["save_failed"]))
 
 
 def delete(

@@ -1,6 +1,8 @@
 """`stageward run`, which starts a cluster inside this process and follows one job on it."""
 
+import os
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +16,7 @@ from stageward.job import Job
 from stageward.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
+from stageward_cli.signals import stop_signals
 from stageward_cli.terminal import AsJson, say
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
@@ -48,18 +51,30 @@ def run(
         def between_polls() -> None:
             cluster.check()
             if stop.take():
-                how = "the script" if isinstance(job, ScriptJob) else "after this step, with a checkpoint"
+                how = "the script" if isinstance(job, ScriptJob) else "with a checkpoint"
                 say(f"Stopping {how}. Press Ctrl-C to leave at once.")
                 cluster.client.stop(id)
 
-        record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
+        try:
+            record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
+        except (OSError, SystemExit):  # Rich raises the second if its pipe has closed.
+            _discard_output()
+            record = cluster.client.wait(cluster.client.stop(id)["id"], poll_s=0.2)
         code = conclude(record, as_json=as_json)
         if keep_dashboard and not stop.signal:
             say("The dashboard stays up. Press Ctrl-C to leave.")
             while not stop.signal:
                 cluster.check()
                 time.sleep(0.2)
-    raise typer.Exit(128 + signal.SIGINT if stop.signal == signal.SIGINT and record["state"] == "stopped" else code)
+    was_interrupted = stop.signal == signal.SIGINT and record["state"] == "stopped"
+    raise typer.Exit(code or (128 + signal.SIGINT if was_interrupted else 0))
+
+
+def _discard_output() -> None:
+    """The terminal or the pipe has gone, and every further write to it would fail."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(nowhere, stream.fileno())
 
 
 def _length_of(job: Job) -> str:
@@ -67,13 +82,13 @@ def _length_of(job: Job) -> str:
 
 
 class _StopOnSignal:
-    """Turns the first Ctrl-C or SIGTERM into a request to stop the job. A Ctrl-C after that interrupts at once."""
+    """Turns the first of the `stop_signals` into a request to stop the job. A Ctrl-C after that interrupts at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
         self._taken = False
-        signal.signal(signal.SIGINT, self._note)
-        signal.signal(signal.SIGTERM, self._note)
+        for number in stop_signals():
+            signal.signal(number, self._note)
 
     def take(self) -> bool:
         """Return True only once: at the first call after a signal has arrived."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.plan import Entry, Plan
+from stageward_cli.drill.endings import draw_ending
 from stageward_cli.drill.script_faults import draw_script_trial
 from stageward_cli.drill.testbed import COORDINATOR
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, MICROBATCHES, NODES, STEPS, Blame, Event, Run, Shape, Trial
@@ -25,6 +26,7 @@ KINDS = (
     "deadlock",
     "overlapping",
     "power_cut",
+    "ending",
     "full_disk",
     "script",
 )
@@ -144,6 +146,9 @@ class _Draw:
 
         self.step += 2
         return self._trial("damaged" if damages else "sound", [], [self._mark("hang")], strike=strike)
+
+    def ending(self) -> Trial:
+        return draw_ending(self.shape, self.rank, self.step, self.pick)
 
     def full_disk(self) -> Trial:
         full = self._event("optimizer", "fill_disk", self.rank) | {"step": 3, "seconds": _FULL_S}

@@ -32,6 +32,7 @@ class Shape:
     """Or `PLAIN_SCRIPT`."""
     steps: int = STEPS
     node_for_each_rank: bool = field(default=False, compare=False)
+    max_recoveries: int | None = field(default=None, compare=False)
 
     def job(self, folder: Path, device: str, events: list[Event], message_mb: int = 0) -> dict[str, Any]:
         if self.schedule == PLAIN_SCRIPT:
@@ -46,6 +47,7 @@ class Shape:
             "device": device,
             "output": str(folder / "output"),
             "resume": True,
+            "max_recoveries": self.max_recoveries,
             "workload": {"python": f"{workload.origin}:Drill", "args": arguments},
             "pipeline": {"ranks": self.ranks, "microbatches": MICROBATCHES, "schedule": self.schedule},
             "clip_grad_norm": 1.0,

@@ -44,6 +44,16 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class Regroup:
+    """End all ranks' processes. The next order starts as many new ones as there are sound slots left, to save the job.
+
+    The slots of the ranks in `without` are used only if there are no others.
+    """
+
+    without: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class QuarantineNode:
     """Keep all jobs off this node, and raise an alert."""
 
@@ -66,6 +76,13 @@ class AskNextStep:
     """Ask what follows this order. The answer is an event of `NextStep`."""
 
     done: pb.Order
+
+
+@dataclass(frozen=True)
+class AskNewestState:
+    """Ask for the newest state that anyone holds, before `spoiled_step` if that is set. The answer is `StateChosen`."""
+
+    spoiled_step: int | None
 
 
 @dataclass(frozen=True)
@@ -125,12 +142,31 @@ class RecordWarning:
 
 
 @dataclass(frozen=True)
+class Saving:
+    """What has been found out in saving a job's state at its end. It is no command itself, but comes with `End`."""
+
+    finished_step: int = 0
+    """The furthest that any rank is known to have got."""
+    held_step: int = 0
+    """The step of the state that has been chosen to save."""
+    spoiled_step: int | None = None
+    """The step of a state whose copies have turned out to differ."""
+    regroupings: int = 0
+    trouble: str = ""
+    """Why the last try has failed, if it has."""
+
+
+@dataclass(frozen=True)
 class End:
     """Free all the job's slots, and record how it has ended."""
 
     state: Literal["succeeded", "failed", "stopped"]
     reason: str = ""
     refused: bool = False
+    evidence: str = ""
+    """A stack or some lines of the log, which come last in the reason."""
+    saving: Saving | None = None
+    """None if the job had no state to save."""
 
 
 Command = (
@@ -138,9 +174,11 @@ Command = (
     | ReplaceRanks
     | VacateSlots
     | Resize
+    | Regroup
     | QuarantineNode
     | LeaveStrikes
     | AskNextStep
+    | AskNewestState
     | Investigate
     | ApplyRemedy
     | RecordStatus

@@ -70,6 +70,10 @@ class Unchanged:
     """Whether some rank has been at one piece of work for unusually long."""
     moving: bool = False
     """Whether the ranks are training or saving."""
+    saving: bool = False
+    """Whether some rank is writing a checkpoint or the model."""
+    late: tuple[int, ...] = ()
+    """If the job is ending, the ranks that have not carried out the order."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,9 @@ class OrderDone:
     """Every rank has carried out the order."""
 
     committed_step: int
-    """The newest step that any of them holds."""
+    """The newest step that any of them holds, unless that has come from a checkpoint."""
+    trouble: str = ""
+    """Why their last checkpoint could not be written, if it could not."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,16 @@ class Finished:
 
     complete: bool
     saved: str
-    """A sentence on what they have saved."""
+    """A sentence on what they have saved, for a kind whose ranks save their state themselves."""
+
+
+@dataclass(frozen=True)
+class StateChosen:
+    """The newest state that anyone holds is that after `step`, which is 0 if there is none."""
+
+    step: int
+    order: pb.Order | None
+    """What makes a checkpoint of it. None if there is one already, or a later one."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +196,7 @@ Event = (
     | FitsLarger
     | Observed
     | NextStep
+    | StateChosen
     | Investigated
     | Failed
 )

@@ -1,13 +1,13 @@
 """The seam between the watchdog and what it watches."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stragglers import StragglerSearch
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
-from stageward_coordinator.jobs.events import NextStep, Remedy
+from stageward_coordinator.jobs.events import NextStep, Remedy, StateChosen
 from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
@@ -72,3 +72,11 @@ class JobKind(Protocol[View]):
 
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         """Offer a remedy of the kind's own. With none, the watchdog restarts the culprit."""
+
+
+@runtime_checkable
+class KeepsState(Protocol):
+    """What a kind of job offers besides, if Stageward holds its training state."""
+
+    async def newest_state(self, job: JobView, spoiled_step: int | None) -> StateChosen:
+        """Say what there is to save, now that all ranks are at rest. No state from `spoiled_step` on counts."""

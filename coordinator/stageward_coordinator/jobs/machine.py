@@ -17,108 +17,73 @@ happens. The diagnosis holds the ranks to the table in `deadlines`, and this hol
     INVESTIGATING   Investigated                QUIESCING, PLACING if a node is left, or ENDED
 
 An event that does not fit the mode is ignored. `recoveries` says which faults count against the job, and what is done.
+A job that fails or is stopped reaches ENDED by way of `endings`, which saves its state.
 """
 
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 from stageward_coordinator import deadlines
 from stageward_coordinator.jobs import commands as do
+from stageward_coordinator.jobs import endings
 from stageward_coordinator.jobs import events as on
-from stageward_coordinator.jobs.recoveries import Decision, Recoveries
+from stageward_coordinator.jobs.recoveries import Decision
+from stageward_coordinator.jobs.state import (
+    WATCHED,
+    Mode,
+    State,
+    Transition,
+    after_unrecorded_attempts,
+    begin_attempt,
+    end,
+    give,
+    with_order,
+)
 from stageward_proto import control_pb2 as pb
-
-_UNRECORDED_ATTEMPTS = 100
-
-
-class Mode(Enum):
-    """What the job is waiting for."""
-
-    PLACING = auto()
-    """For free slots. This alone may last for ever, but it raises an alert if the job has run before."""
-    QUIESCING = auto()
-    """For every rank to abort what it does, and to say what state it holds. Each attempt begins with this."""
-    DECIDING = auto()
-    """For the job's kind to say what follows."""
-    PREPARING = auto()
-    """For the ranks to carry out an order that has to come before training."""
-    STARTING = auto()
-    """For the ranks to connect, restore their state and finish a step."""
-    TRAINING = auto()
-    """For the ranks to reach the last step, or to stop."""
-    INVESTIGATING = auto()
-    """For the culprit's stack, and for the kind's remedy."""
-    ENDED = auto()
-
-
-WATCHED = frozenset({Mode.QUIESCING, Mode.PREPARING, Mode.STARTING, Mode.TRAINING})
-"""The modes in which ranks are carrying out an order, and can be diagnosed."""
-
-
-@dataclass(frozen=True)
-class State:
-    """All that the next decision about a job depends on."""
-
-    recoveries: Recoveries
-    mode: Mode = Mode.PLACING
-    since: float = 0
-    """When the mode began."""
-    attempt: int = 0
-    """The highest number that may have been given to an attempt. It is 0 until the job is first placed."""
-    order: pb.Order = field(default_factory=pb.Order)
-    """The last one given."""
-    stop_reason: str = ""
-    """Empty unless a stop has been asked for."""
-    stop_asked_at: float = 0
-    growing: bool = False
-    """Whether the ranks have been told to save and stop, so that more can take their place."""
-    highest_step: int = 0
-    """The furthest that the job had got before the recovery under way."""
-
-
-Transition = tuple[State, list[do.Command]]
 
 
 def transition(state: State, event: on.Event, now: float) -> Transition:
     after, commands = _transition(state, event, now)
-    return (replace(after, since=now) if after.mode is not state.mode else after), commands
+    is_new_wait = (after.mode, after.ending) != (state.mode, state.ending)
+    return (replace(after, since=now) if is_new_wait else after), commands
 
 
 def _transition(state: State, event: on.Event, now: float) -> Transition:
     match state.mode, event:
         case Mode.ENDED, _:
             return state, []
-        case _, on.Failed(reason, refused):
-            return _end(state, do.End("failed", reason, refused))
         case _, on.Abandoned():
-            return _end(state, do.End("stopped", "It was deleted."))
+            return end(state, do.End("stopped", "It was deleted."))
+        case _ if state.ending:
+            return endings.transition(state, event, now)
+        case _, on.Failed(reason, refused):
+            return endings.begin(state, do.End("failed", reason, refused))
         case _, on.TakenOver(placed):
             return _take_over(replace(state, since=now, stop_asked_at=now), placed=placed)
         case _, on.AttemptSeen(attempt, placed) if attempt > state.order.attempt:
             state = replace(state, attempt=max(state.attempt, attempt))
-            return _begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
+            return begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
         case _, on.StopRequested(reason) if not state.stop_reason:
             state = replace(state, stop_reason=reason, stop_asked_at=now)
-            return state, [_give(state)] if state.attempt else []
+            return state, [give(state)] if state.attempt else []
         case _, on.Unchanged():
             return _check_deadlines(state, event, now)
 
         case Mode.PLACING, on.Placed():
             if state.attempt == 0:
-                return _begin_attempt(state, do.RecordStatus("running"))
-            return _begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
+                return begin_attempt(state, do.RecordStatus("running"))
+            return begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
         case Mode.PLACING, on.FitsSmaller(launch) if state.attempt:
-            return _begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
+            return begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
         case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.may_lose_gpus(ranks):
             state = replace(state, recoveries=state.recoveries.with_lost_gpus(ranks))
-            return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), _give(state)]
+            return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), give(state)]
         case Mode.STARTING, on.Resumed(step, recorded_step):
             steps_lost = max(0, state.highest_step - step, recorded_step - step)
             state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed(step))
             return state, [do.RecordResumption(step, steps_lost)]
         case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
             state = replace(state, growing=True)
-            return state, [_give(state)]
+            return state, [give(state)]
 
         case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:
             return _check_deadlines(state, on.Unchanged(state.highest_step), now)
@@ -127,24 +92,23 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return state, [do.AskNextStep(state.order)]
         case mode, on.Diagnosed(diagnosis) if mode in WATCHED:
             if diagnosis.failure and diagnosis.failure.refusal:
-                return _end(state, do.End("failed", diagnosis.failure.summary, refused=True))
+                return endings.begin(state, do.End("failed", diagnosis.failure.summary, refused=True))
             return replace(state, mode=Mode.INVESTIGATING), [do.Investigate(diagnosis)]
 
         case Mode.DECIDING, on.OrderChosen(chosen):
-            order = pb.Order(attempt=state.order.attempt)
-            order.MergeFrom(chosen)
-            mode = Mode.STARTING if order.kind == pb.Order.TRAIN else Mode.PREPARING
-            state = replace(state, order=order, mode=mode, recoveries=state.recoveries.started())
-            return state, [_give(state)]
+            trains = chosen.kind == pb.Order.TRAIN
+            state = with_order(state, chosen, Mode.STARTING if trains else Mode.PREPARING)
+            state = replace(state, recoveries=state.recoveries.started(), has_trained=state.has_trained or trains)
+            return state, [give(state)]
         case Mode.DECIDING, on.StateLost(ranks):
-            return _begin_attempt(state, do.ReplaceRanks(ranks))
+            return begin_attempt(state, do.ReplaceRanks(ranks))
         case Mode.DECIDING, on.Finished(complete=True):
-            return _end(state, do.End("succeeded"))
+            return end(state, do.End("succeeded"))
         case Mode.DECIDING, on.Finished() if state.growing and not state.stop_reason:
-            return _begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
+            return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
         case Mode.DECIDING, on.Finished(saved=saved):
             cause = state.stop_reason or "A rank or its agent was told to stop."
-            return _end(state, do.End("stopped", f"{cause} {saved}"))
+            return endings.begin(state, do.End("stopped", f"{cause} {saved}".strip()))
 
         case Mode.INVESTIGATING, on.Investigated():
             recoveries, decision = state.recoveries.decide(event, now)
@@ -161,8 +125,12 @@ def _recover(state: State, found: on.Investigated, decision: Decision) -> Transi
         commands.append(do.LeaveStrikes(incident.node, decision.strikes))
     if remedy.action == "fail":
         evidence = incident.stack or "\n".join(incident.log_tail)
-        end = do.End("failed", f"{incident.explanation}\n{evidence}".strip())
-        return _end(state, *commands, do.RecordIncident(incident), end)
+        failed = do.End("failed", incident.explanation, evidence=evidence)
+        return endings.begin(state, failed, *commands, do.RecordIncident(incident), fault=found.diagnosis)
+    if state.stop_reason and state.keeps_state:
+        noted = incident.model_copy(update={"action": "none", "outcome": "The job was stopping already."})
+        commands += [do.RecordIncident(noted)] if remedy.is_incident else []
+        return endings.begin(state, do.End("stopped", state.stop_reason), *commands, fault=found.diagnosis)
 
     if remedy.apply:
         commands.append(do.ApplyRemedy(remedy.apply))
@@ -172,48 +140,43 @@ def _recover(state: State, found: on.Investigated, decision: Decision) -> Transi
     else:
         commands.append(do.RecordWarning(remedy.outcome))
     if decision.moving:
-        return _begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
+        return begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
     if remedy.action == "restart":
         commands.append(do.ReplaceRanks(found.diagnosis.culprits))
-    return _begin_attempt(state, *commands)
+    return begin_attempt(state, *commands)
 
 
 def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition:
-    """A stop waits for the ranks to save, unless they have nothing to save or are in no state to do it."""
     if state.stop_reason:
-        if state.order.kind != pb.Order.TRAIN and not seen.step:
-            return _end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
-        is_moving = seen.moving and not (state.mode is Mode.STARTING and state.recoveries.total)
-        is_overdue = not is_moving and now - state.stop_asked_at > deadlines.STOP_S
-        if seen.slow or is_overdue or state.mode is Mode.PLACING:
-            stalled = "It was stalled, so no new checkpoint was saved."
-            return _end(state, do.End("stopped", f"{state.stop_reason} {stalled}"))
+        if state.order.kind != pb.Order.TRAIN and not (seen.step or state.has_trained):
+            return end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
+        if not _waits_for_stop(state, seen, now):
+            return endings.begin(state, do.End("stopped", state.stop_reason))
     if state.mode in (Mode.DECIDING, Mode.INVESTIGATING) and now - state.since > deadlines.DECISION_S:
         reason = f"The coordinator has not managed to plan its next step within {deadlines.DECISION_S:g} s."
-        return _end(state, do.End("failed", f"{reason} Name a schedule, or use fewer micro-batches."))
+        return endings.begin(state, do.End("failed", f"{reason} Name a schedule, or use fewer micro-batches."))
     return state, []
+
+
+def _waits_for_stop(state: State, seen: on.Unchanged, now: float) -> bool:
+    """Whether the ranks are still given time to stop by themselves.
+
+    Breaking off costs a pipeline only the step under way, and whoever stops it may kill it soon. So it gets little.
+    """
+    is_early = now - state.stop_asked_at <= deadlines.STOP_S
+    if seen.slow or state.mode is Mode.PLACING:
+        return False
+    if state.keeps_state:
+        return state.order.kind == pb.Order.TRAIN and (is_early or (seen.moving and seen.saving))
+    is_restarting = state.mode is Mode.STARTING and state.recoveries.total > 0
+    return is_early or (seen.moving and not is_restarting)
 
 
 def _take_over(state: State, *, placed: bool) -> Transition:
     """Repeat the order to train, so that ranks which are training notice nothing. Anything else begins again."""
     if state.attempt == 0:
         return state, []
-    # The last coordinator may have begun attempts that it could not record, and no number may be used twice.
-    state = replace(state, attempt=state.attempt + _UNRECORDED_ATTEMPTS)
+    state = after_unrecorded_attempts(state)
     if state.order.kind == pb.Order.TRAIN:
-        return replace(state, mode=Mode.STARTING), [_give(state)]
-    return _begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
-
-
-def _begin_attempt(state: State, *first: do.Command, mode: Mode = Mode.QUIESCING) -> Transition:
-    attempt = state.attempt + 1
-    state = replace(state, mode=mode, attempt=attempt, order=pb.Order(attempt=attempt, kind=pb.Order.QUIESCE))
-    return state, [*first, _give(state)]
-
-
-def _give(state: State) -> do.GiveOrder:
-    return do.GiveOrder(state.order, stop=bool(state.stop_reason) or state.growing, restarts=state.recoveries.total)
-
-
-def _end(state: State, *commands: do.Command) -> Transition:
-    return replace(state, mode=Mode.ENDED), list(commands)
+        return replace(state, mode=Mode.STARTING), [give(state)]
+    return begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from stageward.job import RECOVERIES_IN_A_ROW
 from stageward.script_job import AnyJob
@@ -150,10 +150,31 @@ class Placement:
             PlacedRank(node="", instance="", slot=0, process="", vacant=True, threads=0) for _ in range(launch.ranks)
         ]
 
+    def regroup(self, without: Collection[int]) -> None:
+        """Number those slots anew whose nodes are there, and give each a new process. `give` has to follow.
+
+        If there are none, any free slot will do, since saving a snapshot needs no GPU. Failing that, no rank is left.
+        """
+        left = {
+            rank: (node, placed.slot)
+            for rank, placed in enumerate(self.ranks)
+            if (node := self._node_of(rank)) and node.present
+        }
+        sound = [place for rank, place in left.items() if rank not in without]
+        free = [(node, slot) for node in self._nodes if node.takes_ranks for slot in node.free_slots()]
+        self.vacate(range(len(self.ranks)))
+        self.ranks[:] = [
+            PlacedRank(node=node.name, instance=node.record.instance, slot=slot, process=_new_id(), threads=1)
+            for node, slot in sound or free[:1] or left.values()
+        ]
+
     def release(self) -> None:
         """Free all that the job holds on any node."""
         self.vacate(range(len(self.ranks)))
         self._nodes.keep_snapshots(self._stored.record.id, None)
+        for node in self._nodes:
+            if node.peer_address in self._copies_go_to.values():  # A copy may have come since its last heartbeat.
+                node.send_assignments()
 
     def observations(self) -> Iterator[Observation]:
         """One for each rank, in their order."""

@@ -12,7 +12,9 @@ from stageward_coordinator.diagnosis.explanations import doing, who
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import skipped_steps
+from stageward_coordinator.jobs.commands import End
 from stageward_coordinator.jobs.first_steps import FirstSteps
+from stageward_coordinator.jobs.lost_steps import account_for
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Alert, AlertKind, Incident, JobRecord, JobState, Quarantine, WaitingFor, now
@@ -35,6 +37,7 @@ _TROUBLES: dict["pb.Trouble.Kind", tuple[AlertKind, str]] = {
     pb.Trouble.COPY: ("copy_failed", "Until they can, the loss of this rank's node would cost more steps."),
     pb.Trouble.DAMAGE: ("checkpoint_damaged", ""),
 }
+_WAITS_FOR_CHECKPOINT = "It waits for its last checkpoint to be written."
 _OUTLAST_THE_JOB = ("node_quarantined", "checkpoint_damaged")
 
 
@@ -81,10 +84,25 @@ class Recorder:
                 "links, also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
             )
 
-    def end(self, state: JobState, reason: str, *, refused: bool) -> None:
-        self._record.ended_at, self._record.refused, self._record.tokenised = now(), refused, None
-        self._record.stopping = ""
+    def end(self, ending: End) -> None:
+        record, state, reason = self._record, ending.state, ending.reason
+        record.ended_at = now()
+        record.refused = ending.refused
+        record.tokenised = None
+        record.stopping = ""
+        if ending.saving:
+            record.step = max(record.step, ending.saving.finished_step, ending.saving.held_step)
+            loss = account_for(record, ending.saving, self._stored.supervision.began_after or 0)
+            record.steps_lost = loss.steps
+            record.save_failed = loss.save_failed
+            separator = "\n" if state == "failed" else " "
+            reason = f"{reason}{separator}{loss.text}".strip()
+        reason = f"{reason}\n{ending.evidence}".strip()
         self.status(state, reason)
+        if state == "stopped" and record.save_failed:
+            alert = self._alert("unsaved", "checkpoint_failed", reason, None, None)
+            alert.severity = "critical"
+            self._fire(alert)
         if state == "failed" and not any(incident.action == "fail" for incident in self._record.incidents[-1:]):
             alert = self._alert("failed", "job_failed", reason.partition("\n")[0], None, None)
             alert.severity = "critical"
@@ -95,8 +113,8 @@ class Recorder:
             if alert.severity == "warning" and not is_unsaved and alert.kind not in _OUTLAST_THE_JOB:
                 self._alerts.resolve(alert)
 
-    def stopping(self, job: JobView) -> None:
-        self._record.stopping = _stop_waits_for(self._record, job)
+    def stopping(self, job: JobView, *, is_saving: bool = False) -> None:
+        self._record.stopping = _WAITS_FOR_CHECKPOINT if is_saving else _stop_waits_for(self._record, job)
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         record, history = self._record, self._stored.history
@@ -171,6 +189,8 @@ class Recorder:
         self._record.steps = job.ranks[0].report.last_step or self._record.steps
         if job.ranks[0].report.HasField("checkpoints"):
             self._record.checkpoints = list(job.ranks[0].report.checkpoints.steps)
+        if self._stored.supervision.began_after is None and job.ranks[0].has_resumed:
+            self._stored.supervision.began_after = job.ranks[0].report.resumed_step
         troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
         for view in job.unusual:
             for warning in view.report.warnings:
@@ -255,10 +275,10 @@ def _stop_waits_for(record: JobRecord, job: JobView) -> str:
     if record.kind == "script":
         return "It waits for its ranks to exit on SIGTERM. They are killed after script.shutdown_s."
     if any(view.phase in (Phase.SAVING, Phase.EXPORTING) for view in job.ranks):
-        return "It waits for its last checkpoint to be written."
-    stalled = f"If it stands still, it ends within {STOP_S:g} s without a new checkpoint."
+        return _WAITS_FOR_CHECKPOINT
+    stalled = f"After {STOP_S:g} s it breaks off, and saves the last finished step."
     if record.state != "running" or not job.ranks:
-        return f"It waits for its ranks to recover, so that they can save. {stalled}"
+        return f"It waits for its ranks to recover. {stalled}"
     slowest = max(job.ranks, key=lambda view: view.working_s or 0)
     return f"It waits for step {record.step + 1} to end, in which {who(slowest)} is {doing(job, slowest)}. {stalled}"
 

@@ -6,10 +6,11 @@ import time
 from pydantic import BaseModel, ConfigDict, Field
 
 from stageward.job import Job
-from stageward.script_job import AnyJob
+from stageward.script_job import AnyJob, ScriptJob
+from stageward_coordinator.jobs.commands import End
 from stageward_coordinator.jobs.history import History
-from stageward_coordinator.jobs.machine import State
 from stageward_coordinator.jobs.recoveries import Recoveries
+from stageward_coordinator.jobs.state import State
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store.write_behind import Record, WriteBehind
 from stageward_proto import control_pb2 as pb
@@ -62,6 +63,9 @@ class SupervisorRecord(BaseModel):
     errors: list[str] = []
     stopping: str = ""
     growing: bool = False
+    ending: End | None = None
+    began_after: int | None = None
+    """The step that the job first went on from. Some checkpoint has it, though perhaps not in the job's own output."""
     warm_up_s: float | None = None
     """How long the job took from its first start to the end of its first step."""
     shrunk_to: str = ""
@@ -123,7 +127,7 @@ class StoredJob:
         self.save_spec()
         self.save()
 
-    def read_state(self, *, restarts_together: bool = False) -> State:
+    def read_state(self, *, restarts_together: bool = False, keeps_state: bool = False) -> State:
         stored = self.supervision
         counts = stored.recoveries, stored.in_a_row, stored.furthest_step
         return State(
@@ -132,6 +136,9 @@ class StoredJob:
             order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
             growing=stored.growing,
             stop_reason=stored.stopping,
+            keeps_state=keeps_state,
+            has_trained=bool(self.record.step or stored.training_order),
+            ending=stored.ending,
         )
 
     def write_state(self, state: State) -> None:
@@ -139,6 +146,7 @@ class StoredJob:
         stored.attempt, stored.stopping, stored.growing = state.attempt, state.stop_reason, state.growing
         stored.recoveries, stored.in_a_row = recoveries.total, recoveries.in_a_row
         stored.furthest_step, stored.errors = recoveries.furthest_step, list(recoveries.errors)
+        stored.ending = state.ending
         stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
         self.save()
 
@@ -154,6 +162,12 @@ class StoredJob:
         self.spec.job = self.spec.job.model_copy(update=fields)
         self.save_spec()
 
+    def forget_secrets(self) -> None:
+        """Drop what only running the job has needed, now that it has ended."""
+        if (kept := without_secrets(self.spec.job)) != self.spec.job:
+            self.spec.job = kept
+            self.save_spec()
+
     def save(self) -> None:
         self._writer.put(_RECORD, self.record.id, self.record)
         self._writer.put(_SUPERVISION, self.record.id, self.supervision)
@@ -168,3 +182,13 @@ class StoredJob:
     def delete(self) -> None:
         for kind in (_RECORD, _SPEC, _SUPERVISION, HISTORY):
             self._writer.put(kind, self.record.id, None)
+
+
+def without_secrets(job: AnyJob) -> AnyJob:
+    """The job without what may hold a secret: its files, the values of `env` and `args`, and a script's arguments."""
+    blanked: dict[str, object] = {"files": {}, "env": dict.fromkeys(job.env, "")}
+    if isinstance(job, ScriptJob):
+        blanked["script"] = job.script.model_copy(update={"command": job.script.command[:1]})
+    else:
+        blanked["workload"] = job.workload.model_copy(update={"args": dict.fromkeys(job.workload.args)})
+    return job.model_copy(update=blanked)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, assert_never
@@ -16,16 +17,18 @@ from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
-from stageward_coordinator.jobs.kind import JobKind
-from stageward_coordinator.jobs.machine import Mode, transition
+from stageward_coordinator.jobs.kind import JobKind, KeepsState
+from stageward_coordinator.jobs.machine import transition
 from stageward_coordinator.jobs.observer import Observer
 from stageward_coordinator.jobs.placement import Placement
 from stageward_coordinator.jobs.recorder import Recorder
+from stageward_coordinator.jobs.state import Mode
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.nodes import quarantine
 from stageward_coordinator.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.exits import GPU_UNUSABLE
+from stageward_proto.phases import Phase
 from stageward_proto.timing import AwakeClock, wait_at_most
 
 log = logging.getLogger(__name__)
@@ -59,7 +62,9 @@ class Supervisor:
         """Set to make it look at the ranks now."""
         self.view: JobView = kind.view([])
         """The ranks as they were last seen."""
-        self._state = stored.read_state(restarts_together=kind.launch.restarts_together)
+        self._state = stored.read_state(
+            restarts_together=kind.launch.restarts_together, keeps_state=isinstance(kind, KeepsState)
+        )
         self._question: Question | None = None
         """What has been asked, and has yet to be answered."""
         self._stragglers = kind.find_stragglers()
@@ -69,7 +74,7 @@ class Supervisor:
 
     @property
     def is_stopping(self) -> bool:
-        return bool(self._state.stop_reason)
+        return bool(self._state.stop_reason or self._state.ending)
 
     @property
     def is_resizing(self) -> bool:
@@ -124,19 +129,24 @@ class Supervisor:
     def _handle(self, event: on.Event) -> bool:
         """Return whether the event has changed anything. This never awaits, so no other can come in between."""
         state, commands = transition(self._state, event, self._clock.now())
+        if state.mode is not self._state.mode:
+            self._question = None
         for command in commands:
             self._carry_out(command)
         if has_changed := bool(commands) or state != self._state:
             self._state = state
             self.stored.write_state(state)
             self.news.set()
+        if state.ending and state.mode is not Mode.ENDED and not self.placement.ranks:
+            self._handle(on.Failed("No node is left to do it on", refused=False))
         return has_changed
 
     def _carry_out(self, command: do.Command) -> None:
         match command:
             case do.GiveOrder(order, stop, restarts):
                 self.placement.give(lambda rank: self._kind.order_for(rank, order), stop=stop, restarts=restarts)
-                self.recorder.placement(self.placement)
+                if not order.interrupt:
+                    self.recorder.placement(self.placement)
             case do.ReplaceRanks(ranks):
                 self.placement.replace(ranks)
             case do.VacateSlots(ranks):
@@ -149,6 +159,9 @@ class Supervisor:
                 self.placement.resize(self._kind.launch)
                 self._stragglers = self._kind.find_stragglers()
                 self._on_vacancy()
+            case do.Regroup(without):
+                self.placement.regroup(without)
+                self._observer.stop_watching()
             case do.QuarantineNode(bad):
                 if node := self._nodes.by_name.get(bad.name):
                     self.recorder.quarantine(
@@ -159,6 +172,9 @@ class Supervisor:
                     quarantine.add_strikes(self._nodes, node, count)
             case do.AskNextStep(done):
                 self._question = partial(self._kind.next_step, done, self.view)
+            case do.AskNewestState(spoiled_step):
+                assert isinstance(self._kind, KeepsState)
+                self._question = partial(self._kind.newest_state, self.view, spoiled_step)
             case do.Investigate(diagnosis):
                 self._question = partial(self._investigate, diagnosis)
             case do.ApplyRemedy(apply):
@@ -174,10 +190,10 @@ class Supervisor:
                 self.recorder.lost_gpus(ranks)
             case do.RecordWarning(text):
                 self.recorder.warning(text)
-            case do.End(state, reason, refused):
+            case do.End():
                 self.placement.release()
                 self._observer.stop_watching()
-                self.recorder.end(state, reason, refused=refused)
+                self.recorder.end(command)
             case _:
                 assert_never(command)
 
@@ -194,7 +210,8 @@ class Supervisor:
 
     async def _await_slots(self) -> None:
         self._handle(on.Unchanged(self.stored.record.step))
-        if self._state.attempt and self._clock.now() - self._state.since > deadlines.SPARE_S:
+        waits_for_spare = self._state.mode is Mode.PLACING and self._state.attempt > 0
+        if waits_for_spare and self._clock.now() - self._state.since > deadlines.SPARE_S:
             await self._ask(self._smaller_size)
         await self._await_news()
 
@@ -219,14 +236,14 @@ class Supervisor:
             return
         self.recorder.reports(job)
         if self.is_stopping:
-            self.recorder.stopping(job)
+            self.recorder.stopping(job, is_saving=self._state.ending is not None)
         if order.kind == pb.Order.TRAIN:
             self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
             self.placement.tend_copies(order.attempt, (v.current and v.report.snapshot_safe for v in job.ranks))
         if self._handle_news_in(job):
             return
         slow = list(islice(self._kind.slow_work(job), _MOST_SLOW_ALERTS))
-        if self._handle(on.Unchanged(self.stored.record.step, slow=bool(slow), moving=job.is_moving)):
+        if self._handle(self._unchanged(job, slow=bool(slow))):
             return
         self._consider_growing(job)
         busy_s = time.perf_counter() - began
@@ -234,6 +251,13 @@ class Supervisor:
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
             await asyncio.sleep(rest_after_look_s(busy_s))
         await self._await_news()
+
+    def _unchanged(self, job: JobView, *, slow: bool) -> on.Unchanged:
+        seen = on.Unchanged(self.stored.record.step, slow=slow, moving=job.is_moving)
+        if not self.is_stopping:  # Each further pass over thousands of ranks is dear.
+            return seen
+        saving = any(view.report.saving_s or view.phase in (Phase.SAVING, Phase.EXPORTING) for view in job.ranks)
+        return replace(seen, saving=saving, late=tuple(view.rank for view in job.ranks if not view.done))
 
     def _consider_growing(self, job: JobView) -> None:
         """The room has to have been there for a while, and the job has to be able to save."""
@@ -263,7 +287,10 @@ class Supervisor:
         ):
             return True
         if is_done:
-            return self._handle(on.OrderDone(max(view.report.held.committed.step for view in job.ranks)))
+            commits = (view.report.held.committed for view in job.ranks)
+            committed_step = max((commit.step for commit in commits if commit.attempt), default=0)
+            trouble = max(view.troubles.get(pb.Trouble.CHECKPOINT, "") for view in job.ranks)
+            return self._handle(on.OrderDone(committed_step, trouble))
         diagnosis, slow_link = self._observer.diagnose(job)
         if slow_link:
             self.recorder.warning(slow_link)

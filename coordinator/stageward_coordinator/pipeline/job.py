@@ -19,16 +19,17 @@ from stageward.plans.schedule import CyclicOrder
 from stageward.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator import storage
+from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stragglers import Stragglers
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, slow_work
-from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
+from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateChosen, StateLost
 from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.nodes.registry import Nodes
 from stageward_coordinator.pipeline.plans import PlanNotes, PreparedPlan, Spread, make_plan, plan_from_text
 from stageward_coordinator.pipeline.reroutes import choose_reroute, stream_changes
-from stageward_coordinator.pipeline.resume import Holding, last_commit, newest_snapshot
+from stageward_coordinator.pipeline.resume import Holding, WholeSnapshot, last_commit, newest_snapshot
 from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView
 from stageward_coordinator.records import Incident
@@ -71,7 +72,7 @@ class PipelineJob:
         if text := self._notes.plan:
             self._plan = await asyncio.to_thread(lambda: self._prepare(plan_from_text(text)))
             if not self._notes.spreads:  # The first release did not note it.
-                self._note_spread(self._plan.training.plan, 0)
+                self._note_spread(0)
 
     def has_resumed(self) -> None:
         self._failed_fetches.clear()
@@ -83,11 +84,11 @@ class PipelineJob:
     async def next_step(self, done: pb.Order, job: PipelineView) -> NextStep:
         notes, given = self._notes, self._notes.given_plan
         if done.kind == pb.Order.TRAIN:
-            return self._finish(job)
+            step = job.ranks[0].report.held.committed.step
+            return Finished(complete=step == self._stored.record.steps, saved="")
         if done.kind == pb.Order.CONVERT:
             del notes.spreads[:-1]
             self._stored.write_notes(notes)
-            return StateLost(tuple(range(self.launch.ranks)))  # They have built other ranks' layers.
         if done.kind == pb.Order.PROBE:
             given = self._note_probe(job)
         if notes.costs and not self._plan:
@@ -97,6 +98,22 @@ class PipelineJob:
             return StateLost(tuple(view.rank for view in job.ranks if view.report.held.built))
         order.rendezvous, order.no_forecasts = job.ranks[0].report.rendezvous, notes.no_forecasts
         return OrderChosen(order)
+
+    async def newest_state(self, job: JobView, spoiled_step: int | None) -> StateChosen:
+        """Implements `KeepsState`."""
+        commit = last_commit([view.report.held for view in job.ranks])
+        sound = [each for each in self._holdings() if not spoiled_step or each.snapshot.id.step < spoiled_step]
+        if commit and not commit.attempt:  # It is still what a checkpoint or the seed has given them.
+            return StateChosen(0, None)
+        if commit:
+            step, order = commit.step, pb.Order(kind=pb.Order.SAVE, commit=commit)
+        elif whole := newest_snapshot(sound, self._ranks_in):
+            step, order = whole.id.step, _conversion_of(whole)
+        else:
+            return StateChosen(0, None)
+        order.rendezvous = job.ranks[0].report.rendezvous
+        is_saved = step <= max(self._stored.record.checkpoints or (), default=0)
+        return StateChosen(step, None if is_saved else order)
 
     def fewest_ranks(self) -> int:
         return min(self._launch_at(size).ranks for size in self._sizes())
@@ -124,13 +141,14 @@ class PipelineJob:
         return " and ".join(f"{now} of its {full} {what}" for now, full, what in counts if now != full)
 
     def order_for(self, rank: int, order: pb.Order) -> pb.Order:
-        if order.kind not in (pb.Order.TRAIN, pb.Order.CONVERT):
+        if order.kind != pb.Order.TRAIN:
             return order
-        own = pb.Order(findings_json=self._notes.findings_json)
-        if order.kind == pb.Order.TRAIN:
-            assert self._plan
-            own.program.CopyFrom(self._plan.programs[self._plan.topology.pipeline(rank)])
-            own.plan_json = "" if rank else self._notes.first_plan or ""
+        assert self._plan
+        own = pb.Order(
+            findings_json=self._notes.findings_json,
+            program=self._plan.programs[self._plan.topology.pipeline(rank)],
+            plan_json="" if rank else self._notes.first_plan or "",
+        )
         own.MergeFrom(order)
         return own
 
@@ -163,7 +181,7 @@ class PipelineJob:
             warning = f"{failure.summary}. The job goes on from another copy, or else from its last checkpoint."
             return Remedy("restart", warning, apply=note, is_incident=False)
         if failure and failure.copies_differ:
-            return Remedy("fail", "The job has failed, as it no longer trains one model. Its checkpoints are kept.")
+            return Remedy("fail", "The job has failed, as it no longer trains one model.")
         if failure and failure.replay_differs:
             cure = "Look for data or state that depends on the time, on files or on the process."
             outcome = f"The job has failed, as it would not end with the weights of an undisturbed one. {cure}"
@@ -198,12 +216,11 @@ class PipelineJob:
             lambda: make_plan(job, plan_from_text(given) if given else None, costs, rerouted)
         )
         prepared = await asyncio.to_thread(self._prepare, plan)
-        self._note_spread(plan, attempt)
+        self._note_spread(attempt)
         self._adopt(prepared)
 
-    def _note_spread(self, plan: Plan, attempt: int) -> None:
-        cut, ranks = list(plan.layers_per_stage or ()), plan.schedule.placement
-        spread = Spread(from_attempt=attempt, size=self._size, layers_per_stage=cut, rank_of_stage=ranks)
+    def _note_spread(self, attempt: int) -> None:
+        spread = Spread(from_attempt=attempt, size=self._size)
         self._notes.spreads = [*self._notes.spreads, spread][-_KEPT_SPREADS:]
 
     def _resume_point(self, job: PipelineView) -> pb.Order | None:
@@ -218,15 +235,8 @@ class PipelineJob:
         if commit := last_commit(held):
             order.commit.CopyFrom(commit)
         elif whole := newest_snapshot(self._holdings(), self._ranks_in):
-            spread = self._spread_in(whole.id.attempt)
-            assert spread
-            if spread is not notes.spreads[-1]:
-                program = pb.Program(layers_per_stage=spread.layers_per_stage, rank_of_stage=spread.rank_of_stage)
-                size = pb.Size(**spread.size._asdict())
-                sources = whole.sources()
-                return pb.Order(
-                    kind=pb.Order.CONVERT, snapshot=whole.id, snapshot_sources=sources, size=size, program=program
-                )
+            if self._spread_in(whole.id.attempt) is not notes.spreads[-1]:
+                return _conversion_of(whole)
             order.snapshot.CopyFrom(whole.id)
             order.snapshot_sources.update(whole.sources([view.node for view in job.ranks]))
         elif any(each.built for each in held):
@@ -282,12 +292,6 @@ class PipelineJob:
         self._notes.first_plan = self._notes.first_plan or plan.text
         self._stored.write_notes(self._notes)
 
-    def _finish(self, job: PipelineView) -> Finished:
-        record, step = self._stored.record, job.ranks[0].report.held.committed.step
-        unsaved = max(view.troubles.get(pb.Trouble.CHECKPOINT, "") for view in job.ranks)
-        saved = f"{unsaved}." if unsaved else f"The checkpoint of step {step} is in {record.output}."
-        return Finished(complete=step == record.steps, saved=saved)
-
     def _reroute(self, diagnosis: Diagnosis, plan: Plan) -> Remedy | None:
         if not (reroute := choose_reroute(diagnosis, plan, self._job.topology)):
             return None
@@ -310,3 +314,7 @@ class PipelineJob:
     def _end_forecasts(self) -> None:
         self._notes.no_forecasts = True
         self._stored.write_notes(self._notes)
+
+
+def _conversion_of(snapshot: WholeSnapshot) -> pb.Order:
+    return pb.Order(kind=pb.Order.CONVERT, snapshot=snapshot.id, snapshot_sources=snapshot.sources())

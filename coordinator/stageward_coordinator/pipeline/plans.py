@@ -23,12 +23,10 @@ from stageward_proto.programs import program_of
 
 
 class Spread(BaseModel):
-    """How the model lay on the ranks from some attempt on. A snapshot of that attempt can be read only with this."""
+    """The numbers of ranks from some attempt on. A snapshot is whole if it has a part from each of those."""
 
     from_attempt: int
     size: JobSize
-    layers_per_stage: list[int]
-    rank_of_stage: list[int]
 
 
 class PlanNotes(BaseModel):

@@ -12,7 +12,7 @@ from stageward.job import Job
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward_coordinator.deadlines import SILENT_RANK_S
 from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.jobs.stored import StoredJob
+from stageward_coordinator.jobs.stored import StoredJob, without_secrets
 from stageward_coordinator.pipeline.plans import PlanNotes, plan_from_text
 from stageward_coordinator.records import Incident
 from stageward_coordinator.rest.access import Leader, TheJob
@@ -95,14 +95,14 @@ async def get_incident(job: TheJob, index: Annotated[int, Path(ge=0)]) -> Incide
 
 @router.get("/{id}/incidents/{index}/report")
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
-    """Everything about an incident, for a bug report. Uploaded code and the values under `env` are left out."""
+    """Everything about an incident, for a bug report. It has no code, and no value of `env` or of an argument."""
     record, spec, notes = job.record, job.spec, job.read_notes(PlanNotes)
     incident, history = await get_incident(job, index), await job.load_history()
     return {
         "stageward": version("stageward"),
         "incident": incident,
         "record": record,
-        "job": spec.job.model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
+        "job": without_secrets(spec.job).model_dump(exclude={"files"}) | {"env": sorted(spec.job.env)},
         "collective_streams": spec.job.collective_streams() if isinstance(spec.job, Job) else {},
         "costs": notes.costs,
         "first_plan": json.loads(notes.first_plan or "null"),

@@ -66,6 +66,7 @@ class SqliteStore:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(sqlite3.connect(self._path)) as database, database:
+                database.execute("PRAGMA secure_delete = ON")  # Or a job's secrets would stay in freed pages.
                 yield database
         except sqlite3.DatabaseError as error:
             raise StoreAway(f"{self._path}: {error}") from error

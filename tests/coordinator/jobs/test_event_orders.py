@@ -12,9 +12,10 @@ from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
-from stageward_coordinator.jobs.machine import Mode, State, transition
+from stageward_coordinator.jobs.machine import transition
 from stageward_coordinator.jobs.recoveries import Recoveries
-from stageward_coordinator.jobs.stored import JobSpec, StoredJob
+from stageward_coordinator.jobs.state import Mode, State
+from stageward_coordinator.jobs.stored import JobSpec, StoredJob, SupervisorRecord
 from stageward_coordinator.records import Incident, JobRecord
 from stageward_proto import control_pb2 as pb
 
@@ -25,8 +26,8 @@ JOB = Job.parse({"steps": 9, "workload": {"python": "a.py:A"}, "pipeline": {"ran
 class World:
     """Knows of the job only what the commands have told it, and checks each command against that."""
 
-    def __init__(self, max_recoveries):
-        self.max_recoveries, self.state = max_recoveries, State(Recoveries(max_recoveries))
+    def __init__(self, max_recoveries, keeps_state):
+        self.max_recoveries, self.state = max_recoveries, State(Recoveries(max_recoveries), keeps_state=keeps_state)
         self.now = 0
         self.placed = self.stop_asked = False
         self.order = self.question = self.end = None
@@ -38,7 +39,7 @@ class World:
         assert (self.state, event) == untouched
         assert not (self.end and commands)
         self.state, self.now = state, max(self.now, state.recoveries.resume_at)
-        self.stop_asked |= isinstance(event, on.StopRequested)
+        self.stop_asked |= isinstance(event, on.StopRequested) and bool(state.stop_reason)
         if commands and not isinstance(event, on.StopRequested):
             self.placed |= isinstance(event, on.Placed)
             self.order_done |= isinstance(event, on.OrderDone)
@@ -46,12 +47,13 @@ class World:
         for number, command in enumerate(commands):
             self.obey(command, commands[number + 1 :])
         assert (self.end is not None) == (state.mode is Mode.ENDED)
-        assert self.incidents == state.recoveries.total <= self.max_recoveries
+        assert self.end or state.ending or self.incidents == state.recoveries.total
+        assert self.incidents <= self.max_recoveries
 
     def obey(self, command, following):
         match command:
             case do.GiveOrder(order, stop, restarts):
-                assert (stop, restarts) == (self.stop_asked, self.incidents)
+                assert order.interrupt or (stop, restarts) == (self.stop_asked, self.incidents)
                 if order.kind == pb.Order.QUIESCE and order != self.order:
                     assert order.attempt > (self.order.attempt if self.order else 0), "A number was used twice."
                 elif order != self.order:
@@ -60,16 +62,18 @@ class World:
                     assert order.attempt == self.order.attempt
                 self.order_done &= order == self.order
                 self.order = order
-            case do.ReplaceRanks():
+            case do.ReplaceRanks() | do.Regroup():
+                self.placed |= isinstance(command, do.Regroup)
                 assert isinstance(following[-1], do.GiveOrder)
                 assert following[-1].order.kind == pb.Order.QUIESCE
             case do.VacateSlots():
                 self.placed = False
-            case do.AskNextStep() | do.Investigate():
+            case do.AskNextStep() | do.AskNewestState() | do.Investigate():
                 self.question = command
             case do.RecordIncident(incident, joins):
-                assert (incident.action == "fail") == isinstance(following[-1], do.End)
-                self.incidents += incident.action != "fail" and not joins
+                ends = isinstance(following[-1], do.End) or following[-1].order.interrupt
+                assert (incident.action in ("fail", "none")) == ends
+                self.incidents += not (ends or joins)
             case do.End(state, reason):
                 assert following == []
                 assert reason or state == "succeeded"
@@ -81,7 +85,8 @@ class World:
         record = JobRecord(id="a", name="a", steps=9, ranks=3, output="/out")
         stored = StoredJob(SimpleNamespace(put=lambda *_: None), record, JobSpec(job=job))
         stored.write_state(self.state)
-        self.state, self.question = stored.read_state(), None
+        stored.supervision = SupervisorRecord.model_validate_json(stored.supervision.model_dump_json(by_alias=True))
+        self.state, self.question = stored.read_state(keeps_state=self.state.keeps_state), None
         self.meet(on.TakenOver(self.placed))
 
     def helpful_event(self):
@@ -89,6 +94,8 @@ class World:
         match self.question:
             case do.Investigate(diagnosis):
                 return on.Investigated(diagnosis, None)
+            case do.AskNewestState():
+                return on.StateChosen(9, pb.Order(kind=pb.Order.SAVE))
             case do.AskNextStep(done):
                 return on.Finished(True, "") if done.kind == pb.Order.TRAIN else on.OrderChosen(TRAIN)
         return on.OrderDone(9) if self.placed else on.Placed()
@@ -114,7 +121,7 @@ def any_event(pick):
 
 def shaken_world(seed):
     pick = random.Random(seed)
-    world = World(max_recoveries=pick.choice([0, 2, 20]))
+    world = World(max_recoveries=pick.choice([0, 2, 20]), keeps_state=pick.random() < 0.7)
     for _ in range(pick.randrange(60)):
         if pick.random() < 0.05 and not world.end:
             world.change_coordinator()
@@ -135,7 +142,7 @@ def test_the_orders_reach_every_mode_and_every_end(worlds):
 
 def test_once_the_faults_cease_a_job_ends(worlds):
     for world in copy.deepcopy(worlds):
-        for _ in range(6):
+        for _ in range(9):
             world.meet(world.helpful_event())
         assert world.end, world.state
 
@@ -143,8 +150,11 @@ def test_once_the_faults_cease_a_job_ends(worlds):
 def test_a_stalled_job_can_always_be_stopped(worlds):
     for world in copy.deepcopy(worlds):
         world.meet(on.StopRequested("Asked."))
-        world.now += deadlines.STOP_S + 1
-        world.meet(on.Unchanged(1))
+        for _ in range(6):
+            world.now += deadlines.BREAK_OFF_S + 1
+            world.meet(on.Unchanged(1))
+            if world.state.mode is Mode.SAVING:  # The diagnosis holds that to its time limit.
+                world.meet(on.Diagnosed(Diagnosis(Incident(kind="stuck_compute", finding="It hangs.", rank=0))))
         assert world.end, world.state
 
 

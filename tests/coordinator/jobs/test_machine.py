@@ -9,8 +9,9 @@ from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis
 from stageward_coordinator.jobs import commands as do
 from stageward_coordinator.jobs import events as on
 from stageward_coordinator.jobs.launch import Launch
-from stageward_coordinator.jobs.machine import Mode, State, transition
+from stageward_coordinator.jobs.machine import transition
 from stageward_coordinator.jobs.recoveries import Recoveries
+from stageward_coordinator.jobs.state import Mode, State
 from stageward_coordinator.records import Incident
 from stageward_proto import control_pb2 as pb
 
@@ -98,7 +99,8 @@ def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evi
     recorded, end = job.suffer("stuck_transfer", on.Remedy("reroute", "Moved.", apply=print), stack="the stack")
     assert recorded.incident.action == "fail"
     assert (end.state, end.refused) == ("failed", False)
-    assert end.reason.endswith("having used all 1 of its max_recoveries.\nthe stack")
+    assert end.reason.endswith("having used all 1 of its max_recoveries.")
+    assert end.evidence == "the stack"
 
 
 def test_without_a_limit_only_recoveries_in_a_row_without_progress_count():
@@ -255,7 +257,7 @@ def test_a_stop_does_not_wait_for_ranks_that_cannot_save():
     stop, without_a_node = on.StopRequested("Asked."), training()
     without_a_node.suffer("node_lost")
     unbegun = [do.End("stopped", "Asked. It had not begun to train.")]
-    stalled = [do.End("stopped", "Asked. It was stalled, so no new checkpoint was saved.")]
+    stalled = [do.End("stopped", "Asked.")]
     assert Job(stop).meet(on.Unchanged(0)) == Job(on.Placed(), stop).meet(on.Unchanged(0)) == unbegun
     assert training().meet(stop, on.Unchanged(5, slow=True)) == without_a_node.meet(stop, on.Unchanged(5)) == stalled
 

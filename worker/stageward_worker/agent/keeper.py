@@ -58,7 +58,7 @@ class Keeper:
                 is_in_use = owner in self._being_stored or (not owner.is_copy and owner[:2] in running)
                 newest = max(taken.attempt for taken in slots.held())
                 if not (is_in_use or (owner.job in from_attempt and newest >= from_attempt[owner.job])):
-                    del self._slots[owner]
+                    self._slots.pop(owner).discard()
 
     def held(self) -> list[pb.HeldSnapshot]:
         with self._lock:
@@ -119,7 +119,7 @@ class Keeper:
             with self._lock:
                 self._being_stored.remove(owner)
                 if request.job not in self._jobs:
-                    del self._slots[owner]
+                    self._slots.pop(owner).discard()
         return None
 
     def _hand_out(self, peer: PeerConnection, request: Request) -> str | None:

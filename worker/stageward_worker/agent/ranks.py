@@ -53,9 +53,9 @@ class RankProcess(Process):
             self._orders.put_nowait(assignment)
 
     def is_working(self, *, is_attached: bool) -> bool:
-        """One that has finished training counts only while the coordinator can hear of that."""
+        """While the coordinator is there, even a dead rank counts, as its snapshots may be needed to save the job."""
         finished = self.report.done and self.report.kind == pb.Order.TRAIN
-        return self.is_wanted and self.exit_code is None and (is_attached or not finished)
+        return self.is_wanted and (is_attached or (self.exit_code is None and not finished))
 
     async def read_stack(self) -> str:
         return await read_stack(self.pid, THREAD_ROLES)

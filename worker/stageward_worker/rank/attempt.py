@@ -30,7 +30,8 @@ from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.non_finite import Origin
 from stageward_worker.rank.pipeline.order import check_order
-from stageward_worker.rank.resuming import RankState, Resumer, open_output
+from stageward_worker.rank.rank_state import RankState
+from stageward_worker.rank.resuming import Resumer
 from stageward_worker.rank.storage.export import export_model
 from stageward_worker.rank.storage.retries import keep_writing, write_together
 from stageward_worker.rank.storage.saver import Saver
@@ -67,7 +68,7 @@ class Attempt:
         self._evaluation = Executor(evaluation, model.stages, opened.channels, backend, progress, opened.sharing)
         self._timeline_due_at = 0.0
         self._host_syncs = HostSyncCheck()
-        self._output = open_output(kept, self._job, order.attempt)
+        self._output = kept.open_output(self._job, order.attempt)
         self._times: StepTimes | None = None
         self._replays = ReplayCheck({}, 0)
         check_order(model, training)
@@ -92,6 +93,8 @@ class Attempt:
         found = Resumer(kept, self._order, self._output, self._hosts).resume(self._update)
         self._saver = Saver(self._output, kept.results, self._hosts, progress, kept.troubles, job.checkpoint.keep)
         self._saver.last_step = found.saved_step
+        self._warnings = found.warnings
+        progress.note(warnings=found.warnings)
         self._saver.report_checkpoints()
         if state.committed.step == 0:
             self._audit()
@@ -112,8 +115,8 @@ class Attempt:
         if state.committed.step < self._last_step:
             self._save_again()
             return
-        deadline = time.monotonic() + job.timeouts.checkpoint_s
-        if not keep_writing(self._hosts, kept.troubles, "The model", self._export, lambda: time.monotonic() > deadline):
+        patience_s = job.timeouts.checkpoint_s
+        if not keep_writing(self._hosts, kept.troubles, pb.Trouble.OUTPUT, "The model", self._export, patience_s):
             raise OSError(kept.troubles.current.get(pb.Trouble.OUTPUT, "The model cannot be written."))
 
     def _replay_check(self) -> ReplayCheck:
@@ -162,7 +165,7 @@ class Attempt:
             self._connections.batch(step, self._order.program.microbatches, training=True, watch=watch)
         )
         if watch:
-            progress.note(warnings=watch.warnings.values())
+            progress.note(warnings=[*self._warnings, *watch.warnings.values()])
         presence, sparse_rows = self._connections.finish_gradients()
         self._connections.merge_changes(model.context.findings.changed_in_forward)
         totals = DeviceTotals(model)
@@ -244,12 +247,10 @@ class Attempt:
     def _update(self, commit: pb.Commit) -> None:
         kept = self._kept
         self._progress.phase = Phase.UPDATING
-        kept.restored = False  # If the update is cut short, the state belongs to no step.
-        self._model.apply(commit)
-        kept.restored = True
+        kept.apply(commit)
         if commit.snapshot:
             self._progress.phase = Phase.SNAPSHOTTING
-            kept.snapshots.take(self._state, self._backend, kept.results.unwritten if kept.results else ())
+            kept.snapshots.take(self._state, self._backend, kept.snapshot_extra)
 
     def _after_step(self) -> None:
         """Audit, evaluate, record the metrics and begin a checkpoint, as far as each is due for the last commit.
@@ -289,9 +290,12 @@ class Attempt:
             self._begin_checkpoint()
 
     def _begin_checkpoint(self) -> None:
+        """A rank whose copies differ raises here, and without its part the checkpoint is never published."""
         self._progress.phase = Phase.SAVING
+        if not audit.is_due(self._model, self._state.committed.step):
+            audit.audit(self._model, self._hosts)
         self._connections.drain()
-        self._saver.begin(self._state)
+        self._saver.begin(self._state, self._kept.settings)
 
     def _audit(self) -> None:
         if audit.is_due(self._model, self._state.committed.step):

@@ -1,5 +1,6 @@
 """A rank's process. It carries out one order at a time, and a new order aborts the last."""
 
+import _thread
 import faulthandler
 import gc
 import os
@@ -28,7 +29,6 @@ from stageward_worker.rank.comm.devices import choose_device, come_to_rest, conf
 from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
 from stageward_worker.rank.comm.process_groups import refuse_process_groups
-from stageward_worker.rank.conversion import convert
 from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.compiling import report_compiling
 from stageward_worker.rank.monitoring.progress import Progress
@@ -38,11 +38,14 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.profiling.probe import probe, probing_ranks
-from stageward_worker.rank.resuming import RankState, earlier_plan
+from stageward_worker.rank.rank_state import RankState
+from stageward_worker.rank.resuming import earlier_plan
+from stageward_worker.rank.saving import Saving
 from stageward_worker.rank.state.snapshots import Snapshots
-from stageward_worker.rank.storage.manifests import find_checkpoint
+from stageward_worker.rank.storage.manifests import find_checkpoint, passed_over
 from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.storage.retries import read_patiently
+from stageward_worker.rank.storage.settings import settings_of
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
 from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.copies import Copier
@@ -50,12 +53,17 @@ from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
 
+_BLOCKED_S = 1.0
+_HALT = signal.SIGRTMAX
+"""Its handler halts the training thread for good, as soon as that runs any Python again."""
+
 
 class Rank:
     """The main loop of a rank's process, and what it keeps from one order to the next.
 
     The main thread, also called the training thread, carries out the orders. A second thread receives them from the
-    agent, so that it can cancel the running one even while the training thread is blocked.
+    agent, so that it can cancel the running one even while the training thread is blocked. If the job is ending
+    and the workload's code does not return, a new thread takes the training thread's place, to save the state.
     """
 
     def __init__(self, agent: Connection, marker: StepMarker, snapshot_files: Sequence[int], host: str) -> None:
@@ -74,16 +82,42 @@ class Rank:
         troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
+        self._is_displaced = False
         refuse_process_groups()
         report_compiling(lambda: self._reporter.progress)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
+        signal.signal(_HALT, lambda *_: threading.Event().wait())
 
     def serve(self) -> None:
         threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
+        self._carry_out_all(self._orders)
+
+    def _carry_out_all(self, orders: SimpleQueue[tuple[pb.Order, Cancellation]]) -> None:
         while True:
-            self._carry_out(*self._orders.get())
+            self._carry_out(*orders.get())
             self._reporter.hurry()
+
+    def _displace_if_blocked(self, order: pb.Order, cancellation: Cancellation) -> None:
+        """Give the order to a new thread, unless the training thread turns to it soon or another assignment comes.
+
+        No weight changes before the commit, so the state is as sound as after an exception. An update is waited for.
+        """
+        while self._reporter.progress.attempt < order.attempt and not self._agent.poll(_BLOCKED_S):
+            progress = self._reporter.progress
+            if progress.attempt < order.attempt and progress.phase is not Phase.UPDATING:
+                _thread.interrupt_main(_HALT)
+                self._is_displaced = True
+                self._orders = SimpleQueue()
+                self._orders.put((order, cancellation))
+                threading.Thread(target=self._stand_in, name="saving", daemon=True).start()
+                return
+
+    def _stand_in(self) -> None:
+        torch.set_num_threads(self._assignment.threads)
+        if self._context:
+            choose_device(self._job.device, self._assignment.slot)
+        self._carry_out_all(self._orders)
 
     def _take_orders(self) -> None:
         assignment, running, cancellation = self._assignment, None, Cancellation()
@@ -95,6 +129,8 @@ class Rank:
                     cancellation.cancel()
                     running, cancellation = order, Cancellation()
                     self._orders.put((order, cancellation))
+                if order.interrupt and not self._is_displaced:
+                    self._displace_if_blocked(order, cancellation)
                 assignment = pb.Assignment.FromString(self._agent.recv_bytes())
         except (EOFError, ConnectionError):
             os.killpg(0, signal.SIGKILL)  # The agent has gone.
@@ -115,8 +151,8 @@ class Rank:
                 self._probe(order, progress, cancellation)
             elif order.kind == pb.Order.TRAIN:
                 self._train(order, progress, cancellation)
-            elif order.kind == pb.Order.CONVERT:
-                self._convert(order, progress, cancellation)
+            elif order.kind in (pb.Order.SAVE, pb.Order.CONVERT):
+                self._save(order, progress, cancellation)
             else:
                 self._come_to_rest()
                 # Closing the last attempt's store releases whatever still waits in it, on any rank.
@@ -132,7 +168,7 @@ class Rank:
             return
         progress.phase = Phase.IDLE
         progress.note(
-            done=True, held=self._held_state(), rendezvous=self._rendezvous.address if self._rendezvous else ""
+            done=True, held=self._kept.held_state(), rendezvous=self._rendezvous.address if self._rendezvous else ""
         )
 
     def _note_copy(self, trouble: str) -> None:
@@ -146,15 +182,6 @@ class Rank:
         if self._context:
             come_to_rest(self._context.device)
         self._kept.snapshots.finish()
-
-    def _held_state(self) -> pb.HeldState:
-        """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
-        kept = self._kept
-        held = pb.HeldState(built=kept.model is not None)
-        if kept.model and kept.restored and kept.model.replay.can_go_back():
-            held.committed.CopyFrom(kept.model.state.committed)
-            held.gradients = kept.model.holds_gradients
-        return held
 
     def _load(self, progress: Progress, cancellation: Cancellation) -> RankContext:
         """Return the context. The first call chooses the device and builds the workload."""
@@ -173,6 +200,7 @@ class Rank:
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
             workload = load_workload(job, Path(self._assignment.code_folder), note_tokenising)
+            self._kept.settings = settings_of(job, Path(self._assignment.code_folder))
             self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
 
@@ -202,7 +230,10 @@ class Rank:
         if rank == 0:
             progress.note(earlier_plan_json=earlier_plan(job))
         if rank == 0 and (resume := job.resume_path):
-            progress.note(resume_checkpoint=str(read_patiently(lambda: find_checkpoint(Path(resume)))))
+            found = read_patiently(lambda: find_checkpoint(Path(resume)))
+            progress.note(resume_checkpoint=str(found))
+            for damage in read_patiently(lambda: passed_over(Path(resume), found)):
+                self._kept.troubles.add(pb.Trouble.DAMAGE, damage)
         if rank == 0 and job.tensorboard:
             check_tensorboard()
         context = self._load(progress, cancellation)
@@ -224,13 +255,12 @@ class Rank:
             attempt = Attempt(kept, order, backend, hosts, progress, self._reporter)
         attempt.run()
 
-    def _convert(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
-        def begin_rank() -> None:
-            cancellation.check()
-            progress.joined["converted ranks"] += 1  # Each has the time limit to itself.
-
-        old, size = self._context_for(order, progress, cancellation), int(self._assignment.environment["WORLD_SIZE"])
+    def _save(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
+        size = int(self._assignment.environment["WORLD_SIZE"])
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
-        progress.phase = Phase.STARTING
-        convert(self._kept, old, order, hosts, begin_rank)
+        saving = Saving(self._kept, self._job, order, hosts, progress)
+        if order.kind == pb.Order.SAVE:
+            saving.save_held_state()
+        else:
+            saving.convert_snapshot(Path(self._assignment.code_folder))

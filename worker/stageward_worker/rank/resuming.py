@@ -2,51 +2,27 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from stageward.errors import BadInput
 from stageward.job import Job
 from stageward_proto import control_pb2 as pb
-from stageward_proto.output_folder import PRIVATE
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.monitoring.troubles import Troubles
-from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.rank_state import RankState
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import Damaged, Manifest, Unreadable, checkpoints_in
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, PLAN, Output
+from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in, damage_of
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, PLAN, SETTINGS, Output
+from stageward_worker.rank.storage.reruns import Rerun
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently
+from stageward_worker.rank.storage.settings import hash_of
 
 T = TypeVar("T")
-
-_SETTINGS = f"{PRIVATE}/settings"
-
-
-@dataclass
-class RankState:
-    """What a rank carries from one attempt to the next."""
-
-    job_id: str
-    snapshots: Snapshots
-    model: Model | None = None
-    troubles: Troubles = field(default_factory=Troubles)
-    restored: bool = False
-    """Whether the model holds the job's state, and not just its initial weights."""
-    results: ResultFiles | None = None
-    """Only rank 0 has them."""
-    running_mark: IO[str] | None = None
-    stop: bool = False
-    """Whether this rank has been asked to save and stop at the next commit."""
-    step_ended_at: float = 0.0
-    """When the last step ended, by `time.perf_counter`. The next step's duration counts from there."""
-    result: pb.StepResult | None = None
 
 
 class Resumption(NamedTuple):
@@ -55,7 +31,8 @@ class Resumption(NamedTuple):
     saved_step: int
     """The step of the newest checkpoint."""
     is_unfinished: bool
-    """Whether the step may lack its evaluation or its line of metrics. Its checkpoint comes after both."""
+    """Whether the step may lack its evaluation or its line of metrics."""
+    warnings: Sequence[str] = ()
 
 
 class _Candidate(NamedTuple):
@@ -66,23 +43,19 @@ class _Candidate(NamedTuple):
     is_own: bool
 
 
-def open_output(kept: RankState, job: Job, attempt: int) -> Output:
-    assert job.output
-    output = Output(Path(job.output), kept.job_id, attempt, goes_on=job.resume is True)
-    kept.running_mark = kept.running_mark or output.show_running()
-    return output
-
-
 def earlier_plan(job: Job) -> str:
     """Return the plan of the job whose output this one continues, if it had the same settings. Equal bits need it."""
     assert job.output
     with suppress(OSError, ValueError):
-        if job.resume is True and Path(job.output, _SETTINGS).read_text() == _settings_of(job):
+        settings = _planned_by(job)
+        # Some output folders have the settings themselves, and not their hash.
+        if job.resume is True and Path(job.output, SETTINGS).read_text() in (hash_of(settings), settings):
             return Path(job.output, PLAN).read_text()
     return ""
 
 
-def _settings_of(job: Job) -> str:
+def _planned_by(job: Job) -> str:
+    """The settings that a plan depends on."""
     return job.model_dump_json(include={"workload", "pipeline", "tensor_parallel", "data_parallel", "recompute"})
 
 
@@ -93,6 +66,9 @@ class Resumer:
         assert kept.model
         self._kept, self._order, self._output, self._hosts = kept, order, output, hosts
         self._model, self._state, self._job = kept.model, kept.model.state, kept.model.context.job
+        self._loaded: tuple[_Candidate, Manifest] | None = None
+        self._damaged: dict[_Candidate, str] = {}
+        """The checkpoints that have been passed over, each with what is wrong with it."""
 
     def resume(self, update: Callable[[pb.Commit], None]) -> Resumption:
         """Return once all ranks hold the state of the same step.
@@ -111,17 +87,28 @@ class Resumer:
         unwritten: list[Line] = []
         if order.HasField("snapshot"):
             self._give_up_state()
-            unwritten = kept.snapshots.restore(
-                state, order.snapshot, hosts.rank, order.snapshot_sources.get(hosts.rank)
-            )
+            source = order.snapshot_sources.get(hosts.rank)
+            unwritten = kept.snapshots.restore(state, order.snapshot, hosts.rank, source).unwritten
         kept.snapshots.forget_after(state.committed.step)
         resumption = self._catch_up([_Candidate(*each) for each in listed])
+        if hosts.rank == 0:
+            resumption = resumption._replace(warnings=self._check_rerun())
+            for candidate, damage in self._damaged.items():
+                self._pass_over(candidate, damage)
+            self._open_results(unwritten)
         kept.restored = True
         kept.step_ended_at = kept.step_ended_at or time.perf_counter()
-        if hosts.rank == 0:
-            self._open_results(unwritten)
         hosts.gather("restoring the state", torch.zeros(1))
         return resumption
+
+    def _check_rerun(self) -> list[str]:
+        """Hold a job that is about to take its first step against the one that it continues. Return any warnings."""
+        if not self._output.has_anothers_metrics or self._order.WhichOneof("resume_from"):
+            return []
+        rerun = Rerun(self._model.context.workload, self._kept.settings, self._loaded[1] if self._loaded else None)
+        damage = [damage_of(Path(candidate.path), text) for candidate, text in self._damaged.items()]
+        rerun.check_model_is_safe(self._output.folder, damage)
+        return rerun.check_settings()
 
     def _look_at_output(self) -> tuple[bool, list[_Candidate]] | None:
         """On rank 0, claim the output folder. Return whether that worked, and the checkpoints, the best first."""
@@ -133,8 +120,7 @@ class Resumer:
         own = read_patiently(lambda: checkpoints_in(output.folder / CHECKPOINTS))
         newest = max(own, default=0)
         for step in [step for step, path in own.items() if step < newest and not (path / MANIFEST).exists()]:
-            with suppress(OSError):
-                self._clear(own.pop(step))
+            self._damaged[_Candidate(step, str(own.pop(step)), True)] = f"it has no {MANIFEST}"
         candidates = [_Candidate(step, str(path), True) for step, path in reversed(own.items())]
         return output.is_claimed, candidates + self._named_by_resume(is_needed=not own)
 
@@ -161,72 +147,61 @@ class Resumer:
         """
         step = self._state.committed.step
         misses_evaluation = self._order.HasField("snapshot") and self._model.context.evaluates(step)
-        unreadable: dict[_Candidate, str] = {}
         for candidate in candidates:
             path = Path(candidate.path)
             if candidate.step < step or (candidate.step == step and not misses_evaluation):
-                if unreadable:
-                    path.stat()  # This raises if the storage is away.
-                found = Resumption(candidate.step, is_unfinished=candidate.step < step)
-                break
+                return Resumption(candidate.step, is_unfinished=candidate.step < step)
             try:
                 manifest = self._load(path)
-            except Unreadable as error:
-                unreadable[candidate] = str(error)
             except Damaged as damage:
                 if not candidate.is_own and candidate is candidates[-1] and not step:
                     raise _unreadable(path, str(damage)) from None
-                self._pass_over(candidate, str(damage))
+                self._damaged[candidate] = str(damage)
             else:
-                found = Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
-                break
-        else:
-            if unreadable:
-                raise OSError(f"No checkpoint can be read. Of the newest, {next(iter(unreadable.values()))}")
-            return Resumption(0, is_unfinished=step > 0)
-        for candidate, cause in unreadable.items():
-            self._pass_over(candidate, cause)
-        return found
+                self._loaded = candidate, manifest
+                return Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
+        return Resumption(0, is_unfinished=step > 0)
 
     def _load(self, checkpoint: Path) -> Manifest:
         """Every rank raises `Damaged` if any finds it so, and before any has changed its state."""
         hosts, layers = self._hosts, self._model.context.workload.num_layers
-        manifest = self._read_together(lambda: Manifest.read(checkpoint))
+        manifest = self._read_together(checkpoint, lambda: Manifest.read(checkpoint))
         if self._job.steps and manifest.step > self._job.steps:
             raise BadInput(f"steps: the checkpoint is already at step {manifest.step}. 'steps' is the total; raise it.")
-        self._read_together(lambda: manifest.verify(checkpoint, slice(hosts.rank, None, hosts.size)))
+        self._read_together(checkpoint, lambda: manifest.verify(checkpoint, slice(hosts.rank, None, hosts.size)))
         sections = self._read_together(
-            lambda: checkpoints.read_entries(self._state, checkpoint, layers, is_verified=bool(manifest.files))
+            checkpoint,
+            lambda: checkpoints.read_entries(self._state, checkpoint, layers, is_verified=bool(manifest.files)),
         )
         self._give_up_state()
         checkpoints.restore(self._state, checkpoint, manifest, sections)
         return manifest
 
-    def _read_together(self, read: Callable[[], T]) -> T:
+    def _read_together(self, checkpoint: Path, read: Callable[[], T]) -> T:
+        """An error of the storage says nothing about the checkpoint, so it is never passed over for one."""
         damage = error = ""
         try:
             value = read_patiently(read)
         except Damaged as found:
             damage = str(found)
         except OSError as found:
-            error = f"reading it keeps failing ({found})"
+            error = str(found)
         damages, errors = zip(*self._hosts.gather_json("reading a checkpoint", (damage, error)), strict=True)
         if any(damages):
             raise Damaged(next(filter(None, damages)))
         if any(errors):
-            raise Unreadable(next(filter(None, errors)))
+            raise OSError(
+                f"Reading the checkpoint {checkpoint} keeps failing ({next(filter(None, errors))}). If it is lost for "
+                "good, remove it, and the job can go on from the one before."
+            )
         return value
 
     def _pass_over(self, candidate: _Candidate, damage: str) -> None:
-        if self._hosts.rank != 0:
-            return
         path, fate = Path(candidate.path), ""
         with suppress(OSError):
             if candidate.is_own and (kept_in := self._clear(path)):
                 fate = f" It is now in {kept_in}."
-        text = f"The checkpoint {path} is damaged, and was passed over: {damage}.{fate}"
-        troubles = self._kept.troubles
-        troubles.note(pb.Trouble.DAMAGE, f"{troubles.current.get(pb.Trouble.DAMAGE, '')} {text}".lstrip())
+        self._kept.troubles.add(pb.Trouble.DAMAGE, damage_of(path, damage) + fate)
 
     def _clear(self, checkpoint: Path) -> Path | None:
         """Remove a checkpoint that was only half written. Set any other aside, and say where."""
@@ -245,8 +220,10 @@ class Resumer:
             kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles, tensorboard=self._job.tensorboard))
             if output.has_anothers_metrics:
                 kept.results.drop_after(self._state.committed.step)
+            if self._loaded and not self._loaded[0].is_own:
+                kept.results.begin_after(self._state.committed.step)
             kept.results.add(PLAN, self._order.plan_json)
-            kept.results.add(_SETTINGS, _settings_of(self._model.context.submitted or self._job))
+            kept.results.add(SETTINGS, hash_of(_planned_by(self._model.context.submitted or self._job)))
         kept.results.output = output
         kept.results.take_up(unwritten)
         kept.results.try_to_write()

@@ -38,6 +38,11 @@ class Slots:
     def mark(self, slot: int, taken: Taken) -> None:
         os.pwrite(self._index, struct.pack("2Q", *taken), slot * _INDEX.size // 2)
 
+    def discard(self) -> None:
+        """Give the memory back now. Other objects and dying processes may keep the files open for a long time."""
+        for descriptor in self.descriptors:
+            os.ftruncate(descriptor, 0)
+
     def clear_one(self, kept_step: int) -> int:
         """Empty a slot and return it. That is the older one, unless it holds `kept_step`."""
         held = self.held()

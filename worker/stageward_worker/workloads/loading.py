@@ -29,6 +29,12 @@ def load_workload(
     return HuggingFaceWorkload(job, on_tokenising)
 
 
+def import_workload(job: Job, uploaded: Path) -> None:
+    """Make the classes in a workload's file known, without building the workload."""
+    if job.workload.python:
+        _import(uploaded / job.workload.python.rsplit(":", 1)[0])
+
+
 def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
     if not path.is_file():
         raise BadInput(f"workload.python: there is no file {path}. Relative paths start at the job file's folder.")

@@ -31,11 +31,13 @@ export function timeLost(incidents) {
 export function standing(incident, jobState, isLatest) {
   if (incident.action === "fail") return ["bad", "✕ The job failed"];
   if (incident.kind === "replay_mismatch") return ["bad", "! A replayed step differed"];
-  if (incident.action === "none") return ["warn", incident.kind === "workload_error" ? "! A step was skipped" : "! Slower than it should be"];
+  if (incident.action === "none") return ["warn", incident.kind === "straggler" ? "! Slower than it should be" : "! Nothing was restarted"];
   if (incident.resumed_at) return ["good", "✓ Recovered"];
   if (["failed", "stopped", "succeeded"].includes(jobState)) return ["bad", `✕ The job ${jobState} before it recovered`];
   return isLatest ? ["warn", "↻ Recovering"] : ["bad", "! Still hung"];
 }
+
+const ADVICE = { workload_error: "Look at its data, and at the layer.", straggler: "Nothing is urgent." };
 
 /** The same with what to do about it, for an incident's own page. `alerts` are the job's. */
 export function outlook(incident, index, job, alerts) {
@@ -43,7 +45,7 @@ export function outlook(incident, index, job, alerts) {
   const [tone, verdict] = standing(incident, job.state, index === job.incident_count - 1 && !isSlow);
   if (incident.action === "fail") return [tone, `${verdict}. It needs you.`, nextStep(job)];
   if (incident.kind === "replay_mismatch") return [tone, verdict, "Check the workload before you trust the result."];
-  if (incident.action === "none") return [tone, verdict, incident.kind === "workload_error" ? "Look at its data, and at the layer." : "Nothing is urgent."];
+  if (incident.action === "none") return [tone, verdict, ADVICE[incident.kind] ?? incident.outcome];
   if (!incident.resumed_at) {
     if (hasEnded(job)) return [tone, verdict, job.state === "failed" ? nextStep(job) : job.reason];
     if (job.waiting_for) return ["bad", "! Not yet recovered. It needs a node.", job.reason];

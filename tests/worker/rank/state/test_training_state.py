@@ -15,6 +15,7 @@ from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import KEPT_FOR, Part
 from stageward_worker.rank.storage import checkpoints
+from stageward_worker.rank.storage.parts import part_after_step
 from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.workloads.contract import CheckedWorkload
@@ -94,7 +95,7 @@ def test_a_replay_undoes_what_the_forward_did(steps):
 @pytest.mark.parametrize(("taken_after", "restored_after"), [(3, 0), (1, 4)], ids=["a new rank", "a rank that went on"])
 def test_a_snapshot_brings_everything_back(taken_after, restored_after):
     snapshots, model = Snapshots(Slots(), Troubles()), trained(restored_after)
-    snapshots.take(trained(taken_after).state, SimpleNamespace(device=CPU))
+    snapshots.take(trained(taken_after).state, SimpleNamespace(device=CPU), lambda captured: None)
     snapshots.restore(model.state, pb.SnapshotId(step=taken_after), rank=0)
     model.state.committed.kept_snapshot_step = 0
     assert everything(model) == everything(trained(taken_after))
@@ -102,8 +103,9 @@ def test_a_snapshot_brings_everything_back(taken_after, restored_after):
 
 @pytest.mark.parametrize("restored_after", [0, 1])
 def test_a_checkpoint_brings_everything_back(tmp_path, restored_after):
-    entries, manifest = checkpoints.entries_of(trained(3).state)
-    checkpoints.write_part(entries, tmp_path, rank=0)
+    part = part_after_step(trained(3).state, settings={})
+    manifest = part.manifest
+    checkpoints.write_part(part.on_host(), tmp_path, rank=0)
     checkpoints.seal(tmp_path, manifest, ranks=1)
     state = (model := trained(restored_after)).state
     checkpoints.restore(state, tmp_path, manifest, checkpoints.read_entries(state, tmp_path, num_layers=1))

@@ -17,6 +17,10 @@ class Troubles:
     def note(self, kind: "pb.Trouble.Kind", text: str) -> None:
         self.current[kind] = text
 
+    def add(self, kind: "pb.Trouble.Kind", sentence: str) -> None:
+        if sentence not in (text := self.current.get(kind, "")):
+            self.current[kind] = f"{text} {sentence}".lstrip()
+
     def clear(self, kind: "pb.Trouble.Kind") -> None:
         if text := self.current.get(kind):
             self._mended[kind] = text, time.monotonic()

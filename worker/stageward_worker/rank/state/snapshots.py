@@ -11,7 +11,7 @@ is most of the whole, has until the next commit.
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -66,16 +66,16 @@ class Snapshots:
         now = time.perf_counter()
         return (now - self._last_at) * TIME_SHARE >= self._cost_s and now > self._retry_at
 
-    def take(self, state: TrainingState, backend: Backend, unwritten: Sequence[Any] = ()) -> None:
+    def take(self, state: TrainingState, backend: Backend, extra: Callable[[Captured], object]) -> None:
         """Overwrite a slot, which counts as empty meanwhile. On a GPU this returns before it is written.
 
-        `unwritten` are the lines of metrics that have found no room on the disk. They have to outlive the rank too.
+        `extra` is shown the state, and returns what else to keep. Tensors that the state has too take no more room.
         """
         self.finish()
         began, commit = time.perf_counter(), state.committed
         with self._as_trouble(commit):
             slot = self._slots.clear_one(commit.kept_snapshot_step)
-            pickled, tensors_until = _pickle_state(state, unwritten)
+            pickled, tensors_until = _pickle_state(state, extra)
             if backend.device.type == "cpu":
                 self._write(slot, commit, pickled.structure, pickled.tensors)
                 self._note_cost(began)
@@ -99,10 +99,10 @@ class Snapshots:
         if writing:
             writing.result()
 
-    def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> list[Any]:
-        """Restore a snapshot of `rank`: from the agent at `source`, or else from this rank's own slots.
+    def read(self, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> list[Any]:
+        """Read a snapshot of `rank`: from the agent at `source`, or else from this rank's own slots.
 
-        Return its `unwritten` metrics.
+        Return the sections of its state, and last its `extra`.
         """
         taken = Taken(wanted.step, wanted.attempt)
         if source:
@@ -112,17 +112,19 @@ class Snapshots:
             file = open(self._slots.files[self._slots.held().index(taken)], "rb", closefd=False)  # noqa: SIM115
         with file:
             file.seek(0)
-            *sections, unwritten = unpickle_all(
-                *torch.load(file, weights_only=False)
-            )  # Only this job's ranks ever wrote it.
+            return list(unpickle_all(*torch.load(file, weights_only=False)))  # Only this job's ranks ever wrote it.
+
+    def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> Any:
+        """Restore what `read` finds, and return its `extra`."""
+        *sections, extra = self.read(wanted, rank, source)
         captured: Captured = defaultdict(dict)
         for section in sections:
             for part, values in section.items():
                 captured[part] |= values
         state.restore(captured, Use.SNAPSHOT)
         # If a stop is still wanted, the ranks say so again at the next commit.
-        state.committed.kept_snapshot_step, state.committed.stop = taken.step, False
-        return list(unwritten)
+        state.committed.kept_snapshot_step, state.committed.stop = wanted.step, False
+        return extra
 
     def forget_after(self, step: int) -> None:
         """Drop the snapshots of later steps than the one that the job goes on from. Not every rank has them whole."""
@@ -175,9 +177,10 @@ class Snapshots:
         self._cost_s = self._last_at - began
 
 
-def _pickle_state(state: TrainingState, unwritten: Sequence[Any]) -> tuple[SplitPickler, dict[int, int]]:
+def _pickle_state(state: TrainingState, extra: Callable[[Captured], object]) -> tuple[SplitPickler, dict[int, int]]:
     """Pickle the layers in the order of the forward, and then the rest. Say where each layer's tensors end."""
     captured = state.capture(Use.SNAPSHOT)
+    last = extra(captured)
     layers: dict[int, Captured] = {index: {} for index in sorted(state.layers)}
     for part in OF_LAYERS:
         for name, value in captured.pop(part, {}).items():
@@ -187,7 +190,7 @@ def _pickle_state(state: TrainingState, unwritten: Sequence[Any]) -> tuple[Split
         pickler.dump(layer)
         tensors_until[index] = len(pickler.tensors)
     pickler.dump(captured)
-    pickler.dump(unwritten)
+    pickler.dump(last)
     return pickler, tensors_until
 
 

@@ -5,22 +5,21 @@
     volatile.<layer>.#attributes   what else that layer has changed, as a list of `trackers.Packed`
     optimizer.<name>/<key>     the optimizer's state for that parameter
     group.<name>               what the optimizer itself has changed in that parameter's group
+    kind.<name>/<place>        the classes of the optimizer of each of a rank's parameters, under the first of those
     rest.<name>/<place>        the rest of a rank's optimizer, if it has any, under the first parameter that it updates
     replica.<name>/<data rank> that replica's own buffer, such as its running statistics
 
 A tensor that is spread over ranks is one entry, made of their chunks, so torch's own tools read it whole.
 
-`manifests` describes the one file that is Stageward's own.
+`parts` makes a rank's entries, and `manifests` describes the one file that is Stageward's own.
 """
 
-import copy
 import errno
 import json
 import pickle
 import warnings
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,12 +27,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.utils._pytree import tree_leaves
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import root_cause
-from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable
 from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (
@@ -46,7 +44,6 @@ from stageward_worker.rank.state.training_state import (
     WeightsMismatch,
 )
 from stageward_worker.rank.storage.manifests import (
-    VERSION,
     Damaged,
     Manifest,
     checkpoint_name,
@@ -54,76 +51,14 @@ from stageward_worker.rank.storage.manifests import (
     checksums,
 )
 from stageward_worker.rank.storage.output import CHECKPOINTS, Output, sync, write_durably
-from stageward_worker.rank.storage.pieces import Piece, PiecePlanner, join_named_pieces
+from stageward_worker.rank.storage.parts import places_of
+from stageward_worker.rank.storage.pieces import PiecePlanner, join_named_pieces
 from stageward_worker.workloads.contract import layer_of
 
 _CHECKSUMS = "checksums.json"
 """Where a rank leaves the checksums of its part, for rank 0 to put into the manifest."""
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-
-
-def entries_of(state: TrainingState) -> tuple[Values, Manifest]:
-    """Return this rank's entries, and the manifest as far as it is known yet.
-
-    The entries are copies on the CPU, so that training can go on while they are written.
-    """
-    captured, sharding = state.capture(Use.CHECKPOINT), state.sharding
-    weights = captured.pop(Part.WEIGHTS)
-    volatile = {name: b for name, b in captured.pop(Part.BUFFERS).items() if name not in weights and b is not None}
-    entries = dict(_layer_entries("model", weights, sharding))
-    entries.update(_layer_entries("volatile", volatile | captured.pop(Part.ATTRIBUTES), sharding))
-    if optimizer := captured.pop(Part.OPTIMIZER):
-        entries.update(_optimizer_entries(optimizer["by_parameter"], sharding))
-        entries.update(_rest_entries(optimizer["rest"], sharding))
-    data = captured.pop(Part.DATA)
-    assert captured.keys() == {Part.SCHEDULER, Part.POSITION}, "The manifest's step stands for these two alone."
-    committed = state.committed
-    workload = state.workload.job.workload.model_dump(mode="json", exclude_none=True)
-    return entries, Manifest(
-        version=VERSION, step=committed.step, data=data, skipped=committed.skipped, workload=workload
-    )
-
-
-def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        is_split = name in sharding.splits.dimensions
-        if not is_split and sharding.tensor_rank > 0:
-            continue
-        if sharding.data_rank == 0:
-            yield f"{section}.{name}", _entry(value, sharding.place_of_slice(name) if is_split else None)
-        elif name not in sharding.parameters:
-            yield f"replica.{name}/{sharding.data_rank}", _entry(value)
-
-
-def _optimizer_entries(by_name: dict[str, ParameterState], sharding: Sharding) -> Iterator[tuple[str, Any]]:
-    for name, known in by_name.items():
-        if not sharding.speaks_for(name):
-            continue
-        for key, value in known.state.items():
-            is_elementwise = isinstance(value, torch.Tensor) and value.shape == sharding.shards[name].parameter.shape
-            yield f"optimizer.{name}/{key}", _entry(value, sharding.place_of_shard(name) if is_elementwise else None)
-        if known.group:
-            yield f"group.{name}", _entry(known.group)
-
-
-def _rest_entries(rest: list[Packed], sharding: Sharding) -> Iterator[tuple[str, Any]]:
-    if rest and (sharding.data_rank == 0 or sharding.divides_updates):
-        places = _places(sharding)
-        key = f"rest.{next(iter(places))}/{zlib.crc32(repr(places).encode()):08x}"
-        yield key, _entry({"places": places, "changes": rest})
-
-
-def _places(sharding: Sharding) -> dict[str, tuple[Any, ...]]:
-    return {name: tuple(sharding.place_of_shard(name)) for name in sharding.shards}
-
-
-def _entry(value: Any, place: Place | None = None) -> Any:
-    if not isinstance(value, torch.Tensor):
-        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-        return copy.deepcopy(value, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
-    tensor = value.detach().to_dense().to("cpu", copy=True)
-    return Piece(tensor, place) if place and not place.is_whole else tensor
 
 
 def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
@@ -191,13 +126,24 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         is_elementwise = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
         optimizer[name].state[field] = place.cut(value) if is_elementwise and not place.is_whole else value
 
+    rest = list(sections["rest"].values())
+    if changed := _other_optimizers(state, sections["kind"]):
+        name, (before, now) = next(iter(changed.items()))
+        state.workload.job.refuse(
+            Check.RESUME,
+            f"resume: {checkpoint} holds the state of {before} for the parameter {name}, and the job's optimizer is "
+            f"{now}. Use the same kind of optimizer. A new one would start with no state.",
+        )
+        optimizer |= {name: ParameterState({}, {}) for name in changed}
+        rest = []
+
     commit = pb.Commit(step=manifest.step, skipped=manifest.skipped)
     captured: Captured = {
         Part.BUFFERS: weights | volatile,
         Part.WEIGHTS: weights,
         Part.ATTRIBUTES: volatile,
         Part.SCHEDULER: {"steps": manifest.step},
-        Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, list(sections["rest"].values()))},
+        Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, rest)},
         Part.DATA: manifest.data,
         Part.POSITION: {"commit": bytes.fromhex(manifest.unfinished_commit) or commit.SerializeToString()},
     }
@@ -207,9 +153,17 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
 
 
+def _other_optimizers(state: TrainingState, saved: Values) -> dict[str, tuple[str, str]]:
+    """Return the parameters whose optimizer was of another kind, each with the old kind and the new."""
+    before = {name: kinds for of_rank in saved.values() for name, kinds in of_rank.items()}
+    now = state.optimizer.kinds() if state.optimizer else {}
+    changed = [name for name in now if before.get(name, now[name]) != now[name]]
+    return {name: (" around ".join(before[name]), " around ".join(now[name])) for name in changed}
+
+
 def _own_rest(state: TrainingState, saved: list[Values]) -> list[Packed]:
     """Return this rank's share of the optimizers' other state, from the entries of all ranks that saved any."""
-    places = _places(state.sharding)
+    places = places_of(state.sharding)
     if same := [entry["changes"] for entry in saved if entry["places"] == places]:
         return list(same[0])
     rests = [
@@ -237,7 +191,7 @@ def read_entries(
             raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
         if section in ("model", "volatile", "replica"):
             return layer_of(name) in state.layers
-        return section == "rest" or name.partition("/")[0] in state.sharding.shards
+        return section in ("kind", "rest") or name.partition("/")[0] in state.sharding.shards
 
     return read_sections(checkpoint, is_wanted, is_verified=is_verified)
 

@@ -20,7 +20,7 @@ from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.state.training_state import Part, TrainingState, Use
-from stageward_worker.rank.storage.output import ADAPTER, EXTRA_STATE, MODEL, Output, sync
+from stageward_worker.rank.storage.output import ADAPTER, EXTRA_STATE, MODEL, MODEL_STEP, Output, sync
 from stageward_worker.rank.storage.retries import write_together
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -52,6 +52,7 @@ def export_model(
         _join([part.with_suffix(".pt") for part in compress(parts, has_others)], extras / EXTRA_STATE)
         for path in extras.iterdir():
             path.replace(output.folder / path.name)
+        output.publish_text(MODEL_STEP, str(state.committed.step))
         output.publish(model)
         sync(output.folder)
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stageward.errors import BadInput
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, sync, write_durably
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, OWNER_ONLY, sync, write_durably
 
 VERSION = 1
 _BLOCK_BYTES = 4 << 20
@@ -18,10 +18,6 @@ _BLOCK_BYTES = 4 << 20
 
 class Damaged(Exception):
     """A checkpoint does not hold what was written to it. The text says what is wrong."""
-
-
-class Unreadable(Damaged):
-    """Reading a checkpoint keeps failing. If other checkpoints fail too, it is the storage that is at fault."""
 
 
 class Manifest(BaseModel):
@@ -36,7 +32,9 @@ class Manifest(BaseModel):
     unfinished_commit: str = ""
     """If it was made from a snapshot, the step's commit in hex. Its evaluation and its metrics are then still due."""
     workload: dict[str, Any] = {}
-    """The job file's `workload`, from which `stageward export` learns what model this is."""
+    """As much of the job file's `workload` as tells `stageward export` what model this is."""
+    settings: dict[str, str] = {}
+    """See `settings.Settings`."""
     files: dict[str, int] = {}
     """The CRC-32 of each other file, by its path within the checkpoint."""
 
@@ -54,13 +52,20 @@ class Manifest(BaseModel):
         except BadInput:
             raise
         except FileNotFoundError:
+            _confirm_missing(checkpoint, MANIFEST)
             raise Damaged(f"it has no {MANIFEST}") from None
+        except PermissionError:
+            raise BadInput(
+                f"resume: only its owner may read {checkpoint / MANIFEST}. Ask them to let you, with chmod."
+            ) from None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"its {MANIFEST} is damaged") from None
 
     def write(self, checkpoint: Path) -> None:
         fields = self.model_dump(mode="json", exclude_defaults=True)
-        write_durably(checkpoint / MANIFEST, json.dumps(fields | {"checksum": _checksum_of(fields)}).encode())
+        write_durably(
+            checkpoint / MANIFEST, json.dumps(fields | {"checksum": _checksum_of(fields)}).encode(), OWNER_ONLY
+        )
         sync(checkpoint)
 
     def verify(self, checkpoint: Path, share: slice = slice(None)) -> None:
@@ -70,6 +75,7 @@ class Manifest(BaseModel):
                 if _checksum_of_file(checkpoint / name) != self.files[name]:
                     raise Damaged(f"{name} does not match its checksum")
             except FileNotFoundError:
+                _confirm_missing(checkpoint, name)
                 raise Damaged(f"{name} is missing") from None
 
 
@@ -88,6 +94,16 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return {step: path for step, path in sorted(steps.items()) if path.name == checkpoint_name(step)}
 
 
+def passed_over(resume: Path, found: Path) -> list[str]:
+    """Return a sentence on each checkpoint of that output folder which is newer than the one that was found."""
+    newer = [path for path in checkpoints_in(resume / CHECKPOINTS).values() if path.name > found.name]
+    return [damage_of(path, f"it has no {MANIFEST}") for path in newer]
+
+
+def damage_of(checkpoint: Path, damage: str) -> str:
+    return f"The checkpoint {checkpoint} is damaged, and was passed over: {damage}."
+
+
 def find_checkpoint(resume: Path) -> Path:
     """Return the checkpoint that a `resume` path names: itself, or the newest whole one in that output folder."""
     for path in (resume, *reversed(checkpoints_in(resume / CHECKPOINTS).values())):
@@ -100,6 +116,16 @@ def find_checkpoint(resume: Path) -> Path:
         else "Name a job's output folder, or one checkpoint."
     )
     raise BadInput(f"resume: there is no whole checkpoint in {resume}. {advice}")
+
+
+def _confirm_missing(checkpoint: Path, name: str) -> None:
+    """Raise `OSError` unless a listing lacks the file too. Storage that is away can make any file seem missing."""
+    folder = checkpoint
+    for step in Path(name).parts:
+        if step not in os.listdir(folder):
+            return
+        folder /= step
+    raise OSError(f"{folder} is listed, but cannot be opened")
 
 
 def _checksum_of(fields: dict[str, Any]) -> int:

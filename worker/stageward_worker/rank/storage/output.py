@@ -30,6 +30,10 @@ PLAN = "plan.json"
 EXTRA_STATE = "extra_state.pt"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "stageward.json"
+SETTINGS = f"{PRIVATE}/settings"
+MODEL_STEP = f"{PRIVATE}/model-step"
+"""Holds the step after which the folder's model was written."""
+OWNER_ONLY = 0o600
 _SHARING_DELAY_S = 10
 _DYING_S = 5
 """How long the ranks of a job that has just been killed may take to end."""
@@ -164,7 +168,8 @@ class Output:
         (self.staging / Path(name).name).replace(self.folder / name)
 
     def publish_text(self, name: str, text: str) -> None:
-        write_durably(self.staging / Path(name).name, text.encode())
+        mode = OWNER_ONLY if name == SETTINGS else 0o666
+        write_durably(self.staging / Path(name).name, text.encode(), mode)
         self.publish(name)
 
     def discard(self, folder: Path) -> None:
@@ -189,8 +194,9 @@ class Output:
             yield
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
+def write_durably(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """`mode` is that of a new file, before the umask."""
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -41,6 +41,10 @@ class ResultFiles:
         """Forget what an earlier job has recorded of later steps. This has to come before anything is added."""
         self._written_step = min(self._written_step, step)
 
+    def begin_after(self, step: int) -> None:
+        """Record none of the steps up to this one, as they are in another output folder."""
+        self._written_step = max(self._written_step, step)
+
     def after(self, step: int) -> dict[int, Line]:
         """Return the lines of later steps, which a recovery is about to run again."""
         written = deque(self._counted(), self._written_step - step) if step < self._written_step else ()

@@ -44,18 +44,24 @@ def write_together(hosts: HostGroup, purpose: str, write: Callable[[], object]) 
 
 
 def keep_writing(
-    hosts: HostGroup, troubles: Troubles, what: str, write: Callable[[], None], give_up: Callable[[], bool]
+    hosts: HostGroup,
+    troubles: Troubles,
+    kind: "pb.Trouble.Kind",
+    what: str,
+    write: Callable[[], None],
+    patience_s: float,
 ) -> bool:
-    """Repeat `write` on all ranks while it raises `WriteFailed`, until any rank gives up. Return whether it worked."""
+    """Repeat `write` on all ranks while it raises `WriteFailed`, for up to `patience_s`. Return whether it worked."""
+    deadline = time.monotonic() + patience_s
     while True:
         try:
             write()
         except WriteFailed as failure:
             if hosts.rank == 0:
-                troubles.note(pb.Trouble.OUTPUT, f"{what} cannot be written: {failure}")
+                troubles.note(kind, f"{what} could not be written: {failure}")
         else:
-            troubles.clear(pb.Trouble.OUTPUT)
+            troubles.clear(kind)
             return True
-        if any(hosts.gather_json("waiting for storage", give_up())):
+        if any(hosts.gather_json("waiting for storage", time.monotonic() > deadline)):
             return False
         time.sleep(_WRITE_PAUSE_S)

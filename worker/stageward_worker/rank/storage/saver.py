@@ -19,7 +19,9 @@ from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import checkpoint_name, checkpoints_in
 from stageward_worker.rank.storage.output import CHECKPOINTS, Output
+from stageward_worker.rank.storage.parts import part_after_step
 from stageward_worker.rank.storage.results import ResultFiles
+from stageward_worker.rank.storage.settings import Settings
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
 
@@ -65,10 +67,12 @@ class Saver:
     def wants_retry(self) -> bool:
         return self.has_failed and self._writer is None and time.monotonic() >= self._retry_at
 
-    def begin(self, state: TrainingState) -> None:
+    def begin(self, state: TrainingState, settings: Settings) -> None:
         self.finish()
         self.last_step = self._progress.saving_step = state.committed.step
-        entries, self._manifest = checkpoints.entries_of(state)
+        part = part_after_step(state, settings)
+        self._manifest = part.manifest
+        entries = part.on_host()
         self._writer = threading.Thread(target=self._write, args=(entries,), name="checkpoint")
         self._writer.start()
 
@@ -99,9 +103,7 @@ class Saver:
 
     def report_checkpoints(self) -> None:
         if self._results:
-            with suppress(OSError):
-                steps = checkpoints_in(self._output.folder / CHECKPOINTS)
-                self._progress.note(checkpoints=pb.CheckpointList(steps=steps))
+            report_checkpoints(self._output, self._progress)
 
     def _write(self, entries: dict[str, Any]) -> None:
         try:
@@ -118,3 +120,8 @@ class Saver:
         text = f"The checkpoint of step {self.last_step} could not be written: {root_cause(error)}"
         self._troubles.note(pb.Trouble.CHECKPOINT, text)
         self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)
+
+
+def report_checkpoints(output: Output, progress: Progress) -> None:
+    with suppress(OSError):
+        progress.note(checkpoints=pb.CheckpointList(steps=checkpoints_in(output.folder / CHECKPOINTS)))

@@ -22,7 +22,7 @@ export function Acknowledge({ alert, before = () => {} }) {
 
 export function AlertNotice({ alert, before }) {
   const [tone, sign] = alert.state === "resolved" ? ["plain", "✓"] : needsHuman(alert) ? ["bad", "✕"] : ["warn", "!"];
-  const hasFailed = alert.severity === "critical" && alert.kind !== "job_failed";
+  const hasFailed = alert.severity === "critical" && alert.incident !== null;
   return html`
     <div class="notice ${tone}" data-alert=${alert.id}>
       <div class="row">

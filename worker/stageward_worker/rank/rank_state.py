@@ -1,0 +1,71 @@
+"""What a rank carries from one order to the next."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from stageward.job import Job
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.state.training_state import Captured
+from stageward_worker.rank.storage.output import Output
+from stageward_worker.rank.storage.parts import CheckpointPart, part_after_update
+from stageward_worker.rank.storage.results import Line, ResultFiles
+from stageward_worker.rank.storage.settings import Settings
+
+
+class SnapshotExtra(NamedTuple):
+    """What a snapshot holds besides the state, so that a checkpoint can be made of it alone."""
+
+    unwritten: list[Line]
+    """The lines of metrics that have found no room on the disk."""
+    part: CheckpointPart | None
+
+
+@dataclass
+class RankState:
+    """The model, the snapshots and the open results, which all outlast an abort."""
+
+    job_id: str
+    snapshots: Snapshots
+    model: Model | None = None
+    troubles: Troubles = field(default_factory=Troubles)
+    settings: Settings = field(default_factory=dict)
+    restored: bool = False
+    """Whether the model holds the job's state, and not just its initial weights."""
+    results: ResultFiles | None = None
+    """Only rank 0 has them."""
+    running_mark: IO[str] | None = None
+    stop: bool = False
+    """Whether this rank has been asked to save and stop at the next commit."""
+    step_ended_at: float = 0.0
+    """When the last step ended, by `time.perf_counter`. The next step's duration counts from there."""
+    result: pb.StepResult | None = None
+
+    def open_output(self, job: Job, attempt: int) -> Output:
+        assert job.output
+        output = Output(Path(job.output), self.job_id, attempt, goes_on=job.resume is True)
+        self.running_mark = self.running_mark or output.show_running()
+        return output
+
+    def apply(self, commit: pb.Commit) -> None:
+        assert self.model
+        self.restored = False  # If the update is cut short, the state belongs to no step.
+        self.model.apply(commit)
+        self.restored = True
+
+    def snapshot_extra(self, captured: Captured) -> SnapshotExtra:
+        assert self.model
+        unwritten = self.results.unwritten if self.results else []
+        return SnapshotExtra(unwritten, part_after_update(self.model.state, self.settings, captured))
+
+    def held_state(self) -> pb.HeldState:
+        """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
+        model = self.model
+        held = pb.HeldState(built=model is not None)
+        if model and self.restored and model.replay.can_go_back():
+            held.committed.CopyFrom(model.state.committed)
+            held.gradients = model.holds_gradients
+        return held

@@ -1,0 +1,113 @@
+"""Holds a job that resumes against the one that it continues, so that it destroys nothing and pretends nothing."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stageward.checks import Check
+from stageward.errors import BadInput
+from stageward_worker.rank.storage.manifests import Manifest
+from stageward_worker.rank.storage.output import ADAPTER, METRICS, MODEL, MODEL_STEP
+from stageward_worker.rank.storage.settings import Settings, settings_of_workload
+from stageward_worker.workloads.contract import CheckedWorkload
+
+_DECIDE_THE_RESULT = (
+    "workload",
+    "seed",
+    "precision",
+    "clip_grad_norm",
+    "pipeline.microbatches",
+    "data_parallel.ranks",
+    "eval",
+    "env",
+)
+"""These settings, and those below them. The others say only how long the job runs, and how that is done."""
+_OF_AN_ADAPTERS_BASE = ("workload.huggingface", "workload.args.config", "workload.args.lora.alpha")
+_OF_THE_ORDER = ("seed", "workload.args.shuffle")
+
+
+class Rerun:
+    """A job whose state has just been loaded from the checkpoint with this `manifest`, or that has found none."""
+
+    def __init__(self, workload: CheckedWorkload, settings: Settings, manifest: Manifest | None) -> None:
+        self._workload = workload
+        self._step = manifest.step if manifest else 0
+        self._has_place_in_data = bool(manifest and manifest.data)
+        self._changed = _changed_settings(manifest, settings) if manifest else []
+
+    def check_model_is_safe(self, folder: Path, passed_over: Sequence[str]) -> None:
+        """Refuse to replace a finished model, unless the job goes on from that model or would make it again."""
+        model = next((folder / name for name in (MODEL, ADAPTER) if (folder / name).exists()), None)
+        if not model:
+            return
+        model_step = _step_of_model_in(folder)
+        changed = _among(self._changed, _DECIDE_THE_RESULT)
+        if not self._step:
+            cause = "there is no sound checkpoint to go on from"
+        elif self._step >= model_step:
+            return
+        elif changed:
+            cause = f"its newest sound checkpoint is of step {self._step}, and the job differs in {', '.join(changed)}"
+        elif self._workload.steps < model_step:
+            cause = f"the job would end after step {self._workload.steps}"
+        else:
+            return
+        refusal = (
+            f"resume: {model} is the finished model of step {model_step}, and would be overwritten: {cause}. Choose "
+            "another 'output', or move that folder away."
+        )
+        raise BadInput(" ".join([refusal, *passed_over]))
+
+    def check_settings(self) -> list[str]:
+        """Refuse settings that cannot take effect, or that void the checkpoint's state. Return warnings of the rest."""
+        workload, listed = self._workload, ", ".join(self._changed)
+        if self._step == workload.steps:
+            if ignored := _among(self._changed, _DECIDE_THE_RESULT):
+                raise BadInput(
+                    f"resume: the checkpoint is at the last step, {self._step}, so nothing would be trained, but the "
+                    f"job differs from the one that wrote it in {', '.join(ignored)}. To train with these settings "
+                    "from the start, choose another 'output' and leave 'resume' out. To go on with them, raise "
+                    f"'{'epochs' if workload.job.epochs else 'steps'}'."
+                )
+            return [f"Nothing was trained, as the checkpoint is already at the last step, {self._step}."]
+        if workload.trains_adapter:
+            self._refuse_changes(_OF_AN_ADAPTERS_BASE, "its adapter would no longer do what it has learned")
+        if self._has_place_in_data:
+            self._refuse_changes(_OF_THE_ORDER, "some examples would be repeated and others left out")
+        if not self._changed:
+            return []
+        return [f"The job goes on after step {self._step} with other settings than its checkpoint's: {listed}."]
+
+    def _refuse_changes(self, keys: Sequence[str], harm: str) -> None:
+        if changed := _among(self._changed, keys):
+            self._workload.job.refuse(
+                Check.RESUME,
+                f"resume: the job differs from the one that wrote the checkpoint in {', '.join(changed)}, so {harm}. "
+                "Set that back.",
+            )
+
+
+def _changed_settings(manifest: Manifest, settings: Settings) -> list[str]:
+    """A checkpoint without `settings` tells only of its workload's model and arguments, if of anything."""
+    before = manifest.settings
+    if not before and manifest.workload:
+        before = settings_of_workload(manifest.workload)
+        known = _among(settings, ("workload.huggingface", "workload.args"))
+        settings = {key: settings[key] for key in known}
+    elif not before:
+        return []
+    return sorted(key for key in before.keys() | settings.keys() if before.get(key) != settings.get(key))
+
+
+def _among(keys: Iterable[str], sections: Sequence[str]) -> list[str]:
+    return [key for key in keys if any(f"{key}.".startswith(f"{section}.") for section in sections)]
+
+
+def _step_of_model_in(folder: Path) -> int:
+    """A folder that does not say so has its model from no later than the last line of its metrics."""
+    with suppress(FileNotFoundError, ValueError):
+        return int((folder / MODEL_STEP).read_text())
+    with suppress(FileNotFoundError, ValueError, LookupError):
+        return int(json.loads((folder / METRICS).read_bytes().splitlines()[-1])["step"])
+    return 0
