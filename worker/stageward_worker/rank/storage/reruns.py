@@ -23,7 +23,7 @@ _DECIDE_THE_RESULT = (
     "env",
 )
 """These settings, and those below them. The others say only how long the job runs, and how that is done."""
-_OF_AN_ADAPTERS_BASE = ("workload.huggingface", "workload.args.config", "workload.args.lora.alpha")
+_OF_AN_ADAPTER = ("workload.args.lora.alpha",)
 _OF_THE_ORDER = ("seed", "workload.args.shuffle")
 
 
@@ -37,7 +37,7 @@ class Rerun:
         self._changed = _changed_settings(manifest, settings) if manifest else []
 
     def check_model_is_safe(self, folder: Path, passed_over: Sequence[str]) -> None:
-        """Refuse to replace a finished model, unless the job goes on from that model or would make it again."""
+        """Refuse to replace a finished model, unless the job goes on past that model or would make it again."""
         model = next((folder / name for name in (MODEL, ADAPTER) if (folder / name).exists()), None)
         if not model:
             return
@@ -45,7 +45,7 @@ class Rerun:
         changed = _among(self._changed, _DECIDE_THE_RESULT)
         if not self._step:
             cause = "there is no sound checkpoint to go on from"
-        elif self._step >= model_step:
+        elif self._step >= model_step or self._workload.steps > model_step:
             return
         elif changed:
             cause = f"its newest sound checkpoint is of step {self._step}, and the job differs in {', '.join(changed)}"
@@ -63,21 +63,29 @@ class Rerun:
         """Refuse settings that cannot take effect, or that void the checkpoint's state. Return warnings of the rest."""
         workload, listed = self._workload, ", ".join(self._changed)
         if self._step == workload.steps:
-            if ignored := _among(self._changed, _DECIDE_THE_RESULT):
-                raise BadInput(
-                    f"resume: the checkpoint is at the last step, {self._step}, so nothing would be trained, but the "
-                    f"job differs from the one that wrote it in {', '.join(ignored)}. To train with these settings "
-                    "from the start, choose another 'output' and leave 'resume' out. To go on with them, raise "
-                    f"'{'epochs' if workload.job.epochs else 'steps'}'."
-                )
-            return [f"Nothing was trained, as the checkpoint is already at the last step, {self._step}."]
+            return self._check_nothing_is_ignored()
         if workload.trains_adapter:
-            self._refuse_changes(_OF_AN_ADAPTERS_BASE, "its adapter would no longer do what it has learned")
+            self._refuse_changes(_OF_AN_ADAPTER, "its adapter would no longer do what it has learned")
         if self._has_place_in_data:
             self._refuse_changes(_OF_THE_ORDER, "some examples would be repeated and others left out")
         if not self._changed:
             return []
         return [f"The job goes on after step {self._step} with other settings than its checkpoint's: {listed}."]
+
+    def _check_nothing_is_ignored(self) -> list[str]:
+        """A job that has been shortened to its checkpoint's step is meant only to write that checkpoint's model."""
+        length = "epochs" if self._workload.job.epochs else "steps"
+        warning = f"Nothing was trained, as the checkpoint is already at the last step, {self._step}."
+        ignored = ", ".join(_among(self._changed, _DECIDE_THE_RESULT))
+        if not ignored:
+            return [warning]
+        if length in self._changed:
+            return [f"{warning} So these changed settings have had no effect: {ignored}."]
+        raise BadInput(
+            f"resume: the checkpoint is at the last step, {self._step}, so nothing would be trained, but the job "
+            f"differs from the one that wrote it in {ignored}. To train with these settings from the start, choose "
+            f"another 'output' and leave 'resume' out. To go on with them, raise '{length}'."
+        )
 
     def _refuse_changes(self, keys: Sequence[str], harm: str) -> None:
         if changed := _among(self._changed, keys):
