@@ -13,6 +13,11 @@ Pending = tuple[Collective, Task]
 """A collective that has been started, and the task that runs it."""
 
 
+def group_name(role: str, members: Sequence[int]) -> str:
+    """Return the key under which the members meet, and by which the diagnosis knows them. So it lists every one."""
+    return f"{role} of ranks {', '.join(map(str, members))}"
+
+
 class MonitoredGroup:
     """Runs a group's collectives as tasks, and logs each in `Progress` for the reports and the step's times.
 
@@ -20,7 +25,9 @@ class MonitoredGroup:
     every member, which is how the diagnosis sees who has not joined it.
     """
 
-    def __init__(self, backend: Backend, progress: Progress, name: str, members: Sequence[int]) -> None:
+    def __init__(self, backend: Backend, progress: Progress, role: str, members: Sequence[int]) -> None:
+        """`role` tells the group from others with the same members, as "the data group" does."""
+        name = group_name(role, members)
         self._backend, self._progress, self._name, self._members = backend, progress, name, members
         self.communicator = backend.group(name, members)
         self.index, self.size = members.index(backend.rank), len(members)

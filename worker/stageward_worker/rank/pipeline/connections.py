@@ -11,7 +11,7 @@ import torch
 
 from stageward.plans import ops
 from stageward.streams import CollectiveKind
-from stageward.topology import Topology, name_ranks
+from stageward.topology import Topology
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.channels import AnnouncedChannel, Channel, InlineChannel
@@ -68,8 +68,7 @@ class Connections:
             self._sums.append((group.peers, sorted(sharding.splits.partial & sharding.trainable.keys())))
         self.replica: Replica | None = None
         if topology.data_ranks > 1:
-            members = topology.data_group(rank)
-            peers = MonitoredGroup(backend, progress, f"the data group of {name_ranks(members)}", members)
+            peers = MonitoredGroup(backend, progress, "the data group", topology.data_group(rank))
             self.replica = Replica(job.data_parallel.sharding, model.layers, sharding, peers, streams, before_change)
 
     def batch(
@@ -134,10 +133,7 @@ class Connections:
             if len(ranks) > 1 and first in self._model.sharding.trainable:
                 shared.setdefault(tuple(sorted(ranks)), []).append(first)
         return [
-            (
-                MonitoredGroup(self._backend, self._progress, f"the tied weights of {name_ranks(members)}", members),
-                names,
-            )
+            (MonitoredGroup(self._backend, self._progress, "the tied weights", members), names)
             for members, names in sorted(shared.items())
         ]
 
@@ -153,8 +149,7 @@ class Connections:
 
 
 def open_tensor_group(backend: Backend, progress: Progress, topology: Topology) -> MonitoredGroup:
-    members = topology.tensor_group(backend.rank)
-    return MonitoredGroup(backend, progress, f"the tensor group of {name_ranks(members)}", members)
+    return MonitoredGroup(backend, progress, "the tensor group", topology.tensor_group(backend.rank))
 
 
 def open_channels(backend: Backend, hosts: HostGroup, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:

@@ -37,7 +37,7 @@ def measure_link(
     times = LinkTimes()
     if hosts.size > 1 and hosts.rank < 2:
         wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
-        peers = MonitoredGroup(backend, progress, "ranks 0 and 1", (0, 1))
+        peers = MonitoredGroup(backend, progress, "the probe", (0, 1))
         message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
         sample, bucket = torch.zeros(2, max(1, min(gradient_bytes, _LARGEST_SAMPLE_BYTES) // 4), device=device)
 
