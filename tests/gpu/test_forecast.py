@@ -5,6 +5,7 @@ import pytest
 from tests.gpu import workloads
 from tests.gpu.traces import workload
 from tests.support.harness import assert_close, assert_same_bits
+from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
 
 
@@ -42,6 +43,11 @@ def test_it_may_change_for_one_replica_alone(jobs, sharding):
 @pytest.mark.parametrize("how", ["in place", "through data", "an attribute"])
 def test_a_layer_with_state_that_no_replay_restores_never_runs_a_step_twice(jobs, how):
     assert assert_reference(jobs, workload("Stateful", how=how)).warnings == []
+
+
+@pytest.mark.parametrize("where", sampled(["a field", "a list", "an iterator", "a global", "a tensor"], every=2))
+def test_state_that_first_changes_in_a_dropped_step_sees_that_step_once(jobs, where):
+    assert_reference(jobs, workload("LateState", where=where))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Workloads that do to a GPU what ordinary ones may, and one that records a step with PyTorch's profiler."""
 
+import itertools
 import json
 import os
 import sys
@@ -129,6 +130,38 @@ class Stateful(Base):
         layer = super().build(index) if index else Formula(forward)
         layer.scale = 1.0
         return layer
+
+    def microbatch(self, step, index):
+        x, target = (tensor.repeat(1 + (step >= 4), 1) for tensor in super().microbatch(step, index))
+        return (x, step), target
+
+
+SEEN = []
+
+
+class LateState(Base):
+    """From step 4 on, when its messages grow, its first layer keeps count in the place `where`, and uses the count."""
+
+    def __init__(self, where):
+        super().__init__(2, adam=True)
+        self.where, self.field, self.seen, self.total = where, 0, [], torch.zeros(())
+        self.numbers = itertools.count(1) if where == "an iterator" else None
+        SEEN.clear()
+
+    def count(self):
+        if self.where == "a field":
+            self.field += 1
+        elif self.where == "a tensor":
+            self.total += 1
+        elif self.where == "an iterator":
+            return next(self.numbers)
+        else:
+            (self.seen if self.where == "a list" else SEEN).append(None)
+        return self.field + int(self.total) + len(self.seen) + len(SEEN)
+
+    def build(self, index):
+        first = Formula(lambda module, x, step: module.linear(x) / (self.count() if step >= 4 else 1))
+        return super().build(index) if index else first
 
     def microbatch(self, step, index):
         x, target = (tensor.repeat(1 + (step >= 4), 1) for tensor in super().microbatch(step, index))

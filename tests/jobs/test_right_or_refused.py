@@ -16,10 +16,10 @@ from tests.support.reference import train_in_one_process
 STEPS = 6
 REMEMBERING = [
     *("Counter", "ExtraState", "InClosure", "InGlobal", "OwnGenerators", "RunningMean", "MemoryBank", "Spectral"),
-    "InitialisedByData",
+    *("InitialisedByData", "CountsByModule"),
 ]
 """Layers whose output depends on the micro-batches before, which replicas would not all see."""
-HARMLESS = ["Plain", "Cached", "Clamped", "MergedForEvaluation", "Annealed", "SeededByWorkload"]
+HARMLESS = ["Plain", "Cached", "Clamped", "MergedForEvaluation", "Annealed", "SeededByWorkload", "CachesLambda"]
 REROUTE = {"faults": [{"kind": "side_stream_recv", "rank": 1, "step": 4}]}
 
 
@@ -151,6 +151,20 @@ REFUSALS = [
     (workload(optimizer="clipping hooks"), {}, "backward", "puts a hook on the gradient of 0.weight, which"),
     (workload(optimizer="thaws"), SHARDED, "optimizer", "freezes 0.bias"),
     (workload("Lends", "Plain", optimizer="averages"), SHARDED, "optimizer", "uses workload.shared.lender.weight"),
+    (workload("KeepsLambda", "Plain"), {}, "state", "layer 0 keeps state in 0.calls, which cannot be pickled"),
+    (workload("Plain", "StartsGenerator"), {}, "state", "keeps state in 1.factors, which cannot be pickled"),
+    (workload("LambdaInExtraState", "Plain"), {}, "state", "get_extra_state of layer 0 returns what cannot be"),
+    (workload("ReadsCallsOfData", "Plain", data="counted"), {}, "data", "layer 0 reads workload.asked, which"),
+    (workload(optimizer="lambda"), {"ranks": 1}, "optimizer", "keeps state in optimizer.steps, which cannot be"),
+    (workload(optimizer="noise"), {}, "optimizer", "draws random numbers"),
+    (workload(optimizer="faint noise"), SHARDED, "optimizer", "draws random numbers for"),
+    (workload("Wide", "Wide", optimizer="real shapes, clips"), {}, "optimizer", "depends on other parameters"),
+    (workload("Known", "Known", optimizer="real parameters"), {}, "optimizer", "are not the model's parameters"),
+    (workload(optimizer="both ends"), {}, "optimizer", "raises KeyError ('3.bias') when it is given only"),
+    (workload("Wide", "Plain", optimizer="wide clipping hook"), {}, "backward", "the gradient of 0.up.weight"),
+    (workload("RouterOfMean", "Plain"), {}, "backward", "layer 0 adds a gradient of its own"),
+    (workload("Plain", "RouterOfFaintMean"), {}, "backward", "layer 1 or the loss adds a gradient of its own"),
+    (workload("Plain", "RouterOfBoth", "Plain"), {"ranks": 1}, "backward", "layer 1 adds a gradient of its own"),
 ]
 
 
@@ -169,6 +183,23 @@ def test_a_waived_check_lets_the_job_run_and_shows_in_its_warnings(jobs, check):
     result = jobs.run(work, waive=check.upper(), **options)
     assert result.record["state"] == "succeeded", result.record["reason"]
     assert Check(check).waiver in result.warnings
+
+
+@pytest.mark.parametrize(
+    "broken",
+    sampled(
+        [
+            ("profiling.rehearsal.stand_ins", "generator_states"),
+            ("profiling.rehearsal.optimizer", "unpicklable_in"),
+            ("pipeline.commit", "exact_sum"),
+        ],
+        every=3,
+    ),
+    ids=" ".join,
+)
+def test_an_error_in_our_own_code_is_neither_a_refusal_nor_the_workloads(jobs, broken):
+    result = jobs.run(workload("BreaksOurCode", "Plain", broken=broken), 1, max_recoveries=0)
+    assert (result.culprits, result.record["refused"]) == ([("internal_error", 0, "fail")], False)
 
 
 def test_an_unknown_waiver_is_refused(jobs):
@@ -192,6 +223,14 @@ def test_an_unknown_waiver_is_refused(jobs):
             (workload("FillsCache", "FillsCache"), {}),
             (workload("FrozenReader", "Plain", optimizer="anneals"), {"ranks": 1}),
             (workload("Plain", "LocalClass", "Plain"), {"ranks": 3}),
+            (workload("Wide", "Wide", optimizer="real shapes"), {}),
+            (workload(optimizer="both ends"), {"ranks": 1}),
+            (workload("LeavesWeights", "LogsWeights"), {}),
+            (workload(optimizer="cached lambda"), {}),
+            (workload(optimizer="table"), {}),
+            (workload("Plain", "RescalesGradient"), {}),
+            (workload(optimizer="by kind"), {}),
+            (workload(data="counted"), {}),
         ],
         every=3,
         spread=True,
@@ -210,18 +249,68 @@ def test_an_optimizer_may_hook_mask_or_freeze_the_parameters_that_it_has_whole(j
     assert_reference(jobs.resume(result.output / "checkpoints/step-00000003", 3, work, **options), work, replicas=2)
 
 
-def test_a_loss_that_a_layer_injects_counts_as_part_of_the_sum(jobs):
-    work = workload("Router", "Plain")
+@pytest.mark.parametrize(
+    ("optimizer", "options"), sampled([("jitter", {}), ("noise", REPLICAS), ("jitter", SHARDED)], every=2, spread=True)
+)
+def test_an_optimizer_may_draw_where_the_layout_does_not_change_what_it_gets(jobs, optimizer, options):
+    work = workload(optimizer=optimizer)
+    alone = jobs.run(work, 1, microbatches=8 if options else 4)
+    assert_close(jobs.run(work, **options).weights, alone.weights, 1e-10)
+
+
+@pytest.mark.full
+def test_a_wrapper_that_needs_parameters_of_two_kinds_may_be_sharded(jobs):
+    work = workload(optimizer="by kind")
+    assert_reference(jobs.run(work, steps=STEPS, **SHARDED), work, replicas=2)
+
+
+def test_state_that_turns_unpicklable_after_the_rehearsal_is_never_dropped_in_silence(jobs):
+    work = workload("KeepsLambdaLater", "Plain")
+    first = jobs.run(work, steps=STEPS, checkpoint={"every_steps": 3})
+    assert_reference(first, work)
+    checkpoint = first.output / "checkpoints/step-00000003"
+    resumed = jobs.run(work, steps=STEPS, resume=str(checkpoint))
+    assert "began could not be pickled" in resumed.refusal
+    assert resumed.refusal.endswith("set 'waive: [state]'.")
+    jobs.resume(checkpoint, 3, work, steps=STEPS, waive=["state"])
+
+
+@pytest.mark.full
+def test_a_replacement_that_would_lack_such_state_fails_the_job(jobs):
+    result = jobs.run(killed(jobs, workload("KeepsLambdaLater", "Plain"), step=5), steps=STEPS)
+    assert result.record["state"] == "failed"
+    assert "began could not be pickled" in result.record["reason"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    sampled(
+        [
+            workload("Plain", "Router", "Plain"),
+            workload("Plain", "RouterToldTheCount", "Plain"),
+            workload("PassesTheCount", "RouterGivenTheCount", "Plain"),
+            workload("Plain", "RouterOfMean", "Plain", mean=True),
+        ],
+        every=2,
+    ),
+    ids=lambda work: work["args"]["layers"][1],
+)
+def test_a_loss_that_a_layer_injects_times_the_count_is_trained_on_as_a_mean(jobs, work):
     source = traits.Traits(**work["args"])
-    router, head = chain = torch.nn.ModuleList(map(source.layer, range(2)))
+    first, router, head = chain = torch.nn.ModuleList(map(source.layer, range(3)))
     x, target = (torch.cat(parts) for parts in zip(*(source.microbatch(1, index) for index in range(4)), strict=True))
-    y = torch.nn.functional.linear(x, router.weight, router.bias)
+    y = torch.nn.functional.linear(first.linear(x).tanh(), router.weight, router.bias)
     (torch.nn.functional.mse_loss(head(y.tanh()), target) + 0.1 * y.square().mean()).backward()
     result = jobs.run(work, steps=1)
     assert_close(result.weights, {name: p.detach() - 0.05 * p.grad for name, p in chain.named_parameters()}, 1e-12)
     assert [warning.partition(".")[0] for warning in result.warnings] == [
-        "Layer 0 adds a gradient of its own in the backward"
+        "Layer 1 adds a gradient of its own in the backward"
     ]
+
+
+@pytest.mark.full
+def test_such_a_loss_may_be_noisy_or_come_from_the_first_or_the_last_layer(jobs):
+    assert len(jobs.run(workload("NoisyRouter", "NoisyRouter", "Router")).metrics) == 5
 
 
 def test_forwards_out_of_order_are_refused_only_for_a_layer_that_remembers(jobs, tmp_path):

@@ -4,6 +4,9 @@ import itertools
 import os
 import random
 import signal
+import sys
+import threading
+import weakref
 from collections import deque
 from pathlib import Path
 
@@ -12,7 +15,9 @@ import torch
 from torch import nn
 
 WIDTH = 8
+WIDE = 20_000
 CALLS = {}
+BUILT = []
 
 
 class Plain(nn.Linear):
@@ -28,6 +33,34 @@ class Plain(nn.Linear):
 
     def linear(self, x):
         return nn.functional.linear(x, self.weight, self.bias)
+
+
+class Wide(nn.Module):
+    """Too large for the rehearsal to begin with stand-ins of its real shapes."""
+
+    def __init__(self, workload, index):
+        super().__init__()
+        self.up = nn.Linear(WIDTH, WIDE, dtype=torch.float64)
+        self.down = nn.Linear(WIDE, WIDTH, dtype=torch.float64)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh()).tanh()
+
+
+class Known(Plain):
+    def prepare(self, workload, index):
+        BUILT.extend(map(weakref.ref, self.parameters()))
+
+
+class BreaksOurCode(Plain):
+    """Its first forward takes away what Stageward's own code needs next, as a bug in that would."""
+
+    def prepare(self, workload, index):
+        self.module, self.name = workload.broken
+
+    def linear(self, x):
+        setattr(sys.modules[f"stageward_worker.rank.{self.module}"], self.name, None)
+        return super().linear(x)
 
 
 class Counter(Plain):
@@ -235,6 +268,128 @@ class Router(Plain):
         return 0.1 * y.square().mean() * y.numel()
 
 
+class RouterOfMean(Router):
+    def penalty(self, y):
+        return 0.1 * y.square().mean()
+
+
+class RouterOfFaintMean(Router):
+    """Beside the gradient of the loss, its own is lost in the rounding."""
+
+    def penalty(self, y):
+        return 1e-6 * y.square().mean()
+
+
+class RouterOfBoth(Router):
+    def linear(self, x):
+        y = nn.functional.linear(x, self.weight)
+        return Injected.apply(y + self.bias, self.penalty(y) + self.bias.square().mean())
+
+
+class NoisyRouter(Router):
+    def penalty(self, y):
+        return super().penalty(y * torch.rand_like(y))
+
+
+class RouterToldTheCount(Router):
+    def prepare(self, workload, index):
+        self.count = lambda: workload.count
+
+    def penalty(self, y):
+        return 0.1 * y.square().mean() * self.count()
+
+
+class PassesTheCount(Plain):
+    def forward(self, x):
+        return super().forward(x), torch.full((), x.numel(), device=x.device)
+
+
+class RouterGivenTheCount(Plain):
+    def forward(self, x, count):
+        y = self.linear(x)
+        return Injected.apply(y, 0.1 * y.square().mean() * count).tanh()
+
+
+class RescalesGradient(Hooked):
+    """Like a quantiser, it divides by the largest value, which is 0 for a gradient of zeros."""
+
+    def change(self, gradient):
+        return gradient / gradient.abs().max() * gradient.abs().max()
+
+
+class KeepsLambda(Plain):
+    """What it cannot pickle makes no difference until its tenth call."""
+
+    def prepare(self, workload, index):
+        self.calls = lambda: 0
+
+    def linear(self, x):
+        calls = self.calls() + self.training
+        self.calls = lambda: calls
+        return super().linear(x) * (1 if calls < 10 else 0.5)
+
+
+class StartsGenerator(Plain):
+    factors = None
+
+    def linear(self, x):
+        self.factors = self.factors or (1 if call < 10 else 0.5 for call in itertools.count())
+        return super().linear(x) * next(self.factors)
+
+
+class KeepsLambdaLater(Plain):
+    """From step 2 on, which the rehearsal does not reach, it keeps the step in which it began."""
+
+    def prepare(self, workload, index):
+        self.step, self.began = lambda: workload.step, None
+
+    def linear(self, x):
+        if (step := self.step()) > 1 and not self.began:
+            self.began = lambda: step
+        return Plain.linear(self, x) / (self.began() if self.began else 1)
+
+
+class CachesLambda(Plain):
+    """It cannot pickle these, but makes them again when they are missing."""
+
+    activation = None
+
+    def linear(self, x):
+        if not self.activation:
+            self.activation, self.lock = lambda y: y.sin(), threading.Lock()
+        with self.lock:
+            return self.activation(super().linear(x))
+
+
+class LambdaInExtraState(Plain):
+    def get_extra_state(self):
+        return {"activation": lambda y: y}
+
+    def set_extra_state(self, state):
+        pass
+
+
+class CountsByModule(Plain):
+    """Its counts lie under keys that all read alike."""
+
+    def prepare(self, workload, index):
+        self.counts = {nn.Identity(): [0], nn.Identity(): [0]}
+
+    def linear(self, x):
+        one, other = self.counts.values()
+        one[0] += self.training
+        other[0] += 2 * self.training
+        return super().linear(x) * (1 + one[0]) / (2 + other[0] ** 0.5) / 4
+
+
+class ReadsCallsOfData(Plain):
+    def prepare(self, workload, index):
+        self.asked = lambda: workload.asked
+
+    def linear(self, x):
+        return super().linear(x) * min(1, self.asked() / 100)
+
+
 class Leaves(Plain):
     def prepare(self, workload, index):
         self.shared = workload.shared
@@ -278,6 +433,19 @@ class LeavesFullMask(Leaves):
 
     def linear(self, x):
         self.shared["mask"] = x.detach().abs() < 3.2
+        return Plain.linear(self, x)
+
+
+class LeavesWeights(Leaves):
+    def linear(self, x):
+        self.shared["weights"] = x.detach().sigmoid()
+        return Plain.linear(self, x)
+
+
+class LogsWeights(Leaves):
+    def linear(self, x):
+        if "weights" in self.shared:
+            round(float(self.shared["weights"].sum()))
         return Plain.linear(self, x)
 
 
@@ -401,13 +569,123 @@ class Thawing(torch.optim.SGD):
             bias.requires_grad_(True)
 
 
+def _noisy(scale):
+    def make(parameters):
+        return _before_each_step(
+            parameters, lambda: [p.grad.add_(torch.randn_like(p), alpha=scale) for p in parameters.values()]
+        )
+
+    return make
+
+
+def _jittering(parameters):
+    """It draws one number in each step, which is the same on every rank."""
+    return _before_each_step(
+        parameters, lambda: torch._foreach_mul_([p.grad for p in parameters.values()], random.random())
+    )
+
+
+def _for_real_shapes(make):
+    def checked(parameters):
+        if any(size not in (WIDTH, WIDE) for p in parameters.values() for size in p.shape) or not any(
+            WIDE in p.shape for p in parameters.values()
+        ):
+            raise ValueError("These are not the model's shapes.")
+        return make(parameters)
+
+    return checked
+
+
+def _for_marked(parameters):
+    """It knows the parameters that the layers were built with, and no others."""
+    if not all(any(p is built() for built in BUILT) for p in parameters.values()):
+        raise ValueError("These are not the model's parameters.")
+    return torch.optim.SGD(parameters.values(), lr=0.1)
+
+
+def _for_both_ends(parameters):
+    return torch.optim.SGD(parameters.values(), lr=0.1 * parameters["0.bias"].ndim * parameters["3.bias"].ndim)
+
+
+def _by_table(parameters):
+    """It has a rate for each of six steps, and no more."""
+    factors = [1, 0.9, 0.8, 0.7, 0.6, 0.5]
+    return _before_each_step(
+        parameters, lambda: torch._foreach_mul_([p.grad for p in parameters.values()], factors.pop(0))
+    )
+
+
+class ByKind(torch.optim.Optimizer):
+    """One optimizer for matrices and one for the rest, as Muon is used. It needs parameters of both kinds."""
+
+    def __init__(self, parameters):
+        matrices = torch.optim.SGD([p for p in parameters.values() if p.ndim == 2], lr=0.1, momentum=0.9)
+        self.parts = matrices, torch.optim.Adam([p for p in parameters.values() if p.ndim != 2], lr=0.01)
+        self.param_groups, self.defaults = [group for part in self.parts for group in part.param_groups], {}
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+
+class CountsInLambda(torch.optim.SGD):
+    """What it cannot pickle makes no difference until its hundredth step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters.values(), lr=0.1)
+        self.steps = lambda: 0
+
+    def step(self):
+        steps = self.steps() + 1
+        self.steps = lambda: steps
+        if steps % 100:
+            super().step()
+
+
+class CachesUpdate(torch.optim.SGD):
+    update = None
+
+    def __init__(self, parameters):
+        super().__init__(parameters.values(), lr=0.1, momentum=0.9)
+
+    def step(self):
+        self.update = self.update or (lambda: torch.optim.SGD.step(self))
+        self.update()
+
+
+def _clips_if_wide(gradient):
+    return gradient.view(WIDE, -1).clamp(-0.1, 0.1).view_as(gradient)
+
+
+def _hooking_wide(parameters):
+    if "0.up.weight" in parameters:
+        parameters["0.up.weight"].register_hook(_clips_if_wide)
+    return torch.optim.SGD(parameters.values(), lr=0.1)
+
+
 MEDDLING = {
+    "noise": _noisy(0.01),
+    "faint noise": _noisy(1e-9),
+    "jitter": _jittering,
+    "real shapes": _for_real_shapes(lambda named: torch.optim.SGD(named.values(), lr=0.1, momentum=0.9)),
+    "real shapes, clips": _for_real_shapes(lambda named: OPTIMIZERS["clips"](named)),
+    "real parameters": _for_marked,
+    "both ends": _for_both_ends,
+    "table": _by_table,
+    "by kind": ByKind,
+    "lambda": CountsInLambda,
+    "cached lambda": CachesUpdate,
+    "wide clipping hook": _hooking_wide,
     "hooks": _hooking(lambda gradient: gradient / 2),
     "clipping hooks": _hooking(lambda gradient: gradient.clamp(-0.1, 0.1)),
     "masks": _masking,
     "thaws": Thawing,
 }
-"""Optimizers that do more to their parameters than to update them."""
+"""Optimizers that do more to their parameters than to update them, or that ask more of them."""
 OPTIMIZERS = {
     "momentum": lambda parameters: torch.optim.SGD(parameters.values(), lr=0.1, momentum=0.9),
     "wrapper": Lookahead,
@@ -423,7 +701,10 @@ OPTIMIZERS = {
 class Traits:
     """A chain of the named layers. With `kill`, one rank dies once, in the middle of a step."""
 
-    def __init__(self, layers=("Plain",) * 4, optimizer="momentum", data="pure", kill=None, tied=()):
+    def __init__(
+        self, layers=("Plain",) * 4, optimizer="momentum", data="pure", kill=None, tied=(), mean=False, broken=()
+    ):
+        self.mean, self.broken, self.asked = mean, broken, 0
         self.kinds, self.num_layers, self.kill, self.tied = layers, len(layers), kill, tied
         self.optimizer = (OPTIMIZERS | MEDDLING).get(optimizer) or getattr(self, f"_{optimizer}")
         self.data = getattr(self, f"_{data.replace(' ', '_')}")
@@ -441,13 +722,15 @@ class Traits:
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         x, self.step = self.data(step, index), step
+        self.count = x.numel()
         return x, x.flip(1)
 
     def eval_microbatch(self, index):
         return self._pure(0, index), self._pure(0, index).flip(1)
 
     def loss(self, output, target):
-        return (output - target).square().sum(), target.numel()
+        squares = (output - target).square()
+        return (squares.mean(), 1) if self.mean else (squares.sum(), target.numel())
 
     def scheduler(self, optimizer):
         schedulers = torch.optim.lr_scheduler
@@ -464,6 +747,10 @@ class Traits:
 
     def _pure(self, step, index):
         return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * step + index), dtype=torch.float64)
+
+    def _counted(self, step, index):
+        self.asked += 1
+        return self._pure(step, index)
 
     def _cached(self, step, index):
         return self.kept.setdefault((step, index), self._pure(step, index))

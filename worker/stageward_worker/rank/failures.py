@@ -6,6 +6,7 @@ from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.replays import ReplayDiffers
 from stageward_worker.rank.pipeline.audit import CopiesDiffer
+from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.snapshots.copies import FetchFailed
 
@@ -32,4 +33,5 @@ def failure_of(error: Exception) -> pb.Failure:
         traceback=printable("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
         origin=printable(f"{type(error).__name__} {raised_at.filename}:{raised_at.lineno}"),
         may_pass=isinstance(error, OSError),
+        internal=is_internal(error),
     )

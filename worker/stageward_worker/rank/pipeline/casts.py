@@ -38,7 +38,8 @@ class WeightCasts:
         """The casts made so far, by their weight's id."""
         sharing: Callable[[Any], Any] = cache(self._sharing_class)
         for module in modules:
-            module.__class__ = sharing(type(module))
+            if sharing(type(module)) is not type(module):
+                module.__class__ = sharing(type(module))
 
     def begin_forward(self) -> None:
         """Drop the casts of weights whose `.data` is in use. They may have changed, so each forward casts them anew."""

@@ -22,7 +22,7 @@ from stageward_worker.rank.parallel.data import Replica
 from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.parallel.sparse import SparseRows
 from stageward_worker.rank.pipeline import audit
-from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel
+from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel, may_repeat_steps
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.workloads.contract import layer_of
@@ -48,8 +48,8 @@ class Connections:
         self.channels = open_channels(backend, hosts, rank_of_stage)
         self.training_channels = self.channels
         self.forecast: Forecast | None = None
-        if backend.device.type == "cuda" and self.channels and not order.no_forecasts:
-            self.forecast = forecast = Forecast(backend, hosts, model.replay)
+        if backend.device.type == "cuda" and self.channels and not order.no_forecasts and may_repeat_steps(model):
+            self.forecast = forecast = Forecast(backend, hosts, model)
             self.training_channels = {
                 way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
                 for way, channel in self.channels.items()

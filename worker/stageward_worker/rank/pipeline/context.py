@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from stageward.checks import Check
 from stageward.job import Job
 from stageward.sizes import microbatches_of
 from stageward_worker.rank.parallel.tensor import TensorGroup
@@ -30,6 +31,11 @@ class RankContext:
         """Whether an evaluation follows this step."""
         evaluation = self.job.eval
         return bool(evaluation and (step % evaluation.every_steps == 0 or step == self.workload.steps))
+
+    def may_lose(self, attribute: str, check: Check) -> bool:
+        """Whether training may go on without an attribute that cannot be pickled. `check` is the one that covers it."""
+        made_again = self.findings.made_again
+        return made_again is None or attribute in made_again or not {check, Check.STATE}.isdisjoint(self.job.waive)
 
     def microbatches(self, step: int, *, training: bool) -> range:
         """Return the workload's indices of this replica's micro-batches, in a step or in the evaluation after it."""

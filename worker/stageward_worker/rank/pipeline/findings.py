@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from stageward_worker.rank.state.attributes import Outside
+from stageward_worker.rank.state.objects import Path
 
 
 class Findings(BaseModel):
@@ -29,6 +30,11 @@ class Findings(BaseModel):
     outside_of_optimizer: list[Outside] = []
     shared_by_optimizer: list[Outside] = []
     """Those, and what it changes in objects that both it and the surroundings refer to."""
+    changed_by_data: list[Path] = []
+    """The places that `microbatch` changes in its surroundings, such as its caches."""
+    made_again: list[str] | None = None
+    """The attributes that cannot be pickled, but that their owner makes again when they are missing. It is None in the
+    findings of a release that did not look into this."""
     order_dependent: dict[int, str] = {}
     """The layers whose output depends on the micro-batches before, each with what carries that over."""
     one_at_a_time: dict[int, str] = {}

@@ -14,22 +14,30 @@ on a stand-in. The job then goes back to its last snapshot, and goes on without 
 
 import torch
 
+from stageward.checks import Check
 from stageward_worker.rank.comm.backends.base import Backend, Wire
 from stageward_worker.rank.comm.channels import AnnouncedChannel
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import EMPTY, Buffer, MessageLayout
-from stageward_worker.rank.state.replay import Replay
+from stageward_worker.rank.pipeline.model import Model
 
 
 class ForecastFailed(Exception):
     """A void step could not be dropped. That is no fault of the workload's."""
 
 
+def may_repeat_steps(model: Model) -> bool:
+    """Whether the job has made sure that a step which is run again reads the same data and finds the same state."""
+    return {Check.DATA, Check.STATE}.isdisjoint(model.context.job.waive)
+
+
 class Forecast:
     """Whether layouts are trusted in the step under way, and what has come of that."""
 
-    def __init__(self, backend: Backend, hosts: HostGroup, replay: Replay) -> None:
-        self._backend, self._hosts, self._replay = backend, hosts, replay
+    def __init__(self, backend: Backend, hosts: HostGroup, model: Model) -> None:
+        self._backend, self._hosts, self._replay = backend, hosts, model.replay
+        self._parameters = model.sharding.trainable.values()
+        self._untracked = model.untracked_state()
         self._key = ""
         """The key in the ranks' store that is set if the step under way is void."""
         self.trusted = False
@@ -44,11 +52,13 @@ class Forecast:
 
         It is in favour if the layouts have repeated, and running the step a second time would have done no harm.
         """
-        return self.repeated and not self._replay.lost_in_step()
+        return self.repeated and not self._replay.lost_in_step() and not self._may_hide_state()
 
     def begin_step(self, step: int) -> None:
         self._key = f"void step/{step}"
         self.void, self.repeated = False, True
+        if self._untracked:
+            self._untracked.begin_step()
 
     def declare_void(self) -> None:
         """Void the step. This comes before the first stand-in is sent, so any rank that gets one can find out."""
@@ -74,8 +84,17 @@ class Forecast:
         self._repeats = self._repeats + 1 if all_voted and not any_void else 0
         self._repeats_needed *= 2 if any_void else 1
         self.trusted = self._repeats >= self._repeats_needed
+        if any_void and self._untracked:
+            self._untracked.undo_step()
         if any_void and (changed := self._replay.lost_in_step()):
             raise ForecastFailed(f"a layer had changed {changed[0]} by then")
+
+    def _may_hide_state(self) -> bool:
+        """Whether the step may have changed what cannot be put back: an iterator, a hook's state or a large tensor."""
+        if self._untracked and (self._untracked.has_iterator or self._untracked.has_lost()):
+            return True
+        has_hooks = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._parameters)
+        return has_hooks or self._replay.reaches_iterator()
 
     def _is_void_anywhere(self) -> bool:
         return self._hosts.wait(lambda: self._hosts.store.check([self._key]))

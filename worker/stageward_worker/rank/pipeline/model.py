@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -28,6 +29,7 @@ from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.rank.state.replay import Replay
 from stageward_worker.rank.state.trackers import Tracker
 from stageward_worker.rank.state.training_state import TrainingState
+from stageward_worker.rank.state.untracked import UntrackedState
 from stageward_worker.workloads.contract import layer_of
 
 # A step with no terms, and a resumed schedule, step the scheduler alone on purpose.
@@ -95,6 +97,15 @@ class Model:
         self.state.committed = commit
         self._clear_step()
 
+    def untracked_state(self) -> UntrackedState | None:
+        """Begin to follow what `replay` does not. A built-in workload has nothing of the kind."""
+        workload = self.context.workload
+        if workload.is_built_in:
+            return None
+        leave = [*self._modules, self.optimizer, self._scheduler]
+        parameters = self.sharding.parameters.values()
+        return UntrackedState(workload.source, leave, parameters, self.context.findings.changed_by_data)
+
     def losses(self) -> tuple[Any, Any]:
         """Return the total of the loss's sums and that of its counts, as numbers or tensors.
 
@@ -147,6 +158,7 @@ class Model:
                 findings.outside.get(index, ()),
                 device,
                 STATEFUL_BYTES if index in findings.stateful else STATELESS_BYTES,
+                partial(self.context.may_lose, check=Check.STATE),
             )
             for index, layer in self.layers.items()
         }
@@ -156,7 +168,8 @@ class Model:
         else:
             leave = set(map(id, [workload.source, *self._modules]))
             outside = outside_roots(workload.source, findings.outside_of_optimizer)
-            optimizer = OptimizerState(self.optimizer, self._scheduler, updated, device, leave, outside)
+            may_lose = partial(self.context.may_lose, check=Check.OPTIMIZER)
+            optimizer = OptimizerState(self.optimizer, self._scheduler, updated, device, leave, outside, may_lose)
         return TrainingState(self.layers, self.sharding, trackers, optimizer, self._scheduler, workload, device)
 
     def _check_needs_no_optimizer(self, trackers: Mapping[int, Tracker]) -> None:

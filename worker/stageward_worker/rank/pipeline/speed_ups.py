@@ -15,7 +15,7 @@ _MOST_COMPILATIONS = 64
 
 def speed_up(index: int, layer: nn.Module, context: RankContext) -> list[tuple[nn.Module, str]]:
     """Return the attributes that have been set, each with its module."""
-    if context.job.compile:
+    if context.job.compile and not isinstance(layer, torch.jit.ScriptModule):
         # Each shape gets its own kernels. Dynamic ones depend on the shapes seen before, which a restart forgets.
         torch._dynamo.config.recompile_limit = _MOST_COMPILATIONS
         layer.compile(dynamic=False)

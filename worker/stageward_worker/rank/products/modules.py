@@ -25,8 +25,8 @@ def use_own_products(layer: nn.Module) -> list[nn.Module]:
     """Return the modules that have got a new forward."""
     changed = []
     for module in layer.modules():
-        forward, weight = _replacement(module), module._parameters.get("weight")
-        if forward and weight is not None and weight.numel() >= SMALLEST_WEIGHT:
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if weight is not None and weight.numel() >= SMALLEST_WEIGHT and (forward := _replacement(module)):
             module.forward = partial(forward, module)
             changed.append(module)
     return changed
@@ -51,7 +51,7 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None 
 
 def _replacement(module: nn.Module) -> Callable[..., Any] | None:
     """Go by where the forward's code comes from, so that one which is overridden or patched is left alone."""
-    forward: Any = module.forward
+    forward: Any = getattr(module, "forward", None)
     if "forward" in vars(module) or not hasattr(forward, "__code__"):
         return None
     return {

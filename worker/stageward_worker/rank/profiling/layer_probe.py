@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
+from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.meter import Meter
@@ -84,9 +85,15 @@ class LayerProbe:
     def _memory(self) -> tuple[int, int]:
         """Return the bytes that a forward keeps, and the most that it and its backward take at once.
 
-        A pass has to come first, so that there are gradients to add to. Compiled code cannot be followed.
+        A pass has to come first, so that there are gradients to add to. Compiled code cannot be followed, so it is run
+        uncompiled. Some cannot be, such as `torch.cond`, and of that only the results are counted.
         """
-        with torch.compiler.set_stance("force_eager"), Meter() as meter:
+        with suppress(Exception), torch.compiler.set_stance("force_eager"):
+            return self._metered_pass()
+        return self._metered_pass()
+
+    def _metered_pass(self) -> tuple[int, int]:
+        with Meter() as meter:
             self._forward()
             kept = meter.live
             self._stage.backward(0, self._gradient, split=False)
@@ -147,7 +154,8 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
         copy.grad = held[name]
     try:
         optimizer = context.workload.optimizer(copies)
-    except KeyError:  # It wants parameters of other layers too, which its rank may well have.
+    except Exception as error:  # It wants parameters of other layers too, which the rehearsal has looked into.
+        raise_if_internal(error)
         return 0.0, 0
 
     def update() -> None:
@@ -189,6 +197,9 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
         for weight, value in weights:
             weight.copy_(value)
         for module, children, buffers in saved:
-            module._modules.update(children)
-            module._buffers.update(buffers)
+            for name, child in children.items():
+                if name not in module._modules or module._modules[name] is not child:
+                    module._modules[name] = child
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
         layer.zero_grad()

@@ -17,6 +17,11 @@ class Meter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = self.made = 0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let torch compile within the meter, as a higher-order operator has to."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         given = {id(tensor.untyped_storage()) for tensor in dense_tensors((args, kwargs))}

@@ -22,6 +22,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.tensor import matches, split_layer
+from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
@@ -196,6 +197,7 @@ def _check_split(index: int, layer: nn.Module, source: Buffer | None, context: R
         try:
             parts = LayerProbe(index, layer, source, _plain(context), batch).one_pass()
         except (RuntimeError, IndexError, ValueError) as error:
+            raise_if_internal(error)
             raise split_refusal(index, f"it raises {type(error).__name__} ({error})") from None
         check_split(index, whole, parts, splits, context.tensor_group)
 

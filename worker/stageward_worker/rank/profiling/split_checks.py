@@ -69,7 +69,7 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
     This trains small stand-ins with the workload's own optimizer, once whole and once as two runs of elements.
     """
     generator = torch.Generator().manual_seed(0)
-    shapes = {name: (4,) * parameter.ndim for name, parameter in parameters.items() if 0 < parameter.ndim < 6}
+    shapes = {name: (1,) * (p.ndim - 5) + (4,) * min(p.ndim, 5) for name, p in parameters.items() if p.ndim}
     if not shapes or Check.OPTIMIZER in context.job.waive:
         return
     draws = {name: torch.randn(4, *shape, generator=generator).to(context.device) for name, shape in shapes.items()}
@@ -79,11 +79,13 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
             return run_of(nn.Parameter(tensor.clone()), range(int(start * tensor.numel()), int(stop * tensor.numel())))
 
         stand_ins = {name: run(values[0] * 1e-3) for name, values in draws.items()}
+        context.seeds.all_for("optimizer")
         optimizer = context.workload.optimizer(stand_ins)
         for step in (1, 2, 3):
             for name, stand_in in stand_ins.items():
                 gradient, dimensions = run(draws[name][step]).data, context.findings.sparse.get(name)
                 stand_in.grad = gradient.to_sparse(dimensions) if dimensions else gradient
+            context.seeds.all_for("update", step)
             optimizer.step()
         return [stand_in.detach().flatten() for stand_in in stand_ins.values()]
 

@@ -11,8 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stageward_worker.rank.state.objects import ABSENT, WHOLE, Attribute, Change, Path, Saved, follow, users_modules
-from stageward_worker.rank.state.trackers import Tracker
+from stageward_worker.rank.state.objects import (
+    ABSENT,
+    COPIED_BYTES,
+    WHOLE,
+    Attribute,
+    Change,
+    Path,
+    Saved,
+    follow,
+    users_modules,
+)
+from stageward_worker.rank.state.trackers import MayLose, Tracker
 
 STATEFUL_BYTES, STATELESS_BYTES = 256 << 20, 64 << 10
 """How much of its plain tensors is copied for each step, if a layer was seen to change its attributes and if not."""
@@ -36,8 +46,8 @@ def surroundings(source: object) -> dict[str, object]:
     return {"workload": source} | users_modules()
 
 
-def save_surroundings(source: object, leave: Container[int] = ()) -> Saved:
-    return Saved(surroundings(source), leave, most_items=_MOST_ITEMS_AROUND)
+def save_surroundings(source: object, leave: Container[int] = (), copied_bytes: int = COPIED_BYTES) -> Saved:
+    return Saved(surroundings(source), leave, copied_bytes=copied_bytes, most_items=_MOST_ITEMS_AROUND)
 
 
 @contextmanager
@@ -59,8 +69,14 @@ def outside_roots(source: object, pieces: Iterable[Outside]) -> dict[str, object
 
 
 def track_layer(
-    layer: nn.Module, source: object, outside: Iterable[Outside], device: torch.device, copied_bytes: int
+    layer: nn.Module,
+    source: object,
+    outside: Iterable[Outside],
+    device: torch.device,
+    copied_bytes: int,
+    may_lose: MayLose = lambda attribute: False,
 ) -> Tracker:
     """Track all of a layer's state but its parameters and buffers, which are parts of their own."""
     leave = [source, *layer.parameters(), *layer.buffers(), *(module._buffers for module in layer.modules())]
-    return Tracker({"layer": layer} | outside_roots(source, outside), device, set(map(id, leave)), copied_bytes)
+    roots = {"layer": layer} | outside_roots(source, outside)
+    return Tracker(roots, device, set(map(id, leave)), copied_bytes, may_lose=may_lose)

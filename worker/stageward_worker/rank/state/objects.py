@@ -8,13 +8,14 @@ It looks into containers, tensors, arrays and random generators, into modules, o
 that the user's own code defines. Any other object, such as an open file or an iterator, is opaque to it.
 """
 
+import copy
 import functools
 import math
 import pickle
 import random
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,11 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_flatten
+
+from stageward_worker.rank.state.torchscript import ScriptValue, script_contents
 
 Path = tuple[str, ...]
 """How an object is reached: a root's name, then attributes, keys and indices. It is the same in every process."""
@@ -39,7 +44,7 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.d
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _MOST_ITEMS = 4096
 """A longer container is taken for data. It is restored if it changes, but its items are not looked into."""
-_COPIED_BYTES = 16 << 20
+COPIED_BYTES = 16 << 20
 _HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key) | {
     f"_optimizer_{event}_{moment}_hooks"
     for event in ("step", "state_dict", "load_state_dict")
@@ -77,6 +82,11 @@ class Change(NamedTuple):
         """What all changes to the same key of the same object have in common."""
         return id(self.owner), self.key
 
+    @property
+    def attribute(self) -> str:
+        """The last step to what has changed, which is the same whichever root that is reached from."""
+        return self.path[-1] if self.key == WHOLE else step_to(self.key)
+
     def frozen(self) -> "Change":
         """Return a change that can be redone after it has been undone, even if it was made in place."""
         return self._replace(new=copy_of(self.new)) if self.new is self.owner and self.old is not ABSENT else self
@@ -98,20 +108,24 @@ class Saved:
         roots: Mapping[str, object],
         leave: Container[int] = (),
         names: Mapping[int, str] | None = None,
-        copied_bytes: float = _COPIED_BYTES,
+        copied_bytes: float = COPIED_BYTES,
         most_items: float = math.inf,
+        longest: int = _MOST_ITEMS,
     ) -> None:
         """`leave` has the ids of objects not to look into. `names` has, by id, steps for paths to use for objects.
 
         The smallest tensors are copied, up to `copied_bytes` in all. Of the others, only a change can be noticed.
-        The search takes the nearest objects first, and goes no deeper once it has come across `most_items`.
+        The search takes the nearest objects first, and goes no deeper once it has come across `most_items`. It
+        does not look at the items of a container that has more than `longest`.
         """
         self.objects: dict[Path, Any] = {}
         """Every object that was reached, opaque or not, by the shortest path to it."""
         self.paths: dict[int, Path] = {}
         self._contents: list[tuple[Path, Any, dict[Any, Any]]] = []
-        self._arrays: list[tuple[Path, Any, int, Any]] = []
-        """Each tensor and array, with its version and its copy, if it has one."""
+        self._arguments = roots, leave, names, copied_bytes, most_items, longest
+        self._copied_bytes = copied_bytes
+        self.has_iterator = False
+        """Whether an iterator was reached, which may advance unseen and cannot be put back."""
         arrays = []
         queue: deque[tuple[Path, Any, str]] = deque(((name,), root, "") for name, root in roots.items())
         while queue:
@@ -129,18 +143,31 @@ class Saved:
                     self._contents.append((path, value, contents))
                 if isinstance(value, nn.Module | torch.optim.Optimizer | LRScheduler):
                     package = _package_of(value)
-                queue.extend(((*path, step), child, package) for step, child in children_of(value, names or {}))
-        for path, array in sorted(arrays, key=lambda pair: _size_of(pair[1])):
-            copied_bytes -= _size_of(array)
-            self._arrays.append((path, array, _version_of(array), copy_of(array) if copied_bytes >= 0 else ABSENT))
+                children = children_of(value, names or {}, longest)
+                queue.extend(((*path, step), child, package) for step, child in children)
+            else:
+                self.has_iterator |= hasattr(type(value), "__next__")
+        self._arrays = _with_copies(arrays, copied_bytes)
 
-    def is_current(self) -> bool:
-        """Whether nothing can have changed since. This is far cheaper than saving again, and reads no tensor."""
-        return not self._arrays and all(_holds(owner, contents) for _, owner, contents in self._contents)
+    def renewed(self) -> "Saved":
+        """Return the contents as they are now. The objects are searched again only if one of them has changed."""
+        if not all(_holds(owner, contents) for _, owner, contents in self._contents):
+            return Saved(*self._arguments)
+        if not self._arrays:
+            return self
+        renewed = copy.copy(self)
+        renewed._arrays = _with_copies([(path, array) for path, array, *_ in self._arrays], self._copied_bytes)
+        return renewed
+
+    def values(self) -> Iterator[Change]:
+        """Yield each saved attribute and item of a dictionary, as a change to the value that it has now."""
+        for path, owner, _ in self._contents:
+            for key, value in (contents_of(owner) or {}).items():
+                yield Change(path, owner, key, value, value)
 
     def has_lost(self) -> bool:
         """Whether a tensor that was too large to copy has changed."""
-        return any(copy is ABSENT and _version_of(array) != version for _, array, version, copy in self._arrays)
+        return any(kept is ABSENT and _version_of(array) != version for _, array, version, kept in self._arrays)
 
     def changes(self, *, compare: bool = True, every_tensor: bool = False) -> Iterator[Change]:
         """Yield what is different now. A tensor that has changed in place is itself the `new` of its change.
@@ -154,17 +181,26 @@ class Saved:
                 for key in before | now:
                     if not _same(old := before.get(key, ABSENT), new := now.get(key, ABSENT)):
                         yield Change(path, owner, key, old, new)
-        for path, array, version, copy in self._arrays:
-            if copy is ABSENT:
+        for path, array, version, kept in self._arrays:
+            if kept is ABSENT:
                 has_changed = _version_of(array) != version or (every_tensor and _size_of(array) < math.inf)
             else:
-                has_changed = not (compare and _equal(array, copy))
+                has_changed = not (compare and _equal(array, kept))
             if has_changed:
-                yield Change(path, array, WHOLE, copy, array)
+                yield Change(path, array, WHOLE, kept, array)
 
     def put_back(self) -> None:
         for change in list(self.changes(compare=False)):
             change.undo()
+
+
+def _with_copies(arrays: list[tuple[Path, Any]], copied_bytes: float) -> list[tuple[Path, Any, int, Any]]:
+    """Return each tensor and array with its version, and with its copy if it is among the smallest."""
+    found = []
+    for path, array in sorted(arrays, key=lambda pair: _size_of(pair[1])):
+        copied_bytes -= _size_of(array)
+        found.append((path, array, _version_of(array), copy_of(array) if copied_bytes >= 0 else ABSENT))
+    return found
 
 
 def contents_of(value: Any) -> dict[Any, Any] | None:
@@ -185,6 +221,8 @@ def contents_of(value: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(value, type | ModuleType):
         return {key: item for key, item in vars(value).items() if not key.startswith(("__", "_abc_"))}
+    if isinstance(value, ScriptModule):
+        return script_contents(value)
     slots = getattr(type(value), "__slots__", ())
     return dict(getattr(value, "__dict__", {})) | {
         slot: getattr(value, slot) for slot in slots if not slot.startswith("__") and hasattr(value, slot)
@@ -195,6 +233,8 @@ def put(owner: Any, key: Any, value: Any) -> None:
     """Give one key of an object a value, in the form that `contents_of` has it in."""
     if isinstance(owner, Attribute):
         put(owner.owner, key, value)
+    elif isinstance(value, ScriptValue):
+        owner._c.setattr(key, value.value)
     elif isinstance(owner, torch.Tensor):
         if owner.shape == value.shape:
             owner.data.copy_(value)
@@ -219,14 +259,14 @@ def put(owner: Any, key: Any, value: Any) -> None:
             mapping[key] = value
 
 
-def children_of(value: Any, names: Mapping[int, str]) -> Iterable[tuple[str, Any]]:
+def children_of(value: Any, names: Mapping[int, str], longest: int = _MOST_ITEMS) -> Iterable[tuple[str, Any]]:
     """Return the objects that an object refers to, each with the step that leads there."""
     if isinstance(value, (set, frozenset, *GENERATORS)):
         return ()
-    if isinstance(value, dict | list | tuple | deque) and len(value) > _MOST_ITEMS:
+    if isinstance(value, dict | list | tuple | deque) and len(value) > longest:
         return ()
     if isinstance(value, dict):
-        return [(step_to(key, names), item) for key, item in value.items()]
+        return zip(_distinct([step_to(key, names) for key in value]), value.values(), strict=True)
     if isinstance(value, list | tuple | deque):
         return [(names.get(id(item), str(index)), item) for index, item in enumerate(value)]
     if isinstance(value, FunctionType):
@@ -241,6 +281,8 @@ def children_of(value: Any, names: Mapping[int, str]) -> Iterable[tuple[str, Any
         return [("value", item) for item in contents.get(WHOLE, ())]
     if "<locals>" in type(value).__qualname__:  # Its methods may have closures.
         contents["class"] = type(value)
+    if isinstance(value, ScriptModule):
+        contents["_modules"] = tuple(value.children())
     # A hook's key is a number that differs from process to process.
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         hooks = [hook for key in sorted(_HOOKS & contents.keys()) for hook in _values(contents.pop(key))]
@@ -269,9 +311,21 @@ def step_to(key: Any, names: Mapping[int, str] | None = None) -> str:
     return str(key) if isinstance(key, (*ATOMS, tuple)) else type(key).__name__
 
 
+def _distinct(steps: list[str]) -> list[str]:
+    """Number the steps that read alike, as those of keys of one class do. The last keeps its plain form."""
+    if len(set(steps)) == len(steps):
+        return steps
+    left = Counter(steps)
+    numbered = []
+    for step in steps:
+        left[step] -= 1
+        numbered.append(f"{step} #{left[step]}" if left[step] else step)
+    return numbered
+
+
 def users_modules() -> dict[str, ModuleType]:
     """Return the loaded modules that came with the workload, and are not installed libraries."""
-    return {name: module for name, module in list(sys.modules.items()) if name not in _PRELOADED and _is_users(name)}
+    return {name: module for name, module in list(sys.modules.items()) if name not in _PRELOADED and is_users(name)}
 
 
 def copy_of(array: Any) -> Any:
@@ -285,14 +339,15 @@ def _is_open(value: Any, package: str) -> bool:
     if isinstance(value, nn.Module | torch.optim.Optimizer | LRScheduler | functools.partial | Attribute):
         return True
     if isinstance(value, ModuleType):
-        return _is_users(value.__name__)
+        return is_users(value.__name__)
     if isinstance(value, type | FunctionType):
-        return _is_users(str(value.__module__))
-    return _is_users(type(value).__module__) or (_package_of(value) == package and package not in _OPAQUE_PACKAGES)
+        return is_users(str(value.__module__))
+    return is_users(type(value).__module__) or (_package_of(value) == package and package not in _OPAQUE_PACKAGES)
 
 
 @functools.cache
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
+    """Whether the module of this name came with the workload, and is not an installed library."""
     file = vars(sys.modules[module]).get("__file__") if isinstance(sys.modules.get(module), ModuleType) else None
     if not isinstance(file, str) or module == "__main__" or module.startswith(("stageward.", "stageward_")):
         return False
@@ -308,6 +363,8 @@ def _values(hooks: Any) -> Iterable[Any]:
 
 
 def _holds(owner: Any, contents: dict[Any, Any]) -> bool:
+    if isinstance(owner, ScriptModule):
+        return _same(tuple(script_contents(owner).items()), tuple(contents.items()))
     now = (
         owner if isinstance(owner, dict) else vars(owner) if isinstance(owner, nn.Module) else contents_of(owner) or {}
     )
@@ -323,6 +380,10 @@ def _same(old: Any, new: Any) -> bool:
         return old is new
     if type(old) is tuple:
         return len(old) == len(new) and (all(map(is_, old, new)) or all(map(_same, old, new)))
+    if type(old) is ScriptValue:
+        old_leaves, old_form = tree_flatten(old)
+        new_leaves, new_form = tree_flatten(new)
+        return old_form == new_form and all(map(_same, old_leaves, new_leaves))
     return isinstance(old, ATOMS) and bool(old == new)
 
 

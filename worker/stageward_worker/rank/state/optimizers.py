@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stageward_worker.rank.state.objects import Change, Path, Saved
-from stageward_worker.rank.state.trackers import Packed, Tracker, UnknownObject
+from stageward_worker.rank.state.trackers import NOT_PICKLED, MayLose, Packed, Tracker, UnknownObject
 
 _COPIED_BYTES = 1 << 20
 _REQUIRES_GRAD = "#requires_grad"
@@ -49,6 +49,7 @@ class OptimizerState:
         device: torch.device,
         leave: set[int],
         outside: Mapping[str, object],
+        may_lose: MayLose = lambda attribute: False,
     ) -> None:
         """`leave` has the ids of objects not to look into. `outside` are the surroundings that an update changes."""
         self._parameters, self._scheduled = parameters, scheduler is not None
@@ -58,7 +59,8 @@ class OptimizerState:
         self._optimizers = [each for each in reached if isinstance(each, Optimizer)]
         self._names = {id(parameter): name for name, parameter in own.items()}
         self._names |= _lists_by_parameter(reached, self._optimizers, self._names)
-        self._whole = Tracker({**roots, "scheduler": scheduler}, device, leave, _COPIED_BYTES, self._names)
+        self.tracker = Tracker({**roots, "scheduler": scheduler}, device, leave, _COPIED_BYTES, self._names, may_lose)
+        """Tracks the whole state."""
 
         groups = [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
         self._initial = {
@@ -66,16 +68,16 @@ class OptimizerState:
         }
         states = [state.get(p) for each in self._optimizers if (state := _state_of(each)) for p in parameters.values()]
         leave = leave | {id(scheduler), *self._initial, *map(id, states)}
-        self._rest = Tracker(roots, device, leave, _COPIED_BYTES, self._names)
+        self._rest = Tracker(roots, device, leave, _COPIED_BYTES, self._names, may_lose)
         """All but what `by_parameter` has."""
         self._frozen_at_first = self._frozen()
 
     def whole(self) -> tuple[list[Packed], set[str]]:
-        return self._whole.pack(self._whole.birth.changes(compare=False, every_tensor=True)), self._frozen()
+        return self.tracker.pack(self.tracker.birth.changes(compare=False, every_tensor=True)), self._frozen()
 
     def restore_whole(self, whole: tuple[list[Packed], set[str]]) -> None:
         packed, frozen = whole
-        self._whole.restore(packed)
+        self.tracker.restore(packed)
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(name not in frozen)
 
@@ -142,6 +144,9 @@ class OptimizerState:
                 except UnknownObject:
                     raise Unportable(".".join(path)) from None
                 key = path, pickle.dumps(self._names.get(id(change.key), change.key))
+                if change.new is NOT_PICKLED:
+                    adapted[key] = packed
+                    continue
                 agrees = key not in adapted or not _differs(self._rest.unpack(adapted[key]).new, change.new)
                 if not (agrees and (all(same_piece[name] for name in about) if about else _is_number(change))):
                     raise Unportable(str(change))

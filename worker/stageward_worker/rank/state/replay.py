@@ -75,6 +75,12 @@ class Replay:
         """Return what a layer may have changed in this step with no copy having been made."""
         return self._unforeseen(self._step)
 
+    def reaches_iterator(self) -> bool:
+        """Whether a layer may have advanced an iterator in this step, which nothing could notice or undo."""
+        return self._step is not None and any(
+            saved.has_iterator for saved in self._step.captured[Part.ATTRIBUTES].values()
+        )
+
     def can_go_back(self) -> bool:
         """Whether all that has happened since the last commit can be undone."""
         lost = self._unforeseen(self._evaluation) if self._evaluating else self._lost_in_evaluation

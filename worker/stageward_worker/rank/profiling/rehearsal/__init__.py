@@ -8,9 +8,12 @@ ways that a job would, and compares. What a job can allow for goes into the `Fin
     building        builds the layers in another order
     trial           plays forwards and backwards on one layer, and puts its state back
     layers          what those plays have to show
+    injected        whether a loss that a layer injects is scaled as a sum
+    unpicklable     whether state that cannot be pickled is made again when it is missing
     chunking        whether the last layer and the loss may run on a few tokens at a time
     side_channels   values that pass between layers other than through their outputs
-    optimizer       updates stand-ins for the parameters: whole, in parts, and across a save
+    stand_ins       tensors in the parameters' place, and an optimizer at work on them
+    optimizer       updates those stand-ins: whole, in parts, and across a save
 
 It may import what `profiling` may, and `layer_probe`.
 """

@@ -1,7 +1,6 @@
 """Makes sure that a micro-batch depends on its step and its index alone, as every replay and every cut assumes."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stageward.checks import Check
 from stageward_worker.rank.comm.messages import shares_memory
+from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Variation
 from stageward_worker.rank.state.attributes import save_surroundings
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.sketches import Sketch, differ, sketches
@@ -46,12 +47,20 @@ class Sample:
         """What `microbatch` has been seen to change in the surroundings."""
         self.answers: Answers = {}
         self._lent: Any = None
+        self._drifting: list[Change] = []
+        """What asking for micro-batch 0 again leaves in the surroundings, where that is not what it left at first."""
         if _is_checked(context):
             self._is_exposed |= _overlap(asked, _ask(context, 1, index))
             self.answers = ask_all(context, backwards=False, then=lambda: self.changes.extend(before.changes()))
             for number, batch in zip(_indices(context), self._batches, strict=True):
                 self.compare({f"microbatch(1, {number})": sketches(batch)}, "when it is called again")
             self.compare(ask_all(context, backwards=True), "when it is called again")
+            first = {change.place: change.new for change in self._changes[0]}
+            self._drifting = [
+                change.frozen()
+                for change in before.changes()
+                if change.place in first and differ(sketches(first[change.place]), sketches(change.new), _TOLERANCE)
+            ]
 
     def read(self, index: int) -> tuple[Any, Any]:
         """Return a copy of micro-batch 0 or 1, and leave in the surroundings what asking for it does."""
@@ -67,6 +76,18 @@ class Sample:
         for call in sorted(answers.keys() & self.answers.keys()):
             if differ(answers[call], self.answers[call], _TOLERANCE):
                 self._context.job.refuse(Check.DATA, f"workload: {call} returns other data {occasion}. {cure}")
+
+    def check_reader(self, culprit: str, trial: LayerTrial, usual: Play) -> None:
+        """Refuse a layer that reads what `microbatch` leaves, if that depends on how often it has been called."""
+
+        def matters(changes: list[Change]) -> bool:
+            return trial.outputs_differ(usual, trial.play("F0", variation=Variation(changes=changes)))
+
+        if self._drifting and matters(self._drifting) and not trial.is_erratic():
+            read = next((change for change in self._drifting if matters([change])), self._drifting[0])
+            raise Check.DATA.refusal(
+                f"workload: {culprit} reads {read}, which microbatch changes anew each time that it is called. {_CURE}"
+            )
 
     def check_kept(self, culprit: str, run: Callable[[], object]) -> None:
         """Refuse code that spoils data in place which the workload keeps, or which is both input and target.
@@ -95,10 +116,13 @@ def ask_all(context: RankContext, *, backwards: bool, then: Callable[[], object]
     calls += [(2, 0)] * (context.workload.steps > 1) + [(None, 0)] * bool(job.eval)
     answers = {}
     for step, index in (calls[::-1] if backwards else calls) if _is_checked(context) else ():
-        # An error in a later step is for that step to report, since a retry may get past it.
-        with suppress(*[Exception] * (step != 1)):
-            call = f"microbatch({step}, {index})" if step else f"eval_microbatch({index})"
+        call = f"microbatch({step}, {index})" if step else f"eval_microbatch({index})"
+        try:
             answers[call] = sketches(_ask(context, step, index))
+        except Exception as error:
+            # An error in a later step is for that step to report, since a retry may get past it.
+            if step == 1 or is_internal(error):
+                raise
         then()
     return answers
 

@@ -1,16 +1,22 @@
 """Checks one layer by itself: what it changes, whether that can be put back, and how it may be run."""
 
+import pickle
 from contextlib import suppress
 from typing import Any
 
 from stageward.checks import Check
+from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
-from stageward_worker.rank.state.attributes import Outside
+from stageward_worker.rank.profiling.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
+from stageward_worker.rank.state.attributes import STATEFUL_BYTES, Outside, track_layer
+from stageward_worker.rank.state.pickling import SplitPickler
+from stageward_worker.rank.state.training_state import has_extra_state
 from stageward_worker.sketches import differ
 
 _SMALL = 2.0**-6
 """Stands for one over the loss's count. Being a power of two, it adds no rounding."""
+_TINY = 2.0**-60
 
 
 class LayerCheck:
@@ -25,14 +31,19 @@ class LayerCheck:
         self._is_recomputed = self._job.recompute and not is_last
         self.first = trial.play("F0 B0", thorough=True)
         self.second = trial.play("F1")
+        self.injects = False
+        """Whether its backward adds a gradient of its own."""
 
     def run(self) -> None:
         self._check_backward()
+        self._note_injection()
         self._note_changes(self.first, self._findings.changed_in_forward)
         self._note_changes(self.second, self._findings.changed_in_forward)
         if (carrier := self.first.carrier() or self.second.carrier()) and not self._trial.is_erratic():
             self._check_order(carrier)
             self._check_tied()
+        if Check.STATE not in self._job.waive:
+            self._check_pickling()
         if self._is_recomputed:
             self._check_recomputation()
         if self._job.eval:
@@ -81,11 +92,17 @@ class LayerCheck:
                 "a hook clips or normalises it. A job learns the loss's count only after the backward, so the result "
                 "would differ. Use clip_grad_norm, or change the gradients in the optimizer.",
             )
-        else:
-            self._warn(
-                "adds a gradient of its own in the backward. That counts as part of the loss's sum, and is divided by "
-                "the step's count. So scale it as a sum over the micro-batch's terms, not as a mean."
-            )
+
+    def _note_injection(self) -> None:
+        """Look at the gradients that remain at a scale of zero. Beside the others they may be too small to see."""
+        trial = self._trial
+        if Check.BACKWARD in self._job.waive:
+            return
+        left = trial.play("F0 B0", scale=0)
+        if any(norm for norm, *_ in left.gradients.values()):
+            # A backward that divides by its gradient's size is undefined at zero, but leaves nothing just beside it.
+            beside = trial.play("F0 B0", scale=_TINY)
+            self.injects = max(beside.gradients.values())[0] > max(left.gradients.values())[0] / 100
 
     def _note_changes(self, outcome: Play, weights: list[str]) -> None:
         findings, own = self._findings, self._trial.own
@@ -96,15 +113,55 @@ class LayerCheck:
             findings.stateful.append(self._index)
         if outside:
             findings.outside[self._index] = [*{*findings.outside.get(self._index, ()), *map(Outside.of, outside)}]
-        for change in (*attributes, *outside):
-            if not own.pack([change]):
-                self._warn(f"changes {change}, which cannot be pickled. A replaced rank gets it as it was built.")
+
+    def _check_pickling(self) -> None:
+        """Refuse state that a snapshot cannot hold, unless the layer goes on just the same when it has lost it."""
+        trial, findings = self._trial, self._findings
+        if any(map(has_extra_state, trial.layer.modules())):
+            trial.play("F0 C", calls=[self._check_extra_state])
+        if self._index not in findings.stateful:
+            return
+        context = trial.context
+        outside = findings.outside.get(self._index, ())
+        tracker = track_layer(trial.layer, context.workload.source, outside, context.device, STATEFUL_BYTES)
+        kept: list[UnpicklableValue] = []
+        remade: list[UnpicklableValue] = []
+
+        def lose() -> None:
+            for change, _ in unpicklable_in(tracker):
+                change.undo()
+
+        ops = "F0 B0 F1 B1 C F1 B1 C"
+        usual = trial.play(ops, calls=[tuple, lambda: kept.extend(unpicklable_in(tracker))])
+        if not kept:
+            return
+        calls = [lose, lambda: remade.extend(unpicklable_in(tracker))]
+        is_same = self._agrees(usual, ops, is_optional=False, calls=calls)
+        missed = not_made_again(kept, remade, trial.tolerance)
+        if missed or not is_same:
+            change = missed or kept[0].change
+            name = change._replace(path=(str(self._index), *change.path[1:])) if change.path[0] == "layer" else change
+            raise Check.STATE.refusal(
+                f"workload: {self.name} keeps state in {name}, which cannot be pickled, so a replaced rank or a resume "
+                f"would go on without it. {CURE}"
+            )
+        findings.made_again = [*(findings.made_again or ()), *(change.attribute for change, _ in kept)]
+
+    def _check_extra_state(self) -> None:
+        states = [module.get_extra_state() for module in self._trial.layer.modules() if has_extra_state(module)]
+        try:
+            SplitPickler().dump(states)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise Check.STATE.refusal(
+                f"workload: get_extra_state of layer {self._index} returns what cannot be pickled ({error}), so "
+                f"nothing could be saved. {CURE}"
+            ) from None
 
     def _check_order(self, carrier: str) -> None:
         """The layer has state. See whether the order of its forwards matters, and whether they may run ahead."""
         trial, findings = self._trial, self._findings
         in_turn = trial.play("F0 B0 F1 B1")
-        if not self._agrees(in_turn, "F0 F1 B0 B1", compare_state=False):
+        if not self._agrees(in_turn, "F0 F1 B0 B1", compare_state=False, is_optional=False):
             findings.one_at_a_time[self._index] = carrier
         if trial.outputs_differ(in_turn, self.second):
             note_order_dependence(trial, findings, carrier)
@@ -131,12 +188,19 @@ class LayerCheck:
             self._findings.not_recomputed.append(self._index)
             self._warn("does not do the same when it is run twice, so it keeps its activations despite 'recompute'.")
 
-    def _agrees(self, expected: Play, ops: str, *, compare_state: bool = True, **ways: Any) -> bool:
-        """Whether a play gives what an earlier one did. Autograd raises an error for some of the ways not to."""
+    def _agrees(
+        self, expected: Play, ops: str, *, compare_state: bool = True, is_optional: bool = True, **ways: Any
+    ) -> bool:
+        """Whether a play gives what an earlier one did. Autograd raises an error for some of the ways not to.
+
+        A way that `is_optional` is only left out if it fails, so it does not matter whose error that is.
+        """
         trial = self._trial
         try:
             actual = trial.play(ops, **ways)
-        except Exception:
+        except Exception as error:
+            if is_internal(error) and not is_optional:
+                raise
             return False
         if compare_state and differ(expected.state(), actual.state(), trial.tolerance):
             return False

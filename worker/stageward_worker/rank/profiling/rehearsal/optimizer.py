@@ -1,15 +1,14 @@
-"""Trains small stand-ins for the parameters with the workload's own optimizer and scheduler.
+"""Trains stand-ins for the parameters with the workload's own optimizer and scheduler.
 
 Each rank has an optimizer of its own, for its part of the model. That equals one optimizer for the whole model only if
 no parameter's update depends on the others. And after a recovery it has to go on as if nothing had happened.
 """
 
-import zlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple, NoReturn
+import pickle
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import accumulate, product
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -17,91 +16,43 @@ from torch import nn
 from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.sizes import fixed_cut
+from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.side_channels import UsedParameters
-from stageward_worker.rank.profiling.rehearsal.trial import generator_states
-from stageward_worker.rank.state.attributes import Outside, outside_roots, save_surroundings
+from stageward_worker.rank.profiling.rehearsal.stand_ins import (
+    MOST_STEPS,
+    ParameterForm,
+    StandIn,
+    StandInTraining,
+    Weights,
+    stand_ins_by_size,
+)
+from stageward_worker.rank.profiling.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
+from stageward_worker.rank.state.attributes import Outside, save_surroundings
 from stageward_worker.rank.state.objects import Change, Saved, name_of
-from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
+from stageward_worker.rank.state.trackers import UnknownObject
 from stageward_worker.workloads.contract import layer_of
 
-_LARGEST_SIZE, _MOST_ELEMENTS = 8, 512
-_GRADIENT_SCALES = (1.0, 0.01, 30.0, 0.3, 3.0, 0.1, 10.0, 1.0, 0.03, 3.0, 1.0, 0.3)
-"""One for each step. They vary, so that thresholds such as that of clipping are crossed both ways."""
-_SAVED_AFTER = 7
-Weights = dict[str, torch.Tensor]
+_TOLERANCE = 1e-4
 
-
-class StandIn(NamedTuple):
-    """A small tensor in a parameter's place: its first value, its gradient in each step, and the parameter's marks."""
-
-    value: torch.Tensor
-    gradients: list[torch.Tensor]
-    marks: dict[str, Any]
-
-    @classmethod
-    def of(cls, name: str, parameter: nn.Parameter) -> "StandIn":
-        largest = max(2, min(_LARGEST_SIZE, int(_MOST_ELEMENTS ** (1 / max(1, parameter.ndim)))))
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        shape = [min(size, largest) for size in parameter.shape]
-        value, drift, *noises = torch.randn(len(_GRADIENT_SCALES) + 2, *shape, generator=generator).to(parameter)
-        # Methods that tune their own step size respond only to gradients that agree from step to step.
-        gradients = [(drift + noise / 2) * scale for noise, scale in zip(noises, _GRADIENT_SCALES, strict=True)]
-        return cls(value * 1e-3, gradients, dict(vars(parameter)))
-
-
-class _Training:
-    """An optimizer and its scheduler at work on some of the stand-ins."""
-
-    def __init__(self, context: RankContext, stand_ins: Mapping[str, StandIn]) -> None:
-        self._context, self._stand_ins, self.step = context, stand_ins, 0
-        self.parameters = {name: nn.Parameter(stand_in.value.clone()) for name, stand_in in stand_ins.items()}
-        for name, parameter in self.parameters.items():
-            vars(parameter).update(stand_ins[name].marks)
-        context.seeds.all_for("optimizer")
-        self.optimizer = context.workload.optimizer(self.parameters)
-        self.scheduler = context.workload.scheduler(self.optimizer)
-        self.draws = False
-        self.toggled: set[str] = set()
-        """The parameters that have been frozen in some step."""
-
-    def track(self) -> OptimizerState:
-        context, source = self._context, self._context.workload.source
-        outside = outside_roots(source, context.findings.outside_of_optimizer)
-        return OptimizerState(self.optimizer, self.scheduler, self.parameters, context.device, {id(source)}, outside)
-
-    def train(self, until: int = len(_GRADIENT_SCALES)) -> Weights:
-        context = self._context
-        while self.step < until:
-            for name, parameter in self.parameters.items():
-                gradient, dimensions = self._stand_ins[name].gradients[self.step], context.findings.sparse.get(name)
-                parameter.grad = gradient.to_sparse(dimensions) if dimensions else gradient.clone()
-                if not parameter.requires_grad:
-                    self.toggled.add(name)
-            context.seeds.all_for("update", self.step)
-            before = generator_states(context)
-            self.optimizer.step()
-            self.draws |= generator_states(context) != before
-            self.schedule()
-        return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-
-    def schedule(self) -> None:
-        """End a step. A scheduler may refuse to go beyond the job's last one."""
-        self.step += 1
-        if self.scheduler and self.step < self._context.workload.steps:
-            self.scheduler.step()
+Division = Mapping[str, Hashable]
+"""Says which part each parameter is in."""
 
 
 class OptimizerCheck:
     """Adds to `findings` what an update changes in the surroundings, and refuses what would go wrong."""
 
-    def __init__(self, context: RankContext, stand_ins: Mapping[str, StandIn], findings: Findings) -> None:
+    def __init__(self, context: RankContext, forms: Mapping[str, ParameterForm], findings: Findings) -> None:
         """`context` has to hold the same `findings`."""
-        self._context, self._job, self._stand_ins, self._findings = context, context.job, stand_ins, findings
+        self._context, self._job, self._forms, self._findings = context, context.job, forms, findings
+        self._is_sharded = context.job.data_parallel.ranks > 1 and context.job.data_parallel.sharding != "none"
         self._surroundings = save_surroundings(context.workload.source)
+        self._stand_ins: Mapping[str, StandIn] = {}
+        self._steps = MOST_STEPS
         self._expected: Weights = {}
+        self._draws = False
         self._name = "the optimizer"
         self._hooked: Mapping[str, nn.Parameter] = {}
         """The stand-ins as the optimizer has left them, with any hooks that it has put on them."""
@@ -111,20 +62,19 @@ class OptimizerCheck:
         """The ids of the objects that the optimizer and the scheduler refer to."""
 
     def run(self) -> None:
-        try:
-            draws = self._train_whole()
-        except BadInput:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"[:200]
-            self._findings.warn(None, f"The optimizer is not checked, as it fails on small stand-ins ({cause}).")
+        if failure := self._find_stand_ins():
+            self._job.refuse(
+                Check.OPTIMIZER,
+                f"workload: {self._name} or its scheduler raises {failure} on stand-ins for the parameters, so it "
+                "cannot be checked. Let it work with any parameters that it is given, by their names and shapes.",
+            )
             return
-        finally:
-            self._surroundings.put_back()
+        if Check.BACKWARD not in self._job.waive:
+            self._check_hooks()
         if Check.OPTIMIZER not in self._job.waive:
-            self._check_effects()
+            self._check_sharding()
             self._check_saving()
-            self._check_parts(draws=draws)
+            self._check_parts()
 
     def is_same_with(self, changes: Sequence[Change]) -> bool:
         """Whether the updates are the usual ones after these changes to the surroundings."""
@@ -132,9 +82,29 @@ class OptimizerCheck:
             change.redo()
         return not self._expected or not self._differing(self._trained(self._stand_ins))
 
-    def _train_whole(self) -> bool:
-        """Set what is expected of every other way to train, and return whether the optimizer draws random numbers."""
-        training, source = _Training(self._context, self._stand_ins), self._context.workload.source
+    def _find_stand_ins(self) -> str | None:
+        """Train on the smallest stand-ins that the optimizer takes. If it takes none, return its last error.
+
+        Some need larger ones, as a projection to a given rank does, and some cannot go beyond the job's last step.
+        """
+        failure = None
+        step_counts = dict.fromkeys([MOST_STEPS, min(MOST_STEPS, self._context.workload.steps)])
+        for stand_ins in stand_ins_by_size(self._forms):
+            for steps in step_counts:
+                self._stand_ins = stand_ins
+                self._steps = steps
+                try:
+                    self._train_whole()
+                    return None
+                except Exception as error:
+                    failure = _symptom(error)
+                finally:
+                    self._surroundings.put_back()
+        return failure
+
+    def _train_whole(self) -> None:
+        """Set what is expected of every other way to train."""
+        training, source = StandInTraining(self._context, self._stand_ins), self._context.workload.source
         roots = {"optimizer": training.optimizer, "scheduler": training.scheduler}
         own = Saved(roots, {id(source)}, copied_bytes=0)
         built = save_surroundings(source, own.paths.keys() - {id(source)})
@@ -143,71 +113,94 @@ class OptimizerCheck:
         self._hooked = training.parameters
         with self._used:
             training.train(until=1)
-        self._expected = training.train()
+        self._expected = training.train(self._steps)
         self._toggled = training.toggled
+        self._draws = training.draws
         self._findings.outside_of_optimizer = [*set(map(Outside.of, built.changes()))]
         self._findings.shared_by_optimizer = [*set(map(Outside.of, everything.changes()))]
-        return training.draws
 
-    def _check_effects(self) -> None:
-        """Refuse what the optimizer does to parameters besides updating them, where that would not work."""
-        data = self._job.data_parallel
-        is_sharded = data.ranks > 1 and data.sharding != "none"
+    def _check_hooks(self) -> None:
+        for name, parameter in self._hooked.items():
+            hooks: Any = parameter._backward_hooks or {}
+            is_summed_later = parameter._post_accumulate_grad_hooks and self._job.data_parallel.ranks > 1
+            if is_summed_later or not all(self._is_linear(hook, name) for hook in hooks.values()):
+                raise Check.BACKWARD.refusal(
+                    f"workload: optimizer() puts a hook on the gradient of {name}, which would see only a part of it, "
+                    "before the division by the loss's count. Change the gradient in the optimizer's step instead."
+                )
 
-        def refuse_sharding(what: str) -> NoReturn:
+    def _is_linear(self, hook: Callable[[torch.Tensor], torch.Tensor | None], name: str) -> bool:
+        """Whether the hook is seen to be linear, with a gradient of the stand-in's shape or else of the real one."""
+
+        def changed(gradient: torch.Tensor, scale: float) -> torch.Tensor:
+            scaled = gradient * scale
+            result = hook(scaled)
+            return (scaled if result is None else result) / scale
+
+        for form in (self._stand_ins[name].form, self._forms[name]):
+            gradient = StandIn(name, form).gradient(0)
+            try:
+                return torch.allclose(changed(gradient, 2.0**-6), changed(gradient, 2.0**6), rtol=1e-2)
+            except (RuntimeError, IndexError, ValueError, AssertionError):
+                continue
+        return False
+
+    def _check_sharding(self) -> None:
+        """Refuse what the optimizer does to parameters besides updating them, if it has only a share of them."""
+
+        def refuse(what: str) -> NoReturn:
             raise Check.OPTIMIZER.refusal(
                 f"workload: {what}, but under data_parallel.sharding each replica's optimizer has only a share of the "
                 "parameters. Set data_parallel.sharding to none, or do that within the layer."
             )
 
+        if not self._is_sharded:
+            return
         for name, parameter in self._hooked.items():
-            hooks: Any = parameter._backward_hooks or {}
-            after_sum = parameter._post_accumulate_grad_hooks
-            if hooks and is_sharded:
-                refuse_sharding(f"optimizer() puts a hook on the gradient of {name}")
-            gradient = self._stand_ins[name].gradients[0]
-            if (after_sum and data.ranks > 1) or not all(_is_linear(hook, gradient) for hook in hooks.values()):
-                self._job.refuse(
-                    Check.BACKWARD,
-                    f"workload: optimizer() puts a hook on the gradient of {name}, which would see only a part of it, "
-                    "before the division by the loss's count. Change the gradient in the optimizer's step instead.",
-                )
-        if is_sharded and self._toggled:
-            refuse_sharding(f"{self._name} or its scheduler freezes {min(self._toggled)}")
-        if is_sharded and (
-            others := [path for key, path in self._surroundings.paths.items() if key in self._used.found]
-        ):
-            refuse_sharding(f"{self._name} uses {name_of(others[0])} without having been given it")
+            if parameter._backward_hooks:
+                refuse(f"optimizer() puts a hook on the gradient of {name}")
+        if self._toggled:
+            refuse(f"{self._name} or its scheduler freezes {min(self._toggled)}")
+        for key, path in self._surroundings.paths.items():
+            if key in self._used.found:
+                refuse(f"{self._name} uses {name_of(path)} without having been given it")
 
     def _check_saving(self) -> None:
         for use in ("snapshot", "checkpoint"):
             try:
-                differing = self._differing(self._resumed(use))
-                symptom = f"it updates {differing} differently" if differing else ""
+                weights, unpicklable = self._resumed(use)
+            except (_NotPickled, UnknownObject) as error:
+                self._refuse_saving(use, f"its state cannot be loaded ({error})")
             except Exception as error:
-                symptom = f"it raises {type(error).__name__} ({error})"
+                self._refuse_saving(use, f"it raises {_symptom(error)}")
             finally:
                 self._surroundings.put_back()
-            if symptom:
-                raise Check.OPTIMIZER.refusal(
-                    f"workload: {self._name} or its scheduler does not survive a {use}: afterwards, {symptom}. Keep "
-                    "their state in tensors, numbers and containers, not in an iterator, a file or a library's object."
-                )
+            if differing := self._differing(weights):
+                self._refuse_saving(use, f"it updates {differing} differently")
+            if use == "snapshot" and unpicklable is not None:
+                self._check_made_again(unpicklable)
 
-    def _resumed(self, use: str) -> Weights:
-        """Train with a save and a load half way, as `TrainingState` does them."""
-        first = _Training(self._context, self._stand_ins)
+    def _refuse_saving(self, use: str, symptom: str) -> NoReturn:
+        raise Check.OPTIMIZER.refusal(
+            f"workload: {self._name} or its scheduler does not survive a {use}: afterwards, {symptom}. Keep "
+            "their state in tensors, numbers and containers, not in an iterator, a file or a library's object."
+        ) from None
+
+    def _resumed(self, use: str) -> tuple[Weights, list[UnpicklableValue] | None]:
+        """Train with a save and a load half way, as `TrainingState` does them.
+
+        If the save has left anything out, return with the weights what cannot be pickled in the end.
+        """
+        first = StandInTraining(self._context, self._stand_ins)
         state = first.track()
-        weights = first.train(_SAVED_AFTER)
-        pickler = SplitPickler()
-        pickler.dump(state.whole() if use == "snapshot" else (state.by_parameter(), state.rest()))
-        on_host = [tensor.to("cpu", copy=True) for tensor in pickler.tensors]
+        weights = first.train(self._steps // 2 + 1)
+        is_complete = not unpicklable_in(state.tracker)
+        saved = _through_pickle(state.whole() if use == "snapshot" else (state.by_parameter(), state.rest()))
         self._surroundings.put_back()
-        second = _Training(self._context, self._stand_ins)
+        second = StandInTraining(self._context, self._stand_ins)
         state = second.track()
         for name, parameter in second.parameters.items():
             parameter.detach().copy_(weights[name])
-        (saved,) = unpickle_all(pickler.structure, on_host)
         if use == "snapshot":
             state.restore_whole(saved)
             second.step = first.step
@@ -215,72 +208,136 @@ class OptimizerCheck:
             while second.step < first.step:
                 second.schedule()
             state.restore(*saved)
-        return second.train()
+        weights = second.train(self._steps)
+        return weights, None if is_complete else unpicklable_in(state.tracker)
 
-    def _check_parts(self, *, draws: bool) -> None:
-        if draws and self._job.world_size > 1:
-            self._findings.warn(None, "The optimizer draws random numbers, which depend on how the model is spread.")
-        for part_of in self._ways_to_divide():
-            parts: dict[Hashable, dict[str, StandIn]] = {}
-            for name, stand_in in self._stand_ins.items():
-                parts.setdefault(part_of(name), {})[name] = stand_in
-            found: Weights = {}
-            # A workload may need several layers' parameters to build its optimizer, which a rank may well have.
-            with suppress(Exception):
-                for part in list(parts.values())[: 1 if draws else None] if len(parts) > 1 else ():
-                    found |= self._among_others(part) if draws else self._trained(part)
-                break
-        else:
-            return
-        if differing := self._differing(found):
-            sharded = self._job.data_parallel.ranks > 1 and self._job.data_parallel.sharding != "none"
+    def _check_made_again(self, remade: list[UnpicklableValue]) -> None:
+        """Refuse state that cannot be pickled, even if its loss has not shown in these few updates."""
+        training = StandInTraining(self._context, self._stand_ins)
+        tracker = training.track().tracker
+        training.train(self._steps)
+        kept = unpicklable_in(tracker)
+        self._surroundings.put_back()
+        if missed := not_made_again(kept, remade, _TOLERANCE):
             raise Check.OPTIMIZER.refusal(
-                f"workload: how {self._name} updates {differing} depends on other parameters, through a statistic over "
-                "them or their number or order, but each rank's optimizer has only its own. Use one that treats each "
-                "parameter by itself, with groups chosen by name and with clip_grad_norm for clipping. Or set "
-                f"pipeline.ranks to 1{' and data_parallel.sharding to none' * sharded}."
+                f"workload: {self._name} or its scheduler keeps state in {missed}, which cannot be pickled, so a "
+                f"replaced rank or a resume would go on without it. {CURE}"
             )
+        self._findings.made_again = [*(self._findings.made_again or ()), *(change.attribute for change, _ in kept)]
 
-    def _ways_to_divide(self) -> Iterator[Callable[[str], Hashable]]:
-        """Yield ways to say which part a parameter is in, from the finest that the job may use to coarser ones."""
-        data, pipeline = self._job.data_parallel, self._job.pipeline
-        if data.ranks > 1 and data.sharding != "none":
-            yield str
-            yield lambda name: zlib.crc32(name.encode()) % 2
-        if pipeline.ranks > 1:
-            layers = self._context.workload.num_layers
-            for cut in [given] if (given := fixed_cut(self._job)) else ([1] * layers, [layers // 2]):
-                yield partial(_stage_of, list(accumulate(cut)))
+    def _check_parts(self) -> None:
+        """Train the parts that ranks may get. If each parameter can be trained alone, any division is covered."""
+        # Tensor ranks have pieces of the same parameters, and so would draw the same numbers for different elements.
+        if self._is_sharded or (self._draws and self._job.tensor_parallel.ranks > 1):
+            if not self._try_parts({name: name for name in self._forms}):
+                return
+            self._check_any_of([_dealt_out(self._forms)])
+        if self._job.pipeline.ranks > 1:
+            self._check_any_of(self._cuts())
+
+    def _cuts(self) -> list[Division]:
+        """Return ways to divide the layers, from the finest that the job may use to coarser ones."""
+        layers, ranks = self._context.workload.num_layers, self._job.pipeline.ranks
+        given = fixed_cut(self._job)
+        divisions: list[Division] = []
+        # A rank may hold several stages, which then go round the ranks.
+        for cut, parts in product([given], (layers, ranks)) if given else (([1] * layers, layers), ([layers // 2], 2)):
+            bounds = list(accumulate(cut))
+            divisions.append({name: sum(bound <= layer_of(name) for bound in bounds) % parts for name in self._forms})
+        return divisions
+
+    def _check_any_of(self, divisions: Sequence[Division]) -> None:
+        """An optimizer may need several layers' parameters, which a rank may well have. So one division will do."""
+        for division in divisions:
+            failure = self._try_parts(division)
+            if not failure:
+                return
+        raise Check.OPTIMIZER.refusal(
+            f"workload: {self._name} or its scheduler raises {failure} when it is given only some of the parameters, "
+            "as each rank's is. Let it work with any of them, give a pipeline.layers_per_stage that keeps those "
+            f"together that it needs, or {self._one_optimizer()}."
+        )
+
+    def _try_parts(self, division: Division) -> str | None:
+        """Refuse an optimizer that updates a part differently by itself. Return its error, if it fails on one."""
+        parts: dict[Hashable, dict[str, StandIn]] = {}
+        for name, stand_in in self._stand_ins.items():
+            parts.setdefault(division[name], {})[name] = stand_in
+        for part in parts.values() if len(parts) > 1 else ():
+            try:
+                found = self._trained(part)
+            except Exception as error:
+                return _symptom(error)
+            if differing := self._differing(found, exactly=self._draws):
+                self._refuse_parts(differing)
+        return None
+
+    def _refuse_parts(self, name: str) -> NoReturn:
+        if self._draws:
+            raise Check.OPTIMIZER.refusal(
+                f"workload: {self._name} draws random numbers for its parameters, and how it updates {name} depends on "
+                "which others it has. Each rank's optimizer has only its own. Give each parameter a generator that is "
+                f"seeded from its name, or {self._one_optimizer()}."
+            )
+        raise Check.OPTIMIZER.refusal(
+            f"workload: how {self._name} updates {name} depends on other parameters, through a statistic over "
+            "them or their number or order, but each rank's optimizer has only its own. Use one that treats each "
+            "parameter by itself, with groups chosen by name and with clip_grad_norm for clipping. Or "
+            f"{self._one_optimizer()}."
+        )
+
+    def _one_optimizer(self) -> str:
+        """Say which settings give one optimizer all the parameters."""
+        settings = ["pipeline.ranks to 1"]
+        if self._is_sharded:
+            settings.append("data_parallel.sharding to none")
+        if self._job.tensor_parallel.ranks > 1:
+            settings.append("tensor_parallel.ranks to 1")
+        return f"set {' and '.join(settings)}"
 
     def _trained(self, stand_ins: Mapping[str, StandIn]) -> Weights:
         try:
-            return _Training(self._context, stand_ins).train()
+            return StandInTraining(self._context, stand_ins).train(self._steps)
         finally:
             self._surroundings.put_back()
 
-    def _among_others(self, part: Mapping[str, StandIn]) -> Weights:
-        """Train all stand-ins, to draw the usual random numbers, but give those outside `part` other gradients."""
-        others = {name: each._replace(gradients=each.gradients[::-1]) for name, each in self._stand_ins.items()}
-        return {name: weight for name, weight in self._trained(others | dict(part)).items() if name in part}
-
-    def _differing(self, found: Weights) -> str | None:
+    def _differing(self, found: Weights, *, exactly: bool = False) -> str | None:
+        """Name a weight that is not as expected. Random numbers may be as small as rounding, so they need `exactly`."""
         for name, weight in found.items():
             expected, start = self._expected[name], self._stand_ins[name].value
             rounding = 4 * torch.finfo(weight.dtype).eps * expected.norm()
-            if (weight - expected).norm() > 1e-4 * (expected - start).norm() + rounding:
+            allowed = 0 if exactly else _TOLERANCE * (expected - start).norm() + rounding
+            if (weight - expected).norm() > allowed or not torch.equal(weight.isfinite(), expected.isfinite()):
                 return name
         return None
 
 
-def _is_linear(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> bool:
-    def changed(scale: float) -> torch.Tensor:
-        result = hook(scaled := gradient * scale)
-        return (scaled if result is None else result) / scale
-
-    with suppress(RuntimeError):  # It may need the real parameter's shape.
-        return torch.allclose(changed(2.0**-6), changed(2.0**6), rtol=1e-2)
-    return True
+class _NotPickled(Exception):
+    """The optimizer's state holds a value that pickle cannot write, or cannot read again."""
 
 
-def _stage_of(bounds: Sequence[int], name: str) -> int:
-    return sum(bound <= layer_of(name) for bound in bounds)
+def _through_pickle(state: object) -> Any:
+    pickler = SplitPickler()
+    try:
+        pickler.dump(state)
+        (loaded,) = unpickle_all(pickler.structure, [tensor.to("cpu", copy=True) for tensor in pickler.tensors])
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise _NotPickled(error) from None
+    return loaded
+
+
+def _symptom(error: Exception) -> str:
+    """Describe an error of the optimizer's. Any other is raised again."""
+    if isinstance(error, BadInput | OSError) or is_internal(error):
+        raise error
+    return f"{type(error).__name__} ({str(error)[:200]})"
+
+
+def _dealt_out(forms: Mapping[str, ParameterForm]) -> Division:
+    """Divide the parameters in two, so that each half has some with every number of dimensions."""
+    seen: Counter[int] = Counter()
+    division = {}
+    for name, form in forms.items():
+        seen[len(form.shape)] += 1
+        division[name] = seen[len(form.shape)] % 2
+    return division

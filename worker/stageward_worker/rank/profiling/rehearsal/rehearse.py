@@ -17,9 +17,11 @@ from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.profiling.rehearsal import building
 from stageward_worker.rank.profiling.rehearsal.chunking import check_chunking
 from stageward_worker.rank.profiling.rehearsal.data import Sample, ask_all
+from stageward_worker.rank.profiling.rehearsal.injected import is_scaled_as_sum
 from stageward_worker.rank.profiling.rehearsal.layers import LayerCheck
-from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck, StandIn
+from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck
 from stageward_worker.rank.profiling.rehearsal.side_channels import SideChannels, needed_change
+from stageward_worker.rank.profiling.rehearsal.stand_ins import ParameterForm
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.attributes import save_surroundings, surroundings_put_back
 from stageward_worker.sketches import Sketch, differ
@@ -43,7 +45,8 @@ def rehearse(
     theirs = ask_all(context, backwards=True) if is_second else {}
     sample = Sample(context)
     batch = Batch(step=1, training=True, upload=upload, read=sample.read)
-    findings = Findings()
+    changed_by_data = {(*change.path, change.attribute) for change in sample.changes}
+    findings = Findings(made_again=[], changed_by_data=sorted(changed_by_data))
     prints: list[Sketch] = []
     with surroundings_put_back(workload.source):
         if hosts.rank == 0:
@@ -79,7 +82,11 @@ class _Rehearsal:
         self._context, self._sample, self._batch, self._cancellation = context, sample, batch, cancellation
         self._job, self._workload, self._findings = context.job, context.workload, context.findings
         self._channels = SideChannels(context, self._findings)
-        self._stand_ins: dict[str, StandIn] = {}
+        self._forms: dict[str, ParameterForm] = {}
+        self._injecting: dict[int, str] = {}
+        """The layers that add a gradient of their own, each with its name."""
+        self._counts: list[float] = []
+        """What the loss has counted in the two micro-batches."""
         self._dense: set[str] = set()
         self._prints: dict[int, list[Sketch]] = {}
 
@@ -88,10 +95,11 @@ class _Rehearsal:
         self._sweep(self._workload.num_layers, partial(self._rehearse_layer, split=split))
         readers = [index for index in range(self._workload.num_layers) if self._channels.from_later(index)]
         self._sweep(len(readers), lambda trial: [self._channels.enter_again(trial)])
+        self._sweep(max(self._injecting, default=-1) + 1, self._check_injection)
         tied, findings = self._workload.tied, self._findings
         findings.sparse = {name: n for name, n in findings.sparse.items() if tied.get(name, name) not in self._dense}
         self._check_data_reads()
-        if self._stand_ins and not self._workload.is_built_in:
+        if self._forms and not self._workload.is_built_in:
             self._rehearse_optimizer()
         return [each for layer in self._prints.values() for each in layer]
 
@@ -119,6 +127,10 @@ class _Rehearsal:
             check_chunking(trial, self._sample.read(0)[1], self._channels.left, self._findings)
         check = LayerCheck(trial, self._findings, split=split)
         check.run()
+        if check.injects:
+            self._injecting[trial.index] = check.name
+        self._counts = [play.sums["loss"][1] for play in (check.first, check.second) if play.sums]
+        self._sample.check_reader(check.name, trial, check.first)
         if trial.index in (0, self._workload.num_layers - 1):
             self._sample.check_kept(check.name, partial(trial.play, "F0"))
         self._channels.leave(trial, check.first)
@@ -128,8 +140,25 @@ class _Rehearsal:
         self._dense |= {tied.get(name, name) for name in check.first.gradients.keys() - sparse.keys()}
         for name, parameter in trial.layer.named_parameters(str(trial.index)):
             if parameter.requires_grad and tied.get(name, name) == name:
-                self._stand_ins[name] = StandIn.of(name, parameter)
+                self._forms[name] = ParameterForm.of(parameter)
         return [check.first, check.second]
+
+    def _check_injection(self, trial: LayerTrial) -> list[Play]:
+        """Where the loss counts one term for each micro-batch, a mean over the micro-batch is a sum of its terms."""
+        needed = self._channels.needed_by(trial.index)
+        if name := self._injecting.get(trial.index):
+            if self._counts != [1, 1] and not is_scaled_as_sum(trial, self._counts[0], needed):
+                raise Check.BACKWARD.refusal(
+                    f"workload: {name} adds a gradient of its own in the backward, which does not grow with the "
+                    "micro-batch, as that of a mean does not. It would be divided by the step's count, and nearly "
+                    "vanish. Multiply that loss by the count that loss() returns, worked out from the layer's input."
+                )
+            self._findings.warn(
+                trial.index,
+                "adds a gradient of its own in the backward. That counts as part of the loss's sum, and is divided by "
+                "the step's count.",
+            )
+        return [trial.play("F0", given=needed)]
 
     def _note_readers_of_data(self, reach: Collection[int]) -> None:
         """Code that can reach what `microbatch` changes may read it in any step, even if it does not in the first."""
@@ -147,7 +176,7 @@ class _Rehearsal:
             self._sample.compare(answers, "once the layers and the loss have run")
 
     def _rehearse_optimizer(self) -> None:
-        check, left = OptimizerCheck(self._context, self._stand_ins, self._findings), self._channels.left
+        check, left = OptimizerCheck(self._context, self._forms, self._findings), self._channels.left
         check.run()
         self._note_readers_of_data(check.reach)
         if left and self._job.world_size > 1 and not check.is_same_with(left):

@@ -5,6 +5,7 @@ the optimizer to read. Leaving it does no harm. So each reader runs with and wit
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ from stageward.job import Job, is_csv
 from stageward.plans.builtin_schedules import stage_count
 from stageward.sizes import fixed_cut
 from stageward_worker.rank.comm.messages import shares_memory
+from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.layers import note_order_dependence
@@ -75,12 +77,16 @@ class SideChannels:
             self._writers.setdefault(change.place, [trial.index])
         self.left = list({change.place: change for change in (*outcome.around, *self._in_turn)}.values())
 
+    def needed_by(self, index: int) -> list[Change]:
+        """Return what the earlier layers leave, if this one may read it."""
+        return self._needed.get(index, [])
+
     def from_later(self, index: int) -> list[Change]:
         return [change for change in self.left if max(self._writers[change.place]) > index]
 
     def enter_again(self, trial: LayerTrial) -> Play:
         """Look for what this layer reads of the later ones, in the next micro-batch. Return its usual outcome."""
-        needed, later = self._needed.get(trial.index, []), self.from_later(trial.index)
+        needed, later = self.needed_by(trial.index), self.from_later(trial.index)
         usual = trial.play("F0", given=needed)
         if not (_gives(trial, [*later, *needed], usual) or trial.is_erratic(needed)):
             suspects = (each for each in later[:_MOST_SUSPECTS] if not _gives(trial, [each, *needed], usual))
@@ -154,7 +160,8 @@ def needed_change(changes: Sequence[Change], is_same_with: Callable[[Sequence[Ch
 def _gives(trial: LayerTrial, given: Sequence[Change], expected: Play) -> bool:
     try:
         return not trial.outputs_differ(trial.play("F0", given=given), expected)
-    except Exception:  # It has missed what it wanted to read.
+    except Exception as error:  # It has missed what it wanted to read.
+        raise_if_internal(error)
         return False
 
 
@@ -169,16 +176,20 @@ def _read_without_effect(trial: LayerTrial, left: Sequence[Change], expected: Pl
     filled = {change.place for change in trial.play("F0").around}
 
     def matters(changes: Sequence[Change]) -> bool:
-        spoiled = [change._replace(new=tree_map_only(torch.Tensor, _spoiled, change.new)) for change in changes]
+        """A layer that only looks at them, for a log or an assertion, may raise at a NaN, but not at other numbers."""
         # A play cannot undo a change to a tensor that was too large for it to copy.
         originals = [change._replace(new=change.owner.clone()) for change in changes if torch.is_tensor(change.owner)]
-        try:
-            return trial.outputs_differ(trial.play("F0", given=[*left, *spoiled]), expected)
-        except Exception:  # It may only look at them, for a log or an assertion.
-            return False
-        finally:
-            for change in originals:
-                change.redo()
+        for factor in (torch.nan, 0.5):
+            spoil = partial(_spoiled, factor=factor)
+            spoiled = [change._replace(new=tree_map_only(torch.Tensor, spoil, change.new)) for change in changes]
+            try:
+                return trial.outputs_differ(trial.play("F0", given=[*left, *spoiled]), expected)
+            except Exception as error:
+                raise_if_internal(error)
+            finally:
+                for change in originals:
+                    change.redo()
+        return True
 
     suspects = [change for change in suspects if change.place not in filled]
     if not (suspects and matters(suspects)):
@@ -186,10 +197,10 @@ def _read_without_effect(trial: LayerTrial, left: Sequence[Change], expected: Pl
     return next((change for change in suspects[-_MOST_SUSPECTS:] if matters([change])), suspects[0])
 
 
-def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
+def _spoiled(tensor: torch.Tensor, factor: float) -> torch.Tensor:
     """Return other values in the same form. Indices stay within their range."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.detach() * torch.nan
+        return tensor.detach() * factor
     every_other = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 2 == 1
     return tensor ^ every_other if tensor.dtype == torch.bool else tensor * every_other
 
@@ -203,6 +214,8 @@ class UsedParameters(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # The compiler traces this method too, and could not follow the rest of it.
+            return result
         if torch.is_tensor(result) or isinstance(result, float) or type(result) is tuple or "_foreach_" in str(func):
             self.found |= {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)}
         return result

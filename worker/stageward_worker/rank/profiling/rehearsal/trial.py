@@ -3,17 +3,19 @@
 import copy
 import pickle
 import random
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import nn
 
 from stageward.checks import Check
-from stageward_worker.rank.comm.messages import Buffer, Message
+from stageward_worker.rank.comm.messages import Buffer, Message, put_together
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.parallel.data_access import data_of
@@ -62,6 +64,15 @@ class Play:
         return " or ".join(list(names)[:_MOST_NAMED]) or None
 
 
+class Variation(NamedTuple):
+    """Makes another micro-batch of the usual one."""
+
+    of_values: Callable[[Any], Any] = lambda values: values
+    """Is applied to the layer's inputs, and to the target."""
+    changes: Sequence[Change] = ()
+    """Are made after those of `microbatch`."""
+
+
 class LayerTrial:
     """One layer as a stage of its own, with its inputs for micro-batches 0 and 1."""
 
@@ -107,8 +118,10 @@ class LayerTrial:
         thorough: bool = False,
         own_products: bool = False,
         chunk_tokens: int | None = None,
+        variation: Variation | None = None,
+        calls: Iterable[Callable[[], object]] = (),
     ) -> Play:
-        """Run ops such as "F0 F1 B0 B1". The op "E" switches to evaluation and back.
+        """Run ops such as "F0 F1 B0 B1". "E" switches to evaluation and back, and "C" makes the next of the `calls`.
 
         The `given` changes are made first. The outputs' gradients are random, times `scale`. A `thorough` play compares
         every parameter with its copy, where others go by the signs of a change.
@@ -117,6 +130,11 @@ class LayerTrial:
         findings = Findings(loss_chunk_tokens=chunk_tokens or self.context.findings.loss_chunk_tokens)
         stage = Stage({self.index: self.layer}, replace(self.context, job=job, findings=findings))
         batch, outcome = replace(self._batch, watch=watch or nullcontext(), loss_scale=scale), Play()
+        sources = self._sources
+        if variation:
+            batch = replace(batch, read=partial(self._read_varied, variation))
+            sources = [source and self._varied(source, variation) for source in sources]
+        calls = iter(calls)
         versions = {name: parameter._version for name, parameter in self.parameters.items()}
         data_access.touched.clear()
         try:
@@ -125,9 +143,11 @@ class LayerTrial:
             with using_own_products(self.layer) if own_products else nullcontext():
                 for op in ops.split():
                     if op[0] == "F":
-                        self._forward(stage, batch, int(op[1]), outcome)
+                        self._forward(stage, batch, int(op[1]), sources[int(op[1])], outcome)
                     elif op[0] == "B":
                         self._backward(stage, int(op[1]), scale, outcome, split=split)
+                    elif op == "C":
+                        next(calls)()
                     else:
                         with evaluation_mode([self.layer]):
                             pass
@@ -135,6 +155,15 @@ class LayerTrial:
         finally:
             self._put_back(versions)
         return outcome
+
+    def values_in_reach(self) -> list[Change]:
+        """Return the attributes of the layer and of the surroundings, as the forward of micro-batch 0 finds them."""
+        assert self._batch.read
+        self._batch.read(0)
+        values = [*self.own.birth.values(), *self.around.values()]
+        for change in list(self.around.changes()):
+            change.undo()
+        return values
 
     def is_erratic(self, given: Sequence[Change] = ()) -> bool:
         """Whether two equal plays differ, so that comparing others tells nothing. Only a waiver admits such a layer."""
@@ -155,10 +184,23 @@ class LayerTrial:
                 return name
         return None
 
-    def _forward(self, stage: Stage, batch: Batch, number: int, outcome: Play) -> None:
+    def _read_varied(self, variation: Variation, number: int) -> tuple[Any, Any]:
+        assert self._batch.read
+        inputs, target = self._batch.read(number)
+        for change in variation.changes:
+            change.redo()
+        return variation.of_values(inputs), variation.of_values(target)
+
+    def _varied(self, source: Buffer, variation: Variation) -> Buffer:
+        slots = zip(source.views, source.layout.slots, strict=True)
+        tensors = (view.detach().requires_grad_(slot.requires_grad) for view, slot in slots)
+        values = variation.of_values(put_together(source.layout.structure, tensors))
+        return packed(Message.of(values, self.context.device), self.context.device)
+
+    def _forward(self, stage: Stage, batch: Batch, number: int, source: Buffer | None, outcome: Play) -> None:
         assert batch.read
         batch.read(number)  # Whatever `microbatch` leaves in the surroundings is there for every layer.
-        source, stage.loss_sum, stage.loss_terms = self._sources[number], 0, 0
+        stage.loss_sum = stage.loss_terms = 0
         if message := stage.forward(batch, number, copied(source) if source else None):
             outcome.messages[number] = packed(message, self.context.device)
             outcome.outputs[number] = sketches([repr(message.layout.structure), message.tensors])
