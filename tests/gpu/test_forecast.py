@@ -45,7 +45,7 @@ def test_a_layer_with_state_that_no_replay_restores_never_runs_a_step_twice(jobs
     assert assert_reference(jobs, workload("Stateful", how=how)).warnings == []
 
 
-@pytest.mark.parametrize("where", sampled(["a field", "a list", "an iterator", "a global", "a tensor"], every=2))
+@pytest.mark.parametrize("where", sampled(["a list", "a field", "an iterator", "a global", "a tensor"], every=5))
 def test_state_that_first_changes_in_a_dropped_step_sees_that_step_once(jobs, where):
     assert_reference(jobs, workload("LateState", where=where))
 

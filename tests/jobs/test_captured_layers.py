@@ -34,7 +34,15 @@ def test_a_layer_that_torch_traces_gives_the_reference(jobs, kind):
     assert result.incidents == []
 
 
-def test_the_state_of_scripted_layers_survives_a_killed_rank_and_a_resume_on_another_cut(jobs):
+def test_the_state_of_a_scripted_layer_survives_a_killed_rank(jobs):
+    work = workload("scripted state", "scripted submodule")
+    result = jobs.run(killed(jobs, work, step=3), 1, steps=STEPS)
+    assert_reference(result, work)
+    assert [incident["kind"] for incident in result.incidents] == ["rank_died"]
+
+
+@pytest.mark.full
+def test_the_state_of_all_kinds_survives_a_killed_rank_and_a_resume_on_another_cut(jobs):
     work = workload(*STATEFUL, *SCRIPTED)
     options = {"steps": STEPS, "eval": {"every_steps": 2, "microbatches": 1}}
     result = jobs.run(killed(jobs, work, step=3), checkpoint={"every_steps": 2}, **options)
