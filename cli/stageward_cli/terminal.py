@@ -13,6 +13,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from stageward_coordinator.tokens import Tokens
+
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
@@ -28,6 +30,13 @@ def plain(text: str) -> str:
 
 def say(text: str, style: str | None = None) -> None:
     err.print(plain(text), style=style)
+
+
+def dashboard_link(url: str, job: str, token: str) -> str:
+    """The link to a job's page, for `say`. Only a terminal gets the operator's `token`, and a log gets the viewer's."""
+    # Rich's own `is_terminal` would obey FORCE_COLOR, which CI logs often have.
+    shown = token if err.file.isatty() else Tokens(token).by_role["viewer"]
+    return f"{url}/jobs/{job}#token={shown}"
 
 
 def show(text: str) -> None:

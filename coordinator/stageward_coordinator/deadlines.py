@@ -15,6 +15,7 @@ WorkLimit = Literal["startup_s", "compute_s", "eval_s", "checkpoint_s"]
 # Set by the job, under `timeouts`. One piece of a rank's own work that takes longer is `stuck_compute`. `node_s` is how
 # long a silent node whose job stands still has until it is `node_lost`. `transfer_s` runs from when all its ranks have
 # started a transfer, or from when its bytes last moved, until it is `stuck_transfer`. Its size adds to that.
+# A rank that the system has suspended for `frozen_s` is `rank_frozen`. A script has only the limits that it sets.
 WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.IDLE: "startup_s",
     Phase.STARTING: "startup_s",
@@ -35,7 +36,6 @@ WORK_LIMITS: dict[Phase, WorkLimit] = {
 FRESH_REPORT_S = 0.8  # An older report is no evidence of a hang.
 SILENT_NODE_S = 1.5  # The node then gets no new ranks, and no transfer of its jobs is blamed.
 SILENT_RANK_S = 2.0  # The dashboard then shows the rank as silent.
-FROZEN_S = 1.5  # A rank that the system has suspended for this long is `rank_frozen`.
 GONE_S, CLOSED_S = 1.0, 2.0  # A standstill with a detached agent is `node_lost`, if its port or its ranks' are closed.
 
 # How long anything else may take.
@@ -65,11 +65,18 @@ SIDE_STREAM_S = (
 IN_DRIVER_S = 5.0  # A host that issues one op for this long is taken to wait in the driver for an earlier transfer.
 SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that all fresh reports of waits overlap.
 SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
+SCRIPT_NODE_S = (
+    10.0  # In place of an unset `node_s`, once the agent's port is closed or a rank of the script has failed.
+)
+SCRIPT_TIME_OUT_S = 15.0  # For torch to raise by itself, once the time-out of a process group has passed.
+SCRIPT_GROUP_S = 1800.0  # In place of that time-out, for a script that has no process group. It is torch's default.
 
 # How long work may be slow before anyone is told.
 LEAST_WORK_S = 1.0  # Work that has lasted less is never slow or overdue.
 SLOW_COMPUTE_S = 3.0  # The least time before a `slow_compute` alert, unless half the limit is less.
 SLOW_SCRIPT_S = 10.0  # The same for a script's rank, whose work is a whole step and not one op.
+SLOWEST_SCRIPT_S = 60.0  # However long its steps are, a script's alert comes no later.
+SUSPENDED_SCRIPT_S = 1.5  # For a script's rank that is suspended.
 STRAGGLER_S = 2.0  # For how long a rank must have been slow to be a `straggler`.
 
 # How long a quarantine lasts.

@@ -184,6 +184,7 @@ class Timeouts(Section):
     or one optimizer step, and `eval_s` one op of an evaluation. `checkpoint_s` limits a snapshot, a checkpoint or
     saving the model. `node_s` limits the silence of a node's agent while the job makes no progress. `transfer_s`
     limits a transfer in which no byte moves, and a link between two nodes may be down for three times as long.
+    `frozen_s` limits how long a rank may be suspended, as by a debugger.
     """
 
     startup_s: Positive = 600
@@ -192,6 +193,7 @@ class Timeouts(Section):
     checkpoint_s: Positive = 600
     node_s: Positive = 10
     transfer_s: Positive = 1.25
+    frozen_s: Positive = 1.5
 
 
 class Fault(Section):
@@ -290,10 +292,15 @@ class Job(JobFile):
         """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
         later = "waive", "skip_non_finite", "epochs", "tensorboard", "compile"
         unused: dict[str, Any] = {key: True for key in later if not getattr(self, key)}
-        for name, key in (("pipeline", "min_ranks"), ("data_parallel", "min_ranks"), ("timeouts", "transfer_s")):
+        for name, key in (
+            ("pipeline", "min_ranks"),
+            ("data_parallel", "min_ranks"),
+            ("timeouts", "transfer_s"),
+            ("timeouts", "frozen_s"),
+        ):
             section = getattr(self, name)
             if getattr(section, key) == type(section).model_fields[key].default:
-                unused[name] = {key}
+                unused.setdefault(name, set()).add(key)
         job = self.model_copy(update={"max_recoveries": RECOVERIES_IN_A_ROW}) if self.max_recoveries is None else self
         return hashlib.sha256(f"{folder} {job.model_dump_json(exclude=unused)}".encode()).hexdigest()
 

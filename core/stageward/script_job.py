@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from stageward.errors import BadInput
 from stageward.finetuning import Arguments
-from stageward.job import MAX_RANKS, Environment, Job, JobFile, Name, Timeouts, Upload, Verbatim, check_job_extent
+from stageward.job import MAX_RANKS, Environment, Job, JobFile, Name, Upload, Verbatim, check_job_extent
 from stageward.schema import AnyCase, Count, Index, Positive, Section, Text
 
 _as_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
@@ -24,7 +24,8 @@ class Script(Section):
     """What every rank runs, as under torchrun, on `nodes` nodes with `ranks_per_node` ranks each.
 
     `command` is what follows `python`, such as `[train.py, --lr, "3e-4"]` or `[-m, package.train]`. With `no_python` it
-    is any program. A rank that is told to stop is killed after `shutdown_s`.
+    is any program. A rank that is told to stop is killed after `shutdown_s`. With `watch_only`, hangs are told
+    of, and the script is never ended or restarted for one.
     """
 
     command: Annotated[tuple[Verbatim, ...], _as_words, Field(min_length=1)]
@@ -37,6 +38,7 @@ class Script(Section):
     master_port: Annotated[Count, Field(le=65535)] | None = None
     """If this is left out, each attempt gets a free one."""
     shutdown_s: Positive = 30
+    watch_only: bool = False
 
     @property
     def is_program(self) -> bool:
@@ -49,14 +51,22 @@ class Script(Section):
         return None if self.is_program or self.command[0].startswith("-") else self.command[0]
 
 
-class ScriptTimeouts(Timeouts):
-    """How many seconds ranks may wait for one that does not arrive, by what that one is doing.
+class ScriptTimeouts(Section):
+    """Limits in seconds, at which a script that only seems to hang is ended. It has none but those that are given.
 
-    `startup_s` holds while it imports or compiles, `eval_s` while it evaluates, `checkpoint_s` while it saves, and
-    `compute_s` otherwise. `transfer_s` limits an op that all have entered and in which no byte moves.
+    Four limit how long ranks may wait for one that does not arrive: `startup_s` while that one imports or compiles,
+    `eval_s` while it evaluates, `checkpoint_s` while it saves, and `compute_s` otherwise. `node_s` limits the silence
+    of a node's agent, `transfer_s` an op that all have entered and in which no byte moves, and `frozen_s` how long a
+    rank may be suspended.
     """
 
-    transfer_s: Positive = 10
+    startup_s: Positive | None = None
+    compute_s: Positive | None = None
+    eval_s: Positive | None = None
+    checkpoint_s: Positive | None = None
+    node_s: Positive | None = None
+    transfer_s: Positive | None = None
+    frozen_s: Positive | None = None
 
 
 class ScriptJob(JobFile):

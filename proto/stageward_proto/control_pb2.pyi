@@ -553,7 +553,7 @@ class CheckpointList(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ScriptReport(_message.Message):
-    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule")
+    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase")
     class GroupsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -570,6 +570,7 @@ class ScriptReport(_message.Message):
     ABORTED_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_S_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     DETAILED_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -579,6 +580,7 @@ class ScriptReport(_message.Message):
     MOTIONLESS_S_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     IN_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    SURE_PHASE_FIELD_NUMBER: _ClassVar[int]
     watched: bool
     place: Place
     samples: int
@@ -588,6 +590,7 @@ class ScriptReport(_message.Message):
     aborted: bool
     stopping: bool
     blocked_s: float
+    timeout_s: float
     detailed: bool
     ops: _containers.RepeatedCompositeFieldContainer[CommOp]
     groups: _containers.MessageMap[str, CommGroup]
@@ -597,7 +600,8 @@ class ScriptReport(_message.Message):
     motionless_s: float
     stack: str
     in_schedule: bool
-    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ...) -> None: ...
+    sure_phase: str
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("file", "line")
@@ -650,12 +654,14 @@ class CommOp(_message.Message):
     def __init__(self, kind: _Optional[_Union[CommOp.Kind, str]] = ..., state: _Optional[_Union[CommOp.State, str]] = ..., group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., shape: _Optional[str] = ..., bytes: _Optional[int] = ..., waited: bool = ..., connecting: bool = ...) -> None: ...
 
 class CommGroup(_message.Message):
-    __slots__ = ("title", "members")
+    __slots__ = ("title", "members", "members_unknown")
     TITLE_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     title: str
     members: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ...) -> None: ...
+    members_unknown: bool
+    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., members_unknown: bool = ...) -> None: ...
 
 class Trouble(_message.Message):
     __slots__ = ("kind", "text", "mended")

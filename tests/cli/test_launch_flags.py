@@ -29,8 +29,18 @@ def test_flags_abbreviations_and_variables_make_the_job(monkeypatch):
     monkeypatch.setenv("PET_MODULE", "1")
     job = read("--nproc 8 --standalone --set timeouts.compute_s=10 --set env.A=no pkg.train --set x --r --json").job
     assert (job.script.command, job.world_size) == (("-m", "pkg.train", "--set", "x", "--r", "--json"), 8)
-    assert (job.max_recoveries, job.timeouts.compute_s, job.timeouts.transfer_s, job.env) == (4, 10, 10, {"A": "no"})
+    assert (job.max_recoveries, job.timeouts.compute_s, job.timeouts.transfer_s, job.env) == (4, 10, None, {"A": "no"})
     assert read("--max_restarts=0 pkg.train").job.max_recoveries == 0
+
+
+def test_watch_only_is_a_flag_of_ours_and_a_key():
+    lines = (
+        "train.py --watch-only",
+        "--watch-only train.py",
+        "--watch_only train.py",
+        "--set script.watch_only=true train.py",
+    )
+    assert [read(line).job.script.watch_only for line in lines] == [False, True, True, True]
 
 
 @pytest.mark.parametrize(

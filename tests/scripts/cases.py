@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -213,6 +214,47 @@ def killed_while_another_saves():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def killed_as_another_begins_to(save):
+    dist.barrier()
+    if rank == int(os.environ.get("DYING", 1)):
+        os.kill(os.getpid(), signal.SIGKILL)
+    save()
+    time.sleep(FOR_EVER)
+
+
+def fails_during_a_save():
+    class Slow:
+        def __reduce__(self):
+            time.sleep(5)
+            return int, ()
+
+    killed_as_another_begins_to(lambda: torch.save(Slow(), os.environ["SAVED"] + ".draft") or publish())
+
+
+def fails_while_a_file_is_written():
+    def spill():
+        with open(os.environ["SAVED"] + ".draft", "wb", buffering=0) as file:
+            for _ in range(10):
+                file.write(b"weights")
+                time.sleep(0.5)
+        publish()
+
+    killed_as_another_begins_to(spill)
+
+
+def fails_while_a_thread_saves():
+    killed_as_another_begins_to(threading.Thread(target=save_slowly).start)
+
+
+def fails_and_saves_on_sigterm():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(save_slowly()))
+    killed_as_another_begins_to(lambda: None)
+
+
+def publish():
+    os.rename(os.environ["SAVED"] + ".draft", os.environ["SAVED"])
+
+
 def save_slowly():
     time.sleep(9)
     open(os.environ["SAVED"], "w").close()
@@ -266,7 +308,8 @@ def compiled():
 if __name__ == "__main__":
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group(BACKEND)
+    timeout_s = os.environ.get("TIMEOUT_S")
+    dist.init_process_group(BACKEND, timeout=timeout_s and timedelta(seconds=float(timeout_s)))
     globals()[sys.argv[1]]()
     if dist.is_initialized():
         dist.destroy_process_group()

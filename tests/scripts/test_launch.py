@@ -2,19 +2,21 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 
+import httpx
 import psutil
 import pytest
 
 from stageward_worker.entry_points import PRELOADED_PACKAGES
 from tests.support.harness import ROOT, wait_until
 from tests.support.processes import STAGEWARD, all_gone, free_port, stageward
-from tests.support.scripts import CASES, script_job
+from tests.support.scripts import CASES, HEALTHY, script_job
 
 pytestmark = pytest.mark.processes
 
@@ -134,6 +136,79 @@ def test_a_restart_is_warm_only_where_the_script_cannot_tell(write, first, words
     assert [each["env"]["WAS_LOADED"] for each in ranks] == ["False"] * 2 + [str(is_warm)] * 4
     assert len({each["env"]["DRAWN"] for each in ranks}) == 6
     assert all(each | {"env": None} == ranks[0] | {"env": None} for each in ranks)
+
+
+@pytest.mark.parametrize(
+    ("change", "restarted"),
+    [
+        ("sys.path.insert(0, 'vendor')", "vendored cold"),
+        pytest.param("sys.path.append('vendor')", "installed warm", marks=pytest.mark.full),
+    ],
+)
+def test_a_restart_gets_the_copy_of_a_library_that_the_script_has_put_on_its_path(write, tmp_path, change, restarted):
+    """The script takes the folder off its path again, and dies before any report could tell of it."""
+    (tmp_path / "vendor").mkdir()
+    write("COPY = 'vendored'", "vendor/psutil.py")
+    write(
+        "import os, sys, time\nstart = 'warm' if 'torch' in sys.modules else 'cold'\nimport torch\ntime.sleep(0.5)\n"
+        f"{change}\nimport psutil\nsys.path.remove('vendor')\nprint(getattr(psutil, 'COPY', 'installed'), start)\n"
+        "os._exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    )
+    result = stageward("launch", "--max-restarts=1", "train.py")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, restarted)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "fails_during_a_save",
+        *(
+            pytest.param(case, marks=pytest.mark.full)
+            for case in ("fails_while_a_file_is_written", "fails_while_a_thread_saves", "fails_and_saves_on_sigterm")
+        ),
+    ],
+)
+def test_a_job_that_fails_lets_a_save_finish(write, tmp_path, case):
+    result = stageward("launch", "--nproc-per-node=2", "--set", f"env.SAVED={tmp_path}/saved", CASES, case)
+    assert (result.returncode, "Rank died" in result.stderr, (tmp_path / "saved").exists()) == (1, True, True)
+
+
+@pytest.mark.full
+def test_a_save_on_another_node_may_finish_too(write, tmp_path):
+    words = ["--nnodes=2", "--master-port", free_port(), "--set", f"env.SAVED={tmp_path}/saved", "--set", "env.DYING=0"]
+    with start(*words, CASES, "fails_during_a_save") as first:
+        second = stageward("launch", *words, "--node-rank=1", CASES, "fails_during_a_save")
+        first.communicate(timeout=60)
+    assert (first.returncode, second.returncode, (tmp_path / "saved").exists()) == (1, 1, True)
+
+
+def test_a_log_gets_a_link_that_can_change_nothing(write):
+    write("input()")
+    command = [*STAGEWARD, "launch", "train.py"]
+    options = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"FORCE_COLOR": "1"}}
+    with subprocess.Popen(command, text=True, **options) as process:
+        url, job, token = re.search(r"(http://\S+)/jobs/(\w+)#token=(\S+)", process.stderr.readline()).groups()
+        with httpx.Client(headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http:
+            answers = http.get(f"{url}/api/v1/jobs/{job}"), http.post(f"{url}/api/v1/jobs/{job}/stop")
+        process.communicate("\n", timeout=60)
+    assert ([answer.status_code for answer in answers], process.returncode) == ([200, 403], 0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("silent", ["first", "other"])
+def test_a_launcher_that_is_suspended_for_long_ends_nothing(write, tmp_path, silent):
+    words = ["--nnodes=2", "--master-port", free_port(), HEALTHY, "works_until_told", tmp_path / "told"]
+    with start(*words) as first, start("--node-rank=1", *words) as other:
+        assert first.stdout.readline() == other.stdout.readline() == "ready\n"
+        suspended, telling = (first, other) if silent == "first" else (other, first)
+        suspended.send_signal(signal.SIGSTOP)
+        assert any("has been silent" in line for line in telling.stderr)
+        with pytest.raises(subprocess.TimeoutExpired):
+            telling.wait(35)
+        suspended.send_signal(signal.SIGCONT)
+        (tmp_path / "told").touch()
+        said = [process.communicate(timeout=60)[1] for process in (first, other)]
+    assert (first.returncode, other.returncode) == (0, 0), said
 
 
 @pytest.mark.full

@@ -3,11 +3,17 @@
 from tests.support.harness import ROOT
 
 CASES = ROOT / "tests/scripts/cases.py"
+HEALTHY = ROOT / "tests/scripts/healthy.py"
 
 
-def script_job(*command, ranks=2, nodes=1, restarts=0, env=(), **timeouts):
+def script_job(*command, ranks=2, nodes=1, restarts=0, env=(), watch_only=False, **timeouts):
     return {
-        "script": {"command": list(map(str, command)), "nodes": nodes, "ranks_per_node": ranks},
+        "script": {
+            "command": list(map(str, command)),
+            "nodes": nodes,
+            "ranks_per_node": ranks,
+            "watch_only": watch_only,
+        },
         "max_recoveries": restarts,
         "timeouts": timeouts,
         "env": {"GLOO_SOCKET_IFNAME": "lo", **dict(env)},
@@ -48,7 +54,7 @@ HANGS = {
 
 def assert_diagnosed(jobs, case, expected, env=()):
     ranks, kind, culprit, rank, mark = expected
-    limits = {"compute_s": 3} if kind == "stuck_compute" else {}
+    limits = {"stuck_compute": {"compute_s": 3}, "rank_frozen": {"frozen_s": 1.5}}.get(kind, {})
     result = run_script(jobs, CASES, case, ranks=ranks, env=env, **limits)
     assert result.culprits == [(kind, culprit, "fail")], result.record["reason"]
     assert_named(result.incidents[0], rank, mark)

@@ -123,6 +123,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
             "run_id": given.rdzv_id or None,
             "master_port": rendezvous.address.port or None if has_port else None,
             "shutdown_s": max(_number("--shutdown-timeout", shutdown), 0.001) if shutdown else None,
+            "watch_only": given.watch_only,
         },
         "output": given.log_dir or None,
         "max_recoveries": _number("--max-restarts", given.max_restarts),
@@ -159,11 +160,13 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 def _parser() -> _Parser:
     parser = _Parser(
         prog="stageward launch",
-        usage="%(prog)s [--json] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
+        usage="%(prog)s [--json] [--watch-only] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
         description="Run a script as torchrun does, and name the cause if it hangs. Flags may have _ for -, and each "
         "has a variable such as PET_NNODES.",
     )
     parser.add_argument("--json", action="store_true", help="Print only the job's record on standard output.")
+    help = "Tell of hangs, and never end or restart the script for one."
+    parser.add_argument("--watch-only", action="store_true", help=help)
     help = "Override a key of the job, such as timeouts.compute_s=10."
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
 

@@ -1,48 +1,25 @@
 """Brings the nodes of one `stageward launch` together, at the only address that they all know.
 
-The first node listens there until all have come, and then frees the port for the script. Each other node shows the
-token, learns its number and where the coordinator is, and stays connected in order to hear how the job has ended.
+The first node listens there until all have come, and then frees the port for the script. Each other node proves that it
+has the token, learns its number and where the coordinator is, and stays connected to hear how the job has ended.
 """
 
 import asyncio
-import hmac
 import ipaddress
 import json
 import socket
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from stageward.addresses import Address
 from stageward.errors import BadInput, Unreachable
 from stageward_cli.launch.flags import LaunchRequest, RendezvousFlags
+from stageward_cli.launch.peers import GREETING_S, Peer, WrongToken
 
-_RETRY_S, _GREETING_S = 0.2, 5.0
+_RETRY_S = 0.2
 _MOST_BYTES = 64 << 20
 _NO_TOKEN = "Give all nodes the same STAGEWARD_TOKEN, or one home folder, where they share a file that holds it."
-
-
-class Peer(NamedTuple):
-    """The connection between the first node and another, which carries lines of JSON."""
-
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-    def tell(self, **message: object) -> None:
-        if not self.writer.is_closing():
-            self.writer.write(json.dumps(message).encode() + b"\n")
-
-    async def hear(self, timeout_s: float | None) -> dict[str, Any]:
-        """Return nothing if the other end has gone, is silent, or is no Stageward."""
-        with suppress(OSError, ValueError, RecursionError):
-            message = json.loads(await asyncio.wait_for(self.reader.readline(), timeout_s))
-            return message if isinstance(message, dict) else {}
-        return {}
-
-    async def close(self) -> None:
-        self.writer.close()
-        with suppress(OSError):
-            await asyncio.wait_for(self.writer.wait_closed(), _GREETING_S)
 
 
 def try_to_host(rendezvous: RendezvousFlags) -> socket.socket | None:
@@ -73,14 +50,16 @@ async def gather(listener: socket.socket, request: LaunchRequest, token: str) ->
     wanted, peers, changed = range(1, request.job.script.nodes), dict[int, Peer](), asyncio.Event()
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        hello = await (peer := Peer(reader, writer)).hear(_GREETING_S)
+        peer = Peer(reader, writer)
+        hello = await peer.hear(GREETING_S) if await peer.admit(token) else None
+        if not hello:
+            writer.close()
+            return
         for gone in [number for number, earlier in peers.items() if earlier.reader.at_eof()]:
             del peers[gone]
         free = [number for number in wanted if number not in peers]
         number = hello.get("node_rank") or next(iter(free), None)
-        if not hmac.compare_digest(str(hello.get("token")).encode(errors="replace"), token.encode()):
-            peer.tell(refused_token=True)
-        elif hello.get("job") != (ours := _terms(request)):
+        if hello.get("job") != (ours := _terms(request)):
             peer.tell(refusal=f"All nodes need the same {', '.join(ours)}. The first has {json.dumps(ours)}.")
         elif number is None or number not in free:
             peer.tell(refusal=f"--node-rank: the job already has a node {hello.get('node_rank') or 'in each place'}.")
@@ -112,16 +91,21 @@ async def join(request: LaunchRequest, token: str) -> tuple[Peer, dict[str, Any]
     deadline = time.monotonic() + patience_s
     while (left_s := deadline - time.monotonic()) > 0:
         try:
-            first = Peer(*await asyncio.wait_for(asyncio.open_connection(*address, limit=_MOST_BYTES), _GREETING_S))
+            first = Peer(*await asyncio.wait_for(asyncio.open_connection(*address, limit=_MOST_BYTES), GREETING_S))
         except OSError:
             await asyncio.sleep(_RETRY_S)
             continue
-        first.tell(token=token, node_rank=request.rendezvous.node_rank, job=_terms(request))
-        if "node_rank" in (answer := await first.hear(left_s)):
+        answer: dict[str, Any] = {}
+        try:
+            if await first.introduce(token):
+                first.tell(node_rank=request.rendezvous.node_rank, job=_terms(request))
+                answer = await first.hear(left_s) or {}
+        except WrongToken as error:
+            first.writer.close()
+            raise Unreachable(f"The first node, at {address}, {error}. {_NO_TOKEN}") from None
+        if "node_rank" in answer:
             return first, answer
         first.writer.close()
-        if "refused_token" in answer:
-            raise Unreachable(f"The first node, at {address}, has refused the token. {_NO_TOKEN}")
         if "refusal" in answer:
             raise BadInput(str(answer["refusal"]))
         await asyncio.sleep(_RETRY_S)

@@ -65,6 +65,11 @@ class JobView:
         return all(view.node_is_heard for view in self.unusual)
 
     @property
+    def closed_node_s(self) -> float:
+        """How long a silent node whose agent's port is closed has until it is lost, whatever the job does."""
+        return self.timeouts.node_s
+
+    @property
     def has_resumed(self) -> bool:
         """Whether every rank has connected and restored its state."""
         return all(view.has_resumed for view in self.ranks)

@@ -50,6 +50,8 @@ def pairs_to_try(job: JobView, diagnosis: Diagnosis | None, witnesses: Sequence[
 def review(job: JobView, diagnosis: Diagnosis | None) -> Review:
     if diagnosis and diagnosis.incident.kind not in ("stuck_transfer", "unexplained_stall"):
         return Review(diagnosis)
+    if diagnosis and diagnosis.has_timed_out:
+        return Review(next(_broken(job, deadlines.LINK_ERROR_S), diagnosis))
     patience_s = job.timeouts.transfer_s
     if diagnosis and (ends := [job.ranks[rank] for rank in diagnosis.ends]):
         quiet_s = min(view.quiet_s for view in ends)
@@ -60,7 +62,8 @@ def review(job: JobView, diagnosis: Diagnosis | None) -> Review:
                 f"Slow link: transfers {where} take far longer than they did. Their bytes move, so the job goes on."
             )
             return Review(None, warning * (quiet_s < deadlines.REST_S and len(nodes) > 1))
-    if (diagnosis or job.idle_s > patience_s) and (broken := next(_broken(job), None)):
+    outage_s = deadlines.OUTAGE_FACTOR * patience_s
+    if (diagnosis or job.idle_s > patience_s) and (broken := next(_broken(job, outage_s), None)):
         return Review(broken)
     return Review(None if diagnosis and _may_yet_arrive(job, diagnosis) else diagnosis)
 
@@ -86,11 +89,11 @@ def _are_sound(job: JobView) -> bool:
     )
 
 
-def _broken(job: JobView) -> Iterator[Diagnosis]:
+def _broken(job: JobView, limit_s: float) -> Iterator[Diagnosis]:
+    """Blame a node whose links have been down for longer than `limit_s`."""
     ranks_on = Counter(view.node for view in job.ranks)
     heard = {view.node for view in job.ranks if view.node_is_heard}
     down = {pair: state.for_s for pair, state in job.links.items() if state and not state.up}
-    limit_s = deadlines.OUTAGE_FACTOR * job.timeouts.transfer_s
     if not (own := sorted(pair for pair, for_s in down.items() if for_s > limit_s and heard.issuperset(pair))):
         return
     unreached: dict[str, set[str]] = {}

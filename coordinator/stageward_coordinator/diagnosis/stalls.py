@@ -57,6 +57,8 @@ def _patience_s(job: JobView, view: RankView) -> float:
         limits.append(deadlines.FORK_SERVER_S)
     if view.working_s is not None or view.state.silent_s > deadlines.SILENT_RANK_S:
         limits.append(2 * job.work_limit(view).seconds)
+    if view.state.stopped_s:
+        limits.append(timeouts.frozen_s)
     if report.saving_s:
         limits.append(timeouts.checkpoint_s)
     if view.current and view.phase in (Phase.CONNECTING, Phase.PROBING):

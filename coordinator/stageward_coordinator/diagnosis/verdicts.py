@@ -41,6 +41,8 @@ class Diagnosis:
     ends: tuple[int, ...] = ()
     """The ranks that take part in the transfer or the collective that hangs."""
     bad_node: BadNode | None = None
+    has_timed_out: bool = False
+    """Whether the ranks' own time-out has passed, so that there is no use in waiting for a link."""
 
     @property
     def culprits(self) -> tuple[int, ...]:
@@ -169,7 +171,7 @@ def _why_lost(job: JobView, view: RankView, rest: _TheRest) -> str | None:
         return "its agent was replaced, and its ranks ended with the old one"
     tries = rest.tries.get(view.node, [])
     is_gone = any(state.refused for state in tries)
-    patience_s = job.timeouts.node_s * (1 if is_gone else deadlines.OUTAGE_FACTOR)
+    patience_s = job.closed_node_s if is_gone else deadlines.OUTAGE_FACTOR * job.timeouts.node_s
     if tries and all(not state.up and min(state.for_s, view.node_silent_s) > patience_s for state in tries):
         return f"it has been silent for {view.node_silent_s:.1f} s, and no other node can reach it either"
     if rest.is_busy:
@@ -205,7 +207,7 @@ def _stalls(job: JobView) -> Iterator[Diagnosis]:
 
 def _frozen_ranks(job: JobView) -> Iterator[Diagnosis]:
     for view in job.unusual:
-        if (stopped_s := view.state.stopped_s) > deadlines.FROZEN_S:
+        if (stopped_s := view.state.stopped_s) > job.timeouts.frozen_s:
             text = f"{who(view)} has been suspended for {stopped_s:.1f} s. It was last seen {doing(job, view)}."
             yield Diagnosis(blame(job, "rank_frozen", view, f"Rank frozen {when(view)}: {text}", stopped_s))
 
@@ -241,7 +243,7 @@ def _long_work(job: JobView, least_s: float) -> Iterator[tuple[RankView, float]]
     """
     least_s = max(least_s, deadlines.LEAST_WORK_S)
     for view in job.ranks:
-        if view.longest_age_s + view.silent_s <= least_s or view.done or view.state.obstacle:
+        if view.longest_age_s + view.silent_s <= least_s or view.done or view.state.obstacle or view.state.stopped_s:
             continue
         if (busy_s := (view.working_s or 0.0) + view.silent_s) > least_s:
             yield view, busy_s

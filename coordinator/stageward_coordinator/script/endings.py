@@ -9,37 +9,36 @@ from stageward.topology import name_ranks
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.explanations import who
 from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import describe_exit
+from stageward_coordinator.diagnosis.verdicts import Diagnosis, describe_exit
 from stageward_coordinator.records import Incident
-from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of, work_of
-from stageward_coordinator.script.view import ScriptView, awaited, has_ended, has_failed, is_gone
+from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
+from stageward_coordinator.script.time_outs import causes_of_time_out, has_timed_out, silent_nodes
+from stageward_coordinator.script.view import ScriptView, awaited, has_failed, is_gone
 from stageward_proto import control_pb2 as pb
 
 
-def first_causes(job: ScriptView) -> Iterator[Incident]:
+def first_causes(job: ScriptView) -> Iterator[Diagnosis]:
     """The earliest rank to have failed by itself."""
     if failed := [view for view in _failed_in_order(job) if not _may_be_echo(view)]:
         yield _failure(failed[0], [view for view in failed[1:] if view.state.exit_code < 0])
 
 
-def causes_of_echoes(job: ScriptView) -> Iterator[Incident]:
+def causes_of_echoes(job: ScriptView) -> Iterator[Diagnosis]:
     """What is left when ranks have only failed to communicate: a rank has left, or has kept them waiting too long."""
     if not (failed := _failed_in_order(job)):
         return
     for view in failed:
         for op in awaited(view):
             if gone := [each for each in job.absentees(view, op) if is_gone(each, op)]:
-                yield rank_left(gone, view, op, view.report.script.ended_s)
+                yield Diagnosis(rank_left(gone, view, op, view.report.script.ended_s))
     first = failed[0]
-    if first.report.script.ended_s < deadlines.SCRIPT_CAUSE_S or any(view.node_may_be_gone for view in job.ranks):
+    if first.report.script.ended_s < deadlines.SCRIPT_CAUSE_S:
         return
-    for op in awaited(first) if "timed out" in first.report.link_error.lower() else ():
-        for late in [each for each in job.absentees(first, op) if not (has_ended(each) or each.waiting_in)]:
-            text = (
-                f"Stuck compute{in_step(late)}: {who(late)} is {work_of(late)} at {line_of(late)}, and has not come to "
-                f"{in_full(first, op)} within the time-out of the script's own process group."
-            )
-            yield incident_about("stuck_compute", [late], text, late.report.phase_s)
+    if any(view.node_may_be_gone for view in job.ranks):
+        yield from silent_nodes(job, job.closed_node_s)
+        return
+    for view in filter(has_timed_out, failed):
+        yield from causes_of_time_out(job, view)
     yield _failure(first, [])
 
 
@@ -65,16 +64,16 @@ def _may_be_echo(view: RankView) -> bool:
     return bool(view.report.link_error or (view.report.script.aborted and awaited(view)))
 
 
-def _failure(view: RankView, killed_too: list[RankView]) -> Incident:
+def _failure(view: RankView, killed_too: list[RankView]) -> Diagnosis:
     if view.report.HasField("failure"):
         text = f"Workload error{in_step(view)}: {who(view)} raised, at {line_of(view)}, {view.report.failure.summary}"
         incident = incident_about("workload_error", [view], text, 0)
         incident.exit_code = view.state.exit_code or 1
-        return incident
+        return Diagnosis(incident, failure=view.report.failure)
     dead = [view, *killed_too]
     text = f"Rank died{in_step(view)}: {who(view)} {describe_exit(view.state.exit_code)}."
     text += f" It was last seen at {line_of(view)}." if view.report.script.place.file else ""
     text += f" The same befell {name_ranks([each.rank for each in killed_too])}." if killed_too else ""
     incident = incident_about("rank_died", dead, text, view.report.script.ended_s)
     incident.exit_code = view.state.exit_code
-    return incident
+    return Diagnosis(incident)

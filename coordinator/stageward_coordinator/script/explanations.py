@@ -19,9 +19,8 @@ _ADVICE: dict[IncidentKind, str] = {
     "same sizes. Look for a branch, a loop or a shape that depends on the rank or on its data.",
     "rank_left": "Look for a loop that ends sooner on that rank, as when it has fewer batches, or for an early exit. "
     "With DDP and uneven data, use model.join().",
-    "stuck_compute": "See in its stack what it does there. If that is right and only slow, raise the limit with --set.",
-    "stuck_transfer": "The ranks agree, so look at the network between them. If it is only slow, raise "
-    "timeouts.transfer_s with --set.",
+    "stuck_compute": "See in its stack what it does there. If that is right and only slow, allow it more time.",
+    "stuck_transfer": "The ranks agree, so look at the network between them. If it is only slow, allow more time.",
     "unexplained_stall": "See in the stacks what the ranks are waiting for.",
     "workload_error": "Mend that exception. Other ranks' errors about closed connections only follow from it.",
     "rank_died": "Read its last lines of output. After SIGKILL, look for a lack of memory in that node's dmesg.",

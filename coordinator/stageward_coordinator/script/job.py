@@ -11,7 +11,7 @@ from stageward_coordinator.jobs.launch import Launch
 from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.stragglers import SampledStragglers
-from stageward_coordinator.script.verdicts import diagnose_script, slow_script
+from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
 from stageward_proto import control_pb2 as pb
 
@@ -23,6 +23,7 @@ class ScriptKind:
 
     def __init__(self, stored: StoredJob, has_spares: bool) -> None:
         self._job, self._has_spares = cast(ScriptJob, stored.spec.job), has_spares
+        self._supervision = stored.supervision
         group = self._job.script.ranks_per_node
         self.launch = Launch(self._job.world_size, group, pb.SCRIPT, node_for_each_group=True, restarts_together=True)
 
@@ -62,13 +63,16 @@ class ScriptKind:
         return SampledStragglers()
 
     def view(self, ranks: Sequence[RankView]) -> ScriptView:
-        return ScriptView(ranks, self._job.timeouts)
+        form = WatchOnlyView if self._job.script.watch_only else ScriptView
+        return form(ranks, self._job.timeouts)
 
     def diagnose(self, job: ScriptView) -> Diagnosis | None:
         return diagnose_script(job)
 
     def slow_work(self, job: ScriptView) -> Iterator[Incident]:
-        return slow_script(job)
+        """A stop would not wait for slow work, and a script has its `shutdown_s` whatever it is doing."""
+        if not self._supervision.stopping:
+            yield from slow_script(job)
 
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         if diagnosis.moves and not self._has_spares:

@@ -7,7 +7,7 @@ from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_step, incident_about, line_of
-from stageward_coordinator.script.view import ScriptView, awaited, has_failed
+from stageward_coordinator.script.view import ScriptView, awaited, has_failed, knows_members
 from stageward_proto import control_pb2 as pb
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
@@ -29,6 +29,8 @@ def mismatches(job: ScriptView) -> Iterator[Incident]:
 
 
 def _in_collective(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Incident]:
+    if not knows_members(view, op):
+        return
     members = job.partners(view, op)
     entered = [
         (member, other)
@@ -76,7 +78,10 @@ def _describe(camp: _Entered) -> str:
 
 
 def _in_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Incident]:
-    """A message that is larger than its buffer. Two ranks make no majority, so the receiver is blamed."""
+    """A message that is larger than its buffer. Two ranks make no majority, so the receiver is blamed.
+
+    Receives from any rank and very large tags blur the numbers, so both ends have to be held up, or one to have failed.
+    """
     if not op.HasField("peer") or not (peer := job.ranks[op.peer]).current:
         return
     for far in peer.report.script.ops:
@@ -84,7 +89,8 @@ def _in_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Inc
             continue
         (sender, send), (receiver, receive) = sorted([(view, op), (peer, far)], key=lambda end: end[1].kind)
         is_same = (far.group, far.peer, far.tag, far.number) == (op.group, view.rank, op.tag, op.number)
-        if is_same and send.bytes > receive.bytes:
+        are_held_up = far.waited and not (view.report.script.may_act or peer.report.script.may_act)
+        if is_same and send.bytes > receive.bytes and (are_held_up or has_failed(view)):
             text = (
                 f"Collective mismatch{in_step(view)}: rank {sender.rank} sends {send.shape} to rank {receiver.rank}, "
                 f"which receives it into {receive.shape}."

@@ -1,76 +1,133 @@
-"""The diagnosis of a script: its rules, from the surest evidence to the weakest."""
+"""The diagnosis of a script: its rules, from the surest evidence to the weakest, and what is told of the rest.
 
-from collections.abc import Iterator
-from itertools import chain
+A script is ended on proof, at the time-out of its own process group, or at a limit that its user has set.
+"""
 
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.explanations import who
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from stageward.job import Timeouts
+from stageward.script_job import ScriptTimeouts
+from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stalls import unexplained_stall
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, faults_of_nodes
-from stageward_coordinator.records import Incident
-from stageward_coordinator.script import hangs
+from stageward_coordinator.records import Incident, IncidentKind
 from stageward_coordinator.script.endings import causes_of_echoes, first_causes
-from stageward_coordinator.script.explanations import (
-    in_step,
-    incident_about,
-    line_of,
-    stacks_of,
-    with_whereabouts,
-    work_of,
-)
+from stageward_coordinator.script.explanations import in_step, incident_about, stacks_of, with_whereabouts
+from stageward_coordinator.script.hangs import hopeless_waits
 from stageward_coordinator.script.mismatches import mismatches
+from stageward_coordinator.script.suspicions import RULES, Suspicion
+from stageward_coordinator.script.time_outs import overdue_waits, vanished_nodes
 from stageward_coordinator.script.view import ScriptView, has_failed
 from stageward_proto import control_pb2 as pb
-from stageward_proto.phases import Phase
+
+_ALERT_TITLES: dict[IncidentKind, str] = {
+    "node_lost": "Silent node",
+    "rank_frozen": "Suspended rank",
+    "stuck_compute": "Slow work",
+    "stuck_transfer": "Slow transfer",
+    "unexplained_stall": "Standstill",
+}
+_WATCH_ONLY = "Nothing is done, because of --watch-only (script.watch_only)."
+
+
+class WatchOnlyView(ScriptView):
+    """A script that is never ended for a hang. No limit holds, and a hang that is proved is only recorded."""
+
+    watch_only = True
+
+    def __init__(self, ranks: Sequence[RankView], given: ScriptTimeouts) -> None:
+        super().__init__(ranks, ScriptTimeouts())
+
+    def noted_incidents(self) -> Iterator[Incident]:
+        if self.is_told_to_stop or any(map(has_failed, self.ranks)):
+            return
+        for incident in islice(_proved_hangs(self), 1):
+            with_whereabouts(self, incident, incident.waits)
+            involved = (rank for wait in incident.waits for rank in (wait.rank, wait.on_rank))
+            incident.node_of_rank = {rank: self.ranks[rank].node for rank in (*incident.ranks, *involved)}
+            incident.outcome = _WATCH_ONLY
+            yield incident
 
 
 def diagnose_script(job: ScriptView) -> Diagnosis | None:
     if job.ranks[0].order[1] != pb.Order.TRAIN:
-        stall = unexplained_stall(job)
-        return next(faults_of_nodes(job), Diagnosis(stall) if stall else None)
-    if diagnosis := next(faults_of_nodes(job) if job.is_told_to_stop else _verdicts(job), None):
+        return _between_attempts(job)
+    verdicts = chain(faults_of_nodes(job), vanished_nodes(job)) if job.is_told_to_stop else _verdicts(job)
+    if diagnosis := next(verdicts, None):
         with_whereabouts(job, diagnosis.incident, diagnosis.incident.waits)
     return diagnosis
 
 
-def _verdicts(job: ScriptView) -> Iterator[Diagnosis]:
-    for incident in first_causes(job):
-        yield _with_failure(job, incident)
-    yield from map(Diagnosis, mismatches(job))
-    yield from faults_of_nodes(job)
-    for incident in causes_of_echoes(job):
-        yield _with_failure(job, incident)
-    if job.hears_all_nodes and not any(map(has_failed, job.ranks)):
-        yield from map(Diagnosis, chain(hangs.hopeless_waits(job), hangs.overdue_ranks(job)))
-        yield from (Diagnosis(incident, ends=ends) for incident, ends in hangs.stuck_transfers(job))
-        yield from map(Diagnosis, hangs.unexplained_stalls(job))
-
-
-def _with_failure(job: ScriptView, incident: Incident) -> Diagnosis:
-    is_raised = incident.kind == "workload_error"
-    return Diagnosis(incident, failure=job.ranks[incident.ranks[0]].report.failure if is_raised else None)
-
-
 def slow_script(job: ScriptView) -> Iterator[Incident]:
-    if job.is_told_to_stop:
+    """The alerts of the first rule that has any. The later rules would only tell of their effects."""
+    if job.is_told_to_stop or job.ranks[0].order[1] != pb.Order.TRAIN or any(job.noted_incidents()):
         return
-    for seconds, view in hangs.latecomers(job):
-        if seconds > _patience_s(job, view):
-            limit = job.work_limit(view)
-            text = (
-                f"Slow work{in_step(view)}: {who(view)} is {work_of(view)} at {line_of(view)}, and has kept others "
-                f"waiting for {seconds:.0f} s. It counts as stuck at {limit.seconds:.4g} s ({limit.source})."
-            )
-            incident = incident_about("stuck_compute", [view], text, seconds)
-            yield incident.model_copy(update={"stack": stacks_of([view])})
-    if (stalled_s := hangs.standstill_s(job)) and stalled_s > max(_patience_s(job, view) for view in job.ranks):
-        text = f"Standstill{in_step(job.ranks[0])}: {hangs.describe_standstill(job, stalled_s)}"
-        incident = incident_about("unexplained_stall", job.ranks[:1], text, stalled_s)
-        yield incident.model_copy(update={"stack": stacks_of(job.ranks)})
+    for rule in RULES:
+        if due := [suspicion for suspicion in rule(job) if suspicion.is_due]:
+            yield from (_alert(job, suspicion) for suspicion in due)
+            return
 
 
-def _patience_s(job: ScriptView, view: RankView) -> float:
-    """When an alert is due: at half the limit, or sooner for a rank that is late with plain compute."""
-    usual_s = max(deadlines.SLOW_SCRIPT_S, 5 * view.report.result.seconds)
-    return min(job.work_limit(view).seconds / 2, usual_s if view.phase is Phase.TRAINING else float("inf"))
+def _between_attempts(job: ScriptView) -> Diagnosis | None:
+    """No script is at work, so the agents are held to the limits of any job, unless the user has set others."""
+    limits = {key: seconds for key, seconds in job.timeouts if seconds < math.inf}
+    agents = JobView(job.ranks, Timeouts(**limits))
+    agents.stalled_s, agents.links = job.stalled_s, job.links
+    stall = unexplained_stall(agents)
+    return next(faults_of_nodes(agents), Diagnosis(stall) if stall else None)
+
+
+def _verdicts(job: ScriptView) -> Iterator[Diagnosis]:
+    has_crashed = any(map(has_failed, job.ranks))
+    yield from first_causes(job)
+    if has_crashed or not job.watch_only:
+        yield from map(Diagnosis, mismatches(job))
+    yield from faults_of_nodes(job)
+    yield from vanished_nodes(job)
+    yield from causes_of_echoes(job)
+    if has_crashed or job.watch_only:
+        return
+    if job.hears_all_nodes:
+        yield from map(Diagnosis, hopeless_waits(job))
+        yield from (_past_limit(job, suspicion) for rule in RULES for suspicion in rule(job) if suspicion.is_overdue)
+    yield from overdue_waits(job)
+
+
+def _proved_hangs(job: ScriptView) -> Iterator[Incident]:
+    yield from mismatches(job)
+    if job.hears_all_nodes:
+        yield from hopeless_waits(job)
+
+
+def _past_limit(job: ScriptView, suspicion: Suspicion) -> Diagnosis:
+    kind, views, limit = suspicion.kind, suspicion.views, job.longest_limit(suspicion.keys)
+    title = kind.replace("_", " ").capitalize()
+    text = f"{title}{in_step(views[0])}: {suspicion.text}, past {limit.source} ({limit.seconds:.4g} s)."
+    incident = incident_about(kind, views, text, suspicion.seconds, blames=kind != "unexplained_stall")
+    return Diagnosis(incident, ends=suspicion.ends)
+
+
+def _alert(job: ScriptView, suspicion: Suspicion) -> Incident:
+    first = suspicion.views[0]
+    text = f"{_ALERT_TITLES[suspicion.kind]}{in_step(first)}: {suspicion.text}. {_what_follows(job, suspicion)}"
+    incident = incident_about(suspicion.kind, [first], text, suspicion.seconds)
+    incident.stack = stacks_of(dict.fromkeys([first, *job.ranks]))
+    if not first.node_is_heard:  # Or else its agent would be asked for one.
+        incident.stack = incident.stack or "No stack: the node is silent."
+    return incident
+
+
+def _what_follows(job: ScriptView, suspicion: Suspicion) -> str:
+    if job.watch_only:
+        return _WATCH_ONLY
+    limit = job.longest_limit(suspicion.keys)
+    if limit.seconds < math.inf:
+        return f"It counts as stuck at {limit.seconds:.4g} s ({limit.source})."
+    unset = (key for key in suspicion.keys if getattr(job.timeouts, key) == math.inf)
+    flags = " ".join(f"--set timeouts.{key}=SECONDS" for key in unset)
+    timeouts_s = [view.report.script.timeout_s for view in job.waiters if view.report.script.timeout_s]
+    until = f" before the time-out of its process group ({min(timeouts_s):g} s)" if timeouts_s else ""
+    return f"The script is not ended for that{until}. To set a limit, give {flags}."

@@ -1,9 +1,12 @@
 """A script's ranks at one moment, and whom each waits for."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from stageward.job import Timeouts
+from stageward.script_job import ScriptTimeouts
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
@@ -12,7 +15,6 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase
 
-_COMPUTE_S, _STARTUP_S = (Timeouts.model_fields[name].default for name in ("compute_s", "startup_s"))
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 """In these a rank does not wait for every member, but only for those that it exchanges data with."""
 
@@ -24,10 +26,15 @@ class ScriptView(JobView):
     """Matches the ranks' ops by their numbers.
 
     The nth collective of a group is the same on all its members, and the nth send of a channel meets the nth receive.
+    In its `timeouts`, a limit that the user has not set is infinite.
     """
 
-    def __init__(self, ranks: Sequence[RankView], timeouts: Timeouts) -> None:
-        super().__init__(ranks, timeouts)
+    watch_only = False
+
+    def __init__(self, ranks: Sequence[RankView], given: ScriptTimeouts) -> None:
+        limits: dict[str, Any] = {key: seconds or math.inf for key, seconds in given}
+        super().__init__(ranks, Timeouts.model_construct(**limits))
+        self._given = given
         self._late_members: dict[tuple[str, int], list[RankView]] = {}
         self._reached: dict[int, dict[_Sequence, int]] = {}
 
@@ -45,13 +52,29 @@ class ScriptView(JobView):
         """A stop may always wait, because the agents kill a script that overruns its time for that."""
         return self.hears_all_nodes
 
+    @property
+    def closed_node_s(self) -> float:
+        return self._given.node_s or deadlines.SCRIPT_NODE_S
+
     def work_limit(self, view: RankView) -> deadlines.Limit:
-        """Before its first step a script may be preparing data, so it has `startup_s` unless `compute_s` is set."""
-        name, timeouts = deadlines.WORK_LIMITS[view.phase], self.timeouts
-        prefers_compute = timeouts.compute_s != _COMPUTE_S and timeouts.startup_s == _STARTUP_S
-        if name == "compute_s" and not (view.report.HasField("result") or prefers_compute):
-            name = "startup_s"
-        return deadlines.Limit(getattr(timeouts, name), f"timeouts.{name}")
+        return self.longest_limit(self.work_keys(view))
+
+    def longest_limit(self, keys: Sequence[str]) -> deadlines.Limit:
+        key = max(keys, key=lambda key: getattr(self.timeouts, key))
+        return deadlines.Limit(getattr(self.timeouts, key), f"timeouts.{key}")
+
+    def work_keys(self, view: RankView) -> list[str]:
+        """The limits on a rank's work, of which the longest holds. So a function's name can only lengthen a limit."""
+        phases = view.phase, Phase(view.report.script.sure_phase or view.phase)
+        return list(dict.fromkeys(self._work_key(view, phase) for phase in phases))
+
+    def _work_key(self, view: RankView, phase: Phase) -> str:
+        """Before its first step a script may prepare data, so it has `startup_s` unless only `compute_s` is set."""
+        key = deadlines.WORK_LIMITS[phase]
+        has_only_compute = self._given.compute_s and not self._given.startup_s
+        if key == "compute_s" and not (view.report.HasField("result") or has_only_compute):
+            return "startup_s"
+        return key
 
     @cached_property
     def waiters(self) -> list[RankView]:
@@ -79,6 +102,8 @@ class ScriptView(JobView):
 
     def absentees(self, view: RankView, op: pb.CommOp) -> list[RankView]:
         """The partners that are not known to have entered the op."""
+        if not knows_members(view, op):
+            return [each for each in self.ranks if each is not view]
         if op.kind == pb.CommOp.COLLECTIVE:
             if (key := (op.group, op.number)) not in self._late_members:
                 late = [each for each in self.partners(view, op) if self._last(each, _sequence(op)) < op.number]
@@ -111,6 +136,11 @@ def awaited(view: RankView) -> list[pb.CommOp]:
     return [op for op in view.report.script.ops if op.waited]
 
 
+def knows_members(view: RankView, op: pb.CommOp) -> bool:
+    groups = view.report.script.groups
+    return not (op.group in groups and groups[op.group].members_unknown)
+
+
 def needs_all(op: pb.CommOp) -> bool:
     """Whether a single partner that never comes is sure to keep the op from finishing."""
     return op.name not in _ROOTED if op.kind == pb.CommOp.COLLECTIVE else op.HasField("peer")
@@ -136,7 +166,7 @@ def at_work_s(view: RankView) -> float:
     An evaluation, a save or a compilation may take any time, as long as it is seen to move.
     """
     script = view.report.script
-    if has_ended(view) or not (view.current and script.watched) or view.node_may_be_gone:
+    if has_ended(view) or not (view.current and script.watched) or view.node_may_be_gone or view.state.stopped_s:
         return 0.0
     if view.waiting_in:
         return 0.0 if view.fresh else view.state.silent_s

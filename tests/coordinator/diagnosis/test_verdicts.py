@@ -48,6 +48,18 @@ def test_the_surest_evidence_comes_first():
     assert culprit(overdue, dead) == ("rank_died", 1)
 
 
+def test_a_suspended_rank_is_held_to_frozen_s_and_to_no_other_limit():
+    def after(seconds, **timeouts):
+        suspended = rank("default compute", silent_s=seconds)
+        suspended[0].stopped_s = seconds
+        job = JobView(views([suspended, rank(*RECEIVING, age_s=seconds)]), Timeouts(**timeouts))
+        job.stalled_s = seconds
+        return (diagnosis := diagnose(job)) and diagnosis.incident.kind
+
+    assert (after(1.4), after(1.6)) == (None, "rank_frozen")
+    assert (after(599, frozen_s=600), after(601, frozen_s=600)) == (None, "rank_frozen")
+
+
 def test_slow_work_is_told_long_before_its_limit():
     def slow(age_s):
         return [incident.rank for incident in slow_work(JobView(views([rank(), rank(age_s=age_s)]), Timeouts()))]

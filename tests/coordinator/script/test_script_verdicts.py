@@ -4,44 +4,10 @@ import random
 
 import pytest
 
-from stageward.script_job import ScriptTimeouts
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import diagnose_script, slow_script
-from stageward_coordinator.script.view import ScriptView
 from stageward_proto import control_pb2 as pb
-from tests.support import reports
-
-Op = pb.CommOp
-CLOSED = "RuntimeError: gloo: Connection closed by peer"
-
-
-def collective(name="all_reduce", number=5, group="world", size=16, state=Op.PENDING, waited=True):
-    return Op(name=name, number=number, group=group, bytes=size, state=state, waited=waited and state == Op.PENDING)
-
-
-def done(number=4, group="world"):
-    return collective(number=number, group=group, state=Op.DONE)
-
-
-def transfer(kind, peer, number=1, waited=True):
-    return Op(kind=kind, name="op", peer=peer, number=number, group="world", state=Op.PENDING, waited=waited)
-
-
-def rank(*ops, for_s=2.0, script=(), members=(), **more):
-    waits = any(op.waited for op in ops) and "ended_s" not in dict(script)
-    groups = {op.group: pb.CommGroup(title=op.group, members=dict(members).get(op.group)) for op in ops}
-    usual = {"watched": True, "detailed": True, "waiting_s": for_s * waits, "working_s": for_s, "motionless_s": for_s}
-    report = pb.ScriptReport(ops=ops, groups=groups, **usual | dict(script))
-    return reports.rank(age_s=for_s, script=report, waiting_in=pb.CollectiveWait() if waits else None, **more)
-
-
-def view(*ranks, **timeouts):
-    return ScriptView(reports.views(ranks), ScriptTimeouts(**timeouts))
-
-
-def verdict(*ranks, **timeouts):
-    diagnosis = diagnose_script(view(*ranks, **timeouts))
-    return diagnosis and (diagnosis.incident.kind, diagnosis.incident.rank)
+from tests.support.script_reports import CLOSED, Op, collective, done, rank, transfer, verdict, view
 
 
 def test_a_ring_of_sends_is_a_deadlock_only_if_all_of_it_is_proved():
@@ -96,28 +62,30 @@ def test_the_rank_at_the_end_of_a_chain_is_blamed_once_others_have_waited_for_th
         waiting = rank(transfer(Op.RECEIVE, 1), for_s=500), rank(transfer(Op.RECEIVE, 2), for_s=waited_s)
         return *waiting, rank(for_s=worked_s, **more)
 
-    assert verdict(*chain(121, 121)) == ("stuck_compute", 2)
-    assert verdict(*chain(20, 500)) is verdict(*chain(500, 20)) is None
+    assert verdict(*chain(121, 121), compute_s=120) == ("stuck_compute", 2)
+    assert verdict(*chain(20, 500), compute_s=120) is verdict(*chain(500, 20), compute_s=120) is None
     assert [incident.rank for incident in slow_script(view(*chain(20, 500)))] == [2]
-    assert verdict(*chain(500, 500, script={"watched": False, "detailed": False})) is None
+    assert verdict(*chain(500, 500, script={"watched": False, "detailed": False}), compute_s=120) is None
 
 
 @pytest.mark.parametrize("phase", ["evaluating", "saving a checkpoint", "compiling"])
 def test_slow_phases_have_their_own_limits_and_none_while_they_move(phase):
     def after(seconds, **script):
-        return verdict(rank(collective(), for_s=seconds), rank(done(), for_s=seconds, phase=phase, script=script))
+        ranks = rank(collective(), for_s=seconds), rank(done(), for_s=seconds, phase=phase, script=script)
+        return verdict(*ranks, compute_s=120, eval_s=600, checkpoint_s=600, startup_s=600)
 
     assert (after(500), after(700), after(5000, motionless_s=1)) == (None, ("stuck_compute", 1), None)
 
 
-def test_preparing_data_before_the_first_step_has_the_limit_of_start_up_unless_compute_s_is_set():
+def test_preparing_data_before_the_first_step_has_the_limit_of_start_up_unless_only_compute_s_is_set():
     ranks = rank(collective(), for_s=200, result=None), rank(done(), for_s=200, result=None)
-    assert (verdict(*ranks), verdict(*ranks, compute_s=100)) == (None, ("stuck_compute", 1))
+    assert verdict(*ranks, compute_s=100, startup_s=600) is None
+    assert verdict(*ranks, compute_s=120) == verdict(*ranks, startup_s=100) == ("stuck_compute", 1)
 
 
 def test_all_have_arrived_and_nothing_moves():
-    assert verdict(*[rank(collective(), for_s=9)] * 2) is None
-    diagnosis = diagnose_script(view(*[rank(collective(), for_s=11)] * 2))
+    assert verdict(*[rank(collective(), for_s=9)] * 2, transfer_s=10) is None
+    diagnosis = diagnose_script(view(*[rank(collective(), for_s=11)] * 2, transfer_s=10))
     assert (diagnosis.incident.kind, diagnosis.ends) == ("stuck_transfer", (0, 1))
     assert "between nodes n0 and n1" in diagnosis.incident.summary
 
@@ -143,11 +111,12 @@ def test_a_rank_may_finish_early_if_nobody_needs_it():
     assert verdict(rank(collective()), finished) == ("rank_left", 1)
 
 
-def test_a_cycle_that_is_not_proved_still_ends_in_an_incident():
+def test_a_cycle_that_is_not_proved_is_a_stall_at_the_users_limit():
     def unproved(seconds):
         return [rank(transfer(Op.SEND, peer), for_s=seconds, script={"may_act": True}) for peer in (1, 0)]
 
-    assert (verdict(*unproved(100)), verdict(*unproved(121))) == (None, ("unexplained_stall", None))
+    assert verdict(*unproved(100), compute_s=120) is None
+    assert verdict(*unproved(121), compute_s=120) == ("unexplained_stall", None)
     assert "proves no deadlock" in next(slow_script(view(*unproved(11)))).summary
 
 

@@ -105,6 +105,13 @@ def test_a_functions_name_tells_its_phase(name, phase):
     assert phase_of((stack_from(sys._getframe())[0]._replace(function=name),)) == phase
 
 
+def test_without_names_only_what_is_sure_tells_the_phase():
+    def save():
+        return stack_from(sys._getframe())[:1]
+
+    assert (phase_of(save()), phase_of(save(), by_names=False)) == ("saving a checkpoint", "training")
+
+
 def test_a_block_without_gradients_is_a_phase_of_its_own():
     with torch.inference_mode():
         assert phase_here() == "evaluating"

@@ -68,8 +68,8 @@ class Launcher:
     def _start_waiting(self) -> None:
         for process in list(self._waiting):
             slot = process.assignment.slot
-            if any(other.assignment.slot == slot and other.pid for other in self._server_of):
-                process.wait_for(pb.ProcessState.PREDECESSOR)
+            if earlier := [other for other in self._server_of if other.assignment.slot == slot and other.pid]:
+                process.wait_for(pb.ProcessState.PREDECESSOR, anew=any(other.is_finishing for other in earlier))
                 continue
             self._waiting.remove(process)
             self._server_of[process] = server = self.server_for(process.server)
@@ -113,6 +113,7 @@ class Launcher:
 
     def _look(self) -> None:
         """Find ranks that are suspended, and what a fork server that is frozen or gone has failed to tell."""
+        self._start_waiting()
         for process, server in list(self._server_of.items()):
             if not process.pid:
                 if self._clock.now() - process.asked_at >= self._patience_s(server):

@@ -19,6 +19,8 @@ from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 
 _MAX_LINE_BYTES = 4096
+_STALE_S = 1.0
+"""A report of this age is no longer evidence of a hang."""
 
 
 class Host(NamedTuple):
@@ -53,6 +55,7 @@ class Process(ABC):
         self._history: deque[bytes] = deque(maxlen=MAX_HISTORY)
         self._unsent = 0
         self._reaped_at = float("inf")
+        self._stopped_at = -float("inf")
 
     @abstractmethod
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
@@ -79,8 +82,13 @@ class Process(ABC):
     def silent_s(self) -> float:
         return self._clock.now() - self._heard_at
 
-    def wait_for(self, obstacle: "pb.ProcessState.Obstacle") -> None:
-        if obstacle != self._obstacle:
+    @property
+    def is_finishing(self) -> bool:
+        """Whether it has to end, and is being given time to save first."""
+        return False
+
+    def wait_for(self, obstacle: "pb.ProcessState.Obstacle", *, anew: bool = False) -> None:
+        if obstacle != self._obstacle or anew:
             self._obstacle, self._heard_at = obstacle, self._clock.now()
 
     def has_started(self, pid: int) -> None:
@@ -134,12 +142,17 @@ class Process(ABC):
     def observe(self) -> pb.ProcessState:
         """Return the state for one heartbeat. Each step result is handed out only once."""
         unsent, self._unsent = list(islice(reversed(self._history), self._unsent)), 0
+        stopped_s = self.stopped_s()
+        if stopped_s:
+            self._stopped_at = self._clock.now()
+        # One that has just been let go has had no time to report, and has not been at work meanwhile.
+        awake_s = self._clock.now() - self._stopped_at + _STALE_S
         return pb.ProcessState(
             process=self.assignment.process,
             pid=self.pid,
             exit_code=self.exit_code,
-            stopped_s=self.stopped_s(),
-            silent_s=self.silent_s,
+            stopped_s=stopped_s,
+            silent_s=self.silent_s if stopped_s else min(self.silent_s, awake_s),
             report=self.report,
             history=map(pb.StepResult.FromString, reversed(unsent)),
             obstacle=self._obstacle,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import socket
@@ -20,17 +21,17 @@ from stageward.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase
-from stageward_proto.timing import REPORT_INTERVAL_S
 from stageward_worker.agent.console import STDERR, STDOUT, Console, Outlet
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
+from stageward_worker.agent.saves import EndingRank, SaveWatch
 from stageward_worker.agent.script_environment import script_environment, shared_environment
 from stageward_worker.agent.stacks import NoStack, read_main_thread
 from stageward_worker.agent.warm_starts import WarmStart
 from stageward_worker.agent.watchers import WatcherSocket
 from stageward_worker.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
-from stageward_worker.script.watcher.frames import format_stack, phase_of, users_line
+from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
 from stageward_worker.snapshots.slots import memory_file
 
 COLD_SERVER = ServerKind(SCRIPT_SERVER)
@@ -52,6 +53,8 @@ class OwnLaunch:
     folder: str
     output: str | None
     console: Console
+    exits: dict[int, int]
+    """For the agent to keep: the exit code of each rank that has ended, until that is started again."""
 
 
 @dataclass
@@ -91,11 +94,15 @@ class ScriptProcess(Process):
         self._awake = 0.0, 0.0
         """Its processor time when it was last seen to use some, and when that was."""
         self._ended_at: float | None = None
+        self._save: SaveWatch | None = None
+        """Set once the rank has to end, because its job restarts or has failed."""
+        self._is_saving: bool | None = None
+        """What its watcher has said to that."""
 
     def update(self, assignment: pb.Assignment) -> None:
         self.assignment, order = assignment, assignment.order
         if self._attempt not in (0, order.attempt):
-            self._end_for_restart(self._clock.now() + self._script.shutdown_s)
+            self._end_after_saving()
         elif order.kind != pb.Order.TRAIN or self._is_stopping or self.exit_code is not None:
             pass
         elif assignment.stop:
@@ -115,7 +122,12 @@ class ScriptProcess(Process):
 
     def kill(self) -> None:
         self.is_wanted = False
-        self._signal_and_kill(signal.SIGTERM, _RESTART_GRACE_S)
+        if self.pid:
+            self._end_after_saving()
+
+    @property
+    def is_finishing(self) -> bool:
+        return bool(self._save and self._save.is_saving)
 
     def is_working(self, *, is_attached: bool) -> bool:
         """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
@@ -128,7 +140,9 @@ class ScriptProcess(Process):
         self.wait_for(pb.ProcessState.FORK_SERVER)
         self.asked_at, assignment, script, own = self._clock.now(), self.assignment, self._script, self._own
         self._tasks = tasks
-        self._watchers = WatcherSocket(fork_server.scratch, self._hear)
+        if own:
+            own.exits.pop(assignment.rank, None)
+        self._watchers = WatcherSocket(fork_server.scratch, self)
         logs = self._log_folder()
         environment = script_environment(assignment, self._job, script, 0 if own else self._node.gpus)
         environment["TORCHELASTIC_ERROR_FILE"] = str((logs or self._watchers.folder) / "error.json")
@@ -143,6 +157,7 @@ class ScriptProcess(Process):
             "code_folder": assignment.code_folder,
             "node": self._node.name,
             "environment": environment,
+            "paths": self._warm_start.paths if self._warm_start else [],
         }
         with ExitStack() as theirs:
             json.dump(description, file := theirs.enter_context(open(memory_file(), "w+")))
@@ -161,6 +176,8 @@ class ScriptProcess(Process):
         self._ended_at = self._ended_at or self._clock.now()
         if not self._has_said_all:
             _forget_waits(self.report)
+        if self._own:
+            self._own.exits[self.assignment.rank] = exit_code
         if self._watchers:
             asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
 
@@ -203,13 +220,22 @@ class ScriptProcess(Process):
         is_overdue = bool(self.pid) and now - self.asked_at > _UNWATCHED_S
         if report.done or report.HasField("result") or report.changes > _CHANGES_TO_RESUME or is_overdue:
             report.resumed_step = report.resumed_step  # This marks it as set.
+        if self._watchers and self._watchers.nesting_warning:
+            report.warnings.append(self._watchers.nesting_warning)
         if is_overdue and not (report.script.watched or report.warnings):
             report.warnings.append("The script is not watched for hangs, as no Python of its has loaded the watcher.")
 
-    def _hear(self, message: dict[str, Any] | None) -> None:
-        if message is None:
-            self._on_news()
-            return
+    def hear_path(self, path: list[str]) -> None:
+        if self._warm_start:
+            self._warm_start.note_path(path)
+
+    def hear_hang_up(self, *, has_lost_speaker: bool) -> None:
+        """The rank may live on, if it is a shell. Its last waits are then no longer true."""
+        if has_lost_speaker and not self._has_said_all:
+            _forget_waits(self.report)
+        self._on_news()
+
+    def hear_report(self, message: dict[str, Any]) -> None:
         report, before = ParseDict(message["report"], pb.Report()), self.report
         if not report.script.HasField("place"):
             report.script.place.CopyFrom(before.script.place)
@@ -225,6 +251,9 @@ class ScriptProcess(Process):
             self.standby = self._warm_start.server
         if report.HasField("result") != before.HasField("result"):
             self._on_news()
+        self._is_saving = message.get("is_saving")
+        if self._save:
+            self._save.news.set()
 
     def _asleep_s(self) -> float:
         """Threads that wait for the GIL wake now and then, so a little processor time does not count."""
@@ -239,13 +268,13 @@ class ScriptProcess(Process):
         """A rank that is frozen or holds the GIL may have moved on since its last report."""
         with suppress(NoStack):
             stack = await read_main_thread(self._speaker_pid)
-            text, phase = await asyncio.to_thread(lambda: (format_stack(stack), phase_of(stack)))  # These read files.
+            text, phase, sure_phase = await asyncio.to_thread(_describe, stack)  # That reads files.
             if (line := users_line(stack)) and self.report is last:
                 if (place := pb.Place(file=line.file, line=line.line)) != last.script.place:
                     _forget_waits(last)
                     last.script.working_s = last.script.motionless_s = 0
                 last.script.place.CopyFrom(place)
-                last.script.stack, last.phase = text, phase
+                last.script.stack, last.phase, last.script.sure_phase = text, phase, sure_phase
 
     def _print(self, lines: Lines, block: bytes) -> None:
         lines.add(block)
@@ -270,13 +299,35 @@ class ScriptProcess(Process):
                 self._port = probe.getsockname()[1]
         return str(address._replace(port=self._port))
 
-    def _end_for_restart(self, deadline: float) -> None:
-        """A rank that is seen to be saving may finish that, since the restart would resume from it."""
-        is_saving = self.report.phase == Phase.SAVING and not self.report.HasField("waiting_in")
-        if is_saving and self.is_wanted and self._ended_at is None and self._clock.now() < deadline:
-            asyncio.get_running_loop().call_later(REPORT_INTERVAL_S, self._end_for_restart, deadline)
-        else:
-            self._end(signal.SIGTERM, _RESTART_GRACE_S)
+    def _end_after_saving(self) -> None:
+        if not self.pid:
+            self._end(signal.SIGKILL, 0)
+        elif not self._save and self.exit_code is None:
+            self._save = SaveWatch(self._look_at_end, self._script.shutdown_s, self.log)
+            self._tasks.create_task(self._end_in_turn(self._save))
+
+    async def _end_in_turn(self, save: SaveWatch) -> None:
+        """A rank may be saving already, or may begin to on SIGTERM."""
+        if self._watchers:
+            self._watchers.ask_about_saving()
+        await save.until_saved()
+        self._signal(signal.SIGKILL if is_suspended(self.pid) else signal.SIGTERM)
+        await asyncio.sleep(_RESTART_GRACE_S)
+        await save.until_saved()
+        self._signal(signal.SIGKILL)
+
+    def _look_at_end(self) -> EndingRank | None:
+        pid, report, watchers = self._speaker_pid or self.pid, self.report, self._watchers
+        is_in_save, motionless_s = report.phase == Phase.SAVING, report.script.motionless_s + self.silent_s
+        is_overdue = is_in_save and motionless_s > (self._job.timeouts.checkpoint_s or math.inf)
+        if self.exit_code is not None or is_suspended(pid) or is_overdue or not watchers:
+            return None
+        is_saving = self._is_saving
+        if not watchers.speaker or self._has_said_all:
+            is_saving = False
+        elif self.silent_s > _SILENT_S:  # It holds the GIL, so its phase has been read from outside.
+            is_saving = is_in_save
+        return EndingRank(pid, is_saving, watchers.finished_step, report.phase_s + self.silent_s)
 
     def _end(self, number: int, grace_s: float) -> None:
         if self.pid:
@@ -296,6 +347,10 @@ class ScriptProcess(Process):
             except ProcessLookupError:  # It has only just been forked.
                 with suppress(ProcessLookupError):
                     os.kill(self.pid, signal.SIGKILL)
+
+
+def _describe(stack: Stack) -> tuple[str, str, str]:
+    return format_stack(stack), phase_of(stack), phase_of(stack, by_names=False)
 
 
 def _forget_waits(report: pb.Report) -> None:

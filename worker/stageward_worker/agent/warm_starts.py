@@ -7,6 +7,7 @@ from stageward_worker.agent.fork_client import ServerKind
 from stageward_worker.agent.launcher import Launcher
 
 _ALWAYS_NEEDED = ("torch", "torch._dynamo")
+_MOST_PATHS = 64
 
 
 class WarmStart:
@@ -16,6 +17,8 @@ class WarmStart:
         self._launcher, self._server = launcher, server
         self._modules = dict.fromkeys(_ALWAYS_NEEDED)
         self._has_seen_torch = self._is_ruled_out = False
+        self.paths: list[list[str]] = []
+        """The values that the script's `sys.path` has had."""
 
     @property
     def server(self) -> ServerKind | None:
@@ -35,3 +38,8 @@ class WarmStart:
         if new := [name for name in message.get("modules", ()) if name not in self._modules]:
             self._modules |= dict.fromkeys(new)
             self.prepare()
+
+    def note_path(self, path: list[str]) -> None:
+        if path not in self.paths and not self._is_ruled_out:
+            self.paths.append(path)
+            self._is_ruled_out = len(self.paths) > _MOST_PATHS

@@ -6,29 +6,43 @@ import mmap
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from stageward_worker.entry_points import STEP_MARKER_SUFFIX
 
 _MOST_REPORT_BYTES = 64 << 20
 
 
+class WatcherHearer(Protocol):
+    """Whoever wants to know what the watchers of a rank say."""
+
+    def hear_report(self, message: dict[str, Any]) -> None:
+        """Take a message of the one that speaks."""
+
+    def hear_path(self, path: list[str]) -> None:
+        """Take a new value of the script's `sys.path`."""
+
+    def hear_hang_up(self, *, has_lost_speaker: bool) -> None: ...
+
+
 class WatcherSocket:
     """Lies in a folder that only this user can enter.
 
     A rank may be a shell with several Pythons below it. The one that has a process group speaks for it, or else the
-    first.
+    first. Ranks that a launcher below it has started never do.
     """
 
-    def __init__(self, scratch: Path, on_message: Callable[[dict[str, Any] | None], None]) -> None:
-        """`on_message` gets each message of the one that speaks, and None when any has hung up."""
+    def __init__(self, scratch: Path, hearer: WatcherHearer) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        self.address, self._on_message = str(self.folder / "s"), on_message
+        self.address, self._hearer = str(self.folder / "s"), hearer
         self.connections = 0
-        self.speaker: object = None
-        self._has_group = False
+        self.speaker: asyncio.StreamWriter | None = None
+        self.nesting_warning = ""
+        self._last: dict[str, Any] = {}
+        """The speaker's last message."""
+        self._launchers: set[int] = set()
+        """The processes that have started ranks of their own."""
         self._closed = asyncio.Event()
         self._marker = memoryview(bytearray(8)).cast("Q")
         self._listener = socket.socket(socket.AF_UNIX)
@@ -45,6 +59,11 @@ class WatcherSocket:
     def finished_step(self) -> int:
         return self._marker[0]
 
+    def ask_about_saving(self) -> None:
+        """Have the speaker report at once, and say from now on whether the rank is saving."""
+        if self.speaker:
+            self.speaker.write(b"?")
+
     def close(self) -> None:
         self._closed.set()
 
@@ -60,17 +79,30 @@ class WatcherSocket:
         self.connections += 1
         try:
             while (line := await reader.readline()).endswith(b"\n"):
-                message = json.loads(line)
-                if self.speaker is None or (message.get("has_group") and not self._has_group):
-                    self.speaker = writer
-                if self.speaker is writer:
-                    self._has_group = message.get("has_group", False)
-                    self._on_message(message)
+                self._take(json.loads(line), writer)
         except (ConnectionError, ValueError, asyncio.CancelledError):
             pass
         finally:
             writer.close()
             self.connections -= 1
+            self._hang_up(is_speaker=self.speaker is writer)
+
+    def _take(self, message: dict[str, Any], writer: asyncio.StreamWriter) -> None:
+        if "path" in message:
+            self._hearer.hear_path(message["path"])
+        elif "nested" in message:
+            self.nesting_warning = self.nesting_warning or message["nested"]
+            # One of its siblings may have the rank's own number by chance, and so cannot tell that it is nested.
+            self._launchers.add(message["parent"])
+            self._hang_up(is_speaker=self._last.get("parent") in self._launchers)
+        elif message.get("parent") not in self._launchers:
+            if self.speaker is None or (message.get("has_group") and not self._last.get("has_group")):
+                self.speaker = writer
             if self.speaker is writer:
-                self.speaker, self._has_group = None, False
-            self._on_message(None)
+                self._last = message
+                self._hearer.hear_report(message)
+
+    def _hang_up(self, *, is_speaker: bool) -> None:
+        if is_speaker:
+            self.speaker, self._last = None, {}
+        self._hearer.hear_hang_up(has_lost_speaker=is_speaker)

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from stageward_worker import forking
 from stageward_worker.entry_points import WATCHER_ADDRESS, WATCHER_PID
 from stageward_worker.script import warm
+from stageward_worker.script.watcher.nesting import RANK_PLACE
 
 _SITE = str(Path(__file__).with_name("site"))
 _NOT_FOUND = 127
@@ -31,6 +32,7 @@ def main() -> None:
         rank = json.load(file)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(rank["environment"] | {WATCHER_PID: str(os.getpid())})
+    os.environ[RANK_PLACE] = f"{os.environ['RANK']} {os.environ['WORLD_SIZE']}"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     with suppress(OSError):
         os.makedirs(os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"]), exist_ok=True)
@@ -39,7 +41,7 @@ def main() -> None:
         python = os.environ.get("PYTHON_EXEC", sys.executable)
         if rank["is_program"]:
             _execute(command)
-        if not (python == sys.executable and warm.can_run(command)):
+        if not (python == sys.executable and warm.can_run(command, rank["paths"])):
             _execute([python, "-u", *command])
     except OSError as error:
         _refuse(f"script.command: node {rank['node']} cannot run {rank['command'][0]}: {error.strerror}.")

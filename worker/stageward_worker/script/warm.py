@@ -3,14 +3,14 @@
 import builtins
 import importlib
 import os
-import pkgutil
 import runpy
 import socket
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,13 +39,31 @@ def preload(request: Request) -> None:
     _has_threads = threading.active_count() > 1
 
 
-def can_run(command: list[str]) -> bool:
-    """It cannot with a flag for Python, after CUDA has started, or if the script's folder hides an imported module."""
+def can_run(command: list[str], paths: list[list[str]]) -> bool:
+    """It cannot with a flag for Python, after CUDA has started, or if the script would import another copy of a module.
+
+    `paths` are the values that `sys.path` has had in the script's earlier attempts.
+    """
     torch: Any = sys.modules.get("torch")
     is_plain = (command[0] == "-m" and len(command) > 1) or (command[0].endswith(".py") and os.path.isfile(command[0]))
     if not (torch and is_plain) or _has_threads or torch.cuda._is_in_bad_fork():
         return False
-    return not any(module.name in sys.modules for module in pkgutil.iter_modules([_first_folder(command)]))
+    searched = dict.fromkeys(map(tuple, [[_first_folder(command), *sys.path], *paths]))
+    return not any(map(_hides_a_module, searched))
+
+
+def _hides_a_module(path: tuple[str, ...]) -> bool:
+    """Whether `path` leads to another copy of any module that is imported already."""
+    shared = [folder for folder in path if folder in sys.path]
+    is_in_order = shared == [folder for folder in sys.path if folder in shared]
+    suspects = [folder for folder in path if folder not in shared or not is_in_order]
+    names = [name for name in list(sys.modules) if "." not in name and name != "__main__"]
+    return any(_origin(name, path) != _origin(name, sys.path) for name in names if _origin(name, suspects))
+
+
+def _origin(name: str, path: Sequence[str]) -> str | None:
+    spec = PathFinder.find_spec(name, list(path))
+    return os.path.realpath(spec.origin) if spec and spec.origin else None
 
 
 def run(command: list[str]) -> None:

@@ -4,18 +4,19 @@ This is the only part of the watcher that runs on the script's own threads, so i
 changes a call's arguments, result or error.
 """
 
-import os
 import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import wraps
 from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from stageward_worker.script.watcher.frames import Stack, stack_from
+from stageward_worker.script.watcher.time_outs import time_out_s
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
 _COLLECTIVES = (
@@ -46,6 +47,7 @@ class Call:
     on_gpu: bool = False
     is_issued: bool = False
     has_time_out: bool = False
+    """Whether it has one of its own, in place of its group's."""
 
 
 _Channel = tuple[str, bool, str, int | None, int]
@@ -54,9 +56,13 @@ _Channel = tuple[str, bool, str, int | None, int]
 class Calls:
     """What has been called so far, and what each thread is inside of. Any thread may write, and the reporter reads."""
 
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
-        self._on_fault = on_fault
-        self._place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    def __init__(self, on_default_group: Callable[[int, int], None]) -> None:
+        """`on_default_group` gets this process's rank and the group's size, whenever that group is made."""
+        self._on_default_group = on_default_group
+        self.timeout_s = 0.0
+        """The time-out with which the default group was made."""
+        self.handed_over: set[str] = set()
+        """The groups of which the script has taken a future. That may have a callback, which could communicate."""
         self.count = 0
         """Grows whenever a call or a wait begins or ends."""
         self.inside: dict[int, Call] = {}
@@ -131,7 +137,7 @@ class Calls:
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
             call = calls.unwaited.pop(self, None) or Call("", "wait", is_issued=True)
-            call.has_time_out = any((*args, *kwargs.values()))
+            call.has_time_out |= any((*args, *kwargs.values()))
             result = calls._within(call, method, self, args, kwargs)
             if call.method == "recv" and call.peer is None:
                 call.peer = self._source_rank()
@@ -145,7 +151,8 @@ class Calls:
 
         def get_future(self: Any) -> Any:
             future = method(self)
-            calls.unwaited.pop(self, None)
+            if call := calls.unwaited.pop(self, None):
+                calls.handed_over.add(call.group)
             return future
 
         return get_future
@@ -174,13 +181,14 @@ class Calls:
                 # it holds the GIL, and the process hangs.
                 time.sleep(_LETTING_GO_S)
                 return
+            self._on_default_group(group.rank(), group.size())
+            self.timeout_s = time_out_s(group)
             self.generation, self.generation_ns = self.generation + 1, time.time_ns()
             self.groups = {group.group_name: (list(range(group.size())), "")}
             self.last.clear()
             self.on_gpu.clear()
             self.unwaited.clear()
-            if (place := (str(group.rank()), str(group.size()))) != self._place:
-                self._on_fault(ValueError("its process group makes it rank {} of {}, unlike RANK".format(*place)))
+            self.handed_over.clear()
 
         return update_default_pg
 
@@ -208,7 +216,9 @@ def tag_counted(tag: int) -> int:
 
 def _collective(group: Any, name: str, *args: Any, **kwargs: Any) -> Call:
     options = args[-1] if args else None
-    return Call(group.group_name, name, getattr(options, "rootRank", None))
+    timeout = kwargs.get("timeout") or getattr(kwargs.get("opts", options), "timeout", options)
+    has_time_out = isinstance(timeout, timedelta) and timeout > timedelta(0)
+    return Call(group.group_name, name, getattr(options, "rootRank", None), has_time_out=has_time_out)
 
 
 def _replace(torch: Any, owner: Any, name: str, wrapper: Any) -> None:

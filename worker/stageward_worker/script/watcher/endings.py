@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
@@ -14,7 +15,8 @@ from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"
 _Handler = ctypes.CFUNCTYPE(None)
 _OF_A_LINK = re.compile(
-    r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out", re.IGNORECASE
+    r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out|wait timeout",
+    re.IGNORECASE,
 )
 _OF_TORCH = re.compile(r"gloo|nccl|c10d|^Dist\w+Error", re.IGNORECASE)
 _MOST_CHARACTERS = 20_000
@@ -33,6 +35,8 @@ def uncaught() -> Uncaught | None:
     error = getattr(sys, "last_value", None)
     if not isinstance(error, BaseException) or threading.main_thread().is_alive():
         return None
+    if error.__traceback__ and not _is_outermost(error.__traceback__.tb_frame):  # pytest leaves caught ones there too.
+        return None
     passed = reversed(list(traceback.walk_tb(error.__traceback__)))
     stack = without_ours(Frame(each.f_code.co_filename, each.f_code.co_name, line) for each, line in passed)
     kind = type(error).__name__
@@ -43,6 +47,10 @@ def uncaught() -> Uncaught | None:
     }
     causes = [error, error.__cause__, error.__context__]
     return Uncaught(failure, stack, max(link_error(f"{type(each).__name__}: {each}") for each in causes if each))
+
+
+def _is_outermost(frame: FrameType) -> bool:
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
 
 def link_error(text: str) -> str:

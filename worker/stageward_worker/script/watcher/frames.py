@@ -12,6 +12,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+SAVING = "saving a checkpoint"
+
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -81,25 +83,25 @@ def expression_at(frame: Frame) -> str:
     return b"".join(lines).decode(errors="replace").strip()
 
 
-def phase_of(stack: Stack) -> str:
-    """Return the value of a `Phase`. This goes by torch's own files, by functions' names, and by `no_grad` blocks."""
-    files = [in_torch(frame.file) for frame in stack]
-    names = [
-        frame.function.lower()
-        for frame, file in zip(stack, files, strict=True)
-        if not (file or _is_pythons(frame.file) or "train" in frame.function.lower())
-    ]
-    if any(file.startswith(_COMPILERS) for file in files):
+def phase_of(stack: Stack, *, by_names: bool = True) -> str:
+    """Return the value of a `Phase`. This goes by torch's own files, by `no_grad` blocks, and by functions' names."""
+    if any(in_torch(frame.file).startswith(_COMPILERS) for frame in stack):
         return "compiling"
     if stack and (line := users_line(stack)) and _is_importing(stack[: stack.index(line)]):
         return "starting"
-    if any(file.startswith(_SAVERS) for file in files) or any(map(_SAVES.search, names)):
-        return "saving a checkpoint"
+    names = _telling_names(stack) if by_names else []
+    if any(in_torch(frame.file).startswith(_SAVERS) for frame in stack) or any(map(_SAVES.search, names)):
+        return SAVING
     is_evaluating = any(map(_EVALUATES.search, names)) or any(map(_is_without_gradients, filter(is_users, stack)))
     return "evaluating" if is_evaluating else "training"
 
 
-def _is_pythons(file: str) -> bool:
+def _telling_names(stack: Stack) -> list[str]:
+    names = (frame.function.lower() for frame in stack if not (in_torch(frame.file) or is_pythons(frame.file)))
+    return [name for name in names if "train" not in name]
+
+
+def is_pythons(file: str) -> bool:
     return file.startswith(_STANDARD) and not _INSTALLED.search(file)
 
 

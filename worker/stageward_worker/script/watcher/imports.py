@@ -1,11 +1,13 @@
 """Finds out what a restart could have imported in advance, without changing what the script does.
 
 Libraries read variables as they are imported. So whatever the script imports after it has set one has to wait until it
-has set that again.
+has set that again. And a script that changes `sys.path` may get another copy of a library than the server has.
 """
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stageward_worker.entry_points import PRELOADED_PACKAGES
@@ -21,7 +23,10 @@ _READ_BY_THE_COMPILER = ("TORCH", "PYTORCH", "TRITON")
 class Imports:
     """Watches the script's changes to its environment, and hands out the names of the modules that came before any."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_path: Callable[[list[str]], None]) -> None:
+        """`on_path` gets each new `sys.path`, before anything is imported from it."""
+        self._on_path = on_path
+        self._paths: set[tuple[str, ...]] = set()
         self.needs_cold_start = False
         self._before_change: list[str] | None = None
         self._told: set[str] = set()
@@ -30,8 +35,22 @@ class Imports:
     def install(self) -> None:
         for name in ("putenv", "unsetenv"):
             setattr(os, name, self._noting(getattr(os, name)))
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As a finder, it is asked about every import, and finds nothing."""
+        if path is None:
+            self._note_path()
+
+    def _note_path(self) -> None:
+        with suppress(OSError):  # The working folder is gone.
+            folders = tuple(os.path.abspath(folder) for folder in sys.path if isinstance(folder, str))
+            if folders not in self._paths:
+                self._paths.add(folders)
+                self._on_path(list(folders))
 
     def news(self) -> list[str]:
+        self._note_path()
         if len(sys.modules) == self._loaded:
             return []
         self._loaded = len(sys.modules)

@@ -6,10 +6,11 @@ from typing import Any
 from stageward_worker.script.watcher import endings
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.flight import Entry, FlightRecorder, has_pending
-from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch, phase_of, users_line
-from stageward_worker.script.watcher.ops import Op, all_ops
+from stageward_worker.script.watcher.frames import SAVING, Stack, format_stack, in_torch, phase_of, users_line
+from stageward_worker.script.watcher.ops import Op, all_ops, group_name
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.threads import Threads
+from stageward_worker.script.watcher.time_outs import longest_time_out_s
 from stageward_worker.script.watcher.waits import ThreadState, failed_in, find_waits, seems_to_wait
 from stageward_worker.traffic import Traffic
 
@@ -17,6 +18,8 @@ Report = dict[str, Any]
 
 _WAITING_S, _WORKING_S = 1.0, 2.5
 """After such a standstill the details are looked up. That takes the GIL, which only a rank that works would miss."""
+_UNWINDING_S = 3.0
+"""A rank that fails this soon after a wait is taken to have failed in it."""
 
 
 class _Lasting:
@@ -45,6 +48,8 @@ class RankObserver:
         self._changes = self._bytes_moved = self._samples = self._waiting_samples = 0
         self._told_step: tuple[int, float] | None = None
         self._began_at, self._result = time.monotonic(), dict[str, Any]()
+        self._last_wait: tuple[float, Report] = -_UNWINDING_S, {}
+        """When the rank was last seen to wait, with the length and the time-out of that wait."""
 
     def look(self, now: float) -> Report:
         status = self.flight.status() if self.flight else {}
@@ -84,7 +89,16 @@ class RankObserver:
             awaited = failed_in(calls, ops, main.call) if is_in_transfer else [op for op in ops if _is_pending(op)]
         report["script"] |= self._details(ops, awaited, [stack])
         report["script"] |= {"has_left": not (error or is_aborting or caught), "aborted": is_aborting}
+        waited_at, wait = self._last_wait
+        if (link_error or is_aborting) and time.monotonic() - waited_at < _UNWINDING_S:
+            report["script"] |= wait
         return report | {"link_error": link_error} | ({"failure": error.failure} if error else {})
+
+    def is_saving(self) -> bool:
+        """Whether any thread saves, and waits neither for other ranks nor for something to save."""
+        main, *others = self._threads.look(at_all=True)
+        working = [main, *(thread for thread in others if not _is_idle(thread.stack))]
+        return any(not thread.call and phase_of(thread.stack) == SAVING for thread in working)
 
     def _basics(self, stack: Stack) -> Report:
         step, stepped_at = last = self._steps.last
@@ -99,6 +113,7 @@ class RankObserver:
             "samples": self._samples,
             "waiting_samples": self._waiting_samples,
             "has_left": self._calls.has_left,
+            "timeout_s": self._calls.timeout_s,
         }
         report = {"phase": "training", "changes": self._changes, "script": script}
         if line := users_line(stack):
@@ -116,17 +131,22 @@ class RankObserver:
         ops = all_ops(self._calls, self._entries)
         awaited, may_act = find_waits(threads, self._calls, ops)
         stacks = [thread.stack for thread in threads]
-        # A thread that the main one waits for, or that saves beside it, says more than the main one itself.
-        phase = next((phase for phase in map(phase_of, stacks) if phase != "training"), "training")
+        phase = _phase_of_all(stacks, by_names=True)
         working_s = self._phase.seconds((phase, self._changes), now)
         report.pop("waiting_in", None)
         report |= {"phase": phase, "quiet_s": self._quiet.seconds(self._bytes_moved, now)}
         report["resending"] = self._traffic.is_resending
         report["script"] |= self._details(ops, awaited, stacks) | {"may_act": may_act}
+        report["script"]["sure_phase"] = _phase_of_all(stacks, by_names=False)
         report["script"]["waiting_s"] = standing_s if awaited else 0.0
         report["script"]["working_s"] = min(report["phase_s"], working_s + _WORKING_S)
         if awaited:
             report["waiting_in"] = {"purpose": awaited[0]["name"], "age_s": standing_s}
+            is_joining = any(not op.get("number") for op in awaited)
+            has_own = is_joining or any(thread.call and thread.call.has_time_out for thread in threads)
+            timeout_s = 0.0 if has_own else longest_time_out_s(map(group_name, awaited))
+            report["script"]["timeout_s"] = timeout_s
+            self._last_wait = time.monotonic(), {"waiting_s": standing_s, "timeout_s": timeout_s}
 
     def _details(self, ops: list[Op], awaited: list[Op], stacks: list[Stack]) -> Report:
         def identity(op: Op) -> tuple[object, ...]:
@@ -145,13 +165,25 @@ class RankObserver:
         }
 
     def _describe_group(self, op: Op) -> Report:
-        name = op["group"].split("/")[1]
+        name = group_name(op)
         members, description = self._calls.groups.get(name, (op.get("members", []), ""))
         if name == "0":
             return {"title": "the default group"}
+        if not members:
+            return {"title": f"group {name[:8]}" if name else "a group without a name", "members_unknown": True}
         label = name[:8] if description in ("", "undefined") else description
         listed = ", ".join(map(str, members[:8])) + ", ..." * (len(members) > 8)
-        return {"title": f"group {label}" + f" of ranks {listed}" * bool(members), "members": members}
+        return {"title": f"group {label} of ranks {listed}", "members": members}
+
+
+def _phase_of_all(stacks: list[Stack], *, by_names: bool) -> str:
+    """A thread that the main one waits for, or that saves beside it, says more than the main one itself."""
+    phases = (phase_of(stack, by_names=by_names) for stack in stacks)
+    return next((phase for phase in phases if phase != "training"), "training")
+
+
+def _is_idle(stack: Stack) -> bool:
+    return not stack or stack[0].file.endswith(("/threading.py", "/queue.py", "/selectors.py"))
 
 
 def _is_pending(op: Op) -> bool:

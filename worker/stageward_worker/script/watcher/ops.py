@@ -40,6 +40,10 @@ def group_key(calls: Calls, name: str, backend: str) -> str:
     return f"{calls.generation}/{name}/{backend}"
 
 
+def group_name(op: Op) -> str:
+    return str(op["group"].split("/")[1])
+
+
 def all_ops(calls: Calls, entries: Mapping[str, list[Entry]]) -> list[Op]:
     """Return what another rank needs in order to tell whether this one has come to its op. None is `waited` yet."""
     ops: list[Op] = [{"group": f"{calls.generation}/{name}", "name": "new_group"} for name in list(calls.groups)]

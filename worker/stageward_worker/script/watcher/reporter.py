@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import random
+import select
 import signal
 import socket
 import sys
@@ -14,10 +15,11 @@ from contextlib import suppress
 from functools import partial
 
 from stageward_worker.entry_points import STEP_MARKER_SUFFIX
-from stageward_worker.script.watcher import endings
+from stageward_worker.script.watcher import endings, nesting
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.flight import FlightRecorder
 from stageward_worker.script.watcher.imports import Imports
+from stageward_worker.script.watcher.notices import send_notice
 from stageward_worker.script.watcher.observer import RankObserver, Report
 from stageward_worker.script.watcher.steps import Steps
 
@@ -32,18 +34,19 @@ class Watcher:
 
     def __init__(self, address: str) -> None:
         self._address, self._pid = address, os.getpid()
-        self._calls, self._steps, self._imports = Calls(self._give_up), Steps(), Imports()
+        self._calls, self._steps, self._imports = Calls(self._check_place), Steps(), Imports(self._tell_path)
         self._observer = RankObserver(self._calls, self._steps)
         self._agent: socket.socket | None = None
         self._lock = threading.RLock()
-        self._is_over = False
+        self._is_over = self._is_asked = False
         self._warning = ""
         self._steady_since = self._now = 0.0
 
     def start(self) -> None:
         self._agent = socket.socket(socket.AF_UNIX)
         self._agent.connect(self._address)
-        self._imports.install()
+        if nesting.is_ranks_own_process():  # No other process is ever restarted warm.
+            self._imports.install()
         atexit.register(self._say_last_words)  # The first to be registered is the last to be called.
         os.register_at_fork(after_in_child=self._agent.close)
         threading.Thread(target=self._run, name="stageward watcher", daemon=True).start()
@@ -51,6 +54,9 @@ class Watcher:
     def watch_torch(self) -> None:
         torch = sys.modules["torch"]
         try:
+            if self._is_spawned:  # It is usually a loader's worker, and matters only if it makes a process group.
+                self._calls.install(torch)
+                return
             if not self._agent:
                 self.start()
             if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
@@ -63,6 +69,22 @@ class Watcher:
             endings.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
             self._give_up(error)
+
+    @property
+    def _is_spawned(self) -> bool:
+        return "--multiprocessing-fork" in sys.orig_argv or os.getpid() != self._pid
+
+    def _check_place(self, rank: int, size: int) -> None:
+        if self._is_spawned or not nesting.is_in_place(rank, size):
+            if nesting.is_ranks_own_process():
+                self._give_up(ValueError(f"its process group makes it rank {rank} of {size}, unlike RANK"))
+            else:
+                self._is_over = True
+                nesting.tell_of_nested_rank(self._address, size, is_spawned=self._is_spawned)
+
+    def _tell_path(self, path: list[str]) -> None:
+        if not self._is_spawned:
+            send_notice(self._address, path=path)
 
     def _give_up(self, error: Exception) -> None:
         version = getattr(sys.modules.get("torch"), "__version__", "")
@@ -81,7 +103,16 @@ class Watcher:
             if getattr(sys, "last_value", None) and endings.uncaught():  # Other threads may keep the process alive.
                 self._say_last_words()
             self._send(partial(self._observer.look, self._now))
-            time.sleep(pick.uniform(*_INTERVAL_S))
+            self._rest(pick.uniform(*_INTERVAL_S))
+
+    def _rest(self, seconds: float) -> None:
+        """The agent writes only once, when the rank has to end, and wants to know at once whether it is saving."""
+        if self._is_asked or not self._agent:
+            time.sleep(seconds)
+            return
+        poll = select.poll()
+        poll.register(self._agent, select.POLLIN)
+        self._is_asked = bool(poll.poll(1000 * seconds))
 
     def _say_last_words(self, *, is_aborting: bool = False) -> None:
         if os.getpid() == self._pid:
@@ -94,15 +125,20 @@ class Watcher:
             if self._is_over:
                 return
             report: Report = {}
+            is_saving = None
             try:
+                if self._is_asked and not is_last:
+                    is_saving = self._observer.is_saving()
                 report = {} if self._warning else look() | {"steady_s": self._now - self._steady_since}
             except Exception as error:
                 self._give_up(error)
-            self._is_over = is_last or bool(self._warning)
+            self._is_over |= is_last or bool(self._warning)
             message = {
                 "report": {"warnings": [self._warning]} if self._warning else report,
                 "pid": self._pid,
+                "parent": os.getppid(),
                 "is_last": self._is_over,
+                "is_saving": is_saving,
                 "has_group": bool(self._calls.generation),
                 "has_torch": bool(self._observer.flight),
                 "needs_cold_start": self._imports.needs_cold_start,

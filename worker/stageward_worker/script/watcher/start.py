@@ -7,16 +7,17 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from stageward_worker.entry_points import WATCHER_ADDRESS, WATCHER_PID
+from stageward_worker.entry_points import WATCHER_ADDRESS
+from stageward_worker.script.watcher.nesting import is_ranks_own_process
 from stageward_worker.script.watcher.reporter import Watcher
 
 
 def start() -> None:
     """A process below the rank's own is watched too, in case that is only a shell, but not before it imports torch."""
-    if WATCHER_ADDRESS not in os.environ or "--multiprocessing-fork" in sys.orig_argv:
+    if WATCHER_ADDRESS not in os.environ:
         return
     watcher = Watcher(os.environ[WATCHER_ADDRESS])
-    if os.environ.get(WATCHER_PID) == str(os.getpid()):
+    if is_ranks_own_process():
         watcher.start()
     if "torch" in sys.modules:
         watcher.watch_torch()

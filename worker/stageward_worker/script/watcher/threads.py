@@ -3,15 +3,16 @@
 import sys
 import threading
 import time
-from types import FrameType
+from types import FrameType, FunctionType
 
 from stageward_worker.script.watcher.calls import Calls
-from stageward_worker.script.watcher.frames import Stack, in_torch, is_users, stack_from
+from stageward_worker.script.watcher.frames import Stack, in_torch, is_pythons, is_users, stack_from
 from stageward_worker.script.watcher.ops import Op
 from stageward_worker.script.watcher.waits import ThreadState
 
 _ASLEEP_SHARE = 0.02
 _JOINS = ("_wait_for_tstate_lock", "join", "_shutdown", "result")
+_EVENT_LOOPS = ("/asyncio/base_events.py", "/sched.py", "/socketserver.py")
 _MAKE_GROUPS = ("init_process_group", "_new_process_group_helper")
 
 
@@ -23,14 +24,13 @@ class Threads:
         self._seen: dict[int, tuple[Stack, float, float]] = {}
 
     def look(self, *, at_all: bool) -> list[ThreadState]:
-        """Return the main thread, and with `at_all` every other that runs the user's or a process group's code."""
+        """Return the main thread, and with `at_all` every other that could communicate."""
         frames, main, seen = sys._current_frames(), threading.main_thread(), {}
         known = {thread.ident: thread for thread in (threading.enumerate() if at_all else [main])}
         found = []
         for ident in dict.fromkeys([main.ident or 0, *(frames if at_all else ())]):
             thread, stack = known.get(ident), stack_from(frame := frames.get(ident))
-            may_communicate = any(is_users(f) or in_torch(f.file).startswith("distributed/") for f in stack)
-            if not (thread is main or may_communicate or isinstance(thread, threading.Timer)):
+            if not (thread is main or isinstance(thread, threading.Timer) or _may_communicate(frame, stack)):
                 continue
             seen[ident] = _, used_s, now = stack, _processor_s(thread), time.monotonic()
             before, before_s, then = self._seen.get(ident, ((), used_s, 0.0))
@@ -61,6 +61,26 @@ class Threads:
                 members, name = list(frame.f_locals["global_ranks_in_group"]), frame.f_locals["group_name"]
             frame = frame.f_back
         return op | {"group": f"{calls.generation}/{name}", "name": "new_group", "members": members} if name else None
+
+
+def _may_communicate(frame: FrameType | None, stack: Stack) -> bool:
+    """Whether a thread runs the user's code or a library that uses torch, or is a bare event loop."""
+    if any(is_users(each) or in_torch(each.file).startswith("distributed/") for each in stack):
+        return True
+    if all(is_pythons(each.file) for each in stack):
+        return any(each.file.endswith(_EVENT_LOOPS) for each in stack)
+    while frame:
+        if not in_torch(frame.f_code.co_filename) and any(map(_is_of_torch, list(frame.f_globals.values()))):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_of_torch(value: object) -> bool:
+    """It reads no attribute of any other kind of object, since that could run the script's code."""
+    if type(value) is FunctionType:
+        return (value.__module__ or "").startswith("torch.distributed")
+    return any(value is sys.modules.get(name, ...) for name in ("torch", "torch.distributed"))
 
 
 def _is_parked(stack: Stack) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
 from stageward_worker.script.watcher.frames import Stack, expression_at, in_torch
-from stageward_worker.script.watcher.ops import Op, global_rank, group_key, plain_name, transfer_op
+from stageward_worker.script.watcher.ops import Op, global_rank, group_key, group_name, plain_name, transfer_op
 
 _WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py")
 _NOT_WAITING_CODE = ("distributed/checkpoint/", "distributed/elastic/")
@@ -54,7 +54,8 @@ def find_waits(threads: Sequence[ThreadState], calls: Calls, ops: list[Op]) -> W
     if not (found[0].ops or threads[0].is_parked):
         return Waiting([], may_act=True)
     is_free = (waiting.may_act and not thread.is_parked for thread, waiting in zip(threads, found, strict=True))
-    return Waiting([op for waiting in found for op in waiting.ops], any(is_free))
+    awaited = [op for waiting in found for op in waiting.ops]
+    return Waiting(awaited, any(is_free) or _may_be_called_back(calls, ops, awaited))
 
 
 def failed_in(calls: Calls, ops: list[Op], call: Call | None) -> list[Op]:
@@ -66,6 +67,12 @@ def failed_in(calls: Calls, ops: list[Op], call: Call | None) -> list[Op]:
         if op.get("number") and "kind" not in op and (not call or _is_of(op, call)):
             last[op["group"]] = max(op, last.get(op["group"], op), key=lambda each: each["number"])
     return list(last.values())
+
+
+def _may_be_called_back(calls: Calls, ops: list[Op], awaited: list[Op]) -> bool:
+    """Whether an op of another group is under way, whose future may have a callback."""
+    under_way = {group_name(op) for op in ops if op.get("state") == "PENDING"}
+    return not calls.handed_over.isdisjoint(under_way - set(map(group_name, awaited)))
 
 
 def _waits_of(thread: ThreadState, calls: Calls, ops: list[Op]) -> Waiting:

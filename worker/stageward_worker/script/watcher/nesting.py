@@ -1,0 +1,43 @@
+"""Tells when a rank starts ranks of its own, as torchrun, `accelerate launch` and `mp.spawn` do.
+
+Their numbers mean nothing to the job, so whatever their watchers said would be misread.
+"""
+
+import os
+import shlex
+import sys
+
+from stageward_worker.entry_points import WATCHER_PID
+from stageward_worker.script.watcher.notices import send_notice
+
+RANK_PLACE = "_STAGEWARD_RANK_PLACE"
+"""The variable that holds the `RANK` and the `WORLD_SIZE` that the agent has given, whatever a launcher sets later."""
+
+
+def is_ranks_own_process() -> bool:
+    return os.environ.get(WATCHER_PID) == str(os.getpid())
+
+
+def is_in_place(rank: int, size: int) -> bool:
+    return os.environ.get(RANK_PLACE) == f"{rank} {size}"
+
+
+def tell_of_nested_rank(address: str, size: int, *, is_spawned: bool) -> None:
+    """Tell the agent that this process is one of `size` such ranks. It `is_spawned` if `multiprocessing` started it."""
+    local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    has_launcher = not is_spawned and local_size.isdecimal() and 1 < int(local_size) < size
+    flags = f"--nnodes {size // int(local_size)} --nproc-per-node {local_size}" if has_launcher else ""
+    command = f"stageward launch {flags or f'--nproc-per-node {size}'} {_script()}"
+    change = "let it read RANK and WORLD_SIZE in place of starting processes, and run it" if is_spawned else "run it"
+    warning = (
+        f"The script starts ranks of its own, in a process group of {size}, and Stageward cannot watch those for "
+        f"hangs. They run on. To have them watched, {change} directly, with its own arguments: {command}"
+    )
+    send_notice(address, nested=warning, parent=os.getppid())
+
+
+def _script() -> str:
+    """Its arguments are left out, since they may hold secrets, and the job's record keeps the warning."""
+    if spec := getattr(sys.modules.get("__main__"), "__spec__", None):
+        return f"-m {spec.name.removesuffix('.__main__')}"
+    return shlex.quote(sys.argv[0]) if sys.argv and os.path.isfile(sys.argv[0]) else "SCRIPT"

@@ -1,0 +1,15 @@
+"""Tells the agent of what cannot wait for a report, because the process may be gone by then, or sends none."""
+
+import json
+import socket
+from contextlib import suppress
+
+_PATIENCE_S = 2.0
+
+
+def send_notice(address: str, **notice: object) -> None:
+    """It has a connection of its own, so any thread may call this at any time."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as agent:
+        agent.settimeout(_PATIENCE_S)
+        agent.connect(address)
+        agent.sendall(json.dumps(notice).encode() + b"\n", socket.MSG_NOSIGNAL)
