@@ -19,7 +19,7 @@ from stageward_cli.drill.testbed import Testbed, wait_for
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, NODES, Run, Shape, Trial
 from stageward_cli.local import LocalCluster
 
-_SCRIPT_TRANSFER_S = 2
+_SCRIPT_LIMITS = {"compute_s": COMPUTE_LIMIT_S, "transfer_s": 2, "frozen_s": 1.5}
 _UNBUFFERED_MB = 64
 """The size of a deadlock trial's messages on CUDA. NCCL buffers a smaller send, which then cannot deadlock."""
 
@@ -67,7 +67,7 @@ class Runner:
         job = trial.shape.job(folder, self._device, trial.events, message_mb)
         job |= {"faults": trial.faults} if trial.faults else {}
         if "script" in job:
-            job["timeouts"] = {"compute_s": COMPUTE_LIMIT_S, "transfer_s": _SCRIPT_TRANSFER_S}
+            job["timeouts"] = _SCRIPT_LIMITS if trial.has_short_limits else {}
             # Nodes in namespaces cannot go by the host's name, which gloo would.
             job["env"] = {"GLOO_SOCKET_IFNAME": "eth0" if trial.needs_nodes and self._has_links else "lo"}
         elif trial.has_short_limits:

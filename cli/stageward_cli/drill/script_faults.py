@@ -1,6 +1,10 @@
-"""Draws the trials in which a plain script goes wrong."""
+"""Draws the trials in which a plain script goes wrong, or is healthy and only looks as if it had."""
 
+import os
 import random
+import signal
+import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, NODES, PLAIN_SCRIPT, STEPS, Blame, Event, Run, Shape, Trial
@@ -14,8 +18,12 @@ _OF_A_RANK = {
     "another collective": ("collective_mismatch", "err", ("collective",)),
     "another size": ("collective_mismatch", "err", ("size",)),
 }
-_ON_ONE_NODE = (*_OF_A_RANK, "deadlock", "slow save")
-_ON_NODES = ("node lost", "bad node", "link down")
+_AWKWARD = ("long pause", "GIL held", "all pause", "suspended", "late thread")
+_AWKWARD_ON_NODES = ("outage", "silent agent")
+_ON_ONE_NODE = (*_OF_A_RANK, "deadlock", "slow save", *_AWKWARD)
+_ON_NODES = ("node lost", "bad node", "link down", *_AWKWARD_ON_NODES)
+_AWKWARD_S, _SUSPENDED_S = 14, 3
+"""Each is long enough for an alert."""
 
 
 def draw_script_trial(kind: str, pick: random.Random) -> Trial:
@@ -28,6 +36,8 @@ def draw_script_trial(kind: str, pick: random.Random) -> Trial:
         return {"at": at, "do": do, "rank": on_rank, "step": step}
 
     trial = Trial(kind, moment, shape, [], [], needs_nodes=shape.node_for_each_rank, can_take_a_pause=False)
+    if moment in (*_AWKWARD, *_AWKWARD_ON_NODES):
+        return _awkward(trial, rank, event)
     if moment in _OF_A_RANK:
         incident, harm, places = _OF_A_RANK[moment]
         return replace(trial, blames=[Blame(incident, rank)], events=[event(pick.choice(places), harm)])
@@ -51,3 +61,42 @@ def draw_script_trial(kind: str, pick: random.Random) -> Trial:
 
     blames = [Blame("stuck_transfer", rank, other)]
     return replace(trial, blames=blames, events=paused, strike=cut, bad_nodes=frozenset([node, NODES[other]]))
+
+
+def _awkward(trial: Trial, rank: int, event: Callable[..., Event]) -> Trial:
+    """A script that torchrun would finish, under the default limits. It has to get an alert, and no incident."""
+    trial = replace(trial, has_short_limits=False, alerts=("slow_compute",))
+    lasting = {"seconds": _AWKWARD_S}
+
+    def suspend_rank(run: Run) -> None:
+        _suspend(run.marker(0)["pid"], _SUSPENDED_S)
+
+    def suspend_agent(run: Run) -> None:
+        _suspend(run.testbed.daemons[NODES[rank]].pid, _AWKWARD_S)
+
+    def cut_for_a_while(run: Run) -> None:
+        run.network.cut(NODES[rank], set(NODES) - {NODES[rank]})
+        run.release()
+        time.sleep(_AWKWARD_S)
+        run.network.heal()
+
+    match trial.moment:
+        case "long pause":
+            return replace(trial, events=[event("data", "sleep") | lasting])
+        case "GIL held":
+            return replace(trial, events=[event("data", "hold_gil") | lasting])
+        case "all pause":
+            ranks = range(trial.shape.ranks)
+            return replace(trial, events=[event("data", "sleep", each) | lasting for each in ranks])
+        case "late thread":
+            return replace(trial, events=[event("thread", "err", 0), event("ring", "sleep", 0) | lasting])
+    strikes = {"suspended": suspend_rank, "silent agent": suspend_agent, "outage": cut_for_a_while}
+    return replace(trial, events=[event("data", "pause")], strike=strikes[trial.moment])
+
+
+def _suspend(pid: int, seconds: float) -> None:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -6,6 +6,7 @@ Its arguments are a folder, the events as JSON, the number of steps, and the dev
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -57,8 +58,11 @@ def _exchange(loss: torch.Tensor, events: Events) -> float:
     """Pass the loss round a ring, which rank 0 starts, and then sum it."""
     rank, world, passed = dist.get_rank(), dist.get_world_size(), loss.clone()
     starts = rank == 0 and not events.reach("order")
-    if starts:
-        dist.send(loss, 1)
+    if starts and events.reach("thread") and not loss.is_cuda:  # NCCL takes a group's ops from one thread only.
+        # Until it sends, all ranks wait for each other, and yet that is no deadlock.
+        threading.Thread(target=_start_ring, args=(loss, events)).start()
+    elif starts:
+        _start_ring(loss, events)
     dist.recv(passed, (rank - 1) % world)
     if not starts:
         dist.send(loss, (rank + 1) % world)
@@ -66,6 +70,11 @@ def _exchange(loss: torch.Tensor, events: Events) -> float:
         dist.barrier()
     dist.all_reduce(passed := passed.repeat(4096 if events.reach("size") else 64))
     return float(passed[0].item())
+
+
+def _start_ring(loss: torch.Tensor, events: Events) -> None:
+    events.reach("ring")
+    dist.send(loss, 1)
 
 
 def save(path: Path, state: object, events: Events) -> None:
