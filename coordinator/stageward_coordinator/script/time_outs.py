@@ -64,7 +64,8 @@ def causes_of_time_out(job: ScriptView, waiter: RankView) -> Iterator[Diagnosis]
             text = f"Rank frozen{in_step(view)}: {who(view)} has been suspended at {line_of(view)} past {_TIME_OUT}."
             yield Diagnosis(incident_about("rank_frozen", [view], text, view.state.stopped_s))
     for view in (*absent, *job.ranks):
-        if not (has_ended(view) or (view.waiting_in and view.fresh)) and (absent or _is_idle_since(view, stalled_s)):
+        is_at_work = not (has_ended(view) or (view.waiting_in and view.fresh))
+        if is_at_work and (view in absent or _is_idle_since(view, stalled_s)):
             text = (
                 f"Stuck compute{in_step(view)}: {who(view)} is {work_of(view)} at {line_of(view)}, and has not come to "
                 f"{wait} within {_TIME_OUT}."

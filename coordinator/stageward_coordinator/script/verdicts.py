@@ -13,7 +13,7 @@ from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stalls import unexplained_stall
 from stageward_coordinator.diagnosis.verdicts import Diagnosis, faults_of_nodes
-from stageward_coordinator.records import Incident, IncidentKind
+from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace
 from stageward_coordinator.script.endings import causes_of_echoes, first_causes
 from stageward_coordinator.script.explanations import in_step, incident_about, stacks_of, with_whereabouts
 from stageward_coordinator.script.hangs import hopeless_waits
@@ -72,9 +72,8 @@ def slow_script(job: ScriptView) -> Iterator[Incident]:
 
 
 def _between_attempts(job: ScriptView) -> Diagnosis | None:
-    """No script is at work, so the agents are held to the limits of any job, unless the user has set others."""
-    limits = {key: seconds for key, seconds in job.timeouts if seconds < math.inf}
-    agents = JobView(job.ranks, Timeouts(**limits))
+    """No script is at work, so the agents are held to the limits of any job."""
+    agents = JobView(job.ranks, Timeouts(node_s=job.closed_node_s))
     agents.stalled_s, agents.links = job.stalled_s, job.links
     stall = unexplained_stall(agents)
     return next(faults_of_nodes(agents), Diagnosis(stall) if stall else None)
@@ -114,6 +113,10 @@ def _alert(job: ScriptView, suspicion: Suspicion) -> Incident:
     first = suspicion.views[0]
     text = f"{_ALERT_TITLES[suspicion.kind]}{in_step(first)}: {suspicion.text}. {_what_follows(job, suspicion)}"
     incident = incident_about(suspicion.kind, [first], text, suspicion.seconds)
+    if suspicion.kind == "stuck_compute":  # Where the others wait tells one slow piece of work from the next.
+        for view in job.waiters[:1]:
+            place = view.report.script.place
+            incident.places = [ScriptPlace(file=place.file, line=place.line, ranks=[view.rank])]
     incident.stack = stacks_of(dict.fromkeys([first, *job.ranks]))
     if not first.node_is_heard:  # Or else its agent would be asked for one.
         incident.stack = incident.stack or "No stack: the node is silent."

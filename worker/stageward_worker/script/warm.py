@@ -57,7 +57,7 @@ def _hides_a_module(path: tuple[str, ...]) -> bool:
     shared = [folder for folder in path if folder in sys.path]
     is_in_order = shared == [folder for folder in sys.path if folder in shared]
     suspects = [folder for folder in path if folder not in shared or not is_in_order]
-    names = [name for name in list(sys.modules) if "." not in name and name != "__main__"]
+    names = [name for name in list(sys.modules) if "." not in name and name not in ("__main__", "sitecustomize")]
     return any(_origin(name, path) != _origin(name, sys.path) for name in names if _origin(name, suspects))
 
 
