@@ -203,7 +203,7 @@ def raises_and_cleans_up_slowly():
         time.sleep(rank == 1)
 
 
-def killed_while_another_saves():
+def killed_while_another_writes():
     if restarts:
         assert os.path.exists(os.environ["SAVED"])
     elif rank == 0:
@@ -215,6 +215,7 @@ def killed_while_another_saves():
 
 
 def killed_as_another_begins_to(save):
+    """None of its callers has a name that tells of saving, so only the work itself can."""
     dist.barrier()
     if rank == int(os.environ.get("DYING", 1)):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -222,7 +223,7 @@ def killed_as_another_begins_to(save):
     time.sleep(FOR_EVER)
 
 
-def fails_during_a_save():
+def fails_while_torch_writes():
     class Slow:
         def __reduce__(self):
             time.sleep(5)
@@ -242,11 +243,11 @@ def fails_while_a_file_is_written():
     killed_as_another_begins_to(spill)
 
 
-def fails_while_a_thread_saves():
+def fails_while_a_thread_writes():
     killed_as_another_begins_to(threading.Thread(target=save_slowly).start)
 
 
-def fails_and_saves_on_sigterm():
+def fails_and_writes_on_sigterm():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(save_slowly()))
     killed_as_another_begins_to(lambda: None)
 

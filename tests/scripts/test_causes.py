@@ -54,7 +54,7 @@ def test_ranks_that_all_stand_still_are_an_unexplained_stall(jobs):
 
 @pytest.mark.full
 def test_a_restart_lets_a_save_finish(jobs, tmp_path):
-    result = run_script(jobs, CASES, "killed_while_another_saves", restarts=1, env={"SAVED": str(tmp_path / "saved")})
+    result = run_script(jobs, CASES, "killed_while_another_writes", restarts=1, env={"SAVED": str(tmp_path / "saved")})
     assert (result.record["state"], result.culprits) == ("succeeded", [("rank_died", 1, "restart")])
 
 

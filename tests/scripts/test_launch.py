@@ -161,10 +161,10 @@ def test_a_restart_gets_the_copy_of_a_library_that_the_script_has_put_on_its_pat
 @pytest.mark.parametrize(
     "case",
     [
-        "fails_during_a_save",
+        "fails_while_torch_writes",
         *(
             pytest.param(case, marks=pytest.mark.full)
-            for case in ("fails_while_a_file_is_written", "fails_while_a_thread_saves", "fails_and_saves_on_sigterm")
+            for case in ("fails_while_a_file_is_written", "fails_while_a_thread_writes", "fails_and_writes_on_sigterm")
         ),
     ],
 )
@@ -176,8 +176,8 @@ def test_a_job_that_fails_lets_a_save_finish(write, tmp_path, case):
 @pytest.mark.full
 def test_a_save_on_another_node_may_finish_too(write, tmp_path):
     words = ["--nnodes=2", "--master-port", free_port(), "--set", f"env.SAVED={tmp_path}/saved", "--set", "env.DYING=0"]
-    with start(*words, CASES, "fails_during_a_save") as first:
-        second = stageward("launch", *words, "--node-rank=1", CASES, "fails_during_a_save")
+    with start(*words, CASES, "fails_while_torch_writes") as first:
+        second = stageward("launch", *words, "--node-rank=1", CASES, "fails_while_torch_writes")
         first.communicate(timeout=60)
     assert (first.returncode, second.returncode, (tmp_path / "saved").exists()) == (1, 1, True)
 

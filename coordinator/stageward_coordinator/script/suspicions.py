@@ -54,7 +54,10 @@ def suspended_ranks(job: ScriptView) -> Iterator[Suspicion]:
 def late_ranks(job: ScriptView) -> Iterator[Suspicion]:
     def suspicion(view: RankView, seconds: float) -> Suspicion:
         text = f"{who(view)} is {work_of(view)} at {line_of(view)}, and has kept others waiting for {seconds:.1f} s"
-        return Suspicion("stuck_compute", [view], text, seconds, job.work_keys(view), seconds > _patience_s(job, view))
+        # An alert is not repeated, so one that a short limit would bring early waits for the rank's stack.
+        least_s = 0.0 if view.report.script.stack else deadlines.SLOW_SCRIPT_S
+        is_due = seconds > max(least_s, _patience_s(job, view))
+        return Suspicion("stuck_compute", [view], text, seconds, job.work_keys(view), is_due)
 
     late = _latecomers(job)
     working_s = {view: min(waited_s, at_work_s(view)) for view, waited_s in late.items()}
