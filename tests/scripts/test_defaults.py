@@ -34,7 +34,7 @@ def test_a_rank_that_is_suspended_gets_an_alert_and_goes_on(jobs):
 @pytest.mark.parametrize(
     ("case", "ranks"),
     [
-        ("sends_from_an_installed_package", 2),
+        in_full("sends_from_an_installed_package", 2),
         in_full("sends_from_an_event_loop", 2),
         in_full("sends_from_a_callback", 3),
         in_full("receives_out_of_order", 2),
