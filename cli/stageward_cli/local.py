@@ -63,7 +63,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         loopback = Address("127.0.0.1", 0)
         ready: Future[Service] = Future()
         serving: Future[None] = Future()
-        leave: Future[None] = Future()
+        leave: Future[bool] = Future()
 
         async def serve() -> None:
             service = Service(Settings(http or loopback, loopback, Tokens(token), SqliteStore(Path(folder, "store"))))
@@ -75,7 +75,11 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
                 ready.set_result(service)
                 await agent.run()
 
-            await until_first_ends(asyncio.wrap_future(leave), attach(), service.run())
+            async def stay() -> None:
+                if await asyncio.wrap_future(leave):
+                    await agent.until_ranks_have_ended()
+
+            await until_first_ends(stay(), attach(), service.run())
 
         def run() -> None:
             try:
@@ -87,12 +91,14 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
 
         thread = threading.Thread(target=run, name="local cluster", daemon=True)
         thread.start()
+        is_orderly = False
         try:
             with Client(ready.result().url, token) as client:
                 yield LocalCluster(client, ready.result().grpc, token, serving)
+            is_orderly = True
         finally:
             if leave.set_running_or_notify_cancel():
-                leave.set_result(None)
+                leave.set_result(is_orderly)
             thread.join()
 
 

@@ -232,6 +232,10 @@ class Recorder:
         alerts = []
         for work in slow:
             subject = f"slow-{attempt}-{work.step}-{work.rank}"
+            # One step may be slow in several ways, and all that precedes a script's first counts as step 0.
+            if work.kind != "stuck_compute":
+                subject += f"-{work.kind}"
+            subject += "".join(f"-line-{place.line}" for place in work.places)
             alerts.append(self._alert(subject, "slow_compute", work.summary, work.rank, work.node))
             alerts[-1].stack = work.stack
         for alert in alerts:

@@ -96,6 +96,11 @@ class Agent:
             self._orphans.look()
             await asyncio.sleep(_WIND_DOWN_POLL_S)
 
+    async def until_ranks_have_ended(self) -> None:
+        """Return when the ranks of jobs that have ended are gone. A script's rank may be finishing a save."""
+        while any(process.is_working(is_attached=False) for process in self._ending):
+            await asyncio.sleep(_WIND_DOWN_POLL_S)
+
     def pass_on(self, signal: int) -> None:
         """Send a signal to the ranks of scripts, as a request to stop."""
         for process in self._processes.values():
