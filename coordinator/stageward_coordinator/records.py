@@ -251,6 +251,8 @@ class NodeRecord(BaseModel):
     gpus: int
     cores: int
     threads: int
+    processors: str = ""
+    """This is equal for agents that share their cores."""
     peer_port: int = 0
     """Where its agent takes and hands out snapshots."""
     draining: bool = False

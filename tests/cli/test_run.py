@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from stageward_cli.client import Client
 from tests.support.harness import ROOT, model, plain, wait_until
 from tests.support.processes import STAGEWARD, all_gone, stageward
 
@@ -41,6 +42,18 @@ def test_the_user_sees_the_diagnosis_and_the_reroute_and_json_stays_json(tmp_pat
     story = ["[rank 0] environment", "step 2/5", "Stuck transfer in step 3: 1RECV_F0", "No step was lost.", "step 5/5"]
     assert sorted(story, key=result.stderr.index) == story
     assert "tokens/s" in result.stderr
+
+
+@pytest.mark.full
+def test_a_log_gets_a_link_that_can_change_nothing(tmp_path):
+    command = [*STAGEWARD, "run", write_job(tmp_path, plain(), 10**6)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        link = next(line for line in run.stderr if "#token=" in line)
+        url, token = re.search(r"(http://[^/]+)/.*#token=(.*)", link).groups()
+        with Client(url, token) as client:
+            role = client.request("GET", "session").json()["role"]
+        run.terminate()
+    assert role == "viewer"
 
 
 def test_refusals_exit_with_2_and_no_traceback(tmp_path):

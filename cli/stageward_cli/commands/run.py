@@ -17,7 +17,7 @@ from stageward.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
 from stageward_cli.signals import stop_signals
-from stageward_cli.terminal import AsJson, say
+from stageward_cli.terminal import AsJson, dashboard_link, say
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 Overrides = Annotated[
@@ -45,7 +45,7 @@ def run(
         id = cluster.client.submit(job_file, overrides=overrides or ())["id"]
         work = "a script" if isinstance(job, ScriptJob) else _length_of(job)
         say(f"Job {id}: {job.name}, {work} on {job.world_size} rank{'s' * (job.world_size > 1)}.")
-        say(f"Dashboard: {cluster.client.url}/jobs/{id}#token={cluster.token}")
+        say(f"Dashboard: {dashboard_link(cluster.client.url, id, cluster.token)}")
         stop = _StopOnSignal()
 
         def between_polls() -> None:

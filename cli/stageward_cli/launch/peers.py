@@ -6,15 +6,19 @@ can be read or used again.
 """
 
 import asyncio
-import hashlib
 import hmac
+import itertools
 import json
 import secrets
 from contextlib import suppress
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
 GREETING_S = 5.0
-_CHALLENGE_BYTES = _SIGNATURE_BYTES = 32
+_CHALLENGE_BYTES = 32
+_NONCE_BYTES = 12
 
 
 class WrongToken(Exception):
@@ -22,29 +26,17 @@ class WrongToken(Exception):
 
 
 class _Seal:
-    """Encrypts and then signs the messages of one direction. Each has keys of its own, so none can be repeated."""
+    """Encrypts and signs the messages of one direction. Each has its number as its nonce, so none can be repeated."""
 
     def __init__(self, key: bytes) -> None:
-        self._key, self._count = key, 0
+        self._cipher = ChaCha20Poly1305(key)
+        self._nonces = (number.to_bytes(_NONCE_BYTES) for number in itertools.count())
 
     def close(self, plain: bytes) -> bytes:
-        self._count += 1
-        hidden = self._masked(plain)
-        return self._signature(hidden) + hidden
+        return self._cipher.encrypt(next(self._nonces), plain, None)
 
     def open(self, sealed: bytes) -> bytes:
-        self._count += 1
-        signature, hidden = sealed[:_SIGNATURE_BYTES], sealed[_SIGNATURE_BYTES:]
-        if not hmac.compare_digest(signature, self._signature(hidden)):
-            raise ValueError("the message is not from the other node")
-        return self._masked(hidden)
-
-    def _masked(self, data: bytes) -> bytes:
-        mask = hashlib.shake_256(_derive(self._key, f"mask {self._count}")).digest(len(data))
-        return (int.from_bytes(data) ^ int.from_bytes(mask)).to_bytes(len(data))
-
-    def _signature(self, hidden: bytes) -> bytes:
-        return hmac.digest(_derive(self._key, f"signature {self._count}"), hidden, "sha256")
+        return self._cipher.decrypt(next(self._nonces), sealed, None)
 
 
 class Peer:
@@ -97,7 +89,7 @@ class Peer:
 
     async def hear(self, timeout_s: float | None) -> dict[str, Any] | None:
         """Return None if the other end is silent, and an empty message if it has gone or is no Stageward."""
-        with suppress(OSError, ValueError, RecursionError):
+        with suppress(OSError, ValueError, RecursionError, InvalidTag):
             try:
                 async with asyncio.timeout(timeout_s) as patience:
                     line = await self.reader.readline()

@@ -88,8 +88,8 @@ class JobView:
 
     @property
     def is_told_to_stop(self) -> bool:
-        """For a kind of job to extend: whether some ranks are stopping, and cannot tell the others themselves."""
-        return False
+        """Whether some rank has been told to stop, perhaps by its agent or by a signal."""
+        return any(view.report.told_to_stop for view in self.unusual)
 
     def noted_incidents(self) -> Iterable[Incident]:
         """For a kind of job to extend: incidents about which nothing is done. Each is recorded once."""

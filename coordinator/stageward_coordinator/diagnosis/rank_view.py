@@ -156,6 +156,7 @@ def _has_something_to_tell(state: pb.ProcessState, report: pb.Report) -> bool:
         or report.warnings
         or report.troubles
         or report.skipped
+        or report.told_to_stop
     )
 
 

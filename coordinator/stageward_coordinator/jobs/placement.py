@@ -63,11 +63,12 @@ class Placement:
             spare = len(node.free_slots()) - len(unplaced)
             return not node.record.gpus, spare < 0, abs(spare), node.name
 
+        shares = self._nodes.threads_for_a_slot()
         slots = ((node, slot) for node in sorted(free, key=preference) for slot in free[node])
         for rank, (node, slot) in zip(unplaced, slots, strict=False):
             facts = node.record
             threads = self.ranks[rank].threads if rank < len(self.ranks) else 0
-            threads = threads or self._threads_in_env() or facts.threads or max(1, facts.cores // facts.slots)
+            threads = threads or self._threads_in_env() or facts.threads or shares[node.name]
             placed = PlacedRank(node=node.name, instance=facts.instance, slot=slot, process=_new_id(), threads=threads)
             self.ranks[rank : rank + 1] = [placed]
         if self._job.device == "auto":

@@ -275,8 +275,8 @@ class Supervisor:
 
     def _handle_news_in(self, job: JobView) -> bool:
         first, is_done = job.ranks[0].report, all(view.done for view in job.ranks)
-        if job.is_told_to_stop and not self.is_stopping:
-            return self._handle(on.StopRequested("A rank's node was told to stop."))
+        if job.is_told_to_stop and not (self.is_stopping or self._state.growing):
+            return self._handle(on.StopRequested("A rank or its agent was told to stop."))
         left = tuple(view.rank for view in job.unusual if view.state.exit_code == GPU_UNUSABLE)
         if left and not self._kind.launch.restarts_together and self._handle(on.GpusLost(left)):
             return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -148,7 +149,7 @@ class Nodes:
         """Take a new stream from an agent, in place of any that its node had."""
         facts = {
             field: getattr(hello, field)
-            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads", "peer_port")
+            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads", "processors", "peer_port")
         }
         node = self.by_name.setdefault(hello.name, Node(NodeRecord(**facts), self._clock))
         if hello.instance != node.record.instance:
@@ -166,6 +167,15 @@ class Nodes:
         node.send_assignments()
         self.save(node)
         return node
+
+    def threads_for_a_slot(self) -> dict[str, int]:
+        """Return each node's cores for one rank. Agents on one machine divide them among all their slots."""
+        slots = Counter[str]()
+        for node in self:
+            slots[node.record.processors or node.name] += node.record.slots if node.present else 0
+        return {
+            node.name: max(1, node.record.cores // max(1, slots[node.record.processors or node.name])) for node in self
+        }
 
     def fill_in(self, assignments: pb.Assignments, node: Node) -> None:
         """This writes into the message that is sent, as copying a node's orders is most of the work of a recovery."""

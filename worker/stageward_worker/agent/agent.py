@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
@@ -73,6 +74,7 @@ class Agent:
             slots=self._settings.slots or gpus or cores,
             gpus=gpus,
             cores=cores,
+            processors=_processors(),
             threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0,
         )
         with closing(self._keeper):
@@ -219,3 +221,9 @@ class Agent:
 
     async def _check_self(self, id: str) -> None:
         self._check = pb.SelfCheck(id=id, problem=await asyncio.to_thread(first_problem, self._node.gpus))
+
+
+def _processors() -> str:
+    """Containers on one machine have its boot id too."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return uuid.uuid5(uuid.UUID(boot), str(sorted(os.sched_getaffinity(0)))).hex

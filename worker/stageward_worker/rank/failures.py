@@ -5,9 +5,9 @@ import traceback
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.replays import ReplayDiffers
-from stageward_worker.rank.pipeline.audit import CopiesDiffer
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
+from stageward_worker.rank.state.copies import CopiesDiffer
 from stageward_worker.snapshots.copies import FetchFailed
 
 _MAX_TEXT = 20_000

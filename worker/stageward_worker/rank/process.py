@@ -1,18 +1,14 @@
 """A rank's process. It carries out one order at a time, and a new order aborts the last."""
 
-import _thread
 import faulthandler
 import gc
 import os
 import signal
-import threading
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
 
 import torch
 
@@ -33,6 +29,7 @@ from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.compiling import report_compiling
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
+from stageward_worker.rank.orders import Orders
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
@@ -45,7 +42,7 @@ from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint, passed_over
 from stageward_worker.rank.storage.output import check_output
 from stageward_worker.rank.storage.retries import read_patiently
-from stageward_worker.rank.storage.settings import settings_of
+from stageward_worker.rank.storage.settings import DATA, settings_of
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
 from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.copies import Copier
@@ -53,18 +50,9 @@ from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
 
-_BLOCKED_S = 1.0
-_HALT = signal.SIGRTMAX
-"""Its handler halts the training thread for good, as soon as that runs any Python again."""
-
 
 class Rank:
-    """The main loop of a rank's process, and what it keeps from one order to the next.
-
-    The main thread, also called the training thread, carries out the orders. A second thread receives them from the
-    agent, so that it can cancel the running one even while the training thread is blocked. If the job is ending
-    and the workload's code does not return, a new thread takes the training thread's place, to save the state.
-    """
+    """What a rank's process does on each order, and what it keeps from one to the next."""
 
     def __init__(self, agent: Connection, marker: StepMarker, snapshot_files: Sequence[int], host: str) -> None:
         self._agent, self._marker, self._host = agent, marker, host
@@ -76,67 +64,34 @@ class Rank:
         self._job = Job.model_validate_json(first.job_json)
         self._context: RankContext | None = None
         self._rendezvous: Rendezvous | None = None
-        self._orders: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
         self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
         troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
-        self._is_displaced = False
         refuse_process_groups()
         report_compiling(lambda: self._reporter.progress)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self._kept, "stop", True))
-        signal.signal(_HALT, lambda *_: threading.Event().wait())
+        signal.signal(signal.SIGTERM, lambda *_: self._stop())
 
     def serve(self) -> None:
-        threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
-        self._carry_out_all(self._orders)
+        orders = Orders(self._agent, self._reporter, self._take_note_of, self._carry_out, self._stand_in)
+        orders.serve(self._assignment)
 
-    def _carry_out_all(self, orders: SimpleQueue[tuple[pb.Order, Cancellation]]) -> None:
-        while True:
-            self._carry_out(*orders.get())
-            self._reporter.hurry()
+    def _take_note_of(self, assignment: pb.Assignment) -> None:
+        self._copier.assignment = assignment
+        if assignment.stop:
+            self._stop()
 
-    def _displace_if_blocked(self, order: pb.Order, cancellation: Cancellation) -> None:
-        """Give the order to a new thread, unless the training thread turns to it soon or another assignment comes.
-
-        No weight changes before the commit, so the state is as sound as after an exception. An update is waited for.
-        """
-        while self._reporter.progress.attempt < order.attempt and not self._agent.poll(_BLOCKED_S):
-            progress = self._reporter.progress
-            if progress.attempt < order.attempt and progress.phase is not Phase.UPDATING:
-                _thread.interrupt_main(_HALT)
-                self._is_displaced = True
-                self._orders = SimpleQueue()
-                self._orders.put((order, cancellation))
-                threading.Thread(target=self._stand_in, name="saving", daemon=True).start()
-                return
+    def _stop(self) -> None:
+        self._kept.stop = True
+        self._reporter.told_to_stop = True
 
     def _stand_in(self) -> None:
+        """Prepare a new thread for the training thread's work."""
         torch.set_num_threads(self._assignment.threads)
         if self._context:
             choose_device(self._job.device, self._assignment.slot)
-        self._carry_out_all(self._orders)
-
-    def _take_orders(self) -> None:
-        assignment, running, cancellation = self._assignment, None, Cancellation()
-        try:
-            while True:
-                self._kept.stop |= assignment.stop
-                self._copier.assignment = assignment
-                if (order := assignment.order) != running:
-                    cancellation.cancel()
-                    running, cancellation = order, Cancellation()
-                    self._orders.put((order, cancellation))
-                if order.interrupt and not self._is_displaced:
-                    self._displace_if_blocked(order, cancellation)
-                assignment = pb.Assignment.FromString(self._agent.recv_bytes())
-        except (EOFError, ConnectionError):
-            os.killpg(0, signal.SIGKILL)  # The agent has gone.
-        finally:
-            traceback.print_exc()
-            os._exit(os.EX_SOFTWARE)
 
     def _carry_out(self, order: pb.Order, cancellation: Cancellation) -> None:
         """Run one order and report its outcome. After a failure, wait for the coordinator's next order."""
@@ -248,6 +203,8 @@ class Rank:
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         kept = self._kept
         kept.model = kept.model or Model.of_program(self._context_for(order, progress, cancellation), order.program)
+        if digest := kept.model.context.findings.data_digest:
+            kept.settings[DATA] = digest
         gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.
         with progress.traffic.finding_sockets():
             backend, hosts = self._connect(kept.model.context.job.world_size, order, progress, cancellation)

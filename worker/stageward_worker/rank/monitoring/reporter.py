@@ -23,6 +23,7 @@ class Reporter:
         self._send, self._interval_s = send, interval_s
         self.timeline_json = ""
         self.troubles = Troubles()
+        self.told_to_stop = False
         self._changes = 0
         self._bytes_moved_at: float | None = None
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
@@ -58,6 +59,7 @@ class Reporter:
                 evaluating=current.evaluating,
                 link_error=progress.link_error,
                 troubles=self.troubles.for_report(),
+                told_to_stop=self.told_to_stop,
             )
         )
         report.MergeFrom(progress.results)

@@ -5,8 +5,6 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.copies import TOLERANCE, CopiesDiffer, Sketched, copies_in, differences, sketch_copies
 
-__all__ = ["CopiesDiffer", "audit", "is_due"]
-
 _EARLY_STEPS, _EVERY_STEPS = (0, 1, 10), 100
 
 

@@ -17,6 +17,9 @@ class Findings(BaseModel):
     every_stage_asks: bool = False
     """Whether `microbatch` leaves something that a layer may read, so that every stage has to call it."""
 
+    data_digest: str = ""
+    """A hash of the first micro-batch, by which a resume notices other data."""
+
     changed_in_forward: list[str] = []
     changed_in_evaluation: list[str] = []
     """The parameters that an evaluation changes, or the switch to it and back."""

@@ -9,11 +9,12 @@ from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward_worker.rank.storage.manifests import Manifest
 from stageward_worker.rank.storage.output import ADAPTER, METRICS, MODEL, MODEL_STEP
-from stageward_worker.rank.storage.settings import Settings, settings_of_workload
+from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload
 from stageward_worker.workloads.contract import CheckedWorkload
 
 _DECIDE_THE_RESULT = (
     "workload",
+    DATA,
     "seed",
     "precision",
     "clip_grad_norm",

@@ -12,6 +12,8 @@ from stageward.job import Job
 Settings = dict[str, str]
 """A hash of each setting that is not at its default, by its key in the job file."""
 
+DATA = "the workload's data"
+"""The key of a hash of the first micro-batch, which counts as a setting too."""
 _NO_SETTINGS = {"version", "name", "output", "resume", "files"}
 _NEEDED_BY_EXPORT = {"text", "sequence_length", "tokenizer", "chat_template", "from_scratch", "config", "lora", "dtype"}
 

@@ -13,6 +13,7 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Variation
 from stageward_worker.rank.state.attributes import save_surroundings
 from stageward_worker.rank.state.objects import Change
+from stageward_worker.rank.storage.settings import hash_of
 from stageward_worker.sketches import Sketch, differ, sketches
 
 Answers = dict[str, list[Sketch]]
@@ -70,6 +71,12 @@ class Sample:
         if index == 0:
             self._lent = batch
         return batch  # type: ignore[no-any-return]
+
+    def digest(self) -> str:
+        """Return a hash of the first micro-batch that rounding seldom changes, or nothing if it may be erratic."""
+        if not self.answers:
+            return ""
+        return hash_of([f"{number:.2e}" for sketch in sketches(self._batches[0]) for number in sketch])
 
     def compare(self, answers: Answers, occasion: str) -> None:
         cure = _CURE_OF_A_DATASET if self._context.workload.has_dataset else _CURE

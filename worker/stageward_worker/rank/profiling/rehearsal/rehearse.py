@@ -46,7 +46,7 @@ def rehearse(
     sample = Sample(context)
     batch = Batch(step=1, training=True, upload=upload, read=sample.read)
     changed_by_data = {(*change.path, change.attribute) for change in sample.changes}
-    findings = Findings(made_again=[], changed_by_data=sorted(changed_by_data))
+    findings = Findings(made_again=[], changed_by_data=sorted(changed_by_data), data_digest=sample.digest())
     prints: list[Sketch] = []
     with surroundings_put_back(workload.source):
         if hosts.rank == 0:
