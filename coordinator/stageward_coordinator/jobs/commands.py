@@ -142,7 +142,7 @@ class RecordWarning:
 
 
 @dataclass(frozen=True)
-class Saving:
+class LastSave:
     """What has been found out in saving a job's state at its end. It is no command itself, but comes with `End`."""
 
     finished_step: int = 0
@@ -165,7 +165,7 @@ class End:
     refused: bool = False
     evidence: str = ""
     """A stack or some lines of the log, which come last in the reason."""
-    saving: Saving | None = None
+    saving: LastSave | None = None
     """None if the job had no state to save."""
 
 

@@ -38,7 +38,7 @@ def begin(state: State, ending: do.End, *first: do.Command, fault: Diagnosis | N
     """End the job like this, after saving what can be saved. `fault` is the incident that has led here, if any."""
     if not (state.keeps_state and state.has_trained):
         return end(state, *first, ending)
-    saving = do.Saving(finished_step=max(state.highest_step, fault.incident.step - 1 if fault else 0))
+    saving = do.LastSave(finished_step=max(state.highest_step, fault.incident.step - 1 if fault else 0))
     if fault and fault.incident.kind == "copy_mismatch":
         trouble = "Only the checkpoints are known to be sound"
         return end(state, *first, replace(ending, saving=replace(saving, trouble=trouble)))
@@ -96,7 +96,7 @@ def _regroup(state: State, *first: do.Command, without: tuple[int, ...] = ()) ->
     return begin_attempt(_note(state, regroupings=regroupings), *first, do.Regroup(without), mode=Mode.BREAKING_OFF)
 
 
-def _saving(state: State) -> do.Saving:
+def _saving(state: State) -> do.LastSave:
     assert state.ending
     assert state.ending.saving
     return state.ending.saving

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stageward_coordinator.jobs.commands import Saving
+from stageward_coordinator.jobs.commands import LastSave
 from stageward_coordinator.records import JobRecord
 
 
@@ -15,7 +15,7 @@ class LostSteps(NamedTuple):
     text: str
 
 
-def account_for(record: JobRecord, saving: Saving, began_after: int) -> LostSteps:
+def account_for(record: JobRecord, saving: LastSave, began_after: int) -> LostSteps:
     """`began_after` is the step of the checkpoint that the job was resumed from, or 0."""
     finished = record.step
     own = max(record.checkpoints or (), default=0)

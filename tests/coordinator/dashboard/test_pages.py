@@ -95,7 +95,7 @@ def test_the_users_own_line_comes_first_and_the_advice_fits(page, visit, jobs):
     expect(page.locator(".own-line")).to_contain_text(re.compile(r"models.py:\d+ in .*microbatch.*Event\(\).wait\(\)"))
     expect(page.locator(".own-line")).to_be_in_viewport()
     expect(page.get_by_text("executor.py")).to_be_hidden()
-    expect(page.get_by_text("it had not saved a checkpoint yet")).to_be_visible()
+    expect(page.get_by_text("go on from the checkpoint of step 2")).to_be_visible()
     assert_sound(page, "stack")
 
 
