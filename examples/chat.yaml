@@ -5,7 +5,6 @@ workload:
   huggingface: HuggingFaceTB/SmolLM2-135M-Instruct
   args:
     text: chat.jsonl
-    sequence_length: 128
     packing: false
     microbatch_size: 2
     lora: {rank: 16, alpha: 32}

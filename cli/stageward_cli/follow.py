@@ -13,6 +13,7 @@ from stageward_proto.metrics import STANDARD_KEYS
 
 _POLL_S = 0.5
 _PATIENCE_S = 60
+_BARS = {"downloaded": "downloading", "tokenised": "tokenising"}
 _BAR_WIDTH = 30
 _LINE_EVERY_S = 5
 """Each of the first few steps is printed as a line of its own, and after those one step this often."""
@@ -86,8 +87,9 @@ class Follower:
             if plan["misprediction"]:
                 self._news.once("misprediction", plan["misprediction"])
         self._news.tell_warnings(record)
-        if record["tokenised"] is not None and not err.is_terminal:  # A log gets a line for each tenth.
-            self._news.once(("tokenised", int(record["tokenised"] * 10)), progress_line(record))
+        for key in _BARS:
+            if record[key] is not None and not err.is_terminal:  # A log gets a line for each tenth.
+                self._news.once((key, int(record[key] * 10)), progress_line(record))
         for line in self._client.logs(self._id, after=self._line):
             self._line = line["number"]
             say(f"[rank {line['rank']}] {line['text']}", "dim")
@@ -104,7 +106,7 @@ class Follower:
         is_due = self._steps_told < 20 or time.monotonic() - self._step_told_at > _LINE_EVERY_S
         if is_due or "eval_loss" in metrics or self._step == record["steps"]:
             self._steps_told, self._step_told_at = self._steps_told + 1, time.monotonic()
-            line = progress_line(record | metrics | {"state": "running", "tokenised": None})
+            line = progress_line(record | metrics | {"state": "running"} | dict.fromkeys(_BARS))
             shown = [key for key in metrics if key == "eval_loss" or key not in STANDARD_KEYS]
             others = [
                 f"{key.replace('eval_', 'eval ', 1)} {metrics[key]:.4f}" for key in shown if metrics[key] is not None
@@ -113,8 +115,9 @@ class Follower:
 
 
 def progress_line(record: Record) -> str:
-    if (share := record["tokenised"]) is not None:
-        return f"tokenising [{'#' * int(share * _BAR_WIDTH):.<{_BAR_WIDTH}}] {int(share * 100)}%"
+    for key, work in _BARS.items():
+        if (share := record[key]) is not None:
+            return f"{work} [{'#' * int(share * _BAR_WIDTH):.<{_BAR_WIDTH}}] {int(share * 100)}%"
     parts = [f"step {record['step']}" + f"/{record['steps']}" * bool(record["steps"])]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")

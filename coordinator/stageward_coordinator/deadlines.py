@@ -20,6 +20,7 @@ WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.IDLE: "startup_s",
     Phase.STARTING: "startup_s",
     Phase.TOKENISING: "startup_s",  # It counts from the last progress.
+    Phase.DOWNLOADING: "startup_s",  # And so does this.
     Phase.COMPILING: "startup_s",
     Phase.PROBING: "startup_s",
     Phase.CONNECTING: "startup_s",

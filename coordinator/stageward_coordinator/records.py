@@ -212,6 +212,8 @@ class JobRecord(BaseModel):
     """That of the last evaluation."""
     tokenised: float | None = None
     """While its ranks tokenise the text, the share that is done."""
+    downloaded: float | None = None
+    """While they download a file from the hub, the share of it that has come."""
     plan: PlanSummary | None = None
     nodes: list[str] = []
     warnings: list[str] = []

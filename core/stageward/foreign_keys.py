@@ -24,6 +24,9 @@ _OURS = {
     f"{_ARGS}.text": "dataset dataset_name train_dataset train_file data_files",
     f"{_ARGS}.eval_text": "eval_dataset validation_file",
     f"{_ARGS}.text_field": "dataset_text_field",
+    f"{_ARGS}.columns": "column_mapping column_map",
+    f"{_ARGS}.revision": "model_revision",
+    f"{_ARGS}.lora.start_from": "adapter_name_or_path lora_model_dir adapter_path",
     f"{_ARGS}.subset": "dataset_config dataset_config_name",
     f"{_ARGS}.chat_template": "chat_template_path",
     f"{_ARGS}.packing": "",
@@ -46,9 +49,14 @@ _NEEDLESS = {
     "every step is logged": "logging_steps logging_strategy logging_first_step",
     "only a conversation's answers count in any case": "assistant_only_loss completion_only_loss",
     "data is read ahead in any case": "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor",
-    "other columns are ignored in any case": "remove_unused_columns",
+    "columns that are not used are listed in any case": "remove_unused_columns",
     "a job always trains": "do_train task_type",
     "a folder with results is never overwritten": "overwrite_output_dir",
+}
+_NOT_OFFERED = {
+    "quantised training": "load_in_4bit load_in_8bit quantization_config quantization_bit bnb_4bit_quant_type qlora",
+    "training on preferences": "dpo orpo kto beta ref_model reward_model",
+    "training on images": "image_processor image_column image_folder",
 }
 _OWN_NAMES = {ours: ours.partition(":")[0].rpartition(".")[2] for ours in _OURS}
 
@@ -56,5 +64,6 @@ ADVICE = {
     **{name: f"It belongs at '{ours}'." for ours, name in _OWN_NAMES.items()},
     **{key: f"Use '{ours}' for that." for ours, keys in _OURS.items() for key in keys.split()},
     **{key: f"Leave it out, as {reason}." for reason, keys in _NEEDLESS.items() for key in keys.split()},
+    **{key: f"Stageward does no {what}." for what, keys in _NOT_OFFERED.items() for key in keys.split()},
 }
 """What to say about such a key, or about one of ours that stands in the wrong section."""

@@ -346,6 +346,11 @@ class Job(JobFile):
                 return [anchor_text(item) for item in text]
             return anchor_model(text) if isinstance(text, str) and may_be_on_hub(text) else anchor(text)
 
+        def anchor_adapter(lora: Any) -> Any:
+            if not isinstance(lora, dict):
+                return lora
+            return {key: anchor_model(value) if key.lower() == "start_from" else value for key, value in lora.items()}
+
         document = self.model_dump()
         workload, pipeline = document["workload"], document["pipeline"]
         for section, key in (
@@ -360,6 +365,7 @@ class Job(JobFile):
         if workload["huggingface"]:
             workload["huggingface"] = anchor_model(workload["huggingface"])
             ways = {"text": anchor_text, "eval_text": anchor_text, "tokenizer": anchor_model, "chat_template": anchor}
+            ways["lora"] = anchor_adapter
             for key, value in workload["args"].items():
                 if way := ways.get(key.lower()):
                     workload["args"][key] = way(value)

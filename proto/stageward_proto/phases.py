@@ -9,6 +9,7 @@ class Phase(StrEnum):
     IDLE = "idle"
     STARTING = "starting"
     TOKENISING = "tokenising the text"
+    DOWNLOADING = "downloading"
     COMPILING = "compiling"
     PROBING = "probing"
     CONNECTING = "connecting"

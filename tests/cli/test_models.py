@@ -77,10 +77,25 @@ def test_an_estimate_of_a_python_workload(command):
 
 def test_a_preview_marks_what_counts_and_what_is_cut_off(command):
     assert "«a stage <end>»" in command("preview", "--row=2")
-    runs = command("preview", "--json", workload__args__sequence_length=6)
+    runs = command("preview", "--json", "--row=1", workload__args__sequence_length=6)
     assert [(run["part"], run["text"]) for run in runs][1:] == [("counted", "a rank"), ("cut_off", "waits <end>")]
     with pytest.raises(BadInput, match="only 2 rows"):
         command("preview", "--row=5")
+
+
+def test_a_preview_without_a_row_accounts_for_all_the_data(command, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.csv").write_text("Our talks\nid,prompt,completion\n1,the plan,a rank waits\n2,op,a\n")
+    (tmp_path / "data/test.csv").write_text("prompt,completion\nthe op,a stage\n")
+    account = command("preview", "--json", workload__args={"text": "data"})["text"]
+    assert account["files"] == {f"{tmp_path}/data/train.csv": 2}
+    assert list(account["files_left_out"]) == [f"{tmp_path}/data/test.csv"]
+    assert (account["rows"], account["unused_columns"], account["counted_tokens"]) == (2, ["id"], 6)
+    assert (account["shortest"], account["longest"], account["sequence_length"]) == (6, 9, 128)
+    assert account["rows_left_out"] == {"a title above the header": 1}
+    shown = command("preview", workload__args={"text": "data"})
+    assert "6 of 15" in shown
+    assert "«a rank waits <end>»" in shown
 
 
 def test_export_gives_an_earlier_steps_model_and_overwrites_nothing(jobs, tmp_path):

@@ -1,13 +1,16 @@
 """Models and datasets by name, from a hub that comes and goes."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from stageward.errors import BadInput
-from stageward_worker.workloads.huggingface.hub import Repository
+from stageward_worker.workloads.huggingface.hub import Hub as Repositories
+from stageward_worker.workloads.start import Start
 from tests.support.harness import assert_same_bits, wait_until
-from tests.support.hub import Hub
+from tests.support.hub import COMMIT, Hub
 from tests.support.tiny_models import CONVERSATIONS, save_tiny_model, save_tokenizer
 
 
@@ -45,6 +48,64 @@ def test_a_name_that_the_hub_does_not_know(jobs, hub):
     assert "Nor does the hub offer a dataset" in jobs.run(named(text="someone/else"), env=hub.environment).refusal
 
 
+@pytest.fixture
+def repositories(hub, tmp_path, monkeypatch):
+    """Makes what one process of a job has of the hub."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    return lambda **start: Repositories(Start(**start))
+
+
+def push_another_model(hub):
+    shutil.copytree(model := hub.root / "someone/model", hub.root / f"someone/model@{COMMIT}")
+    save_tiny_model("llama", model, config={"initializer_range": 0.2})
+    hub.head = "d" * 40
+
+
+def test_all_processes_of_a_job_and_its_resumes_read_one_commit(hub, repositories, tmp_path):
+    def weights(process, **options):
+        return Path(process.repository("model", "someone/model", **options).file("model.safetensors")).read_bytes()
+
+    old = (hub.root / "someone/model/model.safetensors").read_bytes()
+    first = repositories(shared=tmp_path / "job")
+    assert first.repository("model", "someone/model").commit == COMMIT
+    push_another_model(hub)
+    assert weights(repositories(shared=tmp_path / "another job")) != old
+    assert weights(first) == weights(repositories(shared=tmp_path / "job")) == old
+    assert weights(repositories(position={"commits": first.commits})) == weights(repositories(), revision=COMMIT) == old
+
+
+def test_a_gated_model_and_an_unknown_revision_are_named(hub, repositories):
+    with pytest.raises(BadInput, match="has no revision 'other'"):
+        repositories().repository("model", "someone/model", revision="other").file("config.json")
+    hub.gated.add("someone/model")
+    with pytest.raises(BadInput, match="Accept its licence"):
+        repositories().repository("model", "someone/model").file("config.json")
+
+
+@pytest.mark.full
+def test_a_resume_after_a_push_goes_on_with_the_checkpoints_commit(jobs, hub, tmp_path):
+    (data := tmp_path / "a.jsonl").write_bytes((hub.root / "someone/talks/train.jsonl").read_bytes())
+    workload = named(text=str(data))
+    workload["args"]["lora"] = {}
+    first = jobs.run(workload, steps=1, env=hub.environment)
+    push_another_model(hub)
+    jobs.resume(first.output, 1, workload, steps=2, env=hub.environment)
+
+
+@pytest.mark.full
+def test_a_download_may_outlast_the_time_to_start_and_shows_how_far_it_is(jobs, hub):
+    save_tiny_model("llama", hub.root / "someone/model", config={"vocab_size": 2_500_000})
+    hub.may_finish.clear()
+    id = jobs.submit(named(), 1, steps=1, microbatches=1, env=hub.environment, timeouts={"startup_s": 15})
+    shares = set()
+    jobs.until(id, lambda record: shares.add(record["downloaded"]) or record["plan"] or record["incidents"])
+    assert jobs.client.job(id)["incidents"] == []
+    assert len({share for share in shares if share and share < 1}) > 5
+
+
 @pytest.mark.parametrize("name", ["models/tiny-lama", "model/tiny-llama", "models/Tiny-Llama/", "models/a/b"])
 def test_a_mistyped_folder_is_a_missing_folder_even_while_the_hub_is_away(tmp_path, monkeypatch, hub, name):
     def load(offline):
@@ -55,4 +116,4 @@ def test_a_mistyped_folder_is_a_missing_folder_even_while_the_hub_is_away(tmp_pa
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/{filename}")
     hub.is_down = True
     with pytest.raises(BadInput, match="there is no folder" + ".*Did you mean models/tiny-llama" * ("tiny" in name)):
-        Repository("model", name).load(load)
+        Repositories(Start()).repository("model", name).load(load)

@@ -26,10 +26,9 @@ def tune(model, tokenizer, steps, rate):
 
 
 def _batch(tokenizer, conversations):
-    """A conversation's last token is only a target, so the routers' loss leaves it out, as it does the padding."""
     encoded = tokenizer.apply_chat_template(conversations, chat_template=MARKED, return_assistant_tokens_mask=True)
     tokens, answers = (
         pad_sequence(list(map(torch.tensor, encoded[key])), True) for key in ("input_ids", "assistant_masks")
     )
-    mask = pad_sequence([torch.tensor([*row[:-1], 0]) for row in encoded["attention_mask"]], True)
+    mask = pad_sequence(list(map(torch.tensor, encoded["attention_mask"])), True)
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.where(answers == 1, -100)}

@@ -83,21 +83,28 @@ def estimate(
 
 def preview(
     job_file: JobFile,
-    row: Annotated[int, typer.Option(min=1, help="Which row of the text, counted from 1.")] = 1,
+    row: Annotated[int | None, typer.Option(min=1, help="Print only this row of the text, counted from 1.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print an example of a job's text as the model gets it, with the tokens that count in the loss marked."""
+    """Account for a job's data, and print a row as the model gets it, with the tokens that count marked."""
     with _as_a_rank(job_file, overrides) as job:
         if not job.workload.huggingface:
             raise BadInput("Only a job with workload.huggingface has text to preview.")
         require("transformers", "workload.huggingface")
         from stageward_worker.offline import preview
 
-        runs = preview.preview(job, row)
+        accounts, warnings = ([], []) if row else preview.accounts_of(job)
+        runs = preview.preview(job, row or 1)
+    for warning in warnings:
+        say(warning, "yellow")
     if as_json:
-        show_json([run._asdict() for run in runs])
+        by_key = {account.setting.rpartition(".")[2]: vars(account) for account in accounts}
+        show_json(by_key or [run._asdict() for run in runs])
         return
+    for account in accounts:
+        show_table((account.setting, ""), account.table())
+        show("")
     out.print(Text.assemble(*((_MARKS[part][0].format(plain(text)), _MARKS[part][1]) for part, text, _ in runs)))
     counts = {part: sum(len(run.tokens) for run in runs if run.part == part) for part in _MARKS}
     cut_off = f" The {counts['cut_off']} after ✂ are beyond sequence_length." * bool(counts["cut_off"])

@@ -150,7 +150,7 @@ def _has_something_to_tell(state: pb.ProcessState, report: pb.Report) -> bool:
         or state.obstacle
         or state.new_fork_server
         or report.HasField("failure")
-        or report.HasField("tokenised")
+        or report.HasField("share_done")
         or report.link_error
         or report.saving_s
         or report.warnings

@@ -89,6 +89,7 @@ class Recorder:
         record.ended_at = now()
         record.refused = ending.refused
         record.tokenised = None
+        record.downloaded = None
         record.stopping = ""
         if ending.saving:
             record.step = max(record.step, ending.saving.finished_step, ending.saving.held_step)
@@ -184,8 +185,8 @@ class Recorder:
 
     def reports(self, job: JobView) -> None:
         """Record what ranks report under any order: warnings, troubles with storage, and how much there is to do."""
-        tokenising = [view.report.tokenised for view in job.unusual if view.report.HasField("tokenised")]
-        self._record.tokenised = min(tokenising, default=None)
+        self._record.tokenised = _share_done(job, Phase.TOKENISING)
+        self._record.downloaded = _share_done(job, Phase.DOWNLOADING)
         self._record.steps = job.ranks[0].report.last_step or self._record.steps
         if job.ranks[0].report.HasField("checkpoints"):
             self._record.checkpoints = list(job.ranks[0].report.checkpoints.steps)
@@ -273,6 +274,10 @@ class Recorder:
             rank=rank,
             node=node,
         )
+
+
+def _share_done(job: JobView, phase: Phase) -> float | None:
+    return min((view.report.share_done for view in job.unusual if view.report.phase == phase), default=None)
 
 
 def _stop_waits_for(record: JobRecord, job: JobView) -> str:

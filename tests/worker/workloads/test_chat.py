@@ -34,7 +34,6 @@ TEMPLATES = {
         "{{ '<|endoftext|>' if loop.last else '<|im_end|>' }}{% endfor %}",
         ["assistant<|im_end|>", "Ja 🙂<|endoftext|>"],
     ),
-    "no end token": (EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}", ["assistant", "Ja 🙂"]),
 }
 
 
@@ -69,6 +68,21 @@ def test_answers_and_their_end_tokens_count_under_templates_that_do_not_mark_the
 def test_of_a_prompt_and_a_completion_only_the_completion_counts(load, data, suffix):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert counted(load(data, suffix, tokenizer=tokenizer), tokenizer) == ["Ja 🙂<|im_end|>"]
+
+
+@pytest.mark.parametrize("end", ["", "\n###"])
+def test_an_answer_that_the_template_closes_with_no_token_gets_the_end_token(load, tokenizer, end):
+    tokenizer.chat_template = EACH + "{{ m.role }}:\n{{ m.content }}" + end + "\n{% endfor %}"
+    corpus = load(json.dumps({"messages": TALK}), ".jsonl", tokenizer=tokenizer)
+    assert counted(corpus, tokenizer) == [f"{text}{end}{tokenizer.eos_token}" for text in ("assistant", "Ja 🙂")]
+
+
+@pytest.mark.parametrize("completion", [" is Paris", "ce"])
+def test_without_a_template_a_completion_follows_its_prompt_and_ends(load, tokenizer, completion):
+    tokenizer.chat_template = None
+    corpus = load(json.dumps({"prompt": "Fran", "completion": completion}), ".jsonl", tokenizer=tokenizer)
+    assert counted(corpus, tokenizer) == [completion + tokenizer.eos_token]
+    assert corpus.tokens[~corpus.counted].tolist() == tokenizer("Fran", add_special_tokens=False).input_ids
 
 
 def test_conversations_need_a_template(load):

@@ -12,8 +12,10 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from stageward.errors import BadInput
+from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
 from stageward_worker.workloads.huggingface.text.sources import Finder
+from stageward_worker.workloads.start import Start
 from tests.support.matrices import sampled
 from tests.support.tiny_models import TEXT
 
@@ -36,9 +38,9 @@ def parquet(rows):
     return data.getvalue()
 
 
-def texts_of(*entries, split="train"):
-    sources = Finder("text", None, split, tuple).find([str(entry) for entry in entries])
-    return [passage.text for passage in Documents(sources, Reading("text", "text", True), None).passages()]
+def texts_of(*entries, split="train", held_out=()):
+    sources = Finder("text", None, split, Hub(Start()), held_out).find([str(entry) for entry in entries])
+    return [passage.text for passage in Documents(sources, Reading("text", True), None).passages()]
 
 
 FILES = {
@@ -50,6 +52,8 @@ FILES = {
     "plain.csv": table(ROWS),
     "spreadsheet.CSV": table(ROWS, ";", ["ID", "Text "], "\ufeff") + b";\r\n\r\n",
     "with its separator.csv": table(ROWS, ";", first="sep=;\r\n"),
+    "with a title.csv": table(ROWS, ";", first='Texts, as of 2024;\r\n;\r\n"Exported; by us"\r\n'),
+    "with [a] title.csv": table(ROWS, first="Our texts\n\n"),
     "one column.csv": table([{"text": text} for text in TEXTS]),
     "tabs.tsv": table(ROWS, "\t"),
     "tabs.csv.gz": gzip.compress(table(ROWS, "\t")),
@@ -97,8 +101,12 @@ def test_a_missing_column_lists_those_that_exist(load, suffix, save):
     ("data", "suffix", "causes"),
     [
         ('{"text": "a"}\n{oops\n{"text": 5}\n[]', ".jsonl", ["line 2 .* not JSON", "line 3 .* 5", "line 4 .* no obj"]),
-        ('[{"text": 1}, {"text": "a"}, {"text": null}]', ".json", ["row 1 ", "row 3 "]),
-        ('id,text\n1,a,b\n2,a\n3,"a"b\n', ".csv", ["line 2 .* 3 cells", "line 4 .* quotation mark"]),
+        ('[{"text": 1}, {"text": "a"}, {"text": "a"}, 3]', ".json", ["row 1 ", "row 4 "]),
+        ("id,text\n1,a,b\n2,a\n3,\0\n", ".csv", ["NUL"]),
+        ("id,text\n1,a,b\n2,a\n3,a,,b\n", ".csv", ["row 1 .* more cells .* same goes for row 3"]),
+        ('id,text\n1,a\n3,"a"b\n', ".csv", ["quotation mark twice"]),
+        ("Our texts\ntext\na\n", ".csv", ["begins with 'Our texts'"]),
+        ("kind,body\ntext,a\n", ".csv", ["begins with 'kind,body'"]),
         ('{"messages": [{"role": "user", "content": "a"}]}\n{"messages": [1]}', ".jsonl", ["'assistant'", "'role'"]),
     ],
 )
@@ -139,18 +147,57 @@ def test_ten_times_the_corpus_takes_no_more_memory(load, suffix, save):
 @pytest.mark.parametrize(
     ("names", "split", "taken"),
     [
-        ("sales staff_training dev_questions", "train", "dev_questions sales staff_training"),
+        ("sales staff_training", "train", "sales staff_training"),
+        ("guide testing", "all", "guide testing"),
+        ("contest latest", "train", "contest latest"),
         ("chats_train chats_test", "train", "chats_train"),
+        ("chats_train chats_valid", "test", None),
         ("train test notes", "train", "train"),
         ("support test", "test", "test"),
+        ("valid-1 valid-2", "test", "valid-1 valid-2"),
         ("support test", "train", None),
+        ("chats chats_test", "train", None),
+        ("chats chatsHoldout", "train", None),
+        ("chats testset", "train", None),
+        ("chats_test", "train", None),
+        ("train train_test", "train", None),
+        ("sales staff_training dev_questions", "train", None),
     ],
 )
-def test_only_names_that_surely_are_splits_leave_files_out(tmp_path, names, split, taken):
+def test_no_file_that_is_named_as_another_split_is_taken_and_none_by_a_guess(tmp_path, names, split, taken):
     for name in names.split():
         (tmp_path / f"{name}.txt").write_text(name)
-    if taken:
-        assert texts_of(tmp_path, split=split) == taken.split()
-    else:
-        with pytest.raises(BadInput, match="named as a split"):
-            texts_of(tmp_path, split=split)
+    for entry in (tmp_path, tmp_path / "*.txt"):
+        if taken:
+            assert texts_of(entry, split=split) == taken.split()
+        else:
+            with pytest.raises(BadInput, match="ist the files that are meant"):
+                texts_of(entry, split=split)
+
+
+def test_what_is_under_eval_text_is_never_trained_on(tmp_path):
+    for name in ("chats", "chats_test"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    held_out = [tmp_path / "chats_test.txt"]
+    assert texts_of(tmp_path, held_out=held_out) == texts_of(tmp_path / "c*", held_out=held_out) == ["chats"]
+    assert texts_of(tmp_path / "*_test.txt") == texts_of(*held_out) == ["chats_test"]
+    (tmp_path / "link").symlink_to("chats_test.txt")
+    with pytest.raises(BadInput, match="under eval_text too"):
+        texts_of(tmp_path / "link", held_out=held_out)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("more.xlsx", "no known format"), ("notes.md", "holds the text notes.md")])
+def test_a_folder_with_a_file_that_may_or_may_not_be_data_is_refused(tmp_path, name, cause):
+    (tmp_path / "a.jsonl").write_bytes(json_lines(ROWS))
+    (tmp_path / "prepare.py").write_text("pass")
+    assert texts_of(tmp_path) == TEXTS
+    (tmp_path / name).write_text("a")
+    with pytest.raises(BadInput, match=cause):
+        texts_of(tmp_path)
+
+
+def test_a_fault_that_all_rows_share_is_said_once(load):
+    with pytest.raises(BadInput) as refusal:
+        load(json_lines({"text": number} for number in range(1, 30)), ".jsonl")
+    assert str(refusal.value).count("has no text") == 1
+    assert str(refusal.value).endswith("The same goes for line 2, line 3, line 4 and 25 more.")

@@ -7,7 +7,7 @@ from tokenizers.processors import TemplateProcessing
 from stageward.errors import BadInput
 from stageward.finetuning import Arguments
 from stageward.job import Job
-from stageward_worker.workloads.huggingface.model import weights
+from stageward_worker.workloads.huggingface.model import tensor_files
 from stageward_worker.workloads.huggingface.text import tokens
 from stageward_worker.workloads.huggingface.text.batches import Examples, Prefetcher
 from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload, learning_rate_factor
@@ -83,7 +83,7 @@ def test_a_document_has_its_first_and_last_token_once(tmp_path, text, by_line):
     marks = [("<begin>", tokenizer.bos_token_id)]
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<begin> $A", special_tokens=marks)
     (path := tmp_path / "a.txt").write_text(text)
-    corpus = tokens.load_corpus([path], tokens.Reading("text", "text", by_line), tokenizer)
+    corpus = tokens.load_corpus([path], tokens.Reading("text", by_line), tokenizer)
     assert tokenizer.convert_ids_to_tokens(corpus.tokens.tolist()) == ["<begin>", "a", "rank", "<end>"]
 
 
@@ -92,9 +92,9 @@ def test_a_file_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
     tokenize = tokens._tokenize
     monkeypatch.setattr(tokens, "_tokenize", lambda *args: runs.append(tokenize(*args)))
     path.write_text("a rank")
-    sizes = [len(tokens.load_corpus([path], tokens.Reading("text", "text", False), tokenizer).tokens) for _ in range(2)]
+    sizes = [len(tokens.load_corpus([path], tokens.Reading("text", False), tokenizer).tokens) for _ in range(2)]
     path.write_text("a rank waits")
-    sizes.append(len(tokens.load_corpus([path], tokens.Reading("text", "text", False), tokenizer).tokens))
+    sizes.append(len(tokens.load_corpus([path], tokens.Reading("text", False), tokenizer).tokens))
     assert (sizes, len(runs)) == ([3, 3, 4], 2)
 
 
@@ -138,8 +138,8 @@ def test_a_layer_reads_only_its_own_weights_and_the_probe_none(tmp_path, monkeyp
     pipeline = {"ranks": 1, "microbatches": 1}
     job = Job.parse({"steps": 1, "pipeline": pipeline, "workload": {"huggingface": str(tmp_path), "args": args}})
     workload, opened = HuggingFaceWorkload(job), set()
-    real_open = weights.safe_open
-    monkeypatch.setattr(weights, "safe_open", lambda path, kind: opened.add(path) or real_open(path, kind))
+    real_open = tensor_files.safe_open
+    monkeypatch.setattr(tensor_files, "safe_open", lambda path, kind: opened.add(path) or real_open(path, kind))
     workload.self_check()
     workload.probe_layer(2)
     assert opened == set()

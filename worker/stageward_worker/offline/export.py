@@ -20,6 +20,7 @@ from stageward_worker.rank.storage.export import set_apart, splice
 from stageward_worker.rank.storage.manifests import Damaged, Manifest, find_checkpoint
 from stageward_worker.rank.storage.output import ADAPTER, EXTRA_STATE, MODEL
 from stageward_worker.workloads.contract import layer_of
+from stageward_worker.workloads.start import Start
 
 Weights = dict[str, Any]
 
@@ -70,7 +71,7 @@ class _Saved:
             return None
         if not ((output := self.path.parent.parent) / "config.json").exists():
             raise BadInput(f"{self.path} does not say what model it is of. Name its job file with --job.")
-        return Workload(huggingface=str(output), args={"text": "unused", "sequence_length": 1})
+        return Workload(huggingface=str(output), args={"text": "unused"})
 
 
 def _export(saved: _Saved, workload: Workload | None, draft: Path, *, merge: bool) -> None:
@@ -82,8 +83,12 @@ def _export(saved: _Saved, workload: Workload | None, draft: Path, *, merge: boo
     require("transformers", "A Hugging Face model")
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
 
+    position = saved.manifest.data
     waived = Check.WEIGHTS, Check.ARCHITECTURE  # The job has passed them, or has waived them too.
-    model = Pretrained(Job(steps=1, workload=workload, pipeline=Pipeline(ranks=1), waive=waived))
+    model = Pretrained(
+        Job(steps=1, workload=workload, pipeline=Pipeline(ranks=1), waive=waived), Start(position=position)
+    )
+    model.grow(position.get("vocabulary", 0))
     last = model.cut.num_layers - 1
     if merge:
         model.find_weights()

@@ -135,8 +135,10 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
     require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.model.layers import summed_loss
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
+    from stageward_worker.workloads.huggingface.workload import read_data
 
     model, mode = Pretrained(job), FakeTensorMode(allow_non_fake_inputs=True)
+    length = model.args.sequence_length or read_data(job, model).length
     cut, args = model.cut, model.args
     kinds = ["first", *(getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers), "last"]
 
@@ -145,8 +147,8 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
             return torch.empty(like.shape, dtype=like.dtype) if like.is_meta else like
 
     with mode:
-        tokens = torch.zeros(args.microbatch_size, args.sequence_length, dtype=torch.long)
-    lengths = ((args.sequence_length,),) * args.microbatch_size
+        tokens = torch.zeros(args.microbatch_size, length, dtype=torch.long)
+    lengths = ((length,),) * args.microbatch_size
     layers = (cut.layer(index, fake) for index in range(cut.num_layers))
     return _Subject(
         layers=((layer, (repr(layer), kind)) for layer, kind in zip(layers, kinds, strict=False)),
@@ -156,7 +158,7 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
         optimizer_bytes=lambda parameter: 2 * _bytes(parameter) * (args.optimizer == "adamw"),
         tied={name: names[0] for names in cut.tied_names() for name in names},
         splits=cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {},
-        chunk_tokens=model.loss_chunk_tokens(on_gpu=on_gpu),
+        chunk_tokens=model.loss_chunk_tokens(length, on_gpu=on_gpu),
     )
 
 

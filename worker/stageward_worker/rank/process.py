@@ -16,6 +16,7 @@ from stageward.addresses import Address
 from stageward.job import Job
 from stageward.sizes import JobSize, at_size
 from stageward_proto import control_pb2 as pb
+from stageward_proto.output_folder import PRIVATE
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker.rank.attempt import Attempt
@@ -41,6 +42,7 @@ from stageward_worker.rank.saving import Saving
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint, passed_over
 from stageward_worker.rank.storage.output import check_output
+from stageward_worker.rank.storage.reruns import position_to_go_on_from
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.settings import DATA, settings_of
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
@@ -49,6 +51,7 @@ from stageward_worker.snapshots.copies import Copier
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.step_marker import StepMarker
 from stageward_worker.workloads.loading import load_workload
+from stageward_worker.workloads.start import Start
 
 
 class Rank:
@@ -64,6 +67,8 @@ class Rank:
         self._job = Job.model_validate_json(first.job_json)
         self._context: RankContext | None = None
         self._rendezvous: Rendezvous | None = None
+        self._cancellation = Cancellation()
+        """That of the order under way."""
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
         self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
         troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
@@ -95,6 +100,7 @@ class Rank:
 
     def _carry_out(self, order: pb.Order, cancellation: Cancellation) -> None:
         """Run one order and report its outcome. After a failure, wait for the coordinator's next order."""
+        self._cancellation = cancellation
         progress = Progress(order, self._marker)
         progress.note(result=self._kept.result)
         self._reporter.progress = progress
@@ -138,14 +144,19 @@ class Rank:
             come_to_rest(self._context.device)
         self._kept.snapshots.finish()
 
-    def _load(self, progress: Progress, cancellation: Cancellation) -> RankContext:
+    def _start(self) -> Start:
+        def tell(work: Phase, share_done: float | None) -> None:
+            self._cancellation.check()
+            self._reporter.progress.advance(work, share_done)
+
+        job = self._job
+        assert job.output
+        position = read_patiently(lambda: position_to_go_on_from(job)) if job.workload.huggingface else {}
+        shared = Path(job.output, PRIVATE, f"decided-{self._assignment.job}")
+        return Start(Path(self._assignment.code_folder), position, shared, tell)
+
+    def _load(self) -> RankContext:
         """Return the context. The first call chooses the device and builds the workload."""
-
-        def note_tokenising(share: float | None) -> None:
-            cancellation.check()
-            progress.tokenised = share or 0.0, progress.tokenised[1] + 1
-            progress.phase = Phase.STARTING if share is None else Phase.TOKENISING
-
         if self._context is None:
             job = self._job
             device = choose_device(job.device, self._assignment.slot)
@@ -154,15 +165,15 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            workload = load_workload(job, Path(self._assignment.code_folder), note_tokenising)
+            workload = load_workload(job, self._start())
             self._kept.settings = settings_of(job, Path(self._assignment.code_folder))
             self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
 
-    def _context_for(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> RankContext:
+    def _context_for(self, order: pb.Order) -> RankContext:
         """Return the context with the order's findings and numbers of ranks. The workload knows only the full ones."""
         findings = Findings.model_validate_json(order.findings_json or "{}")
-        context = replace(self._load(progress, cancellation), findings=findings)
+        context = replace(self._load(), findings=findings)
         if not order.HasField("size"):
             return context
         size = JobSize(order.size.pipeline_ranks, order.size.data_ranks)
@@ -172,7 +183,7 @@ class Rank:
         self, size: int, order: pb.Order, progress: Progress, cancellation: Cancellation
     ) -> tuple[Backend, HostGroup]:
         """Connect to the others among the job's first `size` ranks, and open a back end for this order."""
-        device = self._load(progress, cancellation).device
+        device = self._load().device
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
         lockstep = self._job.pipeline.allow_unsafe
@@ -191,7 +202,7 @@ class Rank:
                 self._kept.troubles.add(pb.Trouble.DAMAGE, damage)
         if rank == 0 and job.tensorboard:
             check_tensorboard()
-        context = self._load(progress, cancellation)
+        context = self._load()
         if rank < probing_ranks(job):
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
             progress.phase = Phase.PROBING
@@ -202,7 +213,7 @@ class Rank:
 
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         kept = self._kept
-        kept.model = kept.model or Model.of_program(self._context_for(order, progress, cancellation), order.program)
+        kept.model = kept.model or Model.of_program(self._context_for(order), order.program)
         if digest := kept.model.context.findings.data_digest:
             kept.settings[DATA] = digest
         gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.

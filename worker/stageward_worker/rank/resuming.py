@@ -17,7 +17,7 @@ from stageward_worker.rank.rank_state import RankState
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in, damage_of
 from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, PLAN, SETTINGS, Output
-from stageward_worker.rank.storage.reruns import Rerun
+from stageward_worker.rank.storage.reruns import Rerun, changed_settings
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.settings import hash_of
@@ -174,7 +174,14 @@ class Resumer:
             lambda: checkpoints.read_entries(self._state, checkpoint, layers, is_verified=bool(manifest.files)),
         )
         self._give_up_state()
-        checkpoints.restore(self._state, checkpoint, manifest, sections)
+        try:
+            checkpoints.restore(self._state, checkpoint, manifest, sections)
+        except BadInput as refusal:
+            if changed := changed_settings(manifest, self._kept.settings):
+                raise BadInput(
+                    f"{refusal} These settings differ from the checkpoint's: {', '.join(changed)}."
+                ) from None
+            raise
         return manifest
 
     def _read_together(self, checkpoint: Path, read: Callable[[], T]) -> T:

@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -14,19 +13,18 @@ from stageward.job import Job
 from stageward.schema import suggest
 from stageward_worker.extras import require
 from stageward_worker.workloads.contract import CheckedWorkload
+from stageward_worker.workloads.start import Start
 
 
-def load_workload(
-    job: Job, uploaded: Path = Path(), on_tokenising: Callable[[float | None], None] = lambda share: None
-) -> CheckedWorkload:
-    """`on_tokenising` is called at each advance with the share of the text that is done, and with None at the end."""
+def load_workload(job: Job, start: Start | None = None) -> CheckedWorkload:
+    start = start or Start()
     if job.workload.python:
         file, name = job.workload.python.rsplit(":", 1)
-        return _from_file(job, uploaded / file, name)
+        return _from_file(job, start.uploaded / file, name)
     require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload
 
-    return HuggingFaceWorkload(job, on_tokenising)
+    return HuggingFaceWorkload(job, start)
 
 
 def import_workload(job: Job, uploaded: Path) -> None:

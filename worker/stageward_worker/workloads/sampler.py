@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.job import Job
 
@@ -66,11 +67,24 @@ class Sampler:
 
     def seek(self, position: dict[str, Any]) -> None:
         """Go on at the next unread example. The same examples stay held out, since that keeps each epoch's order."""
+        has_same_examples = position["examples"] == self._examples
+        holds_out_trained = self._holds_out and position["in_epoch"] == self._examples
+        if not has_same_examples:
+            self._job.refuse(
+                Check.RESUME,
+                f"resume: the data has {self._examples:,} examples, and had {position['examples']:,} when the "
+                "checkpoint was written. So some would be repeated and others left out. Put the data back.",
+            )
+        elif holds_out_trained:
+            self._job.refuse(
+                Check.RESUME,
+                "resume: 'eval' would hold out data that the checkpoint's job was training on. Name other data as "
+                "workload.args.eval_text, or leave 'eval' out.",
+            )
+        else:
+            self.epochs = self._epochs_of(position["in_epoch"])
         self._last_read = step, read = position["step"], position["read"]
         self._offset = read - step * self._per_step
-        leaves_enough = position["in_epoch"] < self._examples or not self._holds_out
-        if position["examples"] == self._examples and leaves_enough:
-            self.epochs = self._epochs_of(position["in_epoch"])
         if read > self._end:
             done = read / self.epochs.count
             raise BadInput(f"epochs: the checkpoint is already at epoch {done:.4g}. 'epochs' is the total; raise it.")

@@ -96,6 +96,14 @@ class Round(NamedTuple):
     """Ends when the default stream has done all that came before the list, such as the last step's update."""
 
 
+class LongWork(NamedTuple):
+    """Work within a phase that has no time limit as long as it advances, such as tokenising."""
+
+    phase: Phase
+    share_done: float
+    advances: int
+
+
 class Progress:
     """How far a rank has got with one order. Each order gets a new one."""
 
@@ -110,8 +118,7 @@ class Progress:
         """How many collectives of each group the rank has entered, apart from those still in `collectives`."""
         self.collectives = CollectiveLog()
         self.saving_step = 0
-        self.tokenised = (0.0, 0)
-        """The share of the text that is done, and a number that grows with any progress."""
+        self.long_work: LongWork | None = None
         self.link_error = ""
         self.traffic = Traffic()
         self.results = pb.Report()
@@ -126,6 +133,11 @@ class Progress:
             results.ClearField(field)
         results.MergeFrom(update)
         self.results = results
+
+    def advance(self, work: Phase, share_done: float | None) -> None:
+        """Note that long work has advanced, or with None that it has ended."""
+        advances = self.long_work.advances + 1 if self.long_work else 1
+        self.long_work = None if share_done is None else LongWork(work, share_done, advances)
 
     def enter_step(self, step: int) -> None:
         self.step = step

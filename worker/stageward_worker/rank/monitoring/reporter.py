@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Hashable
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.phases import Phase
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.rank.monitoring.progress import Progress, stream_positions
@@ -71,9 +70,9 @@ class Reporter:
         while self.history:
             report.history.append(self.history.popleft())
 
-        share, advances = progress.tokenised
-        if report.phase == Phase.TOKENISING:
-            report.tokenised = share
+        advances = 0
+        if work := progress.long_work:
+            report.phase, report.share_done, advances = work
 
         collectives = (
             sum(report.joined.values()),

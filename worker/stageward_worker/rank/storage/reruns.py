@@ -4,11 +4,14 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward_worker.rank.storage.manifests import Manifest
-from stageward_worker.rank.storage.output import ADAPTER, METRICS, MODEL, MODEL_STEP
+from stageward.finetuning import USUAL_LENGTH
+from stageward.job import Job
+from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in
+from stageward_worker.rank.storage.output import ADAPTER, CHECKPOINTS, MANIFEST, METRICS, MODEL, MODEL_STEP
 from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload
 from stageward_worker.workloads.contract import CheckedWorkload
 
@@ -35,7 +38,7 @@ class Rerun:
         self._workload = workload
         self._step = manifest.step if manifest else 0
         self._has_place_in_data = bool(manifest and manifest.data)
-        self._changed = _changed_settings(manifest, settings) if manifest else []
+        self._changed = changed_settings(manifest, settings) if manifest else []
 
     def check_model_is_safe(self, folder: Path, passed_over: Sequence[str]) -> None:
         """Refuse to replace a finished model, unless the job goes on past that model or would make it again."""
@@ -97,7 +100,24 @@ class Rerun:
             )
 
 
-def _changed_settings(manifest: Manifest, settings: Settings) -> list[str]:
+def position_to_go_on_from(job: Job) -> dict[str, Any]:
+    """Return the place in the data of the newest checkpoint that a Hugging Face job may resume from, if there is any.
+
+    One that does not note its examples' length was made with the length that it was given, or else with the usual one.
+    """
+    if not job.resume:
+        return {}
+    folder = Path(job.resume_path or job.output or "")
+    named = [folder] if (folder / MANIFEST).exists() else []
+    for checkpoint in named or [*reversed(checkpoints_in(folder / CHECKPOINTS).values())]:
+        with suppress(Damaged):
+            manifest = Manifest.read(checkpoint)
+            args = {key.lower(): value for key, value in manifest.workload.get("args", {}).items()}
+            return {"length": args.get("sequence_length", USUAL_LENGTH)} | manifest.data
+    return {}
+
+
+def changed_settings(manifest: Manifest, settings: Settings) -> list[str]:
     """A checkpoint without `settings` tells only of its workload's model and arguments, if of anything."""
     before = manifest.settings
     if not before and manifest.workload:

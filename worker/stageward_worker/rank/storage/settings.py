@@ -15,7 +15,7 @@ Settings = dict[str, str]
 DATA = "the workload's data"
 """The key of a hash of the first micro-batch, which counts as a setting too."""
 _NO_SETTINGS = {"version", "name", "output", "resume", "files"}
-_NEEDED_BY_EXPORT = {"text", "sequence_length", "tokenizer", "chat_template", "from_scratch", "config", "lora", "dtype"}
+_NEEDED_BY_EXPORT = {"text", "revision", "tokenizer", "chat_template", "from_scratch", "config", "lora", "dtype"}
 
 
 def settings_of(job: Job, uploaded: Path) -> Settings:

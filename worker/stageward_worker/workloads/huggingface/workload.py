@@ -1,7 +1,7 @@
 """The workload behind `workload.huggingface`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +9,25 @@ import torch
 from torch import nn
 
 from stageward.checks import Check
-from stageward.errors import BadInput
 from stageward.finetuning import Arguments
 from stageward.job import Job
+from stageward_proto.phases import Phase
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.huggingface.model.comparison import random_values
 from stageward_worker.workloads.huggingface.model.layers import summed_loss
 from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
-from stageward_worker.workloads.huggingface.text.batches import Examples, Feed, Microbatch
-from stageward_worker.workloads.huggingface.text.documents import Reading
-from stageward_worker.workloads.huggingface.text.sources import Finder, Source
-from stageward_worker.workloads.huggingface.text.tokens import load_corpus
-
-OnTokenising = Callable[[float | None], None]
+from stageward_worker.workloads.huggingface.text.batches import Feed, Microbatch
+from stageward_worker.workloads.huggingface.text.data import Data
+from stageward_worker.workloads.start import Start
 
 
-def find_text(
-    job: Job, args: Arguments, key: str, on_download: Callable[[], object] = tuple
-) -> tuple[list[Source], Reading, list[str]]:
-    """Return the sources under `text` or `eval_text`, how to read them, and any warnings."""
-    reading = Reading(f"workload.args.{key}", args.text_field, not args.packing, Check.TEXT in job.waive)
-    finder = Finder(reading.setting, args.subset, args.split if key == "text" else args.eval_split, on_download)
-    return finder.find(getattr(args, key)), reading, finder.warnings
+def read_data(job: Job, pretrained: Pretrained) -> Data:
+    """Read the job's data, and give the model room for its tokens."""
+    start = pretrained.hub.start
+    data = Data(job, pretrained.args, pretrained.hub, pretrained.tokenizer, pretrained.longest_row)
+    start.tell(Phase.TOKENISING, None)
+    pretrained.make_room_for(data.largest_token)
+    return data
 
 
 class LanguageModel:
@@ -38,22 +35,23 @@ class LanguageModel:
 
     loss = staticmethod(summed_loss)
 
-    def __init__(self, job: Job, on_tokenising: OnTokenising = lambda share: None) -> None:
-        self._job, self.pretrained = job, Pretrained(job)
+    def __init__(self, job: Job, start: Start) -> None:
+        self.pretrained = Pretrained(job, start)
         self.args = args = self.pretrained.args
+        self.text = read_data(job, self.pretrained)
         self.pretrained.find_weights()
         cut = self.pretrained.cut
-        self.num_layers, self.tied, self.layer = cut.num_layers, cut.tied_names(), self.pretrained.layer
+        self.num_layers = cut.num_layers
+        self.tied = cut.tied_names()
+        self.layer = self.pretrained.layer
         self.tensor_parallel = cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {}
-        self.warnings: list[str] = []
-        examples = self._read_examples("text", on_tokenising)
-        held_out = self._read_examples("eval_text", on_tokenising) if args.eval_text else None
-        on_tokenising(None)
-        if args.eval_text and not job.eval:
-            self.warnings.append("workload.args.eval_text is not used, as the job has no 'eval'. Set eval.every_steps.")
-        self.shares_rows = examples.shares_rows or bool(held_out and held_out.shares_rows)
         self.data = Feed(
-            job, examples, held_out, args.microbatch_size, shuffle=args.shuffle, with_lengths=cut.has_router_loss
+            job,
+            self.text.training.examples,
+            self.text.held_out,
+            args.microbatch_size,
+            shuffle=args.shuffle,
+            for_routers=cut.has_router_loss,
         )
 
     def microbatch(self, step: int, index: int) -> Microbatch:
@@ -80,30 +78,6 @@ class LanguageModel:
             optimizer, lambda done: learning_rate_factor(args, sampler.steps, done)
         )
 
-    def _read_examples(self, key: str, on_tokenising: OnTokenising) -> Examples:
-        tokenizer, length = self.pretrained.tokenizer, self.args.sequence_length
-        sources, reading, warnings = find_text(self._job, self.args, key, lambda: on_tokenising(0))
-        corpus = load_corpus(sources, reading, tokenizer, on_tokenising)
-        examples = Examples(corpus, length, packed=self.args.packing)
-        self.warnings += warnings + corpus.warnings
-        if examples.cut_off:
-            cut_off = (
-                f"{reading.setting}: {examples.cut_off:,} of {corpus.conversations:,} conversations have an answer "
-                f"that is cut off at the sequence_length of {length:,}."
-                + f" Of those, {examples.left_out:,} have none left, and are left out." * bool(examples.left_out)
-                + f" To keep them whole, raise it to {int(corpus.answers.max()):,}."
-            )
-            if not len(examples):
-                raise BadInput(cut_off)
-            self.warnings.append(cut_off)
-        if not len(examples):
-            raise BadInput(f"{reading.setting}: the text has no two tokens in a row to learn from. Give more.")
-        if corpus.largest_token >= (vocabulary := len(self.pretrained.cut.model.get_input_embeddings().weight)):
-            raise BadInput(
-                f"workload.args.tokenizer: it gives ids beyond the model's {vocabulary}. Use the model's own."
-            )
-        return examples
-
 
 def learning_rate_factor(args: Arguments, steps: int, done: int) -> float:
     """The share of the learning rate for the step after `done` others.
@@ -124,13 +98,13 @@ class HuggingFaceWorkload(CheckedWorkload):
     source: LanguageModel
     is_built_in = True
 
-    def __init__(self, job: Job, on_tokenising: OnTokenising = lambda share: None) -> None:
-        super().__init__(LanguageModel(job, on_tokenising), job)
+    def __init__(self, job: Job, start: Start | None = None) -> None:
+        super().__init__(LanguageModel(job, start or Start()), job)
         self._pretrained = self.source.pretrained
         self.sampler, self.trains_adapter = self.source.data.sampler, bool(self.source.args.lora)
 
     def loss_chunk_tokens(self, *, on_gpu: bool) -> int:
-        return self._pretrained.loss_chunk_tokens(on_gpu=on_gpu)
+        return self._pretrained.loss_chunk_tokens(self.source.text.length, on_gpu=on_gpu)
 
     def probe_layer(self, index: int) -> nn.Module:
         """Build the layer with random weights, so that a rank reads no weights but those of its own stages."""
@@ -139,12 +113,36 @@ class HuggingFaceWorkload(CheckedWorkload):
         )
 
     def self_check(self) -> list[str]:
+        text = self.source.text
+        for part in text.parts:
+            print(part.account.summary(), flush=True)
         if Check.MODEL not in self.job.waive:
-            self._pretrained.check_cut(packed=self.source.shares_rows)
+            self._pretrained.check_cut(packed=any(part.examples.shares_rows for part in text.parts))
+        warnings = list(text.warnings)
+        if self.source.args.eval_text and not self.job.eval:
+            warnings.append("workload.args.eval_text is not used, as the job has no 'eval'. Set eval.every_steps.")
         weights = self._pretrained.weights
-        return self.source.warnings + (weights.account() if weights else [])
+        return warnings + (weights.account() if weights else [])
+
+    def data_position(self, step: int) -> dict[str, Any]:
+        """This also has what the data and the hub have decided about the job, for a resume and for an export."""
+        return super().data_position(step) | {
+            "digest": self.source.text.training.corpus.digest,
+            "length": self.source.text.length,
+            "vocabulary": self._pretrained.cut.vocabulary,
+            "commits": dict(self._pretrained.hub.commits),
+        }
 
     def seek_data(self, position: dict[str, Any]) -> None:
+        digest = self.source.text.training.corpus.digest
+        if position.get("digest", digest) != digest:
+            again = "lora.start_from" if self.trains_adapter else "workload.huggingface"
+            self.job.refuse(
+                Check.RESUME,
+                "resume: the data under workload.args.text gives other tokens than when the checkpoint was written, so "
+                "its place in them means nothing. Put back the data, the tokenizer and the template. Or, to tune the "
+                f"result on new data, leave 'resume' out, choose a new 'output', and name the old one as {again}.",
+            )
         super().seek_data(position)
         self.source.data.prefetcher.forget()
 

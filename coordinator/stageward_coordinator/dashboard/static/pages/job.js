@@ -80,6 +80,7 @@ function trainingShare(job, steps) {
 const Figures = ({ job, steps }) => html`<${Facts} of=${{
   Step: progress(job),
   Tokenised: job.tokenised === null ? null : percent(job.tokenised),
+  Downloaded: job.downloaded === null ? null : percent(job.downloaded),
   Loss: number(job.loss),
   "Evaluation loss": number(job.eval_loss),
   "Learning rate": job.learning_rate?.toPrecision(3),

@@ -1,5 +1,6 @@
 """LoRA, through `peft`: adds the adapter to a model, and translates between its names and those of the files."""
 
+import copy
 import re
 import zlib
 from typing import Any
@@ -18,12 +19,26 @@ _ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
 _SAMPLED = 256
 
 
-def add_adapter(model: Any, blocks: nn.Module, lora: Lora) -> Any:
+def add_adapter(model: Any, blocks: nn.Module, lora: Lora, begun: Any) -> Any:
     """Freeze a model that has no weights yet, and wrap its targets. Return peft's config.
 
     The adapter is in float32 whatever the model's dtype, as with `get_peft_model`.
     """
     require("peft", "workload.args.lora")
+    import peft
+
+    config = copy.deepcopy(begun) if begun else _new_config(model, blocks, lora)
+    try:
+        peft.inject_adapter_in_model(config, model, _NAME, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise BadInput(f"workload.args.lora: the adapter does not fit {type(model).__name__}. {error}") from None
+    for name, parameter in model.named_parameters():
+        if is_of_adapter(name):
+            parameter.data = parameter.data.float()
+    return config
+
+
+def _new_config(model: Any, blocks: nn.Module, lora: Lora) -> Any:
     import peft
 
     modules = {name: module for name, module in model.named_modules() if isinstance(module, _ADAPTABLE)}
@@ -36,7 +51,7 @@ def add_adapter(model: Any, blocks: nn.Module, lora: Lora) -> Any:
         known = dict.fromkeys(name.rpartition(".")[2] for name in modules)
         lines = (f"the model has no linear layer '{each}'. {suggest(each, known)}" for each in missing)
         raise BadInput("\n".join(f"workload.args.lora.targets: {line}" for line in lines))
-    config = peft.LoraConfig(
+    return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,  # type: ignore[arg-type]
@@ -44,11 +59,6 @@ def add_adapter(model: Any, blocks: nn.Module, lora: Lora) -> Any:
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in blocks.modules()),
     )
-    peft.inject_adapter_in_model(config, model, _NAME, low_cpu_mem_usage=True)
-    for name, parameter in model.named_parameters():
-        if is_of_adapter(name):
-            parameter.data = parameter.data.float()
-    return config
 
 
 def is_of_adapter(name: str) -> bool:

@@ -47,9 +47,11 @@ _TENSOR_SPLITS = (
 class Cut:
     """Holds a model without its weights, and builds any one layer of the chain from it."""
 
-    def __init__(self, config: Any, dtype: torch.dtype, lora: Lora | None = None) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, lora: Lora | None = None, begun: Any = None) -> None:
+        """`begun` is peft's config of the adapter that `lora` starts from, if any."""
         self.model: Any = _without_weights(config, dtype)
         self.dtype = dtype
+        self.vocabulary = len(self.model.get_input_embeddings().weight)
         self.has_router_loss = bool(getattr(config, "output_router_logits", False))
         base = self.model.base_model
         weighted = {name: child for name, child in base.named_children() if list(child.parameters())}
@@ -67,7 +69,7 @@ class Cut:
         for name, parameter in self.model.named_parameters():
             if self.stays_float32(name):
                 parameter.data = parameter.data.float()
-        self.adapter_config: Any = add_adapter(self.model, self._blocks, lora) if lora else None
+        self.adapter_config: Any = add_adapter(self.model, self._blocks, lora, begun) if lora else None
 
         names: dict[int, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):

@@ -19,11 +19,13 @@ from stageward.errors import BadInput
 from stageward.finetuning import Arguments
 from stageward.job import Job
 from stageward.schema import suggest
-from stageward_worker.workloads.huggingface.hub import Repository
+from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.model import adapter
 from stageward_worker.workloads.huggingface.model.comparison import Comparison
 from stageward_worker.workloads.huggingface.model.cut import Cut
+from stageward_worker.workloads.huggingface.model.first_adapter import FirstAdapter
 from stageward_worker.workloads.huggingface.model.weights import Weights, as_stored
+from stageward_worker.workloads.start import Start
 
 _MOST_WHOLE_LOGITS = 1 << 24
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 128, 1024
@@ -33,34 +35,71 @@ _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 128, 1024
 class Pretrained:
     """Building this reads only the config. The tokenizer and the weights are fetched when they are first needed."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, start: Start | None = None) -> None:
         assert job.workload.huggingface
-        self._job, self.args = job, Arguments.parse(job.workload.args, "workload", "args")
-        self._repository = Repository("workload.huggingface", job.workload.huggingface)
+        self._job = job
+        self.args = args = Arguments.parse(job.workload.args, "workload", "args")
+        self.hub = Hub(start or Start())
+        self._repository = self.hub.repository("workload.huggingface", job.workload.huggingface, revision=args.revision)
+        self._first_adapter = FirstAdapter(job, args.lora, self.hub) if args.lora and args.lora.start_from else None
         self._config = self._read_config()
         stored = None if self.args.from_scratch else self._config.dtype
         self.saved_dtype = getattr(torch, self.args.dtype) if self.args.dtype else stored or torch.float32
         self.cut = self._make_cut(self.saved_dtype if self.args.lora and self.args.dtype else torch.float32)
+        self._stored_vocabulary = self.cut.vocabulary
         self.weights: Weights | None = None
+        if self._first_adapter:
+            self._first_adapter.check_fit(self.cut)
+
+    @property
+    def longest_row(self) -> int | None:
+        return getattr(self._config, "max_position_embeddings", None)
+
+    def make_room_for(self, token: int) -> None:
+        """Grow the embeddings to the tokenizer's size, if the data has a token that was added to it beyond them."""
+        if token < self.cut.vocabulary:
+            return
+        size = max(self.tokenizer.get_vocab().values()) + 1
+        are_added = set(range(self.cut.vocabulary, size)) <= self.tokenizer.added_tokens_decoder.keys()
+        if not (are_added or self.args.from_scratch):
+            raise BadInput(
+                f"workload.args.tokenizer: it gives ids beyond the model's {self.cut.vocabulary}. Use the model's own."
+            )
+        if self.args.lora:
+            raise BadInput(
+                f"workload.args.lora: the data has the added token {self.tokenizer.decode([token])!r}, whose embedding "
+                "the model lacks, and an adapter trains no embeddings. Train without 'lora', which grows them."
+            )
+        self.grow(size)
+
+    def grow(self, vocabulary: int) -> None:
+        """This comes before `find_weights`."""
+        if vocabulary > self.cut.vocabulary:
+            self._config.vocab_size = vocabulary
+            self.cut = self._make_cut(self.cut.dtype)
 
     def find_weights(self) -> None:
         """This may change the cut."""
-        self.weights = None if self.args.from_scratch else Weights(self._repository, self.cut, self._job)
+        self.weights = None if self.args.from_scratch else self._open_weights()
         if self.weights and self.weights.are_tied_apart():  # Then `from_pretrained` keeps both, too.
             self.untie()
 
     def untie(self) -> None:
         self._config.tie_word_embeddings = False
         self.cut = self._make_cut(self.cut.dtype)
-        self.weights = self.weights and Weights(self._repository, self.cut, self._job)
+        self.weights = self.weights and self._open_weights()
+
+    def _open_weights(self) -> Weights:
+        return Weights(self._repository, self.cut, self._job, self._stored_vocabulary)
 
     @cached_property
     def tokenizer(self) -> Any:
         args = self.args
-        source = Repository("workload.args.tokenizer", args.tokenizer) if args.tokenizer else self._repository
+        source = self.hub.repository("workload.args.tokenizer", args.tokenizer) if args.tokenizer else self._repository
+        commit = source.commit
 
         def load(offline: bool) -> Any:
-            tokenizer: Any = AutoTokenizer.from_pretrained(source.name, local_files_only=offline)
+            tokenizer: Any = AutoTokenizer.from_pretrained(source.name, revision=commit, local_files_only=offline)
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("It has no tokenizer. Name one in workload.args.tokenizer.")
             return tokenizer
@@ -78,6 +117,8 @@ class Pretrained:
             layer = self.cut.layer(index, self.weights.read)
             if self.args.lora:
                 adapter.initialise(layer)
+            if self._first_adapter:
+                self._first_adapter.load_into(layer, index, self.cut)
             return layer
         layer = self.cut.layer(index, lambda _, like: torch.full(like.shape, math.nan) if like.is_meta else like)
         layer.apply(self.cut.model._init_weights)
@@ -86,13 +127,13 @@ class Pretrained:
                 raise self.cut.refusal(f"it does not say how to initialise {self.cut.model_name(name)}")
         return layer
 
-    def loss_chunk_tokens(self, *, on_gpu: bool) -> int:
+    def loss_chunk_tokens(self, length: int, *, on_gpu: bool) -> int:
         """Small logits stay whole, since a schedule can then put the head's weight gradient off."""
         if self.args.loss_chunk_tokens is not None:
             return self.args.loss_chunk_tokens
-        tokens = self.args.microbatch_size * self.args.sequence_length
+        tokens = self.args.microbatch_size * length
         chunk = _GPU_CHUNK_TOKENS if on_gpu else _CPU_CHUNK_TOKENS
-        logits = tokens * len(self.cut.model.get_input_embeddings().weight)
+        logits = tokens * self.cut.vocabulary
         return chunk if tokens > chunk and logits > _MOST_WHOLE_LOGITS else 0
 
     def check_cut(self, *, packed: bool) -> None:
@@ -143,6 +184,7 @@ class Pretrained:
         self.tokenizer.save_pretrained(folder)
         if self.args.lora and not merged:
             self.cut.adapter_config.base_model_name_or_path = self._repository.name
+            self.cut.adapter_config.revision = self._repository.commit
             self.cut.adapter_config.inference_mode = True
             self.cut.adapter_config.save_pretrained(folder)
             return
@@ -162,17 +204,22 @@ class Pretrained:
         return any(name != first and ".base_layer." in name + first for name, first in self.cut.first_name.items())
 
     def _make_cut(self, dtype: torch.dtype) -> Cut:
-        return Cut(copy.deepcopy(self._config), dtype, self.args.lora)
+        begun = self._first_adapter.config if self._first_adapter else None
+        return Cut(copy.deepcopy(self._config), dtype, self.args.lora, begun)
 
     def _read_config(self) -> Any:
         name, args = self._repository.name, self.args
         if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
             raise BadInput(
                 f"workload.huggingface: {name} holds an adapter, and no model. To train it further, name its base here "
-                "and that folder under 'resume'. To make a model of it, use 'stageward export --merge'."
+                "and that folder as workload.args.lora.start_from. To make a model of it, use "
+                "'stageward export --merge'."
             )
+        commit = self._repository.commit
         config = self._repository.load(
-            lambda offline: AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=offline)
+            lambda offline: AutoConfig.from_pretrained(
+                name, revision=commit, trust_remote_code=False, local_files_only=offline
+            )
         )
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise BadInput(f"workload.huggingface: {name} is no causal language model. Name one, such as GPT-2.")
@@ -191,6 +238,6 @@ class Pretrained:
         if isinstance(config.dtype, str):
             config.dtype = getattr(torch, config.dtype, None)
         limit = getattr(config, "max_position_embeddings", None)
-        if limit and args.sequence_length > limit:
+        if limit and (args.sequence_length or 0) > limit:
             raise BadInput(f"workload.args.sequence_length: this model takes at most {limit}. Lower it.")
         return config

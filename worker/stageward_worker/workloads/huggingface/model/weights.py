@@ -3,13 +3,12 @@
 import copy
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -25,13 +24,13 @@ from stageward.job import Job
 from stageward_worker.workloads.huggingface.hub import Repository
 from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_base
 from stageward_worker.workloads.huggingface.model.cut import Cut
+from stageward_worker.workloads.huggingface.model.tensor_files import open_tensors
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER = "adapter_config.json"
 _ONCE_STORED = r"\.inv_freq$", r"\.masked_bias$", r"\.(attn|attention)\.bias$", r"\.position_ids$", r"\.causal_mask$"
 """Constants that older versions of transformers saved with the weights."""
-_ROWS_AT_ONCE = 1024
-_DEQUANTISE = "Name the model at full precision, or dequantise it and save that."
+_DEQUANTISE = "Stageward does no quantised training. Name the model at full precision, or dequantise it and save that."
 _MXFP4_PART = re.compile(r"(?<=_proj)_(blocks|scales)$")
 
 
@@ -44,9 +43,11 @@ class _Stored(NamedTuple):
 
 
 class Weights:
-    """Finds each tensor of the model in its safetensors files, and fetches a file when it is first needed."""
+    """Finds each tensor of the model in its files, and fetches a file when it is first needed."""
 
-    def __init__(self, repository: Repository, cut: Cut, job: Job) -> None:
+    def __init__(self, repository: Repository, cut: Cut, job: Job, stored_vocabulary: int) -> None:
+        """Words beyond the files' `stored_vocabulary` start as the mean of the others."""
+        self._stored_vocabulary = stored_vocabulary
         self._repository, self._model, self._cut, self._job = repository, repository.name, cut, job
         self._names = {name_in_base(name): value for name, value in cut.model.state_dict().items()}
         self._first_name = {
@@ -99,11 +100,9 @@ class Weights:
         for name, first in self._first_name.items():
             if name != first and {name, first} <= self._stored.keys():
                 one, other = (
-                    self._opened(file).get_slice(key)
-                    for key, file, _ in self._stored[name][:1] + self._stored[first][:1]
+                    self._opened(file)[key] for key, file, _ in self._stored[name][:1] + self._stored[first][:1]
                 )
-                rows = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, one.get_shape()[0], _ROWS_AT_ONCE)]
-                if one.get_shape() != other.get_shape() or not all(torch.equal(one[r], other[r]) for r in rows):
+                if not torch.equal(one, other):
                     return True
         return False
 
@@ -114,6 +113,10 @@ class Weights:
         if not like.is_meta and name not in self._stored:
             return like  # A buffer that the config determines.
         value = self._joined(name, self._locate(name), like)
+        new_words = self._cut.vocabulary - self._stored_vocabulary
+        if new_words and like.shape[:1] == (self._cut.vocabulary,) and len(value) == self._stored_vocabulary:
+            mean = value.mean(0, keepdim=True, dtype=torch.float32).to(value.dtype)
+            value = torch.cat([value, mean.expand(new_words, *value.shape[1:])])
         if value.shape != like.shape:
             raise BadInput(
                 f"workload.huggingface: {name} has the shape {list(value.shape)} in {self._model}, but the config "
@@ -122,10 +125,7 @@ class Weights:
         return value.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _joined(self, name: str, parts: list[_Stored], like: torch.Tensor) -> torch.Tensor:
-        tensors = []
-        for key, file, _ in parts:
-            with self._opened(file) as opened:
-                tensors.append(opened.get_tensor(key))
+        tensors: list[Any] = [self._opened(file)[key] for key, file, _ in parts]
         if self._is_mxfp4 and len(parts) == 2 and _MXFP4_PART.search(parts[0].key):
             from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -156,22 +156,17 @@ class Weights:
 
     def _list_files(self) -> dict[str, str]:
         """Return the file of each key."""
-        if not (path := self._repository.file(_SINGLE, _INDEX)):
+        if not (path := self._repository.file(*_FILES)):
             raise BadInput(
-                f"workload.huggingface: {self._model} has no {_SINGLE}. Save it with save_pretrained, or set "
-                "'from_scratch: true' under workload.args to train it from its config."
+                f"workload.huggingface: {self._model} has no {_FILES[0]} and no {_FILES[2]}. Save it with "
+                "save_pretrained, or set 'from_scratch: true' under workload.args to train it from its config."
             )
-        if path.endswith(_INDEX):
+        if path.endswith(".json"):
             return json.loads(Path(path).read_bytes())["weight_map"]  # type: ignore[no-any-return]
-        with self._opened(_SINGLE) as file:
-            return dict.fromkeys(file.keys(), _SINGLE)
+        return dict.fromkeys(self._opened(Path(path).name), Path(path).name)
 
-    def _opened(self, file: str) -> Any:
-        path = self._fetch(file) or file
-        try:
-            return safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise BadInput(f"workload.huggingface: cannot read {path} ({error}). Fetch or save it again.") from None
+    def _opened(self, file: str) -> Mapping[str, torch.Tensor]:
+        return open_tensors(self._fetch(file) or file, "workload.huggingface")
 
 
 def as_stored(cut: Cut, name: str, value: torch.Tensor) -> Iterable[tuple[str, torch.Tensor]]:

@@ -46,23 +46,38 @@ class Examples:
     def __len__(self) -> int:
         return int(self._firsts[-1]) if self._rows is None else len(self._rows) - 1
 
-    def microbatch(self, numbers: Iterable[int], *, with_lengths: bool = False) -> Microbatch:
-        """Return the inputs and targets of these examples, padded on the right to the longest of them."""
-        rows = [[self._stretch(each) for each in self._stretches_of(number)] for number in numbers]
+    def counted_tokens(self) -> int:
+        """Return how many tokens are targets that count, in all examples together."""
+        corpus = self._corpus
+        starts = numpy.concatenate([[0], self._ends[:-1]])
+        count = numpy.count_nonzero(corpus.counted) - numpy.count_nonzero(corpus.counted[starts[starts < self._ends]])
+        for document in numpy.flatnonzero(corpus.answers[:, 1] > self._length) if corpus.conversations else ():
+            count -= numpy.count_nonzero(corpus.counted[starts[document] + self._length + 1 : self._ends[document]])
+        return int(count)
+
+    def microbatch(self, numbers: Iterable[int], *, for_routers: bool = False) -> Microbatch:
+        """Return the inputs and targets of these examples, padded on the right to the longest of them.
+
+        The routers' loss is over all tokens. So `for_routers`, a stretch's last token is an input too, with no target.
+        """
+        rows = [[self._stretch(each, for_routers) for each in self._stretches_of(number)] for number in numbers]
         inputs = pad_sequence([torch.cat([own for own, _ in row]) for row in rows], batch_first=True)
         targets = pad_sequence([torch.cat([own for _, own in row]) for row in rows], True, IGNORED)
         lengths = tuple(tuple(len(own) for own, _ in row) for row in rows)
-        return (inputs, lengths) if with_lengths or self.shares_rows else inputs, targets
+        return (inputs, lengths) if for_routers or self.shares_rows else inputs, targets
 
     def _stretches_of(self, example: int) -> range:
         return range(example, example + 1) if self._rows is None else range(*self._rows[example : example + 2])
 
-    def _stretch(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _stretch(self, number: int, is_whole: bool) -> tuple[torch.Tensor, torch.Tensor]:
         document = numpy.searchsorted(self._firsts, number, side="right") - 1
         start = (self._ends[document - 1] if document else 0) + (number - self._firsts[document]) * self._length
         span = slice(start, min(start + self._length + 1, self._ends[document]))
         tokens = torch.from_numpy(numpy.array(self._corpus.tokens[span], numpy.int64))
-        return tokens[:-1], tokens.where(torch.from_numpy(numpy.array(self._corpus.counted[span])), IGNORED)[1:]
+        targets = tokens.where(torch.from_numpy(numpy.array(self._corpus.counted[span])), IGNORED)[1:]
+        if is_whole:
+            return tokens, torch.cat([targets, torch.tensor([IGNORED])])
+        return tokens[:-1], targets
 
     def _pack(self, sizes: NDArray[Any], counts: NDArray[Any]) -> Iterator[int]:
         """Yield the first stretch of each row, and then the count of all. The order stays that of the files."""
@@ -90,30 +105,37 @@ class Prefetcher:
         return self._steps[step].result()[index]
 
 
+def last_held_out(job: Job, examples: int, size: int) -> int:
+    """Return how many of the last examples a job without `eval_text` evaluates on. `size` is a micro-batch's."""
+    if not job.eval:
+        return 0
+    if examples < 2:
+        raise BadInput("eval: the text is too short to hold any of it out. Set workload.args.eval_text.")
+    return min(job.eval.microbatches * job.data_parallel.ranks * size, examples // 2)
+
+
 class Feed:
     """Gives the micro-batches of each step, and holds some examples out for evaluation."""
 
     def __init__(
-        self, job: Job, examples: Examples, for_eval: Examples | None, size: int, *, shuffle: bool, with_lengths: bool
+        self, job: Job, examples: Examples, for_eval: Examples | None, size: int, *, shuffle: bool, for_routers: bool
     ) -> None:
         """Without examples `for_eval`, a job that evaluates takes the last of the others. `size` is a micro-batch's."""
         assert job.pipeline.microbatches
-        self._examples, self._for_eval, self._size, self._with_lengths = examples, for_eval, size, with_lengths
+        self._examples, self._for_eval, self._size, self._for_routers = examples, for_eval, size, for_routers
         self._indices = range(job.pipeline.microbatches * job.data_parallel.ranks)
-        wanted = job.eval.microbatches * job.data_parallel.ranks * size if job.eval and for_eval is None else 0
-        if wanted and len(examples) < 2:
-            raise BadInput("eval: the text is too short to hold any of it out. Set workload.args.eval_text.")
-        self.sampler = Sampler(job, len(examples), size, shuffle=shuffle, held_out=min(wanted, len(examples) // 2))
+        held_out = 0 if for_eval else last_held_out(job, len(examples), size)
+        self.sampler = Sampler(job, len(examples), size, shuffle=shuffle, held_out=held_out)
         self.prefetcher = Prefetcher(self._read_step)
 
     def eval_microbatch(self, index: int) -> Microbatch:
         examples = self._for_eval or self._examples
         held_out = range(0 if self._for_eval else self.sampler.epochs.count, len(examples))
         if numbers := held_out[index * self._size : (index + 1) * self._size]:
-            return examples.microbatch(numbers, with_lengths=self._with_lengths)
+            return examples.microbatch(numbers, for_routers=self._for_routers)
         nothing = torch.zeros(1, 1, dtype=torch.long)
-        return (nothing, ((1,),)) if self._with_lengths else nothing, torch.full((1, 1), IGNORED)
+        return (nothing, ((1,),)) if self._for_routers else nothing, torch.full((1, 1), IGNORED)
 
     def _read_step(self, step: int) -> list[Microbatch]:
         drawn = ([number for _, number in self.sampler.draw(step, index)] for index in self._indices)
-        return [self._examples.microbatch(numbers, with_lengths=self._with_lengths) for numbers in drawn]
+        return [self._examples.microbatch(numbers, for_routers=self._for_routers) for numbers in drawn]

@@ -4,20 +4,21 @@ Few templates mark the answers themselves. So each answer is replaced by a mark 
 That also holds for a template that writes earlier turns in another way than the last.
 """
 
+import copy
+import json
 import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from stageward.errors import BadInput
+from stageward_worker.workloads.huggingface.text.dropped import refuse_dropped_parts, refuse_shortened
+from stageward_worker.workloads.huggingface.text.rows import BadRow
+from stageward_worker.workloads.huggingface.text.turns import PARTS, Turn, function_of
 
-Message = dict[str, Any]
+Span = tuple[int, int]
 
 _MARK = "\ue000answer\ue001"
-
-
-class BadRow(Exception):
-    """A row cannot be trained on. The text goes on from "line 3 of the file"."""
 
 
 class ChatTemplate:
@@ -26,27 +27,35 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
-    def render(self, turns: list[Any], first: int, variables: dict[str, Any]) -> tuple[str, list[tuple[int, int]]]:
+    def render(self, turns: list[Turn], first: int, variables: dict[str, Any]) -> tuple[str, list[Span]]:
         """Return the text, and the start and the end of each answer from turn `first` on, with its end token."""
+        answers = _answers_among(turns, first)
         if not self._tokenizer.chat_template:
             raise BadInput(
                 "workload.args: the data holds conversations, but the tokenizer has no chat template. Name a Jinja "
-                "file as 'chat_template', or the 'tokenizer' of a chat model."
+                "file as 'chat_template', or the 'tokenizer' of a chat model. Or give a prompt and a completion."
             )
-        messages = [_checked(turn) for turn in turns]
-        weighed = [at for at in range(first, len(messages)) if messages[at].get("weight") != 0]
-        answers = [at for at in weighed if messages[at]["role"] == "assistant"]
-        if not answers:
-            roles = (
-                ", ".join(dict.fromkeys(message["role"] for message in map(messages.__getitem__, weighed))) or "none"
-            )
-            raise BadRow(f"has no turn with the role 'assistant' to learn from. Its roles are: {roles:.80}.")
         render: Callable[..., str] = partial(self._render, **variables)
-        text = render(messages)
-        return text, [self._answer(render, messages, at, text) for at in answers]
+        turns, text = _in_the_templates_form(render, turns)
+        refuse_dropped_parts(self._render, turns, answers, variables)
+        spans = [self._answer(render, turns, at, text) for at in answers]
+        for at, (start, end) in zip(answers, spans, strict=True):
+            refuse_shortened(turns[at]["content"], text[start:end])
+        return self._with_end_tokens(text, spans)
 
-    def _answer(self, render: Callable[..., str], messages: list[Message], at: int, text: str) -> tuple[int, int]:
-        if messages[at].keys().isdisjoint(("tool_calls", "reasoning_content", "reasoning", "thinking")):
+    def _with_end_tokens(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+        """Put the end-of-text token after each answer that the template closes with no special token."""
+        closed, added = [], 0
+        for start, end in spans:
+            is_closed = self._ends_in_special.search(text, start + added, end + added)
+            token = "" if is_closed else end_token_of(self._tokenizer)
+            text = text[: end + added] + token + text[end + added :]
+            closed.append((start + added, end + added + len(token)))
+            added += len(token)
+        return text, closed
+
+    def _answer(self, render: Callable[..., str], messages: list[Turn], at: int, text: str) -> tuple[int, int]:
+        if messages[at].keys() & PARTS == {"content"}:
             marked = render([*messages[:at], messages[at] | {"content": _MARK}, *messages[at + 1 :]])
             before, mark, after = marked.partition(_MARK)
             start, end = len(before), len(text) - len(after)
@@ -56,16 +65,18 @@ class ChatTemplate:
         # The turn is made of more than its text, such as reasoning or a call of a tool. All that follows the prompt
         # is what the model has to write.
         prompt, whole = render(messages[:at], add_generation_prompt=True), render(messages[: at + 1]).rstrip()
-        if text.startswith(prompt) and prompt != render(messages[:at]):
+        if prompt == render(messages[:at]):  # The template has no prompt, so it is what comes before a plain answer.
+            prompt = render([*messages[:at], {"role": "assistant", "content": _MARK}]).partition(_MARK)[0].rstrip()
+        if text.startswith(prompt):
             if text.startswith(whole):
                 return len(prompt), len(whole)
             if self._end and (found := text.find(self._end, len(prompt))) >= 0:
                 return len(prompt), found + len(self._end)
         raise BadRow(
-            f"has a turn, number {at + 1}, whose answer cannot be found in what the chat template makes of it."
+            "has a turn, number {found}, whose answer cannot be found in what the chat template makes of it.", at + 1
         )
 
-    def _render(self, messages: list[Message], **variables: Any) -> str:
+    def _render(self, messages: list[Turn], **variables: Any) -> str:
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # A template is a program, and may raise anything.
@@ -87,19 +98,50 @@ class ChatTemplate:
         return re.compile(rf"\s*({self._special if re.fullmatch(self._special, self._end) else re.escape(self._end)})")
 
     @cached_property
+    def _ends_in_special(self) -> re.Pattern[str]:
+        return re.compile(rf"({self._special})\Z")
+
+    @cached_property
     def _special(self) -> str:
         tokens = {str(token) for token in self._tokenizer.added_tokens_decoder.values() if str(token).strip()}
         return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def _checked(turn: Any) -> Message:
-    """Parquet gives each turn the keys of all, so those without a value are dropped."""
-    message = {key: value for key, value in turn.items() if value not in (None, [])} if isinstance(turn, dict) else {}
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
-        raise BadRow(f"has the turn {turn!r:.80}. Each needs a 'role' and a 'content' that is text.")
-    return message | {"role": message["role"].strip().lower(), "content": content}
+def end_token_of(tokenizer: Any) -> str:
+    if not tokenizer.eos_token:
+        raise BadInput(
+            "workload.args.tokenizer: nothing would teach the model to stop, as no special token ends an answer and "
+            "the tokenizer has no eos_token. Give it one."
+        )
+    return str(tokenizer.eos_token)
+
+
+def _answers_among(turns: list[Turn], first: int) -> list[int]:
+    weighed = [at for at in range(first, len(turns)) if turns[at].get("weight") != 0]
+    answers = [at for at in weighed if turns[at]["role"] == "assistant"]
+    if not answers:
+        roles = list(dict.fromkeys(turns[at]["role"] for at in weighed))
+        raise BadRow("has no turn with the role 'assistant' to learn from. Its roles are: {found}.", roles)
+    for turn in map(turns.__getitem__, answers):
+        if not turn["content"].strip() and turn.keys() & PARTS == {"content"}:
+            raise BadRow(
+                "has an empty answer, from which the model would learn to say nothing. Fill it in, or remove it."
+            )
+    return answers
+
+
+def _in_the_templates_form(render: Callable[..., str], turns: list[Turn]) -> tuple[list[Turn], str]:
+    """Return the turns and their text. A tool's arguments are an object, unless the template needs them as JSON."""
+    calls = [function_of(call) for turn in turns for call in turn.get("tool_calls", ())]
+    arguments = [call["arguments"] for call in calls if "arguments" in call]
+    try:
+        text = render(turns)
+        if not any(each and repr(each) in text for each in arguments):
+            return turns, text
+    except BadRow:
+        if not arguments:
+            raise
+    turns = copy.deepcopy(turns)
+    for function in (function_of(call) for turn in turns for call in turn.get("tool_calls", ())):
+        function["arguments"] = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+    return turns, render(turns)

@@ -1,26 +1,29 @@
 """Turns the sources into documents, each a text or a conversation, and gathers what is wrong with their rows."""
 
-import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.finetuning import Columns
 from stageward_worker.workloads.huggingface.text import rows
-from stageward_worker.workloads.huggingface.text.chat import BadRow, ChatTemplate
-from stageward_worker.workloads.huggingface.text.rows import DataFile, Row, format_of, plain_name
-from stageward_worker.workloads.huggingface.text.sources import Source, Split
+from stageward_worker.workloads.huggingface.text.account import RowCounts, first_few
+from stageward_worker.workloads.huggingface.text.chat import ChatTemplate, Span
+from stageward_worker.workloads.huggingface.text.headers import plain_name
+from stageward_worker.workloads.huggingface.text.layouts import Content, Layouts
+from stageward_worker.workloads.huggingface.text.rows import BadRow, DataFile, Row, format_of, rows_of_table
+from stageward_worker.workloads.huggingface.text.sources import Source, Split, name_of
+from stageward_worker.workloads.huggingface.text.splits import splits_named_in, usual_name
 from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARACTERS, structure_of
 
 _PASSAGE_CHARACTERS = 1 << 16
-_PROBLEMS_SHOWN = 10
-_OF_CONVERSATIONS = "messages", "system", "prompt", "completion", "tools", "chat_template_kwargs"
-_OTHER_LAYOUTS = {
-    "instruction": "For Alpaca's layout, put 'instruction' and any 'input' in 'prompt', and 'output' in 'completion'.",
-    "conversations": "For ShareGPT's layout, make that 'messages', each with a 'role' and a 'content'.",
-}
+_PLAIN_TEXT = "plain text"
+_MOST_FAULTS = 10
+_MOST_BAD_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,13 @@ class Reading:
 
     setting: str
     """The job file's key that names them, for error messages."""
-    field: str
-    """The column that holds the text."""
     by_line: bool
     """Whether each line of a plain text file is a document, rather than the whole file."""
+    columns: Columns = field(default_factory=Columns)
     trusts_text: bool = False
     """Whether a file is read as plain text even if it looks like structured data."""
+    split: str | None = None
+    """If this is set, a row is left out if its column `split` names another."""
 
 
 class Passage(NamedTuple):
@@ -42,21 +46,26 @@ class Passage(NamedTuple):
 
     text: str
     is_last: bool = True
-    answers: Sequence[tuple[int, int]] | None = None
+    answers: Sequence[Span] | None = None
     """For a conversation, where in the text each stretch that counts in the loss starts and ends."""
+    prompt: str | None = None
+    """If the model has no chat template: what comes before `text`, and does not count."""
 
 
 class Documents:
     """Goes through the sources once. After a bad row it yields nothing more, but looks for others to report."""
 
     def __init__(self, sources: Sequence[Source], reading: Reading, tokenizer: Any) -> None:
-        self._sources, self._reading, self._template = sources, reading, ChatTemplate(tokenizer)
-        self._wanted = {plain_name(reading.field), *_OF_CONVERSATIONS}
+        self._sources = sources
+        self._reading = reading
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer)
+        self._layouts = Layouts(reading.columns)
         self._sizes = [each.rows.data.nbytes if isinstance(each, Split) else each.stat().st_size for each in sources]
         self._bytes_before = 0
         self._bytes_read: Callable[[], int] = int
-        self._problems: list[str] = []
-        self.warnings: dict[str, None] = {}
+        self._faults = _Faults(reading.setting)
+        self.counts = RowCounts()
 
     def share_read(self) -> float:
         return min(1.0, (self._bytes_before + self._bytes_read()) / max(1, sum(self._sizes)))
@@ -64,133 +73,121 @@ class Documents:
     def passages(self, on_row: Callable[[], object] = tuple) -> Iterator[Passage]:
         """`on_row` is called for each passage that is read, whether or not it is yielded."""
         for source, size in zip(self._sources, self._sizes, strict=True):
-            found = len(self._problems)
-            is_empty = True
+            name, bad_rows, documents = name_of(source), self._faults.bad_rows, 0
             for passage in self._of_split(source, size) if isinstance(source, Split) else self._of_file(source):
-                is_empty = False
+                documents += passage.is_last
                 on_row()
-                if not self._problems:
+                if not self._faults.bad_rows:
                     yield passage
-            if is_empty and len(self._problems) == found:
-                self._note(
-                    f"{source.name if isinstance(source, Split) else source} holds no text. Fill it, or leave it out."
-                )
-            self._bytes_before, self._bytes_read = self._bytes_before + size, int
-        if self._problems:
-            raise BadInput("\n".join(self._problems))
-
-    def _note(self, problem: str) -> None:
-        if len(self._problems) == _PROBLEMS_SHOWN:
-            raise BadInput("\n".join([*self._problems, "There are more."]))
-        self._problems.append(f"{self._reading.setting}: {problem}")
+            if not documents and self._faults.bad_rows == bad_rows:
+                self._faults.add(name, BadRow("holds no text to train on. Fill it, or leave it out."))
+            self.counts.files[name] = self.counts.files.get(name, 0) + documents
+            self._bytes_before += size
+            self._bytes_read = int
+        self._faults.refuse_any()
+        unseen = self._layouts.never_seen
+        if unseen and self.counts.layouts.keys() != {_PLAIN_TEXT}:
+            raise BadInput(
+                f"{self._reading.setting}: no row has the column '{min(unseen)}'. Mend workload.args.columns."
+            )
 
     def _of_split(self, split: Split, size: int) -> Iterator[Passage]:
-        names, done = split.rows.column_names, 0
+        done = 0
         self._bytes_read = lambda: size * done // max(1, len(split.rows))
-        table = split.rows.select_columns([name for name in names if plain_name(name) in self._wanted] or names[:1])
-        found = (Row(f"row {(done := done + 1)}", dict.fromkeys(names) | row) for row in table.with_format(None))
-        return self._of_rows(split.name, found, is_table=True)
+        for passage in self._of_rows(split.name, rows_of_table(split.rows)):
+            done += 1
+            yield passage
 
-    def _of_file(self, path: Any) -> Iterator[Passage]:
+    def _of_file(self, path: Path) -> Iterator[Passage]:
         file, reading, kind = DataFile(path, self._reading.setting), self._reading, format_of(path)
         self._bytes_read = lambda: file.bytes_read()
-        if kind in (*rows.JSON, *rows.PARQUET) or (kind in rows.TABLES and not reading.trusts_text):
-            return self._of_rows(str(path), file.rows(self._wanted), is_table=kind not in rows.JSON)
+        if kind in (*rows.JSON, *rows.COLUMNAR) or (kind in rows.SEPARATED and not reading.trusts_text):
+            yield from self._of_rows(str(path), file.rows(self._layouts.wanted))
+            self.counts.left_out += Counter({"a title above the header": file.titles})
+            return
         if not reading.trusts_text and (structure := structure_of(kind, file.sample(SAMPLE_CHARACTERS))):
             raise Check.TEXT.refusal(
                 f"{reading.setting}: {path} is {structure}, and would be trained on raw. Save it as plain text, or as "
                 "a file that ends in .jsonl, .json, .csv, .tsv or .parquet."
             )
-        if reading.by_line:
-            return (Passage(line.rstrip("\n")) for line in file.lines() if line.strip())
-        return _whole_file(file.lines())
+        lines = (Passage(line.rstrip("\n")) for line in file.lines() if line.strip())
+        for passage in lines if reading.by_line else _whole_file(file.lines()):
+            self.counts.layouts[_PLAIN_TEXT] += passage.is_last
+            yield passage
 
-    def _of_rows(self, name: str, found: Iterator[Row], *, is_table: bool) -> Iterator[Passage]:
-        """All rows of a table have the same columns, so one that it lacks is reported once."""
+    def _of_rows(self, name: str, found: Iterator[Row]) -> Iterator[Passage]:
         for place, columns, problem in found:
             try:
                 if problem:
-                    raise BadRow(problem)
-                if passage := self._passage_of(columns, is_table):
+                    raise problem
+                if passage := self._passage_of(columns):
                     yield passage
-            except _NoColumn as error:
-                self._note(f"{name} {error}" if is_table else f"{place} of {name} {error}")
-                if is_table:
-                    return
-            except BadRow as error:
-                self._note(f"{place} of {name} {error}")
+            except BadRow as fault:
+                self._faults.add(name, fault, place)
 
-    def _passage_of(self, columns: Any, is_table: bool) -> Passage | None:
-        """Return None for a row that is empty."""
-        if not isinstance(columns, dict):
-            raise BadRow('is no object with keys. Give each row as one, such as {"text": "..."}.')
-        field, row = self._reading.field, {plain_name(name): value for name, value in columns.items()}
-        text, is_usual = columns.get(field, row.get(plain_name(field))), plain_name(field) == "text"
-        is_pair = "prompt" in row and "completion" in row
-        if plain_name(field) not in row and not (is_usual and ("messages" in row or is_pair)):
-            others = ", nor 'messages', nor 'prompt' and 'completion'" * is_usual
-            advice = next((_OTHER_LAYOUTS[name] for name in row if name in _OTHER_LAYOUTS), "")
-            raise _NoColumn(
-                f"has no text under '{field}'{others}. Its columns are: {', '.join(map(str, columns)):.400}. "
-                + (advice or "Rename one, or set workload.args.text_field.")
-            )
-        options = {key: row[key] for key in ("system", "tools", "chat_template_kwargs") if row.get(key)}
-        if isinstance(text, list) or (text and plain_name(field) == "messages"):
-            passage = self._conversation([], _listed(text), options)
-        elif isinstance(text, str) and text:
-            if is_usual and (row.get("messages") or (row.get("prompt") and row.get("completion"))):
-                self.warnings[
-                    f"{self._reading.setting}: rows hold both 'text' and a conversation, so all of 'text' is trained "
-                    "on. To train on the answers alone, drop that column, or set 'text_field: messages'."
-                ] = None
-            passage = Passage(text)
-        elif is_usual and row.get("messages"):
-            passage = self._conversation([], _listed(row["messages"]), options)
-        elif is_usual and is_pair and (row["prompt"] or row["completion"]):
-            prompt, completion = _turns(row, "prompt", "user"), _turns(row, "completion", "assistant")
-            passage = self._conversation(prompt, completion, options)
-        elif text == "" or (is_table and text is None):
+    def _passage_of(self, columns: Any) -> Passage | None:
+        """Return None for a row that is left out."""
+        if self._is_of_another_split(columns):
+            self.counts.left_out[f"its split is not '{self._reading.split}'"] += 1
             return None
-        else:
-            field, text = (
-                ("messages", row["messages"]) if plain_name(field) not in row and "messages" in row else (field, text)
-            )
-            raise BadRow(f"has no text under '{field}', but {text!r:.40}. Mend it, or set workload.args.text_field.")
-        if found := rows.NOT_TEXT.search(passage.text):
+        content = self._layouts.content_of(columns)
+        if content is None:
+            self.counts.left_out["it is empty"] += 1
+            return None
+        passage = self._rendered(content)
+        if found := rows.NOT_TEXT.search(f"{passage.prompt}{passage.text}"):
             raise BadRow(f"holds the escape \\u{ord(found[0]):04x}, which is no character of a text. Remove it.")
+        self.counts.layouts[", ".join(content.used)] += 1
+        self.counts.unused_columns.update(content.unused)
         return passage
 
-    def _conversation(self, given: list[Any], learnt: list[Any], options: dict[str, Any]) -> Passage:
-        """Only the assistant's turns among those that are `learnt` count."""
-        has_system = any(isinstance(turn, dict) and turn.get("role") == "system" for turn in (*given, *learnt))
-        if "system" in options and not has_system:
-            given = [{"role": "system", "content": options["system"]}, *given]
-        tools = _listed(options["tools"]) if "tools" in options else None
-        extras = options.get("chat_template_kwargs")
-        variables = {"tools": tools} | (extras if isinstance(extras, dict) else {})
-        text, answers = self._template.render([*given, *learnt], len(given), variables)
+    def _is_of_another_split(self, columns: Any) -> bool:
+        if not (self._reading.split and isinstance(columns, dict)):
+            return False
+        ignored = set(map(plain_name, self._reading.columns.ignore or ()))
+        names = [str(value) for key, value in columns.items() if plain_name(key) == "split" not in ignored]
+        split = self._reading.split
+        return any(splits_named_in(name, split) - {usual_name(split)} for name in names)
+
+    def _rendered(self, content: Content) -> Passage:
+        if content.text is not None:
+            return Passage(content.text)
+        if content.is_pair and not (self._tokenizer.chat_template or any(content.variables.values())):
+            *asked, answer = (turn["content"] for turn in content.turns)
+            return Passage(answer, prompt="\n\n".join(asked))
+        text, answers = self._template.render(content.turns, content.first_learnt, content.variables)
         return Passage(text, answers=answers)
 
 
-class _NoColumn(BadRow):
-    """The row has none of the columns that could be trained on."""
+class _Faults:
+    """What is wrong with the rows so far. A fault that several rows share is said once."""
 
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+        self._first: dict[str, str] = {}
+        self._others: dict[str, list[str]] = {}
+        self._first_file: dict[str, str] = {}
+        self.bad_rows = 0
 
-def _listed(value: Any) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    try:
-        items = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        items = None
-    if not isinstance(items, list):
-        raise BadRow(f"has {value!r:.40} where a list should be. In a table, write the list as JSON.")
-    return items
+    def add(self, file: str, error: BadRow, place: str = "") -> None:
+        whole_place = f"{place} of {file}" if place else file
+        if error.fault in self._first:
+            self._others[error.fault].append(place if file == self._first_file[error.fault] else whole_place)
+        else:
+            self._first[error.fault] = f"{self._setting}: {whole_place} {error}"
+            self._first_file[error.fault] = file
+            self._others[error.fault] = []
+        self.bad_rows += 1
+        if len(self._first) > _MOST_FAULTS or self.bad_rows == _MOST_BAD_ROWS:
+            self.refuse_any("The rest has not been read.")
 
-
-def _turns(row: dict[str, Any], column: str, role: str) -> list[Any]:
-    if not row[column]:
-        raise BadRow(f"has no {column}. Fill it in, or remove the row.")
-    return row[column] if isinstance(row[column], list) else [{"role": role, "content": row[column]}]
+    def refuse_any(self, *last: str) -> None:
+        lines = [
+            f"{text} The same goes for {first_few(self._others[fault])}." if self._others[fault] else text
+            for fault, text in self._first.items()
+        ]
+        if lines:
+            raise BadInput("\n".join([*lines, *last]))
 
 
 def _whole_file(lines: Iterator[str]) -> Iterator[Passage]:

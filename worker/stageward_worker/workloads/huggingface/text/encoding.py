@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
+from stageward_worker.workloads.huggingface.text.chat import end_token_of
 from stageward_worker.workloads.huggingface.text.documents import Passage
 
 _CHARACTERS_AT_ONCE, _PASSAGES_AT_ONCE = 1 << 18, 1024
@@ -29,8 +30,10 @@ def encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[Encoded]:
         has_offsets = tokenizer.is_fast and any(passage.answers for passage in batch)
         texts = [passage.text for passage in batch]
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets)
-        for number, (ids, (text, is_last, answers)) in enumerate(zip(encoded.input_ids, batch, strict=True)):
-            if answers and has_offsets:
+        for number, (ids, (text, is_last, answers, prompt)) in enumerate(zip(encoded.input_ids, batch, strict=True)):
+            if prompt is not None:
+                yield _prompt_and_completion(prompt, text, opening, tokenizer)
+            elif answers and has_offsets:
                 yield Encoded(ids, True, _by_offsets(encoded.offset_mapping[number], answers))
             elif answers:
                 yield Encoded(ids, True, _by_prefixes(ids, text, answers, tokenizer))
@@ -41,6 +44,20 @@ def encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[Encoded]:
                     ids = ids + closing
                 yield Encoded(ids, is_last)
             is_first = is_last
+
+
+def _prompt_and_completion(prompt: str, completion: str, opening: list[int], tokenizer: Any) -> Encoded:
+    """The prompt keeps the tokens that it has alone, as it does when the model is used."""
+    end = end_token_of(tokenizer)
+    completion = completion.removesuffix(end)
+    texts = [prompt, completion, prompt + completion]
+    asked, answer, joined = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    if joined[: len(asked)] == asked and len(joined) > len(asked):
+        answer = joined[len(asked) :]
+    if not (opening and prompt.startswith(tokenizer.bos_token)):
+        asked = opening + asked
+    tokens = [*asked, *answer, tokenizer.eos_token_id]
+    return Encoded(tokens, True, numpy.arange(len(tokens)) >= len(asked))
 
 
 def _by_offsets(offsets: Sequence[tuple[int, int]], answers: Sequence[tuple[int, int]]) -> NDArray[numpy.bool_]:

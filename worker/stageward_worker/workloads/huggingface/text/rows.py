@@ -1,35 +1,49 @@
-"""Reads the lines of a text file, and the rows of JSON, CSV, TSV and Parquet files, a few at a time.
+"""Reads the lines of a text file, and the rows of JSON and of tables, a few at a time.
 
-`datasets` reads those formats too, but it guesses each column's type, which turns the text `007` into 7 and `NA` into
-nothing. It also holds a JSON array in memory whole, and stops at the first bad row without saying which.
+Tables are read by `datasets`. JSON is not, as that would give each column one type: a text that looks like a date
+would become one, and a tool's arguments would gain the keys of all other tools.
 """
 
-import bz2
 import csv
-import gzip
+import glob
 import io
 import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
 from stageward.errors import BadInput
 from stageward_worker.extras import require
+from stageward_worker.workloads.huggingface.text.headers import Header, UnclearHeader, find_header, plain_name
 
-JSON, TABLES, PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)
-SUFFIXES = (".txt", ".text", ".md", *JSON, *TABLES, *PARQUET)
+PLAIN = ".txt", ".text", ".md"
+JSON = ".jsonl", ".ndjson", ".json"
+SEPARATED = ".csv", ".tsv"
+COLUMNAR = ".parquet", ".arrow"
+SUFFIXES = (*PLAIN, *JSON, *SEPARATED, *COLUMNAR)
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
-ROWS_AT_ONCE = 64
 
-_UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
+_PACKED = ".gz", ".bz2", ".xz"
+_ROWS_AT_ONCE = 256
+_SPARE_COLUMNS = 16
+"""They take the cells that a row has beyond its header's, which the library would otherwise shift or drop."""
 _NOT_UTF8 = "is not UTF-8 text, or holds a NUL character. Save the file as UTF-8, without any."
+
+
+class BadRow(Exception):
+    """A row cannot be trained on. The text goes on from "line 3 of the file"."""
+
+    def __init__(self, fault: str, found: object = "") -> None:
+        """`found` takes the place of `{found}`, so that `fault` is the same for all rows that have it."""
+        super().__init__(fault.replace("{found}", f"{found!r:.80}"))
+        self.fault = fault
 
 
 class Row(NamedTuple):
@@ -37,24 +51,49 @@ class Row(NamedTuple):
 
     place: str
     columns: Any = None
-    problem: str = ""
+    problem: BadRow | None = None
 
 
 def format_of(file: Path) -> str:
     """Return the suffix in lower case, without that of any compression."""
-    return (file.with_suffix("") if file.suffix.lower() in _UNPACKERS else file).suffix.lower()
+    return (file.with_suffix("") if file.suffix.lower() in _PACKED else file).suffix.lower()
 
 
-def plain_name(column: object) -> str:
-    return str(column).strip().lower()
+def datasets_library(setting: str) -> Any:
+    require("datasets", setting)
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or reading a local file would be reported to a server.
+    return datasets
+
+
+def rows_of_table(table: Any) -> Iterator[Row]:
+    """Yield the rows of a `datasets` table, with its images left undecoded."""
+    datasets = datasets_library("")
+    for name, feature in (table.features or {}).items():
+        if isinstance(feature, datasets.Image | datasets.Audio):
+            table = table.cast_column(name, type(feature)(decode=False))
+    for number, row in enumerate(table.with_format(None), start=1):
+        yield Row(f"row {number}", {name: _without_nulls(value) for name, value in row.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object in a column the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 class DataFile:
     """One file, which is read once."""
 
     def __init__(self, path: Path, setting: str) -> None:
-        self.path, self._setting = path, setting
+        self.path = path
+        self._setting = setting
         self.bytes_read: Callable[[], int] = int
+        self.titles = 0
+        """How many lines above a table's header have been passed over."""
 
     def lines(self) -> Iterator[str]:
         with self._opened() as data:
@@ -66,13 +105,11 @@ class DataFile:
     def rows(self, wanted: Collection[str]) -> Iterator[Row]:
         """`wanted` are the names of the columns that may matter, in lower case."""
         kind = format_of(self.path)
-        if kind in PARQUET:
-            return self._parquet(wanted)
-        if kind in TABLES:
-            return self._table(wanted)
-        with self._opened() as data:
-            start = data.read(1 << 16).decode("utf-8-sig", "replace").lstrip()
-        return self._json_array() if start.startswith("[") else self._json_lines()
+        if kind in COLUMNAR:
+            return self._through_datasets(kind.removeprefix("."))
+        if kind in SEPARATED:
+            return self._separated(wanted)
+        return self._json_array() if self.sample(1 << 16).lstrip().startswith("[") else self._json_lines()
 
     def sample(self, characters: int) -> str:
         with self._opened() as data:
@@ -80,11 +117,15 @@ class DataFile:
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
+        with self._explained(), self.path.open("rb") as file:
+            self.bytes_read = lambda: self.path.stat().st_size if file.closed else file.tell()
+            packing = infer_compression(self.path.name) if self.path.suffix.lower() in _PACKED else None
+            yield compr[packing](file, mode="rb")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with self.path.open("rb") as file:
-                self.bytes_read = lambda: self.path.stat().st_size if file.closed else file.tell()
-                unpack = _UNPACKERS.get(self.path.suffix.lower())
-                yield unpack(file) if unpack else file
+            yield
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if getattr(error, "errno", None) and not isinstance(error, PermissionError):
                 raise  # The storage is at fault, which may pass.
@@ -96,8 +137,10 @@ class DataFile:
                 if line.strip():
                     yield Row(f"line {number}", json.loads(line))
             except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", error)
-                yield Row(f"line {number}", problem=f"is not JSON ({cause}). Put one object on each line.")
+                cause = getattr(error, "msg", str(error))
+                yield Row(
+                    f"line {number}", problem=BadRow("is not JSON ({found}). Put one object on each line.", cause)
+                )
 
     def _json_array(self) -> Iterator[Row]:
         require("ijson", self._setting)
@@ -118,63 +161,71 @@ class DataFile:
                 parser.close()
             except (ijson.JSONError, UnicodeError) as error:
                 cause = str(error).partition("\n")[0].strip(". ")
-                yield Row(f"row {number + len(items) + 1}", problem=f"is not JSON ({cause}). Mend the array.")
+                yield Row(
+                    f"row {number + len(items) + 1}", problem=BadRow("is not JSON ({found}). Mend the array.", cause)
+                )
 
-    def _table(self, wanted: Collection[str]) -> Iterator[Row]:
-        """The separator is the one under which the first row has a column that is wanted."""
+    def _separated(self, wanted: Collection[str]) -> Iterator[Row]:
+        """Every cell is read as text, so `007` and `NA` stay as they are."""
         csv.field_size_limit(1 << 30)
-        lines, skipped = self.lines(), 0
-        for first in lines:
-            if first.strip(f'{_SEPARATORS}" \n') and not re.fullmatch(r'"?sep=."?\n', first, re.IGNORECASE):
-                break
-            skipped += 1
-        else:
+        header = self._header(wanted)
+        if header is None:
             return
+        datasets = datasets_library(self._setting)
+        columns = [str(number) for number in range(len(header.names) + _SPARE_COLUMNS)]
+        rows = self._through_datasets(
+            "csv",
+            sep=header.separator,
+            skipinitialspace=header.is_spaced,
+            skiprows=header.line,
+            header=None,
+            names=columns,
+            features=datasets.Features(dict.fromkeys(columns, datasets.Value("string"))),
+            na_filter=False,
+            encoding="utf-8-sig",
+            engine="python",  # The other drops a stray quotation mark in silence.
+            chunksize=_ROWS_AT_ONCE,
+        )
+        for place, cells, _ in rows:
+            yield _row_under(header, place, cells.values())
 
-        def fit(separator: str) -> tuple[int, int]:
-            names = [plain_name(name).strip('"') for name in next(csv.reader([first], delimiter=separator))]
-            return sum(name in wanted for name in names), len(names)
+    def _header(self, wanted: Collection[str]) -> Header | None:
+        try:
+            header = find_header(self.lines(), wanted)
+        except UnclearHeader as error:
+            raise BadInput(f"{self._setting}: {self.path} {error}") from None
+        names = list(map(plain_name, header.names)) if header else []
+        if twice := [name for name in wanted if names.count(name) > 1]:
+            raise BadInput(f"{self._setting}: {self.path} has the column '{twice[0]}' twice. Keep one.")
+        self.titles = header.titles if header else 0
+        return header
 
-        separator = max(_NO_SEPARATOR + _SEPARATORS, key=fit)
-        is_spaced = separator in ",;" and f"{separator} " in first
-        reader = csv.reader(chain([first], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced)
-        header: list[str] | None = None
-        while True:
-            place = f"line {skipped + reader.line_num + 1}"
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield Row(place, problem=f"has a stray quotation mark ({error}). Within quotes, write it twice.")
-                continue
-            if header is None:
-                header = cells
-                if twice := [name for name in wanted if list(map(plain_name, header)).count(name) > 1]:
-                    raise BadInput(f"{self._setting}: {self.path} has the column '{twice[0]}' twice. Keep one.")
-            elif not any(map(str.strip, cells)):
-                continue
-            elif any(map(str.strip, cells[len(header) :])):
-                cure = f"Put text that holds {separator!r} in quotes."
-                yield Row(place, problem=f"has {len(cells)} cells under {len(header)} names. {cure}")
-            else:
-                yield Row(place, dict.fromkeys(header) | dict(zip(header, cells, strict=False)))
+    def _through_datasets(self, kind: str, **options: Any) -> Iterator[Row]:
+        datasets = datasets_library(self._setting)
+        characters = 0
+        self.bytes_read = lambda: min(characters, self.path.stat().st_size)
+        try:
+            with self._explained():
+                files = glob.escape(str(self.path))
+                table = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, **options)
+                for row in rows_of_table(table):
+                    characters += sum(len(str(value)) for value in row.columns.values() if value)
+                    yield row
+        except BadInput:
+            raise
+        except UnicodeError:
+            raise BadInput(f"{self._setting}: {self.path} {_NOT_UTF8}") from None
+        except (ValueError, csv.Error) as error:
+            cure = " Within quotes, write a quotation mark twice." if kind == "csv" else ""
+            raise BadInput(f"{self._setting}: {self.path} is no sound {kind} file ({error}).{cure}") from None
 
-    def _parquet(self, wanted: Collection[str]) -> Iterator[Row]:
-        require("pyarrow", self._setting)
-        import pyarrow.parquet
 
-        with self._opened() as data:
-            try:
-                file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
-                names, size, done = file.schema_arrow.names, self.path.stat().st_size, 0
-                self.bytes_read = lambda: size * done // max(1, file.metadata.num_rows)
-                columns = [name for name in names if plain_name(name) in wanted] or names[:1]
-                for batch in file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False):
-                    for row in batch.to_pylist():
-                        yield Row(f"row {(done := done + 1)}", dict.fromkeys(names) | row)
-            except pyarrow.ArrowException as error:
-                raise BadInput(f"{self._setting}: {self.path} is no sound Parquet file ({error}).") from None
+def _row_under(header: Header, place: str, cells: Iterable[str | None]) -> Row:
+    texts = [re.sub("\r\n?", "\n", cell or "") for cell in cells]
+    if any(map(str.strip, texts[len(header.names) :])):
+        fault = f"has more cells than the header has names. Put text that holds {header.separator!r} in quotes."
+        return Row(place, problem=BadRow(fault))
+    return Row(place, dict(zip(header.names, texts, strict=False)))
 
 
 def _decoded(data: IO[bytes]) -> IO[str]:

@@ -3,22 +3,21 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stageward.errors import BadInput
 from stageward.finetuning import may_be_on_hub
 from stageward.schema import suggest
-from stageward_worker.extras import require
-from stageward_worker.workloads.huggingface.hub import Repository
-from stageward_worker.workloads.huggingface.text.rows import SUFFIXES, format_of
+from stageward_worker.workloads.huggingface.hub import Hub
+from stageward_worker.workloads.huggingface.text.account import first_few
+from stageward_worker.workloads.huggingface.text.rows import PLAIN, SUFFIXES, datasets_library, format_of
+from stageward_worker.workloads.huggingface.text.splits import files_of_split, splits_named_in
 
-_NO_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\..*)?", re.IGNORECASE)
-_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval|evaluation"}
-_LOOK_EVERY_S = 0.5
+_NO_DATA = re.compile(
+    r"(readme|licen[sc]e|dataset_infos?)(\..*)?|.*\.(py|pyc|ipynb|sh|ya?ml|toml|lock|md5|sha256)", re.IGNORECASE
+)
 
 
 class Split(NamedTuple):
@@ -31,6 +30,10 @@ class Split(NamedTuple):
 Source = Path | Split
 
 
+def name_of(source: Source) -> str:
+    return source.name if isinstance(source, Split) else str(source)
+
+
 def stamp_of(source: Source) -> tuple[object, ...]:
     """Return something that changes whenever the source does."""
     if isinstance(source, Split):
@@ -39,14 +42,29 @@ def stamp_of(source: Source) -> tuple[object, ...]:
 
 
 class Finder:
-    """Looks for the sources of one setting, `text` or `eval_text`. `on_download` is called while a dataset arrives."""
+    """Looks for the sources of one setting, `text` or `eval_text`. None of those that are `held_out` is among them."""
 
-    def __init__(self, setting: str, subset: str | None, split: str, on_download: Callable[[], object]) -> None:
-        self._setting, self._subset, self._split, self._on_download = setting, subset, split, on_download
-        self.warnings: list[str] = []
+    def __init__(
+        self, setting: str, subset: str | None, split: str, hub: Hub, held_out: Collection[Source] = ()
+    ) -> None:
+        self._setting = setting
+        self._subset = subset
+        self._split = split
+        self._hub = hub
+        self._held_out = set(map(_identity_of, held_out))
+        self.left_out: dict[str, str] = {}
+        """The files and splits that have been passed over, each with its cause."""
 
     def find(self, entries: Sequence[str]) -> list[Source]:
-        return [source for entry in entries for source in self._sources_of(entry)]
+        sources = [source for entry in entries for source in self._sources_of(entry)]
+        for source in sources:
+            if _identity_of(source) in self._held_out:
+                raise BadInput(
+                    f"{self._setting}: {name_of(source)} is under eval_text too, so it would be trained on though it "
+                    "is held out. Take it out of one, or leave eval_text out to hold the last examples out."
+                )
+            self.left_out.pop(name_of(source), None)
+        return sources
 
     def _sources_of(self, entry: str) -> Sequence[Source]:
         path = Path(entry).absolute()
@@ -57,97 +75,89 @@ class Finder:
             return [self._saved(path)] if is_saved else self._files_in(path)
         if may_be_on_hub(entry):
             return [self._from_hub(entry)]
+        return self._files_matching(path)
+
+    def _files_matching(self, path: Path) -> list[Path]:
         root = next(filter(os.path.isdir, path.parents))  # Its own name is no pattern, whatever is in it.
         pattern = str(path.relative_to(root))
-        found = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]
-        if files := sorted(filter(Path.is_file, found), key=_in_natural_order):
-            return files
-        what = "no file matches" if glob.has_magic(pattern) else "there is no file"
-        raise BadInput(f"{self._setting}: {what} {path}. Relative paths start at the job file's folder.")
+        names = _names_in(root, pattern)
+        if not names:
+            what = "no file matches" if glob.has_magic(pattern) else "there is no file"
+            raise BadInput(f"{self._setting}: {what} {path}. Relative paths start at the job file's folder.")
+        if splits_named_in(pattern, self._split):  # The pattern itself has chosen.
+            return [root / name for name in self._not_held_out(root, names)]
+        return self._of_its_split(root, names, str(path))
 
     def _files_in(self, folder: Path) -> list[Path]:
-        names = sorted(glob.glob("**", root_dir=folder, recursive=True), key=_in_natural_order)
-        names = [name for name in names if (folder / name).is_file() and not _NO_DATA.fullmatch(Path(name).name)]
-        taken = [name for name in names if format_of(Path(name)) in SUFFIXES]
-        taken = self._of_its_split(taken, folder)
-        if not taken:
+        names = _names_in(folder, "**")
+        data = [name for name in names if not _NO_DATA.fullmatch(Path(name).name)]
+        self._leave_out(folder, names, data, "it is no data")
+        if not data:
             raise BadInput(f"{self._setting}: the folder {folder} has no file that ends in {', '.join(SUFFIXES)}.")
-        if others := sorted(set(names) - set(taken)):
-            listed = ", ".join(others[:3]) + f" and {len(others) - 3} more" * (len(others) > 3)
-            self.warnings.append(f"{self._setting}: these files of {folder} are left out: {listed}.")
-        return [folder / name for name in taken]
+        files = self._of_its_split(folder, data, str(folder))
+        cure = "List the files that are meant, or give a pattern for them."
+        if unknown := [file.name for file in files if format_of(file) not in SUFFIXES]:
+            raise BadInput(f"{self._setting}: {folder} holds {first_few(unknown)}, of no known format. {cure}")
+        plain = [file.name for file in files if format_of(file) in PLAIN]
+        if 0 < len(plain) < len(files):
+            raise BadInput(f"{self._setting}: beside files of rows, {folder} holds the text {first_few(plain)}. {cure}")
+        return files
 
-    def _of_its_split(self, names: list[str], folder: Path) -> list[str]:
-        """A word within a name, as in `dev_questions`, tells a split only if every file's name has such a word."""
-        splits = {split: list(filter(_mentions(split), names)) for split in (self._split, *_SPLITS)}
-        if {name for files in splits.values() for name in files} == set(names) and sum(map(bool, splits.values())) > 1:
-            return splits[self._chosen([split for split, files in splits.items() if files], folder)]
-        splits = {split: list(filter(_is_named(split), names)) for split in splits}
-        own = splits.pop(self._split)
-        others = [name for files in splits.values() for name in files]
-        if others and not own and len(others) < len(names):
-            raise BadInput(
-                f"{self._setting}: {folder} holds {others[0]}, which is named as a split, but nothing that is named "
-                f"'{self._split}'. List the files that are meant, or give a pattern for them."
-            )
-        return own if own and (others or self._split != "train") else names
+    def _of_its_split(self, root: Path, names: list[str], place: str) -> list[Path]:
+        names = self._not_held_out(root, names)
+        taken = files_of_split(names, self._split, self._setting, place)
+        self._leave_out(root, names, taken, f"it is not of the split '{self._split}'")
+        return [root / name for name in taken]
+
+    def _not_held_out(self, root: Path, names: list[str]) -> list[str]:
+        """If all are held out, they stay, and `find` refuses them."""
+        kept = [name for name in names if _identity_of(root / name) not in self._held_out] or names
+        self._leave_out(root, names, kept, "it is under eval_text")
+        return kept
+
+    def _leave_out(self, root: Path, names: list[str], taken: list[str], cause: str) -> None:
+        self.left_out |= {str(root / name): cause for name in sorted(set(names) - set(taken))}
 
     def _saved(self, folder: Path) -> Split:
-        datasets = self._datasets()
-        saved = Repository(self._setting, str(folder), "dataset").load(lambda _: datasets.load_from_disk(folder))
-        return Split(str(folder), saved[self._chosen(list(saved), folder)] if isinstance(saved, dict) else saved)
+        datasets = datasets_library(self._setting)
+        saved = self._hub.repository(self._setting, str(folder), "dataset").load(
+            lambda _: datasets.load_from_disk(folder)
+        )
+        if not isinstance(saved, dict):
+            return Split(str(folder), saved)
+        if self._split not in saved:
+            key = self._setting.replace("text", "split")
+            raise BadInput(f"{key}: {folder} has no split '{self._split}'. {suggest(self._split, list(saved))}")
+        self._leave_out(folder, list(saved), [self._split], f"it is not the split '{self._split}'")
+        return Split(str(folder), saved[self._split])
 
     def _from_hub(self, name: str) -> Split:
-        datasets = self._datasets()
+        datasets = datasets_library(self._setting)
+        repository = self._hub.repository(self._setting, name, "dataset")
 
         def load(offline: bool) -> Any:
-            usual, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, offline
+            usual = datasets.config.HF_HUB_OFFLINE
+            datasets.config.HF_HUB_OFFLINE = offline
             try:
-                return datasets.load_dataset(name, self._subset, split=self._split)
+                revision = None if offline else repository.commit
+                return datasets.load_dataset(name, self._subset, split=self._split, revision=revision)
             finally:
                 datasets.config.HF_HUB_OFFLINE = usual
 
-        pool, size = ThreadPoolExecutor(1, "download"), 0
-        loading = pool.submit(Repository(self._setting, name, "dataset").load, load)
-        pool.shutdown(wait=False)
-        while wait([loading], _LOOK_EVERY_S).not_done:
-            if size != (size := sum(_cached_sizes(name, datasets.config.HF_DATASETS_CACHE))):
-                self._on_download()
-        return Split(name, loading.result())
-
-    def _chosen(self, splits: list[str], place: Path) -> str:
-        if self._split not in splits:
-            key = self._setting.replace("text", "split")
-            raise BadInput(f"{key}: {place} has no split '{self._split}'. {suggest(self._split, splits)}")
-        return self._split
-
-    def _datasets(self) -> Any:
-        require("datasets", self._setting)
-        import datasets
-
-        datasets.disable_progress_bars()
-        return datasets
+        made = Path(datasets.config.HF_DATASETS_CACHE, name.replace("/", "___").lower())
+        return Split(name, repository.download(load, also_watched=made))
 
 
-def _is_named(split: str) -> Callable[[str], object]:
-    """As in `test.jsonl`, `test/a.txt` or `test-00001.parquet`."""
-    return re.compile(rf"(^|/)({_SPLITS.get(split, re.escape(split))})([./]|[-_]?[0-9])", re.IGNORECASE).search
+def _identity_of(source: Source) -> object:
+    """This is equal for two names of one file."""
+    return stamp_of(source) if isinstance(source, Split) else source.resolve()
 
 
-def _mentions(split: str) -> Callable[[str], object]:
-    return re.compile(rf"(?<![a-z])({_SPLITS.get(split, re.escape(split))})(?![a-z])", re.IGNORECASE).search
+def _names_in(root: Path, pattern: str) -> list[str]:
+    names = glob.glob(pattern, root_dir=root, recursive=True)
+    return sorted((name for name in names if (root / name).is_file()), key=_in_natural_order)
 
 
-def _in_natural_order(path: Path | str) -> tuple[list[int | str], str]:
+def _in_natural_order(name: str) -> tuple[list[int | str], str]:
     """Puts `part-2` before `part-10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", str(path)))], str(path)
-
-
-def _cached_sizes(name: str, datasets_cache: str) -> Iterator[int]:
-    """Yield the sizes of the files into which a dataset is downloaded, and of those that are made from them."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    owner = name.partition("/")[0]
-    folders = Path(HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"), *Path(datasets_cache).glob(f"{owner}*")
-    with suppress(OSError):  # Files are renamed meanwhile.
-        yield from (path.stat().st_size for folder in folders for path in folder.rglob("*"))
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))], name

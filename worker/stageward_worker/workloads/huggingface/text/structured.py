@@ -7,7 +7,8 @@ from collections.abc import Sequence
 SAMPLE_CHARACTERS = 1 << 16
 
 _BY_SUFFIX = {
-    "a table": ".psv .tab .arrow .feather .orc .avro .xls .xlsx .ods .db .sqlite",
+    "a table": ".psv .tab .feather .orc .avro .xls .xlsx .ods .db .sqlite",
+    "an image": ".png .jpg .jpeg .gif .webp .bmp .tif .tiff",
     "compressed": ".gz .bz2 .xz .zst .zip .tar .tgz .7z",
     "structured data": ".xml .yaml .yml .toml .json5 .pkl .pt .npy .npz",
 }

@@ -16,11 +16,12 @@ import numpy
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from stageward_worker.workloads.huggingface.text.account import RowCounts
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
 from stageward_worker.workloads.huggingface.text.encoding import encode
 from stageward_worker.workloads.huggingface.text.sources import Source, stamp_of
 
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 _ARRAYS = {"tokens": numpy.int32, "counted": numpy.bool_, "ends": numpy.int64, "answers": numpy.int32}
 _TELL_EVERY_S = 0.2
 _BLOCK_BYTES = 4 << 20
@@ -41,7 +42,9 @@ class Corpus:
     """For each conversation, the places within it of the first and the last token that counts. A text has zeros."""
     conversations: int
     largest_token: int
-    warnings: list[str]
+    digest: str
+    """A hash of the arrays, which tells this data from any other, whatever files it has come from."""
+    counts: RowCounts
 
 
 def load_corpus(
@@ -58,7 +61,8 @@ def load_corpus(
                 _tokenize(Documents(sources, reading, tokenizer), tokenizer, folder, tell)
     arrays: Any = {name: _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()}
     arrays["answers"] = arrays["answers"].reshape(-1, 2)
-    return Corpus(**arrays, **json.loads((folder / "summary.json").read_bytes()))
+    summary = json.loads((folder / "summary.json").read_bytes())
+    return Corpus(**arrays, **summary | {"counts": RowCounts(**summary["counts"])})
 
 
 def _identity_of(tokenizer: Any) -> tuple[object, ...]:
@@ -103,11 +107,14 @@ def _our_turn(folder: Path, on_progress: OnProgress) -> Iterator[Callable[[Calla
 def _tokenize(documents: Documents, tokenizer: Any, folder: Path, tell: Callable[[Callable[[], float]], None]) -> None:
     """The files have no names until they are whole, so a rank that is killed leaves nothing behind."""
     count = conversations = largest = 0
+    digest = hashlib.sha256()
     with ExitStack() as stack:
         files = {name: stack.enter_context(tempfile.TemporaryFile(dir=folder.parent)) for name in _ARRAYS}
 
         def write(name: str, values: Any) -> None:
-            files[name].write(numpy.asarray(values, _ARRAYS[name]).tobytes())
+            data = numpy.asarray(values, _ARRAYS[name]).tobytes()
+            files[name].write(data)
+            digest.update(data)
 
         for tokens, is_last, counted in encode(documents.passages(lambda: tell(documents.share_read)), tokenizer):
             write("tokens", tokens)
@@ -118,7 +125,12 @@ def _tokenize(documents: Documents, tokenizer: Any, folder: Path, tell: Callable
                 places = [0] if counted is None else counted[1:].nonzero()[0] + 1
                 write("answers", (places[0], places[-1]) if len(places) else (len(tokens),) * 2)
                 conversations += counted is not None
-        summary = {"conversations": conversations, "largest_token": largest, "warnings": list(documents.warnings)}
+        summary = {
+            "conversations": conversations,
+            "largest_token": largest,
+            "digest": digest.hexdigest()[:16],
+            "counts": vars(documents.counts),
+        }
         _publish(files, summary, folder, lambda: tell(lambda: 1.0))
 
 

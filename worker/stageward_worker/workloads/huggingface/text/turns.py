@@ -1,0 +1,92 @@
+"""Brings the turns of a conversation, however they are written, into the form that chat templates take."""
+
+import json
+from typing import Any
+
+from stageward_worker.workloads.huggingface.text.rows import BadRow
+
+Turn = dict[str, Any]
+
+PARTS = "content", "tool_calls", "function_call", "refusal", "reasoning_content", "reasoning", "thinking"
+"""The keys of a turn that hold what is said in it."""
+_OTHER_KEYS = "role", "weight", "name", "tool_call_id"
+_SHAREGPTS_KEYS = {"from": "role", "value": "content"}
+_MASKS = "train", "training", "loss", "loss_mask", "mask", "masked"
+_ROLES = {
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot"),
+    "user": ("user", "human"),
+    "system": ("system",),
+    "developer": ("developer",),
+    "tool": ("tool", "observation"),
+    "function": ("function",),
+    "ipython": ("ipython",),
+}
+_ROLE_BY_NAME = {name: role for role, names in _ROLES.items() for name in names}
+
+
+def read_turn(written: Any) -> Turn:
+    items = written.items() if isinstance(written, dict) else ()
+    turn = {_SHAREGPTS_KEYS.get(key.lower(), key.lower()): value for key, value in items if value not in (None, [])}
+    content = _joined(turn.get("content", "" if "tool_calls" in turn or "function_call" in turn else None))
+    if not (isinstance(turn.get("role"), str) and isinstance(content, str)):
+        raise BadRow("has the turn {found}. Each needs a 'role' and a 'content' that is text.", written)
+    role = _ROLE_BY_NAME.get(turn["role"].strip().lower())
+    if role is None:
+        fault = f"has the role {{found}}, which may or may not be the model's. The roles are: {', '.join(_ROLES)}."
+        raise BadRow(fault, turn["role"])
+    if turn.get("weight", 1) not in (0, 1):
+        raise BadRow("has a turn with the weight {found}. A turn counts or it does not: give 1 or 0.", turn["weight"])
+    if masks := [key for key in _MASKS if key in turn]:
+        raise BadRow("has a turn with the key {found}. To leave an answer out, give it '\"weight\": 0'.", masks[0])
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [_read_call(call) for call in as_list(turn["tool_calls"])]
+    return turn | {"role": role, "content": content}
+
+
+def unused_keys(turn: Turn) -> list[str]:
+    return [key for key in turn if key not in (*PARTS, *_OTHER_KEYS)]
+
+
+def as_list(value: Any) -> list[Any]:
+    items = from_json(value)
+    if not isinstance(items, list):
+        raise BadRow("has {found} where a list should be. In a table, write the list as JSON.", value)
+    return items
+
+
+def from_json(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON. Return None if a text is not that."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """Return the object with a tool's `name`, which OpenAI's form has within another."""
+    function = call.get("function")
+    return function if isinstance(function, dict) else call
+
+
+def _read_call(call: Any) -> dict[str, Any]:
+    if not (isinstance(call, dict) and isinstance(function_of(call).get("name"), str)):
+        raise BadRow("has the tool call {found}. Each needs a 'name' and 'arguments'.", call)
+    function = function_of(call)
+    if "arguments" in function:
+        written = function["arguments"]
+        function["arguments"] = from_json(written or {})
+        if not isinstance(function["arguments"], dict):
+            raise BadRow("has a tool call with the arguments {found}. They should be an object in JSON.", written)
+    return call
+
+
+def _joined(content: Any) -> Any:
+    """Content may come as a list of parts."""
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        return content
+    for part in content:
+        if not isinstance(part.get("text"), str):
+            raise BadRow(
+                "has a part of the type {found}. Stageward trains on text alone, and on no image.", part.get("type")
+            )
+    return "".join(part["text"] for part in content)
