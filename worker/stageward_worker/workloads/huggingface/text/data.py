@@ -45,7 +45,7 @@ def find_data(job: Job, args: Arguments, hub: Hub) -> list[Found]:
 
 
 @dataclass(frozen=True)
-class Part:
+class Portion:
     """The data of one setting."""
 
     corpus: Corpus
@@ -70,14 +70,14 @@ class Data:
         self.largest_token = max(corpus.largest_token for corpus in corpora)
 
     @property
-    def training(self) -> Part:
+    def training(self) -> Portion:
         return self.parts[0]
 
     @property
     def held_out(self) -> Examples | None:
         return self.parts[1].examples if self._args.eval_text else None
 
-    def _part(self, found: Found, corpus: Corpus) -> Part:
+    def _part(self, found: Found, corpus: Corpus) -> Portion:
         examples = Examples(corpus, self.length, packed=self._args.packing)
         lengths = numpy.diff(corpus.ends, prepend=0)
         account = Account(
@@ -103,7 +103,7 @@ class Data:
             raise BadInput(f"{account.setting}: the text has no two tokens in a row to learn from. Give more.")
         if not self._args.eval_text:
             account = replace(account, held_out=last_held_out(self._job, len(examples), self._args.microbatch_size))
-        return Part(corpus, examples, account)
+        return Portion(corpus, examples, account)
 
     def _allow_for_cut(self, corpus: Corpus, examples: Examples, account: Account) -> None:
         """A length that the job gives may cut some answers off. A job that resumes keeps whatever its length did."""

@@ -31,6 +31,7 @@ SUFFIXES = (*PLAIN, *JSON, *SEPARATED, *COLUMNAR)
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
 
 _PACKED = ".gz", ".bz2", ".xz"
+_LINE_END = re.compile("\r\n?")
 _ROWS_AT_ONCE = 256
 _SPARE_COLUMNS = 16
 """They take the cells that a row has beyond its header's, which the library would otherwise shift or drop."""
@@ -74,8 +75,10 @@ def rows_of_table(table: Any) -> Iterator[Row]:
     for name, feature in (table.features or {}).items():
         if isinstance(feature, datasets.Image | datasets.Audio):
             table = table.cast_column(name, type(feature)(decode=False))
-    for number, row in enumerate(table.with_format(None), start=1):
-        yield Row(f"row {number}", {name: _without_nulls(value) for name, value in row.items()})
+    batches = table.with_format(None).iter(_ROWS_AT_ONCE)
+    rows = (zip(batch, cells, strict=True) for batch in batches for cells in zip(*batch.values(), strict=True))
+    for number, row in enumerate(rows, start=1):
+        yield Row(f"row {number}", {name: _without_nulls(value) for name, value in row})
 
 
 def _without_nulls(value: Any) -> Any:
@@ -221,7 +224,7 @@ class DataFile:
 
 
 def _row_under(header: Header, place: str, cells: Iterable[str | None]) -> Row:
-    texts = [re.sub("\r\n?", "\n", cell or "") for cell in cells]
+    texts = [_LINE_END.sub("\n", cell) if cell else "" for cell in cells]
     if any(map(str.strip, texts[len(header.names) :])):
         fault = f"has more cells than the header has names. Put text that holds {header.separator!r} in quotes."
         return Row(place, problem=BadRow(fault))
