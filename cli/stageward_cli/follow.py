@@ -35,15 +35,18 @@ class News:
             self.once(warning, warning, "yellow")
 
     def tell_incidents(self, record: Record, up_to_step: float = math.inf) -> None:
+        """They come in their order, though a recovery may have led from one to an earlier step."""
         for index, incident in enumerate(record["incidents"]):
-            if incident["step"] <= up_to_step and incident["action"] != "fail":
+            if incident["step"] > up_to_step:
+                return
+            if incident["action"] != "fail":
                 self.once(("incident", index), incident["finding"], "bold yellow")
-                if incident["resumed_at"] or incident["action"] == "none":
+                if incident["resumed_at"] or incident["action"] == "none" or record["state"] in ENDED:
                     self.once(("resumed", index), incident["outcome"], "green")
 
     def tell_alerts(self, alerts: Iterable[Record]) -> None:
         for alert in alerts:
-            if alert["incident"] is None and alert["kind"] != "job_failed":
+            if alert["incident"] is None and alert["severity"] != "critical":  # The job's reason tells those.
                 self.once(alert["id"], f"{alert['summary']}\n{alert['stack']}".strip(), "yellow")
 
 
@@ -151,4 +154,6 @@ def conclude(record: Record, *, as_json: bool) -> int:
         show(f"Job {record['id']} succeeded: {progress_line(record)}.{model}")
     elif record["state"] == "stopped":
         show(f"Job {record['id']} stopped. {record['reason']}")
+    if record["state"] != "succeeded" and record["checkpoints"] and not record["refused"]:
+        say(f"To go on, run it again with 'resume: true' and 'output: {record['output']}'.")
     return 2 if record["refused"] else int(record["state"] == "failed" or record["save_failed"])

@@ -158,7 +158,7 @@ class Assignment(_message.Message):
     def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt")
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt", "take_snapshot")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         QUIESCE: _ClassVar[Order.Kind]
@@ -191,6 +191,7 @@ class Order(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     INTERRUPT_FIELD_NUMBER: _ClassVar[int]
+    TAKE_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     rendezvous: str
@@ -204,7 +205,8 @@ class Order(_message.Message):
     size: Size
     resume_checkpoint: str
     interrupt: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ..., interrupt: bool = ...) -> None: ...
+    take_snapshot: bool
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ..., interrupt: bool = ..., take_snapshot: bool = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("pipeline_ranks", "data_ranks")

@@ -41,6 +41,20 @@ def test_a_layer_that_keeps_raising_leaves_the_step_before(jobs, fault, layout):
     assert_goes_on_to_the_same_bits(jobs, failed, workload, fault, **options)
 
 
+def test_a_rank_that_has_raised_is_not_replaced_before_its_last_step_is_safe(jobs, fault):
+    """No earlier step could be done again."""
+    workload, options = plain(fault=str(fault), kind="loses its data", at=9), CUT | SHARDED | {"steps": 12}
+    failed = jobs.run(workload, **options)
+    assert (failed.record["state"], failed.saved_steps) == ("failed", [8])
+    assert_goes_on_to_the_same_bits(jobs, failed, workload, fault, **options)
+
+
+def test_weights_that_an_update_has_made_nan_are_never_saved(jobs, fault):
+    failed = jobs.run(plain(fault=str(fault), kind="one weight becomes NaN", at=30), steps=STEPS, max_recoveries=0)
+    assert (failed.record["state"], failed.incidents[-1]["step"]) == ("failed", 31)
+    assert max(failed.saved_steps, default=0) < 30
+
+
 @pytest.mark.parametrize("layout", ["sharded evenly", pytest.param("a pipeline", marks=pytest.mark.full)])
 def test_a_dead_rank_is_saved_from_snapshots_with_no_model_built(jobs, fault, layout):
     workload, options = plain(fault=str(fault), kind="cannot be built again", at=STEPS), CUT | LAYOUTS[layout]
@@ -79,9 +93,10 @@ def test_a_rank_that_is_blocked_in_the_workload_still_saves_its_last_step(jobs, 
 
 
 @pytest.mark.full
-def test_a_sigterm_to_a_rank_reaches_the_coordinator_while_that_rank_sleeps(jobs):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_a_rank_reaches_the_coordinator_while_that_rank_sleeps(jobs, number):
     id = jobs.submit(jobs.scripted({"at": "data", "do": "hang", "rank": 0, "step": 5}), steps=20)
-    os.kill(jobs.reached(0)["pid"], signal.SIGTERM)
+    os.kill(jobs.reached(0)["pid"], number)
     stopped = jobs.finish(id)
     assert (stopped.record["state"], stopped.incidents, stopped.saved_steps) == ("stopped", [], [4])
 

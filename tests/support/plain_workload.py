@@ -55,6 +55,9 @@ class Plain:
             raise ValueError("This step is too much.")
 
     def microbatch(self, step, index):
+        if self.is_due("loses its data", step) or (self.is_due("loses its data", self.at) and self.fault.read_text()):
+            self.fault.write_text("From now on, no step can be read.")
+            raise ValueError("The token has expired.")
         if self.is_due("blocks in C", step):
             self.fault.write_text(str(os.getpid()))
             ctypes.CDLL(None).sleep(3600)
@@ -75,6 +78,8 @@ class Plain:
             step = int(optimizer.state[first].get("step", 0))
             if self.is_due("one weight goes wrong", step) and step == self.at and os.environ.get("RANK") == "1":
                 first.detach().view(-1)[0] += 0.5
+            if self.is_due("one weight becomes NaN", step) and os.environ.get("RANK") == "1":
+                first.detach().view(-1)[0] = torch.nan
 
         optimizer.register_step_post_hook(go_wrong)
         return optimizer

@@ -79,8 +79,9 @@ def transition(state: State, event: on.Event, now: float) -> Transition:
             state = with_order(_note(state, held_step=step), order, Mode.SAVING)
             return state, [give(state)]
 
-        case Mode.SAVING, on.OrderDone(trouble=trouble):
-            return _finish(_note(state, trouble=trouble or saving.trouble))
+        case Mode.SAVING, on.OrderDone(step, trouble):
+            finished_step = max(saving.finished_step, step)
+            return _finish(_note(state, finished_step=finished_step, trouble=trouble or saving.trouble))
         case Mode.SAVING, on.Diagnosed(diagnosis):
             is_spoiled = diagnosis.incident.kind == "copy_mismatch"
             spoiled_step = saving.held_step if is_spoiled else saving.spoiled_step

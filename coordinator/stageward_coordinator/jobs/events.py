@@ -81,7 +81,7 @@ class OrderDone:
     """Every rank has carried out the order."""
 
     committed_step: int
-    """The newest step that any of them holds, unless that has come from a checkpoint."""
+    """The newest step that any of them holds and that no checkpoint has given it, or that the metrics have."""
     trouble: str = ""
     """Why their last checkpoint could not be written, if it could not."""
 

@@ -14,7 +14,8 @@ happens. The diagnosis holds the ranks to the table in `deadlines`, and this hol
     STARTING        Resumed                     TRAINING
     TRAINING        OrderDone                   DECIDING
     any of WATCHED  Diagnosed                   INVESTIGATING, or ENDED for a refusal
-    INVESTIGATING   Investigated                QUIESCING, PLACING if a node is left, or ENDED
+    INVESTIGATING   Investigated                QUIESCING, SECURING if a rank raised, PLACING if a node is left, ENDED
+    SECURING        OrderDone, or any mishap    QUIESCING
 
 An event that does not fit the mode is ignored. `recoveries` says which faults count against the job, and what is done.
 A job that fails or is stopped reaches ENDED by way of `endings`, which saves its state.
@@ -113,6 +114,8 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
         case Mode.INVESTIGATING, on.Investigated():
             recoveries, decision = state.recoveries.decide(event, now)
             return _recover(replace(state, recoveries=recoveries), event, decision)
+        case Mode.SECURING, on.OrderDone() | on.Diagnosed() | on.GpusLost():
+            return _replace_after_securing(state)
     return state, []
 
 
@@ -141,9 +144,16 @@ def _recover(state: State, found: on.Investigated, decision: Decision) -> Transi
         commands.append(do.RecordWarning(remedy.outcome))
     if decision.moving:
         return begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
+    if remedy.action == "restart" and remedy.is_incident and found.diagnosis.failure and state.keeps_state:
+        return begin_attempt(replace(state, to_replace=found.diagnosis.culprits), *commands, mode=Mode.SECURING)
     if remedy.action == "restart":
         commands.append(do.ReplaceRanks(found.diagnosis.culprits))
     return begin_attempt(state, *commands)
+
+
+def _replace_after_securing(state: State) -> Transition:
+    """Any other fault that has come meanwhile is found again in the next attempt."""
+    return begin_attempt(replace(state, to_replace=()), do.ReplaceRanks(state.to_replace))
 
 
 def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition:
@@ -152,6 +162,8 @@ def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition
             return end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
         if not _waits_for_stop(state, seen, now):
             return endings.begin(state, do.End("stopped", state.stop_reason))
+    if state.mode is Mode.SECURING and now - state.since > deadlines.BREAK_OFF_S:
+        return _replace_after_securing(state)
     if state.mode in (Mode.DECIDING, Mode.INVESTIGATING) and now - state.since > deadlines.DECISION_S:
         reason = f"The coordinator has not managed to plan its next step within {deadlines.DECISION_S:g} s."
         return endings.begin(state, do.End("failed", f"{reason} Name a schedule, or use fewer micro-batches."))

@@ -27,6 +27,8 @@ class Mode(Enum):
     """For the ranks to reach the last step, or to stop."""
     INVESTIGATING = auto()
     """For the culprit's stack, and for the kind's remedy."""
+    SECURING = auto()
+    """For the ranks to take a snapshot of their last step, before one that has raised an exception is replaced."""
     BREAKING_OFF = auto()
     """For the ranks of a job that is ending to abort what they do, and to say what state they hold."""
     CHOOSING_STATE = auto()
@@ -59,6 +61,8 @@ class State:
     """Whether the ranks have been told to save and stop, so that more can take their place."""
     highest_step: int = 0
     """The furthest that the job had got before the recovery under way."""
+    to_replace: tuple[int, ...] = ()
+    """The ranks that are replaced once `Mode.SECURING` is over."""
     keeps_state: bool = False
     """Whether Stageward holds the job's training state, and so has to save it. A script saves its own."""
     has_trained: bool = False
@@ -73,6 +77,7 @@ Transition = tuple[State, list[do.Command]]
 def begin_attempt(state: State, *first: do.Command, mode: Mode = Mode.QUIESCING) -> Transition:
     attempt = state.attempt + 1
     order = pb.Order(attempt=attempt, kind=pb.Order.QUIESCE, interrupt=state.ending is not None)
+    order.take_snapshot = mode is Mode.SECURING
     state = replace(state, mode=mode, attempt=attempt, order=order)
     return state, [*first, give(state)]
 

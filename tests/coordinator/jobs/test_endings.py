@@ -29,7 +29,7 @@ class Life:
         self.live = None
         self.finished = self.snapshot = self.checkpoint = self.faults_in_ending = 0
         self.thrown_away = 0
-        """The newest state that the machine has destroyed itself, once it knew that the job would end."""
+        """The newest state that the machine has destroyed itself, though its ranks could have kept it."""
         self.question = self.end = None
         self.cause = "finished"
         while not self.end:
@@ -37,11 +37,12 @@ class Life:
             self.meet(self.mishap() if self.pick.random() < 0.12 else self.progress())
 
     def meet(self, event):
+        has_raised = self.cause == "workload_error" and isinstance(event, on.Investigated | on.OrderDone)
         self.state, commands = transition(self.state, event, self.now)
         for command in commands:
             match command:
                 case do.ReplaceRanks() | do.VacateSlots() | do.Regroup():
-                    if self.state.ending or self.state.stop_reason:
+                    if self.state.ending or self.state.stop_reason or has_raised:
                         self.thrown_away = max(self.thrown_away, self.live or 0)
                     self.live = None
                 case do.AskNextStep() | do.AskNewestState() | do.Investigate():
@@ -95,6 +96,8 @@ class Life:
             case Mode.CHOOSING_STATE:
                 step = self.live or self.snapshot
                 return on.StateChosen(step, pb.Order(kind=pb.Order.SAVE) if step > self.checkpoint else None)
+            case Mode.SECURING:
+                self.snapshot = self.live or self.snapshot
             case Mode.SAVING:
                 self.checkpoint = state.ending.saving.held_step
         return on.OrderDone(self.live or 0)

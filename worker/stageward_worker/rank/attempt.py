@@ -223,6 +223,10 @@ class Attempt:
         suspects = replica.spoiled_before_sum() if (replica := self._connections.replica) else []
         origin = model.sums.find_origin(hosts, self._job.topology, commit.step, model.layers, spoiled, suspects)
         weights_are_sound = all(bool(shard.parameter.isfinite().all()) for shard in model.sharding.shards.values())
+        if not weights_are_sound:  # The last update has spoiled them, so nothing may save them or go on from them.
+            self._kept.restored = False
+            self._kept.snapshots.finish()
+            self._kept.snapshots.forget_after(commit.step - 2)
         can_go_back = all(hosts.gather_json("the commit", model.replay.can_go_back() and weights_are_sound))
         if commit.skipped > self._job.skip_non_finite or not can_go_back:
             self._fail(origin, can_save=can_go_back)

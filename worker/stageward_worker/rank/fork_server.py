@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -24,6 +25,7 @@ def _import_workload(request: forking.Request) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # The agent decides when ranks end.
     request, (control, log, marker, *snapshots) = forking.serve(torch.cuda.device_count(), _import_workload)
     try:
         os.dup2(log, sys.stdout.fileno())

@@ -77,7 +77,8 @@ class Rank:
         refuse_process_groups()
         report_compiling(lambda: self._reporter.progress)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
-        signal.signal(signal.SIGTERM, lambda *_: self._stop())
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._stop())
 
     def serve(self) -> None:
         orders = Orders(self._agent, self._reporter, self._take_note_of, self._carry_out, self._stand_in)
@@ -116,6 +117,9 @@ class Rank:
                 self._save(order, progress, cancellation)
             else:
                 self._come_to_rest()
+                if order.take_snapshot:
+                    progress.phase = Phase.SNAPSHOTTING
+                    self._kept.secure()
                 # Closing the last attempt's store releases whatever still waits in it, on any rank.
                 self._rendezvous = Rendezvous(self._host) if self._assignment.rank == 0 else None
         except (Aborted, Exception) as error:

@@ -61,6 +61,18 @@ class RankState:
         unwritten = self.results.unwritten if self.results else []
         return SnapshotExtra(unwritten, part_after_update(self.model.state, self.settings, captured))
 
+    def go_back_to_commit(self) -> None:
+        """Undo whatever has begun since the last update. A job that goes on from there does it again."""
+        assert self.model
+        self.model.discard_step()
+        self.model.replay.undo_evaluation()
+
+    def secure(self) -> None:
+        """Take a snapshot of the state that this rank holds, if it is the job's own work."""
+        if self.model and self.held_state().committed.attempt:
+            self.go_back_to_commit()
+            self.snapshots.take_at_rest(self.model.state, self.snapshot_extra)
+
     def held_state(self) -> pb.HeldState:
         """Describe the state that this rank could go on from, so that the coordinator can choose where to resume."""
         model = self.model

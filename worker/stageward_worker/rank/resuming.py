@@ -16,7 +16,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.rank_state import RankState
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in, damage_of
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, PLAN, SETTINGS, Output
+from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, METRICS, PLAN, SETTINGS, Output
 from stageward_worker.rank.storage.reruns import Rerun, changed_settings
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently
@@ -108,6 +108,9 @@ class Resumer:
         rerun = Rerun(self._model.context.workload, self._kept.settings, self._loaded[1] if self._loaded else None)
         damage = [damage_of(Path(candidate.path), text) for candidate, text in self._damaged.items()]
         rerun.check_model_is_safe(self._output.folder, damage)
+        metrics = self._output.folder / METRICS
+        if not self._loaded and metrics.exists() and metrics.stat().st_size:
+            return [f"The job starts again from step 1, as {self._output.folder} has no sound checkpoint."]
         return rerun.check_settings()
 
     def _look_at_output(self) -> tuple[bool, list[_Candidate]] | None:

@@ -46,13 +46,12 @@ class Saving:
         progress.step = self._step
 
     def save_held_state(self) -> None:
-        """Save the order's commit. Whatever has begun since is dropped, and a job that goes on does it again."""
+        """Save the order's commit, with which a rank that has missed it first catches up."""
         kept, model = self._kept, self._kept.model
         assert model
         if self._step > model.state.committed.step:
             kept.apply(self._order.commit)
-        model.discard_step()
-        model.replay.undo_evaluation()
+        kept.go_back_to_commit()
         extra = kept.snapshot_extra(model.state.capture(Use.CHECKPOINT))
         self._save(self._hosts.size, [self._hosts.rank], lambda _: extra)
 
@@ -119,6 +118,7 @@ class Saving:
             results.drop_after(unwritten[0]["step"] - 1 if unwritten else self._step)
         results.take_up(unwritten)
         results.write(durably=True)
+        self._progress.note(recorded_step=results.last_step)
 
     def _compare_copies(self) -> None:
         gathered = self._hosts.gather_json("comparing copies", list(self._sketches.items()))

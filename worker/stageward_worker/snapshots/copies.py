@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO
 
 from stageward_proto import control_pb2 as pb
@@ -38,6 +38,10 @@ class Copier:
     @property
     def is_busy(self) -> bool:
         return bool(self._sending and not self._sending.done()) or time.monotonic() < self._rests_until
+
+    def finish(self, timeout_s: float) -> bool:
+        """Wait for the copy under way, if any. Return whether it is over."""
+        return not (self._sending and wait([self._sending], timeout_s).not_done)
 
     def is_current(self, attempt: int) -> bool:
         """Whether a copy has arrived in this attempt, or there is no other node to take one."""

@@ -31,6 +31,7 @@ TIME_SHARE = 0.03
 _FIRST_GUESS_BYTES_PER_S = 1e9
 _LOOK_EVERY_S = 0.002
 _RETRY_S = 2.0
+_COPY_PATIENCE_S = 5.0
 
 
 class Snapshots:
@@ -66,18 +67,19 @@ class Snapshots:
         now = time.perf_counter()
         return (now - self._last_at) * TIME_SHARE >= self._cost_s and now > self._retry_at
 
-    def take(self, state: TrainingState, backend: Backend, extra: Callable[[Captured], object]) -> None:
+    def take(self, state: TrainingState, backend: Backend | None, extra: Callable[[Captured], object]) -> None:
         """Overwrite a slot, which counts as empty meanwhile. On a GPU this returns before it is written.
 
         `extra` is shown the state, and returns what else to keep. Tensors that the state has too take no more room.
+        Without a `backend`, the device has to be at rest.
         """
         self.finish()
         began, commit = time.perf_counter(), state.committed
         with self._as_trouble(commit):
             slot = self._slots.clear_one(commit.kept_snapshot_step)
             pickled, tensors_until = _pickle_state(state, extra)
-            if backend.device.type == "cpu":
-                self._write(slot, commit, pickled.structure, pickled.tensors)
+            if backend is None or backend.device.type == "cpu":
+                self._write(slot, commit, pickled.structure, [tensor.cpu() for tensor in pickled.tensors])
                 self._note_cost(began)
                 return
             copies = self._stage(pickled.tensors)
@@ -86,6 +88,12 @@ class Snapshots:
                 self._copying[layer], first = (backend, backend.download(copies[first:end])), end
             last_copy = backend.download(copies[first:])
             self._writing = self._writer.submit(self._write_staged, last_copy, began, slot, commit, pickled.structure)
+
+    def take_at_rest(self, state: TrainingState, extra: Callable[[Captured], object]) -> None:
+        """Take one outside of any attempt, unless there is one of this step, or the last is still being sent."""
+        is_new = Taken(state.committed.step, state.committed.attempt) not in self._slots.held()
+        if is_new and (self._copier is None or self._copier.finish(_COPY_PATIENCE_S)):
+            self.take(state, None, extra)
 
     def before_change(self, index: int) -> None:
         """Make the default stream wait until this layer has been copied. Call it before anything changes the layer."""
