@@ -74,7 +74,7 @@ def test_all_processes_of_a_job_and_its_resumes_read_one_commit(hub, repositorie
     push_another_model(hub)
     assert weights(repositories(shared=tmp_path / "another job")) != old
     assert weights(first) == weights(repositories(shared=tmp_path / "job")) == old
-    assert weights(repositories(position={"commits": first.commits})) == weights(repositories(), revision=COMMIT) == old
+    assert weights(repositories(position={"decided": first.decided})) == weights(repositories(), revision=COMMIT) == old
 
 
 def test_a_gated_model_and_an_unknown_revision_are_named(hub, repositories):

@@ -12,7 +12,10 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from stageward.errors import BadInput
+from stageward.finetuning import Arguments
+from stageward.job import Job
 from stageward_worker.workloads.huggingface.hub import Hub
+from stageward_worker.workloads.huggingface.text.data import find_data
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
 from stageward_worker.workloads.huggingface.text.sources import Finder
 from stageward_worker.workloads.start import Start
@@ -173,6 +176,51 @@ def test_no_file_that_is_named_as_another_split_is_taken_and_none_by_a_guess(tmp
         else:
             with pytest.raises(BadInput, match="ist the files that are meant"):
                 texts_of(entry, split=split)
+
+
+def chosen(text, **args):
+    """Return the texts that a job with these arguments trains on."""
+    args = {"text": str(text), **args}
+    job = Job.parse({"steps": 1, "workload": {"huggingface": "a/b", "args": args}, "pipeline": {"ranks": 1}})
+    ((sources, reading, _),) = find_data(job, Arguments.parse(args), Hub(Start()), None)
+    return [passage.text for passage in Documents(sources, reading, None).passages()]
+
+
+def test_a_folders_card_says_which_files_are_its_subsets_and_splits(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.jsonl").write_bytes(json_lines([{"text": name}]))
+    configs = [
+        {"config_name": "main", "data_files": [{"split": "train", "path": "a.*"}, {"split": "test", "path": "b.*"}]},
+        {"config_name": "other", "data_files": [{"split": "train", "path": "c.*"}]},
+    ]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert [chosen(tmp_path, subset=name) for name in ("main", "other")] == [["a"], ["c"]]
+    assert chosen(tmp_path, subset="main", split="test") == ["b"]
+    for args in ({}, {"subset": "none"}):
+        with pytest.raises(BadInput, match=r"Set workload\.args\.subset"):
+            chosen(tmp_path, **args)
+
+
+@pytest.mark.parametrize("args", [{"subset": "main"}, {"split": "math"}, {"split": "train[:2]"}])
+def test_a_subset_or_a_split_that_chooses_nothing_is_refused(tmp_path, args):
+    (tmp_path / "a.jsonl").write_bytes(json_lines(ROWS))
+    with pytest.raises(BadInput, match=r"Leave .* out"):
+        chosen(tmp_path, **args)
+
+
+def test_a_split_of_any_name_is_chosen_by_a_column_or_by_the_files_names(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(json_lines({"text": name, "split": name} for name in ("math", "code")))
+    assert chosen(tmp_path / "a.jsonl", split="math") == ["math"]
+    for name in ("train_sft", "train_gen", "test_sft"):
+        (tmp_path / f"{name}-00000-of-00001.parquet").write_bytes(parquet([{"text": name}]))
+    assert chosen(tmp_path / "*.parquet", split="train_sft") == ["train_sft"]
+    with pytest.raises(BadInput, match="has the splits train_gen, train_sft"):
+        chosen(tmp_path / "*.parquet")
+
+
+def test_neither_a_title_nor_a_repeated_header_is_trained_on(tmp_path):
+    (tmp_path / "a.csv").write_text("Prompt\nid,text,prompt\n1,a,\nid,text,prompt\n2,b,\n")
+    assert texts_of(tmp_path / "a.csv") == ["a", "b"]
 
 
 def test_what_is_under_eval_text_is_never_trained_on(tmp_path):

@@ -31,7 +31,7 @@ def accounts_of(job: Job) -> tuple[list[Account], list[str]]:
 def preview(job: Job, number: int) -> list[TokenRun]:
     """`number` counts documents from 1. Of a long text, this gives only the first example."""
     model = Pretrained(job)
-    sources, reading, _ = find_data(job, model.args, model.hub)[0]
+    sources, reading, _ = find_data(job, model.args, model.hub, model.tokenizer)[0]
     passages = Documents(sources, reading, model.tokenizer).passages()
     for done in range(1, number):
         if not any(passage.is_last for passage in passages):

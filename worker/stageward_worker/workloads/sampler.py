@@ -73,7 +73,8 @@ class Sampler:
             self._job.refuse(
                 Check.RESUME,
                 f"resume: the data has {self._examples:,} examples, and had {position['examples']:,} when the "
-                "checkpoint was written. So some would be repeated and others left out. Put the data back.",
+                "checkpoint was written. So some would be repeated and others left out. Put back the data, and "
+                "any setting that cuts it into examples.",
             )
         elif holds_out_trained:
             self._job.refuse(

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
@@ -51,17 +52,21 @@ class Hub:
 
     def __init__(self, start: Start) -> None:
         self.start = start
-        self.commits: dict[str, str] = dict(start.position.get("commits", {}))
-        """The commit of each repository so far. Those of the checkpoint that the job goes on from stay."""
+        self.decided: dict[str, str] = dict(start.position.get("decided", {}))
+        """Each repository's commit so far, and the first day. What the job's checkpoint has of them stays."""
 
     def repository(self, setting: str, name: str, kind: Kind = "model", revision: str | None = None) -> "Repository":
         return Repository(self, setting, name, kind, revision)
 
-    def commit_of(self, repository: str, resolve: Callable[[], str]) -> str:
-        if repository not in self.commits:
+    def first_day(self) -> date:
+        """Return the day on which the job began, so that a chat template that prints it always gives the same text."""
+        return date.fromisoformat(self.for_the_job("first day", lambda: date.today().isoformat()))
+
+    def for_the_job(self, what: str, decide: Callable[[], str]) -> str:
+        if what not in self.decided:
             shared = self.start.shared
-            self.commits[repository] = _decided_once(shared / quote(repository, ""), resolve) if shared else resolve()
-        return self.commits[repository]
+            self.decided[what] = _decided_once(shared / quote(what, ""), decide) if shared else decide()
+        return self.decided[what]
 
 
 def _decided_once(file: Path, decide: Callable[[], str]) -> str:
@@ -100,7 +105,7 @@ class Repository:
         """This is None for a folder."""
         if self.is_folder:
             return None
-        return self._hub.commit_of(f"{self._kind}s/{self.name}@{self._revision or 'main'}", self._resolve)
+        return self._hub.for_the_job(f"{self._kind}s/{self.name}@{self._revision or 'main'}", self._resolve)
 
     def _resolve(self) -> str:
         if self._kind == "dataset":

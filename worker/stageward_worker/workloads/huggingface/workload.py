@@ -130,7 +130,7 @@ class HuggingFaceWorkload(CheckedWorkload):
             "digest": self.source.text.training.corpus.digest,
             "length": self.source.text.length,
             "vocabulary": self._pretrained.cut.vocabulary,
-            "commits": dict(self._pretrained.hub.commits),
+            "decided": dict(self._pretrained.hub.decided),
         }
 
     def seek_data(self, position: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import copy
 import json
 import re
 from collections.abc import Callable
+from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,8 +25,9 @@ _MARK = "\ue000answer\ue001"
 class ChatTemplate:
     """A tokenizer's template, which is looked at only once a conversation comes."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, day: date | None = None) -> None:
         self._tokenizer = tokenizer
+        self._clock = _stopped_clock(day) if day else None
 
     def render(self, turns: list[Turn], first: int, variables: dict[str, Any]) -> tuple[str, list[Span]]:
         """Return the text, and the start and the end of each answer from turn `first` on, with its end token."""
@@ -41,6 +43,10 @@ class ChatTemplate:
         spans = [self._answer(render, turns, at, text) for at in answers]
         for at, (start, end) in zip(answers, spans, strict=True):
             refuse_shortened(turns[at]["content"], text[start:end])
+            if "tool_calls" in turns[at]:
+                _refuse_learnt_result(render, turns, at + 1, text, end)
+            elif self._end and self._ends_in_special.search(self._end) and turns[at]["content"].endswith(self._end):
+                raise BadRow("has an answer that ends in {found}, which the chat template adds. Remove it.", self._end)
         return self._with_end_tokens(text, spans)
 
     def _with_end_tokens(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
@@ -78,6 +84,9 @@ class ChatTemplate:
 
     def _render(self, messages: list[Turn], **variables: Any) -> str:
         try:
+            if self._clock:
+                template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
+                variables["chat_template"] = self._clock + template
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"does not go through the chat template: {error}") from None
@@ -120,6 +129,8 @@ def _answers_among(turns: list[Turn], first: int) -> list[int]:
     weighed = [at for at in range(first, len(turns)) if turns[at].get("weight") != 0]
     answers = [at for at in weighed if turns[at]["role"] == "assistant"]
     if not answers:
+        if any(turn["role"] == "assistant" for turn in turns[first:]):
+            raise BadRow("has the weight 0 on all its answers. Remove the row.")
         roles = list(dict.fromkeys(turns[at]["role"] for at in weighed))
         raise BadRow("has no turn with the role 'assistant' to learn from. Its roles are: {found}.", roles)
     for turn in map(turns.__getitem__, answers):
@@ -128,6 +139,30 @@ def _answers_among(turns: list[Turn], first: int) -> list[int]:
                 "has an empty answer, from which the model would learn to say nothing. Fill it in, or remove it."
             )
     return answers
+
+
+def _refuse_learnt_result(render: Callable[..., str], turns: list[Turn], at: int, text: str, end: int) -> None:
+    """Some templates print a tool's result within the turn that has called it, which ends at `end`."""
+    if at < len(turns) and turns[at]["role"] != "assistant":
+        marked = render([*turns[:at], turns[at] | {"content": _MARK + turns[at]["content"]}, *turns[at + 1 :]])
+        if not marked.startswith(text[:end]):
+            raise BadRow(
+                "has a tool's result that the chat template prints within turn {found}, so the model would learn to "
+                "make results up. Take the text out of that turn, and leave only its calls.",
+                at,
+            )
+
+
+def prints_the_day(tokenizer: Any) -> bool:
+    """Whether the template asks `transformers` for the time."""
+    return "strftime_now" in str(getattr(tokenizer, "chat_template", None))
+
+
+def _stopped_clock(day: date) -> str:
+    """Return a macro that takes the place of that function, since a template can be given no function of ours."""
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ"]
+    filters = "".join(f"|replace({code!r}, {day.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
 
 
 def _in_the_templates_form(render: Callable[..., str], turns: list[Turn]) -> tuple[list[Turn], str]:

@@ -14,6 +14,7 @@ from stageward_proto.phases import Phase
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.account import Account
 from stageward_worker.workloads.huggingface.text.batches import Examples, last_held_out
+from stageward_worker.workloads.huggingface.text.chat import prints_the_day
 from stageward_worker.workloads.huggingface.text.documents import Reading
 from stageward_worker.workloads.huggingface.text.sources import Finder, Source
 from stageward_worker.workloads.huggingface.text.splits import ALL
@@ -28,15 +29,20 @@ class Found(NamedTuple):
     left_out: dict[str, str]
 
 
-def find_data(job: Job, args: Arguments, hub: Hub) -> list[Found]:
+def find_data(job: Job, args: Arguments, hub: Hub, tokenizer: Any) -> list[Found]:
     """Return what is under `text`, and then what is under `eval_text` if that is given."""
+    day = hub.first_day() if prints_the_day(tokenizer) else None
 
     def find(key: str, split: str, held_out: list[Source]) -> Found:
         setting = f"workload.args.{key}"
         finder = Finder(setting, args.subset, split, hub, held_out)
-        split_of_rows = split if key == "text" and split != ALL else None
-        reading = Reading(setting, not args.packing, args.named_columns, Check.TEXT in job.waive, split_of_rows)
-        return Found(finder.find(getattr(args, key)), reading, finder.left_out)
+        sources = finder.find(getattr(args, key))
+        reading = Reading(setting, not args.packing, args.named_columns, Check.TEXT in job.waive, day=day)
+        if key == "text" and args.subset and not finder.has_subset:
+            raise BadInput(f"workload.args.subset: nothing under 'text' has a subset '{args.subset}'. Leave it out.")
+        if key == "text" and split != ALL:
+            reading = replace(reading, split=split, needs_split=split != "train" and not finder.has_split)
+        return Found(sources, reading, finder.left_out)
 
     if not args.eval_text:
         return [find("text", args.split, [])]
@@ -61,7 +67,7 @@ class Data:
         on_progress = partial(hub.start.tell, Phase.TOKENISING)
         self._job = job
         self._args = args
-        found = find_data(job, args, hub)
+        found = find_data(job, args, hub, tokenizer)
         corpora = [load_corpus(each.sources, each.reading, tokenizer, on_progress) for each in found]
         self.length: int = args.sequence_length or earlier_length or _fitting_length(corpora, limit)
         self._is_continued = self.length == earlier_length
@@ -113,7 +119,10 @@ class Data:
         ]
         if examples.left_out:
             sentences.append(f"Of those, {examples.left_out:,} have none left, and are left out.")
-        sentences.append(f"To keep them whole, raise it to {int(corpus.answers.max()):,}, or leave it out.")
+        if self._is_continued:
+            sentences.append("That is the checkpoint's length. A new job without one keeps them whole.")
+        else:
+            sentences.append(f"To keep them whole, raise it to {int(corpus.answers.max()):,}, or leave it out.")
         loses_most = 2 * examples.cut_off > corpus.conversations
         loses_most |= 2 * account.counted_tokens < int(numpy.count_nonzero(corpus.counted))
         if not len(examples) or (loses_most and not self._is_continued):

@@ -1,8 +1,8 @@
 """Turns the sources into documents, each a text or a conversation, and gathers what is wrong with their rows."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from stageward_worker.workloads.huggingface.text.splits import splits_named_in, 
 from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARACTERS, structure_of
 
 _PASSAGE_CHARACTERS = 1 << 16
+_NO_SPLIT = "has no column 'split', and no file is named for the split '{}'. Leave workload.args.split out."
 _PLAIN_TEXT = "plain text"
 _MOST_FAULTS = 10
 _MOST_BAD_ROWS = 1000
@@ -39,6 +40,10 @@ class Reading:
     """Whether a file is read as plain text even if it looks like structured data."""
     split: str | None = None
     """If this is set, a row is left out if its column `split` names another."""
+    needs_split: bool = False
+    """Whether only that column can give the split, as no file's name does."""
+    day: date | None = None
+    """The day that the chat template takes for today."""
 
 
 class Passage(NamedTuple):
@@ -59,7 +64,7 @@ class Documents:
         self._sources = sources
         self._reading = reading
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, reading.day)
         self._layouts = Layouts(reading.columns)
         self._sizes = [each.rows.data.nbytes if isinstance(each, Split) else each.stat().st_size for each in sources]
         self._bytes_before = 0
@@ -103,8 +108,10 @@ class Documents:
         self._bytes_read = lambda: file.bytes_read()
         if kind in (*rows.JSON, *rows.COLUMNAR) or (kind in rows.SEPARATED and not reading.trusts_text):
             yield from self._of_rows(str(path), file.rows(self._layouts.wanted))
-            self.counts.left_out += Counter({"a title above the header": file.titles})
+            self.counts.left_out += file.left_out
             return
+        if reading.needs_split:
+            raise BadInput(f"{reading.setting}: {path} {_NO_SPLIT.format(reading.split)}")
         if not reading.trusts_text and (structure := structure_of(kind, file.sample(SAMPLE_CHARACTERS))):
             raise Check.TEXT.refusal(
                 f"{reading.setting}: {path} is {structure}, and would be trained on raw. Save it as plain text, or as "
@@ -145,9 +152,20 @@ class Documents:
         if not (self._reading.split and isinstance(columns, dict)):
             return False
         ignored = set(map(plain_name, self._reading.columns.ignore or ()))
-        names = [str(value) for key, value in columns.items() if plain_name(key) == "split" not in ignored]
         split = self._reading.split
-        return any(splits_named_in(name, split) - {usual_name(split)} for name in names)
+        name = next((str(value) for key, value in columns.items() if value and plain_name(key) == "split"), None)
+        if name is None or "split" in ignored:
+            if self._reading.needs_split and any(columns.values()):
+                raise BadRow(_NO_SPLIT.format(split))
+            return False
+        named = splits_named_in(name, split)
+        if not (named or self._reading.needs_split):
+            raise BadRow(
+                "has the split {found}, which may be held out. To choose a split, set workload.args.split. To train "
+                "on all, list the column 'split' under workload.args.columns.ignore.",
+                name,
+            )
+        return named != {usual_name(split)}
 
     def _rendered(self, content: Content) -> Passage:
         if content.text is not None:

@@ -3,12 +3,14 @@
 import csv
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_SEARCHED = 50
+_BETWEEN_WORDS = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
 _BLANK = re.compile(rf'[{_SEPARATORS}"\s]*|"?sep=."?\s*', re.IGNORECASE)
 
 
@@ -29,8 +31,10 @@ class Header(NamedTuple):
     """How many lines of text stand above it."""
 
 
+@lru_cache(maxsize=1024)
 def plain_name(column: object) -> str:
-    return str(column).strip().lower()
+    """Return `system_prompt` for `System Prompt` and for `systemPrompt`."""
+    return _BETWEEN_WORDS.sub("_", str(column).strip()).lower()
 
 
 def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
@@ -52,6 +56,9 @@ def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
         headers.append(header)
         if not fit(line, separator)[0]:
             continue
+        below = (fit(text, each)[0] for _, text in filled[titles + 1 :][:1] for each in _SEPARATORS)
+        if len(header.names) == 1 and max(below, default=0) > 1:
+            continue  # A title may be a word such as "Text".
         above = [text for _, text in filled[:titles]]
         if all(sum(map(bool, cells(text, separator))) == 1 < len(header.names) for text in above):
             return header

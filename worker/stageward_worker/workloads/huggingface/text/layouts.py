@@ -3,26 +3,38 @@
 A column whose name has a meaning is either part of that, or repeats a part of it, or makes the row a bad one.
 """
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from stageward.finetuning import Columns
 from stageward_worker.workloads.huggingface.text.headers import plain_name
 from stageward_worker.workloads.huggingface.text.rows import BadRow
-from stageward_worker.workloads.huggingface.text.turns import Turn, as_list, from_json, read_turn, unused_keys
+from stageward_worker.workloads.huggingface.text.turns import (
+    Turn,
+    as_list,
+    from_json,
+    holds_turns,
+    read_turn,
+    unused_keys,
+)
 
 _TEXT = ("text",)
 _MESSAGES = "messages", "conversations", "conversation"
 _PROMPTS = "prompt", "instruction"
 _ANSWERS = "completion", "output", "response"
-_SYSTEM = "system", "system_prompt", "system_message"
+_SYSTEM = "system", "system_prompt", "system_message", "system_instruction"
 _CONTEXTS = "input", "context"
 """What Alpaca's and Dolly's layouts add to an `instruction`."""
 _OPTIONS = "tools", "chat_template_kwargs"
 _WHOLE_LAYOUTS = (*_TEXT, *_MESSAGES, *_PROMPTS, *_ANSWERS)
-_MEANINGFUL = (*_WHOLE_LAYOUTS, *_SYSTEM, *_CONTEXTS, *_OPTIONS, "history", "functions", "documents", "reasoning")
+_GIVEN = "history", "function", "document", "reasoning", "passage", "choice", "option"
+"""What else an answer may rest on."""
+_OF_A_DIALOGUE = "question", "answer", "ideal", "role"
+_MEANINGFUL = (*_WHOLE_LAYOUTS, *_SYSTEM, *_CONTEXTS, *_OPTIONS, *_GIVEN)
+_VERDICTS = "label", "kto_tag"
 _WEIGHTS = "weight", "sample_weight", "loss_weight"
 _REJECTED = re.compile(r"(.*_)?(rejected|dispreferred|non_preferred)(_.*)?|response_k|completions")
 _MEDIA = re.compile(r"(image|video|audio)s?")
@@ -99,7 +111,7 @@ class Layouts:
         name = self._first(row, given, () if self._chooses else _TEXT)
         if name is None:
             return None
-        if isinstance(row[name], list) or name in _MESSAGES:
+        if holds_turns(row[name]) or name in _MESSAGES:
             return self._with_options(Content([name], turns=_turns_of(row[name])), row)
         if not isinstance(row[name], str):
             raise BadRow(
@@ -133,7 +145,7 @@ class Layouts:
         content = Content(
             [*prompts, answer], turns=asked + _turns_of(row[answer], "assistant"), first_learnt=len(asked)
         )
-        content.is_pair = not (isinstance(prompt, list) or isinstance(row[answer], list))
+        content.is_pair = not (holds_turns(prompt) or holds_turns(row[answer]))
         return self._with_options(content, row)
 
     def _with_options(self, content: Content, row: Mapping[str, Any]) -> Content:
@@ -161,19 +173,18 @@ class Layouts:
             )
         meaningful = {*_MEANINGFUL, self._given_system}
         if content.text is not None and content.used[0] not in (*_ANSWERS, "answer", "chosen"):
-            meaningful = set() if self._chooses else {*_PROMPTS, *_MESSAGES, *_ANSWERS, *_SYSTEM}
+            meaningful = set() if self._chooses else {*_PROMPTS, *_MESSAGES, *_ANSWERS, *_SYSTEM, *_OF_A_DIALOGUE}
         elif self._chooses and content.text is None:
             meaningful -= set(_WHOLE_LAYOUTS)
         else:
-            meaningful.add("question")
+            meaningful |= set(_OF_A_DIALOGUE)
         said = content.text or "\n".join(turn["content"] for turn in content.turns)
         for name, value in row.items():
-            is_repeated = isinstance(value, str) and value.strip() in said
-            if name in meaningful and name not in content.used and not is_repeated:
+            if _is_one_of(meaningful, name, value) and name not in content.used and not _is_part_of(said, value):
+                place = "list it under workload.args.columns.prompt" if content.is_pair else "write it into that"
                 raise BadRow(
                     f"has a value under '{name}', which is no part of what would be trained on "
-                    f"({', '.join(content.used)}). To use it, give it a place in workload.args.columns, whose 'prompt' "
-                    f"may list several. {_IGNORING}"
+                    f"({', '.join(content.used)}). To use it, {place}, or choose other columns. {_IGNORING}"
                 )
 
     def _refuse_unless_empty(self, columns: dict[Any, Any], names: Mapping[str, Any], row: Mapping[str, Any]) -> None:
@@ -190,20 +201,32 @@ class Layouts:
 
 def _refuse_other_training(row: Mapping[str, Any]) -> None:
     rejected = [name for name in row if _REJECTED.fullmatch(name) and isinstance(row[name], str | list | dict)]
-    is_judged = str(row.get("label")).lower() in ("true", "false") and not row.keys().isdisjoint(
-        (*_ANSWERS, *_MESSAGES)
-    )
-    if rejected or is_judged:
+    verdicts = [name for name in _VERDICTS if str(row.get(name)).lower() in ("true", "false", "0", "1")]
+    if signs := rejected or ([] if row.keys().isdisjoint((*_ANSWERS, *_MESSAGES)) else verdicts):
         raise BadRow(
-            f"is preference data, as its '{rejected[0] if rejected else 'label'}' shows, and Stageward does not train "
-            "on preferences. To learn the good answers alone, save those with their prompts as 'messages'."
+            f"is preference data, as its '{signs[0]}' shows, and Stageward does not train on preferences. To learn "
+            "the good answers alone, save those with their prompts as 'messages'."
+            + ("" if rejected else f" If '{signs[0]}' is no verdict, list it under workload.args.columns.ignore.")
         )
     if media := [name for name in row if _MEDIA.fullmatch(name)]:
         raise BadRow(f"has '{media[0]}', but Stageward trains on text alone, and on no image or sound. {_IGNORING}")
 
 
+def _is_one_of(meanings: Collection[str], name: str, value: Any) -> bool:
+    """A name's last word says what the column holds: `extra_instructions` are instructions, and `prompt_id` is none."""
+    head = name.rpartition("_")[2]
+    holds_words = isinstance(value, str | list | dict)
+    return name in meanings or (holds_words and (head in meanings or head.removesuffix("s") in meanings))
+
+
+def _is_part_of(said: str, value: Any) -> bool:
+    parts = value if isinstance(value, list) else [value]
+    return all(isinstance(part, str | int) and str(part).strip() in said for part in parts)
+
+
 def _has_value(value: Any) -> bool:
-    return value is not None and value not in ("", [], {})
+    """pandas writes an empty cell as NaN."""
+    return value not in (None, "", [], {}) and not (isinstance(value, float) and math.isnan(value))
 
 
 def _words_of(value: Any) -> str:
@@ -215,7 +238,7 @@ def _words_of(value: Any) -> str:
 
 def _turns_of(value: Any, role: str | None = None) -> list[Turn]:
     """With a `role`, the value may also be the text of one turn."""
-    if role and not isinstance(value, list):
+    if role and not holds_turns(value):
         return [{"role": role, "content": _words_of(value)}]
     return [read_turn(turn) for turn in as_list(value)]
 

@@ -11,6 +11,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -95,8 +96,8 @@ class DataFile:
         self.path = path
         self._setting = setting
         self.bytes_read: Callable[[], int] = int
-        self.titles = 0
-        """How many lines above a table's header have been passed over."""
+        self.left_out: Counter[str] = Counter()
+        """How many of a table's lines have been passed over, by cause."""
 
     def lines(self) -> Iterator[str]:
         with self._opened() as data:
@@ -190,7 +191,11 @@ class DataFile:
             chunksize=_ROWS_AT_ONCE,
         )
         for place, cells, _ in rows:
-            yield _row_under(header, place, cells.values())
+            row = _row_under(header, place, cells.values())
+            if len(header.names) > 1 and row.columns and list(row.columns.values()) == header.names:
+                self.left_out["it repeats the header"] += 1
+            else:
+                yield row
 
     def _header(self, wanted: Collection[str]) -> Header | None:
         try:
@@ -200,7 +205,7 @@ class DataFile:
         names = list(map(plain_name, header.names)) if header else []
         if twice := [name for name in wanted if names.count(name) > 1]:
             raise BadInput(f"{self._setting}: {self.path} has the column '{twice[0]}' twice. Keep one.")
-        self.titles = header.titles if header else 0
+        self.left_out["a title above the header"] = header.titles if header else 0
         return header
 
     def _through_datasets(self, kind: str, **options: Any) -> Iterator[Row]:

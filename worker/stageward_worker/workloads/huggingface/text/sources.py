@@ -7,14 +7,23 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from stageward.errors import BadInput
 from stageward.finetuning import may_be_on_hub
 from stageward.schema import suggest
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.account import first_few
 from stageward_worker.workloads.huggingface.text.rows import PLAIN, SUFFIXES, datasets_library, format_of
-from stageward_worker.workloads.huggingface.text.splits import files_of_split, splits_named_in
+from stageward_worker.workloads.huggingface.text.splits import (
+    ALL,
+    files_of_split,
+    split_key,
+    splits_named_in,
+    usual_name,
+)
 
+_CARD_WITH_CONFIGS = re.compile(rb"\W*?---\s(?:(?!\n---).)*?^configs:", re.DOTALL | re.MULTILINE)
 _NO_DATA = re.compile(
     r"(readme|licen[sc]e|dataset_infos?)(\..*)?|.*\.(py|pyc|ipynb|sh|ya?ml|toml|lock|md5|sha256)", re.IGNORECASE
 )
@@ -54,6 +63,10 @@ class Finder:
         self._held_out = set(map(_identity_of, held_out))
         self.left_out: dict[str, str] = {}
         """The files and splits that have been passed over, each with its cause."""
+        self.has_subset = False
+        """Whether `subset` has chosen anything."""
+        self.has_split = False
+        """Whether `split` has, or is in a file's name."""
 
     def find(self, entries: Sequence[str]) -> list[Source]:
         sources = [source for entry in entries for source in self._sources_of(entry)]
@@ -64,6 +77,8 @@ class Finder:
                     "is held out. Take it out of one, or leave eval_text out to hold the last examples out."
                 )
             self.left_out.pop(name_of(source), None)
+            is_named = usual_name(self._split) in splits_named_in(name_of(source), self._split)
+            self.has_split |= is_named or isinstance(source, Split)
         return sources
 
     def _sources_of(self, entry: str) -> Sequence[Source]:
@@ -89,6 +104,11 @@ class Finder:
         return self._of_its_split(root, names, str(path))
 
     def _files_in(self, folder: Path) -> list[Path]:
+        if declared := self._files_on_card(folder):
+            return declared
+        if self._subset and (folder / self._subset).is_dir():
+            self.has_subset = True
+            folder /= self._subset
         names = _names_in(folder, "**")
         data = [name for name in names if not _NO_DATA.fullmatch(Path(name).name)]
         self._leave_out(folder, names, data, "it is no data")
@@ -102,6 +122,25 @@ class Finder:
         if 0 < len(plain) < len(files):
             raise BadInput(f"{self._setting}: beside files of rows, {folder} holds the text {first_few(plain)}. {cure}")
         return files
+
+    def _files_on_card(self, folder: Path) -> list[Path]:
+        """A dataset's README may say which files make up each subset and each split."""
+        card = folder / "README.md"
+        if not (card.is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes())):
+            return []
+        try:
+            splits = datasets_library(self._setting).load_dataset_builder(str(folder), self._subset).config.data_files
+        except (ValueError, OSError, yaml.YAMLError) as error:
+            raise BadInput(f"{self._setting}: {card}: {error} Set workload.args.subset, or list the files.") from None
+        if self._split not in (*splits, ALL):
+            known = suggest(self._split, list(map(str, splits)))
+            raise BadInput(f"{split_key(self._setting)}: {card} has no split '{self._split}'. {known}")
+        self.has_subset = self.has_split = True
+        files = [file for split in splits if self._split in (split, ALL) for file in splits[split]]
+        taken = self._not_held_out(folder, [os.path.relpath(file, folder.resolve()) for file in files])
+        others = [name for name in _names_in(folder, "**") if str(folder / name) not in self.left_out]
+        self._leave_out(folder, others, taken, f"README.md does not list it under the split '{self._split}'")
+        return [folder / name for name in taken]
 
     def _of_its_split(self, root: Path, names: list[str], place: str) -> list[Path]:
         names = self._not_held_out(root, names)
@@ -126,7 +165,7 @@ class Finder:
         if not isinstance(saved, dict):
             return Split(str(folder), saved)
         if self._split not in saved:
-            key = self._setting.replace("text", "split")
+            key = split_key(self._setting)
             raise BadInput(f"{key}: {folder} has no split '{self._split}'. {suggest(self._split, list(saved))}")
         self._leave_out(folder, list(saved), [self._split], f"it is not the split '{self._split}'")
         return Split(str(folder), saved[self._split])
@@ -134,6 +173,7 @@ class Finder:
     def _from_hub(self, name: str) -> Split:
         datasets = datasets_library(self._setting)
         repository = self._hub.repository(self._setting, name, "dataset")
+        self.has_subset = True
 
         def load(offline: bool) -> Any:
             usual = datasets.config.HF_HUB_OFFLINE

@@ -9,19 +9,29 @@ from stageward.schema import suggest
 
 ALL = "all"
 """The split that has every file and every row, as it has in the `datasets` library."""
-_HELD_OUT = ["tests", "evals", "holdout", "hold[-_ ]out", "heldout", "held[-_ ]out"]
+_HELD_OUT = ["tests", "evals", "holdout", "hold[-_ ]out", "heldout", "held[-_ ]out", "unseen"]
+_SHARD = re.compile(r"([^/]+)-[0-9]{5}-of-[0-9]{5}")
+"""How the hub names the files of a split."""
 
 
 def splits_named_in(name: str, own: str) -> set[str]:
     """Return the splits of which a name has a word, as `chats_test.jsonl` and `testSet/a.csv` have."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    patterns = {split: rf"(?<![a-z])({words})(set|data)?(?![a-z])" for split, words in _words(own).items()}
-    return {split for split, pattern in patterns.items() if re.search(pattern, spaced, re.IGNORECASE)}
+    found = set()
+    for split, words in reversed(_words(own).items()):  # `own` comes first, as `train_sft` is not `train` as well.
+        spaced, times = re.subn(rf"(?<![a-z])({words})(set|data)?(?![a-z])", " ", spaced, flags=re.IGNORECASE)
+        found |= {split} if times else set()
+    return found
 
 
 def usual_name(split: str) -> str:
     """Return `validation` for `dev`, and so on. Any other split keeps its name."""
     return next(name for name, words in _words(split).items() if re.fullmatch(words, split, re.IGNORECASE))
+
+
+def split_key(setting: str) -> str:
+    """Return the key that chooses the split of `text` or of `eval_text`."""
+    return setting.replace("text", "split")
 
 
 def files_of_split(names: Sequence[str], split: str, setting: str, place: str) -> list[str]:
@@ -33,6 +43,8 @@ def files_of_split(names: Sequence[str], split: str, setting: str, place: str) -
     taken = [name for name in names if named[name] == {own}]
     others = [name for name in names if named[name] - {own}]
     unnamed = [name for name in names if not named[name]]
+    if len(kinds := sorted({shard[1] for name in taken if (shard := _SHARD.search(name))})) > 1:
+        raise BadInput(f"{setting}: {place} has the splits {', '.join(kinds)}. Set {split_key(setting)} to one.")
     if not others:
         return taken if taken and own != "train" else list(names)
     is_clear = all(len(named[name]) == 1 for name in others)
@@ -44,7 +56,7 @@ def files_of_split(names: Sequence[str], split: str, setting: str, place: str) -
     if is_clear and not unnamed:
         raise BadInput(
             f"{setting}: {place} has no split '{split}'. It holds {others[0]}. {suggest(split, found)} "
-            f"Set {setting.replace('text', 'split')}, or list the files that are meant."
+            f"Set {split_key(setting)}, or list the files that are meant."
         )
     raise BadInput(
         f"{setting}: {place} holds {others[0]}, which is named as a split, so it is not clear which files make up "

@@ -1,33 +1,43 @@
 """Brings the turns of a conversation, however they are written, into the form that chat templates take."""
 
 import json
+import re
 from typing import Any
 
 from stageward_worker.workloads.huggingface.text.rows import BadRow
 
 Turn = dict[str, Any]
 
-PARTS = "content", "tool_calls", "function_call", "refusal", "reasoning_content", "reasoning", "thinking"
+PARTS = "content", "tool_calls", "refusal", "reasoning_content", "reasoning", "thinking"
 """The keys of a turn that hold what is said in it."""
 _OTHER_KEYS = "role", "weight", "name", "tool_call_id"
 _SHAREGPTS_KEYS = {"from": "role", "value": "content"}
-_MASKS = "train", "training", "loss", "loss_mask", "mask", "masked"
+_MASK = re.compile(r"(.*_)?(train|training|trainable|loss|mask|masked)(_.*)?")
+_ADDRESSES = "channel", "recipient"
 _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot"),
     "user": ("user", "human"),
     "system": ("system",),
     "developer": ("developer",),
-    "tool": ("tool", "observation"),
-    "function": ("function",),
+    "tool": ("tool", "observation", "function"),
     "ipython": ("ipython",),
 }
 _ROLE_BY_NAME = {name: role for role, names in _ROLES.items() for name in names}
+_WRITTEN_TURNS = re.compile(
+    rf"""\s*\[\s*{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLE_BY_NAME)})["']""", re.DOTALL
+)
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether it is a list, or the text of a list of turns, as a table's cell has it."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_TURNS.match(value)))
 
 
 def read_turn(written: Any) -> Turn:
     items = written.items() if isinstance(written, dict) else ()
     turn = {_SHAREGPTS_KEYS.get(key.lower(), key.lower()): value for key, value in items if value not in (None, [])}
-    content = _joined(turn.get("content", "" if "tool_calls" in turn or "function_call" in turn else None))
+    turn = _with_todays_calls(turn)
+    content = _joined(turn.get("content", "" if "tool_calls" in turn else None))
     if not (isinstance(turn.get("role"), str) and isinstance(content, str)):
         raise BadRow("has the turn {found}. Each needs a 'role' and a 'content' that is text.", written)
     role = _ROLE_BY_NAME.get(turn["role"].strip().lower())
@@ -36,8 +46,11 @@ def read_turn(written: Any) -> Turn:
         raise BadRow(fault, turn["role"])
     if turn.get("weight", 1) not in (0, 1):
         raise BadRow("has a turn with the weight {found}. A turn counts or it does not: give 1 or 0.", turn["weight"])
-    if masks := [key for key in _MASKS if key in turn]:
+    if masks := list(filter(_MASK.fullmatch, turn)):
         raise BadRow("has a turn with the key {found}. To leave an answer out, give it '\"weight\": 0'.", masks[0])
+    if addresses := [turn[key] for key in _ADDRESSES if turn.get(key, "final") not in ("final", "all")]:
+        fault = "has a turn that goes to {found}, and not to the user. Write it as 'thinking', or as 'tool_calls'."
+        raise BadRow(fault, addresses[0])
     if "tool_calls" in turn:
         turn["tool_calls"] = [_read_call(call) for call in as_list(turn["tool_calls"])]
     return turn | {"role": role, "content": content}
@@ -66,6 +79,20 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     """Return the object with a tool's `name`, which OpenAI's form has within another."""
     function = call.get("function")
     return function if isinstance(function, dict) else call
+
+
+def _with_todays_calls(turn: Turn) -> Turn:
+    """ShareGPT gives a call a role of its own, OpenAI used to give it a key, and a tool's result may be an object."""
+    if turn.get("role") == "function_call":
+        turn |= {"role": "assistant", "function_call": turn.pop("content", "")}
+    if "function_call" in turn:
+        written = turn.pop("function_call")
+        calls = from_json(written) or written
+        older = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+        turn["tool_calls"] = as_list(turn.get("tool_calls", [])) + older
+    if turn.get("role") in _ROLES["tool"] and isinstance(turn.get("content"), dict):
+        turn["content"] = json.dumps(turn["content"], ensure_ascii=False)
+    return turn
 
 
 def _read_call(call: Any) -> dict[str, Any]:
