@@ -223,6 +223,12 @@ def test_neither_a_title_nor_a_repeated_header_is_trained_on(tmp_path):
     assert texts_of(tmp_path / "a.csv") == ["a", "b"]
 
 
+def test_the_unnamed_index_that_pandas_writes_is_only_a_column_that_is_not_used(load):
+    assert load(",prompt,completion\n7,a,b\n", ".csv").digest == load("prompt,completion\na,b\n", ".csv").digest
+    with pytest.raises(BadInput, match="more cells"):
+        load("prompt,completion,\na,b, and more\n", ".csv")
+
+
 def test_what_is_under_eval_text_is_never_trained_on(tmp_path):
     for name in ("chats", "chats_test"):
         (tmp_path / f"{name}.txt").write_text(name)

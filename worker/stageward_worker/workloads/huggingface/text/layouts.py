@@ -91,10 +91,6 @@ class Layouts:
         content.unused += [str(names[name]) for name in row if name not in content.used]
         return content
 
-    @property
-    def _given_system(self) -> str:
-        return plain_name(self._columns.system or "")
-
     def _halves_left_open(self) -> set[str]:
         columns = self._columns
         return {
@@ -171,7 +167,7 @@ class Layouts:
             raise BadRow(
                 f"has {{found}} under '{weights[0]}', but all rows weigh the same. {_IGNORING}", row[weights[0]]
             )
-        meaningful = {*_MEANINGFUL, self._given_system}
+        meaningful = {*_MEANINGFUL, *self._given}
         if content.text is not None and content.used[0] not in (*_ANSWERS, "answer", "chosen"):
             meaningful = set() if self._chooses else {*_PROMPTS, *_MESSAGES, *_ANSWERS, *_SYSTEM, *_OF_A_DIALOGUE}
         elif self._chooses and content.text is None:

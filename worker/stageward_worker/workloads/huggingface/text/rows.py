@@ -230,7 +230,8 @@ class DataFile:
 
 def _row_under(header: Header, place: str, cells: Iterable[str | None]) -> Row:
     texts = [_LINE_END.sub("\n", cell) if cell else "" for cell in cells]
-    if any(map(str.strip, texts[len(header.names) :])):
+    named = max((at for at, name in enumerate(header.names, start=1) if name.strip()), default=0)
+    if any(map(str.strip, texts[named:])):
         fault = f"has more cells than the header has names. Put text that holds {header.separator!r} in quotes."
         return Row(place, problem=BadRow(fault))
     return Row(place, dict(zip(header.names, texts, strict=False)))
