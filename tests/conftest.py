@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -76,3 +77,10 @@ def remote(daemons, tmp_path):
     """Jobs on the test's own daemons."""
     (tmp_path / "remote").mkdir()
     return Jobs(daemons.client, tmp_path / "remote")
+
+
+@pytest.fixture(autouse=True)
+def _compiler_is_on():
+    """Ranks that a test runs as threads switch it off and on for the whole process, and may leave it off."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("default")

@@ -119,11 +119,10 @@ def test_an_adapter_resumes_only_on_its_own_base(jobs, chat, tmp_path):
 
 def test_a_bf16_model_is_trained_in_float32_and_saved_and_exported_as_bf16(jobs, chat, tmp_path):
     model = save_tiny_model("qwen3", tmp_path / "model", torch.bfloat16).float()
-    result = jobs.run(chat(sequence_length=8), steps=1, microbatches=1)
+    result = jobs.run(chat(), steps=1, microbatches=1)
     assert_tuned_alike(result, model, [[CONVERSATIONS[:2]]], 1e-3)
     assert {tensor.dtype for tensor in result.weights.values()} == {torch.bfloat16}
     assert AutoModelForCausalLM.from_pretrained(result.output).dtype == torch.bfloat16
-    assert "conversations have an answer that is cut off" in result.warnings[0]
     export_checkpoint(result.output, tmp_path / "exported", merge=False)
     assert_same_bits(load_file(tmp_path / "exported/model.safetensors"), result.weights)
 

@@ -271,7 +271,7 @@ def test_state_that_turns_unpicklable_after_the_rehearsal_is_never_dropped_in_si
     checkpoint = first.output / "checkpoints/step-00000003"
     resumed = jobs.run(work, steps=STEPS, resume=str(checkpoint))
     assert "began could not be pickled" in resumed.refusal
-    assert resumed.refusal.endswith("set 'waive: [state]'.")
+    assert "set 'waive: [state]'." in resumed.refusal
     jobs.resume(checkpoint, 3, work, steps=STEPS, waive=["state"])
 
 

@@ -29,6 +29,8 @@ def test_the_length_fits_the_conversations_or_the_job_is_refused(jobs, chat, tmp
     assert (sum(line["tokens"] for line in whole.metrics), whole.warnings) == (513, [])
     assert "513 of their 528 tokens count" in str(jobs.client.logs(whole.record["id"]))
     assert "2 of 3 conversations have an answer that is cut off" in jobs.run(chat(sequence_length=128)).refusal
+    cut = jobs.run(chat(sequence_length=250), steps=1, microbatches=1)
+    assert "1 of 3 conversations have an answer that is cut off" in cut.warnings[0]
     write_long_talks(tmp_path, [500, 10])
     assert "longer than the 400 tokens" in jobs.run(chat(sequence_length=None)).refusal
 

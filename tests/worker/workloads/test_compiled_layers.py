@@ -25,7 +25,6 @@ def loss(layers, tokens, lengths):
 
 
 @pytest.mark.parametrize("family", sampled(["mixtral", "gpt2", "llama"], every=3))
-@torch.compiler.set_stance("default")  # Ranks that other tests run as threads may have left it off.
 def test_rows_that_are_packed_otherwise_give_the_plain_loss_and_compile_nothing_anew(family):
     plain, compiled, graphs, counts = chain(family), chain(family), [], []
     torch.compiler.reset()
