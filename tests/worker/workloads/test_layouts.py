@@ -113,6 +113,7 @@ def test_what_would_change_a_rows_meaning_is_refused(read, row, columns, cause):
         ({"messages": [USER, ANSWER | {"reasoning_content": "Hm."}]}, "{{ m.content }}", "the reasoning_content"),
         ({"messages": [USER, ANSWER], "tools": [{"name": "add"}]}, "{{ m.content }}", "its tools"),
         (PAIR | {"system": "Be brief."}, "{{ m.content if m.role != 'system' }}", "the role 'system'"),
+        (PAIR | {"chat_template_kwargs": {"rules": "Be brief."}}, "{{ m.content }}", "without 'rules'"),
         (PAIR | {"completion": "<t>Hm.</t>3"}, "{{ m.content.split('</t>')[-1] }}", "only a part"),
     ],
 )
@@ -159,6 +160,13 @@ def test_a_result_that_the_template_prints_within_the_call_is_never_learnt(load)
     row = {"messages": [USER, calling({}), {"role": "tool", "content": "4"}, ANSWER]}
     with pytest.raises(BadInput, match="make results up"):
         load(json.dumps(row), ".jsonl", tokenizer=tokenizer)
+
+
+def test_a_call_that_ends_in_a_tag_still_teaches_the_model_to_stop(load):
+    tokenizer = tokenizer_with()
+    tokenizer.chat_template = TURNS.replace("BODY<end>", CALLS.replace("(ARGUMENTS)", "<end>"))
+    corpus = load(json.dumps({"messages": [USER, calling({})]}), ".jsonl", tokenizer=tokenizer)
+    assert counted(corpus, tokenizer) == ["add<end></s>"]
 
 
 def test_a_template_prints_the_jobs_first_day_and_not_today():

@@ -13,7 +13,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward_worker.workloads.huggingface.text.dropped import refuse_dropped_parts, refuse_shortened
+from stageward_worker.workloads.huggingface.text.dropped import (
+    refuse_dropped_parts,
+    refuse_ignored_variables,
+    refuse_shortened,
+)
 from stageward_worker.workloads.huggingface.text.rows import BadRow
 from stageward_worker.workloads.huggingface.text.turns import PARTS, Turn, function_of
 
@@ -40,6 +44,7 @@ class ChatTemplate:
         render: Callable[..., str] = partial(self._render, **variables)
         turns, text = _in_the_templates_form(render, turns)
         refuse_dropped_parts(self._render, turns, answers, variables)
+        refuse_ignored_variables(self._render, turns, variables, text)
         spans = [self._answer(render, turns, at, text) for at in answers]
         for at, (start, end) in zip(answers, spans, strict=True):
             refuse_shortened(turns[at]["content"], text[start:end])
@@ -53,7 +58,9 @@ class ChatTemplate:
         """Put the end-of-text token after each answer that the template closes with no special token."""
         closed, added = [], 0
         for start, end in spans:
-            is_closed = self._ends_in_special.search(text, start + added, end + added)
+            is_closed = bool(self._ends_in_special.search(text, start + added, end + added))
+            if is_closed and not self._end:  # A template that closes nothing may still end a call with a tag.
+                is_closed = text.endswith(end_token_of(self._tokenizer), 0, end + added)
             token = "" if is_closed else end_token_of(self._tokenizer)
             text = text[: end + added] + token + text[end + added :]
             closed.append((start + added, end + added + len(token)))

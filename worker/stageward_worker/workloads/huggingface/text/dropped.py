@@ -46,6 +46,19 @@ def refuse_dropped_parts(
         raise BadRow(f"would be trained on without {dropped[0]}, which the chat template does not print. {_CURE}")
 
 
+def refuse_ignored_variables(
+    render: Callable[..., str], turns: list[Turn], variables: dict[str, Any], text: str
+) -> None:
+    """A text among the `chat_template_kwargs`, such as an instruction, has to make a difference to what is rendered."""
+    for name in [name for name, value in variables.items() if value and isinstance(value, str)]:
+        try:
+            is_ignored = all(render(turns, **variables | {name: other}) == text for other in ("", "zqz"))
+        except BadRow:
+            continue  # The template checks its value.
+        if is_ignored:
+            raise BadRow(f"would be trained on without {{found}}, which the chat template ignores. {_CURE}", name)
+
+
 def refuse_shortened(answer: str, rendered: str) -> None:
     """A template may escape an answer or change its spaces, but all its other characters have to be there in order."""
     if answer in rendered:
