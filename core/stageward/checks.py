@@ -18,6 +18,7 @@ class Check(StrEnum):
     WEIGHTS = "weights"
     ARCHITECTURE = "architecture"
     TEXT = "text"
+    OVERLAP = "overlap"
     REPLAY = "replay"
     COPIES = "copies"
     RESUME = "resume"
@@ -42,6 +43,7 @@ _PROMISES = {
     Check.WEIGHTS: "the stored weights are read in full and as they are meant",
     Check.ARCHITECTURE: "the folder holds a causal language model",
     Check.TEXT: "a file that is read as plain text is not structured data",
+    Check.OVERLAP: "no row of eval_text is trained on",
     Check.REPLAY: "a step that is run again gives what it gave before",
     Check.COPIES: "the copies of a parameter on different ranks are equal",
     Check.RESUME: "the state in the checkpoint still fits the job's settings",

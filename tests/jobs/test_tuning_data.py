@@ -59,6 +59,16 @@ def test_a_resume_on_other_data_or_with_new_examples_held_out_is_refused(jobs, c
     assert "workload.args.learning_rate" in refusal
 
 
+def test_a_row_that_is_held_out_and_trained_on_too_is_refused(jobs, chat, tmp_path):
+    save_tiny_model("llama", tmp_path / "model")
+    write_long_talks(tmp_path, range(1, 9))
+    rows = [{"prompt": prompt, "completion": "op " * 3} for prompt in ("the rank", "the plan")]
+    (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    work, options = chat(eval_text=str(tmp_path / "held.jsonl")), {"steps": 1, "eval": {"microbatches": 1}}
+    assert "1 of its rows, first row 2, are under text too" in jobs.run(work, **options).refusal
+    assert jobs.run(work, waive=["overlap"], **options).record["state"] == "succeeded"
+
+
 @pytest.mark.parametrize("saved_by", ["peft", pytest.param("a job", marks=pytest.mark.full)])
 def test_an_adapter_is_tuned_further(jobs, chat, tmp_path, saved_by):
     save_tiny_model("llama", tmp_path / "model")

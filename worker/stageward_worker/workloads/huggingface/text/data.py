@@ -16,6 +16,7 @@ from stageward_worker.workloads.huggingface.text.account import Account
 from stageward_worker.workloads.huggingface.text.batches import Examples, last_held_out
 from stageward_worker.workloads.huggingface.text.chat import prints_the_day
 from stageward_worker.workloads.huggingface.text.documents import Reading
+from stageward_worker.workloads.huggingface.text.overlap import rows_in_both
 from stageward_worker.workloads.huggingface.text.sources import Finder, Source
 from stageward_worker.workloads.huggingface.text.splits import ALL
 from stageward_worker.workloads.huggingface.text.tokens import Corpus, load_corpus
@@ -69,6 +70,12 @@ class Data:
         self._args = args
         found = find_data(job, args, hub, tokenizer)
         corpora = [load_corpus(each.sources, each.reading, tokenizer, on_progress) for each in found]
+        if args.eval_text and not hub.start.position and (rows := rows_in_both(*corpora)):
+            job.refuse(
+                Check.OVERLAP,
+                f"workload.args.eval_text: {len(rows):,} of its rows, first row {rows[0]:,}, are under text too, so "
+                "they would be trained on though they are held out. Take them out of one.",
+            )
         self.length: int = args.sequence_length or earlier_length or _fitting_length(corpora, limit)
         self._is_continued = self.length == earlier_length
         self.warnings: list[str] = []
