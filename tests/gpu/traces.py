@@ -28,3 +28,8 @@ def kernels(folder, rank):
     launched = [event for event in calls(folder, rank) if event["cat"] == "kernel"]
     (compute,) = {event["args"]["stream"] for event in launched if "tanh" in event["name"].lower()}
     return compute, [(event["name"], event["args"]["stream"]) for event in launched if "nccl" in event["name"].lower()]
+
+
+def communicators(folder, rank):
+    """The size, rank, `blocking`, `min_ctas` and `max_ctas` of each communicator. Only the simulated GPU lists them."""
+    return json.loads((folder / f"profile-{rank}.json").read_text())["communicators"]

@@ -2,16 +2,17 @@
 //
 // The host has to hand back the results before that kernel runs, so it learns their shapes from a dry run on stand-ins.
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
-#include <set>
+#include <map>
 #include <sstream>
 
+#include "aten/generators.h"
 #include "aten/operators.h"
+#include "aten/streams.h"
 #include "aten/tensors.h"
 
 namespace sim::aten {
@@ -20,10 +21,6 @@ namespace {
 using at::Tensor;
 
 const c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
-
-// Their CPU kernels touch no data themselves: they change a tensor's metadata, or call other operators.
-const std::set<std::string> kDeviceAgnostic = {"aten::set_", "aten::resize_", "aten::is_set_to", "aten::native_dropout",
-                                               "aten::native_dropout_backward"};
 
 // What a dry run found. Its tensors are on the meta device.
 struct Shapes {
@@ -49,7 +46,7 @@ class Call {
 
   Values run() {
     c10::OptionalDeviceGuard guard(common_device());
-    seed_generators();
+    draw_from_generators();
     bool makes_tensors = !std::ranges::all_of(schema_.returns(), is_alias) || has_unsized_output();
     Shapes shapes = !makes_tensors ? Shapes() : reads_values() ? shapes_from_values() : shapes_from_stand_ins();
     resize_outputs(shapes);
@@ -63,7 +60,7 @@ class Call {
         continue;
       }
       results.push_back(map_tensors(shapes.results[index], [&](const Tensor& like) {
-        Tensor made = empty_on_device(like.sizes(), like.strides(), like.scalar_type());
+        Tensor made = at::empty_strided(like.sizes(), like.strides(), like.options().device(at::kCUDA));
         uses.push_back(use_of(made, true));
         fresh[index].push_back(host_view(made));
         return made;
@@ -80,6 +77,7 @@ class Call {
   std::optional<at::Device> common_device() {
     std::optional<at::Device> device;
     for (size_t index = 0; index < arguments_.size(); index++) {
+      if (arguments_[index].isDevice()) device = arguments_[index].toDevice();
       for (const Tensor& tensor : tensors_in(arguments_[index])) {
         bool may_be_on_host = !is_written(formal(index)) && (!tensor.dim() || is_index_list(index));
         if (!tensor.is_cuda() && may_be_on_host) continue;
@@ -97,11 +95,11 @@ class Call {
 
   bool is_index_list(size_t index) const { return formal(index).name() == "indices" && arguments_[index].isList(); }
 
-  void seed_generators() {
+  void draw_from_generators() {
     for (size_t index = 0; index < arguments_.size(); index++) {
-      if (c10::IValue& given = arguments_[index]; formal(index).name() == "generator") {
-        given = generator_for_kernel(given.isNone() ? default_generator(current_device) : given.toGenerator());
-      }
+      if (formal(index).name() != "generator") continue;
+      random_states_[index] = draw_from(arguments_[index].toOptional<at::Generator>());
+      arguments_[index] = c10::IValue();
     }
   }
 
@@ -142,8 +140,8 @@ class Call {
 
   Shapes dry_run(const Replace& stand_in) const {
     Values given = map_tensors(arguments_, stand_in);
-    for (c10::IValue& value : given) {
-      if (value.isGenerator()) value = at::detail::createCPUGenerator(0);
+    for (const auto& [index, state] : random_states_) {
+      given[index] = at::detail::createCPUGenerator(0);
     }
     Values results = given;
     op_.redispatchBoxed(kCpuKeys, &results);
@@ -152,8 +150,8 @@ class Call {
 
   // As on a GPU, the host waits for the stream.
   Shapes shapes_from_values() const {
-    launch(current_stream, {Kind::kCopy, "Memcpy (Device -> Pageable) for " + kernel_name_, argument_uses(), [] {}});
-    synchronize_stream(current_stream);
+    launch_on_current_stream({Kind::kCopy, "Memcpy (Device -> Pageable) for " + kernel_name_, argument_uses(), [] {}});
+    synchronize_current_stream();
     return dry_run(for_kernel);
   }
 
@@ -193,7 +191,7 @@ class Call {
           text << tensor.sizes() << tensor.strides() << tensor.scalar_type()
                << tensor.unsafeGetTensorImpl()->is_wrapped_number();
         }
-      } else if (!value.isGenerator()) {
+      } else {
         text << value;
       }
     }
@@ -202,8 +200,12 @@ class Call {
 
   // The CPU's kernel makes results of its own, which are copied into those that the caller was given.
   void queue_kernel(const std::vector<Use>& uses, const std::vector<std::vector<Tensor>>& fresh) const {
-    auto work = [op = op_, stack = map_tensors(arguments_, for_kernel), fresh]() mutable {
+    auto work = [op = op_, given = map_tensors(arguments_, for_kernel), random_states = random_states_, fresh] {
       at::AutoDispatchBelowADInplaceOrView below_autograd;
+      Values stack = given;
+      for (const auto& [index, state] : random_states) {
+        stack[index] = cpu_generator_for(state);
+      }
       op.redispatchBoxed(kCpuKeys, &stack);
       for (size_t result = 0; result < fresh.size(); result++) {
         std::vector<Tensor> computed = tensors_in(stack[result]);
@@ -212,32 +214,22 @@ class Call {
         }
       }
     };
-    launch(current_stream, {Kind::kKernel, kernel_name_, uses, std::move(work)});
+    launch_on_current_stream({Kind::kKernel, kernel_name_, uses, std::move(work)});
   }
 
   const c10::OperatorHandle& op_;
   const c10::FunctionSchema& schema_;
   Values arguments_;
+  std::map<size_t, at::PhiloxCudaState> random_states_;  // By the place of the generator among the arguments.
   std::string kernel_name_;
 };
 
+}  // namespace
+
 void run_dense(const c10::OperatorHandle& op, Values* stack) {
-  if (returns_view(op.schema()) || kDeviceAgnostic.contains(op.schema().name())) {
-    return op.redispatchBoxed(kCpuKeys, stack);
-  }
   for (c10::IValue& result : Call(op, torch::jit::pop(*stack, op.schema().arguments().size())).run()) {
     stack->push_back(std::move(result));
   }
-}
-
-}  // namespace
-
-TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_dense>()); }
-
-// These take a dense tensor and return a sparse one, so they go the way of the sparse operators.
-TORCH_LIBRARY_IMPL(aten, CUDA, library) {
-  library.impl("_to_sparse", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
-  library.impl("_to_sparse.sparse_dim", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 
 }  // namespace sim::aten

@@ -1,9 +1,7 @@
-// What the dense and the sparse operators share: reading an operator's schema and its arguments.
+// What takes the place of torch's CUDA kernels, and what those share: reading a schema and its arguments.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-
-#include "aten/device.h"
 
 namespace sim::aten {
 
@@ -60,6 +58,13 @@ inline const c10::IValue& argument_behind(const c10::Argument& result, const c10
   });
   return arguments.at(found - schema.arguments().begin());
 }
+
+// Queues the operator's CPU kernel on the current stream.
+void run_dense(const c10::OperatorHandle& op, Values* stack);
+
+void run_sparse(const c10::OperatorHandle& op, Values* stack);
+void run_copy(const c10::OperatorHandle& op, Values* stack);
+void run_histc(const c10::OperatorHandle& op, Values* stack);
 
 // Copies the arguments to the host, runs the operator there, and copies back what it made or changed.
 void run_on_host(const c10::OperatorHandle& op, Values* stack);

@@ -2,8 +2,6 @@
 //
 // Those that compute make the host wait, because the size of a sparse result depends on values. Many do on a GPU too.
 
-#include <torch/library.h>
-
 #include <set>
 
 #include "aten/operators.h"
@@ -31,14 +29,14 @@ const std::set<std::string> kDeviceAgnostic = {"aten::_coalesced_",
                                                "aten::sparse_resize_and_clear_",
                                                "aten::zero_"};
 
+}  // namespace
+
 void run_sparse(const c10::OperatorHandle& op, Values* stack) {
   if (returns_view(op.schema()) || kDeviceAgnostic.contains(op.schema().name())) {
     return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), stack);
   }
   run_on_host(op, stack);
 }
-
-}  // namespace
 
 void run_on_host(const c10::OperatorHandle& op, Values* stack) {
   const c10::FunctionSchema& schema = op.schema();
@@ -58,15 +56,7 @@ void run_on_host(const c10::OperatorHandle& op, Values* stack) {
     const c10::Argument& result = schema.returns()[index];
     stack->push_back(is_alias(result)
                          ? argument_behind(result, schema, arguments)
-                         : map_tensors(results[index], [](const Tensor& made) { return made.to(this_device()); }));
-  }
-}
-
-// One by one, because a fallback would lose to the dense kernel that some of them offer for every device.
-TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) {
-  for (const auto& name : c10::Dispatcher::singleton().getRegistrationsForDispatchKey(c10::DispatchKey::SparseCPU)) {
-    if (name.getNamespace() != "aten") continue;
-    library.impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_sparse>());
+                         : map_tensors(results[index], [](const Tensor& made) { return made.to(at::kCUDA); }));
   }
 }
 

@@ -1,18 +1,35 @@
 // Dense tensors on the device, and the views through which the CPU's kernels work on them.
 #pragma once
 
-#include "aten/device.h"
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+
+#include "driver/races.h"
 
 namespace sim::aten {
 
-at::Tensor empty_on_device(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
-
 // From a tensor's first element to the end of its last.
-size_t extent_in_bytes(const at::Tensor& tensor);
+inline size_t extent_in_bytes(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
 
-Use use_of(const at::Tensor& tensor, bool writes);
+inline Use use_of(const at::Tensor& tensor, bool writes) {
+  return {tensor.const_data_ptr(), extent_in_bytes(tensor), writes};
+}
 
 // A CPU tensor over the same memory, which it does not own.
-at::Tensor host_view(const at::Tensor& tensor);
+inline at::Tensor host_view(const at::Tensor& tensor) {
+  if (!tensor.numel()) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+  void* start = const_cast<void*>(tensor.const_data_ptr());
+  at::Tensor view = at::for_blob(start, tensor.sizes())
+                        .strides(tensor.strides())
+                        .options(tensor.scalar_type())
+                        .target_device(at::Device(at::kCPU))
+                        .make_tensor();
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
 
 }  // namespace sim::aten

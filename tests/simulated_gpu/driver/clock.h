@@ -2,21 +2,31 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
+#include <vector>
 
 namespace sim {
 
-// The default stream, which is number 0, and the 32 of torch's pool.
-constexpr int kStreams = 33;
-
 // For each stream, how many of its queued items are known to be over.
-using Clock = std::array<uint64_t, kStreams>;
+class Clock {
+ public:
+  int streams() const { return ticks_.size(); }
+  uint64_t operator[](int stream) const { return stream < streams() ? ticks_[stream] : 0; }
 
-inline void merge(Clock& into, const Clock& from) {
-  for (int stream = 0; stream < kStreams; stream++) {
-    into[stream] = std::max(into[stream], from[stream]);
+  void tick(int stream) {
+    ticks_.resize(std::max(streams(), stream + 1));
+    ticks_[stream]++;
   }
-}
+
+  void merge(const Clock& other) {
+    ticks_.resize(std::max(streams(), other.streams()));
+    for (int stream = 0; stream < other.streams(); stream++) {
+      ticks_[stream] = std::max(ticks_[stream], other[stream]);
+    }
+  }
+
+ private:
+  std::vector<uint64_t> ticks_;
+};
 
 }  // namespace sim

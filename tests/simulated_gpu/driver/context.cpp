@@ -2,31 +2,32 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <set>
-#include <stdexcept>
 #include <thread>
 
+#include "driver/devices.h"
+#include "driver/errors.h"
 #include "driver/records.h"
 #include "driver/settings.h"
 
 namespace sim {
-
-thread_local int current_device = 0;
-thread_local int current_stream = 0;
-
 namespace {
 
 using Lock = std::unique_lock<std::mutex>;
+
+// A host that waits spins, but only after this long, because here the kernels need its core.
+constexpr std::chrono::milliseconds kQuietWait(200);
 
 struct Stream {
   std::deque<std::function<void()>> queue;
   std::condition_variable has_work;
   bool has_thread = false;
-  Clock clock{};  // What will be over once all that is queued here is.
+  Clock clock;  // What will be over once all that is queued here is.
   uint64_t done = 0;
 };
 
@@ -34,13 +35,13 @@ struct Context {
   std::mutex driver_lock;  // The real driver's, as far as it is modelled. It is taken before `mutex`.
   std::mutex mutex;        // Guards all below.
   std::condition_variable progress;
-  Stream streams[kStreams];
-  Clock host_clock{};  // What the host has waited for.
-  Memory memory;
+  std::deque<Stream> streams{1};
+  std::map<const void*, int> numbers{{nullptr, 0}, {cudaStreamLegacy, 0}};
+  Clock host_clock;  // What the host has waited for.
+  RaceDetector races;
   std::set<std::string> loaded_kernels;
-  std::string fault;
-  pid_t process = 0;
-  int device = -1;
+  std::atomic<uint64_t> items_done = 0;
+  std::atomic<bool> has_failed = false;
 };
 
 // Never destroyed: the streams' threads may still run while the process exits.
@@ -49,18 +50,7 @@ Context& context = *new Context;
 double now_s() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 void raise_fault() {
-  if (!context.fault.empty()) throw std::runtime_error(context.fault);
-}
-
-void start(int device) {
-  if (context.process && context.process != getpid()) {
-    throw std::runtime_error("Cannot re-initialize CUDA in forked subprocess");
-  }
-  if (!context.process) {
-    context.process = getpid();
-    context.device = device;
-  }
-  if (device != context.device) report_finding("SECOND GPU: cuda:" + std::to_string(device) + " was touched too");
+  if (context.has_failed) throw Error(cudaErrorAssert);
 }
 
 // A call into the driver. Under SIM_DRIVER_LOCK it waits for as long as another such call is blocked.
@@ -68,8 +58,22 @@ struct DriverCall {
   Lock driver = settings().driver_lock ? Lock(context.driver_lock) : Lock();
   Lock lock{context.mutex};
 
-  DriverCall() { raise_fault(); }
+  DriverCall() {
+    start_driver();
+    raise_fault();
+  }
 };
+
+void run(const std::function<void()>& work) {
+  try {
+    if (!context.has_failed) work();
+  } catch (const std::exception& thrown) {
+    std::string error = thrown.what();
+    if (context.has_failed) return;
+    report_finding("CUDA error: device-side assert triggered: " + error.substr(0, error.find('\n')));
+    context.has_failed = true;
+  }
+}
 
 void serve(Stream& stream) {
   Lock lock(context.mutex);
@@ -77,30 +81,20 @@ void serve(Stream& stream) {
     stream.has_work.wait(lock, [&] { return !stream.queue.empty(); });
     std::function<void()> work = std::move(stream.queue.front());
     stream.queue.pop_front();
-    bool is_healthy = context.fault.empty();
     lock.unlock();
-    std::string error;
-    try {
-      if (is_healthy) work();
-    } catch (const std::exception& thrown) {
-      error = thrown.what();
-    }
+    run(work);
     work = nullptr;  // What it owns may call back into the context as it is destroyed.
     lock.lock();
-    if (!error.empty() && context.fault.empty()) {
-      context.fault = "CUDA error: device-side assert triggered: " + error.substr(0, error.find('\n'));
-      report_finding(context.fault);
-    }
     stream.done++;
+    context.items_done++;
     context.progress.notify_all();
   }
 }
 
 void enqueue(int number, std::function<void()> work) {
-  start(context.process ? context.device : current_device);
   Stream& stream = context.streams[number];
-  merge(stream.clock, context.host_clock);
-  stream.clock[number]++;
+  stream.clock.merge(context.host_clock);
+  stream.clock.tick(number);
   stream.queue.push_back(std::move(work));
   if (!stream.has_thread) {
     stream.has_thread = true;
@@ -110,62 +104,97 @@ void enqueue(int number, std::function<void()> work) {
 }
 
 bool is_over(const Clock& clock) {
-  for (int number = 0; number < kStreams; number++) {
+  for (int number = 0; number < clock.streams(); number++) {
     if (context.streams[number].done < clock[number]) return false;
   }
   return true;
 }
 
-void await(Lock& lock, const Clock& clock) {
-  context.progress.wait(lock, [&] { return is_over(clock) || !context.fault.empty(); });
+void spin_until_progress(Lock& lock) {
+  uint64_t seen = context.items_done;
+  lock.unlock();
+  while (context.items_done == seen) {
+    std::this_thread::yield();
+  }
+  lock.lock();
+}
+
+// Blocks a thread of the host until the condition holds or a kernel has failed.
+void block_until(Lock& lock, const std::function<bool()>& condition, bool may_spin = true) {
+  while (!condition() && !context.has_failed) {
+    uint64_t seen = context.items_done;
+    bool has_moved = context.progress.wait_for(lock, kQuietWait, [&] { return context.items_done != seen; });
+    if (!has_moved && may_spin && settings().spins) spin_until_progress(lock);
+  }
 }
 
 // The clock is a copy, because the stream or event that it came from may move on during the wait.
-void await_on_host(Lock& lock, Clock clock) {
-  await(lock, clock);
-  merge(context.host_clock, clock);
+void await_on_host(Lock& lock, Clock clock, bool may_spin = true) {
+  block_until(lock, [&] { return is_over(clock); }, may_spin);
   raise_fault();
+  context.host_clock.merge(clock);
+}
+
+bool poll_on_host(const Clock& clock) {
+  if (!is_over(clock)) return false;
+  raise_fault();
+  context.host_clock.merge(clock);
+  return true;
 }
 
 Clock all_queued() {
-  Clock clock{};
+  Clock clock;
   for (const Stream& stream : context.streams) {
-    merge(clock, stream.clock);
+    clock.merge(stream.clock);
   }
   return clock;
 }
 
 const char* category_of(Kind kind) {
-  if (kind == Kind::kWrite) return "cuda_driver";
+  if (kind == Kind::kCommand) return "cuda_driver";
   return kind == Kind::kCopy ? "gpu_memcpy" : "kernel";
 }
 
 Clock known_to(int stream) {
   Clock clock = context.streams[stream].clock;
-  merge(clock, context.host_clock);
+  clock.merge(context.host_clock);
   return clock;
+}
+
+void refuse_if_captured(const Event& event) {
+  if (event.capture) throw Error(cudaErrorCapturedEvent);
+}
+
+void refuse_if_capturing(int stream) {
+  if (capture_of(stream)) throw Error(cudaErrorStreamCaptureUnsupported);
 }
 
 }  // namespace
 
+int number_of(const void* stream_handle) {
+  Lock lock(context.mutex);
+  auto [entry, is_new] = context.numbers.try_emplace(stream_handle, context.streams.size());
+  if (is_new) context.streams.emplace_back();
+  return entry->second;
+}
+
 void launch(int stream, Launch launch) {
+  if (auto graph = capture_of(stream)) {
+    if (launch.kind == Kind::kKernel) launch.kind = Kind::kLoadedKernel;
+    graph->nodes.push_back([launch](int replaying) { sim::launch(replaying, launch); });
+    return;
+  }
   trace(category_of(launch.kind), launch.name, stream);
   DriverCall call;
   if (launch.kind == Kind::kKernel && settings().lazy_loading && context.loaded_kernels.insert(launch.name).second) {
-    await(call.lock, all_queued());
+    block_until(call.lock, [clock = all_queued()] { return is_over(clock); });
   }
-  context.progress.wait(call.lock, [&] {
-    return context.streams[stream].queue.size() < settings().queue_depth || !context.fault.empty();
-  });
+  block_until(call.lock, [&] { return context.streams[stream].queue.size() < settings().queue_depth; });
   Clock known = known_to(stream);
-  std::vector<std::shared_ptr<Block>> blocks;
   for (const Use& use : launch.uses) {
-    if (auto block = use.bytes ? context.memory.find(use.start) : nullptr) {
-      Memory::check_for_races(*block, {use, stream, known[stream] + 1, launch.name}, known, context.host_clock);
-      blocks.push_back(block);
-    }
+    context.races.check({use, stream, known[stream] + 1, launch.name}, known, context.host_clock);
   }
-  enqueue(stream, [work = std::move(launch.work), blocks] {
+  enqueue(stream, [work = std::move(launch.work)] {
     if (settings().kernel_delay_us) usleep(settings().kernel_delay_us);
     work();
   });
@@ -173,32 +202,44 @@ void launch(int stream, Launch launch) {
 
 void record(Event& event, int stream) {
   DriverCall call;
+  event = Event();
+  event.stream = stream;
+  if (auto graph = capture_of(stream)) {
+    event.capture = graph;
+    return;
+  }
   event.fired_at_s = std::make_shared<double>(0);
   enqueue(stream, [fired_at_s = event.fired_at_s] {
     Lock lock(context.mutex);
     *fired_at_s = now_s();
   });
-  event.stream = stream;
   event.clock = context.streams[stream].clock;
 }
 
 void wait(int stream, const Event& event) {
   DriverCall call;
   if (event.stream < 0 || event.stream == stream) return;
+  if (event.capture) return join_capture(stream, event.capture->lock());
   trace("cuda_runtime", "cudaStreamWaitEvent", stream);
   enqueue(stream, [clock = event.clock] {
     Lock lock(context.mutex);
-    await(lock, clock);
+    context.progress.wait(lock, [&] { return is_over(clock) || context.has_failed; });
   });
-  merge(context.streams[stream].clock, event.clock);
+  context.streams[stream].clock.merge(event.clock);
 }
 
 bool query(const Event& event) {
   trace("cuda_runtime", "cudaEventQuery");
   DriverCall call;
-  if (!is_over(event.clock)) return false;
-  merge(context.host_clock, event.clock);
-  return true;
+  refuse_if_captured(event);
+  return poll_on_host(event.clock);
+}
+
+bool query_stream(int stream) {
+  trace("cuda_runtime", "cudaStreamQuery", stream);
+  DriverCall call;
+  refuse_if_capturing(stream);
+  return poll_on_host(context.streams[stream].clock);
 }
 
 double time_of(const Event& event) {
@@ -207,20 +248,23 @@ double time_of(const Event& event) {
   return event.fired_at_s ? *event.fired_at_s : 0;
 }
 
-void synchronize(const Event& event) {
+void synchronize(const Event& event, bool may_spin) {
   trace("cuda_runtime", "cudaEventSynchronize");
   Lock lock(context.mutex);
-  await_on_host(lock, event.clock);
+  refuse_if_captured(event);
+  await_on_host(lock, event.clock, may_spin);
 }
 
 void synchronize_stream(int stream) {
   trace("cuda_runtime", "cudaStreamSynchronize", stream);
+  refuse_if_capturing(stream);
   Lock lock(context.mutex);
   await_on_host(lock, context.streams[stream].clock);
 }
 
 void synchronize_device() {
   trace("cuda_runtime", "cudaDeviceSynchronize");
+  use_device(current_device());
   Lock lock(context.mutex);
   await_on_host(lock, all_queued());
 }
@@ -230,44 +274,21 @@ void wait_until_idle() {
   context.progress.wait(lock, [clock = all_queued()] { return is_over(clock); });
 }
 
-void* allocate(size_t bytes) {
+bool has_failed() { return context.has_failed; }
+
+void note_allocation(const void* start, size_t bytes, int stream) {
   Lock lock(context.mutex);
-  start(current_device);
-  return bytes ? context.memory.allocate(bytes, current_stream) : nullptr;
+  context.races.allocated(start, bytes, stream, known_to(stream));
 }
 
-// Torch's allocator hands a freed block out again on the stream that allocated it, as soon as the streams named by
-// `record_stream` have got to where they are now.
-void release(void* start) {
+void note_free(const void* start) {
   Lock lock(context.mutex);
-  auto block = context.memory.find(start);
-  if (!block) return;
-  Clock known = context.fault.empty() ? known_to(block->stream) : all_queued();  // After a fault nothing runs.
-  for (int stream : block->recorded_streams) {
-    merge(known, known_to(stream));
-  }
-  context.memory.free(*block, known);
+  context.races.freed(start, context.host_clock);
 }
 
-void record_stream(const void* address, int stream) {
+void note_release(const void* start, size_t bytes) {
   Lock lock(context.mutex);
-  if (auto block = context.memory.find(address)) block->recorded_streams.insert(stream);
-}
-
-bool is_device_memory(const void* start, size_t bytes) {
-  Lock lock(context.mutex);
-  auto block = context.memory.find(start);
-  return !bytes || (block && static_cast<const char*>(start) + bytes <= block->start.get() + block->bytes);
-}
-
-size_t peak_bytes() {
-  Lock lock(context.mutex);
-  return context.memory.peak_bytes();
-}
-
-void use_device(int device) {
-  Lock lock(context.mutex);
-  start(device);
+  context.races.forget(start, bytes);
 }
 
 }  // namespace sim

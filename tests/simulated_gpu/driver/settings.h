@@ -11,12 +11,14 @@ inline int environment_number(const char* name, int otherwise) {
 }
 
 // Not among the settings, because a process may count its GPUs before it forks.
-inline int device_count() { return environment_number("SIM_GPUS", 1); }
+inline int installed_gpus() { return environment_number("SIM_GPUS", 1); }
 
 struct Settings {
   bool driver_lock = environment_number("SIM_DRIVER_LOCK", 0);
   bool lazy_loading = environment_number("SIM_LAZY", 1);
   bool stream_writes = environment_number("SIM_STREAM_WRITES", 1);
+  bool spins = environment_number("SIM_SPIN", 1);
+  size_t memory_bytes = size_t(environment_number("SIM_MEMORY_MB", 80 << 10)) << 20;
   size_t queue_depth = environment_number("SIM_DEPTH", 1024);
   int kernel_delay_us = environment_number("SIM_KERNEL_US", 0);
   int garbage = environment_number("SIM_GARBAGE", 0xff);

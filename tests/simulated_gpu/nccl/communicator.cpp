@@ -1,13 +1,13 @@
 #include "nccl/communicator.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#include <set>
+#include <thread>
+#include <utility>
 
-#include "driver/records.h"
+#include "driver/devices.h"
+#include "driver/errors.h"
+#include "driver/memory.h"
 #include "driver/settings.h"
 
 namespace sim::nccl {
@@ -16,187 +16,216 @@ namespace {
 constexpr int kRetryUs = 2000;
 constexpr int kHandOverUs = 100;  // Long enough that an event recorded without polling does precede the kernel.
 
-// In the abstract namespace, so that nothing is left behind.
-sockaddr_un address_of(uint64_t unique_id, int rank) {
-  sockaddr_un address{};
-  address.sun_family = AF_UNIX;
-  std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "sim-nccl-%lx-%d", unique_id, rank);
-  return address;
-}
+std::string json_of(int value) { return value == kNotSet ? "null" : std::to_string(value); }
 
-Result misuse(const std::string& text, Result result = kInvalidArgument) {
-  report_finding("NCCL: " + text);
-  return result;
-}
-
-// Moves what the socket takes or has, without blocking. Returns false if the peer has gone.
-bool advance(Flow& flow, int socket) {
-  ssize_t moved = flow.direction == Flow::kTo ? send(socket, flow.start, flow.bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
-                                              : recv(socket, const_cast<void*>(flow.start), flow.bytes, MSG_DONTWAIT);
-  if (moved <= 0) return moved < 0 && (errno == EAGAIN || errno == EINTR);
-  flow.start = static_cast<const char*>(flow.start) + moved;
-  flow.bytes -= moved;
-  return true;
+void order(int earlier_stream, int later_stream) {
+  if (earlier_stream == later_stream) return;
+  Event event;
+  record(event, earlier_stream);
+  wait(later_stream, event);
 }
 
 }  // namespace
 
-Communicator::Communicator(int size, int rank, bool blocking)
-    : size(size), rank(rank), blocking_(blocking), sockets_(size, -1) {
-  use_device(device);
+Communicator::Communicator(uint64_t id, int size, int rank, const Config& config)
+    : size(size),
+      rank(rank),
+      device(current_device()),
+      id_(id),
+      config_(config),
+      links_(size, rank),
+      has_collective_connections_(!environment_number("NCCL_RUNTIME_CONNECT", 1)) {
+  trace_for_good("communicator", "{\"size\": " + json_of(size) + ", \"rank\": " + json_of(rank) + ", \"blocking\": " +
+                                     json_of(config.blocking) + ", \"min_ctas\": " + json_of(config.min_ctas) +
+                                     ", \"max_ctas\": " + json_of(config.max_ctas) + "}");
 }
 
-Result Communicator::connect(uint64_t unique_id) {
-  return run([=, this] { return meet_peers(unique_id); });
+Result Communicator::initialize() {
+  auto open = [this] {
+    use_device(device);
+    return links_.open(id_, physical_number_of(device));
+  };
+  return run(open, config_.blocking);
 }
 
-Result Communicator::enqueue(int stream, const std::string& name, std::vector<Use> uses, std::function<void()> kernel) {
+Result Communicator::announce(const Batch& batch) {
   Result before = state();
   if (before == kInProgress) return misuse("a communicator was used while its last call was in progress");
   if (before != kSuccess) return before;
-  for (const Use& use : uses) {
-    if (!is_device_memory(use.start, use.bytes)) return misuse(name + " was given memory that is not the device's");
-  }
-  static std::atomic<int> kernels_of_process = 0;
-  bool breaks_link = ++kernels_of_process == settings().link_fails_at;
-  auto work = [=, this] {
-    for (int socket : breaks_link ? sockets_ : std::vector<int>()) {
-      shutdown(socket, SHUT_RDWR);
+  if (is_flushed_) return misuse("a communicator was used after its end", kInvalidUsage);
+  for (const Use& use : uses_of(batch)) {
+    if (use.bytes && place_of(use.start, use.bytes) != Place::kDevice) {
+      return misuse("a call was given memory that is not the device's");
     }
-    kernel();
+  }
+  if (!batch.collectives.empty() && !std::exchange(has_collective_connections_, true)) {
+    for (int peer : links_.peers()) {
+      links_.tell(peer, {Note::kWillJoinCollectives});
+      awaited_.emplace_back(peer, Note::kWillJoinCollectives);
+    }
+  }
+  for (const Flow& message : batch.messages) {
+    if (message.peer == rank || !message_connections_.emplace(message.peer, message.direction).second) continue;
+    bool sends = message.direction == Flow::kTo;
+    links_.tell(message.peer, {sends ? Note::kWillSend : Note::kWillReceive});
+    awaited_.emplace_back(message.peer, sends ? Note::kWillReceive : Note::kWillSend);
+  }
+  return kSuccess;
+}
+
+Result Communicator::enqueue(Batch batch) {
+  auto work = [this, batch = std::move(batch)] {
+    Result result = connect();
+    return result == kSuccess ? launch_kernel(batch) : result;
   };
-  return run([=, this] {
-    wait(stream, last_kernel_);  // One communicator's kernels run in order, whatever their streams.
-    launch(stream, {Kind::kLoadedKernel, "ncclDevKernel_" + name, uses, work});
-    record(last_kernel_, stream);
-    return kSuccess;
-  });
+  return run(std::move(work), config_.blocking);
 }
 
-Result Communicator::state() {
-  if (Result result = job_state_) return result;
-  if (job_.joinable()) job_.join();
-  return link_state_;
+Result Communicator::finalize() {
+  return run([this] { return flush(); }, config_.blocking);
 }
 
-bool Communicator::transfer(std::vector<Flow> flows) {
-  while (!aborted_) {
-    std::erase_if(flows, [](const Flow& flow) { return flow.bytes == 0; });
-    if (flows.empty()) return true;
-    std::vector<pollfd> waits;
-    for (const Flow& flow : flows) {
-      waits.push_back({sockets_[flow.peer], short(flow.direction == Flow::kTo ? POLLOUT : POLLIN), 0});
+Result Communicator::split(int color, int key, const Config* config, Communicator** made) {
+  *made = nullptr;
+  auto work = [&] {
+    for (int peer : links_.peers()) {
+      links_.tell(peer, {Note::kSplit, {color, key}});
     }
-    poll(waits.data(), waits.size(), 10);
-    for (Flow& flow : flows) {
-      if (advance(flow, sockets_[flow.peer])) continue;
-      link_state_ = kRemoteError;
-      if (settings().broken_link_ends_kernel) return false;
-      usleep(kRetryUs);
+    std::set<std::pair<int, int>> members{{key, rank}};
+    for (int peer : links_.peers()) {
+      std::optional<Note> theirs = links_.hear(peer, Note::kSplit);
+      if (!theirs) return kRemoteError;
+      if (theirs->values[0] == color) members.emplace(theirs->values[1], peer);
     }
-  }
-  return false;
+    splits_++;
+    if (color < 0) return kSuccess;
+    uint64_t id = std::hash<std::string>()(std::to_string(id_) + " " + json_of(splits_) + " " + json_of(color));
+    int new_rank = std::distance(members.begin(), members.find({key, rank}));
+    set_device(device);
+    *made = new Communicator(id, members.size(), new_rank, config ? *config : config_);
+    return (*made)->links_.open(id, physical_number_of(device));
+  };
+  return run(work, true);
 }
 
-bool Communicator::match(uint64_t summary, const std::vector<int>& to, const std::vector<int>& from) {
-  std::vector<uint64_t> theirs(size, summary);
-  std::vector<Flow> flows;
-  for (int peer : to) {
-    flows.push_back({Flow::kTo, peer, &summary, sizeof summary});
-  }
-  for (int peer : from) {
-    flows.push_back({Flow::kFrom, peer, &theirs[peer], sizeof summary});
-  }
-  if (!transfer(flows)) return false;
-  bool all_equal = std::ranges::count(theirs, summary) == size;
-  if (!all_equal) misuse("the ranks' calls do not match");
-  return all_equal;
+Result Communicator::state() const {
+  Result result = job_state_;
+  return result == kSuccess ? links_.state() : result;
+}
+
+void Communicator::revoke() {
+  links_.cancel();
+  is_flushed_ = true;
 }
 
 void Communicator::abort() {
-  if (callers_) misuse("a communicator was aborted while another thread was inside a call on it");
-  aborted_ = true;
+  if (callers_ && config_.blocking) misuse("a communicator was aborted while another thread was inside a call on it");
+  revoke();
   static std::atomic<int> aborts_of_process = 0;
   bool hangs = settings().abort_hangs_from && ++aborts_of_process >= settings().abort_hangs_from;
   while (hangs) {
     pause();
   }
+  free();
 }
 
-Communicator::~Communicator() {
-  if (job_.joinable()) job_.join();
+Result Communicator::destroy() {
+  while (job_state_ == kInProgress) {
+    usleep(kRetryUs);
+  }
+  auto part = [this] {
+    flush();
+    for (int peer : links_.peers()) {
+      if (links_.is_on_this_host(peer)) links_.hear(peer, Note::kGoodbye);
+    }
+    return kSuccess;
+  };
+  Result result = run(part, true);
+  free();
+  return result;
+}
+
+Result Communicator::run(std::function<Result()> work, bool blocks) {
+  callers_++;
+  auto guarded = [this, work = std::move(work)] {
+    Result result = kCudaError;
+    code_of([&] { result = work(); });
+    callers_--;
+    return result;
+  };
+  if (blocks) return guarded();
+  trace("nccl", "hand-over");
+  job_state_ = kInProgress;
+  std::thread([this, guarded] {
+    usleep(kHandOverUs);
+    job_state_ = guarded();
+  }).detach();
+  return kInProgress;
+}
+
+// A peer that has exited is waited for like one that is late.
+Result Communicator::connect() {
+  for (auto [peer, subject] : std::exchange(awaited_, {})) {
+    if (links_.hear(peer, subject)) continue;
+    links_.hang();
+    return kInternalError;
+  }
+  return kSuccess;
+}
+
+Result Communicator::launch_kernel(const Batch& batch) {
+  static std::atomic<int> kernels_of_process = 0;
+  bool breaks_link = ++kernels_of_process == settings().link_fails_at;
+  auto work = [this, batch, breaks_link] {
+    if (breaks_link) links_.sever();
+    for (const Collective& collective : batch.collectives) {
+      collective.run(links_, size, rank);
+    }
+    exchange(links_, rank, batch.messages);
+  };
+  std::string name = "ncclDevKernel_" + (batch.collectives.empty() ? "SendRecv" : batch.collectives[0].name);
+
+  int stream = batch.streams[0];
+  bool is_captured = capture_of(stream) != nullptr;
+  for (int other : batch.streams) {
+    order(other, stream);
+  }
+  if (!is_captured) wait(stream, last_kernel_);  // One communicator's kernels run in order, whatever their streams.
+  launch(stream, {Kind::kLoadedKernel, name, uses_of(batch), work});
+  if (!is_captured) record(last_kernel_, stream);
+  for (int other : batch.streams) {
+    order(stream, other);
+  }
+  return kSuccess;
+}
+
+Result Communicator::flush() {
+  if (std::exchange(is_flushed_, true)) return kSuccess;
+  synchronize(last_kernel_);
+  for (int peer : links_.peers()) {
+    links_.tell(peer, {Note::kGoodbye});
+  }
+  return kSuccess;
+}
+
+std::vector<Use> Communicator::uses_of(const Batch& batch) const {
+  std::vector<Use> uses;
+  for (const Collective& collective : batch.collectives) {
+    std::ranges::copy(collective.uses(size, rank), std::back_inserter(uses));
+  }
+  for (const Flow& message : batch.messages) {
+    uses.push_back({message.start, message.bytes, message.direction == Flow::kFrom});
+  }
+  return uses;
+}
+
+// Freeing a communicator's memory waits for the whole device, and so for the kernels of other communicators too.
+void Communicator::free() {
   while (callers_) {
     usleep(kRetryUs);
   }
   wait_until_idle();
-  for (int socket : sockets_) {
-    close(socket);
-  }
-}
-
-Result Communicator::run(std::function<Result()> work) {
-  auto guarded = [work] {
-    try {
-      return work();
-    } catch (const std::runtime_error&) {
-      return kCudaError;
-    }
-  };
-  if (blocking_) {
-    callers_++;
-    Result result = guarded();
-    callers_--;
-    return result;
-  }
-  trace("nccl", "hand-over");
-  job_state_ = kInProgress;
-  job_ = std::thread([this, guarded] {
-    usleep(kHandOverUs);
-    job_state_ = guarded();
-  });
-  return kInProgress;
-}
-
-// Each rank calls the lower ones and says who it is, and then answers the higher ones.
-Result Communicator::meet_peers(uint64_t unique_id) {
-  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  sockaddr_un own = address_of(unique_id, rank);
-  if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof own) || listen(listener, size)) return kSystemError;
-  for (int peer = 0; peer < rank; peer++) {
-    sockaddr_un theirs = address_of(unique_id, peer);
-    sockets_[peer] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    while (!aborted_ && ::connect(sockets_[peer], reinterpret_cast<sockaddr*>(&theirs), sizeof theirs)) {
-      usleep(kRetryUs);
-    }
-    transfer({{Flow::kTo, peer, &rank, sizeof rank}});
-  }
-  for (int missing = size - 1 - rank; missing && !aborted_;) {
-    int peer = 0;
-    int connection = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
-    if (connection >= 0 && recv(connection, &peer, sizeof peer, MSG_WAITALL) == sizeof peer) {
-      sockets_[peer] = connection;
-      missing--;
-    } else {
-      usleep(kRetryUs);
-    }
-  }
-  close(listener);
-  return check_gpus_differ();
-}
-
-// NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for different hosts.
-Result Communicator::check_gpus_differ() {
-  const char* host = std::getenv("NCCL_HOSTID");
-  std::vector<size_t> gpus(size, std::hash<std::string>()(std::to_string(device) + " " + (host ? host : "")));
-  std::vector<Flow> flows;
-  for (int peer = 0; peer < size; peer++) {
-    if (peer == rank) continue;
-    flows.push_back({Flow::kTo, peer, &gpus[rank], sizeof(size_t)});
-    flows.push_back({Flow::kFrom, peer, &gpus[peer], sizeof(size_t)});
-  }
-  if (!transfer(flows)) return kRemoteError;
-  bool all_differ = std::set(gpus.begin(), gpus.end()).size() == gpus.size();
-  return all_differ ? kSuccess : misuse("two ranks of a communicator are on the same GPU", kInvalidUsage);
+  links_.close();
 }
 
 }  // namespace sim::nccl

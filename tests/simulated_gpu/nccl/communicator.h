@@ -1,75 +1,70 @@
-// A communicator: one Unix socket to each other rank. As in NCCL, a small send is buffered and a large one blocks.
+// A communicator, as its host sees it: what it launches, and where a call blocks.
+//
+// None is ever deleted, since a graph or another thread may still refer to it. `destroy` frees what is scarce.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <functional>
-#include <string>
-#include <thread>
-#include <vector>
+#include <set>
 
 #include "driver/context.h"
+#include "nccl/kernels.h"
 
 namespace sim::nccl {
 
-// The values of ncclResult_t.
-enum Result {
-  kSuccess,
-  kCudaError,
-  kSystemError,
-  kInternalError,
-  kInvalidArgument,
-  kInvalidUsage,
-  kRemoteError,
-  kInProgress
-};
-
-// Bytes on their way to a rank or from it.
-struct Flow {
-  enum Direction { kTo, kFrom } direction;
-  int peer;
-  const void* start;
-  size_t bytes;
+// The calls of one group on one communicator, which become one kernel on the first of their streams.
+struct Batch {
+  std::vector<int> streams;
+  std::vector<Collective> collectives;
+  std::vector<Flow> messages;
 };
 
 class Communicator {
  public:
-  Communicator(int size, int rank, bool blocking);
+  Communicator(uint64_t id, int size, int rank, const Config& config);
 
   const int size;
   const int rank;
-  const int device = current_device;
+  const int device;
 
-  // These two do their work at once if the communicator is blocking. Otherwise they hand it to a new thread and return
+  // These do their work at once if the communicator is blocking. Otherwise they hand it to a new thread and return
   // kInProgress, and the caller has to poll `state`.
-  Result connect(uint64_t unique_id);
-  Result enqueue(int stream, const std::string& name, std::vector<Use> uses, std::function<void()> kernel);
+  Result initialize();
+  Result enqueue(Batch batch);
+  Result finalize();
 
-  Result state();
+  // A batch's first use of a connection blocks the host until the peer uses it too. A group announces all its batches
+  // before it enqueues any, so that the order of its communicators does not matter.
+  Result announce(const Batch& batch);
 
-  // For kernels. Like a real one it spins until its peers act, and it returns false if it was cut short.
-  bool transfer(std::vector<Flow> flows);
+  // A negative color makes none.
+  Result split(int color, int key, const Config* config, Communicator** made);
 
-  // For kernels: sends a summary of the call to some ranks and checks that of others. A difference is a finding.
-  bool match(uint64_t summary, const std::vector<int>& to, const std::vector<int>& from);
+  Result state() const;
 
-  // Makes its kernels give up.
+  // Makes its kernels and calls give up.
+  void revoke();
   void abort();
 
-  // Freeing a communicator's memory waits for the whole device, and so for the kernels of other communicators too.
-  ~Communicator();
+  // Waits for its kernels, and then for the other ranks of this host to finalize theirs or exit.
+  Result destroy();
 
  private:
-  Result run(std::function<Result()> work);
-  Result meet_peers(uint64_t unique_id);
-  Result check_gpus_differ();
+  Result run(std::function<Result()> work, bool blocks);
+  Result connect();
+  Result launch_kernel(const Batch& batch);
+  Result flush();
+  std::vector<Use> uses_of(const Batch& batch) const;
+  void free();
 
-  const bool blocking_;
-  std::vector<int> sockets_;
-  std::thread job_;
+  const uint64_t id_;
+  const Config config_;
+  Links links_;
+  bool has_collective_connections_;
+  std::set<std::pair<int, Flow::Direction>> message_connections_;
+  std::vector<std::pair<int, Note::Subject>> awaited_;  // Of the connections that have been announced.
+  int splits_ = 0;
+  bool is_flushed_ = false;
   std::atomic<Result> job_state_ = kSuccess;
-  std::atomic<Result> link_state_ = kSuccess;
-  std::atomic<bool> aborted_ = false;
   std::atomic<int> callers_ = 0;
   Event last_kernel_;
 };

@@ -2,46 +2,35 @@
 
 #include <sys/random.h>
 
-#include <cstring>
-
-#include "driver/records.h"
 #include "nccl/communicator.h"
 
 using namespace sim::nccl;
 
-namespace {
-
-constexpr int kVersion = 22809;
-constexpr size_t kUniqueIdBytes = 128;
-constexpr unsigned kConfigMagic = 0xcafebeef;
-
-// The first fields of ncclConfig_t. Any value of `blocking` but 0, such as "not set", means blocking.
-struct Config {
-  size_t size;
-  unsigned magic;
-  unsigned version;
-  int blocking;
-};
-
-}  // namespace
-
 extern "C" {
 
+extern const int sim_nccl_version;  // `gaps.py` takes it from torch's requirements.
+
 Result ncclGetVersion(int* version) {
-  *version = kVersion;
+  *version = sim_nccl_version;
   return kSuccess;
 }
 
 const char* ncclGetErrorString(Result result) {
   switch (result) {
+    case kSuccess:
+      return "no error";
     case kCudaError:
       return "unhandled cuda error";
+    case kInternalError:
+      return "internal error";
     case kInvalidArgument:
       return "invalid argument";
     case kInvalidUsage:
       return "invalid usage";
     case kRemoteError:
       return "remote process exited or there was a network error";
+    case kInProgress:
+      return "NCCL operation in progress";
     default:
       return "unhandled system error";
   }
@@ -49,15 +38,32 @@ const char* ncclGetErrorString(Result result) {
 
 const char* ncclGetLastError(Communicator*) { return ""; }
 
-Result ncclGetUniqueId(char* id) {
-  std::memset(id, 0, kUniqueIdBytes);
-  return getrandom(id, sizeof(uint64_t), 0) == sizeof(uint64_t) ? kSuccess : kSystemError;
+Result ncclGetUniqueId(UniqueId* id) {
+  *id = {};
+  return getrandom(&id->number, sizeof id->number, 0) == sizeof id->number ? kSuccess : kSystemError;
 }
 
-Result ncclCommInitRankScalable(Communicator** made, int size, int rank, int, const uint64_t* id, Config* config) {
-  if (config && config->magic != kConfigMagic) return kInvalidArgument;
-  *made = new Communicator(size, rank, !config || config->blocking != 0);
-  return (*made)->connect(*id);
+Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, const Config* config) {
+  if (rank < 0 || rank >= size || (config && config->magic != kConfigMagic)) return kInvalidArgument;
+  Config chosen = config ? *config : Config();
+  auto is_refused = [](int ctas) { return ctas != kNotSet && ctas <= 0; };
+  if (is_refused(chosen.min_ctas) || is_refused(chosen.max_ctas)) return kInvalidArgument;
+  if (chosen.max_ctas != kNotSet && chosen.min_ctas > chosen.max_ctas) return kInvalidArgument;
+  *made = new Communicator(id.number, size, rank, chosen);
+  return (*made)->initialize();
+}
+
+Result ncclCommInitRank(Communicator** made, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(made, size, id, rank, nullptr);
+}
+
+Result ncclCommInitRankScalable(Communicator** made, int size, int rank, int, const UniqueId* ids,
+                                const Config* config) {
+  return ncclCommInitRankConfig(made, size, ids[0], rank, config);
+}
+
+Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** made, const Config* config) {
+  return parent->split(color, key, config, made);
 }
 
 Result ncclCommGetAsyncError(Communicator* communicator, Result* state) {
@@ -83,13 +89,24 @@ Result ncclCommCuDevice(Communicator* communicator, int* device) {
   return state == kInProgress ? kInvalidArgument : state;
 }
 
-Result ncclCommDestroy(Communicator* communicator) {
-  delete communicator;
+// Registering memory only saves NCCL a copy.
+Result ncclCommRegister(Communicator*, void* start, size_t, void** handle) {
+  *handle = start;
+  return kSuccess;
+}
+
+Result ncclCommDeregister(Communicator*, void*) { return kSuccess; }
+
+Result ncclCommFinalize(Communicator* communicator) { return communicator ? communicator->finalize() : kSuccess; }
+Result ncclCommDestroy(Communicator* communicator) { return communicator ? communicator->destroy() : kSuccess; }
+
+Result ncclCommRevoke(Communicator* communicator, int) {
+  if (communicator) communicator->revoke();
   return kSuccess;
 }
 
 Result ncclCommAbort(Communicator* communicator) {
-  communicator->abort();
-  return ncclCommDestroy(communicator);
+  if (communicator) communicator->abort();
+  return kSuccess;
 }
 }

@@ -3,18 +3,12 @@
 import importlib.util
 import sys
 
-_AFTER = {
-    "torch": "simulated_cuda",
-    "cuda.bindings.driver": "simulated_bindings",
-    "nccl.core.communicator": "simulated_nccl",
-}
-
 
 class ImportHook:
-    """Imports each of our modules right after the one that it changes, and so costs other processes nothing."""
+    """Imports `simulated_torch` right after torch, and so costs other processes nothing."""
 
     def find_spec(self, name, path=None, target=None):
-        if name not in _AFTER:
+        if name != "torch":
             return None
         sys.meta_path.remove(self)
         try:
@@ -25,7 +19,7 @@ class ImportHook:
 
         def load_both(module):
             load(module)
-            importlib.import_module(_AFTER[name])
+            importlib.import_module("simulated_torch")
 
         spec.loader.exec_module = load_both
         return spec

@@ -1,0 +1,11 @@
+"""Gives torch the operators and the profiler of the simulated GPU. All else in `torch.cuda` is torch's own."""
+
+import ctypes
+
+import torch
+from simulated_profiler import Profile
+
+_aten = ctypes.CDLL("libsim_aten.so")
+_aten.sim_replace_operators()
+torch.cuda._lazy_call(_aten.sim_follow_allocator)
+torch.profiler.profile = Profile
