@@ -63,7 +63,9 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
     part = checkpoint / f"rank-{rank}"
-    dcp.save(entries, checkpoint_id=part, planner=PiecePlanner(), no_dist=True)
+    # To copy ahead, torch would wait for this thread's GPU. That is GPU 0, on which every rank would get a context.
+    writer = dcp.FileSystemWriter(part, per_thread_copy_ahead=0)
+    dcp.save(entries, storage_writer=writer, planner=PiecePlanner(), no_dist=True)
     (part / _CHECKSUMS).write_text(json.dumps(checksums(checkpoint, part.glob("*.distcp"))))
     sync(part)
 
