@@ -63,6 +63,7 @@ def test_a_finding_fails_the_test_that_caused_it_and_no_other(tmp_path):
         "    x = torch.zeros(4, device='cuda')\n"
         "    with torch.cuda.stream(torch.cuda.Stream()):\n"
         "        x.add_(1)\n"
+        "    torch.cuda.synchronize()\n"
         "def test_sound():\n"
         "    assert torch.ones(4, device='cuda').sum() == 4\n"
     )
