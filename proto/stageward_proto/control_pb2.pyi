@@ -618,7 +618,7 @@ class Place(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ...) -> None: ...
 
 class CommOp(_message.Message):
-    __slots__ = ("kind", "state", "group", "name", "number", "peer", "tag", "shape", "bytes", "waited", "connecting")
+    __slots__ = ("kind", "state", "group", "name", "number", "peer", "tag", "shape", "bytes", "waited", "connecting", "on_gpu", "in_batch", "may_be_queued")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COLLECTIVE: _ClassVar[CommOp.Kind]
@@ -632,9 +632,11 @@ class CommOp(_message.Message):
         DONE: _ClassVar[CommOp.State]
         PENDING: _ClassVar[CommOp.State]
         QUEUED: _ClassVar[CommOp.State]
+        HELD: _ClassVar[CommOp.State]
     DONE: CommOp.State
     PENDING: CommOp.State
     QUEUED: CommOp.State
+    HELD: CommOp.State
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -646,6 +648,9 @@ class CommOp(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     WAITED_FIELD_NUMBER: _ClassVar[int]
     CONNECTING_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    IN_BATCH_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_QUEUED_FIELD_NUMBER: _ClassVar[int]
     kind: CommOp.Kind
     state: CommOp.State
     group: str
@@ -657,17 +662,20 @@ class CommOp(_message.Message):
     bytes: int
     waited: bool
     connecting: bool
-    def __init__(self, kind: _Optional[_Union[CommOp.Kind, str]] = ..., state: _Optional[_Union[CommOp.State, str]] = ..., group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., shape: _Optional[str] = ..., bytes: _Optional[int] = ..., waited: bool = ..., connecting: bool = ...) -> None: ...
+    on_gpu: bool
+    in_batch: bool
+    may_be_queued: bool
+    def __init__(self, kind: _Optional[_Union[CommOp.Kind, str]] = ..., state: _Optional[_Union[CommOp.State, str]] = ..., group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., shape: _Optional[str] = ..., bytes: _Optional[int] = ..., waited: bool = ..., connecting: bool = ..., on_gpu: bool = ..., in_batch: bool = ..., may_be_queued: bool = ...) -> None: ...
 
 class CommGroup(_message.Message):
-    __slots__ = ("title", "members", "members_unknown")
+    __slots__ = ("title", "members", "is_unknown")
     TITLE_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
-    MEMBERS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    IS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     title: str
     members: _containers.RepeatedScalarFieldContainer[int]
-    members_unknown: bool
-    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., members_unknown: bool = ...) -> None: ...
+    is_unknown: bool
+    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., is_unknown: bool = ...) -> None: ...
 
 class Trouble(_message.Message):
     __slots__ = ("kind", "text", "mended")

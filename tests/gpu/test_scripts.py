@@ -1,25 +1,114 @@
-"""Plain scripts on torch.distributed's own NCCL back end, which the simulated GPU does not have."""
+"""Plain scripts on torch's own NCCL back end: each hang gets its cause, and a healthy script gets nothing."""
+
+import json
 
 import pytest
-import torch.distributed as dist
+import torch
 
-from tests.support.scripts import CASES, HANGS, run_script
+from tests.support.harness import ROOT
+from tests.support.processes import stageward
+from tests.support.scripts import CASES, HANGS, assert_named, run_script, script_job
 
-pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
-
+ON_GPU = ROOT / "tests/scripts/on_gpu.py"
 ON_NCCL = {"BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
-KINDS = ("ring_of_sends", "different_collectives", "across_groups", "fewer_batches", "never_arrives")
+BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+HAS_HOOKS = hasattr(torch.distributed.ProcessGroup, "register_pre_hook")
+"""Without them, the watcher cannot mark the streams of the collectives that C++ code issues."""
 
 
-@pytest.mark.parametrize("case", KINDS)
-def test_the_cause_is_named(jobs, case):
-    """The host does not wait where the op is issued, so its line may be a later one than on gloo."""
+def full(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.full, **options)
+
+
+def run_on_gpu(jobs, case, ranks=2, env=(), **timeouts):
+    return run_script(jobs, ON_GPU, case, ranks=ranks, env=ON_NCCL | dict(env), **timeouts)
+
+
+@pytest.mark.parametrize("case", [case if case == "fewer_batches" else full(case) for case in HANGS])
+def test_a_hang_is_named_as_on_gloo(jobs, case):
+    """The host does not wait where the op is issued, so its line may be a later one."""
     ranks, kind, culprit, *_ = HANGS[case]
-    result = run_script(jobs, CASES, case, ranks=ranks, env=ON_NCCL, compute_s=15)
+    limits = {"compute_s": 4} if kind == "stuck_compute" else {}
+    result = run_script(jobs, CASES, case, ranks=ranks, env=ON_NCCL, **limits)
     assert result.culprits == [(kind, culprit, "fail")], result.record["reason"]
     assert {place["file"] for place in result.incidents[0]["places"]} == {str(CASES)}
+    assert result.incidents[0]["stalled_s"] < 6
+    assert result.warnings == []
 
 
+@pytest.mark.parametrize(
+    ("case", "kind", "culprit", "mark"),
+    [
+        ("across_connected_groups", "deadlock", None, "crossed"),
+        ("a_full_launch_queue", "deadlock", None, "queue"),
+        full("sends_that_hold_up_receives", "deadlock", None, "held"),
+        full("a_batch_that_lacks_a_send", "deadlock", None, "batch"),
+        full("fewer_batches_and_a_check_for_nan", "rank_left", 1, "isnan"),
+        full("exits_before_ddp", "rank_left", 1, "ddp"),
+    ],
+)
+def test_a_hang_that_only_a_gpu_has_is_proved_at_the_line_where_the_host_stands(jobs, case, kind, culprit, mark):
+    result = run_on_gpu(jobs, case)
+    assert result.culprits == [(kind, culprit, "fail")], result.record["reason"]
+    assert_named(result.incidents[0], 0, mark, ON_GPU)
+    assert result.incidents[0]["stalled_s"] < 6
+
+
+@pytest.mark.parametrize("case", [full("a_kernel_hangs"), "a_kernel_hangs_under_ddp"])
+def test_a_kernel_that_hangs_is_blamed_on_its_rank_and_not_on_the_network(jobs, case):
+    result = run_on_gpu(jobs, case, compute_s=4, transfer_s=4, startup_s=120)
+    if case.endswith("ddp") and not HAS_HOOKS:
+        assert "a kernel before it may hang instead" in result.incidents[0]["finding"]
+        return
+    assert result.culprits == [("stuck_compute", 1, "fail")], result.record["reason"]
+    assert "is waiting for its own GPU" in result.incidents[0]["finding"]
+
+
+@pytest.mark.full
+def test_a_slow_gpu_is_a_straggler(jobs):
+    id = jobs.client.submit(script_job(ON_GPU, "a_slow_gpu", ranks=3, env=ON_NCCL, device="cuda"))["id"]
+    incidents = jobs.until(id, lambda record: record["incidents"])["incidents"]
+    assert [(each["kind"], each["rank"], each["action"]) for each in incidents] == [("straggler", 1, "none")]
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks", "env"),
+    [
+        ("late_in_a_mesh", 4, {}),
+        full("late_in_a_mesh_with_tensor_ranks", 4, {}),
+        full("late_on_the_host", 2, {}),
+        full("late_on_the_host", 2, BLOCKING, id="blocking_wait"),
+        full("a_barrier_behind_work", 2, {}),
+        full("a_rarely_used_group", 2, {}),
+        full("a_first_all_to_all", 3, {}),
+        full("parts_of_different_sizes", 3, {}),
+        full("small_sends_before_work", 2, {}),
+    ],
+)
+def test_a_healthy_script_meets_no_proof_and_no_transfer_is_called_stuck(jobs, case, ranks, env):
+    result = run_on_gpu(jobs, case, ranks, env, transfer_s=2)
+    assert (result.record["state"], result.incidents, result.warnings) == ("succeeded", [], []), result.record["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["replayed_graphs", "a_backward_that_compiles_late"])
+def test_work_that_leaves_no_entry_is_no_standstill(jobs, case):
+    result = run_on_gpu(jobs, case, compute_s=3, startup_s=120)
+    assert (result.record["state"], result.incidents) == ("succeeded", []), result.record["reason"]
+    assert ["CUDA graph" in warning for warning in result.warnings] == [True] * (case == "replayed_graphs")
+
+
+@pytest.mark.full
 def test_a_warm_restart_can_use_its_gpu(jobs):
     result = run_script(jobs, CASES, "killed", restarts=1, env=ON_NCCL)
     assert (result.record["state"], result.culprits) == ("succeeded", [("rank_died", 1, "restart")])
+
+
+@pytest.mark.processes
+def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    flags = "--json", "--set", "device=cuda", "--nproc-per-node", 3
+    result = stageward("launch", *flags, ROOT / "examples/hangs.py", "nccl")
+    (incident,) = json.loads(result.stdout)["incidents"]
+    assert (result.returncode, incident["kind"], incident["step"]) == (1, "collective_mismatch", 11), result.stderr
+    assert "rank 0 called reduce" in incident["finding"]

@@ -6,8 +6,9 @@ CASES = ROOT / "tests/scripts/cases.py"
 HEALTHY = ROOT / "tests/scripts/healthy.py"
 
 
-def script_job(*command, ranks=2, nodes=1, restarts=0, env=(), watch_only=False, **timeouts):
+def script_job(*command, ranks=2, nodes=1, restarts=0, env=(), watch_only=False, device="auto", **timeouts):
     return {
+        "device": device,
         "script": {
             "command": list(map(str, command)),
             "nodes": nodes,
@@ -21,7 +22,8 @@ def script_job(*command, ranks=2, nodes=1, restarts=0, env=(), watch_only=False,
 
 
 def run_script(jobs, *command, **options):
-    return jobs.finish(jobs.client.submit(script_job(*command, **options))["id"], timeout_s=200)
+    device = "cuda" if dict(options.get("env", ())).get("BACKEND") == "nccl" else "auto"
+    return jobs.finish(jobs.client.submit(script_job(*command, device=device, **options))["id"], timeout_s=200)
 
 
 def marked(mark, file=CASES):

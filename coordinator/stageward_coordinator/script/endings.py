@@ -13,7 +13,7 @@ from stageward_coordinator.diagnosis.verdicts import Diagnosis, describe_exit
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
 from stageward_coordinator.script.time_outs import causes_of_time_out, has_timed_out, silent_nodes
-from stageward_coordinator.script.view import ScriptView, awaited, has_failed, is_gone
+from stageward_coordinator.script.view import ScriptView, awaited, has_failed
 from stageward_proto import control_pb2 as pb
 
 
@@ -29,7 +29,7 @@ def causes_of_echoes(job: ScriptView) -> Iterator[Diagnosis]:
         return
     for view in failed:
         for op in awaited(view):
-            if gone := [each for each in job.absentees(view, op) if is_gone(each, op)]:
+            if gone := job.gone(view, op):
                 yield Diagnosis(rank_left(gone, view, op, view.report.script.ended_s))
     first = failed[0]
     if first.report.script.ended_s < deadlines.SCRIPT_CAUSE_S:

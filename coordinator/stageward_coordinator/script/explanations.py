@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from stageward.topology import name_ranks
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
-from stageward_coordinator.script.view import ScriptView, awaited, has_ended
+from stageward_coordinator.script.view import ScriptView, awaited, has_ended, is_held_up_by_its_gpu
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase
@@ -27,6 +27,10 @@ _ADVICE: dict[IncidentKind, str] = {
     "rank_frozen": "Look for a debugger, or for whatever has sent it SIGSTOP.",
     "node_lost": "Look at that machine and its network.",
 }
+_SLOW_KERNEL = (
+    "Its GPU has not finished the work that was queued before the op, so a kernel hangs or is slow there. Look at "
+    "nvidia-smi and dmesg on that node. With CUDA_LAUNCH_BLOCKING=1, the stack shows the line that launches it."
+)
 _HANGS = ("deadlock", "collective_mismatch", "stuck_transfer", "unexplained_stall")
 _PIPELINING = (
     "This is within a schedule of torch.distributed.pipelining. `stageward plan` reads such a schedule's CSV, and "
@@ -64,7 +68,22 @@ def line_of(view: RankView) -> str:
 
 def work_of(view: RankView) -> str:
     """Words that read well after "is". A script may do anything, so plain work is not called training."""
+    if is_held_up_by_its_gpu(view):
+        return "waiting for its own GPU"
     return "busy" if view.phase is Phase.TRAINING else view.phase
+
+
+def doubts_about(op: pb.CommOp) -> str:
+    """What to add about an op that all have entered and that does not end. Like a suspicion, it has no full stop."""
+    if op.connecting:
+        variable = "NCCL_SOCKET_IFNAME" if op.on_gpu else "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
+        return (
+            f". They are still connecting: check that {variable} names an interface on which the nodes reach each "
+            "other, and that no firewall is between them. NCCL_DEBUG=INFO shows the one that NCCL has chosen"
+        )
+    if op.may_be_queued:
+        return ". This torch does not tell whether their GPUs have come to it, so a kernel before it may hang instead"
+    return ""
 
 
 def in_full(view: RankView, op: pb.CommOp) -> str:
@@ -86,6 +105,8 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     lines = [f"  {name_ranks(ranks)}  {text}" for text, ranks in rows.items()]
     lines[_MOST_LINES:] = ["  and others"] * (len(lines) > _MOST_LINES)
     advice = [_ADVICE[incident.kind]] if incident.kind in _ADVICE else []
+    if incident.kind == "stuck_compute" and is_held_up_by_its_gpu(views[0]):
+        advice = [_SLOW_KERNEL]
     if incident.kind in _HANGS and any(view.report.script.in_schedule for view in views):
         advice.append(_PIPELINING)
     incident.finding = "\n".join([incident.summary, *lines, *advice])
@@ -115,7 +136,7 @@ def _grouped(views: Iterable[RankView], describe: Callable[[RankView], str]) -> 
 
 def _activity(job: ScriptView, view: RankView) -> str:
     script, ops = view.report.script, awaited(view)
-    if view.done or (script.has_left and not has_ended(view)):
+    if view.done or (script.has_left and not (has_ended(view) or ops)):
         return "left"
     if has_ended(view):
         return f"failed in {in_full(view, ops[0])}" if ops else "failed"

@@ -1,6 +1,6 @@
 """Proves that ranks of a script will wait for ever."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from stageward.cycles import first_cycle
 from stageward.topology import name_ranks
@@ -9,7 +9,7 @@ from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.endings import rank_left
 from stageward_coordinator.script.explanations import in_step, incident_about
-from stageward_coordinator.script.view import ScriptView, awaited, is_gone, knows_members, needs_all
+from stageward_coordinator.script.view import ScriptView, awaited, needs_all
 from stageward_proto import control_pb2 as pb
 
 
@@ -18,15 +18,15 @@ def hopeless_waits(job: ScriptView) -> Iterator[Incident]:
     stuck = _stuck_ranks(job)
     for view in stuck.values():
         for op in awaited(view):
-            gone = [each for each in job.absentees(view, op) if is_gone(each, op)]
-            if gone and view.quiet_s > deadlines.SCRIPT_WAIT_S:
+            if (gone := job.gone(view, op)) and view.quiet_s > deadlines.SCRIPT_WAIT_S:
                 yield rank_left(gone, view, op, view.report.script.waiting_s)
 
     def obstacle(view: RankView) -> RankView | None:
-        return next((each for each in job.absentees(view, awaited(view)[0]) if each.rank in stuck), None)
+        return next(_never_coming(job, stuck, view, _blocking(job, view)[0], with_gone=False), None)
 
     if cycle := first_cycle(stuck.values(), obstacle):
-        kinds = {awaited(view)[0].kind for view in cycle}
+        ops = [_blocking(job, view)[0] for view in cycle]
+        kinds = {op.kind for op in ops}
         habits = {pb.CommOp.SEND: "each send before they receive", pb.CommOp.RECEIVE: "each receive before they send"}
         cause = habits.get(kinds.pop(), "") if len(kinds) == 1 else ""
         ranks = sorted(view.rank for view in cycle)
@@ -34,20 +34,39 @@ def hopeless_waits(job: ScriptView) -> Iterator[Incident]:
         text = f"Deadlock{in_step(cycle[0])}: {name_ranks(ranks)} {cause or 'wait for each other'}{order}."
         stalled_s = min(view.report.script.waiting_s for view in cycle)
         incident = incident_about("deadlock", cycle, text, stalled_s, blames=False)
-        incident.waits = [job.wait(a, awaited(a)[0], b) for a, b in zip(cycle, [*cycle[1:], cycle[0]], strict=True)]
+        incident.waits = list(map(job.wait, cycle, ops, [*cycle[1:], cycle[0]]))
         yield incident
 
 
 def _stuck_ranks(job: ScriptView) -> dict[int, RankView]:
     """Begin with all that wait, and drop each that a rank outside them could still release."""
-    stuck = {view.rank: view for view in job.waiters if awaited(view) and not view.report.script.may_act}
+    stuck = {view.rank: view for view in job.waiters if _blocking(job, view) and not view.report.script.may_act}
 
     def is_hopeless(view: RankView, op: pb.CommOp) -> bool:
-        absent = job.absentees(view, op)
-        never_come = (each.rank in stuck or is_gone(each, op) for each in absent)
-        return knows_members(view, op) and bool(absent) and (any(never_come) if needs_all(op) else all(never_come))
+        never_come = _never_coming(job, stuck, view, op, with_gone=True)
+        if needs_all(op):
+            return next(never_come, None) is not None
+        return 0 < len(list(never_come)) == len(job.absentees(view, op))
 
-    while free := [rank for rank, view in stuck.items() if not all(is_hopeless(view, op) for op in awaited(view))]:
+    def is_stuck(view: RankView) -> bool:
+        return all(is_hopeless(view, op) for op in _blocking(job, view))
+
+    while free := [rank for rank, view in stuck.items() if not is_stuck(view)]:
         for rank in free:
             del stuck[rank]
     return stuck
+
+
+def _blocking(job: ScriptView, view: RankView) -> list[pb.CommOp]:
+    """The ops that could let a rank go on. One of a batch that has met its partner cannot, while the rest has not."""
+    return [op for op in awaited(view) if not op.in_batch or job.absentees(view, op)]
+
+
+def _never_coming(
+    job: ScriptView, stuck: Container[int], view: RankView, op: pb.CommOp, *, with_gone: bool
+) -> Iterator[RankView]:
+    """The absentees that are stuck themselves, short of the op, and then perhaps those that have left."""
+    blocked = (each for each in job.absentees(view, op) if each.rank in stuck and not job.is_on_its_way(each, view, op))
+    yield from blocked
+    if with_gone:
+        yield from (each for each in job.gone(view, op) if each.rank not in stuck)

@@ -7,10 +7,12 @@ from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_step, incident_about, line_of
-from stageward_coordinator.script.view import ScriptView, awaited, has_failed, knows_members
+from stageward_coordinator.script.view import ScriptView, awaited, has_failed
 from stageward_proto import control_pb2 as pb
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
+_UNNAMED = ("coalesced", "collective")
+"""What a watcher calls a batch, and an op that is only counted."""
 
 _Entered = list[tuple[RankView, pb.CommOp]]
 
@@ -29,7 +31,7 @@ def mismatches(job: ScriptView) -> Iterator[Incident]:
 
 
 def _in_collective(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Incident]:
-    if not knows_members(view, op):
+    if not job.knows_group(view, op):
         return
     members = job.partners(view, op)
     entered = [
@@ -37,7 +39,7 @@ def _in_collective(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[I
         for member in members
         for other in member.report.script.ops
         if member.current and (other.kind, other.group, other.number) == (op.kind, op.group, op.number)
-        if op.number and other.name != "coalesced" and not other.connecting
+        if op.number and other.name not in _UNNAMED
     ]
     if len(camps := _camps(entered)) < 2:
         return
@@ -59,8 +61,9 @@ def _camps(entered: _Entered) -> list[_Entered]:
     ops = [op for _, op in entered]
     if len({op.name for op in ops}) > 1:
         keys: list[object] = [op.name for op in ops]
-    elif len({op.bytes for op in ops}) > 1 and ops[0].name in _SAME_SIZE:
-        keys = [op.bytes for op in ops]
+    elif len({op.bytes for op in ops if op.bytes}) > 1 and ops[0].name in _SAME_SIZE:
+        entered = [(view, op) for view, op in entered if op.bytes]  # The size of one that connects may not be known.
+        keys = [op.bytes for _, op in entered]
     else:
         entered = [(view, op) for view, op in entered if op.HasField("peer")]
         keys = [op.peer for _, op in entered]
@@ -82,7 +85,7 @@ def _in_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Inc
 
     Receives from any rank and very large tags blur the numbers, so both ends have to be held up, or one to have failed.
     """
-    if not op.HasField("peer") or not (peer := job.ranks[op.peer]).current:
+    if not (op.HasField("peer") and job.knows_group(view, op)) or not (peer := job.ranks[op.peer]).current:
         return
     for far in peer.report.script.ops:
         if far.kind in (op.kind, pb.CommOp.COLLECTIVE) or not far.HasField("peer"):

@@ -11,7 +11,7 @@ from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.explanations import who
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import IncidentKind
-from stageward_coordinator.script.explanations import in_full, line_of, work_of
+from stageward_coordinator.script.explanations import doubts_about, in_full, line_of, work_of
 from stageward_coordinator.script.view import ScriptView, at_work_s, awaited, has_ended
 from stageward_proto import control_pb2 as pb
 
@@ -85,11 +85,15 @@ def stuck_transfers(job: ScriptView) -> Iterator[Suspicion]:
         if not ops or view.report.script.may_act:
             continue
         op = ops[0]
-        if (op.group, op.number) in judged or any(job.absentees(view, each) for each in ops):
+        if (op.group, op.number) in judged:
+            continue
+        if any(job.absentees(view, each) or not job.knows_group(view, each) for each in ops):
             continue
         if op.kind == pb.CommOp.COLLECTIVE:
             judged.add((op.group, op.number))
-        yield _stuck_transfer(job, view, op)
+        # A rank learns late that an op on its GPU has finished, so one whose partner is at work again proves little.
+        if not op.on_gpu or all(map(awaited, job.partners(view, op))):
+            yield _stuck_transfer(job, view, op)
 
 
 def standstills(job: ScriptView) -> Iterator[Suspicion]:
@@ -155,6 +159,7 @@ def _stuck_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Suspicion
     text += f"{seconds:.1f} s"
     if down := sorted(pair for pair, state in job.links.items() if state and not state.up):
         text += f", while node {down[0][0]} cannot reach node {down[0][1]}"
+    text += doubts_about(op)
     allowance_s = deadlines.size_allowance_s(op.bytes, view.report) + deadlines.PER_MEMBER_S * len(ends)
     key = "startup_s" if op.connecting else "transfer_s"
     limit_s = job.timeouts.startup_s if op.connecting else job.timeouts.transfer_s + allowance_s

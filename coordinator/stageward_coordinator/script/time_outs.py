@@ -76,7 +76,7 @@ def causes_of_time_out(job: ScriptView, waiter: RankView) -> Iterator[Diagnosis]
     ends = job.partners(waiter, ops[0])
     if not all(end.report.script.waiting_s for end in ends):
         return
-    if absent:
+    if absent or not job.knows_group(waiter, ops[0]):
         text = f"Unexplained stall{in_step(waiter)}: {who(waiter)} has waited in {wait} past {_TIME_OUT}."
         yield Diagnosis(incident_about("unexplained_stall", ends, text, stalled_s, blames=False), has_timed_out=True)
     else:

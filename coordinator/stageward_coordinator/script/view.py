@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from stageward.job import Timeouts
 from stageward.script_job import ScriptTimeouts
@@ -22,6 +22,15 @@ _Sequence = tuple[str, int, int | None, int]
 """What ops are numbered within: a group, and a kind of op. For a transfer, the peer and the tag too."""
 
 
+class _Reached(NamedTuple):
+    """How far a rank has got in one sequence of ops. On a GPU, it issues an op some time before it begins it."""
+
+    begun: int = -1
+    issued: int = -1
+    is_computing: bool = False
+    """Whether the next op stands behind nothing but the GPU's own work."""
+
+
 class ScriptView(JobView):
     """Matches the ranks' ops by their numbers.
 
@@ -35,8 +44,8 @@ class ScriptView(JobView):
         limits: dict[str, Any] = {key: seconds or math.inf for key, seconds in given}
         super().__init__(ranks, Timeouts.model_construct(**limits))
         self._given = given
-        self._late_members: dict[tuple[str, int], list[RankView]] = {}
-        self._reached: dict[int, dict[_Sequence, int]] = {}
+        self._late_members: dict[tuple[object, ...], list[RankView]] = {}
+        self._reached: dict[int, dict[_Sequence, _Reached]] = {}
 
     @property
     def is_told_to_stop(self) -> bool:
@@ -97,38 +106,62 @@ class ScriptView(JobView):
         """The ranks that take part in an op, or for a receive from any source, that may."""
         if op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer"):
             return [view, self.ranks[op.peer]]
-        members = view.report.script.groups[op.group].members if op.group in view.report.script.groups else ()
-        return [self.ranks[rank] for rank in members or range(len(self.ranks))]
+        return [self.ranks[rank] for rank in _members(view, op) or range(len(self.ranks))]
+
+    @cached_property
+    def _unknown_groups(self) -> set[str]:
+        described = (view.report.script.groups for view in self.ranks if view.current)
+        return {key for groups in described for key in groups if groups[key].is_unknown}
+
+    def knows_group(self, view: RankView, op: pb.CommOp) -> bool:
+        """Whether the op's members are known, and number their ops alike. No verdict rests on any other."""
+        return op.group in view.report.script.groups and op.group not in self._unknown_groups
 
     def absentees(self, view: RankView, op: pb.CommOp) -> list[RankView]:
-        """The partners that are not known to have entered the op."""
-        if not knows_members(view, op):
-            return [each for each in self.ranks if each is not view]
+        """The partners that are not known to have begun the op."""
+        if not self.knows_group(view, op):
+            return []
         if op.kind == pb.CommOp.COLLECTIVE:
-            if (key := (op.group, op.number)) not in self._late_members:
-                late = [each for each in self.partners(view, op) if self._last(each, _sequence(op)) < op.number]
+            if (key := (op.group, op.number, *_members(view, op))) not in self._late_members:
+                late = [each for each in self.partners(view, op) if self._far_end(each, view, op).begun < op.number]
                 self._late_members[key] = late
             return self._late_members[key]
         others = [each for each in self.partners(view, op) if each is not view]
         return [] if any(self._has_posted(other, view, op) for other in others) else others
 
-    def _has_posted(self, other: RankView, view: RankView, op: pb.CommOp) -> bool:
-        """Whether `other` has issued the far end of a transfer."""
-        if op.kind == pb.CommOp.SEND:
-            takes_any = self._last(other, (op.group, pb.CommOp.RECEIVE, None, op.tag)) > 0
-            return takes_any or self._last(other, (op.group, pb.CommOp.RECEIVE, view.rank, op.tag)) >= op.number
-        received = max(0, self._last(view, (op.group, op.kind, other.rank, op.tag)))
-        wanted = op.number if op.HasField("peer") else received + 1
-        return self._last(other, (op.group, pb.CommOp.SEND, view.rank, op.tag)) >= wanted
+    def is_on_its_way(self, absent: RankView, view: RankView, op: pb.CommOp) -> bool:
+        """Whether an absentee's GPU is at work, with its end of the op in its queue."""
+        far_end = self._far_end(absent, view, op)
+        return far_end.is_computing and far_end.issued >= op.number
 
-    def _last(self, view: RankView, sequence: _Sequence) -> int:
-        """The number of the last op of a sequence that the rank is known to have begun, or else -1."""
+    def gone(self, view: RankView, op: pb.CommOp) -> list[RankView]:
+        """The absentees that have left in good order without issuing the op."""
+        left = (each for each in self.absentees(view, op) if _has_left(each, op))
+        return [each for each in left if self._far_end(each, view, op).issued < op.number or not op.on_gpu]
+
+    def _has_posted(self, other: RankView, view: RankView, op: pb.CommOp) -> bool:
+        """Whether `other` has begun the far end of a transfer."""
+        if op.kind == pb.CommOp.SEND:
+            takes_any = self._reached_in(other, (op.group, pb.CommOp.RECEIVE, None, op.tag)).begun > 0
+            return takes_any or self._far_end(other, view, op).begun >= op.number
+        received = max(0, self._reached_in(view, (op.group, op.kind, other.rank, op.tag)).begun)
+        wanted = op.number if op.HasField("peer") else received + 1
+        return self._far_end(other, view, op).begun >= wanted
+
+    def _far_end(self, other: RankView, view: RankView, op: pb.CommOp) -> _Reached:
+        """How far `other` has got in the sequence that answers an op of `view`'s."""
+        if op.kind == pb.CommOp.COLLECTIVE:
+            return self._reached_in(other, _sequence(op))
+        opposite = pb.CommOp.RECEIVE if op.kind == pb.CommOp.SEND else pb.CommOp.SEND
+        return self._reached_in(other, (op.group, opposite, view.rank, op.tag))
+
+    def _reached_in(self, view: RankView, sequence: _Sequence) -> _Reached:
         if view.rank not in self._reached:
-            reached = self._reached[view.rank] = {}
+            sequences: dict[_Sequence, list[pb.CommOp]] = {}
             for op in view.report.script.ops if view.current else ():
-                number = op.number - (op.state == pb.CommOp.QUEUED)
-                reached[_sequence(op)] = max(number, reached.get(_sequence(op), -1))
-        return self._reached[view.rank].get(sequence, -1)
+                sequences.setdefault(_sequence(op), []).append(op)
+            self._reached[view.rank] = {key: _reached(ops) for key, ops in sequences.items()}
+        return self._reached[view.rank].get(sequence, _Reached())
 
 
 def awaited(view: RankView) -> list[pb.CommOp]:
@@ -136,9 +169,9 @@ def awaited(view: RankView) -> list[pb.CommOp]:
     return [op for op in view.report.script.ops if op.waited]
 
 
-def knows_members(view: RankView, op: pb.CommOp) -> bool:
-    groups = view.report.script.groups
-    return not (op.group in groups and groups[op.group].members_unknown)
+def is_held_up_by_its_gpu(view: RankView) -> bool:
+    """Whether a rank has issued ops that stand behind its GPU's own work, and waits for nobody."""
+    return not awaited(view) and any(op.state == pb.CommOp.QUEUED for op in view.report.script.ops)
 
 
 def needs_all(op: pb.CommOp) -> bool:
@@ -154,12 +187,6 @@ def has_failed(view: RankView) -> bool:
     return has_ended(view) and not view.done
 
 
-def is_gone(view: RankView, op: pb.CommOp) -> bool:
-    """Whether a rank has left in good order, so that it will never enter the op. It may still make new groups."""
-    is_leaving = view.report.script.has_left and view.report.phase_s > deadlines.LINK_ERROR_S and op.number > 0
-    return view.done or (view.fresh and is_leaving and not has_ended(view))
-
-
 def at_work_s(view: RankView) -> float:
     """For how long a rank that waits for nobody has been at one piece of work. Silence means that it holds the GIL.
 
@@ -171,6 +198,26 @@ def at_work_s(view: RankView) -> float:
     if view.waiting_in:
         return 0.0 if view.fresh else view.state.silent_s
     return (script.working_s if view.phase is Phase.TRAINING else script.motionless_s) + view.state.silent_s
+
+
+def _has_left(view: RankView, op: pb.CommOp) -> bool:
+    """Whether a rank has left in good order, so that it will never enter the op. It may still make new groups."""
+    is_leaving = view.report.script.has_left and view.report.phase_s > deadlines.LINK_ERROR_S and op.number > 0
+    return view.done or (view.fresh and is_leaving and not has_ended(view))
+
+
+def _members(view: RankView, op: pb.CommOp) -> Sequence[int]:
+    groups = view.report.script.groups
+    return groups[op.group].members if op.group in groups else ()
+
+
+def _reached(ops: Sequence[pb.CommOp]) -> _Reached:
+    issued = max(op.number for op in ops)
+    not_begun = [op for op in ops if op.state in (pb.CommOp.QUEUED, pb.CommOp.HELD)]
+    if not not_begun:
+        return _Reached(issued, issued)
+    first = min(not_begun, key=lambda op: op.number)
+    return _Reached(first.number - 1, issued, is_computing=first.state == pb.CommOp.QUEUED)
 
 
 def _sequence(op: pb.CommOp) -> _Sequence:

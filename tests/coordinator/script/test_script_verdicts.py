@@ -41,7 +41,8 @@ def test_an_op_that_a_gpu_has_only_queued_has_not_arrived():
     def entered(first, second, state):
         return rank(collective(group=first), collective(group=second, state=state, waited=False))
 
-    assert verdict(entered("a", "b", Op.QUEUED), entered("b", "a", Op.QUEUED)) == ("deadlock", None)
+    assert verdict(entered("a", "b", Op.HELD), entered("b", "a", Op.HELD)) == ("deadlock", None)
+    assert verdict(entered("a", "b", Op.HELD), entered("b", "a", Op.QUEUED)) is None
     assert verdict(entered("a", "b", Op.PENDING), entered("b", "a", Op.PENDING)) is None
 
 

@@ -1,38 +1,41 @@
 """Notes what the script asks of its process groups, by wrapping their methods and `Work.wait`.
 
-This is the only part of the watcher that runs on the script's own threads, so it does as little as it can. It never
-changes a call's arguments, result or error.
+This is the only part of the watcher that runs on the script's own threads with each op, so it does as little as it
+can. It never changes a call's arguments, result or error.
 """
 
-import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import wraps
 from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stageward_worker.script.watcher.frames import Stack, stack_from
-from stageward_worker.script.watcher.time_outs import time_out_s
+from stageward_worker.script.watcher.groups import Group, Groups
+from stageward_worker.script.watcher.marks import Mark, Marks
+from stageward_worker.script.watcher.patching import hide_from_dynamo, replace
+
+BATCH, SPLIT = "_end_coalescing", "split_group"
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
 _COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier", "monitored_barrier"),
-    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced", "all_gather_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced", "reduce_scatter_single"),
-    *("alltoall", "alltoall_base", "all_to_all_single", "_end_coalescing"),
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "scatter", "barrier", "monitored_barrier"),
+    *("gather", "gather_single", "gather_into_tensor", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
+    *("all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
 )
 """Not every release of torch has them all."""
 _TAGS = 1024
 """Tags that differ by a multiple of this are counted together, or a new tag in each step would fill the memory."""
 _KEPT_ON_GPU = 2000
-_LETTING_GO_S = 0.05
+_HOOK_ID = 0x53544757
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
     """One call of a group's method. A transfer has a number, its place in its channel."""
 
@@ -44,10 +47,23 @@ class Call:
     number: int = 0
     form: tuple[Any, Any, int] | None = None
     """A transfer's dtype, shape and bytes."""
-    on_gpu: bool = False
     is_issued: bool = False
     has_time_out: bool = False
     """Whether it has one of its own, in place of its group's."""
+    is_async: bool = True
+
+    # The rest is for ops on a GPU, whose calls return at once.
+    on_gpu: bool = False
+    began_ns: int = 0
+    returned_ns: int = 0
+    start: Mark | None = None
+    """Where its stream comes to the op."""
+    end: Mark | None = None
+    """Where a stream has waited for the op."""
+    is_needed: bool = False
+    """Whether a stream has been told to wait for the op, or may have been."""
+    batch: "Call | None" = None
+    """The call that launches it together with others."""
 
 
 _Channel = tuple[str, bool, str, int | None, int]
@@ -56,43 +72,71 @@ _Channel = tuple[str, bool, str, int | None, int]
 class Calls:
     """What has been called so far, and what each thread is inside of. Any thread may write, and the reporter reads."""
 
-    def __init__(self, on_default_group: Callable[[int, int], None]) -> None:
-        """`on_default_group` gets this process's rank and the group's size, whenever that group is made."""
-        self._on_default_group = on_default_group
-        self.timeout_s = 0.0
-        """The time-out with which the default group was made."""
-        self.handed_over: set[str] = set()
-        """The groups of which the script has taken a future. That may have a callback, which could communicate."""
+    def __init__(self, groups: Groups) -> None:
+        self.groups, self.marks = groups, Marks()
+        self._torch: Any = None
         self.count = 0
         """Grows whenever a call or a wait begins or ends."""
         self.inside: dict[int, Call] = {}
         self.unwaited: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()
         """The works that the script still holds, and has not yet waited for."""
+        self.handed_over: set[str] = set()
+        """The groups of which the script has taken a future. That may have a callback, which could communicate."""
         self.last: dict[_Channel, Call] = {}
         self.on_gpu: dict[str, deque[Call]] = defaultdict(lambda: deque(maxlen=_KEPT_ON_GPU))
-        """Each group's recent NCCL transfers. They return at once, and only Flight Recorder knows how far each is."""
+        """Each group's recent calls for a GPU."""
+        self.newest_on_gpu: Call | None = None
+        self.sees_all = False
+        """Whether those include the calls that C++ code makes."""
         self.failed: tuple[Call, str, int] | None = None
         """The last call to have raised, its error, and the count just after."""
-        self.generation, self.generation_ns = 0, 0
-        """How often the default group has been made, and when it last was. Each time, the names of groups repeat."""
-        self.has_left = False
-        self.left_at: Stack = ()
-        """Where the script has destroyed its groups, or has called `sys.exit`."""
-        self.groups: dict[str, tuple[list[int], str]] = {}
-        """The global ranks and the description of each group that this rank has been a member of."""
+        self._open_batches: dict[str, Call] = {}
+        self._hooked: dict[int, Call] = {}
 
     def install(self, torch: Any) -> None:
-        c10d = torch.distributed.distributed_c10d
+        self._torch = torch
         group, work = torch._C._distributed_c10d.ProcessGroup, torch._C._distributed_c10d.Work
         for name in _TRANSFERS:
-            _replace(torch, group, name, self._issuing(getattr(group, name), name, self._transfer))
+            replace(torch, group, name, self._issuing(getattr(group, name), name, self._transfer))
         for name in filter(group.__dict__.__contains__, _COLLECTIVES):
-            _replace(torch, group, name, self._issuing(getattr(group, name), name, _collective))
-        _replace(torch, work, "wait", self._waiting(work.wait))
-        _replace(torch, work, "get_future", self._handing_over(work.get_future))
-        _replace(torch, c10d, "_update_default_pg", self._starting_or_ending(c10d._update_default_pg))
-        _replace(torch, c10d, "_new_process_group_helper", self._making_group(c10d._new_process_group_helper))
-        _replace(torch, sys, "exit", self._exiting(sys.exit))
+            replace(torch, group, name, self._issuing(getattr(group, name), name, self._collective))
+        replace(torch, group, "_start_coalescing", self._opening_batch(group._start_coalescing))
+        replace(torch, group, BATCH, self._issuing(getattr(group, BATCH), BATCH, self._batch))
+        replace(torch, group, SPLIT, self._splitting(getattr(group, SPLIT)))
+        replace(torch, work, "wait", self._waiting(work.wait))
+        replace(torch, work, "get_future", self._handing_over(work.get_future))
+
+    def forget(self) -> None:
+        """The groups have been made anew."""
+        for calls in (self.last, self.on_gpu, self.unwaited, self.handed_over, self._open_batches):
+            calls.clear()
+        self.newest_on_gpu = None
+
+    def follow_on_gpu(self, group: Group) -> None:
+        self.marks.prepare(self._torch)
+        if hasattr(process_group := group.process_group(), "register_pre_hook"):
+            self._hook(process_group)
+            self.sees_all = True
+
+    def _hook(self, process_group: Any) -> None:
+        """See the collectives that C++ code issues too, such as DDP's. Torch has these hooks from 2.15."""
+        name, calls = process_group.group_name, self
+
+        def before(op: Any) -> None:
+            thread = get_ident()
+            if thread not in calls.inside and _is_on_gpu(op.input_tensors or op.output_tensors):
+                call = Call(name, op.name.name.lower(), is_async=op.async_op, on_gpu=True, is_needed=True)
+                calls._begin_on_gpu(call)
+                calls._hooked[thread] = call
+
+        def after(op: Any) -> None:
+            if call := calls._hooked.pop(get_ident(), None):
+                calls._end_on_gpu(call)
+
+        for function in (before, after):
+            hide_from_dynamo(self._torch, function)
+        process_group.register_pre_hook(_HOOK_ID, before)
+        process_group.register_post_hook(_HOOK_ID, after)
 
     def _issuing(self, method: Any, name: str, describe: Callable[..., Call]) -> Callable[..., Any]:
         calls = self
@@ -102,7 +146,12 @@ class Calls:
                 call = describe(self, name, *args, **kwargs)
             except Exception:
                 return method(self, *args, **kwargs)  # The arguments are wrong, and torch says how.
+            if call.on_gpu:
+                calls._begin_on_gpu(call)
             work = calls._within(call, method, self, args, kwargs)
+            if call.on_gpu:
+                call.is_async &= work is not None
+                calls._end_on_gpu(call)
             call.is_issued = True
             if work is not None:
                 calls.unwaited[work] = call
@@ -114,15 +163,29 @@ class Calls:
         *peer, tag = (*args, *(kwargs[key] for key in ("dstRank", "srcRank", "tag") if key in kwargs))
         tensor = tensors[0]
         call = Call(group.group_name, "send" if name == "send" else "recv", peer[0] if peer else None)
-        call.on_gpu = tensor.is_cuda
-        call.tag, call.form = (
-            0 if call.on_gpu else tag,
-            (tensor.dtype, tensor.shape, tensor.nbytes),
-        )  # NCCL has no tags.
+        call.on_gpu = tensor.is_cuda and self._serves_gpu(call.group)
+        call.tag = 0 if call.on_gpu else tag  # NCCL has no tags.
+        call.form = tensor.dtype, tensor.shape, tensor.nbytes
         self._count_in(call)
-        if call.on_gpu:
-            self.on_gpu[call.group].append(call)
         return call
+
+    def _collective(self, group: Any, name: str, *args: Any, **kwargs: Any) -> Call:
+        last = args[-1] if args else None
+        options = kwargs.get("opts", last)
+        timeout = kwargs.get("timeout") or getattr(options, "timeout", last)
+        call = Call(group.group_name, name, getattr(options, "rootRank", None))
+        call.has_time_out = isinstance(timeout, timedelta) and timeout > timedelta(0)
+        if self._serves_gpu(call.group):
+            call.on_gpu = _is_barrier_on_gpu(options) if name == "barrier" else _is_on_gpu([*args, *kwargs.values()])
+            call.is_async = getattr(options, "asyncOp", True)
+        return call
+
+    def _batch(self, group: Any, name: str, *args: Any, **kwargs: Any) -> Call:
+        return self._open_batches.pop(group.group_name, None) or Call(group.group_name, name)
+
+    def _serves_gpu(self, name: str) -> bool:
+        group = self.groups.known.get(name)
+        return bool(group and group.gpu_backend)
 
     def _count_in(self, call: Call) -> None:
         if call.peer is None:
@@ -132,13 +195,58 @@ class Calls:
         call.number = last.number + 1 if (last := self.last.get(channel)) else 1
         self.last[channel] = call
 
+    def _begin_on_gpu(self, call: Call) -> None:
+        call.batch = self._open_batches.get(call.group)
+        if call.batch:
+            call.batch.on_gpu = True
+        else:
+            call.start = self.marks.place()
+        if not call.start and self.marks.is_capturing() and (group := self.groups.known.get(call.group)):
+            group.is_in_graph = True
+        call.began_ns = time.time_ns()
+        self.on_gpu[call.group].append(call)
+        self.newest_on_gpu = call
+
+    def _end_on_gpu(self, call: Call) -> None:
+        call.returned_ns, call.is_issued = time.time_ns(), True
+        if not (call.is_async or call.batch):
+            call.is_needed = True
+            call.end = self.marks.place(ends_wait=True)
+
+    def _opening_batch(self, method: Any) -> Callable[..., Any]:
+        calls = self
+
+        def start_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = method(self, *args, **kwargs)
+            calls._open_batches[self.group_name] = Call(self.group_name, BATCH)
+            return result
+
+        return start_coalescing
+
+    def _splitting(self, method: Any) -> Callable[..., Any]:
+        calls = self
+
+        def split_group(self: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+            call = Call(self.group_name, SPLIT)
+            if parent := calls.groups.known.get(call.group):
+                parent.splits += 1
+            child = calls._within(call, method, self, (ranks, *args), kwargs)
+            calls.groups.note_split(call.group, child, ranks)
+            return child
+
+        return split_group
+
     def _waiting(self, method: Any) -> Callable[..., Any]:
         calls = self
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
             call = calls.unwaited.pop(self, None) or Call("", "wait", is_issued=True)
             call.has_time_out |= any((*args, *kwargs.values()))
+            call.is_needed = True
+            is_marked = call.on_gpu and not (call.end or call.batch) and calls.marks.place()
             result = calls._within(call, method, self, args, kwargs)
+            if is_marked:
+                call.end = calls.marks.place(ends_wait=True)
             if call.method == "recv" and call.peer is None:
                 call.peer = self._source_rank()
                 calls._count_in(call)
@@ -152,7 +260,9 @@ class Calls:
         def get_future(self: Any) -> Any:
             future = method(self)
             if call := calls.unwaited.pop(self, None):
-                calls.handed_over.add(call.group)
+                call.is_needed = True
+                if not call.on_gpu:  # On a GPU, a future's callbacks run at once.
+                    calls.handed_over.add(call.group)
             return future
 
         return get_future
@@ -165,71 +275,23 @@ class Calls:
             return method(owner, *args, **kwargs)
         except Exception as error:
             self.failed = call, str(error), self.count + 1
+            call.returned_ns = call.returned_ns or time.time_ns()
             raise
         finally:
             self.inside.pop(thread, None)
             self.count += 1
-
-    def _starting_or_ending(self, update: Callable[[Any], None]) -> Callable[..., Any]:
-        def update_default_pg(group: Any) -> None:
-            update(group)
-            self.count += 1
-            self.has_left = group is None
-            self.left_at = stack_from(sys._getframe()) if group is None else ()
-            if group is None:
-                # gloo's threads need the GIL to free their last tensors. If DDP is dropped first, it joins them while
-                # it holds the GIL, and the process hangs.
-                time.sleep(_LETTING_GO_S)
-                return
-            self._on_default_group(group.rank(), group.size())
-            self.timeout_s = time_out_s(group)
-            self.generation, self.generation_ns = self.generation + 1, time.time_ns()
-            self.groups = {group.group_name: (list(range(group.size())), "")}
-            self.last.clear()
-            self.on_gpu.clear()
-            self.unwaited.clear()
-            self.handed_over.clear()
-
-        return update_default_pg
-
-    def _exiting(self, exit: Callable[..., None]) -> Callable[..., None]:
-        def note_and_exit(*code: object) -> None:
-            self.left_at = stack_from(sys._getframe())
-            exit(*code)
-
-        return note_and_exit
-
-    def _making_group(self, make: Callable[..., Any]) -> Callable[..., Any]:
-        def new_process_group_helper(size: Any, rank: Any, members: Any, *args: Any, **kwargs: Any) -> Any:
-            made = make(size, rank, members, *args, **kwargs)
-            self.count += 1
-            if members and hasattr(group := made[0], "group_name"):
-                self.groups[group.group_name] = list(members), group.group_desc
-            return made
-
-        return new_process_group_helper
 
 
 def tag_counted(tag: int) -> int:
     return tag % _TAGS
 
 
-def _collective(group: Any, name: str, *args: Any, **kwargs: Any) -> Call:
-    options = args[-1] if args else None
-    timeout = kwargs.get("timeout") or getattr(kwargs.get("opts", options), "timeout", options)
-    has_time_out = isinstance(timeout, timedelta) and timeout > timedelta(0)
-    return Call(group.group_name, name, getattr(options, "rootRank", None), has_time_out=has_time_out)
+def _is_on_gpu(tensors: Any) -> bool:
+    """Whether the first tensor is, within these lists."""
+    if isinstance(tensors, list | tuple):
+        return _is_on_gpu(next((each for each in tensors if not isinstance(each, list) or each), None))
+    return bool(getattr(tensors, "is_cuda", False))
 
 
-def _replace(torch: Any, owner: Any, name: str, wrapper: Any) -> None:
-    """pybind takes a Python method for an override, unless it is called from a function of that very name."""
-    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    hide_from_dynamo(torch, wrapper)
-    setattr(owner, name, wraps(getattr(owner, name))(wrapper))
-
-
-def hide_from_dynamo(torch: Any, function: Any) -> None:
-    """Otherwise `torch.compile` would try to compile it, if it is called between two graphs."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+def _is_barrier_on_gpu(options: Any) -> bool:
+    return getattr(getattr(options, "device", None), "type", "cuda") == "cuda"

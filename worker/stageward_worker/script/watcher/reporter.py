@@ -17,10 +17,12 @@ from functools import partial
 from stageward_worker.entry_points import STEP_MARKER_SUFFIX
 from stageward_worker.script.watcher import endings, nesting
 from stageward_worker.script.watcher.calls import Calls
-from stageward_worker.script.watcher.flight import FlightRecorder
+from stageward_worker.script.watcher.details import Report
+from stageward_worker.script.watcher.graphs import Graphs
+from stageward_worker.script.watcher.groups import Group, Groups
 from stageward_worker.script.watcher.imports import Imports
 from stageward_worker.script.watcher.notices import send_notice
-from stageward_worker.script.watcher.observer import RankObserver, Report
+from stageward_worker.script.watcher.observer import RankObserver
 from stageward_worker.script.watcher.steps import Steps
 
 _INTERVAL_S = (0.15, 0.3)
@@ -34,8 +36,10 @@ class Watcher:
 
     def __init__(self, address: str) -> None:
         self._address, self._pid = address, os.getpid()
-        self._calls, self._steps, self._imports = Calls(self._check_place), Steps(), Imports(self._tell_path)
-        self._observer = RankObserver(self._calls, self._steps)
+        self._groups = Groups(self._begin_generation, self._follow_on_gpu)
+        self._calls, self._graphs = Calls(self._groups), Graphs(self._groups)
+        self._steps, self._imports = Steps(), Imports(self._tell_path)
+        self._observer = RankObserver(self._calls, self._steps, self._graphs)
         self._agent: socket.socket | None = None
         self._lock = threading.RLock()
         self._is_over = self._is_asked = False
@@ -55,16 +59,14 @@ class Watcher:
         torch = sys.modules["torch"]
         try:
             if self._is_spawned:  # It is usually a loader's worker, and matters only if it makes a process group.
-                self._calls.install(torch)
+                self._groups.install(torch)
                 return
             if not self._agent:
                 self.start()
             if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
                 raise ValueError("Flight Recorder is turned off")
-            if torch.distributed.is_nccl_available():
-                os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")  # It tells a started op from a queued one.
-            self._observer.flight = FlightRecorder(torch)
-            self._calls.install(torch)
+            for part in (self._observer.recorders, self._calls, self._groups, self._graphs):
+                part.install(torch)
             self._steps.install(torch, self._address + STEP_MARKER_SUFFIX)
             endings.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
@@ -74,7 +76,17 @@ class Watcher:
     def _is_spawned(self) -> bool:
         return "--multiprocessing-fork" in sys.orig_argv or os.getpid() != self._pid
 
-    def _check_place(self, rank: int, size: int) -> None:
+    def _follow_on_gpu(self, group: Group) -> None:
+        if self._is_spawned or self._is_over:
+            return
+        try:
+            self._observer.recorders.add(group.gpu_backend)
+            self._calls.follow_on_gpu(group)
+        except Exception as error:
+            self._give_up(error)
+
+    def _begin_generation(self, rank: int, size: int) -> None:
+        self._calls.forget()
         if self._is_spawned or not nesting.is_in_place(rank, size):
             if nesting.is_ranks_own_process():
                 self._give_up(ValueError(f"its process group makes it rank {rank} of {size}, unlike RANK"))
@@ -139,8 +151,8 @@ class Watcher:
                 "parent": os.getppid(),
                 "is_last": self._is_over,
                 "is_saving": is_saving,
-                "has_group": bool(self._calls.generation),
-                "has_torch": bool(self._observer.flight),
+                "has_group": bool(self._groups.generation),
+                "has_torch": bool(self._observer.recorders.readers),
                 "needs_cold_start": self._imports.needs_cold_start,
                 "modules": self._imports.news(),
             }

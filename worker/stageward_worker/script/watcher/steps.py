@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from stageward_worker.script.watcher.calls import hide_from_dynamo
+from stageward_worker.script.watcher.patching import hide_from_dynamo
 
 
 class Steps:

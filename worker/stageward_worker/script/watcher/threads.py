@@ -3,17 +3,21 @@
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import FrameType, FunctionType
 
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.frames import Stack, in_torch, is_pythons, is_users, stack_from
-from stageward_worker.script.watcher.ops import Op
+from stageward_worker.script.watcher.groups import DEFAULT_GROUP
+from stageward_worker.script.watcher.ops import Op, State
 from stageward_worker.script.watcher.waits import ThreadState
 
 _ASLEEP_SHARE = 0.02
+_MOMENT_S = 0.003
 _JOINS = ("_wait_for_tstate_lock", "join", "_shutdown", "result")
 _EVENT_LOOPS = ("/asyncio/base_events.py", "/sched.py", "/socketserver.py")
 _MAKE_GROUPS = ("init_process_group", "_new_process_group_helper")
+_JOINING = Op(DEFAULT_GROUP, "", "new_group", state=State.PENDING, connecting=True)
 
 
 class Threads:
@@ -30,7 +34,9 @@ class Threads:
         found = []
         for ident in dict.fromkeys([main.ident or 0, *(frames if at_all else ())]):
             thread, stack = known.get(ident), stack_from(frame := frames.get(ident))
-            if not (thread is main or isinstance(thread, threading.Timer) or _may_communicate(frame, stack)):
+            if thread is not main and not stack:
+                continue
+            if not (thread is main or _works_for_the_script(thread) or _may_communicate(frame, stack)):
                 continue
             seen[ident] = _, used_s, now = stack, _processor_s(thread), time.monotonic()
             before, before_s, then = self._seen.get(ident, ((), used_s, 0.0))
@@ -47,20 +53,35 @@ class Threads:
         self._seen = seen
         return found
 
+    def is_main_standing(self) -> bool:
+        """Whether the main thread stays at one instruction for a moment, as it does when it waits for its GPU."""
+
+        def stack() -> Stack:
+            return stack_from(sys._current_frames().get(threading.main_thread().ident or 0))
+
+        before = self._calls.count, stack()
+        time.sleep(_MOMENT_S)
+        return before == (self._calls.count, stack())
+
     def _joining(self, frame: FrameType | None) -> Op | None:
         """Making a group waits for all its members. That is the group's op number 0."""
-        calls, members, name = self._calls, [], None
-        op = {"state": "PENDING", "connecting": True}
+        groups, op = self._calls.groups, None
         while frame:
             if frame.f_code.co_filename.startswith("<frozen importlib"):
                 return None
             if in_torch(frame.f_code.co_filename) and frame.f_code.co_name in _MAKE_GROUPS:
                 if frame.f_code.co_name == "init_process_group":
-                    is_made = calls.generation and not calls.has_left
-                    return op | {"group": f"{calls.generation + (not is_made)}/0", "name": "init_process_group"}
-                members, name = list(frame.f_locals["global_ranks_in_group"]), frame.f_locals["group_name"]
+                    is_made = groups.generation and not groups.has_left
+                    return replace(_JOINING, name="init_process_group", is_of_next_generation=not is_made)
+                members = tuple(frame.f_locals["global_ranks_in_group"])
+                op = replace(_JOINING, group=frame.f_locals["group_name"], members=members)
             frame = frame.f_back
-        return op | {"group": f"{calls.generation}/{name}", "name": "new_group", "members": members} if name else None
+        return op
+
+
+def _works_for_the_script(thread: threading.Thread | None) -> bool:
+    """Whether it is a timer, or one that C++ code has started, as autograd does to run a backward on a GPU."""
+    return thread is None or isinstance(thread, threading.Timer | threading._DummyThread)
 
 
 def _may_communicate(frame: FrameType | None, stack: Stack) -> bool:

@@ -1,22 +1,22 @@
 """Decides whether a rank waits, and for which of its ops. An op that is only under way is no wait.
 
-A wait within a wrapped call is certain. DDP, DTensor and NCCL wait elsewhere, in C++ or in the GPU's driver, and such a
-wait is inferred from where a thread stands while a collective is under way.
+On gloo, a wait within a wrapped call is certain. DDP and DTensor wait in C++, which is inferred from where a thread
+sleeps while a collective is under way. On a GPU it is a stream that waits, and the host joins it at whatever line next
+needs a value or finds the launch queue full. So there a rank waits if it has such an op and stands still.
 """
 
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
-from stageward_worker.script.watcher.calls import Call, Calls
+from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
 from stageward_worker.script.watcher.frames import Stack, expression_at, in_torch
-from stageward_worker.script.watcher.ops import Op, global_rank, group_key, group_name, plain_name, transfer_op
+from stageward_worker.script.watcher.gpu_ops import GpuOps
+from stageward_worker.script.watcher.ops import Op, State, transfer_op
+from stageward_worker.script.watcher.recorders import GLOO, plain_name
 
 _WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py")
 _NOT_WAITING_CODE = ("distributed/checkpoint/", "distributed/elastic/")
-_WAITS_FOR_THE_GPU = re.compile(
-    r"\.(item|cpu|cuda|to|tolist|numpy|synchronize|nonzero)\([^()]*\)$|^(float|int|bool|print)\(", re.DOTALL
-)
 
 
 class ThreadState(NamedTuple):
@@ -26,10 +26,10 @@ class ThreadState(NamedTuple):
     call: Call | None
     """The wrapped call that it is inside of."""
     is_asleep: bool
-    """Whether it has used next to no processor time since the last look."""
+    """Whether it has used next to no processor time since the last look. One that waits for its GPU spins."""
     has_moved: bool
     joining: Op | None = None
-    """The group that it is making, with its `members`."""
+    """The making of a group, if it is at that."""
     is_parked: bool = False
     """Whether it only waits for another thread."""
 
@@ -41,99 +41,93 @@ class Waiting(NamedTuple):
     may_act: bool
 
 
-def seems_to_wait(thread: ThreadState, *, on_gloo: bool, on_nccl: bool) -> bool:
-    """A cheap guess, from whether each back end has anything under way."""
-    if thread.call or thread.joining:
+def seems_to_wait_on_host(thread: ThreadState, *, is_gloo_busy: bool) -> bool:
+    """A cheap guess, which leaves out what the GPU waits for."""
+    if (thread.call and not thread.call.on_gpu) or thread.joining:
         return True
-    return bool(thread.stack) and ((on_gloo and _is_at_a_wait(thread.stack)) or (on_nccl and _needs_gpu(thread.stack)))
+    return is_gloo_busy and _is_at_a_wait(thread.stack)
 
 
-def find_waits(threads: Sequence[ThreadState], calls: Calls, ops: list[Op]) -> Waiting:
+def find_waits(threads: Sequence[ThreadState], calls: Calls, on_gloo: list[Op], on_gpu: GpuOps) -> Waiting:
     """The first thread is the main one. The rank waits if that does, itself or through another thread."""
-    found = [_waits_of(thread, calls, ops) for thread in threads]
+    found = [_waits_of(thread, calls, on_gloo, on_gpu) for thread in threads]
     if not (found[0].ops or threads[0].is_parked):
         return Waiting([], may_act=True)
     is_free = (waiting.may_act and not thread.is_parked for thread, waiting in zip(threads, found, strict=True))
-    awaited = [op for waiting in found for op in waiting.ops]
-    return Waiting(awaited, any(is_free) or _may_be_called_back(calls, ops, awaited))
+    awaited = list(dict.fromkeys(op for waiting in found for op in waiting.ops))
+    return Waiting(awaited, any(is_free) or _may_be_called_back(calls, on_gloo, awaited))
 
 
 def failed_in(calls: Calls, ops: list[Op], call: Call | None) -> list[Op]:
     """Return the op that has raised, as well as can be told: the last collective of its group, or of each group."""
     if call and call.form:
-        return [transfer_op(calls, call, "PENDING")]
-    last: dict[str, Op] = {}
+        return [transfer_op(calls.groups, call, State.PENDING)]
+    last: dict[object, Op] = {}
     for op in ops:
-        if op.get("number") and "kind" not in op and (not call or _is_of(op, call)):
-            last[op["group"]] = max(op, last.get(op["group"], op), key=lambda each: each["number"])
+        if op.lane not in ("", SPLIT) and not op.is_transfer and (not call or op.group == call.group):
+            last[op.sequence] = max(op, last.get(op.sequence, op), key=lambda each: each.number)
     return list(last.values())
 
 
-def _may_be_called_back(calls: Calls, ops: list[Op], awaited: list[Op]) -> bool:
+def _may_be_called_back(calls: Calls, on_gloo: list[Op], awaited: list[Op]) -> bool:
     """Whether an op of another group is under way, whose future may have a callback."""
-    under_way = {group_name(op) for op in ops if op.get("state") == "PENDING"}
-    return not calls.handed_over.isdisjoint(under_way - set(map(group_name, awaited)))
+    under_way = {op.group for op in on_gloo if op.state is State.PENDING}
+    return not calls.handed_over.isdisjoint(under_way - {op.group for op in awaited})
 
 
-def _waits_of(thread: ThreadState, calls: Calls, ops: list[Op]) -> Waiting:
-    if thread.has_moved:
+def _waits_of(thread: ThreadState, calls: Calls, on_gloo: list[Op], on_gpu: GpuOps) -> Waiting:
+    call = thread.call
+    if thread.has_moved or not thread.stack:
         return Waiting([], may_act=True)
+    if call and call.method == SPLIT and (parent := calls.groups.known.get(call.group)):
+        return Waiting([Op(call.group, SPLIT, SPLIT, parent.splits, State.PENDING, connecting=True)], may_act=False)
     if thread.joining:
         return Waiting([thread.joining], may_act=False)
-    if (call := thread.call) and (awaited := _within(call, calls, ops)):
+    if call and not call.on_gpu and (awaited := _within(call, calls, on_gloo)):
         return Waiting(awaited, call.has_time_out)
-    on_gloo, on_nccl = (_oldest([op for op in ops if op["group"].endswith(end)]) for end in ("/gloo", "/nccl"))
-    # The op under way may be one that the script has issued, and does not need yet.
-    is_unsure = any(each.on_gpu or not each.form for each in list(calls.unwaited.values()))
-    if on_nccl and thread.stack and _needs_gpu(thread.stack):
-        return Waiting(on_gloo + on_nccl, is_unsure)
-    if on_gloo and thread.is_asleep and thread.stack and (call or _is_at_a_wait(thread.stack)):
-        return Waiting(on_gloo, is_unsure)
-    # A launch blocks on any line once the GPU's queue is full. That looks like a long op on the CPU.
-    return Waiting(on_nccl if not thread.is_asleep else [], may_act=True)
+
+    is_in_torch = bool(call) or _is_at_a_wait(thread.stack)
+    is_held_up = is_in_torch or not thread.is_asleep
+    # Asleep in torch's own code, it may be waiting for gloo as well as for its GPU.
+    collectives = _oldest(on_gloo) if thread.is_asleep and is_in_torch and not (call and call.on_gpu) else []
+    # A collective under way may be one that the script has issued, and does not need yet.
+    may_be_early = bool(collectives) and any(not (each.form or each.on_gpu) for each in list(calls.unwaited.values()))
+    if on_gpu.needed:
+        return Waiting(collectives + on_gpu.needed, may_be_early or not is_held_up or bool(call and call.has_time_out))
+    if collectives:
+        return Waiting(collectives, may_be_early)
+    return Waiting(on_gpu.unsure if is_held_up else [], may_act=True)
 
 
-def _within(call: Call, calls: Calls, ops: list[Op]) -> list[Op]:
+def _within(call: Call, calls: Calls, on_gloo: list[Op]) -> list[Op]:
+    """The op of a call on gloo."""
     if call.form:
-        return [transfer_op(calls, call, "PENDING") | {"connecting": not call.is_issued}]
-    if not call.group:
-        return []
-    own = [op for op in ops if _is_of(op, call)]
-    if call.method == "_end_coalescing" or (call.is_issued and call.method != "monitored_barrier"):
-        name, root = plain_name(call.method), global_rank(calls, call)
-        pending = [op for op in own if op.get("state") == "PENDING" and ("kind" in op) == (name == "end_coalescing")]
-        is_this_call = len(pending) == 1 and pending[0]["name"] == name
-        return [op | {"peer": root} if is_this_call else op for op in _oldest(pending)]
-    # The recorder has no entry for a monitored barrier, nor for an op whose NCCL communicator is still connecting.
-    is_barrier = call.method == "monitored_barrier"
-    group = group_key(calls, call.group, "gloo" if is_barrier else "nccl")
-    if under_way := _oldest(own):
+        return [replace(transfer_op(calls.groups, call, State.PENDING), connecting=not call.is_issued)]
+    own = [op for op in on_gloo if op.group == call.group and not op.is_transfer]
+    under_way = _oldest(own)
+    if not call.group or call.method == BATCH:
         return under_way
-    number = 1 + max((op["number"] for op in own if op["group"] == group and "kind" not in op), default=0)
-    op: dict[str, Any] = {"group": group, "name": plain_name(call.method), "number": number, "state": "PENDING"}
-    return [op | {"connecting": not is_barrier}]
-
-
-def _is_of(op: Op, call: Call) -> bool:
-    return bool(op["group"].split("/")[1:-1] == call.group.split("/"))
+    name = plain_name(call.method)
+    if call.method == "monitored_barrier":  # The recorder has no entry for it.
+        number = 1 + max((op.number for op in own), default=0)
+        return under_way or [Op(call.group, GLOO, name, number, State.PENDING)]
+    if [op.name for op in own if op.state is State.PENDING] == [name]:
+        return [replace(under_way[0], peer=calls.groups.global_rank(call.group, call.peer))]
+    return under_way
 
 
 def _oldest(ops: list[Op]) -> list[Op]:
-    """Of each group's collectives that are under way, the first. Transfers need not finish in order, so all count."""
+    """Of each sequence's ops that are under way, the first."""
     first: dict[object, Op] = {}
     for op in ops:
-        if op.get("state") == "PENDING":
-            first.setdefault((op["group"], op.get("kind"), op.get("peer")), op)
+        if op.state is State.PENDING:
+            first.setdefault(op.sequence, op)
     return list(first.values())
 
 
 def _is_at_a_wait(stack: Stack) -> bool:
+    if not stack:
+        return False
     if file := in_torch(stack[0].file):
         return file.startswith(_WAITING_CODE) and not file.startswith(_NOT_WAITING_CODE)
     return expression_at(stack[0]).endswith(".wait()")
-
-
-def _needs_gpu(stack: Stack) -> bool:
-    if file := in_torch(stack[0].file):
-        return not file.startswith(("utils/data/", "serialization", "_dynamo/", "_inductor/", *_NOT_WAITING_CODE))
-    return bool(_WAITS_FOR_THE_GPU.search(expression_at(stack[0])))

@@ -1,0 +1,80 @@
+"""A rank's ops and groups in full, as a report has them at a standstill. They are costly to find out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stageward_worker.script.watcher.calls import Calls
+from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch
+from stageward_worker.script.watcher.gpu_ops import GpuOps, gpu_ops
+from stageward_worker.script.watcher.groups import DEFAULT_GROUP, Groups
+from stageward_worker.script.watcher.ops import GPU, Op, State, gloo_ops, group_ops, worth_telling
+from stageward_worker.script.watcher.recorders import GLOO, Entry, Recorders
+
+Report = dict[str, Any]
+
+_MOST_LISTED = 8
+
+
+class RankOps(NamedTuple):
+    """All that a rank has issued of late."""
+
+    of_groups: list[Op]
+    on_gloo: list[Op]
+    on_gpu: GpuOps
+
+    @property
+    def all(self) -> list[Op]:
+        return [*self.of_groups, *self.on_gloo, *self.on_gpu.all]
+
+
+def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[Entry]]) -> RankOps:
+    calls.groups.learn_members()
+    on_gpu = GpuOps([], [], [])
+    for name, group in calls.groups.on_gpu().items():
+        if reader := recorders.readers.get(group.gpu_backend):
+            own = [entry for entry in entries.get(group.gpu_backend, ()) if entry.group == name]
+            found = gpu_ops(calls, name, own, has_one_communicator=reader.has_one_communicator)
+            on_gpu = GpuOps(*(earlier + more for earlier, more in zip(on_gpu, found, strict=True)))
+    return RankOps(list(group_ops(calls.groups)), gloo_ops(calls, entries.get(GLOO, ())), on_gpu)
+
+
+def details(groups: Groups, ops: RankOps, awaited: Sequence[Op], stacks: Sequence[Stack]) -> Report:
+    """The fields of a `ScriptReport` by which another rank can tell whether this one has come to its op."""
+    waited = {(op.sequence, op.number): op for op in awaited}
+    others = [op for op in worth_telling(ops.all) if (op.sequence, op.number) not in waited]
+    in_graphs = [Op(name, GPU, "") for name, group in groups.on_gpu().items() if group.is_in_graph]
+    described = [*awaited, *in_graphs, *(op for op in others if op.state is not State.DONE)]
+    files = (in_torch(frame.file) for stack in stacks for frame in stack)
+    return {
+        "detailed": True,
+        "ops": [op.as_json(groups) | {"waited": True} for op in waited.values()]
+        + [op.as_json(groups) for op in others],
+        "groups": {op.group_key(groups): _describe_group(groups, op) for op in described},
+        "stack": "\n  Another thread:\n".join(map(format_stack, stacks)),
+        "in_schedule": any(file.startswith("distributed/pipelining/") for file in files),
+    }
+
+
+def group_title(groups: Groups, name: str, members: Sequence[int] = ()) -> str:
+    """`members` are those of a group that is still being made."""
+    if name == DEFAULT_GROUP:
+        return "the default group"
+    group = groups.known.get(name)
+    members = members or (group.members if group else ())
+    if not members:
+        return f"group {name[:8]}" if name else "a group without a name"
+    label = group.description if group and group.description not in ("", "undefined") else name[:8]
+    listed = ", ".join(map(str, members[:_MOST_LISTED]))
+    return f"group {label} of ranks {listed}" + (", ..." if len(members) > _MOST_LISTED else "")
+
+
+def _describe_group(groups: Groups, op: Op) -> Report:
+    group = groups.known.get(op.group)
+    members = op.members or (group.members if group else ())
+    is_default = op.group == DEFAULT_GROUP
+    is_in_graph = bool(group and group.is_in_graph and op.lane == GPU)
+    return {
+        "title": group_title(groups, op.group, op.members),
+        "members": [] if is_default else list(members),
+        "is_unknown": is_in_graph or not (members or is_default),
+    }

@@ -1,0 +1,125 @@
+"""Tells how far each CUDA stream has got, which torch does not: to it, an op that is queued looks like one that runs.
+
+Around each op, its stream is asked to write a number to pinned memory. That takes no kernel and no event, and reading
+the number takes no call to the driver, which may be blocked just when it matters.
+"""
+
+import ctypes
+import threading
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+_RING = 1 << 16
+"""Marks are numbered round a ring. The driver queues about a thousand launches, so no stream lags by a whole turn."""
+_MOST_STREAMS = 1024
+_PORTABLE_AND_MAPPED = 3
+_RELAXED_CAPTURE = 2
+
+
+class Stream:
+    """The marks of one CUDA stream."""
+
+    def __init__(self, handle: int, address: int) -> None:
+        self._handle, self._address = handle, address
+        self._written = ctypes.c_uint32.from_address(address)
+        self._written.value = 0
+        self._queued = 0
+        self._ends_wait = bytearray(_RING)
+        self._lock = threading.RLock()  # A signal's handler may communicate too.
+
+    def mark(self, *, ends_wait: bool) -> "Mark | None":
+        with self._lock:
+            self._queued += 1  # First, or a reader could see more written than is queued.
+            number = self._queued
+            self._ends_wait[number % _RING] = ends_wait
+            if _driver().cuStreamWriteValue32_v2(self._handle, self._address, number % _RING, 0):
+                self._queued -= 1
+                return None
+        return Mark(self, number)
+
+    def passed(self) -> int:
+        written = self._written.value
+        queued = self._queued
+        return queued - (queued - written) % _RING
+
+    def is_behind(self) -> bool:
+        """Whether it has yet to pass a mark."""
+        return self.passed() < self._queued
+
+    def is_waiting(self) -> bool:
+        """Whether it stands between the two marks of a wait, so that nothing but an op holds it up."""
+        passed = self.passed()
+        return passed < self._queued and bool(self._ends_wait[(passed + 1) % _RING])
+
+
+class Mark(NamedTuple):
+    """A place in a stream's queue."""
+
+    stream: Stream
+    number: int
+
+    def is_passed(self) -> bool:
+        return self.stream.passed() >= self.number
+
+
+class Marks:
+    """The marks of all streams. The script's threads place them, and the reporter reads them."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[int, int], Stream] = {}
+        self._memory = ctypes.c_void_p()
+        self._lock = threading.RLock()
+        self._torch: Any = None
+
+    def prepare(self, torch: Any) -> None:
+        """Until this has found all that it takes, no mark is placed. AMD's GPUs, for one, have another driver."""
+        with suppress(OSError, AttributeError):
+            _driver()
+            if torch._C._cuda_isCurrentStreamCapturing and torch._C._cuda_getCurrentRawStream:
+                self._torch = torch
+
+    def place(self, *, ends_wait: bool = False) -> Mark | None:
+        """Mark this thread's current stream. It gets none if the thread has not used a GPU, or the driver refuses."""
+        device = self._current_device()
+        if device is None or self._torch._C._cuda_isCurrentStreamCapturing():
+            return None
+        key = device, self._torch._C._cuda_getCurrentRawStream(device)
+        stream = self._streams.get(key) or self._add(key)
+        return stream.mark(ends_wait=ends_wait) if stream else None
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's work goes into a CUDA graph."""
+        return self._current_device() is not None and bool(self._torch._C._cuda_isCurrentStreamCapturing())
+
+    def streams(self) -> list[Stream]:
+        return list(self._streams.values())
+
+    def _current_device(self) -> int | None:
+        """Torch's own answer would start CUDA on GPU 0, if the script has not chosen one."""
+        device = ctypes.c_int()
+        return device.value if self._torch and _driver().cuCtxGetDevice(ctypes.byref(device)) == 0 else None
+
+    def _add(self, key: tuple[int, int]) -> Stream | None:
+        size = ctypes.sizeof(ctypes.c_uint32)
+        with self._lock:
+            if not self._memory:
+                _driver().cuMemHostAlloc(ctypes.byref(self._memory), size * _MOST_STREAMS, _PORTABLE_AND_MAPPED)
+            if self._memory.value and key not in self._streams and len(self._streams) < _MOST_STREAMS:
+                self._streams[key] = Stream(key[1], self._memory.value + size * len(self._streams))
+            return self._streams.get(key)
+
+
+def spare_captures() -> None:
+    """Let this thread query events. Otherwise that would ruin a CUDA graph that another thread is capturing."""
+    with suppress(OSError):
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    """NVIDIA's driver. Each of its functions returns 0 if it has succeeded."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuStreamWriteValue32_v2.argtypes = [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint]
+    driver.cuMemHostAlloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
+    return driver
