@@ -32,7 +32,7 @@ from stageward.schema import (
     suggest,
     unique_keys,
 )
-from stageward.streams import DATA_STREAM, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
+from stageward.streams import DATA_STREAM, DEFAULT_MAX_CTAS, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
 from stageward.topology import Topology
 from stageward.uploads import check_upload
 
@@ -110,6 +110,8 @@ class Pipeline(Section):
     allow_unsafe: bool = False
     memory_limit_mb: Positive | None = None
     min_ranks: Count | None = None
+    max_ctas: Annotated[Count, Field(le=32)] = DEFAULT_MAX_CTAS
+    """How many of a GPU's multiprocessors NCCL may use for one channel. A receive keeps them while it waits."""
 
     @field_validator("schedule")
     @classmethod
@@ -294,6 +296,7 @@ class Job(JobFile):
         unused: dict[str, Any] = {key: True for key in later if not getattr(self, key)}
         for name, key in (
             ("pipeline", "min_ranks"),
+            ("pipeline", "max_ctas"),
             ("data_parallel", "min_ranks"),
             ("timeouts", "transfer_s"),
             ("timeouts", "frozen_s"),

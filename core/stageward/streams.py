@@ -7,6 +7,9 @@ DEFAULT_STREAM = "default"
 TENSOR_STREAM = "tensor group"
 DATA_STREAM = "data group"
 
+DEFAULT_MAX_CTAS = 4
+"""How many multiprocessors a channel's transfers may take, unless the job says otherwise. NCCL's own limit is 32."""
+
 
 class CollectiveKind(StrEnum):
     """What a collective is for. Collectives are not ops of the plan, but have fixed places around it."""

@@ -45,9 +45,10 @@ def estimate(
         on_gpus = size_of(job, on_gpu=True) if job.workload.huggingface and not on_gpu else model
     estimator = Estimator(job, model, on_gpu=on_gpu)
     choice = choice_for(job.pipeline, plan_from_text(given) if given else None, estimator.costs)
+    left_out = ("layers",) if on_gpu else ("layers", "nccl")
     ranks = [
         {"rank": number, "layers": rank.layers}
-        | {f"{part}_mb": round(size / MIB, 1) for part, size in asdict(rank).items() if part != "layers"}
+        | {f"{part}_mb": round(size / MIB, 1) for part, size in asdict(rank).items() if part not in left_out}
         for number, rank in enumerate(estimator.ranks(choice))
     ]
     fewest = Estimator(job, on_gpus, on_gpu=True).fewest_ranks(gpu_gb * 1024 * MIB)
@@ -64,7 +65,7 @@ def estimate(
     show(f"MiB for each pipeline rank, under {choice.name} with stages of {list(choice.layers_per_stage)} layers:")
     header = [key.removesuffix("_mb").upper() for key in ranks[0]]
     show_table(header, [[f"{value:,.0f}" for value in rank.values()] for rank in ranks])
-    where = "what torch allocates on the GPU" if on_gpu else "the whole process on the CPU"
+    where = "what torch allocates on the GPU, without NCCL" if on_gpu else "the whole process on the CPU"
     show(f"The peak is {where}. Snapshots come on top, in the host's memory.")
     if choice.reason:
         show(

@@ -13,7 +13,9 @@ from stageward.plans.simulator import peak_activations
 
 MIB = 1 << 20
 _GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95
-"""What CUDA and NCCL take of a GPU, and how much of the rest is left by the allocator's gaps."""
+"""What CUDA and NCCL take of a GPU before any communicator, and how much of the rest the allocator's gaps leave."""
+_CHANNEL, _CHANNEL_FOR_A_CTA, _GROUP = 32 * MIB, 10 * MIB, 640 * MIB
+"""What the communicator of a channel takes, and that of a group, whose rings and trees may have 32 CTAs over NVLink."""
 _HEAP_GAPS, _HEAP_GAP_SHARE = 280 * MIB, 0.05
 """What the C heap keeps between and after freed tensors on the CPU. These two are fitted to `benchmarks.estimates`."""
 _WORK_TO_UPDATE_A_BYTE = 64
@@ -83,6 +85,8 @@ class RankMemory:
     """These are on the host, and are no part of `peak`."""
     peak: int
     """What `peak_memory_mb` will be: all that torch allocates on a GPU, or all that is resident on the CPU."""
+    nccl: int
+    """What its communicators take on a GPU. That is no part of `peak`."""
 
 
 class Estimator:
@@ -131,7 +135,7 @@ class Estimator:
         return None
 
     def _peaks(self, choice: Choice) -> list[float]:
-        return [rank.peak for rank in self.ranks(choice)]
+        return [rank.peak + rank.nccl for rank in self.ranks(choice)]
 
     def _rank(self, rank: int, stages: Sequence[range], in_flight: int) -> RankMemory:
         job, layers = self._job, self._model.layers
@@ -154,7 +158,20 @@ class Estimator:
             peak = max(peak, self._probe_peak())
         if not self._on_gpu:
             peak += self._model.runtime + _heap_gaps(peak, activations)
-        return RankMemory(len(own), weights, gradients, optimizer, activations, (2 + self._on_gpu) * saved, peak)
+        snapshots = (2 + self._on_gpu) * saved
+        nccl = self._communicators(own) if self._on_gpu else 0
+        return RankMemory(len(own), weights, gradients, optimizer, activations, snapshots, peak, nccl)
+
+    def _communicators(self, own: Sequence[int]) -> int:
+        """A rank has two channels at each cut between its layers and another's, and one communicator for each group."""
+        job, layers = self._job, set(own)
+        neighbours = (other for index in own for other in (index - 1, index + 1))
+        cuts = sum(other not in layers and 0 <= other < len(self._model.layers) for other in neighbours)
+        shared = {
+            tuple(users) for users, _ in self._model.tied if 0 < len(layers.intersection(users)) < len(set(users))
+        }
+        groups = len(shared) + (job.data_parallel.ranks > 1) + (job.tensor_parallel.ranks > 1)
+        return 2 * cuts * (_CHANNEL + _CHANNEL_FOR_A_CTA * job.pipeline.max_ctas) + groups * _GROUP
 
     def _probe_peak(self) -> int:
         """The first two ranks run every layer in turn, and update a copy of it."""

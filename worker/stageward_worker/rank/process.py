@@ -190,8 +190,11 @@ class Rank:
         device = self._load().device
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
-        lockstep = self._job.pipeline.allow_unsafe
-        return open_backend(device, hosts, progress, cancellation, lockstep=lockstep), hosts
+        pipeline = self._job.pipeline
+        backend = open_backend(
+            device, hosts, progress, cancellation, lockstep=pipeline.allow_unsafe, max_ctas=pipeline.max_ctas
+        )
+        return backend, hosts
 
     def _probe(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         job, rank = self._job, self._assignment.rank

@@ -5,6 +5,7 @@ import os
 import torch
 
 from stageward.errors import BadInput
+from stageward.streams import DEFAULT_MAX_CTAS
 from stageward_worker.rank.comm.backends.base import Backend, give_up_gpu
 from stageward_worker.rank.comm.backends.cpu import CpuBackend
 from stageward_worker.rank.comm.cancellation import Cancellation
@@ -28,12 +29,17 @@ def configure_nccl(host: str) -> None:
     """Set NCCL's environment variables. This has to come before its first use in the process."""
     if "NCCL_SOCKET_IFNAME" not in os.environ:  # Or NCCL would listen where it likes.
         os.environ["NCCL_SOCKET_IFNAME"] = interface_of(host)
-    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or it would connect some algorithms in mid-step.
     os.environ["NCCL_COMM_BLOCKING"] = "1"  # With any other value, a call could return before its kernel is queued.
 
 
 def open_backend(
-    device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool
+    device: torch.device,
+    hosts: HostGroup,
+    progress: Progress,
+    cancellation: Cancellation,
+    *,
+    lockstep: bool,
+    max_ctas: int = DEFAULT_MAX_CTAS,
 ) -> Backend:
     """Open the device's back end for one attempt.
 
@@ -43,7 +49,7 @@ def open_backend(
         return CpuBackend(hosts, progress, cancellation, lockstep=lockstep)
     from stageward_worker.rank.comm.backends.cuda import CudaBackend
 
-    return CudaBackend(device, hosts, progress, cancellation)
+    return CudaBackend(device, hosts, progress, cancellation, max_ctas)
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,7 +12,7 @@ from stageward.streams import DEFAULT_STREAM
 from stageward_worker.host_to_device import pinned
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.counters import Counter
-from stageward_worker.rank.comm.backends.nccl import Communicators, NcclGroup, NcclWire
+from stageward_worker.rank.comm.backends.nccl import WARM_UP_ELEMENTS, Communicators, NcclGroup, NcclWire
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
@@ -22,7 +22,6 @@ RUN_AHEAD_TASKS = 16
 _UPLOAD_STREAM, _DOWNLOAD_STREAM = "batches", "snapshots"
 _HELD_UPLOADS = 32
 _HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
-_WARM_UP_BYTES = 1 << 24  # Large enough for NCCL to connect all of its channels.
 
 
 class _Stream:
@@ -70,8 +69,11 @@ class CudaTask:
 class CudaBackend:
     """The `Backend` for `device: cuda`: CUDA streams and events, and an NCCL communicator for each wire and group."""
 
-    def __init__(self, device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation) -> None:
+    def __init__(
+        self, device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation, max_ctas: int
+    ) -> None:
         self.device, self.rank = device, hosts.rank
+        self._max_ctas = max_ctas
         self._progress, self._cancellation = progress, cancellation
         self.tasks: list[Any] = []
         self._communicators = Communicators(device, hosts, cancellation)
@@ -137,14 +139,14 @@ class CudaBackend:
 
     def wire(self, name: str, sender: int, receiver: int) -> NcclWire:
         with self._progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
-            wire = NcclWire(self._communicators.add(name, (sender, receiver)))
-            self._connect(wire, wire.send if self.rank == sender else wire.receive)
+            wire = NcclWire(self._communicators.add(name, (sender, receiver), self._max_ctas))
+            self._connect(wire)
         return wire
 
     def group(self, name: str, members: Sequence[int]) -> NcclGroup:
         with self._progress.waiting_for_peers(name, f"connecting {name}", members):
             group = NcclGroup(self._communicators.add(name, members))
-            self._connect(group, group.all_reduce)
+            self._connect(group)
         return group
 
     def upload(self, batch: Any) -> Any:
@@ -202,13 +204,13 @@ class CudaBackend:
         if not task.finished and task.stream is not stream:
             stream.cuda.wait_event(task.end)
 
-    def _connect(self, link: NcclWire | NcclGroup, use: Callable[[torch.Tensor], None]) -> None:
+    def _connect(self, link: NcclWire | NcclGroup) -> None:
         """Connect a communicator and warm it up.
 
         Its first use blocks the host until the peer comes, so that must not fall inside a step.
         """
-        data = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
-        link.communicator.connect(lambda: use(data))
+        data = torch.zeros(WARM_UP_ELEMENTS, dtype=torch.float32, device=self.device)
+        link.communicator.connect(lambda: link.warm_up(data))
         self.drain()
 
     def _event(self) -> torch.cuda.Event:

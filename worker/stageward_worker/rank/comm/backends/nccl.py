@@ -21,6 +21,8 @@ from stageward_worker.rank.comm.host_group import HostGroup
 T = TypeVar("T")
 
 ABORT_DEADLINE_S = 10
+WARM_UP_ELEMENTS = 1 << 22
+_WARM_UP_STEP = 64
 
 
 class Communicator:
@@ -37,7 +39,9 @@ class Communicator:
         cancellation: Cancellation,
         unique_id: nccl.UniqueId,
         members: Sequence[int],
+        max_ctas: int | None,
     ) -> None:
+        self._config = nccl.NCCLConfig(max_ctas=max_ctas) if max_ctas else None
         self._device, self._hosts, self._cancellation, self._unique_id = device, hosts, cancellation, unique_id
         self.index, self.size = members.index(hosts.rank), len(members)
         self._nccl = nccl.Communicator()
@@ -81,7 +85,9 @@ class Communicator:
         """The communicator's own thread: connect it, sleep until the abort is wanted, and abort it."""
         try:
             torch.cuda.set_device(self._device)
-            self.call(lambda communicator: communicator.initialize(self.size, self.index, self._unique_id))
+            self.call(
+                lambda communicator: communicator.initialize(self.size, self.index, self._unique_id, self._config)
+            )
             assert self._first_use
             self._first_use()
             self._connected.set_result(None)
@@ -108,7 +114,7 @@ class Communicators:
         self._lock = threading.Lock()
         cancellation.on_cancel(self._abort)
 
-    def add(self, name: str, members: Sequence[int]) -> Communicator:
+    def add(self, name: str, members: Sequence[int], max_ctas: int | None = None) -> Communicator:
         """Share a new NCCL id through the store, and return its communicator, which the caller has to `connect`."""
         hosts, key = self._hosts, f"nccl/{name}"
         if hosts.rank == members[0]:
@@ -120,7 +126,7 @@ class Communicators:
         unique_id = nccl.UniqueId.from_bytes(hosts.wait(lambda: hosts.store.get(key)))
         with self._lock:
             self._cancellation.check()
-            self._all.append(Communicator(self._device, hosts, self._cancellation, unique_id, members))
+            self._all.append(Communicator(self._device, hosts, self._cancellation, unique_id, members, max_ctas))
         return self._all[-1]
 
     def check(self) -> None:
@@ -149,6 +155,10 @@ class NcclWire:
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
 
+    def warm_up(self, data: torch.Tensor) -> None:
+        """The first transfer connects all that later ones need, whatever their size."""
+        (self.send if self.communicator.index == self.SENDER else self.receive)(data)
+
     def send(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
         self.communicator.call(lambda pair: pair.send(data, self.RECEIVER, stream=_current_stream()))
@@ -163,6 +173,17 @@ class NcclGroup:
 
     def __init__(self, communicator: Communicator) -> None:
         self.communicator, self._call = communicator, communicator.call
+
+    def warm_up(self, data: torch.Tensor) -> None:
+        """NCCL chooses an algorithm by a collective's kind and size, and connects each at its first use."""
+        size = self.communicator.size
+        self.broadcast(data[:1], 0)
+        self.reduce(data[:1], 0)
+        share = len(data) // size
+        while share:
+            for collective in (self.all_reduce, self.reduce_scatter, self.all_gather):
+                collective(data[: share * size])
+            share //= _WARM_UP_STEP
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         data = as_real(tensor)
