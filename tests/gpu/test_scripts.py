@@ -16,6 +16,11 @@ HAS_HOOKS = hasattr(torch.distributed.ProcessGroup, "register_pre_hook")
 """Without them, the watcher cannot mark the streams of the collectives that C++ code issues."""
 
 
+def assert_only_calls_differ(findings):
+    """The simulated GPU finds that too."""
+    assert [line for line in findings.take() if "calls do not match" not in line] == []
+
+
 def full(*values, **options):
     return pytest.param(*values, marks=pytest.mark.full, **options)
 
@@ -25,11 +30,12 @@ def run_on_gpu(jobs, case, ranks=2, env=(), **timeouts):
 
 
 @pytest.mark.parametrize("case", [case if case == "fewer_batches" else full(case) for case in HANGS])
-def test_a_hang_is_named_as_on_gloo(jobs, case):
+def test_a_hang_is_named_as_on_gloo(jobs, findings, case):
     """The host does not wait where the op is issued, so its line may be a later one."""
     ranks, kind, culprit, *_ = HANGS[case]
     limits = {"compute_s": 4} if kind == "stuck_compute" else {}
     result = run_script(jobs, CASES, case, ranks=ranks, env=ON_NCCL, **limits)
+    assert_only_calls_differ(findings)
     assert result.culprits == [(kind, culprit, "fail")], result.record["reason"]
     assert {place["file"] for place in result.incidents[0]["places"]} == {str(CASES)}
     assert result.incidents[0]["stalled_s"] < 6
@@ -105,10 +111,11 @@ def test_a_warm_restart_can_use_its_gpu(jobs):
 
 
 @pytest.mark.processes
-def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch):
+def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch, findings):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     flags = "--json", "--set", "device=cuda", "--nproc-per-node", 3
     result = stageward("launch", *flags, ROOT / "examples/hangs.py", "nccl")
+    assert_only_calls_differ(findings)
     (incident,) = json.loads(result.stdout)["incidents"]
     assert (result.returncode, incident["kind"], incident["step"]) == (1, "collective_mismatch", 11), result.stderr
     assert "rank 0 called reduce" in incident["finding"]

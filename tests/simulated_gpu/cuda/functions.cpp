@@ -1,4 +1,4 @@
-// The functions of libcuda that torch, cuda-bindings and cuda-core call. Their signatures are those of cuda.h.
+// The functions of libcuda that torch, the watcher and NVIDIA's bindings call. Their signatures are those of cuda.h.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -9,6 +9,7 @@
 #include "driver/context.h"
 #include "driver/devices.h"
 #include "driver/errors.h"
+#include "driver/memory.h"
 #include "driver/settings.h"
 
 namespace {
@@ -89,6 +90,13 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 CUresult cuCtxGetDevice(CUdevice* device) {
   return call([&] { *device = sim::current_device(); });
 }
+
+CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) {
+  return call([&] { *start = sim::allocate(sim::Place::kPinned, bytes); });
+}
+
+// A capture here is never ruined by another thread's calls.
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
   if (!sim::settings().stream_writes) return CUDA_ERROR_NOT_SUPPORTED;
