@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu import workloads
-from tests.gpu.traces import kernels, profiled, workload
+from tests.gpu.traces import communicators, kernels, profiled, workload
 from tests.simulated_gpu.findings import SIMULATED
 from tests.support.backend_contract import CLAUSES, run_contract
 from tests.support.harness import assert_close, model
@@ -45,6 +45,14 @@ def test_each_nccl_kernel_runs_on_the_stream_that_the_plan_names(jobs, tmp_path,
         ran_on = [stream for name, stream in nccl if "SendRecv" in name]
         pairs = {("default", compute), *zip(planned, ran_on, strict=True)}
         assert len(pairs) == len({name for name, _ in pairs}) == len({stream for _, stream in pairs})
+
+
+@pytest.mark.skipif(not SIMULATED, reason="NCCL does not tell a communicator's settings")
+@pytest.mark.parametrize(("setting", "ctas"), [({}, 4), pytest.param({"max_ctas": 9}, 9, marks=pytest.mark.full)])
+def test_only_a_channel_has_its_multiprocessors_bounded(jobs, tmp_path, setting, ctas):
+    jobs.run(profiled(tmp_path), pipeline={"layers_per_stage": [4, 4], **setting})
+    *_, there, back, tied = communicators(tmp_path, 0)
+    assert [each["max_ctas"] for each in (there, back, tied)] == [ctas, ctas, None]
 
 
 def test_an_expanded_batch_is_uploaded(jobs):

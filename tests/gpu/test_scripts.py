@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.support.harness import ROOT
+from tests.simulated_gpu.findings import SIMULATED
+from tests.support.harness import ROOT, wait_until
 from tests.support.processes import stageward
 from tests.support.scripts import CASES, HANGS, assert_named, run_script, script_job
 
@@ -68,6 +69,25 @@ def test_a_kernel_that_hangs_is_blamed_on_its_rank_and_not_on_the_network(jobs, 
         return
     assert result.culprits == [("stuck_compute", 1, "fail")], result.record["reason"]
     assert "is waiting for its own GPU" in result.incidents[0]["finding"]
+
+
+@pytest.mark.full
+def test_a_trainer_that_checks_its_loss_for_nan_is_seen_to_wait(jobs, tmp_path):
+    script, env = ROOT / "tests/scripts/hugging_face.py", ON_NCCL | {"FAULT": "hang"}
+    result = run_script(jobs, script, "trainer", tmp_path, restarts=1, env=env, compute_s=5, startup_s=200)
+    assert result.culprits == [("stuck_compute", 1, "restart")], result.record["reason"]
+    assert (result.record["state"], result.record["step"], result.incidents[0]["step"]) == ("succeeded", 6, 4)
+    assert_named(result.incidents[0], 1, "hugging face", script)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not SIMULATED, reason="one machine's ranks always reach each other")
+def test_ranks_that_cannot_connect_are_told_what_to_check(jobs):
+    job = script_job(ON_GPU, "only_starts", env=ON_NCCL | {"SIM_NO_ROUTE": "1"}, device="cuda")
+    id = jobs.client.submit(job)["id"]
+    alert = wait_until(lambda: [each for each in jobs.client.alerts(job=id) if "connecting" in str(each)])[0]
+    assert ("NCCL_SOCKET_IFNAME" in str(alert), "DistributedDataParallel(mlp())" in alert["stack"]) == (True, True)
+    assert jobs.client.job(id)["incidents"] == []
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 STEPS = 6
+BACKEND = os.environ.get("BACKEND", "gloo")
 
 
 class Faulty(GPT2LMHeadModel):
@@ -31,11 +32,13 @@ rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (4 * STEP
 
 if sys.argv[1] == "trainer":
     options = {"per_device_train_batch_size": 2, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
-    arguments = TrainingArguments(sys.argv[2], max_steps=STEPS, use_cpu=True, ddp_backend="gloo", **options)
+    arguments = TrainingArguments(
+        sys.argv[2], max_steps=STEPS, use_cpu=BACKEND == "gloo", ddp_backend=BACKEND, **options
+    )
     os.makedirs(sys.argv[2], exist_ok=True)
     Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4]).train(get_last_checkpoint(sys.argv[2]))
 else:
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=BACKEND == "gloo")
     optimizer, loader = torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(rows, batch_size=2)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for batch in loader:

@@ -3,6 +3,7 @@
 A comment that begins with `HERE` marks a line that an incident has to name.
 """
 
+import hashlib
 import os
 import sys
 import time
@@ -28,11 +29,9 @@ def work_on_gpu(seconds):
 
 def work_on_host(seconds):
     """One long call, in which the host spins on one line as it does when it waits for its GPU."""
-    import hashlib
-
     began = time.monotonic()
     hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)
-    hashlib.pbkdf2_hmac("sha256", b"", b"", int(100_000 * seconds / (time.monotonic() - began)))
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 1 + int(100_000 * seconds / (time.monotonic() - began)))
 
 
 def mlp():
@@ -198,6 +197,10 @@ def fewer_batches_and_a_check_for_nan():
     train(ddp(), 2 if rank == 1 else 4)
 
 
+def only_starts():
+    ddp()
+
+
 def exits_before_ddp():
     if rank == 1:
         sys.exit()
@@ -205,7 +208,7 @@ def exits_before_ddp():
 
 
 def a_kernel_hangs():
-    connected()
+    train(ddp(), 1)
     result = ones()
     work_on_gpu(HUNG_S * (rank == 1))
     dist.all_reduce(result)

@@ -46,6 +46,50 @@ def test_an_op_that_a_gpu_has_only_queued_has_not_arrived():
     assert verdict(entered("a", "b", Op.PENDING), entered("b", "a", Op.PENDING)) is None
 
 
+def on_gpu(op, **facts):
+    op.MergeFrom(Op(on_gpu=True, **facts))
+    return op
+
+
+def test_a_rank_whose_gpu_is_still_at_work_is_late_and_has_not_left():
+    waiting, queued = rank(on_gpu(collective()), for_s=20), on_gpu(collective(state=Op.QUEUED))
+    assert verdict(waiting, rank(queued, for_s=20, script={"has_left": True}), transfer_s=5) is None
+    assert verdict(waiting, rank(done(), for_s=20, script={"has_left": True})) == ("rank_left", 1)
+    incident = diagnose_script(view(waiting, rank(queued, for_s=20), compute_s=10)).incident
+    assert (incident.kind, incident.rank, "its own GPU" in incident.summary) == ("stuck_compute", 1, True)
+
+
+def test_an_op_on_a_gpu_that_its_partner_has_left_behind_is_no_stuck_transfer():
+    assert verdict(rank(on_gpu(collective()), for_s=20), rank(done(5), for_s=20), transfer_s=5) is None
+
+
+def test_a_batch_is_stuck_for_the_transfers_that_have_no_partner():
+    def batch(*ops):
+        return rank(*(on_gpu(op, in_batch=True) for op in ops))
+
+    first = batch(transfer(Op.SEND, 1), transfer(Op.RECEIVE, 1))
+    assert verdict(first, batch(transfer(Op.RECEIVE, 0))) is None
+    received = Op(kind=Op.RECEIVE, peer=0, number=1, group="world")
+    assert verdict(first, rank(received, transfer(Op.RECEIVE, 0, number=2))) == ("deadlock", None)
+
+
+@pytest.mark.parametrize(
+    "other", [collective(group="b"), collective("broadcast", group="a"), collective(group="a"), done()]
+)
+def test_no_verdict_rests_on_a_group_that_any_rank_does_not_know(other):
+    ranks = rank(collective(group="a"), for_s=20), rank(other, for_s=20, result=None)
+    assert verdict(*ranks, transfer_s=5, startup_s=5) is not None
+    ranks[1][0].report.script.groups["a"].is_unknown = True
+    assert verdict(*ranks, transfer_s=5, startup_s=5) is None
+
+
+def test_groups_of_one_name_with_different_members_are_judged_apart():
+    job = view(
+        rank(collective(), members={"world": [0, 1]}), rank(), *[rank(collective(), members={"world": [2, 3]})] * 2
+    )
+    assert [[wait.on_rank for wait in job.waits(each)] for each in job.ranks] == [[1], [], [], []]
+
+
 @pytest.mark.parametrize("odd", [collective("broadcast"), collective(size=32)])
 def test_a_mismatch_blames_the_minority_and_waits_a_little_to_learn_who_that_is(odd):
     usual = rank(collective())

@@ -24,6 +24,7 @@ struct Settings {
   int garbage = environment_number("SIM_GARBAGE", 0xff);
   int link_fails_at = environment_number("SIM_LINK_FAILS_AT", 0);
   bool broken_link_ends_kernel = environment_number("SIM_BROKEN_LINK_ENDS_KERNEL", 0);
+  bool no_route = environment_number("SIM_NO_ROUTE", 0);
   int abort_hangs_from = environment_number("SIM_ABORT_HANGS_FROM", 0);
 };
 

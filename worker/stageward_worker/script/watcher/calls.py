@@ -7,6 +7,7 @@ can. It never changes a call's arguments, result or error.
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from threading import get_ident
@@ -32,7 +33,8 @@ _COLLECTIVES = (
 _TAGS = 1024
 """Tags that differ by a multiple of this are counted together, or a new tag in each step would fill the memory."""
 _KEPT_ON_GPU = 2000
-_HOOK_ID = 0x53544757
+_HOOK_ID = -0x53544757
+"""Hooks run in the order of their ids, and a call has to begin before Flight Recorder's hook makes its entry."""
 
 
 @dataclass(slots=True, eq=False)
@@ -124,10 +126,11 @@ class Calls:
 
         def before(op: Any) -> None:
             thread = get_ident()
-            if thread not in calls.inside and _is_on_gpu(op.input_tensors or op.output_tensors):
-                call = Call(name, op.name.name.lower(), is_async=op.async_op, on_gpu=True, is_needed=True)
-                calls._begin_on_gpu(call)
-                calls._hooked[thread] = call
+            with suppress(AttributeError):  # A later torch may describe an op otherwise, which must not fail it.
+                if thread not in calls.inside and _is_on_gpu(op.input_tensors or op.output_tensors):
+                    call = Call(name, op.name.name.lower(), is_async=op.async_op, on_gpu=True, is_needed=True)
+                    calls._begin_on_gpu(call)
+                    calls._hooked[thread] = call
 
         def after(op: Any) -> None:
             if call := calls._hooked.pop(get_ident(), None):
