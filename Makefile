@@ -14,7 +14,7 @@ MAKEFLAGS += --jobs=3
 SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
 
-.PHONY: demo check test test-full test-gpu gpu-wheels test-cpu test-simulated simulated-gpu lint stubs install programs
+.PHONY: demo check test test-full test-gpu gpu-wheels test-cpu test-simulated test-older-torches test-newest-on-cpu simulated-gpu lint stubs install programs
 
 demo: install
 	$(BIN)/stageward run examples/demo.yaml
@@ -28,6 +28,8 @@ test: lint simulated-gpu test-cpu
 test-full: MARKS := -m ""
 test-full: JOBS_ON_GPU := tests/jobs
 test-full: test
+	$(MAKE) --no-print-directory test-older-torches
+	$(MAKE) --no-print-directory test-newest-on-cpu
 
 # Many tests wait for a time limit to pass, so three at once keep two cores busy.
 test-cpu: install programs
@@ -36,8 +38,17 @@ test-cpu: install programs
 test-simulated: simulated-gpu
 	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(JOBS_ON_GPU) $(MARKS)
 
+# The last torch that has the old NCCL back end, and the oldest that we declare.
+test-older-torches:
+	SIM_TORCH=2.15.0 TORCH_DIST_USE_NCCL2=0 $(MAKE) --no-print-directory test-simulated
+	SIM_TORCH=2.11.0 $(MAKE) --no-print-directory test-simulated
+
+# The torch that pip gives a user who has no GPU is a CUDA build too.
+test-newest-on-cpu: simulated-gpu
+	PATH="$(CURDIR)/$(BIN):$$PATH" SIM_GPUS=0 tests/simulated_gpu/run pytest -n 3 --dist loadfile --device cpu tests/jobs
+
 simulated-gpu: install programs
-	$(SIMULATED) true
+	$(SIMULATED) python -c "import torch._dynamo"
 
 # For a machine that has its own torch, a GPU, and perhaps no network.
 test-gpu:

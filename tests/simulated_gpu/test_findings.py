@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -81,3 +82,51 @@ def test_a_finding_fails_the_test_that_caused_it_and_no_other(tmp_path):
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert "1 failed, 1 passed" in output
     assert "RACE: aten::add" in output.partition("test_racy")[2]
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_missing_wait_is_found_even_if_the_first_kernel_is_long_over(findings, waits):
+    tensor = torch.zeros(4, device="cuda")
+    time.sleep(0.05)
+    side = torch.cuda.Stream()
+    if waits:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        tensor.sub_(1)
+    torch.cuda.synchronize()
+    assert kinds(findings) == (set() if waits else {"RACE"})
+
+
+@pytest.mark.parametrize("cure", ["none", "record_stream", "a wait after the free"])
+def test_an_early_free_is_found_even_if_the_allocator_picks_another_block(findings, cure):
+    default = torch.cuda.current_stream()
+    side = torch.cuda.Stream()
+    tensor = torch.zeros(4, device="cuda")
+    side.wait_stream(default)
+    with torch.cuda.stream(side):
+        tensor.neg_()
+    if cure == "record_stream":
+        tensor.record_stream(side)
+    del tensor
+    if cure == "a wait after the free":
+        default.wait_stream(side)
+    torch.zeros(1 << 20, device="cuda")
+    torch.cuda.synchronize()
+    assert kinds(findings) == ({"EARLY FREE"} if cure == "none" else set())
+
+
+def test_a_fresh_block_may_still_be_in_use_on_the_stream_that_owns_it(findings):
+    address = torch.zeros(4, device="cuda").data_ptr()
+    fresh = torch.empty(4, device="cuda")
+    assert fresh.data_ptr() == address
+    with torch.cuda.stream(torch.cuda.Stream()):
+        fresh.fill_(1)
+    torch.cuda.synchronize()
+    assert kinds(findings) == {"EARLY FREE"}
+
+
+def test_a_kernel_that_only_cuda_has_says_so(findings):
+    gates = torch.zeros(2, 16, device="cuda")
+    with pytest.raises(RuntimeError, match="the simulated GPU has no kernel"):
+        torch.ops.aten._thnn_fused_lstm_cell(gates, gates, torch.zeros(2, 4, device="cuda"))
+    assert kinds(findings) == {"UNSUPPORTED"}

@@ -1,10 +1,4 @@
-"""Usage: programs.py eager|lazy NAME... Each of four ranks runs these programs on torch's own NCCL back end.
-
-Each checks its own results against the same work on the CPU, and prints its name once all is right.
-"""
-
-import os
-import sys
+"""Programs for four ranks on torch's own NCCL back end. Each checks its results against the same work on the CPU."""
 
 import torch
 import torch.distributed as dist
@@ -16,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-RANK = int(os.environ["RANK"])
-RANKS = 4
+from tests.simulated_gpu.programs.registry import RANKS, program
+
 WIDTH = 8
 STEPS = 3
 
@@ -52,86 +46,92 @@ def numbers(rank, count=RANKS, dtype=torch.float, device="cuda"):
 
 
 def of_all_ranks(**options):
-    return torch.stack([numbers(rank, **options) for rank in range(RANKS)])
+    return torch.stack([numbers(other, **options) for other in range(RANKS)])
 
 
-def reductions():
+@program
+def reductions(rank):
     folds = {"SUM": torch.sum, "PRODUCT": torch.prod, "MAX": torch.amax, "MIN": torch.amin, "AVG": torch.mean}
     for dtype in (torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64):
         for name, fold in folds.items():
-            tensor = numbers(RANK, dtype=dtype)
+            tensor = numbers(rank, dtype=dtype)
             dist.all_reduce(tensor, getattr(dist.ReduceOp, name))
             assert_close(tensor.cpu(), fold(of_all_ranks(device="cpu"), 0).to(dtype))
-    tensor = numbers(RANK)
+    tensor = numbers(rank)
     dist.all_reduce(tensor, dist._make_nccl_premul_sum(0.5))
     assert_close(tensor, of_all_ranks().sum(0) / 2)
 
 
-def collectives():
+@program
+def collectives(rank):
     everyones = of_all_ranks()
-    tensor = numbers(RANK)
+    tensor = numbers(rank)
     dist.broadcast(tensor, 2)
     assert_close(tensor, everyones[2])
 
-    tensor = numbers(RANK)
+    tensor = numbers(rank)
     dist.reduce(tensor, 1)
-    assert_close(tensor, everyones.sum(0) if RANK == 1 else everyones[RANK])
+    assert_close(tensor, everyones.sum(0) if rank == 1 else everyones[rank])
 
     gathered = torch.empty_like(everyones)
-    dist.all_gather(list(gathered), numbers(RANK), async_op=True).wait()
+    dist.all_gather(list(gathered), numbers(rank), async_op=True).wait()
     assert_close(gathered, everyones)
 
     share = torch.empty(1, device="cuda")
-    dist.reduce_scatter(share, list(numbers(RANK).chunk(RANKS)))
-    assert_close(share[0], everyones.sum(0)[RANK])
+    dist.reduce_scatter(share, list(numbers(rank).chunk(RANKS)))
+    assert_close(share[0], everyones.sum(0)[rank])
 
     gathered = torch.zeros_like(everyones)
-    dist.gather(numbers(RANK), list(gathered) if RANK == 3 else None, 3)
-    assert_close(gathered, everyones * (RANK == 3))
+    dist.gather(numbers(rank), list(gathered) if rank == 3 else None, 3)
+    assert_close(gathered, everyones * (rank == 3))
 
-    dist.scatter(tensor, list(everyones * 2) if RANK == 1 else None, 1)
-    assert_close(tensor, everyones[RANK] * 2)
+    dist.scatter(tensor, list(everyones * 2) if rank == 1 else None, 1)
+    assert_close(tensor, everyones[rank] * 2)
 
     names = [None] * RANKS
-    dist.all_gather_object(names, "rank" * RANK)
-    assert names == ["rank" * rank for rank in range(RANKS)]
+    dist.all_gather_object(names, "rank" * rank)
+    assert names == ["rank" * other for other in range(RANKS)]
     dist.barrier()
 
 
-def all_to_all():
+@program
+def all_to_all(rank):
     taken = torch.empty(RANKS, device="cuda")
-    dist.all_to_all_single(taken, numbers(10 * RANK))
-    assert taken.tolist() == [10 * rank + RANK + 1 for rank in range(RANKS)]
+    dist.all_to_all_single(taken, numbers(10 * rank))
+    assert taken.tolist() == [10 * other + rank + 1 for other in range(RANKS)]
 
-    uneven = [torch.empty(rank, device="cuda") for rank in range(RANKS)]
-    dist.all_to_all(uneven, [numbers(peer, RANK) for peer in range(RANKS)])
-    assert_close(uneven, [numbers(RANK, rank) for rank in range(RANKS)])
+    uneven = [torch.empty(other, device="cuda") for other in range(RANKS)]
+    dist.all_to_all(uneven, [numbers(other, rank) for other in range(RANKS)])
+    assert_close(uneven, [numbers(rank, other) for other in range(RANKS)])
 
 
-def ring():
+@program
+def ring(rank):
     """The messages are too large to be buffered, so the sends and the receives have to run side by side."""
     count = 1 << 20
     taken = torch.empty(count, device="cuda")
-    sending = dist.P2POp(dist.isend, numbers(RANK, count), (RANK + 1) % RANKS)
-    receiving = dist.P2POp(dist.irecv, taken, (RANK - 1) % RANKS)
+    sending = dist.P2POp(dist.isend, numbers(rank, count), (rank + 1) % RANKS)
+    receiving = dist.P2POp(dist.irecv, taken, (rank - 1) % RANKS)
     for work in dist.batch_isend_irecv([sending, receiving]):
         work.wait()
-    assert torch.equal(taken, numbers((RANK - 1) % RANKS, count))
+    assert torch.equal(taken, numbers((rank - 1) % RANKS, count))
 
 
-def pairs():
-    tensor = numbers(RANK)
-    (dist.recv if RANK % 2 else dist.send)(tensor, RANK ^ 1)
-    assert_close(tensor, numbers(RANK & ~1))
+@program
+def pairs(rank):
+    tensor = numbers(rank)
+    (dist.recv if rank % 2 else dist.send)(tensor, rank ^ 1)
+    assert_close(tensor, numbers(rank & ~1))
 
     group, _ = dist.new_subgroups_by_enumeration([[0, 3], [1, 2]])
     dist.all_reduce(tensor, group=group)
     assert_close(tensor, numbers(0) + numbers(2))
 
 
-def ddp():
+@program
+def ddp(rank):
     model = build().cuda()
-    train(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001), lambda rows: rows.chunk(RANKS)[RANK].cuda())
+    train(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001), lambda rows: rows.chunk(RANKS)[rank].cuda())
     assert_trained_as_on_the_cpu(model)
 
 
@@ -140,22 +140,25 @@ def shard(model, **options):
         fully_shard(module, **options)
 
 
-def fsdp():
+@program
+def fsdp(rank):
     model = build()
     shard(model)
-    train(model, lambda rows: rows.chunk(RANKS)[RANK].cuda())
+    train(model, lambda rows: rows.chunk(RANKS)[rank].cuda())
     assert_trained_as_on_the_cpu(model)
 
 
-def hsdp_in_bfloat16():
+@program
+def hsdp_in_bfloat16(rank):
     model = build()
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("replicas", "shards"))
     shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    train(model, lambda rows: rows.chunk(RANKS)[RANK].cuda())
+    train(model, lambda rows: rows.chunk(RANKS)[rank].cuda())
     assert_trained_as_on_the_cpu(model, atol=2e-3 * STEPS, rtol=0)
 
 
-def fsdp_with_split_layers():
+@program
+def fsdp_with_split_layers(rank):
     model = build().cuda()
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("data", "tensor"))
     for block in model:
@@ -165,21 +168,23 @@ def fsdp_with_split_layers():
     assert_trained_as_on_the_cpu(model)
 
 
-def pipelining():
-    block = build()[RANK].cuda()
-    stage = PipelineStage(block, RANK, RANKS, torch.device("cuda", torch.cuda.current_device()))
+@program
+def pipelining(rank):
+    block = build()[rank].cuda()
+    stage = PipelineStage(block, rank, RANKS, torch.device("cuda", torch.cuda.current_device()))
     schedule = Schedule1F1B(stage, RANKS, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.AdamW(block.parameters())
     for step in range(STEPS):
         optimizer.zero_grad()
         rows = batch(step).cuda()
-        schedule.step(*[rows] if RANK == 0 else [], target=torch.zeros_like(rows) if RANK == RANKS - 1 else None)
+        schedule.step(*[rows] if rank == 0 else [], target=torch.zeros_like(rows) if rank == RANKS - 1 else None)
         optimizer.step()
-    assert_trained_as_on_the_cpu(block, lambda whole: whole[RANK])
+    assert_trained_as_on_the_cpu(block, lambda whole: whole[rank])
 
 
-def graph():
-    tensor = numbers(RANK)
+@program
+def graph(rank):
+    tensor = numbers(rank)
     dist.all_reduce(tensor.clone())
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
@@ -188,21 +193,8 @@ def graph():
         noise = torch.rand(8, device="cuda")
     draws = []
     for step in range(STEPS):
-        tensor.copy_(numbers(RANK) + step)
+        tensor.copy_(numbers(rank) + step)
         captured.replay()
         assert_close(total, 2 * (of_all_ranks() + step).sum(0))
         draws.append(tuple(noise.tolist()))
     assert len(set(draws)) == STEPS
-
-
-def main(start, *names):
-    torch.cuda.set_device(RANK)
-    dist.init_process_group("nccl", device_id=torch.device("cuda", RANK) if start == "eager" else None)
-    for name in names:
-        globals()[name]()
-        print(name, flush=True)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
