@@ -46,7 +46,8 @@ def test_a_steady_step_waits_once_for_the_device_and_once_for_the_other_hosts(jo
         assert notes["waits"] == ["gather"]
         assert {event["tid"] for event in events} == {notes["training thread"]}
 
-        (wait,) = [place for place, name in enumerate(names(events)) if "Synchronize" in name or "Query" in name]
+        # The trace has queries of events too, but those are the allocators' own: the notes would show any of ours.
+        (wait,) = [place for place, name in enumerate(names(events)) if "Synchronize" in name]
         before, after = events[:wait], events[wait + 1 :]
         # All that the commit needs was queued before the wait, so the update is the first work to follow it.
         assert any("norm" in name for name in work(before)[-80:])

@@ -44,8 +44,8 @@ class Profiled(Language):
             (self.folder / f"host-{rank}.json").write_text(json.dumps(notes))
 
     def _note_host_waits(self, frame, event, _):
-        """Every wait for another rank's host goes through `HostGroup.wait`."""
-        if event == "call" and frame.f_code.co_qualname == "HostGroup.wait":
+        """Every wait for another rank's host goes through `HostGroup.wait`. A query may wait for the driver."""
+        if event == "call" and frame.f_code.co_qualname in ("HostGroup.wait", "Event.query", "Stream.query"):
             self.host_waits.append(frame.f_back.f_code.co_name)
 
 
