@@ -1,6 +1,6 @@
 """Step time and memory against `torch.distributed.pipelining` over NCCL, with one rank on each of two GPUs or more.
 
-python -m benchmarks.gpu [small] [large] [distilgpt2] [--ranks N] [--rounds N]
+python -m benchmarks.gpu [small] [large] [distilgpt2] [--ranks N] [--rounds N] [--max-ctas N...]
 """
 
 import argparse
@@ -31,19 +31,22 @@ def summary(lines):
     return statistics.mean(line["seconds"] for line in lines[WARM_UP_STEPS:]), lines[-1]["peak_memory_mb"]
 
 
-def compare(runs, name, ranks, rounds, device="cuda"):
+def compare(runs, name, ranks, rounds, max_ctas):
+    """Each round runs all contenders in turn, so that a drift of the machine meets them alike."""
     source, layers, steps = models(ranks)[name]
     cut = [(layers + rank) // ranks for rank in range(ranks)]
     pipeline = {"ranks": ranks, "microbatches": 4 * ranks}
-    job = {"steps": steps, "device": device, "workload": source}
-    same = job | {"pipeline": pipeline | {"schedule": "1f1b", "layers_per_stage": cut}}
-    ours, auto, theirs = [], [], []
+    job = {"steps": steps, "device": "cuda", "workload": source}
+    plain = pipeline | {"schedule": "1f1b", "layers_per_stage": cut}
+    contenders = {"1f1b on the same cut": plain, "auto": pipeline}
+    contenders |= {f"1f1b with max_ctas {count}": plain | {"max_ctas": count} for count in max_ctas}
+    ours, theirs = {title: [] for title in contenders}, []
     for _ in range(rounds):
-        ours.append(summary(runs.stageward(same)))
-        theirs.append(summary(runs.peer(PEER, same, ranks)))
-        auto.append(summary(runs.stageward(job | {"pipeline": pipeline})))
-    report(f"{name}, 1f1b on the same cut", ours, theirs)
-    report(f"{name}, auto", auto, theirs)
+        theirs.append(summary(runs.peer(PEER, job | {"pipeline": plain}, ranks)))
+        for title, layout in contenders.items():
+            ours[title].append(summary(runs.stageward(job | {"pipeline": layout})))
+    for title, results in ours.items():
+        report(f"{name}, {title}", results, theirs)
 
 
 if __name__ == "__main__":
@@ -53,6 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*")
     parser.add_argument("--ranks", type=int, default=min(gpus, 8), help="left out: one for each GPU")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--max-ctas", type=int, nargs="*", default=[1, 2, 8, 32], help="tried beside the default")
     options = parser.parse_args()
     if not 2 <= options.ranks <= gpus:
         sys.exit(f"This needs a real GPU for each of two ranks or more, and the machine has {gpus}.")
@@ -61,4 +65,4 @@ if __name__ == "__main__":
     print(f"{options.ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     with bench(options.ranks) as runs:
         for name in options.models or models(options.ranks):
-            compare(runs, name, options.ranks, options.rounds)
+            compare(runs, name, options.ranks, options.rounds, options.max_ctas)

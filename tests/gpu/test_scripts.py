@@ -86,7 +86,7 @@ def test_ranks_that_cannot_connect_are_told_what_to_check(jobs):
     job = script_job(ON_GPU, "only_starts", env=ON_NCCL | {"SIM_NO_ROUTE": "1"}, device="cuda")
     id = jobs.client.submit(job)["id"]
     alert = wait_until(lambda: [each for each in jobs.client.alerts(job=id) if "connecting" in str(each)])[0]
-    assert ("NCCL_SOCKET_IFNAME" in str(alert), "DistributedDataParallel(mlp())" in alert["stack"]) == (True, True)
+    assert ("NCCL_SOCKET_IFNAME" in str(alert), "Ranks 0 and 1" in alert["stack"]) == (True, True)
     assert jobs.client.job(id)["incidents"] == []
 
 
