@@ -29,6 +29,9 @@ const std::set<std::string> kTorchsOwn = {"aten::_efficientzerotensor",
 // Their CPU kernels touch no data themselves, but call other operators.
 const std::set<std::string> kDeviceAgnostic = {"aten::native_dropout", "aten::native_dropout_backward"};
 
+// In some releases their results have the shape of the input until the kernel reduces them.
+const std::set<std::string> kResizedByKernel = {"aten::mse_loss", "aten::smooth_l1_loss"};
+
 template <DispatchKey key>
 void run_kernel_of(const c10::OperatorHandle& op, Values* stack) {
   op.callBoxedForDispatchKey(key, *stack);
@@ -47,6 +50,8 @@ void replace_dense(torch::Library& library, const c10::OperatorName& name) {
     replace<run_kernel_of<DispatchKey::CPU>>(library, name);
   } else if (name.name.starts_with("aten::_to_sparse")) {
     replace<run_on_host>(library, name);
+  } else if (kResizedByKernel.contains(name.name)) {
+    replace<run_dense>(library, name);
   } else if (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
     // This one works out the result's shape, and calls the `out=` overload. That saves a dry run and a copy.
     replace<run_kernel_of<DispatchKey::CompositeExplicitAutogradNonFunctional>>(library, name);
