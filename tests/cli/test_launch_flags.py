@@ -1,12 +1,17 @@
 """torchrun's flags, as `stageward launch` reads them, and `--set`."""
 
+import subprocess
+import sys
+
 import pytest
 from torch.distributed.run import get_args_parser
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.files import read_job
-from stageward_cli.launch.flags import RendezvousFlags, _parser, read_flags
+from stageward_cli.launch.completion import completion_script
+from stageward_cli.launch.flags import RendezvousFlags, launch_parser, read_flags
+from tests.support.processes import stageward
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +24,81 @@ def read(line):
     return read_flags(line.split())
 
 
+def takes_a_value(parser):
+    return {
+        spelling.replace("_", "-"): action.nargs != 0
+        for action in parser._actions
+        for spelling in action.option_strings
+    }
+
+
 def test_every_spelling_of_every_flag_of_torchruns_is_known():
-    theirs = {spelling.replace("_", "-") for action in get_args_parser()._actions for spelling in action.option_strings}
-    assert theirs - {spelling for action in _parser()._actions for spelling in action.option_strings} == set()
+    assert takes_a_value(get_args_parser()).items() - takes_a_value(launch_parser()).items() == set()
+
+
+def test_a_flag_that_is_left_out_has_torchruns_default():
+    """On two nodes, since older torchruns give a fixed port to one node too. The run's id is ours, as the docs say."""
+    flags = [action for action in get_args_parser()._actions if action.option_strings and action.nargs != 0]
+    defaults = {action.option_strings[-1]: action.default for action in flags if action.default not in (None, [])}
+    words = [f"{flag}={value}" for flag, value in defaults.items() if flag != "--rdzv_id"]
+    assert "--max_restarts=0" in words
+    assert read_flags([*words, "--nnodes=2", "train.py"]) == read("--nnodes=2 train.py")
+
+
+@pytest.mark.parametrize(
+    ("flag", "variable", "setting"),
+    [
+        ("log-line-prefix-template", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", lambda asked: asked.console.prefix),
+        ("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", lambda asked: asked.job.script.shutdown_s),
+        ("exit-barrier-timeout", "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT", lambda asked: asked.exit_barrier_s),
+    ],
+)
+def test_a_flag_goes_before_its_pet_variable_and_that_before_the_older_one(monkeypatch, flag, variable, setting):
+    monkeypatch.setenv(variable, "1")
+    by_older = read("train.py")
+    monkeypatch.setenv(f"PET_{flag.upper().replace('-', '_')}", "2")
+    requests = [by_older, read("train.py"), read(f"--{flag} 3 train.py")]
+    assert [float(setting(request)) for request in requests] == [1, 2, 3]
+
+
+def test_one_node_takes_a_free_port_unless_it_names_one():
+    lines = ["train.py", "--node-rank 1 train.py", "--master-port 5 train.py", "--standalone --master-port 5 train.py"]
+    assert [read(line).job.script.master_port for line in lines] == [None, None, 5, None]
+
+
+def test_a_setting_that_has_no_effect_is_warned_of(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ENABLE_FILE_TIMER", "0")
+    assert read("--nnodes 2 --node-rank 1 train.py").warnings == ()
+    monkeypatch.setenv("TORCHELASTIC_ENABLE_FILE_TIMER", "1")
+    warnings = read("--nnodes 2 --node-rank 1 --rdzv-backend c10d train.py").warnings
+    assert [warning.split()[0] for warning in warnings] == ["--node-rank", "TORCHELASTIC_ENABLE_FILE_TIMER"]
+
+
+@pytest.mark.processes
+def test_bash_completes_commands_flags_and_files_with_the_printed_script(tmp_path):
+    (tmp_path / "completion").write_text(stageward("launch", "--print_completion", "bash").stdout)
+
+    def completed(line):
+        program = f"""
+            source completion
+            COMP_WORDS=({line}) COMP_CWORD={len(line.split()) - 1}
+            $(complete -p stageward | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+            echo "${{COMPREPLY[@]}}"
+        """
+        return subprocess.check_output(["bash", "-c", program], text=True).split()
+
+    assert completed("stageward lau") == ["launch"]
+    assert completed("stageward launch --nproc") == ["--nproc-per-node"]
+    assert completed("stageward launch --nnodes 2 tr") == ["train.py"]
+    assert completed("stageward submit --det") == ["--detach"]
+
+
+def test_completion_is_refused_for_an_unknown_shell_and_without_its_library(monkeypatch):
+    with pytest.raises(BadInput, match="one of bash, zsh"):
+        completion_script("dos", {})
+    monkeypatch.setitem(sys.modules, "shtab", None)
+    with pytest.raises(BadInput, match="'completion' extra"):
+        completion_script("bash", {})
 
 
 def test_flags_abbreviations_and_variables_make_the_job(monkeypatch):
@@ -67,6 +144,8 @@ def test_where_the_nodes_meet(flags, rendezvous, master_port):
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),
         ("--nproc-per-node 20000 train.py", "limit is 16,384"),
         ("--node-rank 2 --nnodes 2 train.py", "--node-rank"),
+        ("--exit-barrier-timeout=-1 train.py", "--exit-barrier-timeout"),
+        ("--exit-barrier-timeout soon train.py", "--exit-barrier-timeout"),
         ("--tee 4 train.py", "--tee"),
         ("--signals-to-handle SIGKILL train.py", "--signals-to-handle"),
         ("--bogus train.py", "--bogus"),

@@ -54,7 +54,7 @@ def test_a_script_finds_what_torchrun_would_give_it(write, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("PET_NPROC_PER_NODE", "2")
     words = ["--master_port", str(free_port()), "--rdzv-id=run", "--max_restarts", "3", "--role", "trainer"]
-    words += ["train.py", "--json", "--lr", "3e-4", "two words", "", "--", "-m"]
+    words += ["train.py", "--json", "--lr", "3e-4", "two words", "", "--", "-m", "gpu${local_rank}", "$$5 $HOME"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *words]
     theirs = descriptions(subprocess.run(torchrun, capture_output=True, text=True, check=True).stdout)
     ours = descriptions(stageward("launch", *words).stdout)
@@ -85,6 +85,14 @@ def test_tee_redirects_and_the_filter_work_on_any_program(write, tmp_path):
     assert files == {f"attempt_0/{r}/stderr.log": f"err {r}\n" for r in range(3)} | {
         f"attempt_0/{r}/stdout.log": f"out {r}\n" for r in (0, 2)
     }
+
+
+def test_the_template_gives_each_teed_line_its_prefix(write):
+    template = "${hostname} ${role_name} ${rank} ${local_rank} ${other}: "
+    flags = ["--nproc-per-node", 2, "--tee", 1, "--role", "trainer", "--log-line-prefix-template", template]
+    result = stageward("launch", *flags, "--log-dir", "logs", "--no-python", "echo", "hello")
+    expected = [f"{socket.gethostname()} trainer {rank} {rank} ${{other}}: hello" for rank in range(2)]
+    assert sorted(result.stdout.splitlines()) == expected
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
@@ -209,6 +217,18 @@ def test_a_launcher_that_is_suspended_for_long_ends_nothing(write, tmp_path, sil
         (tmp_path / "told").touch()
         said = [process.communicate(timeout=60)[1] for process in (first, other)]
     assert (first.returncode, other.returncode) == (0, 0), said
+
+
+@pytest.mark.full
+def test_a_node_that_is_done_outlasts_the_exit_barrier_only_while_the_first_node_answers(write):
+    flags = ["--nnodes=2", "--master-port", free_port(), "--exit-barrier-timeout", 0.5, "--no-python"]
+    with start(*flags, "sleep", 1000) as first, start("--node-rank=1", *flags, "echo", "done") as other:
+        assert other.stdout.readline() == "done\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            other.wait(3)
+        first.send_signal(signal.SIGSTOP)
+        _, said = other.communicate(timeout=25)
+    assert (other.returncode, "first node is lost" in said) == (1, True)
 
 
 @pytest.mark.full

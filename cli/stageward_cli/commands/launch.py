@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from typing import Any
 
 import typer
 
@@ -14,9 +15,15 @@ PASS_ALL_WORDS = {"ignore_unknown_options": True, "allow_extra_args": True, "all
 
 def launch(context: typer.Context) -> None:
     """Run a script as torchrun does, and name the cause if it hangs."""
-    from stageward_cli.launch.flags import read_flags
+    from stageward_cli.launch.flags import CompletionWanted, read_flags
 
-    request = read_flags(context.args)
+    try:
+        request = read_flags(context.args)
+    except CompletionWanted as wanted:
+        _print_completion(wanted.shell, context.find_root().command)
+        return
+    for warning in request.warnings:
+        say(warning, "yellow")
     from stageward_cli.launch.node import LaunchedNode
 
     gc.freeze()  # Scanning all that has been imported would take time from the ranks.
@@ -26,6 +33,12 @@ def launch(context: typer.Context) -> None:
     if record and request.as_json:
         show_json(record)
     raise typer.Exit(128 + node.signal if node.signal else _exit_code(record or {}))
+
+
+def _print_completion(shell: str, program: Any) -> None:
+    from stageward_cli.launch.completion import completion_script
+
+    print(completion_script(shell, program.commands))
 
 
 def _exit_code(record: Record) -> int:

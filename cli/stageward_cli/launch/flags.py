@@ -1,13 +1,14 @@
 """Reads torchrun's flags and its `PET_` variables. Each is honoured, or else is refused by name."""
 
 import argparse
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from stageward_worker.agent.console import STDERR, STDOUT, Console
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400
 _MEETING_S = 600.0
+_EXIT_BARRIER_S = 300.0
 _VALUES = {
     "--nnodes": ("1", "How many nodes run this command."),
     "--nproc-per-node": ("1", "Ranks on each node: a number, gpu, cpu or auto."),
@@ -37,9 +39,18 @@ _VALUES = {
     "--log-dir": ("", "The folder for redirected output."),
     "--redirects": ("0", "Send to files: 1 for stdout, 2 for stderr, 3 for both, or RANK:N,..."),
     "--tee": ("0", "The same, but show it too, with the rank before each line."),
+    "--log-line-prefix-template": (
+        "",
+        "What --tee puts before each line. It may have ${role_name}, ${local_rank}, ${rank} and ${hostname}.",
+    ),
     "--local-ranks-filter": ("", "Show the output of only these local ranks."),
     "--signals-to-handle": ("SIGTERM,SIGINT,SIGHUP,SIGQUIT", "The signals to pass on, which stop the job."),
     "--shutdown-timeout": ("", "Seconds from such a signal until ranks are killed."),
+    "--exit-barrier-timeout": (
+        "",
+        "Seconds that a node whose ranks have succeeded waits for a first node that is silent. While that one answers, "
+        "it stays until the job ends, since a restart would need it.",
+    ),
     "--monitor-interval": ("", "Has no effect, since an exit is noticed at once."),
     "--start-method": ("", "Has no effect on a script, as under torchrun."),
 }
@@ -57,6 +68,18 @@ _REFUSED = {
     "--duplicate-stdout-filters": "Filter the files of --tee instead.",
     "--duplicate-stderr-filters": "Filter the files of --tee instead.",
 }
+_OLDER_VARIABLES = {
+    "--log-line-prefix-template": "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
+    "--shutdown-timeout": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
+    "--exit-barrier-timeout": "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT",
+}
+"""Each counts if neither its flag nor the flag's `PET_` variable is given."""
+_IDLE_VARIABLES = {
+    "TORCHELASTIC_ENABLE_FILE_TIMER": "No server ends a rank whose timer expires. Use --set timeouts.compute_s=N.",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "To end a rank that keeps others waiting, use "
+    "--set timeouts.compute_s=N.",
+}
+"""They turn on parts of torchrun's agent that ours does not have."""
 _SHORT = {"--module": "-m", "--redirects": "-r", "--tee": "-t"}
 _PATIENCES = ("join_timeout", "timeout", "read_timeout", "last_call_timeout", "close_timeout")
 
@@ -84,6 +107,17 @@ class LaunchRequest:
     local_address: str | None
     signals: tuple[signal.Signals, ...]
     as_json: bool
+    exit_barrier_s: float
+    """How long a node whose ranks have succeeded waits for a silent first node."""
+    warnings: tuple[str, ...]
+    """A sentence on each setting that has no effect."""
+
+
+class CompletionWanted(Exception):
+    """The command line asks for a shell's completion script, and not for a job."""
+
+    def __init__(self, shell: str) -> None:
+        self.shell = shell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -102,16 +136,15 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
         raise BadInput("Give --module or --no-python, not both.")
     nodes, ranks = _nodes(given.nnodes), _ranks_per_node(given.nproc_per_node)
     rendezvous = _rendezvous(given, nodes)
-    is_static = given.rdzv_backend == "static" and not given.standalone
-    has_port = is_static and (nodes > 1 or given.master_port or given.rdzv_endpoint)
+    is_static = _is_static(given, nodes)
     console = Console(
         STDERR if given.json else STDOUT,
         _streams("--redirects", given.redirects, ranks),
         _streams("--tee", given.tee, ranks),
         [_number("--local-ranks-filter", rank) for rank in given.local_ranks_filter.split(",") if rank],
-        os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Console.prefix,
+        given.log_line_prefix_template or Console.prefix,
     )
-    shutdown = given.shutdown_timeout or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    shutdown = given.shutdown_timeout
     document = {
         "name": Path(given.script).name[:200] or None,
         "script": {
@@ -121,7 +154,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
             "no_python": given.no_python,
             "role": given.role,
             "run_id": given.rdzv_id or None,
-            "master_port": rendezvous.address.port or None if has_port else None,
+            "master_port": rendezvous.address.port or None if is_static else None,
             "shutdown_s": max(_number("--shutdown-timeout", shutdown), 0.001) if shutdown else None,
             "watch_only": given.watch_only,
         },
@@ -134,7 +167,17 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
         job = job.model_copy(update={"output": tempfile.mkdtemp(prefix="stageward-logs-")})
     signals = tuple(_signal(name) for name in given.signals_to_handle.split(",") if name.strip())
     is_shared = job.script.nodes > 1
-    return LaunchRequest(job, console, rendezvous if is_shared else None, given.local_addr or None, signals, given.json)
+    barrier = given.exit_barrier_timeout
+    return LaunchRequest(
+        job=job,
+        console=console,
+        rendezvous=rendezvous if is_shared else None,
+        local_address=given.local_addr or None,
+        signals=signals,
+        as_json=given.json,
+        exit_barrier_s=_seconds("--exit-barrier-timeout", barrier) if barrier else _EXIT_BARRIER_S,
+        warnings=tuple(_without_effect(given, is_static=is_static)),
+    )
 
 
 def count_gpus() -> int:
@@ -145,19 +188,34 @@ def count_gpus() -> int:
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     """The parser never sees the script's own arguments, which it could take for abbreviations of ours."""
-    parser, ours = _parser(), []
+    parser = launch_parser()
+    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="All that follows it is its own.")
+    ours = []
     for place, word in enumerate(words):
         flag, equals, value = word.partition("=")
         ours.append(flag.replace("_", "-") + equals + value if flag.startswith("--") else word)
-        if not word.startswith("-") and (given := parser.parse_args(ours)).script is not None:
+        if word.startswith("-"):
+            continue
+        given = _parse_own(parser, ours)
+        if given.script is not None:
             rest = list(words[place + 1 :])
             given.arguments = rest[1:] if rest[:1] == ["--"] else rest
             return given
-    parser.parse_args(ours)
+    _parse_own(parser, ours)
     raise BadInput("Give the SCRIPT to run. See `stageward launch --help`.")
 
 
-def _parser() -> _Parser:
+def _parse_own(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    given = parser.parse_args(words)
+    if given.print_completion is not None:
+        raise CompletionWanted(given.print_completion)
+    for flag, variable in _OLDER_VARIABLES.items():
+        setattr(given, _name(flag), getattr(given, _name(flag)) or os.environ.get(variable, ""))
+    return given
+
+
+def launch_parser() -> argparse.ArgumentParser:
+    """Return a parser of the flags that come before the script."""
     parser = _Parser(
         prog="stageward launch",
         usage="%(prog)s [--json] [--watch-only] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
@@ -169,6 +227,8 @@ def _parser() -> _Parser:
     parser.add_argument("--watch-only", action="store_true", help=help)
     help = "Override a key of the job, such as timeouts.compute_s=10."
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
+    help = "Print the script with which a shell such as bash or zsh completes stageward's commands, and exit."
+    parser.add_argument("--print-completion", metavar="SHELL", help=help)
 
     def add(flag: str, **options: Any) -> None:
         parser.add_argument(*filter(None, [_SHORT.get(flag), flag]), **options)
@@ -181,7 +241,6 @@ def _parser() -> _Parser:
     for flag in _REFUSED:
         takes_value: dict[str, Any] = {"action": "store_const", "const": "1"} if "virtual" in flag else {}
         add(flag, default=_variable(flag), help=argparse.SUPPRESS, **takes_value)
-    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="All that follows it is its own.")
     return parser
 
 
@@ -197,6 +256,30 @@ def _number(flag: str, text: str, least: int = 0) -> int:
     if not (text.strip().isdecimal() and len(text) < 20 and int(text) >= least):
         raise BadInput(f"{flag}: it should be a whole number from {least} up, not {text!r:.40}.")
     return int(text)
+
+
+def _seconds(flag: str, text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise BadInput(f"{flag}: it should be a number of seconds from 0 up, not {text!r:.40}.")
+    return seconds
+
+
+def _is_static(given: argparse.Namespace, nodes: int) -> bool:
+    """Whether the nodes have numbers and a fixed port. As under torchrun, one that names no port takes a free one."""
+    has_port = bool(nodes > 1 or given.master_port or given.rdzv_endpoint)
+    return given.rdzv_backend == "static" and has_port and not given.standalone
+
+
+def _without_effect(given: argparse.Namespace, *, is_static: bool) -> Iterator[str]:
+    if given.node_rank != "0" and not is_static:
+        yield "--node-rank has no effect. It counts only under the static backend, where the nodes have a fixed port."
+    for variable, instead in _IDLE_VARIABLES.items():
+        if os.environ.get(variable, "0") not in ("", "0"):
+            yield f"{variable} has no effect under Stageward. {instead}"
 
 
 def _nodes(text: str) -> int:
@@ -220,7 +303,7 @@ def _rendezvous(given: argparse.Namespace, nodes: int) -> RendezvousFlags:
         raise BadInput("--standalone: it means one node, but --nnodes asks for more.")
     if given.rdzv_backend not in ("static", "c10d") and not given.standalone:
         raise BadInput(f"--rdzv-backend: Stageward cannot honour '{given.rdzv_backend}'. Use c10d or static.")
-    is_static = given.rdzv_backend == "static"
+    is_static = _is_static(given, nodes)
     port = _number("--master-port", given.master_port) if given.master_port else _MASTER_PORT
     try:
         parts = urlsplit(f"//{given.rdzv_endpoint.strip()}")

@@ -34,8 +34,6 @@ from stageward_worker.agent.scripts import COLD_SERVER, OwnLaunch
 
 _LOOK_EVERY_S, _TELL_EVERY_LOOKS = 0.1, 5
 _ATTACH_S, _SILENCE_S, _LAST_OUTPUT_S = 30.0, 10.0, 10.0
-_EXIT_BARRIER_S = 300.0
-"""How long torchrun waits for the other nodes, once its own ranks have succeeded."""
 
 
 class LaunchedNode:
@@ -191,7 +189,7 @@ class LaunchedNode:
         """A first node that is silent may only be suspended or cut off, so ranks that are running are left alone."""
         if any(self._exits.values()) or self.signal:
             return _ATTACH_S + _SILENCE_S
-        limits = [_EXIT_BARRIER_S] if len(self._exits) == self._job.script.ranks_per_node else []
+        limits = [self._request.exit_barrier_s] if len(self._exits) == self._job.script.ranks_per_node else []
         if (node_s := self._job.timeouts.node_s) and not self._job.script.watch_only:
             limits.append(max(node_s, _ATTACH_S + _SILENCE_S))
         return min(limits, default=math.inf)

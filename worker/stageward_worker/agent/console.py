@@ -1,6 +1,7 @@
 """Carries what a script's ranks print to the job's log, to files, and to the terminal of `stageward launch`."""
 
 import os
+import socket
 import termios
 import threading
 import tty
@@ -26,6 +27,16 @@ class Console:
     shown_ranks: Collection[int] = ()
     """If this is empty, all are shown."""
     prefix: str = "[${role_name}${local_rank}]:"
+    """The template for what stands before each line of a stream that `tee` names."""
+
+    def prefix_for(self, variables: Mapping[str, str]) -> str:
+        """Fill in the template for the rank that has this environment."""
+        return Template(self.prefix).safe_substitute(
+            role_name=variables["ROLE_NAME"],
+            rank=variables["RANK"],
+            local_rank=variables["LOCAL_RANK"],
+            hostname=socket.gethostname(),
+        )
 
 
 class Outlet:
@@ -41,8 +52,7 @@ class Outlet:
             if (is_teed or not is_redirected) and local_rank in (console.shown_ranks or [local_rank]):
                 self._target = console.stdout if stream == STDOUT else STDERR
             if is_teed:
-                names = {"role_name": variables["ROLE_NAME"], "rank": variables["RANK"], "local_rank": local_rank}
-                self._prefix = os.fsencode(Template(console.prefix).safe_substitute(names))
+                self._prefix = os.fsencode(console.prefix_for(variables))
             self._file = self._file if is_teed or is_redirected else None
         self._source, self.ranks_end = self._open()
 

@@ -1,6 +1,7 @@
-"""The variables that torchrun would set for a script's rank, beyond those that the coordinator has chosen."""
+"""What torchrun would give a script's rank: its arguments, and the variables beyond the coordinator's."""
 
 import os
+from string import Template
 
 from stageward.addresses import Address
 from stageward.script_job import Script, ScriptJob
@@ -13,6 +14,12 @@ def shared_environment(job: ScriptJob) -> dict[str, str]:
         {"OMP_NUM_THREADS": "1"} if job.script.ranks_per_node > 1 else {}
     )
     return {name: value for name, value in defaults.items() if name not in os.environ} | job.env
+
+
+def launched_command(script: Script, local_rank: str) -> list[str]:
+    """As torchrun does, put the rank's number for `${local_rank}` in the arguments, and `$` for `$$`."""
+    first, *arguments = script.command
+    return [first, *(Template(word).safe_substitute(local_rank=local_rank) for word in arguments)]
 
 
 def script_environment(assignment: pb.Assignment, job: ScriptJob, script: Script, gpus: int) -> dict[str, str]:

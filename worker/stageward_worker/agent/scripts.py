@@ -26,7 +26,7 @@ from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.launcher import Launcher
 from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
 from stageward_worker.agent.saves import EndingRank, SaveWatch
-from stageward_worker.agent.script_environment import script_environment, shared_environment
+from stageward_worker.agent.script_environment import launched_command, script_environment, shared_environment
 from stageward_worker.agent.stacks import NoStack, read_main_thread
 from stageward_worker.agent.warm_starts import WarmStart
 from stageward_worker.agent.watchers import WatcherSocket
@@ -150,7 +150,7 @@ class ScriptProcess(Process):
             self._watchers.listen(tasks)
             environment[WATCHER_ADDRESS] = self._watchers.address
         description = {
-            "command": script.command,
+            "command": launched_command(script, environment["LOCAL_RANK"]) if own else script.command,
             "file": script.file,
             "is_program": script.is_program,
             "folder": own.folder if own else assignment.folder,
