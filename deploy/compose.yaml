@@ -34,8 +34,10 @@ services:
     environment:
       STAGEWARD_TOKEN: ${STAGEWARD_AGENT_TOKEN:?see the top of this file}
     shm_size: 2gb
+    ulimits: {memlock: -1}  # RDMA locks the memory that it sends from.
     stop_grace_period: 10m
     # With GPUs, add:  gpus: all
+    # With InfiniBand, add:  devices: [/dev/infiniband]
 
 networks:
   store: {internal: true}

@@ -11,6 +11,9 @@
 #SBATCH --signal=B:USR1@300
 set -euo pipefail
 
+# RDMA locks memory, and Slurm passes on the limit of the shell that has submitted the job, which is often a low one.
+ulimit -S -l hard
+
 job=$1
 host=${COORDINATOR_HOST:-$(hostname)}
 port=$((20000 + SLURM_JOB_ID % 5000 * 2))

@@ -1,6 +1,7 @@
 # An agent on every node with the label. Set the resources to what those nodes have.
 # Give their kubelets 'singleProcessOOMKill: true' (Kubernetes 1.32 or later). Otherwise a rank that runs out of memory
 # takes the agent and all other ranks of its container with it, and the job has to recover from a lost node.
+# It asks for RDMA. docs/cluster.md says what that takes of the nodes, and what to remove if they have none.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: stageward-agent}
@@ -30,9 +31,15 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: STAGEWARD_TOKEN
               valueFrom: {secretKeyRef: {name: stageward, key: agent-token}}
+            - {name: NCCL_NET, value: IB}  # If NCCL finds no RDMA device, it fails instead of quietly using TCP.
+          securityContext:
+            # RDMA locks memory. Only root gets the use of this, so also lift the container runtime's memlock limit.
+            capabilities: {add: [IPC_LOCK]}
           resources:
             requests: {cpu: "64", memory: 512Gi}  # The memory holds the ranks' snapshots too.
-            limits: {nvidia.com/gpu: 8}
+            limits:
+              nvidia.com/gpu: 8
+              rdma/rdma_shared_device_a: 1  # The name is the one that your RDMA device plugin gives.
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
             - {name: shared, mountPath: /shared}

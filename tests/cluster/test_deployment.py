@@ -76,6 +76,40 @@ def test_the_prometheus_rules():
     subprocess.run(["promtool", "test", "rules", ROOT / "deploy/prometheus-rules.test.yaml"], check=True)
 
 
+def deployed(name):
+    return (ROOT / "deploy" / name).read_text()
+
+
+def test_the_image_has_what_triton_compiles_with_and_what_nccl_loads_for_rdma():
+    as_root, _ = deployed("Dockerfile").split("\nUSER ")
+    packages = re.search(r"^ *&& apt-get install (.*)", as_root, re.MULTILINE)[1].split()
+    assert {"gcc", "g++", "libc6-dev", "openssl", "libibverbs1", "ibverbs-providers"} <= set(packages)
+
+
+def test_an_agent_on_kubernetes_gets_rdma_and_shared_memory_and_never_falls_back_on_tcp():
+    pod = yaml.safe_load(deployed("kubernetes/agents.yaml"))["spec"]["template"]["spec"]
+    (agent,) = pod["containers"]
+    (rdma,) = (name for name in agent["resources"]["limits"] if name.startswith("rdma/"))
+    assert f"`{rdma}`" in (ROOT / "docs/cluster.md").read_text()
+    assert agent["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert {"name": "NCCL_NET", "value": "IB"} in agent["env"]
+    (shared,) = (mount["name"] for mount in agent["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    assert [volume["emptyDir"]["medium"] for volume in pod["volumes"] if volume["name"] == shared] == ["Memory"]
+
+
+def test_an_agent_under_compose_or_systemd_may_lock_any_amount_of_memory():
+    assert yaml.safe_load(deployed("compose.yaml"))["services"]["agent"]["ulimits"] == {"memlock": -1}
+    assert "LimitMEMLOCK=infinity" in deployed("systemd/stageward-agent.service").splitlines()
+
+
+@pytest.mark.processes
+def test_the_batch_script_raises_a_low_limit_on_locked_memory_before_it_starts_anything():
+    preamble, _ = deployed("stageward.sbatch").split("\njob=$1\n")
+    program = f"ulimit -S -l 0\n{preamble}\nulimit -S -l\nulimit -H -l"
+    soft, hard = subprocess.check_output(["bash", "-c", program], text=True).split()
+    assert soft == hard != "0"
+
+
 def test_certificates_made_as_the_docs_say_pass_strict_checks(daemons, tmp_path, monkeypatch):
     recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)[1]
     subprocess.run(["sh", "-ec", recipe.replace("10.0.0.1", "127.0.0.1")], cwd=tmp_path, check=True)
