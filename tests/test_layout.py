@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from collections import Counter
 
 import pytest
@@ -41,3 +42,29 @@ def test_each_module_that_is_named_in_a_string_exists(name):
 def test_each_function_that_marks_a_thread_in_a_stack_exists():
     in_ranks = {node.name for path, node in definitions(ast.FunctionDef) if "rank" in path.parts}
     assert entry_points.THREAD_ROLES.keys() <= in_ranks
+
+
+def private_names(tree):
+    """Yield the names with one leading underscore that a module imports from torch, or reads of other objects."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            names = [node.attr]
+        elif isinstance(node, ast.Import | ast.ImportFrom) and ast.unparse(node).split()[1].split(".")[0] == "torch":
+            names = re.findall(r"\w+", ast.unparse(node))
+        else:
+            names = []
+        yield from (name for name in names if re.match("_[A-Za-z]", name))
+
+
+def test_a_pipelines_ranks_reach_torchs_private_parts_through_one_module():
+    of_python = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
+    of_hugging_face = {
+        *("_can_record_outputs", "_fingerprint", "_init_weights"),
+        *("_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_unexpected"),
+    }
+    found = []
+    for path, tree in SOURCE.items():
+        if path.parts[0] == "worker" and not {"script", "comm", "private_torch.py"} & set(path.parts):
+            own = set(re.findall(r"self\.(_\w+)", ast.unparse(tree)))
+            found += [f"{path} {name}" for name in set(private_names(tree)) - of_python - of_hugging_face - own]
+    assert found == []

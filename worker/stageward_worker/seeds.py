@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch import nn
 
+from stageward_worker.private_torch import forward_hooks, has_forward_hooks
+
 _NEVER_DRAW = {nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm}
 _NEVER_DRAW |= {nn.RMSNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid}
 
@@ -38,8 +40,10 @@ class Seeds:
 
     def for_layer(self, layer: nn.Module) -> Callable[..., object]:
         """Return the cheapest way to seed all that the layer may draw from. Torch's code uses only torch's."""
+        if not forward_hooks.holds:
+            return self.all_for
         for module in layer.modules():
-            is_changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+            is_changed = has_forward_hooks(module) or "forward" in vars(module)
             if is_changed or not type(module).__module__.startswith("torch.nn.modules."):
                 return self.all_for
         return (lambda *_: None) if set(map(type, layer.modules())) <= _NEVER_DRAW else self.torch_for

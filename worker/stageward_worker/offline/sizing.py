@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-import torch._dynamo  # Any optimizer imports this, so it is a part of every rank's memory.
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 from stageward.job import Job
 from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
 from stageward_worker.extras import require
+from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
 from stageward_worker.rank.pipeline.chunks import in_chunks
 from stageward_worker.rank.products.modules import using_own_products
@@ -49,6 +47,7 @@ def has_gpu() -> bool:
 
 
 def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
+    try_all()  # That imports torch's compiler too, which is a part of every rank's memory.
     subject = (_fake_language_model if job.workload.huggingface else _python_workload)(job, on_gpu=on_gpu)
     runtime = psutil.Process().memory_info().rss
     group = TensorGroup(0, job.tensor_parallel.ranks)
@@ -137,7 +136,8 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
     from stageward_worker.workloads.huggingface.workload import read_data
 
-    model, mode = Pretrained(job), FakeTensorMode(allow_non_fake_inputs=True)
+    fake_tensors.require()
+    model, mode = Pretrained(job), fake_tensor_mode()
     length = model.args.sequence_length or read_data(job, model).length
     cut, args = model.cut, model.args
     kinds = ["first", *(getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers), "last"]

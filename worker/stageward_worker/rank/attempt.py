@@ -16,6 +16,7 @@ from stageward_proto.metrics import metrics_line
 from stageward_proto.phases import Phase
 from stageward_proto.programs import entries_of
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
+from stageward_worker.private_torch import what_is_off
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
@@ -93,8 +94,8 @@ class Attempt:
         found = Resumer(kept, self._order, self._output, self._hosts).resume(self._update)
         self._saver = Saver(self._output, kept.results, self._hosts, progress, kept.troubles, job.checkpoint.keep)
         self._saver.last_step = found.saved_step
-        self._warnings = found.warnings
-        progress.note(warnings=found.warnings)
+        self._warnings = [*what_is_off(), *found.warnings]
+        progress.note(warnings=self._warnings)
         self._saver.report_checkpoints()
         if state.committed.step == 0:
             self._audit()

@@ -9,7 +9,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
-import torch._dynamo  # The first optimizer step imports it, which takes seconds.
+
+from stageward_worker.private_torch import COMPILER
+
+with suppress(ImportError):  # It comes before the rank's modules, which take all that is loaded later for a workload's.
+    importlib.import_module(COMPILER)
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker import forking

@@ -18,8 +18,10 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
+from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM
 from stageward_proto import control_pb2 as pb
+from stageward_worker import private_torch
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.devices import choose_device, configure_nccl, open_backend
@@ -42,10 +44,8 @@ _HANG_CHECKS = {
 
 
 def main() -> None:
-    usable = TorchVersion(torch.__version__) >= "2.11" and dist.is_available() and dist.is_gloo_available()
-    advice = "" if usable else "; it takes 2.11 or later, with gloo"
-    _tell("torch", "ok" if usable else "failed", f"{torch.__version__}{advice}.")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
+    _check_torch()
     if not torch.cuda.is_available():
         cause = "it finds none" if torch.version.cuda else "this build of torch has no CUDA"
         _tell("GPUs", "warning", f"Jobs run on the CPU, as {cause}.")
@@ -57,6 +57,24 @@ def main() -> None:
 def _tell(check: str, status: str, detail: str) -> None:
     with open(sys.argv[1], "a") as findings:  # Standard output is no good for this, as NCCL prints there too.
         print(json.dumps([check, status, detail]), file=findings)
+
+
+def _check_torch() -> None:
+    if not (TorchVersion(torch.__version__) >= "2.11" and dist.is_available() and dist.is_gloo_available()):
+        _tell("torch", "failed", f"{torch.__version__}; it takes 2.11 or later, with gloo.")
+        return
+    with _forked(_try_private_parts, 1) as (child,):
+        _tell("torch", *_answer(child, f"{torch.__version__} hung or died while its private parts were tried."))
+
+
+def _try_private_parts(_: int, parent: Connection) -> None:
+    try:
+        private_torch.try_all()
+    except BadInput as refusal:
+        parent.send(("failed", str(refusal)))
+        return
+    warnings = private_torch.what_is_off()
+    parent.send(("warning", " ".join(warnings)) if warnings else ("ok", f"{torch.__version__}."))
 
 
 def _check_gpus() -> bool:
@@ -79,6 +97,10 @@ def _run_a_kernel(index: int, parent: Connection) -> None:
 
 def _check_a_hang() -> None:
     """Rank 1 waits for a message that rank 0 never sends, and launches kernels behind it until the driver blocks."""
+    private_torch.sleep_kernels.try_out()
+    if not private_torch.sleep_kernels.holds:
+        _tell("NCCL", "warning", private_torch.sleep_kernels.complaint())
+        return
     rendezvous, abort = _FORK.SimpleQueue(), _FORK.Event()
 
     def be_rank(rank: int, parent: Connection) -> None:
@@ -122,7 +144,7 @@ def _hang(
     stands still, then progress can be read while the driver is blocked.
     """
     data = torch.zeros(1, device=backend.device).add_(1)
-    ticks = [backend.aside("ticks", lambda: torch.cuda._sleep(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
+    ticks = [backend.aside("ticks", private_torch.sleep_kernel(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
     launches, aborted_at = 0, 0.0
 
     def watch() -> None:

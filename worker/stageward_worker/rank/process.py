@@ -19,6 +19,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.output_folder import PRIVATE
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
+from stageward_worker import private_torch
 from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
@@ -66,6 +67,7 @@ class Rank:
             os.chdir(first.folder)
         self._job = Job.model_validate_json(first.job_json)
         self._context: RankContext | None = None
+        self._has_tried_torch = False
         self._rendezvous: Rendezvous | None = None
         self._cancellation = Cancellation()
         """That of the order under way."""
@@ -75,7 +77,6 @@ class Rank:
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
         refuse_process_groups()
-        report_compiling(lambda: self._reporter.progress)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop())
@@ -166,6 +167,7 @@ class Rank:
             device = choose_device(job.device, self._assignment.slot)
             if device.type == "cuda":
                 configure_nccl(self._host)
+            self._try_torch()
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
@@ -173,6 +175,13 @@ class Rank:
             self._kept.settings = settings_of(job, Path(self._assignment.code_folder))
             self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
+
+    def _try_torch(self) -> None:
+        """This may start CUDA, so it comes after the choice of the device."""
+        if not self._has_tried_torch:
+            private_torch.try_all()
+            report_compiling(lambda: self._reporter.progress)
+            self._has_tried_torch = True
 
     def _context_for(self, order: pb.Order) -> RankContext:
         """Return the context with the order's findings and numbers of ranks. The workload knows only the full ones."""

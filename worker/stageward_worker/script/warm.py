@@ -46,10 +46,15 @@ def can_run(command: list[str], paths: list[list[str]]) -> bool:
     """
     torch: Any = sys.modules.get("torch")
     is_plain = (command[0] == "-m" and len(command) > 1) or (command[0].endswith(".py") and os.path.isfile(command[0]))
-    if not (torch and is_plain) or _has_threads or torch.cuda._is_in_bad_fork():
+    if not (torch and is_plain) or _has_threads or _may_have_started_cuda(torch):
         return False
     searched = dict.fromkeys(map(tuple, [[_first_folder(command), *sys.path], *paths]))
     return not any(map(_hides_a_module, searched))
+
+
+def _may_have_started_cuda(torch: Any) -> bool:
+    """Whether the server has, before the fork. Only a private function tells, and without it every start is cold."""
+    return bool(getattr(torch.cuda, "_is_in_bad_fork", lambda: True)())
 
 
 def _hides_a_module(path: tuple[str, ...]) -> bool:
@@ -93,7 +98,9 @@ def _first_folder(command: list[str]) -> str:
 
 def _await_the_store(rendezvous: Any) -> None:
     """A rank that finds rank 0's store not yet listening would sleep for about a second before it tries again."""
-    create = rendezvous._create_c10d_store
+    create = getattr(rendezvous, "_create_c10d_store", None)
+    if create is None:
+        return
 
     def create_store(host: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         deadline = time.monotonic() + _STORE_S

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from torch._dynamo.callback import callback_handler
-
 from stageward_proto.phases import Phase
+from stageward_worker.private_torch import call_around_compiling, compile_callbacks
 from stageward_worker.rank.monitoring.progress import Progress
 
 
@@ -12,13 +11,13 @@ def report_compiling(current: Callable[[], Progress]) -> None:
     """This covers a workload's own use of `torch.compile` too, and a new shape in any step."""
     interrupted: list[tuple[Progress, Phase]] = []
 
-    def begin(_: object) -> None:
+    def begin(*_: object) -> None:
         interrupted.append((progress := current(), progress.phase))
         progress.phase = Phase.COMPILING
 
-    def end(_: object) -> None:
+    def end(*_: object) -> None:
         progress, phase = interrupted.pop()
         progress.phase = phase
 
-    callback_handler.register_start_callback(begin)
-    callback_handler.register_end_callback(end)
+    if compile_callbacks.holds:
+        call_around_compiling(begin, end)

@@ -4,6 +4,7 @@ Two shortcuts hold only while weights stay as they are within a step: sharing th
 Importing this module puts a property on `nn.Parameter` that does what torch's does, and adds to `touched`.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 touched: set[int] = set()
 """The ids of the parameters whose `.data` has been read or set since this was last cleared."""
 
-_TORCHS: Any = vars(torch._C.TensorBase)["data"]
+_TORCHS: Any = inspect.getattr_static(torch.Tensor, "data")
 
 
 def data_of(parameter: nn.Parameter) -> torch.Tensor:

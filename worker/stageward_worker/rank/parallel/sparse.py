@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from stageward.streams import CollectiveKind
+from stageward_worker.private_torch import raw_indices
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.parallel.sharding import Sharding
 
@@ -24,7 +25,8 @@ class SparseRows:
             parameter = sharding.trainable[name]
             counts = self._counts[name] = parameter.new_zeros(parameter.shape[: sparse[name]], dtype=torch.int32)
             if parameter.grad is not None:
-                counts[tuple(parameter.grad._indices()) if parameter.grad.is_sparse else ...] = counts.new_ones(())
+                rows = tuple(raw_indices(parameter.grad)) if parameter.grad.is_sparse else ...
+                counts[rows] = counts.new_ones(())
 
     def add_up(self, peers: MonitoredGroup, names: Iterable[str]) -> None:
         for name in sorted(self._counts.keys() & set(names)):

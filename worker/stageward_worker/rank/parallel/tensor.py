@@ -11,6 +11,7 @@ from torch import nn
 
 from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
+from stageward_worker.private_torch import own_products, version_of
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.products.functions import Product, is_wanted, parameter_gradients, rows_of
 from stageward_worker.rank.products.kernels import product
@@ -101,9 +102,12 @@ class _ColumnLinear(_SplitLinear):
         if torch.is_autocast_enabled(kind := input.device.type) and weight.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
             weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)  # type: ignore[assignment]
+        if not own_products.holds:
+            summed = _SummedInput.apply(input.to(weight.dtype), _InputGradient(self._group, self._name))  # type: ignore[no-untyped-call]
+            return nn.functional.linear(summed, weight, bias)
         if not (input.requires_grad and torch.is_grad_enabled()):
             return Product.apply(input.to(weight.dtype), weight, bias, True)  # type: ignore[no-untyped-call]
-        key = id(input), input._version, weight.dtype
+        key = id(input), version_of(input), weight.dtype
         if key not in self._group.shared_inputs:
             total = _InputGradient(self._group, self._name)
             self._group.shared_inputs[key] = input, _SharedInput.apply(input.to(weight.dtype), total), total  # type: ignore[no-untyped-call]
@@ -153,6 +157,16 @@ class _SharedInput(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         with ctx.total.summing() as rest:
             return rest if gradient is None else gradient, None
+
+
+class _SummedInput(_SharedInput):
+    """Comes before one column split that torch's own product computes, and sums the gradient of its input."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        if gradient is not None:
+            ctx.total.add(gradient.clone(memory_format=torch.contiguous_format))
+        return _SharedInput.backward(ctx, None)
 
 
 class _ColumnProduct(Product):

@@ -13,19 +13,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, Node
 
+from stageward_worker.private_torch import SEPARABLE_NODES, function_of, has_unpack_hook, split_backward
 from stageward_worker.rank.products.functions import Product
 
 Gradients = Sequence[torch.Tensor | None] | None
 """One for each output, where None stands for an output that nothing used. None in all, for a loss."""
-
-# Each of torch's nodes that computes its gradients separately, with the name of one tensor that it saves.
-_SEPARABLE = {
-    "AddmmBackward0": "mat1",
-    "MmBackward0": "self",
-    "BmmBackward0": "self",
-    "BaddbmmBackward0": "batch1",
-    "ConvolutionBackward0": "input",
-}
 
 
 class Backward:
@@ -49,7 +41,7 @@ class Backward:
         outputs, given = self._with_gradients(gradients)
         uses = _count_uses(outputs)
         # A reentrant checkpoint runs a backward of its own, which autograd forbids in a partial one.
-        if not any(node.name() == "CheckpointFunctionBackward" for node in uses):
+        if split_backward.holds and not any(node.name() == "CheckpointFunctionBackward" for node in uses):
             self._deferred = [_Deferred(node, weights) for node in uses if (weights := _private_weights(node, uses))]
         if not self._deferred:
             self.whole(gradients)
@@ -113,14 +105,11 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
     node whose saved tensor has an unpack hook, as in a recomputed region, is left out, since a second run would unpack
     it again.
     """
-    if not (name := _saved_name(node)):
-        return []
-    saved = getattr(node, f"_raw_saved_{name}")
-    if (saved[-1] if name == "tensors" else saved).unpack_hook is not None:
+    if not _is_separable(node) or has_unpack_hook(node):
         return []
     weights: list[torch.Tensor] = []
     for step, _ in node.next_functions:
-        while step is not None and uses[step] == 1 and not _saved_name(step):
+        while step is not None and uses[step] == 1 and not _is_separable(step):
             if isinstance(leaf := _leaf(step), torch.nn.Parameter):
                 weights.append(leaf)
             onward = [following for following, _ in step.next_functions if following is not None]
@@ -128,9 +117,9 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
     return weights
 
 
-def _saved_name(node: Node) -> str | None:
-    """If the node computes its gradients separately, return the name under which it saves a tensor."""
-    return "tensors" if issubclass(getattr(node, "_forward_cls", object), Product) else _SEPARABLE.get(node.name())
+def _is_separable(node: Node) -> bool:
+    """Whether the node computes each of its gradients apart from the others."""
+    return node.name() in SEPARABLE_NODES or issubclass(function_of(node), Product)
 
 
 def _leaf(node: Node) -> torch.Tensor | None:

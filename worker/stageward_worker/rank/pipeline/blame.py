@@ -27,6 +27,7 @@ _RUN_THE_WORKLOAD = (
 )
 """The modules through which the workload's layers, backwards, optimizers and members are called."""
 _PASS_CALLS_ON = (
+    "stageward_worker.private_torch",
     "stageward_worker.rank.monitoring.host_syncs",
     "stageward_worker.rank.parallel.tensor",
     "stageward_worker.rank.pipeline.casts",

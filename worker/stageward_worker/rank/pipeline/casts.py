@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stageward_worker.private_torch import convolution_of, run_early, shared_casts, version_of
 from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
 
 _KNOWN = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *SPLIT_LINEARS
 _GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
-_FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only accumulation has a higher one.
 
 
 class _Cast(NamedTuple):
@@ -37,7 +37,7 @@ class WeightCasts:
         self._casts: dict[int, _Cast] = {}
         """The casts made so far, by their weight's id."""
         sharing: Callable[[Any], Any] = cache(self._sharing_class)
-        for module in modules:
+        for module in modules if shared_casts.holds else ():
             if sharing(type(module)) is not type(module):
                 module.__class__ = sharing(type(module))
 
@@ -52,10 +52,10 @@ class WeightCasts:
     def _sharing_class(self, kind: type[Any]) -> type[Any]:
         """Return a subclass in which the known forward sees casts, even if it is reached through `super().forward`.
 
-        A class with no known forward, or with a `_conv_forward` of its own, is returned as it is.
+        A class with no known forward, or with a convolution of its own, is returned as it is.
         """
         known: Any = next((base for base in kind.__mro__ if _has_known_forward(base)), None)
-        if known is None or getattr(kind, "_conv_forward", None) is not getattr(known, "_conv_forward", None):
+        if known is None or convolution_of(kind) is not convolution_of(known):
             return kind
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +71,7 @@ class WeightCasts:
         in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
         if not in_bf16 or torch.is_inference_mode_enabled():  # A cast made in that mode could never get a gradient.
             return weight
-        state = weight._version, weight.requires_grad
+        state = version_of(weight), weight.requires_grad
         if (cast := self._casts.get(id(weight))) is None or cast.of != state:
             cast = self._casts[id(weight)] = _Cast(_to_bf16(weight), weight, state)
         return cast.tensor
@@ -98,5 +98,5 @@ def _to_bf16(weight: nn.Parameter) -> torch.Tensor:
     if node := cast.grad_fn:
         # The cast's node is older than the graphs that use it, so autograd would run it last, and no gradient bucket
         # could be summed early.
-        node._set_sequence_nr(_FIRST)  # type: ignore[attr-defined]
+        run_early(node)
     return cast

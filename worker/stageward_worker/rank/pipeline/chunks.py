@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stageward.errors import BadInput
+from stageward_worker.private_torch import tree_leaves, tree_map_only
 
 _WRONG_SHAPES = (
     "workload: with loss_chunk_tokens, the target has to be one tensor, and the shape of the last layer's first input "

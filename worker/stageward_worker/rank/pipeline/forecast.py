@@ -15,6 +15,7 @@ on a stand-in. The job then goes back to its last snapshot, and goes on without 
 import torch
 
 from stageward.checks import Check
+from stageward_worker.private_torch import has_gradient_hooks
 from stageward_worker.rank.comm.backends.base import Backend, Wire
 from stageward_worker.rank.comm.channels import AnnouncedChannel
 from stageward_worker.rank.comm.host_group import HostGroup
@@ -93,7 +94,7 @@ class Forecast:
         """Whether the step may have changed what cannot be put back: an iterator, a hook's state or a large tensor."""
         if self._untracked and (self._untracked.has_iterator or self._untracked.has_lost()):
             return True
-        has_hooks = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._parameters)
+        has_hooks = any(map(has_gradient_hooks, self._parameters))
         return has_hooks or self._replay.reaches_iterator()
 
     def _is_void_anywhere(self) -> bool:

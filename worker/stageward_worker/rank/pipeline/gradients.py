@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from stageward_worker.private_torch import multiply_all, norms_of
+
 _CPU_CHUNK = 1 << 18
 
 
@@ -27,7 +29,7 @@ class Norms:
         for dtype, named in pieces.items():
             names, tensors = zip(*named, strict=True)
             wide = torch.promote_types(dtype, torch.float32 if tensors[0].is_cpu else torch.float64)
-            norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+            norms = torch.stack(norms_of(tensors, wide))
             self._norms.append((names, norms.to("cpu", non_blocking=True)))
 
     def squares(self) -> dict[str, float]:
@@ -46,4 +48,4 @@ def exact_sum(terms: Sequence[float]) -> float:
 
 def scale(gradients: Sequence[torch.Tensor], factor: float) -> None:
     if gradients:
-        torch._foreach_mul_(list(gradients), factor)
+        multiply_all(gradients, factor)

@@ -15,6 +15,7 @@ from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward_proto import control_pb2 as pb
+from stageward_worker.private_torch import own_parameters
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.parallel.tensor import Splits, split_layer
 from stageward_worker.rank.pipeline import gradients
@@ -207,7 +208,7 @@ class Model:
         for name, first in tied.items():
             replaced = tied_parameter(layers[layer_of(name)], name)
             for module in layers[layer_of(name)].modules():
-                for key, parameter in module._parameters.items():
+                for key, parameter in own_parameters(module).items():
                     if parameter is replaced:
                         setattr(module, key, originals[first])
         return {index: layers[index] for index in own}

@@ -5,14 +5,13 @@ keeps the sum of each layer's output and of that output's gradient. On a GPU the
 """
 
 import cmath
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from stageward.topology import Topology
+from stageward_worker.private_torch import hook_first, tree_leaves
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.workloads.contract import layer_of
 
@@ -54,8 +53,8 @@ class LayerSums:
 
         for tensor in _results(inputs, output):
             _add_sum(self._outputs, layer, microbatch, tensor)
-            if tensor.grad_fn:
-                _hook_first(tensor, note_gradient)
+            if tensor.grad_fn:  # What the layer's own hooks do to the gradient is its doing, so they come later.
+                hook_first(tensor, note_gradient)
 
     def find_origin(
         self,
@@ -120,18 +119,6 @@ def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
         t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and _is_summed(t) and id(t) not in passed_on
     ]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
-
-
-def _hook_first(tensor: Any, hook: Callable[[torch.Tensor | None], None]) -> None:
-    """What the layer's own hooks do to the gradient is its doing, so they go after this one."""
-    if (hooks := tensor._backward_hooks) is None:  # This is what `register_hook` does, without the costly handle.
-        tensor._backward_hooks = OrderedDict({-1: hook})
-        tensor.grad_fn._register_hook_dict(tensor)
-        return
-    layers_own = list(hooks)
-    tensor.register_hook(hook)
-    for key in layers_own:
-        hooks[key] = hooks.pop(key)
 
 
 def _is_summed(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from stageward_worker.private_torch import compiling, limit_compilations
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.products.modules import use_own_products
 
@@ -15,11 +16,12 @@ _MOST_COMPILATIONS = 64
 
 def speed_up(index: int, layer: nn.Module, context: RankContext) -> list[tuple[nn.Module, str]]:
     """Return the attributes that have been set, each with its module."""
-    if context.job.compile and not isinstance(layer, torch.jit.ScriptModule):
+    if context.job.compile and compiling.holds and not isinstance(layer, torch.jit.ScriptModule):
         # Each shape gets its own kernels. Dynamic ones depend on the shapes seen before, which a restart forgets.
-        torch._dynamo.config.recompile_limit = _MOST_COMPILATIONS
+        limit_compilations(_MOST_COMPILATIONS)
+        before = dict(vars(layer))
         layer.compile(dynamic=False)
-        return [(layer, "_compiled_call_impl")]
+        return [(layer, name) for name, value in vars(layer).items() if value is not before.get(name)]
     return [] if index in context.findings.plain_products else [(m, "forward") for m in use_own_products(layer)]
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from stageward_worker.private_torch import own_buffers, tree_leaves, tree_map_only, version_of
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
 from stageward_worker.rank.pipeline.backward import Backward
 from stageward_worker.rank.pipeline.chunks import in_chunks
@@ -71,7 +71,7 @@ class Stage:
         self.has_loss = self._last == context.workload.num_layers - 1
         self._anchor = torch.zeros((), device=context.device, requires_grad=True)
         """A dummy input that requires a gradient, which makes autograd track the outputs of `_Arrival`."""
-        self._stateful = [m for layer in layers.values() for m in layer.modules() if m._buffers]
+        self._stateful = [m for layer in layers.values() for m in layer.modules() if own_buffers(m)]
         self._parameters = [p for layer in layers.values() for p in layer.parameters()]
         findings = context.findings
         self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
@@ -174,17 +174,17 @@ class Stage:
             input_gradients.extend([None] * len(tracked))
             attached = iter(_Arrival.apply(self._anchor, tracked, input_gradients))  # type: ignore[no-untyped-call]
             tensors = [next(attached) if slot.requires_grad else t for t, slot in zip(tensors, slots, strict=True)]
-        aliased = [(tensor, tensor._version) for tensor, slot in zip(tensors, slots, strict=True) if slot.aliased]
+        aliased = [(tensor, version_of(tensor)) for tensor, slot in zip(tensors, slots, strict=True) if slot.aliased]
         output = self._through_layers(batch, index, put_together(source.layout.structure, iter(tensors)))
-        if any(tensor._version != version for tensor, version in aliased):
+        if any(version_of(tensor) != version for tensor, version in aliased):
             raise Uncrossable(
                 f"workload: layer {self._first - 1} returns tensors that share memory, and a later layer changes "
                 "one in place. Across a cut they are copies. Clone it, or avoid the in-place operation."
             )
         for module in self._stateful:  # A module may keep its input as state, which outlives the buffer.
-            for name, state in module._buffers.items():
+            for name, state in own_buffers(module).items():
                 if state is not None and any(shares_memory(state, view) for view in source.views):
-                    module._buffers[name] = state.clone()
+                    own_buffers(module)[name] = state.clone()
         return output
 
     def _through_layers(self, batch: Batch, index: int, value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from stageward_worker.private_torch import has_gradient_hooks, will_run
 from stageward_worker.rank.products.kernels import add_product, product
 
 
@@ -80,24 +81,16 @@ def rows_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_wanted(ctx: Any, position: int) -> bool:
     """Whether the backward under way needs this input's gradient. A partial one leaves some out."""
-    return ctx.needs_input_grad[position] and _will_run(ctx.next_functions[position][0]) is not False
-
-
-def _will_run(node: Any) -> bool | None:
-    """Whether autograd will run the node. None stands for a leaf whose gradient `torch.autograd.grad` is to return."""
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:
-        return None
+    return ctx.needs_input_grad[position] and will_run(ctx.next_functions[position][0]) is not False
 
 
 def _open_weight(ctx: Any) -> Any:
     """Return the parameter that is the function's second input, if its gradient may be added to without autograd."""
     node = ctx.next_functions[1][0]
     weight = getattr(node, "variable", None)
-    if weight is None or torch.is_grad_enabled() or not _will_run(node):
+    if weight is None or torch.is_grad_enabled() or not will_run(node):
         return None
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks or not weight.is_contiguous():
+    if has_gradient_hooks(weight) or not weight.is_contiguous():
         return None
     total = weight.grad
     is_like_weight = total is None or (total.layout == torch.strided and total.is_contiguous())

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from stageward_worker.private_torch import onednn, onednn_linear
+
 _LONGEST_SUM = 4096
 """oneDNN slows down where it sums over more rows of the right matrix than this."""
 _BLOCK_ELEMENTS = 1 << 19
@@ -39,7 +41,7 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
 def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     weight = (right if is_dense else right.contiguous()).T
-    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return onednn_linear(left, weight, bias)
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
@@ -47,7 +49,8 @@ def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
     is_plain = (
         type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
     )
-    return is_plain and not torch.is_grad_enabled() and bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+    is_usable = onednn.holds and bool(torch.backends.mkldnn.enabled)
+    return is_plain and not torch.is_grad_enabled() and is_usable and _is_amd_with_avx512()
 
 
 @cache

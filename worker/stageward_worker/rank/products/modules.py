@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import _get_current_function_mode_stack
 
+from stageward_worker.private_torch import function_modes, is_fake, is_within_transform, own_products
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.products.functions import Lookup, Product
 
@@ -95,8 +94,9 @@ def _are_ordinary(*tensors: torch.Tensor) -> bool:
     """Whether nothing would see or change the call that we are about to replace. Estimates run on fake tensors."""
     return (
         not torch.compiler.is_compiling()
-        and all(type(t) in (torch.Tensor, nn.Parameter, FakeTensor) for t in tensors)
+        and own_products.holds
+        and all(type(t) in (torch.Tensor, nn.Parameter) or is_fake(t) for t in tensors)
         and all(t.layout == torch.strided and not t.is_nested for t in tensors)
-        and all(isinstance(mode, HostSyncCheck) for mode in _get_current_function_mode_stack())
-        and not torch._C._are_functorch_transforms_active()
+        and all(isinstance(mode, HostSyncCheck) for mode in function_modes())
+        and not is_within_transform()
     )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from stageward_worker.private_torch import own_buffers, own_children, tree_leaves
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
@@ -186,10 +186,7 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
     A workload may hand out the same module again for training. So those of its parameters are put back too that
     `changing` names, for the layer of this `index`.
     """
-    saved = [
-        (module, dict(module._modules), {name: None if b is None else b.clone() for name, b in module._buffers.items()})
-        for module in layer.modules()
-    ]
+    saved = [(module, dict(own_children(module)), _cloned_buffers(module)) for module in layer.modules()]
     weights = [(data_of(p), data_of(p).clone()) for name, p in layer.named_parameters(str(index)) if name in changing]
     try:
         yield
@@ -197,9 +194,14 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
         for weight, value in weights:
             weight.copy_(value)
         for module, children, buffers in saved:
+            current = own_children(module)
             for name, child in children.items():
-                if name not in module._modules or module._modules[name] is not child:
-                    module._modules[name] = child
+                if name not in current or current[name] is not child:
+                    current[name] = child
             for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+                own_buffers(module)[name] = buffer
         layer.zero_grad()
+
+
+def _cloned_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return {name: None if buffer is None else buffer.clone() for name, buffer in own_buffers(module).items()}

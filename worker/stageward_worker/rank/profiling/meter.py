@@ -4,23 +4,16 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from stageward_worker.private_torch import OperatorWatch, tree_leaves
 
 
-class Meter(TorchDispatchMode):
+class Meter(OperatorWatch):
     """Adds up the bytes of the tensors that are made within it, for as long as they live."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = self.made = 0
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Let torch compile within the meter, as a higher-order operator has to."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.state.objects import (
     ABSENT,
     COPIED_BYTES,
@@ -77,6 +78,6 @@ def track_layer(
     may_lose: MayLose = lambda attribute: False,
 ) -> Tracker:
     """Track all of a layer's state but its parameters and buffers, which are parts of their own."""
-    leave = [source, *layer.parameters(), *layer.buffers(), *(module._buffers for module in layer.modules())]
+    leave = [source, *layer.parameters(), *layer.buffers(), *map(own_buffers, layer.modules())]
     roots = {"layer": layer} | outside_roots(source, outside)
     return Tracker(roots, device, set(map(id, leave)), copied_bytes, may_lose=may_lose)

@@ -28,8 +28,17 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_flatten
 
+from stageward_worker.private_torch import (
+    BUFFERS,
+    CHILDREN,
+    HOOK_REGISTRIES,
+    PARAMETERS,
+    UNSAVED_BUFFERS,
+    set_script_attribute,
+    tree_flatten,
+    version_of,
+)
 from stageward_worker.rank.state.torchscript import ScriptValue, script_contents
 
 Path = tuple[str, ...]
@@ -45,11 +54,6 @@ GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.rand
 _MOST_ITEMS = 4096
 """A longer container is taken for data. It is restored if it changes, but its items are not looked into."""
 COPIED_BYTES = 16 << 20
-_HOOKS = frozenset(key for key in vars(nn.Module()) if "hook" in key) | {
-    f"_optimizer_{event}_{moment}_hooks"
-    for event in ("step", "state_dict", "load_state_dict")
-    for moment in ("pre", "post")
-}
 _SEEDED = {id(torch.default_generator), id(vars(random)["_inst"]), id(vars(numpy.random.mtrand)["_rand"])}
 """The global generators, which are seeded anew for each piece of work."""
 _OPAQUE_PACKAGES = ("torch", "stageward_worker")
@@ -234,7 +238,7 @@ def put(owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Attribute):
         put(owner.owner, key, value)
     elif isinstance(value, ScriptValue):
-        owner._c.setattr(key, value.value)
+        set_script_attribute(owner, key, value.value)
     elif isinstance(owner, torch.Tensor):
         if owner.shape == value.shape:
             owner.data.copy_(value)
@@ -282,11 +286,11 @@ def children_of(value: Any, names: Mapping[int, str], longest: int = _MOST_ITEMS
     if "<locals>" in type(value).__qualname__:  # Its methods may have closures.
         contents["class"] = type(value)
     if isinstance(value, ScriptModule):
-        contents["_modules"] = tuple(value.children())
+        contents[CHILDREN] = tuple(value.children())
     # A hook's key is a number that differs from process to process.
     if isinstance(value, nn.Module | torch.optim.Optimizer):
-        hooks = [hook for key in sorted(_HOOKS & contents.keys()) for hook in _values(contents.pop(key))]
-        contents.pop("_non_persistent_buffers_set", None)
+        hooks = [hook for key in sorted(HOOK_REGISTRIES & contents.keys()) for hook in _values(contents.pop(key))]
+        contents.pop(UNSAVED_BUFFERS, None)
         contents |= {f"hook {number}": hook for number, hook in enumerate(hooks)}
     return contents.items()
 
@@ -301,7 +305,7 @@ def follow(roots: Mapping[str, object], path: Path) -> Any:
 
 def name_of(path: Path) -> str:
     """Return a path as a user would write it."""
-    return ".".join(step for step in path if step not in ("_modules", "_buffers", "_parameters"))
+    return ".".join(step for step in path if step not in (CHILDREN, BUFFERS, PARAMETERS))
 
 
 def step_to(key: Any, names: Mapping[int, str] | None = None) -> str:
@@ -407,7 +411,7 @@ def _size_of(array: Any) -> float:
 
 
 def _version_of(array: Any) -> int:
-    return array._version if isinstance(array, torch.Tensor) and not array.is_inference() else 0
+    return version_of(array) if isinstance(array, torch.Tensor) and not array.is_inference() else 0
 
 
 def _generator_state(generator: Any) -> bytes:

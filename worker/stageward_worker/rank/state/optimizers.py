@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from stageward_worker.private_torch import OPTIMIZER_NOTES, tree_leaves, tree_map_only
 from stageward_worker.rank.state.objects import Change, Path, Saved
 from stageward_worker.rank.state.trackers import NOT_PICKLED, MayLose, Packed, Tracker, UnknownObject
 
 _COPIED_BYTES = 1 << 20
 _REQUIRES_GRAD = "#requires_grad"
-_OF_TORCH = ("_opt_called", "_warned_capturable_if_run_uncaptured")
-"""Attributes with which torch only decides whether to warn."""
 
 
 class ParameterState(NamedTuple):
@@ -107,7 +105,7 @@ class OptimizerState:
         return self._rest.pack(
             change
             for change in self._rest.birth.changes(every_tensor=True)
-            if not (id(change.key) in self._names if id(change.owner) in states else change.key in _OF_TORCH)
+            if not (id(change.key) in self._names if id(change.owner) in states else change.key in OPTIMIZER_NOTES)
         )
 
     def restore(self, by_name: Mapping[str, ParameterState], rest: list[Packed]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stageward_worker.private_torch import version_of
 from stageward_worker.rank.parallel import data_access
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.state.objects import Saved
@@ -104,7 +105,7 @@ class Replay:
             for part, values in self._state.capture(Use.REPLAY).items()
         }
         weights = {name: data_of(self._parameters[name]).clone() for name in changing}
-        return _Point(captured, weights, [parameter._version for parameter in self._parameters.values()])
+        return _Point(captured, weights, [version_of(parameter) for parameter in self._parameters.values()])
 
     def _go_back(self, point: _Point | None) -> None:
         if point:
@@ -118,7 +119,7 @@ class Replay:
         weights = [
             name
             for (name, parameter), version in zip(self._parameters.items(), point.versions, strict=True)
-            if (parameter._version != version or id(parameter) in data_access.touched) and name not in point.weights
+            if (version_of(parameter) != version or id(parameter) in data_access.touched) and name not in point.weights
         ]
         return weights + [name for name, saved in point.captured[Part.ATTRIBUTES].items() if saved.has_lost()]
 

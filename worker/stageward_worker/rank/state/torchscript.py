@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.jit._script import RecursiveScriptModule, ScriptModule
+from torch.jit import ScriptModule
+
+from stageward_worker import private_torch
 
 _NAMES: WeakKeyDictionary[ScriptModule, list[str]] = WeakKeyDictionary()
 
@@ -17,16 +19,16 @@ class ScriptValue(NamedTuple):
 
 def script_contents(module: ScriptModule) -> dict[str, Any]:
     """Return the module's attributes, those in Python and those in C++, without the methods that torch caches."""
+    private_torch.torchscript.require()
     contents = {key: value for key, value in vars(module).items() if not isinstance(value, torch.ScriptMethod)}
-    if isinstance(module, RecursiveScriptModule):
-        contents |= {name: ScriptValue(module._c.getattr(name)) for name in _names_in(module)}
+    if private_torch.has_script_attributes(module):
+        contents |= {name: ScriptValue(private_torch.script_attribute(module, name)) for name in _names_in(module)}
     return contents
 
 
-def _names_in(module: RecursiveScriptModule) -> list[str]:
+def _names_in(module: ScriptModule) -> list[str]:
     """Return the names of the attributes in C++, other than submodules and parameters. They never change."""
     if module not in _NAMES:
-        attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-        others = {*module._modules.keys(), *module._parameters.keys()}
-        _NAMES[module] = [name for name, _ in attributes if name not in others]
+        others = {*private_torch.own_children(module).keys(), *private_torch.own_parameters(module).keys()}
+        _NAMES[module] = [name for name in private_torch.script_attribute_names(module) if name not in others]
     return _NAMES[module]

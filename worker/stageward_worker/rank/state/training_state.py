@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from stageward_proto import control_pb2 as pb
+from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.state.optimizers import OptimizerState
 from stageward_worker.rank.state.trackers import Tracker, UnknownObject
@@ -158,15 +159,15 @@ class _Buffers:
         self._modules, self._device = modules, device
 
     def read(self, use: Use) -> Values:
-        return {prefix + name: b for prefix, module in self._modules.items() for name, b in module._buffers.items()}
+        return {prefix + name: b for prefix, module in self._modules.items() for name, b in own_buffers(module).items()}
 
     def write(self, values: Values, use: Use) -> None:
         """Names that are not those of buffers are passed over."""
         for name, value in values.items():
             path, _, leaf = name.rpartition(".")
-            if (module := self._modules.get(f"{path}.")) is not None and leaf in module._buffers:
+            if (module := self._modules.get(f"{path}.")) is not None and leaf in own_buffers(module):
                 is_ready = value is None or use is Use.REPLAY  # A replay's values are copies already, on their device.
-                module._buffers[leaf] = value if is_ready else value.to(self._device, copy=True)
+                own_buffers(module)[leaf] = value if is_ready else value.to(self._device, copy=True)
 
 
 class _Weights:

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch.utils._pytree import tree_map_only
 
 from stageward.streams import CollectiveKind
+from stageward_worker.private_torch import tree_map_only
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.state.training_state import Part, TrainingState, Use

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from stageward.checks import Check
 from stageward_proto import control_pb2 as pb
+from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.copies import Copy, copies_in
 from stageward_worker.rank.state.optimizers import OptimizerState, ParameterState

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from stageward.checks import Check
+from stageward_worker.private_torch import BUFFERS
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
@@ -107,7 +108,7 @@ class LayerCheck:
     def _note_changes(self, outcome: Play, weights: list[str]) -> None:
         findings, own = self._findings, self._trial.own
         weights.extend(name for name in outcome.weights if name not in weights)
-        attributes = [change for change in outcome.own if "_buffers" not in change.path]
+        attributes = [change for change in outcome.own if BUFFERS not in change.path]
         outside = [change for change in outcome.around if id(change.owner) not in own.birth.paths]
         if (attributes or outside) and self._index not in findings.stateful:
             findings.stateful.append(self._index)

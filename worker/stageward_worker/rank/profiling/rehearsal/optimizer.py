@@ -16,6 +16,7 @@ from torch import nn
 from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.sizes import fixed_cut
+from stageward_worker.private_torch import gradient_hooks, has_accumulation_hooks
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
@@ -121,8 +122,8 @@ class OptimizerCheck:
 
     def _check_hooks(self) -> None:
         for name, parameter in self._hooked.items():
-            hooks: Any = parameter._backward_hooks or {}
-            is_summed_later = parameter._post_accumulate_grad_hooks and self._job.data_parallel.ranks > 1
+            hooks = gradient_hooks(parameter)
+            is_summed_later = has_accumulation_hooks(parameter) and self._job.data_parallel.ranks > 1
             if is_summed_later or not all(self._is_linear(hook, name) for hook in hooks.values()):
                 raise Check.BACKWARD.refusal(
                     f"workload: optimizer() puts a hook on the gradient of {name}, which would see only a part of it, "
@@ -157,7 +158,7 @@ class OptimizerCheck:
         if not self._is_sharded:
             return
         for name, parameter in self._hooked.items():
-            if parameter._backward_hooks:
+            if gradient_hooks(parameter):
                 refuse(f"optimizer() puts a hook on the gradient of {name}")
         if self._toggled:
             refuse(f"{self._name} or its scheduler freezes {min(self._toggled)}")

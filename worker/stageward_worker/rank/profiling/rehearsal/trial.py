@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from stageward.checks import Check
+from stageward_worker.private_torch import version_of
 from stageward_worker.rank.comm.messages import Buffer, Message, put_together
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.parallel import data_access
@@ -135,7 +136,7 @@ class LayerTrial:
             batch = replace(batch, read=partial(self._read_varied, variation))
             sources = [source and self._varied(source, variation) for source in sources]
         calls = iter(calls)
-        versions = {name: parameter._version for name, parameter in self.parameters.items()}
+        versions = {name: version_of(parameter) for name, parameter in self.parameters.items()}
         data_access.touched.clear()
         try:
             for change in given:
@@ -228,7 +229,7 @@ class LayerTrial:
                 if parameter.grad.is_sparse:
                     outcome.sparse[name] = parameter.grad.sparse_dim()
             is_suspect = id(parameter) in data_access.touched or id(parameter) in self._changing
-            if parameter._version != versions[name] or ((thorough or is_suspect) and self._has_changed(parameter)):
+            if version_of(parameter) != versions[name] or ((thorough or is_suspect) and self._has_changed(parameter)):
                 self.written.add(name)
                 self._changing.add(id(parameter))
             if is_suspect or name in self.written:
@@ -246,7 +247,7 @@ class LayerTrial:
             module.set_extra_state(copy.deepcopy(state))
         for name, parameter in self.parameters.items():
             parameter.grad = None
-            if parameter._version != versions[name] or id(parameter) in data_access.touched | self._changing:
+            if version_of(parameter) != versions[name] or id(parameter) in data_access.touched | self._changing:
                 data_of(parameter).copy_(self._weights[id(parameter)])
 
 

@@ -13,6 +13,7 @@ from stageward.errors import BadInput
 from stageward.finetuning import Lora
 from stageward.schema import suggest
 from stageward_worker.extras import require
+from stageward_worker.private_torch import own_children
 
 _NAME = "default"
 _ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
@@ -86,7 +87,7 @@ def merge(layer: nn.Module) -> None:
 
 
 def _adapted(layer: nn.Module) -> list[Any]:
-    return [module for module in layer.modules() if "base_layer" in module._modules]
+    return [module for module in layer.modules() if "base_layer" in own_children(module)]
 
 
 class _BaseChecksum(nn.Module):

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
 from stageward.errors import BadInput
 from stageward.finetuning import Lora
 from stageward_worker.host_to_device import to_device
+from stageward_worker.private_torch import tree_map_only, without_function_modes
 from stageward_worker.workloads.huggingface.model.adapter import add_adapter
 from stageward_worker.workloads.huggingface.model.layers import (
     Block,
@@ -180,7 +180,7 @@ class Cut:
 
         That run is on the host, where the model may read its masks as it likes without waiting for the device.
         """
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             base, recorded = self._recording()
             recorded.clear()
             packing = {"position_ids": positions_of(lengths, length)} if lengths else {}

@@ -15,6 +15,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from stageward_worker.host_to_device import to_device
+from stageward_worker.private_torch import without_function_modes
 
 IGNORED = -100
 """The target of a token that does not count in the loss."""
@@ -134,5 +135,5 @@ def summed_loss(output: Any, target: torch.Tensor) -> tuple[Any, ...]:
 @never_compiled
 def _beside(other: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
     """Make a tensor on the host, and send it to the other's device without waiting."""
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         return make() if other.device.type == "cpu" else to_device(make(), other.device)

@@ -1,0 +1,502 @@
+"""The private parts of torch that ranks use, each with its reason and a trial. Torch may change them in any release.
+
+A rank calls `try_all` before it loads the workload. A job is refused if an essential part fails its trial. Any other
+part is used only where its `Reliance` holds, and the job gets a warning that says what is off.
+
+Names are looked up when they are used, so that this module can be imported whatever is missing.
+"""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from stageward_worker.reliance import Reliance, Trial
+
+_torch: Any = torch
+
+ESSENTIAL: list[Reliance] = []
+"""Those that a job's result rests on."""
+OPTIONAL: list[Reliance] = []
+"""Those that serve only a speed-up or a monitor."""
+
+
+def try_all() -> None:
+    """Raise `BadInput` if an essential part fails. This runs autograd, which a process that forks ranks must not."""
+    for reliance in ESSENTIAL:
+        reliance.require()
+    for reliance in OPTIONAL:
+        reliance.try_out()
+
+
+def what_is_off() -> list[str]:
+    """Return a warning for each optional part that has failed its trial."""
+    return [reliance.complaint() for reliance in OPTIONAL if not reliance.holds]
+
+
+def _trial(kind: list[Reliance] | None, parts: str, consequence: str) -> Callable[[Trial], Reliance]:
+    """Turn a trial into a `Reliance` of that kind. One of no kind is tried only by the code that needs it."""
+
+    def register(trial: Trial) -> Reliance:
+        reliance = Reliance(parts, consequence, trial)
+        if kind is not None:
+            kind.append(reliance)
+        return reliance
+
+    return register
+
+
+def _weight(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.ones(shape, dtype=torch.float64))
+
+
+# Nested values. Layers pass on any class that has been registered with torch, as Hugging Face's outputs are.
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return _torch.utils._pytree.tree_leaves(tree)  # type: ignore[no-any-return]
+
+
+def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+    return _torch.utils._pytree.tree_flatten(tree)  # type: ignore[no-any-return]
+
+
+def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    return _torch.utils._pytree.tree_map(function, tree, *others)
+
+
+def tree_map_only(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    return _torch.utils._pytree.tree_map_only(kind, function, tree)
+
+
+@_trial(ESSENTIAL, "torch.utils._pytree", "it cannot find the tensors that layers pass on")
+def trees() -> bool:
+    tree = {"a": (1, ["b"])}
+    is_read = tree_leaves(tree) == tree_flatten(tree)[0] == [1, "b"]
+    return is_read and tree_map(str, tree) == tree_map_only(int, str, tree) == {"a": ("1", ["b"])}
+
+
+# A tensor's version, which tells of a change in place without a look at the values.
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+@_trial(ESSENTIAL, "Tensor._version", "it cannot tell when a layer changes a tensor in place")
+def versions() -> bool:
+    tensor = torch.zeros(2)
+    first = version_of(tensor)
+    tensor.neg()
+    second = version_of(tensor)
+    tensor.detach()[:1].neg_()
+    return first == second != version_of(tensor)
+
+
+# A sparse tensor's indices. The public method first has to coalesce it, for which the host would wait on a GPU.
+
+
+def raw_indices(sparse: torch.Tensor) -> torch.Tensor:
+    return sparse._indices()
+
+
+@_trial(ESSENTIAL, "Tensor._indices", "it cannot tell which rows a sparse gradient has")
+def sparse_indices() -> bool:
+    return raw_indices(torch.tensor([0.0, 1.0]).to_sparse()).tolist() == [[1]]
+
+
+# A module's own registries. Unlike the public iterators they list what is None or shared, and a write runs no hook.
+
+CHILDREN, BUFFERS, PARAMETERS = "_modules", "_buffers", "_parameters"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+@_trial(ESSENTIAL, "Module._modules, _buffers and _parameters", "it cannot save and restore a layer's state")
+def registries() -> bool:
+    module, buffer = nn.Module(), torch.zeros(1)
+    module.child = nn.Module()
+    module.weight = _weight(1)
+    module.register_buffer("buffer", None, persistent=False)
+    names = [list(registry(module)) for registry in (own_children, own_buffers, own_parameters)]
+    stored = [list(vars(module)[key]) for key in (CHILDREN, BUFFERS, PARAMETERS, UNSAVED_BUFFERS)]
+    own_buffers(module)["buffer"] = buffer
+    return [*names, ["buffer"]] == stored == [["child"], ["buffer"], ["weight"], ["buffer"]] and module.buffer is buffer
+
+
+# Hooks. Torch has public ways to add them, and none to list them.
+
+HOOK_REGISTRIES = frozenset(key for key in vars(nn.Module()) if "hook" in key) | {
+    f"_optimizer_{event}_{moment}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for moment in ("pre", "post")
+}
+"""The attributes in which modules and optimizers keep theirs."""
+OPTIMIZER_NOTES = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+"""Attributes with which torch only decides whether to warn. Under other names they would be saved like any other."""
+
+
+def gradient_hooks(tensor: Any) -> Mapping[int, Callable[..., Any]]:
+    return tensor._backward_hooks or {}
+
+
+def has_accumulation_hooks(tensor: Any) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Whether it has hooks of either kind."""
+    return bool(gradient_hooks(tensor)) or has_accumulation_hooks(tensor)
+
+
+@_trial(ESSENTIAL, "Tensor._backward_hooks and _post_accumulate_grad_hooks", "it cannot see the hooks on gradients")
+def tensor_hooks() -> bool:
+    weight = _weight(1)
+    had_hooks = has_gradient_hooks(weight)
+    weight.register_hook(id)
+    weight.register_post_accumulate_grad_hook(id)
+    return not had_hooks and list(gradient_hooks(weight).values()) == [id] and has_accumulation_hooks(weight)
+
+
+@_trial(ESSENTIAL, "the registries of modules' and optimizers' hooks", "it cannot save the state of a hook")
+def hook_registries() -> bool:
+    hook: Any = id
+    module, optimizer = nn.Module(), torch.optim.Optimizer([_weight(1)], {})
+    module.register_forward_hook(hook)
+    optimizer.register_step_pre_hook(hook)
+    optimizer.register_step_post_hook(hook)
+    found = [vars(owner).get(key) for owner in (module, optimizer) for key in HOOK_REGISTRIES]
+    return sum(hook in each.values() for each in found if isinstance(each, dict)) == 3
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@_trial(OPTIONAL, "Module._forward_hooks", "every generator is seeded before every layer, which takes longer")
+def forward_hooks() -> bool:
+    hook: Any = id
+    modules = plain, before, after = nn.Module(), nn.Module(), nn.Module()
+    before.register_forward_pre_hook(hook)
+    after.register_forward_hook(hook)
+    return [module for module in modules if not has_forward_hooks(module)] == [plain]
+
+
+def hook_first(tensor: Any, hook: Callable[[torch.Tensor | None], None]) -> None:
+    """Add a hook on the gradient of a computed tensor, ahead of those that it has."""
+    hooks = tensor._backward_hooks
+    if hooks is None and cheap_hooks.holds:  # This is what `register_hook` does, without the costly handle.
+        tensor._backward_hooks = OrderedDict({-1: hook})
+        tensor.grad_fn._register_hook_dict(tensor)
+        return
+    earlier = list(hooks or ())
+    tensor.register_hook(hook)
+    for key in earlier:
+        hooks[key] = hooks.pop(key)
+
+
+@_trial(OPTIONAL, "Node._register_hook_dict", "the search for values that are not finite adds more to each step")
+def cheap_hooks() -> bool:
+    output = _weight() * 2
+    seen: list[object] = []
+    hook_first(output, seen.append)
+    output.backward()
+    return len(seen) == 1
+
+
+# Modes, which see each call into torch. A dispatch mode is the only way to see the tensors that a backward makes.
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+else:
+    DispatchMode = object
+    with suppress(ImportError):
+        from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+
+
+class OperatorWatch(DispatchMode):
+    """While entered, its `__torch_dispatch__` is called in the place of each operator."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let torch compile within it, as a higher-order operator has to."""
+        return True
+
+
+@_trial(ESSENTIAL, "TorchDispatchMode", "it cannot measure the layers' memory, which the plan rests on")
+def operator_watches() -> bool:
+    class _Replacing(OperatorWatch):
+        """Answers every operator with the same tensor."""
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return answer
+
+    answer, tensor = torch.ones(()), torch.zeros(())
+    with _Replacing():  # type: ignore[no-untyped-call]
+        result = tensor.neg()
+    return result.item() == 1
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    """Hide the calls within it from modes, such as one that gives new tensors a device."""
+    return _torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+@_trial(ESSENTIAL, "torch._C.DisableTorchFunction", "it cannot keep a model's masks and positions on the host")
+def hiding_from_modes() -> bool:
+    with torch.device("meta"), without_function_modes():
+        return torch.zeros(1).is_cpu
+
+
+def fake_tensor_mode() -> Any:
+    """Return a mode in which new tensors have shapes and no values."""
+    return _torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@_trial(None, "FakeTensorMode", "it cannot estimate a model's memory without loading it")
+def fake_tensors() -> bool:
+    with fake_tensor_mode():
+        return is_fake(torch.zeros(1))
+
+
+# Products that add a weight's gradient in place. They have to know what autograd will do, and that nothing watches.
+
+
+def will_run(node: Node) -> bool | None:
+    """Whether the backward under way will run the node. None stands for a leaf whose gradient is to be returned."""
+    try:
+        return bool(_torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is _torch._subclasses.fake_tensor.FakeTensor
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    return _torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def is_within_transform() -> bool:
+    """Whether the caller runs within one of `torch.func`'s, such as `vmap`."""
+    return bool(_torch._C._are_functorch_transforms_active())
+
+
+@_trial(
+    OPTIONAL,
+    "_will_engine_execute_node, _get_current_function_mode_stack, _are_functorch_transforms_active or FakeTensor",
+    "the gradients of large weights are not added up in place, which is slower, takes more memory and rounds otherwise",
+)
+def own_products() -> bool:
+    wanted, other = _weight(), _weight()
+    output: Any = wanted * other
+    seen: list[object] = []
+    output.register_hook(lambda _: seen.extend(will_run(node) for node, _ in output.grad_fn.next_functions))
+    output.backward(inputs=[wanted], retain_graph=True)
+    torch.autograd.grad(output, [wanted])
+    torch.vmap(lambda row: seen.append(is_within_transform()) or row)(torch.zeros(1))  # type: ignore[func-returns-value]
+    with TorchFunctionMode() as mode:
+        sees_modes = mode in function_modes()
+    return seen == [True, False, None, False, True] and sees_modes and not (is_within_transform() or is_fake(wanted))
+
+
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """The only way to oneDNN's product of plain float32 tensors, which on some processors is twice as fast as MKL's."""
+    return _torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+@_trial(OPTIONAL, "mkldnn._linear_pointwise", "large products on an AMD processor are slower, and round otherwise")
+def onednn() -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return True
+    matrix = torch.arange(6, dtype=torch.float32).view(2, 3)
+    return onednn_linear(matrix, matrix, torch.ones(2, dtype=torch.float32)).tolist() == [[6, 15], [15, 51]]
+
+
+# The split backward, which runs some nodes twice. That is safe only if no hook unpacks what they have saved.
+
+SEPARABLE_NODES = {
+    "AddmmBackward0": "mat1",
+    "MmBackward0": "self",
+    "BmmBackward0": "self",
+    "BaddbmmBackward0": "batch1",
+    "ConvolutionBackward0": "input",
+}
+"""Each of torch's nodes that computes its gradients separately, with the name of one tensor that it saves."""
+
+
+def function_of(node: Node) -> type:
+    """Return the `autograd.Function` that has made the node, or `object` for one of torch's own."""
+    return getattr(node, "_forward_cls", object)
+
+
+def has_unpack_hook(node: Node) -> bool:
+    """Whether a hook unpacks what the node has saved. It is one of `SEPARABLE_NODES`, or of an `autograd.Function`."""
+    saved = getattr(node, f"_raw_saved_{SEPARABLE_NODES.get(node.name(), 'tensors')}")
+    return (saved[-1] if isinstance(saved, tuple) else saved).unpack_hook is not None
+
+
+@_trial(OPTIONAL, "Node._raw_saved_* and _forward_cls", "no backward is split, and zero-bubble schedules gain nothing")
+def split_backward() -> bool:
+    class _Saving(torch.autograd.Function):
+        """Saves its input."""
+
+        @staticmethod
+        def forward(ctx: Any, input: torch.Tensor) -> torch.Tensor:
+            ctx.save_for_backward(input)
+            return input.clone()
+
+    def outputs() -> list[Any]:
+        matrix, batch = _weight(1, 1), _weight(1, 1, 1)
+        products = [matrix.addmm(matrix, matrix), matrix.mm(matrix), batch.bmm(batch), batch.baddbmm(batch, batch)]
+        return [*products, torch.conv1d(batch, batch), _Saving.apply(matrix)]  # type: ignore[no-untyped-call]
+
+    plain = outputs()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        packed = outputs()
+    hooked = [has_unpack_hook(output.grad_fn) for output in plain + packed]
+    return hooked == [False] * len(plain) + [True] * len(packed) and function_of(plain[-1].grad_fn) is _Saving
+
+
+# Casts that micro-batches share. Their nodes are old, and so would run last, when no bucket could be summed early.
+
+_FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only accumulation has a higher one.
+
+
+def run_early(node: Any) -> None:
+    node._set_sequence_nr(_FIRST)
+
+
+def convolution_of(kind: type) -> object:
+    """Return the method to which the forward of this class of convolutions hands its weight, or None for another."""
+    return getattr(kind, "_conv_forward", None)
+
+
+@_trial(OPTIONAL, "Node._set_sequence_nr and _conv_forward", "under bf16, weights are cast for each micro-batch")
+def shared_casts() -> bool:
+    older, newer = _weight() * 2, _weight() * 2
+    order: list[str] = []
+    older.register_hook(lambda _: order.append("older"))
+    newer.register_hook(lambda _: order.append("newer"))
+    run_early(older.grad_fn)
+    (older + newer).backward()
+    return order == ["older", "newer"] and all(map(convolution_of, (nn.Conv1d, nn.Conv2d, nn.Conv3d)))
+
+
+# Operators on many tensors at once, which on a GPU take one launch where a loop takes one for each.
+
+
+def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    if many_at_once.holds:
+        return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+
+
+def multiply_all(tensors: Sequence[torch.Tensor], factor: float) -> None:
+    if many_at_once.holds:
+        torch._foreach_mul_(list(tensors), factor)
+        return
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+@_trial(OPTIONAL, "_foreach_norm and _foreach_mul_", "gradients are measured and scaled one by one, which is slower")
+def many_at_once() -> bool:
+    tensors = [torch.tensor([3.0, 4.0])]
+    multiply_all(tensors, 2)
+    return [(norm.item(), norm.dtype) for norm in norms_of(tensors, torch.float64)] == [(10, torch.float64)]
+
+
+# The compiler.
+
+COMPILER = "torch._dynamo"
+"""The module that the first optimizer imports, which takes seconds."""
+
+
+def limit_compilations(most: int) -> None:
+    """Past its limit torch runs a forward uncompiled, so that its bits would depend on the shapes seen before."""
+    _torch._dynamo.config.recompile_limit = most
+
+
+@_trial(OPTIONAL, "torch._dynamo.config.recompile_limit", "'compile: true' has no effect")
+def compiling() -> bool:
+    return isinstance(_torch._dynamo.config.recompile_limit, int)
+
+
+def _compile_callback_adders() -> list[Any]:
+    handler = _torch._dynamo.callback.callback_handler
+    return [handler.register_start_callback, handler.register_end_callback]
+
+
+def call_around_compiling(begin: Callable[..., None], end: Callable[..., None]) -> None:
+    for add, callback in zip(_compile_callback_adders(), (begin, end), strict=True):
+        add(callback)
+
+
+@_trial(OPTIONAL, "torch._dynamo.callback", "compiling is not watched, and counts against timeouts.compute_s")
+def compile_callbacks() -> bool:
+    """It would take seconds to see them called."""
+    return all(map(callable, _compile_callback_adders()))
+
+
+# The attributes of a TorchScript module, which lie in C++ where Python cannot list them.
+
+
+def has_script_attributes(module: nn.Module) -> bool:
+    return isinstance(module, _torch.jit._script.RecursiveScriptModule)
+
+
+def script_attribute_names(module: Any) -> Collection[str]:
+    """Return them all, with the submodules and the parameters."""
+    return [name for name, _ in _torch._C._jit_debug_module_iterators(module._c)["named_attributes"]]
+
+
+def script_attribute(module: Any, name: str) -> Any:
+    return module._c.getattr(name)
+
+
+def set_script_attribute(module: Any, name: str, value: Any) -> None:
+    module._c.setattr(name, value)
+
+
+@_trial(None, "ScriptModule._c and _jit_debug_module_iterators", "it cannot save the state of a TorchScript module")
+def torchscript() -> bool:
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and 2.16 has no public way into it.
+        module = _torch.jit._script.script(nn.Identity())
+    set_script_attribute(module, "training", False)
+    is_listed = has_script_attributes(module) and "training" in script_attribute_names(module)
+    return is_listed and script_attribute(module, "training") is module.training is False
+
+
+# A kernel that takes a known time, with which `stageward doctor` sees whether a stream moves.
+
+
+def sleep_kernel(cycles: int) -> Callable[[], None]:
+    """Return a call that launches it."""
+    return partial(_torch.cuda._sleep, cycles)
+
+
+@_trial(None, "torch.cuda._sleep", "it cannot check how NCCL hangs and aborts")
+def sleep_kernels() -> bool:
+    return callable(sleep_kernel(0))
