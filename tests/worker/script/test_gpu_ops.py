@@ -137,10 +137,17 @@ def test_under_blocking_wait_an_op_that_the_recorder_never_retires_holds_nothing
 
 
 def test_without_a_call_an_op_may_only_be_queued_and_a_first_one_without_an_entry_is_connecting(rank):
-    rank.entries = [Entry("0", UNNAMED, 1, is_finished=False)]
+    rank.entries = [Entry("0", UNNAMED, 1, is_finished=False, is_connecting=True)]
     assert [(op.connecting, op.may_be_queued) for op in rank.ops(0).needed] == [(True, True)]
     rank.entries = [Entry("0", "all_reduce", 1, False, created_ns=1)]
     assert [(op.connecting, op.may_be_queued) for op in rank.ops(0).needed] == [(False, True)]
+
+
+def test_while_the_recorder_cannot_be_read_the_calls_and_their_marks_stand_in(rank):
+    for number in (1, 2, 3):
+        rank.collective().number = number
+    rank.entries = [Entry("0", UNNAMED, 3, is_finished=False)]
+    assert (rank.states(3), rank.waits(3)) == (["DONE", "PENDING", "HELD"], ([("all_reduce", 2, None)], False))
 
 
 def test_ops_that_no_reader_sees_are_said_to_be_unwatched(rank):

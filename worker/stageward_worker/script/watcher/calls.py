@@ -14,7 +14,7 @@ from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stageward_worker.script.watcher.groups import Group, Groups
+from stageward_worker.script.watcher.groups import FIRST_NCCL, Group, Groups
 from stageward_worker.script.watcher.marks import Mark, Marks
 from stageward_worker.script.watcher.patching import hide_from_dynamo, replace
 
@@ -39,7 +39,7 @@ _HOOK_ID = -0x53544757
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One call of a group's method. A transfer has a number, its place in its channel."""
+    """One call of a group's method. Its number, if it has one, is its place in its channel or its group."""
 
     group: str
     method: str
@@ -211,6 +211,9 @@ class Calls:
         self.newest_on_gpu = call
 
     def _end_on_gpu(self, call: Call) -> None:
+        group = self.groups.known.get(call.group)
+        if group and group.gpu_backend == FIRST_NCCL and not (call.form or call.method == BATCH):
+            call.number = group.collectives_issued()  # For when its recorder cannot be read.
         call.returned_ns, call.is_issued = time.time_ns(), True
         if not (call.is_async or call.batch):
             call.is_needed = True

@@ -7,11 +7,14 @@ come to an op, and whether it is through with waiting for one. And NCCL runs the
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
 from stageward_worker.script.watcher.ops import GPU, Op, State, collective_op, first_of_each_number, transfer_op
 from stageward_worker.script.watcher.recorders import UNNAMED, Entry, plain_name
+
+_ROOTED = ("broadcast", "reduce")
 
 
 class GpuOps(NamedTuple):
@@ -63,7 +66,7 @@ def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[E
     def call_of(entry: Entry) -> Call | None:
         place = bisect_right(began, entry.created_ns) if entry.created_ns else len(began)
         call = own_calls[place - 1] if place else None
-        return call if call and not 0 < call.returned_ns < (entry.created_ns or float("inf")) else None
+        return call if call and not 0 < call.returned_ns < (entry.created_ns or inf) else None
 
     def is_connecting(call: Call) -> bool:
         """A call returns as soon as NCCL has connected its ranks, unless it is one that waits for the op."""
@@ -80,17 +83,18 @@ def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[E
         launch = call.batch or call
         return replace(op, connecting=is_connecting(call), in_batch=bool(call.batch), may_be_queued=not launch.start)
 
-    for entry in first_of_each_number(entries):
-        call = call_of(entry)
+    numbered = {call.number: call for call in own_calls if call.number and not call.form}
+    unrecorded = [Entry(group, UNNAMED, number, None, call.began_ns) for number, call in numbered.items()]
+    for entry in first_of_each_number([*entries, *unrecorded]):
+        call = numbered.get(entry.number) or call_of(entry)
         op = described(collective_op(entry, GPU, State.PENDING), call)
         if call and op.name == UNNAMED:
             op = replace(op, name=plain_name(call.method))
-        if call and op.name in ("broadcast", "reduce") and not call.batch and op.name == call.method:
+        if call and call.method == op.name and op.name in _ROOTED:
             op = replace(op, peer=calls.groups.global_rank(group, call.peer))
-        if not entry.created_ns and entry.number == 1:
-            op = replace(op, connecting=True)
-        is_finished = None if blocks_host and entry.created_ns else entry.is_finished
-        yield _Issued(op, entry.created_ns or (0 if entry.is_finished else float("inf")), is_finished, call)
+        op = replace(op, connecting=op.connecting or entry.is_connecting)
+        is_finished = None if blocks_host and not entry.is_connecting else entry.is_finished
+        yield _Issued(op, entry.created_ns or (0 if entry.is_finished else inf), is_finished, call)
 
     finished = {call_of(entry): entry.is_finished for entry in entries if not entry.number}
     transfers = dict.fromkeys([*(call for call in list(calls.last.values()) if call.group == group), *own_calls])

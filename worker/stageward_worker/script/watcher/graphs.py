@@ -5,7 +5,6 @@ from typing import Any
 
 from stageward_worker.script.watcher.groups import Groups
 from stageward_worker.script.watcher.patching import replace
-from stageward_worker.script.watcher.recorders import collectives_issued
 
 
 class Graphs:
@@ -23,11 +22,11 @@ class Graphs:
         replace(torch, graph, "replay", _before(graph.replay, self._note_replay))
 
     def _note_begin(self) -> None:
-        self._issued_before = {name: collectives_issued(group) for name, group in self._groups.on_gpu().items()}
+        self._issued_before = {name: group.collectives_issued() for name, group in self._groups.on_gpu().items()}
 
     def _note_end(self) -> None:
         for name, group in self._groups.on_gpu().items():
-            group.is_in_graph |= collectives_issued(group) > self._issued_before.get(name, 0)
+            group.is_in_graph |= group.collectives_issued() > self._issued_before.get(name, 0)
 
     def _note_replay(self) -> None:
         self.replays += 1

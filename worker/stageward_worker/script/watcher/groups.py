@@ -13,6 +13,8 @@ from stageward_worker.script.watcher.frames import Stack, stack_from
 from stageward_worker.script.watcher.patching import replace
 
 DEFAULT_GROUP = "0"
+FIRST_NCCL = "nccl"
+"""What `ProcessGroupNCCL` calls itself. Its successor is `nccl2`, though a script asks for either as `nccl`."""
 
 _LETTING_GO_S = 0.05
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
@@ -45,6 +47,12 @@ class Group:
         """Return the back end that `gpu_backend` names, as long as the group lives."""
         group = self.process_group()
         return _cuda_backend(group) if group is not None and self.gpu_backend else None
+
+    def collectives_issued(self) -> int:
+        """What its back end for GPUs has counted, or 0 if that does not count."""
+        with suppress(AttributeError, RuntimeError):
+            return int(self.on_gpu()._get_sequence_number_for_group())
+        return 0
 
     def time_out_s(self) -> float:
         """The longest of its back ends, or 0 if one does not tell. A script may change it at any time."""

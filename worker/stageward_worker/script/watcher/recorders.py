@@ -4,18 +4,20 @@ Each back end has a recorder of its own, and a reader here that yields the same 
 read. All its entries take some 80 ms.
 """
 
+import ctypes
 import json
 import math
+import pickle
 import queue
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from stageward_worker.script.watcher.groups import Group, Groups
+from stageward_worker.script.watcher.groups import FIRST_NCCL, Groups
 from stageward_worker.script.watcher.marks import spare_captures
 
 GLOO = "gloo"
@@ -53,6 +55,7 @@ class Entry(NamedTuple):
     """0 for an op that is counted and not recorded."""
     shape: str = ""
     bytes: int = 0
+    is_connecting: bool = False
 
 
 class Status(NamedTuple):
@@ -131,14 +134,14 @@ class FirstNcclRecorder(Recorder):
     def __init__(self, c10d: Any, groups: Groups) -> None:
         super().__init__(lambda with_entries: c10d._dump_nccl_trace_json(with_entries, False))
         self._groups = groups
-        self._requests: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
-        self._last_request: Future[bytes] | None = None
-        dump = _without_the_gil(c10d, "dump_nccl_trace_json")
+        self._requests: queue.SimpleQueue[Future[_Json]] = queue.SimpleQueue()
+        self._last_request: Future[_Json] | None = None
+        dump = _dump_without_the_gil()
         threading.Thread(target=self._serve, args=[dump], name="stageward recorder", daemon=True).start()
 
     def status(self) -> Status:
         """A group is counted before it has connected, and has a status only afterwards."""
-        status, counts = super().status(), tuple(map(collectives_issued, self._groups.on_gpu().values()))
+        status, counts = super().status(), tuple(group.collectives_issued() for group in self._groups.on_gpu().values())
         return status._replace(issued=status.issued + counts, finished=status.finished + counts)
 
     def entries(self) -> list[Entry]:
@@ -153,23 +156,25 @@ class FirstNcclRecorder(Recorder):
         request = self._last_request = Future()
         self._requests.put(request)
         is_done = wait([request], _DRIVER_S).done
-        return json.loads(request.result()).get("entries", []) if is_done else None
+        return request.result().get("entries", []) if is_done else None
 
     def _counted(self, entries: list[Entry], *, is_driver_blocked: bool) -> Iterator[Entry]:
         """The newest collective of each group, if it has no entry: it is connecting, or the entries cannot be read."""
         statuses = self._statuses()
         recorded = {(entry.group, entry.number) for entry in entries}
         for name, group in self._groups.on_gpu().items():
-            number = collectives_issued(group)
+            number = group.collectives_issued()
             if not number or (name, number) in recorded:
                 continue
             if status := statuses.get(str(getattr(group.on_gpu(), "uid", ""))):
                 issued, finished = status
                 yield Entry(name, UNNAMED, number, is_finished=issued == finished or not is_driver_blocked)
+            elif number == 1:
+                yield Entry(name, UNNAMED, number, is_finished=False, is_connecting=True)
             else:
-                yield Entry(name, UNNAMED, number, is_finished=False if number == 1 else None)
+                yield Entry(name, UNNAMED, number, is_finished=None)
 
-    def _serve(self, dump: Callable[[], bytes]) -> None:
+    def _serve(self, dump: Callable[[], _Json]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They have to wake the main thread.
         while request := self._requests.get():
             try:
@@ -197,7 +202,7 @@ class Recorders:
         c10d = self._c10d
         if backend in self.readers or not c10d:
             return
-        if backend == "nccl" and hasattr(c10d, "_dump_nccl_trace_json"):
+        if backend == FIRST_NCCL and hasattr(c10d, "_dump_nccl_trace_json"):
             self.readers[backend] = FirstNcclRecorder(c10d, self._groups)
         elif hasattr(c10d, "FlightRecorderHook"):
             self.readers[backend] = HookRecorder(lambda entries: c10d._dump_fr_trace_json(entries, False, backend))
@@ -212,13 +217,6 @@ class Recorders:
             backend: [entry for entry in reader.entries() if not 0 < entry.created_ns < since_ns]
             for backend, reader in list(self.readers.items())
         }
-
-
-def collectives_issued(group: Group) -> int:
-    """What the group's back end for GPUs has counted, or 0 if it does not count."""
-    with suppress(AttributeError, RuntimeError):
-        return int(group.on_gpu()._get_sequence_number_for_group())
-    return 0
 
 
 def plain_name(name: str) -> str:
@@ -240,38 +238,39 @@ def _form(entry: _Json, side: str) -> tuple[str, int]:
 
 
 def _batch_states(entries: list[_Json]) -> list[bool]:
-    """Whether each has finished. Those of a batch are never updated, and end with its `coalesced` entry."""
+    """Whether each has finished. Those of a batch are never updated, and end with its `coalesced` entry.
+
+    An entry's `state` is no use: it comes from an event that may not have been recorded yet, or be another op's by now.
+    """
     states: list[bool] = []
     batches: dict[object, bool] = {}
     for entry in reversed(entries):
         batch = entry["process_group"][0], entry["collective_seq_id"], entry["p2p_seq_id"]
-        is_finished = bool(entry["retired"] or entry["state"] == "completed")
+        is_finished = bool(entry["retired"])
         if entry["profiling_name"] == "nccl:coalesced":
             batches[batch] = is_finished
         states.append(batches.get(batch, is_finished))
     return states[::-1]
 
 
-def _without_the_gil(c10d: Any, handler: str) -> Callable[[], bytes]:
-    """Torch's dumps keep the GIL, except as the handlers of its debugging server, which can be called directly."""
+class _CppString(ctypes.Structure):
+    """A `std::string` that is too long to be stored within itself."""
 
-    class Request(c10d._Request):  # type: ignore[misc]
-        def body(self) -> bytes:
-            return b""
+    _fields_ = (("start", ctypes.c_void_p), ("size", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2))
 
-        def params(self) -> dict[str, str]:
-            return {}
 
-    class Response(c10d._Response):  # type: ignore[misc]
-        def set_content(self, content: bytes, content_type: str) -> None:
-            self.content = content
+def _dump_without_the_gil() -> Callable[[], _Json]:
+    """Torch's binding of the dump keeps the GIL, so this calls `c10d::dump_nccl_trace` itself."""
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    dump_nccl_trace, delete = library["_ZN4c10d15dump_nccl_traceB5cxx11Ebbb"], library["_ZdlPv"]
+    dump_nccl_trace.restype, dump_nccl_trace.argtypes = _CppString, [ctypes.c_bool] * 3
+    delete.restype, delete.argtypes = None, [ctypes.c_void_p]
 
-        def set_status(self, status: int) -> None:
-            pass
-
-    def dump() -> bytes:
-        response = Response()
-        c10d._get_handler(handler)(Request(), response)
-        return response.content
+    def dump() -> _Json:
+        with_entries, with_stacks, only_active = True, False, False
+        result = dump_nccl_trace(with_entries, with_stacks, only_active)
+        pickled = ctypes.string_at(result.start, result.size)
+        delete(result.start)
+        return dict(pickle.loads(pickled))
 
     return dump
