@@ -51,7 +51,7 @@ def compare(runs, name, ranks, rounds, max_ctas):
 
 if __name__ == "__main__":
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    gpus = torch.cuda.device_count() if torch.version.cuda else 0  # A simulated GPU has no speed to measure.
+    gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--ranks", type=int, default=min(gpus, 8), help="left out: one for each GPU")
@@ -59,10 +59,12 @@ if __name__ == "__main__":
     parser.add_argument("--max-ctas", type=int, nargs="*", default=[1, 2, 8, 32], help="tried beside the default")
     options = parser.parse_args()
     if not 2 <= options.ranks <= gpus:
-        sys.exit(f"This needs a real GPU for each of two ranks or more, and the machine has {gpus}.")
+        sys.exit(f"This needs a GPU for each of two ranks or more, and the machine has {gpus}.")
     if unknown := set(options.models) - models(options.ranks).keys():
         sys.exit(f"There is no model '{unknown.pop()}'. Choose from {', '.join(models(options.ranks))}.")
     print(f"{options.ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    if "simulated" in torch.cuda.get_device_name():
+        print("Its kernels run on the CPU. This shows that the benchmark runs, and is no speed figure for a GPU.")
     with bench(options.ranks) as runs:
         for name in options.models or models(options.ranks):
             compare(runs, name, options.ranks, options.rounds, options.max_ctas)
