@@ -191,6 +191,7 @@ def graph(rank):
         total = tensor * 2
         dist.all_reduce(total)
         noise = torch.rand(8, device="cuda")
+    torch.cuda.synchronize()  # Torch 2.11 writes the seed at the capture and at a replay, with no wait between them.
     draws = []
     for step in range(STEPS):
         tensor.copy_(numbers(rank) + step)
