@@ -31,10 +31,16 @@ struct Stream {
   uint64_t done = 0;
 };
 
+// A thread that waits for the streams. It is woken only once its condition holds, which saves most switches of threads.
+struct Waiter {
+  std::function<bool()> is_met;
+  std::condition_variable wake;
+};
+
 struct Context {
   std::mutex driver_lock;  // The real driver's, as far as it is modelled. It is taken before `mutex`.
   std::mutex mutex;        // Guards all below.
-  std::condition_variable progress;
+  std::set<Waiter*> waiters;
   std::deque<Stream> streams{1};
   std::map<const void*, int> numbers{{nullptr, 0}, {cudaStreamLegacy, 0}};
   Clock host_clock;  // What the host has waited for.
@@ -87,7 +93,9 @@ void serve(Stream& stream) {
     lock.lock();
     stream.done++;
     context.items_done++;
-    context.progress.notify_all();
+    for (Waiter* waiter : context.waiters) {
+      if (waiter->is_met()) waiter->wake.notify_one();
+    }
   }
 }
 
@@ -119,18 +127,25 @@ void spin_until_progress(Lock& lock) {
   lock.lock();
 }
 
-// Blocks a thread of the host until the condition holds or a kernel has failed.
-void block_until(Lock& lock, const std::function<bool()>& condition, bool may_spin = true) {
-  while (!condition() && !context.has_failed) {
+void block_until(Lock& lock, std::function<bool()> condition, bool may_spin) {
+  Waiter waiter{std::move(condition), {}};
+  context.waiters.insert(&waiter);
+  while (!waiter.is_met()) {
     uint64_t seen = context.items_done;
-    bool has_moved = context.progress.wait_for(lock, kQuietWait, [&] { return context.items_done != seen; });
-    if (!has_moved && may_spin && settings().spins) spin_until_progress(lock);
+    waiter.wake.wait_for(lock, kQuietWait, waiter.is_met);
+    if (may_spin && settings().spins && context.items_done == seen && !waiter.is_met()) spin_until_progress(lock);
   }
+  context.waiters.erase(&waiter);
+}
+
+// Ends early if a kernel fails.
+void await(Lock& lock, const Clock& clock, bool may_spin) {
+  block_until(lock, [&] { return is_over(clock) || context.has_failed; }, may_spin);
 }
 
 // The clock is a copy, because the stream or event that it came from may move on during the wait.
 void await_on_host(Lock& lock, Clock clock, bool may_spin = true) {
-  block_until(lock, [&] { return is_over(clock); }, may_spin);
+  await(lock, clock, may_spin);
   raise_fault();
   context.host_clock.merge(clock);
 }
@@ -187,9 +202,10 @@ void launch(int stream, Launch launch) {
   trace(category_of(launch.kind), launch.name, stream);
   DriverCall call;
   if (launch.kind == Kind::kKernel && settings().lazy_loading && context.loaded_kernels.insert(launch.name).second) {
-    block_until(call.lock, [clock = all_queued()] { return is_over(clock); });
+    await(call.lock, all_queued(), true);
   }
-  block_until(call.lock, [&] { return context.streams[stream].queue.size() < settings().queue_depth; });
+  auto has_room = [&] { return context.streams[stream].queue.size() < settings().queue_depth || context.has_failed; };
+  block_until(call.lock, has_room, true);
   Clock known = known_to(stream);
   for (const Use& use : launch.uses) {
     context.races.check({use, stream, known[stream] + 1, launch.name}, known, context.host_clock);
@@ -223,7 +239,7 @@ void wait(int stream, const Event& event) {
   trace("cuda_runtime", "cudaStreamWaitEvent", stream);
   enqueue(stream, [clock = event.clock] {
     Lock lock(context.mutex);
-    context.progress.wait(lock, [&] { return is_over(clock) || context.has_failed; });
+    await(lock, clock, false);
   });
   context.streams[stream].clock.merge(event.clock);
 }
@@ -271,7 +287,7 @@ void synchronize_device() {
 
 void wait_until_idle() {
   Lock lock(context.mutex);
-  context.progress.wait(lock, [clock = all_queued()] { return is_over(clock); });
+  block_until(lock, [clock = all_queued()] { return is_over(clock); }, false);
 }
 
 bool has_failed() { return context.has_failed; }
