@@ -27,7 +27,7 @@ def main(folder: Path, events: Events, steps: int, device: torch.device) -> None
     model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH)).to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), list[float]()
     if checkpoint.exists():
-        weights, state, losses = torch.load(checkpoint)
+        weights, state, losses = torch.load(checkpoint, map_location="cpu")  # Or all ranks would touch GPU 0.
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
     # DDP would otherwise reorder its buckets after a process's first step, and the order of a sum changes its bits.
