@@ -2,6 +2,9 @@
 
 from stageward_proto import control_pb2 as pb
 
+UNRECORDED = "collective"
+"""What a watcher calls an op that it has only counted."""
+
 
 def describe_op(op: pb.CommOp) -> str:
     """Such as `all_reduce #12` or `send #3 to rank 1`."""

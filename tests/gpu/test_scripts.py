@@ -133,9 +133,12 @@ def test_a_warm_restart_can_use_its_gpu(jobs):
 @pytest.mark.processes
 def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch, findings):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    flags = "--json", "--set", "device=cuda", "--nproc-per-node", 3
+    flags = "--json", "--set", "device=cuda", "--set", "timeouts.transfer_s=8", "--nproc-per-node", 3
     result = stageward("launch", *flags, ROOT / "examples/hangs.py", "nccl")
     assert_only_calls_differ(findings)
     (incident,) = json.loads(result.stdout)["incidents"]
+    if not HAS_HOOKS and incident["kind"] == "stuck_transfer":  # The other ranks have run on until their queues filled.
+        assert "they may disagree about it" in incident["finding"]
+        return
     assert (result.returncode, incident["kind"], incident["step"]) == (1, "collective_mismatch", 11), result.stderr
     assert "rank 0 called reduce" in incident["finding"]

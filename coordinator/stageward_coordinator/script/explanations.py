@@ -8,7 +8,7 @@ from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended, is_held_up_by_its_gpu
 from stageward_proto import control_pb2 as pb
-from stageward_proto.comm_ops import describe_op
+from stageward_proto.comm_ops import UNRECORDED, describe_op
 from stageward_proto.phases import Phase
 
 _MOST_WAITS, _MOST_LINES, _MOST_STACKS = 64, 12, 16
@@ -73,15 +73,21 @@ def work_of(view: RankView) -> str:
     return "busy" if view.phase is Phase.TRAINING else view.phase
 
 
-def doubts_about(op: pb.CommOp) -> str:
+def doubts_about(ends: Iterable[RankView]) -> str:
     """What to add about an op that all have entered and that does not end. Like a suspicion, it has no full stop."""
-    if op.connecting:
-        variable = "NCCL_SOCKET_IFNAME" if op.on_gpu else "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
+    ops = [op for end in ends for op in awaited(end)]
+    if any(op.connecting for op in ops):
+        variable = "NCCL_SOCKET_IFNAME" if ops[0].on_gpu else "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
         return (
             f". They are still connecting: check that {variable} names an interface on which the nodes reach each "
             "other, and that no firewall is between them. NCCL_DEBUG=INFO shows the one that NCCL has chosen"
         )
-    if op.may_be_queued:
+    if any(op.name == UNRECORDED for op in ops):
+        return (
+            ". A full launch queue keeps this torch from telling their collectives, so they may disagree about it, or "
+            "a kernel before it may hang instead"
+        )
+    if any(op.may_be_queued for op in ops):
         return ". This torch does not tell whether their GPUs have come to it, so a kernel before it may hang instead"
     return ""
 

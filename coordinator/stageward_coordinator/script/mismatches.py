@@ -9,10 +9,9 @@ from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_step, incident_about, line_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_failed
 from stageward_proto import control_pb2 as pb
+from stageward_proto.comm_ops import UNRECORDED
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
-_UNNAMED = ("coalesced", "collective")
-"""What a watcher calls a batch, and an op that is only counted."""
 
 _Entered = list[tuple[RankView, pb.CommOp]]
 
@@ -39,7 +38,7 @@ def _in_collective(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[I
         for member in members
         for other in member.report.script.ops
         if member.current and (other.kind, other.group, other.number) == (op.kind, op.group, op.number)
-        if op.number and other.name not in _UNNAMED
+        if op.number and other.name not in ("coalesced", UNRECORDED)
     ]
     if len(camps := _camps(entered)) < 2:
         return

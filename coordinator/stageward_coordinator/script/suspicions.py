@@ -159,7 +159,7 @@ def _stuck_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Suspicion
     text += f"{seconds:.1f} s"
     if down := sorted(pair for pair, state in job.links.items() if state and not state.up):
         text += f", while node {down[0][0]} cannot reach node {down[0][1]}"
-    text += doubts_about(op)
+    text += doubts_about(ends)
     allowance_s = deadlines.size_allowance_s(op.bytes, view.report) + deadlines.PER_MEMBER_S * len(ends)
     key = "startup_s" if op.connecting else "transfer_s"
     limit_s = job.timeouts.startup_s if op.connecting else job.timeouts.transfer_s + allowance_s

@@ -43,7 +43,8 @@ Communicator::Communicator(uint64_t id, int size, int rank, const Config& config
 Result Communicator::initialize() {
   auto open = [this] {
     use_device(device);
-    while (settings().no_route) usleep(kRetryUs);
+    while (settings().no_route)
+      usleep(kRetryUs);
     return links_.open(id_, physical_number_of(device));
   };
   return run(open, config_.blocking);

@@ -10,9 +10,9 @@ from stageward_worker.script.watcher.blind_spots import blind_spots
 from stageward_worker.script.watcher.calls import BATCH, Call, Calls
 from stageward_worker.script.watcher.frames import stack_from
 from stageward_worker.script.watcher.gpu_ops import gpu_ops
-from stageward_worker.script.watcher.groups import Group, Groups
+from stageward_worker.script.watcher.groups import Groups, KnownGroup
 from stageward_worker.script.watcher.marks import Mark
-from stageward_worker.script.watcher.recorders import UNNAMED, Entry, Status
+from stageward_worker.script.watcher.recorders import UNNAMED, RecordedOp, Status
 from stageward_worker.script.watcher.waits import ThreadState, find_waits
 
 
@@ -43,11 +43,11 @@ class Rank:
             [],
             count(1),
         )
-        self.group = self.calls.groups.known["0"] = Group("0", "", lambda: None, "nccl2", members=[4, 5, 6])
+        self.group = self.calls.groups.known["0"] = KnownGroup("0", "", lambda: None, "nccl2", members=[4, 5, 6])
 
     def _issue(self, call, number, is_finished):
         call.on_gpu, call.is_issued, call.began_ns = True, True, next(self._clock)
-        self.entries.append(Entry("0", call.method, number, is_finished, next(self._clock)))
+        self.entries.append(RecordedOp("0", call.method, number, is_finished, next(self._clock)))
         call.returned_ns = next(self._clock)
         self.calls.on_gpu["0"].append(call)
         return call
@@ -137,16 +137,16 @@ def test_under_blocking_wait_an_op_that_the_recorder_never_retires_holds_nothing
 
 
 def test_without_a_call_an_op_may_only_be_queued_and_a_first_one_without_an_entry_is_connecting(rank):
-    rank.entries = [Entry("0", UNNAMED, 1, is_finished=False, is_connecting=True)]
+    rank.entries = [RecordedOp("0", UNNAMED, 1, is_finished=False, is_connecting=True)]
     assert [(op.connecting, op.may_be_queued) for op in rank.ops(0).needed] == [(True, True)]
-    rank.entries = [Entry("0", "all_reduce", 1, False, created_ns=1)]
+    rank.entries = [RecordedOp("0", "all_reduce", 1, False, created_ns=1)]
     assert [(op.connecting, op.may_be_queued) for op in rank.ops(0).needed] == [(False, True)]
 
 
 def test_while_the_recorder_cannot_be_read_the_calls_and_their_marks_stand_in(rank):
     for number in (1, 2, 3):
         rank.collective().number = number
-    rank.entries = [Entry("0", UNNAMED, 3, is_finished=False)]
+    rank.entries = [RecordedOp("0", UNNAMED, 3, is_finished=False)]
     assert (rank.states(3), rank.waits(3)) == (["DONE", "PENDING", "HELD"], ([("all_reduce", 2, None)], False))
 
 

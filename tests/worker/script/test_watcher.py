@@ -1,13 +1,19 @@
 """What the watcher makes of stacks, of errors and of the names in Flight Recorder."""
 
 import sys
+import threading
+import weakref
 
 import pytest
 import torch
 
+from stageward.gc_pause import gc_paused
+from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.endings import link_error
 from stageward_worker.script.watcher.frames import phase_of, stack_from
+from stageward_worker.script.watcher.groups import Groups
 from stageward_worker.script.watcher.recorders import plain_name
+from stageward_worker.script.watcher.threads import Threads
 
 
 def test_forms_of_a_collective_that_match_on_the_wire_have_one_name():
@@ -52,3 +58,21 @@ def test_only_an_error_of_torchs_own_connections_is_an_echo():
     assert link_error("DistBackendError: NCCL error in: x.cpp, remote process exited or there was a network error")
     assert not link_error("ConnectionResetError: [Errno 104] Connection reset by peer")
     assert not link_error("DistNetworkError: The server socket has failed to listen. EADDRINUSE")
+
+
+def test_a_look_keeps_none_of_the_scripts_tensors():
+    threads, is_looked_at = Threads(Calls(Groups(pytest.fail, pytest.fail))), threading.Event()
+
+    def look():
+        threads.look(at_all=True)
+        is_looked_at.set()
+
+    def forward():
+        activation = torch.ones(1)
+        (watcher := threading.Thread(target=look)).start()
+        is_looked_at.wait()
+        watcher.join()
+        return weakref.ref(activation)
+
+    with gc_paused():
+        assert forward()() is None

@@ -14,7 +14,7 @@ from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stageward_worker.script.watcher.groups import FIRST_NCCL, Group, Groups
+from stageward_worker.script.watcher.groups import FIRST_NCCL, Groups, KnownGroup
 from stageward_worker.script.watcher.marks import Mark, Marks
 from stageward_worker.script.watcher.patching import hide_from_dynamo, replace
 
@@ -114,7 +114,7 @@ class Calls:
             calls.clear()
         self.newest_on_gpu = None
 
-    def follow_on_gpu(self, group: Group) -> None:
+    def follow_on_gpu(self, group: KnownGroup) -> None:
         self.marks.prepare(self._torch)
         if hasattr(process_group := group.process_group(), "register_pre_hook"):
             self._hook(process_group)

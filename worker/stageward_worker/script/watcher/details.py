@@ -7,8 +7,8 @@ from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps, gpu_ops
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP, Groups
-from stageward_worker.script.watcher.ops import GPU, Op, State, gloo_ops, group_ops, worth_telling
-from stageward_worker.script.watcher.recorders import GLOO, Entry, Recorders
+from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, gloo_ops, group_ops, worth_telling
+from stageward_worker.script.watcher.recorders import GLOO, RecordedOp, Recorders
 
 Report = dict[str, Any]
 
@@ -18,16 +18,16 @@ _MOST_LISTED = 8
 class RankOps(NamedTuple):
     """All that a rank has issued of late."""
 
-    of_groups: list[Op]
-    on_gloo: list[Op]
+    of_groups: list[CommOp]
+    on_gloo: list[CommOp]
     on_gpu: GpuOps
 
     @property
-    def all(self) -> list[Op]:
+    def all(self) -> list[CommOp]:
         return [*self.of_groups, *self.on_gloo, *self.on_gpu.all]
 
 
-def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[Entry]]) -> RankOps:
+def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[RecordedOp]]) -> RankOps:
     calls.groups.learn_members()
     on_gpu = GpuOps([], [], [])
     for name, group in calls.groups.on_gpu().items():
@@ -38,12 +38,12 @@ def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[Entr
     return RankOps(list(group_ops(calls.groups)), gloo_ops(calls, entries.get(GLOO, ())), on_gpu)
 
 
-def details(groups: Groups, ops: RankOps, awaited: Sequence[Op], stacks: Sequence[Stack]) -> Report:
+def details(groups: Groups, ops: RankOps, awaited: Sequence[CommOp], stacks: Sequence[Stack]) -> Report:
     """The fields of a `ScriptReport` by which another rank can tell whether this one has come to its op."""
     waited = {(op.sequence, op.number): op for op in awaited}
     others = [op for op in worth_telling(ops.all) if (op.sequence, op.number) not in waited]
-    in_graphs = [Op(name, GPU, "") for name, group in groups.on_gpu().items() if group.is_in_graph]
-    described = [*awaited, *in_graphs, *(op for op in others if op.state is not State.DONE)]
+    in_graphs = [CommOp(name, GPU, "") for name, group in groups.on_gpu().items() if group.is_in_graph]
+    described = [*awaited, *in_graphs, *(op for op in others if op.state is not OpState.DONE)]
     files = (in_torch(frame.file) for stack in stacks for frame in stack)
     return {
         "detailed": True,
@@ -68,7 +68,7 @@ def group_title(groups: Groups, name: str, members: Sequence[int] = ()) -> str:
     return f"group {label} of ranks {listed}" + (", ..." if len(members) > _MOST_LISTED else "")
 
 
-def _describe_group(groups: Groups, op: Op) -> Report:
+def _describe_group(groups: Groups, op: CommOp) -> Report:
     group = groups.known.get(op.group)
     members = op.members or (group.members if group else ())
     is_default = op.group == DEFAULT_GROUP

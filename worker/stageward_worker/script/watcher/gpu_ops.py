@@ -11,8 +11,8 @@ from math import inf
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
-from stageward_worker.script.watcher.ops import GPU, Op, State, collective_op, first_of_each_number, transfer_op
-from stageward_worker.script.watcher.recorders import UNNAMED, Entry, plain_name
+from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, collective_op, first_of_each_number, transfer_op
+from stageward_worker.script.watcher.recorders import UNNAMED, RecordedOp, plain_name
 
 _ROOTED = ("broadcast", "reduce")
 
@@ -20,10 +20,10 @@ _ROOTED = ("broadcast", "reduce")
 class GpuOps(NamedTuple):
     """A rank's ops on its GPU."""
 
-    all: list[Op]
-    needed: list[Op]
+    all: list[CommOp]
+    needed: list[CommOp]
     """Those under way that a stream waits for, or that stand before one that it waits for."""
-    unsure: list[Op]
+    unsure: list[CommOp]
     """Others that may be under way. If the host waits at all, it may be for these."""
 
 
@@ -31,7 +31,7 @@ class GpuOps(NamedTuple):
 class _Issued:
     """An op, with what is known of it before it is set against the others of its communicator."""
 
-    op: Op
+    op: CommOp
     issued_ns: float
     is_finished: bool | None
     """As the recorder has it."""
@@ -43,7 +43,7 @@ class _Issued:
         return self.call and (self.call.batch or self.call)
 
 
-def gpu_ops(calls: Calls, group: str, entries: Sequence[Entry], *, has_one_communicator: bool) -> GpuOps:
+def gpu_ops(calls: Calls, group: str, entries: Sequence[RecordedOp], *, has_one_communicator: bool) -> GpuOps:
     """Return the ops of one group, whose `entries` these are."""
     own_calls = list(calls.on_gpu.get(group, ()))
     issued = sorted(_issued(calls, group, own_calls, entries), key=lambda each: each.issued_ns)
@@ -58,12 +58,12 @@ def gpu_ops(calls: Calls, group: str, entries: Sequence[Entry], *, has_one_commu
     return result
 
 
-def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[Entry]) -> Iterator[_Issued]:
+def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[RecordedOp]) -> Iterator[_Issued]:
     """Pair each entry with the call during which it was recorded. Only the calls know the numbers of transfers."""
     blocks_host = calls.groups.known[group].blocks_host
     began = [call.began_ns for call in own_calls]
 
-    def call_of(entry: Entry) -> Call | None:
+    def call_of(entry: RecordedOp) -> Call | None:
         place = bisect_right(began, entry.created_ns) if entry.created_ns else len(began)
         call = own_calls[place - 1] if place else None
         return call if call and not 0 < call.returned_ns < (entry.created_ns or inf) else None
@@ -77,17 +77,17 @@ def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[E
             return len(entries) <= 1
         return not blocks_host or all(earlier.method != call.method for earlier in own_calls if earlier.returned_ns)
 
-    def described(op: Op, call: Call | None) -> Op:
+    def described(op: CommOp, call: Call | None) -> CommOp:
         if not call:
             return replace(op, may_be_queued=True)
         launch = call.batch or call
         return replace(op, connecting=is_connecting(call), in_batch=bool(call.batch), may_be_queued=not launch.start)
 
     numbered = {call.number: call for call in own_calls if call.number and not call.form}
-    unrecorded = [Entry(group, UNNAMED, number, None, call.began_ns) for number, call in numbered.items()]
+    unrecorded = [RecordedOp(group, UNNAMED, number, None, call.began_ns) for number, call in numbered.items()]
     for entry in first_of_each_number([*entries, *unrecorded]):
         call = numbered.get(entry.number) or call_of(entry)
-        op = described(collective_op(entry, GPU, State.PENDING), call)
+        op = described(collective_op(entry, GPU, OpState.PENDING), call)
         if call and op.name == UNNAMED:
             op = replace(op, name=plain_name(call.method))
         if call and call.method == op.name and op.name in _ROOTED:
@@ -100,7 +100,7 @@ def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[E
     transfers = dict.fromkeys([*(call for call in list(calls.last.values()) if call.group == group), *own_calls])
     for call in transfers:
         if call.form and call.on_gpu:
-            op = described(transfer_op(calls.groups, call, State.PENDING), call)
+            op = described(transfer_op(calls.groups, call, OpState.PENDING), call)
             yield _Issued(op, call.began_ns, None if blocks_host else finished.get(call), call)
 
 
@@ -109,12 +109,12 @@ def _follow(ordered: list[_Issued], inside: list[Call], result: GpuOps) -> None:
     states = [_own_state(each, inside, is_last=each is ordered[-1]) for each in ordered]
     proved = [place for place, each in enumerate(ordered) if _is_proved_finished(each)]
     over = proved[-1] + 1 if proved else 0
-    states[:over] = [State.DONE] * over
-    unfinished = [(each, state) for each, state in zip(ordered, states, strict=True) if state is not State.DONE]
+    states[:over] = [OpState.DONE] * over
+    unfinished = [(each, state) for each, state in zip(ordered, states, strict=True) if state is not OpState.DONE]
     result.all.extend(
         replace(each.op, state=state, connecting=False)
         for each, state in zip(ordered, states, strict=True)
-        if state is State.DONE
+        if state is OpState.DONE
     )
     if not unfinished:
         return
@@ -122,22 +122,22 @@ def _follow(ordered: list[_Issued], inside: list[Call], result: GpuOps) -> None:
     under_way = []
     for each, state in unfinished:
         if each is first or (each.launch and each.launch is first.launch):
-            under_way += [each.op] * (state is State.PENDING)
-        elif state is State.PENDING:
-            state = State.QUEUED if first_state is State.QUEUED else State.HELD
+            under_way += [each.op] * (state is OpState.PENDING)
+        elif state is OpState.PENDING:
+            state = OpState.QUEUED if first_state is OpState.QUEUED else OpState.HELD
         result.all.append(replace(each.op, state=state))
-    is_needed = any(state is State.PENDING and _is_needed(each, inside) for each, state in unfinished)
+    is_needed = any(state is OpState.PENDING and _is_needed(each, inside) for each, state in unfinished)
     (result.needed if is_needed else result.unsure).extend(under_way)
 
 
-def _own_state(issued: _Issued, inside: list[Call], *, is_last: bool) -> State:
+def _own_state(issued: _Issued, inside: list[Call], *, is_last: bool) -> OpState:
     """How far an op has got by its own stream's marks. It is `PENDING` if nothing there stands before it."""
     launch = issued.launch
     if issued.is_finished is None and not _may_be_unfinished(issued, inside, is_last=is_last):
-        return State.DONE
+        return OpState.DONE
     if launch and launch.start and not launch.start.is_passed():
-        return State.HELD if launch.start.stream.is_waiting() else State.QUEUED
-    return State.PENDING
+        return OpState.HELD if launch.start.stream.is_waiting() else OpState.QUEUED
+    return OpState.PENDING
 
 
 def _may_be_unfinished(issued: _Issued, inside: list[Call], *, is_last: bool) -> bool:

@@ -21,7 +21,7 @@ _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 @dataclass
-class Group:
+class KnownGroup:
     """A process group that this rank is, or has been, a member of."""
 
     key: str
@@ -66,11 +66,13 @@ class Group:
 class Groups:
     """The groups of the current generation, by torch's names. Any thread may write, and the reporter reads."""
 
-    def __init__(self, on_default_group: Callable[[int, int], None], on_gpu_group: Callable[[Group], None]) -> None:
+    def __init__(
+        self, on_default_group: Callable[[int, int], None], on_gpu_group: Callable[[KnownGroup], None]
+    ) -> None:
         """Each is called as such a group is made. `on_default_group` gets this process's rank and the group's size."""
         self._on_default_group, self._on_gpu_group = on_default_group, on_gpu_group
         self._world: Any = None
-        self.known: dict[str, Group] = {}
+        self.known: dict[str, KnownGroup] = {}
         self.changes = 0
         self.generation, self.generation_ns = 0, 0
         """How often the default group has been made, and when it last was. Each time, the names of groups repeat."""
@@ -97,7 +99,7 @@ class Groups:
                 ranks = dict(self._world.pg_group_ranks.get(process_group, {}))
                 group.members = sorted(ranks, key=ranks.__getitem__)
 
-    def on_gpu(self) -> dict[str, Group]:
+    def on_gpu(self) -> dict[str, KnownGroup]:
         return {name: group for name, group in list(self.known.items()) if group.gpu_backend}
 
     def key(self, name: str) -> str:
@@ -119,11 +121,11 @@ class Groups:
         if parent and child is not None:
             self._add(child.group_name, child).key = f"{parent.key}.{parent.splits}.{min(ranks)}"
 
-    def _add(self, name: str, process_group: Any) -> Group:
+    def _add(self, name: str, process_group: Any) -> KnownGroup:
         earlier = self.known.get(name)
         if earlier and earlier.process_group() is process_group:
             return earlier
-        group = self.known[name] = Group(name, "", weakref.ref(process_group))
+        group = self.known[name] = KnownGroup(name, "", weakref.ref(process_group))
         self.changes += 1
         with suppress(Exception):  # It has no back end for CUDA, or is a class of the script's own.
             group.description = process_group.group_desc

@@ -9,8 +9,8 @@ from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report, details, rank_ops
 from stageward_worker.script.watcher.frames import SAVING, Stack, phase_of, users_line
 from stageward_worker.script.watcher.graphs import Graphs
-from stageward_worker.script.watcher.ops import Op, State
-from stageward_worker.script.watcher.recorders import GLOO, Entry, Recorders, Status
+from stageward_worker.script.watcher.ops import CommOp, OpState
+from stageward_worker.script.watcher.recorders import GLOO, RecordedOp, Recorders, Status
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.threads import Threads
 from stageward_worker.script.watcher.waits import ThreadState, failed_in, find_waits, seems_to_wait_on_host
@@ -18,6 +18,8 @@ from stageward_worker.traffic import Traffic
 
 _WAITING_S, _WORKING_S = 1.0, 2.5
 """After such a standstill the details are looked up. That takes the GIL, which only a rank that works would miss."""
+_SETTLING_S = 0.5
+"""A group that has only just been made may not have its reader yet."""
 _UNWINDING_S = 3.0
 """A rank that fails this soon after a wait is taken to have failed in it."""
 
@@ -45,9 +47,10 @@ class RankObserver:
         self._finished: object = None
         """What the recorders had seen to finish when their entries were read."""
         self._late_ends = 0
+        self._unwatched = _Lasting()
         self._traffic = Traffic()
         self._still, self._wait, self._phase, self._line, self._quiet = (_Lasting() for _ in range(5))
-        self._entries: dict[str, list[Entry]] | None = None
+        self._entries: dict[str, list[RecordedOp]] | None = None
         """The recorder's entries, once they have been read in this standstill."""
         self._changes = self._bytes_moved = self._samples = self._waiting_samples = 0
         self._told_step: tuple[int, float] | None = None
@@ -70,7 +73,9 @@ class RankObserver:
         standing_s = min(still_s, self._wait.seconds(main.stack, now))
 
         report: Report = self._basics(main.stack) | {"phase_s": still_s}
-        report["warnings"] = list(dict.fromkeys(blind_spots(self._calls, statuses)))
+        unwatched = list(dict.fromkeys(blind_spots(self._calls, statuses)))
+        if self._unwatched.seconds(unwatched, now) > _SETTLING_S:
+            report["warnings"] = unwatched
         if seems_waiting:
             report["waiting_in"] = {"purpose": "other ranks", "age_s": standing_s}
         is_gpu_behind = any(stream.is_behind() for stream in self._calls.marks.streams())
@@ -89,7 +94,7 @@ class RankObserver:
         # A script may catch the error, and exit. Only its last few calls can be to blame for that.
         caught = endings.link_error(text) if calls.count - count <= 2 and not error else ""
         link_error = caught or (error.link_error if error else "")
-        awaited: list[Op] = []
+        awaited: list[CommOp] = []
         if (link_error or is_aborting) and ops.on_gpu.needed:
             awaited = ops.on_gpu.needed
         elif link_error:
@@ -97,7 +102,7 @@ class RankObserver:
         elif is_aborting and main.call and main.call.form:
             awaited = failed_in(calls, ops.all, main.call)
         elif is_aborting:
-            awaited = [op for op in ops.all if op.state is State.PENDING]
+            awaited = [op for op in ops.all if op.state is OpState.PENDING]
         report["script"] |= details(self._groups, ops, awaited, [stack])
         has_failed = error or is_aborting or caught or self._groups.exits_with_error
         report["script"] |= {"has_left": not has_failed, "aborted": is_aborting}

@@ -7,7 +7,7 @@ from typing import Any
 
 from stageward_worker.script.watcher.calls import SPLIT, Call, Calls, tag_counted
 from stageward_worker.script.watcher.groups import Groups
-from stageward_worker.script.watcher.recorders import GLOO, Entry
+from stageward_worker.script.watcher.recorders import GLOO, RecordedOp
 
 GPU = "gpu"
 
@@ -15,7 +15,7 @@ _KEPT = 8
 """How many finished and how many unfinished ops of each sequence are reported."""
 
 
-class State(StrEnum):
+class OpState(StrEnum):
     """The values of `CommOp.State`."""
 
     DONE = "DONE"
@@ -25,7 +25,7 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Op:
+class CommOp:
     """One collective, send or receive. Most of its fields are those of a `CommOp`."""
 
     group: str
@@ -34,7 +34,7 @@ class Op:
     """Which of the group's sequences it is numbered in: `GLOO`, `GPU` or `SPLIT`, or none for the group's making."""
     name: str
     number: int = 0
-    state: State = State.DONE
+    state: OpState = OpState.DONE
     kind: str = "COLLECTIVE"
     peer: int | None = None
     tag: int = 0
@@ -68,42 +68,42 @@ class Op:
         return values | {"group": self.group_key(groups), "on_gpu": self.lane == GPU}
 
 
-def group_ops(groups: Groups) -> Iterator[Op]:
+def group_ops(groups: Groups) -> Iterator[CommOp]:
     """The making of each group, and its latest split."""
     for name, group in list(groups.known.items()):
-        yield Op(name, "", "new_group")
+        yield CommOp(name, "", "new_group")
         if group.splits:
-            yield Op(name, SPLIT, SPLIT, group.splits)
+            yield CommOp(name, SPLIT, SPLIT, group.splits)
 
 
-def gloo_ops(calls: Calls, entries: Iterable[Entry]) -> list[Op]:
+def gloo_ops(calls: Calls, entries: Iterable[RecordedOp]) -> list[CommOp]:
     """The recorder's collectives, and the newest transfer of each channel, of which only the number is known."""
     collectives = [
-        collective_op(entry, GLOO, State.DONE if entry.is_finished else State.PENDING)
+        collective_op(entry, GLOO, OpState.DONE if entry.is_finished else OpState.PENDING)
         for entry in first_of_each_number(entries)
     ]
-    transfers = [transfer_op(calls.groups, call, State.DONE) for call in list(calls.last.values()) if not call.on_gpu]
+    transfers = [transfer_op(calls.groups, call, OpState.DONE) for call in list(calls.last.values()) if not call.on_gpu]
     wildcards = [call for call in list(calls.unwaited.values()) if call.method == "recv" and call.peer is None]
-    return [*collectives, *transfers, *(transfer_op(calls.groups, call, State.PENDING) for call in wildcards)]
+    return [*collectives, *transfers, *(transfer_op(calls.groups, call, OpState.PENDING) for call in wildcards)]
 
 
-def first_of_each_number(entries: Iterable[Entry]) -> list[Entry]:
+def first_of_each_number(entries: Iterable[RecordedOp]) -> list[RecordedOp]:
     """The collectives among the entries. Those that have been launched as a batch may share a number."""
-    collectives: dict[tuple[str, int], Entry] = {}
+    collectives: dict[tuple[str, int], RecordedOp] = {}
     for entry in entries:
         if entry.number:
             collectives.setdefault((entry.group, entry.number), entry)
     return [collectives[key] for key in sorted(collectives)]
 
 
-def collective_op(entry: Entry, lane: str, state: State) -> Op:
-    return Op(entry.group, lane, entry.name, entry.number, state, shape=entry.shape, bytes=entry.bytes)
+def collective_op(entry: RecordedOp, lane: str, state: OpState) -> CommOp:
+    return CommOp(entry.group, lane, entry.name, entry.number, state, shape=entry.shape, bytes=entry.bytes)
 
 
-def transfer_op(groups: Groups, call: Call, state: State) -> Op:
+def transfer_op(groups: Groups, call: Call, state: OpState) -> CommOp:
     assert call.form
     dtype, shape, size = call.form
-    return Op(
+    return CommOp(
         group=call.group,
         lane=GPU if call.on_gpu else GLOO,
         name=call.method,
@@ -117,14 +117,14 @@ def transfer_op(groups: Groups, call: Call, state: State) -> Op:
     )
 
 
-def worth_telling(ops: Iterable[Op]) -> list[Op]:
+def worth_telling(ops: Iterable[CommOp]) -> list[CommOp]:
     """Of each sequence, keep the last few ops that have finished, and the first few and the last that have not."""
-    sequences: dict[object, list[Op]] = {}
+    sequences: dict[object, list[CommOp]] = {}
     for op in ops:
         sequences.setdefault(op.sequence, []).append(op)
     kept = []
     for sequence in sequences.values():
-        done = [op for op in sequence if op.state is State.DONE]
-        unfinished = [op for op in sequence if op.state is not State.DONE]
+        done = [op for op in sequence if op.state is OpState.DONE]
+        unfinished = [op for op in sequence if op.state is not OpState.DONE]
         kept += [*done[-_KEPT:], *unfinished[:_KEPT], *unfinished[_KEPT:][-1:]]
     return kept

@@ -42,7 +42,7 @@ _DTYPES = {
 _Json = dict[str, Any]
 
 
-class Entry(NamedTuple):
+class RecordedOp(NamedTuple):
     """One op that a back end has recorded."""
 
     group: str
@@ -71,7 +71,7 @@ class Status(NamedTuple):
         return self.issued != self.finished
 
 
-class Recorder:
+class FlightReader:
     """Reads gloo's recorder, and is the base of the others."""
 
     has_one_communicator = True
@@ -86,7 +86,7 @@ class Recorder:
         issued, finished = tuple(number for number, _ in groups), tuple(number for _, number in groups)
         return Status(issued, finished, is_recorded=any(number >= 0 for number in issued))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[RecordedOp]:
         """The oldest comes first."""
         return [self._entry(each, self._is_finished(each)) for each in json.loads(self._dump(True)).get("entries", [])]
 
@@ -97,18 +97,18 @@ class Recorder:
     def _is_finished(self, entry: _Json) -> bool | None:
         return bool(entry["retired"] or entry["state"] == "completed")
 
-    def _entry(self, entry: _Json, is_finished: bool | None) -> Entry:
+    def _entry(self, entry: _Json, is_finished: bool | None) -> RecordedOp:
         name = plain_name(entry["profiling_name"])
         number = 0 if entry["is_p2p"] else entry["collective_seq_id"]
         shape, size = _form(entry, self._side_alike(name)) if name != "barrier" else ("", 0)
-        return Entry(entry["process_group"][0], name, number, is_finished, entry["time_created_ns"], shape, size)
+        return RecordedOp(entry["process_group"][0], name, number, is_finished, entry["time_created_ns"], shape, size)
 
     def _side_alike(self, name: str) -> str:
         """Which of a collective's tensors have to be of one size on all members."""
         return "input"
 
 
-class HookRecorder(Recorder):
+class HookReader(FlightReader):
     """Reads `ProcessGroupNCCL2`, and any other back end for GPUs that torch 2.15 and later record through hooks."""
 
     def _is_finished(self, entry: _Json) -> bool | None:
@@ -122,7 +122,7 @@ class HookRecorder(Recorder):
         return "output" if name == "all_gather" else "input"
 
 
-class FirstNcclRecorder(Recorder):
+class FirstNcclReader(FlightReader):
     """Reads `ProcessGroupNCCL`, the back end of torch up to 2.14.
 
     Its dump queries CUDA events, and so waits for the driver, which a full launch queue may block. A thread of its own
@@ -144,7 +144,7 @@ class FirstNcclRecorder(Recorder):
         status, counts = super().status(), tuple(group.collectives_issued() for group in self._groups.on_gpu().values())
         return status._replace(issued=status.issued + counts, finished=status.finished + counts)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[RecordedOp]:
         recorded = self._recorded()
         entries = [self._entry(*each) for each in zip(recorded or [], _batch_states(recorded or []), strict=True)]
         return [*entries, *self._counted(entries, is_driver_blocked=recorded is None)]
@@ -158,7 +158,7 @@ class FirstNcclRecorder(Recorder):
         is_done = wait([request], _DRIVER_S).done
         return request.result().get("entries", []) if is_done else None
 
-    def _counted(self, entries: list[Entry], *, is_driver_blocked: bool) -> Iterator[Entry]:
+    def _counted(self, entries: list[RecordedOp], *, is_driver_blocked: bool) -> Iterator[RecordedOp]:
         """The newest collective of each group, if it has no entry: it is connecting, or the entries cannot be read."""
         statuses = self._statuses()
         recorded = {(entry.group, entry.number) for entry in entries}
@@ -168,11 +168,11 @@ class FirstNcclRecorder(Recorder):
                 continue
             if status := statuses.get(str(getattr(group.on_gpu(), "uid", ""))):
                 issued, finished = status
-                yield Entry(name, UNNAMED, number, is_finished=issued == finished or not is_driver_blocked)
+                yield RecordedOp(name, UNNAMED, number, is_finished=issued == finished or not is_driver_blocked)
             elif number == 1:
-                yield Entry(name, UNNAMED, number, is_finished=False, is_connecting=True)
+                yield RecordedOp(name, UNNAMED, number, is_finished=False, is_connecting=True)
             else:
-                yield Entry(name, UNNAMED, number, is_finished=None)
+                yield RecordedOp(name, UNNAMED, number, is_finished=None)
 
     def _serve(self, dump: Callable[[], _Json]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They have to wake the main thread.
@@ -190,12 +190,12 @@ class Recorders:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._c10d: Any = None
-        self.readers: dict[str, Recorder] = {}
+        self.readers: dict[str, FlightReader] = {}
 
     def install(self, torch: Any) -> None:
         self._c10d = torch._C._distributed_c10d
         dump = self._c10d._dump_fr_trace_json
-        self.readers[GLOO] = Recorder(lambda with_entries: dump(with_entries, False))
+        self.readers[GLOO] = FlightReader(lambda with_entries: dump(with_entries, False))
 
     def add(self, backend: str) -> None:
         """A back end that this torch does not record gets no reader."""
@@ -203,14 +203,14 @@ class Recorders:
         if backend in self.readers or not c10d:
             return
         if backend == FIRST_NCCL and hasattr(c10d, "_dump_nccl_trace_json"):
-            self.readers[backend] = FirstNcclRecorder(c10d, self._groups)
+            self.readers[backend] = FirstNcclReader(c10d, self._groups)
         elif hasattr(c10d, "FlightRecorderHook"):
-            self.readers[backend] = HookRecorder(lambda entries: c10d._dump_fr_trace_json(entries, False, backend))
+            self.readers[backend] = HookReader(lambda entries: c10d._dump_fr_trace_json(entries, False, backend))
 
     def statuses(self) -> dict[str, Status]:
         return {backend: reader.status() for backend, reader in list(self.readers.items())}
 
-    def entries(self) -> dict[str, list[Entry]]:
+    def entries(self) -> dict[str, list[RecordedOp]]:
         """Each back end's entries of the current generation of groups."""
         since_ns = self._groups.generation_ns
         return {

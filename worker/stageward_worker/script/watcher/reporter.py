@@ -19,7 +19,7 @@ from stageward_worker.script.watcher import endings, nesting
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report
 from stageward_worker.script.watcher.graphs import Graphs
-from stageward_worker.script.watcher.groups import Group, Groups
+from stageward_worker.script.watcher.groups import Groups, KnownGroup
 from stageward_worker.script.watcher.imports import Imports
 from stageward_worker.script.watcher.notices import send_notice
 from stageward_worker.script.watcher.observer import RankObserver
@@ -76,7 +76,7 @@ class Watcher:
     def _is_spawned(self) -> bool:
         return "--multiprocessing-fork" in sys.orig_argv or os.getpid() != self._pid
 
-    def _follow_on_gpu(self, group: Group) -> None:
+    def _follow_on_gpu(self, group: KnownGroup) -> None:
         if self._is_spawned or self._is_over:
             return
         try:

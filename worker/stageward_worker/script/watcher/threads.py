@@ -9,7 +9,7 @@ from types import FrameType, FunctionType
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.frames import Stack, in_torch, is_pythons, is_users, stack_from
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP
-from stageward_worker.script.watcher.ops import Op, State
+from stageward_worker.script.watcher.ops import CommOp, OpState
 from stageward_worker.script.watcher.waits import ThreadState
 
 _ASLEEP_SHARE = 0.02
@@ -17,7 +17,7 @@ _MOMENT_S = 0.003
 _JOINS = ("_wait_for_tstate_lock", "join", "_shutdown", "result")
 _EVENT_LOOPS = ("/asyncio/base_events.py", "/sched.py", "/socketserver.py")
 _MAKE_GROUPS = ("init_process_group", "_new_process_group_helper")
-_JOINING = Op(DEFAULT_GROUP, "", "new_group", state=State.PENDING, connecting=True)
+_JOINING = CommOp(DEFAULT_GROUP, "", "new_group", state=OpState.PENDING, connecting=True)
 
 
 class Threads:
@@ -29,7 +29,7 @@ class Threads:
 
     def look(self, *, at_all: bool) -> list[ThreadState]:
         """Return the main thread, and with `at_all` every other that could communicate."""
-        frames, main, seen = sys._current_frames(), threading.main_thread(), {}
+        frames, main, seen = _frames_of_others(), threading.main_thread(), {}
         known = {thread.ident: thread for thread in (threading.enumerate() if at_all else [main])}
         found = []
         for ident in dict.fromkeys([main.ident or 0, *(frames if at_all else ())]):
@@ -57,13 +57,13 @@ class Threads:
         """Whether the main thread stays at one instruction for a moment, as it does when it waits for its GPU."""
 
         def stack() -> Stack:
-            return stack_from(sys._current_frames().get(threading.main_thread().ident or 0))
+            return stack_from(_frames_of_others().get(threading.main_thread().ident or 0))
 
         before = self._calls.count, stack()
         time.sleep(_MOMENT_S)
         return before == (self._calls.count, stack())
 
-    def _joining(self, frame: FrameType | None) -> Op | None:
+    def _joining(self, frame: FrameType | None) -> CommOp | None:
         """Making a group waits for all its members. That is the group's op number 0."""
         groups, op = self._calls.groups, None
         while frame:
@@ -77,6 +77,14 @@ class Threads:
                 op = replace(_JOINING, group=frame.f_locals["group_name"], members=members)
             frame = frame.f_back
         return op
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    """With the caller's own frame they would make a cycle, which keeps the script's tensors until it is collected."""
+    frames = sys._current_frames()
+    if threading.get_ident() != threading.main_thread().ident:  # Only last words are said on the main thread.
+        del frames[threading.get_ident()]
+    return frames
 
 
 def _works_for_the_script(thread: threading.Thread | None) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
 from stageward_worker.script.watcher.frames import Stack, expression_at, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps
-from stageward_worker.script.watcher.ops import Op, State, transfer_op
+from stageward_worker.script.watcher.ops import CommOp, OpState, transfer_op
 from stageward_worker.script.watcher.recorders import GLOO, plain_name
 
 _WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py")
@@ -28,7 +28,7 @@ class ThreadState(NamedTuple):
     is_asleep: bool
     """Whether it has used next to no processor time since the last look. One that waits for its GPU spins."""
     has_moved: bool
-    joining: Op | None = None
+    joining: CommOp | None = None
     """The making of a group, if it is at that."""
     is_parked: bool = False
     """Whether it only waits for another thread."""
@@ -37,7 +37,7 @@ class ThreadState(NamedTuple):
 class Waiting(NamedTuple):
     """What a rank waits for. Any of the ops may let it go on."""
 
-    ops: list[Op]
+    ops: list[CommOp]
     may_act: bool
 
 
@@ -48,7 +48,7 @@ def seems_to_wait_on_host(thread: ThreadState, *, is_gloo_busy: bool) -> bool:
     return is_gloo_busy and _is_at_a_wait(thread.stack)
 
 
-def find_waits(threads: Sequence[ThreadState], calls: Calls, on_gloo: list[Op], on_gpu: GpuOps) -> Waiting:
+def find_waits(threads: Sequence[ThreadState], calls: Calls, on_gloo: list[CommOp], on_gpu: GpuOps) -> Waiting:
     """The first thread is the main one. The rank waits if that does, itself or through another thread."""
     found = [_waits_of(thread, calls, on_gloo, on_gpu) for thread in threads]
     if not (found[0].ops or threads[0].is_parked):
@@ -58,29 +58,31 @@ def find_waits(threads: Sequence[ThreadState], calls: Calls, on_gloo: list[Op], 
     return Waiting(awaited, any(is_free) or _may_be_called_back(calls, on_gloo, awaited))
 
 
-def failed_in(calls: Calls, ops: list[Op], call: Call | None) -> list[Op]:
+def failed_in(calls: Calls, ops: list[CommOp], call: Call | None) -> list[CommOp]:
     """Return the op that has raised, as well as can be told: the last collective of its group, or of each group."""
     if call and call.form:
-        return [transfer_op(calls.groups, call, State.PENDING)]
-    last: dict[object, Op] = {}
+        return [transfer_op(calls.groups, call, OpState.PENDING)]
+    last: dict[object, CommOp] = {}
     for op in ops:
         if op.lane not in ("", SPLIT) and not op.is_transfer and (not call or op.group == call.group):
             last[op.sequence] = max(op, last.get(op.sequence, op), key=lambda each: each.number)
     return list(last.values())
 
 
-def _may_be_called_back(calls: Calls, on_gloo: list[Op], awaited: list[Op]) -> bool:
+def _may_be_called_back(calls: Calls, on_gloo: list[CommOp], awaited: list[CommOp]) -> bool:
     """Whether an op of another group is under way, whose future may have a callback."""
-    under_way = {op.group for op in on_gloo if op.state is State.PENDING}
+    under_way = {op.group for op in on_gloo if op.state is OpState.PENDING}
     return not calls.handed_over.isdisjoint(under_way - {op.group for op in awaited})
 
 
-def _waits_of(thread: ThreadState, calls: Calls, on_gloo: list[Op], on_gpu: GpuOps) -> Waiting:
+def _waits_of(thread: ThreadState, calls: Calls, on_gloo: list[CommOp], on_gpu: GpuOps) -> Waiting:
     call = thread.call
     if thread.has_moved or not thread.stack:
         return Waiting([], may_act=True)
     if call and call.method == SPLIT and (parent := calls.groups.known.get(call.group)):
-        return Waiting([Op(call.group, SPLIT, SPLIT, parent.splits, State.PENDING, connecting=True)], may_act=False)
+        return Waiting(
+            [CommOp(call.group, SPLIT, SPLIT, parent.splits, OpState.PENDING, connecting=True)], may_act=False
+        )
     if thread.joining:
         return Waiting([thread.joining], may_act=False)
     if call and not call.on_gpu and (awaited := _within(call, calls, on_gloo)):
@@ -99,10 +101,10 @@ def _waits_of(thread: ThreadState, calls: Calls, on_gloo: list[Op], on_gpu: GpuO
     return Waiting(on_gpu.unsure if is_held_up else [], may_act=True)
 
 
-def _within(call: Call, calls: Calls, on_gloo: list[Op]) -> list[Op]:
+def _within(call: Call, calls: Calls, on_gloo: list[CommOp]) -> list[CommOp]:
     """The op of a call on gloo."""
     if call.form:
-        return [replace(transfer_op(calls.groups, call, State.PENDING), connecting=not call.is_issued)]
+        return [replace(transfer_op(calls.groups, call, OpState.PENDING), connecting=not call.is_issued)]
     own = [op for op in on_gloo if op.group == call.group and not op.is_transfer]
     under_way = _oldest(own)
     if not call.group or call.method == BATCH:
@@ -110,17 +112,17 @@ def _within(call: Call, calls: Calls, on_gloo: list[Op]) -> list[Op]:
     name = plain_name(call.method)
     if call.method == "monitored_barrier":  # The recorder has no entry for it.
         number = 1 + max((op.number for op in own), default=0)
-        return under_way or [Op(call.group, GLOO, name, number, State.PENDING)]
-    if [op.name for op in own if op.state is State.PENDING] == [name]:
+        return under_way or [CommOp(call.group, GLOO, name, number, OpState.PENDING)]
+    if [op.name for op in own if op.state is OpState.PENDING] == [name]:
         return [replace(under_way[0], peer=calls.groups.global_rank(call.group, call.peer))]
     return under_way
 
 
-def _oldest(ops: list[Op]) -> list[Op]:
+def _oldest(ops: list[CommOp]) -> list[CommOp]:
     """Of each sequence's ops that are under way, the first."""
-    first: dict[object, Op] = {}
+    first: dict[object, CommOp] = {}
     for op in ops:
-        if op.state is State.PENDING:
+        if op.state is OpState.PENDING:
             first.setdefault(op.sequence, op)
     return list(first.values())
 
