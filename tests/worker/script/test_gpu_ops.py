@@ -12,7 +12,7 @@ from stageward_worker.script.watcher.frames import stack_from
 from stageward_worker.script.watcher.gpu_ops import gpu_ops
 from stageward_worker.script.watcher.groups import Groups, KnownGroup
 from stageward_worker.script.watcher.marks import Mark
-from stageward_worker.script.watcher.recorders import UNNAMED, RecordedOp, Status
+from stageward_worker.script.watcher.recorders.flight import UNNAMED, RecordedOp, Status
 from stageward_worker.script.watcher.waits import ThreadState, find_waits
 
 

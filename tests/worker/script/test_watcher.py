@@ -12,7 +12,7 @@ from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.endings import link_error
 from stageward_worker.script.watcher.frames import phase_of, stack_from
 from stageward_worker.script.watcher.groups import Groups
-from stageward_worker.script.watcher.recorders import plain_name
+from stageward_worker.script.watcher.recorders.flight import plain_name
 from stageward_worker.script.watcher.threads import Threads
 
 

@@ -3,7 +3,7 @@
 | Module | Its facts |
 |---|---|
 | `groups` | The script's process groups, and their members |
-| `calls` | Its calls of `torch.distributed`, and which of them each thread is inside of |
+| `calls`, `wrappers` | Its calls of `torch.distributed`, and which of them each thread is inside of |
 | `recorders` | What Flight Recorder has of each op, with one reader for each of torch's back ends |
 | `marks` | How far each CUDA stream has got |
 | `graphs` | What it has captured in CUDA graphs, and how often it replays them |

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import group_title
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP
-from stageward_worker.script.watcher.recorders import Status
+from stageward_worker.script.watcher.recorders.flight import Status
 
 _UNRECORDED_CALLS = 3
 _INSTEAD = "A hang there gets an alert with the stacks, and no culprit."

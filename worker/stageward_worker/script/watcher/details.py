@@ -8,7 +8,8 @@ from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps, gpu_ops
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP, Groups
 from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, gloo_ops, group_ops, worth_telling
-from stageward_worker.script.watcher.recorders import GLOO, RecordedOp, Recorders
+from stageward_worker.script.watcher.recorders.backends import Recorders
+from stageward_worker.script.watcher.recorders.flight import GLOO, RecordedOp
 
 Report = dict[str, Any]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
 from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, collective_op, first_of_each_number, transfer_op
-from stageward_worker.script.watcher.recorders import UNNAMED, RecordedOp, plain_name
+from stageward_worker.script.watcher.recorders.flight import UNNAMED, RecordedOp, plain_name
 
 _ROOTED = ("broadcast", "reduce")
 

@@ -102,6 +102,10 @@ class Groups:
     def on_gpu(self) -> dict[str, KnownGroup]:
         return {name: group for name, group in list(self.known.items()) if group.gpu_backend}
 
+    def serves_gpu(self, name: str) -> bool:
+        group = self.known.get(name)
+        return bool(group and group.gpu_backend)
+
     def key(self, name: str) -> str:
         return self.known[name].key if name in self.known else name
 
@@ -119,7 +123,7 @@ class Groups:
         """A split is a collective of the parent, so its number and the first of the `ranks` tell the child."""
         parent = self.known.get(parent_name)
         if parent and child is not None:
-            self._add(child.group_name, child).key = f"{parent.key}.{parent.splits}.{min(ranks)}"
+            self._add(child.group_name, child).key = f"{parent.key}.{parent.splits}.{min(ranks, default=0)}"
 
     def _add(self, name: str, process_group: Any) -> KnownGroup:
         earlier = self.known.get(name)

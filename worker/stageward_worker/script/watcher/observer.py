@@ -10,7 +10,8 @@ from stageward_worker.script.watcher.details import Report, details, rank_ops
 from stageward_worker.script.watcher.frames import SAVING, Stack, phase_of, users_line
 from stageward_worker.script.watcher.graphs import Graphs
 from stageward_worker.script.watcher.ops import CommOp, OpState
-from stageward_worker.script.watcher.recorders import GLOO, RecordedOp, Recorders, Status
+from stageward_worker.script.watcher.recorders.backends import Recorders
+from stageward_worker.script.watcher.recorders.flight import GLOO, RecordedOp, Status
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.threads import Threads
 from stageward_worker.script.watcher.waits import ThreadState, failed_in, find_waits, seems_to_wait_on_host

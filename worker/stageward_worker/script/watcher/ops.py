@@ -7,7 +7,7 @@ from typing import Any
 
 from stageward_worker.script.watcher.calls import SPLIT, Call, Calls, tag_counted
 from stageward_worker.script.watcher.groups import Groups
-from stageward_worker.script.watcher.recorders import GLOO, RecordedOp
+from stageward_worker.script.watcher.recorders.flight import GLOO, RecordedOp
 
 GPU = "gpu"
 

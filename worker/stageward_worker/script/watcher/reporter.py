@@ -24,6 +24,7 @@ from stageward_worker.script.watcher.imports import Imports
 from stageward_worker.script.watcher.notices import send_notice
 from stageward_worker.script.watcher.observer import RankObserver
 from stageward_worker.script.watcher.steps import Steps
+from stageward_worker.script.watcher.wrappers import hook_calls, wrap_calls
 
 _INTERVAL_S = (0.15, 0.3)
 """It is drawn anew each time, or the looks could always fall into the same part of a step."""
@@ -65,8 +66,10 @@ class Watcher:
                 self.start()
             if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
                 raise ValueError("Flight Recorder is turned off")
-            for part in (self._observer.recorders, self._calls, self._groups, self._graphs):
-                part.install(torch)
+            self._observer.recorders.install(torch)
+            wrap_calls(torch, self._calls)
+            self._groups.install(torch)
+            self._graphs.install(torch)
             self._steps.install(torch, self._address + STEP_MARKER_SUFFIX)
             endings.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
@@ -81,7 +84,8 @@ class Watcher:
             return
         try:
             self._observer.recorders.add(group.gpu_backend)
-            self._calls.follow_on_gpu(group)
+            self._calls.marks.prepare(sys.modules["torch"])
+            hook_calls(sys.modules["torch"], self._calls, group.process_group())
         except Exception as error:
             self._give_up(error)
 

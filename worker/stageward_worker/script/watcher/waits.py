@@ -13,7 +13,7 @@ from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
 from stageward_worker.script.watcher.frames import Stack, expression_at, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps
 from stageward_worker.script.watcher.ops import CommOp, OpState, transfer_op
-from stageward_worker.script.watcher.recorders import GLOO, plain_name
+from stageward_worker.script.watcher.recorders.flight import GLOO, plain_name
 
 _WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py")
 _NOT_WAITING_CODE = ("distributed/checkpoint/", "distributed/elastic/")
