@@ -64,7 +64,7 @@ def test_a_pipelines_ranks_reach_torchs_private_parts_through_one_module():
     }
     found = []
     for path, tree in SOURCE.items():
-        if path.parts[0] == "worker" and not {"script", "comm", "private_torch.py"} & set(path.parts):
+        if path.parts[0] == "worker" and not {"script", "private_torch.py"} & set(path.parts):
             own = set(re.findall(r"self\.(_\w+)", ast.unparse(tree)))
             found += [f"{path} {name}" for name in set(private_names(tree)) - of_python - of_hugging_face - own]
     assert found == []

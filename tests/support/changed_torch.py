@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -57,6 +58,8 @@ CHANGES = {
     "trees": lambda: renamed(torch.utils._pytree, "tree_map_only"),
     "versions": lambda: patch.object(torch.Tensor, "_version", 0),
     "sparse_indices": lambda: renamed(torch._C.TensorBase, "_indices"),
+    "gloo_groups": lambda: renamed(torch.distributed.ProcessGroupGloo, "_Options"),
+    "rendezvous": lambda: renamed(sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers"),
     "registries": lambda: patch.object(nn.Module, "register_buffer", _nothing),
     "tensor_hooks": lambda: renamed(
         torch._C.TensorBase, "_post_accumulate_grad_hooks", torch.Tensor.register_post_accumulate_grad_hook

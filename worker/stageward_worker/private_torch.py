@@ -10,7 +10,9 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -107,9 +109,41 @@ def raw_indices(sparse: torch.Tensor) -> torch.Tensor:
     return sparse._indices()
 
 
-@_trial(ESSENTIAL, "Tensor._indices", "it cannot tell which rows a sparse gradient has")
+def raw_parts(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the dense tensors that hold its indices and its values."""
+    return sparse._indices(), sparse._values()
+
+
+@_trial(ESSENTIAL, "Tensor._indices and _values", "it cannot tell which rows a sparse gradient has")
 def sparse_indices() -> bool:
-    return raw_indices(torch.tensor([0.0, 1.0]).to_sparse()).tolist() == [[1]]
+    return [part.tolist() for part in raw_parts(torch.tensor([0.0, 2.0]).to_sparse())] == [[[1]], [2]]
+
+
+# The hosts' own group. Only gloo's options choose the address that it listens on.
+
+
+def gloo_options(host: str, timeout: timedelta) -> Any:
+    gloo = _torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = timeout
+    return options
+
+
+@_trial(ESSENTIAL, "ProcessGroupGloo._Options", "it cannot connect the ranks")
+def gloo_groups() -> bool:
+    options = _torch.distributed.ProcessGroupGloo._Options()
+    return options._devices == [] and isinstance(options._timeout, timedelta)
+
+
+def rendezvous_handlers() -> dict[str, Callable[..., Any]]:
+    """Return how `init_process_group` meets, by the scheme of its URL. The public way cannot replace one."""
+    return import_module("torch.distributed.rendezvous")._rendezvous_handlers  # type: ignore[no-any-return]
+
+
+@_trial(OPTIONAL, "_rendezvous_handlers", "a workload that makes a process group fails without being told why")
+def rendezvous() -> bool:
+    return {"env", "tcp"} <= rendezvous_handlers().keys()
 
 
 # A module's own registries. Unlike the public iterators they list what is None or shared, and a write runs no hook.

@@ -76,7 +76,6 @@ class Rank:
         troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
         snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
         self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
-        refuse_process_groups()
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop())
@@ -180,6 +179,7 @@ class Rank:
         """This may start CUDA, so it comes after the choice of the device."""
         if not self._has_tried_torch:
             private_torch.try_all()
+            refuse_process_groups()
             report_compiling(lambda: self._reporter.progress)
             self._has_tried_torch = True
 

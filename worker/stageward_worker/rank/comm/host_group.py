@@ -21,6 +21,7 @@ import torch.distributed as dist
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
+from stageward_worker.private_torch import gloo_options
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.polling import comes_soon
 from stageward_worker.rank.monitoring.progress import Progress
@@ -87,9 +88,7 @@ class HostGroup:
 
     def new_group(self, name: str, members: Sequence[int]) -> Any:
         gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self.host)]
-        options._timeout = _FOREVER
+        options = gloo_options(self.host, _FOREVER)
         store = dist.PrefixStore(name, self.store)
         group = self.wait(lambda: gloo(store, members.index(self.rank), len(members), options))
         self._groups.append(group)

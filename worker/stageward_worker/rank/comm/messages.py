@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from stageward.errors import BadInput
+from stageward_worker.private_torch import raw_parts
 
 PREFIX_BYTES = 64
 """Zeros at the head of each message, for its channel's use. Tensors are aligned to the same size."""
@@ -137,7 +138,7 @@ def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
 def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether some byte belongs to both. Views of one storage need not share any, as the tensors of a message show."""
     if one.layout != torch.strided:
-        return shares_memory(one._values(), other) or shares_memory(one._indices(), other)
+        return any(shares_memory(part, other) for part in raw_parts(one))
     if not (one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0):
         return False
     return numpy.shares_memory(_footprint(one), _footprint(other))

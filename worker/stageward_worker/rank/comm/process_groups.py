@@ -4,20 +4,22 @@ import os
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from torch.distributed.rendezvous import _rendezvous_handlers
-
 from stageward.errors import BadInput
+from stageward_worker.private_torch import rendezvous, rendezvous_handlers
 
 
 def refuse_process_groups() -> None:
-    meet_over_tcp = _rendezvous_handlers["tcp"]
+    if not rendezvous.holds:
+        return
+    handlers = rendezvous_handlers()
+    meet_over_tcp = handlers["tcp"]
 
     def unless_at_master_port(url: str, **options: Any) -> Any:
         if str(urlsplit(url).port) == os.environ.get("MASTER_PORT"):
             _refuse()
         return meet_over_tcp(url, **options)
 
-    _rendezvous_handlers.update(env=_refuse, tcp=unless_at_master_port)
+    handlers.update(env=_refuse, tcp=unless_at_master_port)
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from stageward.streams import DEFAULT_STREAM
 from stageward_worker.host_to_device import pinned
+from stageward_worker.private_torch import raw_parts, tree_map_only
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.counters import Counter
 from stageward_worker.rank.comm.backends.nccl import WARM_UP_ELEMENTS, Communicators, NcclGroup, NcclWire
@@ -158,7 +158,7 @@ class CudaBackend:
             self._uploads.append(source := pinned(tensor))
             with torch.cuda.stream(copying):
                 uploaded = source.to(self.device, non_blocking=True)
-            for dense in (uploaded._indices(), uploaded._values()) if uploaded.is_sparse else (uploaded,):
+            for dense in raw_parts(uploaded) if uploaded.is_sparse else (uploaded,):
                 dense.record_stream(default)
             return uploaded
 
