@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=3
 
 # The simulated GPU has two devices, so that small jobs have one for each rank and larger ones share them.
-SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 tests/simulated_gpu/run
+# Hosts that spin would take the cores from other tests, so the tests for which that matters switch it on themselves.
+SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 SIM_SPIN=0 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
 
 .PHONY: demo check test test-full test-gpu gpu-wheels test-cpu test-simulated test-older-torches test-newest-on-cpu simulated-gpu lint stubs install programs

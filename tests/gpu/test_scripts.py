@@ -11,7 +11,7 @@ from tests.support.processes import stageward
 from tests.support.scripts import CASES, HANGS, assert_named, run_script, script_job
 
 ON_GPU = ROOT / "tests/scripts/on_gpu.py"
-ON_NCCL = {"BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
+ON_NCCL = {"BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo", "SIM_SPIN": "1"}
 BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 HAS_HOOKS = hasattr(torch.distributed.ProcessGroup, "register_pre_hook")
 """Without them, the watcher cannot mark the streams of the collectives that C++ code issues."""
@@ -133,6 +133,7 @@ def test_a_warm_restart_can_use_its_gpu(jobs):
 @pytest.mark.processes
 def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch, findings):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("SIM_SPIN", "1")
     flags = "--json", "--set", "device=cuda", "--set", "timeouts.transfer_s=8", "--nproc-per-node", 3
     result = stageward("launch", *flags, ROOT / "examples/hangs.py", "nccl")
     assert_only_calls_differ(findings)

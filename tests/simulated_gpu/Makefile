@@ -9,7 +9,7 @@ LINK = $(CXX) -shared -pthread -Wl,-rpath,'$$ORIGIN' -Wl,-soname,$(@F) -o $@.new
 objects = $(patsubst %.cpp,$(2)/%.o,$(wildcard $(1)/*.cpp))
 
 # A folder in the cache appears whole or not at all, though other checkouts may be installing it too.
-INSTALL = flock $@.lock sh -c '[ -d "$$0" ] || { \
+INSTALL = flock $@.lock sh -c '[ -d "$$0" ] || { rm -rf "$$0.new" && \
 	python -m uv pip install --quiet --no-cache --no-deps --python python --target "$$0.new" $(1) && mv "$$0.new" "$$0"; }' $@
 
 all: $(addprefix $(OUT)/,libsim_aten.so libcudart.so.13 libcuda.so.1 libnccl.so.2 libnvidia-ml.so.1)

@@ -29,7 +29,7 @@ def run_rank(rank, folder, start, names):
 
 
 def main(start, *names):
-    os.environ["SIM_GPUS"] = str(RANKS)
+    os.environ.update(SIM_GPUS=str(RANKS), SIM_SPIN="1")
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [fork.Process(target=run_rank, args=(rank, folder, start, names), daemon=True) for rank in range(RANKS)]
