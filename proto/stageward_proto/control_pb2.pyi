@@ -559,7 +559,7 @@ class CheckpointList(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ScriptReport(_message.Message):
-    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase")
+    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "may_be_computing", "keeps_to_one_stream", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase")
     class GroupsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -581,6 +581,8 @@ class ScriptReport(_message.Message):
     OPS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     MAY_ACT_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_COMPUTING_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_TO_ONE_STREAM_FIELD_NUMBER: _ClassVar[int]
     WAITING_S_FIELD_NUMBER: _ClassVar[int]
     WORKING_S_FIELD_NUMBER: _ClassVar[int]
     MOTIONLESS_S_FIELD_NUMBER: _ClassVar[int]
@@ -601,13 +603,15 @@ class ScriptReport(_message.Message):
     ops: _containers.RepeatedCompositeFieldContainer[CommOp]
     groups: _containers.MessageMap[str, CommGroup]
     may_act: bool
+    may_be_computing: bool
+    keeps_to_one_stream: bool
     waiting_s: float
     working_s: float
     motionless_s: float
     stack: str
     in_schedule: bool
     sure_phase: str
-    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ...) -> None: ...
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("file", "line")

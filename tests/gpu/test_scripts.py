@@ -91,8 +91,9 @@ def test_ranks_that_cannot_connect_are_told_what_to_check(jobs):
 
 
 @pytest.mark.full
-def test_a_slow_gpu_is_a_straggler(jobs):
-    id = jobs.client.submit(script_job(ON_GPU, "a_slow_gpu", ranks=3, env=ON_NCCL, device="cuda"))["id"]
+@pytest.mark.parametrize("case", ["a_slow_gpu", "a_slow_gpu_under_ddp"][: 1 + HAS_HOOKS])
+def test_a_slow_gpu_is_a_straggler(jobs, case):
+    id = jobs.client.submit(script_job(ON_GPU, case, ranks=2, env=ON_NCCL, device="cuda"))["id"]
     incidents = jobs.until(id, lambda record: record["incidents"])["incidents"]
     assert [(each["kind"], each["rank"], each["action"]) for each in incidents] == [("straggler", 1, "none")]
 
@@ -108,6 +109,7 @@ def test_a_slow_gpu_is_a_straggler(jobs):
         full("a_rarely_used_group", 2, {}),
         full("a_first_all_to_all", 3, {}),
         full("parts_of_different_sizes", 3, {}),
+        full("works_on_the_host_between_nccl_and_gloo", 2, {}),
         full("small_sends_before_work", 2, {}),
     ],
 )
@@ -128,6 +130,20 @@ def test_work_that_leaves_no_entry_is_no_standstill(jobs, case):
 def test_a_warm_restart_can_use_its_gpu(jobs):
     result = run_script(jobs, CASES, "killed", restarts=1, env=ON_NCCL)
     assert (result.record["state"], result.culprits) == ("succeeded", [("rank_died", 1, "restart")])
+
+
+@pytest.mark.full
+def test_a_hang_is_proved_after_a_warm_restart_too(jobs):
+    result = run_script(jobs, ON_GPU, "fewer_batches_and_a_check_for_nan", restarts=1, env=ON_NCCL)
+    assert result.culprits == [("rank_left", 1, "restart"), ("rank_left", 1, "fail")]
+
+
+@pytest.mark.full
+def test_at_its_groups_time_out_the_rank_that_was_waited_for_is_named(jobs):
+    result = run_on_gpu(jobs, "sleeps_past_the_time_out", env={"TIMEOUT_S": "15"})
+    assert result.culprits == [("stuck_compute", 1, "fail")], result.record["reason"]
+    assert "the script's own process group" in result.incidents[0]["finding"]
+    assert_named(result.incidents[0], 1, "asleep", ON_GPU)
 
 
 @pytest.mark.processes

@@ -7,6 +7,7 @@ import hashlib
 import os
 import sys
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -140,6 +141,20 @@ def small_sends_before_work():
     sent.wait()
 
 
+def works_on_the_host_between_nccl_and_gloo():
+    """Rank 0 stands on one line with an op under way, as if it waited for its GPU."""
+    on_gloo = dist.new_group(backend="gloo")
+    train(ddp(), 1)
+    connected()
+    result = ones()
+    if rank == 0:
+        dist.all_reduce(result)
+        work_on_host(PAUSE_S)
+    dist.barrier(on_gloo)
+    if rank == 1:
+        dist.all_reduce(result)
+
+
 def replayed_graphs():
     train(ddp(), 2)
     total, graph = ones(), torch.cuda.CUDAGraph()
@@ -221,11 +236,26 @@ def a_kernel_hangs_under_ddp():
 
 def a_full_launch_queue():
     (other,) = connected(dist.new_group())
-    connected()
+    train(ddp(), 1)
     result = ones().add_(1)
     dist.all_reduce(result, group=other if rank else None)
     while True:
         result.add_(1)  # HERE queue
+
+
+def a_slow_gpu_under_ddp():
+    model = ddp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    while True:
+        work_on_gpu(0.3 * (rank == 1))
+        (loss := model(ones(2, 8)).sum()).backward()
+        optimizer.step()
+        dist.all_reduce(loss := loss.detach())
+        loss.item()
+
+
+def sleeps_past_the_time_out():
+    train(ddp(), 5, lambda step: (rank, step) == (1, 4) and time.sleep(10 * HUNG_S))  # HERE asleep
 
 
 def a_slow_gpu():
@@ -240,6 +270,7 @@ def a_slow_gpu():
 
 if __name__ == "__main__":
     torch.cuda.set_device(DEVICE)
-    dist.init_process_group("nccl", device_id=DEVICE if "mesh" in sys.argv[1] else None)
+    timeout = timedelta(seconds=float(os.environ.get("TIMEOUT_S", 600)))
+    dist.init_process_group("nccl", timeout=timeout, device_id=DEVICE if "mesh" in sys.argv[1] else None)
     globals()[sys.argv[1]]()
     dist.destroy_process_group()

@@ -66,7 +66,10 @@ def _never_coming(
     job: ScriptView, stuck: Container[int], view: RankView, op: pb.CommOp, *, with_gone: bool
 ) -> Iterator[RankView]:
     """The absentees that are stuck themselves, short of the op, and then perhaps those that have left."""
-    blocked = (each for each in job.absentees(view, op) if each.rank in stuck and not job.is_on_its_way(each, view, op))
-    yield from blocked
+
+    def is_blocked(absent: RankView) -> bool:
+        return absent.rank in stuck and job.is_kept_from(absent, view, op)
+
+    yield from filter(is_blocked, job.absentees(view, op))
     if with_gone:
-        yield from (each for each in job.gone(view, op) if each.rank not in stuck)
+        yield from (each for each in job.gone(view, op) if not is_blocked(each))

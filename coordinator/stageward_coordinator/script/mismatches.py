@@ -75,7 +75,8 @@ def _camps(entered: _Entered) -> list[_Entered]:
 def _describe(camp: _Entered) -> str:
     view, op = camp[0]
     details = [f"of {op.shape}" * bool(op.shape), f"with rank {op.peer} as its root" * op.HasField("peer")]
-    details.append(f"at {line_of(view)}" * op.waited)
+    if op.waited:  # On a GPU, that line is only where the host has come to need the result.
+        details.append(f"at or before {line_of(view)}" if op.on_gpu else f"at {line_of(view)}")
     return " ".join(filter(None, [name_ranks([each.rank for each, _ in camp]), "called", op.name, *details]))
 
 

@@ -109,8 +109,10 @@ def standstills(job: ScriptView) -> Iterator[Suspicion]:
     is_cycle = any(job.absentees(view, op) for view in job.waiters for op in awaited(view))
     waited_s = max(seconds, min(view.report.script.waiting_s for view in living) if is_cycle else 0)
     text = f"no rank has moved for {waited_s:.0f} s"
-    if free := [view.rank for view in job.waiters if view.report.script.may_act]:
-        text += f", which proves no deadlock, as another thread or a time-out could yet release {name_ranks(free)}"
+    if free := [view.rank for view in job.waiters if view.report.script.may_act or view.report.script.may_be_computing]:
+        text += (
+            f", which proves no deadlock, as {name_ranks(free)} may be at work, or be freed by a thread or a time-out"
+        )
     keys = list(dict.fromkeys(key for view in living for key in job.work_keys(view)))
     is_due = waited_s > max(_patience_s(job, view) for view in living)
     yield Suspicion("unexplained_stall", living, text, seconds, keys, is_due, seconds > job.longest_limit(keys).seconds)

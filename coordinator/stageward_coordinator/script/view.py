@@ -129,10 +129,19 @@ class ScriptView(JobView):
         others = [each for each in self.partners(view, op) if each is not view]
         return [] if any(self._has_posted(other, view, op) for other in others) else others
 
-    def is_on_its_way(self, absent: RankView, view: RankView, op: pb.CommOp) -> bool:
-        """Whether an absentee's GPU is at work, with its end of the op in its queue."""
-        far_end = self._far_end(absent, view, op)
-        return far_end.is_computing and far_end.issued >= op.number
+    def is_kept_from(self, absent: RankView, view: RankView, op: pb.CommOp) -> bool:
+        """Whether an absentee cannot come to the op for as long as its own wait lasts."""
+        far_end, script = self._far_end(absent, view, op), absent.report.script
+        if far_end.issued >= op.number > far_end.begun:
+            return not far_end.is_computing
+        if not script.may_be_computing:
+            return True
+        # Its host may yet issue the op, which is no help if that then queues behind the one that its GPU waits for.
+        is_on_one_link = op.kind != pb.CommOp.COLLECTIVE and any(
+            own.kind != pb.CommOp.COLLECTIVE and (own.group, own.peer) == (op.group, view.rank)
+            for own in awaited(absent)
+        )
+        return op.on_gpu and (script.keeps_to_one_stream or is_on_one_link)
 
     def gone(self, view: RankView, op: pb.CommOp) -> list[RankView]:
         """The absentees that have left in good order without issuing the op."""

@@ -63,6 +63,19 @@ def test_an_op_on_a_gpu_that_its_partner_has_left_behind_is_no_stuck_transfer():
     assert verdict(rank(on_gpu(collective()), for_s=20), rank(done(5), for_s=20), transfer_s=5) is None
 
 
+def test_a_host_that_may_be_computing_is_stuck_only_if_what_it_could_issue_would_queue_behind_its_wait():
+    def computing(*ops, **script):
+        return rank(*map(on_gpu, ops), script={"may_be_computing": True, **script})
+
+    on_gloo, other = rank(collective(group="gloo")), rank(on_gpu(collective(group="b")))
+    assert verdict(computing(collective(), keeps_to_one_stream=True), on_gloo) is None
+    assert verdict(computing(collective()), other) is None
+    assert verdict(computing(collective(), keeps_to_one_stream=True), other) == ("deadlock", None)
+    assert verdict(computing(collective(), collective(group="b", state=Op.HELD)), other) == ("deadlock", None)
+    assert verdict(computing(transfer(Op.RECEIVE, 1)), computing(transfer(Op.RECEIVE, 0))) == ("deadlock", None)
+    assert verdict(computing(collective()), rank(done(), for_s=3, script={"has_left": True})) == ("rank_left", 1)
+
+
 def test_a_batch_is_stuck_for_the_transfers_that_have_no_partner():
     def batch(*ops):
         return rank(*(on_gpu(op, in_batch=True) for op in ops))

@@ -11,7 +11,7 @@ from stageward_worker.script.watcher.calls import BATCH, Call, Calls
 from stageward_worker.script.watcher.frames import stack_from
 from stageward_worker.script.watcher.gpu_ops import gpu_ops
 from stageward_worker.script.watcher.groups import Groups, KnownGroup
-from stageward_worker.script.watcher.marks import Mark
+from stageward_worker.script.watcher.marks import Gap, Mark
 from stageward_worker.script.watcher.recorders.flight import UNNAMED, RecordedOp, Status
 from stageward_worker.script.watcher.waits import ThreadState, find_waits
 
@@ -20,17 +20,17 @@ class Stream:
     """Stands in for a CUDA stream, which has passed the first `at` of its marks."""
 
     def __init__(self):
-        self.ends_wait, self.at = [], 0
+        self.gaps, self.at = [], 0
 
-    def mark(self, *, ends_wait=False):
-        self.ends_wait.append(ends_wait)
-        return Mark(self, len(self.ends_wait))
+    def mark(self, after=Gap.WORK):
+        self.gaps.append(after)
+        return Mark(self, len(self.gaps))
 
     def passed(self):
         return self.at
 
-    def is_waiting(self):
-        return self.ends_wait[self.at : self.at + 1] == [True]
+    def next_gap(self):
+        return [*self.gaps, Gap.WORK][self.at]
 
 
 class Rank:
@@ -56,7 +56,7 @@ class Rank:
         number = 1 + sum(bool(entry.number) for entry in self.entries)
         call = self._issue(Call("0", "all_reduce", start=self.stream.mark()), number, is_finished)
         if not is_async:
-            call.is_needed, call.end = True, self.stream.mark(ends_wait=True)
+            call.is_needed, call.end = True, self.stream.mark(Gap.WAIT)
         return call
 
     def transfer(self, method, peer, *, batch=None, is_finished=False):
@@ -66,7 +66,7 @@ class Rank:
 
     def wait(self, call):
         self.stream.mark()
-        call.is_needed, call.end = True, self.stream.mark(ends_wait=True)
+        call.is_needed, call.end = True, self.stream.mark(Gap.WAIT)
 
     def ops(self, at, *, has_one_communicator=True):
         self.stream.at = at
@@ -77,7 +77,7 @@ class Rank:
 
     def waits(self, at, *, is_asleep=False, **options):
         thread = ThreadState(stack_from(sys._getframe()), None, is_asleep, has_moved=False)
-        ops, may_act = find_waits([thread], self.calls, [], self.ops(at, **options))
+        ops, may_act, self.may_be_computing = find_waits([thread], self.calls, [], self.ops(at, **options))
         return [(op.name, op.number, op.peer) for op in ops], may_act
 
 
@@ -98,10 +98,10 @@ def test_the_marks_tell_work_before_an_op_from_the_op_and_from_what_it_holds_up(
     ]
 
 
-def test_a_host_that_spins_on_any_line_waits_for_sure_and_one_that_sleeps_may_yet_act(rank):
+def test_a_host_that_spins_on_any_line_waits_or_computes_and_one_that_sleeps_may_yet_act(rank):
     rank.collective()
     assert rank.waits(0) == ([], True)
-    assert rank.waits(1) == ([("all_reduce", 1, None)], False)
+    assert (rank.waits(1), rank.may_be_computing) == (([("all_reduce", 1, None)], False), True)
     assert rank.waits(1, is_asleep=True) == ([("all_reduce", 1, None)], True)
 
 

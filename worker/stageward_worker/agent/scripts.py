@@ -28,6 +28,7 @@ from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
 from stageward_worker.agent.saves import EndingRank, SaveWatch
 from stageward_worker.agent.script_environment import launched_command, script_environment, shared_environment
 from stageward_worker.agent.stacks import NoStack, read_main_thread
+from stageward_worker.agent.time_outs import OverdueWait
 from stageward_worker.agent.warm_starts import WarmStart
 from stageward_worker.agent.watchers import WatcherSocket
 from stageward_worker.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
@@ -94,6 +95,7 @@ class ScriptProcess(Process):
         self._awake = 0.0, 0.0
         """Its processor time when it was last seen to use some, and when that was."""
         self._ended_at: float | None = None
+        self._overdue = OverdueWait()
         self._save: SaveWatch | None = None
         """Set once the rank has to end, because its job restarts or has failed."""
         self._is_saving: bool | None = None
@@ -174,7 +176,10 @@ class ScriptProcess(Process):
     def has_ended(self, exit_code: int) -> None:
         super().has_ended(exit_code)
         self._ended_at = self._ended_at or self._clock.now()
-        if not self._has_said_all:
+        if last_words := self._overdue.last_words(exit_code, self._clock.now()):
+            self.report.CopyFrom(last_words)
+            self._has_said_all = True
+        elif not self._has_said_all:
             _forget_waits(self.report)
         if self._own:
             self._own.exits[self.assignment.rank] = exit_code
@@ -241,6 +246,7 @@ class ScriptProcess(Process):
             report.script.place.CopyFrom(before.script.place)
         if report.HasField("waiting_in"):
             report.waiting_in.purpose = next((describe_op(op) for op in report.script.ops if op.waited), "a collective")
+        self._overdue.hear(report, self._clock.now())
         is_new_step = self.assignment.rank == 0 and report.result != before.result
         self._take(report, [report.result] if is_new_step else [])
         self._has_said_all, self._speaker_pid = message["is_last"], message["pid"]

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from stageward_worker.script.watcher.groups import FIRST_NCCL, Groups
-from stageward_worker.script.watcher.marks import Mark, Marks
+from stageward_worker.script.watcher.marks import Gap, Mark, Marks
 
 BATCH, SPLIT = "_end_coalescing", "split_group"
 
@@ -47,6 +47,10 @@ class Call:
     """Whether a stream has been told to wait for the op, or may have been."""
     batch: "Call | None" = None
     """The call that launches it together with others."""
+
+    @property
+    def is_waited_for_unseen(self) -> bool:
+        return self.is_async and self.is_needed and not self.end
 
 
 _Channel = tuple[str, bool, str, int | None, int]
@@ -94,6 +98,8 @@ class Calls:
         call.batch = self.open_batches.get(call.group)
         if call.batch:
             call.batch.on_gpu = True
+        elif self.newest_on_gpu and self.newest_on_gpu.is_waited_for_unseen and not call.is_waited_for_unseen:
+            call.start = self.marks.place(Gap.LIKELY_WAIT)
         else:
             call.start = self.marks.place()
         if not call.start and self.marks.is_capturing() and (group := self.groups.known.get(call.group)):
@@ -111,7 +117,7 @@ class Calls:
         call.is_issued = True
         if not (call.is_async or call.batch):
             call.is_needed = True
-            call.end = self.marks.place(ends_wait=True)
+            call.end = self.marks.place(Gap.WAIT)
 
     def within(self, call: Call, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of torch's methods, with this thread noted as being inside the call."""

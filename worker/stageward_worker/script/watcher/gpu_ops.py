@@ -11,6 +11,7 @@ from math import inf
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
+from stageward_worker.script.watcher.marks import Gap
 from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, collective_op, first_of_each_number, transfer_op
 from stageward_worker.script.watcher.recorders.flight import UNNAMED, RecordedOp, plain_name
 
@@ -136,7 +137,7 @@ def _own_state(issued: _Issued, inside: list[Call], *, is_last: bool) -> OpState
     if issued.is_finished is None and not _may_be_unfinished(issued, inside, is_last=is_last):
         return OpState.DONE
     if launch and launch.start and not launch.start.is_passed():
-        return OpState.HELD if launch.start.stream.is_waiting() else OpState.QUEUED
+        return OpState.HELD if launch.start.stream.next_gap() is Gap.WAIT else OpState.QUEUED
     return OpState.PENDING
 
 
@@ -146,8 +147,13 @@ def _may_be_unfinished(issued: _Issued, inside: list[Call], *, is_last: bool) ->
     if not launch:
         return is_last
     is_queued = launch.start and not launch.start.is_passed()
-    is_from_cpp = launch.is_needed and not launch.end
-    return bool(is_queued or launch.end or launch in inside or issued.call in inside or (is_from_cpp and is_last))
+    return bool(
+        is_queued
+        or launch.end
+        or launch in inside
+        or issued.call in inside
+        or (launch.is_waited_for_unseen and is_last)
+    )
 
 
 def _is_proved_finished(issued: _Issued) -> bool:

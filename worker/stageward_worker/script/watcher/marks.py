@@ -7,6 +7,7 @@ the number takes no call to the driver, which may be blocked just when it matter
 import ctypes
 import threading
 from contextlib import suppress
+from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,16 @@ _PORTABLE_AND_MAPPED = 3
 _RELAXED_CAPTURE = 2
 
 
+class Gap(IntEnum):
+    """What a stream has to get through between one mark and the next."""
+
+    WORK = 0
+    WAIT = 1
+    """Nothing but the wait for an op."""
+    LIKELY_WAIT = 2
+    """What follows the last of some collectives that C++ code has issued, and waits for unseen, as DDP does."""
+
+
 class Stream:
     """The marks of one CUDA stream."""
 
@@ -25,14 +36,14 @@ class Stream:
         self._written = ctypes.c_uint32.from_address(address)
         self._written.value = 0
         self._queued = 0
-        self._ends_wait = bytearray(_RING)
+        self._gaps = bytearray(_RING)
         self._lock = threading.RLock()  # A signal's handler may communicate too.
 
-    def mark(self, *, ends_wait: bool) -> "Mark | None":
+    def mark(self, after: Gap) -> "Mark | None":
         with self._lock:
             self._queued += 1  # First, or a reader could see more written than is queued.
             number = self._queued
-            self._ends_wait[number % _RING] = ends_wait
+            self._gaps[number % _RING] = after
             if _driver().cuStreamWriteValue32_v2(self._handle, self._address, number % _RING, 0):
                 self._queued -= 1
                 return None
@@ -47,10 +58,10 @@ class Stream:
         """Whether it has yet to pass a mark."""
         return self.passed() < self._queued
 
-    def is_waiting(self) -> bool:
-        """Whether it stands between the two marks of a wait, so that nothing but an op holds it up."""
+    def next_gap(self) -> Gap:
+        """What stands between it and its next mark."""
         passed = self.passed()
-        return passed < self._queued and bool(self._ends_wait[(passed + 1) % _RING])
+        return Gap(self._gaps[(passed + 1) % _RING]) if passed < self._queued else Gap.WORK
 
 
 class Mark(NamedTuple):
@@ -79,14 +90,14 @@ class Marks:
             if torch._C._cuda_isCurrentStreamCapturing and torch._C._cuda_getCurrentRawStream:
                 self._torch = torch
 
-    def place(self, *, ends_wait: bool = False) -> Mark | None:
+    def place(self, after: Gap = Gap.WORK) -> Mark | None:
         """Mark this thread's current stream. It gets none if the thread has not used a GPU, or the driver refuses."""
         device = self._current_device()
         if device is None or self._torch._C._cuda_isCurrentStreamCapturing():
             return None
         key = device, self._torch._C._cuda_getCurrentRawStream(device)
         stream = self._streams.get(key) or self._add(key)
-        return stream.mark(ends_wait=ends_wait) if stream else None
+        return stream.mark(after) if stream else None
 
     def is_capturing(self) -> bool:
         """Whether this thread's work goes into a CUDA graph."""

@@ -9,6 +9,7 @@ from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report, details, rank_ops
 from stageward_worker.script.watcher.frames import SAVING, Stack, phase_of, users_line
 from stageward_worker.script.watcher.graphs import Graphs
+from stageward_worker.script.watcher.marks import Gap
 from stageward_worker.script.watcher.ops import CommOp, OpState
 from stageward_worker.script.watcher.recorders.backends import Recorders
 from stageward_worker.script.watcher.recorders.flight import GLOO, RecordedOp, Status
@@ -135,7 +136,7 @@ class RankObserver:
         """A cheap guess. The marks tell, unless the streams have passed them all and the last op has no end marked."""
         streams, newest = self._calls.marks.streams(), self._calls.newest_on_gpu
         if any(stream.is_behind() for stream in streams):
-            return any(stream.is_waiting() for stream in streams)
+            return any(stream.next_gap() is not Gap.WORK for stream in streams)
         if any(call.on_gpu for call in list(self._calls.inside.values())):
             return True
         is_busy = any(status.is_busy for backend, status in statuses.items() if backend != GLOO)
@@ -171,7 +172,7 @@ class RankObserver:
             self._bytes_moved += 1
         self._bytes_moved += self._traffic.has_moved()
         ops = rank_ops(self._calls, self.recorders, self._entries)
-        awaited, may_act = find_waits(threads, self._calls, ops.on_gloo, ops.on_gpu)
+        awaited, may_act, may_be_computing = find_waits(threads, self._calls, ops.on_gloo, ops.on_gpu)
         stacks = [thread.stack for thread in threads]
         phase = _phase_of_all(stacks, by_names=True)
         working_s = self._phase.seconds((phase, self._changes), now)
@@ -179,6 +180,8 @@ class RankObserver:
         report |= {"phase": phase, "quiet_s": self._quiet.seconds(self._bytes_moved, now)}
         report["resending"] = self._traffic.is_resending
         report["script"] |= details(self._groups, ops, awaited, stacks) | {"may_act": may_act}
+        report["script"]["may_be_computing"] = may_be_computing
+        report["script"]["keeps_to_one_stream"] = bool(self._steps.first) and len(self._calls.marks.streams()) == 1
         report["script"]["sure_phase"] = _phase_of_all(stacks, by_names=False)
         report["script"]["waiting_s"] = standing_s if awaited else 0.0
         report["script"]["working_s"] = min(report["phase_s"], working_s + _WORKING_S)

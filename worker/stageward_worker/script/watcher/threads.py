@@ -1,5 +1,6 @@
 """Looks at the script's threads, to see which of them could communicate and whether they move."""
 
+import os
 import sys
 import threading
 import time
@@ -120,7 +121,9 @@ def _is_parked(stack: Stack) -> bool:
 
 def _processor_s(thread: threading.Thread | None) -> float:
     """Linux names a thread's clock by its id. `pthread_getcpuclockid` could crash, if the thread has just ended."""
+    # In a forked process, as after a warm restart, Python 3.11 still has the parent's id for the main thread.
+    id = os.getpid() if thread is threading.main_thread() else thread and thread.native_id
     try:
-        return time.clock_gettime(~thread.native_id << 3 | 6) if thread and thread.native_id else time.monotonic()
+        return time.clock_gettime(~id << 3 | 6) if id else time.monotonic()
     except OSError:
         return 0.0

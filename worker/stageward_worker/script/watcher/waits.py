@@ -2,7 +2,8 @@
 
 On gloo, a wait within a wrapped call is certain. DDP and DTensor wait in C++, which is inferred from where a thread
 sleeps while a collective is under way. On a GPU it is a stream that waits, and the host joins it at whatever line next
-needs a value or finds the launch queue full. So there a rank waits if it has such an op and stands still.
+needs a value or finds the launch queue full. So there a rank waits if it has such an op and stands still. Outside
+torch's own waiting code, that looks just like one long computation on the host, and the report says that it may be.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from stageward_worker.script.watcher.gpu_ops import GpuOps
 from stageward_worker.script.watcher.ops import CommOp, OpState, transfer_op
 from stageward_worker.script.watcher.recorders.flight import GLOO, plain_name
 
-_WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py")
+_WAITING_CODE = ("autograd/", "nn/parallel/", "distributed/", "futures/", "cuda/", "_ops.py")
 _NOT_WAITING_CODE = ("distributed/checkpoint/", "distributed/elastic/")
 
 
@@ -39,6 +40,8 @@ class Waiting(NamedTuple):
 
     ops: list[CommOp]
     may_act: bool
+    may_be_computing: bool = False
+    """Whether it is only sure that its GPU waits."""
 
 
 def seems_to_wait_on_host(thread: ThreadState, *, is_gloo_busy: bool) -> bool:
@@ -55,7 +58,8 @@ def find_waits(threads: Sequence[ThreadState], calls: Calls, on_gloo: list[CommO
         return Waiting([], may_act=True)
     is_free = (waiting.may_act and not thread.is_parked for thread, waiting in zip(threads, found, strict=True))
     awaited = list(dict.fromkeys(op for waiting in found for op in waiting.ops))
-    return Waiting(awaited, any(is_free) or _may_be_called_back(calls, on_gloo, awaited))
+    may_act = any(is_free) or _may_be_called_back(calls, on_gloo, awaited)
+    return Waiting(awaited, may_act, any(waiting.may_be_computing for waiting in found))
 
 
 def failed_in(calls: Calls, ops: list[CommOp], call: Call | None) -> list[CommOp]:
@@ -95,7 +99,8 @@ def _waits_of(thread: ThreadState, calls: Calls, on_gloo: list[CommOp], on_gpu: 
     # A collective under way may be one that the script has issued, and does not need yet.
     may_be_early = bool(collectives) and any(not (each.form or each.on_gpu) for each in list(calls.unwaited.values()))
     if on_gpu.needed:
-        return Waiting(collectives + on_gpu.needed, may_be_early or not is_held_up or bool(call and call.has_time_out))
+        may_act = may_be_early or not is_held_up or bool(call and call.has_time_out)
+        return Waiting(collectives + on_gpu.needed, may_act, may_be_computing=not is_in_torch)
     if collectives:
         return Waiting(collectives, may_be_early)
     return Waiting(on_gpu.unsure if is_held_up else [], may_act=True)

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
+from stageward_worker.script.watcher.marks import Gap
 from stageward_worker.script.watcher.patching import hide_from_dynamo, replace
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
@@ -144,7 +145,7 @@ def _waiting(calls: Calls, method: _Method) -> _Method:
         is_marked = call.on_gpu and not (call.end or call.batch) and calls.marks.place()
         result = calls.within(call, method, self, *args, **kwargs)
         if is_marked:
-            call.end = calls.marks.place(ends_wait=True)
+            call.end = calls.marks.place(Gap.WAIT)
         if call.method == "recv" and call.peer is None:
             call.peer = self._source_rank()
             calls.count_in(call)

@@ -28,7 +28,7 @@ class Recorders:
         if backend == FIRST_NCCL and hasattr(c10d, "_dump_nccl_trace_json"):
             self.readers[backend] = FirstNcclReader(c10d, self._groups)
         elif hasattr(c10d, "FlightRecorderHook"):
-            self.readers[backend] = HookReader(lambda entries: c10d._dump_fr_trace_json(entries, False, backend))
+            self.readers[backend] = HookReader(c10d, backend)
 
     def statuses(self) -> dict[str, Status]:
         return {backend: reader.status() for backend, reader in list(self.readers.items())}

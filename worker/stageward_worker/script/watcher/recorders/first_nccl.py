@@ -24,8 +24,6 @@ class FirstNcclReader(FlightReader):
     Whatever the entries lack is then still known from each group's count of collectives.
     """
 
-    has_one_communicator = False
-
     def __init__(self, c10d: Any, groups: Groups) -> None:
         super().__init__(lambda with_entries: c10d._dump_nccl_trace_json(with_entries, False))
         self._groups = groups

@@ -60,7 +60,7 @@ class Status(NamedTuple):
 class FlightReader:
     """Reads gloo's recorder, and is the base of the others."""
 
-    has_one_communicator = True
+    has_one_communicator = False
     """Whether a group's sends and receives are in one order with its collectives."""
 
     def __init__(self, dump: Callable[[bool], bytes]) -> None:
@@ -96,6 +96,10 @@ class FlightReader:
 
 class HookReader(FlightReader):
     """Reads `ProcessGroupNCCL2`, and any other back end for GPUs that torch 2.15 and later record through hooks."""
+
+    def __init__(self, c10d: Any, backend: str) -> None:
+        super().__init__(lambda with_entries: c10d._dump_fr_trace_json(with_entries, False, backend))
+        self.has_one_communicator = backend == "nccl2"
 
     def _is_finished(self, entry: Entry) -> bool | None:
         """An op that cannot tell of its end is retired as soon as it is issued."""
