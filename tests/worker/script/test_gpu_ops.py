@@ -112,6 +112,13 @@ def test_an_op_that_no_stream_waits_for_proves_nothing(rank):
     assert rank.waits(2) == ([("all_reduce", 1, None)], False)
 
 
+def test_an_op_of_ddps_is_waited_for_unless_its_stream_is_seen_to_wait_for_another(rank):
+    rank.collective(is_async=True).is_needed = True
+    assert len(rank.ops(1).needed) == 1
+    rank.wait(Call("other", "all_reduce"))
+    assert (len(rank.ops(2).needed), len(rank.ops(3).needed)) == (0, 1)
+
+
 def test_a_receive_is_held_up_by_an_earlier_send_only_on_the_same_communicator(rank):
     rank.transfer("send", 1)
     rank.wait(rank.transfer("recv", 2))

@@ -165,4 +165,6 @@ def _is_needed(issued: _Issued, inside: list[Call]) -> bool:
     launch = issued.launch
     if launch in inside or issued.call in inside or (launch and launch.end):
         return True
+    if launch and launch.start and launch.start.stream.next_gap() is Gap.WAIT:
+        return False  # Its stream has gone on to wait for another op.
     return issued.is_finished is not None and (launch is None or launch.is_needed)
