@@ -111,6 +111,7 @@ def test_ranks_whose_abort_never_returns_are_replaced_in_the_same_recovery(jobs)
 
 
 @pytest.mark.full
+@pytest.mark.processes
 def test_the_drills_deadlock_deadlocks():
     result = stageward("drill", "--faults", 1, "--kind", "deadlock", "--device", "cuda", "--json")
     assert (result.returncode, json.loads(result.stdout)["culprits_right"]) == (0, 1), result.stderr
@@ -126,6 +127,7 @@ def test_the_doctor_hangs_a_receive_and_aborts_it():
 
 @on_the_simulated_gpu
 @pytest.mark.full
+@pytest.mark.processes
 def test_the_doctor_notices_an_abort_that_never_returns(monkeypatch):
     monkeypatch.setenv("SIM_ABORT_HANGS_FROM", "1")
     result = stageward("doctor", "--json")
