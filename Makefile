@@ -14,6 +14,8 @@ MAKEFLAGS += --jobs=3
 # Hosts that spin would take the cores from other tests, so the tests for which that matters switch it on themselves.
 SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 SIM_SPIN=0 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
+# These need no GPU, but hold Stageward against the torch that is installed.
+AGAINST_TORCH := tests/cli/test_launch_flags.py tests/worker/test_private_torch.py
 
 .PHONY: demo check test test-full test-gpu gpu-wheels test-cpu test-simulated test-older-torches test-newest-on-cpu simulated-gpu lint stubs install programs
 
@@ -37,7 +39,7 @@ test-cpu: install programs
 	$(BIN)/pytest -n 3 --dist loadfile --device cpu --ignore tests/gpu --ignore tests/simulated_gpu $(MARKS)
 
 test-simulated: simulated-gpu
-	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(JOBS_ON_GPU) $(MARKS)
+	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(AGAINST_TORCH) $(JOBS_ON_GPU) $(MARKS)
 
 # The last torch that has the old NCCL back end, and the oldest that we declare.
 test-older-torches:
@@ -46,7 +48,7 @@ test-older-torches:
 
 # The torch that pip gives a user who has no GPU is a CUDA build too.
 test-newest-on-cpu: simulated-gpu
-	PATH="$(CURDIR)/$(BIN):$$PATH" SIM_GPUS=0 tests/simulated_gpu/run pytest -n 3 --dist loadfile --device cpu tests/jobs
+	PATH="$(CURDIR)/$(BIN):$$PATH" SIM_GPUS=0 tests/simulated_gpu/run pytest -n 3 --dist loadfile --device cpu tests/jobs tests/scripts
 
 simulated-gpu: install programs
 	$(SIMULATED) python -c "import torch._dynamo"

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops import map as map_rows
+from torch.jit._script import script  # Torch 2.16 has TorchScript only under its private names.
+from torch.jit._serialization import load, save
+from torch.jit._trace import trace
 from torch.nn.attention.flex_attention import flex_attention
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -95,8 +98,8 @@ def exported():
 
 def loaded():
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(Counting()), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    save(script(Counting()), file)
+    return load(io.BytesIO(file.getvalue()))
 
 
 def with_function(function):
@@ -104,14 +107,14 @@ def with_function(function):
 
 
 LAYERS = {
-    "scripted submodule": lambda: nn.Sequential(torch.jit.script(linear()), nn.Tanh()),
-    "scripted layer": lambda: torch.jit.script(nn.Sequential(linear(), nn.BatchNorm1d(WIDTH).double(), nn.Tanh())),
-    "scripted state": lambda: torch.jit.script(Counting()),
-    "scripted list": lambda: nn.Sequential(torch.jit.script(Remembering())),
+    "scripted submodule": lambda: nn.Sequential(script(linear()), nn.Tanh()),
+    "scripted layer": lambda: script(nn.Sequential(linear(), nn.BatchNorm1d(WIDTH).double(), nn.Tanh())),
+    "scripted state": lambda: script(Counting()),
+    "scripted list": lambda: nn.Sequential(script(Remembering())),
     "loaded": loaded,
-    "scripted function": lambda: with_function(torch.jit.script(swish)),
-    "traced layer": lambda: torch.jit.trace(nn.Sequential(linear(), nn.Tanh()), torch.ones(4, WIDTH).double()),
-    "traced function": lambda: with_function(torch.jit.trace(swish, torch.ones(4, WIDTH).double())),
+    "scripted function": lambda: with_function(script(swish)),
+    "traced layer": lambda: trace(nn.Sequential(linear(), nn.Tanh()), torch.ones(4, WIDTH).double()),
+    "traced function": lambda: with_function(trace(swish, torch.ones(4, WIDTH).double())),
     "fx": lambda: torch.fx.symbolic_trace(nn.Sequential(linear(), nn.Tanh())),
     "cond": lambda: Formula(branch),
     "while_loop": lambda: Formula(loop),

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # Torch 2.16 has TorchScript only under its private names.
 
 from stageward.job import Job
 from stageward_worker.rank.comm.messages import MessageLayout
@@ -62,7 +63,7 @@ def our_context_manager():
 
 NOT_OURS = {
     "a layer of torch's": lambda: forward(nn.Linear(3, 3)),
-    "a scripted layer": lambda: forward(torch.jit.script(nn.Linear(3, 3))),
+    "a scripted layer": lambda: forward(script(nn.Linear(3, 3))),
     "a layer that is watched": lambda: forward(nn.Linear(3, 3), watch=HostSyncCheck()),
     "a layer with our products": with_own_products,
     "a member's signature": with_wrong_signature,
