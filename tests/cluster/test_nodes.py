@@ -10,6 +10,7 @@ from tests.support.harness import model, wait_until
 from tests.support.processes import all_gone
 
 
+@pytest.mark.full
 def test_pausing_the_coordinator_or_an_agent_restarts_nothing(daemons, remote, jobs):
     coordinator, agents = daemons.coordinator(), daemons.agents(a=1, b=1)
     id = remote.submit(remote.scripted(PACED), steps=10**6, **OPTIONS)

@@ -27,7 +27,7 @@ def test_the_contract_holds(outcomes, clause):
     assert outcomes[clause] == ["", ""]
 
 
-@pytest.mark.parametrize("schedule", sampled(["gpipe", "1f1b", "interleaved", "zbv"], every=3))
+@pytest.mark.parametrize("schedule", sampled(["zbv", "gpipe", "1f1b", "interleaved"], every=4))
 def test_every_stream_policy_gives_the_weights_of_one_process(jobs, schedule):
     source = model("Language", adam=True, lengths=[[3, 5, 7, 9]])
     expected, _ = train_in_one_process(source, clip=0.5)
@@ -60,6 +60,7 @@ def test_an_expanded_batch_is_uploaded(jobs):
     assert_close(jobs.run(source).weights, dict(train_in_one_process(source, module=workloads)[0]))
 
 
+@pytest.mark.full
 def test_the_spans_of_all_streams_share_one_origin(jobs):
     """The update before the traced step is slow, so the default stream begins it long after the others."""
     result = jobs.run(workload("SlowUpdate"), steps=3, trace={"steps": [3]}, pipeline={"layers_per_stage": [4, 4]})

@@ -37,7 +37,7 @@ def test_a_killed_rank_is_replaced(jobs):
         (model("Mlp"), 4, stuck_receive(2, 1), {}),
         (model("Mlp"), 2, stuck_receive(0, 4), {"SIM_DEPTH": "20"}),
         (workload("NewKernel"), 2, stuck_receive(1, 3), {}),
-        (model("Mlp"), 2, stuck_receive(1, 1), {"SIM_STREAM_WRITES": "0"}),
+        pytest.param(model("Mlp"), 2, stuck_receive(1, 1), {"SIM_STREAM_WRITES": "0"}, marks=pytest.mark.full),
     ],
     ids=[
         "first launches on the receiver",

@@ -19,7 +19,6 @@ from stageward_worker.workloads.huggingface.text.data import find_data
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
 from stageward_worker.workloads.huggingface.text.sources import Finder
 from stageward_worker.workloads.start import Start
-from tests.support.matrices import sampled
 from tests.support.tiny_models import TEXT
 
 TEXTS = ["007", "NA", 'a "rank", or; a\tstage', "two\nlines", "größer 🙂", "null"]
@@ -130,10 +129,8 @@ def test_a_tokenizer_of_bytes(load):
     assert corpus.tokens.tolist() == [*(byte + 3 for byte in "größer".encode()), 1, ord("a") + 3, ord("b") + 3, 1]
 
 
-@pytest.mark.parametrize(
-    ("suffix", "save"),
-    sampled([(".json", lambda rows: json.dumps(rows).encode()), (".csv", table)], every=2, spread=True),
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("suffix", "save"), [(".json", lambda rows: json.dumps(rows).encode()), (".csv", table)])
 def test_ten_times_the_corpus_takes_no_more_memory(load, suffix, save):
     def peak(copies):
         data = save([{"text": line} for line in TEXT.splitlines()] * copies)
