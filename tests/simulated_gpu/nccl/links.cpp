@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <set>
 #include <utility>
 
@@ -66,11 +67,11 @@ class Passage {
   size_t moved_ = 0;
 };
 
-// In the abstract namespace, so that nothing is left behind.
+// A file, which ranks in different network namespaces can reach too.
 sockaddr_un address_of(uint64_t id, int rank) {
   sockaddr_un address{};
   address.sun_family = AF_UNIX;
-  std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "sim-nccl-%lx-%d", id, rank);
+  std::snprintf(address.sun_path, sizeof address.sun_path, P_tmpdir "/sim-nccl-%lx-%d", id, rank);
   return address;
 }
 
@@ -173,6 +174,7 @@ Result Links::meet(uint64_t id) {
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   sockaddr_un own = address_of(id, rank_);
   if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof own) || listen(listener, SOMAXCONN)) return kSystemError;
+  std::unique_ptr<const char, int (*)(const char*)> removed_at_the_end(own.sun_path, unlink);
   for (int peer = 0; peer < rank_; peer++) {
     sockaddr_un theirs = address_of(id, peer);
     for (int lane = 0; lane < kLanes; lane++) {
