@@ -56,6 +56,7 @@ def test_a_block_without_gradients_is_a_phase_of_its_own():
 def test_only_an_error_of_torchs_own_connections_is_an_echo():
     assert link_error("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer")
     assert link_error("DistBackendError: NCCL error in: x.cpp, remote process exited or there was a network error")
+    assert link_error("RuntimeError: NCCL communicator was aborted after a previous error")
     assert not link_error("ConnectionResetError: [Errno 104] Connection reset by peer")
     assert not link_error("DistNetworkError: The server socket has failed to listen. EADDRINUSE")
 

@@ -15,7 +15,8 @@ from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"
 _Handler = ctypes.CFUNCTYPE(None)
 _OF_A_LINK = re.compile(
-    r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out|wait timeout",
+    r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out|wait timeout"
+    r"|communicator was aborted|NCCL Async Error",
     re.IGNORECASE,
 )
 _OF_TORCH = re.compile(r"gloo|nccl|c10d|^Dist\w+Error", re.IGNORECASE)
