@@ -39,17 +39,13 @@ def test_a_wait_that_is_removed_from_a_plan_is_a_race(jobs, findings, monkeypatc
 
 @pytest.mark.parametrize("records", [True, False])
 def test_a_record_stream_that_is_left_out_is_an_early_free(jobs, findings, records):
-    """The allocator does hand that memory out again, so the careless job may also go wrong."""
-    record = jobs.run(workload("Careless", records=records), steps=1, device="cuda", max_recoveries=0).record
-    if records:
-        assert (record["state"], kinds(findings)) == ("succeeded", set())
-    else:
-        assert "EARLY FREE" in kinds(findings), record["reason"]
+    assert jobs.run(workload("Careless", records=records), steps=1, device="cuda").record["state"] == "succeeded"
+    assert kinds(findings) == (set() if records else {"EARLY FREE"})
 
 
 def test_the_back_ends_own_record_stream_is_needed(jobs, findings):
-    record = jobs.run(workload("NoRecordStream"), steps=1, device="cuda", max_recoveries=0).record
-    assert "EARLY FREE" in kinds(findings), record["reason"]
+    assert jobs.run(workload("NoRecordStream"), steps=1, device="cuda").record["state"] == "succeeded"
+    assert kinds(findings) == {"EARLY FREE"}
 
 
 def test_two_ranks_on_one_gpu_are_a_misuse_of_nccl(jobs, findings):
