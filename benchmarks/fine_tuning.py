@@ -13,7 +13,7 @@ import subprocess
 import sys
 
 from benchmarks.harness import ROOT, bench
-from stageward.files import read_job
+from stageward.spec.files import read_job
 
 STEPS, CONVERSATIONS = 15, 40
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.peer_pipelining import build_stage, connect, write_metrics
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.workloads.loading import load_workload
 
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, schedules
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.rank.products.modules import use_own_products
 from stageward_worker.workloads.loading import load_workload
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.workloads.loading import load_workload
 
 TIMEOUT = timedelta(seconds=30)

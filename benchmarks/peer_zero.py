@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.peer_pipelining import connect, write_metrics
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.workloads.loading import load_workload
 
 

@@ -15,13 +15,13 @@ import time
 from pathlib import Path
 
 from benchmarks.torch_schedules import built_in_schedules
-from stageward.files import read_costs
 from stageward.planner.auto import choose
 from stageward.planner.bounds import lower_bound
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, LayerCost
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.simulator import ideal_step_time, peak_memory, simulate
+from stageward.spec.files import read_costs
 
 # "Zero Bubble Pipeline Parallelism" (Qi et al.), Tables 5 and 9: ranks, micro-batches, F, I, W and transfer in ms.
 PUBLISHED = [

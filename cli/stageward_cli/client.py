@@ -13,9 +13,9 @@ from urllib.parse import quote
 import httpx
 
 from stageward.errors import BadInput, Unreachable
-from stageward.files import read_job
-from stageward.overrides import with_overrides
-from stageward.script_job import parse_job
+from stageward.spec.files import read_job
+from stageward.spec.overrides import with_overrides
+from stageward.spec.script_job import parse_job
 from stageward_cli.settings import DEFAULT_HTTP, find_authority, find_token
 from stageward_cli.submission import for_remote_nodes
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward.job import is_csv
-from stageward.script_job import AnyJob, ScriptJob
-from stageward.uploads import code_beside, pack
+from stageward.spec.job import is_csv
+from stageward.spec.script_job import AnyJob, ScriptJob
+from stageward.spec.uploads import code_beside, pack
 
 
 def for_remote_nodes(job: AnyJob, folder: Path) -> dict[str, Any]:

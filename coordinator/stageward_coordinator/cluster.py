@@ -12,8 +12,8 @@ from itertools import groupby
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward.job import MAX_JOB_BYTES
-from stageward.script_job import AnyJob, ScriptJob
+from stageward.spec.job import MAX_JOB_BYTES
+from stageward.spec.script_job import AnyJob, ScriptJob
 from stageward_coordinator import deadlines
 from stageward_coordinator.alerts.registry import Alerts
 from stageward_coordinator.jobs.commands import End

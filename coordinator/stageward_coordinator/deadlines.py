@@ -6,7 +6,7 @@ All but those of the last two groups are measured in time during which the obser
 
 from typing import Literal, NamedTuple
 
-from stageward.job import Timeouts
+from stageward.spec.job import Timeouts
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 

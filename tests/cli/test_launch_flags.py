@@ -8,7 +8,7 @@ from torch.distributed.run import get_args_parser
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward.files import read_job
+from stageward.spec.files import read_job
 from stageward_cli.launch.completion import completion_script
 from stageward_cli.launch.flags import RendezvousFlags, launch_parser, read_flags
 from tests.support.processes import stageward

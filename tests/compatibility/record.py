@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 
-from stageward.files import read_job
+from stageward.spec.files import read_job
 from tests.compatibility import surface
 from tests.compatibility.releases import Release
 from tests.support.harness import wait_until

@@ -16,10 +16,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from stageward.errors import BadInput
-from stageward.overrides import with_overrides
 from stageward.plans.ops import parse_op
 from stageward.plans.schedule_csv import parse_schedule_csv
-from stageward.script_job import parse_job
+from stageward.spec.overrides import with_overrides
+from stageward.spec.script_job import parse_job
 from stageward_cli.launch.flags import read_flags
 from stageward_worker.snapshots.transfer import PeerConnection
 

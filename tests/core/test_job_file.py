@@ -3,7 +3,7 @@ import json
 import pytest
 
 from stageward.errors import BadInput
-from stageward.files import read_job
+from stageward.spec.files import read_job
 
 CLEAN = "steps: 3\nworkload:\n  python: train.py:W\n  args: {rate: 1e-4}\npipeline:\n  ranks: 2\n  schedule: 1f1b\n"
 

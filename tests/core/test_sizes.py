@@ -1,8 +1,8 @@
 import pytest
 
 from stageward.errors import BadInput
-from stageward.job import Job
-from stageward.sizes import JobSize, at_size, microbatches_of, sizes_of
+from stageward.spec.job import Job
+from stageward.spec.sizes import JobSize, at_size, microbatches_of, sizes_of
 
 
 def job(pipeline, data_parallel):

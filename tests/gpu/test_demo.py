@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stageward.files import read_job
+from stageward.spec.files import read_job
 from tests.gpu.offline import MODEL
 from tests.support.harness import ROOT, assert_same_bits
 

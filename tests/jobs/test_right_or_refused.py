@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.spec.checks import Check
 from tests.support import traits
 from tests.support.harness import ROOT, assert_close, assert_same_bits
 from tests.support.matrices import sampled

@@ -1,6 +1,6 @@
 """Made-up reports of a script's ranks."""
 
-from stageward.script_job import ScriptTimeouts
+from stageward.spec.script_job import ScriptTimeouts
 from stageward_coordinator.script.verdicts import diagnose_script
 from stageward_coordinator.script.view import ScriptView
 from stageward_proto import control_pb2 as pb

@@ -15,10 +15,10 @@ import typer
 from rich.text import Text
 
 from stageward.errors import BadInput
-from stageward.files import read_job
-from stageward.job import Job
 from stageward.planner.choice import choice_for
 from stageward.planner.memory import MIB, Estimator
+from stageward.spec.files import read_job
+from stageward.spec.job import Job
 from stageward_cli.commands.run import JobFile, Overrides
 from stageward_cli.terminal import AsJson, out, plain, say, show, show_either, show_json, show_table
 from stageward_coordinator.pipeline.admission import admit

@@ -9,9 +9,7 @@ from typing import Annotated, cast, get_args
 import typer
 
 from stageward.errors import BadInput
-from stageward.files import read_costs, read_plan, read_schedule
 from stageward.gc_pause import gc_paused
-from stageward.job import is_csv, schedule_name
 from stageward.planner.auto import choose
 from stageward.planner.cuts import Choice, cut_for
 from stageward.plans.builtin_schedules import SCHEDULES, make_schedule
@@ -24,6 +22,8 @@ from stageward.plans.trace import perfetto_trace
 from stageward.plans.verifier import Finding
 from stageward.plans.verifier import verify as verdict_of
 from stageward.schema import suggest
+from stageward.spec.files import read_costs, read_plan, read_schedule
+from stageward.spec.job import is_csv, schedule_name
 from stageward_cli.grid import MAX_ROWS, draw_grid
 from stageward_cli.terminal import AsJson, out, say, show, show_either, show_json, show_table
 

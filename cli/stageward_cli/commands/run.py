@@ -11,9 +11,9 @@ import typer
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward.files import read_job
-from stageward.job import Job
-from stageward.script_job import ScriptJob
+from stageward.spec.files import read_job
+from stageward.spec.job import Job
+from stageward.spec.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
 from stageward_cli.signals import stop_signals

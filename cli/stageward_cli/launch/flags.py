@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward.overrides import with_overrides
-from stageward.script_job import ScriptJob
+from stageward.spec.overrides import with_overrides
+from stageward.spec.script_job import ScriptJob
 from stageward_worker.agent.console import STDERR, STDOUT, Console
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400

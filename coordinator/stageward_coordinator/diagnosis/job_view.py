@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from stageward.job import Timeouts
+from stageward.spec.job import Timeouts
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident, StreamState, Wait

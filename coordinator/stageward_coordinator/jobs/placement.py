@@ -4,8 +4,8 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from stageward.job import RECOVERIES_IN_A_ROW
-from stageward.script_job import AnyJob
+from stageward.spec.job import RECOVERIES_IN_A_ROW
+from stageward.spec.script_job import AnyJob
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.rank_view import Observation
 from stageward_coordinator.jobs.launch import Launch

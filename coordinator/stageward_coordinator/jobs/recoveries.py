@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stageward.job import RECOVERIES_IN_A_ROW
+from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.topology import name_ranks
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.verdicts import BadNode, Diagnosis

@@ -5,8 +5,8 @@ import time
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from stageward.job import Job
-from stageward.script_job import AnyJob, ScriptJob
+from stageward.spec.job import Job
+from stageward.spec.script_job import AnyJob, ScriptJob
 from stageward_coordinator.jobs.commands import End
 from stageward_coordinator.jobs.history import History
 from stageward_coordinator.jobs.recoveries import Recoveries

@@ -4,14 +4,14 @@ import tempfile
 from pathlib import Path
 
 from stageward.errors import BadInput
-from stageward.files import read_plan, read_schedule
-from stageward.job import Job, is_csv
 from stageward.planner.cuts import check_cut
 from stageward.plans.builtin_schedules import check_schedule_size, stage_count
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.plan import MOST_OPS_EACH, Plan, check_size, dump_plan
 from stageward.plans.verifier import verify
-from stageward.uploads import unpack
+from stageward.spec.files import read_plan, read_schedule
+from stageward.spec.job import Job, is_csv
+from stageward.spec.uploads import unpack
 
 DEFAULT_MICROBATCHES = 8
 

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.job import Job
 from stageward.plans.costs import Costs, mean_costs
 from stageward.plans.lowering import lower_again
 from stageward.plans.plan import Plan
 from stageward.plans.schedule import CyclicOrder
-from stageward.sizes import JobSize, at_size, full_size, sizes_of
+from stageward.spec.checks import Check
+from stageward.spec.job import Job
+from stageward.spec.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator import storage
 from stageward_coordinator.diagnosis.job_view import JobView

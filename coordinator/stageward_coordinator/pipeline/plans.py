@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
-from stageward.job import Job
 from stageward.planner.choice import choice_for
 from stageward.planner.memory import predicted_peak
 from stageward.plans.costs import Costs
@@ -14,7 +13,8 @@ from stageward.plans.lowering import Routing, lower, lower_again
 from stageward.plans.plan import Plan, dump_plan, parse_plan
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.plans.verifier import verify
-from stageward.sizes import JobSize
+from stageward.spec.job import Job
+from stageward.spec.sizes import JobSize
 from stageward.topology import Topology
 from stageward_coordinator.pipeline.view import PlanIndex
 from stageward_coordinator.records import PlanSummary

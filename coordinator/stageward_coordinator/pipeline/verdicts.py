@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from stageward.job import Timeouts
 from stageward.plans.ops import RECEIVES, Op
+from stageward.spec.job import Timeouts
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator.deadlines import REST_S, SIDE_STREAM_S, size_allowance_s
 from stageward_coordinator.diagnosis.explanations import blame, when, who

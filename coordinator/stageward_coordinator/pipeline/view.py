@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
-from stageward.job import Job
 from stageward.plans.ops import Op
 from stageward.plans.plan import Plan
 from stageward.plans.waits import plan_waits
+from stageward.spec.job import Job
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Wait

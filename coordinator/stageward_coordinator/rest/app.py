@@ -10,8 +10,8 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stageward.addresses import Address
-from stageward.job import Job
-from stageward.script_job import ScriptJob
+from stageward.spec.job import Job
+from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.dashboard import add_dashboard
 from stageward_coordinator.rest import incidents, inspection, jobs, operations, session

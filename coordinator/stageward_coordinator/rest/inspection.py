@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException, Path
 from pydantic import BaseModel
 
-from stageward.job import Job
 from stageward.plans.simulator import PlanDeadlocks, simulate
+from stageward.spec.job import Job
 from stageward_coordinator.deadlines import SILENT_RANK_S
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.jobs.stored import StoredJob, without_secrets

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 
 from stageward.schema import load_json
-from stageward.script_job import parse_job
+from stageward.spec.script_job import parse_job
 from stageward_coordinator.jobs.history import LogLine
 from stageward_coordinator.records import JobRecord, JobState
 from stageward_coordinator.rest.access import Leader, TheJob, read_body

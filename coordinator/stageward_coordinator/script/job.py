@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from stageward.script_job import ScriptJob
+from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from stageward.job import Timeouts
-from stageward.script_job import ScriptTimeouts
+from stageward.spec.job import Timeouts
+from stageward.spec.script_job import ScriptTimeouts
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.diagnosis.stalls import unexplained_stall

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from stageward.job import Timeouts
-from stageward.script_job import ScriptTimeouts
+from stageward.spec.job import Timeouts
+from stageward.spec.script_job import ScriptTimeouts
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.rank_view import RankView

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from stageward.errors import BadInput
-from stageward.job import Pipeline
 from stageward.planner.auto import choose
 from stageward.planner.cuts import Choice, cut_for, within_limit
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs
 from stageward.plans.plan import Plan
+from stageward.spec.job import Pipeline
 
 
 def choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:

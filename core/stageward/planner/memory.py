@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from stageward.job import Job, is_csv
 from stageward.planner.cuts import Choice, cut_within
 from stageward.plans.builtin_schedules import make_schedule, stage_count
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.plans.simulator import peak_activations
+from stageward.spec.job import Job, is_csv
 
 MIB = 1 << 20
 _GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stageward.job import Timeouts
+from stageward.spec.job import Timeouts
 from stageward_coordinator.diagnosis.job_view import JobView
 from stageward_coordinator.diagnosis.stragglers import Stragglers
 from stageward_proto import control_pb2 as pb

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stageward.job import Timeouts
+from stageward.spec.job import Timeouts
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis import links
 from stageward_coordinator.diagnosis.job_view import JobView

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_coordinator import deadlines
 from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.jobs import commands as do

@@ -2,12 +2,12 @@
 
 import pytest
 
-from stageward.files import read_plan
-from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.ops import parse_op
 from stageward.plans.plan import Entry, Plan
+from stageward.spec.files import read_plan
+from stageward.spec.job import Job
 from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView, PlanIndex
 from stageward_proto import control_pb2 as pb

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stageward.job import Job
-from stageward.script_job import ScriptJob, ScriptTimeouts
+from stageward.spec.job import Job
+from stageward.spec.script_job import ScriptJob, ScriptTimeouts
 from stageward_coordinator.diagnosis import links
 from stageward_coordinator.jobs.stored import JobSpec
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script

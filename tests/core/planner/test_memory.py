@@ -1,10 +1,10 @@
 import pytest
 
-from stageward.job import Job
 from stageward.planner.cuts import Choice
 from stageward.planner.memory import MIB, Estimator, LayerSize, ModelSize, ParameterSize, predicted_peak
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, LayerCost
+from stageward.spec.job import Job
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import pytest
 
 from benchmarks.planner import best_of_torch
 from stageward.errors import BadInput
-from stageward.job import Pipeline
 from stageward.planner import bounds, search
 from stageward.planner.auto import choose
 from stageward.planner.bounds import lower_bound
@@ -17,6 +16,7 @@ from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward.plans.lowering import Routing, lower
 from stageward.plans.simulator import ideal_step_time, peak_memory, simulate
 from stageward.plans.verifier import verify
+from stageward.spec.job import Pipeline
 
 
 @pytest.fixture(autouse=True)

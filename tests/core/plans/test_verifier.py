@@ -3,10 +3,10 @@ import json
 import pytest
 
 from stageward.errors import BadInput
-from stageward.files import read_plan
 from stageward.plans.lowering import Irreparable, repaired
 from stageward.plans.plan import MalformedOp, dump_plan, parse_plan
 from stageward.plans.verifier import verify
+from stageward.spec.files import read_plan
 from tests.support.harness import PLANS
 from tests.support.random_plans import random_shuffled_plan
 

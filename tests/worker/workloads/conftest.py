@@ -1,6 +1,6 @@
 import pytest
 
-from stageward.finetuning import Columns
+from stageward.spec.finetuning import Columns
 from stageward_worker.workloads.huggingface.text.documents import Reading
 from stageward_worker.workloads.huggingface.text.tokens import load_corpus
 from tests.support.tiny_models import save_tokenizer

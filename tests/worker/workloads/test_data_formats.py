@@ -12,8 +12,8 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from stageward.errors import BadInput
-from stageward.finetuning import Arguments
-from stageward.job import Job
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.data import find_data
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading

@@ -1,6 +1,6 @@
 import pytest
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.workloads.sampler import Epochs, Sampler
 
 

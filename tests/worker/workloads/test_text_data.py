@@ -5,8 +5,8 @@ import torch
 from tokenizers.processors import TemplateProcessing
 
 from stageward.errors import BadInput
-from stageward.finetuning import Arguments
-from stageward.job import Job
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.model import tensor_files
 from stageward_worker.workloads.huggingface.text import tokens
 from stageward_worker.workloads.huggingface.text.batches import Examples, Prefetcher

@@ -4,7 +4,7 @@ import os
 from string import Template
 
 from stageward.addresses import Address
-from stageward.script_job import Script, ScriptJob
+from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 
 

@@ -17,7 +17,7 @@ import psutil
 from google.protobuf.json_format import ParseDict
 
 from stageward.addresses import Address
-from stageward.script_job import Script, ScriptJob
+from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from stageward.uploads import unpack
+from stageward.spec.uploads import unpack
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.link import Link
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.job import Job, Pipeline, Workload
+from stageward.spec.checks import Check
+from stageward.spec.job import Job, Pipeline, Workload
 from stageward_worker.extras import require
 from stageward_worker.rank.storage.checkpoints import read_sections
 from stageward_worker.rank.storage.export import set_apart, splice

@@ -4,8 +4,8 @@ from itertools import groupby, islice
 from typing import Literal, NamedTuple
 
 from stageward.errors import BadInput
-from stageward.finetuning import USUAL_LENGTH
-from stageward.job import Job
+from stageward.spec.finetuning import USUAL_LENGTH
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
 from stageward_worker.workloads.huggingface.text.account import Account
 from stageward_worker.workloads.huggingface.text.data import find_data

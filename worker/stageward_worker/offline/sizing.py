@@ -12,8 +12,8 @@ import psutil
 import torch
 from torch import nn
 
-from stageward.job import Job
 from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
+from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import torch
 
-from stageward.checks import Check
 from stageward.plans.ops import parse_op
 from stageward.plans.trace import Span, perfetto_trace
+from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_proto.metrics import metrics_line
 from stageward_proto.phases import Phase

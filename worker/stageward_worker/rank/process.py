@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from stageward.addresses import Address
-from stageward.job import Job
-from stageward.sizes import JobSize, at_size
+from stageward.spec.job import Job
+from stageward.spec.sizes import JobSize, at_size
 from stageward_proto import control_pb2 as pb
 from stageward_proto.output_folder import PRIVATE
 from stageward_proto.phases import Phase

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.model import Model

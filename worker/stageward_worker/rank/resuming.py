@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.rank_state import RankState

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_worker.rank.comm.host_group import HostGroup

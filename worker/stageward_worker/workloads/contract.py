@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stageward.errors import BadInput
-from stageward.job import Job
 from stageward.plans.costs import MAX_LAYERS
+from stageward.spec.job import Job
 from stageward_proto.metrics import STANDARD_KEYS
 from stageward_worker.workloads.dataset import DatasetFeed
 from stageward_worker.workloads.sampler import Sampler

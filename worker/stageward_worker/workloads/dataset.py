@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.private_torch import tree_map_only
 from stageward_worker.seeds import Seeds
 from stageward_worker.workloads.sampler import Sampler

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward.job import Job
 from stageward.schema import suggest
+from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.start import Start

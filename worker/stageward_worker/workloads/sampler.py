@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.job import Job
 
 
 class Epochs:

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stageward.job import Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
+from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 from stageward_worker.rank.attempt import Attempt

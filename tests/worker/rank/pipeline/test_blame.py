@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.jit._script import script  # Torch 2.16 has TorchScript only under its private names.
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.rank.comm.messages import MessageLayout
 from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck

@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 
-from stageward.job import Fault, Job
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.costs import Costs, unit_costs
 from stageward.plans.lowering import Routing, lower
@@ -16,6 +15,7 @@ from stageward.plans.ops import RECEIVES, parse_op
 from stageward.plans.schedule import Schedule
 from stageward.plans.verifier import verify
 from stageward.plans.waits import finishing_order, plan_waits, stream_queues
+from stageward.spec.job import Fault, Job
 from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.monitoring.progress import stream_positions
 from stageward_worker.rank.pipeline.connections import open_channels

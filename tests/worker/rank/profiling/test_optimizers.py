@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck

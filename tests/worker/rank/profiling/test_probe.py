@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stageward.job import Job
 from stageward.plans.costs import mean_costs
+from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.profiling import timing
 from stageward_worker.rank.profiling.probe import probe

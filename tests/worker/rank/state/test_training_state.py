@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.context import RankContext

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from stageward.job import Fault
+from stageward.spec.job import Fault
 from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.comm.backends.base import Backend, Task, Wire
 from stageward_worker.rank.monitoring.progress import Progress

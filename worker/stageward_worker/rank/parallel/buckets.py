@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from stageward.job import DataParallel
+from stageward.spec.job import DataParallel
 
 
 class Segment(NamedTuple):

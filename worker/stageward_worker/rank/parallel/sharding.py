@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.rank.parallel.buckets import Bucket, Shard, plan_buckets, shards_of
 from stageward_worker.rank.parallel.tensor import Splits
 from stageward_worker.workloads.contract import layer_of

@@ -1,6 +1,6 @@
 """Compares, now and then, what several ranks have to hold alike: copies of a parameter, and each micro-batch."""
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.copies import TOLERANCE, CopiesDiffer, Sketched, copies_in, differences, sketch_copies

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stageward.checks import Check
-from stageward.job import Job
-from stageward.sizes import microbatches_of
+from stageward.spec.checks import Check
+from stageward.spec.job import Job
+from stageward.spec.sizes import microbatches_of
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.seeds import Seeds

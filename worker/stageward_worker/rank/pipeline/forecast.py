@@ -14,7 +14,7 @@ on a stand-in. The job then goes back to its last snapshot, and goes on without 
 
 import torch
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import has_gradient_hooks
 from stageward_worker.rank.comm.backends.base import Backend, Wire
 from stageward_worker.rank.comm.channels import AnnouncedChannel

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward.checks import Check
 from stageward.errors import BadInput
 from stageward.schema import suggest
+from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import own_parameters
 from stageward_worker.rank.parallel.sharding import Sharding

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from stageward.checks import Check
 from stageward.plans.ops import COMPUTE
 from stageward.plans.plan import Entry
+from stageward.spec.checks import Check
 from stageward_worker.rank.pipeline.model import Model
 
 

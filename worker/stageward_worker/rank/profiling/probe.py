@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from stageward.errors import BadInput
-from stageward.job import Job
 from stageward.plans.builtin_schedules import UNSPLIT
 from stageward.plans.costs import Costs, LayerCost, TiedCost
+from stageward.spec.job import Job
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup

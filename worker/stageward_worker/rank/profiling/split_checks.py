@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.spec.checks import Check
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.parallel.buckets import run_of
 from stageward_worker.rank.parallel.tensor import Splits, TensorGroup

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.rank.state.objects import ABSENT, ATOMS, Change, Path, Saved
 
 Packed = tuple[Path, bytes, list[torch.Tensor]]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.state.attributes import STATELESS_BYTES, surroundings
 from stageward_worker.rank.state.objects import ABSENT, Path, Saved

@@ -28,8 +28,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from stageward.checks import Check
 from stageward.errors import BadInput
+from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.troubles import root_cause
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable

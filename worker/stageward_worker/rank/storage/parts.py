@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.parallel.sharding import Place, Sharding

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import USUAL_LENGTH
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import USUAL_LENGTH
+from stageward.spec.job import Job
 from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in
 from stageward_worker.rank.storage.output import ADAPTER, CHECKPOINTS, MANIFEST, METRICS, MODEL, MODEL_STEP
 from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload

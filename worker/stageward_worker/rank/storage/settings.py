@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stageward.finetuning import Arguments
-from stageward.job import Job
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import Job
 
 Settings = dict[str, str]
 """A hash of each setting that is not at its default, by its key in the job file."""

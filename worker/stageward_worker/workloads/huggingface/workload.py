@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward.checks import Check
-from stageward.finetuning import Arguments
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import Job
 from stageward_proto.phases import Phase
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.huggingface.model.comparison import random_values

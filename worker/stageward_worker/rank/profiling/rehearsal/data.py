@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import is_internal

@@ -4,7 +4,7 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import BUFFERS
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.findings import Findings

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.sizes import fixed_cut
+from stageward.spec.checks import Check
+from stageward.spec.sizes import fixed_cut
 from stageward_worker.private_torch import gradient_hooks, has_accumulation_hooks
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext

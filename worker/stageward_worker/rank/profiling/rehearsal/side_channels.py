@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stageward.checks import Check
-from stageward.job import Job, is_csv
 from stageward.plans.builtin_schedules import stage_count
-from stageward.sizes import fixed_cut
+from stageward.spec.checks import Check
+from stageward.spec.job import Job, is_csv
+from stageward.spec.sizes import fixed_cut
 from stageward_worker.private_torch import tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import raise_if_internal

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import nn
 
-from stageward.checks import Check
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import version_of
 from stageward_worker.rank.comm.messages import Buffer, Message, put_together
 from stageward_worker.rank.monitoring.replays import tolerance_for

@@ -10,8 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stageward.errors import BadInput
-from stageward.finetuning import Lora
 from stageward.schema import suggest
+from stageward.spec.finetuning import Lora
 from stageward_worker.extras import require
 from stageward_worker.private_torch import own_children
 

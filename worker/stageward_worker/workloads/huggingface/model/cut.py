@@ -17,7 +17,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from stageward.errors import BadInput
-from stageward.finetuning import Lora
+from stageward.spec.finetuning import Lora
 from stageward_worker.host_to_device import to_device
 from stageward_worker.private_torch import tree_map_only, without_function_modes
 from stageward_worker.workloads.huggingface.model.adapter import add_adapter

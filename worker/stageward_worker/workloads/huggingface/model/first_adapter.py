@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import Lora
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import Lora
+from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_adapter_file

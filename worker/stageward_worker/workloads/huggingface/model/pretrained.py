@@ -14,11 +14,11 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import Arguments
-from stageward.job import Job
 from stageward.schema import suggest
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.model import adapter
 from stageward_worker.workloads.huggingface.model.comparison import Comparison

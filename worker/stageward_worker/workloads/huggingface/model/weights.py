@@ -18,9 +18,9 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.hub import Repository
 from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_base
 from stageward_worker.workloads.huggingface.model.cut import Cut

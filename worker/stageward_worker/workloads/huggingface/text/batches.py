@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from stageward.errors import BadInput
-from stageward.job import Job
+from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.model.layers import IGNORED
 from stageward_worker.workloads.huggingface.text.tokens import Corpus
 from stageward_worker.workloads.sampler import Sampler

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import USUAL_LENGTH, Arguments
-from stageward.job import Job
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import USUAL_LENGTH, Arguments
+from stageward.spec.job import Job
 from stageward_proto.phases import Phase
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.account import Account

@@ -7,9 +7,9 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import Columns
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import Columns
 from stageward_worker.workloads.huggingface.text import rows
 from stageward_worker.workloads.huggingface.text.account import RowCounts, first_few
 from stageward_worker.workloads.huggingface.text.chat import ChatTemplate, Span

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stageward.finetuning import Columns
+from stageward.spec.finetuning import Columns
 from stageward_worker.workloads.huggingface.text.headers import plain_name
 from stageward_worker.workloads.huggingface.text.rows import BadRow
 from stageward_worker.workloads.huggingface.text.turns import (

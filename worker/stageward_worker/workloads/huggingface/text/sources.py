@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from stageward.errors import BadInput
-from stageward.finetuning import may_be_on_hub
 from stageward.schema import suggest
+from stageward.spec.finetuning import may_be_on_hub
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.account import first_few
 from stageward_worker.workloads.huggingface.text.rows import PLAIN, SUFFIXES, datasets_library, format_of

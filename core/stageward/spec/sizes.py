@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stageward.job import Job, is_csv
+from stageward.spec.job import Job, is_csv
 
 
 class JobSize(NamedTuple):

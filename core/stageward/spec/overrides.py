@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from stageward.errors import BadInput
-from stageward.job import load_yaml
+from stageward.spec.job import load_yaml
 
 _MOST_KEYS = 32
 

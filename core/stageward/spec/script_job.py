@@ -13,9 +13,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from stageward.errors import BadInput
-from stageward.finetuning import Arguments
-from stageward.job import MAX_RANKS, Environment, Job, JobFile, Name, Upload, Verbatim, check_job_extent
 from stageward.schema import AnyCase, Count, Index, Positive, Section, Text
+from stageward.spec.finetuning import Arguments
+from stageward.spec.job import MAX_RANKS, Environment, Job, JobFile, Name, Upload, Verbatim, check_job_extent
 
 _as_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 

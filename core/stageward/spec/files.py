@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stageward.errors import BadInput
-from stageward.job import MAX_JOB_BYTES, load_yaml
-from stageward.overrides import with_overrides
 from stageward.plans.costs import Costs
 from stageward.plans.plan import MalformedOp, Plan, parse_plan
 from stageward.plans.schedule import Schedule
 from stageward.plans.schedule_csv import parse_schedule_csv
 from stageward.schema import load_json
-from stageward.script_job import AnyJob, parse_job
+from stageward.spec.job import MAX_JOB_BYTES, load_yaml
+from stageward.spec.overrides import with_overrides
+from stageward.spec.script_job import AnyJob, parse_job
 
 MAX_PLAN_BYTES = 128 << 20
 MAX_TABLE_BYTES = 16 << 20

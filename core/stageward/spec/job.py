@@ -12,10 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from stageward.checks import Check
 from stageward.errors import BadInput
-from stageward.finetuning import may_be_on_hub
-from stageward.foreign_keys import ADVICE
 from stageward.plans.builtin_schedules import SCHEDULES
 from stageward.plans.costs import MAX_LAYERS
 from stageward.plans.lowering import StreamPolicy
@@ -32,9 +29,12 @@ from stageward.schema import (
     suggest,
     unique_keys,
 )
+from stageward.spec.checks import Check
+from stageward.spec.finetuning import may_be_on_hub
+from stageward.spec.foreign_keys import ADVICE
+from stageward.spec.uploads import check_upload
 from stageward.streams import DATA_STREAM, DEFAULT_MAX_CTAS, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
 from stageward.topology import Topology
-from stageward.uploads import check_upload
 
 MAX_RANKS = 16_384
 MAX_JOB_BYTES = 1 << 20

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from stageward.foreign_keys import ADVICE
 from stageward.schema import Amount, AnyCase, Count, Index, Positive, Section, Text, one_or_more
+from stageward.spec.foreign_keys import ADVICE
 
 Names = Annotated[tuple[Text, ...], one_or_more, Field(min_length=1)]
 
