@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from stageward_worker import entry_points
+from stageward_worker.interprocess import entry_points
 from tests.support.harness import ROOT
 
 SOURCE = {

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from stageward_worker.entry_points import PRELOADED_PACKAGES
+from stageward_worker.interprocess.entry_points import PRELOADED_PACKAGES
 from tests.support.harness import ROOT, wait_until
 from tests.support.processes import STAGEWARD, all_gone, free_port, stageward
 from tests.support.scripts import CASES, HEALTHY, script_job

@@ -12,7 +12,7 @@ from stageward.plans.plan import Plan
 from stageward_cli.client import Client
 from stageward_cli.drill.network import Network
 from stageward_cli.drill.testbed import Testbed, wait_for
-from stageward_worker.entry_points import DRILL_SCRIPT, DRILL_WORKLOAD
+from stageward_worker.interprocess.entry_points import DRILL_SCRIPT, DRILL_WORKLOAD
 
 STEPS, MICROBATCHES = 8, 4
 COMPUTE_LIMIT_S = 3

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from stageward.addresses import Address
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
-from stageward_worker.entry_points import GPU_CHECKS
+from stageward_worker.interprocess.entry_points import GPU_CHECKS
 
 CheckRow = tuple[str, str, str]
 """What was checked, its status (`ok`, `warning` or `failed`), and what was seen."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from stageward_worker.entry_points import FORK_SERVER
+from stageward_worker.interprocess.entry_points import FORK_SERVER
 
 _CLOSING_S = 30
 _MOST_LINES = 20

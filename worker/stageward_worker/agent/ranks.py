@@ -11,9 +11,9 @@ from stageward_proto.timing import STANDSTILL_S
 from stageward_worker.agent.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes import Host, Lines, Process
 from stageward_worker.agent.stacks import read_stack
-from stageward_worker.entry_points import FORK_SERVER, THREAD_ROLES
+from stageward_worker.interprocess.entry_points import FORK_SERVER, THREAD_ROLES
+from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.snapshots.slots import Slots, memory_file
-from stageward_worker.step_marker import StepMarker
 
 _LENGTH = struct.Struct("!i")  # The framing of `multiprocessing.connection`, which the rank uses.
 _EARLY_S = 1.0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from stageward_proto.timing import wait_at_most
-from stageward_worker.entry_points import STEP_MARKER_SUFFIX
+from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
 
 _LOOK_EVERY_S = 0.1
 _ANSWER_S = 0.5

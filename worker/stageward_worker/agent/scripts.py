@@ -31,7 +31,7 @@ from stageward_worker.agent.stacks import NoStack, read_main_thread
 from stageward_worker.agent.time_outs import OverdueWait
 from stageward_worker.agent.warm_starts import WarmStart
 from stageward_worker.agent.watchers import WatcherSocket
-from stageward_worker.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
+from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
 from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
 from stageward_worker.snapshots.slots import memory_file
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
-from stageward_worker.entry_points import STEP_MARKER_SUFFIX
+from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
 
 _MOST_REPORT_BYTES = 64 << 20
 

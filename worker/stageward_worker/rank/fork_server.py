@@ -16,10 +16,10 @@ with suppress(ImportError):  # It comes before the rank's modules, which take al
     importlib.import_module(COMPILER)
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker import forking
-from stageward_worker.entry_points import HUGGINGFACE_WORKLOAD
+from stageward_worker.interprocess import forking
+from stageward_worker.interprocess.entry_points import HUGGINGFACE_WORKLOAD
+from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.rank.process import Rank
-from stageward_worker.step_marker import StepMarker
 
 
 def _import_workload(request: forking.Request) -> None:

@@ -20,6 +20,7 @@ from stageward_proto.output_folder import PRIVATE
 from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker import private_torch
+from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
@@ -47,10 +48,9 @@ from stageward_worker.rank.storage.reruns import position_to_go_on_from
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.settings import DATA, settings_of
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
-from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.copies import Copier
 from stageward_worker.snapshots.slots import Slots
-from stageward_worker.step_marker import StepMarker
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.loading import load_workload
 from stageward_worker.workloads.start import Start
 

@@ -14,7 +14,7 @@ from stageward_proto.phases import Phase
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.rank_state import RankState, SnapshotExtra
-from stageward_worker.rank.state.copies import CopiesDiffer, Sketched, differences, sketch_copies
+from stageward_worker.rank.state.copies import CopiesDiffer, Fingerprinted, differences, fingerprint_copies
 from stageward_worker.rank.state.training_state import Use
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import Manifest, checkpoint_name
@@ -41,7 +41,7 @@ class Saving:
         self._step = order.commit.step or order.snapshot.step
         self._staged = self._output.staging / checkpoint_name(self._step)
         self._manifest: Manifest | None = None
-        self._sketches: dict[int, Sketched] = {}
+        self._fingerprints: dict[int, Fingerprinted] = {}
         """Those of each rank whose part this process has written."""
         progress.step = self._step
 
@@ -105,7 +105,7 @@ class Saving:
     def _write_part(self, rank: int, extra: SnapshotExtra) -> None:
         if not extra.part:
             raise OSError("under 'sharding', a layer whose state_dict lacks its parameters is saved only after a step")
-        self._sketches[rank] = sketch_copies(extra.part.copies)
+        self._fingerprints[rank] = fingerprint_copies(extra.part.copies)
         checkpoints.write_part(extra.part.on_host(), self._staged, rank)
         if rank == 0:
             self._manifest = extra.part.manifest
@@ -121,8 +121,8 @@ class Saving:
         self._progress.note(recorded_step=results.last_step)
 
     def _compare_copies(self) -> None:
-        gathered = self._hosts.gather_json("comparing copies", list(self._sketches.items()))
-        everyone = {rank: sketched for items in gathered for rank, sketched in items}
-        for rank in self._sketches:
+        gathered = self._hosts.gather_json("comparing copies", list(self._fingerprints.items()))
+        everyone = {rank: fingerprinted for items in gathered for rank, fingerprinted in items}
+        for rank in self._fingerprints:
             for difference in differences(everyone, rank):
                 raise CopiesDiffer(difference)

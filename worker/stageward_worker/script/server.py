@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stageward_worker import forking
-from stageward_worker.entry_points import WATCHER_ADDRESS, WATCHER_PID
+from stageward_worker.interprocess import forking
+from stageward_worker.interprocess.entry_points import WATCHER_ADDRESS, WATCHER_PID
 from stageward_worker.script import warm
 from stageward_worker.script.watcher.nesting import RANK_PLACE
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stageward_worker.forking import Request
+from stageward_worker.interprocess.forking import Request
 from stageward_worker.script.watcher.start import start
 
 _COUNT_GPUS_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"

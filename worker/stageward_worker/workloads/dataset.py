@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.private_torch import tree_map_only
-from stageward_worker.seeds import Seeds
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.sampler import Sampler
 
 _MOST_WORKERS = 256

@@ -18,8 +18,8 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.resuming import RankState
 from stageward_worker.rank.state.snapshots import Snapshots
-from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.slots import Slots
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_close, assert_same_bits, model, weights_of

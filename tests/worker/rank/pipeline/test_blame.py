@@ -19,8 +19,8 @@ from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.products.modules import use_own_products
 from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.state.training_state import _Weights
-from stageward_worker.seeds import Seeds
-from stageward_worker.sketches import sketch
+from stageward_worker.tensors.fingerprints import fingerprint
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support.models import Mlp
 
@@ -69,7 +69,7 @@ NOT_OURS = {
     "a member's signature": with_wrong_signature,
     "a backward": backward_after_a_change_in_place,
     "a layer's own loading": lambda: _Weights({0: nn.Linear(3, 3)}, set()).write({}, None),
-    "memory": lambda: sketch(torch.sparse_coo_tensor(torch.zeros(2, 0), [], [1 << 28] * 2, check_invariants=True)),
+    "memory": lambda: fingerprint(torch.sparse_coo_tensor(torch.zeros(2, 0), [], [1 << 28] * 2, check_invariants=True)),
 }
 OURS = {
     "Python": our_context_manager,

@@ -23,7 +23,7 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.pipeline.stage import Batch
-from stageward_worker.seeds import Seeds
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import assert_same_bits, wait_until

@@ -16,8 +16,8 @@ from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import KEPT_FOR, Part
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.parts import part_after_step
-from stageward_worker.seeds import Seeds
 from stageward_worker.snapshots.slots import Slots
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
 from tests.support.harness import weights_of

@@ -11,8 +11,8 @@ from stageward.plans.plan import Entry
 from stageward.streams import CollectiveKind
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
-from stageward_worker.step_marker import StepMarker
-from stageward_worker.traffic import Traffic
+from stageward_worker.interprocess.step_marker import StepMarker
+from stageward_worker.interprocess.traffic import Traffic
 
 
 class Watchable(Protocol):

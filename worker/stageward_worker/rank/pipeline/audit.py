@@ -3,7 +3,14 @@
 from stageward.spec.checks import Check
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.state.copies import TOLERANCE, CopiesDiffer, Sketched, copies_in, differences, sketch_copies
+from stageward_worker.rank.state.copies import (
+    TOLERANCE,
+    CopiesDiffer,
+    Fingerprinted,
+    copies_in,
+    differences,
+    fingerprint_copies,
+)
 
 _EARLY_STEPS, _EVERY_STEPS = (0, 1, 10), 100
 
@@ -33,8 +40,8 @@ def _applies(model: Model) -> bool:
     return job.world_size > 1 and Check.COPIES not in job.waive
 
 
-def _held(model: Model) -> Sketched:
-    held = dict(sketch_copies(copies_in(model.state)))
+def _held(model: Model) -> Fingerprinted:
+    held = dict(fingerprint_copies(copies_in(model.state)))
     for stage in model.stages.values():
         if stage.data_read and Check.DATA not in model.context.job.waive:
             step, index, found = stage.data_read

@@ -9,7 +9,7 @@ from stageward.spec.job import Job
 from stageward.spec.sizes import microbatches_of
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.seeds import Seeds
+from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 
 

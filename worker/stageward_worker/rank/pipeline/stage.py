@@ -15,7 +15,7 @@ from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, pu
 from stageward_worker.rank.pipeline.backward import Backward
 from stageward_worker.rank.pipeline.chunks import in_chunks
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.sketches import Sketch, sketches
+from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Batch:
     without_trace: Callable[[], AbstractContextManager[object]] = nullcontext
     """Gives what is entered around such a forward."""
     audited: bool = False
-    """Whether the stages keep a sketch of their first micro-batch, for the audit."""
+    """Whether the stages keep a fingerprint of their first micro-batch, for the audit."""
     read: Callable[[int], tuple[Any, Any]] | None = None
     """Gives the micro-batches by their index, in place of the workload. The probe uses it."""
     loss_scale: float = 1.0
@@ -78,8 +78,8 @@ class Stage:
         self._keeps_inputs = any(index in findings.stateful for index in layers)
         self._can_split = not (context.job.compile or any(index in findings.not_split for index in layers))
         self._chunk_tokens = findings.loss_chunk_tokens if self.has_loss else 0
-        self.data_read: tuple[int, int, list[Sketch]] | None = None
-        """The step, the index and the sketches of the last micro-batch that was read for an audit."""
+        self.data_read: tuple[int, int, list[Fingerprint]] | None = None
+        """The step, the index and the fingerprints of the last micro-batch that was read for an audit."""
         self.reset()
 
     def reset(self) -> None:
@@ -102,7 +102,7 @@ class Stage:
         always_asks = self._context.findings.every_stage_asks
         inputs, target = self._data(batch, number) if source is None or self.has_loss or always_asks else (None, None)
         if batch.audited and index == 0 and (source is None or self.has_loss):
-            self.data_read = batch.step, number, sketches((inputs, target))
+            self.data_read = batch.step, number, fingerprints((inputs, target))
         self._before_forward()
         with batch.without_trace() if is_padding else nullcontext(), self._precision():
             if source is None:

@@ -7,14 +7,14 @@ import torch
 
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.state.training_state import TrainingState
-from stageward_worker.sketches import Sketch, differ, sketch
+from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprint
 
 TOLERANCE = 1e-5
 """Copies get the same updates, so only another kind of processor can set them apart, by its rounding."""
 _FLOAT64_TOLERANCE = 1e-10
 
-Sketched = Mapping[str, tuple[list[Sketch], float]]
-"""A sketch and a tolerance of each thing that another rank has too. A bar ends the name that users see."""
+Fingerprinted = Mapping[str, tuple[list[Fingerprint], float]]
+"""A fingerprint and a tolerance of each thing that another rank has too. A bar ends the name that users see."""
 
 
 class CopiesDiffer(Exception):
@@ -58,15 +58,18 @@ def copies_in(state: TrainingState) -> dict[str, Copy]:
     return copies
 
 
-def sketch_copies(copies: Mapping[str, Copy]) -> Sketched:
-    sketched = {}
+def fingerprint_copies(copies: Mapping[str, Copy]) -> Fingerprinted:
+    fingerprinted = {}
     for subject, (_, tensor, elements) in copies.items():
         current = tensor if len(elements) == tensor.numel() else tensor.reshape(-1)[elements.start : elements.stop]
-        sketched[subject] = [sketch(current)], _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else TOLERANCE
-    return sketched
+        fingerprinted[subject] = (
+            [fingerprint(current)],
+            _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else TOLERANCE,
+        )
+    return fingerprinted
 
 
-def differences(by_rank: Mapping[int, Sketched], rank: int) -> Iterator[str]:
+def differences(by_rank: Mapping[int, Fingerprinted], rank: int) -> Iterator[str]:
     """Say in what this rank differs from the first rank to hold the same thing."""
     for subject, (found, tolerance) in by_rank[rank].items():
         first = min(other for other, held in by_rank.items() if subject in held)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stageward_worker.entry_points import PRELOADED_PACKAGES
+from stageward_worker.interprocess.entry_points import PRELOADED_PACKAGES
 from stageward_worker.script.watcher.frames import is_users, stack_from
 
 _READ_LATER = (

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 
-from stageward_worker.entry_points import WATCHER_PID
+from stageward_worker.interprocess.entry_points import WATCHER_PID
 from stageward_worker.script.watcher.notices import send_notice
 
 RANK_PLACE = "_STAGEWARD_RANK_PLACE"

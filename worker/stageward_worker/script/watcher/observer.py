@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from stageward_worker.interprocess.traffic import Traffic
 from stageward_worker.script.watcher import endings
 from stageward_worker.script.watcher.blind_spots import blind_spots
 from stageward_worker.script.watcher.calls import Calls
@@ -16,7 +17,6 @@ from stageward_worker.script.watcher.recorders.flight import GLOO, RecordedOp, S
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.threads import Threads
 from stageward_worker.script.watcher.waits import ThreadState, failed_in, find_waits, seems_to_wait_on_host
-from stageward_worker.traffic import Traffic
 
 _WAITING_S, _WORKING_S = 1.0, 2.5
 """After such a standstill the details are looked up. That takes the GIL, which only a rank that works would miss."""

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from stageward_worker.entry_points import STEP_MARKER_SUFFIX
+from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
 from stageward_worker.script.watcher import endings, nesting
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report

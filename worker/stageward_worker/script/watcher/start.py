@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from stageward_worker.entry_points import WATCHER_ADDRESS
+from stageward_worker.interprocess.entry_points import WATCHER_ADDRESS
 from stageward_worker.script.watcher.nesting import is_ranks_own_process
 from stageward_worker.script.watcher.reporter import Watcher
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from stageward.streams import DEFAULT_STREAM
-from stageward_worker.host_to_device import pinned
 from stageward_worker.private_torch import raw_parts, tree_map_only
 from stageward_worker.rank.comm.backends.base import Task
 from stageward_worker.rank.comm.backends.counters import Counter
@@ -16,6 +15,7 @@ from stageward_worker.rank.comm.backends.nccl import WARM_UP_ELEMENTS, Communica
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
+from stageward_worker.tensors.host_to_device import pinned
 
 RUN_AHEAD_TASKS = 16
 """No task starts before those this far back in the list have ended. That bounds the send buffers in use."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.sketches import Sketch, sketches
+from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
 
 _SMALL_WEIGHT = 1e-3
 
@@ -44,20 +44,20 @@ def _is_small(weight: torch.Tensor) -> bool:
     return all(abs(float(bound)) < _SMALL_WEIGHT for bound in weight.aminmax())
 
 
-def fingerprint(context: RankContext, layer: nn.Module) -> list[Sketch]:
-    """Sketch a layer's tensors and plain settings."""
+def layer_fingerprints(context: RankContext, layer: nn.Module) -> list[Fingerprint]:
+    """Fingerprint a layer's tensors and plain settings."""
     if context.workload.is_built_in:
         return []
     plain = [value for module in layer.modules() for value in vars(module).values()]
     settings = [value for value in plain if isinstance(value, int | float | str | torch.Tensor)]
-    return sketches([*layer.parameters(), *layer.buffers(), *settings])
+    return fingerprints([*layer.parameters(), *layer.buffers(), *settings])
 
 
-def fingerprints_backwards(context: RankContext) -> list[Sketch]:
+def fingerprints_backwards(context: RankContext) -> list[Fingerprint]:
     """Build from the last layer to the first. Return the fingerprints in order, or none if that fails."""
     indices = range(0 if context.workload.is_built_in else context.workload.num_layers)
     try:
-        found = [fingerprint(context, build(context, index)) for index in reversed(indices)]
+        found = [layer_fingerprints(context, build(context, index)) for index in reversed(indices)]
     except Exception:  # If the layers cannot be built at all, the rank that goes in order reports it.
         return []
     return [each for layer in reversed(found) for each in layer]

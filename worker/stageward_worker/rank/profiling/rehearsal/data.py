@@ -14,9 +14,9 @@ from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Va
 from stageward_worker.rank.state.attributes import save_surroundings
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.rank.storage.settings import hash_of
-from stageward_worker.sketches import Sketch, differ, sketches
+from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprints
 
-Answers = dict[str, list[Sketch]]
+Answers = dict[str, list[Fingerprint]]
 """What calls such as `microbatch(1, 0)` have returned."""
 
 _TOLERANCE = 1e-5
@@ -54,13 +54,14 @@ class Sample:
             self._is_exposed |= _overlap(asked, _ask(context, 1, index))
             self.answers = ask_all(context, backwards=False, then=lambda: self.changes.extend(before.changes()))
             for number, batch in zip(_indices(context), self._batches, strict=True):
-                self.compare({f"microbatch(1, {number})": sketches(batch)}, "when it is called again")
+                self.compare({f"microbatch(1, {number})": fingerprints(batch)}, "when it is called again")
             self.compare(ask_all(context, backwards=True), "when it is called again")
             first = {change.place: change.new for change in self._changes[0]}
             self._drifting = [
                 change.frozen()
                 for change in before.changes()
-                if change.place in first and differ(sketches(first[change.place]), sketches(change.new), _TOLERANCE)
+                if change.place in first
+                and differ(fingerprints(first[change.place]), fingerprints(change.new), _TOLERANCE)
             ]
 
     def read(self, index: int) -> tuple[Any, Any]:
@@ -76,7 +77,7 @@ class Sample:
         """Return a hash of the first micro-batch that rounding seldom changes, or nothing if it may be erratic."""
         if not self.answers:
             return ""
-        return hash_of([f"{number:.2e}" for sketch in sketches(self._batches[0]) for number in sketch])
+        return hash_of([f"{number:.2e}" for fingerprint in fingerprints(self._batches[0]) for number in fingerprint])
 
     def compare(self, answers: Answers, occasion: str) -> None:
         cure = _CURE_OF_A_DATASET if self._context.workload.has_dataset else _CURE
@@ -105,11 +106,11 @@ class Sample:
             return
         original = self._batches[0]
         run()
-        if differ(once := sketches(self._lent), sketches(original), 0):
+        if differ(once := fingerprints(self._lent), fingerprints(original), 0):
             self._batches[0] = self._lent
             run()
             self._batches[0] = original
-            if differ(sketches(self._lent), once, _TOLERANCE) or _overlap(*_ask(self._context, 1, 0)):
+            if differ(fingerprints(self._lent), once, _TOLERANCE) or _overlap(*_ask(self._context, 1, 0)):
                 raise Check.DATA.refusal(
                     f"workload: {culprit} changes its data in place, and microbatch returns tensors that it keeps or "
                     "that share memory. Return clones of them, or avoid the in-place operation."
@@ -125,7 +126,7 @@ def ask_all(context: RankContext, *, backwards: bool, then: Callable[[], object]
     for step, index in (calls[::-1] if backwards else calls) if _is_checked(context) else ():
         call = f"microbatch({step}, {index})" if step else f"eval_microbatch({index})"
         try:
-            answers[call] = sketches(_ask(context, step, index))
+            answers[call] = fingerprints(_ask(context, step, index))
         except Exception as error:
             # An error in a later step is for that step to report, since a retry may get past it.
             if step == 1 or is_internal(error):

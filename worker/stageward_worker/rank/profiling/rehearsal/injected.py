@@ -16,7 +16,7 @@ from stageward_worker.private_torch import tree_leaves, tree_map, tree_map_only
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Variation
 from stageward_worker.rank.state.objects import Change
-from stageward_worker.sketches import distance
+from stageward_worker.tensors.fingerprints import distance
 
 _TIMES = 4
 _LEAST_GROWTH = 1.4

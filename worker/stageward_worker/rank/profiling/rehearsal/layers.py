@@ -13,7 +13,7 @@ from stageward_worker.rank.profiling.rehearsal.unpicklable import CURE, Unpickla
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, Outside, track_layer
 from stageward_worker.rank.state.pickling import SplitPickler
 from stageward_worker.rank.state.training_state import has_extra_state
-from stageward_worker.sketches import differ
+from stageward_worker.tensors.fingerprints import differ
 
 _SMALL = 2.0**-6
 """Stands for one over the loss's count. Being a power of two, it adds no rounding."""
@@ -222,7 +222,7 @@ def note_order_dependence(trial: LayerTrial, findings: Findings, carrier: str) -
 
 
 def _less(outcome: Play, gradients: dict[str, list[float]]) -> Play:
-    """Subtract gradients. A sketch's projections are linear and its norm is not, so the norm is estimated from them."""
+    """Subtract gradients. A fingerprint's projections are linear and its norm is not, so the norm is estimated from them."""
     rest = {}
     for name, (_, *projections) in outcome.gradients.items():
         left = [a - b for a, b in zip(projections, gradients.get(name, [0, 0, 0])[1:], strict=True)]

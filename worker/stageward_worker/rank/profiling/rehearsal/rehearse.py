@@ -24,7 +24,7 @@ from stageward_worker.rank.profiling.rehearsal.side_channels import SideChannels
 from stageward_worker.rank.profiling.rehearsal.stand_ins import ParameterForm
 from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.attributes import save_surroundings, surroundings_put_back
-from stageward_worker.sketches import Sketch, differ
+from stageward_worker.tensors.fingerprints import Fingerprint, differ
 
 
 def rehearse(
@@ -47,7 +47,7 @@ def rehearse(
     batch = Batch(step=1, training=True, upload=upload, read=sample.read)
     changed_by_data = {(*change.path, change.attribute) for change in sample.changes}
     findings = Findings(made_again=[], changed_by_data=sorted(changed_by_data), data_digest=sample.digest())
-    prints: list[Sketch] = []
+    prints: list[Fingerprint] = []
     with surroundings_put_back(workload.source):
         if hosts.rank == 0:
             try:
@@ -88,9 +88,9 @@ class _Rehearsal:
         self._counts: list[float] = []
         """What the loss has counted in the two micro-batches."""
         self._dense: set[str] = set()
-        self._prints: dict[int, list[Sketch]] = {}
+        self._prints: dict[int, list[Fingerprint]] = {}
 
-    def run(self, *, split: bool) -> list[Sketch]:
+    def run(self, *, split: bool) -> list[Fingerprint]:
         """Return the fingerprints of the layers as they were built."""
         self._sweep(self._workload.num_layers, partial(self._rehearse_layer, split=split))
         readers = [index for index in range(self._workload.num_layers) if self._channels.from_later(index)]
@@ -116,7 +116,7 @@ class _Rehearsal:
     def _trial(self, index: int, sources: list[Buffer | None]) -> Iterator[LayerTrial]:
         layer = building.build(self._context, index)
         if index not in self._prints:
-            self._prints[index] = building.fingerprint(self._context, layer)
+            self._prints[index] = building.layer_fingerprints(self._context, layer)
         with left_as_found(layer), nullcontext() if self._workload.is_built_in else building.as_if_trained(layer):
             yield LayerTrial(index, layer, sources, self._context, self._batch, self._sample.changes)
 

@@ -31,7 +31,7 @@ from stageward_worker.rank.state.attributes import STATEFUL_BYTES, save_surround
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.rank.state.trackers import Tracker
 from stageward_worker.rank.state.training_state import has_extra_state
-from stageward_worker.sketches import Sketch, differ, distance, sketch, sketches
+from stageward_worker.tensors.fingerprints import Fingerprint, differ, distance, fingerprint, fingerprints
 
 _ABSENT_GRADIENT = [0.0, 0.0, 0.0]
 _MOST_NAMED = 4
@@ -41,10 +41,10 @@ _MOST_NAMED = 4
 class Play:
     """What one play gave."""
 
-    outputs: dict[int, list[Sketch]] = field(default_factory=dict)
+    outputs: dict[int, list[Fingerprint]] = field(default_factory=dict)
     messages: dict[int, Buffer] = field(default_factory=dict)
     """The outputs themselves, which are the next layer's sources. Both go by micro-batch."""
-    gradients: dict[str, Sketch] = field(default_factory=dict)
+    gradients: dict[str, Fingerprint] = field(default_factory=dict)
     """Those of the parameters by name, and those of the inputs."""
     sparse: dict[str, int] = field(default_factory=dict)
     sums: Sums = field(default_factory=dict)
@@ -53,11 +53,11 @@ class Play:
     own: list[Change] = field(default_factory=list)
     around: list[Change] = field(default_factory=list)
     """The changes within reach of the layer, and within reach of the surroundings. One may be in both lists."""
-    weights: dict[str, Sketch] = field(default_factory=dict)
+    weights: dict[str, Fingerprint] = field(default_factory=dict)
     """The parameters that may have been changed."""
 
-    def state(self) -> list[Sketch]:
-        return sketches([[change.new for change in (*self.own, *self.around)], self.weights])
+    def state(self) -> list[Fingerprint]:
+        return fingerprints([[change.new for change in (*self.own, *self.around)], self.weights])
 
     def carrier(self) -> str | None:
         """Name the first few things that have changed."""
@@ -204,9 +204,9 @@ class LayerTrial:
         stage.loss_sum = stage.loss_terms = 0
         if message := stage.forward(batch, number, copied(source) if source else None):
             outcome.messages[number] = packed(message, self.context.device)
-            outcome.outputs[number] = sketches([repr(message.layout.structure), message.tensors])
+            outcome.outputs[number] = fingerprints([repr(message.layout.structure), message.tensors])
         else:
-            outcome.outputs[number] = sketches([stage.loss_sum, torch.as_tensor(stage.loss_terms)])
+            outcome.outputs[number] = fingerprints([stage.loss_sum, torch.as_tensor(stage.loss_terms)])
             outcome.sums = as_numbers({"loss": (stage.loss_sum, stage.loss_terms), **stage.metrics})
 
     def _backward(self, stage: Stage, number: int, scale: float, outcome: Play, *, split: bool) -> None:
@@ -220,12 +220,12 @@ class LayerTrial:
             stage.backward_weights(number)
         outcome.draws_in_backward |= generator_states(context) != before
         for position, gradient in enumerate(message.tensors):
-            outcome.gradients[f"its input {position}" + " in the second micro-batch" * number] = sketch(gradient)
+            outcome.gradients[f"its input {position}" + " in the second micro-batch" * number] = fingerprint(gradient)
 
     def _observe(self, outcome: Play, versions: dict[str, int], *, thorough: bool) -> None:
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                outcome.gradients[name] = sketch(parameter.grad)
+                outcome.gradients[name] = fingerprint(parameter.grad)
                 if parameter.grad.is_sparse:
                     outcome.sparse[name] = parameter.grad.sparse_dim()
             is_suspect = id(parameter) in data_access.touched or id(parameter) in self._changing
@@ -233,7 +233,7 @@ class LayerTrial:
                 self.written.add(name)
                 self._changing.add(id(parameter))
             if is_suspect or name in self.written:
-                outcome.weights[name] = sketch(parameter)
+                outcome.weights[name] = fingerprint(parameter)
         for found, saved in ((outcome.own, self.own.birth), (outcome.around, self.around)):
             found.extend(change.frozen() for change in saved.changes() if change.place not in self._ignored)
 

@@ -9,7 +9,7 @@ import torch
 
 from stageward_worker.rank.state.objects import ATOMS, Change, Saved, children_of
 from stageward_worker.rank.state.trackers import Tracker
-from stageward_worker.sketches import Sketch, differ, sketches
+from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprints
 
 CURE = "Keep it in tensors, numbers, containers and classes that a module defines."
 
@@ -18,7 +18,7 @@ class UnpicklableValue(NamedTuple):
     """A change that no snapshot can hold, with what can be seen of its value."""
 
     change: Change
-    contents: list[Sketch] | None
+    contents: list[Fingerprint] | None
     """None if it holds an iterator, whose position cannot be seen."""
 
 
@@ -37,18 +37,18 @@ def not_made_again(kept: list[UnpicklableValue], remade: list[UnpicklableValue],
     return None
 
 
-def _contents(value: object, tracker: Tracker) -> list[Sketch] | None:
+def _contents(value: object, tracker: Tracker) -> list[Fingerprint] | None:
     born = tracker.birth.paths
-    found = sketches(value) if isinstance(value, ATOMS) else []
+    found = fingerprints(value) if isinstance(value, ATOMS) else []
     for each in Saved({"value": value}, born, copied_bytes=0).objects.values():
         if id(each) in born or _is_written_only(each):
             continue
         if isinstance(each, Iterator):
             return None
         if isinstance(each, torch.Tensor | numpy.ndarray):
-            found += sketches(each)
+            found += fingerprints(each)
         else:
-            found += sketches([child for _, child in children_of(each, {}) if isinstance(child, ATOMS)])
+            found += fingerprints([child for _, child in children_of(each, {}) if isinstance(child, ATOMS)])
     return found
 
 

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 
 from stageward.errors import BadInput
 from stageward.spec.finetuning import Lora
-from stageward_worker.host_to_device import to_device
 from stageward_worker.private_torch import tree_map_only, without_function_modes
+from stageward_worker.tensors.host_to_device import to_device
 from stageward_worker.workloads.huggingface.model.adapter import add_adapter
 from stageward_worker.workloads.huggingface.model.layers import (
     Block,

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from stageward_worker.host_to_device import to_device
 from stageward_worker.private_torch import without_function_modes
+from stageward_worker.tensors.host_to_device import to_device
 
 IGNORED = -100
 """The target of a token that does not count in the loss."""

@@ -1,0 +1,1 @@
+"""Small operations on tensors and generators that ranks and workloads share: copies to a GPU, seeds, fingerprints."""
