@@ -15,8 +15,8 @@ from stageward.addresses import Address
 from stageward.plans.costs import Costs, unit_costs
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import GAP_S, QUICK_REPORT_INTERVAL_S, STANDSTILL_S
-from stageward_worker.agent.link import Link
-from stageward_worker.agent.pace import Pace
+from stageward_worker.agent.link.pace import Pace
+from stageward_worker.agent.link.stream import Link
 from tests.support.processes import TOKEN
 
 SLOTS, LAYERS, STEP_S = 8, 8, 2.0

@@ -15,7 +15,7 @@ from pathlib import Path
 from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward_cli.client import Client
-from stageward_worker.agent.fork_client import ForkClient
+from stageward_worker.agent.processes.fork_client import ForkClient
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         from stageward_coordinator.store.sqlite import SqliteStore
         from stageward_coordinator.tokens import Tokens
         from stageward_worker.agent.agent import Agent, NodeSettings
-        from stageward_worker.agent.link import Link
+        from stageward_worker.agent.link.stream import Link
 
         loopback = Address("127.0.0.1", 0)
         ready: Future[Service] = Future()

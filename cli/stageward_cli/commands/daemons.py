@@ -17,7 +17,7 @@ from stageward_cli import settings
 from stageward_cli.local import until_first_ends
 from stageward_cli.logs import log_to_stderr
 from stageward_cli.signals import stop_signals
-from stageward_worker.agent.fork_client import ForkClient
+from stageward_worker.agent.processes.fork_client import ForkClient
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def worker(
 ) -> None:
     """Run a node's agent, which starts and watches its ranks."""
     from stageward_worker.agent.agent import Agent, NodeSettings
-    from stageward_worker.agent.link import Link
+    from stageward_worker.agent.link.stream import Link
 
     log_to_stderr(as_json=json_logs)
     link = Link(

@@ -45,7 +45,7 @@ def _shared_memory() -> CheckRow:
 
 
 def _stacks() -> CheckRow:
-    from stageward_worker.agent.stacks import NoStack, read_stack
+    from stageward_worker.agent.processes.stacks import NoStack, read_stack
 
     # The child calls prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY), so that py-spy, which is not its parent, may read it.
     waiting = "import ctypes, sys; ctypes.CDLL(None).prctl(0x59616D61, -1); print(flush=True); sys.stdin.read()"
@@ -68,7 +68,7 @@ def _rest() -> CheckRow:
 
 
 def _grpc(coordinator: str) -> CheckRow:
-    from stageward_worker.agent.link import Link
+    from stageward_worker.agent.link.stream import Link
 
     addresses = [Address.parse(part) for part in coordinator.split(",")]
     try:

@@ -18,7 +18,7 @@ from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.spec.overrides import with_overrides
 from stageward.spec.script_job import ScriptJob
-from stageward_worker.agent.console import STDERR, STDOUT, Console
+from stageward_worker.agent.script.console import STDERR, STDOUT, Console
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400
 _MEETING_S = 600.0

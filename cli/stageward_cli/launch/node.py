@@ -28,9 +28,9 @@ from stageward_coordinator.service import Service, Settings
 from stageward_coordinator.store.sqlite import SqliteStore
 from stageward_coordinator.tokens import Tokens
 from stageward_worker.agent.agent import Agent, NodeSettings
-from stageward_worker.agent.fork_client import ForkClient
-from stageward_worker.agent.link import Link
-from stageward_worker.agent.scripts import COLD_SERVER, OwnLaunch
+from stageward_worker.agent.link.stream import Link
+from stageward_worker.agent.processes.fork_client import ForkClient
+from stageward_worker.agent.script.process import COLD_SERVER, OwnLaunch
 
 _LOOK_EVERY_S, _TELL_EVERY_LOOKS = 0.1, 5
 _ATTACH_S, _SILENCE_S, _LAST_OUTPUT_S = 30.0, 10.0, 10.0

@@ -1,5 +1,5 @@
 from stageward_proto import control_pb2 as pb
-from stageward_worker.agent.backlog import Backlog
+from stageward_worker.agent.link.backlog import Backlog
 
 
 def test_a_burst_of_lines_goes_one_piece_for_each_receipt_and_in_order():

@@ -7,7 +7,7 @@ import pytest
 from stageward.addresses import Address
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlServicer, add_ControlServicer_to_server
-from stageward_worker.agent.link import Link
+from stageward_worker.agent.link.stream import Link
 
 
 class ClosesItsFirstStream(ControlServicer):
@@ -92,5 +92,5 @@ def test_an_agent_with_a_standby_leaves_a_leader_that_answers_pings_and_nothing_
         agent.cancel()
         await asyncio.gather(*(server.stop(None) for server in servers))
 
-    monkeypatch.setattr("stageward_worker.agent.link.NO_RECEIPT_S", 0.3)
+    monkeypatch.setattr("stageward_worker.agent.link.stream.NO_RECEIPT_S", 0.3)
     asyncio.run(main())

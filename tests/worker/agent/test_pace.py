@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stageward_worker.agent import pace
+from stageward_worker.agent.link import pace
 
 
 @pytest.mark.parametrize(("nodes", "interval_s", "extra"), [(64, 0.2, 100), (2048, 1, 6)])

@@ -8,8 +8,8 @@ import pytest
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.agent.processes import Host
-from stageward_worker.agent.ranks import RankProcess
+from stageward_worker.agent.pipeline_rank import RankProcess
+from stageward_worker.agent.processes.rank_process import Host
 from stageward_worker.snapshots.slots import Slots
 
 

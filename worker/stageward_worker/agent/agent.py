@@ -12,19 +12,19 @@ from pathlib import Path
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
-from stageward_worker.agent.backlog import Backlog
 from stageward_worker.agent.checks import PeerWatch, first_problem
-from stageward_worker.agent.fork_client import ForkClient
 from stageward_worker.agent.keeper import Keeper
-from stageward_worker.agent.launcher import Launcher
-from stageward_worker.agent.link import Link
-from stageward_worker.agent.orphans import Orphans
-from stageward_worker.agent.pace import Pace
-from stageward_worker.agent.processes import Host, Process
-from stageward_worker.agent.ranks import RankProcess
-from stageward_worker.agent.scripts import OwnLaunch, ScriptHost, ScriptProcess
-from stageward_worker.agent.stacks import NoStack
-from stageward_worker.agent.uploads import Uploads
+from stageward_worker.agent.link.backlog import Backlog
+from stageward_worker.agent.link.pace import Pace
+from stageward_worker.agent.link.stream import Link
+from stageward_worker.agent.link.uploads import Uploads
+from stageward_worker.agent.pipeline_rank import RankProcess
+from stageward_worker.agent.processes.fork_client import ForkClient
+from stageward_worker.agent.processes.launcher import Launcher
+from stageward_worker.agent.processes.orphans import Orphans
+from stageward_worker.agent.processes.rank_process import Host, Process
+from stageward_worker.agent.processes.stacks import NoStack
+from stageward_worker.agent.script.process import OwnLaunch, ScriptHost, ScriptProcess
 
 _WIND_DOWN_POLL_S = 0.02
 

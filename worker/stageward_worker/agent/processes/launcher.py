@@ -9,8 +9,8 @@ from functools import partial
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
-from stageward_worker.agent.fork_client import ForkClient, ServerKind
-from stageward_worker.agent.processes import Process, is_suspended
+from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes.rank_process import Process, is_suspended
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
-from stageward_worker.agent.processes import Process
+from stageward_worker.agent.processes.rank_process import Process
 
 _PATIENCE_S = 600.0
 

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import STANDSTILL_S
-from stageward_worker.agent.fork_client import ForkClient, ServerKind
-from stageward_worker.agent.processes import Host, Lines, Process
-from stageward_worker.agent.stacks import read_stack
+from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes.rank_process import Host, Lines, Process
+from stageward_worker.agent.processes.stacks import read_stack
 from stageward_worker.interprocess.entry_points import FORK_SERVER, THREAD_ROLES
 from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.snapshots.slots import Slots, memory_file

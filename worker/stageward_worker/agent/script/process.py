@@ -21,16 +21,16 @@ from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase
-from stageward_worker.agent.console import STDERR, STDOUT, Console, Outlet
-from stageward_worker.agent.fork_client import ForkClient, ServerKind
-from stageward_worker.agent.launcher import Launcher
-from stageward_worker.agent.processes import Host, Lines, Process, is_suspended
-from stageward_worker.agent.saves import EndingRank, SaveWatch
-from stageward_worker.agent.script_environment import launched_command, script_environment, shared_environment
-from stageward_worker.agent.stacks import NoStack, read_main_thread
-from stageward_worker.agent.time_outs import OverdueWait
-from stageward_worker.agent.warm_starts import WarmStart
-from stageward_worker.agent.watchers import WatcherSocket
+from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes.launcher import Launcher
+from stageward_worker.agent.processes.rank_process import Host, Lines, Process, is_suspended
+from stageward_worker.agent.processes.stacks import NoStack, read_main_thread
+from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet
+from stageward_worker.agent.script.environment import launched_command, script_environment, shared_environment
+from stageward_worker.agent.script.saves import EndingRank, SaveWatch
+from stageward_worker.agent.script.time_outs import OverdueWait
+from stageward_worker.agent.script.warm_starts import WarmStart
+from stageward_worker.agent.script.watchers import WatcherSocket
 from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
 from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
 from stageward_worker.snapshots.slots import memory_file

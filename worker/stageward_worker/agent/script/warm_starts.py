@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stageward_worker.agent.fork_client import ServerKind
-from stageward_worker.agent.launcher import Launcher
+from stageward_worker.agent.processes.fork_client import ServerKind
+from stageward_worker.agent.processes.launcher import Launcher
 
 _ALWAYS_NEEDED = ("torch", "torch._dynamo")
 _MOST_PATHS = 64

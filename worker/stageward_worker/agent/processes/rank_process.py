@@ -16,7 +16,7 @@ import psutil
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_proto.transport import MAX_HISTORY
-from stageward_worker.agent.fork_client import ForkClient, ServerKind
+from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 
 _MAX_LINE_BYTES = 4096
 _STALE_S = 1.0

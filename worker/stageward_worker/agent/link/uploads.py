@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stageward.spec.uploads import unpack
 from stageward_proto import control_pb2 as pb
-from stageward_worker.agent.link import Link
+from stageward_worker.agent.link.stream import Link
 
 
 class Uploads:

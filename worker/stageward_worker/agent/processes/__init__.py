@@ -1,0 +1,1 @@
+"""Starting, observing and ending the processes of ranks, whatever kind of job they belong to."""
