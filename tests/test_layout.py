@@ -32,9 +32,7 @@ def test_no_two_classes_that_other_modules_can_use_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-@pytest.mark.parametrize(
-    "name", ["FORK_SERVER", "SCRIPT_SERVER", "GPU_CHECKS", "DRILL_WORKLOAD", "DRILL_SCRIPT", "HUGGINGFACE_WORKLOAD"]
-)
+@pytest.mark.parametrize("name", ["FORK_SERVER", "SCRIPT_SERVER", "GPU_CHECKS", "HUGGINGFACE_WORKLOAD"])
 def test_each_module_that_is_named_in_a_string_exists(name):
     assert importlib.util.find_spec(getattr(entry_points, name))
 

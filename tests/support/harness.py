@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from stageward_cli.client import ENDED
+from stageward_cli.drill.workloads import pipeline as drill
 from stageward_worker.rank.state.training_state import Part, Use
-from stageward_worker.workloads import drill
 
 ROOT = Path(__file__).parents[2]
 PLANS = ROOT / "tests/support/plans"

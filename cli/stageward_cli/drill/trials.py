@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +11,10 @@ from stageward.plans.plan import Plan
 from stageward_cli.client import Client
 from stageward_cli.drill.network import Network
 from stageward_cli.drill.testbed import Testbed, wait_for
-from stageward_worker.interprocess.entry_points import DRILL_SCRIPT, DRILL_WORKLOAD
 
 STEPS, MICROBATCHES = 8, 4
 COMPUTE_LIMIT_S = 3
+_WORKLOADS = Path(__file__).with_name("workloads")
 PLAIN_SCRIPT = "script"
 NODES = ("n0", "n1", "n2", "n3")
 """The testbed's nodes. Each rank starts on the one that has its number."""
@@ -38,8 +37,6 @@ class Shape:
         if self.schedule == PLAIN_SCRIPT:
             return self._script_job(folder, device, events)
         stages = stage_count(self.schedule, self.ranks, 2)
-        workload = find_spec(DRILL_WORKLOAD)
-        assert workload
         arguments = {"folder": str(folder), "events": events, "layers": stages, "message_mb": message_mb}
         return {
             "name": "drill",
@@ -48,7 +45,7 @@ class Shape:
             "output": str(folder / "output"),
             "resume": True,
             "max_recoveries": self.max_recoveries,
-            "workload": {"python": f"{workload.origin}:Drill", "args": arguments},
+            "workload": {"python": f"{_WORKLOADS / 'pipeline.py'}:Drill", "args": arguments},
             "pipeline": {"ranks": self.ranks, "microbatches": MICROBATCHES, "schedule": self.schedule},
             "clip_grad_norm": 1.0,
             "eval": {"every_steps": 3, "microbatches": 2},
@@ -56,9 +53,7 @@ class Shape:
         }
 
     def _script_job(self, folder: Path, device: str, events: list[Event]) -> dict[str, Any]:
-        script = find_spec(DRILL_SCRIPT)
-        assert script
-        command = [script.origin, str(folder), json.dumps(events), str(self.steps), device]
+        command = [str(_WORKLOADS / "script.py"), str(folder), json.dumps(events), str(self.steps), device]
         nodes = self.ranks if self.node_for_each_rank else 1
         return {
             "name": "drill",

@@ -6,8 +6,6 @@ The agent and the command line start these in other processes. A test checks tha
 FORK_SERVER = "stageward_worker.rank.fork_server"
 SCRIPT_SERVER = "stageward_worker.script.server"
 GPU_CHECKS = "stageward_worker.rank.gpu_checks"
-DRILL_WORKLOAD = "stageward_worker.workloads.drill"
-DRILL_SCRIPT = "stageward_worker.workloads.drill_script"
 HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
 
 WATCHER_ADDRESS, WATCHER_PID = "_STAGEWARD_WATCHER", "_STAGEWARD_RANK_PID"

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
 
-from stageward_worker.workloads.drill_events import Events
+from stageward_cli.drill.workloads.events import Events
 
 _WIDTH, _SAVE_EVERY = 32, 2
 

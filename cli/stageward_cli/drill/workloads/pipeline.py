@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward_worker.workloads.drill_events import Events
+from stageward_cli.drill.workloads.events import Events
 
 
 class _Tripwire:
