@@ -37,7 +37,7 @@ from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.profiling.probe import probe, probing_ranks
+from stageward_worker.rank.probe import probe, probing_ranks
 from stageward_worker.rank.rank_state import RankState
 from stageward_worker.rank.resuming import earlier_plan
 from stageward_worker.rank.saving import Saving

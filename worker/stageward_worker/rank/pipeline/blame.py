@@ -33,7 +33,7 @@ _PASS_CALLS_ON = (
     "stageward_worker.rank.pipeline.casts",
     "stageward_worker.rank.products",
     "stageward_worker.rank.profiling.meter",
-    "stageward_worker.rank.profiling.rehearsal.side_channels",
+    "stageward_worker.rank.rehearsal.side_channels",
     "stageward_worker.workloads",
 )
 """The modules that stand between the workload and torch's operators, which raise `_OF_OPERATORS` for bad arguments."""

@@ -14,7 +14,7 @@ import torch
 
 from stageward_worker.private_torch import tree_leaves, tree_map, tree_map_only
 from stageward_worker.rank.pipeline.blame import raise_if_internal
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Variation
+from stageward_worker.rank.rehearsal.trial import LayerTrial, Play, Variation
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.tensors.fingerprints import distance
 

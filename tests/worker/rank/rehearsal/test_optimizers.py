@@ -7,8 +7,8 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck
-from stageward_worker.rank.profiling.rehearsal.stand_ins import ParameterForm
+from stageward_worker.rank.rehearsal.optimizer import OptimizerCheck
+from stageward_worker.rank.rehearsal.stand_ins import ParameterForm
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support.matrices import sampled

@@ -14,15 +14,15 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.rank.profiling.layer_probe import left_as_found
-from stageward_worker.rank.profiling.rehearsal import building
-from stageward_worker.rank.profiling.rehearsal.chunking import check_chunking
-from stageward_worker.rank.profiling.rehearsal.data import Sample, ask_all
-from stageward_worker.rank.profiling.rehearsal.injected import is_scaled_as_sum
-from stageward_worker.rank.profiling.rehearsal.layers import LayerCheck
-from stageward_worker.rank.profiling.rehearsal.optimizer import OptimizerCheck
-from stageward_worker.rank.profiling.rehearsal.side_channels import SideChannels, needed_change
-from stageward_worker.rank.profiling.rehearsal.stand_ins import ParameterForm
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
+from stageward_worker.rank.rehearsal import building
+from stageward_worker.rank.rehearsal.chunking import check_chunking
+from stageward_worker.rank.rehearsal.data import Sample, ask_all
+from stageward_worker.rank.rehearsal.injected import is_scaled_as_sum
+from stageward_worker.rank.rehearsal.layers import LayerCheck
+from stageward_worker.rank.rehearsal.optimizer import OptimizerCheck
+from stageward_worker.rank.rehearsal.side_channels import SideChannels, needed_change
+from stageward_worker.rank.rehearsal.stand_ins import ParameterForm
+from stageward_worker.rank.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.attributes import save_surroundings, surroundings_put_back
 from stageward_worker.tensors.fingerprints import Fingerprint, differ
 

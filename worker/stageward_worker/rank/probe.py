@@ -31,10 +31,10 @@ from stageward_worker.rank.pipeline.speed_ups import sped_up
 from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed
 from stageward_worker.rank.profiling.link_probe import LinkTimes, measure_link
-from stageward_worker.rank.profiling.rehearsal.building import build
-from stageward_worker.rank.profiling.rehearsal.rehearse import rehearse
 from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
 from stageward_worker.rank.profiling.timing import mean_to_median, typical_times
+from stageward_worker.rank.rehearsal.building import build
+from stageward_worker.rank.rehearsal.rehearse import rehearse
 from stageward_worker.rank.state.attributes import surroundings_put_back
 from stageward_worker.workloads.contract import layer_of
 

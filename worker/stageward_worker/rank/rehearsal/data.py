@@ -10,7 +10,7 @@ from stageward_worker.private_torch import tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play, Variation
+from stageward_worker.rank.rehearsal.trial import LayerTrial, Play, Variation
 from stageward_worker.rank.state.attributes import save_surroundings
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.rank.storage.settings import hash_of

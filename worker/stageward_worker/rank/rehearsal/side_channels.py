@@ -23,8 +23,8 @@ from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.layers import note_order_dependence
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
+from stageward_worker.rank.rehearsal.layers import note_order_dependence
+from stageward_worker.rank.rehearsal.trial import LayerTrial, Play
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.workloads.contract import layer_of
 

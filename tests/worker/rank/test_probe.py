@@ -6,8 +6,8 @@ import torch
 from stageward.plans.costs import mean_costs
 from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.probe import probe
 from stageward_worker.rank.profiling import timing
-from stageward_worker.rank.profiling.probe import probe
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models

@@ -20,8 +20,8 @@ from stageward_worker.private_torch import gradient_hooks, has_accumulation_hook
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.side_channels import UsedParameters
-from stageward_worker.rank.profiling.rehearsal.stand_ins import (
+from stageward_worker.rank.rehearsal.side_channels import UsedParameters
+from stageward_worker.rank.rehearsal.stand_ins import (
     MOST_STEPS,
     ParameterForm,
     StandIn,
@@ -29,7 +29,7 @@ from stageward_worker.rank.profiling.rehearsal.stand_ins import (
     Weights,
     stand_ins_by_size,
 )
-from stageward_worker.rank.profiling.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
+from stageward_worker.rank.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
 from stageward_worker.rank.state.attributes import Outside, save_surroundings
 from stageward_worker.rank.state.objects import Change, Saved, name_of
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all

@@ -6,7 +6,7 @@ from math import isclose
 from stageward.errors import BadInput
 from stageward_worker.rank.pipeline.chunks import chunk_count
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial
+from stageward_worker.rank.rehearsal.trial import LayerTrial
 from stageward_worker.rank.state.objects import Change
 
 

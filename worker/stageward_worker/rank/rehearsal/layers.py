@@ -8,8 +8,8 @@ from stageward.spec.checks import Check
 from stageward_worker.private_torch import BUFFERS
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.profiling.rehearsal.trial import LayerTrial, Play
-from stageward_worker.rank.profiling.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
+from stageward_worker.rank.rehearsal.trial import LayerTrial, Play
+from stageward_worker.rank.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, Outside, track_layer
 from stageward_worker.rank.state.pickling import SplitPickler
 from stageward_worker.rank.state.training_state import has_extra_state

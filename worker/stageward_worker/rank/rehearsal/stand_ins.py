@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.profiling.rehearsal.trial import generator_states
+from stageward_worker.rank.rehearsal.trial import generator_states
 from stageward_worker.rank.state.attributes import outside_roots
 from stageward_worker.rank.state.optimizers import OptimizerState
 
