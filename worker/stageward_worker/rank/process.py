@@ -21,7 +21,6 @@ from stageward_proto.phases import Phase
 from stageward_proto.timing import QUICK_REPORT_INTERVAL_S, REPORT_INTERVAL_S
 from stageward_worker import private_torch
 from stageward_worker.interprocess.step_marker import StepMarker
-from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.devices import choose_device, come_to_rest, configure_nccl, open_backend
@@ -38,9 +37,6 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.probe import probe, probing_ranks
-from stageward_worker.rank.rank_state import RankState
-from stageward_worker.rank.resuming import earlier_plan
-from stageward_worker.rank.saving import Saving
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint, passed_over
 from stageward_worker.rank.storage.output import check_output
@@ -48,6 +44,10 @@ from stageward_worker.rank.storage.reruns import position_to_go_on_from
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.settings import DATA, settings_of
 from stageward_worker.rank.storage.tensorboard import check_tensorboard
+from stageward_worker.rank.training.attempt import Attempt
+from stageward_worker.rank.training.rank_state import RankState
+from stageward_worker.rank.training.resuming import earlier_plan
+from stageward_worker.rank.training.saving import Saving
 from stageward_worker.snapshots.copies import Copier
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.tensors.seeds import Seeds

@@ -13,13 +13,13 @@ from stageward.spec.job import Job
 from stageward_coordinator.pipeline.resume import last_commit
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
-from stageward_worker.rank.attempt import Attempt
 from stageward_worker.rank.comm.cancellation import Aborted
 from stageward_worker.rank.monitoring.troubles import Troubles
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.resuming import RankState
 from stageward_worker.rank.state.snapshots import Snapshots
+from stageward_worker.rank.training.attempt import Attempt
+from stageward_worker.rank.training.resuming import RankState
 from stageward_worker.snapshots.slots import Slots
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload

@@ -13,7 +13,6 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.rank_state import RankState
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in, damage_of
 from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, METRICS, PLAN, SETTINGS, Output
@@ -21,6 +20,7 @@ from stageward_worker.rank.storage.reruns import Rerun, changed_settings
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.settings import hash_of
+from stageward_worker.rank.training.rank_state import RankState
 
 T = TypeVar("T")
 

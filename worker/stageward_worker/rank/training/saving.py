@@ -13,7 +13,6 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.rank_state import RankState, SnapshotExtra
 from stageward_worker.rank.state.copies import CopiesDiffer, Fingerprinted, differences, fingerprint_copies
 from stageward_worker.rank.state.training_state import Use
 from stageward_worker.rank.storage import checkpoints
@@ -22,6 +21,7 @@ from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import keep_writing, write_together
 from stageward_worker.rank.storage.saver import report_checkpoints
+from stageward_worker.rank.training.rank_state import RankState, SnapshotExtra
 from stageward_worker.workloads.loading import import_workload
 
 _PATIENCE_AT_END_S = 10.0

@@ -31,11 +31,11 @@ from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.pipeline.forecast import ForecastFailed
 from stageward_worker.rank.pipeline.non_finite import Origin
 from stageward_worker.rank.pipeline.order import check_order
-from stageward_worker.rank.rank_state import RankState
-from stageward_worker.rank.resuming import Resumer
 from stageward_worker.rank.storage.export import export_model
 from stageward_worker.rank.storage.retries import keep_writing, write_together
 from stageward_worker.rank.storage.saver import Saver
+from stageward_worker.rank.training.rank_state import RankState
+from stageward_worker.rank.training.resuming import Resumer
 
 _FIRST_TIMELINE_STEP, _TIMELINE_EVERY_S = 3, 10
 _SKIPS_REPORTED = 20
