@@ -158,7 +158,7 @@ class Assignment(_message.Message):
     def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "no_forecasts", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt", "take_snapshot")
+    __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "announce_shapes", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt", "take_snapshot")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         QUIESCE: _ClassVar[Order.Kind]
@@ -185,7 +185,7 @@ class Order(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
-    NO_FORECASTS_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCE_SHAPES_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SOURCES_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -199,14 +199,14 @@ class Order(_message.Message):
     snapshot: SnapshotId
     commit: Commit
     plan_json: str
-    no_forecasts: bool
+    announce_shapes: bool
     findings_json: str
     snapshot_sources: _containers.ScalarMap[int, str]
     size: Size
     resume_checkpoint: str
     interrupt: bool
     take_snapshot: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., no_forecasts: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ..., interrupt: bool = ..., take_snapshot: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., rendezvous: _Optional[str] = ..., program: _Optional[_Union[Program, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotId, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., plan_json: _Optional[str] = ..., announce_shapes: bool = ..., findings_json: _Optional[str] = ..., snapshot_sources: _Optional[_Mapping[int, str]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., resume_checkpoint: _Optional[str] = ..., interrupt: bool = ..., take_snapshot: bool = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("pipeline_ranks", "data_ranks")
@@ -464,7 +464,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "troubles", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -501,7 +501,7 @@ class Report(_message.Message):
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     QUIET_S_FIELD_NUMBER: _ClassVar[int]
     RESENDING_FIELD_NUMBER: _ClassVar[int]
-    TROUBLES_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SAFE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     RESUME_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -540,7 +540,7 @@ class Report(_message.Message):
     changes: int
     quiet_s: float
     resending: bool
-    troubles: _containers.RepeatedCompositeFieldContainer[Trouble]
+    storage_problems: _containers.RepeatedCompositeFieldContainer[StorageProblem]
     snapshot_safe: bool
     skipped: _containers.RepeatedCompositeFieldContainer[SkippedStep]
     resume_checkpoint: str
@@ -550,7 +550,7 @@ class Report(_message.Message):
     last_step: int
     checkpoints: CheckpointList
     told_to_stop: bool
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., troubles: _Optional[_Iterable[_Union[Trouble, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., storage_problems: _Optional[_Iterable[_Union[StorageProblem, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ...) -> None: ...
 
 class CheckpointList(_message.Message):
     __slots__ = ("steps",)
@@ -681,27 +681,27 @@ class CommGroup(_message.Message):
     is_unknown: bool
     def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., is_unknown: bool = ...) -> None: ...
 
-class Trouble(_message.Message):
+class StorageProblem(_message.Message):
     __slots__ = ("kind", "text", "mended")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        CHECKPOINT: _ClassVar[Trouble.Kind]
-        OUTPUT: _ClassVar[Trouble.Kind]
-        SNAPSHOT: _ClassVar[Trouble.Kind]
-        COPY: _ClassVar[Trouble.Kind]
-        DAMAGE: _ClassVar[Trouble.Kind]
-    CHECKPOINT: Trouble.Kind
-    OUTPUT: Trouble.Kind
-    SNAPSHOT: Trouble.Kind
-    COPY: Trouble.Kind
-    DAMAGE: Trouble.Kind
+        CHECKPOINT: _ClassVar[StorageProblem.Kind]
+        OUTPUT: _ClassVar[StorageProblem.Kind]
+        SNAPSHOT: _ClassVar[StorageProblem.Kind]
+        COPY: _ClassVar[StorageProblem.Kind]
+        DAMAGE: _ClassVar[StorageProblem.Kind]
+    CHECKPOINT: StorageProblem.Kind
+    OUTPUT: StorageProblem.Kind
+    SNAPSHOT: StorageProblem.Kind
+    COPY: StorageProblem.Kind
+    DAMAGE: StorageProblem.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MENDED_FIELD_NUMBER: _ClassVar[int]
-    kind: Trouble.Kind
+    kind: StorageProblem.Kind
     text: str
     mended: bool
-    def __init__(self, kind: _Optional[_Union[Trouble.Kind, str]] = ..., text: _Optional[str] = ..., mended: bool = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[StorageProblem.Kind, str]] = ..., text: _Optional[str] = ..., mended: bool = ...) -> None: ...
 
 class SkippedStep(_message.Message):
     __slots__ = ("step", "cause")
@@ -779,7 +779,7 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ..., eval_metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "forecast", "copies_differ", "may_pass", "unfetched", "replay_differs", "internal")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "shapes_changed", "copies_differ", "may_pass", "unfetched", "replay_differs", "internal")
     class UnfetchedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -791,7 +791,7 @@ class Failure(_message.Message):
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
-    FORECAST_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_CHANGED_FIELD_NUMBER: _ClassVar[int]
     COPIES_DIFFER_FIELD_NUMBER: _ClassVar[int]
     MAY_PASS_FIELD_NUMBER: _ClassVar[int]
     UNFETCHED_FIELD_NUMBER: _ClassVar[int]
@@ -801,10 +801,10 @@ class Failure(_message.Message):
     traceback: str
     origin: str
     refusal: bool
-    forecast: bool
+    shapes_changed: bool
     copies_differ: bool
     may_pass: bool
     unfetched: _containers.ScalarMap[int, str]
     replay_differs: bool
     internal: bool
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., forecast: bool = ..., copies_differ: bool = ..., may_pass: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ...) -> None: ...
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., shapes_changed: bool = ..., copies_differ: bool = ..., may_pass: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ...) -> None: ...

@@ -121,12 +121,12 @@ class RankView:
         return self.node_silent_s < deadlines.SILENT_NODE_S + self.slack_s
 
     @property
-    def troubles(self) -> dict["pb.Trouble.Kind", str]:
-        return {trouble.kind: trouble.text for trouble in self.report.troubles if not trouble.mended}
+    def storage_problems(self) -> dict["pb.StorageProblem.Kind", str]:
+        return {trouble.kind: trouble.text for trouble in self.report.storage_problems if not trouble.mended}
 
     @property
     def cannot_write(self) -> bool:
-        return not self.troubles.keys().isdisjoint((pb.Trouble.CHECKPOINT, pb.Trouble.OUTPUT))
+        return not self.storage_problems.keys().isdisjoint((pb.StorageProblem.CHECKPOINT, pb.StorageProblem.OUTPUT))
 
     @property
     def resting_s(self) -> float:
@@ -154,7 +154,7 @@ def _has_something_to_tell(state: pb.ProcessState, report: pb.Report) -> bool:
         or report.link_error
         or report.saving_s
         or report.warnings
-        or report.troubles
+        or report.storage_problems
         or report.skipped
         or report.told_to_stop
     )

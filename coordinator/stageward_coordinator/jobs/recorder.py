@@ -27,15 +27,15 @@ log = logging.getLogger(__name__)
 _MOST_WARNINGS = 50
 _INCIDENTS_WITH_EVIDENCE = 100
 _SAVE_EVERY_S = 5.0
-_TROUBLES: dict["pb.Trouble.Kind", tuple[AlertKind, str]] = {
-    pb.Trouble.CHECKPOINT: (
+_STORAGE_PROBLEMS: dict["pb.StorageProblem.Kind", tuple[AlertKind, str]] = {
+    pb.StorageProblem.CHECKPOINT: (
         "checkpoint_failed",
         "Earlier checkpoints are intact. Training goes on, and it is tried again.",
     ),
-    pb.Trouble.OUTPUT: ("output_failed", "Nothing is lost yet, and it is tried again."),
-    pb.Trouble.SNAPSHOT: ("snapshot_failed", "Training goes on, and it is tried again."),
-    pb.Trouble.COPY: ("copy_failed", "Until they can, the loss of this rank's node would cost more steps."),
-    pb.Trouble.DAMAGE: ("checkpoint_damaged", ""),
+    pb.StorageProblem.OUTPUT: ("output_failed", "Nothing is lost yet, and it is tried again."),
+    pb.StorageProblem.SNAPSHOT: ("snapshot_failed", "Training goes on, and it is tried again."),
+    pb.StorageProblem.COPY: ("copy_failed", "Until they can, the loss of this rank's node would cost more steps."),
+    pb.StorageProblem.DAMAGE: ("checkpoint_damaged", ""),
 }
 _WAITS_FOR_CHECKPOINT = "It waits for its last checkpoint to be written."
 _OUTLAST_THE_JOB = ("node_quarantined", "checkpoint_damaged")
@@ -192,16 +192,16 @@ class Recorder:
             self._record.checkpoints = list(job.ranks[0].report.checkpoints.steps)
         if self._stored.supervision.began_after is None and job.ranks[0].has_resumed:
             self._stored.supervision.began_after = job.ranks[0].report.resumed_step
-        troubled: dict[pb.Trouble.Kind, tuple[RankView, str]] = {}
+        troubled: dict[pb.StorageProblem.Kind, tuple[RankView, str]] = {}
         for view in job.unusual:
             for warning in view.report.warnings:
                 self.warning(warning)
             if view.state.new_fork_server:
                 self.warning(f"The fork server of node {view.node} had stopped answering, and was replaced.")
-            for trouble in view.report.troubles:
+            for trouble in view.report.storage_problems:
                 troubled.setdefault(trouble.kind, (view, trouble.text))
         firing = {alert.kind for alert in self._alerts.firing(self._record.id)}
-        for trouble_kind, (kind, advice) in _TROUBLES.items():
+        for trouble_kind, (kind, advice) in _STORAGE_PROBLEMS.items():
             if trouble_kind not in troubled:
                 if kind in firing and kind not in _OUTLAST_THE_JOB and job.has_resumed:
                     self._resolve_others(kind, set())

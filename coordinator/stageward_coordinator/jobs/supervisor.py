@@ -289,7 +289,7 @@ class Supervisor:
         if is_done:
             commits = (view.report.held.committed for view in job.ranks)
             committed_step = max([first.recorded_step, *(commit.step for commit in commits if commit.attempt)])
-            trouble = max(view.troubles.get(pb.Trouble.CHECKPOINT, "") for view in job.ranks)
+            trouble = max(view.storage_problems.get(pb.StorageProblem.CHECKPOINT, "") for view in job.ranks)
             return self._handle(on.OrderDone(committed_step, trouble))
         diagnosis, slow_link = self._observer.diagnose(job)
         if slow_link:

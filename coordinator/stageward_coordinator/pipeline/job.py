@@ -96,7 +96,7 @@ class PipelineJob:
         order = self._resume_point(job) if self._plan else pb.Order(kind=pb.Order.PROBE)
         if order is None:
             return StateLost(tuple(view.rank for view in job.ranks if view.report.held.built))
-        order.rendezvous, order.no_forecasts = job.ranks[0].report.rendezvous, notes.no_forecasts
+        order.rendezvous, order.announce_shapes = job.ranks[0].report.rendezvous, notes.no_forecasts
         return OrderChosen(order)
 
     async def newest_state(self, job: JobView, spoiled_step: int | None) -> StateChosen:
@@ -169,7 +169,7 @@ class PipelineJob:
         incident, failure = diagnosis.incident, diagnosis.failure
         if diagnosis.moves:
             return None
-        if failure and failure.forecast:
+        if failure and failure.shapes_changed:
             warning = (
                 f"A message's shape changed in step {incident.step}, and rank {incident.rank} could not simply run "
                 f"that step again: {failure.summary}. The job went back to its last snapshot, and from there on tells "

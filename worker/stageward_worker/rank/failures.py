@@ -20,7 +20,7 @@ def failure_of(error: Exception) -> pb.Failure:
     if isinstance(error, BadInput):
         return pb.Failure(summary=printable(str(error)), refusal=True)
     if isinstance(error, ForecastFailed):
-        return pb.Failure(summary=printable(str(error)), forecast=True)
+        return pb.Failure(summary=printable(str(error)), shapes_changed=True)
     if isinstance(error, FetchFailed):
         return pb.Failure(summary=printable(str(error)), unfetched={error.rank: error.address})
     if isinstance(error, CopiesDiffer):

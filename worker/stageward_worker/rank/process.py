@@ -73,9 +73,9 @@ class Rank:
         """That of the order under way."""
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
         self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
-        troubles, self._copier = self._reporter.troubles, Copier(first, self._note_copy)
-        snapshots = Snapshots(Slots(snapshot_files), troubles, self._copier)
-        self._kept = RankState(first.job, snapshots, troubles=troubles, stop=first.stop)
+        problems, self._copier = self._reporter.storage_problems, Copier(first, self._note_copy)
+        snapshots = Snapshots(Slots(snapshot_files), problems, self._copier)
+        self._kept = RankState(first.job, snapshots, storage_problems=problems, stop=first.stop)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop())
@@ -136,11 +136,11 @@ class Rank:
             done=True, held=self._kept.held_state(), rendezvous=self._rendezvous.address if self._rendezvous else ""
         )
 
-    def _note_copy(self, trouble: str) -> None:
-        if trouble:
-            self._reporter.troubles.note(pb.Trouble.COPY, trouble)
+    def _note_copy(self, problem: str) -> None:
+        if problem:
+            self._reporter.storage_problems.note(pb.StorageProblem.COPY, problem)
         else:
-            self._reporter.troubles.clear(pb.Trouble.COPY)
+            self._reporter.storage_problems.clear(pb.StorageProblem.COPY)
 
     def _come_to_rest(self) -> None:
         """Wait until the device is idle and the snapshot under way, if any, is whole."""
@@ -215,7 +215,7 @@ class Rank:
             found = read_patiently(lambda: find_checkpoint(Path(resume)))
             progress.note(resume_checkpoint=str(found))
             for damage in read_patiently(lambda: passed_over(Path(resume), found)):
-                self._kept.troubles.add(pb.Trouble.DAMAGE, damage)
+                self._kept.storage_problems.add(pb.StorageProblem.DAMAGE, damage)
         if rank == 0 and job.tensorboard:
             check_tensorboard()
         context = self._load()

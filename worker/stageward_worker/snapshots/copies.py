@@ -26,9 +26,9 @@ class FetchFailed(Exception):
 class Copier:
     """Sends one snapshot at a time, on a thread of its own."""
 
-    def __init__(self, assignment: pb.Assignment, on_trouble: Callable[[str], None]) -> None:
-        """`on_trouble` gets a sentence when copies keep failing, and an empty text when one has arrived."""
-        self.assignment, self._on_trouble = assignment, on_trouble
+    def __init__(self, assignment: pb.Assignment, on_problem: Callable[[str], None]) -> None:
+        """`on_problem` gets a sentence when copies keep failing, and an empty text when one has arrived."""
+        self.assignment, self._on_problem = assignment, on_problem
         """The rank's newest assignment, which says where copies go."""
         self._sender = ThreadPoolExecutor(1, "copy")
         self._sending: Future[None] | None = None
@@ -55,7 +55,7 @@ class Copier:
             )
             self._sending = self._sender.submit(self._send, address, request, descriptor)
         else:
-            self._on_trouble("")
+            self._on_problem("")
 
     def fetch(self, address: str, rank: int, taken: Taken) -> IO[bytes]:
         file = open(memory_file(), "r+b")  # noqa: SIM115
@@ -78,8 +78,8 @@ class Copier:
                 return
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > _COMPLAIN_AFTER_S:
-                self._on_trouble(f"Snapshots cannot be copied to the node at {address}: {error}")
+                self._on_problem(f"Snapshots cannot be copied to the node at {address}: {error}")
         else:
             self._copied_attempt, self._failing_since = request.attempt, None
             self._rests_until = began + (time.monotonic() - began) / _LINK_SHARE
-            self._on_trouble("")
+            self._on_problem("")

@@ -12,7 +12,7 @@ from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 from stageward_worker.rank.comm.groups import MonitoredGroup
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
@@ -55,7 +55,7 @@ def train(folder, delay_s, **settings):
         backend.aside = lambda stream, work, watch: aside(
             stream, lambda: (time.sleep(delay_s * (stream != "default")), work()), watch
         )
-        kept = RankState("job", Snapshots(Slots(), Troubles()), part)
+        kept = RankState("job", Snapshots(Slots(), StorageProblems()), part)
         Attempt(
             kept,
             pb.Order(attempt=1, program=program),

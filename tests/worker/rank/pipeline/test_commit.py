@@ -14,7 +14,7 @@ from stageward_coordinator.pipeline.resume import last_commit
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 from stageward_worker.rank.comm.cancellation import Aborted
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
@@ -42,7 +42,7 @@ def test_a_rank_that_missed_the_commit_rolls_forward_with_its_peers_norm_and_cou
     }
     job = Job.parse(document | {"workload": model("Language")})
     context = RankContext(job, CheckedWorkload(models.Language(adam=True), job), CPU, Seeds(0, CPU))
-    kept = [RankState("job", Snapshots(Slots(), Troubles()), Model(context, [4, 4], [rank])) for rank in (0, 1)]
+    kept = [RankState("job", Snapshots(Slots(), StorageProblems()), Model(context, [4, 4], [rank])) for rank in (0, 1)]
 
     def train(backend, rank, hosts, progress, resume=None):
         gather, order = hosts.gather, pb.Order(program=program_of(rank, PLAN, None, {}), attempt=2 if resume else 1)

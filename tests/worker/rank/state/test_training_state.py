@@ -9,7 +9,7 @@ from torch import nn
 
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
@@ -94,7 +94,7 @@ def test_a_replay_undoes_what_the_forward_did(steps):
 
 @pytest.mark.parametrize(("taken_after", "restored_after"), [(3, 0), (1, 4)], ids=["a new rank", "a rank that went on"])
 def test_a_snapshot_brings_everything_back(taken_after, restored_after):
-    snapshots, model = Snapshots(Slots(), Troubles()), trained(restored_after)
+    snapshots, model = Snapshots(Slots(), StorageProblems()), trained(restored_after)
     snapshots.take(trained(taken_after).state, SimpleNamespace(device=CPU), lambda captured: None)
     snapshots.restore(model.state, pb.SnapshotId(step=taken_after), rank=0)
     model.state.committed.kept_snapshot_step = 0

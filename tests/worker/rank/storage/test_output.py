@@ -7,7 +7,7 @@ import pytest
 
 from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.storage import output, retries
 from stageward_worker.rank.storage.output import Output
 from stageward_worker.rank.storage.results import ResultFiles
@@ -30,9 +30,9 @@ def files_limited_to(size):
 
 def test_an_attempt_that_has_been_overtaken_can_write_nothing(tmp_path):
     stale, late, current = (Output(tmp_path, "job", attempt) for attempt in (1, 2, 3))
-    stale_results = ResultFiles(stale, Troubles())
+    stale_results = ResultFiles(stale, StorageProblems())
     stale_results.append({"step": 1})
-    ResultFiles(current, Troubles()).write()
+    ResultFiles(current, StorageProblems()).write()
     stale_results.append({"step": 2})
     assert steps_in(tmp_path) == [1]
     with pytest.raises(NotADirectoryError):
@@ -42,23 +42,23 @@ def test_an_attempt_that_has_been_overtaken_can_write_nothing(tmp_path):
 
 
 def test_a_line_that_finds_no_room_leaves_no_half_behind_and_is_written_later(tmp_path):
-    results = ResultFiles(Output(tmp_path, "job", 1), troubles := Troubles())
+    results = ResultFiles(Output(tmp_path, "job", 1), problems := StorageProblems())
     results.append({"step": 1})
     with files_limited_to(15):
         results.append({"step": 2})
-    assert (steps_in(tmp_path), list(troubles.current)) == ([1], [pb.Trouble.OUTPUT])
+    assert (steps_in(tmp_path), list(problems.current)) == ([1], [pb.StorageProblem.OUTPUT])
     results.append({"step": 3})
-    wait_until(lambda: results.try_to_write() or not troubles.current)
+    wait_until(lambda: results.try_to_write() or not problems.current)
     assert steps_in(tmp_path) == [1, 2, 3]
-    assert [trouble.mended for trouble in troubles.for_report()] == [True]
+    assert [problem.mended for problem in problems.for_report()] == [True]
 
 
 @pytest.mark.parametrize("tail", [b'{"step": 3, "lo', bytes(40), b"7\n"])
 def test_what_a_power_cut_leaves_at_the_end_of_the_metrics_is_dropped(tmp_path, tail):
-    ResultFiles(Output(tmp_path, "job", 1), Troubles()).append({"step": 1})
+    ResultFiles(Output(tmp_path, "job", 1), StorageProblems()).append({"step": 1})
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.write(tail)
-    ResultFiles(Output(tmp_path, "next", 1, goes_on=True), Troubles()).append({"step": 2})
+    ResultFiles(Output(tmp_path, "next", 1, goes_on=True), StorageProblems()).append({"step": 2})
     assert steps_in(tmp_path) == [1, 2]
 
 
@@ -76,11 +76,11 @@ def test_a_folder_is_taken_over_only_when_its_job_has_gone(tmp_path, monkeypatch
 
 
 def test_an_earlier_jobs_metrics_are_known_as_such_until_they_have_been_rewritten(tmp_path):
-    ResultFiles(Output(tmp_path, "first", 1), Troubles()).append({"step": 1})
+    ResultFiles(Output(tmp_path, "first", 1), StorageProblems()).append({"step": 1})
     Output(tmp_path, "second", 1, goes_on=True).claim()
     after_a_fault = Output(tmp_path, "second", 2, goes_on=True)
     assert after_a_fault.has_anothers_metrics
-    ResultFiles(after_a_fault, Troubles()).write()
+    ResultFiles(after_a_fault, StorageProblems()).write()
     assert not after_a_fault.has_anothers_metrics
 
 

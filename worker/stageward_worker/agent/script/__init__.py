@@ -1,1 +1,1 @@
-"""The agent's side of a plain script's ranks: starting them as torchrun would, their output, and their watchers' reports."""
+"""The agent's side of a plain script's ranks: starting them as torchrun would, their output, and their reports."""

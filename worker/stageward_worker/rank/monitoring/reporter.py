@@ -8,7 +8,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.rank.monitoring.progress import Progress, stream_positions
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 
 _LONG_WAIT_S = 0.15
 
@@ -21,7 +21,7 @@ class Reporter:
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
         self._send, self._interval_s = send, interval_s
         self.timeline_json = ""
-        self.troubles = Troubles()
+        self.storage_problems = StorageProblems()
         self.told_to_stop = False
         self._changes = 0
         self._bytes_moved_at: float | None = None
@@ -57,7 +57,7 @@ class Reporter:
                 round=current.number,
                 evaluating=current.evaluating,
                 link_error=progress.link_error,
-                troubles=self.troubles.for_report(),
+                storage_problems=self.storage_problems.for_report(),
                 told_to_stop=self.told_to_stop,
             )
         )

@@ -48,7 +48,7 @@ class Connections:
         self.channels = open_channels(backend, hosts, rank_of_stage)
         self.training_channels = self.channels
         self.forecast: Forecast | None = None
-        if backend.device.type == "cuda" and self.channels and not order.no_forecasts and may_repeat_steps(model):
+        if backend.device.type == "cuda" and self.channels and not order.announce_shapes and may_repeat_steps(model):
             self.forecast = forecast = Forecast(backend, hosts, model)
             self.training_channels = {
                 way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)

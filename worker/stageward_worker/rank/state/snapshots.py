@@ -20,7 +20,7 @@ import torch
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.backends.base import Backend, Task
-from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems, root_cause
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
 from stageward_worker.rank.state.training_state import OF_LAYERS, Captured, TrainingState, Use
 from stageward_worker.snapshots.copies import Copier
@@ -37,8 +37,8 @@ _COPY_PATIENCE_S = 5.0
 class Snapshots:
     """Takes and restores one rank's snapshots, in the slots that its agent has given it."""
 
-    def __init__(self, slots: Slots, troubles: Troubles, copier: Copier | None = None) -> None:
-        self._slots, self._troubles, self._copier = slots, troubles, copier
+    def __init__(self, slots: Slots, problems: StorageProblems, copier: Copier | None = None) -> None:
+        self._slots, self._problems, self._copier = slots, problems, copier
         self._cost_s: float | None = None
         self._last_at, self._retry_at = time.perf_counter(), 0.0
         self._staged: list[torch.Tensor] = []
@@ -75,7 +75,7 @@ class Snapshots:
         """
         self.finish()
         began, commit = time.perf_counter(), state.committed
-        with self._as_trouble(commit):
+        with self._as_problem(commit):
             slot = self._slots.clear_one(commit.kept_snapshot_step)
             pickled, tensors_until = _pickle_state(state, extra)
             if backend is None or backend.device.type == "cpu":
@@ -141,12 +141,12 @@ class Snapshots:
                 self._slots.mark(slot, EMPTY)
 
     @contextmanager
-    def _as_trouble(self, commit: pb.Commit) -> Iterator[None]:
+    def _as_problem(self, commit: pb.Commit) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._troubles.note(
-                pb.Trouble.SNAPSHOT, f"The snapshot of step {commit.step} has failed: {root_cause(error)}"
+            self._problems.note(
+                pb.StorageProblem.SNAPSHOT, f"The snapshot of step {commit.step} has failed: {root_cause(error)}"
             )
             self._retry_at = time.perf_counter() + _RETRY_S
 
@@ -162,7 +162,7 @@ class Snapshots:
         while not last_copy.query()[1]:
             time.sleep(_LOOK_EVERY_S)
         self._note_cost(began)  # Training cannot have waited for longer than the copies took.
-        with self._as_trouble(commit):
+        with self._as_problem(commit):
             self._write(slot, commit, structure, self._staged)
 
     def _write(self, slot: int, commit: pb.Commit, structure: bytes, tensors: list[torch.Tensor]) -> None:
@@ -176,7 +176,7 @@ class Snapshots:
         finally:
             torch.serialization.set_crc32_options(checksums)
         self._slots.mark(slot, taken := Taken(commit.step, commit.attempt))
-        self._troubles.clear(pb.Trouble.SNAPSHOT)
+        self._problems.clear(pb.StorageProblem.SNAPSHOT)
         if self._copier:
             self._copier.begin(self._slots.files[slot], taken, commit.kept_snapshot_step)
 

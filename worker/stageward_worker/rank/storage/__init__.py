@@ -1,6 +1,6 @@
 """What a job writes to its `output` folder: checkpoints, the exported model, and rank 0's small `results` files.
 
-A write that fails is reported as a trouble and tried again, and never ends the job by itself. `checkpoints` is the
+A write that fails is reported as a problem and tried again, and never ends the job by itself. `checkpoints` is the
 format, `manifests` makes a folder one sound checkpoint, and the `saver` writes them while training goes on.
 
 It may import `state`, `parallel`, `comm` and `monitoring`, and knows nothing of stages or ops.

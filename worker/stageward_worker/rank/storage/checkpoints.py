@@ -31,7 +31,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.monitoring.troubles import root_cause
+from stageward_worker.rank.monitoring.storage_problems import root_cause
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable
 from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.storage.output import METRICS, TENSORBOARD, Output, write_whole
 from stageward_worker.rank.storage.tensorboard import EventFile
 
@@ -21,8 +21,8 @@ _RETRY_S, _SHOW_EVERY_S = 1.0, 0.5
 class ResultFiles:
     """Keeps one line in `metrics.jsonl` for each step, however often it was replayed. It outlasts attempts."""
 
-    def __init__(self, output: Output, troubles: Troubles, *, tensorboard: bool = False) -> None:
-        self.output, self._troubles = output, troubles
+    def __init__(self, output: Output, problems: StorageProblems, *, tensorboard: bool = False) -> None:
+        self.output, self._problems = output, problems
         """The attempt under way has to put its own `output` here."""
         self._path = output.folder / METRICS
         self._file: IO[bytes] | None = None
@@ -67,7 +67,9 @@ class ResultFiles:
         try:
             self.write()
         except OSError as error:
-            self._troubles.note(pb.Trouble.OUTPUT, f"The metrics cannot be written to {self.output.folder}: {error}")
+            self._problems.note(
+                pb.StorageProblem.OUTPUT, f"The metrics cannot be written to {self.output.folder}: {error}"
+            )
             self._retry_at = time.monotonic() + _RETRY_S
 
     def write(self, *, durably: bool = False) -> None:
@@ -85,7 +87,7 @@ class ResultFiles:
             del self._texts[name]
         if durably:
             os.fsync(file.fileno())
-        self._troubles.clear(pb.Trouble.OUTPUT)
+        self._problems.clear(pb.StorageProblem.OUTPUT)
 
     def _show(self, file: IO[bytes]) -> None:
         """The file's growth shows that the job lives. NFS sends what was written only when a descriptor is closed."""

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems, root_cause
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ def write_together(hosts: HostGroup, purpose: str, write: Callable[[], object]) 
 
 def keep_writing(
     hosts: HostGroup,
-    troubles: Troubles,
-    kind: "pb.Trouble.Kind",
+    problems: StorageProblems,
+    kind: "pb.StorageProblem.Kind",
     what: str,
     write: Callable[[], None],
     patience_s: float,
@@ -58,9 +58,9 @@ def keep_writing(
             write()
         except WriteFailed as failure:
             if hosts.rank == 0:
-                troubles.note(kind, f"{what} could not be written: {failure}")
+                problems.note(kind, f"{what} could not be written: {failure}")
         else:
-            troubles.clear(kind)
+            problems.clear(kind)
             return True
         if any(hosts.gather_json("waiting for storage", time.monotonic() > deadline)):
             return False

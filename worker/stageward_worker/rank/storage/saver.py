@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.monitoring.troubles import Troubles, root_cause
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems, root_cause
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.rank.storage import checkpoints
 from stageward_worker.rank.storage.manifests import checkpoint_name, checkpoints_in
@@ -47,11 +47,11 @@ class Saver:
         results: ResultFiles | None,
         hosts: HostGroup,
         progress: Progress,
-        troubles: Troubles,
+        problems: StorageProblems,
         keep: int,
     ) -> None:
         self._output, self._results, self._hosts, self._keep = output, results, hosts, keep
-        self._progress, self._troubles = progress, troubles
+        self._progress, self._problems = progress, problems
         self.last_step = 0
         """The step of the last checkpoint that was begun, or that the attempt found when it started."""
         self.part = PartStatus.PENDING
@@ -61,7 +61,7 @@ class Saver:
     @property
     def has_failed(self) -> bool:
         """Whether the last checkpoint failed on this rank."""
-        return pb.Trouble.CHECKPOINT in self._troubles.current
+        return pb.StorageProblem.CHECKPOINT in self._problems.current
 
     @property
     def wants_retry(self) -> bool:
@@ -95,7 +95,7 @@ class Saver:
             except OSError as error:
                 self._fail(error)
             else:
-                self._troubles.clear(pb.Trouble.CHECKPOINT)
+                self._problems.clear(pb.StorageProblem.CHECKPOINT)
                 self._retry_s = _FIRST_RETRY_S
                 self.report_checkpoints()
         if self._results:
@@ -118,7 +118,7 @@ class Saver:
 
     def _fail(self, error: BaseException) -> None:
         text = f"The checkpoint of step {self.last_step} could not be written: {root_cause(error)}"
-        self._troubles.note(pb.Trouble.CHECKPOINT, text)
+        self._problems.note(pb.StorageProblem.CHECKPOINT, text)
         self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)
 
 

@@ -92,7 +92,9 @@ class Attempt:
         job, state, kept, progress = self._job, self._state, self._kept, self._progress
         progress.phase = Phase.STARTING
         found = Resumer(kept, self._order, self._output, self._hosts).resume(self._update)
-        self._saver = Saver(self._output, kept.results, self._hosts, progress, kept.troubles, job.checkpoint.keep)
+        self._saver = Saver(
+            self._output, kept.results, self._hosts, progress, kept.storage_problems, job.checkpoint.keep
+        )
         self._saver.last_step = found.saved_step
         self._warnings = [*what_is_off(), *found.warnings]
         progress.note(warnings=self._warnings)
@@ -117,8 +119,10 @@ class Attempt:
             self._save_again()
             return
         patience_s = job.timeouts.checkpoint_s
-        if not keep_writing(self._hosts, kept.troubles, pb.Trouble.OUTPUT, "The model", self._export, patience_s):
-            raise OSError(kept.troubles.current.get(pb.Trouble.OUTPUT, "The model cannot be written."))
+        if not keep_writing(
+            self._hosts, kept.storage_problems, pb.StorageProblem.OUTPUT, "The model", self._export, patience_s
+        ):
+            raise OSError(kept.storage_problems.current.get(pb.StorageProblem.OUTPUT, "The model cannot be written."))
 
     def _replay_check(self) -> ReplayCheck:
         """Every rank checks, so that none updates its weights by a step that differs."""

@@ -6,7 +6,7 @@ from typing import IO, NamedTuple
 
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.monitoring.troubles import Troubles
+from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import Captured
@@ -31,7 +31,7 @@ class RankState:
     job_id: str
     snapshots: Snapshots
     model: Model | None = None
-    troubles: Troubles = field(default_factory=Troubles)
+    storage_problems: StorageProblems = field(default_factory=StorageProblems)
     settings: Settings = field(default_factory=dict)
     restored: bool = False
     """Whether the model holds the job's state, and not just its initial weights."""

@@ -211,7 +211,7 @@ class Resumer:
         with suppress(OSError):
             if candidate.is_own and (kept_in := self._clear(path)):
                 fate = f" It is now in {kept_in}."
-        self._kept.troubles.add(pb.Trouble.DAMAGE, damage_of(path, damage) + fate)
+        self._kept.storage_problems.add(pb.StorageProblem.DAMAGE, damage_of(path, damage) + fate)
 
     def _clear(self, checkpoint: Path) -> Path | None:
         """Remove a checkpoint that was only half written. Set any other aside, and say where."""
@@ -227,7 +227,9 @@ class Resumer:
     def _open_results(self, unwritten: list[Line]) -> None:
         kept, output = self._kept, self._output
         if kept.results is None:
-            kept.results = read_patiently(lambda: ResultFiles(output, kept.troubles, tensorboard=self._job.tensorboard))
+            kept.results = read_patiently(
+                lambda: ResultFiles(output, kept.storage_problems, tensorboard=self._job.tensorboard)
+            )
             if output.has_anothers_metrics:
                 kept.results.drop_after(self._state.committed.step)
             if self._loaded and not self._loaded[0].is_own:

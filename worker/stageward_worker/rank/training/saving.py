@@ -97,7 +97,9 @@ class Saving:
         if not hosts.gather_json("opening the output", manifest.exists())[0]:
             patience_s = _PATIENCE_AT_END_S if self._order.interrupt else self._job.timeouts.checkpoint_s
             what = f"The checkpoint of step {self._step}"
-            if not keep_writing(hosts, self._kept.troubles, pb.Trouble.CHECKPOINT, what, write, patience_s):
+            if not keep_writing(
+                hosts, self._kept.storage_problems, pb.StorageProblem.CHECKPOINT, what, write, patience_s
+            ):
                 shutil.rmtree(self._staged, ignore_errors=True)
         if hosts.rank == 0:
             report_checkpoints(output, self._progress)
@@ -113,7 +115,9 @@ class Saving:
 
     def _write_metrics(self, unwritten: list[Line]) -> None:
         """They go to disk before the checkpoint does, with the lines that had found no room."""
-        results = ResultFiles(self._output, self._kept.troubles, tensorboard=self._job.tensorboard and bool(unwritten))
+        results = ResultFiles(
+            self._output, self._kept.storage_problems, tensorboard=self._job.tensorboard and bool(unwritten)
+        )
         if self._output.has_anothers_metrics:
             results.drop_after(unwritten[0]["step"] - 1 if unwritten else self._step)
         results.take_up(unwritten)
