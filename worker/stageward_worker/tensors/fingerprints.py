@@ -1,7 +1,7 @@
 """Sums a tensor up in three numbers, so that it can be compared with one on another rank or of an earlier moment.
 
-A hash would only tell whether all bits are equal. A fingerprint also tells how far apart two tensors are, which it takes to
-allow for rounding. It is the tensor's norm, and its projections on two fixed directions that look random.
+A hash would only tell whether all bits are equal. A fingerprint also tells how far apart two tensors are, and so
+can allow for rounding. It is the tensor's norm, and its projections on two fixed directions that look random.
 """
 
 import math

@@ -222,7 +222,7 @@ def note_order_dependence(trial: LayerTrial, findings: Findings, carrier: str) -
 
 
 def _less(outcome: Play, gradients: dict[str, list[float]]) -> Play:
-    """Subtract gradients. A fingerprint's projections are linear and its norm is not, so the norm is estimated from them."""
+    """Subtract gradients. Only a fingerprint's projections are linear, so the norm is estimated from them."""
     rest = {}
     for name, (_, *projections) in outcome.gradients.items():
         left = [a - b for a, b in zip(projections, gradients.get(name, [0, 0, 0])[1:], strict=True)]
