@@ -189,8 +189,8 @@ def test_a_waived_check_lets_the_job_run_and_shows_in_its_warnings(jobs, check):
     "broken",
     sampled(
         [
-            ("profiling.rehearsal.stand_ins", "generator_states"),
-            ("profiling.rehearsal.optimizer", "unpicklable_in"),
+            ("rehearsal.stand_ins", "generator_states"),
+            ("rehearsal.optimizer", "unpicklable_in"),
             ("pipeline.commit", "exact_sum"),
         ],
         every=3,
