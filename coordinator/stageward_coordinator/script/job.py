@@ -26,6 +26,8 @@ class ScriptKind:
         self._supervision = stored.supervision
         group = self._job.script.ranks_per_node
         self.launch = Launch(self._job.world_size, group, pb.SCRIPT, node_for_each_group=True, restarts_together=True)
+        self._used_processes = {placed.process for placed in stored.supervision.ranks}
+        """Those that may have been told to train. Each runs the script once. After a takeover, any may have been."""
 
     async def load(self) -> None:
         pass
@@ -40,8 +42,10 @@ class ScriptKind:
         if done.kind == pb.Order.TRAIN:
             return Finished(complete=not job.is_told_to_stop, saved="The script was given time to end by itself.")
         # Every rank of the last attempt has ended by now, so none can still write to a checkpoint.
-        if used := tuple(view.rank for view in job.ranks if view.report.held.built):
+        used = tuple(view.rank for view in job.ranks if view.state.process in self._used_processes)
+        if used:
             return StateLost(used)
+        self._used_processes = {view.state.process for view in job.ranks}
         return OrderChosen(pb.Order(kind=pb.Order.TRAIN, rendezvous=job.ranks[0].report.rendezvous))
 
     def order_for(self, rank: int, order: pb.Order) -> pb.Order:
