@@ -14,17 +14,6 @@ from typing import Any
 from stageward.errors import BadInput
 from stageward.spec.job import MAX_JOB_BYTES
 from stageward.spec.script_job import AnyJob, ScriptJob
-from stageward_coordinator import deadlines
-from stageward_coordinator.alerts.registry import Alerts
-from stageward_coordinator.jobs.commands import End
-from stageward_coordinator.jobs.kind import JobKind
-from stageward_coordinator.jobs.queue import hand_out_slots
-from stageward_coordinator.jobs.recorder import Recorder
-from stageward_coordinator.jobs.retention import Retention
-from stageward_coordinator.jobs.stored import JobSpec, StoredJob
-from stageward_coordinator.jobs.supervisor import Supervisor
-from stageward_coordinator.nodes import quarantine
-from stageward_coordinator.nodes.registry import Node, Nodes
 from stageward_coordinator.pipeline.admission import admit
 from stageward_coordinator.pipeline.job import PipelineJob
 from stageward_coordinator.pipeline.plans import PlanNotes
@@ -34,6 +23,17 @@ from stageward_coordinator.storage import touching_storage
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.store.lease import Lease
 from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.alerts.registry import Alerts
+from stageward_coordinator.watchdog.jobs.commands import End
+from stageward_coordinator.watchdog.jobs.kind import JobKind
+from stageward_coordinator.watchdog.jobs.queue import hand_out_slots
+from stageward_coordinator.watchdog.jobs.recorder import Recorder
+from stageward_coordinator.watchdog.jobs.retention import Retention
+from stageward_coordinator.watchdog.jobs.stored import JobSpec, StoredJob
+from stageward_coordinator.watchdog.jobs.supervisor import Supervisor
+from stageward_coordinator.watchdog.nodes import quarantine
+from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import AwakeClock, wait_at_most
 

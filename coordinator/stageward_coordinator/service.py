@@ -15,17 +15,17 @@ import uvicorn
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward_coordinator.alerts.notifications import Destination, notify
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.jobs.retention import Retention
-from stageward_coordinator.jobs.stored import HISTORY
-from stageward_coordinator.nodes.rpc import Control
 from stageward_coordinator.rest.app import make_app
 from stageward_coordinator.rest.prefix import UnderPrefix
 from stageward_coordinator.store import Deposed, Store, StoreAway
 from stageward_coordinator.store.lease import Lease
 from stageward_coordinator.store.write_behind import WriteBehind, read_all
 from stageward_coordinator.tokens import Tokens
+from stageward_coordinator.watchdog.alerts.notifications import Destination, notify
+from stageward_coordinator.watchdog.jobs.retention import Retention
+from stageward_coordinator.watchdog.jobs.stored import HISTORY
+from stageward_coordinator.watchdog.nodes.rpc import Control
 from stageward_proto.control_pb2_grpc import add_ControlServicer_to_server
 from stageward_proto.transport import SERVER_OPTIONS
 

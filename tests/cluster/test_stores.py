@@ -7,8 +7,8 @@ import psutil
 import pytest
 import redis
 
-from stageward_coordinator.jobs.retention import Retention
 from stageward_coordinator.records import JobRecord, now
+from stageward_coordinator.watchdog.jobs.retention import Retention
 from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances
 from tests.support.harness import model, wait_until
 from tests.support.processes import RedisServer, answers, free_port

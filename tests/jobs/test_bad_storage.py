@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from stageward.errors import BadInput
-from stageward_coordinator import deadlines
+from stageward_coordinator.watchdog import deadlines
 from tests.support.harness import assert_same_bits, model, wait_until
 from tests.support.matrices import sampled
 

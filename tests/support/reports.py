@@ -1,6 +1,6 @@
 """Made-up reports of ranks, for tests of decisions that need no process."""
 
-from stageward_coordinator.diagnosis.rank_view import Observation, RankView
+from stageward_coordinator.watchdog.diagnosis.rank_view import Observation, RankView
 from stageward_proto import control_pb2 as pb
 
 ORDER = 2, pb.Order.TRAIN

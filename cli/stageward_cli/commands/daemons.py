@@ -49,12 +49,12 @@ def coordinator(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run the service that plans jobs, watches them and recovers them."""
-    from stageward_coordinator.alerts.notifications import Destination, alertmanager_message, slack_message
-    from stageward_coordinator.jobs.retention import Retention
     from stageward_coordinator.service import Service, Settings
     from stageward_coordinator.store.redis import RedisStore
     from stageward_coordinator.store.sqlite import SqliteStore
     from stageward_coordinator.tokens import Tokens
+    from stageward_coordinator.watchdog.alerts.notifications import Destination, alertmanager_message, slack_message
+    from stageward_coordinator.watchdog.jobs.retention import Retention
 
     log_to_stderr(as_json=json_logs)
     http_address, grpc_address = Address.parse(http), Address.parse(grpc)

@@ -5,12 +5,12 @@ from functools import partial
 
 from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.waits import CycleLink, cycle_ops, describe_cycle, find_cycle
-from stageward_coordinator.deadlines import DEADLOCK_S, IN_DRIVER_S
-from stageward_coordinator.diagnosis.explanations import when
-from stageward_coordinator.diagnosis.rank_view import RankView, overlap_s
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.pipeline.view import PipelineView, op_named
 from stageward_coordinator.records import Incident, Wait
+from stageward_coordinator.watchdog.deadlines import DEADLOCK_S, IN_DRIVER_S
+from stageward_coordinator.watchdog.diagnosis.explanations import when
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView, overlap_s
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 
 
 def deadlocks(job: PipelineView) -> Iterator[Diagnosis]:

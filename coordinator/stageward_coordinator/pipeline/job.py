@@ -19,20 +19,20 @@ from stageward.spec.job import Job
 from stageward.spec.sizes import JobSize, at_size, full_size, sizes_of
 from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator import storage
-from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.stragglers import Stragglers
-from stageward_coordinator.diagnosis.verdicts import Diagnosis, slow_work
-from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateChosen, StateLost
-from stageward_coordinator.jobs.launch import Launch
-from stageward_coordinator.jobs.stored import StoredJob
-from stageward_coordinator.nodes.registry import Nodes
 from stageward_coordinator.pipeline.plans import PlanNotes, PreparedPlan, Spread, make_plan, plan_from_text
 from stageward_coordinator.pipeline.reroutes import choose_reroute, stream_changes
 from stageward_coordinator.pipeline.resume import Holding, WholeSnapshot, last_commit, newest_snapshot
 from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView
 from stageward_coordinator.records import Incident
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.diagnosis.stragglers import Stragglers
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, slow_work
+from stageward_coordinator.watchdog.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateChosen, StateLost
+from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_coordinator.watchdog.jobs.stored import StoredJob
+from stageward_coordinator.watchdog.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.output_folder import lock_file
 

@@ -6,8 +6,8 @@ from stageward.plans.lowering import Routing
 from stageward.plans.ops import RECEIVES, SENDS
 from stageward.plans.plan import Plan
 from stageward.topology import Topology, name_ranks
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.records import StreamChange
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 
 
 class Reroute(NamedTuple):

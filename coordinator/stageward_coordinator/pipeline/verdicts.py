@@ -6,12 +6,12 @@ from itertools import chain
 from stageward.plans.ops import RECEIVES, Op
 from stageward.spec.job import Timeouts
 from stageward.streams import DEFAULT_STREAM
-from stageward_coordinator.deadlines import REST_S, SIDE_STREAM_S, size_allowance_s
-from stageward_coordinator.diagnosis.explanations import blame, when, who
-from stageward_coordinator.diagnosis.rank_view import RankView, overlap_s
-from stageward_coordinator.diagnosis.verdicts import Diagnosis, diagnose
 from stageward_coordinator.pipeline.deadlocks import deadlocks
 from stageward_coordinator.pipeline.view import PipelineView, op_named
+from stageward_coordinator.watchdog.deadlines import REST_S, SIDE_STREAM_S, size_allowance_s
+from stageward_coordinator.watchdog.diagnosis.explanations import blame, when, who
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView, overlap_s
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, diagnose
 
 _DEFAULT_TRANSFER_S = Timeouts().transfer_s
 

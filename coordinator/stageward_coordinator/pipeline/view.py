@@ -7,9 +7,9 @@ from stageward.plans.ops import Op
 from stageward.plans.plan import Plan
 from stageward.plans.waits import plan_waits
 from stageward.spec.job import Job
-from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Wait
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import op_of
 

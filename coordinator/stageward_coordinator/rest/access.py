@@ -6,8 +6,8 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
 
 from stageward_coordinator.cluster import Cluster
-from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.store import StoreAway
+from stageward_coordinator.watchdog.jobs.stored import StoredJob
 
 _bearer = HTTPBearer(auto_error=False)
 

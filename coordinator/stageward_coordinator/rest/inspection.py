@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from stageward.plans.simulator import PlanDeadlocks, simulate
 from stageward.spec.job import Job
-from stageward_coordinator.deadlines import SILENT_RANK_S
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.jobs.stored import StoredJob, without_secrets
 from stageward_coordinator.pipeline.plans import PlanNotes, plan_from_text
 from stageward_coordinator.records import Incident
 from stageward_coordinator.rest.access import Leader, TheJob
+from stageward_coordinator.watchdog.deadlines import SILENT_RANK_S
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.jobs.stored import StoredJob, without_secrets
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])

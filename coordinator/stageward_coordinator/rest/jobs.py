@@ -8,10 +8,10 @@ from fastapi import APIRouter, Header, Query, Request
 
 from stageward.schema import load_json
 from stageward.spec.script_job import parse_job
-from stageward_coordinator.jobs.history import LogLine
 from stageward_coordinator.records import JobRecord, JobState
 from stageward_coordinator.rest.access import Leader, TheJob, read_body
 from stageward_coordinator.rest.paging import Page
+from stageward_coordinator.watchdog.jobs.history import LogLine
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, HTTPException
 
 from stageward_coordinator.cluster import Cluster, Conflict
-from stageward_coordinator.nodes import quarantine
-from stageward_coordinator.nodes.registry import Node
 from stageward_coordinator.records import Alert, NodeView
 from stageward_coordinator.rest.access import Leader
 from stageward_coordinator.rest.paging import Page
+from stageward_coordinator.watchdog.nodes import quarantine
+from stageward_coordinator.watchdog.nodes.registry import Node
 
 nodes = APIRouter(prefix="/nodes", tags=["Nodes"])
 alerts = APIRouter(prefix="/alerts", tags=["Alerts"])

@@ -6,14 +6,14 @@ The end of one rank closes its connections, and every rank that was talking to i
 from collections.abc import Iterator
 
 from stageward.topology import name_ranks
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.explanations import who
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import Diagnosis, describe_exit
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of
 from stageward_coordinator.script.time_outs import causes_of_time_out, has_timed_out, silent_nodes
 from stageward_coordinator.script.view import ScriptView, awaited, has_failed
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.explanations import who
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, describe_exit
 from stageward_proto import control_pb2 as pb
 
 

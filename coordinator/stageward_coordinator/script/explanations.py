@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from stageward.topology import name_ranks
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended, is_held_up_by_its_gpu
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import UNRECORDED, describe_op
 from stageward_proto.phases import Phase

@@ -4,12 +4,12 @@ from collections.abc import Container, Iterator
 
 from stageward.cycles import first_cycle
 from stageward.topology import name_ranks
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.endings import rank_left
 from stageward_coordinator.script.explanations import in_step, incident_about
 from stageward_coordinator.script.view import ScriptView, awaited, needs_all
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 
 

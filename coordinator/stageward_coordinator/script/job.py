@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from stageward.spec.script_job import ScriptJob
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
-from stageward_coordinator.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
-from stageward_coordinator.jobs.launch import Launch
-from stageward_coordinator.jobs.stored import StoredJob
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.watchdog.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
+from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_proto import control_pb2 as pb
 
 

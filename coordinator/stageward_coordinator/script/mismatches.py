@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from stageward.topology import name_ranks
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_step, incident_about, line_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_failed
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import UNRECORDED
 

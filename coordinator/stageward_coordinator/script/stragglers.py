@@ -8,11 +8,11 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.explanations import who
-from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Incident
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.explanations import who
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 
 _STEPS, _WINDOWS = 2, 3
 """A window has at least this many steps. A straggler is slow in this many on end, so one long save is none."""

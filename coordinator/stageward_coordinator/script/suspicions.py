@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stageward.topology import name_ranks
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.explanations import who
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import IncidentKind
 from stageward_coordinator.script.explanations import doubts_about, in_full, line_of, work_of
 from stageward_coordinator.script.view import ScriptView, at_work_s, awaited, has_ended
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.explanations import who
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 
 

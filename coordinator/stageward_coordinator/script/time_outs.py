@@ -6,12 +6,12 @@ Usually torch raises or aborts by itself then, on a rank that has only waited.
 from collections.abc import Iterator
 
 from stageward.topology import name_ranks
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.explanations import who
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.script.explanations import in_full, in_step, incident_about, line_of, work_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.explanations import who
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 
 _TIME_OUT = "the time-out of the script's own process group"
 _SEEN_SHARE = 0.8

@@ -9,10 +9,6 @@ from itertools import chain, islice
 
 from stageward.spec.job import Timeouts
 from stageward.spec.script_job import ScriptTimeouts
-from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
-from stageward_coordinator.diagnosis.stalls import unexplained_stall
-from stageward_coordinator.diagnosis.verdicts import Diagnosis, faults_of_nodes
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace
 from stageward_coordinator.script.endings import causes_of_echoes, first_causes
 from stageward_coordinator.script.explanations import in_step, incident_about, stacks_of, with_whereabouts
@@ -21,6 +17,10 @@ from stageward_coordinator.script.mismatches import mismatches
 from stageward_coordinator.script.suspicions import RULES, Suspicion
 from stageward_coordinator.script.time_outs import overdue_waits, vanished_nodes
 from stageward_coordinator.script.view import ScriptView, has_failed
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.diagnosis.stalls import unexplained_stall
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, faults_of_nodes
 from stageward_proto import control_pb2 as pb
 
 _ALERT_TITLES: dict[IncidentKind, str] = {

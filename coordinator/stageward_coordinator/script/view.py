@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from stageward.spec.job import Timeouts
 from stageward.spec.script_job import ScriptTimeouts
-from stageward_coordinator import deadlines
-from stageward_coordinator.diagnosis.job_view import JobView
-from stageward_coordinator.diagnosis.rank_view import RankView
 from stageward_coordinator.records import Wait
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase

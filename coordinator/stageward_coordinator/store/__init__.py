@@ -2,7 +2,7 @@
 
 `Store` is the interface, which `redis` and `sqlite` implement. The rest of the coordinator changes records in memory,
 and leaves it to `write_behind` to store them.
-This package may import `deadlines`, and does not know what records mean.
+This package does not know what records mean.
 """
 
 from collections.abc import Mapping, Sequence

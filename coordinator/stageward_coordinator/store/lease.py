@@ -4,9 +4,12 @@ import asyncio
 import threading
 import time
 
-from stageward_coordinator.deadlines import HUNG_LEADER_S, LEASE_S
 from stageward_coordinator.store import Deposed, Store, StoreAway
 
+LEASE_S = 1.5
+"""How long a lease lasts without being renewed, before a standby takes over."""
+_HUNG_LEADER_S = 10.0
+"""How long the leader's event loop may hang, before its lease is no longer renewed."""
 _RENEW_EVERY_S = LEASE_S / 5
 
 
@@ -39,7 +42,7 @@ class Lease:
     def _renew(self) -> None:
         while not self._ended.wait(_RENEW_EVERY_S):
             try:
-                if (began := time.monotonic()) - self._alive_at < HUNG_LEADER_S:
+                if (began := time.monotonic()) - self._alive_at < _HUNG_LEADER_S:
                     self._store.renew()
                     self._renewed_at = began
             except StoreAway:

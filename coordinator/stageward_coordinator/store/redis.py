@@ -11,8 +11,8 @@ from redis.retry import Retry
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward_coordinator.deadlines import LEASE_S
 from stageward_coordinator.store import Deposed, Key, StoreAway, StoreBehind
+from stageward_coordinator.store.lease import LEASE_S
 
 _KEYS = _LEASE, _EPOCH, _RECORDS, _WRITES = tuple(
     f"{{stageward}}:{name}" for name in ("lease", "epoch", "records", "writes")

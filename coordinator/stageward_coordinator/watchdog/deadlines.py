@@ -1,0 +1,133 @@
+"""Every deadline that the watchdog holds anything to, in one table.
+
+All but those of the last two groups are measured in time during which the observer was itself running (see
+`AwakeClock`), so a paused coordinator, agent or machine blames nobody when it wakes.
+"""
+
+from typing import Literal, NamedTuple
+
+from stageward.spec.job import Timeouts
+from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+
+WorkLimit = Literal["startup_s", "compute_s", "eval_s", "checkpoint_s"]
+
+# Set by the job, under `timeouts`. One piece of a rank's own work that takes longer is `stuck_compute`. `node_s` is how
+# long a silent node whose job stands still has until it is `node_lost`. `transfer_s` runs from when all its ranks have
+# started a transfer, or from when its bytes last moved, until it is `stuck_transfer`. Its size adds to that.
+# A rank that the system has suspended for `frozen_s` is `rank_frozen`. A script has only the limits that it sets.
+WORK_LIMITS: dict[Phase, WorkLimit] = {
+    Phase.IDLE: "startup_s",
+    Phase.STARTING: "startup_s",
+    Phase.TOKENISING: "startup_s",  # It counts from the last progress.
+    Phase.DOWNLOADING: "startup_s",  # And so does this.
+    Phase.COMPILING: "startup_s",
+    Phase.PROBING: "startup_s",
+    Phase.CONNECTING: "startup_s",
+    Phase.TRAINING: "compute_s",
+    Phase.COMMITTING: "compute_s",
+    Phase.UPDATING: "compute_s",
+    Phase.EVALUATING: "eval_s",
+    Phase.SNAPSHOTTING: "checkpoint_s",
+    Phase.SAVING: "checkpoint_s",
+    Phase.EXPORTING: "checkpoint_s",
+}
+
+# How long silence may last. What a large cluster adds to the interval of heartbeats is added to the first three.
+FRESH_REPORT_S = 0.8  # An older report is no evidence of a hang.
+SILENT_NODE_S = 1.5  # The node then gets no new ranks, and no transfer of its jobs is blamed.
+SILENT_RANK_S = 2.0  # The dashboard then shows the rank as silent.
+GONE_S, CLOSED_S = 1.0, 2.0  # A standstill with a detached agent is `node_lost`, if its port or its ranks' are closed.
+
+# How long anything else may take.
+PREDECESSOR_S = 60.0  # For a killed rank to end, before its node is given up.
+FORK_SERVER_S = 400.0  # For a node to start a process at all.
+STALL_S = 15.0  # Past every other limit, until a standstill is an `unexplained_stall`.
+STOP_S = 10.0  # For a job that is to stop to finish its step, before that step is given up.
+BREAK_OFF_S = 12.0  # For ranks to abort and keep what they hold, before an earlier snapshot has to do.
+DECISION_S = 900.0  # For the coordinator to make a plan or find a remedy.
+SPARE_S = 1.0  # For a spare node, before the job shrinks or raises an alert.
+GROW_S = 3.0  # For how long there must have been room, before a job grows back.
+RESIZE_S = 10.0  # For a job that shrinks or grows to take slots again, before other jobs may.
+STRIKES_S = 900.0  # For how long a rank's failure counts against its node.
+
+# How long communication may take.
+UNSTEADY_FACTOR = 4  # How many times `transfer_s` a rank gets whose reports have gaps, as when a thread holds the GIL.
+OUTAGE_FACTOR = 3  # How many times `transfer_s` a link between two nodes may be down.
+SUSPICIOUS_S = 0.4  # After such a standstill, agents begin to try the links between them.
+PROBE_S = 0.5  # How late they may notice that one is down.
+PER_MEMBER_S = 0.002  # What each member of a collective adds.
+REST_S = 0.5  # Neither end may have computed for this long, since compute can starve a transfer of the GIL or the GPU.
+LINK_ERROR_S = 2.5  # A link's error usually means that a peer has died. This is the time to find that out.
+DEADLOCK_S = 0.2  # Reports arrive at different times, so a cycle's standstills must overlap by this much.
+SIDE_STREAM_S = (
+    0.5  # In place of the default `transfer_s`, for a receive whose remedy is a reroute, which loses nothing.
+)
+IN_DRIVER_S = 5.0  # A host that issues one op for this long is taken to wait in the driver for an earlier transfer.
+SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that all fresh reports of waits overlap.
+SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
+SCRIPT_NODE_S = (
+    10.0  # In place of an unset `node_s`, once the agent's port is closed or a rank of the script has failed.
+)
+SCRIPT_TIME_OUT_S = 15.0  # For torch to raise by itself, once the time-out of a process group has passed.
+SCRIPT_GROUP_S = 1800.0  # In place of that time-out, for a script that has no process group. It is torch's default.
+
+# How long work may be slow before anyone is told.
+LEAST_WORK_S = 1.0  # Work that has lasted less is never slow or overdue.
+SLOW_COMPUTE_S = 3.0  # The least time before a `slow_compute` alert, unless half the limit is less.
+SLOW_SCRIPT_S = 10.0  # The same for a script's rank, whose work is a whole step and not one op.
+SLOWEST_SCRIPT_S = 60.0  # However long its steps are, a script's alert comes no later.
+SUSPENDED_SCRIPT_S = 1.5  # For a script's rank that is suspended.
+STRAGGLER_S = 2.0  # For how long a rank must have been slow to be a `straggler`.
+
+# How long a quarantine lasts.
+HEALED_S = 5.0  # For how long a node must have reached the others again.
+SELF_CHECK_S = 120.0  # Until any other node checks itself. This doubles with each quarantine within a day.
+LONGEST_QUARANTINE_S = 6 * 3600.0
+
+# How long the coordinator itself waits.
+STACK_S, ALL_STACKS_S = 3.5, 8.0  # For an agent to send a rank's stack, or those of all its ranks.
+ADMISSION_S = 30.0  # For reading and checking the files that a submitted job names.
+STORAGE_S = 0.375  # For the size of a file in the job's output folder.
+STANDBY_S = 0.7  # For how long a standby lets an agent wait, as it may be about to lead.
+DOUBTFUL_LEADER_S = 2.5  # With a lapsed lease, for how long it keeps an agent from trying the other coordinators.
+
+_SLOWEST_BYTES_PER_S = 1e6
+_SLOW_BYTES_PER_S = 25e6
+
+
+def size_allowance_s(size: int, report: pb.Report) -> float:
+    """The extra time for a large message. Once a step has been timed, that bounds how slow the link can be."""
+    slowest = size / _SLOWEST_BYTES_PER_S
+    if not report.HasField("result"):
+        return slowest
+    return min(slowest, max(2 * report.result.seconds, size / _SLOW_BYTES_PER_S))
+
+
+def back_off_s(earlier: int) -> float:
+    """The pause before a restart that follows this many recoveries without progress: 0, 1, 3, 9, 27 and then 60 s."""
+    return min(60.0, 3.0 ** min(earlier - 1, 4)) if earlier else 0.0
+
+
+class Limit(NamedTuple):
+    """A limit on a rank's own work, and the words for where it comes from."""
+
+    seconds: float
+    source: str
+
+
+def work_limit(phase: Phase, report: pb.Report, timeouts: Timeouts, warm_up_s: float | None) -> Limit:
+    """A process's first step may compile, so it counts as start-up, but only for as long as the job's first took."""
+    name = WORK_LIMITS[phase]
+    if name == "compute_s" and not report.HasField("result"):
+        if warm_up_s is not None and (seconds := timeouts.compute_s + 1.5 * warm_up_s) < timeouts.startup_s:
+            return Limit(seconds, "timeouts.compute_s and the time for a first step")
+        name = "startup_s"
+    return Limit(getattr(timeouts, name), f"timeouts.{name}")
+
+
+def slow_alert_s(phase: Phase, report: pb.Report, limit: Limit) -> float:
+    """When that work raises an alert: at half its limit, or sooner if the last step shows that it is unusual."""
+    if WORK_LIMITS[phase] == "compute_s" and report.HasField("result"):
+        return min(limit.seconds / 2, max(SLOW_COMPUTE_S, 5 * report.result.longest_op_s))
+    return limit.seconds / 2

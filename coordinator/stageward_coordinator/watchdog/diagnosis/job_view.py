@@ -1,0 +1,154 @@
+"""All of a job's ranks at one moment, and the graph of who waits for whom."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from stageward.spec.job import Timeouts
+from stageward_coordinator.records import Incident, StreamState, Wait
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+
+NodePair = tuple[str, str]
+"""A node that tries to reach another, and that other."""
+
+
+class JobView:
+    """What the diagnosis reads. It follows waits in collectives by itself; a kind of job adds the waits of its ops."""
+
+    def __init__(self, ranks: Sequence[RankView], timeouts: Timeouts) -> None:
+        self.ranks, self.timeouts = ranks, timeouts
+        self.unusual = [view for view in ranks if view.is_unusual]
+        """The ranks that have more to tell than where they are, or whose nodes are silent."""
+        self.output_still_s = float("inf")
+        """The time since the job's progress file last grew. That shows progress even while an agent is silent."""
+        self.stalled_s = 0.0
+        """The time since the coordinator last saw any rank change."""
+        self.warm_up_s: float | None = None
+        """How long the job took from its first start to the end of its first step."""
+        self.links: Mapping[NodePair, pb.PeerState | None] = {}
+        """What the agents have found, for the pairs that they have been asked to try."""
+        self._absentees: dict[tuple[str, int], RankView | None] = {}
+
+    def op_waits(self, view: RankView) -> Iterable[Wait]:
+        """For a kind of job to extend: whom the ops that are running on a rank wait for."""
+        return ()
+
+    def describe_op(self, position: pb.Position) -> str:
+        """For a kind of job to extend: a running op, as an explanation names it."""
+        return f"{position.started} (stream {position.stream})"
+
+    @cached_property
+    def still_s(self) -> float:
+        """The time since anything about any rank changed."""
+        return min(view.still_s for view in self.ranks)
+
+    @cached_property
+    def idle_s(self) -> float:
+        """For how long the ranks that can be heard have all been waiting, with no byte moving. It is 0 if none can."""
+        heard = [view for view in self.ranks if view.fresh and not view.done]
+        if min((view.still_s for view in heard), default=0) < deadlines.SUSPICIOUS_S:
+            return 0.0
+        if any(view.is_busy or view.state.obstacle for view in self.ranks if not view.node_may_be_gone):
+            return 0.0
+        return min(min(view.still_s, view.quiet_s) for view in heard)
+
+    @cached_property
+    def slack_s(self) -> float:
+        """How much older than usual a fresh report may be. Waits must last that much longer to surely overlap."""
+        return max(view.slack_s for view in self.ranks)
+
+    @property
+    def hears_all_nodes(self) -> bool:
+        """While a node is silent, the cause of any wait may lie there."""
+        return all(view.node_is_heard for view in self.unusual)
+
+    @property
+    def closed_node_s(self) -> float:
+        """How long a silent node whose agent's port is closed has until it is lost, whatever the job does."""
+        return self.timeouts.node_s
+
+    @property
+    def has_resumed(self) -> bool:
+        """Whether every rank has connected and restored its state."""
+        return all(view.has_resumed for view in self.ranks)
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this attempt has finished a step."""
+        return self.ranks[0].report.result.commit.attempt == self.ranks[0].report.attempt
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether the ranks train or save, so that a stop can expect a checkpoint of them."""
+        is_at_work = (view.is_busy or view.report.saving_s for view in self.ranks if view.fresh)
+        is_waiting_for_room = any(view.cannot_write and view.phase is Phase.EXPORTING for view in self.ranks[:1])
+        return self.has_resumed and not is_waiting_for_room and (self.stalled_s < deadlines.STOP_S or any(is_at_work))
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        """Whether some rank has been told to stop, perhaps by its agent or by a signal."""
+        return any(view.report.told_to_stop for view in self.unusual)
+
+    def noted_incidents(self) -> Iterable[Incident]:
+        """For a kind of job to extend: incidents about which nothing is done. Each is recorded once."""
+        return ()
+
+    def work_limit(self, view: RankView) -> deadlines.Limit:
+        return deadlines.work_limit(view.phase, view.report, self.timeouts, self.warm_up_s)
+
+    def members(self, collective: pb.CollectiveWait) -> list[RankView]:
+        """The ranks that take part in a collective.
+
+        A rank that has finished its order counts only if it has joined. Most ranks take no part in the probe, while one
+        that did join may have left a moment ago.
+        """
+        views = map(self.ranks.__getitem__, collective.members or range(len(self.ranks)))
+        return [view for view in views if not view.done or _has_joined(view, collective)]
+
+    def absentee(self, collective: pb.CollectiveWait) -> RankView | None:
+        """A member that has not entered the collective. One that is working is preferred to one that waits too."""
+        key = collective.group, collective.number
+        if key not in self._absentees:
+            late = [view for view in self.members(collective) if not (view.current and _has_joined(view, collective))]
+            self._absentees[key] = min(late, key=lambda view: view.working_s is None, default=None)
+        return self._absentees[key]
+
+    def waits(self, view: RankView) -> Iterator[Wait]:
+        """The edges of the wait graph that leave a rank. A rank that computes waits for nobody."""
+        if not view.current:
+            return
+        if collective := view.waiting_in:
+            if absent := self.absentee(collective):
+                yield Wait(
+                    rank=view.rank, op=collective.purpose, stream="host", on_rank=absent.rank, on_op=absent.activity()
+                )
+        elif not view.computing:
+            yield from self.op_waits(view)
+
+    def chain_to(self, culprit: int, most: int) -> list[Wait]:
+        """The waits that lead to a rank, nearest first, and one for each waiting rank."""
+        waiting_on: dict[int, list[Wait]] = {}
+        for view in self.ranks:
+            for wait in self.waits(view):
+                waiting_on.setdefault(wait.on_rank, []).append(wait)
+        chain: dict[int, Wait] = {}
+        reached = [culprit]
+        for rank in reached:
+            for wait in waiting_on.get(rank, ()):
+                if wait.rank != culprit and wait.rank not in chain and len(chain) < most:
+                    chain[wait.rank] = wait
+                    reached.append(wait.rank)
+        return list(chain.values())
+
+    def stream_states(self, ranks: Iterable[int]) -> list[StreamState]:
+        return [
+            StreamState(rank=rank, stream=at.stream, op=at.started, running=at.started != at.finished)
+            for rank in sorted(set(ranks))
+            for at in self.ranks[rank].report.streams
+        ]
+
+
+def _has_joined(view: RankView, collective: pb.CollectiveWait) -> bool:
+    return view.report.joined.get(collective.group, 0) >= collective.number

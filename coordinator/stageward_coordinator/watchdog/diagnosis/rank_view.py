@@ -1,0 +1,165 @@
+"""One rank at one moment: whether it works, waits or is silent, and for how long it has done so."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from stageward.streams import DEFAULT_STREAM
+from stageward_coordinator.watchdog import deadlines
+from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+
+
+class Observation(NamedTuple):
+    """What a rank's agent last said about it, and how long ago that was."""
+
+    node: str
+    state: pb.ProcessState
+    node_silent_s: float
+    """Infinite if the agent has been replaced."""
+    node_detached: bool = False
+    """Whether the agent's connection has closed."""
+    slack_s: float = 0.0
+    """What is added to every limit on its silence, because a large cluster's heartbeats are fewer."""
+
+
+class RankView:
+    """Answers questions about one rank's last report. To it, an op is only a name.
+
+    What the rules ask of every rank is read here at once. With thousands of ranks, each further pass over the
+    reports would hold up the coordinator.
+    """
+
+    def __init__(self, rank: int, observation: Observation, order: tuple[int, int]) -> None:
+        """`order` is the attempt and the kind of the order that is in force."""
+        self.rank, self.order = rank, order
+        self.state, self.report = (state := observation.state), (report := state.report)
+        self.current = (report.attempt, report.kind) == order
+        """Whether its report is about the order in force."""
+        self.done = self.current and report.done
+        self.has_resumed = self.current and report.HasField("resumed_step")
+        self.silent_s = state.silent_s
+        ages, phase_s = [position.age_s for position in report.streams], report.phase_s
+        self.longest_age_s = max(ages, default=phase_s)
+        """None of its ops has run for longer."""
+        self.still_s = min(phase_s, *ages) if ages else phase_s
+        """The time since anything about it changed."""
+        self.fingerprint = hash((self.current, state.pid, report.attempt, report.changes))
+        self.finished_step, self.compute_s = (result := report.result).commit.step, result.compute_s
+        self._has_something_to_tell = _has_something_to_tell(state, report)
+        self.age(observation)
+
+    def age(self, observation: Observation) -> None:
+        """Take in a later observation of the same report."""
+        self.node, _, self.node_silent_s, self.node_detached, self.slack_s = observation
+        self.unheard_s, limit_s = self.node_silent_s + self.silent_s, deadlines.FRESH_REPORT_S + self.slack_s
+        self.fresh = self.current and self.unheard_s < limit_s
+        """Whether its report is current, and recent enough to be evidence of a hang."""
+        self.node_may_be_gone = self.node_detached or self.node_silent_s > limit_s
+        self.is_unusual = self.node_may_be_gone or self._has_something_to_tell
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self.report.phase or Phase.STARTING)
+
+    @cached_property
+    def running(self) -> list[pb.Position]:
+        """The streams on which an op has started and not finished."""
+        return [position for position in self.report.streams if position.started != position.finished]
+
+    @cached_property
+    def computing(self) -> pb.Position | None:
+        return next((position for position in self.running if position.computes), None)
+
+    @property
+    def main_op(self) -> pb.Position | None:
+        """The op that best tells what it is doing: its compute, or else a transfer."""
+        return self.computing or next(iter(self.running), None)
+
+    @property
+    def issuing(self) -> bool:
+        """Whether its host is still giving the GPU the compute op under way.
+
+        If that lasts, it may be blocked in the driver: a kernel's first launch waits for all that is on the GPU.
+        """
+        return bool(self.computing and self.computing.issuing)
+
+    @property
+    def may_wait_in_driver(self) -> bool:
+        """Whether what looks like compute may be a wait for a transfer or a collective of its own."""
+        return self.issuing and (len(self.running) > 1 or self.report.collective_running)
+
+    @property
+    def waiting_in(self) -> pb.CollectiveWait | None:
+        return self.report.waiting_in if self.report.HasField("waiting_in") else None
+
+    @cached_property
+    def working_s(self) -> float | None:
+        """How long it has been at one piece of work of its own; None if it waits for others, or for an order."""
+        if self.report.done or self.waiting_in or self.state.obstacle:
+            return None
+        if self.computing and not self.issuing:  # A broken link on another stream does not stop compute.
+            return min(self.computing.age_s, self.report.phase_s)
+        return None if self.report.link_error or (self.running and not self.issuing) else self.still_s
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it surely does work of its own, which others may be right to wait for."""
+        return self.working_s is not None and not self.may_wait_in_driver
+
+    @property
+    def steady_s(self) -> float:
+        """How long it has been reporting without a gap. A long standstill counts in part, whatever its gaps."""
+        return max(self.report.steady_s, self.still_s / deadlines.UNSTEADY_FACTOR)
+
+    @property
+    def quiet_s(self) -> float:
+        """The time since bytes were last seen to move to it or from it, in a transfer that lasts."""
+        return self.report.quiet_s if self.report.HasField("quiet_s") else float("inf")
+
+    @property
+    def node_is_heard(self) -> bool:
+        return self.node_silent_s < deadlines.SILENT_NODE_S + self.slack_s
+
+    @property
+    def storage_problems(self) -> dict["pb.StorageProblem.Kind", str]:
+        return {trouble.kind: trouble.text for trouble in self.report.storage_problems if not trouble.mended}
+
+    @property
+    def cannot_write(self) -> bool:
+        return not self.storage_problems.keys().isdisjoint((pb.StorageProblem.CHECKPOINT, pb.StorageProblem.OUTPUT))
+
+    @property
+    def resting_s(self) -> float:
+        """How long it has done no work that could starve a transfer, and has been reporting without a gap."""
+        if self.working_s is not None and not self.issuing:
+            return 0.0
+        default = [position.age_s for position in self.report.streams if position.stream == DEFAULT_STREAM]
+        return min([self.report.phase_s, self.steady_s, *default])
+
+    def activity(self) -> str:
+        """The collective, op or phase that it is in."""
+        if self.waiting_in:
+            return self.waiting_in.purpose
+        return self.main_op.started if self.main_op else self.phase
+
+
+def _has_something_to_tell(state: pb.ProcessState, report: pb.Report) -> bool:
+    return bool(
+        state.HasField("exit_code")
+        or state.stopped_s
+        or state.obstacle
+        or state.new_fork_server
+        or report.HasField("failure")
+        or report.HasField("share_done")
+        or report.link_error
+        or report.saving_s
+        or report.warnings
+        or report.storage_problems
+        or report.skipped
+        or report.told_to_stop
+    )
+
+
+def overlap_s(*spans: tuple[RankView, float]) -> float:
+    """For how long some states all held together. Each had lasted for the given time when its rank last reported."""
+    return min(view.unheard_s + lasted_s for view, lasted_s in spans) - max(view.unheard_s for view, _ in spans)

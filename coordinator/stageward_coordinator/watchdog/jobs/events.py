@@ -1,0 +1,202 @@
+"""Everything that can happen to a job: the inputs of its state machine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from stageward_coordinator.records import StreamChange
+from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_proto import control_pb2 as pb
+
+# From the cluster, and from people.
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Each rank that lacked a slot has been given one."""
+
+
+@dataclass(frozen=True)
+class AttemptSeen:
+    """An agent has attached whose ranks are in this attempt. If that is news, the store was behind."""
+
+    attempt: int
+    placed: bool
+
+
+@dataclass(frozen=True)
+class TakenOver:
+    """This coordinator has just loaded the job from the store."""
+
+    placed: bool
+    """Whether each of its ranks has a slot."""
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    """Someone wants the job to save and stop."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """The job is being deleted, so it ends at once."""
+
+
+@dataclass(frozen=True)
+class FitsSmaller:
+    """No spare has come, and this is the best size for the nodes that there are."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class FitsLarger:
+    """The job has shrunk, and there is room for more of it again."""
+
+
+# From a look at the ranks.
+
+
+@dataclass(frozen=True)
+class Unchanged:
+    """The job still waits for slots, or its ranks are still at their order, and nobody is at fault."""
+
+    step: int
+    """The last step that the job is known to have finished."""
+    slow: bool = False
+    """Whether some rank has been at one piece of work for unusually long."""
+    moving: bool = False
+    """Whether the ranks are training or saving."""
+    saving: bool = False
+    """Whether some rank is writing a checkpoint or the model."""
+    late: tuple[int, ...] = ()
+    """If the job is ending, the ranks that have not carried out the order."""
+
+
+@dataclass(frozen=True)
+class OrderDone:
+    """Every rank has carried out the order."""
+
+    committed_step: int
+    """The newest step that any of them holds and that no checkpoint has given it, or that the metrics have."""
+    trouble: str = ""
+    """Why their last checkpoint could not be written, if it could not."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The ranks have gone on after `step`, and have finished another or else the whole order."""
+
+    step: int
+    recorded_step: int
+    """The last step that the job had written to its metrics before."""
+
+
+@dataclass(frozen=True)
+class GpusLost:
+    """These ranks have exited, because the abort left their GPU unusable to them."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """The job hangs or has failed, and the culprit is known."""
+
+    diagnosis: Diagnosis
+
+
+# From the job's kind, in answer to a command.
+
+
+@dataclass(frozen=True)
+class OrderChosen:
+    """The ranks are to carry out this order next."""
+
+    order: pb.Order
+
+
+@dataclass(frozen=True)
+class StateLost:
+    """The job cannot go on from the state that these ranks hold, so they need new processes."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The ranks have ended their training, at the job's last step or else on a request to stop."""
+
+    complete: bool
+    saved: str
+    """A sentence on what they have saved, for a kind whose ranks save their state themselves."""
+
+
+@dataclass(frozen=True)
+class StateChosen:
+    """The newest state that anyone holds is that after `step`, which is 0 if there is none."""
+
+    step: int
+    order: pb.Order | None
+    """What makes a checkpoint of it. None if there is one already, or a later one."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What could be done about a diagnosis. It is no event itself, but comes with `Investigated`."""
+
+    action: Literal["reroute", "restart", "fail"]
+    outcome: str
+    """The sentence that tells the user what was done."""
+    apply: Callable[[], None] | None = None
+    """The kind's own part in it, which is called only if the remedy is taken."""
+    stream_changes: Sequence[StreamChange] = ()
+    is_incident: bool = True
+    """False if nobody is at fault. The user then gets only a warning, and it does not count as a recovery."""
+
+
+@dataclass(frozen=True)
+class Investigated:
+    """The culprit's stack has been read, and the kind has offered its remedy, if it has one."""
+
+    diagnosis: Diagnosis
+    offer: Remedy | None
+    step: int = 0
+    """The last step that the job is known to have finished."""
+    on_node: tuple[int, ...] = ()
+    """The job's ranks on the culprit's node."""
+    can_leave: bool = False
+    """Whether the job could go on without that node, on a spare or by shrinking."""
+    has_other_nodes: bool = False
+    earlier_strikes: int = 0
+    """How many strikes other jobs have left against that node."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The job cannot go on, for a cause that is no incident."""
+
+    reason: str
+    refused: bool
+    """Whether the cause is the job's input, rather than a fault of the coordinator's."""
+
+
+NextStep = OrderChosen | StateLost | Finished
+Observed = Unchanged | OrderDone | Resumed | GpusLost | Diagnosed
+Event = (
+    Placed
+    | TakenOver
+    | AttemptSeen
+    | StopRequested
+    | Abandoned
+    | FitsSmaller
+    | FitsLarger
+    | Observed
+    | NextStep
+    | StateChosen
+    | Investigated
+    | Failed
+)

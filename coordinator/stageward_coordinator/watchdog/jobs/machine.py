@@ -1,0 +1,194 @@
+"""The life of a job as a state machine: `transition` takes a state and an event, and returns a state and commands.
+
+It does no I/O and reads no clock. It is told the time with each event, and `Unchanged` keeps coming while nothing else
+happens. The diagnosis holds the ranks to the table in `deadlines`, and this holds the coordinator's own waits to it.
+
+    mode            event                       next mode
+    PLACING         Placed                      QUIESCING
+                    FitsSmaller                 PLACING
+    QUIESCING       OrderDone                   DECIDING, once any back-off is over
+    DECIDING        OrderChosen                 PREPARING, or STARTING if the order is to train
+                    StateLost                   QUIESCING
+                    Finished                    ENDED, or PLACING if it has stopped in order to grow
+    PREPARING       OrderDone                   DECIDING
+    STARTING        Resumed                     TRAINING
+    TRAINING        OrderDone                   DECIDING
+    any of WATCHED  Diagnosed                   INVESTIGATING, or ENDED for a refusal
+    INVESTIGATING   Investigated                QUIESCING, SECURING if a rank raised, PLACING if a node is left, ENDED
+    SECURING        OrderDone, or any mishap    QUIESCING
+
+An event that does not fit the mode is ignored. `recoveries` says which faults count against the job, and what is done.
+A job that fails or is stopped reaches ENDED by way of `endings`, which saves its state.
+"""
+
+from dataclasses import replace
+
+from stageward_coordinator.watchdog import deadlines
+from stageward_coordinator.watchdog.jobs import commands as do
+from stageward_coordinator.watchdog.jobs import endings
+from stageward_coordinator.watchdog.jobs import events as on
+from stageward_coordinator.watchdog.jobs.recoveries import Decision
+from stageward_coordinator.watchdog.jobs.state import (
+    WATCHED,
+    Mode,
+    State,
+    Transition,
+    after_unrecorded_attempts,
+    begin_attempt,
+    end,
+    give,
+    with_order,
+)
+from stageward_proto import control_pb2 as pb
+
+
+def transition(state: State, event: on.Event, now: float) -> Transition:
+    after, commands = _transition(state, event, now)
+    is_new_wait = (after.mode, after.ending) != (state.mode, state.ending)
+    return (replace(after, since=now) if is_new_wait else after), commands
+
+
+def _transition(state: State, event: on.Event, now: float) -> Transition:
+    match state.mode, event:
+        case Mode.ENDED, _:
+            return state, []
+        case _, on.Abandoned():
+            return end(state, do.End("stopped", "It was deleted."))
+        case _ if state.ending:
+            return endings.transition(state, event, now)
+        case _, on.Failed(reason, refused):
+            return endings.begin(state, do.End("failed", reason, refused))
+        case _, on.TakenOver(placed):
+            return _take_over(replace(state, since=now, stop_asked_at=now), placed=placed)
+        case _, on.AttemptSeen(attempt, placed) if attempt > state.order.attempt:
+            state = replace(state, attempt=max(state.attempt, attempt))
+            return begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
+        case _, on.StopRequested(reason) if not state.stop_reason:
+            state = replace(state, stop_reason=reason, stop_asked_at=now)
+            return state, [give(state)] if state.attempt else []
+        case _, on.Unchanged():
+            return _check_deadlines(state, event, now)
+
+        case Mode.PLACING, on.Placed():
+            if state.attempt == 0:
+                return begin_attempt(state, do.RecordStatus("running"))
+            return begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
+        case Mode.PLACING, on.FitsSmaller(launch) if state.attempt:
+            return begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
+        case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.may_lose_gpus(ranks):
+            state = replace(state, recoveries=state.recoveries.with_lost_gpus(ranks))
+            return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), give(state)]
+        case Mode.STARTING, on.Resumed(step, recorded_step):
+            steps_lost = max(0, state.highest_step - step, recorded_step - step)
+            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed(step))
+            return state, [do.RecordResumption(step, steps_lost)]
+        case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
+            state = replace(state, growing=True)
+            return state, [give(state)]
+
+        case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:
+            return _check_deadlines(state, on.Unchanged(state.highest_step), now)
+        case mode, on.OrderDone(committed_step) if mode in WATCHED:
+            state = replace(state, mode=Mode.DECIDING, highest_step=max(state.highest_step, committed_step))
+            return state, [do.AskNextStep(state.order)]
+        case mode, on.Diagnosed(diagnosis) if mode in WATCHED:
+            if diagnosis.failure and diagnosis.failure.refusal:
+                return endings.begin(state, do.End("failed", diagnosis.failure.summary, refused=True))
+            return replace(state, mode=Mode.INVESTIGATING), [do.Investigate(diagnosis)]
+
+        case Mode.DECIDING, on.OrderChosen(chosen):
+            trains = chosen.kind == pb.Order.TRAIN
+            state = with_order(state, chosen, Mode.STARTING if trains else Mode.PREPARING)
+            state = replace(state, recoveries=state.recoveries.started(), has_trained=state.has_trained or trains)
+            return state, [give(state)]
+        case Mode.DECIDING, on.StateLost(ranks):
+            return begin_attempt(state, do.ReplaceRanks(ranks))
+        case Mode.DECIDING, on.Finished(complete=True):
+            return end(state, do.End("succeeded"))
+        case Mode.DECIDING, on.Finished() if state.growing and not state.stop_reason:
+            return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
+        case Mode.DECIDING, on.Finished(saved=saved):
+            cause = state.stop_reason or "A rank or its agent was told to stop."
+            return endings.begin(state, do.End("stopped", f"{cause} {saved}".strip()))
+
+        case Mode.INVESTIGATING, on.Investigated():
+            recoveries, decision = state.recoveries.decide(event, now)
+            return _recover(replace(state, recoveries=recoveries), event, decision)
+        case Mode.SECURING, on.OrderDone() | on.Diagnosed() | on.GpusLost():
+            return _replace_after_securing(state)
+    return state, []
+
+
+def _recover(state: State, found: on.Investigated, decision: Decision) -> Transition:
+    remedy, bad_node = decision.remedy, decision.bad_node
+    decided = {"action": remedy.action, "outcome": remedy.outcome, "stream_changes": list(remedy.stream_changes)}
+    incident = found.diagnosis.incident.model_copy(update=decided)
+    commands: list[do.Command] = [do.QuarantineNode(bad_node)] if bad_node else []
+    if decision.strikes and incident.node:
+        commands.append(do.LeaveStrikes(incident.node, decision.strikes))
+    if remedy.action == "fail":
+        evidence = incident.stack or "\n".join(incident.log_tail)
+        failed = do.End("failed", incident.explanation, evidence=evidence)
+        return endings.begin(state, failed, *commands, do.RecordIncident(incident), fault=found.diagnosis)
+    if state.stop_reason and state.keeps_state:
+        noted = incident.model_copy(update={"action": "none", "outcome": "The job was stopping already."})
+        commands += [do.RecordIncident(noted)] if remedy.is_incident else []
+        return endings.begin(state, do.End("stopped", state.stop_reason), *commands, fault=found.diagnosis)
+
+    if remedy.apply:
+        commands.append(do.ApplyRemedy(remedy.apply))
+    if remedy.is_incident:
+        commands += do.RecordIncident(incident, decision.joins), do.RecordStatus("recovering", incident.summary)
+        state = replace(state, highest_step=max(state.highest_step, incident.step - 1))
+    else:
+        commands.append(do.RecordWarning(remedy.outcome))
+    if decision.moving:
+        return begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
+    if remedy.action == "restart" and remedy.is_incident and found.diagnosis.failure and state.keeps_state:
+        return begin_attempt(replace(state, to_replace=found.diagnosis.culprits), *commands, mode=Mode.SECURING)
+    if remedy.action == "restart":
+        commands.append(do.ReplaceRanks(found.diagnosis.culprits))
+    return begin_attempt(state, *commands)
+
+
+def _replace_after_securing(state: State) -> Transition:
+    """Any other fault that has come meanwhile is found again in the next attempt."""
+    return begin_attempt(replace(state, to_replace=()), do.ReplaceRanks(state.to_replace))
+
+
+def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition:
+    if state.stop_reason:
+        if state.order.kind != pb.Order.TRAIN and not (seen.step or state.has_trained):
+            return end(state, do.End("stopped", f"{state.stop_reason} It had not begun to train."))
+        if not _waits_for_stop(state, seen, now):
+            return endings.begin(state, do.End("stopped", state.stop_reason))
+    if state.mode is Mode.SECURING and now - state.since > deadlines.BREAK_OFF_S:
+        return _replace_after_securing(state)
+    if state.mode in (Mode.DECIDING, Mode.INVESTIGATING) and now - state.since > deadlines.DECISION_S:
+        reason = f"The coordinator has not managed to plan its next step within {deadlines.DECISION_S:g} s."
+        return endings.begin(state, do.End("failed", f"{reason} Name a schedule, or use fewer micro-batches."))
+    return state, []
+
+
+def _waits_for_stop(state: State, seen: on.Unchanged, now: float) -> bool:
+    """Whether the ranks are still given time to stop by themselves.
+
+    Breaking off costs a pipeline only the step under way, and whoever stops it may kill it soon. So it gets little.
+    """
+    is_early = now - state.stop_asked_at <= deadlines.STOP_S
+    if seen.slow or state.mode is Mode.PLACING:
+        return False
+    if state.keeps_state:
+        return state.order.kind == pb.Order.TRAIN and (is_early or (seen.moving and seen.saving))
+    is_restarting = state.mode is Mode.STARTING and state.recoveries.total > 0
+    return is_early or (seen.moving and not is_restarting)
+
+
+def _take_over(state: State, *, placed: bool) -> Transition:
+    """Repeat the order to train, so that ranks which are training notice nothing. Anything else begins again."""
+    if state.attempt == 0:
+        return state, []
+    state = after_unrecorded_attempts(state)
+    if state.order.kind == pb.Order.TRAIN:
+        return replace(state, mode=Mode.STARTING), [give(state)]
+    return begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)

@@ -1,0 +1,194 @@
+"""All that the coordinator keeps about one job, as the four records in which it is stored."""
+
+import logging
+import time
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stageward.spec.job import Job
+from stageward.spec.script_job import AnyJob, ScriptJob
+from stageward_coordinator.records import JobRecord
+from stageward_coordinator.store.write_behind import Record, WriteBehind
+from stageward_coordinator.watchdog.jobs.commands import End
+from stageward_coordinator.watchdog.jobs.history import History
+from stageward_coordinator.watchdog.jobs.recoveries import Recoveries
+from stageward_coordinator.watchdog.jobs.state import State
+from stageward_proto import control_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# The kinds under which the store files a job's records. They are part of its format.
+_RECORD, _SPEC, _SUPERVISION, HISTORY = "job", "brief", "run", "journal"
+
+
+class JobSpec(BaseModel):
+    """What was submitted. It is large, and seldom changes. Any further fields are the notes of the job's kind."""
+
+    model_config = ConfigDict(extra="allow")
+
+    job: AnyJob
+    folder: str = ""
+    idempotency_key: str | None = None
+    digest: str = ""
+    """A hash of the request, to tell a repeat from another job under the same key."""
+
+    @classmethod
+    def stand_in(cls) -> "JobSpec":
+        """For a job of which the store has lost what was submitted. It is never run."""
+        return cls(job=Job.parse({"steps": 1, "workload": {"python": "unknown.py:Unknown"}, "pipeline": {"ranks": 1}}))
+
+
+class PlacedRank(BaseModel):
+    """The slot that a rank has, and the id of its process there."""
+
+    node: str
+    instance: str
+    slot: int
+    process: str
+    vacant: bool = False
+    """Whether the slot has been given up. The entry stays for its thread count, which equal bits depend on."""
+    threads: int
+
+
+class SupervisorRecord(BaseModel):
+    """What another coordinator needs to take the job over: the placement, and the state machine's `State`."""
+
+    ranks: list[PlacedRank] = Field(default=[], alias="seats")
+    attempt: int = 0
+    training_order: str | None = None
+    """While ranks train, this is their order in hex, so that it can be repeated unchanged."""
+    recoveries: int = 0
+    in_a_row: int = 0
+    furthest_step: int = 0
+    errors: list[str] = []
+    stopping: str = ""
+    growing: bool = False
+    ending: End | None = None
+    began_after: int | None = None
+    """The step that the job first went on from. Some checkpoint has it, though perhaps not in the job's own output."""
+    warm_up_s: float | None = None
+    """How long the job took from its first start to the end of its first step."""
+    shrunk_to: str = ""
+    """The size at which the job last finished a step, in words. It is empty for the full size."""
+    snapshots_from: int = 0
+    """The attempt from which on nodes have to keep the job's snapshots."""
+
+
+class StoredJob:
+    """A job's records. They are changed in memory, and the `save` methods have them written to the store.
+
+    The history is by far the largest, so that of an ended job is in memory only while someone looks at it.
+    """
+
+    def __init__(
+        self, writer: WriteBehind, record: JobRecord, spec: JobSpec, supervision: SupervisorRecord | None = None
+    ) -> None:
+        self._writer, self.record, self.spec = writer, record, spec
+        self.supervision, self.history = supervision or SupervisorRecord(), History()
+        self.history_used_at: float | None = None if supervision else time.monotonic()
+        """None while `history` is only an empty stand-in for what the store has."""
+        self.missing = ""
+        """The part of it that the store has lost, if any."""
+        record.incident_count = len(record.incidents)
+
+    @classmethod
+    def load_all(cls, writer: WriteBehind) -> list["StoredJob"]:
+        """Return every stored job, oldest first, without its history."""
+        specs, supervisions = writer.take(_SPEC, JobSpec), writer.take(_SUPERVISION, SupervisorRecord)
+        records = writer.take(_RECORD, JobRecord)
+        for id in (specs.keys() | supervisions.keys()) - records.keys():
+            log.error("The store has only parts of job %s, and not its record. They are passed over.", id)
+        jobs = []
+        for id, record in sorted(records.items(), key=lambda item: item[1].submitted_at):
+            job = cls(writer, record, specs.get(id) or JobSpec.stand_in(), supervisions.get(id, SupervisorRecord()))
+            job.missing = "its job file" if id not in specs else "its placement" if id not in supervisions else ""
+            if job.missing:
+                log.error("The store has job %s without %s.", id, job.missing, extra={"job": id})
+            jobs.append(job)
+        return jobs
+
+    async def load_history(self) -> History:
+        if self.history_used_at is None:
+            stored = await self._writer.read(HISTORY, self.record.id, History)
+            self.history = stored if stored and self.history_used_at is None else self.history
+        self.history_used_at = time.monotonic()
+        return self.history
+
+    def unload_history(self) -> None:
+        self._writer.unload(HISTORY, self.record.id)
+        self.history, self.history_used_at = History(), None
+
+    def drop_logs(self) -> None:
+        """Drop its history, and the notes of its kind, such as its plans."""
+        self.unload_history()
+        self._writer.put(HISTORY, self.record.id, None)
+        self.spec = JobSpec(**{field: getattr(self.spec, field) for field in JobSpec.model_fields})
+        self.record.has_logs = False
+        self.save_spec()
+        self.save()
+
+    def read_state(self, *, restarts_together: bool = False, keeps_state: bool = False) -> State:
+        stored = self.supervision
+        counts = stored.recoveries, stored.in_a_row, stored.furthest_step
+        return State(
+            Recoveries(self.spec.job.max_recoveries, *counts, errors=tuple(stored.errors), together=restarts_together),
+            attempt=stored.attempt,
+            order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
+            growing=stored.growing,
+            stop_reason=stored.stopping,
+            keeps_state=keeps_state,
+            has_trained=bool(self.record.step or stored.training_order),
+            ending=stored.ending,
+        )
+
+    def write_state(self, state: State) -> None:
+        stored, recoveries = self.supervision, state.recoveries
+        stored.attempt, stored.stopping, stored.growing = state.attempt, state.stop_reason, state.growing
+        stored.recoveries, stored.in_a_row = recoveries.total, recoveries.in_a_row
+        stored.furthest_step, stored.errors = recoveries.furthest_step, list(recoveries.errors)
+        stored.ending = state.ending
+        stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
+        self.save()
+
+    def read_notes(self, form: type[Record]) -> Record:
+        """Return what the job's kind has stored about it."""
+        return form.model_validate(self.spec.model_extra)
+
+    def write_notes(self, notes: BaseModel) -> None:
+        self.spec = self.spec.model_copy(update=notes.model_dump(mode="json"))
+        self.save_spec()
+
+    def change_job(self, **fields: object) -> None:
+        self.spec.job = self.spec.job.model_copy(update=fields)
+        self.save_spec()
+
+    def forget_secrets(self) -> None:
+        """Drop what only running the job has needed, now that it has ended."""
+        if (kept := without_secrets(self.spec.job)) != self.spec.job:
+            self.spec.job = kept
+            self.save_spec()
+
+    def save(self) -> None:
+        self._writer.put(_RECORD, self.record.id, self.record)
+        self._writer.put(_SUPERVISION, self.record.id, self.supervision)
+
+    def save_spec(self) -> None:
+        self._writer.put(_SPEC, self.record.id, self.spec)
+
+    def save_history(self) -> None:
+        if self.history_used_at is not None and self.record.has_logs:
+            self._writer.put(HISTORY, self.record.id, self.history)
+
+    def delete(self) -> None:
+        for kind in (_RECORD, _SPEC, _SUPERVISION, HISTORY):
+            self._writer.put(kind, self.record.id, None)
+
+
+def without_secrets(job: AnyJob) -> AnyJob:
+    """The job without what may hold a secret: its files, the values of `env` and `args`, and a script's arguments."""
+    blanked: dict[str, object] = {"files": {}, "env": dict.fromkeys(job.env, "")}
+    if isinstance(job, ScriptJob):
+        blanked["script"] = job.script.model_copy(update={"command": job.script.command[:1]})
+    else:
+        blanked["workload"] = job.workload.model_copy(update={"args": dict.fromkeys(job.workload.args)})
+    return job.model_copy(update=blanked)

@@ -1,0 +1,246 @@
+"""The nodes that a coordinator knows: what each should run, and what it last said."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from stageward.addresses import Address
+from stageward.errors import BadInput
+from stageward_coordinator.records import NodeRecord, NodeView, now
+from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.watchdog.deadlines import SILENT_NODE_S
+from stageward_proto import control_pb2 as pb
+from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
+
+_STORE_HEARTBEAT_S = 60.0
+_COUNTED_S = 600.0
+"""A node that has been silent for longer does not count for the pace of heartbeats."""
+
+
+class Node:
+    """One agent as the coordinator sees it: the processes that it should have, and its last heartbeat."""
+
+    def __init__(self, record: NodeRecord, clock: AwakeClock) -> None:
+        self.record, self._clock = record, clock
+        self.assignments: dict[str, pb.Assignment] = {}
+        self.states: dict[str, pb.ProcessState] = {}
+        self.heartbeat = pb.Heartbeat()
+        """The last one, for what it says of snapshots, of other nodes and of the node's own check."""
+        self.watched: dict[str, set[str]] = {}
+        """The nodes that it is to keep trying to reach, by who has asked for that."""
+        self.check_id = ""
+        self.orphans: list[str] = []
+        """The jobs that it ran when it attached, and that the store had lost."""
+        self.leaving = False
+        self.dismissals = 0
+        """How often in a row it has been sent to look for another leader."""
+        self.heard_at = clock.now()
+        self.stored_heard_at = record.heard_at
+        self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
+        """What the attached stream is to send. An empty one stands for the newest assignments, and None closes it."""
+        self.has_assignments_queued = False
+        self._stacks: dict[str, asyncio.Future[str]] = {}
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def silent_s(self) -> float:
+        return self._clock.now() - self.heard_at
+
+    @property
+    def slack_s(self) -> float:
+        """How much longer than usual its silence may last, since it has been told to send few heartbeats."""
+        return max(0.0, self.heartbeat.interval_s - HEARTBEAT_INTERVAL_S)
+
+    @property
+    def heartbeat_age_s(self) -> float:
+        """Unlike `silent_s`, this counts the time in which no coordinator was listening."""
+        return max(0.0, (now() - self.record.heard_at).total_seconds()) if self.record.heard_at else self.silent_s
+
+    @property
+    def present(self) -> bool:
+        return self.outbox is not None and self.silent_s < SILENT_NODE_S + self.slack_s
+
+    @property
+    def takes_ranks(self) -> bool:
+        return self.present and not self.is_closed
+
+    @property
+    def is_closed(self) -> bool:
+        return self.record.draining or self.leaving or self.record.quarantine is not None
+
+    @property
+    def peer_address(self) -> str:
+        return str(Address(self.record.address, self.record.peer_port)) if self.record.peer_port else ""
+
+    def ask_for_check(self, id: str) -> None:
+        if id != self.check_id:
+            self.check_id = id
+            self.send_assignments()
+
+    def free_slots(self) -> list[int]:
+        used = {assignment.slot for assignment in self.assignments.values()}
+        return [slot for slot in range(self.record.slots) if slot not in used]
+
+    def assign(self, process: str, assignment: pb.Assignment | None) -> None:
+        if assignment is None:
+            self.assignments.pop(process, None)
+        else:
+            self.assignments[process] = assignment
+        self.send_assignments()
+
+    def send_assignments(self) -> None:
+        if self.outbox and not self.has_assignments_queued:
+            self.has_assignments_queued = True
+            self.outbox.put_nowait(pb.Instruction())
+
+    def hear(self, heartbeat: pb.Heartbeat) -> None:
+        self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
+        self.heartbeat, self.record.heard_at = heartbeat, now()
+        if heartbeat.wants_receipt and self.outbox:
+            self.outbox.put_nowait(pb.Instruction(receipt=True))
+        self.states = {state.process: state for state in heartbeat.processes}
+        for process, stack in heartbeat.stacks.items():
+            if (reading := self._stacks.get(process)) and not reading.done():
+                reading.set_result(stack)
+
+    async def read_stack(self, process: str, timeout_s: float) -> str:
+        if self.outbox is None:
+            return "No stack: the node is not attached."
+        reading = self._stacks[process] = asyncio.Future[str]()
+        self.outbox.put_nowait(pb.Instruction(read_stack=process))
+        try:
+            return await asyncio.wait_for(reading, timeout_s)
+        except TimeoutError:
+            return "No stack: the node did not send it in time."
+        finally:
+            self._stacks.pop(process, None)
+
+    def view(self) -> NodeView:
+        closed: Literal["quarantined", "draining"] = "quarantined" if self.record.quarantine else "draining"
+        return NodeView(
+            **self.record.model_dump(),
+            state="silent" if not self.present else "ready" if self.takes_ranks else closed,
+            free_slots=len(self.free_slots()),
+            heartbeat_age_s=self.heartbeat_age_s,
+            jobs=sorted({assignment.job for assignment in self.assignments.values()}),
+        )
+
+
+class Nodes:
+    """Every node that has ever attached and has not been forgotten, whether or not it is there now."""
+
+    def __init__(self, writer: WriteBehind, clock: AwakeClock) -> None:
+        self._writer, self._clock = writer, clock
+        self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
+        self.snapshots_from: dict[str, int] = {}
+        """For each job that has been placed, the attempt from which on nodes keep its snapshots."""
+        self._watchers: dict[str, set[str]] = {}
+        self._told_count = 0
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.by_name.values())
+
+    def attach(self, hello: pb.Node) -> Node:
+        """Take a new stream from an agent, in place of any that its node had."""
+        facts = {
+            field: getattr(hello, field)
+            for field in ("name", "instance", "address", "slots", "gpus", "cores", "threads", "processors", "peer_port")
+        }
+        node = self.by_name.setdefault(hello.name, Node(NodeRecord(**facts), self._clock))
+        if hello.instance != node.record.instance:
+            if node.present:
+                raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
+            node.assignments, node.states, node.heartbeat = {}, {}, pb.Heartbeat()  # All went with the last agent.
+            for watcher in self.by_name.values():
+                if watcher.watched:
+                    watcher.send_assignments()
+        if node.outbox:
+            node.outbox.put_nowait(None)
+        node.record = node.record.model_copy(update=facts | {"heard_at": now()})
+        node.outbox, node.heard_at, node.leaving = asyncio.Queue(), self._clock.now(), False
+        node.has_assignments_queued = False
+        node.send_assignments()
+        self.save(node)
+        return node
+
+    def threads_for_a_slot(self) -> dict[str, int]:
+        """Return each node's cores for one rank. Agents on one machine divide them among all their slots."""
+        slots = Counter[str]()
+        for node in self:
+            slots[node.record.processors or node.name] += node.record.slots if node.present else 0
+        return {
+            node.name: max(1, node.record.cores // max(1, slots[node.record.processors or node.name])) for node in self
+        }
+
+    def fill_in(self, assignments: pb.Assignments, node: Node) -> None:
+        """This writes into the message that is sent, as copying a node's orders is most of the work of a recovery."""
+        for assignment in node.assignments.values():
+            assignments.processes.add().CopyFrom(assignment)
+        watched = (self.by_name.get(name) for names in node.watched.values() for name in names)
+        assignments.watched_peers.update(
+            {peer.name: peer.peer_address for peer in watched if peer and peer.peer_address}
+        )
+        assignments.snapshots_from.update(self.snapshots_from)
+        assignments.orphans.extend(node.orphans)
+        assignments.self_check, assignments.nodes = node.check_id, self._told_count
+
+    def set_pace(self) -> None:
+        """Tell the agents how many they are. That is rounded up by as much as a quarter, so that it seldom changes."""
+        count = sum(node.silent_s < _COUNTED_S for node in self)
+        step = 1 << max(6, count.bit_length() - 3)
+        if (rounded := math.ceil(count / step) * step) != self._told_count:
+            self._told_count = rounded
+            for node in self:
+                node.send_assignments()
+
+    def keep_snapshots(self, job: str, from_attempt: int | None) -> None:
+        """Have the nodes drop the job's snapshots of earlier attempts, or with None, all of them."""
+        if from_attempt is None:
+            self.snapshots_from.pop(job, None)
+        else:
+            self.snapshots_from[job] = from_attempt
+        for node in self:
+            if any(held.job == job for held in node.heartbeat.snapshots):
+                node.send_assignments()
+
+    def watch(self, owner: str, pairs: Iterable[tuple[str, str]]) -> None:
+        """Have the first node of each pair keep trying to reach the second, in place of what `owner` asked before."""
+        wanted: dict[str, set[str]] = {}
+        for name, peer in pairs:
+            wanted.setdefault(name, set()).add(peer)
+        for name in wanted.keys() | self._watchers.pop(owner, set()):
+            if (node := self.by_name.get(name)) and node.watched.pop(owner, None) != wanted.get(name):
+                node.send_assignments()
+            if node and name in wanted:
+                node.watched[owner] = wanted[name]
+        if wanted:
+            self._watchers[owner] = set(wanted)
+
+    def links(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], pb.PeerState | None]:
+        """Return what has been found for each pair, or None if nothing yet. One that cannot be tried is left out."""
+        return {
+            (name, peer): node.heartbeat.peers.get(peer)
+            for name, peer in pairs
+            if (node := self.by_name.get(name)) and node.present and node.peer_address
+            if peer in self.by_name and self.by_name[peer].peer_address
+        }
+
+    def save(self, node: Node) -> None:
+        node.stored_heard_at = node.record.heard_at
+        self._writer.put("node", node.name, node.record)
+
+    def save_heartbeats(self, older_than_s: float = _STORE_HEARTBEAT_S) -> None:
+        """Store the time of a node's last heartbeat when it falls silent, and otherwise when the stored one is old."""
+        for node in self:
+            heard, stored = node.record.heard_at, node.stored_heard_at
+            if heard and stored and (heard - stored).total_seconds() > older_than_s * node.present:
+                self.save(node)
+
+    def forget(self, node: Node) -> None:
+        del self.by_name[node.name]
+        self._writer.put("node", node.name, None)
