@@ -14,7 +14,9 @@ from stageward_worker.snapshots.slots import Slots
 
 
 def test_an_agent_does_not_grow_with_the_steps_of_its_ranks():
-    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), Host(AwakeClock(), lambda: None, print, lambda: None))
+    process = RankProcess(
+        pb.Assignment(), "127.0.0.1", Slots(), Host(AwakeClock(), lambda: None, print, lambda: None, pytest.fail)
+    )
 
     def resident_after(steps):
         for step in range(steps):
@@ -31,7 +33,9 @@ def test_an_agent_does_not_grow_with_the_steps_of_its_ranks():
 @pytest.mark.processes
 def test_a_rank_that_has_been_reaped_is_not_called_killed_before_its_fork_server_can_tell_its_exit_code():
     clock = SimpleNamespace(now=lambda: 0.0)
-    process = RankProcess(pb.Assignment(), "127.0.0.1", Slots(), Host(clock, lambda: None, print, lambda: None))
+    process = RankProcess(
+        pb.Assignment(), "127.0.0.1", Slots(), Host(clock, lambda: None, print, lambda: None, pytest.fail)
+    )
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         process.has_started(child.pid)
     clock.now = lambda: 5.0

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -47,11 +48,13 @@ class Agent:
     """Starts and kills rank processes to match the coordinator's assignments, and sends heartbeats about them."""
 
     def __init__(self, settings: NodeSettings, fork_server: ForkClient, link: Link) -> None:
-        self._settings, self._fork_server, self._link = settings, fork_server, link
+        self._settings = settings
+        self._fork_server = fork_server
+        self._link = link
         self._clock = AwakeClock()
         self._processes: dict[str, Process] = {}
         self._ending: list[Process] = []
-        """Those that are no longer wanted, and are still writing their last output."""
+        """The processes that are no longer wanted, and are still writing their last output."""
         self._started: deque[str] = deque(maxlen=10_000)
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
         self._pace = Pace()
@@ -60,27 +63,19 @@ class Agent:
         self._uploads = Uploads(fork_server.scratch, link, lambda: self._reconcile(self._assignments))
         self._assignments = pb.Assignments()
         self._orphans = Orphans(self._clock, self._end)
-        self._keeper, self._peers = Keeper(), PeerWatch(self._clock, self._pace.hurry)
-        self._asked_check, self._check = "", pb.SelfCheck()
+        self._keeper = Keeper()
+        self._peers = PeerWatch(self._clock, self._pace.hurry)
+        self._asked_check_id = ""
+        self._check = pb.SelfCheck()
         self._leaving = False
 
     async def run(self) -> None:
-        counted, cores = (await self._fork_server.news())["gpus"], len(os.sched_getaffinity(0))
-        gpus = self._settings.gpus or counted
-        self._node = pb.Node(
-            name=self._settings.name,
-            instance=uuid.uuid4().hex,
-            address=self._settings.address or "",
-            slots=self._settings.slots or gpus or cores,
-            gpus=gpus,
-            cores=cores,
-            processors=_processors(),
-            threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0,
-        )
+        first_news = await self._fork_server.news()
+        self._node = _describe_node(self._settings, first_news["gpus"])
         with closing(self._keeper):
             async with asyncio.TaskGroup() as self._tasks:
                 self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._pace.hurry)
-                self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch, {})
+                self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch)
                 self._tasks.create_task(self._launcher.run())
                 await self._link.keep_attached(
                     self._node, self._heartbeats, self._obey, self._keeper.listen, self._jobs
@@ -92,9 +87,7 @@ class Agent:
         for process in self._processes.values():
             process.update(self._adjusted(process.assignment))
         self._pace.hurry()
-        while self._orphans.deadlines or any(
-            p.is_working(is_attached=self._link.attached) for p in (*self._processes.values(), *self._ending)
-        ):
+        while self._has_working_ranks():
             self._orphans.look()
             await asyncio.sleep(_WIND_DOWN_POLL_S)
 
@@ -103,12 +96,17 @@ class Agent:
         while any(process.is_working(is_attached=False) for process in self._ending):
             await asyncio.sleep(_WIND_DOWN_POLL_S)
 
-    def pass_on(self, signal: int) -> None:
-        """Send a signal to the ranks of scripts, as a request to stop."""
+    def pass_on(self, signal_number: int) -> None:
+        """Pass a signal on to the ranks that take one as a request to stop."""
         for process in self._processes.values():
-            if isinstance(process, ScriptProcess):
-                process.stop(signal)
+            process.pass_on(signal_number)
         self._pace.hurry()
+
+    def _has_working_ranks(self) -> bool:
+        if self._orphans.deadlines:
+            return True
+        processes = [*self._processes.values(), *self._ending]
+        return any(process.is_working(is_attached=self._link.attached) for process in processes)
 
     async def _heartbeats(self) -> AsyncIterator[pb.Heartbeat]:
         """Yield the heartbeats for a stream that the coordinator has just accepted.
@@ -120,8 +118,9 @@ class Agent:
         self._backlog.awaits_receipt = False
         while True:
             self._orphans.look()
+            states = [process.observe() for process in self._processes.values()]
             heartbeat = pb.Heartbeat(
-                processes=[*(process.observe() for process in self._processes.values()), *self._awaiting_code()],
+                processes=[*states, *self._awaiting_code()],
                 stacks=self._stacks,
                 leaving=self._leaving or bool(self._orphans.deadlines),  # Their slots are not free yet.
                 snapshots=self._keeper.held(),
@@ -136,15 +135,18 @@ class Agent:
             await self._pace.wait()
 
     def _awaiting_code(self) -> Iterator[pb.ProcessState]:
-        for assignment in self._assignments.processes if self._uploads.arriving else ():
-            if (so_far := self._uploads.arriving.get(assignment.job)) is not None:
-                report = pb.Report(changes=len(so_far))
+        """Yield a state for each rank that cannot start before its job's upload has arrived."""
+        for assignment in self._assignments.processes:
+            received = self._uploads.arriving.get(assignment.job)
+            if received is not None:
+                report = pb.Report(changes=len(received))
                 yield pb.ProcessState(process=assignment.process, obstacle=pb.ProcessState.UPLOAD, report=report)
 
     def _jobs(self) -> Iterator[pb.RunningJob]:
-        for id, assignment in {each.assignment.job: each.assignment for each in self._processes.values()}.items():
+        by_job = {process.assignment.job: process.assignment for process in self._processes.values()}
+        for job_id, assignment in by_job.items():
             job = json.loads(assignment.job_json)
-            yield pb.RunningJob(id=id, attempt=assignment.order.attempt, name=job["name"], output=job["output"])
+            yield pb.RunningJob(id=job_id, attempt=assignment.order.attempt, name=job["name"], output=job["output"])
 
     def _end(self, process: Process) -> None:
         self._ending.append(process)
@@ -158,51 +160,69 @@ class Agent:
             self._backlog.awaits_receipt = False
             if self._backlog.lines:
                 self._pace.hurry()
-        elif process := self._processes.get(instruction.read_stack):
-            self._tasks.create_task(self._send_stack(process))
+        elif instruction.read_stack in self._processes:
+            self._tasks.create_task(self._send_stack(self._processes[instruction.read_stack]))
 
     def _reconcile(self, assignments: pb.Assignments) -> None:
         """Make the node match `assignments`, which list every process that should exist on it."""
-        self._assignments, self._pace.nodes = assignments, max(1, assignments.nodes)
+        self._assignments = assignments
+        self._pace.nodes = max(1, assignments.nodes)
         wanted = {assignment.process: assignment for assignment in assignments.processes}
-        for process in map(self._processes.pop, self._processes.keys() - wanted.keys()):
-            (self._orphans.add if process.assignment.job in assignments.orphans else self._end)(process)
-        in_use = [*wanted.values(), *(process.assignment for process in self._orphans.deadlines)]
+        for name in self._processes.keys() - wanted.keys():
+            process = self._processes.pop(name)
+            if process.assignment.job in assignments.orphans:
+                self._orphans.add(process)
+            else:
+                self._end(process)
         self._ending = [process for process in self._ending if process.is_working(is_attached=False)]
-        self._keeper.key = assignments.peer_key
-        self._keeper.keep_only(dict(assignments.snapshots_from), {(each.job, each.rank) for each in in_use})
-        self._uploads.keep_only(jobs := {assignment.job for assignment in in_use})
-        for job, parcel in assignments.uploads.items():
-            self._uploads.fetch(job, parcel, self._tasks)
-        self._scripts.warm_starts = {id: warm for id, warm in self._scripts.warm_starts.items() if id in jobs}
+
+        self._keep_what_ranks_need(assignments)
         self._peers.watch(dict(assignments.watched_peers))
-        if assignments.self_check not in ("", self._asked_check):
-            self._asked_check = assignments.self_check
+        if assignments.self_check not in ("", self._asked_check_id):
+            self._asked_check_id = assignments.self_check
             self._tasks.create_task(self._check_self(assignments.self_check))
+
         for name, assignment in wanted.items():
             if name in self._processes:
                 self._processes[name].update(self._adjusted(assignment))
             elif assignment.job not in self._uploads.arriving:
                 self._start(self._adjusted(assignment))
 
+    def _keep_what_ranks_need(self, assignments: pb.Assignments) -> None:
+        """Fetch the uploads of new jobs, and drop the snapshots, uploads and servers of those that have left."""
+        in_use = [*assignments.processes, *(orphan.assignment for orphan in self._orphans.deadlines)]
+        ranks = {(assignment.job, assignment.rank) for assignment in in_use}
+        jobs = {assignment.job for assignment in in_use}
+        self._keeper.key = assignments.peer_key
+        self._keeper.keep_only(dict(assignments.snapshots_from), ranks)
+        self._scripts.keep_only(jobs)
+        self._uploads.keep_only(jobs)
+        for job, parcel in assignments.uploads.items():
+            self._uploads.fetch(job, parcel, self._tasks)
+
     def _start(self, assignment: pb.Assignment) -> None:
-        host = Host(self._clock, self._pace.hurry, self._backlog.add, self._pace.hurry_if_affordable)
-        if is_script := assignment.launcher == pb.SCRIPT:
-            process: Process = ScriptProcess(assignment, self._scripts, host)
-        else:
-            process = RankProcess(
-                assignment, self._node.address, self._keeper.slots_of(assignment.job, assignment.rank), host
-            )
+        process = self._make_process(assignment)
         self._processes[assignment.process] = process
         if assignment.process in self._started:
             # The assignment is stale: this launch ran before and was killed, so report it as killed.
-            process.has_ended(-9)
+            process.has_ended(-signal.SIGKILL)
             return
         self._started.append(assignment.process)
-        if is_script:
-            process.update(assignment)  # It starts only on the order to train.
-        else:
-            self._launcher.start(process)
+        process.begin()
+
+    def _make_process(self, assignment: pb.Assignment) -> Process:
+        """Make the object for a rank. This is the only place where the agent asks what kind of job it has."""
+        host = Host(
+            clock=self._clock,
+            on_news=self._pace.hurry,
+            on_line=self._backlog.add,
+            on_standstill=self._pace.hurry_if_affordable,
+            launch=self._launcher.start,
+        )
+        if assignment.launcher == pb.SCRIPT:
+            return ScriptProcess(assignment, self._scripts, host)
+        slots = self._keeper.slots_of(assignment.job, assignment.rank)
+        return RankProcess(assignment, self._node.address, slots, host)
 
     def _adjusted(self, assignment: pb.Assignment) -> pb.Assignment:
         """Return the assignment with what only the agent knows: where the uploaded code is, and if it is leaving."""
@@ -219,11 +239,28 @@ class Agent:
         self._stacks[process.assignment.process] = stack
         self._pace.hurry()
 
-    async def _check_self(self, id: str) -> None:
-        self._check = pb.SelfCheck(id=id, problem=await asyncio.to_thread(first_problem, self._node.gpus))
+    async def _check_self(self, check_id: str) -> None:
+        problem = await asyncio.to_thread(first_problem, self._node.gpus)
+        self._check = pb.SelfCheck(id=check_id, problem=problem)
 
 
-def _processors() -> str:
-    """Containers on one machine have its boot id too."""
+def _describe_node(settings: NodeSettings, counted_gpus: int) -> pb.Node:
+    gpus = settings.gpus or counted_gpus
+    cores = len(os.sched_getaffinity(0))
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return pb.Node(
+        name=settings.name,
+        instance=uuid.uuid4().hex,
+        address=settings.address or "",
+        slots=settings.slots or gpus or cores,
+        gpus=gpus,
+        cores=cores,
+        processors=_processors_id(),
+        threads=int(threads) if threads.isdecimal() else 0,
+    )
+
+
+def _processors_id() -> str:
+    """Return an id that is the same for agents on the same cores of one machine, even in different containers."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return uuid.uuid5(uuid.UUID(boot), str(sorted(os.sched_getaffinity(0)))).hex

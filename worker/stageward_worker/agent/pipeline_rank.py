@@ -26,9 +26,11 @@ class RankProcess(Process):
     """Passes assignments to one launch of a rank, and collects its reports and log lines for the heartbeats."""
 
     def __init__(self, assignment: pb.Assignment, address: str, slots: Slots, host: Host) -> None:
-        early = sorted(item for item in assignment.job_environment.items() if not item[0].startswith(_READ_LATE))
-        super().__init__(assignment, ServerKind(FORK_SERVER, tuple(early)), host)
-        self._address, self._slots = address, slots
+        variables = sorted(assignment.job_environment.items())
+        read_at_start = tuple((name, value) for name, value in variables if not name.startswith(_READ_LATE))
+        super().__init__(assignment, ServerKind(FORK_SERVER, read_at_start), host)
+        self._address = address
+        self._slots = slots
         self._orders: asyncio.Queue[pb.Assignment] = asyncio.Queue()
         self._timeline_json = ""
         self._marker: StepMarker | None = None
@@ -36,9 +38,11 @@ class RankProcess(Process):
 
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
         self.wait_for(pb.ProcessState.FORK_SERVER)
-        self.asked_at, self._orders = self._clock.now(), asyncio.Queue()
+        self.asked_at = self._host.clock.now()
+        self._orders = asyncio.Queue()
         self._orders.put_nowait(self.assignment)
-        (self._control, their_control), (log, their_log) = socket.socketpair(), os.pipe()
+        self._control, their_control = socket.socketpair()
+        log, their_log = os.pipe()
         tasks.create_task(self._converse(self._control, self._orders))
         tasks.create_task(self._read_log(log))
         with their_control, open(their_log, "wb"), open(memory_file(), "rb") as marker:
@@ -66,10 +70,12 @@ class RankProcess(Process):
                 self._control.shutdown(socket.SHUT_RDWR)
 
     def observe(self) -> pb.ProcessState:
-        """Each timeline too is handed out only once."""
+        """Add the newest timeline, which is handed out only once, and the step that the marker shows."""
         state = super().observe()
-        state.timeline_json, self._timeline_json = self._timeline_json, ""
-        if self._marker and (step := self._marker.read(self.report.attempt)):
+        state.timeline_json = self._timeline_json
+        self._timeline_json = ""
+        step = self._marker.read(self.report.attempt) if self._marker else 0
+        if step:
             state.report.step = step
         return state
 
@@ -94,13 +100,14 @@ class RankProcess(Process):
 
     def _hear(self, report: pb.Report) -> None:
         before = _milestones(self.report)
-        self._timeline_json, report.timeline_json = report.timeline_json or self._timeline_json, ""
+        self._timeline_json = report.timeline_json or self._timeline_json
+        report.timeline_json = ""
         self._take(report, report.history)
         report.ClearField("history")
         if _milestones(report) != before:
-            self._on_news()
+            self._host.on_news()
         elif _has_begun_to_wait(report):
-            self._on_standstill()
+            self._host.on_standstill()
 
     async def _read_log(self, descriptor: int) -> None:
         reader = asyncio.StreamReader()
@@ -118,7 +125,10 @@ class RankProcess(Process):
 def _has_begun_to_wait(report: pb.Report) -> bool:
     running = [position for position in report.streams if position.started != position.finished]
     is_waiting = bool(running) and not any(position.computes for position in running)
-    return is_waiting and STANDSTILL_S <= min(position.age_s for position in report.streams) < _EARLY_S
+    if not is_waiting:
+        return False
+    still_s = min(position.age_s for position in report.streams)
+    return STANDSTILL_S <= still_s < _EARLY_S
 
 
 def _milestones(report: pb.Report) -> object:

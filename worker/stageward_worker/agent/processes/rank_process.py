@@ -31,6 +31,8 @@ class Host(NamedTuple):
     """Has the next heartbeat sent at once."""
     on_line: Callable[[pb.Assignment, str], None]
     on_standstill: Callable[[], None]
+    launch: Callable[["Process"], None]
+    """Has the process started, as soon as its slot is free."""
 
 
 class Process(ABC):
@@ -41,21 +43,33 @@ class Process(ABC):
     """
 
     def __init__(self, assignment: pb.Assignment, server: ServerKind, host: Host) -> None:
-        self.assignment, self.server = assignment, server
+        self.assignment = assignment
+        self.server = server
         self.standby: ServerKind | None = None
         """Another server to keep while this runs, for its successor."""
         self.report = pb.Report()
-        self.pid, self.is_wanted, self.new_fork_server = 0, True, False
+        """The last report from within the process."""
+        self.pid = 0
+        self.is_wanted = True
+        self.new_fork_server = False
         self.exit_code: int | None = None
+        self._host = host
         self._obstacle = pb.ProcessState.NONE
-        self._system: psutil.Process | None = None
-        """A handle that knows when its id has been reused."""
-        self._clock, self._on_news, self._on_line, self._on_standstill = host
-        self._heard_at = self._running_at = self.asked_at = self._clock.now()
+        self._handle: psutil.Process | None = None
+        """Unlike `pid`, this knows when the id has been reused."""
         self._history: deque[bytes] = deque(maxlen=MAX_HISTORY)
-        self._unsent = 0
+        self._unsent_results = 0
+
+        now = host.clock.now()
+        self.asked_at = now
+        self._heard_at = now
+        self._running_at = now
         self._reaped_at = float("inf")
         self._stopped_at = -float("inf")
+
+    def begin(self) -> None:
+        """Act on the first assignment."""
+        self._host.launch(self)
 
     @abstractmethod
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
@@ -73,14 +87,17 @@ class Process(ABC):
 
     @abstractmethod
     async def read_stack(self) -> str:
-        """Read it from outside, or raise `NoStack`."""
+        """Read the process's stack from outside, or raise `NoStack`."""
+
+    def pass_on(self, signal_number: int) -> None:  # noqa: B027
+        """Take a signal that asks the agent to stop. A rank that is told to stop by its assignment ignores it."""
 
     def hang_up(self) -> None:  # noqa: B027
         """Make sure that the process ends by itself, should the fork server that was asked ever start it."""
 
     @property
     def silent_s(self) -> float:
-        return self._clock.now() - self._heard_at
+        return self._host.clock.now() - self._heard_at
 
     @property
     def is_finishing(self) -> bool:
@@ -89,16 +106,20 @@ class Process(ABC):
 
     def wait_for(self, obstacle: "pb.ProcessState.Obstacle", *, anew: bool = False) -> None:
         if obstacle != self._obstacle or anew:
-            self._obstacle, self._heard_at = obstacle, self._clock.now()
+            self._obstacle = obstacle
+            self._heard_at = self._host.clock.now()
 
     def has_started(self, pid: int) -> None:
         self.pid = pid
         self.wait_for(pb.ProcessState.NONE)
         with suppress(psutil.NoSuchProcess):
-            self._system = psutil.Process(pid)
+            self._handle = psutil.Process(pid)
 
     def has_ended(self, exit_code: int) -> None:
         self.exit_code = exit_code
+
+    def is_alive(self) -> bool:
+        return self.exit_code is None and self._handle is not None and self._handle.is_running()
 
     def refuse(self, reason: str) -> None:
         """Report, in the name of a process that cannot start, that its job is at fault."""
@@ -109,9 +130,9 @@ class Process(ABC):
 
     def kill(self) -> None:
         self.is_wanted = False
-        if self._system:
+        if self._handle:
             with suppress(psutil.NoSuchProcess):
-                self._system.kill()
+                self._handle.kill()
 
     def unreported_exit(self, patience_s: float) -> int | None:
         """Return the exit code if the process has ended, with all its threads, and its fork server has not said so.
@@ -121,32 +142,36 @@ class Process(ABC):
         if self.silent_s < GAP_S:
             return None
         with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-            if self._system and self._system.is_running():
-                if self._system.status() != psutil.STATUS_ZOMBIE or self._system.num_threads() > 1:
+            if self._handle and self._handle.is_running():
+                if self._handle.status() != psutil.STATUS_ZOMBIE or self._handle.num_threads() > 1:
                     return None
-                return os.waitstatus_to_exitcode(int(Path(f"/proc/{self.pid}/stat").read_bytes().split()[-1]))
-        self._reaped_at = min(self._reaped_at, now := self._clock.now())
+                wait_status = Path(f"/proc/{self.pid}/stat").read_bytes().split()[-1]
+                return os.waitstatus_to_exitcode(int(wait_status))
+        now = self._host.clock.now()
+        self._reaped_at = min(self._reaped_at, now)
         return -signal.SIGKILL if now - self._reaped_at >= patience_s else None
 
     def resend_history(self) -> None:
-        self._unsent = len(self._history)
+        self._unsent_results = len(self._history)
 
     def stopped_s(self) -> float:
         """Look whether it is suspended, and return for how long every such look has found that."""
-        now = self._clock.now()
+        now = self._host.clock.now()
         # One that holds the GIL is silent too, but the system shows it as running or sleeping.
-        if not (self.pid and self.exit_code is None and self.silent_s > GAP_S / 2 and is_suspended(self.pid)):
+        is_silent = self.pid and self.exit_code is None and self.silent_s > GAP_S / 2
+        if not (is_silent and is_suspended(self.pid)):
             self._running_at = now
         return now - self._running_at
 
     def observe(self) -> pb.ProcessState:
         """Return the state for one heartbeat. Each step result is handed out only once."""
-        unsent, self._unsent = list(islice(reversed(self._history), self._unsent)), 0
+        newest_first = list(islice(reversed(self._history), self._unsent_results))
+        self._unsent_results = 0
         stopped_s = self.stopped_s()
         if stopped_s:
-            self._stopped_at = self._clock.now()
-        # One that has just been let go has had no time to report, and has not been at work meanwhile.
-        awake_s = self._clock.now() - self._stopped_at + _STALE_S
+            self._stopped_at = self._host.clock.now()
+        # One that has just been resumed has had no time to report, and was not at work while it was suspended.
+        awake_s = self._host.clock.now() - self._stopped_at + _STALE_S
         return pb.ProcessState(
             process=self.assignment.process,
             pid=self.pid,
@@ -154,35 +179,40 @@ class Process(ABC):
             stopped_s=stopped_s,
             silent_s=self.silent_s if stopped_s else min(self.silent_s, awake_s),
             report=self.report,
-            history=map(pb.StepResult.FromString, reversed(unsent)),
+            history=map(pb.StepResult.FromString, reversed(newest_first)),
             obstacle=self._obstacle,
             new_fork_server=self.new_fork_server,
         )
 
     def log(self, text: str) -> None:
-        self._on_line(self.assignment, text)
+        self._host.on_line(self.assignment, text)
 
     def _take(self, report: pb.Report, results: Sequence[pb.StepResult]) -> None:
         self._history.extend(result.SerializeToString() for result in results)
-        self._unsent += len(results)
+        self._unsent_results += len(results)
         self.report = report
-        self._heard_at = self._running_at = self._clock.now()
+        self._heard_at = self._running_at = self._host.clock.now()
 
 
 class Lines:
     """Cuts a stream's bytes into lines for the job's log. Of a progress bar, only the last state is kept."""
 
     def __init__(self, on_line: Callable[[str], None]) -> None:
-        self._on_line, self._rest = on_line, b""
+        self._on_line = on_line
+        self._unfinished = b""
 
     def add(self, block: bytes) -> None:
-        """An empty block is the end of the stream."""
-        *lines, rest = (self._rest + block).split(b"\n")
-        self._rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-        if self._rest and (len(self._rest) > _MAX_LINE_BYTES or not block):
-            lines, self._rest = [*lines, self._rest], b""
+        """Take the stream's next bytes. An empty block is its end."""
+        *lines, unfinished = (self._unfinished + block).split(b"\n")
+        # A carriage return at the very end stays, since it may be the first half of a line's ending.
+        unfinished = unfinished[unfinished.rfind(b"\r", 0, -1) + 1 :]
+        if unfinished and (len(unfinished) > _MAX_LINE_BYTES or not block):
+            lines.append(unfinished)
+            unfinished = b""
+        self._unfinished = unfinished
         for line in lines:
-            self._on_line(line.rstrip().rpartition(b"\r")[2][:_MAX_LINE_BYTES].decode(errors="replace"))
+            _, _, last_state = line.rstrip().rpartition(b"\r")
+            self._on_line(last_state[:_MAX_LINE_BYTES].decode(errors="replace"))
 
 
 def is_suspended(pid: int) -> bool:

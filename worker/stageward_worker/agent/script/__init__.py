@@ -1,1 +1,11 @@
-"""The agent's side of a plain script's ranks: starting them as torchrun would, their output, and their reports."""
+"""The agent's side of a plain script's ranks. `process` carries out the orders for one rank, and has these parts:
+
+| Module | Its concern |
+|---|---|
+| `setup`, `warm_starts` | The rank's command and environment, and whether it can be forked warm |
+| `console` | What it prints |
+| `watchers`, `last_report`, `time_outs` | What its watcher says, and how much of that is still true |
+| `outside` | What can be read of it from outside, while its watcher is silent |
+| `ending`, `saves` | Ending it, after it has had time to save |
+| `report` | The pure function that makes its report of all those facts |
+"""

@@ -1,5 +1,6 @@
 """Carries what a script's ranks print to the job's log, to files, and to the terminal of `stageward launch`."""
 
+import asyncio
 import os
 import socket
 import termios
@@ -11,14 +12,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
-STDOUT, STDERR = 1, 2
-"""The descriptors, which are also the bits of torchrun's `--redirects` and `--tee`."""
+from stageward_worker.agent.processes.rank_process import Lines
+
+# These descriptors are also the bits of torchrun's `--redirects` and `--tee`.
+STDOUT = 1
+STDERR = 2
 _FILES = {STDOUT: "stdout.log", STDERR: "stderr.log"}
 
 
 @dataclass(frozen=True)
 class Console:
-    """Where `stageward launch` wants its ranks' output. All is by local rank, and means what it does for torchrun."""
+    """Where `stageward launch` wants its ranks' output. Ranks are local ones, and each field is as in torchrun."""
 
     stdout: int = STDOUT
     """The descriptor that gets the ranks' standard output."""
@@ -28,6 +32,9 @@ class Console:
     """If this is empty, all are shown."""
     prefix: str = "[${role_name}${local_rank}]:"
     """The template for what stands before each line of a stream that `tee` names."""
+
+    def shows(self, local_rank: int) -> bool:
+        return not self.shown_ranks or local_rank in self.shown_ranks
 
     def prefix_for(self, variables: Mapping[str, str]) -> str:
         """Fill in the template for the rank that has this environment."""
@@ -44,24 +51,28 @@ class Outlet:
 
     def __init__(self, stream: int, console: Console | None, folder: Path | None, variables: Mapping[str, str]) -> None:
         """`folder` is for the rank's log files, and `variables` is its environment."""
-        local_rank, self._prefix = int(variables["LOCAL_RANK"]), b""
+        self._prefix = b""
         self._target: int | None = None
-        self._file = folder and folder / _FILES[stream]
+        """The agent's own descriptor to which the stream is copied, if it is shown."""
+        self._file = folder / _FILES[stream] if folder else None
         if console:
-            is_teed, is_redirected = (stream & bits.get(local_rank, 0) for bits in (console.tee, console.redirects))
-            if (is_teed or not is_redirected) and local_rank in (console.shown_ranks or [local_rank]):
+            local_rank = int(variables["LOCAL_RANK"])
+            is_teed = stream & console.tee.get(local_rank, 0)
+            is_redirected = stream & console.redirects.get(local_rank, 0)
+            if (is_teed or not is_redirected) and console.shows(local_rank):
                 self._target = console.stdout if stream == STDOUT else STDERR
             if is_teed:
                 self._prefix = os.fsencode(console.prefix_for(variables))
-            self._file = self._file if is_teed or is_redirected else None
+            if not (is_teed or is_redirected):
+                self._file = None
         self._source, self.ranks_end = self._open()
 
     def start(self, on_block: Callable[[bytes], None]) -> None:
-        """`on_block` is called on that thread with all that arrives, and last with no bytes."""
+        """Start the thread. It calls `on_block` with all that arrives, and last with no bytes."""
         threading.Thread(target=self._pump, args=[on_block], name="output", daemon=True).start()
 
     def _open(self) -> tuple[int, int]:
-        """A rank whose output goes straight to a terminal gets one too, so that it draws its progress bars."""
+        """Return both ends of a pipe, or of a terminal if the output goes straight to one: progress bars need that."""
         if self._target is None or self._prefix or not os.isatty(self._target):
             return os.pipe()
         ours, theirs = os.openpty()
@@ -76,15 +87,24 @@ class Outlet:
             is_new_line = True
             while block := os.read(self._source, 1 << 16):
                 on_block(block)
-                self._keep(block, on_block)
-                if self._prefix:
-                    block = self._prefix * is_new_line + block[:-1].replace(b"\n", b"\n" + self._prefix) + block[-1:]
-                    is_new_line = block.endswith(b"\n")
-                while block and self._target is not None:
-                    block = block[os.write(self._target, block) :]
+                self._write_to_file(block, on_block)
+                self._show(self._with_prefixes(block, is_new_line=is_new_line))
+                is_new_line = block.endswith(b"\n")
 
-    def _keep(self, block: bytes, on_block: Callable[[bytes], None]) -> None:
-        """A log file that cannot be written must not end the rank."""
+    def _with_prefixes(self, block: bytes, *, is_new_line: bool) -> bytes:
+        if not self._prefix:
+            return block
+        # A newline at the very end gets its prefix only when the next line comes.
+        block = block[:-1].replace(b"\n", b"\n" + self._prefix) + block[-1:]
+        return self._prefix + block if is_new_line else block
+
+    def _show(self, block: bytes) -> None:
+        while block and self._target is not None:
+            written = os.write(self._target, block)
+            block = block[written:]
+
+    def _write_to_file(self, block: bytes, on_block: Callable[[bytes], None]) -> None:
+        """Append to the log file. One that cannot be written is given up, since it must not end the rank."""
         if self._file:
             try:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -93,3 +113,33 @@ class Outlet:
             except OSError as error:
                 on_block(os.fsencode(f"\nStageward cannot write {self._file}: {error.strerror}.\n"))
                 self._file = None
+
+
+class RankOutput:
+    """Brings what a rank's outlets read to the agent's event loop, as lines for the job's log."""
+
+    def __init__(self, on_line: Callable[[str], None], on_close: Callable[[], None]) -> None:
+        self._on_line = on_line
+        self._on_close = on_close
+        self._open_outlets = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._open_outlets > 0
+
+    def follow(self, outlet: Outlet) -> None:
+        loop = asyncio.get_running_loop()
+        lines = Lines(self._on_line)
+
+        def hand_to_loop(block: bytes) -> None:
+            with suppress(RuntimeError):  # The loop has ended.
+                loop.call_soon_threadsafe(self._take, lines, block)
+
+        self._open_outlets += 1
+        outlet.start(hand_to_loop)
+
+    def _take(self, lines: Lines, block: bytes) -> None:
+        lines.add(block)
+        if not block:
+            self._open_outlets -= 1
+            self._on_close()

@@ -5,45 +5,34 @@ import json
 import math
 import os
 import signal
-import socket
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
 
-import psutil
-from google.protobuf.json_format import ParseDict
-
-from stageward.addresses import Address
 from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
-from stageward_proto.comm_ops import describe_op
 from stageward_proto.phases import Phase
 from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes.launcher import Launcher
-from stageward_worker.agent.processes.rank_process import Host, Lines, Process, is_suspended
-from stageward_worker.agent.processes.stacks import NoStack, read_main_thread
-from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet
-from stageward_worker.agent.script.environment import launched_command, script_environment, shared_environment
-from stageward_worker.agent.script.saves import EndingRank, SaveWatch
-from stageward_worker.agent.script.time_outs import OverdueWait
+from stageward_worker.agent.processes.rank_process import Host, Process, is_suspended
+from stageward_worker.agent.processes.stacks import read_main_thread
+from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet, RankOutput
+from stageward_worker.agent.script.ending import RankEnding
+from stageward_worker.agent.script.last_report import LastReport
+from stageward_worker.agent.script.outside import SILENT_S, OutsideReader
+from stageward_worker.agent.script.report import ProcessFacts, is_ordered_to_run, script_state
+from stageward_worker.agent.script.saves import EndingRank
+from stageward_worker.agent.script.setup import RankSetup, shared_environment
 from stageward_worker.agent.script.warm_starts import WarmStart
-from stageward_worker.agent.script.watchers import WatcherSocket
+from stageward_worker.agent.script.watchers import WatcherMessage, WatcherSocket
 from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
-from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
+from stageward_worker.script.watcher.frames import format_stack
 from stageward_worker.snapshots.slots import memory_file
 
 COLD_SERVER = ServerKind(SCRIPT_SERVER)
 
-_RESTART_GRACE_S = 3.0
-"""For a rank that handles SIGTERM, when the job restarts or fails. One that waits for others cannot even begin to."""
 _LAST_WORDS_S = 0.5
-_SILENT_S, _ASLEEP_SHARE = 0.9, 0.1
-_UNWATCHED_S = 30.0
-_CHANGES_TO_RESUME = 8
-"""A script with no optimizer counts as running once it has been seen to communicate this often."""
+"""How long the agent waits for the last report and output of a rank that has ended."""
 
 
 @dataclass(frozen=True)
@@ -55,24 +44,41 @@ class OwnLaunch:
     output: str | None
     console: Console
     exits: dict[int, int]
-    """For the agent to keep: the exit code of each rank that has ended, until that is started again."""
+    """The agent keeps the exit code of each rank that has ended in this, until that rank is started again."""
 
 
-@dataclass
 class ScriptHost:
     """What all ranks of scripts on one node share."""
 
-    node: pb.Node
-    launcher: Launcher
-    own: OwnLaunch | None
-    warm_starts: dict[str, WarmStart]
-    """By the job's id."""
+    def __init__(self, node: pb.Node, launcher: Launcher, own_launch: OwnLaunch | None) -> None:
+        self.launcher = launcher
+        self._node = node
+        self._own_launch = own_launch
+        self._warm_starts: dict[str, WarmStart] = {}
 
-    def warm_start(self, id: str, job: ScriptJob) -> WarmStart | None:
+    def setup_for(self, assignment: pb.Assignment) -> RankSetup:
+        job = ScriptJob.model_validate_json(assignment.job_json)
+        launch = self._own_launch
+        if launch:
+            return RankSetup(job, launch.script, self._node, launch.folder, launch.output, launch.console)
+        return RankSetup(job, job.script, self._node, assignment.folder, job.output)
+
+    def warm_start_for(self, job_id: str, job: ScriptJob) -> WarmStart | None:
         if job.max_recoveries == 0 or job.script.is_program:
             return None
-        server = ServerKind(SCRIPT_SERVER, tuple(shared_environment(job).items()), id)
-        return self.warm_starts.setdefault(id, WarmStart(self.launcher, server))
+        server = ServerKind(SCRIPT_SERVER, tuple(shared_environment(job).items()), job_id)
+        return self._warm_starts.setdefault(job_id, WarmStart(self.launcher, server))
+
+    def keep_only(self, job_ids: Collection[str]) -> None:
+        self._warm_starts = {job_id: warm for job_id, warm in self._warm_starts.items() if job_id in job_ids}
+
+    def note_start(self, rank: int) -> None:
+        if self._own_launch:
+            self._own_launch.exits.pop(rank, None)
+
+    def note_exit(self, rank: int, exit_code: int) -> None:
+        if self._own_launch:
+            self._own_launch.exits[rank] = exit_code
 
 
 class ScriptProcess(Process):
@@ -80,292 +86,210 @@ class ScriptProcess(Process):
 
     def __init__(self, assignment: pb.Assignment, scripts: ScriptHost, host: Host) -> None:
         super().__init__(assignment, COLD_SERVER, host)
-        self._node, self._launcher, self._own = scripts.node, scripts.launcher, scripts.own
-        self._job = ScriptJob.model_validate_json(assignment.job_json)
-        self._script = self._own.script if self._own else self._job.script
-        self._warm_start = scripts.warm_start(assignment.job, self._job)
-        self._watchers: WatcherSocket | None = None
-        self._port = self._script.master_port or 0
-        self._attempt = 0
-        """The attempt in which the script has been started."""
-        self._is_stopping = self._has_said_all = False
-        self._speaker_pid = self._open_outlets = 0
-        self._read_report: pb.Report | None = None
-        """The last report after which the rank fell silent."""
-        self._awake = 0.0, 0.0
-        """Its processor time when it was last seen to use some, and when that was."""
+        self._scripts = scripts
+        self._setup = scripts.setup_for(assignment)
+        self._warm_start = scripts.warm_start_for(assignment.job, self._setup.job)
+        self._output = RankOutput(self.log, host.on_news)
+        self._watchers = WatcherSocket(self)
+        self._last_report = LastReport()
+        self._outside = OutsideReader(self._last_report)
+        self._ending = RankEnding(self, self._setup.script.shutdown_s)
+        self._started_attempt = 0
+        self._is_stopping = False
         self._ended_at: float | None = None
-        self._overdue = OverdueWait()
-        self._save: SaveWatch | None = None
-        """Set once the rank has to end, because its job restarts or has failed."""
-        self._is_saving: bool | None = None
-        """What its watcher has said to that."""
+
+    # Orders.
+
+    def begin(self) -> None:
+        self.update(self.assignment)
 
     def update(self, assignment: pb.Assignment) -> None:
-        self.assignment, order = assignment, assignment.order
-        if self._attempt not in (0, order.attempt):
+        self.assignment = assignment
+        order = assignment.order
+        if self._started_attempt not in (0, order.attempt):
             self._end_after_saving()
-        elif order.kind != pb.Order.TRAIN or self._is_stopping or self.exit_code is not None:
-            pass
-        elif assignment.stop:
-            self.stop(signal.SIGTERM)
-        elif not self._attempt:
-            self._attempt = order.attempt
-            if (warm := self._warm_start) and warm.server:
-                warm.prepare()
-                self.server, self.standby = warm.server if warm.is_safe else COLD_SERVER, warm.server
-            self._launcher.start(self)
-        self._on_news()
+        elif order.kind == pb.Order.TRAIN and not self._is_stopping and self.exit_code is None:
+            if assignment.stop:
+                self.pass_on(signal.SIGTERM)
+            elif not self._started_attempt:
+                self._launch(order.attempt)
+        self._host.on_news()
 
-    def stop(self, number: int) -> None:
-        """Pass a signal on, and kill the script if it has not ended in time."""
+    def pass_on(self, signal_number: int) -> None:
         self._is_stopping = True
-        self._end(number, self._script.shutdown_s)
+        if self.pid:
+            self._ending.stop(signal_number)
+        else:
+            self._cancel_launch()
 
     def kill(self) -> None:
         self.is_wanted = False
         if self.pid:
             self._end_after_saving()
 
-    @property
-    def is_finishing(self) -> bool:
-        return bool(self._save and self._save.is_saving)
+    # Starting.
 
-    def is_working(self, *, is_attached: bool) -> bool:
-        """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
-        return (is_attached and self.is_wanted) or bool(self._open_outlets)
-
-    async def read_stack(self) -> str:
-        return await asyncio.to_thread(format_stack, await read_main_thread(self._speaker_pid or self.pid))
+    def _launch(self, attempt: int) -> None:
+        self._started_attempt = attempt
+        warm = self._warm_start
+        if warm and warm.server:
+            warm.prepare()
+            self.server = warm.server if warm.is_safe else COLD_SERVER
+            self.standby = warm.server
+        self._host.launch(self)
 
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
         self.wait_for(pb.ProcessState.FORK_SERVER)
-        self.asked_at, assignment, script, own = self._clock.now(), self.assignment, self._script, self._own
+        self.asked_at = self._host.clock.now()
         self._tasks = tasks
-        if own:
-            own.exits.pop(assignment.rank, None)
-        self._watchers = WatcherSocket(fork_server.scratch, self)
-        logs = self._log_folder()
-        environment = script_environment(assignment, self._job, script, 0 if own else self._node.gpus)
-        environment["TORCHELASTIC_ERROR_FILE"] = str((logs or self._watchers.folder) / "error.json")
+        self._scripts.note_start(self.assignment.rank)
+
+        self._watchers = WatcherSocket(self)  # This may be a second try, on another fork server.
+        private_folder = self._watchers.make_folder(fork_server.scratch)
+        log_folder = self._setup.log_folder(self.assignment)
+        environment = self._setup.environment(self.assignment)
+        environment["TORCHELASTIC_ERROR_FILE"] = str((log_folder or private_folder) / "error.json")
         with suppress(OSError):  # The temporary folder's path is too long for a socket. The script runs unwatched.
-            self._watchers.listen(tasks)
-            environment[WATCHER_ADDRESS] = self._watchers.address
-        description = {
-            "command": launched_command(script, environment["LOCAL_RANK"]) if own else script.command,
-            "file": script.file,
-            "is_program": script.is_program,
-            "folder": own.folder if own else assignment.folder,
-            "code_folder": assignment.code_folder,
-            "node": self._node.name,
-            "environment": environment,
-            "paths": self._warm_start.paths if self._warm_start else [],
-        }
-        with ExitStack() as theirs:
-            json.dump(description, file := theirs.enter_context(open(memory_file(), "w+")))
-            file.seek(0)
-            descriptors = [file.fileno(), 0 if own else theirs.enter_context(open(os.devnull)).fileno()]
+            environment[WATCHER_ADDRESS] = self._watchers.listen(private_folder, tasks)
+
+        earlier_paths = self._warm_start.paths if self._warm_start else []
+        with ExitStack() as ranks_ends:
+            description = ranks_ends.enter_context(open(memory_file(), "w+"))
+            json.dump(self._setup.description(self.assignment, environment, earlier_paths), description)
+            description.seek(0)
+            stdin = 0 if self._setup.is_launched_here else ranks_ends.enter_context(open(os.devnull)).fileno()
+            descriptors = [description.fileno(), stdin]
             for stream in (STDOUT, STDERR):
-                outlet = Outlet(stream, own.console if own else None, logs, environment)
+                outlet = Outlet(stream, self._setup.console, log_folder, environment)
+                ranks_ends.callback(os.close, outlet.ranks_end)
                 descriptors.append(outlet.ranks_end)
-                theirs.callback(os.close, outlet.ranks_end)
-                self._open_outlets += 1
-                outlet.start(partial(_on_loop, asyncio.get_running_loop(), partial(self._print, Lines(self.log))))
-            fork_server.spawn(assignment.process, descriptors)
+                self._output.follow(outlet)
+            fork_server.spawn(self.assignment.process, descriptors)
 
-    def has_ended(self, exit_code: int) -> None:
-        super().has_ended(exit_code)
-        self._ended_at = self._ended_at or self._clock.now()
-        if last_words := self._overdue.last_words(exit_code, self._clock.now()):
-            self.report.CopyFrom(last_words)
-            self._has_said_all = True
-        elif not self._has_said_all:
-            _forget_waits(self.report)
-        if self._own:
-            self._own.exits[self.assignment.rank] = exit_code
-        if self._watchers:
-            asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
+    # What its watchers say.
 
-    def observe(self) -> pb.ProcessState:
-        state, order = super().observe(), self.assignment.order
-        report = state.report
-        if self._watchers and self._watchers.speaker and not self._has_said_all:
-            if state.silent_s > _SILENT_S and self.exit_code is None:
-                report.script.blocked_s = min(state.silent_s, self._asleep_s())
-                if self._read_report is not self.report:
-                    self._read_report = self.report
-                    self._tasks.create_task(self._read_from_outside(self.report))
-        elif not self._obstacle:
-            report.phase_s, state.silent_s = report.phase_s + state.silent_s, 0  # Nobody is there to speak.
-        if order.kind == pb.Order.TRAIN and self._attempt in (0, order.attempt):
-            self._complete(state)
-        else:
-            report.Clear()
-            report.done, report.held.built = not self._attempt or self.exit_code is not None, bool(self._attempt)
-            report.rendezvous = self._rendezvous() if self.assignment.rank == 0 else ""
-            state.stopped_s = 0
-        if report.done:
-            state.ClearField("exit_code")
-        report.attempt, report.kind = order.attempt, order.kind
-        return state
-
-    def _complete(self, state: pb.ProcessState) -> None:
-        """Add what the watcher cannot know: whether the process has ended, and how."""
-        report, now = state.report, self._clock.now()
-        is_still_heard = self._open_outlets or (self._watchers and self._watchers.connections)
-        if self._ended_at and (now - self._ended_at > _LAST_WORDS_S or not is_still_heard):
-            report.script.ended_s = now - self._ended_at
-            report.done = self.exit_code == 0
-        else:
-            state.ClearField("exit_code")
-        if self._watchers and self._watchers.finished_step:
-            report.step = self._watchers.finished_step + 1
-        report.script.stopping = self._is_stopping
-        report.done |= self._is_stopping and (state.HasField("exit_code") or not self._attempt)
-        is_overdue = bool(self.pid) and now - self.asked_at > _UNWATCHED_S
-        if report.done or report.HasField("result") or report.changes > _CHANGES_TO_RESUME or is_overdue:
-            report.resumed_step = report.resumed_step  # This marks it as set.
-        if self._watchers and self._watchers.nesting_warning:
-            report.warnings.append(self._watchers.nesting_warning)
-        if is_overdue and not (report.script.watched or report.warnings):
-            report.warnings.append("The script is not watched for hangs, as no Python of its has loaded the watcher.")
+    def hear_report(self, message: WatcherMessage) -> None:
+        report = message.report
+        before = self.report
+        is_new_step = self.assignment.rank == 0 and report.result != before.result
+        self._take(report, [report.result] if is_new_step else [])
+        self._last_report.hear(report, self._host.clock.now(), is_last=message.is_last)
+        if report.HasField("failure") and message.pid == self.pid:  # Other threads may keep it from exiting.
+            self._note_end()
+        if self._warm_start:
+            self._warm_start.note(message)
+            self.standby = self._warm_start.server
+        if report.HasField("result") != before.HasField("result"):
+            self._host.on_news()
+        self._ending.look_again()
 
     def hear_path(self, path: list[str]) -> None:
         if self._warm_start:
             self._warm_start.note_path(path)
 
     def hear_hang_up(self, *, has_lost_speaker: bool) -> None:
-        """The rank may live on, if it is a shell. Its last waits are then no longer true."""
-        if has_lost_speaker and not self._has_said_all:
-            _forget_waits(self.report)
-        self._on_news()
+        if has_lost_speaker:  # The rank may live on, if it is a shell.
+            self._last_report.note_hang_up()
+        self._host.on_news()
 
-    def hear_report(self, message: dict[str, Any]) -> None:
-        report, before = ParseDict(message["report"], pb.Report()), self.report
-        if not report.script.HasField("place"):
-            report.script.place.CopyFrom(before.script.place)
-        if report.HasField("waiting_in"):
-            report.waiting_in.purpose = next((describe_op(op) for op in report.script.ops if op.waited), "a collective")
-        self._overdue.hear(report, self._clock.now())
-        is_new_step = self.assignment.rank == 0 and report.result != before.result
-        self._take(report, [report.result] if is_new_step else [])
-        self._has_said_all, self._speaker_pid = message["is_last"], message["pid"]
-        if report.HasField("failure") and self._speaker_pid == self.pid:  # Other threads may keep it from exiting.
-            self._ended_at = self._ended_at or self._clock.now()
-        if self._warm_start:
-            self._warm_start.note(message)
-            self.standby = self._warm_start.server
-        if report.HasField("result") != before.HasField("result"):
-            self._on_news()
-        self._is_saving = message.get("is_saving")
-        if self._save:
-            self._save.news.set()
+    # Reporting.
 
-    def _asleep_s(self) -> float:
-        """Threads that wait for the GIL wake now and then, so a little processor time does not count."""
-        now, (used_s, since) = self._clock.now(), self._awake
-        with suppress(psutil.Error):
-            using_s = sum(psutil.Process(self._speaker_pid).cpu_times()[:2])
-            if abs(using_s - used_s) > _ASLEEP_SHARE * max(1.0, now - since):
-                self._awake = using_s, now
-        return now - self._awake[1]
+    def observe(self) -> pb.ProcessState:
+        observed = super().observe()
+        order = self.assignment.order
+        now = self._host.clock.now()
 
-    async def _read_from_outside(self, last: pb.Report) -> None:
-        """A rank that is frozen or holds the GIL may have moved on since its last report."""
-        with suppress(NoStack):
-            stack = await read_main_thread(self._speaker_pid)
-            text, phase, sure_phase = await asyncio.to_thread(_describe, stack)  # That reads files.
-            if (line := users_line(stack)) and self.report is last:
-                if (place := pb.Place(file=line.file, line=line.line)) != last.script.place:
-                    _forget_waits(last)
-                    last.script.working_s = last.script.motionless_s = 0
-                last.script.place.CopyFrom(place)
-                last.script.stack, last.phase, last.script.sure_phase = text, phase, sure_phase
+        blocked_s = 0.0
+        if self._has_reporting_watcher and observed.silent_s > SILENT_S and self.exit_code is None:
+            blocked_s = min(observed.silent_s, self._outside.asleep_s(self._python_pid, now))
+            self._outside.look_once(self._python_pid, self._tasks)
 
-    def _print(self, lines: Lines, block: bytes) -> None:
-        lines.add(block)
-        if not block:
-            self._open_outlets -= 1
-            self._on_news()
+        offers_rendezvous = self.assignment.rank == 0 and not is_ordered_to_run(order, self._started_attempt)
+        facts = ProcessFacts(
+            started_attempt=self._started_attempt,
+            running_s=now - self.asked_at if self.pid else 0.0,
+            is_stopping=self._is_stopping,
+            ended_s=self._ended_s(now),
+            has_reporting_watcher=self._has_reporting_watcher,
+            blocked_s=blocked_s,
+            finished_step=self._watchers.finished_step,
+            nesting_warning=self._watchers.nesting_warning,
+            rendezvous=self._setup.rendezvous() if offers_rendezvous else "",
+        )
+        return script_state(order, observed, self._last_report.facts, facts)
 
-    def _log_folder(self) -> Path | None:
-        """It is laid out as torchrun's is. Where nodes may share it, ranks go by their global numbers."""
-        variables = self.assignment.environment
-        if not (output := self._own.output if self._own else self._job.output):
+    def refuse(self, reason: str) -> None:
+        super().refuse(reason)
+        self._last_report.hear(self.report, self._host.clock.now(), is_last=True)
+
+    async def read_stack(self) -> str:
+        return await asyncio.to_thread(format_stack, await read_main_thread(self._python_pid))
+
+    @property
+    def _python_pid(self) -> int:
+        """The process whose watcher has last reported. If the rank is a shell, that is one below it."""
+        message = self._watchers.last_message
+        return message.pid if message else self.pid
+
+    @property
+    def _has_reporting_watcher(self) -> bool:
+        return self._watchers.has_speaker and not self._last_report.facts.is_last
+
+    def _ended_s(self, now: float) -> float | None:
+        if self._ended_at is None:
             return None
-        node = variables["GROUP_RANK"] if self._own else ""
-        run = "_".join(filter(None, [self._script.run_id, self.assignment.job, node]))
-        attempt = f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"
-        return Path(output, run.replace("/", "_"), attempt, variables["LOCAL_RANK" if self._own else "RANK"])
+        ended_s = now - self._ended_at
+        may_say_more = self._output.is_open or self._watchers.connections > 0
+        return None if may_say_more and ended_s <= _LAST_WORDS_S else ended_s
 
-    def _rendezvous(self) -> str:
-        address = Address(self._node.address, 0)
-        if not self._port:
-            with socket.create_server(address, family=address.family) as probe:
-                self._port = probe.getsockname()[1]
-        return str(address._replace(port=self._port))
+    # Ending.
+
+    @property
+    def is_finishing(self) -> bool:
+        return self._ending.is_saving
+
+    def is_working(self, *, is_attached: bool) -> bool:
+        """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
+        return (is_attached and self.is_wanted) or self._output.is_open
+
+    def has_ended(self, exit_code: int) -> None:
+        super().has_ended(exit_code)
+        self._note_end()
+        self._last_report.note_exit(exit_code, self._host.clock.now())
+        self._scripts.note_exit(self.assignment.rank, exit_code)
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
+
+    def _note_end(self) -> None:
+        if self._ended_at is None:
+            self._ended_at = self._host.clock.now()
+
+    def _cancel_launch(self) -> None:
+        if self._started_attempt:
+            self._scripts.launcher.kill(self)
 
     def _end_after_saving(self) -> None:
         if not self.pid:
-            self._end(signal.SIGKILL, 0)
-        elif not self._save and self.exit_code is None:
-            self._save = SaveWatch(self._look_at_end, self._script.shutdown_s, self.log)
-            self._tasks.create_task(self._end_in_turn(self._save))
-
-    async def _end_in_turn(self, save: SaveWatch) -> None:
-        """A rank may be saving already, or may begin to on SIGTERM."""
-        if self._watchers:
+            self._cancel_launch()
+        elif not self._ending.has_begun and self.exit_code is None:
             self._watchers.ask_about_saving()
-        await save.until_saved()
-        self._signal(signal.SIGKILL if is_suspended(self.pid) else signal.SIGTERM)
-        await asyncio.sleep(_RESTART_GRACE_S)
-        await save.until_saved()
-        self._signal(signal.SIGKILL)
+            self._ending.end_after_saving(self._look_for_save, self._tasks)
 
-    def _look_at_end(self) -> EndingRank | None:
-        pid, report, watchers = self._speaker_pid or self.pid, self.report, self._watchers
-        is_in_save, motionless_s = report.phase == Phase.SAVING, report.script.motionless_s + self.silent_s
-        is_overdue = is_in_save and motionless_s > (self._job.timeouts.checkpoint_s or math.inf)
-        if self.exit_code is not None or is_suspended(pid) or is_overdue or not watchers:
+    def _look_for_save(self) -> EndingRank | None:
+        """Return None if the rank is in no state to finish a save."""
+        watcher = self._last_report.facts
+        is_in_save = watcher.phase == Phase.SAVING
+        limit_s = self._setup.job.timeouts.checkpoint_s or math.inf
+        is_stuck_in_save = is_in_save and watcher.motionless_s + self.silent_s > limit_s
+        if self.exit_code is not None or is_suspended(self._python_pid) or is_stuck_in_save:
             return None
-        is_saving = self._is_saving
-        if not watchers.speaker or self._has_said_all:
+
+        message = self._watchers.last_message
+        is_saving: bool | None
+        if not (message and self._has_reporting_watcher):
             is_saving = False
-        elif self.silent_s > _SILENT_S:  # It holds the GIL, so its phase has been read from outside.
+        elif self.silent_s > SILENT_S:  # It holds the GIL, so its phase has been read from outside.
             is_saving = is_in_save
-        return EndingRank(pid, is_saving, watchers.finished_step, report.phase_s + self.silent_s)
-
-    def _end(self, number: int, grace_s: float) -> None:
-        if self.pid:
-            self._signal_and_kill(number, grace_s)
-        elif self._attempt:
-            self._launcher.kill(self)
-
-    def _signal_and_kill(self, number: int, grace_s: float) -> None:
-        self._signal(signal.SIGKILL if self.pid and is_suspended(self.pid) else number)
-        asyncio.get_running_loop().call_later(grace_s, self._signal, signal.SIGKILL)
-
-    def _signal(self, number: int) -> None:
-        """As under torchrun, it goes to the rank's whole process group."""
-        if self.exit_code is None and self._system and self._system.is_running():
-            try:
-                os.killpg(self.pid, number)
-            except ProcessLookupError:  # It has only just been forked.
-                with suppress(ProcessLookupError):
-                    os.kill(self.pid, signal.SIGKILL)
-
-
-def _describe(stack: Stack) -> tuple[str, str, str]:
-    return format_stack(stack), phase_of(stack), phase_of(stack, by_names=False)
-
-
-def _forget_waits(report: pb.Report) -> None:
-    report.ClearField("waiting_in")
-    report.script.waiting_s = 0
-    for op in report.script.ops:
-        op.waited = False
-
-
-def _on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[bytes], None], block: bytes) -> None:
-    with suppress(RuntimeError):  # The loop has ended.
-        loop.call_soon_threadsafe(call, block)
+        else:
+            is_saving = message.is_saving
+        still_s = watcher.report.phase_s + self.silent_s
+        return EndingRank(self._python_pid, is_saving, self._watchers.finished_step, still_s)

@@ -1,22 +1,22 @@
 """Decides whether a job's script can be restarted from a server that has its libraries imported, and prepares that."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from stageward_worker.agent.processes.fork_client import ServerKind
 from stageward_worker.agent.processes.launcher import Launcher
+from stageward_worker.agent.script.watchers import WatcherMessage
 
 _ALWAYS_NEEDED = ("torch", "torch._dynamo")
 _MOST_PATHS = 64
 
 
 class WarmStart:
-    """One job's on this node. Its first attempt here starts cold, and the watchers tell what it imports."""
+    """Prepares the restarts of one job on this node. The first attempt starts cold, and shows what is imported."""
 
     def __init__(self, launcher: Launcher, server: ServerKind) -> None:
-        self._launcher, self._server = launcher, server
+        self._launcher = launcher
+        self._server = server
         self._modules = dict.fromkeys(_ALWAYS_NEEDED)
-        self._has_seen_torch = self._is_ruled_out = False
+        self._has_seen_torch = False
+        self._is_ruled_out = False
         self.paths: list[list[str]] = []
         """The values that the script's `sys.path` has had."""
 
@@ -32,11 +32,12 @@ class WarmStart:
         if self.server:
             self._launcher.server_for(self.server).preload(self._modules)
 
-    def note(self, message: Mapping[str, Any]) -> None:
-        self._has_seen_torch |= message.get("has_torch", False)
-        self._is_ruled_out |= message.get("needs_cold_start", False)
-        if new := [name for name in message.get("modules", ()) if name not in self._modules]:
-            self._modules |= dict.fromkeys(new)
+    def note(self, message: WatcherMessage) -> None:
+        self._has_seen_torch |= message.has_torch
+        self._is_ruled_out |= message.needs_cold_start
+        new_modules = [name for name in message.modules if name not in self._modules]
+        if new_modules:
+            self._modules |= dict.fromkeys(new_modules)
             self.prepare()
 
     def note_path(self, path: list[str]) -> None:

@@ -6,19 +6,42 @@ import mmap
 import shutil
 import socket
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from google.protobuf.json_format import ParseDict
+
+from stageward_proto import control_pb2 as pb
 from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
 
 _MOST_REPORT_BYTES = 64 << 20
+_MARKER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class WatcherMessage:
+    """One report of a watcher, with what it says about its own process."""
+
+    report: pb.Report
+    pid: int
+    is_last: bool
+    parent: int | None = None
+    is_saving: bool | None = None
+    """None until the agent has asked."""
+    has_group: bool = False
+    has_torch: bool = False
+    needs_cold_start: bool = False
+    modules: Sequence[str] = ()
+    """Newly imported modules that a warm restart could import in advance."""
 
 
 class WatcherHearer(Protocol):
     """Whoever wants to know what the watchers of a rank say."""
 
-    def hear_report(self, message: dict[str, Any]) -> None:
-        """Take a message of the one that speaks."""
+    def hear_report(self, message: WatcherMessage) -> None:
+        """Take a message of the watcher that speaks for the rank."""
 
     def hear_path(self, path: list[str]) -> None:
         """Take a new value of the script's `sys.path`."""
@@ -27,53 +50,62 @@ class WatcherHearer(Protocol):
 
 
 class WatcherSocket:
-    """Lies in a folder that only this user can enter.
+    """Listens to the watchers below one rank, and chooses the one that speaks for it.
 
     A rank may be a shell with several Pythons below it. The one that has a process group speaks for it, or else the
     first. Ranks that a launcher below it has started never do.
     """
 
-    def __init__(self, scratch: Path, hearer: WatcherHearer) -> None:
-        self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        self.address, self._hearer = str(self.folder / "s"), hearer
+    def __init__(self, hearer: WatcherHearer) -> None:
+        self._hearer = hearer
         self.connections = 0
-        self.speaker: asyncio.StreamWriter | None = None
+        self.last_message: WatcherMessage | None = None
+        """The last from any speaker, which may have gone since."""
         self.nesting_warning = ""
-        self._last: dict[str, Any] = {}
-        """The speaker's last message."""
-        self._launchers: set[int] = set()
+        self._speaker: asyncio.StreamWriter | None = None
+        self._launcher_pids: set[int] = set()
         """The processes that have started ranks of their own."""
         self._closed = asyncio.Event()
-        self._marker = memoryview(bytearray(8)).cast("Q")
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._step_marker = memoryview(bytearray(_MARKER_BYTES)).cast("Q")
 
-    def listen(self, tasks: asyncio.TaskGroup) -> None:
-        with open(self.address + STEP_MARKER_SUFFIX, "w+b") as file:
-            file.truncate(8)
-            self._marker = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
-        self._listener.bind(self.address)
-        self._listener.listen()
-        tasks.create_task(self._serve())
+    @staticmethod
+    def make_folder(scratch: Path) -> Path:
+        """Make a folder for the socket that only this user can enter."""
+        return Path(tempfile.mkdtemp(dir=scratch))
+
+    def listen(self, folder: Path, tasks: asyncio.TaskGroup) -> str:
+        """Return the socket's address. The folder is removed when the socket is closed."""
+        address = str(folder / "s")
+        with open(address + STEP_MARKER_SUFFIX, "w+b") as file:
+            file.truncate(_MARKER_BYTES)
+            self._step_marker = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        listener = socket.create_server(address, family=socket.AF_UNIX)
+        tasks.create_task(self._serve(listener, folder))
+        return address
+
+    @property
+    def has_speaker(self) -> bool:
+        return self._speaker is not None
 
     @property
     def finished_step(self) -> int:
-        return self._marker[0]
+        return self._step_marker[0]
 
     def ask_about_saving(self) -> None:
         """Have the speaker report at once, and say from now on whether the rank is saving."""
-        if self.speaker:
-            self.speaker.write(b"?")
+        if self._speaker:
+            self._speaker.write(b"?")
 
     def close(self) -> None:
         self._closed.set()
 
-    async def _serve(self) -> None:
-        server = await asyncio.start_unix_server(self._converse, sock=self._listener, limit=_MOST_REPORT_BYTES)
+    async def _serve(self, listener: socket.socket, folder: Path) -> None:
+        server = await asyncio.start_unix_server(self._converse, sock=listener, limit=_MOST_REPORT_BYTES)
         try:
             await self._closed.wait()
         finally:
             server.close()
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.connections += 1
@@ -85,24 +117,33 @@ class WatcherSocket:
         finally:
             writer.close()
             self.connections -= 1
-            self._hang_up(is_speaker=self.speaker is writer)
+            self._hang_up(is_speaker=self._speaker is writer)
 
-    def _take(self, message: dict[str, Any], writer: asyncio.StreamWriter) -> None:
-        if "path" in message:
-            self._hearer.hear_path(message["path"])
-        elif "nested" in message:
-            self.nesting_warning = self.nesting_warning or message["nested"]
-            # One of its siblings may have the rank's own number by chance, and so cannot tell that it is nested.
-            self._launchers.add(message["parent"])
-            self._hang_up(is_speaker=self._last.get("parent") in self._launchers)
-        elif message.get("parent") not in self._launchers:
-            if self.speaker is None or (message.get("has_group") and not self._last.get("has_group")):
-                self.speaker = writer
-            if self.speaker is writer:
-                self._last = message
-                self._hearer.hear_report(message)
+    def _take(self, fields: dict[str, Any], writer: asyncio.StreamWriter) -> None:
+        if "path" in fields:
+            self._hearer.hear_path(fields["path"])
+        elif "nested" in fields:
+            self._take_nested_rank(fields["nested"], fields["parent"])
+        elif fields.get("parent") not in self._launcher_pids:
+            self._take_report(fields, writer)
+
+    def _take_nested_rank(self, warning: str, launcher_pid: int) -> None:
+        self.nesting_warning = self.nesting_warning or warning
+        self._launcher_pids.add(launcher_pid)
+        # The speaker may be a sibling that has the rank's own number by chance, and so cannot tell that it is nested.
+        is_speaker_nested = bool(self._speaker and self.last_message and self.last_message.parent == launcher_pid)
+        self._hang_up(is_speaker=is_speaker_nested)
+
+    def _take_report(self, fields: dict[str, Any], writer: asyncio.StreamWriter) -> None:
+        has_speaker_a_group = self.last_message is not None and self.last_message.has_group
+        if self._speaker is None or (fields.get("has_group") and not has_speaker_a_group):
+            self._speaker = writer
+        if self._speaker is writer:
+            report = ParseDict(fields.pop("report"), pb.Report())
+            self.last_message = WatcherMessage(report, **fields)
+            self._hearer.hear_report(self.last_message)
 
     def _hang_up(self, *, is_speaker: bool) -> None:
         if is_speaker:
-            self.speaker, self._last = None, {}
+            self._speaker = None
         self._hearer.hear_hang_up(has_lost_speaker=is_speaker)

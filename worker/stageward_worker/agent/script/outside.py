@@ -1,0 +1,59 @@
+"""Reads a script's rank from outside, when it is frozen or holds the GIL and so its watcher cannot report."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+
+from stageward_proto import control_pb2 as pb
+from stageward_worker.agent.processes.stacks import NoStack, read_main_thread
+from stageward_worker.agent.script.last_report import LastReport
+from stageward_worker.agent.script.report import OutsideLook
+from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
+
+SILENT_S = 0.9
+"""A watcher that has not reported for this long cannot get the GIL."""
+_ASLEEP_SHARE = 0.1
+"""Threads that wait for the GIL wake now and then, so this share of a processor does not count as work."""
+
+
+class OutsideReader:
+    """Finds out where a silent rank stands, and whether it uses processor time."""
+
+    def __init__(self, last_report: LastReport) -> None:
+        self._last_report = last_report
+        self._looked_after: pb.Report | None = None
+        self._processor_s = 0.0
+        self._awake_at = 0.0
+        """When the rank was last seen to use processor time."""
+
+    def asleep_s(self, pid: int, now: float) -> float:
+        with suppress(psutil.Error):
+            times = psutil.Process(pid).cpu_times()
+            processor_s = times.user + times.system
+            if abs(processor_s - self._processor_s) > _ASLEEP_SHARE * max(1.0, now - self._awake_at):
+                self._processor_s = processor_s
+                self._awake_at = now
+        return now - self._awake_at
+
+    def look_once(self, pid: int, tasks: asyncio.TaskGroup) -> None:
+        """Read the rank's stack, once for each silence. The rank may have moved on since its last report."""
+        report = self._last_report.facts.report
+        if report is not self._looked_after:
+            self._looked_after = report
+            tasks.create_task(self._look(pid, report))
+
+    async def _look(self, pid: int, after: pb.Report) -> None:
+        with suppress(NoStack):
+            stack = await read_main_thread(pid)
+            look = await asyncio.to_thread(_describe, stack)  # That reads source files.
+            if look:
+                self._last_report.note_outside_look(look, after)
+
+
+def _describe(stack: Stack) -> OutsideLook | None:
+    line = users_line(stack)
+    if not line:
+        return None
+    place = pb.Place(file=line.file, line=line.line)
+    return OutsideLook(place, format_stack(stack), phase_of(stack), phase_of(stack, by_names=False))

@@ -1,0 +1,168 @@
+"""Makes the report about a script's rank, from facts that other modules have gathered. It is pure."""
+
+from dataclasses import dataclass
+
+from stageward_proto import control_pb2 as pb
+from stageward_proto.comm_ops import describe_op
+
+_UNWATCHED_S = 30.0
+"""A rank that has run for this long without a word from a watcher is taken to have none."""
+_CHANGES_TO_RESUME = 8
+"""A script with no optimizer counts as running once it has been seen to communicate this often."""
+_UNWATCHED_WARNING = "The script is not watched for hangs, as no Python of its has loaded the watcher."
+
+
+@dataclass(frozen=True)
+class OutsideLook:
+    """Where the rank's main thread stands, as read from outside after its watcher had fallen silent."""
+
+    place: pb.Place
+    stack: str
+    phase: str
+    sure_phase: str
+
+
+@dataclass(frozen=True)
+class WatcherFacts:
+    """The watcher's last report, and what has been learned since that bears on it."""
+
+    report: pb.Report
+    """The report as the watcher has sent it. It is never changed."""
+    place: pb.Place | None = None
+    """The user's line in that report, or else the last one that was known before."""
+    is_last: bool = False
+    """Whether the watcher has said that no more will follow."""
+    is_cut_off: bool = False
+    """Whether the process or its connection has ended without a last report."""
+    is_aborted_for_time_out: bool = False
+    outside: OutsideLook | None = None
+
+    @property
+    def newest_place(self) -> pb.Place | None:
+        return self.outside.place if self.outside else self.place
+
+    @property
+    def phase(self) -> str:
+        return self.outside.phase if self.outside else self.report.phase
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Whether the rank has been seen on another line since the report."""
+        return self.outside is not None and self.outside.place != self.place
+
+    @property
+    def motionless_s(self) -> float:
+        return 0.0 if self.has_moved_on else self.report.script.motionless_s
+
+
+@dataclass(frozen=True)
+class ProcessFacts:
+    """What the agent itself knows about the rank's process."""
+
+    started_attempt: int = 0
+    """The attempt in which the script has been started, or 0 if it has not been."""
+    running_s: float = 0.0
+    """The time since it was asked for, or 0 while it has no process."""
+    is_stopping: bool = False
+    ended_s: float | None = None
+    """The time since it failed or exited. This is None until its last words have had time to arrive."""
+    has_reporting_watcher: bool = False
+    blocked_s: float = 0.0
+    """For how long it has held the GIL without using processor time."""
+    finished_step: int = 0
+    """The last step to have finished. This comes through shared memory, so it may be newer than the last report."""
+    nesting_warning: str = ""
+    rendezvous: str = ""
+    """For rank 0 between two attempts: where the next attempt's store is to listen."""
+
+
+def is_ordered_to_run(order: pb.Order, started_attempt: int) -> bool:
+    """Whether the order is to train, in the only attempt that this process can be part of."""
+    return order.kind == pb.Order.TRAIN and started_attempt in (0, order.attempt)
+
+
+def script_state(
+    order: pb.Order, observed: pb.ProcessState, watcher: WatcherFacts, process: ProcessFacts
+) -> pb.ProcessState:
+    """Return a rank's part of a heartbeat. `observed` is what the agent sees of a process of any kind."""
+    state = pb.ProcessState()
+    state.CopyFrom(observed)
+    has_exited = observed.HasField("exit_code")
+
+    # With no watcher, no report can be late. So the time since the last one counts as time in the same phase.
+    unwatched_s = 0.0
+    if not process.has_reporting_watcher and not observed.obstacle:
+        unwatched_s = observed.silent_s
+        state.silent_s = 0
+
+    if is_ordered_to_run(order, process.started_attempt):
+        exit_code = observed.exit_code if has_exited and process.ended_s is not None else None
+        report = _running_report(watcher, process, exit_code, unwatched_s)
+    else:
+        exit_code = None
+        report = pb.Report(done=has_exited or not process.started_attempt, rendezvous=process.rendezvous)
+        report.held.built = bool(process.started_attempt)
+        state.stopped_s = 0
+
+    if exit_code is None or report.done:  # The coordinator takes any exit code for a failure.
+        state.ClearField("exit_code")
+    report.attempt = order.attempt
+    report.kind = order.kind
+    state.report.CopyFrom(report)
+    return state
+
+
+def _running_report(
+    watcher: WatcherFacts, process: ProcessFacts, exit_code: int | None, unwatched_s: float
+) -> pb.Report:
+    """Return the report under the order to train: the watcher's, with what only the agent can know."""
+    report = _up_to_date(watcher)
+    report.phase_s += unwatched_s
+    report.script.blocked_s = process.blocked_s
+    report.script.stopping = process.is_stopping
+    if process.ended_s is not None:
+        report.script.ended_s = process.ended_s
+    if process.finished_step:
+        report.step = process.finished_step + 1
+
+    has_stopped = process.is_stopping and (exit_code is not None or not process.started_attempt)
+    report.done = exit_code == 0 or has_stopped
+
+    is_watcher_overdue = process.running_s > _UNWATCHED_S
+    has_shown_progress = report.HasField("result") or report.changes > _CHANGES_TO_RESUME
+    if report.done or has_shown_progress or is_watcher_overdue:
+        report.resumed_step = watcher.report.resumed_step  # Even a 0 tells the coordinator that the attempt runs.
+
+    if process.nesting_warning:
+        report.warnings.append(process.nesting_warning)
+    if is_watcher_overdue and not (report.script.watched or report.warnings):
+        report.warnings.append(_UNWATCHED_WARNING)
+    return report
+
+
+def _up_to_date(watcher: WatcherFacts) -> pb.Report:
+    """Return a copy of the watcher's report, without what is no longer true."""
+    report = pb.Report()
+    report.CopyFrom(watcher.report)
+    script = report.script
+    if watcher.newest_place is not None:
+        script.place.CopyFrom(watcher.newest_place)
+    if watcher.outside:
+        report.phase = watcher.outside.phase
+        script.sure_phase = watcher.outside.sure_phase
+        script.stack = watcher.outside.stack
+    if watcher.has_moved_on:
+        script.working_s = 0
+        script.motionless_s = 0
+    if watcher.is_aborted_for_time_out:
+        script.aborted = True
+
+    if watcher.is_cut_off or watcher.has_moved_on:
+        report.ClearField("waiting_in")
+        script.waiting_s = 0
+        for op in script.ops:
+            op.waited = False
+    elif report.HasField("waiting_in"):
+        awaited = [op for op in script.ops if op.waited]
+        report.waiting_in.purpose = describe_op(awaited[0]) if awaited else "a collective"
+    return report
