@@ -101,7 +101,6 @@ def script_state(
     else:
         exit_code = None
         report = pb.Report(done=has_exited or not process.started_attempt, rendezvous=process.rendezvous)
-        report.held.built = bool(process.started_attempt)
         state.stopped_s = 0
 
     if exit_code is None or report.done:  # The coordinator takes any exit code for a failure.
