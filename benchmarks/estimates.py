@@ -1,6 +1,10 @@
 """`stageward estimate`, and a job's own predictions, against what it then measures.
 
 python -m benchmarks.estimates [NAME ...]
+
+Each job runs for five steps, and the peak is that of its largest rank. The predictions leave out the copy from which a
+checkpoint is written, and Python's work between ops, which is much of a small model's step. If the machine's speed
+changes between the probe and the steps, the predicted time is off by as much.
 """
 
 import json

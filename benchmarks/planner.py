@@ -3,6 +3,9 @@
 python -m benchmarks.planner [--random N] [--solve SECONDS]
 
 `--solve` needs the `benchmarks` extra. It gives a solver that long to raise the bound of each small profile.
+
+Plans are furthest from the lower bound with one or two micro-batches for each rank, where filling and draining the
+pipeline is much of the step. Those profiles are too large for the solver.
 """
 
 import argparse

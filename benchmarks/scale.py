@@ -1,6 +1,10 @@
 """A real coordinator and its standby on Redis, following jobs that fill a cluster of simulated agents.
 
 python -m benchmarks.scale [--agents 51 2048] [--seconds 20]
+
+One job fills the cluster. A rank freezes, the leader is killed, and then a second job deadlocks. A failover ends when
+the standby has all agents and has seen a new step. At 16,384 ranks, most of the coordinator's time goes into reading
+the ranks' reports, so the times grow quickly on a slower core.
 """
 
 import argparse

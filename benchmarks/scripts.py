@@ -1,6 +1,9 @@
 """`stageward launch` against torchrun, on the same plain script: the cost of watching, a restart, and naming a culprit.
 
 python -m benchmarks.scripts [--rounds N] [cost] [restart] [culprit]
+
+Step times vary more between rounds than between the launchers, so processor time is the better measure of what
+watching costs. torchrun names no culprit, because `torchfrtrace` fails on gloo's dumps.
 """
 
 import argparse

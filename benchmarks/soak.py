@@ -1,6 +1,11 @@
 """One job on four nodes in network namespaces, through a fault every five minutes; and torchrun through the same.
 
 sudo python -m benchmarks.soak [--minutes N] [--fault-every-s S] [--seed S]
+
+A lost node, link or coordinator comes back after a minute, and a full disk is cleared then. torchrun meets the same
+faults at the same moments, on a network and a disk of its own. It has a spare node too, and its rendezvous store stands
+for the coordinator. The time spent training counts each step once, at the mean time of an undisturbed step, which for
+Stageward includes its snapshots and their copies.
 """
 
 import argparse

@@ -2,7 +2,9 @@
 
 python -m benchmarks.training [tiny] [distilgpt2] [compiled] [head] [memory] [--device cuda] [--rounds N]
 
-The peer has the same allocator settings throughout.
+Both sides have the same layers, data, optimizer and allocator settings. A ratio is the median of the rounds, and memory
+is the peak of the largest rank, without snapshots. `tiny` has ops of about 50 microseconds, so it shows the cost of
+Stageward's Python: seeding, packing messages, the sums that locate a NaN, and the commit.
 """
 
 import argparse
