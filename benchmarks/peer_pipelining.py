@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, schedules
 
 from stageward.spec.job import Job
-from stageward_worker.rank.products.modules import use_own_products
+from stageward_worker.rank.speed.in_place_gradients.modules import add_gradients_in_place
 from stageward_worker.workloads.loading import load_workload
 
 IN_A_V = ("ZBVZeroBubble", "DualPipeV")
@@ -57,7 +57,7 @@ def build_stage(job, workload, stage):
     for layer in module if job.compile else ():
         layer.compile(dynamic=False)
     if os.environ.get("PEER_PRODUCTS"):
-        use_own_products(module)
+        add_gradients_in_place(module)
     return module
 
 

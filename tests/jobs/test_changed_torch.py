@@ -28,7 +28,7 @@ def test_without_its_speed_ups_a_job_gives_the_same_bits_and_says_what_is_off(jo
     assert_warns_of(result, names)
 
 
-@pytest.mark.parametrize("name", ["own_products", "onednn"])
+@pytest.mark.parametrize("name", ["in_place_gradients", "onednn"])
 def test_without_our_products_a_job_gives_the_reference(jobs, tmp_path, name):
     layout = {"schedule": "zero_bubble", "tensor_parallel": {"ranks": 2, "backward_stream": "side"}}
     result = jobs.run(large(), env=environment_with(tmp_path, name), **layout)

@@ -54,9 +54,14 @@ def _nothing(*_, **__):
     return None
 
 
+def _data_before_any_property(parameter, name):
+    return parameter.detach() if name == "data" else object.__getattribute__(parameter, name)
+
+
 CHANGES = {
     "trees": lambda: renamed(torch.utils._pytree, "tree_map_only"),
     "versions": lambda: patch.object(torch.Tensor, "_version", 0),
+    "data_uses": lambda: patch.object(nn.Parameter, "__getattribute__", _data_before_any_property, create=True),
     "sparse_indices": lambda: renamed(torch._C.TensorBase, "_indices"),
     "gloo_groups": lambda: renamed(torch.distributed.ProcessGroupGloo, "_Options"),
     "rendezvous": lambda: renamed(sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers"),
@@ -71,7 +76,7 @@ CHANGES = {
     "hiding_from_modes": lambda: renamed(torch._C, "DisableTorchFunction"),
     "forward_hooks": lambda: patch.object(nn.Module, "register_forward_pre_hook", _nothing),
     "cheap_hooks": lambda: renamed_in_nodes("_register_hook_dict", torch.Tensor.register_hook),
-    "own_products": lambda: renamed(torch._C, "_will_engine_execute_node"),
+    "in_place_gradients": lambda: renamed(torch._C, "_will_engine_execute_node"),
     "onednn": lambda: patch.object(torch.ops.mkldnn, "_linear_pointwise", lambda input, *_: input),
     "split_backward": lambda: renamed_in_nodes("_raw_saved_mat1"),
     "shared_casts": lambda: renamed_in_nodes("_set_sequence_nr"),

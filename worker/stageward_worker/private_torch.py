@@ -6,10 +6,12 @@ part is used only where its `Reliance` holds, and the job gets a warning that sa
 Names are looked up when they are used, so that this module can be imported whatever is missing.
 """
 
+import inspect
+import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -100,6 +102,63 @@ def versions() -> bool:
     second = version_of(tensor)
     tensor.detach()[:1].neg_()
     return first == second != version_of(tensor)
+
+
+# A parameter's `.data`, through which a layer can write without raising the version. A layer may first do so in any
+# step, and torch has no hook for it. A function mode would see it, but slows every operator. Checksums of the weights
+# would cost a pass over them in each step, and come too late for a shared cast. So `nn.Parameter` has a property of
+# ours, but only while a step's or an evaluation's ops run.
+
+_TORCHS_DATA: Any = inspect.getattr_static(torch.Tensor, "data")
+_data_watchers: dict[object, set[int]] = {}
+"""The sets that `noting_data_uses` is filling. There are several if a thread has been left stuck in an op."""
+_data_watchers_lock = threading.Lock()
+
+
+def data_of(parameter: nn.Parameter) -> torch.Tensor:
+    """Return `parameter.data` for Stageward's own use, which `noting_data_uses` does not count."""
+    return _TORCHS_DATA.__get__(parameter)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def noting_data_uses(parameter_ids: set[int]) -> Iterator[None]:
+    """Within this, add the id of each parameter whose `.data` is read or set."""
+    key = object()
+    with _data_watchers_lock:
+        _data_watchers[key] = parameter_ids
+        nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        with _data_watchers_lock:
+            del _data_watchers[key]
+            if not _data_watchers:
+                del nn.Parameter.data
+
+
+def _get_data(parameter: nn.Parameter) -> torch.Tensor:
+    _note_data_use(parameter)
+    return data_of(parameter)
+
+
+def _set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    _note_data_use(parameter)
+    _TORCHS_DATA.__set__(parameter, value)
+
+
+def _note_data_use(parameter: nn.Parameter) -> None:
+    for parameter_ids in list(_data_watchers.values()):
+        parameter_ids.add(id(parameter))
+
+
+@_trial(ESSENTIAL, "a property for Parameter.data", "it cannot tell when a layer changes a weight through .data")
+def data_uses() -> bool:
+    used = _weight(1)
+    unused = _weight(1)
+    parameter_ids: set[int] = set()
+    with noting_data_uses(parameter_ids):
+        used.data.add_(data_of(unused))
+    return parameter_ids == {id(used)} and used.item() == 2
 
 
 # A sparse tensor's indices. The public method first has to coalesce it, for which the host would wait on a GPU.
@@ -342,7 +401,7 @@ def is_within_transform() -> bool:
     "_will_engine_execute_node, _get_current_function_mode_stack, _are_functorch_transforms_active or FakeTensor",
     "the gradients of large weights are not added up in place, which is slower, takes more memory and rounds otherwise",
 )
-def own_products() -> bool:
+def in_place_gradients() -> bool:
     wanted, other = _weight(), _weight()
     output: Any = wanted * other
     seen: list[object] = []

@@ -17,9 +17,9 @@ from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
-from stageward_worker.rank.pipeline.chunks import in_chunks
-from stageward_worker.rank.products.modules import using_own_products
 from stageward_worker.rank.profiling.meter import Meter, dense_tensors
+from stageward_worker.rank.speed.chunks import in_chunks
+from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradients_in_place
 from stageward_worker.workloads.contract import layer_of
 from stageward_worker.workloads.loading import load_workload
 
@@ -91,7 +91,7 @@ def _run(layer: nn.Module, value: Any, job: Job, with_loss: _Subject | None) -> 
 
     for _ in range(2):
         inputs = tree_map_only(torch.Tensor, torch.clone, value if isinstance(value, tuple) else (value,))
-        with _WorkMeter() as meter, using_own_products(layer):
+        with _WorkMeter() as meter, adding_gradients_in_place(layer):
             if with_loss and (tokens := with_loss.chunk_tokens):
                 output = in_chunks(lambda *chunk: _backward(forward(*chunk)), inputs, with_loss.batch[1], tokens)
             else:

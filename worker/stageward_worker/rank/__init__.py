@@ -1,16 +1,16 @@
 """A rank: the process that holds some stages of the model and runs its list of the plan.
 
-The `fork_server` starts a `process`, which carries out the coordinator's orders. Each order to train is one `attempt`,
-which begins by `resuming`. After a job has changed its size, a `conversion` makes its snapshots fit.
+The `fork_server` starts a `process`, which carries out the coordinator's `orders`: to `probe` the workload, to train,
+or to save. Those put the packages below together, and each package may import only the ones listed after it:
 
-Those put the packages below together, and each package may import only the ones listed after it:
-
-    profiling     measures and checks the workload before the job is planned
-    pipeline      runs a step: forwards, backwards, transfers and the commit
+    training      the step loop, and what follows a step
+    rehearsal     runs the workload before step 1, and refuses a job that would differ from a plain loop
+    profiling     measures the layers and the link, for the planner
+    speed         the speed-ups of a step, which a job is also right without
+    pipeline      a step in its plain form: forwards, backwards, transfers and the commit
     storage       the output folder: checkpoints, metrics and the exported model
     state         the training state, and its snapshots
     parallel      tensor and data parallelism
     comm          streams, messages and collectives, on CUDA and on the CPU
-    products      large linear layers and embeddings, which add up their gradients in place
     monitoring    what the rank reports about itself
 """

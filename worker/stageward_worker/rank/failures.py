@@ -6,7 +6,7 @@ from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.replays import ReplayDiffers
 from stageward_worker.rank.pipeline.blame import is_internal
-from stageward_worker.rank.pipeline.forecast import ForecastFailed
+from stageward_worker.rank.speed.trusted_shapes import ShapesChanged
 from stageward_worker.rank.state.copies import CopiesDiffer
 from stageward_worker.snapshots.copies import FetchFailed
 
@@ -19,7 +19,7 @@ def failure_of(error: Exception) -> pb.Failure:
 
     if isinstance(error, BadInput):
         return pb.Failure(summary=printable(str(error)), refusal=True)
-    if isinstance(error, ForecastFailed):
+    if isinstance(error, ShapesChanged):
         return pb.Failure(summary=printable(str(error)), shapes_changed=True)
     if isinstance(error, FetchFailed):
         return pb.Failure(summary=printable(str(error)), unfetched={error.rank: error.address})

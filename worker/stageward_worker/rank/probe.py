@@ -22,19 +22,20 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.tensor import matches, split_layer
+from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.blame import raise_if_internal
+from stageward_worker.rank.pipeline.building import tied_parameter
 from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.pipeline.model import tied_parameter
-from stageward_worker.rank.pipeline.speed_ups import sped_up
-from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed
 from stageward_worker.rank.profiling.link_probe import LinkTimes, measure_link
 from stageward_worker.rank.profiling.split_checks import check_elementwise, check_split, split_refusal
 from stageward_worker.rank.profiling.timing import mean_to_median, typical_times
 from stageward_worker.rank.rehearsal.building import build
 from stageward_worker.rank.rehearsal.rehearse import rehearse
+from stageward_worker.rank.speed.layers import sped_up
 from stageward_worker.rank.state.attributes import surroundings_put_back
 from stageward_worker.workloads.contract import layer_of
 

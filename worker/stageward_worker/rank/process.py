@@ -35,8 +35,8 @@ from stageward_worker.rank.orders import Orders
 from stageward_worker.rank.parallel.tensor import TensorGroup
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.probe import probe, probing_ranks
+from stageward_worker.rank.speed.model import FastModel
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.storage.manifests import find_checkpoint, passed_over
 from stageward_worker.rank.storage.output import check_output
@@ -229,7 +229,7 @@ class Rank:
 
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         kept = self._kept
-        kept.model = kept.model or Model.of_program(self._context_for(order), order.program)
+        kept.model = kept.model or FastModel.of_program(self._context_for(order), order.program)
         if digest := kept.model.context.findings.data_digest:
             kept.settings[DATA] = digest
         gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.

@@ -13,11 +13,12 @@ from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.pipeline import gradients
 from stageward_worker.rank.pipeline.backward import Backward
+from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.non_finite import LayerSums
-from stageward_worker.rank.pipeline.stage import Batch, Stage
-from stageward_worker.rank.products.modules import use_own_products
+from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import left_as_found
+from stageward_worker.rank.speed.in_place_gradients.modules import add_gradients_in_place
 from stageward_worker.rank.state.training_state import _Weights
 from stageward_worker.tensors.fingerprints import fingerprint
 from stageward_worker.tensors.seeds import Seeds
@@ -33,8 +34,8 @@ def forward(layer, source=None, **options):
     Stage({0: layer}, context).forward(Batch(1, True, lambda value: value, **options), 0, None)
 
 
-def with_own_products():
-    use_own_products(layer := nn.Linear(1024, 1024))
+def with_in_place_gradients():
+    add_gradients_in_place(layer := nn.Linear(1024, 1024))
     forward(layer)
 
 
@@ -65,7 +66,7 @@ NOT_OURS = {
     "a layer of torch's": lambda: forward(nn.Linear(3, 3)),
     "a scripted layer": lambda: forward(script(nn.Linear(3, 3))),
     "a layer that is watched": lambda: forward(nn.Linear(3, 3), watch=HostSyncCheck()),
-    "a layer with our products": with_own_products,
+    "a layer with our products": with_in_place_gradients,
     "a member's signature": with_wrong_signature,
     "a backward": backward_after_a_change_in_place,
     "a layer's own loading": lambda: _Weights({0: nn.Linear(3, 3)}, set()).write({}, None),

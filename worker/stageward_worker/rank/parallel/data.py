@@ -14,9 +14,9 @@ from torch import nn
 
 from stageward.errors import BadInput
 from stageward.streams import CollectiveKind
+from stageward_worker.private_torch import data_of
 from stageward_worker.rank.comm.groups import MonitoredGroup, Pending
 from stageward_worker.rank.parallel.buckets import Bucket
-from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.workloads.contract import layer_of
@@ -140,7 +140,7 @@ class Replica:
                     shard, elements = self._shards[name]
                     shard.grad = flat[offset + elements.start : offset + elements.stop].view(shard.shape)
 
-    def spoiled_before_sum(self) -> list[str]:
+    def non_finite_before_sum(self) -> list[str]:
         """Return the names in those buckets in which this rank's own gradients of the last step were not finite."""
         spoiled = (bucket for bucket, total in self._own_totals.items() if not total.isfinite())
         return [segment.name for bucket in spoiled for segment in bucket.segments]

@@ -11,11 +11,16 @@ from torch import nn
 
 from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
-from stageward_worker.private_torch import own_products, version_of
+from stageward_worker.private_torch import in_place_gradients, version_of
 from stageward_worker.rank.comm.groups import MonitoredGroup
-from stageward_worker.rank.products.functions import Product, is_wanted, parameter_gradients, rows_of
-from stageward_worker.rank.products.kernels import product
-from stageward_worker.rank.products.modules import linear
+from stageward_worker.rank.speed.in_place_gradients.functions import (
+    InPlaceLinear,
+    is_wanted,
+    parameter_gradients,
+    rows_of,
+)
+from stageward_worker.rank.speed.in_place_gradients.kernels import matmul
+from stageward_worker.rank.speed.in_place_gradients.modules import linear
 
 
 class TensorGroup:
@@ -38,6 +43,10 @@ class Splits:
     """For each parameter that is split, the dimension along which it is cut."""
     partial: set[str] = field(default_factory=set)
     """Parameters that every rank has whole but applies only to its slice, so that their gradients have to be summed."""
+
+    def update(self, other: "Splits") -> None:
+        self.dimensions |= other.dimensions
+        self.partial |= other.partial
 
 
 def matches(index: int, layer: nn.Module, rules: Mapping[str, str]) -> Iterator[tuple[str, nn.Module, str]]:
@@ -102,18 +111,18 @@ class _ColumnLinear(_SplitLinear):
         if torch.is_autocast_enabled(kind := input.device.type) and weight.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
             weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)  # type: ignore[assignment]
-        if not own_products.holds:
+        if not in_place_gradients.holds:
             summed = _SummedInput.apply(input.to(weight.dtype), _InputGradient(self._group, self._name))  # type: ignore[no-untyped-call]
             return nn.functional.linear(summed, weight, bias)
         if not (input.requires_grad and torch.is_grad_enabled()):
-            return Product.apply(input.to(weight.dtype), weight, bias, True)  # type: ignore[no-untyped-call]
+            return InPlaceLinear.apply(input.to(weight.dtype), weight, bias, True)  # type: ignore[no-untyped-call]
         key = id(input), version_of(input), weight.dtype
         if key not in self._group.shared_inputs:
             total = _InputGradient(self._group, self._name)
             self._group.shared_inputs[key] = input, _SharedInput.apply(input.to(weight.dtype), total), total  # type: ignore[no-untyped-call]
         _, shared, total = self._group.shared_inputs[key]
         total.readers += 1
-        return _ColumnProduct.apply(shared, weight, bias, total)  # type: ignore[no-untyped-call]
+        return _ColumnMatmul.apply(shared, weight, bias, total)  # type: ignore[no-untyped-call]
 
 
 class _InputGradient:
@@ -169,7 +178,7 @@ class _SummedInput(_SharedInput):
         return _SharedInput.backward(ctx, None)
 
 
-class _ColumnProduct(Product):
+class _ColumnMatmul(InPlaceLinear):
     """The last of an input's readers starts the all-reduce before it computes its weight's gradient.
 
     With `backward_stream: side`, the two therefore overlap.
@@ -178,12 +187,12 @@ class _ColumnProduct(Product):
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, total: Any) -> Any:
         ctx.total = total
-        return Product.forward(ctx, input, weight, bias, True)
+        return InPlaceLinear.forward(ctx, input, weight, bias, True)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (input, weight), rows = ctx.saved_tensors, rows_of(gradient)
-        is_last = is_wanted(ctx, 0) and ctx.total.add(product(rows, weight).view(ctx.shape))
+        is_last = is_wanted(ctx, 0) and ctx.total.add(matmul(rows, weight).view(ctx.shape))
         with ctx.total.summing() if is_last else nullcontext() as of_input:
             return of_input, *parameter_gradients(ctx, input, rows), None
 

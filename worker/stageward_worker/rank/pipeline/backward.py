@@ -14,7 +14,6 @@ import torch
 from torch.autograd.graph import GradientEdge, Node
 
 from stageward_worker.private_torch import SEPARABLE_NODES, function_of, has_unpack_hook, split_backward
-from stageward_worker.rank.products.functions import Product
 
 Gradients = Sequence[torch.Tensor | None] | None
 """One for each output, where None stands for an output that nothing used. None in all, for a loss."""
@@ -40,14 +39,12 @@ class Backward:
         """
         outputs, given = self._with_gradients(gradients)
         uses = _count_uses(outputs)
-        # A reentrant checkpoint runs a backward of its own, which autograd forbids in a partial one.
-        if split_backward.holds and not any(node.name() == "CheckpointFunctionBackward" for node in uses):
-            self._deferred = [_Deferred(node, weights) for node in uses if (weights := _private_weights(node, uses))]
+        self._deferred = _deferrable(uses)
         if not self._deferred:
             self.whole(gradients)
             return
-        later = {id(weight) for deferred in self._deferred for weight in deferred.weights}
-        leaves = [leaf for node in uses if (leaf := _leaf(node)) is not None and id(leaf) not in later]
+        put_off = {id(weight) for deferred in self._deferred for weight in deferred.weights}
+        leaves = [leaf for leaf in map(_leaf, uses) if leaf is not None and id(leaf) not in put_off]
         wanted: Any = [*leaves, *(deferred.edge for deferred in self._deferred)]
         torch.autograd.backward(outputs, given, retain_graph=True, inputs=wanted)
 
@@ -57,6 +54,7 @@ class Backward:
             self._deferred.pop().run()
 
     def _with_gradients(self, gradients: Gradients) -> tuple[list[torch.Tensor], list[Any]]:
+        """Return the outputs that have a gradient, and those gradients."""
         if gradients is None:
             return list(self.outputs), [None] * len(self.outputs)
         pairs = [pair for pair in zip(self.outputs, gradients, strict=True) if pair[1] is not None]
@@ -67,7 +65,8 @@ class _Deferred:
     """Keeps the gradient that reaches a node, to run the node again for its weights alone."""
 
     def __init__(self, node: Node, weights: list[torch.Tensor]) -> None:
-        self.edge, self.weights = GradientEdge(node, 0), weights
+        self.edge = GradientEdge(node, 0)
+        self.weights = weights
         kept: list[Any] = []
         self._kept = kept
 
@@ -85,16 +84,28 @@ class _Deferred:
             torch.autograd.backward([self.edge], self._kept, inputs=self.weights)
 
 
+def _deferrable(uses: Counter[Node]) -> list[_Deferred]:
+    """Return the nodes of a graph whose weight gradients can be put off."""
+    if not split_backward.holds:
+        return []
+    # A reentrant checkpoint runs a backward of its own, which autograd forbids in a partial one.
+    if any(node.name() == "CheckpointFunctionBackward" for node in uses):
+        return []
+    weights_of = {node: _private_weights(node, uses) for node in uses}
+    return [_Deferred(node, weights) for node, weights in weights_of.items() if weights]
+
+
 def _count_uses(outputs: Sequence[torch.Tensor]) -> Counter[Node]:
     """Count, for each node of the graph, the edges that lead to it."""
     uses = Counter(torch.autograd.graph.get_gradient_edge(output).node for output in outputs)
     pending = list(uses)
     while pending:
         for node, _ in pending.pop().next_functions:
-            if node is not None:
-                if node not in uses:
-                    pending.append(node)
-                uses[node] += 1
+            if node is None:
+                continue
+            if node not in uses:
+                pending.append(node)
+            uses[node] += 1
     return uses
 
 
@@ -110,7 +121,8 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
     weights: list[torch.Tensor] = []
     for step, _ in node.next_functions:
         while step is not None and uses[step] == 1 and not _is_separable(step):
-            if isinstance(leaf := _leaf(step), torch.nn.Parameter):
+            leaf = _leaf(step)
+            if isinstance(leaf, torch.nn.Parameter):
                 weights.append(leaf)
             onward = [following for following, _ in step.next_functions if following is not None]
             step = onward[0] if len(onward) == 1 else None
@@ -118,9 +130,10 @@ def _private_weights(node: Node, uses: Counter[Node]) -> list[torch.Tensor]:
 
 
 def _is_separable(node: Node) -> bool:
-    """Whether the node computes each of its gradients apart from the others."""
-    return node.name() in SEPARABLE_NODES or issubclass(function_of(node), Product)
+    """Whether the node computes each of its gradients apart from the others. An `autograd.Function` can say so."""
+    return node.name() in SEPARABLE_NODES or getattr(function_of(node), "computes_gradients_separately", False)
 
 
 def _leaf(node: Node) -> torch.Tensor | None:
+    """Return the tensor whose gradient the node accumulates, or None for any other kind of node."""
     return node.variable if node.name() == "torch::autograd::AccumulateGrad" else None  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ peer's commit in the next attempt.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.workloads.contract import layer_of
 
 Sums = dict[str, tuple[float, float]]
+"""For each metric, the total of its sums and that of its counts."""
 
 
 class Vote(NamedTuple):
@@ -31,11 +33,13 @@ class Vote(NamedTuple):
     terms: float
     """The total of the counts that the workload's `loss` returned."""
     stop: float
+    """Whether this rank has been asked to save and stop."""
     snapshot: float
     """Whether this rank can afford a snapshot. One is taken only if all can."""
     snapshot_step: float
     """The step of its newest whole snapshot."""
     timeline: float
+    """Whether it is time to send the dashboard a new timeline."""
     checkpoint_part: float
     """The `PartStatus` of this rank's part of the checkpoint under way."""
     checkpoint_again: float
@@ -43,8 +47,10 @@ class Vote(NamedTuple):
     idle_share: float
     peak_memory_bytes: float
     sent_bytes: float
-    trusts_layouts: float
-    void: float
+    trusts_shapes: float
+    """Whether the next step's messages may go without an announcement of their shapes."""
+    abandons_step: float
+    """Whether the step has to be run again, as this rank has not computed all of it."""
     learning_rate: float = math.nan
     has_metrics: float = False
     """Whether the workload's `loss` has returned any. Their names are not known in advance, so they travel apart."""
@@ -78,66 +84,75 @@ def as_numbers(metrics: Mapping[str, Sequence[Any]]) -> Sums:
 
 def mean_metrics(hosts: HostGroup, purpose: str, own: Sums) -> dict[str, float]:
     """Exchange the sums and counts of the workload's own metrics with all ranks, and return the means."""
-    pairs: dict[str, list[list[float]]] = {}
+    sums_by_name: dict[str, list[list[float]]] = defaultdict(list)
     for metrics in hosts.gather_json(purpose, own):
-        for name, pair in metrics.items():
-            pairs.setdefault(name, []).append(pair)
-    totals = {name: [exact_sum(column) for column in zip(*rows, strict=True)] for name, rows in pairs.items()}
-    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
+        for name, sums in metrics.items():
+            sums_by_name[name].append(sums)
+    means = {}
+    for name, rows in sums_by_name.items():
+        total = exact_sum([total for total, _ in rows])
+        count = exact_sum([count for _, count in rows])
+        means[name] = total / count if count else math.nan
+    return means
 
 
-def agree(
-    model: Model,
-    hosts: HostGroup,
-    step: int,
-    vote: Vote,
-    squares: dict[str, float],
-    waited_s: Mapping[str, float],
-    metrics: Sums | None = None,
-) -> tuple[pb.Commit | None, list[Vote]]:
-    """Exchange votes with all ranks, and return the commit and the votes.
+class Tally(NamedTuple):
+    """What all ranks have contributed to one commit."""
 
-    The commit is None if any rank has voided the step. If the loss or a gradient is not finite, it skips the step.
-    `squares` has the squared norm of each gradient that this rank counts.
-    """
+    votes: list[Vote]
+    waited_s: dict[str, float]
+    """The mean time that a rank's compute waited for communication, by kind."""
+    squared_norm: float
+    """That of the sum of all micro-batches' gradients."""
+
+
+def exchange_votes(
+    model: Model, hosts: HostGroup, vote: Vote, squares: Mapping[str, float], waited_s: Mapping[str, float]
+) -> Tally:
+    """Run the commit's all-gather. `squares` has the squared norm of each gradient that this rank counts."""
     # Squares travel as one sum for each layer, so the norm does not depend on how the layers are cut into stages.
-    terms: list[list[float]] = [[] for _ in range(model.context.workload.num_layers)]
+    squares_by_layer: list[list[float]] = [[] for _ in range(model.context.workload.num_layers)]
     for name, square in squares.items():
-        terms[layer_of(name)].append(square)
+        squares_by_layer[layer_of(name)].append(square)
+    row = [*vote, *(waited_s[kind] for kind in WAIT_KINDS), *map(exact_sum, squares_by_layer)]
+
     # From here on a peer may commit even if this rank is aborted, and this rank must then be able to roll forward.
     model.holds_gradients = True
-    rows = hosts.gather(
-        "the commit",
-        torch.tensor([*vote, *(waited_s[kind] for kind in WAIT_KINDS), *map(exact_sum, terms)], dtype=torch.float64),
+    rows = hosts.gather("the commit", torch.tensor(row, dtype=torch.float64))
+    votes, waits, layer_squares = rows.split([len(vote), len(WAIT_KINDS), len(squares_by_layer)], dim=1)
+    return Tally(
+        votes=[Vote(*numbers) for numbers in votes.tolist()],
+        waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
+        squared_norm=exact_sum(layer_squares.sum(dim=0).tolist()),
     )
-    cast, waits, by_rank = rows.split([len(vote), len(WAIT_KINDS), len(terms)], dim=1)
-    votes = [Vote(*row) for row in cast.tolist()]
-    if any(b.void for b in votes):
-        return None, votes
-    by_layer = by_rank.sum(dim=0).tolist()
 
-    total, count = exact_sum([b.loss_sum for b in votes]), exact_sum([b.terms for b in votes])
-    norm = math.sqrt(exact_sum(by_layer))
-    if skips := not (math.isfinite(count) and (count == 0 or math.isfinite(total + norm))):
+
+def decide(step: int, tally: Tally, last: pb.Commit) -> pb.Commit:
+    """Return the commit that follows `last`. If the loss or a gradient is not finite, it skips the step."""
+    votes = tally.votes
+    total = exact_sum([vote.loss_sum for vote in votes])
+    count = exact_sum([vote.terms for vote in votes])
+    norm = math.sqrt(tally.squared_norm)
+    is_finite = math.isfinite(count) and (count == 0 or math.isfinite(total + norm))
+    if not is_finite:
         count = 0
-    last, snapshot_steps = model.state.committed, {int(b.snapshot_step) for b in votes}
-    commit = pb.Commit(
+    snapshot_steps = {int(vote.snapshot_step) for vote in votes}
+    learning_rates = [vote.learning_rate for vote in votes if math.isfinite(vote.learning_rate)]
+    return pb.Commit(
         step=step,
         loss=total / count if count else None,
         count=count,
         grad_norm=norm / count if count else 0.0,
-        skips=skips,
-        skipped=last.skipped + skips,
-        snapshot=all(b.snapshot for b in votes),
+        skips=not is_finite,
+        skipped=last.skipped if is_finite else last.skipped + 1,
+        snapshot=all(vote.snapshot for vote in votes),
         kept_snapshot_step=snapshot_steps.pop() if len(snapshot_steps) == 1 else last.kept_snapshot_step,
-        checkpoint=any(b.checkpoint_again for b in votes),
-        timeline=all(b.timeline for b in votes),
-        stop=any(b.stop for b in votes),
-        idle_share=sum(b.idle_share for b in votes) / len(votes),
-        peak_memory_mb=max(b.peak_memory_bytes for b in votes) / 2**20,
-        sent_bytes=int(sum(b.sent_bytes for b in votes)),
-        waited_s=dict(zip(WAIT_KINDS, waits.mean(dim=0).tolist(), strict=True)),
-        learning_rate=max((b.learning_rate for b in votes if math.isfinite(b.learning_rate)), default=None),
-        metrics=mean_metrics(hosts, "the commit", metrics or {}) if any(b.has_metrics for b in votes) else None,
+        checkpoint=any(vote.checkpoint_again for vote in votes),
+        timeline=all(vote.timeline for vote in votes),
+        stop=any(vote.stop for vote in votes),
+        idle_share=sum(vote.idle_share for vote in votes) / len(votes),
+        peak_memory_mb=max(vote.peak_memory_bytes for vote in votes) / 2**20,
+        sent_bytes=int(sum(vote.sent_bytes for vote in votes)),
+        waited_s=tally.waited_s,
+        learning_rate=max(learning_rates, default=None),
     )
-    return commit, votes

@@ -1,11 +1,9 @@
 """An attempt's channels and groups, opened in one order that all ranks share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import partial
 from itertools import pairwise
-from typing import cast
 
 import torch
 
@@ -21,10 +19,8 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.data import Replica
 from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.parallel.sparse import SparseRows
-from stageward_worker.rank.pipeline import audit
-from stageward_worker.rank.pipeline.forecast import Forecast, ForecastChannel, may_repeat_steps
+from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.pipeline.stage import Batch
 from stageward_worker.workloads.contract import layer_of
 
 
@@ -34,118 +30,133 @@ class Connections:
     def __init__(
         self,
         model: Model,
-        order: pb.Order,
+        program: pb.Program,
         backend: Backend,
         hosts: HostGroup,
         progress: Progress,
         before_change: Callable[[int], None],
     ) -> None:
         """`before_change` is called with a layer's index before anything that may change its state."""
-        self._model, self._backend, self._progress, self._before_change = model, backend, progress, before_change
-        job, program, sharding = model.context.job, order.program, model.sharding
-        rank, topology, streams = backend.rank, job.topology, dict(program.collective_streams)
-        rank_of_stage = [topology.peer(rank, pipeline) for pipeline in program.rank_of_stage]
+        self._model = model
+        self._backend = backend
+        self._progress = progress
+        self._before_change = before_change
+        job = model.context.job
+        topology = job.topology
+        streams = dict(program.collective_streams)
+        rank_of_stage = [topology.peer(backend.rank, pipeline_rank) for pipeline_rank in program.rank_of_stage]
+
         self.channels = open_channels(backend, hosts, rank_of_stage)
-        self.training_channels = self.channels
-        self.forecast: Forecast | None = None
-        if backend.device.type == "cuda" and self.channels and not order.announce_shapes and may_repeat_steps(model):
-            self.forecast = forecast = Forecast(backend, hosts, model)
-            self.training_channels = {
-                way: ForecastChannel(cast(AnnouncedChannel, channel), forecast)
-                for way, channel in self.channels.items()
-            }
-        self._sums = self._open_tied(rank_of_stage, program.layers_per_stage)
+        self._gradient_sums = self._open_tied_groups(rank_of_stage, program.layers_per_stage)
         """The groups that sum gradients after the op list, each with the names of its parameters."""
-        self.sharing: MonitoredGroup | None = None
-        """The tensor group, if it shares out the sending of each message."""
+        self.partial_sends: MonitoredGroup | None = None
+        """The tensor group, if each of its ranks sends only a slice of each message."""
         if topology.tensor_ranks > 1:
-            group = model.context.tensor_group
-            group.peers, group.backward_stream = (
-                open_tensor_group(backend, progress, topology),
-                streams[CollectiveKind.TENSOR_BACKWARD],
-            )
-            self.sharing = group.peers if CollectiveKind.PARTIAL_SEND in streams else None
-            self._sums.append((group.peers, sorted(sharding.splits.partial & sharding.trainable.keys())))
+            self._open_tensor_group(streams)
         self.replica: Replica | None = None
         if topology.data_ranks > 1:
-            peers = MonitoredGroup(backend, progress, "the data group", topology.data_group(rank))
-            self.replica = Replica(job.data_parallel.sharding, model.layers, sharding, peers, streams, before_change)
+            group = MonitoredGroup(backend, progress, "the data group", topology.data_group(backend.rank))
+            mode = job.data_parallel.sharding
+            self.replica = Replica(mode, model.layers, model.sharding, group, streams, before_change)
 
-    def batch(
-        self, step: int, microbatches: int, *, training: bool, watch: AbstractContextManager[object] | None = None
-    ) -> Batch:
-        """`microbatches` is how many the op list has."""
-        context = self._model.context
-        own = context.microbatches(step, training=training)
-        batch = Batch(step, training, self._backend.upload, own.start, watch or nullcontext(), self._before_layer)
-        batch = replace(batch, padding=microbatches - len(own), without_trace=self._model.replay.without_trace)
-        if training:
-            batch = replace(batch, audited=audit.is_due(self._model, step), after_layer=self._model.sums.follow)
-        if not self.replica:
-            return batch
-        chunked = context.workload.num_layers - 1 if context.findings.loss_chunk_tokens else None
-        return replace(batch, last_backward=partial(self.replica.last_backward, finished_layer=chunked))
+    def batch(self, step: int, slots: int, *, training: bool) -> Batch:
+        """Return the batch for one run of an op list that has `slots` micro-batches."""
+        microbatches = self._model.context.microbatches(step, training=training)
+        return Batch(
+            step,
+            training,
+            self._backend.upload,
+            first_index=microbatches.start,
+            padding=slots - len(microbatches),
+            before_layer=self._before_layer,
+            last_backward=self._last_backward,
+            around_padding=self._model.replay.undoing_changes,
+        )
 
     def start_sync(self) -> None:
+        """Start sending the last update to the other replicas, if the optimizer is sharded."""
         if self.replica:
-            self.replica.start_sync(self._model.state.committed.step)
+            self.replica.start_sync(self._model.step)
 
     def drain(self) -> None:
         """Leave nothing under way and every parameter current, for an evaluation or a save."""
         self._backend.drain()
         if self.replica:
-            self.replica.drain(self._model.state.committed.step)
+            self.replica.drain(self._model.step)
 
     def finish_gradients(self) -> tuple[Presence, SparseRows]:
         """Queue the sums that follow the op list: of tied and `partial` gradients, then over the data group."""
         sharding = self._model.sharding
-        presence, rows = Presence(self._backend.upload), SparseRows(sharding, self._model.context.findings.sparse)
-        for peers, names in self._sums:
+        presence = Presence(self._backend.upload)
+        sparse_rows = SparseRows(sharding, self._model.context.findings.sparse)
+        for group, names in self._gradient_sums:
             if names:
-                self._add_up(peers, {name: sharding.trainable[name] for name in names}, presence)
-                rows.add_up(peers, names)
+                _sum_gradients(group, {name: sharding.trainable[name] for name in names}, presence)
+                sparse_rows.add_up(group, names)
         if self.replica:
             self.replica.finish_gradients(presence)
-            rows.add_up(self.replica.peers, sharding.trainable)
-        return presence, rows
+            sparse_rows.add_up(self.replica.peers, sharding.trainable)
+        return presence, sparse_rows
 
     def merge_changes(self, names: Iterable[str]) -> None:
         """Make the replicas agree again on these parameters, which their layers may have changed."""
+        if not self.replica:
+            return
         parameters = self._model.sharding.parameters
-        once = {id(parameters[name]): name for name in names if name in parameters}
-        if self.replica:
-            for name in once.values():
-                self.replica.merge_changes(name, parameters[name], self._model.replay.weights_before()[name])
+        one_name_each = {id(parameters[name]): name for name in names if name in parameters}
+        for name in one_name_each.values():
+            self.replica.merge_changes(name, parameters[name], self._model.replay.weights_before()[name])
 
     def _before_layer(self, index: int) -> None:
         self._before_change(index)
         if self.replica:
             self.replica.before_layer(index)
 
-    def _open_tied(self, rank_of_stage: Sequence[int], cut: Iterable[int]) -> list[tuple[MonitoredGroup, list[str]]]:
+    def _last_backward(self, stage: int) -> AbstractContextManager[object]:
+        if not self.replica:
+            return nullcontext()
+        return self.replica.last_backward(stage, self._model.stages[stage].layer_done_in_forward)
+
+    def _open_tensor_group(self, streams: Mapping[str, str]) -> None:
+        context = self._model.context
+        sharding = self._model.sharding
+        group = open_tensor_group(self._backend, self._progress, context.job.topology)
+        context.tensor_group.peers = group
+        context.tensor_group.backward_stream = streams[CollectiveKind.TENSOR_BACKWARD]
+        if CollectiveKind.PARTIAL_SEND in streams:
+            self.partial_sends = group
+        self._gradient_sums.append((group, sorted(sharding.splits.partial & sharding.trainable.keys())))
+
+    def _open_tied_groups(
+        self, rank_of_stage: Sequence[int], layers_per_stage: Iterable[int]
+    ) -> list[tuple[MonitoredGroup, list[str]]]:
         """Open a group for each set of ranks that hold copies of the same parameters. Return each with their names."""
-        rank_of_layer = [rank for rank, count in zip(rank_of_stage, cut, strict=True) for _ in range(count)]
-        holders: dict[str, set[int]] = {}
+        rank_of_layer: list[int] = []
+        for rank, layers in zip(rank_of_stage, layers_per_stage, strict=True):
+            rank_of_layer += [rank] * layers
+        holders: dict[str, set[int]] = defaultdict(set)
         for name, first in self._model.context.workload.tied.items():
-            holders.setdefault(first, set()).add(rank_of_layer[layer_of(name)])
-        shared: dict[tuple[int, ...], list[str]] = {}
+            holders[first].add(rank_of_layer[layer_of(name)])
+        names_by_group: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for first, ranks in holders.items():
             if len(ranks) > 1 and first in self._model.sharding.trainable:
-                shared.setdefault(tuple(sorted(ranks)), []).append(first)
+                names_by_group[tuple(sorted(ranks))].append(first)
         return [
             (MonitoredGroup(self._backend, self._progress, "the tied weights", members), names)
-            for members, names in sorted(shared.items())
+            for members, names in sorted(names_by_group.items())
         ]
 
-    def _add_up(self, peers: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
-        """Sum these parameters' gradients over the group. A rank that has none for a parameter adds zeros."""
-        counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
-        peers.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", peers.communicator.all_reduce, counts)
-        presence.summed(list(parameters), counts)
-        for parameter in parameters.values():
-            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            parameter.grad = total = own.contiguous()
-            peers.run(CollectiveKind.GRADIENTS, "the sum of shared gradients", peers.communicator.all_reduce, total)
+
+def _sum_gradients(group: MonitoredGroup, parameters: Mapping[str, torch.nn.Parameter], presence: Presence) -> None:
+    """Sum these parameters' gradients over the group. A rank that has none for a parameter adds zeros."""
+    purpose = "the sum of shared gradients"
+    counts = presence.counts({name: parameter.grad is not None for name, parameter in parameters.items()})
+    group.run(CollectiveKind.GRADIENTS, purpose, group.communicator.all_reduce, counts)
+    presence.summed(list(parameters), counts)
+    for parameter in parameters.values():
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        parameter.grad = gradient.contiguous()
+        group.run(CollectiveKind.GRADIENTS, purpose, group.communicator.all_reduce, parameter.grad)
 
 
 def open_tensor_group(backend: Backend, progress: Progress, topology: Topology) -> MonitoredGroup:
@@ -153,15 +164,21 @@ def open_tensor_group(backend: Backend, progress: Progress, topology: Topology) 
 
 
 def open_channels(backend: Backend, hosts: HostGroup, rank_of_stage: Sequence[int]) -> dict[ops.ChannelId, Channel]:
+    """Open this rank's channels: one each way between neighbouring stages that lie on different ranks."""
+    directions = []
+    for earlier, later in pairwise(range(len(rank_of_stage))):
+        directions += [(earlier, later), (later, earlier)]
     channels: dict[ops.ChannelId, Channel] = {}
-    directions = [way for pair in pairwise(range(len(rank_of_stage))) for way in (pair, (pair[1], pair[0]))]
     for number, (source, target) in enumerate(directions):
-        sender, receiver = rank_of_stage[source], rank_of_stage[target]
-        if sender != receiver and hosts.rank in (sender, receiver):
-            name = f"the link from stage {source} (rank {sender}) to stage {target} (rank {receiver})"
-            wire = backend.wire(name, sender, receiver)
-            if backend.device.type == "cpu":
-                channels[source, target] = InlineChannel(wire)
-            else:
-                channels[source, target] = AnnouncedChannel(wire, hosts, sender + receiver - hosts.rank, number)
+        sender = rank_of_stage[source]
+        receiver = rank_of_stage[target]
+        if sender == receiver or hosts.rank not in (sender, receiver):
+            continue
+        name = f"the link from stage {source} (rank {sender}) to stage {target} (rank {receiver})"
+        wire = backend.wire(name, sender, receiver)
+        if backend.device.type == "cpu":
+            channels[source, target] = InlineChannel(wire)
+        else:
+            peer = receiver if hosts.rank == sender else sender
+            channels[source, target] = AnnouncedChannel(wire, hosts, peer, number)
     return channels

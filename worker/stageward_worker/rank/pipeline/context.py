@@ -35,13 +35,21 @@ class RankContext:
     def may_lose(self, attribute: str, check: Check) -> bool:
         """Whether training may go on without an attribute that cannot be pickled. `check` is the one that covers it."""
         made_again = self.findings.made_again
-        return made_again is None or attribute in made_again or not {check, Check.STATE}.isdisjoint(self.job.waive)
+        if made_again is None or attribute in made_again:
+            return True
+        return check in self.job.waive or Check.STATE in self.job.waive
 
     def microbatches(self, step: int, *, training: bool) -> range:
         """Return the workload's indices of this replica's micro-batches, in a step or in the evaluation after it."""
-        full, topology = self.submitted or self.job, self.job.topology
-        each = full.eval.microbatches if full.eval and not training else full.pipeline.microbatches
-        assert each
-        own = microbatches_of(topology.data(self.rank), topology.data_ranks, each * full.data_parallel.ranks)
+        full_job = self.submitted or self.job
+        per_replica = full_job.pipeline.microbatches
+        if full_job.eval and not training:
+            per_replica = full_job.eval.microbatches
+        assert per_replica
+        topology = self.job.topology
+        total = per_replica * full_job.data_parallel.ranks
+        indices = microbatches_of(topology.data(self.rank), topology.data_ranks, total)
         with_data = self.workload.microbatches_with_data(step if training else None)
-        return own if with_data is None else range(own.start, min(own.stop, with_data))
+        if with_data is None:
+            return indices
+        return range(indices.start, min(indices.stop, with_data))

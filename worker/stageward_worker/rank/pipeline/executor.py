@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -18,8 +19,24 @@ from stageward_worker.rank.comm.channels import Channel
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.pipeline.forecast import Forecast
-from stageward_worker.rank.pipeline.stage import Batch, Stage
+from stageward_worker.rank.pipeline.batch import Batch
+from stageward_worker.rank.pipeline.stage import Stage
+
+
+class _Instruction(NamedTuple):
+    """What the back end is given for one op."""
+
+    work: Callable[[], None]
+    waits_for: list[int]
+    """The positions in the list of the ops on other streams that have to end first."""
+
+
+class _Loan(NamedTuple):
+    """A pool's buffer, and for how long it is in use."""
+
+    buffer: Buffer
+    last_user: int | None
+    """The position in the list of the last op that uses it, or None if it has not been lent in this run."""
 
 
 class Executor:
@@ -38,70 +55,79 @@ class Executor:
         channels: Mapping[ops.ChannelId, Channel],
         backend: Backend,
         progress: Progress,
-        sharing: MonitoredGroup | None = None,
-        forecast: Forecast | None = None,
+        partial_sends: MonitoredGroup | None = None,
     ) -> None:
-        """With `sharing`, each rank of that group sends one slice of a message, and they gather it on arrival."""
-        self._progress, self._sharing, self._forecast = progress, sharing, forecast
-        self._entries, self._stages, self._channels, self._backend = entries, stages, channels, backend
+        """With `partial_sends`, each rank of that group sends one slice of a message, and they gather it on arrival."""
+        self._entries = entries
+        self._stages = stages
+        self._channels = channels
+        self._backend = backend
+        self._progress = progress
+        self._partial_sends = partial_sends
         self._position = {entry.op: position for position, entry in enumerate(entries)}
         self._schedule = Schedule([[entry.op for entry in entries if entry.op.action in COMPUTE]])
+
         self._outgrown: list[torch.Tensor] = []
         """Memory that buffers have grown out of. Queued kernels may use it, so it is kept until the next run."""
         self._named: dict[str, Buffer] = defaultdict(partial(self._new_buffer, travels=True))
-        self._pools: dict[object, deque[tuple[Buffer, int]]] = defaultdict(deque)
-        """For each stage and action, its buffers in the order in which they were lent.
-
-        With each is the position of the last op that uses it, or -1 if it has not been lent in this run.
-        """
+        self._pools: dict[tuple[int, str], deque[_Loan]] = defaultdict(deque)
+        """For each stage and action, its buffers in the order in which they were lent."""
         self._inputs: dict[Op, Buffer] = {}
         """For each op that reads a message, the buffer that holds it."""
-        self._program = [
-            (self._voidable(entry, self._work(entry)), self._on_other_streams(entry, waits))
-            for entry, waits in zip(entries, waits_in(entries), strict=True)
-        ]
-        """For each op, its work and the positions of the ops on other streams that it waits for."""
-        # A stage's last `B` or `W` completes its gradients, so data parallelism starts its sums from within that op.
-        for stage, position in {e.op.stage: at for at, e in enumerate(entries) if e.op.action in ("B", "W")}.items():
-            work, waits = self._program[position]
-            self._program[position] = partial(self._last_backward, stage, work), waits
+        self._instructions = self._make_instructions()
 
     def run(self, batch: Batch) -> None:
+        """Run the whole list, and wait for it."""
         self.issue(batch)
         self._backend.drain()
 
     def issue(self, batch: Batch) -> None:
-        """Give the device the whole list. The back end has to be drained before the next time."""
-        for channel in self._channels.values():
-            channel.flush()
-        self._outgrown.clear()
-        for key, pool in self._pools.items():
-            self._pools[key] = deque((buffer, -1) for buffer, _ in pool)
-        self._batch, backend = batch, self._backend
+        """Give the device the whole list. The workload's Python code has all run when this returns.
+
+        The back end has to be drained before the next time.
+        """
+        self._release_buffers()
+        self._batch = batch
+        backend = self._backend
         prelude = backend.aside(DEFAULT_STREAM, lambda: None, lambda task: None)
         backend.begin()
         tasks = self._tasks = backend.tasks
         self._progress.begin_round(self._entries, tasks, prelude, evaluating=not batch.training)
-        for entry, (work, waits) in zip(self._entries, self._program, strict=True):
-            after = [tasks[position] for position in waits]
+        for entry, (work, waits_for) in zip(self._entries, self._instructions, strict=True):
+            after = [tasks[position] for position in waits_for]
             backend.launch(entry.stream, work, after, lazy=entry.op.action in RECEIVES)
         backend.flush()
 
     def sent_bytes(self) -> int:
         """Return how many bytes this rank sent in the run that has just ended."""
-        return sum(t.bytes for entry, t in zip(self._entries, self._tasks, strict=False) if entry.op.action in SENDS)
+        tasks = zip(self._entries, self._tasks, strict=False)
+        return sum(task.bytes for entry, task in tasks if entry.op.action in SENDS)
 
     def spans(self) -> list[Span]:
         """Return the timeline of the run that has just ended."""
-        rank = self._backend.rank
-        return [
-            Span(rank, entry.op, entry.stream, *task.span())
-            for entry, task in zip(self._entries, self._tasks, strict=False)
-        ]
+        tasks = zip(self._entries, self._tasks, strict=False)
+        return [Span(self._backend.rank, entry.op, entry.stream, *task.span()) for entry, task in tasks]
 
-    def _on_other_streams(self, entry: Entry, waits: Sequence[Op]) -> list[int]:
-        positions = (self._position[op] for op in waits)
-        return [position for position in positions if self._entries[position].stream != entry.stream]
+    def _release_buffers(self) -> None:
+        """Make the buffers of the last run free for this one."""
+        for channel in self._channels.values():
+            channel.flush()
+        self._outgrown.clear()
+        for key, pool in self._pools.items():
+            self._pools[key] = deque(_Loan(loan.buffer, None) for loan in pool)
+
+    def _make_instructions(self) -> list[_Instruction]:
+        # A stage's last `B` or `W` completes its gradients, so data parallelism starts its sums from within that op.
+        last_backwards = {entry.op.stage: entry.op for entry in self._entries if entry.op.action in ("B", "W")}
+        instructions = []
+        for entry, waits in zip(self._entries, waits_in(self._entries), strict=True):
+            work = self._work(entry)
+            if entry.op == last_backwards.get(entry.op.stage):
+                work = partial(self._last_backward, entry.op.stage, work)
+            positions = [self._position[op] for op in waits]
+            on_other_streams = [position for position in positions if self._entries[position].stream != entry.stream]
+            instructions.append(_Instruction(work, on_other_streams))
+        return instructions
 
     def _work(self, entry: Entry) -> Callable[[], None]:
         op = entry.op
@@ -117,32 +143,13 @@ class Executor:
             case "RECV_F" | "RECV_B":
                 return partial(self._receive, entry, self._channels[op.channel], self._schedule.compute_of(op))
 
-    def _voidable(self, entry: Entry, work: Callable[[], None]) -> Callable[[], None]:
-        """Wrap a compute op's work so that a void step (see `forecast`) skips it.
-
-        Transfers and the data group's collectives go on in such a step, because other ranks wait for them.
-        """
-        forecast, stage = self._forecast, self._stages[entry.op.stage]
-        if forecast is None or entry.op.action not in COMPUTE:
-            return work
-
-        def unless_void() -> None:
-            try:
-                if not forecast.void:
-                    work()
-            except Exception:
-                if not forecast.excuses_error():
-                    raise
-            for index in stage.layers if forecast.void else ():
-                self._batch.before_layer(index)
-
-        return unless_void
-
     def _reader(self, send: Op) -> Op | None:
-        """The op that takes a compute op's result: its send, or the neighbour's compute if that is local."""
+        """Return the op that takes a compute op's result: its send, or the neighbour's compute if that is local."""
         if send in self._position:
             return send
-        return self._schedule.compute_of(send.partner) if send.partner.stage in self._stages else None
+        if send.partner.stage in self._stages:
+            return self._schedule.compute_of(send.partner)
+        return None
 
     def _forward(self, op: Op, reader: Op | None) -> None:
         source = self._input(op) if op.stage else None
@@ -155,11 +162,11 @@ class Executor:
 
     def _input(self, op: Op) -> Buffer:
         """Return the buffer that `op` reads, after gathering the other slices of a partial send."""
-        buffer, peers = self._inputs[op], self._sharing
-        if peers and buffer.to_gather is not None:
-            peers.run(
-                CollectiveKind.PARTIAL_SEND, f"the all-gather for {op}", peers.communicator.all_gather, buffer.to_gather
-            )
+        buffer = self._inputs[op]
+        group = self._partial_sends
+        if group and buffer.to_gather is not None:
+            purpose = f"the all-gather for {op}"
+            group.run(CollectiveKind.PARTIAL_SEND, purpose, group.communicator.all_gather, buffer.to_gather)
         return buffer
 
     def _last_backward(self, stage: int, work: Callable[[], None]) -> None:
@@ -172,7 +179,8 @@ class Executor:
         A send is done with the buffer when it ends. A local stage's graph may read it until that stage's backward.
         """
         if message and reader:
-            buffer = self._borrow(reader, until=self._schedule.last_use(reader) if reader.action in COMPUTE else reader)
+            last_user = self._schedule.last_use(reader) if reader.action in COMPUTE else reader
+            buffer = self._borrow(reader, until=last_user)
             buffer.pack(message)
             self._inputs[reader] = buffer
 
@@ -198,12 +206,18 @@ class Executor:
         The pool's oldest buffer is reused if its last user is sure to end before the calling task starts. Otherwise the
         pool gets a new one, so that borrowing never adds a wait to the plan.
         """
-        pool = self._pools[op[:2]]
-        is_free = pool and (pool[0][1] < 0 or self._backend.is_behind(pool[0][1]))
-        buffer = pool.popleft()[0] if is_free else self._new_buffer(travels=op.action not in COMPUTE)
-        pool.append((buffer, self._position[until]))
+        pool = self._pools[op.stage, op.action]
+        if pool and self._is_over(pool[0]):
+            buffer = pool.popleft().buffer
+        else:
+            buffer = self._new_buffer(travels=op.action not in COMPUTE)
+        pool.append(_Loan(buffer, self._position[until]))
         return buffer
 
+    def _is_over(self, loan: _Loan) -> bool:
+        return loan.last_user is None or self._backend.is_behind(loan.last_user)
+
     def _new_buffer(self, *, travels: bool) -> Buffer:
-        share = (self._sharing.index, self._sharing.size) if self._sharing and travels else (0, 1)
+        group = self._partial_sends
+        share = (group.index, group.size) if group and travels else (0, 1)
         return Buffer(self._backend.device, self._outgrown, share)

@@ -15,21 +15,15 @@ class Norms:
     """The gradients' norms on their way to the host, with one copy for each dtype."""
 
     def __init__(self, gradients: Mapping[str, torch.Tensor]) -> None:
-        # A float32 sum of many terms loses digits. A GPU can sum in float64 as it reads. The CPU would first copy the
-        # gradient, so there it is summed in chunks.
-        pieces: dict[torch.dtype, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        pieces_by_dtype: dict[torch.dtype, list[tuple[str, torch.Tensor]]] = defaultdict(list)
         for name, gradient in gradients.items():
-            values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            values = torch.view_as_real(values) if values.is_complex() else values
-            chunks = (
-                values.reshape(-1).split(_CPU_CHUNK) if values.is_cpu and values.numel() > _CPU_CHUNK else (values,)
-            )
-            pieces[values.dtype].extend((name, chunk) for chunk in chunks)
+            for piece in _pieces_of(gradient):
+                pieces_by_dtype[piece.dtype].append((name, piece))
         self._norms = []
-        for dtype, named in pieces.items():
-            names, tensors = zip(*named, strict=True)
-            wide = torch.promote_types(dtype, torch.float32 if tensors[0].is_cpu else torch.float64)
-            norms = torch.stack(norms_of(tensors, wide))
+        for dtype, named_pieces in pieces_by_dtype.items():
+            names, pieces = zip(*named_pieces, strict=True)
+            wide_dtype = torch.promote_types(dtype, torch.float32 if pieces[0].is_cpu else torch.float64)
+            norms = torch.stack(norms_of(pieces, wide_dtype))
             self._norms.append((names, norms.to("cpu", non_blocking=True)))
 
     def squares(self) -> dict[str, float]:
@@ -41,9 +35,24 @@ class Norms:
         return {name: exact_sum(terms) for name, terms in squares.items()}
 
 
+def _pieces_of(gradient: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Return the gradient's values as dense real tensors, whose norms are taken one by one.
+
+    A float32 sum of many terms loses digits. A GPU can sum in float64 as it reads. The CPU would first copy the
+    gradient, so there it is summed in chunks.
+    """
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    if values.is_cpu and values.numel() > _CPU_CHUNK:
+        return torch.split(values.reshape(-1), _CPU_CHUNK)
+    return (values,)
+
+
 def exact_sum(terms: Sequence[float]) -> float:
     """Return a sum that does not depend on the order of its terms, and so not on the cut or the schedule."""
-    return math.fsum(terms) if math.isfinite(rough := sum(terms)) else rough
+    rough = sum(terms)
+    return math.fsum(terms) if math.isfinite(rough) else rough
 
 
 def scale(gradients: Sequence[torch.Tensor], factor: float) -> None:

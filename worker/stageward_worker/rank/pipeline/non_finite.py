@@ -1,22 +1,21 @@
 """Finds the rank and the layer in which a step's first value that is not finite arose.
 
-By the commit such a value has spread everywhere, and a faulty GPU would not make it again in a replay. So every step
-keeps the sum of each layer's output and of that output's gradient. On a GPU they are read only if the step is spoiled.
+By the commit such a value has reached every layer, and a faulty GPU would not make it again in a replay. So every
+step keeps the sum of each layer's output and of that output's gradient. On a GPU they are read only if the loss or a
+gradient is not finite.
 """
 
 import cmath
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from stageward.topology import Topology
 from stageward_worker.private_torch import hook_first, tree_leaves
-from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.workloads.contract import layer_of
 
 _SUMMED = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-_Sums = list[tuple[int, int, torch.Tensor]]
 
 
 class Origin(NamedTuple):
@@ -26,8 +25,16 @@ class Origin(NamedTuple):
     cause: str
 
 
-class _Spoiled(NamedTuple):
-    """A layer's output, or its gradient, that is not finite. Of several, the least is the first."""
+class _Sum(NamedTuple):
+    """The sum of the elements of a layer's output, or of that output's gradient."""
+
+    layer: int
+    microbatch: int
+    total: torch.Tensor
+
+
+class _NonFinite(NamedTuple):
+    """A layer's output, or its gradient, that is not finite. Sorts in the forward's order, so `min` gives the first."""
 
     layer: int
     microbatch: int
@@ -35,18 +42,40 @@ class _Spoiled(NamedTuple):
     rank: int
 
 
+class RankEvidence(NamedTuple):
+    """What one rank knows of a step that is not finite."""
+
+    layers: list[int]
+    """The layers that the rank holds."""
+    outputs: list[_NonFinite]
+    output_gradients: list[_NonFinite]
+    parameter_gradients: list[str]
+    """The parameters whose gradients are not finite, after the replicas have summed them."""
+    before_sum: list[str]
+    """The parameters whose gradients may not have been finite on this rank before that sum."""
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "RankEvidence":
+        layers, outputs, output_gradients, parameter_gradients, before_sum = fields
+        outputs = [_NonFinite(*output) for output in outputs]
+        output_gradients = [_NonFinite(*gradient) for gradient in output_gradients]
+        return cls(layers, outputs, output_gradients, parameter_gradients, before_sum)
+
+
 class LayerSums:
-    """One step's sums on this rank, each with its layer and its micro-batch."""
+    """One step's sums on this rank."""
 
     def __init__(self) -> None:
-        self._outputs: _Sums = []
-        self._gradients: _Sums = []
+        self._outputs: list[_Sum] = []
+        self._gradients: list[_Sum] = []
 
     def clear(self) -> None:
         self._outputs.clear()
         self._gradients.clear()
 
     def follow(self, microbatch: int, layer: int, inputs: Sequence[Any], output: Any) -> None:
+        """Sum a layer's output now, and that output's gradient in the backward."""
+
         def note_gradient(gradient: torch.Tensor | None) -> None:
             if gradient is not None and _is_summed(gradient):
                 _add_sum(self._gradients, layer, microbatch, gradient)
@@ -56,58 +85,74 @@ class LayerSums:
             if tensor.grad_fn:  # What the layer's own hooks do to the gradient is its doing, so they come later.
                 hook_first(tensor, note_gradient)
 
-    def find_origin(
-        self,
-        hosts: HostGroup,
-        topology: Topology,
-        step: int,
-        layers: Collection[int],
-        names: Sequence[str],
-        suspects: Sequence[str],
-    ) -> Origin:
-        """All ranks call this together.
+    def non_finite_outputs(self, rank: int) -> list[_NonFinite]:
+        return _non_finite(self._outputs, rank)
 
-        Each gives its `layers`, and the `names` of its gradients that are not finite. Replicas have summed those,
-        so each also gives the `suspects` that it may have spoiled itself.
-        """
-        spoiled = [
-            [(layer, number, bool(total.isnan()), hosts.rank) for layer, number, total in sums if not total.isfinite()]
-            for sums in (self._outputs, self._gradients)
-        ]
-        everyone = hosts.gather_json("finding what is not finite", (list(layers), *spoiled, names, suspects))
-        held, outputs, gradients, named, suspected = zip(*everyone, strict=True)
-        loss = max(map(max, held)) + 1
-        if origin := _in_forward([_Spoiled(*each) for own in outputs for each in own], step, loss):
-            return origin
-
-        # A backward spreads the damage from later layers to earlier ones, so the last one affected has made it.
-        layer, name, rank = max(((layer_of(n), n, r) for r, own in enumerate(named) for n in own), default=(-1, "", 0))
-        rank = next((r for r in topology.data_group(rank) if name in suspected[r]), rank)
-        last = max((_Spoiled(*each) for own in gradients for each in own), default=None)
-        if last and last.layer + 1 >= layer:
-            name, layer = name * (last.layer + 1 == layer), last.layer + 1
-            replica = (r for r in range(hosts.size) if topology.data(r) == topology.data(last.rank))
-            rank = next(r for r in replica if min(layer, loss - 1) in held[r])
-        if layer < 0:
-            return Origin(hosts.size - 1, f"The loss, its count or the gradients' norm is not finite in step {step}.")
-        maker = "the loss" if layer >= loss else f"layer {layer}"
-        gradient = f"The gradient of {name}" if name else "A gradient"
-        return Origin(rank, f"{gradient} is not finite in step {step}. It first arose in the backward of {maker}.")
+    def non_finite_gradients(self, rank: int) -> list[_NonFinite]:
+        return _non_finite(self._gradients, rank)
 
 
-def _in_forward(spoiled: list[_Spoiled], step: int, loss: int) -> Origin | None:
-    """Go back from the first NaN over the layers with infinities. Others may be meant, like those of a mask."""
-    if not (last := min((each for each in spoiled if each.layer == loss), default=None)):
+def find_origin(ranks: Sequence[RankEvidence], topology: Topology, step: int) -> Origin:
+    """Say where a step's first value that is not finite arose, from what all ranks know."""
+    loss_layer = max(max(rank.layers) for rank in ranks) + 1
+    outputs = [output for rank in ranks for output in rank.outputs]
+    return _origin_in_forward(outputs, step, loss_layer) or _origin_in_backward(ranks, topology, step, loss_layer)
+
+
+def _origin_in_forward(outputs: list[_NonFinite], step: int, loss_layer: int) -> Origin | None:
+    """Go back from the first NaN over the layers with infinities. Other infinities may be meant, like a mask's."""
+    losses = [output for output in outputs if output.layer == loss_layer]
+    if not losses:
         return None
-    by_layer = {each.layer: each for each in reversed(spoiled) if each.microbatch == last.microbatch}
-    layer = min((each.layer for each in spoiled if each.microbatch == last.microbatch and each.is_nan), default=loss)
+    microbatch = min(losses).microbatch
+    outputs = [output for output in outputs if output.microbatch == microbatch]
+    by_layer = {output.layer: output for output in reversed(outputs)}
+    layer = min((output.layer for output in outputs if output.is_nan), default=loss_layer)
     while layer - 1 in by_layer:
         layer -= 1
-    maker = {0: "the output of layer 0, or in its data,", loss: "loss() itself,"}.get(
-        layer, f"the output of layer {layer},"
-    )
-    text = f"The loss of step {step} is not finite. It first arose in {maker} for micro-batch {last.microbatch}."
-    return Origin(by_layer[layer].rank, text)
+    if layer == loss_layer:
+        place = "loss() itself"
+    elif layer == 0:
+        place = "the output of layer 0, or in its data"
+    else:
+        place = f"the output of layer {layer}"
+    cause = f"The loss of step {step} is not finite. It first arose in {place}, for micro-batch {microbatch}."
+    return Origin(by_layer[layer].rank, cause)
+
+
+def _origin_in_backward(ranks: Sequence[RankEvidence], topology: Topology, step: int, loss_layer: int) -> Origin:
+    """A backward passes the damage from later layers to earlier ones, so the last layer affected has made it."""
+    parameters = [
+        (layer_of(name), name, rank) for rank, evidence in enumerate(ranks) for name in evidence.parameter_gradients
+    ]
+    layer, name, rank = max(parameters, default=(-1, "", 0))
+    for replica in topology.data_group(rank):
+        if name in ranks[replica].before_sum:
+            rank = replica
+            break
+
+    # The gradient of a layer's output is made by the backward of the next layer.
+    last = max((gradient for evidence in ranks for gradient in evidence.output_gradients), default=None)
+    if last and last.layer + 1 >= layer:
+        if last.layer + 1 > layer:
+            name = ""
+        layer = last.layer + 1
+        same_replica = [other for other in range(len(ranks)) if topology.data(other) == topology.data(last.rank)]
+        rank = next(other for other in same_replica if min(layer, loss_layer - 1) in ranks[other].layers)
+
+    if layer < 0:
+        return Origin(len(ranks) - 1, f"The loss, its count or the gradients' norm is not finite in step {step}.")
+    place = "the loss" if layer >= loss_layer else f"layer {layer}"
+    gradient = f"The gradient of {name}" if name else "A gradient"
+    return Origin(rank, f"{gradient} is not finite in step {step}. It first arose in the backward of {place}.")
+
+
+def _non_finite(sums: list[_Sum], rank: int) -> list[_NonFinite]:
+    return [
+        _NonFinite(layer, microbatch, bool(total.isnan()), rank)
+        for layer, microbatch, total in sums
+        if not total.isfinite()
+    ]
 
 
 def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
@@ -115,9 +160,8 @@ def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
     if isinstance(output, torch.Tensor):
         return [output] if _is_summed(output) else []
     passed_on = set(map(id, inputs))
-    tensors = [
-        t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and _is_summed(t) and id(t) not in passed_on
-    ]
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+    tensors = [tensor for tensor in tensors if _is_summed(tensor) and id(tensor) not in passed_on]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
 
 
@@ -125,8 +169,8 @@ def _is_summed(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _SUMMED and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _add_sum(sums: _Sums, layer: int, microbatch: int, tensor: torch.Tensor) -> None:
+def _add_sum(sums: list[_Sum], layer: int, microbatch: int, tensor: torch.Tensor) -> None:
     """On the CPU a finite sum is dropped at once. Kept, it would split the gap that the next activation could fill."""
     total = tensor.detach().sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
     if not (total.is_cpu and cmath.isfinite(total.item())):
-        sums.append((layer, microbatch, total))
+        sums.append(_Sum(layer, microbatch, total))

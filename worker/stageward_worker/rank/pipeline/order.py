@@ -1,4 +1,4 @@
-"""Holds a rank's op list against the layers to which, as the rehearsal has found, the order of ops matters."""
+"""Checks a rank's op list against the layers whose results depend on the order of ops."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,7 +10,9 @@ from stageward_worker.rank.pipeline.model import Model
 
 
 def check_order(model: Model, training: Sequence[Entry]) -> None:
-    job, findings = model.context.job, model.context.findings
+    """Refuse the job if the list runs a layer's ops in an order that would change that layer's results."""
+    job = model.context.job
+    findings = model.context.findings
     for number, stage in model.stages.items():
         ops = [entry.op for entry in training if entry.op.stage == number and entry.op.action in COMPUTE]
         forwards = [op.microbatch for op in ops if op.action == "F"]

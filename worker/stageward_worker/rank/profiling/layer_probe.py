@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward_worker.private_torch import own_buffers, own_children, tree_leaves
+from stageward_worker.private_torch import data_of, own_buffers, own_children, tree_leaves
 from stageward_worker.rank.comm.messages import Buffer, Message
-from stageward_worker.rank.parallel.data_access import data_of
 from stageward_worker.rank.pipeline import gradients
+from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.stage import Batch, Stage
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.split_checks import Pass
 from stageward_worker.rank.profiling.timing import RUNS, timed_runs, typical_times
+from stageward_worker.rank.speed.model import FastStage
 
 _LARGEST_CACHE_BYTES = 64 << 20
 
@@ -28,7 +28,7 @@ class LayerProbe:
 
     def __init__(self, index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
         self._index, self._layer, self._context, self._batch = index, layer, context, batch
-        self._stage = Stage({index: layer}, context)
+        self._stage = FastStage({index: layer}, context)
         self._source = copied(source) if source else None
         self._pristine = source
         self.output: Buffer | None = None

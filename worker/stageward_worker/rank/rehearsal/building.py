@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.private_torch import data_of
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
 

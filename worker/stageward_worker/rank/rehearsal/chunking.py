@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import isclose
 
 from stageward.errors import BadInput
-from stageward_worker.rank.pipeline.chunks import chunk_count
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.rehearsal.trial import LayerTrial
+from stageward_worker.rank.speed.chunks import chunk_count
 from stageward_worker.rank.state.objects import Change
 
 

@@ -56,7 +56,7 @@ class LayerCheck:
         if first.draws_in_backward:
             self._findings.random_in_backward.append(self._index)
         with suppress(RuntimeError):
-            quick = trial.play("F0 B0", scale=_SMALL, split=self._split, own_products=True)
+            quick = trial.play("F0 B0", scale=_SMALL, split=self._split, in_place_gradients=True)
             is_alike = not (trial.outputs_differ(first, quick) or trial.differing_gradient(first, quick, _SMALL))
             if is_alike and not (first.draws_in_backward or differ(first.state(), quick.state(), trial.tolerance)):
                 return
@@ -69,10 +69,11 @@ class LayerCheck:
                 "or a file, and draw from the global random generators or from one that it keeps.",
             )
             return
-        if not (own_products := self._agrees(first, "F0 B0", own_products=True)):
+        if not (in_place_gradients := self._agrees(first, "F0 B0", in_place_gradients=True)):
             self._findings.plain_products.append(self._index)
         if self._split and (
-            first.draws_in_backward or not self._agrees(first, "F0 B0", split=True, own_products=own_products)
+            first.draws_in_backward
+            or not self._agrees(first, "F0 B0", split=True, in_place_gradients=in_place_gradients)
         ):
             self._findings.not_split.append(self._index)
             self._warn("would not get the same gradients from a split backward, so its stage runs each backward whole.")

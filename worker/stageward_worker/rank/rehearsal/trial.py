@@ -15,19 +15,20 @@ import torch
 from torch import nn
 
 from stageward.spec.checks import Check
-from stageward_worker.private_torch import version_of
+from stageward_worker.private_torch import data_of, version_of
 from stageward_worker.rank.comm.messages import Buffer, Message, put_together
 from stageward_worker.rank.monitoring.replays import tolerance_for
-from stageward_worker.rank.parallel import data_access
-from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.commit import Sums, as_numbers
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.pipeline.model import evaluation_mode
-from stageward_worker.rank.pipeline.stage import Batch, Stage
-from stageward_worker.rank.products.modules import using_own_products
+from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import copied, packed
+from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradients_in_place
+from stageward_worker.rank.speed.model import FastStage
 from stageward_worker.rank.state.attributes import STATEFUL_BYTES, save_surroundings
+from stageward_worker.rank.state.data_uses import DataUses
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.rank.state.trackers import Tracker
 from stageward_worker.rank.state.training_state import has_extra_state
@@ -92,6 +93,7 @@ class LayerTrial:
         self.parameters = dict(layer.named_parameters(str(index), remove_duplicate=False))
         self._weights = {id(parameter): data_of(parameter).clone() for parameter in layer.parameters()}
         self._changing: set[int] = set()
+        self._data_uses = DataUses()
         self.written: set[str] = set()
         """The parameters that are known to have been written to, and not only to have had their `.data` used."""
         is_coarse = any(parameter.itemsize == 2 for parameter in layer.parameters())
@@ -117,7 +119,7 @@ class LayerTrial:
         recompute: bool = False,
         watch: AbstractContextManager[object] | None = None,
         thorough: bool = False,
-        own_products: bool = False,
+        in_place_gradients: bool = False,
         chunk_tokens: int | None = None,
         variation: Variation | None = None,
         calls: Iterable[Callable[[], object]] = (),
@@ -129,7 +131,7 @@ class LayerTrial:
         """
         job = self.context.job.model_copy(update={"recompute": recompute})
         findings = Findings(loss_chunk_tokens=chunk_tokens or self.context.findings.loss_chunk_tokens)
-        stage = Stage({self.index: self.layer}, replace(self.context, job=job, findings=findings))
+        stage = FastStage({self.index: self.layer}, replace(self.context, job=job, findings=findings))
         batch, outcome = replace(self._batch, watch=watch or nullcontext(), loss_scale=scale), Play()
         sources = self._sources
         if variation:
@@ -137,11 +139,14 @@ class LayerTrial:
             sources = [source and self._varied(source, variation) for source in sources]
         calls = iter(calls)
         versions = {name: version_of(parameter) for name, parameter in self.parameters.items()}
-        data_access.touched.clear()
+        self._data_uses.clear()
         try:
             for change in given:
                 change.redo()
-            with using_own_products(self.layer) if own_products else nullcontext():
+            with (
+                adding_gradients_in_place(self.layer) if in_place_gradients else nullcontext(),
+                self._data_uses.watching(),
+            ):
                 for op in ops.split():
                     if op[0] == "F":
                         self._forward(stage, batch, int(op[1]), sources[int(op[1])], outcome)
@@ -228,7 +233,7 @@ class LayerTrial:
                 outcome.gradients[name] = fingerprint(parameter.grad)
                 if parameter.grad.is_sparse:
                     outcome.sparse[name] = parameter.grad.sparse_dim()
-            is_suspect = id(parameter) in data_access.touched or id(parameter) in self._changing
+            is_suspect = parameter in self._data_uses or id(parameter) in self._changing
             if version_of(parameter) != versions[name] or ((thorough or is_suspect) and self._has_changed(parameter)):
                 self.written.add(name)
                 self._changing.add(id(parameter))
@@ -247,7 +252,11 @@ class LayerTrial:
             module.set_extra_state(copy.deepcopy(state))
         for name, parameter in self.parameters.items():
             parameter.grad = None
-            if version_of(parameter) != versions[name] or id(parameter) in data_access.touched | self._changing:
+            if (
+                version_of(parameter) != versions[name]
+                or parameter in self._data_uses
+                or id(parameter) in self._changing
+            ):
                 data_of(parameter).copy_(self._weights[id(parameter)])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.private_torch import data_of
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprint
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stageward_worker.private_torch import version_of
-from stageward_worker.rank.parallel import data_access
-from stageward_worker.rank.parallel.data_access import data_of
+from stageward_worker.private_torch import data_of, version_of
+from stageward_worker.rank.state.data_uses import DataUses
 from stageward_worker.rank.state.objects import Saved
 from stageward_worker.rank.state.training_state import Captured, Part, TrainingState, Use
 
@@ -30,9 +29,17 @@ class Replay:
     undone too, until the next commit.
     """
 
-    def __init__(self, state: TrainingState, in_forward: Iterable[str] = (), in_evaluation: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        state: TrainingState,
+        data_uses: DataUses,
+        in_forward: Iterable[str] = (),
+        in_evaluation: Iterable[str] = (),
+    ) -> None:
         """The names are those of the parameters that layers change. Others are added once they are seen to change."""
-        self._state, self._parameters = state, state.sharding.parameters
+        self._state = state
+        self._data_uses = data_uses
+        self._parameters = state.sharding.parameters
         self.in_forward = set(in_forward) & self._parameters.keys()
         self._in_evaluation = set(in_evaluation) & self._parameters.keys()
         self._step: _Point | None = None
@@ -88,7 +95,7 @@ class Replay:
         return not (lost or self.lost_in_step())
 
     @contextmanager
-    def without_trace(self) -> Iterator[None]:
+    def undoing_changes(self) -> Iterator[None]:
         """Undo what the forwards within this change, such as a batch norm's statistics."""
         point = self._copy_state(self.in_forward)
         yield
@@ -96,7 +103,7 @@ class Replay:
 
     def _point(self, changing: set[str]) -> _Point:
         point = self._copy_state(changing)
-        data_access.touched.clear()
+        self._data_uses.clear()
         return point
 
     def _copy_state(self, changing: set[str]) -> _Point:
@@ -119,7 +126,7 @@ class Replay:
         weights = [
             name
             for (name, parameter), version in zip(self._parameters.items(), point.versions, strict=True)
-            if (version_of(parameter) != version or id(parameter) in data_access.touched) and name not in point.weights
+            if (version_of(parameter) != version or parameter in self._data_uses) and name not in point.weights
         ]
         return weights + [name for name, saved in point.captured[Part.ATTRIBUTES].items() if saved.has_lost()]
 

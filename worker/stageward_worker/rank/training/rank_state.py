@@ -6,6 +6,9 @@ from typing import IO, NamedTuple
 
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
+from stageward_proto.phases import Phase
+from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
@@ -50,11 +53,26 @@ class RankState:
         self.running_mark = self.running_mark or output.show_running()
         return output
 
+    def update(self, commit: pb.Commit, backend: Backend, progress: Progress) -> None:
+        """Apply a commit to the model, and begin a snapshot if the ranks have agreed on one."""
+        assert self.model
+        progress.phase = Phase.UPDATING
+        self.apply(commit)
+        if commit.snapshot:
+            progress.phase = Phase.SNAPSHOTTING
+            self.snapshots.take(self.model.state, backend, self.snapshot_extra)
+
     def apply(self, commit: pb.Commit) -> None:
         assert self.model
         self.restored = False  # If the update is cut short, the state belongs to no step.
         self.model.apply(commit)
         self.restored = True
+
+    def distrust_after(self, step: int) -> None:
+        """Let nothing save the model, or go on from it or from a snapshot that is newer than this step."""
+        self.restored = False
+        self.snapshots.finish()
+        self.snapshots.forget_after(step)
 
     def snapshot_extra(self, captured: Captured) -> SnapshotExtra:
         assert self.model

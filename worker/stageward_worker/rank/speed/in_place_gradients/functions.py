@@ -10,61 +10,71 @@ import torch
 from torch.nn import functional
 
 from stageward_worker.private_torch import has_gradient_hooks, will_run
-from stageward_worker.rank.products.kernels import add_product, product
+from stageward_worker.rank.speed.in_place_gradients.kernels import add_matmul, matmul
 
 
-class Product(torch.autograd.Function):
+class InPlaceLinear(torch.autograd.Function):
     """`input @ weight + bias`. If `transposed`, the weight has the shape of an `nn.Linear`'s.
 
-    The backward computes only the gradients that are asked for, so it can be split as that of torch's own products.
+    The backward computes only the gradients that are asked for, so it can be split like that of torch's own `addmm`.
     """
+
+    computes_gradients_separately = True
 
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, transposed: bool) -> Any:
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed, ctx.shape = transposed, input.shape
-        output = product(rows_of(input), weight.T if transposed else weight, bias)
+        weight_needs_gradient = ctx.needs_input_grad[1]
+        ctx.save_for_backward(input if weight_needs_gradient else None, weight)
+        ctx.transposed = transposed
+        ctx.shape = input.shape
+        output = matmul(rows_of(input), weight.T if transposed else weight, bias)
         return output.view(*input.shape[:-1], output.shape[1]).detach()  # No view, so that it may be changed in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (input, weight), rows, of_input = ctx.saved_tensors, rows_of(gradient), None
+        input, weight = ctx.saved_tensors
+        rows = rows_of(gradient)
+        input_gradient = None
         if is_wanted(ctx, 0):
-            of_input = product(rows, weight if ctx.transposed else weight.T).view(ctx.shape)
-        return of_input, *parameter_gradients(ctx, input, rows), None
+            input_gradient = matmul(rows, weight if ctx.transposed else weight.T).view(ctx.shape)
+        return input_gradient, *parameter_gradients(ctx, input, rows), None
 
 
 def parameter_gradients(ctx: Any, input: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Return what a `Product`'s backward is to return for the weight and the bias. `rows` is the output's gradient."""
-    of_weight = None
+    """Return what `InPlaceLinear.backward` returns for the weight and the bias. `rows` is the output's gradient."""
+    weight_gradient = None
     if is_wanted(ctx, 1):
         factors = (rows.T, rows_of(input)) if ctx.transposed else (rows_of(input).T, rows)
-        if (weight := _open_weight(ctx)) is None:
-            of_weight = product(*factors)
+        weight = _weight_to_add_to(ctx)
+        if weight is None:
+            weight_gradient = matmul(*factors)
         elif weight.grad is None:
-            weight.grad = product(*factors)
+            weight.grad = matmul(*factors)
         else:
-            add_product(weight.grad, *factors)
-    return of_weight, rows.sum(0) if is_wanted(ctx, 2) else None
+            add_matmul(weight.grad, *factors)
+    bias_gradient = rows.sum(0) if is_wanted(ctx, 2) else None
+    return weight_gradient, bias_gradient
 
 
-class Lookup(torch.autograd.Function):
+class InPlaceEmbedding(torch.autograd.Function):
     """An embedding whose backward touches only the rows that were looked up."""
 
     @staticmethod
     def forward(ctx: Any, indices: torch.Tensor, weight: torch.Tensor, padding_index: int | None) -> Any:
         ctx.save_for_backward(indices)
-        ctx.shape, ctx.padding_index = weight.shape, padding_index
+        ctx.shape = weight.shape
+        ctx.padding_index = padding_index
         return functional.embedding(indices, weight).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor | None, None]:
-        indices, rows = ctx.saved_tensors[0].reshape(-1), rows_of(gradient)
+        indices = ctx.saved_tensors[0].reshape(-1)
+        rows = rows_of(gradient)
         if ctx.padding_index is not None:
             rows = rows.masked_fill((indices == ctx.padding_index)[:, None], 0)
-        weight = _open_weight(ctx)
+        weight = _weight_to_add_to(ctx)
         total = rows.new_zeros(ctx.shape) if weight is None or weight.grad is None else weight.grad
-        # Each of the two adds repeated indices in a fixed order on one kind of device only.
+        # `index_add_` is deterministic only on the CPU, and `index_put_` only on a GPU.
         if rows.is_cpu:
             total.index_add_(0, indices, rows)
         else:
@@ -84,7 +94,7 @@ def is_wanted(ctx: Any, position: int) -> bool:
     return ctx.needs_input_grad[position] and will_run(ctx.next_functions[position][0]) is not False
 
 
-def _open_weight(ctx: Any) -> Any:
+def _weight_to_add_to(ctx: Any) -> Any:
     """Return the parameter that is the function's second input, if its gradient may be added to without autograd."""
     node = ctx.next_functions[1][0]
     weight = getattr(node, "variable", None)

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 from stageward_worker.rank.pipeline.backward import Backward
-from stageward_worker.rank.products import kernels, modules
 from stageward_worker.rank.profiling.meter import Meter
+from stageward_worker.rank.speed.in_place_gradients import kernels, modules
 
 WIDTH = 6
 
@@ -77,7 +77,7 @@ FORMULAS = {
 def test_three_microbatches_add_up_to_autograds_gradients(name, split):
     torch.manual_seed(0)
     ours = copy.deepcopy(plain := Net(FORMULAS[name]))
-    assert len(modules.use_own_products(ours)) == 4
+    assert len(modules.add_gradients_in_place(ours)) == 4
     for tokens in torch.randint(9, (3, 2, 5)):
         expected, output = plain(tokens), ours(tokens)
         torch.testing.assert_close(output, expected)
@@ -91,7 +91,7 @@ def test_three_microbatches_add_up_to_autograds_gradients(name, split):
 
 def test_no_gradient_of_a_weights_size_is_made_after_the_first():
     net, tokens = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000)), torch.arange(2)
-    modules.use_own_products(net)
+    modules.add_gradients_in_place(net)
     peaks = []
     for _ in range(2):
         with Meter() as meter:
@@ -102,7 +102,7 @@ def test_no_gradient_of_a_weights_size_is_made_after_the_first():
 
 def test_a_split_backward_puts_the_weight_off_and_computes_nothing_twice():
     layer, x = nn.Linear(WIDTH, WIDTH).double(), torch.randn(4, WIDTH, dtype=torch.float64, requires_grad=True)
-    modules.use_own_products(layer)
+    modules.add_gradients_in_place(layer)
     backward = Backward([output := layer(x)])
     for half, missing in ((lambda: backward.inputs([torch.ones_like(output)]), True), (backward.weights, False)):
         with FlopCounterMode(display=False) as counter:
@@ -116,7 +116,7 @@ def test_a_forward_of_the_users_is_left_alone_and_a_copy_uses_its_own_weights():
             return 2 * super().forward(x)
 
     net = nn.Sequential(Doubled(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False))
-    with modules.using_own_products(net):
+    with modules.adding_gradients_in_place(net):
         assert ["forward" in vars(module) for module in net] == [False, True]
         nn.init.zeros_((twin := copy.deepcopy(net))[1].weight)
         assert not twin(torch.ones(WIDTH)).any()

@@ -1,4 +1,4 @@
-"""Matrix products, through the faster of the two libraries that torch has for the CPU.
+"""Matrix multiplication, through the faster of the two libraries that torch has for the CPU.
 
 Torch multiplies float32 with MKL, which leaves an AMD processor's AVX-512 unused. oneDNN is about twice as fast there.
 The choice goes by the kind of processor and never by a timing, so that the same machine always gives the same bits.
@@ -17,7 +17,7 @@ _BLOCK_ELEMENTS = 1 << 19
 """oneDNN cannot add in place, so it makes the product in blocks that stay in the cache."""
 
 
-def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def matmul(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not _suits_onednn(left, right):
         return left @ right if bias is None else torch.addmm(bias, left, right)
     if len(right) <= _LONGEST_SUM or not right.is_contiguous():
@@ -29,7 +29,7 @@ def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
     return total
 
 
-def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def add_matmul(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if not _suits_onednn(left, right):
         total.addmm_(left, right)
         return
@@ -45,7 +45,7 @@ def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Its product has no derivative of its own, and takes no empty matrix."""
+    """Whether oneDNN can multiply these, and is faster here. It has no derivative, and takes no empty matrix."""
     is_plain = (
         type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
     )

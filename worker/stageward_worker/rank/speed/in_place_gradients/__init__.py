@@ -5,7 +5,7 @@ language model's head that is gigabytes of traffic, and for an embedding it is n
 
     modules     gives a layer's modules a forward that calls `functions`
     functions   the autograd functions, which add to the sum where autograd itself would have
-    kernels     the matrix products that those compute with
+    kernels     the matrix multiplications that those compute with
 
-It may import `monitoring`.
+Tensor parallelism builds its column split on these functions, so that several splits can share one all-reduce.
 """

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from stageward_worker.rank.parallel import data_access
-from stageward_worker.rank.pipeline.casts import WeightCasts
+from stageward_worker.rank.speed.casts import WeightCasts
+from stageward_worker.rank.state.data_uses import DataUses
 from tests.support.harness import assert_same_bits
 from tests.support.models import WIDTH, Formula
 
@@ -69,20 +69,27 @@ LAYERS = {
     "reentrant checkpoint": lambda: Formula(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
     "outside autocast": lambda: Formula(lambda self, x: torch.autocast("cpu", enabled=False)(self.linear.forward)(x)),
     "subclass": lambda: Scaled(WIDTH, WIDTH),
+    "subclass that keeps the forward": lambda: type("Named", (nn.Linear,), {})(WIDTH, WIDTH),
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
     "convolution": lambda: nn.Conv1d(4, 4, 3),
     "GPT-2's linear": lambda: Conv1D(WIDTH, WIDTH),
 }
 
 
+def casts_for(layer):
+    casts = WeightCasts(torch.device("cpu"))
+    casts.share_in(layer)
+    return casts
+
+
 def train(layer, casts, steps=3):
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     for step in range(steps):
-        data_access.touched.clear()
+        data_uses = DataUses()
         for index in range(3):
             x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(10 * step + index), requires_grad=True)
-            casts.begin_forward()
-            with torch.autocast("cpu", torch.bfloat16):
+            casts.drop_stale(data_uses)
+            with data_uses.watching(), torch.autocast("cpu", torch.bfloat16):
                 loss = layer(x).float().square().mean()
             loss.backward()
         optimizer.step()
@@ -95,13 +102,13 @@ def train(layer, casts, steps=3):
 def test_the_bits_are_those_of_autocast(kind):
     plain = LAYERS[kind]()
     shared = copy.deepcopy(plain)
-    assert_same_bits(train(shared, WeightCasts(shared.modules())), train(plain, WeightCasts(())))
+    assert_same_bits(train(shared, casts_for(shared)), train(plain, casts_for(nn.Identity())))
 
 
-@pytest.mark.parametrize("kind", ["used twice", "subclass", "convolution", "GPT-2's linear"])
+@pytest.mark.parametrize("kind", ["used twice", "subclass that keeps the forward", "convolution", "GPT-2's linear"])
 def test_a_weight_is_cast_once_a_step(kind):
     layer, casts_seen = LAYERS[kind](), []
-    casts = WeightCasts(layer.modules())
+    casts = casts_for(layer)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -117,8 +124,28 @@ def test_a_weight_is_cast_once_a_step(kind):
 def test_a_later_layers_gradient_is_complete_before_an_earlier_layers_backward():
     """Gradient buckets leave as they fill, so the casts' backwards must not all wait for the end."""
     first, second = layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
-    casts, order = WeightCasts(layers.modules()), []
+    casts, order = casts_for(layers), []
     second.weight.register_post_accumulate_grad_hook(lambda _: order.append("second"))
     first.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: order.append("first")) and None)
     train(layers, casts, steps=1)
     assert order == ["second", "first"] * 3
+
+
+def test_a_module_keeps_its_class_and_a_copy_of_it_uses_its_own_weights():
+    layer = nn.Linear(WIDTH, WIDTH, bias=False)
+    casts_for(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.ones(WIDTH)).any()
+        twin = copy.deepcopy(layer)
+        nn.init.zeros_(twin.weight)
+        assert not twin(torch.ones(WIDTH)).any()
+    assert type(layer) is nn.Linear
+
+
+def test_parameters_are_torchs_own_outside_a_watch():
+    weight = nn.Parameter(torch.ones(1))
+    data_uses = DataUses()
+    with pytest.raises(ZeroDivisionError), data_uses.watching():
+        1 / weight.data.zero_().item()
+    assert weight in data_uses
+    assert "data" not in vars(nn.Parameter)

@@ -4,6 +4,7 @@ Each chunk's backward follows its forward at once. So nothing is computed twice,
 the last layer's inputs.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,24 +28,35 @@ def in_chunks(
     the arguments is that of the loss, or nothing if they need none.
     """
     hidden, *others = arguments
-    shared, pieces = tree_map_only(torch.Tensor, _as_leaf, others), []
-    for piece, own_target in _cut(hidden, target, tokens):
-        pieces.append(leaf := _as_leaf(piece))
-        run(tree_map_only(torch.Tensor, torch.clone, (leaf, *shared)), own_target)  # A leaf cannot be changed in place.
-        if leaf.grad is not None:
-            leaf.grad = leaf.grad.clone()  # A parameter may have adopted a view of it, which the next chunk adds to.
-    both = zip(tree_leaves(others), tree_leaves(shared), strict=True)
-    pairs = [(one, leaf.grad) for one, leaf in both if isinstance(leaf, torch.Tensor) and leaf.grad is not None]
-    if any(leaf.grad is not None for leaf in pieces):
-        gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in pieces]
-        pairs.append((hidden, torch.cat(gradients, target.ndim - 1)))
-    return [torch.stack([(one * gradient).sum().float() for one, gradient in pairs]).sum()] if pairs else []
+    other_leaves = tree_map_only(torch.Tensor, _as_leaf, others)
+    chunks = []
+    for piece, chunk_target in _cut(hidden, target, tokens):
+        chunk = _as_leaf(piece)
+        chunks.append(chunk)
+        copies = tree_map_only(torch.Tensor, torch.clone, (chunk, *other_leaves))  # A leaf cannot be changed in place.
+        run(copies, chunk_target)
+        if chunk.grad is not None:
+            chunk.grad = chunk.grad.clone()  # A parameter may have adopted a view of it, which the next chunk adds to.
+
+    gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+    for argument, leaf in zip(tree_leaves(others), tree_leaves(other_leaves), strict=True):
+        if isinstance(leaf, torch.Tensor) and leaf.grad is not None:
+            gradients.append((argument, leaf.grad))
+    if any(chunk.grad is not None for chunk in chunks):
+        pieces = [torch.zeros_like(chunk) if chunk.grad is None else chunk.grad for chunk in chunks]
+        gradients.append((hidden, torch.cat(pieces, target.ndim - 1)))
+    if not gradients:
+        return []
+    terms = [(argument * gradient).sum().float() for argument, gradient in gradients]
+    return [torch.stack(terms).sum()]
 
 
 def chunk_count(target: Any, tokens: int) -> int:
+    """Return how many chunks of about `tokens` tokens the target makes. Each has at least one position."""
     if not (isinstance(target, torch.Tensor) and target.ndim):
         raise BadInput(_WRONG_SHAPES)
-    return max(1, min(-(-target.numel() // tokens), target.shape[-1]))
+    positions = target.shape[-1]
+    return max(1, min(math.ceil(target.numel() / tokens), positions))
 
 
 def _cut(hidden: Any, target: Any, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -1,0 +1,113 @@
+"""Under `precision: bf16`, casts a weight once a step, where autocast would cast it for each micro-batch.
+
+Keeping autocast's own cache across micro-batches is not safe: it does not notice a weight that has changed, and a cast
+first made under `no_grad` gives its weight no gradient. So only modules whose forward is known get shared casts. That
+forward multiplies by the weight and adds the bias, both of which autocast would cast.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stageward_worker.private_torch import convolution_of, run_early, shared_casts, version_of
+from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
+from stageward_worker.rank.speed.forwards import GPT2_LINEAR, LINEAR, forward_origin, has_users_forward, replace_forward
+from stageward_worker.rank.state.data_uses import DataUses
+
+_CONVOLUTIONS: dict[str | None, type] = {
+    f"torch.nn.modules.conv.{kind.__name__}.forward": kind for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+}
+
+
+class _Cast(NamedTuple):
+    """A weight's bf16 copy, and what it takes to tell whether that is still current."""
+
+    tensor: torch.Tensor
+    weight: nn.Parameter
+    """Held so that no other object can get the weight's id, which is the cast's key."""
+    made_from: tuple[int, bool]
+    """The weight's version and `requires_grad` when it was cast."""
+
+
+class WeightCasts:
+    """The casts of one rank's weights in the step under way."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device_type = device.type
+        self._casts: dict[int, _Cast] = {}
+        """The casts made so far, by their weight's id."""
+
+    def share_in(self, layer: nn.Module) -> None:
+        """Make the layer's linear modules and convolutions use these casts."""
+        if not shared_casts.holds:
+            return
+
+        # This is a closure and no method, so that a copy of the module does not copy the casts.
+        def forward(module: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not self._can_share_now():
+                return usual_forward(*args, **kwargs)
+            return type(module).forward(_WithCasts(module, self._cast), *args, **kwargs)
+
+        for module in layer.modules():
+            if _has_known_forward(module):
+                replace_forward(module, forward, module.forward)
+
+    def drop_stale(self, data_uses: DataUses) -> None:
+        """Before a forward, drop the casts of weights whose `.data` is in use, since those may have changed."""
+        if self._casts:
+            for weight_id in data_uses.parameter_ids:
+                self._casts.pop(weight_id, None)
+
+    def clear(self) -> None:
+        self._casts.clear()
+
+    def _can_share_now(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        if torch.is_inference_mode_enabled():  # A cast made in that mode could never get a gradient.
+            return False
+        device = self._device_type
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+    def _cast(self, weight: Any) -> Any:
+        if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or weight.device.type != self._device_type:
+            return weight
+        state = version_of(weight), weight.requires_grad
+        cast = self._casts.get(id(weight))
+        if cast is None or cast.made_from != state:
+            cast = _Cast(_to_bf16(weight), weight, state)
+            self._casts[id(weight)] = cast
+        return cast.tensor
+
+
+class _WithCasts:
+    """Stands in for a module as the `self` of its forward, and gives out casts for `weight` and `bias`."""
+
+    def __init__(self, module: nn.Module, cast: Callable[[Any], Any]) -> None:
+        self._module = module
+        self._cast = cast
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return self._cast(value) if name in ("weight", "bias") else value
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    if has_users_forward(module):
+        return False
+    origin = forward_origin(module)
+    if origin in _CONVOLUTIONS:  # A subclass may do more with the weight in the method that the forward hands it to.
+        return convolution_of(type(module)) is convolution_of(_CONVOLUTIONS[origin])
+    return origin in (LINEAR, GPT2_LINEAR) or type(module) in SPLIT_LINEARS
+
+
+def _to_bf16(weight: nn.Parameter) -> torch.Tensor:
+    with torch.enable_grad():
+        cast = weight.to(torch.bfloat16)
+    if cast.grad_fn:
+        # The cast's node is older than the graphs that use it, so autograd would run it last, and no gradient bucket
+        # could be summed early.
+        run_early(cast.grad_fn)
+    return cast

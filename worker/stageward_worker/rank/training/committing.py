@@ -1,0 +1,97 @@
+"""This rank's side of the commit: its vote, and the checks that a step has to pass before any weight changes."""
+
+import math
+import time
+from typing import NamedTuple
+
+from stageward.spec.checks import Check
+from stageward_proto import control_pb2 as pb
+from stageward_worker.rank.monitoring.replays import ReplayCheck, tolerance_for
+from stageward_worker.rank.pipeline.commit import Vote, decide, exchange_votes, mean_metrics
+from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.training.checkpointing import Checkpoints
+from stageward_worker.rank.training.context import AttemptContext
+from stageward_worker.rank.training.non_finite_steps import NonFiniteSteps
+from stageward_worker.rank.training.step import StepOutcome
+from stageward_worker.rank.training.timelines import Timelines
+
+_NEEDED_FOR_EQUAL_REPLAYS = frozenset({Check.REPLAY, Check.DATA, Check.STATE})
+
+
+class Agreement(NamedTuple):
+    """A commit, with the votes that it was made of."""
+
+    commit: pb.Commit
+    votes: list[Vote]
+    agreed_at: float
+    """By `time.perf_counter`. All ranks leave the commit together, so their timelines count from here."""
+
+
+class Committer:
+    """Agrees with all other ranks on how each step ends."""
+
+    def __init__(self, attempt: AttemptContext, shapes: Shapes, checkpoints: Checkpoints, timelines: Timelines) -> None:
+        self._attempt = attempt
+        self._model = attempt.model
+        self._hosts = attempt.hosts
+        self._shapes = shapes
+        self._checkpoints = checkpoints
+        self._timelines = timelines
+        self._non_finite = NonFiniteSteps(attempt, checkpoints)
+        self._replays = ReplayCheck({}, 0)
+
+    def expect_recorded_steps(self) -> None:
+        """Get from rank 0 the metrics of the steps that this attempt runs again, which have to come out the same.
+
+        Every rank checks them, so that none updates its weights by a step that differs.
+        """
+        job = self._attempt.job
+        if not _NEEDED_FOR_EQUAL_REPLAYS.isdisjoint(job.waive):
+            return
+        results = self._attempt.rank_state.results
+        own_lines = list(results.after(self._model.step).values()) if results else None
+        lines = self._hosts.gather_json("restoring the state", own_lines)[0]
+        tolerance = tolerance_for(self._attempt.backend.device.type, job.precision)
+        self._replays = ReplayCheck({line["step"]: line for line in lines}, tolerance)
+
+    def commit(self, outcome: StepOutcome) -> Agreement | None:
+        """Return what the ranks agree on. If one has abandoned the step, discard it and return None."""
+        squares = outcome.totals.norms.squares()
+        tally = exchange_votes(self._model, self._hosts, self._vote(outcome), squares, outcome.times.waited_s)
+        self._shapes.count_votes(tally.votes)
+        if any(vote.abandons_step for vote in tally.votes):
+            self._model.discard_step()
+            return None
+
+        commit = decide(outcome.step, tally, self._model.state.committed)
+        commit.attempt = self._attempt.order.attempt
+        if any(vote.has_metrics for vote in tally.votes):
+            commit.metrics.update(mean_metrics(self._hosts, "the commit", outcome.totals.metrics()))
+        agreed_at = time.perf_counter()
+        if commit.skips:
+            non_finite = [name for name, square in squares.items() if not math.isfinite(square)]
+            self._non_finite.skip_or_fail(commit, non_finite)
+        self._replays.check(commit)
+        return Agreement(commit, tally.votes, agreed_at)
+
+    def _vote(self, outcome: StepOutcome) -> Vote:
+        rank_state = self._attempt.rank_state
+        loss_sum, terms = outcome.totals.losses()
+        step_s = time.perf_counter() - outcome.began_at
+        return Vote(
+            loss_sum=loss_sum,
+            terms=terms,
+            stop=rank_state.stop,
+            snapshot=rank_state.snapshots.affordable(self._model.state),
+            snapshot_step=rank_state.snapshots.newest_step(),
+            timeline=self._timelines.is_due(outcome.step),
+            checkpoint_part=self._checkpoints.own_part,
+            checkpoint_again=self._checkpoints.wants_retry,
+            idle_share=max(0.0, 1 - outcome.times.compute_s / step_s),
+            peak_memory_bytes=outcome.peak_memory_bytes,
+            sent_bytes=outcome.sent_bytes,
+            trusts_shapes=outcome.trusts_shapes,
+            abandons_step=self._shapes.is_abandoned,
+            learning_rate=self._model.learning_rate(),
+            has_metrics=bool(self._model.metrics()),
+        )

@@ -1,0 +1,67 @@
+"""The training loop."""
+
+from stageward_worker.private_torch import what_is_off
+from stageward_worker.rank.monitoring.step_times import StepTimes
+from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.training.audit import Audit
+from stageward_worker.rank.training.checkpointing import Checkpoints
+from stageward_worker.rank.training.committing import Committer
+from stageward_worker.rank.training.context import AttemptContext
+from stageward_worker.rank.training.evaluation import Evaluator
+from stageward_worker.rank.training.metrics import StepRecorder
+from stageward_worker.rank.training.resuming import Resumption
+from stageward_worker.rank.training.step import StepRunner
+from stageward_worker.rank.training.timelines import Timelines
+
+
+class TrainingLoop:
+    """Trains from the step that an attempt has resumed after, and writes the result."""
+
+    def __init__(self, attempt: AttemptContext, shapes: Shapes, resumption: Resumption) -> None:
+        self._attempt = attempt
+        self._model = attempt.model
+        self._last_step = attempt.model.context.workload.steps
+        self._resumes_unfinished_step = resumption.is_unfinished
+
+        attempt.progress.note(warnings=[*what_is_off(), *resumption.warnings])
+        self._audit = Audit(attempt.model, attempt.hosts)
+        self._checkpoints = Checkpoints(attempt, self._audit, resumption.saved_step)
+        self._timelines = Timelines(attempt)
+        self._runner = StepRunner(attempt, shapes, self._audit)
+        self._committer = Committer(attempt, shapes, self._checkpoints, self._timelines)
+        self._evaluator = Evaluator(attempt)
+        self._recorder = StepRecorder(attempt)
+
+    def run(self) -> None:
+        self._begin()
+        while self._model.step < self._last_step and not self._model.state.committed.stop:
+            self._train_step(self._model.step + 1)
+        self._checkpoints.finish(export=self._model.step >= self._last_step)
+
+    def _train_step(self, step: int) -> None:
+        attempt = self._attempt
+        outcome = self._runner.run_plan(step)
+        agreement = self._committer.commit(outcome)
+        if agreement is None:  # The ranks have discarded the step, and run it again.
+            return
+        attempt.rank_state.update(agreement.commit, attempt.backend, attempt.progress)
+        self._checkpoints.count_votes(agreement.votes)
+        self._timelines.record(agreement.commit, outcome.times, agreement.agreed_at)
+        self._after_step(outcome.times)
+
+    def _after_step(self, times: StepTimes | None) -> None:
+        """Do what follows an update. All of it is safe to do again, which is done with no `times` after a resume."""
+        self._attempt.progress.enter_step(self._model.step)
+        self._audit.run_if_due()
+        evaluation = self._evaluator.run_if_due()
+        self._recorder.record(times, evaluation)
+        self._checkpoints.begin_if_due()
+
+    def _begin(self) -> None:
+        if self._model.step == 0:
+            self._audit.run_if_due()
+        self._committer.expect_recorded_steps()
+        self._recorder.report_resumed(self._last_step)
+        if self._resumes_unfinished_step:  # The last attempt may have been aborted in `_after_step`.
+            self._model.replay.undo_evaluation()
+            self._after_step(None)

@@ -1,0 +1,100 @@
+"""Runs the plan of one training step: the forwards, the backwards and the sums of gradients."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+from stageward_proto.phases import Phase
+from stageward_proto.programs import entries_of
+from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
+from stageward_worker.rank.monitoring.step_times import StepTimes
+from stageward_worker.rank.pipeline.commit import DeviceTotals
+from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.training.audit import Audit
+from stageward_worker.rank.training.context import AttemptContext
+
+_WATCHED_STEPS = 2
+"""How many of the job's first steps are searched for host synchronisations."""
+
+
+class StepOutcome(NamedTuple):
+    """What this rank has to say of a step whose gradients are complete."""
+
+    step: int
+    began_at: float
+    """By `time.perf_counter`."""
+    totals: DeviceTotals
+    times: StepTimes
+    peak_memory_bytes: int
+    sent_bytes: int
+    trusts_shapes: bool
+
+
+class StepRunner:
+    """Takes a step from its start to complete gradients. It changes no weight, so the step can still be discarded."""
+
+    def __init__(self, attempt: AttemptContext, shapes: Shapes, audit: Audit) -> None:
+        self._job = attempt.job
+        self._model = attempt.model
+        self._backend = attempt.backend
+        self._connections = attempt.connections
+        self._progress = attempt.progress
+        self._shapes = shapes
+        self._audit = audit
+        program = attempt.order.program
+        self._slots = program.microbatches
+        entries = entries_of(program.training)
+        self._executor = shapes.executor(entries, self._model, self._connections, self._backend, self._progress)
+        self._host_syncs = HostSyncCheck()
+        self._earlier_warnings = list(self._progress.results.warnings)
+
+    def run_plan(self, step: int) -> StepOutcome:
+        """Run this rank's op list, sum the gradients with the other ranks, and wait for the device."""
+        model = self._model
+        began_at = self._begin(step)
+        with model.data_uses.watching():
+            self._issue_ops(step)
+        presence, sparse_rows = self._connections.finish_gradients()
+        self._connections.merge_changes(model.context.findings.changed_in_forward)
+        totals = DeviceTotals(model)
+        trusts_shapes = self._shapes.can_be_trusted()
+        peak_memory_bytes = self._backend.peak_memory_bytes()
+        sent_bytes = self._executor.sent_bytes()
+
+        # This is the step's one wait for the device, which idles from here to the update. So add no work in between
+        # that could be done before or after.
+        self._backend.drain()
+        self._progress.phase = Phase.COMMITTING
+        model.drop_gradients(presence.absent())
+        sparse_rows.make_sparse()
+        times = StepTimes(self._backend.rank, began_at, self._executor.spans(), self._progress.take_collectives())
+        return StepOutcome(step, began_at, totals, times, peak_memory_bytes, sent_bytes, trusts_shapes)
+
+    def _begin(self, step: int) -> float:
+        """Save what a replay would need, seed the generators and start the replicas' sync. Return when it began."""
+        self._progress.enter_step(step)
+        self._progress.phase = Phase.TRAINING
+        began_at = time.perf_counter()
+        replay = self._model.replay
+        if replay.in_forward:  # These parameters are copied now, so the replicas' sync of them has to be over.
+            self._connections.drain()
+        replay.begin_step()
+        self._shapes.begin_step(step)
+        self._model.context.seeds.all_for("step", step, self._job.topology.data(self._backend.rank))
+        # Discard the collectives of a parameter sync that was drained for a save. They are no part of this step.
+        self._progress.take_collectives()
+        self._connections.start_sync()
+        return began_at
+
+    def _issue_ops(self, step: int) -> None:
+        is_watched = step <= _WATCHED_STEPS and not self._job.compile
+        batch = replace(
+            self._connections.batch(step, self._slots, training=True),
+            audited=self._audit.is_due(step),
+            watch=self._host_syncs if is_watched else nullcontext(),
+            after_layer=self._model.layer_sums.follow,
+        )
+        self._executor.issue(batch)
+        if is_watched:
+            self._progress.note(warnings=[*self._earlier_warnings, *self._host_syncs.warnings.values()])
