@@ -45,7 +45,7 @@ def test_each_function_that_marks_a_thread_in_a_stack_exists():
 def private_names(tree):
     """Yield the names with one leading underscore that a module imports from torch, or reads of other objects."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
             names = [node.attr]
         elif isinstance(node, ast.Import | ast.ImportFrom) and ast.unparse(node).split()[1].split(".")[0] == "torch":
             names = re.findall(r"\w+", ast.unparse(node))

@@ -54,9 +54,9 @@ def execute(plan, *, one_queue=False, delays=None, source=None, overtaking=(None
         executor.run(Batch(1, True, backend.upload))
         parts[rank].discard_step()
         if delays is not None:
-            executor._program = [
+            executor._instructions = [
                 (partial(hostile, executor, entry.op, run), waits)
-                for entry, (run, waits) in zip(plan.ranks[rank], executor._program, strict=True)
+                for entry, (run, waits) in zip(plan.ranks[rank], executor._instructions, strict=True)
             ]
         executor.run(Batch(2, True, backend.upload))
         return parts[rank].sharding.gradients()

@@ -12,7 +12,7 @@ from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.context import AttemptContext
 
 
-class Checkpoints:
+class Checkpointing:
     """Has the `Saver` write a checkpoint in the background whenever one is due. All ranks make the same calls."""
 
     def __init__(self, attempt: AttemptContext, audit: Audit, saved_step: int) -> None:

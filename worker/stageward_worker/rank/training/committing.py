@@ -9,7 +9,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.replays import ReplayCheck, tolerance_for
 from stageward_worker.rank.pipeline.commit import Vote, decide, exchange_votes, mean_metrics
 from stageward_worker.rank.speed.trusted_shapes import Shapes
-from stageward_worker.rank.training.checkpointing import Checkpoints
+from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.non_finite_steps import NonFiniteSteps
 from stageward_worker.rank.training.step import StepOutcome
@@ -30,7 +30,9 @@ class Agreement(NamedTuple):
 class Committer:
     """Agrees with all other ranks on how each step ends."""
 
-    def __init__(self, attempt: AttemptContext, shapes: Shapes, checkpoints: Checkpoints, timelines: Timelines) -> None:
+    def __init__(
+        self, attempt: AttemptContext, shapes: Shapes, checkpoints: Checkpointing, timelines: Timelines
+    ) -> None:
         self._attempt = attempt
         self._model = attempt.model
         self._hosts = attempt.hosts

@@ -4,7 +4,7 @@ from stageward_worker.private_torch import what_is_off
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.speed.trusted_shapes import Shapes
 from stageward_worker.rank.training.audit import Audit
-from stageward_worker.rank.training.checkpointing import Checkpoints
+from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.committing import Committer
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.evaluation import Evaluator
@@ -25,7 +25,7 @@ class TrainingLoop:
 
         attempt.progress.note(warnings=[*what_is_off(), *resumption.warnings])
         self._audit = Audit(attempt.model, attempt.hosts)
-        self._checkpoints = Checkpoints(attempt, self._audit, resumption.saved_step)
+        self._checkpoints = Checkpointing(attempt, self._audit, resumption.saved_step)
         self._timelines = Timelines(attempt)
         self._runner = StepRunner(attempt, shapes, self._audit)
         self._committer = Committer(attempt, shapes, self._checkpoints, self._timelines)

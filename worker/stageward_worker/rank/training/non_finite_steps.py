@@ -7,7 +7,7 @@ import torch
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 from stageward_worker.rank.pipeline.non_finite import Origin, RankEvidence, find_origin
-from stageward_worker.rank.training.checkpointing import Checkpoints
+from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.context import AttemptContext
 
 _SKIPS_REPORTED = 20
@@ -16,7 +16,7 @@ _SKIPS_REPORTED = 20
 class NonFiniteSteps:
     """Finds with all other ranks where such a step went wrong, and whether training can go on."""
 
-    def __init__(self, attempt: AttemptContext, checkpoints: Checkpoints) -> None:
+    def __init__(self, attempt: AttemptContext, checkpoints: Checkpointing) -> None:
         self._attempt = attempt
         self._model = attempt.model
         self._hosts = attempt.hosts
