@@ -7,7 +7,7 @@ Waiter = TypeVar("Waiter", bound=Hashable)
 
 
 def first_cycle(heads: Iterable[Waiter], obstacle: Callable[[Waiter], Waiter | None]) -> list[Waiter]:
-    """Follow the waits from each of `heads`, and return the first cycle, or else nothing.
+    """Follow the waits from each of `heads`, and return the first cycle. The list is empty if there is none.
 
     `obstacle` gives the one thing that holds a waiter up, or None.
     """

@@ -59,18 +59,22 @@ def check_extent(document: object, most_values: int, deepest: int = 32) -> None:
     A limit on the file's size is not enough, because YAML aliases and nesting can make a small file stand for a huge
     document.
     """
-    level, count = [document], 0
+    level = [document]
+    count = 0
     for _ in range(deepest):
-        inner: list[Any] = []
+        next_level: list[Any] = []
         for value in level:
-            if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            if isinstance(value, dict):
+                next_level.extend(value.keys())
+                next_level.extend(value.values())
+            elif isinstance(value, list):
+                next_level.extend(value)
+            elif isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
                 raise BadInput(f"{value!a:.60} is not valid Unicode text.")
-            inner.extend(
-                [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
-            )
-            if count + len(inner) > most_values:
+            if count + len(next_level) > most_values:
                 raise BadInput(f"a job may hold at most {most_values:,} values.")
-        level, count = inner, count + len(inner)
+        count += len(next_level)
+        level = next_level
     if level:
         raise BadInput(f"a job may nest at most {deepest} levels deep.")
 
@@ -99,21 +103,19 @@ class Section(BaseModel):
         """Report the unknown keys together with whatever is wrong under the known ones."""
         if not isinstance(document, dict):
             return validate(document)
-        folded = unique_keys((str(key).lower(), value) for key, value in document.items())
-        known = {key: value for key, value in folded.items() if key in cls.model_fields and value is not None}
-        if folded.keys() <= cls.model_fields.keys():
+        by_lower_key = unique_keys((str(key).lower(), value) for key, value in document.items())
+        known = {key: value for key, value in by_lower_key.items() if key in cls.model_fields and value is not None}
+        if by_lower_key.keys() <= cls.model_fields.keys():
             return validate(known)
-        unknown = [key for key in folded if key not in cls.model_fields][: _ERRORS_SHOWN + 1]
+        unknown = [key for key in by_lower_key if key not in cls.model_fields][: _ERRORS_SHOWN + 1]
         cures = [cls.advice.get(key) or suggest(key, cls.model_fields) for key in unknown]
         problems = [_problem((), f"unknown key '{key}'. {cure}") for key, cure in zip(unknown, cures, strict=True)]
         try:
             validate(known)
         except ValidationError as error:
-            problems += [
-                _problem(other["loc"], _explain(other))
-                for other in error.errors()[:_ERRORS_SHOWN]
-                if not _follows_from(cures, other)
-            ]
+            for other in error.errors()[:_ERRORS_SHOWN]:
+                if not _may_follow_from_unknown_key(other, cures):
+                    problems.append(_problem(other["loc"], _explain(other)))
         raise ValidationError.from_exception_data(cls.__name__, problems)
 
     @classmethod
@@ -123,14 +125,16 @@ class Section(BaseModel):
             return cls.model_validate(document)
         except ValidationError as error:
             lines = [_describe(problem, within) for problem in error.errors()[:_ERRORS_SHOWN]]
-            raise BadInput("\n".join(lines + ["There are more."] * (error.error_count() > _ERRORS_SHOWN))) from None
+            if error.error_count() > _ERRORS_SHOWN:
+                lines.append("There are more.")
+            raise BadInput("\n".join(lines)) from None
 
 
 def _problem(place: tuple[int | str, ...], text: str) -> InitErrorDetails:
     return {"type": PydanticCustomError("explained", "{text}", {"text": text}), "loc": place, "input": None}
 
 
-def _follows_from(cures: list[str], problem: Mapping[str, Any]) -> bool:
+def _may_follow_from_unknown_key(problem: Mapping[str, Any], cures: list[str]) -> bool:
     """Whether a problem of a section may be only that one of its keys has the wrong name."""
     place = problem["loc"]
     is_missing = len(place) == 1 and _explain(problem).startswith("is required")

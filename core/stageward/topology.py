@@ -46,6 +46,7 @@ class Topology(NamedTuple):
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
+    """Return a phrase for a message, such as "ranks 0, 1 and 2". A long list is cut short."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     if len(ranks) > 8:

@@ -1,8 +1,9 @@
 """Chooses how to cut a model into stages, which rank gets each stage, and the order of compute.
 
-`cuts` balances the stages of a schedule that the user has named. `auto` rates the built-in schedules, and runs `search`
-to find better ones. That goes on from the layouts of `starts`, has `list_scheduler` put each in order, and lets
-`polish` shorten the best. `bounds` tells how far the result can be from the best possible.
+`choice` is the way in for a job. `cuts` balances the stages of a schedule that the user has named. `auto` rates the
+built-in schedules, and runs `search` to find better ones. That begins with the layouts of `starts`, varies them with
+`neighbours`, has `list_scheduler` put each in order, and lets `polish` shorten the best. `bounds` tells how far the
+result can be from the best possible. `memory` estimates what each rank will need.
 
-It may import `stageward.plans`, and knows nothing of job files.
+It may import `stageward.plans`. Only `choice` and `memory` know of job files.
 """

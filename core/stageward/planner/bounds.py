@@ -15,36 +15,47 @@ _MOST_GROUPS = 4
 def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:
     """Return the larger of two bounds on the last op's end, plus the least time that has to follow it."""
     updates = [*(layer.update for layer in costs.layers), *(tied.update for tied in costs.tied)]
-    ops = max(_by_busiest_rank(costs, ranks, microbatches), _by_slowest_layer(costs, ranks, microbatches))
-    return ops + costs.commit + max(*updates, sum(updates) / ranks)
+    last_end = max(_by_busiest_rank(costs, ranks, microbatches), _by_slowest_layer(costs, ranks, microbatches))
+    return last_end + costs.commit + max(*updates, sum(updates) / ranks)
 
 
 def _by_slowest_layer(costs: Costs, ranks: int, microbatches: int) -> float:
-    """A layer waits for its first input, runs every micro-batch, and its last gradient then goes back to layer 0.
+    """Bound the last op's end by the layer that takes longest.
+
+    A layer waits for its first input, runs every micro-batch, and its last gradient then goes back to layer 0.
 
     Only weight gradients can overlap that way back, and only as many as the memory limit lets wait. One micro-batch's
     way to the loss and back bounds the step too, and crosses between ranks at least once for each rank but the first.
     """
     forwards = list(accumulate((layer.forward for layer in costs.layers), initial=0.0))
     inputs = [min(layer.backward_input, layer.whole_backward) for layer in costs.layers]
-    backwards, bounds = list(accumulate(inputs, initial=0.0)), []
+    backwards = list(accumulate(inputs, initial=0.0))
+    bounds = []
     for index, layer in enumerate(costs.layers):
         weights = min(layer.backward_weight, layer.whole_backward - inputs[index])
-        held = costs.memory_limit * (1 + 1e-6) // layer.memory if costs.memory_limit and layer.memory else microbatches
-        way_back = max(0.0, backwards[index] - min(held, microbatches) * weights)
+        in_flight: float = microbatches
+        if costs.memory_limit and layer.memory:
+            in_flight = min(costs.memory_limit * (1 + 1e-6) // layer.memory, microbatches)
+        way_back = max(0.0, backwards[index] - in_flight * weights)
         bounds.append(forwards[index] + microbatches * (layer.forward + inputs[index] + weights) + way_back)
-    return max(*bounds, forwards[-1] + backwards[-1] + 2 * (ranks - 1) * costs.transfer)
+    round_trip = forwards[-1] + backwards[-1] + 2 * (ranks - 1) * costs.transfer
+    return max(*bounds, round_trip)
 
 
 def _by_busiest_rank(costs: Costs, ranks: int, microbatches: int) -> float:
-    """A rank runs all micro-batches of its layers, which cannot be divided, and has to wait for some time besides.
+    """Bound the last op's end by the rank that finishes last.
+
+    A rank runs all micro-batches of its layers, which cannot be divided, and has to wait for some time besides.
 
     The n-th rank to start does so after n layers and n transfers. The n-th rank to get a gradient does so after the
     whole forward, and n layers and n transfers of the way back. Until then it can only run forwards, and no more of
     those than its memory holds. The first to get one is the rank of the last layer.
     """
-    layers, transfer = costs.layers, costs.transfer
-    backwards = [microbatches * min(x.whole_backward, x.backward_input + x.backward_weight) for x in layers]
+    layers = costs.layers
+    transfer = costs.transfer
+    backwards = [
+        microbatches * min(layer.whole_backward, layer.backward_input + layer.backward_weight) for layer in layers
+    ]
     works = [microbatches * layer.forward + backward for layer, backward in zip(layers, backwards, strict=True)]
     reached_at = list(accumulate((layer.forward for layer in layers), initial=0.0))
     starts = [reached_at[n] + n * transfer for n in range(ranks)]
@@ -64,14 +75,26 @@ def _most_forwards(layers: Sequence[LayerCost], memory: float, microbatches: int
     return needing_none + (memory * most_per_memory if most_per_memory else 0.0)
 
 
-def _least_time(works: Sequence[float], taken: Sequence[float], known: float) -> float:
-    """Bisect for the longest time that is too short to share out the works among ranks, of which each has lost some."""
-    low = max(known, *taken, (sum(works) + sum(taken)) / len(taken))
-    high, packing = low + max(works, default=0.0), _Packing(works)
-    if not packing.may_fit([low - each for each in taken]):
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            low, high = (low, middle) if packing.may_fit([middle - each for each in taken]) else (middle, high)
+def _least_time(works: Sequence[float], lost_times: Sequence[float], known_bound: float) -> float:
+    """Bisect for the longest time that is too short to share the works out among the ranks.
+
+    Each rank has lost its entry of `lost_times` already, to waiting or to other work.
+    """
+    packing = _Packing(works)
+
+    def may_suffice(time: float) -> bool:
+        return packing.may_fit([time - lost for lost in lost_times])
+
+    low = max(known_bound, *lost_times, (sum(works) + sum(lost_times)) / len(lost_times))
+    high = low + max(works, default=0.0)
+    if may_suffice(low):
+        return low
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        if may_suffice(middle):
+            high = middle
+        else:
+            low = middle
     return low
 
 
@@ -83,31 +106,42 @@ class _Packing:
         self._sums = list(accumulate(self._sizes, initial=0.0))
         by_jump = sorted(range(1, len(sizes)), key=lambda n: self._sizes[n - 1] / (self._sizes[n] or 1))
         self._group_starts = [0, *by_jump[: _MOST_GROUPS - 1]]
-        """Small items would pad the counts, so these are made without them too."""
+        """Small items would pad the counts, so each count is also made from the largest jumps in size upwards."""
 
-    def may_fit(self, rooms: list[float]) -> bool:
-        """False is a proof. True may only mean that the search has given up."""
-        pending, budget = [(len(self._sizes), tuple(sorted(rooms)))], _MOST_PLACEMENTS * 8 // max(8, len(rooms)) ** 1.5
+    def may_fit(self, capacities: list[float]) -> bool:
+        """Whether the items may fit these bins. False is a proof, but True may only mean that the search gave up."""
+        budget = _MOST_PLACEMENTS * 8 // max(8, len(capacities)) ** 1.5
+        # A state is the number of items that are left, which are the smallest, and the free space of each bin.
+        pending = [(len(self._sizes), tuple(sorted(capacities)))]
         while pending and budget > 0:
             budget -= 1
             left, free = pending.pop()
             if not left:
                 return True
             if all(self._has_places(first, left, free) for first in self._group_starts if first < left):
-                size = self._sizes[left - 1]
-                after = {
-                    (*free[:n], room - size, *free[n + 1 :]) for n, room in enumerate(free) if room >= size * (1 - 1e-9)
-                }
-                pending += ((left - 1, each) for each in sorted({tuple(sorted(each)) for each in after}))
+                for free_after in _ways_to_place(self._sizes[left - 1], free):
+                    pending.append((left - 1, free_after))
         return bool(pending)
 
-    def _has_places(self, first: int, left: int, rooms: Sequence[float]) -> bool:
+    def _has_places(self, first: int, left: int, free: Sequence[float]) -> bool:
         """Whether the items from `first` to `left` may fit, by their number and by their total.
 
         No bin holds more of them than it does of the smallest, and one that holds k is no fuller than the k largest.
         """
-        sums, places, usable = self._sums, 0, 0.0
-        for room in rooms:
-            count = max(0, bisect_right(sums, (sums[first] + room) * (1 + 1e-9), first, left + 1) - 1 - first)
-            places, usable = places + count, usable + min(max(room, 0.0), sums[left] - sums[left - count])
+        sums = self._sums
+        places = 0
+        usable = 0.0
+        for space in free:
+            count = max(0, bisect_right(sums, (sums[first] + space) * (1 + 1e-9), first, left + 1) - 1 - first)
+            places += count
+            usable += min(max(space, 0.0), sums[left] - sums[left - count])
         return places >= left - first and usable >= (sums[left] - sums[first]) * (1 - 1e-9)
+
+
+def _ways_to_place(size: float, free: tuple[float, ...]) -> list[tuple[float, ...]]:
+    """Return the bins' free space after an item has gone into one of them, once for each distinct result."""
+    results = set()
+    for index, space in enumerate(free):
+        if space >= size * (1 - 1e-9):
+            results.add(tuple(sorted((*free[:index], space - size, *free[index + 1 :]))))
+    return sorted(results)

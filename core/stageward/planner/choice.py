@@ -13,7 +13,7 @@ from stageward.spec.job import Pipeline
 
 
 def choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:
-    """`given` is the job's own plan, from a plan file or a CSV schedule.
+    """Choose a job's schedule and cut. `given` is the job's own plan, from a plan file or a CSV schedule.
 
     The memory limit has to hold for state and activations. It holds for the transient memory too if any plan allows.
     """
@@ -29,13 +29,12 @@ def choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:
 
 def _choice_for(pipeline: Pipeline, given: Plan | None, costs: Costs) -> Choice:
     assert pipeline.microbatches
-    cut, limit = pipeline.layers_per_stage, pipeline.memory_limit_mb
+    cut = pipeline.layers_per_stage
+    limit = pipeline.memory_limit_mb
     if given:
-        name, schedule, cut = (
-            Path(pipeline.plan or pipeline.schedule).name,
-            given.schedule,
-            given.layers_per_stage or cut,
-        )
+        name = Path(pipeline.plan or pipeline.schedule).name
+        schedule = given.schedule
+        cut = given.layers_per_stage or cut
     elif pipeline.schedule == "auto":
         return choose(costs.model_copy(update={"memory_limit": limit}), pipeline.ranks, pipeline.microbatches, cut)
     else:

@@ -1,7 +1,7 @@
 """Cutting a chain of layers into stages of even cost."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -60,11 +60,12 @@ def within_limit(choice: Choice, costs: Costs, limit_mb: float, *, may_move: boo
 
     if may_move and max(peaks(choice)) > limit_mb:
         choice = replace(cut_within(choice, costs, peaks, limit_mb), reason="The cut keeps within the memory limit.")
-    if (most := max(peaks(choice))) > limit_mb:
+    peak_mb = max(peaks(choice))
+    if peak_mb > limit_mb:
         raise BadInput(
             f"pipeline.memory_limit_mb: under {choice.name}, with the layers {list(choice.layers_per_stage)}, rank "
-            f"{peaks(choice).index(most)} needs {most:.4g} MiB, which is over the memory limit of {limit_mb:g}. Raise "
-            "it, or use more ranks, 'recompute', or 'schedule: auto' without a cut."
+            f"{peaks(choice).index(peak_mb)} needs {peak_mb:.4g} MiB, which is over the memory limit of {limit_mb:g}. "
+            "Raise it, or use more ranks, 'recompute', or 'schedule: auto' without a cut."
         )
     return choice
 
@@ -96,21 +97,39 @@ def balanced_cut(
         loads = [0.0] * (max(rank_of_stage) + 1)
         for rank, weight in zip(rank_of_stage, stages, strict=True):
             loads[rank] += weight
-        over = excess([end - start for start, end in pairwise(bounds)]) if excess else 0.0
-        return over, round(max(loads), 12), round(sum(x * x for x in loads) + 0.1 * sum(x * x for x in stages), 18)
+        over_limit = excess(_layer_counts(bounds)) if excess else 0.0
+        squares = sum(load * load for load in loads) + 0.1 * sum(weight * weight for weight in stages)
+        return over_limit, round(max(loads), 12), round(squares, 18)
 
-    # Moving a run of boundaries by one layer hands one layer's worth from one stage to another.
-    reach = max(1, 512 // len(bounds))
-    best, improved = unevenness(bounds), True
+    best = unevenness(bounds)
+    improved = True
     while improved:
         improved = False
-        for first in range(1, len(bounds) - 1):
-            for last in range(first, min(first + reach, len(bounds) - 1)):
-                for shift in (-1, 1):
-                    moved = [bound + shift * (first <= index <= last) for index, bound in enumerate(bounds)]
-                    keeps_stages = moved[first - 1] < moved[first] and moved[last] < moved[last + 1]
-                    if keeps_stages and (score := unevenness(moved)) < best:
-                        bounds, best, improved = moved, score, True
+        for first, last, shift in _moves(len(bounds)):
+            moved = bounds[:first] + [bound + shift for bound in bounds[first : last + 1]] + bounds[last + 1 :]
+            if moved[first - 1] >= moved[first] or moved[last] >= moved[last + 1]:
+                continue  # A stage would have no layer.
+            score = unevenness(moved)
+            if score < best:
+                bounds = moved
+                best = score
+                improved = True
+    return _layer_counts(bounds)
+
+
+def _moves(boundaries: int) -> Iterator[tuple[int, int, int]]:
+    """Yield (first, last, shift) for the runs of inner boundaries to try. With many stages, only the short runs.
+
+    Moving a run of boundaries by one layer hands one layer's worth from one stage to another.
+    """
+    longest_run = max(1, 512 // boundaries)
+    for first in range(1, boundaries - 1):
+        for last in range(first, min(first + longest_run, boundaries - 1)):
+            yield first, last, -1
+            yield first, last, 1
+
+
+def _layer_counts(bounds: Sequence[int]) -> list[int]:
     return [end - start for start, end in pairwise(bounds)]
 
 
@@ -128,8 +147,12 @@ def _smallest_largest_stage(sums: Sequence[float], stages: int) -> list[int]:
             bounds.append(min(max(end, bounds[-1] + 1), layers - later_stages))
         return bounds
 
-    low, high = 0.0, sums[-1] * 2 + 1
+    low = 0.0
+    high = sums[-1] * 2 + 1
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (low, middle) if greedy(middle)[-1] == layers else (middle, high)
+        if greedy(middle)[-1] == layers:
+            high = middle
+        else:
+            low = middle
     return greedy(high)

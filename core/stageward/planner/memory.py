@@ -12,11 +12,17 @@ from stageward.plans.simulator import peak_activations
 from stageward.spec.job import Job, is_csv
 
 MIB = 1 << 20
-_GPU_RESERVE, _GPU_SHARE = 1 << 30, 0.95
-"""What CUDA and NCCL take of a GPU before any communicator, and how much of the rest the allocator's gaps leave."""
-_CHANNEL, _CHANNEL_FOR_A_CTA, _GROUP = 32 * MIB, 10 * MIB, 640 * MIB
-"""What the communicator of a channel takes, and that of a group, whose rings and trees may have 32 CTAs over NVLink."""
-_HEAP_GAPS, _HEAP_GAP_SHARE = 280 * MIB, 0.05
+_GPU_RESERVE = 1 << 30
+"""What CUDA and NCCL take of a GPU before any communicator."""
+_GPU_SHARE = 0.95
+"""How much of the rest is left by the gaps in torch's allocator."""
+_CHANNEL = 32 * MIB
+_CHANNEL_FOR_A_CTA = 10 * MIB
+"""The communicator of a channel takes `_CHANNEL`, and this much more for each CTA."""
+_GROUP = 640 * MIB
+"""What the communicator of a group takes, whose rings and trees may have 32 CTAs over NVLink."""
+_HEAP_GAPS = 280 * MIB
+_HEAP_GAP_SHARE = 0.05
 """What the C heap keeps between and after freed tensors on the CPU. These two are fitted to `benchmarks.estimates`."""
 _WORK_TO_UPDATE_A_BYTE = 64
 _BUFFERS_AT_A_CUT = 4
@@ -24,10 +30,16 @@ _BUFFERS_AT_A_CUT = 4
 
 def predicted_peak(choice: Choice, costs: Costs) -> float:
     """Return what `peak_memory_mb` will be, from the costs that a job's probe has measured. This alone is in MiB."""
-    stages, on_cpu = costs.of_stages(choice.layers_per_stage), costs.base_memory > 0
-    ranks = zip(stages.states(choice.schedule.placement), peak_activations(choice.schedule, stages), strict=True)
-    layers = max(state + held + on_cpu * _heap_gaps((state + held) * MIB, held * MIB) / MIB for state, held in ranks)
-    return max(costs.probe_memory, costs.base_memory + layers)
+    stages = costs.of_stages(choice.layers_per_stage)
+    states = stages.states(choice.schedule.placement)
+    is_on_cpu = costs.base_memory > 0
+    peaks = []
+    for state, activations in zip(states, peak_activations(choice.schedule, stages), strict=True):
+        peak = state + activations
+        if is_on_cpu:
+            peak += _heap_gaps(peak * MIB, activations * MIB) / MIB
+        peaks.append(peak)
+    return max(costs.probe_memory, costs.base_memory + max(peaks))
 
 
 def _heap_gaps(tensors: float, activations: float) -> int:
@@ -43,17 +55,22 @@ class ParameterSize(NamedTuple):
 
     @classmethod
     def total(cls, sizes: Iterable["ParameterSize"]) -> "ParameterSize":
-        return cls(*map(sum, zip(cls(0, 0, 0), *sizes, strict=True)))
+        sizes = list(sizes)
+        return cls(
+            weights=sum(size.weights for size in sizes),
+            gradients=sum(size.gradients for size in sizes),
+            optimizer=sum(size.optimizer for size in sizes),
+        )
 
 
 class LayerSize(NamedTuple):
     """One layer's sizes for one micro-batch, without its tied parameters."""
 
     parameters: ParameterSize
-    kept: int
+    activations: int
     """What its forward keeps for its backward."""
     peak: int
-    """The most that its forward and its backward take at once, with what is kept."""
+    """The most that its forward and its backward take at once, with the activations."""
     output: int
     forward_work: float
     backward_work: float
@@ -90,22 +107,14 @@ class RankMemory:
 
 
 class Estimator:
-    """Estimates for one job, on GPUs or on the CPU."""
+    """Estimates the memory of one job's ranks, on GPUs or on the CPU."""
 
     def __init__(self, job: Job, model: ModelSize, *, on_gpu: bool) -> None:
-        self._job, self._model, self._on_gpu = job, model, on_gpu
-        layers = (
-            LayerCost(
-                forward=layer.forward_work,
-                backward_input=(backward := layer.backward_work + layer.forward_work * self._is_recomputed(index)) / 2,
-                backward_weight=backward / 2,
-                memory=self._kept(index) / MIB,
-                transient=max(0, layer.peak - self._kept(index)) / MIB,
-                **self._upkeep(layer.parameters),
-            )
-            for index, layer in enumerate(model.layers)
-        )
-        tied = (TiedCost(layers=tuple(users), **self._upkeep(size)) for users, size in model.tied)
+        self._job = job
+        self._model = model
+        self._on_gpu = on_gpu
+        layers = (self._layer_cost(index) for index in range(len(model.layers)))
+        tied = (TiedCost(layers=tuple(users), **self._parameter_costs(size)) for users, size in model.tied)
         self.costs = Costs(layers=tuple(layers), tied=tuple(tied))
         """What the probe would measure, with work in place of time."""
 
@@ -115,13 +124,15 @@ class Estimator:
         stages: list[list[range]] = [[] for _ in choice.schedule.ranks]
         for rank, bound in zip(choice.schedule.placement, bounds, strict=True):
             stages[rank].append(range(*bound))
-        return [self._rank(rank, own, int(in_flight[rank] * MIB)) for rank, own in enumerate(stages)]
+        return [self._rank(rank, stages[rank], int(in_flight[rank] * MIB)) for rank in range(len(stages))]
 
     def fewest_ranks(self, gpu_bytes: float) -> Choice | None:
         """Return a schedule and a cut for the fewest pipeline ranks that fit GPUs of this size, if any number does."""
-        pipeline, limit = self._job.pipeline, (gpu_bytes - _GPU_RESERVE) * _GPU_SHARE
+        pipeline = self._job.pipeline
+        limit = (gpu_bytes - _GPU_RESERVE) * _GPU_SHARE
         is_named = pipeline.schedule != "auto" and not (pipeline.plan or is_csv(pipeline.schedule))
-        name, sizes = pipeline.schedule if is_named else "1f1b", self.costs.sizes()
+        name = pipeline.schedule if is_named else "1f1b"
+        sizes = self.costs.sizes()
         assert pipeline.microbatches
         if max(sizes) * MIB > limit:
             return None
@@ -138,65 +149,102 @@ class Estimator:
         return [rank.peak + rank.nccl for rank in self.ranks(choice)]
 
     def _rank(self, rank: int, stages: Sequence[range], in_flight: int) -> RankMemory:
-        job, layers = self._job, self._model.layers
-        own = [index for stage in stages for index in stage]
-        tied = [size for users, size in self._model.tied if not set(users).isdisjoint(own)]
-        weights, gradients, optimizer = held = self._held(
-            ParameterSize.total([*tied, *(layers[i].parameters for i in own)])
-        )
-        cuts = [
-            index for stage in stages for index in (stage.start - 1, stage.stop - 1) if 0 <= index < len(layers) - 1
-        ]
-        buffers = _BUFFERS_AT_A_CUT * sum(layers[index].output for index in cuts)
-        activations = in_flight + buffers
-        trained = gradients // (1 + (job.data_parallel.ranks > 1))
-        saved = (trained if job.workload.huggingface else weights) + optimizer
-        peak = sum(held) + activations
-        if not self._on_gpu and not (job.steps and job.steps <= job.checkpoint.every_steps):
-            peak += saved  # A checkpoint is written from a copy, while training goes on.
+        job = self._job
+        layers = self._model.layers
+        indices = [index for stage in stages for index in stage]
+        sizes = [layers[index].parameters for index in indices]
+        sizes += [size for users, size in self._model.tied if not set(users).isdisjoint(indices)]
+        state = self._state(ParameterSize.total(sizes))
+        activations = in_flight + self._buffers(stages)
+        trained_weights = state.gradients // self._gradient_copies()
+        saved_weights = trained_weights if job.workload.huggingface else state.weights
+        snapshot = saved_weights + state.optimizer
+
+        peak = sum(state) + activations
+        saves_only_at_the_end = job.steps and job.steps <= job.checkpoint.every_steps
+        if not self._on_gpu and not saves_only_at_the_end:
+            peak += snapshot  # A checkpoint is written from a copy, while training goes on.
         if rank * job.topology.replicas < 2:
             peak = max(peak, self._probe_peak())
         if not self._on_gpu:
             peak += self._model.runtime + _heap_gaps(peak, activations)
-        snapshots = (2 + self._on_gpu) * saved
-        nccl = self._communicators(own) if self._on_gpu else 0
-        return RankMemory(len(own), weights, gradients, optimizer, activations, snapshots, peak, nccl)
+        return RankMemory(
+            layers=len(indices),
+            weights=state.weights,
+            gradients=state.gradients,
+            optimizer=state.optimizer,
+            activations=activations,
+            snapshots=(3 if self._on_gpu else 2) * snapshot,
+            peak=peak,
+            nccl=self._communicators(set(indices)) if self._on_gpu else 0,
+        )
 
-    def _communicators(self, own: Sequence[int]) -> int:
-        """A rank has two channels at each cut between its layers and another's, and one communicator for each group."""
-        job, layers = self._job, set(own)
-        neighbours = (other for index in own for other in (index - 1, index + 1))
-        cuts = sum(other not in layers and 0 <= other < len(self._model.layers) for other in neighbours)
-        shared = {
-            tuple(users) for users, _ in self._model.tied if 0 < len(layers.intersection(users)) < len(set(users))
+    def _buffers(self, stages: Sequence[range]) -> int:
+        """Return the size of the buffers for the messages into and out of these stages."""
+        layers = self._model.layers
+        messages = 0
+        for stage in stages:
+            if stage.start > 0:
+                messages += layers[stage.start - 1].output
+            if stage.stop < len(layers):
+                messages += layers[stage.stop - 1].output
+        return _BUFFERS_AT_A_CUT * messages
+
+    def _communicators(self, layers: set[int]) -> int:
+        """Return what NCCL takes on a rank with these layers.
+
+        It has two channels at each cut between its layers and another rank's, and one communicator for each group.
+        """
+        job = self._job
+        other_layers = set(range(len(self._model.layers))) - layers
+        cuts = sum(len(other_layers & {index - 1, index + 1}) for index in layers)
+        tied_across_ranks = {
+            tuple(users) for users, _ in self._model.tied if layers & set(users) and other_layers & set(users)
         }
-        groups = len(shared) + (job.data_parallel.ranks > 1) + (job.tensor_parallel.ranks > 1)
+        groups = len(tied_across_ranks)
+        if job.data_parallel.ranks > 1:
+            groups += 1
+        if job.tensor_parallel.ranks > 1:
+            groups += 1
         return 2 * cuts * (_CHANNEL + _CHANNEL_FOR_A_CTA * job.pipeline.max_ctas) + groups * _GROUP
 
     def _probe_peak(self) -> int:
-        """The first two ranks run every layer in turn, and update a copy of it."""
+        """Return the peak of the probe, in which the first two ranks run each layer and update a copy of it."""
         peaks = []
         for index, layer in enumerate(self._model.layers):
-            size = ParameterSize.total(
-                [layer.parameters, *(size for users, size in self._model.tied if index in users)]
-            )
+            tied = [size for users, size in self._model.tied if index in users]
+            size = ParameterSize.total([layer.parameters, *tied])
             peaks.append(size.weights + size.gradients + max(layer.peak, size.gradients + size.optimizer))
         return max(peaks)
 
-    def _held(self, size: ParameterSize) -> ParameterSize:
-        """Replicas have their gradients in flat buckets too, and may share the optimizer's state out."""
+    def _state(self, size: ParameterSize) -> ParameterSize:
+        """Return what one rank holds for these parameters, with the job's casts, buckets and sharding."""
         data = self._job.data_parallel
         in_float32 = size.gradients if self._model.freezes_in_bf16 else size.weights
         casts = in_float32 // 2 if self._job.precision == "bf16" and self._job.recompute else 0
-        sharers = data.ranks if data.sharding != "none" else 1
-        return ParameterSize(size.weights + casts, size.gradients * (1 + (data.ranks > 1)), size.optimizer // sharers)
+        shards = data.ranks if data.sharding != "none" else 1
+        return ParameterSize(size.weights + casts, size.gradients * self._gradient_copies(), size.optimizer // shards)
 
-    def _upkeep(self, size: ParameterSize) -> dict[str, float]:
-        return {"update": _WORK_TO_UPDATE_A_BYTE * size.gradients, "state": sum(self._held(size)) / MIB}
+    def _gradient_copies(self) -> int:
+        """Return 2 if the job has replicas, which hold their gradients in flat buckets too."""
+        return 2 if self._job.data_parallel.ranks > 1 else 1
 
-    def _is_recomputed(self, index: int) -> bool:
-        return self._job.recompute and index < len(self._model.layers) - 1
-
-    def _kept(self, index: int) -> int:
+    def _layer_cost(self, index: int) -> LayerCost:
         layer = self._model.layers[index]
-        return layer.output if self._is_recomputed(index) else layer.kept
+        backward_work = layer.backward_work
+        activations = layer.activations
+        is_recomputed = self._job.recompute and index < len(self._model.layers) - 1
+        if is_recomputed:
+            backward_work += layer.forward_work
+            activations = layer.output
+        return LayerCost(
+            forward=layer.forward_work,
+            backward_input=backward_work / 2,
+            backward_weight=backward_work / 2,
+            memory=activations / MIB,
+            transient=max(0, layer.peak - activations) / MIB,
+            **self._parameter_costs(layer.parameters),
+        )
+
+    def _parameter_costs(self, size: ParameterSize) -> dict[str, float]:
+        return {"update": _WORK_TO_UPDATE_A_BYTE * size.gradients, "state": sum(self._state(size)) / MIB}

@@ -2,17 +2,17 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice, takewhile, zip_longest
-from math import inf, log
+from dataclasses import dataclass
+from itertools import cycle, islice, zip_longest
+from math import ceil, inf, log
 
 from stageward.planner.cuts import Choice, balanced_cut
 from stageward.planner.list_scheduler import ListScheduler, Policy
+from stageward.planner.neighbours import MAX_STAGES_PER_RANK, Candidate, Neighbours
 from stageward.planner.polish import Polisher
-from stageward.planner.starts import Finishes, Layout, usual_placements
+from stageward.planner.starts import FinishEstimator, Layout, usual_placements
 from stageward.plans.costs import Costs
 
-MAX_STAGES_PER_RANK = 8
 _OPS_BUDGET = 340_000
 """The search stops after simulating about this many ops. A time limit would make its result depend on the machine."""
 _MOST_BUDGETS = 6
@@ -21,21 +21,16 @@ _OPS_PER_LAYER_AND_RANK = 12_000
 """A small model has few layouts, and so gets a smaller budget."""
 _OPS_PER_TRIAL = 100
 """What a trial costs besides its simulation."""
-_STARTING_SHARE, _POLISHING_SHARE = 0.25, 0.4
+_STARTING_SHARE = 0.25
+_POLISHING_SHARE = 0.4
+"""The shares of the budget for finding starts and for polishing. The walks get the rest."""
+_WALKING_ROUNDS = ((6, 0.3), (3, 0.3), (1, 0.4))
+"""For each round, how many walks go on, and their share of the budget for walking."""
 _PLACEMENTS_KEPT = 16
 _PASSES_EACH = 16
 """As many layouts are polished as the budget gives this many passes."""
 _GOOD_ENOUGH = 1.005
 """The search ends early at this many times the lower bound."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A point in the search: the layers of each stage, the rank of each stage, and the list scheduler's policy."""
-
-    cut: tuple[int, ...]
-    rank_of: tuple[int, ...]
-    policy: Policy
 
 
 @dataclass(frozen=True)
@@ -63,9 +58,17 @@ class LocalSearch:
     """
 
     def __init__(self, costs: Costs, ranks: int, microbatches: int, limit: float, cut: Sequence[int] | None) -> None:
-        self._costs, self._ranks, self._microbatches, self._limit, self._cut = costs, ranks, microbatches, limit, cut
-        self._layers, self._finishes = len(costs.layers), Finishes(costs, ranks, microbatches, limit)
+        self._costs = costs
+        self._ranks = ranks
+        self._microbatches = microbatches
+        self._limit = limit
+        self._cut = cut
+        self._layers = len(costs.layers)
+        self._finishes = FinishEstimator(costs, ranks, microbatches, limit)
         self._random = random.Random(0)
+        self._neighbours = Neighbours(
+            ranks, self._random, may_change_split=costs.split_costs_more, may_change_cut=not cut
+        )
         self._tried: dict[Candidate, Rating | None] = {}
         self._simulated = min(microbatches, max(2 * ranks, 8))
         """A trial simulates only this many micro-batches, as ranks idle mostly while the pipeline fills and drains."""
@@ -77,32 +80,46 @@ class LocalSearch:
 
         Walking and polishing each go in three rounds, of which each keeps only the best few of the round before.
         """
-        polishing = _POLISHING_SHARE * self._ops_left
-        walkers = starts = list(self._starts(bound))
-        walking = self._ops_left - polishing
-        for count, share in ((6, 0.3), (3, 0.3), (1, 0.4)):
+        polishing_ops = _POLISHING_SHARE * self._ops_left
+        starts = list(self._starts(bound))
+        walking_ops = self._ops_left - polishing_ops
+        walkers = starts
+        for count, share in _WALKING_ROUNDS:
             walkers = sorted(walkers, key=lambda rating: rating.score)[:count]
             if walkers and walkers[0].step_time > bound * _GOOD_ENOUGH:
-                walkers = [self._walk(rating, walking * share / len(walkers)) for rating in walkers]
-        # A start is more regular than what a walk has made of it, and so often gains more from polishing.
-        by_time = (sorted(filter(None, each), key=_time_and_stages) for each in (self._tried.values(), starts))
-        ratings = list(filter(None, chain(*zip_longest(*by_time))))
-        return self._polish(ratings, polishing, bound) if ratings else None
+                walkers = [self._walk(rating, walking_ops * share / len(walkers)) for rating in walkers]
+
+        # A start is more regular than what a walk has made of it, and so often gains more from polishing. So the best
+        # of all candidates and the best of the starts take turns.
+        best_tried = sorted((rating for rating in self._tried.values() if rating), key=_time_and_stages)
+        best_starts = sorted(starts, key=_time_and_stages)
+        ratings: list[Rating] = []
+        for pair in zip_longest(best_tried, best_starts):
+            ratings.extend(rating for rating in pair if rating)
+        return self._polish(ratings, polishing_ops, bound) if ratings else None
 
     def _starts(self, bound: float) -> Iterator[Rating]:
-        fastest, stop_at = inf, self._ops_left * (1 - _STARTING_SHARE)
-        for cut, placement in self._layouts_of_cut(self._cut) if self._cut else self._layouts(stop_at):
-            for split in (True, False) if self._costs.split_costs_more else (True,):
+        """Rate the first layouts, until their share of the budget is spent or one is good enough."""
+        fastest = inf
+        stop_at = self._ops_left * (1 - _STARTING_SHARE)
+        layouts = self._layouts_of_cut(self._cut) if self._cut else self._layouts(stop_at)
+        splits = (True, False) if self._costs.split_costs_more else (True,)
+        for cut, placement in layouts:
+            for split in splits:
                 policy = Policy(split, stretch=2.0, patience=0.35, extra_in_flight=(0,) * len(cut))
                 candidate = Candidate(cut, placement, policy)
-                if candidate not in self._tried and (rating := self._try(candidate, 1.06 * fastest)):
+                if candidate in self._tried:
+                    continue
+                rating = self._try(candidate, 1.06 * fastest)
+                if rating:
                     fastest = min(fastest, rating.step_time)
                     yield rating
             if fastest < inf and (self._ops_left < stop_at or fastest <= bound * _GOOD_ENOUGH):
                 return
 
     def _layouts_of_cut(self, cut: Sequence[int]) -> Iterator[Layout]:
-        chunks = -(-len(cut) // self._ranks)
+        """Yield the user's cut with each usual placement that gives every rank a stage."""
+        chunks = ceil(len(cut) / self._ranks)
         for path in usual_placements(self._ranks, (chunks, chunks - 1, chunks + 1)):
             if len(path) >= len(cut) and len(set(path[: len(cut)])) == self._ranks:
                 yield tuple(cut), path[: len(cut)]
@@ -120,14 +137,21 @@ class LocalSearch:
 
         most_chunks = min(MAX_STAGES_PER_RANK - 1, self._layers // self._ranks + 1)
         usual = dict.fromkeys(usual_placements(self._ranks, (2, 1, *range(3, most_chunks + 1))))
-        placements = [each for each in usual if len(each) <= self._layers + self._ranks // 2]
-        best = sorted((even_out(each, 4, evenness=2), each) for each in placements)[:_PLACEMENTS_KEPT]
-        yield from (layout for (rating, layout), _ in best if rating < inf)
-        for _, placement in takewhile(lambda _: self._ops_left > stop_at, cycle(best)):
+        placements = [placement for placement in usual if len(placement) <= self._layers + self._ranks // 2]
+        rough = [(even_out(placement, 4, evenness=2), placement) for placement in placements]
+        best = sorted(rough)[:_PLACEMENTS_KEPT]
+        for (rating, layout), _ in best:
+            if rating < inf:
+                yield layout
+        for _, placement in cycle(best):
+            if self._ops_left <= stop_at:
+                break
             rating, layout = even_out(placement, 40, evenness=self._random.choice((1, 2, 4)))
             if rating < inf:
                 yield layout
-        for placement in placements if not any(self._tried.values()) else ():
+        if any(self._tried.values()):
+            return
+        for placement in placements:
             if len(placement) <= self._layers and len(set(placement)) == self._ranks:
                 yield tuple(balanced_cut(self._costs.sizes(), placement)), placement
 
@@ -135,14 +159,18 @@ class LocalSearch:
         """Move from neighbour to neighbour until `ops` are spent, and return the best rating on the way.
 
         A better neighbour is always taken. To get out of local minima, so is a worse one at times, with a chance that
-        falls by a factor of e for each `heat` that it is worse. In a small plan every move makes a large difference.
+        falls by a factor of e for each `temperature` that it is worse. That is higher for a small plan, in which every
+        move makes a large difference.
         """
-        best = current = start
-        stop_at, heat = self._ops_left - ops, 0.001 + 0.3 / (self._layers * self._microbatches)
+        best = start
+        current = start
+        stop_at = self._ops_left - ops
+        temperature = 0.001 + 0.3 / (self._layers * self._microbatches)
         while self._ops_left > stop_at:
             self._ops_left -= _OPS_PER_TRIAL // 6
-            candidate, allowed = self._neighbour(current.candidate), 1 - heat * log(1 - self._random.random())
-            if candidate is None or candidate in self._tried or not self._has_hope(candidate, current):
+            candidate = self._neighbours.draw(current.candidate)
+            allowed = 1 - temperature * log(1 - self._random.random())
+            if candidate is None or candidate in self._tried or not self._is_worth_trying(candidate, current):
                 continue
             rating = self._try(candidate, current.step_time * allowed)
             if rating and rating.score <= current.score * allowed:
@@ -150,9 +178,14 @@ class LocalSearch:
                 best = min(best, current, key=lambda rating: rating.score)
         return best
 
-    def _has_hope(self, candidate: Candidate, current: Rating) -> bool:
-        """A plan idles more than is estimated. So a layout may use up only half of what the current one does."""
-        new, old = (self._finishes.latest(each.cut, each.rank_of) for each in (candidate, current.candidate))
+    def _is_worth_trying(self, candidate: Candidate, current: Rating) -> bool:
+        """Whether the candidate's estimated finish is early enough for it to be simulated.
+
+        A plan idles more than is estimated. So the estimate may grow by only half of the gap between the current
+        candidate's estimate and its simulated step time.
+        """
+        new = self._finishes.latest(candidate.cut, candidate.rank_of)
+        old = self._finishes.latest(current.candidate.cut, current.candidate.rank_of)
         return new <= max(old, (old + current.step_time) / 2)
 
     def _try(self, candidate: Candidate, slowest: float) -> Rating | None:
@@ -160,10 +193,15 @@ class LocalSearch:
 
         Return None if it does not fit in memory, or if it is sure to be slower than `slowest`.
         """
-        costs, placement, rating = self._costs.of_stages(candidate.cut), candidate.rank_of, None
+        costs = self._costs.of_stages(candidate.cut)
+        placement = candidate.rank_of
         scheduler = ListScheduler(placement, costs, self._limit, candidate.policy)
-        latest_end, skipped = slowest - costs.tail(placement), self._microbatches - self._simulated
-        if scheduler.fits() and (ordering := scheduler.order(self._simulated, latest_end, skipped)):
+        ordering = None
+        if scheduler.fits():
+            latest_end = slowest - costs.tail(placement)
+            ordering = scheduler.order(self._simulated, latest_end, skipped=self._microbatches - self._simulated)
+        rating = None
+        if ordering:
             step_time = costs.step_time(placement, ordering.last_ends)
             rating = Rating(candidate, step_time, step_time + 0.1 * sum(ordering.last_ends) / self._ranks)
         self._ops_left -= _OPS_PER_TRIAL + 2 * self._layers + scheduler.ops_simulated
@@ -171,75 +209,27 @@ class LocalSearch:
         return rating
 
     def _polish(self, ratings: Sequence[Rating], ops: float, bound: float) -> Choice:
-        """`ratings` have the most promising first. Of those with the same layout, only that one is polished."""
+        """Polish the first few of `ratings`, one for each layout, within a budget of `ops`. Return the fastest."""
         policies: dict[Layout, Policy] = {}
         for rating in ratings:
             policies.setdefault((rating.candidate.cut, rating.candidate.rank_of), rating.candidate.policy)
-        size = 3 * len(ratings[0].candidate.cut) * self._microbatches
-        count, polishers = max(1, int(ops / size / _PASSES_EACH)), []
+        ops_per_pass = 3 * len(ratings[0].candidate.cut) * self._microbatches
+        count = max(1, int(ops / ops_per_pass / _PASSES_EACH))
+        polishers = []
         for (cut, placement), policy in islice(policies.items(), count):
             costs = self._costs.of_stages(cut)
             ordering = ListScheduler(placement, costs, self._limit, policy).order(self._microbatches)
             assert ordering
-            if ops < 6 * size or costs.step_time(placement, ordering.last_ends) <= bound * _GOOD_ENOUGH:
+            if ops < 6 * ops_per_pass or costs.step_time(placement, ordering.last_ends) <= bound * _GOOD_ENOUGH:
                 return Choice("searched", ordering.schedule(), cut)
             polishers.append((Polisher(ordering.schedule(), costs, self._limit), cut))
-        ops -= 3 * size * len(polishers)
-        for kept in (count, max(1, count // 3), 1):
-            polishers = sorted(polishers, key=lambda pair: pair[0].step_time)[:kept]
+        ops -= 3 * ops_per_pass * len(polishers)
+        for survivors in (count, max(1, count // 3), 1):
+            polishers = sorted(polishers, key=lambda pair: pair[0].step_time)[:survivors]
+            # Each of the three rounds has a third of the budget, and an improvement takes two passes.
+            improvements = max(1, int(ops / 3 / len(polishers) / (2 * ops_per_pass)))
             for polisher, _ in polishers:
-                for _ in range(max(1, int(ops / 3 / len(polishers) / (2 * size)))):
+                for _ in range(improvements):
                     polisher.improve()
-        return Choice("searched", polishers[0][0].schedule(), polishers[0][1])
-
-    def _neighbour(self, candidate: Candidate) -> Candidate | None:
-        """Return `candidate` with one random change, or None if that leaves no usable cut."""
-        pick, policy = self._random, candidate.policy
-        # Each stage is [count of layers, rank, extra micro-batches in flight]. One left with no layer is dropped.
-        stages = [list(stage) for stage in zip(candidate.cut, candidate.rank_of, policy.extra_in_flight, strict=True)]
-        one, other = pick.choice(stages), pick.choice(stages)
-        moves = {
-            "cap": 0.5,
-            "stretch": 0.5,
-            "patience": 0.5,
-            "split": self._costs.split_costs_more,
-            "swap": 1,
-            "move": 1,
-        }
-        if not self._cut:
-            moves |= {"give": 6, "carve": 2, "trade": 3}
-        match pick.choices(list(moves), list(moves.values()))[0]:
-            case "cap":
-                one[2] += pick.choice((-1, 1))
-            case "stretch":
-                policy = replace(policy, stretch=round(max(0.3, policy.stretch * pick.uniform(0.75, 1.33)), 3))
-            case "patience":
-                policy = replace(policy, patience=pick.choice((0, 0.1, 0.2, 0.35, 0.5, 0.75)))
-            case "split":
-                policy = replace(policy, split=not policy.split)
-            case "swap":
-                one[1], other[1] = other[1], one[1]
-            case "move":
-                one[1] = pick.randrange(self._ranks)
-            case "give":  # One layer's worth goes to another stage, half of the time to one on the same rank.
-                other = pick.choice([s for s in stages if s[1] == one[1]]) if pick.random() < 0.5 else other
-                one[0], other[0] = one[0] - 1, other[0] + (1 if other is not one else 0)
-            case "trade":  # A rank gets a neighbour's layer in one place, and gives one up in another.
-                own = [at for at, stage in enumerate(stages) if stage[1] == one[1]]
-                for at, change in ((pick.choice(own), 1), (pick.choice(own), -1)):
-                    beside = stages[min(max(at + pick.choice((-1, 1)), 0), len(stages) - 1)]
-                    stages[at][0] += change
-                    beside[0] -= change
-            case "carve":  # A layer becomes a stage of its own.
-                one[0] -= 1
-                stages.insert(pick.randrange(len(stages) + 1), [1, pick.choice((one[1], other[1])), 0])
-        cut, rank_of, extras = (
-            zip(*(stage for stage in stages if stage[0]), strict=True) if any(s[0] for s in stages) else ((), (), ())
-        )
-        if (
-            sum(cut) != self._layers
-            or min(cut) < 0
-            or len(cut) > max(MAX_STAGES_PER_RANK * self._ranks, len(candidate.cut))
-        ):
-            return None
-        return Candidate(cut, rank_of, replace(policy, extra_in_flight=extras))
+        polisher, cut = polishers[0]
+        return Choice("searched", polisher.schedule(), cut)

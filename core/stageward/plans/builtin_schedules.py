@@ -22,12 +22,13 @@ from stageward.schema import suggest
 
 
 def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
-    return _number("f" * microbatches + "b" * microbatches, rank, ranks, microbatches)
+    """Run all forwards, and then all backwards."""
+    return _ops_of("f" * microbatches + "b" * microbatches, rank, ranks, microbatches)
 
 
 def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
     """Warm up with one forward for each later rank, and then alternate forwards and backwards."""
-    return _number("f" * (ranks - 1 - rank) + "fb" * microbatches, rank, ranks, microbatches)
+    return _ops_of("f" * (ranks - 1 - rank) + "fb" * microbatches, rank, ranks, microbatches)
 
 
 def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
@@ -36,19 +37,29 @@ def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[O
     The micro-batches are divided as evenly as can be into rounds of at least `ranks`, or one round if there are fewer.
     A rank runs a whole round through one of its stages before it turns to the next.
     """
-    count = max(1, microbatches // ranks)
-    rounds = [range(a, b) for a, b in pairwise(microbatches * index // count for index in range(count + 1))]
+    round_count = max(1, microbatches // ranks)
+    round_starts = [microbatches * index // round_count for index in range(round_count + 1)]
+    rounds = [range(start, end) for start, end in pairwise(round_starts)]
     stages = range(rank, ranks * chunks, ranks)
-    forwards = [Op(stage, "F", index) for batch in rounds for stage in stages for index in batch]
-    backwards = [Op(stage, "B", index) for batch in rounds for stage in reversed(stages) for index in batch]
+    forwards: list[Op] = []
+    backwards: list[Op] = []
+    for indices in rounds:
+        for stage in stages:
+            forwards += [Op(stage, "F", index) for index in indices]
+        for stage in reversed(stages):
+            backwards += [Op(stage, "B", index) for index in indices]
+
     warm_up = (chunks - 1) * max(map(len, rounds)) + 2 * (ranks - 1 - rank)
-    steady = [op for pair in zip(forwards[warm_up:], backwards, strict=False) for op in pair]
-    return forwards[:warm_up] + steady + backwards[len(steady) // 2 :]
+    ops = forwards[:warm_up]
+    steady_forwards = forwards[warm_up:]
+    for forward, backward in zip(steady_forwards, backwards, strict=False):
+        ops += [forward, backward]
+    return ops + backwards[len(steady_forwards) :]
 
 
 def zero_bubble(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
     """ZB-H1 (Qi et al., 2023): 1F1B in which rank r holds r weight gradients back, to fill the final bubble."""
-    return _number("f" * (ranks - 1 - rank) + "fi" * rank + "fiw" * microbatches, rank, ranks, microbatches)
+    return _ops_of("f" * (ranks - 1 - rank) + "fi" * rank + "fiw" * microbatches, rank, ranks, microbatches)
 
 
 def zbv(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
@@ -59,10 +70,11 @@ def zbv(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
     since other ranks wait only for the input gradients.
     """
     below = ranks - rank
-    steady = max(microbatches, 2 * ranks - 1) - ranks
-    text = "f" * (2 * below - 1) + "Ff" * rank + "FIW" * below + "fiwFIW" * steady
-    text += "iI" * rank + "iw" * below + "W" * rank + "w" * rank
-    return _number(text, rank, ranks, microbatches)
+    repeats = max(microbatches, 2 * ranks - 1) - ranks
+    warm_up = "f" * (2 * below - 1) + "Ff" * rank + "FIW" * below
+    steady = "fiwFIW" * repeats
+    drain = "iI" * rank + "iw" * below + "W" * rank + "w" * rank
+    return _ops_of(warm_up + steady + drain, rank, ranks, microbatches)
 
 
 def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]:
@@ -71,36 +83,40 @@ def dualpipev(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Op]
     As in ZB-V, a rank warms up with forwards, and runs its second stage alone until gradients come back to its first.
     In the steady phase, `fBFb`, a forward of each stage is paired with a whole backward of the other.
     """
-    below, above = ranks - rank - 1, rank + 1
-    steady = max(microbatches, 2 * ranks) - 2 * ranks + above
-    text = "ff" * below + "fF" * above + "IWF" * below + "fBFb" * steady + "BFb" * below
+    below = ranks - rank - 1
+    above = rank + 1
+    repeats = max(microbatches, 2 * ranks) - 2 * ranks + above
+    warm_up = "ff" * below + "fF" * above + "IWF" * below
+    steady = "fBFb" * repeats + "BFb" * below
     # The second half of the drain splits its backwards, and their weight gradients fill the waits that follow.
+    whole = ("Bb" * above)[:above]
     split = ("Ii" * above)[above:]
-    inputs = split + "i" * below
-    weights = inputs.translate(str.maketrans("Ii", "Ww"))
-    text += ("Bb" * above)[:above] + split + "".join(f"{weight}i" for weight in weights[:below]) + weights[below:]
-    return _number(text, rank, ranks, microbatches)
+    weights = (split + "i" * below).translate(str.maketrans("Ii", "Ww"))
+    alternating = "".join(f"{weight}i" for weight in weights[:below])
+    drain = whole + split + alternating + weights[below:]
+    return _ops_of(warm_up + steady + drain, rank, ranks, microbatches)
 
 
-def _number(pattern: str, rank: int, ranks: int, microbatches: int) -> list[Op]:
+def _ops_of(pattern: str, rank: int, ranks: int, microbatches: int) -> list[Op]:
     """Turn a pattern into ops, giving each letter the next micro-batch of its stage and direction.
 
     A W goes with its stage's oldest I that has none yet. Ops past the last micro-batch are dropped, which is safe
     because leaving micro-batches out cannot make a cycle.
     """
-    taken: Counter[tuple[int, str]] = Counter()
-    unweighted: dict[int, list[int]] = {}
+    next_microbatch: Counter[tuple[int, str]] = Counter()
+    awaiting_w: dict[int, list[int]] = {}
     ops = []
     for letter in pattern:
-        stage, action = rank if letter.islower() else 2 * ranks - 1 - rank, cast(Action, letter.upper())
+        stage = rank if letter.islower() else 2 * ranks - 1 - rank
+        action = cast(Action, letter.upper())
         if action == "W":
-            microbatch = unweighted[stage].pop(0)
+            microbatch = awaiting_w[stage].pop(0)
         else:
-            direction = stage, "F" if action == "F" else "B"
-            microbatch = taken[direction]
-            taken[direction] += 1
+            direction = (stage, "F" if action == "F" else "B")
+            microbatch = next_microbatch[direction]
+            next_microbatch[direction] += 1
         if action == "I":
-            unweighted.setdefault(stage, []).append(microbatch)
+            awaiting_w.setdefault(stage, []).append(microbatch)
         if microbatch < microbatches:
             ops.append(Op(stage, action, microbatch))
     return ops
@@ -115,14 +131,21 @@ SCHEDULES: dict[str, Callable[[int, int, int, int], list[Op]]] = {
     "dualpipev": dualpipev,
 }
 UNSPLIT = ("gpipe", "1f1b", "interleaved")
+"""The schedules that run each backward whole, as one B."""
 
 
 def stage_count(name: str, ranks: int, chunks: int) -> int:
-    return ranks * {"interleaved": chunks, "zbv": 2, "dualpipev": 2}.get(name, 1)
+    if name == "interleaved":
+        return ranks * chunks
+    if name in ("zbv", "dualpipev"):
+        return ranks * 2
+    return ranks
 
 
 def check_schedule_size(name: str, ranks: int, microbatches: int, chunks: int) -> None:
-    ops_each = MOST_OPS_EACH - (name in UNSPLIT)  # One B takes the place of I and W.
+    ops_each = MOST_OPS_EACH
+    if name in UNSPLIT:
+        ops_each -= 1  # One B takes the place of I and W.
     check_size(stage_count(name, ranks, chunks) * microbatches * ops_each)
 
 

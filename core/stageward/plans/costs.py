@@ -69,7 +69,8 @@ class Costs(Section):
 
     @model_validator(mode="after")
     def _tied_layers_exist(self) -> Self:
-        if (last := max((max(tied.layers) for tied in self.tied), default=0)) >= len(self.layers):
+        last = max((max(tied.layers) for tied in self.tied), default=0)
+        if last >= len(self.layers):
             raise ValueError(f"tied: there is no layer {last}. Layers count from 0.")
         return self
 
@@ -93,13 +94,16 @@ class Costs(Section):
         return sizes
 
     def of_stages(self, layers_per_stage: Sequence[int]) -> "StageCosts":
+        """Add the layers' costs up for each stage of a cut."""
         bounds = list(accumulate(layers_per_stage, initial=0))
         stages = [self.layers[start:end] for start, end in pairwise(bounds)]
-        fields = {"F": "forward", "B": "whole_backward", "I": "backward_input", "W": "backward_weight"}
+        overhead = self.op_overhead
         return StageCosts(
-            {
-                action: [self.op_overhead + sum(getattr(layer, field) for layer in stage) for stage in stages]
-                for action, field in fields.items()
+            times={
+                "F": [overhead + sum(layer.forward for layer in stage) for stage in stages],
+                "B": [overhead + sum(layer.whole_backward for layer in stage) for stage in stages],
+                "I": [overhead + sum(layer.backward_input for layer in stage) for stage in stages],
+                "W": [overhead + sum(layer.backward_weight for layer in stage) for stage in stages],
             },
             memory=[sum(layer.memory for layer in stage) for stage in stages],
             transient=list(map(_transient, stages)),
@@ -113,7 +117,10 @@ class Costs(Section):
 
 
 def _transient(layers: Sequence[LayerCost]) -> float:
-    """While one of a stage's layers runs, the later ones hold nothing for that micro-batch."""
+    """Return the most memory that a stage needs, for a moment, on top of what it holds for a micro-batch.
+
+    While one of its layers runs, the later ones hold nothing for that micro-batch, which makes up for some of it.
+    """
     most = 0.0
     for layer in layers:
         most = max(layer.transient, most - layer.memory)
@@ -147,11 +154,13 @@ class StageCosts:
         """The memory that each rank holds with no micro-batch in flight."""
         return self._by_rank("state", rank_of_stage)
 
-    def rooms(self, rank_of_stage: Sequence[int], limit: float) -> list[float]:
+    def activation_limits(self, rank_of_stage: Sequence[int], limit: float) -> list[float]:
         """The memory that a limit leaves each rank for activations, whichever of its stages runs."""
-        rooms = [limit - state for state in self.states(rank_of_stage)]
-        by_stage = list(zip(rank_of_stage, self.transient, strict=True))
-        return [room - max(t for own, t in by_stage if own == rank) for rank, room in enumerate(rooms)]
+        states = self.states(rank_of_stage)
+        transients = [0.0] * len(states)
+        for rank, transient in zip(rank_of_stage, self.transient, strict=True):
+            transients[rank] = max(transients[rank], transient)
+        return [limit - state - transient for state, transient in zip(states, transients, strict=True)]
 
     def step_time(self, rank_of_stage: Sequence[int], last_ends: Sequence[float]) -> float:
         """The time of a whole step, given when each rank ends its last op. The replicas' sums follow that."""
@@ -161,9 +170,9 @@ class StageCosts:
         return max(ready_at) + self.tail(rank_of_stage)
 
     def tail(self, rank_of_stage: Sequence[int]) -> float:
-        """The time from then to the start of the next step."""
-        sums = sum(tied.sum for stages, tied in self.tied if len({rank_of_stage[stage] for stage in stages}) > 1)
-        return sums + self.commit + max(self.updates(rank_of_stage))
+        """The time from the end of the last rank's ops and sums to the start of the next step."""
+        shared = [tied for stages, tied in self.tied if len({rank_of_stage[stage] for stage in stages}) > 1]
+        return sum(tied.sum for tied in shared) + self.commit + max(self.updates(rank_of_stage))
 
     def _by_rank(self, field: Literal["update", "state"], rank_of_stage: Sequence[int]) -> list[float]:
         totals = [0.0] * (max(rank_of_stage) + 1)
@@ -176,17 +185,21 @@ class StageCosts:
 
 
 def mean_costs(measurements: Sequence[Costs]) -> Costs:
+    """Average several measurements of one model, number by number."""
+
     def mean(values: Sequence[Any]) -> Any:
         if isinstance(values[0], dict):
             return {key: mean([value[key] for value in values]) for key in values[0]}
         if isinstance(values[0], tuple):
             return [mean(column) for column in zip(*values, strict=True)]
-        return values[0] if len(set(values)) == 1 else sum(values) / len(values)
+        if len(set(values)) == 1:  # This keeps the indices of tied layers whole numbers.
+            return values[0]
+        return sum(values) / len(values)
 
     return Costs.parse(mean([costs.model_dump(exclude={"version"}, exclude_none=True) for costs in measurements]))
 
 
-def unit_costs(layers: int, each: float = 1) -> Costs:
+def unit_costs(layers: int, cost: float = 1) -> Costs:
     """Return costs with equal layers and transfers that take no time, for when nothing was measured."""
-    layer = LayerCost(forward=each, backward_input=each, backward_weight=each, memory=each)
+    layer = LayerCost(forward=cost, backward_input=cost, backward_weight=cost, memory=cost)
     return Costs.model_construct(layers=(layer,) * layers)

@@ -24,7 +24,10 @@ from stageward.plans.validity import schedule_flaws
 from stageward.streams import DEFAULT_STREAM
 
 StreamPolicy = Literal["overlap", "recv_on_default", "default"]
-_new = tuple.__new__
+_TIME = 0
+_READER = 3
+"""Two places in a point of the global order, which `_place_transfers` describes."""
+_new_tuple = tuple.__new__
 """Makes a named tuple in half the time that calling its class takes."""
 
 
@@ -37,8 +40,12 @@ class Routing:
 
     @classmethod
     def of_policy(cls, policy: StreamPolicy, ranks: int) -> "Routing":
-        everyone, nobody = frozenset(range(ranks)), frozenset[int]()
-        return cls(nobody if policy == "overlap" else everyone, everyone if policy == "default" else nobody)
+        all_ranks = frozenset(range(ranks))
+        if policy == "overlap":
+            return cls()
+        if policy == "default":
+            return cls(receives=all_ranks, sends=all_ranks)
+        return cls(receives=all_ranks)
 
     @classmethod
     def of_plan(cls, plan: Plan) -> "Routing":
@@ -77,11 +84,10 @@ def lower(
         stage_costs = costs.of_stages(layers_per_stage)
     else:
         stage_costs = unit_costs(schedule.stages).of_stages([1] * schedule.stages)
-    ranks = tuple(
-        tuple(_entries(*placed, routing.streams(rank), schedule))
-        for rank, placed in enumerate(_place_transfers(schedule, routing, stage_costs))
-    )
-    return Plan(ranks, tuple(layers_per_stage) if layers_per_stage else None)
+    ranks = []
+    for rank, (actions, computes) in enumerate(_place_transfers(schedule, routing, stage_costs)):
+        ranks.append(tuple(_entries(actions, computes, routing.streams(rank), schedule)))
+    return Plan(tuple(ranks), tuple(layers_per_stage) if layers_per_stage else None)
 
 
 def lower_again(plan: Plan, routing: Routing, costs: Costs | None = None) -> Plan:
@@ -98,7 +104,8 @@ def repaired(plan: Plan) -> Plan:
 
     If a rank had all its sends, or all its receives, on the default stream, they stay there.
     """
-    for flaw in schedule_flaws(plan.schedule):
+    flaw = next(schedule_flaws(plan.schedule), None)
+    if flaw:
         raise Irreparable(flaw.message)
     cut = plan.layers_per_stage
     if cut is not None and (len(cut) != plan.schedule.stages or min(cut) < 1):
@@ -116,32 +123,37 @@ def _place_transfers(schedule: Schedule, routing: Routing, costs: StageCosts) ->
     hold compute up there, so that transfer goes just before its consumer starts.
     """
     # A point of the global order is [time, runs, op, reader]. It runs the op, or sends its result to a reader, or both.
+    # These loops run for every op of a plan, so they use plain lists and unpack ops, which is faster than named fields.
     points: list[list[Any]] = []
     unread: dict[Op, list[Any]] = {}
     for rank, op, source, start, end in timeline(schedule, costs):
         if source:
-            point = unread.pop(source)
+            source_point = unread.pop(source)
             if rank in routing.receives:
                 points.append([start, False, source, op])
             else:
-                point[3] = op
-        unread[op] = point = [end, True, op, None]
+                source_point[_READER] = op
+        point = [end, True, op, None]
+        unread[op] = point
         points.append(point)
-    points.sort(key=itemgetter(0))  # The sort is stable, so ties stay in dependency order.
-    placed: list[tuple[list[Action], list[Op]]] = [([], []) for _ in schedule.ranks]
-    of_stage = [placed[rank] for rank in schedule.placement]
+    points.sort(key=itemgetter(_TIME))  # The sort is stable, so ties stay in dependency order.
+
+    lists: list[tuple[list[Action], list[Op]]] = [([], []) for _ in schedule.ranks]
+    lists_of_stage = [lists[rank] for rank in schedule.placement]
     for _, runs, op, reader in points:
-        (actions, computes), is_forward = of_stage[op[0]], op[1] == "F"
+        stage, action, _ = op
+        actions, computes = lists_of_stage[stage]
         if runs:
-            actions.append(op[1])
+            actions.append(action)
             computes.append(op)
         if reader:
+            is_forward = action == "F"
             actions.append("SEND_F" if is_forward else "SEND_B")
             computes.append(op)
-            actions, computes = of_stage[reader[0]]
+            actions, computes = lists_of_stage[reader.stage]
             actions.append("RECV_F" if is_forward else "RECV_B")
             computes.append(reader)
-    return placed
+    return lists
 
 
 def _entries(actions: list[Action], computes: list[Op], streams: dict[str, str], schedule: Schedule) -> Iterator[Entry]:
@@ -156,33 +168,48 @@ def _entries(actions: list[Action], computes: list[Op], streams: dict[str, str],
     """
     ops = computes.copy()
     positions = {op: position for position, op in enumerate(computes) if actions[position] in COMPUTE}
-    following, last_uses = dict(pairwise(positions.values())), schedule.last_uses
-    reached, overlaps = dict.fromkeys(streams.values(), -1), streams["RECV_F"] != DEFAULT_STREAM
-    feeds = [-1] * len(ops)
-    """For each compute op, the position of the receive that it reads, if that is on another stream."""
-    taken: dict[object, list[tuple[int, str]]] = defaultdict(list)
-    """For each channel, a heap of its buffers by the position of the last op that reads each."""
-    names = (f"b{number}" for number in count())
+    next_compute = dict(pairwise(positions.values()))
+    last_uses = schedule.last_uses
+    reached = dict.fromkeys(streams.values(), -1)
+    receives_overlap = streams["RECV_F"] != DEFAULT_STREAM
+    # For each compute op, the position of the receive that it reads, if that is on another stream.
+    receive_of = [-1] * len(ops)
+    # For each channel, a heap of its buffers by the position of the last op that reads each.
+    buffers_of: dict[object, list[tuple[int, str]]] = defaultdict(list)
+    buffer_names = (f"b{number}" for number in count())
+
+    # This is one loop with no calls of our own, for speed. `awaited` is a position in the list, or -1 for no wait.
     for position, action in enumerate(actions):
-        op, stream, buffer = ops[position], streams[action], None
+        op = ops[position]
+        stream = streams[action]
+        buffer = None
         if action in COMPUTE:
-            need = feeds[position]
+            awaited = receive_of[position]
         else:
-            need = compute = positions[op]
+            compute_position = positions[op]
             stage, _, microbatch = op
-            op = ops[position] = _new(Op, (stage, action, microbatch))
-            if action in RECEIVES:
-                feeds[compute], buffers = position if overlaps else -1, taken[stage, action]
-                # If the op just before the consumer frees the buffer, a receive that waited would overlap no compute.
-                if buffers and buffers[0][0] < position and not (overlaps and following[buffers[0][0]] == compute):
-                    need, buffer = heappop(buffers)
+            op = _new_tuple(Op, (stage, action, microbatch))
+            ops[position] = op
+            if action in SENDS:
+                awaited = compute_position
+            else:
+                buffers = buffers_of[stage, action]
+                freed_at = buffers[0][0] if buffers else position
+                can_reuse = freed_at < position
+                if receives_overlap:
+                    receive_of[compute_position] = position
+                    # If the op just before the consumer frees the buffer, a receive that waited would overlap nothing.
+                    can_reuse = can_reuse and next_compute[freed_at] != compute_position
+                if can_reuse:
+                    awaited, buffer = heappop(buffers)
                 else:
-                    need, buffer = -1, next(names)
+                    awaited = -1
+                    buffer = next(buffer_names)
                 heappush(buffers, (positions[last_uses[stage][microbatch]], buffer))
             if stream == DEFAULT_STREAM:
-                need = -1
-        if need > reached[stream]:
-            reached[stream] = need
-            yield _new(Entry, (op, stream, (ops[need],), buffer))
+                awaited = -1
+        if awaited > reached[stream]:
+            reached[stream] = awaited
+            yield _new_tuple(Entry, (op, stream, (ops[awaited],), buffer))
         else:
-            yield _new(Entry, (op, stream, (), buffer))
+            yield _new_tuple(Entry, (op, stream, (), buffer))

@@ -50,8 +50,9 @@ class Op(NamedTuple):
 
     @property
     def channel(self) -> ChannelId:
-        far = self.stage + _FAR_END[self.action][0]
-        return (self.stage, far) if self.action in SENDS else (far, self.stage)
+        offset, _ = _FAR_END[self.action]
+        far_stage = self.stage + offset
+        return (self.stage, far_stage) if self.action in SENDS else (far_stage, self.stage)
 
 
 def parse_op(text: str) -> Op | None:

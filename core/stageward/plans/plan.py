@@ -55,11 +55,12 @@ class Plan:
 
     @cached_property
     def transfers(self) -> list[list[Op]]:
-        return [[op for op in ops if op[1] not in COMPUTE] for ops in self.ops]
+        """Each rank's sends and receives, in order."""
+        return [[op for op in ops if op.action not in COMPUTE] for ops in self.ops]
 
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule([[op for op in ops if op[1] in COMPUTE] for ops in self.ops])
+        return Schedule([[op for op in ops if op.action in COMPUTE] for ops in self.ops])
 
 
 def check_size(ops: int) -> None:
@@ -73,10 +74,11 @@ def check_size(ops: int) -> None:
 def parse_plan(document: object) -> Plan:
     """Read a plan file's JSON. Whether the plan makes sense is the verifier's question."""
     fields = _fields(document, ("version", "layers_per_stage", "ranks"), "the plan")
-    version, ranks, cut = fields.get("version"), fields.get("ranks"), fields.get("layers_per_stage")
+    version = fields.get("version")
+    cut = fields.get("layers_per_stage")
     if type(version) is not int or version != VERSION:
         raise BadInput(f"version: this release reads plans of version {VERSION}, not {version!r:.20}.")
-    if not _is_list_of(list, ranks):
+    if not _is_list_of(list, fields.get("ranks")):
         raise BadInput("ranks: should hold one list of ops for each rank.")
     if cut is not None and not _is_list_of(int, cut):
         raise BadInput("layers_per_stage: should be a list of whole numbers.")
@@ -94,17 +96,20 @@ def parse_entries(documents: Iterable[object], place: str) -> tuple[Entry, ...]:
 
 def _parse_entry(document: object, place: str) -> Entry:
     fields = _fields(document, Entry._fields, place)
-    stream, after = fields.get("stream", DEFAULT_STREAM), fields.get("after", [])
+    stream = fields.get("stream", DEFAULT_STREAM)
+    after = fields.get("after", [])
     if "op" not in fields or not _is_list_of(str, [fields["op"], stream, fields.get("buffer", "")]):
         raise BadInput(f"{place}: needs an 'op', and 'op', 'stream' and 'buffer' should be text.")
     if not _is_list_of(str, after):
         raise BadInput(f"{place}.after: should be a list of ops.")
     ops = []
     for text in (fields["op"], *after):
-        if (op := parse_op(text)) is None:
+        op = parse_op(text)
+        if op is None:
             raise MalformedOp(text, place)
         ops.append(op)
-    if not (stream := stream.strip()):
+    stream = stream.strip()
+    if not stream:
         raise BadInput(f"{place}.stream: is empty. Name a stream, or leave it out.")
     if stream.lower() == DEFAULT_STREAM:
         stream = DEFAULT_STREAM
@@ -112,6 +117,7 @@ def _parse_entry(document: object, place: str) -> Entry:
 
 
 def _fields(document: object, keys: Sequence[str], place: str) -> dict[str, Any]:
+    """Check that the document is an object with no keys but these, and return those that have a value."""
     if not isinstance(document, dict):
         raise BadInput(f"{place}: should be an object with the keys {', '.join(keys)}.")
     for key in document:
@@ -139,6 +145,10 @@ def entry_document(entry: Entry) -> dict[str, Any]:
 def dump_plan(plan: Plan) -> str:
     """Return the text of a plan file, with one op on each line so that people can edit and compare it."""
     cut = f'"layers_per_stage": {list(plan.layers_per_stage)}, ' if plan.layers_per_stage else ""
-    lists = (json.dumps(list(map(entry_document, entries)))[1:-1] for entries in plan.ranks)
-    body = ",\n".join(f"  [\n    {line}\n  ]" for line in lists).replace(', {"op"', ',\n    {"op"')
+    blocks = []
+    for entries in plan.ranks:
+        on_one_line = json.dumps([entry_document(entry) for entry in entries])[1:-1]
+        lines = on_one_line.replace(', {"op"', ',\n    {"op"')
+        blocks.append(f"  [\n    {lines}\n  ]")
+    body = ",\n".join(blocks)
     return f'{{"version": {VERSION}, {cut}"ranks": [\n{body}\n]}}\n'

@@ -8,7 +8,8 @@ from operator import itemgetter
 from stageward.errors import BadInput
 from stageward.plans.ops import Op
 
-_STAGE, _MICROBATCH = itemgetter(0), itemgetter(2)
+_STAGE = itemgetter(0)
+_MICROBATCH = itemgetter(2)
 OpTable = dict[int, dict[int, Op]]
 """Ops by stage, and then by micro-batch. Looking an op up is quicker than making it anew."""
 
@@ -26,18 +27,24 @@ class Schedule:
 
     def __init__(self, ranks: Sequence[Sequence[Op]]) -> None:
         self.ranks = tuple(tuple(ops) for ops in ranks)
-        self.rank_of = {stage: rank for rank, ops in enumerate(self.ranks) for stage in dict.fromkeys(map(_STAGE, ops))}
+        self.rank_of: dict[int, int] = {}
+        for rank, ops in enumerate(self.ranks):
+            self.rank_of.update(dict.fromkeys(map(_STAGE, ops), rank))
         self.stages = max(self.rank_of, default=-1) + 1
         self.microbatches = max(map(_MICROBATCH, chain(*self.ranks)), default=-1) + 1
 
     @cached_property
     def _tables(self) -> tuple[OpTable, OpTable, OpTable]:
-        forwards, backwards, weights = ({stage: dict[int, Op]() for stage in self.rank_of} for _ in range(3))
+        forwards: OpTable = {stage: {} for stage in self.rank_of}
+        backwards: OpTable = {stage: {} for stage in self.rank_of}
+        weights: OpTable = {stage: {} for stage in self.rank_of}
         table_of = {"F": forwards, "B": backwards, "I": backwards, "W": weights}
         for ops in self.ranks:
             for op in ops:
-                table_of[op[1]][op[0]][op[2]] = op
-        return forwards, backwards, {stage: forwards[stage] | backwards[stage] | weights[stage] for stage in forwards}
+                stage, action, microbatch = op
+                table_of[action][stage][microbatch] = op
+        last_uses = {stage: forwards[stage] | backwards[stage] | weights[stage] for stage in self.rank_of}
+        return forwards, backwards, last_uses
 
     @cached_property
     def forwards(self) -> OpTable:
@@ -61,7 +68,8 @@ class Schedule:
     def compute_of(self, transfer: Op) -> Op:
         """The op whose result a send carries, or which reads what a receive delivers."""
         stage, action, microbatch = transfer
-        return (self.forwards if action[-1] == "F" else self.backwards)[stage][microbatch]
+        table = self.forwards if action.endswith("F") else self.backwards
+        return table[stage][microbatch]
 
     def last_use(self, op: Op) -> Op:
         return self.last_uses[op.stage][op.microbatch]
@@ -71,11 +79,14 @@ class Schedule:
         stage, action, microbatch = op
         if action == "F":
             return self.forwards[stage - 1][microbatch] if stage else None
-        return None if action == "W" or stage == self.stages - 1 else self.backwards[stage + 1][microbatch]
+        if action == "W" or stage == self.stages - 1:
+            return None
+        return self.backwards[stage + 1][microbatch]
 
     def reads(self, op: Op) -> Iterator[Op]:
         """Every op whose result `op` directly reads."""
-        if source := self.source(op):
+        source = self.source(op)
+        if source:
             yield source
         if op.action != "F":
             yield op.doing("I" if op.action == "W" else "F")
@@ -84,7 +95,7 @@ class Schedule:
         """The schedule of an evaluation, on the same placement of stages."""
         ranks: list[list[Op]] = [[] for _ in self.ranks]
         # Stage s runs micro-batch m at tick s + m, and within a tick the older micro-batch goes first.
-        wave = [Op(stage, "F", index) for stage in range(self.stages) for index in range(microbatches)]
-        for op in sorted(wave, key=lambda op: (op.stage + op.microbatch, op.microbatch)):
+        forwards = [Op(stage, "F", index) for stage in range(self.stages) for index in range(microbatches)]
+        for op in sorted(forwards, key=lambda op: (op.stage + op.microbatch, op.microbatch)):
             ranks[self.rank_of[op.stage]].append(op)
         return Schedule(ranks)

@@ -22,26 +22,30 @@ def parse_schedule_csv(data: bytes) -> Schedule:
     for row, cells in _rows(data):
         ops = []
         for column, cell in enumerate(cells, start=1):
-            for op in _parse_cell(cell.strip(), place := f"row {row}, column {column}"):
+            place = f"row {row}, column {column}"
+            for op in _parse_cell(cell.strip(), place):
                 ops.append(op)
                 places[op] = place
         if ops:
             rows.append(ops)
         check_size(len(places))
     schedule = Schedule([[op for op in ops if op.action in COMPUTE] for ops in rows])
-    for flaw in _flaws(schedule, rows):
-        place = next((f"{places[op]}: " for op in flaw.ops if op in places), "")
-        raise BadInput(f"{place}{flaw.message}")
+    flaw = next(_flaws(schedule, rows), None)
+    if flaw:
+        cells = [places[op] for op in flaw.ops if op in places]
+        raise BadInput(f"{cells[0]}: {flaw.message}" if cells else flaw.message)
     return schedule
 
 
 def _flaws(schedule: Schedule, rows: list[list[Op]]) -> Iterator[Flaw]:
     yield from schedule_flaws(schedule)
-    if any(transfers := [[op for op in ops if op.action not in COMPUTE] for ops in rows]):
+    transfers = [[op for op in ops if op.action not in COMPUTE] for ops in rows]
+    if any(transfers):
         yield from transfer_flaws(schedule, transfers)
 
 
 def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the cells of each row, apart from comments and a spreadsheet's `sep=` line."""
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -61,7 +65,9 @@ def _parse_cell(cell: str, place: str) -> Iterator[Op]:
     if not cell or _SHARDING.fullmatch(cell):  # Stageward places its own parameter syncs and reductions.
         return
     overlap = _OVERLAP.fullmatch(cell)
-    for text in overlap.groups() if overlap else (cell,):
-        if (op := parse_op(text)) is None:
+    texts = overlap.groups() if overlap else (cell,)
+    for text in texts:
+        op = parse_op(text)
+        if op is None:
             raise BadInput(f"{place}: {cell!r:.60} is not an op. {OP_FORM} The file takes no header or labels.")
         yield op

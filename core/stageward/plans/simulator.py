@@ -19,7 +19,7 @@ class PlanDeadlocks(BadInput):
 
 @dataclass(frozen=True)
 class RankLoad:
-    """How one rank fares in a simulated step. `busy` is its time in compute ops."""
+    """One rank's time and memory in a simulated step. `busy` is its time in compute ops."""
 
     busy: float
     idle_share: float
@@ -52,7 +52,8 @@ def simulate(plan: Plan, costs: StageCosts) -> Simulation:
 
     A transfer leaves once both ends have started. It then delays its consumer and occupies neither rank.
     """
-    schedule, waits = plan.schedule, plan_waits(plan)
+    schedule = plan.schedule
+    waits = plan_waits(plan)
     order = finishing_order(stream_queues(plan), waits)
     if len(order) < len(waits):
         raise PlanDeadlocks("The plan deadlocks, so it has no step time.")
@@ -69,22 +70,24 @@ def simulate(plan: Plan, costs: StageCosts) -> Simulation:
                 arrivals[schedule.compute_of(op)] = ends[op] + costs.transfer
 
     updates = costs.updates(schedule.placement)
-    step_time = costs.step_time(schedule.placement, [max(ends[e.op] for e in entries) for entries in plan.ranks])
-    computing = [sum(map(costs.time, ops)) for ops in schedule.ranks]
-    longest = max(ends[ops[-1]] - starts[ops[0]] for ops in schedule.ranks)
+    last_ends = [max(ends[op] for op in ops) for ops in plan.ops]
+    step_time = costs.step_time(schedule.placement, last_ends)
+    busy_times = [sum(map(costs.time, ops)) for ops in schedule.ranks]
     loads = [
-        RankLoad(busy, _idle(busy + update, step_time), peak)
-        for busy, update, peak in zip(computing, updates, peak_memory(schedule, costs), strict=True)
+        RankLoad(busy, _idle_share(busy + update, step_time), peak)
+        for busy, update, peak in zip(busy_times, updates, peak_memory(schedule, costs), strict=True)
     ]
-    spans = [
-        Span(rank, op, stream, starts[op], ends[op] + (0 if op.action in COMPUTE else costs.transfer))
-        for rank, entries in enumerate(plan.ranks)
-        for op, stream, _, _ in entries
-    ]
-    return Simulation(step_time, loads, _idle(sum(computing) / len(computing), longest), spans)
+    longest_stretch = max(ends[ops[-1]] - starts[ops[0]] for ops in schedule.ranks)
+    bubble_rate = _idle_share(sum(busy_times) / len(busy_times), longest_stretch)
+    spans = []
+    for rank, entries in enumerate(plan.ranks):
+        for op, stream, _, _ in entries:
+            end = ends[op] if op.action in COMPUTE else ends[op] + costs.transfer
+            spans.append(Span(rank, op, stream, starts[op], end))
+    return Simulation(step_time, loads, bubble_rate, spans)
 
 
-def _idle(busy: float, total: float) -> float:
+def _idle_share(busy: float, total: float) -> float:
     return max(0.0, 1 - busy / total) if total else 0.0
 
 
@@ -101,30 +104,41 @@ def timeline(schedule: Schedule, costs: StageCosts) -> list[tuple[int, Op, Op | 
     needs a result that is not there, and goes on once it is. If no rank can go on, this raises `CyclicOrder`.
     """
     timed: list[tuple[int, Op, Op | None, float, float]] = []
-    ends: dict[Op, float] = {}
-    """Those of the ops whose result has not been read yet."""
-    waiting: dict[Op, int] = {}
-    cursors, free_at = [0] * len(schedule.ranks), [0.0] * len(schedule.ranks)
-    runnable, times, rank_of, source_of = list(range(len(cursors))), costs.times, schedule.rank_of, schedule.source
+    unread_ends: dict[Op, float] = {}  # When each op ended whose result has not been read yet.
+    waiting: dict[Op, int] = {}  # The rank that waits for each op.
+    cursors = [0] * len(schedule.ranks)
+    free_at = [0.0] * len(schedule.ranks)
+    runnable = list(range(len(schedule.ranks)))
+    # The loop runs for every op, so what it looks up is put in local names, for speed.
+    times = costs.times
+    rank_of = schedule.rank_of
+    source_of = schedule.source
     while runnable:
         rank = runnable.pop()
-        ops, cursor, end = schedule.ranks[rank], cursors[rank], free_at[rank]
+        ops = schedule.ranks[rank]
+        cursor = cursors[rank]
+        end = free_at[rank]
         while cursor < len(ops):
+            op = ops[cursor]
             start = end
-            if source := source_of(op := ops[cursor]):
-                if (ready_at := ends.pop(source, None)) is None:
+            source = source_of(op)
+            if source:
+                ready_at = unread_ends.pop(source, None)
+                if ready_at is None:
                     waiting[source] = rank
                     break
-                if rank_of[source[0]] == rank:
+                if rank_of[source.stage] == rank:
                     source = None
                 elif ready_at + costs.transfer > start:
                     start = ready_at + costs.transfer
-            ends[op] = end = start + times[op[1]][op[0]]
+            end = start + times[op.action][op.stage]
+            unread_ends[op] = end
             timed.append((rank, op, source, start, end))
             cursor += 1
             if op in waiting:
                 runnable.append(waiting.pop(op))
-        cursors[rank], free_at[rank] = cursor, end
+        cursors[rank] = cursor
+        free_at[rank] = end
     if waiting:
         stalls = [
             f"rank {rank} stops at {schedule.ranks[rank][cursors[rank]]}, which reads {source}"
@@ -149,12 +163,13 @@ def peak_activations(schedule: Schedule, costs: StageCosts) -> list[float]:
     """
     peaks = []
     for ops in schedule.ranks:
-        held = peak = 0.0
+        activations = 0.0
+        peak = 0.0
         for op in ops:
             if op.action == "F":
-                held += costs.memory[op.stage]
-            peak = max(peak, held + costs.transient[op.stage])
+                activations += costs.memory[op.stage]
+            peak = max(peak, activations + costs.transient[op.stage])
             if op.action in ("B", "W"):
-                held -= costs.memory[op.stage]
+                activations -= costs.memory[op.stage]
         peaks.append(peak)
     return peaks

@@ -35,21 +35,24 @@ def perfetto_trace(spans: Iterable[Span], microseconds_per_unit: float, replicas
         # Simulated transfers can overlap on a stream, but slices on a track may not.
         limits = [*(span.start for span in track[1:]), track[-1].end]
         for (_, op, _, start, end), limit in zip(track, limits, strict=True):
-            at = (start - origin) * microseconds_per_unit
-            length = max(0.0, min(end, limit) - start) * microseconds_per_unit
-            kind = "collective" if isinstance(op, str) else "compute" if op.action in COMPUTE else "transfer"
-            events.append({"ph": "X", "name": str(op), "cat": kind, "ts": at, "dur": length, **place})
-            if isinstance(op, str) or kind == "compute":
+            start_us = (start - origin) * microseconds_per_unit
+            length_us = max(0.0, min(end, limit) - start) * microseconds_per_unit
+            events.append({"ph": "X", "name": str(op), "cat": _category(op), "ts": start_us, "dur": length_us, **place})
+            if isinstance(op, str) or op.action in COMPUTE:
                 continue
             if op.action in SENDS:
-                arrows.setdefault((rank % replicas, op), {})[op] = {"ph": "s", "ts": at, **place}
+                send = op
+                arrow_end = {"ph": "s", "ts": start_us, **place}
             else:
-                arrows.setdefault((rank % replicas, op.partner), {})[op] = {
-                    "ph": "f",
-                    "bp": "e",
-                    "ts": at + length * 0.99,
-                    **place,
-                }
+                send = op.partner
+                arrow_end = {"ph": "f", "bp": "e", "ts": start_us + length_us * 0.99, **place}
+            arrows.setdefault((rank % replicas, send), {})[op] = arrow_end
     for number, ((_, send), ends) in enumerate(arrows.items(), start=1):
         events.extend({"name": str(send), "cat": "transfer", "id": number, **end} for end in ends.values())
     return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _category(op: Op | str) -> str:
+    if isinstance(op, str):
+        return "collective"
+    return "compute" if op.action in COMPUTE else "transfer"

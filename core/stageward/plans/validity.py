@@ -1,4 +1,4 @@
-"""The rules whose breach makes a plan `invalid`."""
+"""The rules that a plan has to keep, or else be `invalid`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,8 @@ def plan_flaws(plan: Plan) -> Iterator[Flaw]:
     yield from _entry_flaws(plan)
     yield from schedule_flaws(plan.schedule)
     yield from transfer_flaws(plan.schedule, plan.transfers)
-    cut, stages = plan.layers_per_stage, plan.schedule.stages
+    cut = plan.layers_per_stage
+    stages = plan.schedule.stages
     if cut is not None and (len(cut) != stages or min(cut) < 1):
         yield Flaw((), f"layers_per_stage is {list(cut)}. Give a count of at least 1 for each of {stages} stages.")
 
@@ -32,9 +33,9 @@ def _entry_flaws(plan: Plan) -> Iterator[Flaw]:
     for rank, entries in enumerate(plan.ranks):
         earlier: set[Op] = set()
         for op, stream, after, buffer in entries:
-            if stream != DEFAULT_STREAM and op[1] in COMPUTE:
+            if stream != DEFAULT_STREAM and op.action in COMPUTE:
                 yield Flaw((op,), f"{op} is on stream {stream}. Compute runs on {DEFAULT_STREAM}.")
-            if buffer is not None and op[1] not in RECEIVES:
+            if buffer is not None and op.action not in RECEIVES:
                 yield Flaw((op,), f"{op} names a buffer, which only a receive may do. Remove it.")
             for named in after:
                 if named not in earlier:
@@ -45,64 +46,83 @@ def _entry_flaws(plan: Plan) -> Iterator[Flaw]:
 def schedule_flaws(schedule: Schedule) -> Iterator[Flaw]:
     if not schedule.ranks:
         yield Flaw((), "There are no ranks.")
+    rank_of = schedule.rank_of
+    # The actions of each stage and micro-batch in their order, as a word such as "FIW".
     actions: dict[int, dict[int, str]] = defaultdict(lambda: defaultdict(str))
-    """The actions of each stage and micro-batch, in their order."""
     for rank, ops in enumerate(schedule.ranks):
         if not ops:
             yield Flaw((), f"Rank {rank} computes nothing. Give it a stage, or remove it.")
         for op in ops:
             stage, action, microbatch = op
-            if (home := schedule.rank_of[stage]) != rank:
-                yield Flaw((op,), f"Stage {stage} is on ranks {rank} and {home}. Keep it on one.")
-            if action in (so_far := (own := actions[stage])[microbatch]):
+            if rank_of[stage] != rank:
+                yield Flaw((op,), f"Stage {stage} is on ranks {rank} and {rank_of[stage]}. Keep it on one.")
+            stage_actions = actions[stage]
+            so_far = stage_actions[microbatch]
+            if action in so_far:
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
-            own[microbatch] = so_far + action
-    rank_of, doubtful = schedule.rank_of, set[int]()
-    """The stages in which an op may come before one that it reads."""
+            stage_actions[microbatch] = so_far + action
+
+    doubtful: set[int] = set()  # The stages in which an op may come before one that it reads.
     for stage in range(schedule.stages):
         for microbatch in range(schedule.microbatches):
-            if (present := actions[stage].get(microbatch, "")) not in ("FB", "FIW"):
+            present = actions[stage].get(microbatch, "")
+            if present not in ("FB", "FIW"):
                 yield from _action_flaws(Op(stage, "F", microbatch), present)
                 doubtful.add(stage)
         if stage and rank_of[stage] == rank_of[stage - 1]:
             doubtful |= {stage - 1, stage}
     for rank in sorted({rank_of[stage] for stage in doubtful}):
-        positions = {op: position for position, op in enumerate(schedule.ranks[rank])}
-        for op, position in positions.items():
-            for read in schedule.reads(op):
-                if positions.get(read, -1) > position:
-                    yield Flaw((op, read), f"{op} comes before {read}, whose result it reads. Swap them.")
+        yield from _order_flaws(schedule, rank)
+
+
+def _order_flaws(schedule: Schedule, rank: int) -> Iterator[Flaw]:
+    """Yield a flaw for each op that comes before an op of the same rank whose result it reads."""
+    positions = {op: position for position, op in enumerate(schedule.ranks[rank])}
+    for op, position in positions.items():
+        for read in schedule.reads(op):
+            if positions.get(read, -1) > position:
+                yield Flaw((op, read), f"{op} comes before {read}, whose result it reads. Swap them.")
 
 
 def _action_flaws(forward: Op, present: str) -> Iterator[Flaw]:
     """Yield what is missing or surplus in `present`, the compute actions of `forward`'s stage and micro-batch."""
-    whole, inputs, weights = forward.doing("B"), forward.doing("I"), forward.doing("W")
+    whole = forward.doing("B")
+    inputs = forward.doing("I")
+    weights = forward.doing("W")
     split = [op for op in (inputs, weights) if op.action in present]
     if split and "B" in present:
         yield Flaw((whole, *split), f"{split[0]} repeats part of {whole}. Keep B, or both I and W.")
-    for op in (forward, inputs, weights) if split else (forward, whole):
+    required = (forward, inputs, weights) if split else (forward, whole)
+    for op in required:
         if op.action not in present:
             yield Flaw((op,), f"{op} is missing. Each micro-batch needs F, and B or both I and W.")
 
 
 def transfer_flaws(schedule: Schedule, ranks: Sequence[Sequence[Op]]) -> Iterator[Flaw]:
     """Yield a flaw for each of the ranks' transfers that is repeated or surplus, and for each that is missing."""
-    rank_of, microbatches = schedule.rank_of, range(schedule.microbatches)
+    rank_of = schedule.rank_of
+    microbatches = range(schedule.microbatches)
     ends: list[list[tuple[int, Action]]] = [[] for _ in ranks]
     for stage in range(schedule.stages - 1):
         if rank_of[stage] != rank_of[stage + 1]:
             ends[rank_of[stage]] += [(stage, "SEND_F"), (stage, "RECV_B")]
             ends[rank_of[stage + 1]] += [(stage + 1, "RECV_F"), (stage + 1, "SEND_B")]
     for rank, ops in enumerate(ranks):
-        needed = [op for stage, action in ends[rank] for op in zip(repeat(stage), repeat(action), microbatches)]
+        # A plain tuple equals the `Op` with the same fields, and is much quicker to make.
+        needed: list[tuple[int, Action, int]] = []
+        for stage, action in ends[rank]:
+            needed.extend(zip(repeat(stage), repeat(action), microbatches))
         if len(ops) == len(needed) and set(ops).issuperset(needed):
             continue
-        wanted, seen = set(needed), set[Op]()
+        wanted = set(needed)
+        seen: set[Op] = set()
         for op in ops:
             if op in seen:
                 yield Flaw((op,), f"{op} appears twice. Remove one.")
             if op not in wanted:
                 yield Flaw((op,), f"{op} is surplus: rank {rank} has no such transfer to make. Remove it.")
             seen.add(op)
-        for op in (Op(*each) for each in needed if each not in seen):
-            yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")
+        for fields in needed:
+            op = Op(*fields)
+            if op not in seen:
+                yield Flaw((op,), f"{op} is missing from rank {rank}, so {op.partner} has no partner. Add it.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stageward.cycles import first_cycle
-from stageward.plans.ops import COMPUTE, TRANSFERS, Op
+from stageward.plans.ops import COMPUTE, RECEIVES, SENDS, TRANSFERS, Op
 from stageward.plans.plan import Entry, Plan
 from stageward.topology import name_ranks
 
@@ -17,16 +17,23 @@ def waits_in(entries: Iterable[Entry]) -> Iterator[tuple[Op, ...]]:
     # This is keyed both by stream and by end of a channel, which is a transfer's stage and action: `op[:2]`.
     latest: dict[object, Op] = {}
     for op, stream, after, _ in entries:
-        on_stream, latest[stream] = latest.get(stream), op
+        on_stream = latest.get(stream)
+        latest[stream] = op
         if op.action not in COMPUTE:
-            on_channel, latest[end] = latest.get(end := op[:2]), op
+            channel_end = op[:2]
+            on_channel = latest.get(channel_end)
+            latest[channel_end] = op
             if on_channel and on_channel is not on_stream:
                 after = (on_channel, *after)
         yield (on_stream, *after) if on_stream else after
 
 
 def plan_waits(plan: Plan) -> dict[Op, tuple[Op, ...]]:
-    return {entry.op: waits for entries in plan.ranks for entry, waits in zip(entries, waits_in(entries), strict=True)}
+    """Return what each op of a plan waits for on its own rank."""
+    waits: dict[Op, tuple[Op, ...]] = {}
+    for ops, entries in zip(plan.ops, plan.ranks, strict=True):
+        waits.update(zip(ops, waits_in(entries), strict=True))
+    return waits
 
 
 def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[Op]]) -> list[Op]:
@@ -53,7 +60,8 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
             if earlier not in finished:
                 return earlier
         if op.action not in COMPUTE:
-            if (partner := op.partner) not in started:
+            partner = op.partner
+            if partner not in started:
                 started.add(op)
                 return op
             finish(partner)
@@ -65,7 +73,8 @@ def finishing_order(queues: Sequence[Sequence[Op]], waits: Mapping[Op, Sequence[
         ops = queues[queue]
         while cursors[queue] < len(ops):
             op = ops[cursors[queue]]
-            if op not in finished and (obstacle := advance(op)):
+            obstacle = None if op in finished else advance(op)
+            if obstacle:
                 sleepers.setdefault(obstacle, []).append(queue)
                 break
             cursors[queue] += 1
@@ -78,32 +87,45 @@ def finishes_in_list_order(plan: Plan) -> bool:
     `finishing_order` could tell too, but this is much quicker because only transfers can wait here. A rank runs up to a
     transfer whose partner has not started, and is parked under that channel until the other rank gets there.
     """
-    ends = {action: [Op(stage, action, 0).channel for stage in range(plan.schedule.stages)] for action in TRANSFERS}
-    channels = {action: [2 * sender + (receiver > sender) for sender, receiver in ends[action]] for action in ends}
+    stages = range(plan.schedule.stages)
+    channels = {action: [_channel_number(Op(stage, action, 0)) for stage in stages] for action in TRANSFERS}
+    # A rank is an iterator over the channels of the transfers that it has yet to make.
     running = [iter([channels[action][stage] for stage, action, _ in ops]) for ops in plan.transfers]
     parked: dict[int, Iterator[int]] = {}
     while running:
-        for channel in (rest := running.pop()):
+        remaining = running.pop()
+        for channel in remaining:
             if channel not in parked:
-                parked[channel] = rest
+                parked[channel] = remaining
                 break
             running.append(parked.pop(channel))
     return not parked
 
 
-def not_directly_ordered(entries: Sequence[Entry], firsts: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yield each (`firsts[position]`, position) for which it takes `Precedence` to tell whether the one ends first.
+def _channel_number(transfer: Op) -> int:
+    """Number a transfer's channel, since a number is a quicker key than a pair of stages."""
+    sender, receiver = transfer.channel
+    return 2 * sender + 1 if receiver > sender else 2 * sender
 
-    That is plain if the two are on one stream, or if the second's stream has waited for the first or a later op of its.
+
+def not_directly_ordered(entries: Sequence[Entry], firsts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield the pairs of positions whose order only `Precedence`, which is slower, can tell.
+
+    `firsts[position]` is the position of an op that has to end before the one at `position` starts, or -1. That needs
+    no more proof if the two are on one stream, or if the second's stream has waited for the first op, or for a later op
+    on the first's stream.
     """
-    positions = {entry[0]: position for position, entry in enumerate(entries)}
-    streams = [entry[1] for entry in entries]
+    positions = {entry.op: position for position, entry in enumerate(entries)}
+    streams = [entry.stream for entry in entries]
+    # For each stream, the furthest position on every stream that it has waited for.
     reached = {stream: dict.fromkeys(set(streams), -1) for stream in set(streams)}
     for position, ((_, stream, after, _), first) in enumerate(zip(entries, firsts, strict=True)):
         known = reached[stream]
         for op in after:
-            if (earlier := positions[op]) > known[other := streams[earlier]]:
-                known[other] = earlier
+            earlier = positions[op]
+            earlier_stream = streams[earlier]
+            if earlier > known[earlier_stream]:
+                known[earlier_stream] = earlier
         if first >= 0 and first > known[streams[first]]:
             yield first, position
         known[stream] = position
@@ -131,7 +153,8 @@ class Precedence:
         clocks: dict[Op, tuple[int, list[int]]] = {}
         for (op, stream, _, _), waits in zip(entries, waits_in(entries), strict=True):
             axis = axes[stream]
-            clock = latest[axis] = latest[axis].copy()
+            clock = latest[axis].copy()
+            latest[axis] = clock
             clock[axis] += 1
             for earlier in waits:
                 other, known = clocks[earlier]
@@ -162,14 +185,16 @@ def find_cycle(heads: Iterable[Op], obstacle: Callable[[Op], Op | None]) -> list
     `obstacle` gives the one op that holds an op up, or None. The result is empty if there is no cycle. Otherwise it
     starts at its lowest op, so that a cycle reads the same from wherever it was entered.
     """
-    if not (cycle := first_cycle(heads, obstacle)):
+    cycle = first_cycle(heads, obstacle)
+    if not cycle:
         return []
     # Waits within a rank point backwards, so only a transfer's wait for its partner can close a cycle.
-    links = [a for a, b in _around(cycle) if a.action not in COMPUTE and a.partner == b]
-    return _from_lowest([CycleLink(a, b) for a, b in _around(links)])
+    transfers = [op for op, awaited in _with_next(cycle) if op.action not in COMPUTE and op.partner == awaited]
+    return _from_lowest([CycleLink(op, behind) for op, behind in _with_next(transfers)])
 
 
-def _around(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
+def _with_next(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
+    """Pair each op with the next, and the last with the first."""
     return zip(ops, ops[1:] + ops[:1], strict=True)
 
 
@@ -185,9 +210,13 @@ def cycle_ops(cycle: Iterable[CycleLink]) -> tuple[str, ...]:
 def describe_cycle(cycle: Sequence[CycleLink], place: Callable[[Op], tuple[int, str]]) -> str:
     """Explain a cycle, given the rank and the stream of each op."""
     ranks = sorted({place(link.op)[0] for link in cycle})
-    actions = {link.op.action[:4] for link in cycle}
-    habit = {"SEND": "each send before they receive", "RECV": "each receive before they send"}
-    cause = habit[actions.pop()] if len(actions) == 1 else "wait for each other"
+    actions = {link.op.action for link in cycle}
+    if actions <= SENDS:
+        cause = "each send before they receive"
+    elif actions <= RECEIVES:
+        cause = "each receive before they send"
+    else:
+        cause = "wait for each other"
     lines = [f"{name_ranks(ranks)} {cause}."]
     for op, behind in cycle:
         rank, stream = place(op)

@@ -11,9 +11,10 @@ from stageward.plans.plan import MalformedOp, Plan, parse_plan
 from stageward.plans.schedule import Schedule
 from stageward.plans.schedule_csv import parse_schedule_csv
 from stageward.schema import load_json
-from stageward.spec.job import MAX_JOB_BYTES, load_yaml
+from stageward.spec.job import MAX_JOB_BYTES
 from stageward.spec.overrides import with_overrides
 from stageward.spec.script_job import AnyJob, parse_job
+from stageward.spec.yaml_loader import load_yaml
 
 MAX_PLAN_BYTES = 128 << 20
 MAX_TABLE_BYTES = 16 << 20
@@ -62,6 +63,6 @@ def _reading(path: Path, limit: int) -> Iterator[bytes]:
     except MalformedOp:
         raise
     except BadInput as error:
-        raise BadInput(
-            "\n".join(f"{path}: {line}" if line[:1] != " " else line for line in str(error).splitlines())
-        ) from None
+        # An indented line continues the message before it.
+        lines = [line if line.startswith(" ") else f"{path}: {line}" for line in str(error).splitlines()]
+        raise BadInput("\n".join(lines)) from None

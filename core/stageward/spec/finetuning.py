@@ -24,7 +24,7 @@ def may_be_on_hub(text: str) -> bool:
     return bool(_HUB_NAME.fullmatch(text)) and not _FILE_SUFFIX.search(text)
 
 
-def _in_full(dtype: object) -> object:
+def _full_dtype_name(dtype: object) -> object:
     return _SHORT_DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
 
 
@@ -55,7 +55,8 @@ class Columns(Section):
 
     @model_validator(mode="after")
     def _one_layout(self) -> Self:
-        if sum(map(bool, (self.text, self.messages, self.prompt or self.completion))) > 1:
+        layouts = [layout for layout in (self.text, self.messages, self.prompt or self.completion) if layout]
+        if len(layouts) > 1:
             raise ValueError("give only one of 'text', 'messages', and 'prompt' with 'completion'.")
         if self.text and self.system:
             raise ValueError("'system' is for conversations, and not for 'text'.")
@@ -89,7 +90,7 @@ class Arguments(Section):
     from_scratch: bool = False
     config: dict[str, JsonValue] = Field(default_factory=dict)
     lora: Lora | None = None
-    dtype: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_in_full), AnyCase] | None = None
+    dtype: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name), AnyCase] | None = None
     optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
     learning_rate: Amount = 5e-5
     weight_decay: Amount = 0.01

@@ -2,6 +2,7 @@
 
 _ARGS = "workload.args"
 
+# Each of our keys, with the names that other trainers have for it.
 _OURS = {
     "steps": "max_steps num_steps",
     "epochs": "num_train_epochs num_epochs",
@@ -58,12 +59,21 @@ _NOT_OFFERED = {
     "training on preferences": "dpo orpo kto beta ref_model reward_model",
     "training on images": "image_processor image_column image_folder",
 }
-_OWN_NAMES = {ours: ours.partition(":")[0].rpartition(".")[2] for ours in _OURS}
 
-ADVICE = {
-    **{name: f"It belongs at '{ours}'." for ours, name in _OWN_NAMES.items()},
-    **{key: f"Use '{ours}' for that." for ours, keys in _OURS.items() for key in keys.split()},
-    **{key: f"Leave it out, as {reason}." for reason, keys in _NEEDLESS.items() for key in keys.split()},
-    **{key: f"Stageward does no {what}." for what, keys in _NOT_OFFERED.items() for key in keys.split()},
-}
-"""What to say about such a key, or about one of ours that stands in the wrong section."""
+
+def _advice() -> dict[str, str]:
+    advice = {}
+    for ours in _OURS:
+        path = ours.partition(":")[0]
+        advice[path.rpartition(".")[2]] = f"It belongs at '{ours}'."
+    for ours, keys in _OURS.items():
+        advice |= dict.fromkeys(keys.split(), f"Use '{ours}' for that.")
+    for reason, keys in _NEEDLESS.items():
+        advice |= dict.fromkeys(keys.split(), f"Leave it out, as {reason}.")
+    for feature, keys in _NOT_OFFERED.items():
+        advice |= dict.fromkeys(keys.split(), f"Stageward does no {feature}.")
+    return advice
+
+
+ADVICE = _advice()
+"""What to say about another trainer's key, or about one of ours that stands in the wrong section."""

@@ -1,15 +1,13 @@
-"""The schema of the job file, which `docs/jobs.md` describes key by key, and the YAML loader that reads it.
+"""The schema of the job file, which `docs/jobs.md` describes key by key.
 
 The docstrings of the `Section` classes appear in the REST API's documentation, so they are written for users.
 """
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from stageward.errors import BadInput
@@ -27,7 +25,6 @@ from stageward.schema import (
     check_extent,
     one_or_more,
     suggest,
-    unique_keys,
 )
 from stageward.spec.checks import Check
 from stageward.spec.finetuning import may_be_on_hub
@@ -123,7 +120,8 @@ def schedule_name(value: str) -> str:
     """Return `auto` or a built-in schedule's name in lower case, or a CSV file's path as it is. Refuse all else."""
     if is_csv(value):
         return value
-    if (name := value.strip().lower()) not in ("auto", *SCHEDULES):
+    name = value.strip().lower()
+    if name not in ("auto", *SCHEDULES):
         raise BadInput(f"there is no schedule '{value}'. {suggest(name, ['auto', *SCHEDULES, 'FILE.csv'])}")
     return name
 
@@ -212,7 +210,7 @@ class Fault(Section):
 
 
 class Job(JobFile):
-    """A training job: what to train, for how many steps, and how to spread it over ranks.
+    """A training job: what to train, for how many steps, and how to divide it over ranks.
 
     Only `workload`, `pipeline.ranks` and one of `steps` and `epochs` are required. An unknown key is an error.
     """
@@ -314,7 +312,8 @@ class Job(JobFile):
 
     def collective_streams(self) -> dict[str, str]:
         """The stream of each `CollectiveKind` that the job has."""
-        tensor, data = self.tensor_parallel, self.data_parallel
+        tensor = self.tensor_parallel
+        data = self.data_parallel
         streams: dict[str, str] = {}
         if tensor.ranks > 1:
             streams[CollectiveKind.TENSOR_FORWARD] = DEFAULT_STREAM
@@ -355,42 +354,25 @@ class Job(JobFile):
             return {key: anchor_model(value) if key.lower() == "start_from" else value for key, value in lora.items()}
 
         document = self.model_dump()
-        workload, pipeline = document["workload"], document["pipeline"]
-        for section, key in (
-            (document, "output"),
-            (document, "resume"),
-            (workload, "python"),
-            (pipeline, "plan"),
-        ):
-            section[key] = anchor(section[key])
+        workload = document["workload"]
+        pipeline = document["pipeline"]
+        document["output"] = anchor(document["output"])
+        document["resume"] = anchor(document["resume"])
+        workload["python"] = anchor(workload["python"])
+        pipeline["plan"] = anchor(pipeline["plan"])
         if is_csv(pipeline["schedule"]):
             pipeline["schedule"] = anchor(pipeline["schedule"])
         if workload["huggingface"]:
             workload["huggingface"] = anchor_model(workload["huggingface"])
-            ways = {"text": anchor_text, "eval_text": anchor_text, "tokenizer": anchor_model, "chat_template": anchor}
-            ways["lora"] = anchor_adapter
-            for key, value in workload["args"].items():
-                if way := ways.get(key.lower()):
-                    workload["args"][key] = way(value)
+            args = workload["args"]
+            for key, value in args.items():
+                match key.lower():
+                    case "text" | "eval_text":
+                        args[key] = anchor_text(value)
+                    case "tokenizer":
+                        args[key] = anchor_model(value)
+                    case "chat_template":
+                        args[key] = anchor(value)
+                    case "lora":
+                        args[key] = anchor_adapter(value)
         return Job.parse(document)
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `1e-4` is a number, a date stays text, and a repeated key is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        unique_keys((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def load_yaml(data: bytes) -> object:
-    try:
-        return yaml.load(data, _Loader)
-    except BadInput:
-        raise
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, LookupError) as error:  # Tags raise the last three.
-        raise BadInput(f"not valid YAML: {error}".replace('in "<byte string>", ', "at ")) from None

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from stageward.errors import BadInput
-from stageward.spec.job import load_yaml
+from stageward.spec.yaml_loader import load_yaml
 
 _MOST_KEYS = 32
 
@@ -14,7 +14,8 @@ def with_overrides(document: object, overrides: Iterable[str]) -> object:
     problems = []
     for override in overrides:
         path, equals, text = override.partition("=")
-        if not (equals and all(keys := path.strip().split("."))):
+        keys = path.strip().split(".")
+        if not equals or not all(keys):
             problems.append(f"--set: write KEY=VALUE, such as timeouts.compute_s=10, not {override!r:.60}.")
             continue
         if len(keys) > _MOST_KEYS:
@@ -23,7 +24,8 @@ def with_overrides(document: object, overrides: Iterable[str]) -> object:
         try:
             # A variable's value is text, even if YAML would read it as a number or a truth value.
             is_variable = len(keys) == 2 and keys[0].lower() == "env"
-            document = _with_value(document, keys, text if is_variable else load_yaml(os.fsencode(text)))
+            value = text if is_variable else load_yaml(os.fsencode(text))
+            document = _with_value(document, keys, value)
         except BadInput as error:
             problems.append(f"--set {path}: {error}")
     if problems:
@@ -37,6 +39,15 @@ def _with_value(section: object, keys: Sequence[str], value: object) -> object:
     if not isinstance(section, dict | None):
         raise BadInput(f"'{keys[0]}' cannot be set within {section!r:.60}, which has no keys.")
     section = section or {}
-    in_any_case = (key for key in section if str(key).lower() == keys[0].lower())
-    key = keys[0] if keys[0] in section else next(in_any_case, keys[0])
+    key = _as_written(keys[0], section)
     return section | {key: _with_value(section.get(key), keys[1:], value)}
+
+
+def _as_written(key: str, section: dict[object, object]) -> object:
+    """Return the section's own spelling of `key`, which may be in another letter case. A new key stays as it is."""
+    if key in section:
+        return key
+    for written in section:
+        if str(written).lower() == key.lower():
+            return written
+    return key

@@ -107,8 +107,11 @@ class ScriptJob(JobFile):
 
 
 def _kind(job: object) -> str:
-    keys = [str(key).lower() for key, value in job.items() if value is not None] if isinstance(job, dict) else ()
-    return "script" if isinstance(job, ScriptJob) or "script" in keys else "pipeline"
+    if isinstance(job, ScriptJob):
+        return "script"
+    if isinstance(job, dict) and any(str(key).lower() == "script" and job[key] is not None for key in job):
+        return "script"
+    return "pipeline"
 
 
 AnyJob = Annotated[Annotated[Job, Tag("pipeline")] | Annotated[ScriptJob, Tag("script")], Discriminator(_kind)]
@@ -125,10 +128,14 @@ def parse_job(document: object) -> AnyJob:
 
 
 def _problems_of_args(document: object) -> list[str]:
-    """Ranks check a Hugging Face model's `args`. A job that never gets to them has its problems told all the same."""
+    """Return what is wrong with a Hugging Face model's `args`, so that a refused job lists all its problems at once.
+
+    Otherwise it is the ranks that check them.
+    """
     workload = _value_of("workload", document)
+    args = _value_of("args", workload)
     try:
-        if _value_of("huggingface", workload) and isinstance(args := _value_of("args", workload), dict):
+        if _value_of("huggingface", workload) and isinstance(args, dict):
             check_job_extent(args)
             Arguments.parse(args, "workload", "args")
     except BadInput as error:
@@ -137,5 +144,9 @@ def _problems_of_args(document: object) -> list[str]:
 
 
 def _value_of(key: str, section: object) -> object:
-    items = section.items() if isinstance(section, dict) else ()
-    return next((value for name, value in items if str(name).lower() == key), None)
+    """Return the value of a key in any letter case, or None, from a part of a document that has not been checked."""
+    if isinstance(section, dict):
+        for name, value in section.items():
+            if str(name).lower() == key:
+                return value
+    return None

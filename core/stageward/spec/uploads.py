@@ -44,8 +44,10 @@ def unpack(files: Mapping[str, str], folder: Path) -> None:
 
 
 def pack(paths: Mapping[str, Path]) -> dict[str, str]:
+    """Read these files, and return their content in base64 under the same names."""
     try:
-        if (size := sum(path.stat().st_size for path in paths.values())) > MAX_BYTES:
+        size = sum(path.stat().st_size for path in paths.values())
+        if size > MAX_BYTES:
             raise BadInput(
                 f"The job's files hold {size >> 20} MiB, and the limit is {MAX_BYTES >> 20}. Use --no-upload."
             )
@@ -56,12 +58,12 @@ def pack(paths: Mapping[str, Path]) -> dict[str, str]:
 
 def code_beside(file: Path) -> dict[str, Path]:
     """Return `file` and the Python files in and below its folder, keyed by their paths relative to that folder."""
-    found = list(islice(_python_files(file.parent), MAX_FILES))
-    if len(found) == MAX_FILES:
+    python_files = list(islice(_python_files(file.parent), MAX_FILES))
+    if len(python_files) == MAX_FILES:
         raise BadInput(
             f"There are {MAX_FILES:,} or more Python files below {file.parent}. Move the code, or use --no-upload."
         )
-    return {path.relative_to(file.parent).as_posix(): path for path in (file, *found)}
+    return {path.relative_to(file.parent).as_posix(): path for path in (file, *python_files)}
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
