@@ -38,7 +38,8 @@ class Client:
         listed = address or os.environ.get("STAGEWARD_ADDRESS") or DEFAULT_HTTP
         authority = find_authority()
         addresses = [part.strip().rstrip("/") for part in listed.split(",")]
-        self._urls = [part if "://" in part else f"{'https' if authority else 'http'}://{part}" for part in addresses]
+        scheme = "https" if authority else "http"
+        self._urls = [part if "://" in part else f"{scheme}://{part}" for part in addresses]
         headers = {"Authorization": f"Bearer {token or find_token()}"}
         trust = ssl.create_default_context(cadata=authority.decode() if authority else None)
         if authority:  # Python 3.13 would refuse an authority that agents take, such as one that states no key usage.
@@ -70,10 +71,12 @@ class Client:
         `overrides` is a `KEY=VALUE`, as for `--set`.
         """
         if isinstance(job, Mapping):
-            folder, given = Path.cwd(), with_overrides(json.loads(json.dumps(job)), overrides)
-            parsed = parse_job(given).anchored(os.getcwd(), os.path.exists)
+            folder = Path.cwd()
+            as_json = json.loads(json.dumps(job))
+            parsed = parse_job(with_overrides(as_json, overrides)).anchored(str(folder), os.path.exists)
         else:
-            folder, parsed = Path(job).absolute().parent, read_job(Path(job), overrides)
+            folder = Path(job).absolute().parent
+            parsed = read_job(Path(job), overrides)
         document = for_remote_nodes(parsed, folder) if upload else parsed.model_dump(mode="json")
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         return self._record("POST", "jobs", json=document, params={"folder": str(folder)}, headers=headers)
@@ -85,9 +88,11 @@ class Client:
         return list(self._pages("jobs"))
 
     def wait(self, id: str, poll_s: float = 0.5) -> Record:
-        while (record := self.job(id))["state"] not in ENDED:
+        while True:
+            record = self.job(id)
+            if record["state"] in ENDED:
+                return record
             time.sleep(poll_s)
-        return record
 
     def stop(self, id: str) -> Record:
         return self._record("POST", f"jobs/{_segment(id)}/stop")
@@ -121,15 +126,15 @@ class Client:
 
     def request(self, method: str, route: str, **options: Any) -> httpx.Response:
         """Call any route under `/api/v1`, trying each coordinator in turn. One that answers goes first next time."""
-        troubles = []
+        failures = []
         for url in list(self._urls):
             try:
                 response = self._http.request(method, f"{url}/api/v1/{route}", **options)
             except (httpx.TransportError, httpx.InvalidURL) as error:
-                troubles.append(f"Cannot reach the coordinator at {url} ({error}).")
+                failures.append(f"Cannot reach the coordinator at {url} ({error}).")
                 continue
-            if response.status_code >= 500 or not _is_a_coordinators(response):
-                troubles.append(f"{url}: {_message(response)}")
+            if response.status_code >= 500 or not _is_from_a_coordinator(response):
+                failures.append(f"{url}: {_message(response)}")
                 continue
             self._urls.sort(key=lambda other: other != url)
             if response.status_code in (401, 403):
@@ -137,16 +142,18 @@ class Client:
             if not response.is_success:
                 raise BadInput(_message(response))
             return response
-        raise Away(" ".join([*troubles, "Check that it runs, and STAGEWARD_ADDRESS."]))
+        raise Away(" ".join([*failures, "Check that it runs, and STAGEWARD_ADDRESS."]))
 
     def _record(self, method: str, route: str, **options: Any) -> Record:
         return dict(self.request(method, route, **options).json())
 
     def _pages(self, route: str, **filters: object) -> Iterator[Record]:
-        response = self.request("GET", route, params={k: v for k, v in filters.items() if v is not None})
+        params = {name: value for name, value in filters.items() if value is not None}
+        response = self.request("GET", route, params=params)
         yield from response.json()
-        while following := response.links.get("next"):
-            response = self.request("GET", following["url"].partition("/api/v1/")[2])
+        while "next" in response.links:
+            next_route = response.links["next"]["url"].partition("/api/v1/")[2]
+            response = self.request("GET", next_route)
             yield from response.json()
 
 
@@ -155,10 +162,13 @@ def _segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") or "%20"
 
 
-def _is_a_coordinators(response: httpx.Response) -> bool:
-    """A proxy in front of it may answer in its place, with any status."""
-    is_json = response.headers.get("content-type") == "application/json"
-    return response.status_code == 204 or (is_json and (response.is_success or _error_in(response) is not None))
+def _is_from_a_coordinator(response: httpx.Response) -> bool:
+    """Whether a coordinator has sent this. A proxy in front of it may answer in its place, with any status."""
+    if response.status_code == 204:
+        return True
+    if response.headers.get("content-type") != "application/json":
+        return False
+    return response.is_success or _error_in(response) is not None
 
 
 def _message(response: httpx.Response) -> str:

@@ -12,11 +12,13 @@ from stageward_cli.terminal import duration, err, plain, say, show, show_json
 from stageward_proto.metrics import STANDARD_KEYS
 
 _POLL_S = 0.5
-_PATIENCE_S = 60
+_LONGEST_OUTAGE_S = 60
 _BARS = {"downloaded": "downloading", "tokenised": "tokenising"}
+"""The record's keys that give the progress of some preparation, each with the label of its bar."""
 _BAR_WIDTH = 30
+_FIRST_STEPS = 20
 _LINE_EVERY_S = 5
-"""Each of the first few steps is printed as a line of its own, and after those one step this often."""
+"""Each of the `_FIRST_STEPS` is printed as a line of its own, and after those one step this often."""
 
 
 class News:
@@ -35,7 +37,10 @@ class News:
             self.once(warning, warning, "yellow")
 
     def tell_incidents(self, record: Record, up_to_step: float = math.inf) -> None:
-        """They come in their order, though a recovery may have led from one to an earlier step."""
+        """Print the incidents in their order, and stop at the first one that is past `up_to_step`.
+
+        Their steps need not rise, since a recovery may go back to an earlier step.
+        """
         for index, incident in enumerate(record["incidents"]):
             if incident["step"] > up_to_step:
                 return
@@ -57,13 +62,17 @@ class Follower:
     """
 
     def __init__(self, client: Client, id: str, *, quiet_queue: bool = False) -> None:
-        self._client, self._id, self._quiet_queue = client, id, quiet_queue
+        self._client = client
+        self._id = id
+        self._quiet_queue = quiet_queue
         self._news = News()
-        self._line = self._step = self._steps_told = 0
+        self._last_log_line = 0
+        self._last_step = 0
+        self._steps_told = 0
         self._step_told_at = 0.0
 
     def until_ended(self, between_polls: Callable[[], None] = lambda: None) -> Record:
-        """Follow the job and return its final record. If the coordinator is away, wait `_PATIENCE_S` for it."""
+        """Follow the job and return its final record. Wait `_LONGEST_OUTAGE_S` for a coordinator that is away."""
         heard_at = time.monotonic()
         with Live(Text("starting"), console=err, transient=True, auto_refresh=False) as live:
             while True:
@@ -71,7 +80,7 @@ class Follower:
                 try:
                     record = self._catch_up()
                 except Away as error:
-                    if time.monotonic() - heard_at > _PATIENCE_S:
+                    if time.monotonic() - heard_at > _LONGEST_OUTAGE_S:
                         raise
                     self._news.once(("away", heard_at), f"{error} The job goes on; waiting for it.", "yellow")
                 else:
@@ -85,7 +94,8 @@ class Follower:
         record = self._client.job(self._id)
         if record["waiting_for"] and not self._quiet_queue:
             self._news.once(record["reason"], record["reason"])
-        if plan := record["plan"]:
+        plan = record["plan"]
+        if plan:
             self._news.once("plan", describe_plan(plan))
             if plan["misprediction"]:
                 self._news.once("misprediction", plan["misprediction"])
@@ -93,35 +103,44 @@ class Follower:
         for key in _BARS:
             if record[key] is not None and not err.is_terminal:  # A log gets a line for each tenth.
                 self._news.once((key, int(record[key] * 10)), progress_line(record))
-        for line in self._client.logs(self._id, after=self._line):
-            self._line = line["number"]
+        for line in self._client.logs(self._id, after=self._last_log_line):
+            self._last_log_line = line["number"]
             say(f"[rank {line['rank']}] {line['text']}", "dim")
-        if record["step"] > self._step and record["steps"]:  # A script prints its own.
-            for metrics in self._client.metrics(self._id, after=self._step):
+        if record["step"] > self._last_step and record["steps"]:  # A script prints its own.
+            for metrics in self._client.metrics(self._id, after=self._last_step):
                 self._news.tell_incidents(record, up_to_step=metrics["step"])
                 self._tell_step(record, metrics)
         self._news.tell_incidents(record)
-        self._news.tell_alerts(self._client.alerts(job=self._id) if record["alerts"] else ())
+        if record["alerts"]:
+            self._news.tell_alerts(self._client.alerts(job=self._id))
         return record
 
     def _tell_step(self, record: Record, metrics: Record) -> None:
-        self._step = metrics["step"]
-        is_due = self._steps_told < 20 or time.monotonic() - self._step_told_at > _LINE_EVERY_S
-        if is_due or "eval_loss" in metrics or self._step == record["steps"]:
-            self._steps_told, self._step_told_at = self._steps_told + 1, time.monotonic()
-            line = progress_line(record | metrics | {"state": "running"} | dict.fromkeys(_BARS))
-            shown = [key for key in metrics if key == "eval_loss" or key not in STANDARD_KEYS]
-            others = [
-                f"{key.replace('eval_', 'eval ', 1)} {metrics[key]:.4f}" for key in shown if metrics[key] is not None
-            ]
-            say("  ".join([line, *others]))
+        self._last_step = metrics["step"]
+        is_due = self._steps_told < _FIRST_STEPS or time.monotonic() - self._step_told_at > _LINE_EVERY_S
+        if is_due or "eval_loss" in metrics or self._last_step == record["steps"]:
+            self._steps_told += 1
+            self._step_told_at = time.monotonic()
+            say(_step_line(record, metrics))
+
+
+def _step_line(record: Record, metrics: Record) -> str:
+    """Return the progress line as it was at that step, with the evaluation's loss and the workload's own metrics."""
+    record_then = record | metrics | {"state": "running"} | dict.fromkeys(_BARS)
+    parts = [progress_line(record_then)]
+    for key, value in metrics.items():
+        if value is not None and (key == "eval_loss" or key not in STANDARD_KEYS):
+            parts.append(f"{key.replace('eval_', 'eval ', 1)} {value:.4f}")
+    return "  ".join(parts)
 
 
 def progress_line(record: Record) -> str:
-    for key, work in _BARS.items():
-        if (share := record[key]) is not None:
-            return f"{work} [{'#' * int(share * _BAR_WIDTH):.<{_BAR_WIDTH}}] {int(share * 100)}%"
-    parts = [f"step {record['step']}" + f"/{record['steps']}" * bool(record["steps"])]
+    for key, label in _BARS.items():
+        share = record[key]
+        if share is not None:
+            bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
+            return f"{label} [{bar}] {int(share * 100)}%"
+    parts = [f"step {record['step']}/{record['steps']}" if record["steps"] else f"step {record['step']}"]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")
     if record["learning_rate"] is not None and record["state"] not in ENDED:
@@ -136,11 +155,15 @@ def progress_line(record: Record) -> str:
 
 def describe_plan(plan: Record) -> str:
     layout = f"layers {plan['layers_per_stage']} on ranks {plan['rank_of_stage']}"
-    predicted = f" Predicted step: {plan['predicted_step_s']:.3g} s." if plan["predicted_step_s"] else ""
-    predicted += f" Predicted peak: {peak:,.0f} MiB." if (peak := plan["predicted_peak_memory_mb"]) else ""
-    streams = ", ".join(f"{kind} on {stream}" for kind, stream in plan["collective_streams"].items())
-    collectives = f"\nStreams of collectives: {streams}." if streams else ""
-    return f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip() + predicted + collectives
+    text = f"Plan: {plan['schedule']}, {layout}. {plan['reason']}".strip()
+    if plan["predicted_step_s"]:
+        text += f" Predicted step: {plan['predicted_step_s']:.3g} s."
+    if plan["predicted_peak_memory_mb"]:
+        text += f" Predicted peak: {plan['predicted_peak_memory_mb']:,.0f} MiB."
+    if plan["collective_streams"]:
+        streams = ", ".join(f"{kind} on {stream}" for kind, stream in plan["collective_streams"].items())
+        text += f"\nStreams of collectives: {streams}."
+    return text
 
 
 def conclude(record: Record, *, as_json: bool) -> int:
@@ -150,10 +173,12 @@ def conclude(record: Record, *, as_json: bool) -> int:
     if as_json:
         show_json(record)
     elif record["state"] == "succeeded":
-        model = f" The model is in {record['output']}." * (record["kind"] == "pipeline")
+        model = f" The model is in {record['output']}." if record["kind"] == "pipeline" else ""
         show(f"Job {record['id']} succeeded: {progress_line(record)}.{model}")
     elif record["state"] == "stopped":
         show(f"Job {record['id']} stopped. {record['reason']}")
     if record["state"] != "succeeded" and record["checkpoints"] and not record["refused"]:
         say(f"To go on, run it again with 'resume: true' and 'output: {record['output']}'.")
-    return 2 if record["refused"] else int(record["state"] == "failed" or record["save_failed"])
+    if record["refused"]:
+        return 2
+    return 1 if record["state"] == "failed" or record["save_failed"] else 0

@@ -23,17 +23,22 @@ def draw_grid(simulation: Simulation, width: int) -> Iterator[Text]:
     scale = (width - margin) / (max(end for *_, end in spans) or 1)
     rows = [Text(f"rank {rank}".ljust(margin)) for rank in range(min(ranks, MAX_ROWS))]
     for rank, op, start, end in spans:
-        if rank < len(rows):
-            row = rows[rank]
-            row.append("." * (margin + round(start * scale) - len(row)), "dim")
-            if (cells := margin + round(end * scale) - len(row)) > 0:
-                label = next(
-                    text
-                    for text in (str(op), f"{op.action}{op.microbatch}", op.action)
-                    if len(text) < cells or len(text) == 1
-                )
-                row.append(label.ljust(cells), _STYLES[op.action])
+        if rank >= len(rows):
+            continue
+        row = rows[rank]
+        row.append("." * (margin + round(start * scale) - len(row)), "dim")
+        cells = margin + round(end * scale) - len(row)
+        if cells > 0:
+            row.append(_label(op, cells).ljust(cells), _STYLES[op.action])
     for row in rows:
         yield row.append("." * (width - len(row)), "dim")
     if ranks > MAX_ROWS:
         yield Text(f"and {ranks - MAX_ROWS} more ranks; --trace shows them all")
+
+
+def _label(op: Op, cells: int) -> str:
+    """Return the longest form of the op's name that leaves a cell free, or else its letter."""
+    for text in (str(op), f"{op.action}{op.microbatch}"):
+        if len(text) < cells:
+            return text
+    return op.action

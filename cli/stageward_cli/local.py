@@ -39,9 +39,11 @@ class LocalCluster:
         """
         if wanted == "cpu":
             return wanted
-        while not (nodes := self.client.nodes()):
+        nodes = self.client.nodes()
+        while not nodes:
             self.check()
             time.sleep(0.05)
+            nodes = self.client.nodes()
         if wanted == "cuda" and not nodes[0]["gpus"]:
             raise BadInput(
                 "device: it is cuda, but torch finds no GPU on this machine. Use cpu, or run 'stageward doctor'."
@@ -63,7 +65,7 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
         loopback = Address("127.0.0.1", 0)
         ready: Future[Service] = Future()
         serving: Future[None] = Future()
-        leave: Future[bool] = Future()
+        leave: Future[bool] = Future()  # Set when the `with` block ends. Its value says whether to wait for the ranks.
 
         async def serve() -> None:
             service = Service(Settings(http or loopback, loopback, Tokens(token), SqliteStore(Path(folder, "store"))))
@@ -75,11 +77,11 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
                 ready.set_result(service)
                 await agent.run()
 
-            async def stay() -> None:
+            async def wait_to_leave() -> None:
                 if await asyncio.wrap_future(leave):
                     await agent.until_ranks_have_ended()
 
-            await until_first_ends(stay(), attach(), service.run())
+            await until_first_ends(wait_to_leave(), attach(), service.run())
 
         def run() -> None:
             try:
@@ -104,12 +106,13 @@ def local_cluster(slots: int, http: Address | None = None) -> Iterator[LocalClus
 
 async def until_first_ends(*work: Awaitable[object]) -> None:
     """Run all of `work` until one ends, cancel the others in the order given, and raise that one's error, if any."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()
         await asyncio.wait([task])
-    if error := ended.pop().exception():
+    error = ended.pop().exception()
+    if error:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         raise error

@@ -6,7 +6,7 @@ import resource
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -62,8 +62,8 @@ def allow_many_sockets() -> None:
 
     A coordinator has a socket for each agent. A rank, which inherits the limit, has one for each peer.
     """
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def main() -> None:
@@ -73,6 +73,14 @@ def main() -> None:
     logging.lastResort.setLevel(logging.ERROR)  # `run` prints the job's incidents and warnings itself.
     try:
         app()
-    except (BadInput, Unreachable, ChildProcessError, ConnectionError) as error:
-        say(str(error), "red")
-        sys.exit(2 if isinstance(error, BadInput) else 3 if isinstance(error, Unreachable) else 1)
+    except BadInput as error:
+        _fail(error, exit_code=2)
+    except Unreachable as error:
+        _fail(error, exit_code=3)
+    except (ChildProcessError, ConnectionError) as error:
+        _fail(error, exit_code=1)
+
+
+def _fail(error: Exception, exit_code: int) -> NoReturn:
+    say(str(error), "red")
+    sys.exit(exit_code)

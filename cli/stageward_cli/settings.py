@@ -37,7 +37,8 @@ def find_token() -> str:
 def find_or_make_token() -> str:
     if not os.environ.get("STAGEWARD_TOKEN", "").strip() and not token_file().exists():
         # Several nodes may do this at once in a shared home folder. The first to link its draft wins.
-        write_secret(draft := token_file().with_name(f".token-{secrets.token_hex(8)}"), secrets.token_urlsafe(32))
+        draft = token_file().with_name(f".token-{secrets.token_hex(8)}")
+        write_secret(draft, secrets.token_urlsafe(32))
         with suppress(FileExistsError):
             os.link(draft, token_file())
         draft.unlink()
@@ -46,7 +47,8 @@ def find_or_make_token() -> str:
 
 def find_authority() -> bytes | None:
     """Return the certificates that STAGEWARD_TLS_CA names, if any. With them, the coordinator is reached over TLS."""
-    if not (path := os.environ.get("STAGEWARD_TLS_CA")):
+    path = os.environ.get("STAGEWARD_TLS_CA")
+    if not path:
         return None
     try:
         ssl.create_default_context(cafile=path)

@@ -4,7 +4,7 @@ import signal
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGHUP comes when a terminal closes. Under `nohup` it is ignored, and stays so."""
+    """Return the signals to handle. SIGHUP, which comes when a terminal closes, is left out under `nohup`."""
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signals.append(signal.SIGHUP)

@@ -21,7 +21,8 @@ def for_remote_nodes(job: AnyJob, folder: Path) -> dict[str, Any]:
     paths: dict[str, Path] = {}
     if isinstance(job, ScriptJob):
         if job.script.file and not job.files:
-            if not (script := folder / job.script.file).is_file():
+            script = folder / job.script.file
+            if not script.is_file():
                 raise BadInput(
                     f"script.command: there is no file {script}. If only the nodes have it, use --no-upload."
                 )
@@ -36,6 +37,7 @@ def for_remote_nodes(job: AnyJob, folder: Path) -> dict[str, Any]:
     for key in ("plan", "schedule"):
         path = document["pipeline"][key]
         if path and (key == "plan" or is_csv(path)) and path not in job.files:
-            document["pipeline"][key] = f".{key}/{Path(path).name}"
-            paths[document["pipeline"][key]] = Path(path)
+            uploaded_name = f".{key}/{Path(path).name}"
+            document["pipeline"][key] = uploaded_name
+            paths[uploaded_name] = Path(path)
     return document | {"files": job.files | pack(paths)}

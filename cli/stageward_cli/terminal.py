@@ -59,9 +59,17 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*header, box=None, pad_edge=False, header_style="bold")
     for row in rows:
         table.add_row(*(plain("" if cell is None else str(cell)) for cell in row))
-    (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=400)).print(table)
+    # Away from a terminal, Rich would fold the table into 80 columns.
+    console = out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=400)
+    console.print(table)
+
+
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 rank" or "2 ranks"."""
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def duration(seconds: float) -> str:
+    """Return the time as H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -10,7 +10,9 @@ from stageward.addresses import Address
 from stageward.errors import BadInput
 from stageward.spec.files import read_job
 from stageward_cli.launch.completion import completion_script
-from stageward_cli.launch.flags import RendezvousFlags, launch_parser, read_flags
+from stageward_cli.launch.flags import read_flags
+from stageward_cli.launch.parser import launch_parser
+from stageward_cli.launch.rendezvous import RendezvousFlags
 from tests.support.processes import stageward
 
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 JsonLogs = Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")]
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-"""More than one look at the largest job makes. Those are freed by their reference counts, and need no collection."""
+"""More objects than one diagnosis of the largest job makes. Reference counts free those, with no collection."""
 
 
 def coordinator(
@@ -57,23 +57,30 @@ def coordinator(
     from stageward_coordinator.watchdog.jobs.retention import Retention
 
     log_to_stderr(as_json=json_logs)
-    http_address, grpc_address = Address.parse(http), Address.parse(grpc)
+    http_address = Address.parse(http)
+    grpc_address = Address.parse(grpc)
     if (tls_cert is None) != (tls_key is None):
         raise BadInput("Give both --tls-cert and --tls-key, or neither.")
     for flag, url in (("alert-webhook", alert_webhook), ("slack-webhook", slack_webhook), ("public-url", public_url)):
         if url and not re.fullmatch(r"https?://[\w.:@\[\]-]+(/[^\s<>|]*)?", url):
             raise BadInput(f"--{flag}: that is not a URL. Write http://HOST/PATH or https://HOST/PATH.")
-    wanted = (("webhook", alert_webhook, alertmanager_message), ("Slack webhook", slack_webhook, slack_message))
-    destinations = [Destination(name, url, message) for name, url, message in wanted if url]
+    destinations = []
+    if alert_webhook:
+        destinations.append(Destination("webhook", alert_webhook, alertmanager_message))
+    if slack_webhook:
+        destinations.append(Destination("Slack webhook", slack_webhook, slack_message))
     tls = (tls_cert, tls_key) if tls_cert and tls_key else None
-    tokens, folder = Tokens(settings.find_or_make_token()), settings.state_folder()
+    tokens = Tokens(settings.find_or_make_token())
+    folder = settings.state_folder()
     for role in ("agent", "viewer"):
         settings.write_secret(folder / f"{role}-token", tokens.by_role[role])
     records = RedisStore(redis) if redis else SqliteStore(store or folder / f"store-{http_address.port}.sqlite")
 
     async def serve() -> None:
-        kept = Retention(keep_jobs, keep_logs)
-        service = Service(Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url, kept))
+        retention = Retention(keep_jobs, keep_logs)
+        service = Service(
+            Settings(http_address, grpc_address, tokens, records, tls, destinations, public_url, retention)
+        )
         await service.listen()
         # What has been imported is never freed, and the collector would stall requests by scanning it again and again.
         gc.freeze()
@@ -105,26 +112,25 @@ def worker(
     from stageward_worker.agent.link.stream import Link
 
     log_to_stderr(as_json=json_logs)
-    link = Link(
-        [Address.parse(part) for part in coordinator.split(",")], settings.find_token(), settings.find_authority()
-    )
+    coordinators = [Address.parse(part) for part in coordinator.split(",")]
+    link = Link(coordinators, settings.find_token(), settings.find_authority())
     if address:
-        _check_own(address)
+        _check_can_listen(address)
     node = NodeSettings(name or socket.gethostname(), slots, address)
 
-    async def leave_in_order(agent: Agent) -> None:
+    async def wind_down_on_signal(agent: Agent) -> None:
         await _signalled()
         log.info("Shutting down once the ranks have saved. Signal again to end them at once.")
         await until_first_ends(_signalled(), agent.wind_down())
 
     async def serve(agent: Agent) -> None:
-        await until_first_ends(leave_in_order(agent), agent.run())
+        await until_first_ends(wind_down_on_signal(agent), agent.run())
 
     with closing(ForkClient()) as fork_server:
         asyncio.run(serve(Agent(node, fork_server, link)))
 
 
-def _check_own(address: str) -> None:
+def _check_can_listen(address: str) -> None:
     try:
         socket.create_server((address, 0), family=Address(address, 0).family).close()
     except OSError as error:

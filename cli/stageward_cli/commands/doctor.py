@@ -24,27 +24,26 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check this node: torch, GPUs, NCCL and its abort, shared memory, stacks, and the way to the coordinator."""
-    findings = [*check_devices(), _shared_memory(), _stacks(), _grpc(coordinator) if coordinator else _rest()]
+    findings = [*check_devices(), _check_shared_memory(), _check_stacks()]
+    findings.append(_check_grpc(coordinator) if coordinator else _check_rest())
     if as_json:
         show_json([dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings])
     else:
         show_table(("CHECK", "STATUS", "DETAIL"), findings)
     failed = [check for check, status, _ in findings if status == "failed"]
-    raise typer.Exit(3 if failed == ["coordinator"] else int(bool(failed)))
+    if failed:
+        raise typer.Exit(3 if failed == ["coordinator"] else 1)
 
 
-def _shared_memory() -> CheckRow:
+def _check_shared_memory() -> CheckRow:
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    detail = f"/dev/shm has {free >> 20} MiB free."
     if free < _LEAST_SHARED_MEMORY:
-        return (
-            "shared memory",
-            "warning",
-            f"/dev/shm has {free >> 20} MiB free. NCCL uses it within a node; give it 1 GiB.",
-        )
-    return "shared memory", "ok", f"/dev/shm has {free >> 20} MiB free."
+        return "shared memory", "warning", f"{detail} NCCL uses it within a node; give it 1 GiB."
+    return "shared memory", "ok", detail
 
 
-def _stacks() -> CheckRow:
+def _check_stacks() -> CheckRow:
     from stageward_worker.agent.processes.stacks import NoStack, read_stack
 
     # The child calls prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY), so that py-spy, which is not its parent, may read it.
@@ -59,15 +58,16 @@ def _stacks() -> CheckRow:
     return "stacks", "ok", "py-spy can read a child process."
 
 
-def _rest() -> CheckRow:
+def _check_rest() -> CheckRow:
     try:
         with Client() as client:
             return "coordinator", "ok", f"{client.url} answers, and knows {len(client.nodes())} nodes."
     except (Unreachable, BadInput) as error:
-        return "coordinator", "failed" if os.environ.get("STAGEWARD_ADDRESS") else "warning", str(error)
+        is_expected_to_run = bool(os.environ.get("STAGEWARD_ADDRESS"))
+        return "coordinator", "failed" if is_expected_to_run else "warning", str(error)
 
 
-def _grpc(coordinator: str) -> CheckRow:
+def _check_grpc(coordinator: str) -> CheckRow:
     from stageward_worker.agent.link.stream import Link
 
     addresses = [Address.parse(part) for part in coordinator.split(",")]

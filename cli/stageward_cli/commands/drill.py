@@ -14,7 +14,7 @@ from stageward.schema import suggest
 from stageward_cli.drill.faults import KINDS, SLOW_KINDS, draw_trials
 from stageward_cli.drill.network import can_make_network
 from stageward_cli.drill.runner import Runner
-from stageward_cli.drill.scoring import totals
+from stageward_cli.drill.scoring import Outcome, totals
 from stageward_cli.local import local_cluster
 from stageward_cli.terminal import AsJson, say, show_json, show_table
 
@@ -34,32 +34,42 @@ def drill(
     for name in kind or ():
         if name not in known:
             raise BadInput(f"--kind: there is no fault '{name}'. {suggest(name, known)}")
-    if (device := device.lower()) not in _DEVICES:
+    device = device.lower()
+    if device not in _DEVICES:
         raise BadInput(f"--device: there is no device '{device}'. {suggest(device, _DEVICES)}")
     os.environ["OMP_NUM_THREADS"] = "1"  # Equal bits need equal thread counts, on every node of the drill.
     outcomes = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stageward-drill-")))
         cluster = stack.enter_context(local_cluster(slots=4))
-        kinds = _kinds(kind, device := cluster.choose_device(device))
+        device = cluster.choose_device(device)
+        kinds = _kinds(kind, device)
         has_links = not set(kinds).isdisjoint(_NEED_LINKS)
         runner = stack.enter_context(closing(Runner(cluster, folder, device, has_links=has_links)))
         for number, trial in enumerate(draw_trials(faults, seed, kinds), start=1):
-            outcomes.append(outcome := runner.run(trial))
+            outcome = runner.run(trial)
+            outcomes.append(outcome)
             verdict = "ok" if outcome.passed else "MISSED"
             say(f"{number}/{faults} {trial.kind} ({trial.moment}, {outcome.ranks} ranks): {verdict}")
             if not outcome.passed:
                 say(f"{trial}\n{outcome}", "red")
-    by_kind = {name: totals(group) for name in known if (group := [o for o in outcomes if o.kind == name])}
+    _show_scores(outcomes, as_json=as_json)
+    raise typer.Exit(0 if all(outcome.passed for outcome in outcomes) else 1)
+
+
+def _show_scores(outcomes: list[Outcome], *, as_json: bool) -> None:
+    by_kind = {}
+    for kind in KINDS + SLOW_KINDS:
+        of_kind = [outcome for outcome in outcomes if outcome.kind == kind]
+        if of_kind:
+            by_kind[kind] = totals(of_kind)
+    overall = totals(outcomes)
     if as_json:
-        show_json(totals(outcomes) | {"by_kind": by_kind, "trials": [asdict(outcome) for outcome in outcomes]})
-    else:
-        scores = by_kind | {"all": totals(outcomes)}
-        header = ["kind", *scores["all"]]
-        show_table(
-            [key.replace("_", " ").upper() for key in header], [[name, *row.values()] for name, row in scores.items()]
-        )
-    raise typer.Exit(int(not all(outcome.passed for outcome in outcomes)))
+        show_json(overall | {"by_kind": by_kind, "trials": [asdict(outcome) for outcome in outcomes]})
+        return
+    header = [key.replace("_", " ").upper() for key in ("kind", *overall)]
+    rows = [[kind, *score.values()] for kind, score in by_kind.items()]
+    show_table(header, [*rows, ["all", *overall.values()]])
 
 
 def _kinds(named: list[str] | None, device: str) -> list[str]:
@@ -68,7 +78,8 @@ def _kinds(named: list[str] | None, device: str) -> list[str]:
     if device == "cuda" and not named:
         say("Leaving out the kinds with scripts, which need three GPUs and torch's own NCCL. Name them with --kind.")
         kinds = [name for name in kinds if not name.startswith("script")]
-    if (with_links := [name for name in kinds if name in _NEED_LINKS]) and not can_make_network():
+    with_links = [name for name in kinds if name in _NEED_LINKS]
+    if with_links and not can_make_network():
         lack = "needs network namespaces, which take root and iproute2"
         if named:
             raise BadInput(f"--kind: {with_links[0]} {lack}.")

@@ -15,7 +15,8 @@ PASS_ALL_WORDS = {"ignore_unknown_options": True, "allow_extra_args": True, "all
 
 def launch(context: typer.Context) -> None:
     """Run a script as torchrun does, and name the cause if it hangs."""
-    from stageward_cli.launch.flags import CompletionWanted, read_flags
+    from stageward_cli.launch.flags import read_flags
+    from stageward_cli.launch.parser import CompletionWanted
 
     try:
         request = read_flags(context.args)
@@ -27,7 +28,8 @@ def launch(context: typer.Context) -> None:
     from stageward_cli.launch.node import LaunchedNode
 
     gc.freeze()  # Scanning all that has been imported would take time from the ranks.
-    record = asyncio.run((node := LaunchedNode(request)).run())
+    node = LaunchedNode(request)
+    record = asyncio.run(node.run())
     if record and record["state"] != "succeeded":
         say(record["reason"], "red")
     if record and request.as_json:
@@ -42,8 +44,13 @@ def _print_completion(shell: str, program: Any) -> None:
 
 
 def _exit_code(record: Record) -> int:
-    """A script that has exited by itself passes its own code on."""
+    """Return the exit code for an ended job. A script that has failed by itself passes its own code on."""
     if record["state"] == "succeeded":
         return 0
-    own = [incident["exit_code"] for incident in record["incidents"] if incident["action"] == "fail"]
-    return 2 if record["refused"] else max([1, *filter(None, own)])
+    if record["refused"]:
+        return 2
+    exit_code = 1
+    for incident in record["incidents"]:
+        if incident["action"] == "fail" and incident["exit_code"]:
+            exit_code = max(exit_code, incident["exit_code"])
+    return exit_code

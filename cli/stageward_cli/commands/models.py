@@ -16,7 +16,7 @@ from rich.text import Text
 
 from stageward.errors import BadInput
 from stageward.planner.choice import choice_for
-from stageward.planner.memory import MIB, Estimator
+from stageward.planner.memory import MIB, Estimator, RankMemory
 from stageward.spec.files import read_job
 from stageward.spec.job import Job
 from stageward_cli.commands.run import JobFile, Overrides
@@ -26,6 +26,7 @@ from stageward_coordinator.pipeline.plans import plan_from_text
 from stageward_worker.extras import require
 
 _MARKS = {"context": ("{}", ""), "counted": ("«{}»", "bold green"), "cut_off": ("✂{}", "dim strike")}
+"""The template and the style with which `preview` shows each part of a row."""
 
 
 def estimate(
@@ -35,32 +36,32 @@ def estimate(
     as_json: AsJson = False,
 ) -> None:
     """Say how much memory each rank of a job will need, and how few GPUs it fits."""
-    with _as_a_rank(job_file, overrides) as read:
-        job, given = admit(read)
+    with _as_a_rank(job_file, overrides) as written:
+        job, given_plan = admit(written)
         from stageward_worker.offline.sizing import has_gpu, size_of
 
         on_gpu = job.device == "cuda" or (job.device == "auto" and has_gpu())
         model = size_of(job, on_gpu=on_gpu)
         # A language model's loss has larger chunks on a GPU.
-        on_gpus = size_of(job, on_gpu=True) if job.workload.huggingface and not on_gpu else model
+        model_on_gpu = size_of(job, on_gpu=True) if job.workload.huggingface and not on_gpu else model
     estimator = Estimator(job, model, on_gpu=on_gpu)
-    choice = choice_for(job.pipeline, plan_from_text(given) if given else None, estimator.costs)
-    left_out = ("layers",) if on_gpu else ("layers", "nccl")
-    ranks = [
-        {"rank": number, "layers": rank.layers}
-        | {f"{part}_mb": round(size / MIB, 1) for part, size in asdict(rank).items() if part not in left_out}
-        for number, rank in enumerate(estimator.ranks(choice))
-    ]
-    fewest = Estimator(job, on_gpus, on_gpu=True).fewest_ranks(gpu_gb * 1024 * MIB)
+    choice = choice_for(job.pipeline, plan_from_text(given_plan) if given_plan else None, estimator.costs)
+    ranks = [_memory_row(rank, memory, on_gpu=on_gpu) for rank, memory in enumerate(estimator.ranks(choice))]
+    fewest = Estimator(job, model_on_gpu, on_gpu=True).fewest_ranks(gpu_gb * 1024 * MIB)
     gpus = len(fewest.schedule.ranks) * job.topology.replicas if fewest else None
     if as_json:
-        plan = {
-            "device": "cuda" if on_gpu else "cpu",
-            "schedule": choice.name,
-            "layers_per_stage": choice.layers_per_stage,
-        }
-        fit = {"gpu_gb": gpu_gb, "fewest_gpus": gpus, "fewest_layers_per_stage": fewest and fewest.layers_per_stage}
-        show_json(plan | {"peak_memory_mb": max(rank["peak_mb"] for rank in ranks), "ranks": ranks} | fit)
+        show_json(
+            {
+                "device": "cuda" if on_gpu else "cpu",
+                "schedule": choice.name,
+                "layers_per_stage": choice.layers_per_stage,
+                "peak_memory_mb": max(rank["peak_mb"] for rank in ranks),
+                "ranks": ranks,
+                "gpu_gb": gpu_gb,
+                "fewest_gpus": gpus,
+                "fewest_layers_per_stage": fewest.layers_per_stage if fewest else None,
+            }
+        )
         return
     show(f"MiB for each pipeline rank, under {choice.name} with stages of {list(choice.layers_per_stage)} layers:")
     header = [key.removesuffix("_mb").upper() for key in ranks[0]]
@@ -80,6 +81,14 @@ def estimate(
         show(
             f"No number of GPUs of {gpu_gb:g} GiB fits. Try smaller micro-batches, recompute, lora or tensor_parallel."
         )
+
+
+def _memory_row(rank: int, memory: RankMemory, *, on_gpu: bool) -> dict[str, float]:
+    sizes = asdict(memory)
+    layers = sizes.pop("layers")
+    if not on_gpu:
+        del sizes["nccl"]
+    return {"rank": rank, "layers": layers} | {f"{part}_mb": round(size / MIB, 1) for part, size in sizes.items()}
 
 
 def preview(
@@ -106,9 +115,14 @@ def preview(
     for account in accounts:
         show_table((account.setting, ""), account.table())
         show("")
-    out.print(Text.assemble(*((_MARKS[part][0].format(plain(text)), _MARKS[part][1]) for part, text, _ in runs)))
-    counts = {part: sum(len(run.tokens) for run in runs if run.part == part) for part in _MARKS}
-    cut_off = f" The {counts['cut_off']} after ✂ are beyond sequence_length." * bool(counts["cut_off"])
+    marked = Text()
+    counts = dict.fromkeys(_MARKS, 0)
+    for part, text, tokens in runs:
+        template, style = _MARKS[part]
+        marked.append(template.format(plain(text)), style)
+        counts[part] += len(tokens)
+    out.print(marked)
+    cut_off = f" The {counts['cut_off']} after ✂ are beyond sequence_length." if counts["cut_off"] else ""
     say(f"The {counts['counted']} tokens within « » count in the loss, of {sum(counts.values())}.{cut_off}")
 
 
@@ -130,7 +144,8 @@ def export(
 
 
 def _pipeline_job(path: Path, overrides: list[str] | None) -> Job:
-    if not isinstance(job := read_job(path, overrides or ()), Job):
+    job = read_job(path, overrides or ())
+    if not isinstance(job, Job):
         raise BadInput(f"{path} runs a script, whose model Stageward does not know. Name a job that has a workload.")
     return job
 

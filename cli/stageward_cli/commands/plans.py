@@ -41,35 +41,39 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Make a plan, and show its step time, idle share and memory."""
-    name, layer_costs = schedule_name(schedule), read_costs(costs) if costs else None
-    if (policy := streams.lower()) not in get_args(StreamPolicy):
+    name = schedule_name(schedule)
+    layer_costs = read_costs(costs) if costs else None
+    policy = streams.lower()
+    if policy not in get_args(StreamPolicy):
         raise BadInput(f"--streams: there is no policy '{streams}'. {suggest(policy, get_args(StreamPolicy))}")
-    table = read_schedule(Path(name)) if is_csv(name) else None
-    if table:
-        for flag, given, held in (
-            ("ranks", ranks, len(table.ranks)),
-            ("microbatches", microbatches, table.microbatches),
-        ):
-            if given not in (None, held):
-                raise BadInput(f"--{flag}: it is {given}, but {name} has {held}. Leave it out.")
-        ranks, microbatches = len(table.ranks), table.microbatches
+    from_csv = read_schedule(Path(name)) if is_csv(name) else None
+    if from_csv:
+        ranks = _count_in_csv("--ranks", ranks, len(from_csv.ranks), name)
+        microbatches = _count_in_csv("--microbatches", microbatches, from_csv.microbatches, name)
     if ranks is None or microbatches is None:
         raise BadInput("Give --ranks and --microbatches, or a CSV file as --schedule.")
     planner = _Planner(ranks, microbatches, chunks, Routing.of_policy(cast(StreamPolicy, policy), ranks), layer_costs)
-    tables = {name: table} if table else {}
+    csv_schedules = {name: from_csv} if from_csv else {}
     if compare and not trace:
-        _compare(planner, tables, as_json)
+        _compare(planner, csv_schedules, as_json)
         return
-    choice, made = planner.make(name, table)
+    choice, made = planner.make(name, from_csv)
     if trace:
         _write(trace, json.dumps(perfetto_trace(planner.simulate(choice, made).spans, 1000)))
     if compare:
         say(f"{trace} has the step of --schedule {name}.")
-        _compare(planner, tables, as_json)
+        _compare(planner, csv_schedules, as_json)
     elif as_json:
         sys.stdout.write(dump_plan(made))
     else:
         _describe(choice, planner.simulate(choice, made), layer_costs)
+
+
+def _count_in_csv(flag: str, given: int | None, count: int, file: str) -> int:
+    """Return the CSV file's own count, and refuse a flag that says otherwise."""
+    if given not in (None, count):
+        raise BadInput(f"{flag}: it is {given}, but {file} has {count}. Leave it out.")
+    return count
 
 
 class _Planner:
@@ -79,19 +83,18 @@ class _Planner:
     """
 
     def __init__(self, ranks: int, microbatches: int, chunks: int, routing: Routing, costs: Costs | None) -> None:
-        self._ranks, self._microbatches, self._chunks = ranks, microbatches, chunks
-        self._routing, self.costs = routing, costs
+        self._ranks = ranks
+        self._microbatches = microbatches
+        self._chunks = chunks
+        self._routing = routing
+        self.costs = costs
 
-    def make(self, name: str, table: Schedule | None = None) -> tuple[Choice, Plan]:
+    def make(self, name: str, from_csv: Schedule | None = None) -> tuple[Choice, Plan]:
         if name == "auto":
-            stages = self._ranks
-            choice = choose(
-                self._costs_for(stages), self._ranks, self._microbatches, None if self.costs else [1] * stages
-            )
+            choice = choose(self._costs_for(self._ranks), self._ranks, self._microbatches, self._cut_for(self._ranks))
         else:
-            schedule = table or make_schedule(name, self._ranks, self._microbatches, self._chunks)
-            given = None if self.costs else [1] * schedule.stages
-            choice = cut_for(name, schedule, self._costs_for(schedule.stages), given)
+            schedule = from_csv or make_schedule(name, self._ranks, self._microbatches, self._chunks)
+            choice = cut_for(name, schedule, self._costs_for(schedule.stages), self._cut_for(schedule.stages))
         made = lower(choice.schedule, self._routing, choice.layers_per_stage if self.costs else None, self.costs)
         finding = verdict_of(made)
         assert finding.verdict == "safe", finding
@@ -99,6 +102,10 @@ class _Planner:
 
     def simulate(self, choice: Choice, made: Plan) -> Simulation:
         return simulate(made, self._costs_for(choice.schedule.stages).of_stages(choice.layers_per_stage))
+
+    def _cut_for(self, stages: int) -> list[int] | None:
+        """With a costs file, the cut is left to the planner. Without one, each stage is one layer."""
+        return None if self.costs else [1] * stages
 
     def _costs_for(self, stages: int) -> Costs:
         if stages > MAX_LAYERS:
@@ -109,13 +116,14 @@ class _Planner:
 def _describe(choice: Choice, simulation: Simulation, costs: Costs | None) -> None:
     cut = f", layers {list(choice.layers_per_stage)}" if costs else ""
     show(f"{choice.name}: {choice.schedule.stages} stages{cut}. {choice.reason}".strip())
-    for row in draw_grid(simulation, max(60, out.width - 1) if out.is_terminal else 160):
+    width = max(60, out.width - 1) if out.is_terminal else 160
+    for row in draw_grid(simulation, width):
         out.print(row)
     show(
         f"\nStep time {simulation.step_time:.6g}, idle share {simulation.idle_share:.4f}, "
         f"bubble rate {simulation.bubble_rate:.4f}, peak memory {simulation.peak_memory:.4g}. The plan is safe."
     )
-    if costs and costs.memory_limit and simulation.peak_memory > costs.memory_limit * (1 + 1e-9):
+    if costs and _is_over_limit(simulation, costs):
         show(f"That is over the memory limit of {costs.memory_limit:g}. `--schedule auto` keeps within it.")
     stages: dict[int, list[int]] = {}
     for stage, rank in sorted(choice.schedule.rank_of.items()):
@@ -133,12 +141,17 @@ def _describe(choice: Choice, simulation: Simulation, costs: Costs | None) -> No
     show_table(("RANK", "STAGES", "BUSY", "IDLE SHARE", "PEAK MEMORY"), rows)
 
 
-def _compare(planner: _Planner, tables: dict[str, Schedule], as_json: bool) -> None:
-    limit = planner.costs and planner.costs.memory_limit
+def _is_over_limit(simulation: Simulation, costs: Costs | None) -> bool:
+    if costs is None or costs.memory_limit is None:
+        return False
+    return simulation.peak_memory > costs.memory_limit * (1 + 1e-9)
+
+
+def _compare(planner: _Planner, csv_schedules: dict[str, Schedule], as_json: bool) -> None:
     results: list[dict[str, object]] = []
-    for name in ("auto", *SCHEDULES, *tables):
+    for name in ("auto", *SCHEDULES, *csv_schedules):
         try:
-            choice, made = planner.make(name, tables.get(name))
+            choice, made = planner.make(name, csv_schedules.get(name))
         except BadInput as refusal:
             results.append({"schedule": name, "note": str(refusal)})
             continue
@@ -149,15 +162,16 @@ def _compare(planner: _Planner, tables: dict[str, Schedule], as_json: bool) -> N
                 "step_time": round(simulation.step_time, 6),
                 "idle_share": round(simulation.idle_share, 4),
                 "peak_memory": round(simulation.peak_memory, 4),
-                "layers_per_stage": made.layers_per_stage and list(made.layers_per_stage),
-                "note": "over the memory limit" if limit and simulation.peak_memory > limit * (1 + 1e-9) else "",
+                "layers_per_stage": list(made.layers_per_stage) if made.layers_per_stage else None,
+                "note": "over the memory limit" if _is_over_limit(simulation, planner.costs) else "",
             }
         )
     if as_json:
         show_json(results)
         return
     columns = ("schedule", "step_time", "idle_share", "peak_memory", "layers_per_stage", "note")
-    show_table([column.replace("_", " ").upper() for column in columns], [[*map(r.get, columns)] for r in results])
+    header = [column.replace("_", " ").upper() for column in columns]
+    show_table(header, [[result.get(column) for column in columns] for result in results])
 
 
 def verify(
@@ -172,15 +186,17 @@ def verify(
     """Give each plan its verdict, and explain it."""
     if output and (not repair or len(plans) > 1):
         raise BadInput("--output goes with --repair and a single plan.")
-    raise typer.Exit(max([_verify_file(path, repair, output, as_json) for path in plans]))
+    exit_codes = [_verify_file(path, repair, output, as_json) for path in plans]
+    raise typer.Exit(max(exit_codes))
 
 
 @gc_paused()
 def _verify_file(path: Path, repair: bool, output: Path | None, as_json: bool) -> int:
     """Print one plan's verdict, repair the plan if asked to, and return the exit code for it."""
-    read = None
+    given = None
     try:
-        finding = verdict_of(read := read_plan(path))
+        given = read_plan(path)
+        finding = verdict_of(given)
     except MalformedOp as error:
         finding = Finding("invalid", (error.text,), str(error))
     except BadInput as error:
@@ -188,18 +204,20 @@ def _verify_file(path: Path, repair: bool, output: Path | None, as_json: bool) -
         if as_json:
             show_json({"file": str(path), "verdict": None, "ops": [], "message": str(error)})
         return 2
-    line, text = {"file": str(path), **asdict(finding)}, f"{path}: {finding.verdict}. {finding.message}"
-    if repair and read and (finding.verdict != "safe" or output):
+    line = {"file": str(path), **asdict(finding)}
+    text = f"{path}: {finding.verdict}. {finding.message}"
+    is_safe = finding.verdict == "safe"
+    if repair and given and (output or not is_safe):
         target = output or path.with_suffix(".repaired.json")
         try:
-            _write(target, dump_plan(read if finding.verdict == "safe" else repaired(read)))
+            _write(target, dump_plan(given if is_safe else repaired(given)))
         except Irreparable as obstacle:
             text += f"\nIt cannot be repaired. {obstacle}"
         else:
             text += f"\nWrote a safe plan with the same compute order to {target}."
             line["repaired"] = str(target)
     show_either(line, text, as_json=as_json)
-    return int(finding.verdict != "safe" and "repaired" not in line)
+    return 0 if is_safe or "repaired" in line else 1
 
 
 def _write(path: Path, text: str) -> None:

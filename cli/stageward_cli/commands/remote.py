@@ -62,7 +62,8 @@ def logs(
 ) -> None:
     """Print what a job's ranks have printed."""
     with Client() as client:
-        record, after = _job_or_newest(client, id), 0
+        record = _job_or_newest(client, id)
+        after = 0
         if rank is not None and rank >= record["ranks"]:
             raise BadInput(f"--rank: the job's ranks are 0 to {record['ranks'] - 1}.")
         while True:
@@ -80,7 +81,7 @@ def stop(id: JobId, as_json: AsJson = False) -> None:
     with Client() as client:
         record = client.wait(client.stop(id)["id"], poll_s=0.2)
     show_either(record, f"Job {id} {record['state']}. {record['reason']}", as_json=as_json)
-    raise typer.Exit(int(record["save_failed"]))
+    raise typer.Exit(1 if record["save_failed"] else 0)
 
 
 def delete(
@@ -97,14 +98,14 @@ def list_jobs(as_json: AsJson = False) -> None:
         jobs = client.jobs()
     rows = [
         (
-            j["id"],
-            j["name"],
-            j["state"],
-            progress_line(j),
-            len(j["incidents"]),
-            j["reason"].partition("\n")[0][:80],
+            job["id"],
+            job["name"],
+            job["state"],
+            progress_line(job),
+            len(job["incidents"]),
+            job["reason"].partition("\n")[0][:80],
         )
-        for j in jobs
+        for job in jobs
     ]
     _show_list(jobs, ("ID", "NAME", "STATE", "PROGRESS", "INCIDENTS", "REASON"), rows, as_json)
 
@@ -112,20 +113,20 @@ def list_jobs(as_json: AsJson = False) -> None:
 def nodes(as_json: AsJson = False) -> None:
     """List nodes."""
     with Client() as client:
-        found = client.nodes()
+        records = client.nodes()
     rows = [
         (
-            n["name"],
-            n["state"],
-            f"{n['free_slots']}/{n['slots']}",
-            n["gpus"],
-            f"{n['heartbeat_age_s']:.1f} s",
-            n["rerouted"],
-            n["quarantine"] and n["quarantine"]["reason"],
+            node["name"],
+            node["state"],
+            f"{node['free_slots']}/{node['slots']}",
+            node["gpus"],
+            f"{node['heartbeat_age_s']:.1f} s",
+            node["rerouted"],
+            node["quarantine"] and node["quarantine"]["reason"],
         )
-        for n in found
+        for node in records
     ]
-    _show_list(found, ("NAME", "STATE", "FREE SLOTS", "GPUS", "LAST HEARD", "REROUTED", "QUARANTINED"), rows, as_json)
+    _show_list(records, ("NAME", "STATE", "FREE SLOTS", "GPUS", "LAST HEARD", "REROUTED", "QUARANTINED"), rows, as_json)
 
 
 def drain(
@@ -156,9 +157,11 @@ def alerts(
     with Client() as client:
         if acknowledge:
             client.acknowledge(acknowledge)
-        found = client.alerts()
-    rows = [(a["id"], a["state"], a["fired_at"][:19], a["job_name"], a["summary"]) for a in found]
-    _show_list(found, ("ID", "STATE", "FIRED (UTC)", "JOB", "SUMMARY"), rows, as_json)
+        records = client.alerts()
+    rows = [
+        (alert["id"], alert["state"], alert["fired_at"][:19], alert["job_name"], alert["summary"]) for alert in records
+    ]
+    _show_list(records, ("ID", "STATE", "FIRED (UTC)", "JOB", "SUMMARY"), rows, as_json)
 
 
 def _show_list(records: list[Record], header: Sequence[str], rows: Sequence[Sequence[object]], as_json: bool) -> None:
@@ -171,6 +174,7 @@ def _show_list(records: list[Record], header: Sequence[str], rows: Sequence[Sequ
 def _job_or_newest(client: Client, id: str | None) -> Record:
     if id is not None:
         return client.job(id)
-    for record in client.request("GET", "jobs", params={"limit": 1}).json():
-        return dict(record)
-    raise BadInput("There are no jobs yet. Send one with `stageward submit JOB`.")
+    newest = client.request("GET", "jobs", params={"limit": 1}).json()
+    if not newest:
+        raise BadInput("There are no jobs yet. Send one with `stageward submit JOB`.")
+    return dict(newest[0])

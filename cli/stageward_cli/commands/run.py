@@ -17,7 +17,7 @@ from stageward.spec.script_job import ScriptJob
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
 from stageward_cli.signals import stop_signals
-from stageward_cli.terminal import AsJson, dashboard_link, say
+from stageward_cli.terminal import AsJson, dashboard_link, plural, say
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 Overrides = Annotated[
@@ -44,7 +44,7 @@ def run(
             cluster.choose_device(job.device)
         id = cluster.client.submit(job_file, overrides=overrides or ())["id"]
         work = "a script" if isinstance(job, ScriptJob) else _length_of(job)
-        say(f"Job {id}: {job.name}, {work} on {job.world_size} rank{'s' * (job.world_size > 1)}.")
+        say(f"Job {id}: {job.name}, {work} on {plural(job.world_size, 'rank')}.")
         say(f"Dashboard: {dashboard_link(cluster.client.url, id, cluster.token)}")
         stop = _StopOnSignal()
 
@@ -67,18 +67,22 @@ def run(
                 cluster.check()
                 time.sleep(0.2)
     was_interrupted = stop.signal == signal.SIGINT and record["state"] == "stopped"
-    raise typer.Exit(code or (128 + signal.SIGINT if was_interrupted else 0))
+    if code == 0 and was_interrupted:
+        code = 128 + signal.SIGINT
+    raise typer.Exit(code)
 
 
 def _discard_output() -> None:
-    """The terminal or the pipe has gone, and every further write to it would fail."""
+    """Send all further output nowhere. The terminal or the pipe has gone, and every write to it would fail."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(nowhere, stream.fileno())
 
 
 def _length_of(job: Job) -> str:
-    return f"{job.steps} steps" if job.steps else f"{job.epochs:g} epoch{'s' * (job.epochs != 1)}"
+    if job.steps:
+        return f"{job.steps} steps"
+    return "1 epoch" if job.epochs == 1 else f"{job.epochs:g} epochs"
 
 
 class _StopOnSignal:
@@ -92,9 +96,10 @@ class _StopOnSignal:
 
     def take(self) -> bool:
         """Return True only once: at the first call after a signal has arrived."""
-        is_new = self.signal is not None and not self._taken
-        self._taken |= is_new
-        return is_new
+        if self.signal is None or self._taken:
+            return False
+        self._taken = True
+        return True
 
     def _note(self, number: int, _: object) -> None:
         self.signal = self.signal or number

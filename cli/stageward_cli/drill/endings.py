@@ -34,12 +34,12 @@ _ENDINGS = {
 }
 
 
-def draw_ending(shape: Shape, rank: int, step: int, pick: random.Random) -> Trial:
-    moment = pick.choice(list(_ENDINGS))
+def draw_ending(shape: Shape, rank: int, step: int, rng: random.Random) -> Trial:
+    moment = rng.choice(list(_ENDINGS))
     ending = _ENDINGS[moment]
 
-    def strike(run: Run) -> None:
-        """A job that has lost a step without cause is not submitted again, and so misses its weights."""
+    def inject(run: Run) -> None:
+        """End the job, and submit it again unless it has lost a step without cause. Then its weights are missing."""
         if ending.stop == "request":
             run.client.stop(run.id)
         elif ending.stop == "signal":
@@ -47,9 +47,11 @@ def draw_ending(shape: Shape, rank: int, step: int, pick: random.Random) -> Tria
         wait_for(lambda: run.client.job(run.id)["state"] in ENDED)
         record = run.client.job(run.id)
         saved = max(record["checkpoints"], default=0)
-        if saved + record["steps_lost"] >= step - 1 and not (ending.keeps_state and record["steps_lost"]):
+        accounts_for_all_steps = saved + record["steps_lost"] >= step - 1
+        has_lost_needlessly = ending.keeps_state and record["steps_lost"]
+        if accounts_for_all_steps and not has_lost_needlessly:
             run.id = run.client.submit(run.job)["id"]
 
     events = [{"rank": rank, "step": step} | event for event in ending.events]
     shape = replace(shape, max_recoveries=ending.max_recoveries)
-    return Trial("ending", moment, shape, [], events, strike=strike, can_take_a_pause=False)
+    return Trial("ending", moment, shape, [], events, inject=inject, can_take_a_pause=False)

@@ -11,14 +11,14 @@ from itertools import permutations
 HUB = "hub"
 """The namespace that has the switch. Its links to the nodes are never cut."""
 
-_NEW_NETWORK = 0x40000000  # CLONE_NEWNET
+_CLONE_NEWNET = 0x40000000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
-_NOBODY = "02:00:00:00:00:ff"
+_UNUSED_MAC_ADDRESS = "02:00:00:00:00:ff"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def can_make_network() -> bool:
-    """It takes root, and iproute2."""
+    """Whether a `Network` can be made here, which takes root and iproute2."""
     with suppress(OSError, subprocess.CalledProcessError):
         if shutil.which("tc"):
             Network(["trial"]).close()
@@ -27,7 +27,10 @@ def can_make_network() -> bool:
 
 
 class Network:
-    """Nothing leads out of it. Its namespaces have no names, so they end with the last process that uses them."""
+    """A network namespace for each node, joined by a switch, with no route to the outside.
+
+    The namespaces have no names, so they end with the last process that uses them.
+    """
 
     def __init__(self, nodes: Sequence[str]) -> None:
         self.addresses = {name: f"10.213.0.{number}" for number, name in enumerate((HUB, *nodes), start=1)}
@@ -48,8 +51,8 @@ class Network:
     @contextmanager
     def inside(self, name: str) -> Iterator[None]:
         """Put the sockets that this thread opens, and the processes that it starts, into a namespace."""
-        with _coming_back():
-            _check(_libc.setns(self._namespaces[name], _NEW_NETWORK))
+        with _restoring_namespace():
+            _check(_libc.setns(self._namespaces[name], _CLONE_NEWNET))
             yield
 
     def cut(self, node: str, others: Iterable[str]) -> None:
@@ -57,7 +60,7 @@ class Network:
         for other in others:
             for one, peer in permutations((node, other)):
                 neighbour = f"{self.addresses[peer]} dev eth0"
-                self._run(one, f"ip neighbour replace {neighbour} lladdr {_NOBODY} nud permanent")
+                self._run(one, f"ip neighbour replace {neighbour} lladdr {_UNUSED_MAC_ADDRESS} nud permanent")
                 self._repairs.append((one, f"ip neighbour delete {neighbour}"))
 
     def unplug(self, node: str) -> None:
@@ -80,20 +83,21 @@ class Network:
 
 
 def _new_namespace() -> int:
-    with _coming_back():
-        _check(_libc.unshare(_NEW_NETWORK))
+    with _restoring_namespace():
+        _check(_libc.unshare(_CLONE_NEWNET))
         return os.open(_OWN_NAMESPACE, os.O_RDONLY)
 
 
 @contextmanager
-def _coming_back() -> Iterator[None]:
+def _restoring_namespace() -> Iterator[None]:
     with open(_OWN_NAMESPACE, "rb") as before:
         try:
             yield
         finally:
-            _check(_libc.setns(before.fileno(), _NEW_NETWORK))
+            _check(_libc.setns(before.fileno(), _CLONE_NEWNET))
 
 
 def _check(result: int) -> None:
     if result:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))

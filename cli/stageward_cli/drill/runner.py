@@ -32,7 +32,10 @@ class Runner:
 
     def __init__(self, cluster: LocalCluster, folder: Path, device: str, *, has_links: bool) -> None:
         """With `has_links`, the testbed gets a network of its own."""
-        self._cluster, self._folder, self._device, self._has_links = cluster, folder, device, has_links
+        self._cluster = cluster
+        self._folder = folder
+        self._device = device
+        self._has_links = has_links
         self._undisturbed = cache(self._run_undisturbed)
         self._opened = ExitStack()
 
@@ -45,11 +48,12 @@ class Runner:
         testbed = self._testbed if trial.needs_nodes else None
         if testbed:
             testbed.restore()
-        client, job = testbed.client if testbed else self._cluster.client, self._job(trial, folder)
+        client = testbed.client if testbed else self._cluster.client
+        job = self._job(trial, folder)
         run = Run(client, job, client.submit(job)["id"], folder, testbed, set(trial.alerts))
-        if trial.strike:
+        if trial.inject:
             run.marker(0)
-            trial.strike(run)
+            trial.inject(run)
             run.release()
         outcome = _score(trial, run, self._finish(client, run.id), expected_weights)
         for node in client.nodes():
@@ -65,7 +69,8 @@ class Runner:
     def _job(self, trial: Trial, folder: Path) -> dict[str, Any]:
         message_mb = _UNBUFFERED_MB if trial.kind == "deadlock" and self._device == "cuda" else trial.message_mb
         job = trial.shape.job(folder, self._device, trial.events, message_mb)
-        job |= {"faults": trial.faults} if trial.faults else {}
+        if trial.faults:
+            job["faults"] = trial.faults
         if "script" in job:
             job["timeouts"] = _SCRIPT_LIMITS if trial.has_short_limits else {}
             # Nodes in namespaces cannot go by the host's name, which gloo would.
@@ -110,21 +115,30 @@ def _score(trial: Trial, run: Run, record: Record, expected_weights: str) -> Out
         and bad_nodes == trial.bad_nodes
         and run.alerts <= {alert["kind"] for alert in run.client.alerts(job=run.id)}
     )
-    # Where the fault is in a recovery, it is the second incident that is timed.
-    timed = incidents[-1 if trial.moment == "recovery" else 0] if is_right and incidents else {}
-    detected_at, resumed_at = (_seconds(timed.get(key)) for key in ("detected_at", "resumed_at"))
+    detect_s = None
+    resume_s = None
+    if is_right and incidents:
+        # Where the fault is in a recovery, it is the second incident that is timed.
+        timed = incidents[-1] if trial.moment == "recovery" else incidents[0]
+        detected_at = _seconds(timed["detected_at"])
+        detect_s = max(0.0, detected_at - run.marker(0)["time"])
+        if timed["resumed_at"]:
+            resume_s = _seconds(timed["resumed_at"]) - detected_at
+    explanations = [incident["explanation"] for incident in incidents]
+    if record["reason"]:
+        explanations.append(record["reason"])
     return Outcome(
         kind=trial.kind,
         moment=trial.moment,
         ranks=trial.shape.ranks,
         culprit_right=is_right,
-        false_restarts=sum(incident["action"] != "none" for incident in unfounded),
+        false_restarts=len([incident for incident in unfounded if incident["action"] != "none"]),
         false_alarms=len(unfounded),
         weights_equal=record["state"] == "succeeded" and _result_of(record) == expected_weights,
-        detect_s=detected_at and max(0.0, detected_at - run.marker(0)["time"]),
-        resume_s=detected_at and resumed_at and resumed_at - detected_at,
+        detect_s=detect_s,
+        resume_s=resume_s,
         steps_lost=sum(incident["steps_lost"] for incident in incidents),
-        incidents=[incident["explanation"] for incident in incidents] + [record["reason"]] * bool(record["reason"]),
+        incidents=explanations,
     )
 
 
@@ -136,5 +150,5 @@ def _result_of(record: Record) -> str:
     return hashlib.sha256((output / "model.safetensors").read_bytes() + losses.encode()).hexdigest()
 
 
-def _seconds(timestamp: str | None) -> float | None:
-    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()

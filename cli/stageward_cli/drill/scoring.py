@@ -37,11 +37,13 @@ class Outcome:
 
 def match_up(blames: Sequence[Blame], incidents: Sequence[Record]) -> tuple[list[Blame], list[Record]]:
     """Return the blames that no incident has met, and the incidents that blame a rank without cause."""
-    unmet, unfounded = list(blames), []
+    unmet = list(blames)
+    unfounded = []
     for incident in incidents:
         for rank in incident["ranks"] or [incident["rank"]]:
-            if blame := next((blame for blame in unmet if blame.fits(incident["kind"], rank)), None):
-                unmet.remove(blame)
+            fitting = [blame for blame in unmet if blame.fits(incident["kind"], rank)]
+            if fitting:
+                unmet.remove(fitting[0])
             elif incident not in unfounded:
                 unfounded.append(incident)
     return [blame for blame in unmet if not blame.may_be_hidden], unfounded
@@ -56,7 +58,8 @@ def totals(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "weights_equal": sum(outcome.weights_equal for outcome in outcomes),
     }
     for measure in ("detect_s", "resume_s"):
-        times = [time for outcome in outcomes if (time := getattr(outcome, measure)) is not None]
+        measured = [getattr(outcome, measure) for outcome in outcomes]
+        times = [time for time in measured if time is not None]
         score[f"median_{measure}"] = round(statistics.median(times), 2) if times else None
         score[f"worst_{measure}"] = round(max(times), 2) if times else None
     return score

@@ -20,24 +20,26 @@ from stageward_cli.drill.network import HUB, Network
 T = TypeVar("T")
 
 COORDINATOR = "coordinator"
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 def wait_for(condition: Callable[[], T]) -> T:
     """Return the first true value of `condition`. It may ask a coordinator that is away for now."""
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:
         with suppress(Away):
-            if value := condition():
+            value = condition()
+            if value:
                 return value
         time.sleep(0.05)
-    raise TimeoutError(f"What the drill waited for has not happened within {_PATIENCE_S} s.")
+    raise TimeoutError(f"What the drill waited for has not happened within {_TIMEOUT_S} s.")
 
 
 def kill_with_children(pid: int) -> None:
     """End a process and all below it at one moment, as a power cut would."""
     with suppress(psutil.NoSuchProcess):
-        family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+        parent = psutil.Process(pid)
+        family = [parent, *parent.children(recursive=True)]
         for harm in (psutil.Process.suspend, psutil.Process.kill):
             for process in family:
                 with suppress(psutil.NoSuchProcess):
@@ -51,11 +53,12 @@ class Testbed:
 
     def __init__(self, folder: Path, nodes: Sequence[str], network: Network | None) -> None:
         """`folder` gets the coordinator's store, and each daemon's log."""
-        self.nodes, self.network, self._folder = nodes, network, folder
+        self.nodes = nodes
+        self.network = network
+        self._folder = folder
         self.daemons: dict[str, subprocess.Popen[bytes]] = {}
-        self._http, self._grpc = f"127.0.0.1:{_free_port()}", f"127.0.0.1:{_free_port()}"
-        if network:
-            self._grpc = f"{network.addresses[HUB]}:7411"
+        self._http = f"127.0.0.1:{_free_port()}"
+        self._grpc = f"{network.addresses[HUB]}:7411" if network else f"127.0.0.1:{_free_port()}"
         self._token = secrets.token_urlsafe(32)
         self.client = _ClientInside(self._http, self._token, lambda: self._inside(HUB))
 
@@ -65,19 +68,23 @@ class Testbed:
 
     def kill(self, *names: str) -> None:
         """Kill these nodes, or the `COORDINATOR`."""
-        for daemon in map(self.daemons.pop, names):
+        for name in names:
+            daemon = self.daemons.pop(name)
             kill_with_children(daemon.pid)
             daemon.wait()
 
     def start(self, *names: str) -> None:
         for name in names:
-            words = ["worker", "--coordinator", self._grpc, "--name", name, "--slots", "1"]
             if name == COORDINATOR:
-                words = [COORDINATOR, "--http", self._http, "--grpc", self._grpc]
+                namespace = HUB
+                words = ["coordinator", "--http", self._http, "--grpc", self._grpc]
+            else:
+                namespace = name
+                words = ["worker", "--coordinator", self._grpc, "--name", name, "--slots", "1"]
             environment = {key: value for key, value in os.environ.items() if not key.startswith("STAGEWARD_")}
             # The nodes have the same GPUs, which NCCL allows only if it takes them for different hosts.
             environment |= {"STAGEWARD_TOKEN": self._token, "STAGEWARD_STATE": str(self._folder), "NCCL_HOSTID": name}
-            with (self._folder / f"{name}.log").open("a") as log, self._inside(HUB if name == COORDINATOR else name):
+            with (self._folder / f"{name}.log").open("a") as log, self._inside(namespace):
                 command = [sys.executable, "-m", "stageward_cli", *words]
                 self.daemons[name] = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
@@ -86,10 +93,11 @@ class Testbed:
         if self.network:
             self.network.heal()
         self.start(*(name for name in (COORDINATOR, *self.nodes) if name not in self.daemons))
-        for node in wait_for(lambda: len(found := self.client.nodes()) == len(self.nodes) and found) or ():
-            for reset in (self.client.clear_quarantine, self.client.clear_reroute):
-                reset(node["name"])
-            self.client.drain(node["name"], undo=True)
+        wait_for(lambda: len(self.client.nodes()) == len(self.nodes))
+        for name in self.nodes:
+            self.client.clear_quarantine(name)
+            self.client.clear_reroute(name)
+            self.client.drain(name, undo=True)
         wait_for(lambda: all(node["state"] == "ready" for node in self.client.nodes()))
 
     def _inside(self, name: str) -> AbstractContextManager[None]:

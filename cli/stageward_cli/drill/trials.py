@@ -12,7 +12,8 @@ from stageward_cli.client import Client
 from stageward_cli.drill.network import Network
 from stageward_cli.drill.testbed import Testbed, wait_for
 
-STEPS, MICROBATCHES = 8, 4
+STEPS = 8
+MICROBATCHES = 4
 COMPUTE_LIMIT_S = 3
 _WORKLOADS = Path(__file__).with_name("workloads")
 PLAIN_SCRIPT = "script"
@@ -28,7 +29,7 @@ class Shape:
 
     ranks: int
     schedule: str
-    """Or `PLAIN_SCRIPT`."""
+    """The name of a built-in schedule, or `PLAIN_SCRIPT` for a job that runs the script."""
     steps: int = STEPS
     node_for_each_rank: bool = field(default=False, compare=False)
     max_recoveries: int | None = field(default=None, compare=False)
@@ -70,7 +71,7 @@ class Blame(NamedTuple):
     or_rank: int | None = None
     """For a link, its other end, which is as good to move."""
     may_be_hidden: bool = False
-    """Whether the recovery from another fault may rightly make this one void."""
+    """Whether the recovery from another fault may rightly end this one before it has been noticed."""
 
     def fits(self, kind: str, rank: int | None) -> bool:
         return kind == self.kind and (rank == self.rank or (rank is not None and rank == self.or_rank))
@@ -120,7 +121,7 @@ class Trial:
     events: list[Event]
     """What the workload is to do, and when. The first event marks the moment at which the fault begins."""
     faults: list[dict[str, Any]] = field(default_factory=list)
-    strike: Callable[[Run], None] | None = None
+    inject: Callable[[Run], None] | None = None
     """What is done from outside, while the workload pauses in its first event."""
     plan: Plan | None = None
     message_mb: int = 0

@@ -1,5 +1,6 @@
 """The work behind `stageward launch`, which stands in for torchrun.
 
-`flags` reads torchrun's command line, `meeting` brings the nodes together, and `node` runs this node's part of the job.
-The first node has a coordinator of its own, and every node has an agent. All may import whatever `stageward_cli` may.
+`parser` defines torchrun's command line, of which `flags` makes a job, and `rendezvous` reads how the nodes find each
+other. `meeting` brings them together, over the connections of `peers`, and `node` runs this node's part of the job. The
+first node has a coordinator of its own, and every node has an agent. `completion` writes a shell's completion script.
 """

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from stageward.errors import BadInput
-from stageward_cli.launch.flags import launch_parser
+from stageward_cli.launch.parser import launch_parser
 from stageward_worker.extras import require
 
 
 def completion_script(shell: str, commands: Mapping[str, Any]) -> str:
-    """A shell has one script for a program, so this covers all the `commands`, which are Typer's, by name."""
+    """Return the script for all of Typer's `commands`, given by name, since a shell has one script for a program."""
     require("shtab", "--print-completion", "completion")
     import shtab
 

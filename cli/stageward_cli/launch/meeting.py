@@ -14,8 +14,9 @@ from typing import Any
 
 from stageward.addresses import Address
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.launch.flags import LaunchRequest, RendezvousFlags
+from stageward_cli.launch.flags import LaunchRequest
 from stageward_cli.launch.peers import GREETING_S, Peer, WrongToken
+from stageward_cli.launch.rendezvous import RendezvousFlags
 
 _RETRY_S = 0.2
 _MOST_BYTES = 64 << 20
@@ -38,16 +39,20 @@ def try_to_host(rendezvous: RendezvousFlags) -> socket.socket | None:
 
 
 def listening_host(address: Address) -> str:
-    with suppress(ValueError):
-        if ipaddress.ip_address("127.0.0.1" if address.host == "localhost" else address.host).is_loopback:
-            return "127.0.0.1" if address.host == "localhost" else address.host
+    """Return the host to listen on, so as to be reached at `address`: itself if it is a loopback's, or else all."""
+    host = "127.0.0.1" if address.host == "localhost" else address.host
+    with suppress(ValueError):  # It is a name.
+        if ipaddress.ip_address(host).is_loopback:
+            return host
     return "::" if address.family == socket.AF_INET6 else "0.0.0.0"
 
 
 async def gather(listener: socket.socket, request: LaunchRequest, token: str) -> dict[int, Peer]:
     """Wait for the other nodes, and return them by their numbers. The listener is closed afterwards."""
     assert request.rendezvous
-    wanted, peers, changed = range(1, request.job.script.nodes), dict[int, Peer](), asyncio.Event()
+    wanted = range(1, request.job.script.nodes)
+    peers: dict[int, Peer] = {}
+    changed = asyncio.Event()
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(reader, writer)
@@ -58,8 +63,11 @@ async def gather(listener: socket.socket, request: LaunchRequest, token: str) ->
         for gone in [number for number, earlier in peers.items() if earlier.reader.at_eof()]:
             del peers[gone]
         free = [number for number in wanted if number not in peers]
-        number = hello.get("node_rank") or next(iter(free), None)
-        if hello.get("job") != (ours := _terms(request)):
+        number = hello.get("node_rank")
+        if not number and free:
+            number = free[0]
+        ours = _shared_flags(request)
+        if hello.get("job") != ours:
             peer.tell(refusal=f"All nodes need the same {', '.join(ours)}. The first has {json.dumps(ours)}.")
         elif number is None or number not in free:
             peer.tell(refusal=f"--node-rank: the job already has a node {hello.get('node_rank') or 'in each place'}.")
@@ -71,13 +79,13 @@ async def gather(listener: socket.socket, request: LaunchRequest, token: str) ->
 
     server = await asyncio.start_server(greet, sock=listener)
     try:
-        async with asyncio.timeout(request.rendezvous.patience_s):
+        async with asyncio.timeout(request.rendezvous.join_timeout_s):
             while len(peers) < len(wanted):
                 await changed.wait()
                 changed.clear()
     except TimeoutError:
         missing = ", ".join(str(number) for number in wanted if number not in peers)
-        waited = f"{request.rendezvous.address} within {request.rendezvous.patience_s:g} s"
+        waited = f"{request.rendezvous.address} within {request.rendezvous.join_timeout_s:g} s"
         raise Unreachable(f"These nodes have not come to {waited}: {missing}. {_NO_TOKEN}") from None
     finally:
         server.close()
@@ -87,18 +95,21 @@ async def gather(listener: socket.socket, request: LaunchRequest, token: str) ->
 async def join(request: LaunchRequest, token: str) -> tuple[Peer, dict[str, Any]]:
     """Keep trying the first node. Return the connection to it, and its welcome, once all nodes have come."""
     assert request.rendezvous
-    address, patience_s = request.rendezvous.address, request.rendezvous.patience_s
-    deadline = time.monotonic() + patience_s
-    while (left_s := deadline - time.monotonic()) > 0:
+    address = request.rendezvous.address
+    join_timeout_s = request.rendezvous.join_timeout_s
+    deadline = time.monotonic() + join_timeout_s
+    while time.monotonic() < deadline:
+        left_s = deadline - time.monotonic()
         try:
-            first = Peer(*await asyncio.wait_for(asyncio.open_connection(*address, limit=_MOST_BYTES), GREETING_S))
+            reader, writer = await asyncio.wait_for(asyncio.open_connection(*address, limit=_MOST_BYTES), GREETING_S)
         except OSError:
             await asyncio.sleep(_RETRY_S)
             continue
+        first = Peer(reader, writer)
         answer: dict[str, Any] = {}
         try:
             if await first.introduce(token):
-                first.tell(node_rank=request.rendezvous.node_rank, job=_terms(request))
+                first.tell(node_rank=request.rendezvous.node_rank, job=_shared_flags(request))
                 answer = await first.hear(left_s) or {}
         except WrongToken as error:
             first.writer.close()
@@ -109,9 +120,12 @@ async def join(request: LaunchRequest, token: str) -> tuple[Peer, dict[str, Any]
         if "refusal" in answer:
             raise BadInput(str(answer["refusal"]))
         await asyncio.sleep(_RETRY_S)
-    raise Unreachable(f"The nodes have not all come to {address} within {patience_s:g} s. Check that the first runs.")
+    raise Unreachable(
+        f"The nodes have not all come to {address} within {join_timeout_s:g} s. Check that the first runs."
+    )
 
 
-def _terms(request: LaunchRequest) -> dict[str, object]:
+def _shared_flags(request: LaunchRequest) -> dict[str, object]:
+    """Return the flags on which all nodes have to agree."""
     script = request.job.script
     return {"--nnodes": script.nodes, "--nproc-per-node": script.ranks_per_node, "--rdzv-id": script.run_id}

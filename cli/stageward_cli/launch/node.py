@@ -22,7 +22,7 @@ from stageward_cli.launch.flags import LaunchRequest, count_gpus
 from stageward_cli.launch.peers import Peer
 from stageward_cli.local import until_first_ends
 from stageward_cli.settings import find_or_make_token
-from stageward_cli.terminal import dashboard_link, say
+from stageward_cli.terminal import dashboard_link, plural, say
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.service import Service, Settings
 from stageward_coordinator.store.sqlite import SqliteStore
@@ -32,17 +32,24 @@ from stageward_worker.agent.link.stream import Link
 from stageward_worker.agent.processes.fork_client import ForkClient
 from stageward_worker.agent.script.process import COLD_SERVER, OwnLaunch
 
-_LOOK_EVERY_S, _TELL_EVERY_LOOKS = 0.1, 5
-_ATTACH_S, _SILENCE_S, _LAST_OUTPUT_S = 30.0, 10.0, 10.0
+_POLL_S = 0.1
+_POLLS_BETWEEN_REPORTS = 5
+_ATTACH_S = 30.0
+"""How long the nodes' agents may take to reach the coordinator."""
+_SILENCE_S = 10.0
+"""How long another node waits to hear from the first, before it says that that one is silent."""
+_LAST_OUTPUT_S = 10.0
+"""How long ranks that have been ended get to deliver their last output."""
 
 
 class LaunchedNode:
-    """Lives from the meeting of the nodes to the job's end."""
+    """This node's part in a launch, from the meeting of the nodes to the job's end."""
 
     def __init__(self, request: LaunchRequest) -> None:
-        self._request, self._job = request, request.job
+        self._request = request
+        self._job = request.job
         self.signal: int | None = None
-        """The first that has arrived."""
+        """The first signal that has arrived, if any."""
         self._interrupted = asyncio.Event()
         self._agent: Agent | None = None
         self._stop_job: Callable[[], None] | None = None
@@ -72,12 +79,15 @@ class LaunchedNode:
             self._interrupted.set()
 
     async def _take_part(self) -> None:
-        if not (rendezvous := self._request.rendezvous):
+        rendezvous = self._request.rendezvous
+        if not rendezvous:
             await self._lead(secrets.token_urlsafe(32), "127.0.0.1", self._request.local_address, {})
             return
         token = find_or_make_token()
-        if listener := meeting.try_to_host(rendezvous):
+        listener = meeting.try_to_host(rendezvous)
+        if listener:
             peers = await meeting.gather(listener, self._request, token)
+            # The ranks listen where the other nodes have reached this one, on a loopback only if there is no other.
             reached_at = [peer.writer.get_extra_info("sockname")[0] for peer in peers.values()]
             address = self._request.local_address or min(reached_at, key=lambda host: host.startswith("127."))
             await self._lead(secrets.token_urlsafe(32), meeting.listening_host(rendezvous.address), address, peers)
@@ -85,10 +95,12 @@ class LaunchedNode:
             first, welcome = await meeting.join(self._request, token)
             coordinator = Address(first.writer.get_extra_info("peername")[0], welcome["port"])
             self._stop_job = lambda: first.tell(stop=True)
-            link, address = Link([coordinator], welcome["token"]), self._request.local_address
+            link = Link([coordinator], welcome["token"])
+            address = self._request.local_address
             await self._with_agent(welcome["node_rank"], address, link, lambda: self._follow_first(first))
 
     async def _lead(self, token: str, host: str, address: str | None, peers: dict[int, Peer]) -> None:
+        """Run the coordinator, with gRPC on `host`, and this node's agent, whose ranks listen on `address`."""
         with tempfile.TemporaryDirectory(prefix="stageward-") as folder:
             tokens = Tokens(token)
             service = Service(
@@ -97,7 +109,7 @@ class LaunchedNode:
             await service.listen()
             for number, peer in peers.items():
                 peer.tell(node_rank=number, port=service.grpc.port, token=tokens.by_role["agent"])
-            own = service.grpc._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+            link = Link([Address(_reachable_host(host), service.grpc.port)], token)
 
             async def work() -> None:
                 await service.leading.wait()
@@ -105,7 +117,7 @@ class LaunchedNode:
                 assert cluster
                 link_to = partial(dashboard_link, service.url, token=token)
                 await self._with_agent(
-                    0, address, Link([own], token), lambda: self._see_through(cluster, link_to, peers.values())
+                    0, address, link, lambda: self._submit_and_follow(cluster, link_to, peers.values())
                 )
 
             await until_first_ends(work(), service.run())
@@ -113,14 +125,13 @@ class LaunchedNode:
     async def _with_agent(
         self, number: int, address: str | None, link: Link, follow: Callable[[], Awaitable[None]]
     ) -> None:
-        job, nodes = self._job, self._job.script.nodes
-        # The coordinator orders equal nodes by their names, and so gives each the ranks that its number stands for.
-        name = f"{number:0{len(str(nodes - 1))}}-" * (nodes > 1) + socket.gethostname()
-        own = OwnLaunch(job.script, os.getcwd(), job.output, self._request.console, self._exits)
+        """Run the agent of node `number` until `follow` returns, and then let its ranks end."""
+        job = self._job
+        name = _node_name(number, job.script.nodes)
+        own_launch = OwnLaunch(job.script, os.getcwd(), job.output, self._request.console, self._exits)
         with closing(ForkClient(COLD_SERVER)) as server:
-            agent = self._agent = Agent(
-                NodeSettings(name, job.script.ranks_per_node, address, self._gpus, own), server, link
-            )
+            agent = Agent(NodeSettings(name, job.script.ranks_per_node, address, self._gpus, own_launch), server, link)
+            self._agent = agent
 
             async def follow_to_the_end() -> None:
                 await follow()
@@ -128,26 +139,32 @@ class LaunchedNode:
 
             await until_first_ends(follow_to_the_end(), agent.run())
 
-    async def _see_through(self, cluster: Cluster, link_to: Callable[[str], str], peers: Collection[Peer]) -> None:
-        """The first node submits the job, and reads its record straight from the coordinator, which costs nothing."""
+    async def _submit_and_follow(
+        self, cluster: Cluster, link_to: Callable[[str], str], peers: Collection[Peer]
+    ) -> None:
+        """On the first node, submit the job and follow it to its end. The record is read in place, without REST."""
         cluster.has_spares = False
         await self._await_agents(cluster)
         record = await cluster.submit(self._job, os.getcwd())
-        say(f"Stageward is watching {record.ranks} rank{'s' * (record.ranks > 1)}: {link_to(record.id)}")
+        say(f"Stageward is watching {plural(record.ranks, 'rank')}: {link_to(record.id)}")
 
         def stop() -> None:
-            if supervisor := cluster.supervisors.get(record.id):
+            supervisor = cluster.supervisors.get(record.id)
+            if supervisor:
                 supervisor.stop("Its launcher has received a signal.")
 
-        async def hear(peer: Peer) -> None:
+        async def stop_when_asked(peer: Peer) -> None:
             if await peer.hear(None):
                 stop()
 
-        self._stop_job, news, looks = stop, News(), 0
-        hearing = [asyncio.create_task(hear(peer)) for peer in peers]
+        self._stop_job = stop
+        listeners = [asyncio.create_task(stop_when_asked(peer)) for peer in peers]
+        news = News()
+        polls = 0
         while not record.ended:
-            await asyncio.sleep(_LOOK_EVERY_S)
-            if (looks := looks + 1) % _TELL_EVERY_LOOKS == 0 or record.ended:
+            await asyncio.sleep(_POLL_S)
+            polls += 1
+            if polls % _POLLS_BETWEEN_REPORTS == 0 or record.ended:
                 latest = record.model_dump(mode="json")
                 news.tell_warnings(latest)
                 news.tell_incidents(latest)
@@ -155,7 +172,7 @@ class LaunchedNode:
                 for peer in peers:
                     peer.tell(record=latest if record.ended else None)
         self._record = record.model_dump(mode="json")
-        for task in hearing:
+        for task in listeners:
             task.cancel()
         await asyncio.gather(*(peer.close() for peer in peers))
 
@@ -168,12 +185,15 @@ class LaunchedNode:
             raise Unreachable("Not all nodes have reached the first one's coordinator. Look for a firewall.") from None
 
     async def _follow_first(self, first: Peer) -> None:
-        heard_at, patience_s = time.monotonic(), _ATTACH_S
+        """On another node, wait until the first sends the ended job's record, or is lost."""
+        heard_at = time.monotonic()
+        timeout_s = _ATTACH_S
         while not self._record:
-            message = await first.hear(patience_s)
-            patience_s = _SILENCE_S
+            message = await first.hear(timeout_s)
+            timeout_s = _SILENCE_S
             if message:
-                heard_at, self._record = time.monotonic(), message["record"]
+                heard_at = time.monotonic()
+                self._record = message["record"]
                 continue
             silent_s = time.monotonic() - heard_at
             if message is not None or silent_s > self._longest_silence_s():
@@ -186,10 +206,37 @@ class LaunchedNode:
                 )
 
     def _longest_silence_s(self) -> float:
-        """A first node that is silent may only be suspended or cut off, so ranks that are running are left alone."""
+        """Return how long the first node may be silent before this one gives up.
+
+        It may only be suspended or cut off, so by default ranks that are running are left alone.
+        """
         if any(self._exits.values()) or self.signal:
             return _ATTACH_S + _SILENCE_S
-        limits = [self._request.exit_barrier_s] if len(self._exits) == self._job.script.ranks_per_node else []
-        if (node_s := self._job.timeouts.node_s) and not self._job.script.watch_only:
-            limits.append(max(node_s, _ATTACH_S + _SILENCE_S))
-        return min(limits, default=math.inf)
+        limit_s = math.inf
+        have_all_succeeded = len(self._exits) == self._job.script.ranks_per_node
+        if have_all_succeeded:
+            limit_s = self._request.exit_barrier_s
+        node_s = self._job.timeouts.node_s
+        if node_s and not self._job.script.watch_only:
+            limit_s = min(limit_s, max(node_s, _ATTACH_S + _SILENCE_S))
+        return limit_s
+
+
+def _node_name(number: int, nodes: int) -> str:
+    """Return the host's name, after the node's number if there are several nodes.
+
+    The coordinator orders equal nodes by their names, and so gives each the ranks that its number stands for.
+    """
+    if nodes == 1:
+        return socket.gethostname()
+    digits = len(str(nodes - 1))
+    return f"{number:0{digits}}-{socket.gethostname()}"
+
+
+def _reachable_host(listening_host: str) -> str:
+    """Return a host at which this machine reaches its own listener."""
+    if listening_host == "0.0.0.0":
+        return "127.0.0.1"
+    if listening_host == "::":
+        return "::1"
+    return listening_host

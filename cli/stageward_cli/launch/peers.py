@@ -25,31 +25,35 @@ class WrongToken(Exception):
     """The two nodes have different tokens. The message says what the first has done."""
 
 
-class _Seal:
+class _Cipher:
     """Encrypts and signs the messages of one direction. Each has its number as its nonce, so none can be repeated."""
 
     def __init__(self, key: bytes) -> None:
         self._cipher = ChaCha20Poly1305(key)
         self._nonces = (number.to_bytes(_NONCE_BYTES) for number in itertools.count())
 
-    def close(self, plain: bytes) -> bytes:
+    def encrypt(self, plain: bytes) -> bytes:
         return self._cipher.encrypt(next(self._nonces), plain, None)
 
-    def open(self, sealed: bytes) -> bytes:
-        return self._cipher.decrypt(next(self._nonces), sealed, None)
+    def decrypt(self, encrypted: bytes) -> bytes:
+        return self._cipher.decrypt(next(self._nonces), encrypted, None)
 
 
 class Peer:
     """One end of such a connection. The first node begins with `admit`, and the other with `introduce`."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader, self.writer = reader, writer
-        self._sending: _Seal | None = None
-        self._hearing: _Seal | None = None
+        self.reader = reader
+        self.writer = writer
+        self._sending: _Cipher | None = None
+        self._receiving: _Cipher | None = None
 
     async def admit(self, token: str) -> bool:
         """Return whether the other node has proved that it knows the token. Only then does this one prove the same."""
-        if theirs := await self._hear_challenge():
+        theirs = await self._hear_challenge()
+        if theirs is None:
+            return False
+        if theirs:
             ours = secrets.token_hex(_CHALLENGE_BYTES)
             key = _derive(token.encode(), f"stageward launch {ours} {theirs}")
             self.tell(challenge=ours)
@@ -58,10 +62,8 @@ class Peer:
                 return False
             if _is_proof(answer, key, "other"):
                 self.tell(proof=_proof(key, "first"))
-                self._seal(key, "first", "other")
+                self._start_encryption(key, "first", "other")
                 return True
-        elif theirs is None:
-            return False
         self.tell(refused_token=True)
         return False
 
@@ -69,33 +71,40 @@ class Peer:
         """Return whether the first node has answered. Raise `WrongToken` if it has another token."""
         ours = secrets.token_hex(_CHALLENGE_BYTES)
         self.tell(challenge=ours)
-        if not (theirs := await self._hear_challenge()):
+        theirs = await self._hear_challenge()
+        if not theirs:
             return False
         key = _derive(token.encode(), f"stageward launch {theirs} {ours}")
         self.tell(proof=_proof(key, "other"))
-        if not (answer := await self.hear(GREETING_S)):
+        answer = await self.hear(GREETING_S)
+        if not answer:
             return False
         if "refused_token" in answer:
             raise WrongToken("has refused the token")
         if not _is_proof(answer, key, "first"):
             raise WrongToken("has not proved that it knows the token")
-        self._seal(key, "other", "first")
+        self._start_encryption(key, "other", "first")
         return True
 
     def tell(self, **message: object) -> None:
-        if not self.writer.is_closing():
-            line = json.dumps(message).encode()
-            self.writer.write((self._sending.close(line).hex().encode() if self._sending else line) + b"\n")
+        if self.writer.is_closing():
+            return
+        line = json.dumps(message).encode()
+        if self._sending:
+            line = self._sending.encrypt(line).hex().encode()
+        self.writer.write(line + b"\n")
 
     async def hear(self, timeout_s: float | None) -> dict[str, Any] | None:
-        """Return None if the other end is silent, and an empty message if it has gone or is no Stageward."""
+        """Return the next message. It is None if the other end is silent, and empty if it has gone or is not ours."""
         with suppress(OSError, ValueError, RecursionError, InvalidTag):
             try:
-                async with asyncio.timeout(timeout_s) as patience:
+                async with asyncio.timeout(timeout_s) as timeout:
                     line = await self.reader.readline()
             except TimeoutError:
-                return None if patience.expired() else {}
-            message = json.loads(self._hearing.open(bytes.fromhex(line.decode())) if self._hearing else line)
+                return None if timeout.expired() else {}
+            if self._receiving:
+                line = self._receiving.decrypt(bytes.fromhex(line.decode()))
+            message = json.loads(line)
             return message if isinstance(message, dict) else {}
         return {}
 
@@ -105,16 +114,17 @@ class Peer:
             await asyncio.wait_for(self.writer.wait_closed(), GREETING_S)
 
     async def _hear_challenge(self) -> str | None:
-        """Return None if the other end is silent, and no text if it has sent anything else."""
-        if (message := await self.hear(GREETING_S)) is None:
+        """Return the other end's challenge. It is None if that end is silent, and empty if it sent anything else."""
+        message = await self.hear(GREETING_S)
+        if message is None:
             return None
         challenge = message.get("challenge")
         is_sound = isinstance(challenge, str) and len(challenge) == 2 * _CHALLENGE_BYTES and challenge.isascii()
         return str(challenge) if is_sound else ""
 
-    def _seal(self, key: bytes, ours: str, theirs: str) -> None:
-        self._sending = _Seal(_derive(key, f"messages of the {ours} node"))
-        self._hearing = _Seal(_derive(key, f"messages of the {theirs} node"))
+    def _start_encryption(self, key: bytes, ours: str, theirs: str) -> None:
+        self._sending = _Cipher(_derive(key, f"messages of the {ours} node"))
+        self._receiving = _Cipher(_derive(key, f"messages of the {theirs} node"))
 
 
 def _derive(key: bytes, purpose: str) -> bytes:

@@ -32,11 +32,15 @@ class Events:
         self.step = 0
 
     def reach(self, moment: str) -> bool:
-        """Carry out the events that are due at this moment. Return whether the caller is to do a wrong itself."""
-        spoil = False
+        """Carry out the events that are due at this moment.
+
+        Return whether one of them is a `nan` or an `err`, which is a mistake that the caller has to make itself.
+        """
+        goes_wrong = False
         for number, event in self._events:
             if event["at"] == moment and self._is_due(number, event):
-                spoil |= event["do"] in ("nan", "err")
+                if event["do"] in ("nan", "err"):
+                    goes_wrong = True
                 if moment == "transfer":  # The stage's output leaves a moment after its forward.
                     threading.Timer(event.get("delay_s", 0.01), _act, (event,)).start()
                 elif event["do"] == "pause":
@@ -44,7 +48,7 @@ class Events:
                         time.sleep(0.01)
                 else:
                     _act(event)
-        return spoil
+        return goes_wrong
 
     def _is_due(self, number: int, event: dict[str, Any]) -> bool:
         if self.step < event.get("step", 0):
@@ -52,7 +56,8 @@ class Events:
         if event.get("times") == 0:
             return True
         for turn in range(event.get("times", 1)):
-            if not (marker := self._folder / f"event-{number}-{turn}.json").exists():
+            marker = self._folder / f"event-{number}-{turn}.json"
+            if not marker.exists():
                 marker.write_text(json.dumps({"time": time.time(), "step": self.step, "pid": os.getpid()}))
                 return True
         return False
@@ -90,5 +95,5 @@ def _hog_gil(seconds: float) -> None:
 
 def _limit_files(size: int | None) -> None:
     """Have the system refuse this process's writes beyond `size`, to any file and so to snapshots too."""
-    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most if size is None else size, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (hard_limit if size is None else size, hard_limit))

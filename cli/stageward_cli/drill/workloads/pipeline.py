@@ -32,7 +32,7 @@ class _Tripwire:
 class _Layer(nn.Module):
     """A residual block with running statistics and dropout, both of which a recovery has to reproduce exactly.
 
-    Each forward, backward and transfer is a moment for events. `ballast` is passed on only to make messages large.
+    Each forward, backward and transfer is a moment for events. `padding` is passed on only to make messages large.
     """
 
     def __init__(self, width: int, events: Events) -> None:
@@ -40,17 +40,18 @@ class _Layer(nn.Module):
         self.body = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.1))
         self._events = events
 
-    def forward(self, x: torch.Tensor, ballast: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+    def forward(self, x: torch.Tensor, padding: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor, int]:
         events = self._events
-        events.step = step if self.training else events.step
-        spoil = events.reach("forward" if self.training else "eval")
-        x = x + self.body(x) * (torch.nan if spoil else 1)
+        if self.training:
+            events.step = step
+        gives_nan = events.reach("forward" if self.training else "eval")
+        x = x + self.body(x) * (torch.nan if gives_nan else 1)
         if x.requires_grad:
             x.register_hook(lambda gradient: gradient * torch.nan if events.reach("backward") else None)
-        if x.requires_grad and not ballast.requires_grad:  # So that backward messages are as large as forward ones.
-            ballast = ballast.detach().requires_grad_()
+        if x.requires_grad and not padding.requires_grad:  # So that backward messages are as large as forward ones.
+            padding = padding.detach().requires_grad_()
         events.reach("transfer")
-        return x, ballast, step
+        return x, padding, step
 
     def get_extra_state(self) -> object:
         return _Tripwire(self._events)
@@ -65,8 +66,9 @@ class Drill:
     def __init__(
         self, folder: str = "", events: Any = (), layers: int = 4, width: int = 32, message_mb: float = 0
     ) -> None:
-        self.num_layers, self._width = layers, width
-        self._ballast = torch.zeros(int(message_mb * 2**20) // 4, dtype=torch.float32)
+        self.num_layers = layers
+        self._width = width
+        self._padding = torch.zeros(int(message_mb * 2**20) // 4, dtype=torch.float32)
         self._events = Events(events, folder)
         self._events.reach("recovery" if self._events.life else "start")
 
@@ -82,8 +84,8 @@ class Drill:
         return self._example(0, index)
 
     def loss(self, output: tuple[torch.Tensor, ...], target: torch.Tensor) -> tuple[torch.Tensor, int]:
-        x, ballast, _ = output
-        return (x - target).square().sum() + ballast.sum(), target.numel()
+        x, padding, _ = output
+        return (x - target).square().sum() + padding.sum(), target.numel()
 
     def optimizer(self, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
         optimizer = torch.optim.AdamW(parameters.values(), lr=1e-2)
@@ -99,4 +101,4 @@ class Drill:
 
     def _example(self, step: int, index: int) -> tuple[Any, torch.Tensor]:
         x = torch.randn(8, self._width, generator=torch.Generator().manual_seed(step * 1000 + index))
-        return (x, self._ballast, step), x.flip(1)
+        return (x, self._padding, step), x.flip(1)

@@ -16,16 +16,20 @@ from torch import nn
 
 from stageward_cli.drill.workloads.events import Events
 
-_WIDTH, _SAVE_EVERY = 32, 2
+_WIDTH = 32
+_SAVE_EVERY = 2
 
 
 def main(folder: Path, events: Events, steps: int, device: torch.device) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    rank, world, checkpoint = dist.get_rank(), dist.get_world_size(), folder / "checkpoint.pt"
+    rank = dist.get_rank()
+    world = dist.get_world_size()
+    checkpoint = folder / "checkpoint.pt"
     folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH)).to(device)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), list[float]()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    losses: list[float] = []
     if checkpoint.exists():
         weights, state, losses = torch.load(checkpoint, map_location="cpu")  # Or all ranks would touch GPU 0.
         model.load_state_dict(weights)
@@ -33,9 +37,10 @@ def main(folder: Path, events: Events, steps: int, device: torch.device) -> None
     # DDP would otherwise reorder its buckets after a process's first step, and the order of a sum changes its bits.
     replicated = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 
-    for events.step in range(len(losses) + 1, steps + 1):
+    for step in range(len(losses) + 1, steps + 1):
+        events.step = step
         events.reach("data")
-        x = torch.randn(8, _WIDTH, generator=torch.Generator().manual_seed(events.step * world + rank)).to(device)
+        x = torch.randn(8, _WIDTH, generator=torch.Generator().manual_seed(step * world + rank)).to(device)
         if events.reach("leave"):
             return
         loss = (replicated(x) - x.flip(1)).square().mean()
@@ -45,7 +50,7 @@ def main(folder: Path, events: Events, steps: int, device: torch.device) -> None
         optimizer.zero_grad()
         events.reach("optimizer")
         losses.append(_exchange(loss.detach(), events))
-        if rank == 0 and events.step % _SAVE_EVERY == 0:
+        if rank == 0 and step % _SAVE_EVERY == 0:
             save(checkpoint, (model.state_dict(), optimizer.state_dict(), losses), events)
     if rank == 0:
         save_file(model.state_dict(), folder / "model.safetensors")
@@ -56,7 +61,9 @@ def main(folder: Path, events: Events, steps: int, device: torch.device) -> None
 
 def _exchange(loss: torch.Tensor, events: Events) -> float:
     """Pass the loss round a ring, which rank 0 starts, and then sum it."""
-    rank, world, passed = dist.get_rank(), dist.get_world_size(), loss.clone()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
+    passed = loss.clone()
     starts = rank == 0 and not events.reach("order")
     if starts and events.reach("thread") and not loss.is_cuda:  # NCCL takes a group's ops from one thread only.
         # Until it sends, all ranks wait for each other, and yet that is no deadlock.
@@ -68,7 +75,8 @@ def _exchange(loss: torch.Tensor, events: Events) -> float:
         dist.send(loss, (rank + 1) % world)
     if events.reach("collective"):
         dist.barrier()
-    dist.all_reduce(passed := passed.repeat(4096 if events.reach("size") else 64))
+    passed = passed.repeat(4096 if events.reach("size") else 64)
+    dist.all_reduce(passed)
     return float(passed[0].item())
 
 
@@ -78,7 +86,8 @@ def _start_ring(loss: torch.Tensor, events: Events) -> None:
 
 
 def save(path: Path, state: object, events: Events) -> None:
-    torch.save(state, draft := path.with_suffix(".draft"))
+    draft = path.with_suffix(".draft")
+    torch.save(state, draft)
     events.reach("save")
     draft.replace(path)
 
