@@ -16,32 +16,43 @@ import torch
 Fingerprint = list[float]
 
 _CHUNK = 1 << 16
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _LARGEST = 1e15
 """Keeps the squares of values such as those of an attention mask finite."""
-_NOT_FINITE = {"nan": 3.0, "posinf": 2.0, "neginf": -2.0}
 
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
-    """On a GPU this waits for the device."""
+    """Return a tensor's norm and its two projections. On a GPU this waits for the device."""
     values = tensor.detach().to_dense().resolve_conj()
-    values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    chunks = values.reshape(-1).split(_CHUNK)
     dtype = torch.float32 if values.is_floating_point() and values.itemsize <= 4 else torch.float64
-    found = _sum_up((chunk.to(dtype) for chunk in values.split(_CHUNK)), _directions(values.device, dtype))
-    if all(map(math.isfinite, found)):
-        return found
-    tamed = (chunk.to(dtype).nan_to_num(**_NOT_FINITE).clamp(-_LARGEST, _LARGEST) for chunk in values.split(_CHUNK))
-    return _sum_up(tamed, _directions(values.device, dtype))
+    directions = _directions(values.device, dtype)
+    result = _sum_up((chunk.to(dtype) for chunk in chunks), directions)
+    if all(map(math.isfinite, result)):
+        return result
+    return _sum_up((_made_finite(chunk.to(dtype)) for chunk in chunks), directions)
+
+
+def _made_finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(nan=3.0, posinf=2.0, neginf=-2.0).clamp(-_LARGEST, _LARGEST)
 
 
 def _sum_up(chunks: Iterator[torch.Tensor], directions: torch.Tensor) -> Fingerprint:
+    products = []
     with torch.autocast(directions.device.type, enabled=False):
-        sums = [(chunk.dot(chunk), *map(chunk.dot, directions[:, : len(chunk)])) for chunk in chunks]
-    rows = torch.stack([value for row in sums for value in row]).view(-1, 3).tolist()
-    # Each chunk has a weight of its own, so that it matters where in the tensor a value lies.
-    weighted = [(square, a * (w := 1 + math.sin(number) / 2), b * w) for number, (square, a, b) in enumerate(rows)]
-    square, *projections = map(sum, zip(*weighted, strict=True))
-    return [math.sqrt(square), *projections]
+        for chunk in chunks:
+            first_direction, second_direction = directions[:, : len(chunk)]
+            products += [chunk.dot(chunk), chunk.dot(first_direction), chunk.dot(second_direction)]
+    rows = torch.stack(products).view(-1, 3).tolist()
+    squares, first_projections, second_projections = zip(*rows, strict=True)
+    return [math.sqrt(sum(squares)), _weighted_sum(first_projections), _weighted_sum(second_projections)]
+
+
+def _weighted_sum(projections: Sequence[float]) -> float:
+    """Give each chunk a weight of its own, so that it matters where in the tensor a value lies."""
+    return sum(projection * (1 + math.sin(chunk) / 2) for chunk, projection in enumerate(projections))
 
 
 @cache
@@ -53,28 +64,45 @@ def distance(one: Fingerprint, other: Fingerprint, floor: float = 0) -> float:
     """Estimate the norm of two tensors' difference, as a share of the larger one's norm or of `floor`."""
     if one == other:
         return 0.0
-    return max(abs(a - b) for a, b in zip(one, other, strict=True)) / max(one[0], other[0], floor, math.ulp(0))
+    difference = max(abs(a - b) for a, b in zip(one, other, strict=True))
+    return difference / max(one[0], other[0], floor, math.ulp(0))
 
 
 def fingerprints(value: Any) -> list[Fingerprint]:
     """Fingerprint each tensor, array, number and text within a value, such as a micro-batch."""
-    return list(_fingerprints(value, _DEEPEST))
+    return list(_fingerprints(value, _MAX_DEPTH))
 
 
 def _fingerprints(value: Any, depth: int) -> Iterator[Fingerprint]:
     if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
         value = torch.from_numpy(numpy.array(value, numpy.float64))
     if isinstance(value, torch.Tensor):
-        yield from map(
-            fingerprint, value.unbind() if value.is_nested else [value.dequantize() if value.is_quantized else value]
-        )
+        yield from map(fingerprint, _plain_tensors(value))
     elif isinstance(value, str | bytes | int | float | None):
         yield [1.0, zlib.crc32(ascii(value).encode()), 0.0]
     elif depth:
-        items = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-        for item in [items[key] for key in sorted(items, key=str)] if isinstance(items, Mapping) else items:
+        for item in _items_of(value):
             yield from _fingerprints(item, depth - 1)
 
 
+def _plain_tensors(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    if tensor.is_nested:
+        return tensor.unbind()
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    return [tensor]
+
+
+def _items_of(value: Any) -> Any:
+    """Return a sequence's items, or a mapping's values or an object's attributes in the order of their keys."""
+    items = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+    if isinstance(items, Mapping):
+        return [items[key] for key in sorted(items, key=str)]
+    return items
+
+
 def differ(ones: Sequence[Fingerprint], others: Sequence[Fingerprint], tolerance: float) -> bool:
-    return len(ones) != len(others) or not all(distance(a, b) <= tolerance for a, b in zip(ones, others, strict=True))
+    """Whether two lists of fingerprints differ in length, or any pair by more than the tolerance."""
+    if len(ones) != len(others):
+        return True
+    return not all(distance(one, other) <= tolerance for one, other in zip(ones, others, strict=True))

@@ -11,8 +11,23 @@ from torch import nn
 
 from stageward_worker.private_torch import forward_hooks, has_forward_hooks
 
-_NEVER_DRAW = {nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm}
-_NEVER_DRAW |= {nn.RMSNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid}
+_NEVER_DRAW = {
+    nn.Sequential,
+    nn.Identity,
+    nn.Flatten,
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.ReLU,
+    nn.GELU,
+    nn.SiLU,
+    nn.Tanh,
+    nn.Sigmoid,
+}
+"""Common modules that use no random numbers."""
 
 
 class Seeds:
@@ -40,10 +55,20 @@ class Seeds:
 
     def for_layer(self, layer: nn.Module) -> Callable[..., object]:
         """Return the cheapest way to seed all that the layer may draw from. Torch's code uses only torch's."""
-        if not forward_hooks.holds:
+        if not forward_hooks.holds:  # This torch does not show a module's hooks, which may draw from anything.
             return self.all_for
-        for module in layer.modules():
-            is_changed = has_forward_hooks(module) or "forward" in vars(module)
-            if is_changed or not type(module).__module__.startswith("torch.nn.modules."):
-                return self.all_for
-        return (lambda *_: None) if set(map(type, layer.modules())) <= _NEVER_DRAW else self.torch_for
+        modules = list(layer.modules())
+        if not all(map(_runs_only_torch_code, modules)):
+            return self.all_for
+        if all(type(module) in _NEVER_DRAW for module in modules):
+            return _seed_nothing
+        return self.torch_for
+
+
+def _runs_only_torch_code(module: nn.Module) -> bool:
+    is_patched = has_forward_hooks(module) or "forward" in vars(module)
+    return not is_patched and type(module).__module__.startswith("torch.nn.modules.")
+
+
+def _seed_nothing(purpose: str, *numbers: int) -> None:
+    pass
