@@ -17,7 +17,7 @@ from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.data import find_data
 from stageward_worker.workloads.huggingface.text.documents import Documents, Reading
-from stageward_worker.workloads.huggingface.text.sources import Finder
+from stageward_worker.workloads.huggingface.text.sources import SourceFinder
 from stageward_worker.workloads.start import Start
 from tests.support.tiny_models import TEXT
 
@@ -41,7 +41,7 @@ def parquet(rows):
 
 
 def texts_of(*entries, split="train", held_out=()):
-    sources = Finder("text", None, split, Hub(Start()), held_out).find([str(entry) for entry in entries])
+    sources = SourceFinder("text", None, split, Hub(Start()), held_out).find([str(entry) for entry in entries])
     return [passage.text for passage in Documents(sources, Reading("text", True), None).passages()]
 
 

@@ -1,4 +1,7 @@
-"""What a job trains: the contract that a user's class has to meet, and the workloads that come with Stageward.
+"""What a job trains: the contract that a user's class has to meet, and the built-in workload for Hugging Face models.
 
-It may import the core and torch, and nothing of `rank`. A workload does not know how it is spread over ranks.
+`loading` builds a job's workload, and `contract` wraps it in checks. `sampler` decides the order of the examples, and
+`dataset` reads a user's dataset in that order. `huggingface` is the built-in workload.
+
+It may import the core and torch, and nothing of `rank`. A workload does not know how it is divided among ranks.
 """

@@ -1,4 +1,4 @@
-"""A user's workload, behind the checks that turn its mistakes into messages."""
+"""Wraps a user's workload in the checks that turn its mistakes into messages."""
 
 import numbers
 import re
@@ -37,37 +37,29 @@ class CheckedWorkload:
     trains_adapter = False
     """Whether only an adapter is trained, so that the frozen weights are neither saved nor exported."""
     sampler: Sampler | None = None
-    """What deals the examples out, if Stageward does that."""
+    """The order of the examples, unless the workload makes its own micro-batches."""
 
     def __init__(self, source: Any, job: Job, make: Callable[[], Any] | None = None) -> None:
         """`make` builds another object like `source`."""
-        self.source, self.job, self._make = source, job, make
-        self.has_dataset = has_dataset = not hasattr(source, "microbatch") and callable(
-            getattr(source, "dataset", None)
-        )
-        required = "num_layers", "layer", "dataset" if has_dataset else "microbatch", "loss", "optimizer"
-        missing = [member for member in required if not hasattr(source, member)]
-        if missing:
-            raise BadInput(f"workload: {type(source).__name__} lacks {', '.join(missing)}. Add it to the class.")
-        if job.eval and not (hasattr(source, "eval_microbatch") or (has_dataset and hasattr(source, "eval_dataset"))):
-            member = "eval_dataset()" if has_dataset else "eval_microbatch(index)"
-            raise BadInput(f"eval: the workload has no {member}. Add it, or remove 'eval'.")
-        if job.epochs and not (has_dataset or self.is_built_in):
-            raise BadInput("epochs: only a workload with dataset() in place of microbatch has them. Give 'steps'.")
-        if not isinstance(source.num_layers, numbers.Integral) or not 1 <= int(source.num_layers) <= MAX_LAYERS:
-            raise BadInput(f"workload: num_layers should be from 1 to {MAX_LAYERS}, not {source.num_layers!r:.60}.")
-        self.num_layers = int(source.num_layers)
+        self.source = source
+        self.job = job
+        self._make = make
+        self.has_dataset = not hasattr(source, "microbatch") and callable(getattr(source, "dataset", None))
+        self._check_members()
+        self.num_layers = _read_num_layers(source)
         self.tied = self._read_tied(getattr(source, "tied", None) or ())
         """Maps each tied name to the first name of its list, which stands for the shared parameter."""
         self.tensor_parallel = _read_splits(source) if job.tensor_parallel.ranks > 1 else {}
-        self._feed = DatasetFeed(source, job) if has_dataset else None
+        self._feed = DatasetFeed(source, job) if self.has_dataset else None
         if self._feed:
             self.sampler = self._feed.sampler
 
     @property
     def steps(self) -> int:
         """The step that ends the job. If that is given in epochs, `seek_data` may change it."""
-        return self.sampler.steps if self.sampler else self.job.steps or 0
+        if self.sampler:
+            return self.sampler.steps
+        return self.job.steps or 0
 
     def layer(self, index: int) -> nn.Module:
         layer = self.source.layer(index)
@@ -142,7 +134,8 @@ class CheckedWorkload:
                 "workload: the count that loss() returns depends on the parameters, but it is known only when all "
                 "gradients are complete. Return count.detach(), which treats it as a constant."
             )
-        return total, count, _read_metrics(result[2], count) if has_metrics else {}
+        metrics = _read_metrics(result[2], count) if has_metrics else {}
+        return total, count, metrics
 
     def optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         optimizer = self.source.optimizer(dict(parameters))
@@ -150,14 +143,15 @@ class CheckedWorkload:
             raise BadInput(f"workload: optimizer() should return an Optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise BadInput("workload: LBFGS evaluates the loss again itself, which a pipeline cannot. Use another.")
-        known = set(map(id, parameters.values()))
-        if foreign := [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]:
-            named = (name for name, value in getattr(self.source, "__dict__", {}).items() if value is foreign[0])
-            raise BadInput(
-                "workload: optimizer() should update only the parameters that it is given, but it adds "
-                f"{next(named, f'one of shape {list(foreign[0].shape)}')}. Make that a parameter of a layer. If the "
-                "loss needs it, let the last layer return it with its output."
-            )
+        given = {id(parameter) for parameter in parameters.values()}
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) not in given:
+                    raise BadInput(
+                        "workload: optimizer() should update only the parameters that it is given, but it adds "
+                        f"{self._describe(parameter)}. Make that a parameter of a layer. If the loss needs it, let "
+                        "the last layer return it with its output."
+                    )
         return optimizer
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:
@@ -165,6 +159,30 @@ class CheckedWorkload:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise BadInput("workload: scheduler() is stepped with no metric, so it cannot be ReduceLROnPlateau.")
         return scheduler
+
+    def _describe(self, parameter: torch.Tensor) -> str:
+        """Return the name of the workload's attribute that is this parameter, or else its shape."""
+        for name, value in getattr(self.source, "__dict__", {}).items():
+            if value is parameter:
+                return str(name)
+        return f"one of shape {list(parameter.shape)}"
+
+    def _check_members(self) -> None:
+        """Refuse a workload that lacks a member which every job needs, or which this one does."""
+        source = self.source
+        data_member = "dataset" if self.has_dataset else "microbatch"
+        required = "num_layers", "layer", data_member, "loss", "optimizer"
+        missing = [member for member in required if not hasattr(source, member)]
+        if missing:
+            raise BadInput(f"workload: {type(source).__name__} lacks {', '.join(missing)}. Add it to the class.")
+        if self.job.eval and not self._has_eval_data():
+            member = "eval_dataset()" if self.has_dataset else "eval_microbatch(index)"
+            raise BadInput(f"eval: the workload has no {member}. Add it, or remove 'eval'.")
+        if self.job.epochs and not (self.has_dataset or self.is_built_in):
+            raise BadInput("epochs: only a workload with dataset() in place of microbatch has them. Give 'steps'.")
+
+    def _has_eval_data(self) -> bool:
+        return hasattr(self.source, "eval_microbatch") or (self.has_dataset and hasattr(self.source, "eval_dataset"))
 
     def _read_tied(self, lists: Any) -> dict[str, str]:
         first_of: dict[str, str] = {}
@@ -181,6 +199,12 @@ class CheckedWorkload:
         return first_of
 
 
+def _read_num_layers(source: Any) -> int:
+    if not isinstance(source.num_layers, numbers.Integral) or not 1 <= int(source.num_layers) <= MAX_LAYERS:
+        raise BadInput(f"workload: num_layers should be from 1 to {MAX_LAYERS}, not {source.num_layers!r:.60}.")
+    return int(source.num_layers)
+
+
 def _is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
 
@@ -188,15 +212,17 @@ def _is_number(value: Any) -> bool:
 def _read_metrics(metrics: Mapping[Any, Any], count: Any) -> Metrics:
     if len(metrics) > _MOST_METRICS:
         raise BadInput(f"workload: loss() returns {len(metrics)} metrics, and the limit is {_MOST_METRICS}.")
-    pairs = {name: tuple(each) if isinstance(each, tuple | list) else (each, count) for name, each in metrics.items()}
-    for name, pair in pairs.items():
+    pairs = {}
+    for name, value in metrics.items():
         if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)) or name in STANDARD_KEYS:
             raise BadInput(
                 f"workload: loss() returns a metric called {name!r:.80}. Give it a name of up to 64 letters, digits "
                 "and _@./- that does not start with eval_, and that metrics.jsonl does not have already."
             )
+        pair = tuple(value) if isinstance(value, tuple | list) else (value, count)
         if len(pair) != 2 or not all(map(_is_number, pair)):
             raise BadInput(f"workload: the metric '{name}' should be one sum over the loss's terms, or (sum, count).")
+        pairs[name] = pair
     return pairs
 
 
@@ -216,6 +242,7 @@ def layer_of(name: str) -> int:
 
 
 def _pair(value: Any, form: str) -> tuple[Any, Any]:
+    """Return the two items of a tuple or a list. `form` tells the user what the value should have been."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise BadInput(f"workload: {form}, not {type(value).__name__}.")
     return value[0], value[1]

@@ -14,17 +14,25 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.private_torch import tree_map_only
 from stageward_worker.tensors.seeds import Seeds
-from stageward_worker.workloads.sampler import Sampler
+from stageward_worker.workloads.sampler import Sampler, ceil_div
 
 _MOST_WORKERS = 256
 
 
 class _Request(NamedTuple):
-    """All that a micro-batch depends on."""
+    """Says which examples of which dataset make a micro-batch."""
 
     member: str
+    """Either `dataset` or `eval_dataset`."""
     examples: tuple[tuple[int, int], ...]
-    """Each one's place in the line of all epochs, and its number in the dataset."""
+    """Each example's place in the sequence of all epochs, and its number in the dataset."""
+
+
+class _Read(NamedTuple):
+    """A micro-batch that the workers have been asked for, and the step that needs it. That is 0 for an evaluation."""
+
+    step: int
+    pickled: Future[bytes]
 
 
 class _Reader(NamedTuple):
@@ -46,74 +54,84 @@ class DatasetFeed:
     """Gives the micro-batches of a workload that has `dataset()` in place of `microbatch`."""
 
     def __init__(self, source: Any, job: Job) -> None:
-        self._size = _count(source, "batch_size", None, range(1, 1 << 31))
-        self._workers = _count(source, "num_workers", 2, range(_MOST_WORKERS + 1))
-        members = ["dataset", *["eval_dataset"] * bool(job.eval and hasattr(source, "eval_dataset"))]
-        datasets = {member: _checked(member, getattr(source, member)()) for member in members}
+        self._batch_size = _read_count(source, "batch_size", None, range(1, 1 << 31))
+        self._workers = _read_count(source, "num_workers", 2, range(_MOST_WORKERS + 1))
+        datasets = {"dataset": _read_dataset(source, "dataset")}
+        if job.eval and hasattr(source, "eval_dataset"):
+            datasets["eval_dataset"] = _read_dataset(source, "eval_dataset")
         collate = getattr(source, "collate", None) or getattr(source, "collate_fn", None) or default_collate
         self._reader = _Reader(datasets, collate, Seeds(job.seed, torch.device("cpu")))
-        self.sampler = Sampler(job, len(datasets["dataset"]), self._size, shuffle=getattr(source, "shuffle", True))
+        shuffle = getattr(source, "shuffle", True)
+        self.sampler = Sampler(job, len(datasets["dataset"]), self._batch_size, shuffle=shuffle)
         self._held_out = range(len(datasets.get("eval_dataset", ())))
-        self.eval_microbatches = -(-len(self._held_out) // self._size) or None
-        self._reads: dict[_Request, tuple[int, Future[bytes]]] = {}
-        """What has been asked of the workers, each with its step."""
+        self.eval_microbatches = ceil_div(len(self._held_out), self._batch_size) or None
+        self._reads: dict[_Request, _Read] = {}
         # Forked now, the workers share neither the model's memory nor the connections to other ranks.
         self._pool = self._start_workers() if self._workers else None
 
     def microbatch(self, step: int, index: int) -> Any:
-        self._reads = {request: read for request, read in self._reads.items() if read[0] >= step}
-        wanted, later = (_Request("dataset", self.sampler.draw(each, index)) for each in (step, step + 1))
-        return self._fetch({wanted: step} | ({later: step + 1} if later != wanted else {}))
+        self._reads = {request: read for request, read in self._reads.items() if read.step >= step}
+        wanted = _Request("dataset", self.sampler.draw(step, index))
+        following = _Request("dataset", self.sampler.draw(step + 1, index))
+        return self._fetch(wanted, step, following, step + 1)
 
     def eval_microbatch(self, index: int) -> Any:
-        starts = index * self._size, (index + 1) * self._size
-        batches = (self._held_out[start : start + self._size] or range(1) for start in starts)
-        return self._fetch({_Request("eval_dataset", tuple(zip(each, each, strict=True))): 0 for each in batches})
+        return self._fetch(self._eval_request(index), 0, self._eval_request(index + 1), 0)
 
-    def _fetch(self, steps: Mapping[_Request, int]) -> Any:
-        """Return the first of these micro-batches, and have the others read meanwhile."""
-        wanted = next(iter(steps))
+    def _eval_request(self, index: int) -> _Request:
+        """Return the request for a micro-batch of `eval_dataset`. One beyond its end gets the first example."""
+        start = index * self._batch_size
+        numbers = self._held_out[start : start + self._batch_size] or range(1)
+        return _Request("eval_dataset", tuple((number, number) for number in numbers))
+
+    def _fetch(self, wanted: _Request, step: int, following: _Request, following_step: int) -> Any:
+        """Return the wanted micro-batch, and have the following one read meanwhile."""
         if not self._workers:
             return _copied(self._reader.read(wanted))
         self._pool = self._pool or self._start_workers()
         try:
-            for request, step in steps.items():
-                if request not in self._reads:
-                    self._reads[request] = step, self._pool.submit(_read_in_worker, request)
-            return pickle.loads(self._reads[wanted][1].result())
+            if wanted not in self._reads:
+                self._reads[wanted] = _Read(step, self._pool.submit(_read_in_worker, wanted))
+            if following not in self._reads:
+                self._reads[following] = _Read(following_step, self._pool.submit(_read_in_worker, following))
+            return pickle.loads(self._reads[wanted].pickled.result())
         except BrokenExecutor:
-            self._pool, self._reads = None, {}
+            self._pool = None
+            self._reads = {}
             raise ChildProcessError("A process that reads dataset() has died, perhaps for lack of memory.") from None
         except Exception:
-            self._reads = {}  # The next attempt may have better luck.
+            self._reads = {}  # A replay should read again, and not get the same failure.
             raise
 
     def _start_workers(self) -> ProcessPoolExecutor:
-        pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("fork"), _become_worker, (self._reader,))
+        context = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(self._workers, context, initializer=_become_worker, initargs=(self._reader,))
         pool.submit(int).result()  # The first call forks them all.
         return pool
 
 
-_readers: list[_Reader] = []
-"""In a worker, this holds its reader, which it has inherited and so need not be picklable."""
+_worker_reader: _Reader | None = None
+"""In a worker, its reader. That is inherited through the fork, and so need not be picklable."""
 
 
 def _become_worker(reader: _Reader) -> None:
+    global _worker_reader
+    _worker_reader = reader
     torch.set_num_threads(1)
-    _readers.append(reader)
 
 
 def _read_in_worker(request: _Request) -> bytes:
     """Return bytes, as the pool would pass tensors through `/dev/shm`, of which a container has little."""
-    return pickle.dumps(_copied(_readers[-1].read(request)), pickle.HIGHEST_PROTOCOL)
+    assert _worker_reader is not None
+    return pickle.dumps(_copied(_worker_reader.read(request)), pickle.HIGHEST_PROTOCOL)
 
 
 def _copied(batch: Any) -> Any:
-    """A view would take the whole dataset along, and let a layer change it in place."""
+    """Clone a batch's tensors. A view would take the whole dataset along, and let a layer change it in place."""
     return tree_map_only(torch.Tensor, torch.clone, batch)
 
 
-def _count(source: Any, member: str, default: int | None, allowed: range) -> int:
+def _read_count(source: Any, member: str, default: int | None, allowed: range) -> int:
     value = getattr(source, member, default)
     if not isinstance(value, numbers.Integral) or int(value) not in allowed:
         raise BadInput(
@@ -123,7 +141,8 @@ def _count(source: Any, member: str, default: int | None, allowed: range) -> int
     return int(value)
 
 
-def _checked(member: str, dataset: Any) -> Any:
+def _read_dataset(source: Any, member: str) -> Any:
+    dataset = getattr(source, member)()
     has_index = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if not has_index or isinstance(dataset, IterableDataset | DataLoader):
         raise BadInput(

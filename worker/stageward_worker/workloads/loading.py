@@ -3,9 +3,11 @@
 import importlib.util
 import inspect
 import sys
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from stageward.errors import BadInput
@@ -30,37 +32,47 @@ def load_workload(job: Job, start: Start | None = None) -> CheckedWorkload:
 def import_workload(job: Job, uploaded: Path) -> None:
     """Make the classes in a workload's file known, without building the workload."""
     if job.workload.python:
-        _import(uploaded / job.workload.python.rsplit(":", 1)[0])
+        file, _ = job.workload.python.rsplit(":", 1)
+        _import(uploaded / file)
 
 
 def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
     if not path.is_file():
         raise BadInput(f"workload.python: there is no file {path}. Relative paths start at the job file's folder.")
     module = _import(path)
-    classes = {key: value for key, value in vars(module).items() if callable(value) and not key.startswith("_")}
-    if not callable(make := getattr(module, name, None)):
-        raise BadInput(f"workload.python: {path.name} has no class {name}. {suggest(name, classes)}")
-    signature = inspect.signature(make)
-    problems = []
-    calls = [partial(signature.bind_partial, **{key: value}) for key, value in job.workload.args.items()]
-    for bind in [*calls, partial(signature.bind, **job.workload.args)]:  # Each call tells only its first problem.
-        try:
-            bind()
-        except TypeError as error:
-            problems.append(str(error))
-    if problems:
-        raise BadInput(f"workload.args: {'; '.join(dict.fromkeys(problems))}. {name} takes {signature}.")
+    make = getattr(module, name, None)
+    if not callable(make):
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise BadInput(f"workload.python: {path.name} has no class {name}. {suggest(name, known)}")
+    _check_arguments(make, name, job.workload.args)
     build = partial(make, **job.workload.args)
     return CheckedWorkload(build(), job, build)
 
 
-def _import(path: Path) -> Any:
+def _check_arguments(make: Callable[..., Any], name: str, args: Mapping[str, Any]) -> None:
+    """Refuse `args` that do not fit the signature. `bind` tells only its first problem, so each is also bound alone."""
+    signature = inspect.signature(make)
+    bindings = [partial(signature.bind_partial, **{key: value}) for key, value in args.items()]
+    bindings.append(partial(signature.bind, **args))
+    problems = []
+    for bind in bindings:
+        try:
+            bind()
+        except TypeError as error:
+            if str(error) not in problems:
+                problems.append(str(error))
+    if problems:
+        raise BadInput(f"workload.args: {'; '.join(problems)}. {name} takes {signature}.")
+
+
+def _import(path: Path) -> ModuleType:
     """Import a file as `python FILE` would run it, with its neighbours importable, but not as `__main__`."""
     sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_workload"
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
     assert spec
     assert spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

@@ -10,7 +10,7 @@ from stageward_proto.phases import Phase
 
 @dataclass(frozen=True)
 class Start:
-    """The defaults are for a workload that is only looked at, outside of any job."""
+    """What a rank knows when it builds a workload. The defaults are for inspecting one outside of any job."""
 
     uploaded: Path = Path()
     """The folder of the job's uploaded code."""
@@ -19,4 +19,4 @@ class Start:
     shared: Path | None = None
     """A folder for what all of the job's processes have to agree on. It may not exist yet."""
     tell: Callable[[Phase, float | None], None] = lambda phase, share: None
-    """Is called at each advance of long work with the share that is done, and with None at its end."""
+    """Reports progress. Long work calls it with the share that is done at each advance, and with None at its end."""

@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import math
 import os
 import shutil
 import time
@@ -36,10 +37,12 @@ Kind = Literal["model", "dataset"]
 
 _FIRST_FILES = "config.json", "tokenizer_config.json", "adapter_config.json"
 """A model, a tokenizer and an adapter each have one of these."""
-_LOOK_EVERY_S = 0.5
-_PAUSES_S = 1, 2, 4
-_ANSWER_S = 5
-_REMEMBER_S = 60
+_POLL_EVERY_S = 0.5
+_RETRY_PAUSES_S = 1, 2, 4
+_REQUEST_TIMEOUT_S = 5
+_PROBE_VALID_S = 60
+"""For how long the last probe of the hub says whether it can be reached."""
+_SIMILAR_ENOUGH = 0.85
 _NOT_THERE = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.GONE
 
 
@@ -60,26 +63,32 @@ class Hub:
 
     def first_day(self) -> date:
         """Return the day on which the job began, so that a chat template that prints it always gives the same text."""
-        return date.fromisoformat(self.for_the_job("first day", lambda: date.today().isoformat()))
+        return date.fromisoformat(self.decide_once("first day", lambda: date.today().isoformat()))
 
-    def for_the_job(self, what: str, decide: Callable[[], str]) -> str:
-        if what not in self.decided:
-            shared = self.start.shared
-            self.decided[what] = _decided_once(shared / quote(what, ""), decide) if shared else decide()
-        return self.decided[what]
+    def decide_once(self, key: str, decide: Callable[[], str]) -> str:
+        """Return the result of `decide` that all of the job's processes use, and its resumes too."""
+        if key not in self.decided:
+            if self.start.shared:
+                self.decided[key] = _first_decision(self.start.shared / quote(key, safe=""), decide)
+            else:
+                self.decided[key] = decide()
+        return self.decided[key]
 
 
-def _decided_once(file: Path, decide: Callable[[], str]) -> str:
-    """Return what the first of the job's processes has decided. Renaming fails onto a folder that holds anything."""
-    if not file.exists():
-        draft = file.with_name(uuid.uuid4().hex)
+def _first_decision(folder: Path, decide: Callable[[], str]) -> str:
+    """Return what the first of the job's processes has decided, which is the name of the only entry in `folder`.
+
+    Only the first can put its draft in place, since renaming fails onto a folder that holds anything.
+    """
+    if not folder.exists():
+        draft = folder.with_name(uuid.uuid4().hex)
         decision = decide()
         (draft / decision).mkdir(parents=True)
         try:
-            draft.rename(file)
+            draft.rename(folder)
         except OSError:
             shutil.rmtree(draft)
-    (decision,) = os.listdir(file)
+    (decision,) = os.listdir(folder)
     return decision
 
 
@@ -97,76 +106,81 @@ class Repository:
             raise self._missing()
         if revision and self.is_folder:
             raise BadInput(f"workload.args.revision: {name} is a folder, which has no revisions. Leave it out.")
-        self._trouble: Exception | None = None
-        self._asked_at = -float("inf")
+        self._probe_error: Exception | None = None
+        """Why the last probe of the hub failed, if it did."""
+        self._probed_at = -math.inf
 
     @cached_property
     def commit(self) -> str | None:
-        """This is None for a folder."""
+        """The commit that the whole job reads, or None for a folder."""
         if self.is_folder:
             return None
-        return self._hub.for_the_job(f"{self._kind}s/{self.name}@{self._revision or 'main'}", self._resolve)
+        return self._hub.decide_once(f"{self._kind}s/{self.name}@{self._revision or 'main'}", self._resolve_commit)
 
-    def _resolve(self) -> str:
+    def _resolve_commit(self) -> str:
         if self._kind == "dataset":
-            return str(self.load(lambda _: HfApi().dataset_info(self.name).sha))
+            return str(self.load(lambda offline: HfApi().dataset_info(self.name).sha))
         path = self.load(lambda offline: self._fetch(_FIRST_FILES, self._revision, offline=offline))
         if path is None:
             raise BadInput(f"{self.setting}: '{self.name}' has none of {', '.join(_FIRST_FILES)}. Name another.")
         return Path(path).parent.name  # The cache has a folder for each commit.
 
     def load(self, load: Callable[[bool], T]) -> T:
-        """Call `load`, which is told whether it has to do without the network."""
-        for pause_s in (*_PAUSES_S, None):
+        """Call `load`, which is told whether it has to do without the network. In an outage, try a few times."""
+        for pause_s in (*_RETRY_PAUSES_S, None):
             try:
-                return load(self.is_folder or self._hub_trouble(_REMEMBER_S) is not None)
+                offline = self.is_folder or self._probe(max_age_s=_PROBE_VALID_S) is not None
+                return load(offline)
             except BadInput:
                 raise
             except Exception as error:  # The HTTP library's own errors are no `OSError`.
-                was_away = self._trouble is not None
-                trouble = self._trouble if was_away or self.is_folder else self._hub_trouble(0)
-                if not trouble and (self.is_folder or not _is_of_network(error)):
-                    raise BadInput(f"{self.setting}: cannot load '{self.name}'. {_first_line(error)}") from None
-                outage = self._explain(trouble or error)
+                outage = self._outage_behind(error)
             if pause_s is not None:
                 print(f"{outage} Trying again in {pause_s} s.", flush=True)
                 time.sleep(pause_s)
-                self._asked_at = -float("inf")
+                self._probed_at = -math.inf
         raise outage
 
     def file(self, *names: str, optional: bool = False) -> str | None:
-        """Return the path of the first of these files that exists. Nobody waits for the hub for an `optional` one."""
+        """Return the path of the first of these files that exists. In an outage, an `optional` one may be missing."""
         if self.is_folder:
-            return next(filter(os.path.isfile, (os.path.join(self.name, name) for name in names)), None)
-
+            for name in names:
+                path = os.path.join(self.name, name)
+                if os.path.isfile(path):
+                    return path
+            return None
         commit = self.commit
         return self.download(lambda offline: self._fetch(names, commit, offline=offline, optional=optional), names)
 
     def download(self, load: Callable[[bool], T], names: Sequence[str] = (), also_watched: Path | None = None) -> T:
-        """Do as `load` does, and tell of progress whenever the cache grows, even if another rank makes it grow.
+        """Do as `load` does, and report progress whenever the cache grows, even if another rank makes it grow.
 
         The share is known if the first of `names` is the file that arrives.
         """
-        cache = Path(constants.HF_HUB_CACHE, f"{self._kind}s--{self.name.replace('/', '--')}", "blobs")
-        folders = [cache, *([also_watched] if also_watched else [])]
+        folders = [Path(constants.HF_HUB_CACHE, f"{self._kind}s--{self.name.replace('/', '--')}", "blobs")]
+        if also_watched:
+            folders.append(also_watched)
         pool = ThreadPoolExecutor(1, "download")
         loading = pool.submit(self.load, load)
         pool.shutdown(wait=False)
-        seen, size = None, None
-        while wait([loading], _LOOK_EVERY_S).not_done:
-            now = _sizes_in(folders)
-            if seen is not None and now != seen:
-                size = self._size_of(names[0]) if size is None and names else size
-                arriving = max((each for path, each in now.items() if path.suffix == ".incomplete"), default=0)
-                self._hub.start.tell(Phase.DOWNLOADING, min(1.0, arriving / size) if size else 0.0)
-            seen = now
-        if seen is not None:
+        last_sizes = None
+        total_bytes = None
+        while wait([loading], _POLL_EVERY_S).not_done:
+            sizes = _sizes_in(folders)
+            if last_sizes is not None and sizes != last_sizes:
+                if total_bytes is None and names:
+                    total_bytes = self._size_of(names[0])
+                self._hub.start.tell(Phase.DOWNLOADING, _share_downloaded(sizes, total_bytes))
+            last_sizes = sizes
+        if last_sizes is not None:
             self._hub.start.tell(Phase.DOWNLOADING, None)
         return loading.result()
 
     def _size_of(self, name: str) -> int:
-        with suppress(Exception):  # It is only for the bar.
-            return get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.commit), timeout=_ANSWER_S).size or 0
+        """Return a file's size on the hub, or 0 if that is not known."""
+        with suppress(Exception):  # It is only for the progress bar.
+            url = hf_hub_url(self.name, name, revision=self.commit)
+            return get_hf_file_metadata(url, timeout=_REQUEST_TIMEOUT_S).size or 0
         return 0
 
     def _fetch(
@@ -184,39 +198,50 @@ class Repository:
             raise uncached
         return None
 
-    def _hub_trouble(self, newer_than_s: float) -> Exception | None:
-        """Ask the hub once, with a short time-out. The libraries would keep trying for minutes, for each file."""
-        if time.monotonic() - self._asked_at >= newer_than_s:
-            file = "config.json" if self._kind == "model" else "README.md"
-            try:
-                get_hf_file_metadata(
-                    hf_hub_url(self.name, file, repo_type=self._kind, revision=self._revision), timeout=_ANSWER_S
-                )
-                self._trouble = None
-            except EntryNotFoundError:
-                self._trouble = None
-            except Exception as error:
-                self._trouble = error
-            self._asked_at = time.monotonic()
-        return self._trouble
+    def _probe(self, *, max_age_s: float) -> Exception | None:
+        """Return why the hub does not offer the repository, or None if it does. A recent answer is used again.
 
-    def _explain(self, trouble: Exception) -> HubOutage:
-        """Raise `BadInput` unless the trouble is an outage."""
-        if isinstance(trouble, GatedRepoError):
+        This asks once, with a short time-out. The libraries would keep trying for minutes, for each file.
+        """
+        if time.monotonic() - self._probed_at < max_age_s:
+            return self._probe_error
+        file = "config.json" if self._kind == "model" else "README.md"
+        try:
+            url = hf_hub_url(self.name, file, repo_type=self._kind, revision=self._revision)
+            get_hf_file_metadata(url, timeout=_REQUEST_TIMEOUT_S)
+            self._probe_error = None
+        except EntryNotFoundError:
+            self._probe_error = None
+        except Exception as error:
+            self._probe_error = error
+        self._probed_at = time.monotonic()
+        return self._probe_error
+
+    def _outage_behind(self, error: Exception) -> HubOutage:
+        """Return the outage that has made a load fail. Raise `BadInput` if the cause is another."""
+        if not self.is_folder:
+            probe_error = self._probe_error or self._probe(max_age_s=0)
+            if probe_error or _is_network_error(error):
+                return self._as_outage(probe_error or error)
+        raise BadInput(f"{self.setting}: cannot load '{self.name}'. {_first_line(error)}") from None
+
+    def _as_outage(self, error: Exception) -> HubOutage:
+        """Return a failed request as an outage. Raise `BadInput` if trying again would not help."""
+        if isinstance(error, GatedRepoError):
             raise BadInput(
                 f"{self.setting}: '{self.name}' is gated. Accept its licence on its page at huggingface.co, and set "
                 "HF_TOKEN to a token of that account."
             )
-        if isinstance(trouble, RevisionNotFoundError):
+        if isinstance(error, RevisionNotFoundError):
             raise BadInput(f"workload.args.revision: '{self.name}' has no revision '{self._revision}'. Name another.")
-        if isinstance(trouble, HFValidationError) or self._similar_path():
+        if isinstance(error, HFValidationError) or self._similar_path():
             raise self._missing()
-        if isinstance(trouble, HfHubHTTPError) and trouble.response.status_code in _NOT_THERE:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in _NOT_THERE:
             raise self._missing(f" Nor does the hub offer a {self._kind} of that name. If it is private, set HF_TOKEN.")
         if constants.HF_HUB_OFFLINE:
             raise self._missing(" Nor does the cache hold it in full, and HF_HUB_OFFLINE forbids asking the hub.")
         return HubOutage(
-            f"The Hugging Face hub is out of reach ({_first_line(trouble)}), and '{self.name}' is neither a folder nor "
+            f"The Hugging Face hub is out of reach ({_first_line(error)}), and '{self.name}' is neither a folder nor "
             "in the cache in full."
         )
 
@@ -227,28 +252,44 @@ class Repository:
         return BadInput(f"{self.setting}: there is no {what} {os.path.abspath(self.name)}. {cure}{more}")
 
     def _similar_path(self) -> str | None:
-        """Return a path that the name is likely a slip for. A rank works in the job file's folder."""
-        *within, last = self.name.rstrip("/").split("/")
-        patterns = [glob.escape("/".join([*within, ""])) + "*", *[f"*/{glob.escape(last)}"] * (len(within) == 1)]
-        paths = [path for pattern in patterns for path in glob.glob(pattern + "/" * (self._kind == "model"))]
-        by_key = {_last_two(path): path.rstrip("/") for path in paths}
-        return next((by_key[key] for key in difflib.get_close_matches(_last_two(self.name), by_key, 1, 0.85)), None)
+        """Return a path of which the name is likely a misspelling. A rank works in the job file's folder."""
+        *parents, last = self.name.rstrip("/").split("/")
+        siblings = glob.escape("/".join([*parents, ""])) + "*"
+        patterns = [siblings]
+        if len(parents) == 1:  # The name looks like one on the hub, so its first half may be the misspelt one.
+            patterns.append(f"*/{glob.escape(last)}")
+        if self._kind == "model":
+            patterns = [f"{pattern}/" for pattern in patterns]  # Only a folder can be a model.
+        paths = {}
+        for pattern in patterns:
+            for path in glob.glob(pattern):
+                paths[_last_two_parts(path)] = path.rstrip("/")
+        matches = difflib.get_close_matches(_last_two_parts(self.name), paths, n=1, cutoff=_SIMILAR_ENOUGH)
+        return paths[matches[0]] if matches else None
+
+
+def _share_downloaded(sizes: dict[Path, int], total_bytes: int | None) -> float:
+    if not total_bytes:
+        return 0.0
+    arrived_bytes = max((size for path, size in sizes.items() if path.suffix == ".incomplete"), default=0)
+    return min(1.0, arrived_bytes / total_bytes)
 
 
 def _sizes_in(folders: Sequence[Path]) -> dict[Path, int]:
     sizes = {}
-    for path in (path for folder in folders for path in folder.rglob("*")):
-        with suppress(OSError):  # Files are renamed meanwhile.
-            sizes[path] = path.stat().st_size
+    for folder in folders:
+        for path in folder.rglob("*"):
+            with suppress(OSError):  # Files are renamed meanwhile.
+                sizes[path] = path.stat().st_size
     return sizes
 
 
-def _last_two(path: str) -> str:
+def _last_two_parts(path: str) -> str:
     return "/".join(path.rstrip("/").lower().split("/")[-2:])
 
 
-def _is_of_network(error: BaseException | None) -> bool:
-    """Whether a transfer has failed, though the hub answers by now."""
+def _is_network_error(error: BaseException | None) -> bool:
+    """Whether an error, or one that has caused it, is that of a failed transfer."""
     while error:
         if isinstance(error, HfHubHTTPError):
             return error.response.status_code not in _NOT_THERE

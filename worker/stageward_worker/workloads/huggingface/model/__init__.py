@@ -1,5 +1,6 @@
 """A pretrained model as a chain of layers. It may import `hub`, and knows nothing of the text.
 
-`cut` makes the chain of the parts in `layers`, and `comparison` holds it against the whole. `weights` fills the layers,
-`adapter` adds LoRA, and `pretrained` puts these together.
+`cut` makes the chain from the classes in `layers`, and `comparison` checks it against the whole model. `weights` fills
+the layers from the files that `tensor_files` opens. `adapter` adds LoRA, and `initial_adapter` reads a saved adapter to
+start from. `pretrained` puts these together.
 """

@@ -12,7 +12,7 @@ from stageward.errors import BadInput
 
 
 def open_tensors(path: str, setting: str) -> Mapping[str, torch.Tensor]:
-    """The tensors are mapped into memory, so only what is used of them is read. No code in the file is run."""
+    """Map a file's tensors into memory, so that only what is used of them is read. No code in the file is run."""
     try:
         if path.endswith(".bin"):
             tensors: dict[str, torch.Tensor] = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

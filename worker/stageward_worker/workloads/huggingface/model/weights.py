@@ -25,6 +25,7 @@ from stageward_worker.workloads.huggingface.hub import Repository
 from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_base
 from stageward_worker.workloads.huggingface.model.cut import Cut
 from stageward_worker.workloads.huggingface.model.tensor_files import open_tensors
+from stageward_worker.workloads.huggingface.wording import first_few
 
 _FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER = "adapter_config.json"
@@ -46,10 +47,12 @@ class Weights:
     """Finds each tensor of the model in its files, and fetches a file when it is first needed."""
 
     def __init__(self, repository: Repository, cut: Cut, job: Job, stored_vocabulary: int) -> None:
-        """Words beyond the files' `stored_vocabulary` start as the mean of the others."""
+        """The embeddings of tokens beyond the files' `stored_vocabulary` start as the mean of the others."""
+        self._repository = repository
+        self._cut = cut
+        self._job = job
         self._stored_vocabulary = stored_vocabulary
-        self._repository, self._model, self._cut, self._job = repository, repository.name, cut, job
-        self._names = {name_in_base(name): value for name, value in cut.model.state_dict().items()}
+        self._model_tensors = {name_in_base(name): value for name, value in cut.model.state_dict().items()}
         self._first_name = {
             name_in_base(name): name_in_base(first) for name, first in cut.first_name.items() if not is_of_adapter(name)
         }
@@ -58,112 +61,131 @@ class Weights:
         if quantisation and not self._is_mxfp4:
             job.refuse(
                 Check.WEIGHTS,
-                f"workload.huggingface: {self._model} is quantised, as its quantization_config says. {_DEQUANTISE}",
+                f"workload.huggingface: {repository.name} is quantised, as its quantization_config says. {_DEQUANTISE}",
             )
         self._fetch = cache(repository.file)
         rules = get_model_conversion_mapping(cut.model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._stored: dict[str, list[_Stored]] = {}
-        """The files may use an older name than the model, or be of the base model alone."""
-        for key, file in sorted(self._list_files().items(), key=lambda item: dot_natural_key(item[0])):
-            whole = _MXFP4_PART.sub("", key) if self._is_mxfp4 else key
+        """The files' tensors under the model's names. Files may use older names, or be of the base model alone."""
+        files = self._list_files()
+        for key in sorted(files, key=dot_natural_key):
+            plain_key = _MXFP4_PART.sub("", key) if self._is_mxfp4 else key
             name, pattern = rename_source_key(
-                whole, renamings, self._converters, cut.model.base_model_prefix, self._names
+                plain_key, renamings, self._converters, cut.model.base_model_prefix, self._model_tensors
             )
-            self._stored.setdefault(name, []).append(_Stored(key, file, pattern))
+            self._stored.setdefault(name, []).append(_Stored(key, files[key], pattern))
 
-    def account(self) -> list[str]:
-        """Refuse files that lack a parameter, or hold more of one than is read. Warn of any other extras."""
-        model, place = self._cut.model, f"workload.huggingface: {self._model}"
+    def check_files(self) -> list[str]:
+        """Refuse files that lack a parameter, or hold more of one than is read. Return a warning of other extras."""
+        model = self._cut.model
+        place = f"workload.huggingface: {self._repository.name}"
         for name in self._first_name:
             self._locate(name)
         if self._repository.file(_ADAPTER, optional=True):
             self._job.refuse(Check.WEIGHTS, f"{place} has an adapter, which would be left out. Merge it in and save.")
-        harmless = (*_ONCE_STORED, *(model._keys_to_ignore_on_load_unexpected or ()))
-        known = self._names.keys() | dict(model.named_buffers(remove_duplicate=False)).keys()
-        unused = [name for name in self._stored if name not in known and not re.search("|".join(harmless), name)]
-        weighted = tuple({f"{name.rpartition('.')[0]}." for name in self._first_name})
+        unused = self._unused_names()
+        if not unused:
+            return []
+        modules_in_use = tuple({f"{name.rpartition('.')[0]}." for name in self._first_name})
         for name in unused:
-            if name.startswith(weighted) or f"{model.base_model_prefix}.{name}".startswith(weighted):
+            if name.startswith(modules_in_use) or f"{model.base_model_prefix}.{name}".startswith(modules_in_use):
                 self._job.refuse(
                     Check.WEIGHTS,
                     f"{place} holds {self._stored[name][0].key}, which the model has no place for, though it uses the "
                     "weight beside it. That may be a quantised weight's scale, an adapter, or a bias that the config "
                     "leaves out. Mend the config, or save the model with plain weights.",
                 )
-        listed = ", ".join(unused[:3]) + f" and {len(unused) - 3} more" * (len(unused) > 3)
-        return [f"{self._model} holds tensors that {type(model).__name__} does not use: {listed}."] * bool(unused)
+        return [f"{self._repository.name} holds tensors that {type(model).__name__} does not use: {first_few(unused)}."]
+
+    def _unused_names(self) -> list[str]:
+        """Return the tensors in the files that the model has no place for, but for those known to be harmless."""
+        model = self._cut.model
+        harmless = "|".join([*_ONCE_STORED, *(model._keys_to_ignore_on_load_unexpected or ())])
+        buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        known = self._model_tensors.keys() | buffers
+        return [name for name in self._stored if name not in known and not re.search(harmless, name)]
 
     def are_tied_apart(self) -> bool:
         """Whether the files hold different values for two names that the config makes one parameter."""
         for name, first in self._first_name.items():
-            if name != first and {name, first} <= self._stored.keys():
-                one, other = (
-                    self._opened(file)[key] for key, file, _ in self._stored[name][:1] + self._stored[first][:1]
-                )
-                if not torch.equal(one, other):
-                    return True
+            if name == first or name not in self._stored or first not in self._stored:
+                continue
+            if not torch.equal(self._tensor(self._stored[name][0]), self._tensor(self._stored[first][0])):
+                return True
         return False
 
     def read(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        """Return the value of one of the model's tensors, in the dtype of `like`. An adapter's are zeros for now."""
         if is_of_adapter(name):
             return torch.zeros_like(like, device="cpu")
         name = name_in_base(name)
         if not like.is_meta and name not in self._stored:
             return like  # A buffer that the config determines.
         value = self._joined(name, self._locate(name), like)
-        new_words = self._cut.vocabulary - self._stored_vocabulary
-        if new_words and like.shape[:1] == (self._cut.vocabulary,) and len(value) == self._stored_vocabulary:
+        new_tokens = self._cut.vocabulary - self._stored_vocabulary
+        if new_tokens and like.shape[:1] == (self._cut.vocabulary,) and len(value) == self._stored_vocabulary:
             mean = value.mean(0, keepdim=True, dtype=torch.float32).to(value.dtype)
-            value = torch.cat([value, mean.expand(new_words, *value.shape[1:])])
+            value = torch.cat([value, mean.expand(new_tokens, *value.shape[1:])])
         if value.shape != like.shape:
             raise BadInput(
-                f"workload.huggingface: {name} has the shape {list(value.shape)} in {self._model}, but the config "
-                f"asks for {list(like.shape)}. Mend the config."
+                f"workload.huggingface: {name} has the shape {list(value.shape)} in {self._repository.name}, but the "
+                f"config asks for {list(like.shape)}. Mend the config."
             )
         return value.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _joined(self, name: str, parts: list[_Stored], like: torch.Tensor) -> torch.Tensor:
-        tensors: list[Any] = [self._opened(file)[key] for key, file, _ in parts]
+        """Read a tensor from its parts in the files, of which most have only one."""
+        tensors: list[Any] = [self._tensor(part) for part in parts]
         if self._is_mxfp4 and len(parts) == 2 and _MXFP4_PART.search(parts[0].key):
             from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
             return convert_moe_packed_tensors(*tensors)
-        for (key, _, _), value in zip(parts, tensors, strict=True):
-            if like.is_floating_point() and (value.itemsize == 1 or not value.is_floating_point()):
+        for part, value in zip(parts, tensors, strict=True):
+            is_quantised = value.itemsize == 1 or not value.is_floating_point()
+            if is_quantised and like.is_floating_point():
                 self._job.refuse(
                     Check.WEIGHTS,
-                    f"workload.huggingface: {self._model} holds {key} quantised, as {value.dtype}. {_DEQUANTISE}",
+                    f"workload.huggingface: {self._repository.name} holds {part.key} quantised, as {value.dtype}. "
+                    f"{_DEQUANTISE}",
                 )
-        if parts[0].pattern is None:
+        pattern = parts[0].pattern
+        if pattern is None:
             return tensors[0]  # type: ignore[no-any-return]
-        converter = copy.deepcopy(next(rule for rule in self._converters if parts[0].pattern in rule.source_patterns))
-        for (key, _, pattern), value in zip(parts, tensors, strict=True):
-            converter.add_tensor(name, key, pattern or "", value)
+        rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
+        converter = copy.deepcopy(rule)  # It collects the tensors that it is given.
+        for part, value in zip(parts, tensors, strict=True):
+            converter.add_tensor(name, part.key, part.pattern or "", value)
         try:
             return converter.convert(name, model=self._cut.model, config=self._cut.model.config)[name]  # type: ignore[no-any-return]
         except (RuntimeError, KeyError) as error:
             raise self._cut.refusal(f"the parts of {name} in its files do not fit together ({error})") from None
 
     def _locate(self, name: str) -> list[_Stored]:
-        """A tied parameter may be stored under any of its names."""
-        first_name = self._first_name
-        for alias in (name, *(other for other, first in first_name.items() if first == first_name.get(name))):
+        """Return where the files hold a tensor. A tied parameter may be stored under any of its names."""
+        first_name = self._first_name.get(name)
+        aliases = [alias for alias, first in self._first_name.items() if first == first_name]
+        for alias in (name, *aliases):
             if alias in self._stored:
                 return self._stored[alias]
         raise self._cut.refusal(f"its files hold no tensor {name}")
 
     def _list_files(self) -> dict[str, str]:
         """Return the file of each key."""
-        if not (path := self._repository.file(*_FILES)):
+        path = self._repository.file(*_FILES)
+        if not path:
             raise BadInput(
-                f"workload.huggingface: {self._model} has no {_FILES[0]} and no {_FILES[2]}. Save it with "
+                f"workload.huggingface: {self._repository.name} has no {_FILES[0]} and no {_FILES[2]}. Save it with "
                 "save_pretrained, or set 'from_scratch: true' under workload.args to train it from its config."
             )
         if path.endswith(".json"):
             return json.loads(Path(path).read_bytes())["weight_map"]  # type: ignore[no-any-return]
-        return dict.fromkeys(self._opened(Path(path).name), Path(path).name)
+        file = Path(path).name
+        return dict.fromkeys(self._opened(file), file)
+
+    def _tensor(self, stored: _Stored) -> torch.Tensor:
+        return self._opened(stored.file)[stored.key]
 
     def _opened(self, file: str) -> Mapping[str, torch.Tensor]:
         return open_tensors(self._fetch(file) or file, "workload.huggingface")

@@ -1,16 +1,15 @@
 """The accounting of a job's data: what is trained on, and what is left out by which rule."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_NAMES_SHOWN = 3
+from stageward_worker.workloads.huggingface.wording import first_few
 
 
 @dataclass
 class RowCounts:
-    """What reading the sources has found. It is kept in the cache with their tokens."""
+    """Counts of what was read and left out. They are stored in the token cache under these field names."""
 
     files: dict[str, int] = field(default_factory=dict)
     """How many documents each file or dataset has given."""
@@ -19,7 +18,7 @@ class RowCounts:
     left_out: Counter[str] = field(default_factory=Counter)
     """How many rows have been left out for each cause."""
     unused_columns: Counter[str] = field(default_factory=Counter)
-    """In how many rows each has a value."""
+    """In how many rows each unused column has a value."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,14 @@ class Account:
     setting: str
     files: dict[str, int]
     files_left_out: dict[str, str]
-    """Each with its cause."""
+    """Why each of these files was left out."""
     rows: int
     rows_left_out: dict[str, int]
     layouts: dict[str, int]
     unused_columns: list[str]
     tokens: int
     counted_tokens: int
-    """Those that count in the loss, after any cut."""
+    """How many tokens count in the loss, after long conversations have been cut off."""
     shortest: int
     median: int
     longest: int
@@ -77,10 +76,3 @@ class Account:
             ("Rows cut off", f"{self.rows_cut_off:,}"),
             ("Counted tokens", f"{self.counted_tokens:,} of {self.tokens:,}"),
         ]
-
-
-def first_few(names: Iterable[str], count: int = _NAMES_SHOWN) -> str:
-    listed = list(names)
-    if len(listed) <= count:
-        return ", ".join(listed)
-    return f"{', '.join(listed[:count])} and {len(listed) - count:,} more"

@@ -1,8 +1,8 @@
-"""From a corpus to examples, and from those to micro-batches."""
+"""Cuts a corpus into examples, and makes micro-batches of them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -13,80 +13,119 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.workloads.huggingface.model.layers import IGNORED
 from stageward_worker.workloads.huggingface.text.tokens import Corpus
-from stageward_worker.workloads.sampler import Sampler
+from stageward_worker.workloads.sampler import Sampler, ceil_div
 
 Microbatch = tuple[Any, torch.Tensor]
+
+
+class _Segment(NamedTuple):
+    """Consecutive tokens of one document, and the target of each."""
+
+    inputs: torch.Tensor
+    targets: torch.Tensor
 
 
 class Examples:
     """Rows of at most `length` tokens, each with the tokens that follow them as its target.
 
-    The corpus is cut into stretches. Packed text is one document, and otherwise a long document gives several. A
-    conversation gives one, and loses the rest. Where conversations are packed, a row has as many stretches as fit.
+    The corpus is cut into segments of at most `length` tokens. Packed text is treated as one long document, and a long
+    document gives several segments. A conversation gives only one, and loses what does not fit. An example is one
+    segment, except where conversations are packed: then it has as many as fit.
     """
 
     def __init__(self, corpus: Corpus, length: int, *, packed: bool) -> None:
-        self._corpus, self._length = corpus, length
+        self._corpus = corpus
+        self._length = length
         self.shares_rows = packed and corpus.conversations > 0
-        self._ends = corpus.ends[-1:] if packed and not corpus.conversations else corpus.ends
-        sizes = numpy.diff(self._ends, prepend=0) - 1
-        counts = -(-sizes.clip(0) // length)
-        self.cut_off = self.left_out = 0
-        """How many conversations lose some of their answers, and how many of those lose all."""
+        """Whether an example may hold several conversations."""
+        self.cut_off = 0
+        """How many conversations lose some or all of their answers."""
+        self.left_out = 0
+        """How many conversations lose all of their answers."""
+
+        is_one_document = packed and not corpus.conversations
+        self._ends = corpus.ends[-1:] if is_one_document else corpus.ends
+        input_counts = numpy.diff(self._ends, prepend=0) - 1  # A document's last token is only a target.
+        segment_counts = ceil_div(input_counts.clip(0), length)
         if corpus.conversations:
-            first, last = corpus.answers.T
-            has_answer = first <= numpy.minimum(sizes, length)
-            counts = numpy.where(first > 0, has_answer, counts)
-            self.cut_off, self.left_out = int(((last > length) | ~has_answer).sum()), int((~has_answer).sum())
-        self._firsts = numpy.concatenate([[0], numpy.cumsum(counts)])
-        """The number of each document's first stretch, and then the count of all stretches."""
-        self._rows = numpy.fromiter(self._pack(sizes, counts), numpy.int64) if self.shares_rows else None
-        """The same for each row, where a row may have several."""
+            first_counted, last_counted = corpus.answers.T
+            is_conversation = first_counted > 0
+            keeps_answer = first_counted <= numpy.minimum(input_counts, length)
+            segment_counts = numpy.where(is_conversation, keeps_answer, segment_counts)
+            self.cut_off = int(numpy.count_nonzero((last_counted > length) | ~keeps_answer))
+            self.left_out = int(numpy.count_nonzero(~keeps_answer))
+        self._document_starts = numpy.concatenate([[0], numpy.cumsum(segment_counts)])
+        """The number of each document's first segment, and then the count of all segments."""
+        self._example_starts: NDArray[numpy.int64] | None = None
+        """The same for each example, if examples may have several segments."""
+        if self.shares_rows:
+            self._example_starts = numpy.fromiter(self._pack(input_counts, segment_counts), numpy.int64)
 
     def __len__(self) -> int:
-        return int(self._firsts[-1]) if self._rows is None else len(self._rows) - 1
+        if self._example_starts is None:
+            return int(self._document_starts[-1])
+        return len(self._example_starts) - 1
 
     def counted_tokens(self) -> int:
-        """Return how many tokens are targets that count, in all examples together."""
-        corpus = self._corpus
+        """Return how many targets count in the loss, in all examples together."""
+        counted = self._corpus.counted
         starts = numpy.concatenate([[0], self._ends[:-1]])
-        count = numpy.count_nonzero(corpus.counted) - numpy.count_nonzero(corpus.counted[starts[starts < self._ends]])
-        for document in numpy.flatnonzero(corpus.answers[:, 1] > self._length) if corpus.conversations else ():
-            count -= numpy.count_nonzero(corpus.counted[starts[document] + self._length + 1 : self._ends[document]])
+        first_tokens = starts[starts < self._ends]  # These are nobody's target.
+        count = numpy.count_nonzero(counted) - numpy.count_nonzero(counted[first_tokens])
+        if self._corpus.conversations:
+            for document in numpy.flatnonzero(self._corpus.answers[:, 1] > self._length):
+                lost = slice(starts[document] + self._length + 1, self._ends[document])
+                count -= numpy.count_nonzero(counted[lost])
         return int(count)
 
     def microbatch(self, numbers: Iterable[int], *, for_routers: bool = False) -> Microbatch:
         """Return the inputs and targets of these examples, padded on the right to the longest of them.
 
-        The routers' loss is over all tokens. So `for_routers`, a stretch's last token is an input too, with no target.
+        The routers' loss is over all tokens. So `for_routers`, a segment's last token is an input too, with no target.
         """
-        rows = [[self._stretch(each, for_routers) for each in self._stretches_of(number)] for number in numbers]
-        inputs = pad_sequence([torch.cat([own for own, _ in row]) for row in rows], batch_first=True)
-        targets = pad_sequence([torch.cat([own for _, own in row]) for row in rows], True, IGNORED)
-        lengths = tuple(tuple(len(own) for own, _ in row) for row in rows)
-        return (inputs, lengths) if for_routers or self.shares_rows else inputs, targets
+        input_rows = []
+        target_rows = []
+        lengths = []
+        for example in numbers:
+            segments = [self._segment(number, for_routers) for number in self._segments_of(example)]
+            input_rows.append(torch.cat([segment.inputs for segment in segments]))
+            target_rows.append(torch.cat([segment.targets for segment in segments]))
+            lengths.append(tuple(len(segment.inputs) for segment in segments))
+        inputs = pad_sequence(input_rows, batch_first=True)
+        targets = pad_sequence(target_rows, batch_first=True, padding_value=IGNORED)
+        if for_routers or self.shares_rows:
+            return (inputs, tuple(lengths)), targets
+        return inputs, targets
 
-    def _stretches_of(self, example: int) -> range:
-        return range(example, example + 1) if self._rows is None else range(*self._rows[example : example + 2])
+    def _segments_of(self, example: int) -> range:
+        if self._example_starts is None:
+            return range(example, example + 1)
+        return range(self._example_starts[example], self._example_starts[example + 1])
 
-    def _stretch(self, number: int, is_whole: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        document = numpy.searchsorted(self._firsts, number, side="right") - 1
-        start = (self._ends[document - 1] if document else 0) + (number - self._firsts[document]) * self._length
-        span = slice(start, min(start + self._length + 1, self._ends[document]))
-        tokens = torch.from_numpy(numpy.array(self._corpus.tokens[span], numpy.int64))
-        targets = tokens.where(torch.from_numpy(numpy.array(self._corpus.counted[span])), IGNORED)[1:]
-        if is_whole:
-            return tokens, torch.cat([targets, torch.tensor([IGNORED])])
-        return tokens[:-1], targets
+    def _segment(self, number: int, with_last_token: bool) -> _Segment:
+        document = numpy.searchsorted(self._document_starts, number, side="right") - 1
+        first_token = self._ends[document - 1] if document else 0
+        start = first_token + (number - self._document_starts[document]) * self._length
+        end = min(start + self._length + 1, self._ends[document])
+        tokens = torch.from_numpy(numpy.array(self._corpus.tokens[start:end], numpy.int64))
+        counted = torch.from_numpy(numpy.array(self._corpus.counted[start:end]))
+        targets = tokens.where(counted, IGNORED)[1:]
+        if with_last_token:
+            return _Segment(tokens, torch.cat([targets, torch.tensor([IGNORED])]))
+        return _Segment(tokens[:-1], targets)
 
-    def _pack(self, sizes: NDArray[Any], counts: NDArray[Any]) -> Iterator[int]:
-        """Yield the first stretch of each row, and then the count of all. The order stays that of the files."""
-        within = numpy.arange(self._firsts[-1]) - self._firsts[:-1].repeat(counts)
-        filled = numpy.cumsum(numpy.minimum(sizes.repeat(counts) - within * self._length, self._length))
-        yield (first := 0)
-        while first < len(filled):
-            room = (filled[first - 1] if first else 0) + self._length
-            yield (first := int(numpy.searchsorted(filled, room, side="right")))
+    def _pack(self, input_counts: NDArray[Any], segment_counts: NDArray[Any]) -> Iterator[int]:
+        """Yield the first segment of each example, and then the count of all. The order stays that of the files."""
+        total = self._document_starts[-1]
+        number_in_document = numpy.arange(total) - self._document_starts[:-1].repeat(segment_counts)
+        inputs_left = input_counts.repeat(segment_counts) - number_in_document * self._length
+        segment_ends = numpy.cumsum(numpy.minimum(inputs_left, self._length))
+        first = 0
+        yield first
+        while first < total:
+            start = segment_ends[first - 1] if first else 0
+            first = int(numpy.searchsorted(segment_ends, start + self._length, side="right"))
+            yield first
 
 
 class Prefetcher:
@@ -98,44 +137,77 @@ class Prefetcher:
         self._steps: dict[int, Future[list[Microbatch]]] = {}
 
     def forget(self) -> None:
+        """Drop what has been read ahead, as the sampler has moved."""
         self._steps = {}
 
     def get(self, step: int, index: int) -> Microbatch:
-        self._steps = {s: self._steps.get(s) or self._pool.submit(self._read_step, s) for s in (step, step + 1)}
+        reads = {}
+        for wanted in (step, step + 1):
+            reads[wanted] = self._steps.get(wanted) or self._pool.submit(self._read_step, wanted)
+        self._steps = reads
         return self._steps[step].result()[index]
 
 
-def last_held_out(job: Job, examples: int, size: int) -> int:
-    """Return how many of the last examples a job without `eval_text` evaluates on. `size` is a micro-batch's."""
+def count_held_out(job: Job, examples: int, microbatch_size: int) -> int:
+    """Return how many of the last examples a job without `eval_text` evaluates on."""
     if not job.eval:
         return 0
     if examples < 2:
         raise BadInput("eval: the text is too short to hold any of it out. Set workload.args.eval_text.")
-    return min(job.eval.microbatches * job.data_parallel.ranks * size, examples // 2)
+    return min(job.eval.microbatches * job.data_parallel.ranks * microbatch_size, examples // 2)
 
 
-class Feed:
-    """Gives the micro-batches of each step, and holds some examples out for evaluation."""
+class TextFeed:
+    """Gives the micro-batches for training and for evaluation.
+
+    Without `eval_examples`, a job that evaluates holds out the last of the `examples`.
+    """
 
     def __init__(
-        self, job: Job, examples: Examples, for_eval: Examples | None, size: int, *, shuffle: bool, for_routers: bool
+        self,
+        job: Job,
+        examples: Examples,
+        eval_examples: Examples | None,
+        microbatch_size: int,
+        *,
+        shuffle: bool,
+        for_routers: bool,
     ) -> None:
-        """Without examples `for_eval`, a job that evaluates takes the last of the others. `size` is a micro-batch's."""
         assert job.pipeline.microbatches
-        self._examples, self._for_eval, self._size, self._for_routers = examples, for_eval, size, for_routers
-        self._indices = range(job.pipeline.microbatches * job.data_parallel.ranks)
-        held_out = 0 if for_eval else last_held_out(job, len(examples), size)
-        self.sampler = Sampler(job, len(examples), size, shuffle=shuffle, held_out=held_out)
+        self._examples = examples
+        self._eval_examples = eval_examples
+        self._microbatch_size = microbatch_size
+        self._for_routers = for_routers
+        self._microbatches_per_step = job.pipeline.microbatches * job.data_parallel.ranks
+        held_out = 0 if eval_examples else count_held_out(job, len(examples), microbatch_size)
+        self.sampler = Sampler(job, len(examples), microbatch_size, shuffle=shuffle, held_out=held_out)
         self.prefetcher = Prefetcher(self._read_step)
 
     def eval_microbatch(self, index: int) -> Microbatch:
-        examples = self._for_eval or self._examples
-        held_out = range(0 if self._for_eval else self.sampler.epochs.count, len(examples))
-        if numbers := held_out[index * self._size : (index + 1) * self._size]:
-            return examples.microbatch(numbers, for_routers=self._for_routers)
-        nothing = torch.zeros(1, 1, dtype=torch.long)
-        return (nothing, ((1,),)) if self._for_routers else nothing, torch.full((1, 1), IGNORED)
+        if self._eval_examples:
+            examples = self._eval_examples
+            held_out = range(len(examples))
+        else:
+            examples = self._examples
+            held_out = range(self.sampler.epochs.count, len(examples))
+        start = index * self._microbatch_size
+        numbers = held_out[start : start + self._microbatch_size]
+        if not numbers:
+            return self._empty_microbatch()
+        return examples.microbatch(numbers, for_routers=self._for_routers)
+
+    def _empty_microbatch(self) -> Microbatch:
+        """Return one token that does not count in the loss."""
+        inputs = torch.zeros(1, 1, dtype=torch.long)
+        targets = torch.full((1, 1), IGNORED)
+        if self._for_routers:
+            lengths = ((1,),)
+            return (inputs, lengths), targets
+        return inputs, targets
 
     def _read_step(self, step: int) -> list[Microbatch]:
-        drawn = ([number for _, number in self.sampler.draw(step, index)] for index in self._indices)
-        return [self._examples.microbatch(numbers, for_routers=self._for_routers) for numbers in drawn]
+        microbatches = []
+        for index in range(self._microbatches_per_step):
+            numbers = [number for _, number in self.sampler.draw(step, index)]
+            microbatches.append(self._examples.microbatch(numbers, for_routers=self._for_routers))
+        return microbatches

@@ -10,15 +10,25 @@ from typing import Any, NamedTuple
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward.spec.finetuning import Columns
-from stageward_worker.workloads.huggingface.text import rows
-from stageward_worker.workloads.huggingface.text.account import RowCounts, first_few
+from stageward_worker.workloads.huggingface.text.account import RowCounts
 from stageward_worker.workloads.huggingface.text.chat import ChatTemplate, Span
 from stageward_worker.workloads.huggingface.text.headers import plain_name
-from stageward_worker.workloads.huggingface.text.layouts import Content, Layouts
-from stageward_worker.workloads.huggingface.text.rows import BadRow, DataFile, Row, format_of, rows_of_table
-from stageward_worker.workloads.huggingface.text.sources import Source, Split, name_of
+from stageward_worker.workloads.huggingface.text.layouts import Layouts, RowContent
+from stageward_worker.workloads.huggingface.text.rows import (
+    COLUMNAR,
+    JSON,
+    NOT_TEXT,
+    SEPARATED,
+    BadRow,
+    DataFile,
+    Row,
+    format_of,
+    rows_of_table,
+)
+from stageward_worker.workloads.huggingface.text.sources import Source, Split, name_of, size_of
 from stageward_worker.workloads.huggingface.text.splits import splits_named_in, usual_name
 from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARACTERS, structure_of
+from stageward_worker.workloads.huggingface.wording import first_few
 
 _PASSAGE_CHARACTERS = 1 << 16
 _NO_SPLIT = "has no column 'split', and no file is named for the split '{}'. Leave workload.args.split out."
@@ -29,7 +39,7 @@ _MOST_BAD_ROWS = 1000
 
 @dataclass(frozen=True)
 class Reading:
-    """How to find the documents in the sources."""
+    """How to find the documents in the sources. Its `repr` is a part of the token cache's key."""
 
     setting: str
     """The job file's key that names them, for error messages."""
@@ -47,18 +57,19 @@ class Reading:
 
 
 class Passage(NamedTuple):
-    """A document, or some of a long one."""
+    """A document, or a piece of a long one."""
 
     text: str
     is_last: bool = True
+    """Whether the document ends here."""
     answers: Sequence[Span] | None = None
-    """For a conversation, where in the text each stretch that counts in the loss starts and ends."""
+    """For a conversation, the parts of the text that count in the loss."""
     prompt: str | None = None
     """If the model has no chat template: what comes before `text`, and does not count."""
 
 
 class Documents:
-    """Goes through the sources once. After a bad row it yields nothing more, but looks for others to report."""
+    """Reads the sources once. After a bad row it yields nothing more, but looks for other bad rows to report."""
 
     def __init__(self, sources: Sequence[Source], reading: Reading, tokenizer: Any) -> None:
         self._sources = sources
@@ -66,74 +77,97 @@ class Documents:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, reading.day)
         self._layouts = Layouts(reading.columns)
-        self._sizes = [each.rows.data.nbytes if isinstance(each, Split) else each.stat().st_size for each in sources]
-        self._bytes_before = 0
-        self._bytes_read: Callable[[], int] = int
+        self._source_bytes = [size_of(source) for source in sources]
+        self._finished_bytes = 0
+        """The size of the sources that have been read to their end."""
+        self._current_bytes: Callable[[], int] = lambda: 0
+        """Returns how much of the current source has been read."""
         self._faults = _Faults(reading.setting)
         self.counts = RowCounts()
 
     def share_read(self) -> float:
-        return min(1.0, (self._bytes_before + self._bytes_read()) / max(1, sum(self._sizes)))
+        bytes_read = self._finished_bytes + self._current_bytes()
+        return min(1.0, bytes_read / max(1, sum(self._source_bytes)))
 
-    def passages(self, on_row: Callable[[], object] = tuple) -> Iterator[Passage]:
-        """`on_row` is called for each passage that is read, whether or not it is yielded."""
-        for source, size in zip(self._sources, self._sizes, strict=True):
-            name, bad_rows, documents = name_of(source), self._faults.bad_rows, 0
-            for passage in self._of_split(source, size) if isinstance(source, Split) else self._of_file(source):
-                documents += passage.is_last
-                on_row()
+    def passages(self, on_passage: Callable[[], object] = lambda: None) -> Iterator[Passage]:
+        """Yield all passages in order. `on_passage` is called for each that is read, whether or not it is yielded."""
+        for source, size in zip(self._sources, self._source_bytes, strict=True):
+            name = name_of(source)
+            bad_rows_before = self._faults.bad_rows
+            documents = 0
+            passages = self._read_split(source, size) if isinstance(source, Split) else self._read_file(source)
+            for passage in passages:
+                if passage.is_last:
+                    documents += 1
+                on_passage()
                 if not self._faults.bad_rows:
                     yield passage
-            if not documents and self._faults.bad_rows == bad_rows:
+            if not documents and self._faults.bad_rows == bad_rows_before:
                 self._faults.add(name, BadRow("holds no text to train on. Fill it, or leave it out."))
             self.counts.files[name] = self.counts.files.get(name, 0) + documents
-            self._bytes_before += size
-            self._bytes_read = int
+            self._finished_bytes += size
+            self._current_bytes = lambda: 0
         self._faults.refuse_any()
+        self._refuse_unseen_columns()
+
+    def _refuse_unseen_columns(self) -> None:
         unseen = self._layouts.never_seen
-        if unseen and self.counts.layouts.keys() != {_PLAIN_TEXT}:
+        is_all_plain_text = self.counts.layouts.keys() == {_PLAIN_TEXT}
+        if unseen and not is_all_plain_text:
             raise BadInput(
                 f"{self._reading.setting}: no row has the column '{min(unseen)}'. Mend workload.args.columns."
             )
 
-    def _of_split(self, split: Split, size: int) -> Iterator[Passage]:
+    def _read_split(self, split: Split, size: int) -> Iterator[Passage]:
         done = 0
-        self._bytes_read = lambda: size * done // max(1, len(split.rows))
-        for passage in self._of_rows(split.name, rows_of_table(split.rows)):
+        self._current_bytes = lambda: size * done // max(1, len(split.rows))
+        for passage in self._read_rows(split.name, rows_of_table(split.rows)):
             done += 1
             yield passage
 
-    def _of_file(self, path: Path) -> Iterator[Passage]:
-        file, reading, kind = DataFile(path, self._reading.setting), self._reading, format_of(path)
-        self._bytes_read = lambda: file.bytes_read()
-        if kind in (*rows.JSON, *rows.COLUMNAR) or (kind in rows.SEPARATED and not reading.trusts_text):
-            yield from self._of_rows(str(path), file.rows(self._layouts.wanted))
+    def _read_file(self, path: Path) -> Iterator[Passage]:
+        file = DataFile(path, self._reading.setting)
+        self._current_bytes = lambda: file.bytes_read()  # The file replaces that function as it reads.
+        suffix = format_of(path)
+        is_csv = suffix in SEPARATED and not self._reading.trusts_text
+        if is_csv or suffix in JSON or suffix in COLUMNAR:
+            yield from self._read_rows(str(path), file.rows(self._layouts.wanted))
             self.counts.left_out += file.left_out
-            return
+        else:
+            yield from self._read_plain_text(file)
+
+    def _read_plain_text(self, file: DataFile) -> Iterator[Passage]:
+        reading = self._reading
         if reading.needs_split:
-            raise BadInput(f"{reading.setting}: {path} {_NO_SPLIT.format(reading.split)}")
-        if not reading.trusts_text and (structure := structure_of(kind, file.sample(SAMPLE_CHARACTERS))):
-            raise Check.TEXT.refusal(
-                f"{reading.setting}: {path} is {structure}, and would be trained on raw. Save it as plain text, or as "
-                "a file that ends in .jsonl, .json, .csv, .tsv or .parquet."
-            )
-        lines = (Passage(line.rstrip("\n")) for line in file.lines() if line.strip())
-        for passage in lines if reading.by_line else _whole_file(file.lines()):
-            self.counts.layouts[_PLAIN_TEXT] += passage.is_last
+            raise BadInput(f"{reading.setting}: {file.path} {_NO_SPLIT.format(reading.split)}")
+        if not reading.trusts_text:
+            structure = structure_of(format_of(file.path), file.sample(SAMPLE_CHARACTERS))
+            if structure:
+                raise Check.TEXT.refusal(
+                    f"{reading.setting}: {file.path} is {structure}, and would be trained on raw. Save it as plain "
+                    "text, or as a file that ends in .jsonl, .json, .csv, .tsv or .parquet."
+                )
+        passages = _each_line(file.lines()) if reading.by_line else _whole_file(file.lines())
+        for passage in passages:
+            if passage.is_last:
+                self.counts.layouts[_PLAIN_TEXT] += 1
             yield passage
 
-    def _of_rows(self, name: str, found: Iterator[Row]) -> Iterator[Passage]:
-        for place, columns, problem in found:
+    def _read_rows(self, name: str, rows: Iterator[Row]) -> Iterator[Passage]:
+        for row in rows:
+            if row.problem:
+                self._faults.add(name, row.problem, row.place)
+                continue
             try:
-                if problem:
-                    raise problem
-                if passage := self._passage_of(columns):
-                    yield passage
-            except BadRow as fault:
-                self._faults.add(name, fault, place)
+                passage = self._passage_of(row.columns)
+            except BadRow as error:
+                self._faults.add(name, error, row.place)
+                continue
+            if passage is not None:
+                yield passage
 
     def _passage_of(self, columns: Any) -> Passage | None:
-        """Return None for a row that is left out."""
+        """Return a row as a passage, or None if it is left out."""
         if self._is_of_another_split(columns):
             self.counts.left_out[f"its split is not '{self._reading.split}'"] += 1
             return None
@@ -141,71 +175,97 @@ class Documents:
         if content is None:
             self.counts.left_out["it is empty"] += 1
             return None
-        passage = self._rendered(content)
-        if found := rows.NOT_TEXT.search(f"{passage.prompt}{passage.text}"):
-            raise BadRow(f"holds the escape \\u{ord(found[0]):04x}, which is no character of a text. Remove it.")
+        passage = self._render(content)
+        not_text = NOT_TEXT.search(passage.prompt or "") or NOT_TEXT.search(passage.text)
+        if not_text:
+            raise BadRow(f"holds the escape \\u{ord(not_text[0]):04x}, which is no character of a text. Remove it.")
         self.counts.layouts[", ".join(content.used)] += 1
         self.counts.unused_columns.update(content.unused)
         return passage
 
     def _is_of_another_split(self, columns: Any) -> bool:
-        if not (self._reading.split and isinstance(columns, dict)):
-            return False
-        ignored = set(map(plain_name, self._reading.columns.ignore or ()))
         split = self._reading.split
-        name = next((str(value) for key, value in columns.items() if value and plain_name(key) == "split"), None)
-        if name is None or "split" in ignored:
+        if not (split and isinstance(columns, dict)):
+            return False
+        row_split = self._split_column_of(columns)
+        if row_split is None:
             if self._reading.needs_split and any(columns.values()):
                 raise BadRow(_NO_SPLIT.format(split))
             return False
-        named = splits_named_in(name, split)
+        named = splits_named_in(row_split, split)
         if not (named or self._reading.needs_split):
             raise BadRow(
                 "has the split {found}, which may be held out. To choose a split, set workload.args.split. To train "
                 "on all, list the column 'split' under workload.args.columns.ignore.",
-                name,
+                row_split,
             )
         return named != {usual_name(split)}
 
-    def _rendered(self, content: Content) -> Passage:
+    def _split_column_of(self, columns: dict[Any, Any]) -> str | None:
+        """Return the value in a row's column `split`, unless it has none or the job ignores that column."""
+        if "split" in self._layouts.ignored:
+            return None
+        for name, value in columns.items():
+            if value and plain_name(name) == "split":
+                return str(value)
+        return None
+
+    def _render(self, content: RowContent) -> Passage:
         if content.text is not None:
             return Passage(content.text)
         if content.is_pair and not (self._tokenizer.chat_template or any(content.variables.values())):
-            *asked, answer = (turn["content"] for turn in content.turns)
-            return Passage(answer, prompt="\n\n".join(asked))
-        text, answers = self._template.render(content.turns, content.first_learnt, content.variables)
+            *prompts, answer = (turn["content"] for turn in content.turns)
+            return Passage(answer, prompt="\n\n".join(prompts))
+        text, answers = self._template.render(content.turns, content.first_trained, content.variables)
         return Passage(text, answers=answers)
 
 
+@dataclass
+class _Fault:
+    """One kind of fault: the message about the first row that has it, that row's file, and where else it is."""
+
+    message: str
+    file: str
+    other_places: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.other_places:
+            return self.message
+        return f"{self.message} The same goes for {first_few(self.other_places)}."
+
+
 class _Faults:
-    """What is wrong with the rows so far. A fault that several rows share is said once."""
+    """Collects what is wrong with the rows. A fault that several rows share is reported once."""
 
     def __init__(self, setting: str) -> None:
         self._setting = setting
-        self._first: dict[str, str] = {}
-        self._others: dict[str, list[str]] = {}
-        self._first_file: dict[str, str] = {}
+        self._faults: dict[str, _Fault] = {}
         self.bad_rows = 0
 
     def add(self, file: str, error: BadRow, place: str = "") -> None:
-        whole_place = f"{place} of {file}" if place else file
-        if error.fault in self._first:
-            self._others[error.fault].append(place if file == self._first_file[error.fault] else whole_place)
+        place_and_file = f"{place} of {file}" if place else file
+        fault = self._faults.get(error.fault)
+        if fault is None:
+            self._faults[error.fault] = _Fault(f"{self._setting}: {place_and_file} {error}", file)
         else:
-            self._first[error.fault] = f"{self._setting}: {whole_place} {error}"
-            self._first_file[error.fault] = file
-            self._others[error.fault] = []
+            fault.other_places.append(place if file == fault.file else place_and_file)
         self.bad_rows += 1
-        if len(self._first) > _MOST_FAULTS or self.bad_rows == _MOST_BAD_ROWS:
-            self.refuse_any("The rest has not been read.")
+        if len(self._faults) > _MOST_FAULTS or self.bad_rows == _MOST_BAD_ROWS:
+            raise BadInput(f"{self._report()}\nThe rest has not been read.")
 
-    def refuse_any(self, *last: str) -> None:
-        lines = [
-            f"{text} The same goes for {first_few(self._others[fault])}." if self._others[fault] else text
-            for fault, text in self._first.items()
-        ]
-        if lines:
-            raise BadInput("\n".join([*lines, *last]))
+    def refuse_any(self) -> None:
+        if self._faults:
+            raise BadInput(self._report())
+
+    def _report(self) -> str:
+        return "\n".join(map(str, self._faults.values()))
+
+
+def _each_line(lines: Iterator[str]) -> Iterator[Passage]:
+    """Yield each line that is not blank as a document."""
+    for line in lines:
+        if line.strip():
+            yield Passage(line.rstrip("\n"))
 
 
 def _whole_file(lines: Iterator[str]) -> Iterator[Passage]:

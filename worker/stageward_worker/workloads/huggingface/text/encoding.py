@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from stageward_worker.workloads.huggingface.text.chat import end_token_of
+from stageward_worker.workloads.huggingface.text.chat import Span, end_token_of
 from stageward_worker.workloads.huggingface.text.documents import Passage
 
-_CHARACTERS_AT_ONCE, _PASSAGES_AT_ONCE = 1 << 18, 1024
+_CHARACTERS_AT_ONCE = 1 << 18
+_PASSAGES_AT_ONCE = 1024
 
 
 class Encoded(NamedTuple):
@@ -21,58 +22,75 @@ class Encoded(NamedTuple):
 
 
 def encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[Encoded]:
-    """A text gets the tokenizer's first and last token, once. A conversation has what its template gives it."""
-    marked = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    opening = [tokenizer.bos_token_id] if marked else []
-    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    is_first = True
+    """Tokenise passages. A text gets the tokenizer's BOS and EOS once, and a conversation what its template gives."""
+    adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    starts_document = True
     for batch in _batched(passages):
         has_offsets = tokenizer.is_fast and any(passage.answers for passage in batch)
         texts = [passage.text for passage in batch]
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets)
-        for number, (ids, (text, is_last, answers, prompt)) in enumerate(zip(encoded.input_ids, batch, strict=True)):
-            if prompt is not None:
-                yield _prompt_and_completion(prompt, text, opening, tokenizer)
-            elif answers and has_offsets:
-                yield Encoded(ids, True, _by_offsets(encoded.offset_mapping[number], answers))
-            elif answers:
-                yield Encoded(ids, True, _by_prefixes(ids, text, answers, tokenizer))
+        for index, (passage, ids) in enumerate(zip(batch, encoded.input_ids, strict=True)):
+            if passage.prompt is not None:
+                yield _encode_pair(passage.prompt, passage.text, tokenizer, adds_bos=adds_bos)
+            elif passage.answers and has_offsets:
+                yield Encoded(ids, True, _counted_by_offsets(encoded.offset_mapping[index], passage.answers))
+            elif passage.answers:
+                yield Encoded(ids, True, _counted_by_prefixes(ids, passage.text, passage.answers, tokenizer))
             else:
-                if is_first and opening and not (text.lstrip().startswith(tokenizer.bos_token) and opening[0] in ids):
-                    ids = opening + ids
-                if is_last and closing and not (text.rstrip().endswith(tokenizer.eos_token) and closing[0] in ids):
-                    ids = ids + closing
-                yield Encoded(ids, is_last)
-            is_first = is_last
+                if starts_document and adds_bos:
+                    ids = _with_bos(ids, passage.text, tokenizer)
+                if passage.is_last:
+                    ids = _with_eos(ids, passage.text, tokenizer)
+                yield Encoded(ids, passage.is_last)
+            starts_document = passage.is_last
 
 
-def _prompt_and_completion(prompt: str, completion: str, opening: list[int], tokenizer: Any) -> Encoded:
-    """The prompt keeps the tokens that it has alone, as it does when the model is used."""
-    end = end_token_of(tokenizer)
-    completion = completion.removesuffix(end)
+def _with_bos(ids: list[int], text: str, tokenizer: Any) -> list[int]:
+    bos = tokenizer.bos_token_id
+    has_bos = text.lstrip().startswith(tokenizer.bos_token) and bos in ids
+    return ids if has_bos else [bos, *ids]
+
+
+def _with_eos(ids: list[int], text: str, tokenizer: Any) -> list[int]:
+    eos = tokenizer.eos_token_id
+    if eos is None:
+        return ids
+    has_eos = text.rstrip().endswith(tokenizer.eos_token) and eos in ids
+    return ids if has_eos else [*ids, eos]
+
+
+def _encode_pair(prompt: str, completion: str, tokenizer: Any, *, adds_bos: bool) -> Encoded:
+    """Encode a prompt and its completion. The prompt keeps the tokens that it has alone, as in generation."""
+    completion = completion.removesuffix(end_token_of(tokenizer))
     texts = [prompt, completion, prompt + completion]
-    asked, answer, joined = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-    if joined[: len(asked)] == asked and len(joined) > len(asked):
-        answer = joined[len(asked) :]
-    if not (opening and prompt.startswith(tokenizer.bos_token)):
-        asked = opening + asked
-    tokens = [*asked, *answer, tokenizer.eos_token_id]
-    return Encoded(tokens, True, numpy.arange(len(tokens)) >= len(asked))
+    prompt_ids, completion_ids, joined_ids = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    if joined_ids[: len(prompt_ids)] == prompt_ids and len(joined_ids) > len(prompt_ids):
+        completion_ids = joined_ids[len(prompt_ids) :]
+    if adds_bos and not prompt.startswith(tokenizer.bos_token):
+        prompt_ids = [tokenizer.bos_token_id, *prompt_ids]
+    tokens = [*prompt_ids, *completion_ids, tokenizer.eos_token_id]
+    return Encoded(tokens, True, numpy.arange(len(tokens)) >= len(prompt_ids))
 
 
-def _by_offsets(offsets: Sequence[tuple[int, int]], answers: Sequence[tuple[int, int]]) -> NDArray[numpy.bool_]:
-    """A token counts if any of it lies within an answer."""
-    starts, ends = numpy.array(offsets).reshape(-1, 2).T
-    return numpy.asarray(numpy.any([(starts < end) & (ends > start) for start, end in answers], axis=0))
+def _counted_by_offsets(offsets: Sequence[Span], answers: Sequence[Span]) -> NDArray[numpy.bool_]:
+    """Return for each token whether any of its characters lies within an answer."""
+    token_starts, token_ends = numpy.array(offsets).reshape(-1, 2).T
+    counted = numpy.zeros(len(offsets), bool)
+    for start, end in answers:
+        counted |= (token_starts < end) & (token_ends > start)
+    return counted
 
 
-def _by_prefixes(ids: list[int], text: str, answers: Sequence[tuple[int, int]], tokenizer: Any) -> NDArray[numpy.bool_]:
-    """For a tokenizer that is written in Python, such as ByT5's, and so does not tell where its tokens lie."""
+def _counted_by_prefixes(ids: list[int], text: str, answers: Sequence[Span], tokenizer: Any) -> NDArray[numpy.bool_]:
+    """Return the same for a tokenizer that is written in Python, such as ByT5's, and so gives no offsets."""
 
     def tokens_before(end: int) -> int:
-        own = tokenizer(text[:end], add_special_tokens=False, verbose=False).input_ids
-        shared = min(len(own), len(ids))
-        return next((at for at in range(shared) if own[at] != ids[at]), shared)
+        prefix_ids = tokenizer(text[:end], add_special_tokens=False, verbose=False).input_ids
+        shared = min(len(prefix_ids), len(ids))
+        for index in range(shared):
+            if prefix_ids[index] != ids[index]:
+                return index
+        return shared
 
     counted = numpy.zeros(len(ids), bool)
     for start, end in answers:
@@ -81,7 +99,7 @@ def _by_prefixes(ids: list[int], text: str, answers: Sequence[tuple[int, int]], 
 
 
 def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    """A tokenizer works on a batch with all cores, and needs a few hundred bytes for each token of it."""
+    """Group passages. A tokenizer works on a batch with all cores, but needs a few hundred bytes for each token."""
     batch: list[Passage] = []
     characters = 0
     for passage in passages:
@@ -89,6 +107,7 @@ def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         characters += len(passage.text)
         if characters >= _CHARACTERS_AT_ONCE or len(batch) == _PASSAGES_AT_ONCE:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch

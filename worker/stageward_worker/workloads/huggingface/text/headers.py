@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+"""The separator of a table with one column: a control character that no text holds."""
 _LINES_SEARCHED = 50
 _BETWEEN_WORDS = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
 _BLANK = re.compile(rf'[{_SEPARATORS}"\s]*|"?sep=."?\s*', re.IGNORECASE)
 
 
 class UnclearHeader(Exception):
-    """The text goes on from the file's name."""
+    """It is not clear which line is the header. The message is to follow the file's name."""
 
 
 class Header(NamedTuple):
@@ -38,35 +39,55 @@ def plain_name(column: object) -> str:
 
 
 def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
-    """The header is the first line to name a column that is `wanted`, under any separator, or else the first line."""
-
-    def cells(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=_is_spaced(line, separator)))
-
-    def fit(line: str, separator: str) -> tuple[int, int]:
-        names = cells(line, separator)
-        return sum(plain_name(name) in wanted for name in names), len(names)
-
+    """Return the first line that names a `wanted` column under any separator, or else the first that is not blank."""
     numbered = islice(enumerate(lines, start=1), _LINES_SEARCHED)
     filled = [(number, line) for number, line in numbered if not _BLANK.fullmatch(line)]
-    headers = []
-    for titles, (number, line) in enumerate(filled):
-        separator = max(_NO_SEPARATOR + _SEPARATORS, key=lambda separator: fit(line, separator))
-        header = Header(cells(line, separator), separator, _is_spaced(line, separator), number, titles)
-        headers.append(header)
-        if not fit(line, separator)[0]:
+    texts = [line for _, line in filled]
+    first_line = None
+    for index, (number, line) in enumerate(filled):
+        separator = _best_separator(line, wanted)
+        header = Header(_cells(line, separator), separator, _is_spaced(line, separator), number, titles=index)
+        first_line = first_line or header
+        if not _count_wanted(header.names, wanted):
             continue
-        below = (fit(text, each)[0] for _, text in filled[titles + 1 :][:1] for each in _SEPARATORS)
-        if len(header.names) == 1 and max(below, default=0) > 1:
+        has_next_line = index + 1 < len(texts)
+        if len(header.names) == 1 and has_next_line and _names_several(texts[index + 1], wanted):
             continue  # A title may be a word such as "Text".
-        above = [text for _, text in filled[:titles]]
-        if all(sum(map(bool, cells(text, separator))) == 1 < len(header.names) for text in above):
+        if all(_is_title(text, header) for text in texts[:index]):
             return header
         raise UnclearHeader(
-            f"begins with {above[0].strip()!r:.80}, which names no column to train on, though line {number} does. If "
+            f"begins with {texts[0].strip()!r:.80}, which names no column to train on, though line {number} does. If "
             "that is a title, remove what stands above the header. If it is the header, set workload.args.columns."
         )
-    return headers[0] if headers else None
+    return first_line
+
+
+def _best_separator(line: str, wanted: Collection[str]) -> str:
+    """Return the separator that gives the most wanted names, and of those the one that gives the most cells."""
+
+    def score(separator: str) -> tuple[int, int]:
+        names = _cells(line, separator)
+        return _count_wanted(names, wanted), len(names)
+
+    return max(_NO_SEPARATOR + _SEPARATORS, key=score)
+
+
+def _names_several(line: str, wanted: Collection[str]) -> bool:
+    return any(_count_wanted(_cells(line, separator), wanted) > 1 for separator in _SEPARATORS)
+
+
+def _is_title(line: str, header: Header) -> bool:
+    """Whether a line above the header fills only one cell of a table that has several columns."""
+    filled_cells = [cell for cell in _cells(line, header.separator) if cell]
+    return len(filled_cells) == 1 and len(header.names) > 1
+
+
+def _count_wanted(names: list[str], wanted: Collection[str]) -> int:
+    return len([name for name in names if plain_name(name) in wanted])
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=_is_spaced(line, separator)))
 
 
 def _is_spaced(line: str, separator: str) -> bool:

@@ -31,16 +31,17 @@ COLUMNAR = ".parquet", ".arrow"
 SUFFIXES = (*PLAIN, *JSON, *SEPARATED, *COLUMNAR)
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
 
-_PACKED = ".gz", ".bz2", ".xz"
+_COMPRESSED = ".gz", ".bz2", ".xz"
+_CHARACTERS_AT_ONCE = 1 << 16
 _LINE_END = re.compile("\r\n?")
 _ROWS_AT_ONCE = 256
 _SPARE_COLUMNS = 16
-"""They take the cells that a row has beyond its header's, which the library would otherwise shift or drop."""
+"""Extra columns for the cells that a row has beyond its header's, which the library would otherwise shift or drop."""
 _NOT_UTF8 = "is not UTF-8 text, or holds a NUL character. Save the file as UTF-8, without any."
 
 
 class BadRow(Exception):
-    """A row cannot be trained on. The text goes on from "line 3 of the file"."""
+    """A row cannot be trained on. The message is to follow its place, such as "line 3 of the file"."""
 
     def __init__(self, fault: str, found: object = "") -> None:
         """`found` takes the place of `{found}`, so that `fault` is the same for all rows that have it."""
@@ -58,10 +59,13 @@ class Row(NamedTuple):
 
 def format_of(file: Path) -> str:
     """Return the suffix in lower case, without that of any compression."""
-    return (file.with_suffix("") if file.suffix.lower() in _PACKED else file).suffix.lower()
+    if file.suffix.lower() in _COMPRESSED:
+        file = file.with_suffix("")
+    return file.suffix.lower()
 
 
 def datasets_library(setting: str) -> Any:
+    """Import `datasets`, and keep it quiet. If it is missing, the message says that `setting` needs it."""
     require("datasets", setting)
     import datasets
 
@@ -76,26 +80,31 @@ def rows_of_table(table: Any) -> Iterator[Row]:
     for name, feature in (table.features or {}).items():
         if isinstance(feature, datasets.Image | datasets.Audio):
             table = table.cast_column(name, type(feature)(decode=False))
-    batches = table.with_format(None).iter(_ROWS_AT_ONCE)
-    rows = (zip(batch, cells, strict=True) for batch in batches for cells in zip(*batch.values(), strict=True))
-    for number, row in enumerate(rows, start=1):
-        yield Row(f"row {number}", {name: _without_nulls(value) for name, value in row})
+    number = 0
+    for batch in table.with_format(None).iter(_ROWS_AT_ONCE):
+        for cells in zip(*batch.values(), strict=True):
+            number += 1
+            columns = {name: _without_nulls(cell) for name, cell in zip(batch, cells, strict=True)}
+            yield Row(f"row {number}", columns)
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives each object in a column the keys of all the others."""
+    """Remove the keys whose value is None. A table gives each object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 class DataFile:
-    """One file, which is read once."""
+    """Reads one file of data, as lines or as rows."""
 
     def __init__(self, path: Path, setting: str) -> None:
         self.path = path
         self._setting = setting
-        self.bytes_read: Callable[[], int] = int
+        self.bytes_read: Callable[[], int] = lambda: 0
+        """Returns about how far the reading has got. Each way to read sets its own."""
         self.left_out: Counter[str] = Counter()
         """How many of a table's lines have been passed over, by cause."""
 
@@ -107,27 +116,31 @@ class DataFile:
                 yield line
 
     def rows(self, wanted: Collection[str]) -> Iterator[Row]:
-        """`wanted` are the names of the columns that may matter, in lower case."""
-        kind = format_of(self.path)
-        if kind in COLUMNAR:
-            return self._through_datasets(kind.removeprefix("."))
-        if kind in SEPARATED:
-            return self._separated(wanted)
-        return self._json_array() if self.sample(1 << 16).lstrip().startswith("[") else self._json_lines()
+        """Yield the rows. `wanted` are the plain names of the columns by which a CSV file's header is recognised."""
+        suffix = format_of(self.path)
+        if suffix in COLUMNAR:
+            return self._through_datasets(suffix.removeprefix("."))
+        if suffix in SEPARATED:
+            return self._csv_rows(wanted)
+        is_array = self.sample(_CHARACTERS_AT_ONCE).lstrip().startswith("[")
+        return self._json_array() if is_array else self._json_lines()
 
     def sample(self, characters: int) -> str:
+        """Return the beginning of the file's text."""
         with self._opened() as data:
             return _decoded(data).read(characters)
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with self._explained(), self.path.open("rb") as file:
+        is_compressed = self.path.suffix.lower() in _COMPRESSED
+        compression = infer_compression(self.path.name) if is_compressed else None
+        with self._explaining_errors(), self.path.open("rb") as file:
             self.bytes_read = lambda: self.path.stat().st_size if file.closed else file.tell()
-            packing = infer_compression(self.path.name) if self.path.suffix.lower() in _PACKED else None
-            yield compr[packing](file, mode="rb")
+            yield compr[compression](file, mode="rb")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turn the errors of a damaged or forbidden file into `BadInput`."""
         try:
             yield
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -142,35 +155,35 @@ class DataFile:
                     yield Row(f"line {number}", json.loads(line))
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", str(error))
-                yield Row(
-                    f"line {number}", problem=BadRow("is not JSON ({found}). Put one object on each line.", cause)
-                )
+                problem = BadRow("is not JSON ({found}). Put one object on each line.", cause)
+                yield Row(f"line {number}", problem=problem)
 
     def _json_array(self) -> Iterator[Row]:
         require("ijson", self._setting)
         import ijson
 
-        number, items = 0, ijson.sendable_list()
+        number = 0
+        items = ijson.sendable_list()
         parser = ijson.items_coro(items, "item", use_float=True)
         with self._opened() as data:
             text = _decoded(data)
             try:
-                while piece := text.read(1 << 16):
+                while piece := text.read(_CHARACTERS_AT_ONCE):
                     if NOT_TEXT.search(piece):
                         raise BadInput(f"{self._setting}: {self.path} {_NOT_UTF8}")
                     parser.send(piece.encode())
                     for item in items:
-                        yield Row(f"row {(number := number + 1)}", item)
+                        number += 1
+                        yield Row(f"row {number}", item)
                     items.clear()
                 parser.close()
             except (ijson.JSONError, UnicodeError) as error:
                 cause = str(error).partition("\n")[0].strip(". ")
-                yield Row(
-                    f"row {number + len(items) + 1}", problem=BadRow("is not JSON ({found}). Mend the array.", cause)
-                )
+                problem = BadRow("is not JSON ({found}). Mend the array.", cause)
+                yield Row(f"row {number + len(items) + 1}", problem=problem)
 
-    def _separated(self, wanted: Collection[str]) -> Iterator[Row]:
-        """Every cell is read as text, so `007` and `NA` stay as they are."""
+    def _csv_rows(self, wanted: Collection[str]) -> Iterator[Row]:
+        """Yield the rows below the header. Every cell is read as text, so `007` and `NA` stay as they are."""
         csv.field_size_limit(1 << 30)
         header = self._header(wanted)
         if header is None:
@@ -187,7 +200,7 @@ class DataFile:
             features=datasets.Features(dict.fromkeys(columns, datasets.Value("string"))),
             na_filter=False,
             encoding="utf-8-sig",
-            engine="python",  # The other drops a stray quotation mark in silence.
+            engine="python",  # pandas' C engine drops a stray quotation mark in silence.
             chunksize=_ROWS_AT_ONCE,
         )
         for place, cells, _ in rows:
@@ -202,10 +215,13 @@ class DataFile:
             header = find_header(self.lines(), wanted)
         except UnclearHeader as error:
             raise BadInput(f"{self._setting}: {self.path} {error}") from None
-        names = list(map(plain_name, header.names)) if header else []
-        if twice := [name for name in wanted if names.count(name) > 1]:
-            raise BadInput(f"{self._setting}: {self.path} has the column '{twice[0]}' twice. Keep one.")
-        self.left_out["a title above the header"] = header.titles if header else 0
+        if header is None:
+            return None
+        names = [plain_name(name) for name in header.names]
+        for name in wanted:
+            if names.count(name) > 1:
+                raise BadInput(f"{self._setting}: {self.path} has the column '{name}' twice. Keep one.")
+        self.left_out["a title above the header"] = header.titles
         return header
 
     def _through_datasets(self, kind: str, **options: Any) -> Iterator[Row]:
@@ -213,7 +229,7 @@ class DataFile:
         characters = 0
         self.bytes_read = lambda: min(characters, self.path.stat().st_size)
         try:
-            with self._explained():
+            with self._explaining_errors():
                 files = glob.escape(str(self.path))
                 table = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, **options)
                 for row in rows_of_table(table):
@@ -229,9 +245,10 @@ class DataFile:
 
 
 def _row_under(header: Header, place: str, cells: Iterable[str | None]) -> Row:
+    """Give a row's cells the header's names. A cell with text beyond the last name makes it a bad row."""
     texts = [_LINE_END.sub("\n", cell) if cell else "" for cell in cells]
-    named = max((at for at, name in enumerate(header.names, start=1) if name.strip()), default=0)
-    if any(map(str.strip, texts[named:])):
+    last_named = max((number for number, name in enumerate(header.names, start=1) if name.strip()), default=0)
+    if any(text.strip() for text in texts[last_named:]):
         fault = f"has more cells than the header has names. Put text that holds {header.separator!r} in quotes."
         return Row(place, problem=BadRow(fault))
     return Row(place, dict(zip(header.names, texts, strict=False)))

@@ -13,7 +13,6 @@ from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward.spec.finetuning import may_be_on_hub
 from stageward_worker.workloads.huggingface.hub import Hub
-from stageward_worker.workloads.huggingface.text.account import first_few
 from stageward_worker.workloads.huggingface.text.rows import PLAIN, SUFFIXES, datasets_library, format_of
 from stageward_worker.workloads.huggingface.text.splits import (
     ALL,
@@ -22,6 +21,7 @@ from stageward_worker.workloads.huggingface.text.splits import (
     splits_named_in,
     usual_name,
 )
+from stageward_worker.workloads.huggingface.wording import first_few
 
 _CARD_WITH_CONFIGS = re.compile(rb"\W*?---\s(?:(?!\n---).)*?^configs:", re.DOTALL | re.MULTILINE)
 _NO_DATA = re.compile(
@@ -30,7 +30,7 @@ _NO_DATA = re.compile(
 
 
 class Split(NamedTuple):
-    """Rows that the `datasets` library has on disk."""
+    """One split of a dataset, which the `datasets` library has on disk."""
 
     name: str
     rows: Any
@@ -43,6 +43,11 @@ def name_of(source: Source) -> str:
     return source.name if isinstance(source, Split) else str(source)
 
 
+def size_of(source: Source) -> int:
+    """Return the size in bytes."""
+    return int(source.rows.data.nbytes) if isinstance(source, Split) else source.stat().st_size
+
+
 def stamp_of(source: Source) -> tuple[object, ...]:
     """Return something that changes whenever the source does."""
     if isinstance(source, Split):
@@ -50,7 +55,7 @@ def stamp_of(source: Source) -> tuple[object, ...]:
     return str(source), source.stat().st_size, source.stat().st_mtime_ns
 
 
-class Finder:
+class SourceFinder:
     """Looks for the sources of one setting, `text` or `eval_text`. None of those that are `held_out` is among them."""
 
     def __init__(
@@ -66,10 +71,12 @@ class Finder:
         self.has_subset = False
         """Whether `subset` has chosen anything."""
         self.has_split = False
-        """Whether `split` has, or is in a file's name."""
+        """Whether `split` has chosen anything, or is in a file's name."""
 
     def find(self, entries: Sequence[str]) -> list[Source]:
-        sources = [source for entry in entries for source in self._sources_of(entry)]
+        sources: list[Source] = []
+        for entry in entries:
+            sources += self._sources_of(entry)
         for source in sources:
             if _identity_of(source) in self._held_out:
                 raise BadInput(
@@ -78,7 +85,8 @@ class Finder:
                 )
             self.left_out.pop(name_of(source), None)
             is_named = usual_name(self._split) in splits_named_in(name_of(source), self._split)
-            self.has_split |= is_named or isinstance(source, Split)
+            if is_named or isinstance(source, Split):
+                self.has_split = True
         return sources
 
     def _sources_of(self, entry: str) -> Sequence[Source]:
@@ -87,13 +95,14 @@ class Finder:
             return [path]
         if os.path.isdir(path):
             is_saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
-            return [self._saved(path)] if is_saved else self._files_in(path)
+            return [self._saved_dataset(path)] if is_saved else self._files_in(path)
         if may_be_on_hub(entry):
             return [self._from_hub(entry)]
         return self._files_matching(path)
 
     def _files_matching(self, path: Path) -> list[Path]:
-        root = next(filter(os.path.isdir, path.parents))  # Its own name is no pattern, whatever is in it.
+        # The pattern starts below the deepest folder that exists, whose own name may hold `[` or `*`.
+        root = next(filter(os.path.isdir, path.parents))
         pattern = str(path.relative_to(root))
         names = _names_in(root, pattern)
         if not names:
@@ -101,10 +110,11 @@ class Finder:
             raise BadInput(f"{self._setting}: {what} {path}. Relative paths start at the job file's folder.")
         if splits_named_in(pattern, self._split):  # The pattern itself has chosen.
             return [root / name for name in self._not_held_out(root, names)]
-        return self._of_its_split(root, names, str(path))
+        return self._choose_split(root, names, str(path))
 
     def _files_in(self, folder: Path) -> list[Path]:
-        if declared := self._files_on_card(folder):
+        declared = self._files_on_card(folder)
+        if declared:
             return declared
         if self._subset and (folder / self._subset).is_dir():
             self.has_subset = True
@@ -114,9 +124,10 @@ class Finder:
         self._leave_out(folder, names, data, "it is no data")
         if not data:
             raise BadInput(f"{self._setting}: the folder {folder} has no file that ends in {', '.join(SUFFIXES)}.")
-        files = self._of_its_split(folder, data, str(folder))
+        files = self._choose_split(folder, data, str(folder))
         cure = "List the files that are meant, or give a pattern for them."
-        if unknown := [file.name for file in files if format_of(file) not in SUFFIXES]:
+        unknown = [file.name for file in files if format_of(file) not in SUFFIXES]
+        if unknown:
             raise BadInput(f"{self._setting}: {folder} holds {first_few(unknown)}, of no known format. {cure}")
         plain = [file.name for file in files if format_of(file) in PLAIN]
         if 0 < len(plain) < len(files):
@@ -124,7 +135,7 @@ class Finder:
         return files
 
     def _files_on_card(self, folder: Path) -> list[Path]:
-        """A dataset's README may say which files make up each subset and each split."""
+        """Return the files that the folder's dataset card, its README, lists for the subset and the split, if any."""
         card = folder / "README.md"
         if not (card.is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes())):
             return []
@@ -135,33 +146,41 @@ class Finder:
         if self._split not in (*splits, ALL):
             known = suggest(self._split, list(map(str, splits)))
             raise BadInput(f"{split_key(self._setting)}: {card} has no split '{self._split}'. {known}")
-        self.has_subset = self.has_split = True
-        files = [file for split in splits if self._split in (split, ALL) for file in splits[split]]
-        taken = self._not_held_out(folder, [os.path.relpath(file, folder.resolve()) for file in files])
+        self.has_subset = True
+        self.has_split = True
+        listed = []
+        for split, files in splits.items():
+            if self._split in (split, ALL):
+                listed += [os.path.relpath(file, folder.resolve()) for file in files]
+        taken = self._not_held_out(folder, listed)
         others = [name for name in _names_in(folder, "**") if str(folder / name) not in self.left_out]
         self._leave_out(folder, others, taken, f"README.md does not list it under the split '{self._split}'")
         return [folder / name for name in taken]
 
-    def _of_its_split(self, root: Path, names: list[str], place: str) -> list[Path]:
+    def _choose_split(self, root: Path, names: list[str], place: str) -> list[Path]:
         names = self._not_held_out(root, names)
         taken = files_of_split(names, self._split, self._setting, place)
         self._leave_out(root, names, taken, f"it is not of the split '{self._split}'")
         return [root / name for name in taken]
 
     def _not_held_out(self, root: Path, names: list[str]) -> list[str]:
-        """If all are held out, they stay, and `find` refuses them."""
-        kept = [name for name in names if _identity_of(root / name) not in self._held_out] or names
-        self._leave_out(root, names, kept, "it is under eval_text")
-        return kept
+        """Return the names that are not under `eval_text`. If all are, return them all, for `find` to refuse."""
+        taken = [name for name in names if _identity_of(root / name) not in self._held_out]
+        if not taken:
+            return names
+        self._leave_out(root, names, taken, "it is under eval_text")
+        return taken
 
     def _leave_out(self, root: Path, names: list[str], taken: list[str], cause: str) -> None:
-        self.left_out |= {str(root / name): cause for name in sorted(set(names) - set(taken))}
+        """Note the cause for each of the `names` that is not `taken`."""
+        for name in sorted(set(names) - set(taken)):
+            self.left_out[str(root / name)] = cause
 
-    def _saved(self, folder: Path) -> Split:
+    def _saved_dataset(self, folder: Path) -> Split:
+        """Open a folder that `save_to_disk` has written."""
         datasets = datasets_library(self._setting)
-        saved = self._hub.repository(self._setting, str(folder), "dataset").load(
-            lambda _: datasets.load_from_disk(folder)
-        )
+        repository = self._hub.repository(self._setting, str(folder), "dataset")
+        saved = repository.load(lambda offline: datasets.load_from_disk(folder))
         if not isinstance(saved, dict):
             return Split(str(folder), saved)
         if self._split not in saved:
@@ -176,20 +195,20 @@ class Finder:
         self.has_subset = True
 
         def load(offline: bool) -> Any:
-            usual = datasets.config.HF_HUB_OFFLINE
+            was_offline = datasets.config.HF_HUB_OFFLINE
             datasets.config.HF_HUB_OFFLINE = offline
             try:
                 revision = None if offline else repository.commit
                 return datasets.load_dataset(name, self._subset, split=self._split, revision=revision)
             finally:
-                datasets.config.HF_HUB_OFFLINE = usual
+                datasets.config.HF_HUB_OFFLINE = was_offline
 
-        made = Path(datasets.config.HF_DATASETS_CACHE, name.replace("/", "___").lower())
-        return Split(name, repository.download(load, also_watched=made))
+        arrow_cache = Path(datasets.config.HF_DATASETS_CACHE, name.replace("/", "___").lower())
+        return Split(name, repository.download(load, also_watched=arrow_cache))
 
 
 def _identity_of(source: Source) -> object:
-    """This is equal for two names of one file."""
+    """Return something that is equal for two names of one file or dataset."""
     return stamp_of(source) if isinstance(source, Split) else source.resolve()
 
 
@@ -199,5 +218,7 @@ def _names_in(root: Path, pattern: str) -> list[str]:
 
 
 def _in_natural_order(name: str) -> tuple[list[int | str], str]:
-    """Puts `part-2` before `part-10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))], name
+    """Return a sort key that puts `part-2` before `part-10`."""
+    parts = re.split(r"([0-9]+)", name)  # Every second part is a number.
+    key = [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return key, name

@@ -14,19 +14,27 @@ _SHARD = re.compile(r"([^/]+)-[0-9]{5}-of-[0-9]{5}")
 """How the hub names the files of a split."""
 
 
-def splits_named_in(name: str, own: str) -> set[str]:
-    """Return the splits of which a name has a word, as `chats_test.jsonl` and `testSet/a.csv` have."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    found = set()
-    for split, words in reversed(_words(own).items()):  # `own` comes first, as `train_sft` is not `train` as well.
-        spaced, times = re.subn(rf"(?<![a-z])({words})(set|data)?(?![a-z])", " ", spaced, flags=re.IGNORECASE)
-        found |= {split} if times else set()
-    return found
+def splits_named_in(name: str, split: str) -> set[str]:
+    """Return the splits that a name mentions, as `chats_test.jsonl` and `testSet/a.csv` mention `test`.
+
+    These may be the usual splits, or `split`, which is the one that the job asks for.
+    """
+    rest = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    named = set()
+    # The job's split is taken out first, so that `train_sft` does not count as `train` as well.
+    for candidate, words in reversed(_split_patterns(split).items()):
+        rest, matches = re.subn(rf"(?<![a-z])({words})(set|data)?(?![a-z])", " ", rest, flags=re.IGNORECASE)
+        if matches:
+            named.add(candidate)
+    return named
 
 
 def usual_name(split: str) -> str:
     """Return `validation` for `dev`, and so on. Any other split keeps its name."""
-    return next(name for name, words in _words(split).items() if re.fullmatch(words, split, re.IGNORECASE))
+    for name, words in _split_patterns(split).items():
+        if re.fullmatch(words, split, re.IGNORECASE):
+            return name
+    return split
 
 
 def split_key(setting: str) -> str:
@@ -38,24 +46,26 @@ def files_of_split(names: Sequence[str], split: str, setting: str, place: str) -
     """Return those files of a folder or a pattern that belong to the split. Refuse if their names leave that open."""
     if split == ALL:
         return list(names)
-    own = usual_name(split)
-    named = {name: splits_named_in(name, split) for name in names}
-    taken = [name for name in names if named[name] == {own}]
-    others = [name for name in names if named[name] - {own}]
-    unnamed = [name for name in names if not named[name]]
-    if len(kinds := sorted({shard[1] for name in taken if (shard := _SHARD.search(name))})) > 1:
-        raise BadInput(f"{setting}: {place} has the splits {', '.join(kinds)}. Set {split_key(setting)} to one.")
+    wanted = usual_name(split)
+    splits_of = {name: splits_named_in(name, split) for name in names}
+    taken = [name for name in names if splits_of[name] == {wanted}]
+    others = [name for name in names if splits_of[name] - {wanted}]
+    unnamed = [name for name in names if not splits_of[name]]
+    _refuse_several_sharded_splits(taken, setting, place)
     if not others:
-        return taken if taken and own != "train" else list(names)
-    is_clear = all(len(named[name]) == 1 for name in others)
-    if taken and is_clear and (not unnamed or all(_has_only_its_splits_name(name, own) for name in taken)):
+        if taken and wanted != "train":
+            return taken
+        return list(names)
+    others_are_clear = all(len(splits_of[name]) == 1 for name in others)
+    taken_are_clear = not unnamed or all(_is_named_only_as(name, wanted) for name in taken)
+    if taken and taken_are_clear and others_are_clear:
         return taken
-    found = sorted(set().union(*named.values()))
-    if is_clear and not unnamed and own != "train" and len(found) == 1 and found != ["train"]:
-        return others  # Whatever they are called, they are held out.
-    if is_clear and not unnamed:
+    if others_are_clear and not unnamed:
+        present = sorted(set().union(*splits_of.values()))
+        if wanted != "train" and len(present) == 1 and present != ["train"]:
+            return others  # Whatever they are called, they are held out.
         raise BadInput(
-            f"{setting}: {place} has no split '{split}'. It holds {others[0]}. {suggest(split, found)} "
+            f"{setting}: {place} has no split '{split}'. It holds {others[0]}. {suggest(split, present)} "
             f"Set {split_key(setting)}, or list the files that are meant."
         )
     raise BadInput(
@@ -65,17 +75,28 @@ def files_of_split(names: Sequence[str], split: str, setting: str, place: str) -
     )
 
 
-def _has_only_its_splits_name(name: str, split: str) -> bool:
-    """As `test.jsonl`, `test/a.txt` and `test-00001.parquet` have."""
-    return bool(re.search(rf"(^|/)({_words(split)[split]})([./]|[-_]?[0-9])", name, re.IGNORECASE))
+def _refuse_several_sharded_splits(names: list[str], setting: str, place: str) -> None:
+    """Refuse shards of both `train_sft` and `train_gen`, for example, which are all named as `train`."""
+    shards = map(_SHARD.search, names)
+    splits = sorted({shard[1] for shard in shards if shard})
+    if len(splits) > 1:
+        raise BadInput(f"{setting}: {place} has the splits {', '.join(splits)}. Set {split_key(setting)} to one.")
+
+
+def _is_named_only_as(name: str, split: str) -> bool:
+    """Whether a file or its folder has no name but the split's, as `test.jsonl`, `test/a.txt` and `test-01.csv`."""
+    words = _split_patterns(split)[split]
+    return bool(re.search(rf"(^|/)({words})([./]|[-_]?[0-9])", name, re.IGNORECASE))
 
 
 @cache
-def _words(own: str) -> dict[str, str]:
-    """Return a pattern of the words for each of the usual splits, and for `own` if that is none of them."""
+def _split_patterns(split: str) -> dict[str, str]:
+    """Return a pattern of the words for each of the usual splits, and last for `split` if that is none of them."""
     from datasets.data_files import SPLIT_KEYWORDS
 
-    words = {str(split): "|".join(each) for split, each in SPLIT_KEYWORDS.items()}
-    words["test"] = "|".join([words["test"], *_HELD_OUT])
-    is_usual = any(re.fullmatch(pattern, own, re.IGNORECASE) for pattern in words.values())
-    return words if is_usual else words | {own: re.escape(own)}
+    patterns = {str(name): "|".join(words) for name, words in SPLIT_KEYWORDS.items()}
+    patterns["test"] = "|".join([patterns["test"], *_HELD_OUT])
+    is_usual = any(re.fullmatch(pattern, split, re.IGNORECASE) for pattern in patterns.values())
+    if not is_usual:
+        patterns[split] = re.escape(split)
+    return patterns

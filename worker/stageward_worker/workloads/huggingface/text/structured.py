@@ -25,8 +25,12 @@ def structure_of(suffix: str, sample: str) -> str | None:
             return kind
     if _OBJECT_BEGINS.match(sample) or _ARRAY_BEGINS.match(sample):
         return "JSON"
-    lines = sample.splitlines()[: -1 if len(sample) == SAMPLE_CHARACTERS else None]
-    return "a table" if any(_is_table(lines, separator) for separator in ",\t;|") else None
+    lines = sample.splitlines()
+    if len(sample) == SAMPLE_CHARACTERS:
+        lines.pop()  # The sample may end within this line.
+    if any(_is_table(lines, separator) for separator in ",\t;|"):
+        return "a table"
+    return None
 
 
 def _is_table(lines: Sequence[str], separator: str) -> bool:
@@ -34,8 +38,13 @@ def _is_table(lines: Sequence[str], separator: str) -> bool:
 
     Prose has no tabs within its lines, so a few rows of those need no header.
     """
-    header, *rows = [row for row in csv.reader(lines, delimiter=separator) if row][:_SAMPLE_ROWS] or [[]]
-    is_header = len(header) > 1 and all(header[1:]) and all(map(_COLUMN_NAME.fullmatch, header))
-    is_header |= separator == "\t" and len(header) > 1 and len(rows) > 2
+    records = [record for record in csv.reader(lines, delimiter=separator) if record]
+    if not records:
+        return False
+    header, *rows = records[:_SAMPLE_ROWS]
     is_indented = not any(row[0].strip() for row in rows)
-    return is_header and not is_indented and all(len(row) == len(header) for row in rows)
+    if len(header) < 2 or is_indented or any(len(row) != len(header) for row in rows):
+        return False
+    if separator == "\t" and len(rows) > 2:
+        return True
+    return all(header[1:]) and all(map(_COLUMN_NAME.fullmatch, header))  # pandas leaves its index column unnamed.

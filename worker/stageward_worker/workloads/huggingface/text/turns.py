@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
 from stageward_worker.workloads.huggingface.text.rows import BadRow
@@ -11,9 +12,9 @@ Turn = dict[str, Any]
 PARTS = "content", "tool_calls", "refusal", "reasoning_content", "reasoning", "thinking"
 """The keys of a turn that hold what is said in it."""
 _OTHER_KEYS = "role", "weight", "name", "tool_call_id"
-_SHAREGPTS_KEYS = {"from": "role", "value": "content"}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _MASK = re.compile(r"(.*_)?(train|training|trainable|loss|mask|masked)(_.*)?")
-_ADDRESSES = "channel", "recipient"
+_ADDRESS_KEYS = "channel", "recipient"
 _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot"),
     "user": ("user", "human"),
@@ -34,30 +35,31 @@ def holds_turns(value: Any) -> bool:
 
 
 def read_turn(written: Any) -> Turn:
-    items = written.items() if isinstance(written, dict) else ()
-    turn = {_SHAREGPTS_KEYS.get(key.lower(), key.lower()): value for key, value in items if value not in (None, [])}
-    turn = _with_todays_calls(turn)
-    content = _joined(turn.get("content", "" if "tool_calls" in turn else None))
+    """Return a turn with one of the usual roles, and with its content as one text. Refuse one that is unclear."""
+    turn = _with_tool_calls(_with_usual_keys(written))
+    default_content = "" if "tool_calls" in turn else None
+    content = _joined(turn.get("content", default_content))
     if not (isinstance(turn.get("role"), str) and isinstance(content, str)):
         raise BadRow("has the turn {found}. Each needs a 'role' and a 'content' that is text.", written)
     role = _ROLE_BY_NAME.get(turn["role"].strip().lower())
     if role is None:
         fault = f"has the role {{found}}, which may or may not be the model's. The roles are: {', '.join(_ROLES)}."
         raise BadRow(fault, turn["role"])
-    if turn.get("weight", 1) not in (0, 1):
-        raise BadRow("has a turn with the weight {found}. A turn counts or it does not: give 1 or 0.", turn["weight"])
-    if masks := list(filter(_MASK.fullmatch, turn)):
-        raise BadRow("has a turn with the key {found}. To leave an answer out, give it '\"weight\": 0'.", masks[0])
-    if addresses := [turn[key] for key in _ADDRESSES if turn.get(key, "final") not in ("final", "all")]:
-        fault = "has a turn that goes to {found}, and not to the user. Write it as 'thinking', or as 'tool_calls'."
-        raise BadRow(fault, addresses[0])
+    _refuse_unclear_training(turn)
     if "tool_calls" in turn:
         turn["tool_calls"] = [_read_call(call) for call in as_list(turn["tool_calls"])]
     return turn | {"role": role, "content": content}
 
 
-def unused_keys(turn: Turn) -> list[str]:
-    return [key for key in turn if key not in (*PARTS, *_OTHER_KEYS)]
+def has_only_content(turn: Turn) -> bool:
+    """Whether a turn is plain text, with no reasoning, refusal or call of a tool."""
+    return turn.keys() & PARTS == {"content"}
+
+
+def unused_keys(turns: list[Turn]) -> list[str]:
+    """Return the keys of these turns that have no known meaning, each once."""
+    keys = dict.fromkeys(chain.from_iterable(turns))
+    return [key for key in keys if key not in (*PARTS, *_OTHER_KEYS)]
 
 
 def as_list(value: Any) -> list[Any]:
@@ -68,7 +70,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def from_json(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON. Return None if a text is not that."""
+    """Parse a text as JSON, as a table's cell holds a list or an object. Return None if it is not JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -81,15 +83,46 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return function if isinstance(function, dict) else call
 
 
-def _with_todays_calls(turn: Turn) -> Turn:
-    """ShareGPT gives a call a role of its own, OpenAI used to give it a key, and a tool's result may be an object."""
+def _with_usual_keys(written: Any) -> Turn:
+    """Return the keys that have a value, in lower case and with ShareGPT's names translated."""
+    if not isinstance(written, dict):
+        return {}
+    turn = {}
+    for key, value in written.items():
+        if value not in (None, []):
+            name = key.lower()
+            turn[_SHAREGPT_KEYS.get(name, name)] = value
+    return turn
+
+
+def _refuse_unclear_training(turn: Turn) -> None:
+    """Refuse a turn whose keys ask for a weight, a mask or an addressee that training would not honour."""
+    if turn.get("weight", 1) not in (0, 1):
+        raise BadRow("has a turn with the weight {found}. A turn counts or it does not: give 1 or 0.", turn["weight"])
+    for key in turn:
+        if _MASK.fullmatch(key):
+            raise BadRow("has a turn with the key {found}. To leave an answer out, give it '\"weight\": 0'.", key)
+    for key in _ADDRESS_KEYS:
+        if turn.get(key, "final") not in ("final", "all"):
+            fault = "has a turn that goes to {found}, and not to the user. Write it as 'thinking', or as 'tool_calls'."
+            raise BadRow(fault, turn[key])
+
+
+def _with_tool_calls(turn: Turn) -> Turn:
+    """Turn the older forms of a call into `tool_calls`, and a tool's result that is an object into JSON.
+
+    ShareGPT gives a call the role `function_call`, and OpenAI used to give it that key.
+    """
     if turn.get("role") == "function_call":
-        turn |= {"role": "assistant", "function_call": turn.pop("content", "")}
+        turn["role"] = "assistant"
+        turn["function_call"] = turn.pop("content", "")
     if "function_call" in turn:
         written = turn.pop("function_call")
-        calls = from_json(written) or written
-        older = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
-        turn["tool_calls"] = as_list(turn.get("tool_calls", [])) + older
+        functions = from_json(written) or written
+        if not isinstance(functions, list):
+            functions = [functions]
+        calls = [{"type": "function", "function": function} for function in functions]
+        turn["tool_calls"] = as_list(turn.get("tool_calls", [])) + calls
     if turn.get("role") in _ROLES["tool"] and isinstance(turn.get("content"), dict):
         turn["content"] = json.dumps(turn["content"], ensure_ascii=False)
     return turn
@@ -108,7 +141,7 @@ def _read_call(call: Any) -> dict[str, Any]:
 
 
 def _joined(content: Any) -> Any:
-    """Content may come as a list of parts."""
+    """Return content that comes as a list of parts as one text, and any other as it is."""
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
         return content
     for part in content:

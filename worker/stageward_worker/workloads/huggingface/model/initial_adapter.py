@@ -1,6 +1,7 @@
-"""The adapter that `lora.start_from` names, which Stageward or `peft` has saved."""
+"""Reads and checks the adapter that `lora.start_from` names, which Stageward or `peft` has saved."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,12 @@ _NOT_PLAIN = (
     "alora_invocation_tokens",
 )
 """The settings of `peft` under which an adapter is more than two matrices beside each of some linear layers."""
-_LEAVE_THE_BASE = True, False, "gaussian", "eva", "orthogonal"
+_INITS_THAT_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"
 """The ways to initialise an adapter that do not change the frozen weights."""
 
 
-class FirstAdapter:
-    """Its config, which the new adapter takes over, and its weights."""
+class InitialAdapter:
+    """A saved adapter that training starts from. The new adapter takes over its config and its weights."""
 
     def __init__(self, job: Job, lora: Lora, hub: Hub) -> None:
         assert lora.start_from
@@ -50,12 +51,15 @@ class FirstAdapter:
 
     def check_fit(self, cut: Cut) -> None:
         """Refuse unless the file has just the tensors that the model's adapter has."""
-        parameters = dict(cut.model.named_parameters())
-        wanted = {name_in_adapter_file(name): each.shape for name, each in parameters.items() if is_of_adapter(name)}
+        wanted = {}
+        for name, parameter in cut.model.named_parameters():
+            if is_of_adapter(name):
+                wanted[name_in_adapter_file(name)] = parameter.shape
         stored = {name: tensor.shape for name, tensor in self._tensors().items()}
-        if odd := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
-            fault = "does not hold" if odd[0] not in stored else "has no place in this model for"
-            raise BadInput(f"{_SETTING}: {self._name} {fault} {odd[0]}. Name a plain LoRA adapter of this model.")
+        for name in sorted(wanted.keys() | stored.keys()):
+            if wanted.get(name) != stored.get(name):
+                fault = "has no place in this model for" if name in stored else "does not hold"
+                raise BadInput(f"{_SETTING}: {self._name} {fault} {name}. Name a plain LoRA adapter of this model.")
 
     def load_into(self, layer: nn.Module, index: int, cut: Cut) -> None:
         tensors = self._tensors()
@@ -64,11 +68,12 @@ class FirstAdapter:
                 if is_of_adapter(name):
                     parameter.copy_(tensors[name_in_adapter_file(cut.model_name(name))])
 
-    def _tensors(self) -> Any:
+    def _tensors(self) -> Mapping[str, torch.Tensor]:
         return open_tensors(self._file("adapter_model.safetensors", "adapter_model.bin"), _SETTING)
 
     def _file(self, *names: str) -> str:
-        if path := self._repository.file(*names):
+        path = self._repository.file(*names)
+        if path:
             return path
         raise BadInput(
             f"{_SETTING}: {self._name} has no {names[0]}. Name the output of a job with 'lora' that has finished, or a "
@@ -87,8 +92,10 @@ class FirstAdapter:
         if not isinstance(config, peft.LoraConfig):
             raise BadInput(f"{_SETTING}: {self._name} is a {type(config).__name__}, and only LoRA is trained.")
         unusual = [key for key in _NOT_PLAIN if getattr(config, key, None)]
-        unusual += [] if config.bias == "none" else ["bias"]
-        unusual += [] if config.init_lora_weights in _LEAVE_THE_BASE else ["init_lora_weights"]
+        if config.bias != "none":
+            unusual.append("bias")
+        if config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
+            unusual.append("init_lora_weights")
         if unusual:
             raise BadInput(
                 f"{_SETTING}: {self._name} has '{unusual[0]}', and only plain LoRA is trained. Merge it into its base "
@@ -97,23 +104,31 @@ class FirstAdapter:
         return config
 
     def _check_settings(self, lora: Lora) -> None:
-        config = self.config
-        targets = config.target_modules
-        same = {
-            "rank": lora.rank == config.r,
-            "alpha": lora.alpha == config.lora_alpha,
-            "targets": set(lora.targets or ()) == (set(targets) if isinstance(targets, set | list) else {targets}),
-        }
-        if differing := [key for key in same if key in lora.model_fields_set and not same[key]]:
-            raise BadInput(f"workload.args.lora.{differing[0]}: that of {self._name} is another. Leave it out.")
+        """Refuse a rank, an alpha or targets that the job sets, and that are not the saved adapter's."""
+        targets = self.config.target_modules
+        saved_targets = set(targets) if isinstance(targets, set | list) else {targets}
+        settings = [
+            ("rank", lora.rank, self.config.r),
+            ("alpha", lora.alpha, self.config.lora_alpha),
+            ("targets", set(lora.targets or ()), saved_targets),
+        ]
+        for key, given, saved in settings:
+            if key in lora.model_fields_set and given != saved:
+                raise BadInput(f"workload.args.lora.{key}: that of {self._name} is another. Leave it out.")
 
     def _check_base(self, job: Job) -> None:
-        """A folder and a name on the hub may well be one model, and so may a folder that has moved."""
-        theirs, ours = self.config.base_model_name_or_path or "", job.workload.huggingface or ""
-        if os.path.isdir(theirs) and os.path.isdir(ours):
-            differs = not os.path.samefile(theirs, ours)
-        else:
-            are_names = theirs and not any(os.path.isabs(name) or name.startswith(".") for name in (theirs, ours))
-            differs = bool(are_names) and Path(theirs).name.lower() != Path(ours).name.lower()
-        if differs:
-            job.refuse(Check.WEIGHTS, f"{_SETTING}: {self._name} was trained on top of {theirs}, and not of {ours}.")
+        saved_base = self.config.base_model_name_or_path or ""
+        base = job.workload.huggingface or ""
+        if saved_base and _are_different_models(saved_base, base):
+            job.refuse(
+                Check.WEIGHTS, f"{_SETTING}: {self._name} was trained on top of {saved_base}, and not of {base}."
+            )
+
+
+def _are_different_models(one: str, other: str) -> bool:
+    """Whether two models surely differ. A folder and a name on the hub may be one, and so may a folder that moved."""
+    if os.path.isdir(one) and os.path.isdir(other):
+        return not os.path.samefile(one, other)
+    if any(os.path.isabs(name) or name.startswith(".") for name in (one, other)):
+        return False
+    return Path(one).name.lower() != Path(other).name.lower()
