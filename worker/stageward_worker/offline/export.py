@@ -26,13 +26,14 @@ Weights = dict[str, Any]
 
 
 def export_checkpoint(source: Path, folder: Path, *, merge: bool, workload: Workload | None = None) -> tuple[Path, int]:
-    """`source` is a checkpoint, or an output folder whose newest is meant. Return that checkpoint and its step.
+    """Write a checkpoint's model into `folder`, and return the checkpoint's path and its step.
 
-    `workload` takes the place of the one that the checkpoint names.
+    `source` is a checkpoint, or an output folder whose newest is meant. `workload` takes the place of the one that the
+    checkpoint names.
     """
     try:
-        saved = _Saved(find_checkpoint(source))
-        with _drafted(folder) as draft:
+        saved = _Checkpoint(find_checkpoint(source))
+        with _draft_for(folder) as draft:
             _export(saved, workload or saved.workload(), draft, merge=merge)
     except Damaged as damage:
         raise BadInput(f"The checkpoint in {source} is damaged: {damage}. Name an earlier one.") from None
@@ -43,16 +44,19 @@ def export_checkpoint(source: Path, folder: Path, *, merge: bool, workload: Work
     return saved.path, saved.manifest.step
 
 
-class _Saved:
-    """The weights in a checkpoint, which has matched its checksums."""
+class _Checkpoint:
+    """Reads the weights in a checkpoint, after it has matched its checksums."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, Manifest.read(path)
+        self.path = path
+        self.manifest = Manifest.read(path)
         self.manifest.verify(path)
         self.names: list[str] = []
+        """The names of all weights."""
 
         def note_name(section: str, name: str) -> bool:
-            self.names += [name] * (section == "model")
+            if section == "model":
+                self.names.append(name)
             return False
 
         read_sections(path, note_name, is_verified=False)
@@ -64,55 +68,71 @@ class _Saved:
         return read_sections(self.path, is_wanted, is_verified=bool(self.manifest.files))["model"]
 
     def workload(self) -> Workload | None:
-        """The first release did not note the workload. None stands for one in Python."""
+        """Return the checkpoint's workload. The first release did not store it, so then None means one in Python."""
         if self.manifest.workload:
             return Workload.parse(self.manifest.workload)
-        if not all(re.match(r"\d+\.part\.", name) for name in self.names):
+        is_huggingface = all(re.match(r"\d+\.part\.", name) for name in self.names)
+        if not is_huggingface:
             return None
-        if not ((output := self.path.parent.parent) / "config.json").exists():
+        output = self.path.parent.parent
+        if not (output / "config.json").exists():
             raise BadInput(f"{self.path} does not say what model it is of. Name its job file with --job.")
         return Workload(huggingface=str(output), args={"text": "unused"})
 
 
-def _export(saved: _Saved, workload: Workload | None, draft: Path, *, merge: bool) -> None:
-    if merge and not any(".lora_" in name for name in saved.names if workload and workload.huggingface):
+def _export(saved: _Checkpoint, workload: Workload | None, draft: Path, *, merge: bool) -> None:
+    is_huggingface = workload is not None and bool(workload.huggingface)
+    has_adapter = is_huggingface and any(".lora_" in name for name in saved.names)
+    if merge and not has_adapter:
         raise BadInput(f"--merge: {saved.path} is of no job with 'lora', so there is nothing to merge. Leave it out.")
-    if not (workload and workload.huggingface):
-        _write((saved.layer(index).items() for index in sorted(set(map(layer_of, saved.names)))), draft / MODEL)
-        return
+    if workload and is_huggingface:
+        _export_huggingface(saved, workload, draft, merge=merge)
+    else:
+        indices = sorted({layer_of(name) for name in saved.names})
+        _write((saved.layer(index).items() for index in indices), draft / MODEL)
+
+
+def _export_huggingface(saved: _Checkpoint, workload: Workload, draft: Path, *, merge: bool) -> None:
     require("transformers", "A Hugging Face model")
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
 
     position = saved.manifest.data
     waived = Check.WEIGHTS, Check.ARCHITECTURE  # The job has passed them, or has waived them too.
-    model = Pretrained(
-        Job(steps=1, workload=workload, pipeline=Pipeline(ranks=1), waive=waived), Start(position=position)
-    )
+    job = Job(steps=1, workload=workload, pipeline=Pipeline(ranks=1), waive=waived)
+    model = Pretrained(job, Start(position=position))
     model.grow(position.get("vocabulary", 0))
     last = model.cut.num_layers - 1
     if merge:
         model.find_weights()
-    elif not model.args.lora:
-        ends = saved.layer(0) | saved.layer(last)
-        copies = ([ends[name] for name in names if name in ends] for names in model.cut.tied_names())
-        if any(not torch.equal(copy, each[0]) for each in copies for copy in each):
-            model.untie()
-        del ends
+    elif not model.args.lora and _are_tied_apart(saved.layer(0) | saved.layer(last), model.cut.tied_names()):
+        model.untie()
     if max(map(layer_of, saved.names)) > last:
         raise BadInput(f"{saved.path} is of a model with more layers than {workload.huggingface} has.")
     layers = (model.from_checkpoint(index, saved.layer(index), merge=merge) for index in range(last + 1))
-    _write(layers, draft / (ADAPTER if model.args.lora and not merge else MODEL))
+    file_name = ADAPTER if model.args.lora and not merge else MODEL
+    _write(layers, draft / file_name)
     model.save_extras(draft, merged=merge)
 
 
+def _are_tied_apart(weights: Weights, tied_names: list[list[str]]) -> bool:
+    """Whether the weights have different values under names that the model's config makes one parameter."""
+    for names in tied_names:
+        values = [weights[name] for name in names if name in weights]
+        if not all(torch.equal(value, values[0]) for value in values):
+            return True
+    return False
+
+
 def _write(layers: Iterable[Iterable[tuple[str, Any]]], file: Path) -> None:
+    """Write the tensors into one safetensors file, with one layer in memory at a time, and other state beside it."""
     extra_state: Weights = {}
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         parts: list[Path] = []
         for weights in layers:
             tensors, others = set_apart(weights)
-            parts.append(Path(scratch, str(len(parts))))
-            save_file(tensors, parts[-1])
+            part = Path(scratch, str(len(parts)))
+            save_file(tensors, part)
+            parts.append(part)
             extra_state |= others
         splice(parts, file)
     if extra_state:
@@ -120,16 +140,17 @@ def _write(layers: Iterable[Iterable[tuple[str, Any]]], file: Path) -> None:
 
 
 @contextmanager
-def _drafted(folder: Path) -> Iterator[Path]:
+def _draft_for(folder: Path) -> Iterator[Path]:
     """Yield a place to write to. The folder gets its files only when all are whole."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} is not an empty folder, and is never overwritten. Name another.")
-    is_new, draft = not folder.exists(), folder / ".draft"
+    draft = folder / ".draft"
+    to_remove = draft if folder.exists() else folder  # A failure leaves no new folder behind.
     draft.mkdir(parents=True)
     try:
         yield draft
         for path in list(draft.iterdir()):
             path.rename(folder / path.name)
-        is_new = False
+        to_remove = draft
     finally:
-        shutil.rmtree(folder if is_new else draft)
+        shutil.rmtree(to_remove)

@@ -1,6 +1,6 @@
 """Shows what a job would train on: the accounting of all its data, or one document as the model gets it."""
 
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from stageward.errors import BadInput
@@ -10,14 +10,16 @@ from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
 from stageward_worker.workloads.huggingface.text.account import Account
 from stageward_worker.workloads.huggingface.text.data import find_data
 from stageward_worker.workloads.huggingface.text.documents import Documents
-from stageward_worker.workloads.huggingface.text.encoding import encode
+from stageward_worker.workloads.huggingface.text.encoding import Encoded, encode
 from stageward_worker.workloads.huggingface.workload import read_data
+
+Part = Literal["context", "counted", "cut_off"]
 
 
 class TokenRun(NamedTuple):
-    """Tokens in a row that have the same part in training."""
+    """Consecutive tokens that all count in the loss, or are all only context, or are all cut off."""
 
-    part: Literal["context", "counted", "cut_off"]
+    part: Part
     text: str
     tokens: list[int]
 
@@ -29,23 +31,39 @@ def accounts_of(job: Job) -> tuple[list[Account], list[str]]:
 
 
 def preview(job: Job, number: int) -> list[TokenRun]:
-    """`number` counts documents from 1. Of a long text, this gives only the first example."""
+    """Return a document, counted from 1, as the model gets it. Of a long text, this gives only the first example."""
     model = Pretrained(job)
-    sources, reading, _ = find_data(job, model.args, model.hub, model.tokenizer)[0]
-    passages = Documents(sources, reading, model.tokenizer).passages()
-    for done in range(1, number):
-        if not any(passage.is_last for passage in passages):
-            raise BadInput(f"--row: the text has only {done - 1:,} rows.")
-    if not (found := next(encode(islice(passages, 1), model.tokenizer), None)):
-        raise BadInput(f"--row: the text has only {number - 1:,} rows.")
-    model.make_room_for(max(found.tokens))
-    last = model.args.sequence_length or (USUAL_LENGTH if found.counted is None else len(found.tokens))
+    document = _read_document(job, model, number)
+    model.make_room_for(max(document.tokens))
+    is_text = document.counted is None
+    length = model.args.sequence_length or (USUAL_LENGTH if is_text else len(document.tokens))
+    shown = document.tokens[: length + 1] if is_text else document.tokens
+    runs = []
+    for part, places in groupby(range(len(shown)), key=lambda place: _part_of(document, place, length)):
+        tokens = [shown[place] for place in places]
+        text = model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        runs.append(TokenRun(part, text, tokens))
+    return runs
 
-    def part_of(place: int) -> Literal["context", "counted", "cut_off"]:
-        if place > last:
-            return "cut_off"
-        return "counted" if place and (found.counted is None or found.counted[place]) else "context"
 
-    places = range(len(found.tokens[: last + 1] if found.counted is None else found.tokens))
-    runs = [(part, [found.tokens[place] for place in run]) for part, run in groupby(places, part_of)]
-    return [TokenRun(part, model.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids) for part, ids in runs]
+def _read_document(job: Job, model: Pretrained, number: int) -> Encoded:
+    """Return the tokens of a document's first passage."""
+    training = find_data(job, model.args, model.hub, model.tokenizer)[0]
+    passages = Documents(training.sources, training.reading, model.tokenizer).passages()
+    skipped = 0
+    for passage in passages:
+        if skipped == number - 1:
+            return next(encode([passage], model.tokenizer))
+        if passage.is_last:
+            skipped += 1
+    raise BadInput(f"--row: the text has only {skipped:,} rows.")
+
+
+def _part_of(document: Encoded, place: int, sequence_length: int) -> Part:
+    if place > sequence_length:
+        return "cut_off"
+    if place == 0:  # The first token is nobody's target.
+        return "context"
+    if document.counted is None or document.counted[place]:
+        return "counted"
+    return "context"
