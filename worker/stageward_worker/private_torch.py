@@ -1,7 +1,8 @@
-"""The private parts of torch that ranks use, each with its reason and a trial. Torch may change them in any release.
+"""The private parts of torch that ranks use, and their patches of it, each with its reason and a trial.
 
-A rank calls `try_all` before it loads the workload. A job is refused if an essential part fails its trial. Any other
-part is used only where its `Reliance` holds, and the job gets a warning that says what is off.
+Torch may change these in any release. A rank calls `try_all` before it loads the workload. A job is refused if an
+essential part fails its trial. Any other part is used only where its `Reliance` holds, and the job gets a warning that
+says what is off.
 
 Names are looked up when they are used, so that this module can be imported whatever is missing.
 """
@@ -225,7 +226,8 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 @_trial(ESSENTIAL, "Module._modules, _buffers and _parameters", "it cannot save and restore a layer's state")
 def registries() -> bool:
-    module, buffer = nn.Module(), torch.zeros(1)
+    module = nn.Module()
+    buffer = torch.zeros(1)
     module.child = nn.Module()
     module.weight = _weight(1)
     module.register_buffer("buffer", None, persistent=False)
@@ -272,7 +274,8 @@ def tensor_hooks() -> bool:
 @_trial(ESSENTIAL, "the registries of modules' and optimizers' hooks", "it cannot save the state of a hook")
 def hook_registries() -> bool:
     hook: Any = id
-    module, optimizer = nn.Module(), torch.optim.Optimizer([_weight(1)], {})
+    module = nn.Module()
+    optimizer = torch.optim.Optimizer([_weight(1)], {})
     module.register_forward_hook(hook)
     optimizer.register_step_pre_hook(hook)
     optimizer.register_step_post_hook(hook)
@@ -287,7 +290,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
 @_trial(OPTIONAL, "Module._forward_hooks", "every generator is seeded before every layer, which takes longer")
 def forward_hooks() -> bool:
     hook: Any = id
-    modules = plain, before, after = nn.Module(), nn.Module(), nn.Module()
+    modules = [nn.Module() for _ in range(3)]
+    plain, before, after = modules
     before.register_forward_pre_hook(hook)
     after.register_forward_hook(hook)
     return [module for module in modules if not has_forward_hooks(module)] == [plain]
@@ -344,7 +348,8 @@ def operator_watches() -> bool:
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return answer
 
-    answer, tensor = torch.ones(()), torch.zeros(())
+    answer = torch.ones(())
+    tensor = torch.zeros(())
     with _Replacing():  # type: ignore[no-untyped-call]
         result = tensor.neg()
     return result.item() == 1
@@ -372,7 +377,7 @@ def fake_tensors() -> bool:
         return is_fake(torch.zeros(1))
 
 
-# Products that add a weight's gradient in place. They have to know what autograd will do, and that nothing watches.
+# Gradients that are added in place. Those functions have to know what autograd will do, and that nothing watches.
 
 
 def will_run(node: Node) -> bool | None:
@@ -402,7 +407,8 @@ def is_within_transform() -> bool:
     "the gradients of large weights are not added up in place, which is slower, takes more memory and rounds otherwise",
 )
 def in_place_gradients() -> bool:
-    wanted, other = _weight(), _weight()
+    wanted = _weight()
+    other = _weight()
     output: Any = wanted * other
     seen: list[object] = []
     output.register_hook(lambda _: seen.extend(will_run(node) for node, _ in output.grad_fn.next_functions))
@@ -461,7 +467,8 @@ def split_backward() -> bool:
             return input.clone()
 
     def outputs() -> list[Any]:
-        matrix, batch = _weight(1, 1), _weight(1, 1, 1)
+        matrix = _weight(1, 1)
+        batch = _weight(1, 1, 1)
         products = [matrix.addmm(matrix, matrix), matrix.mm(matrix), batch.bmm(batch), batch.baddbmm(batch, batch)]
         return [*products, torch.conv1d(batch, batch), _Saving.apply(matrix)]  # type: ignore[no-untyped-call]
 
@@ -488,7 +495,8 @@ def convolution_of(kind: type) -> object:
 
 @_trial(OPTIONAL, "Node._set_sequence_nr and _conv_forward", "under bf16, weights are cast for each micro-batch")
 def shared_casts() -> bool:
-    older, newer = _weight() * 2, _weight() * 2
+    older = _weight() * 2
+    newer = _weight() * 2
     order: list[str] = []
     older.register_hook(lambda _: order.append("older"))
     newer.register_hook(lambda _: order.append("newer"))

@@ -59,13 +59,16 @@ class Rank:
     """What a rank's process does on each order, and what it keeps from one to the next."""
 
     def __init__(self, agent: Connection, marker: StepMarker, snapshot_files: Sequence[int], host: str) -> None:
-        self._agent, self._marker, self._host = agent, marker, host
-        self._assignment = first = pb.Assignment.FromString(agent.recv_bytes())
-        os.environ.update(first.environment)
-        torch.set_num_threads(first.threads)
+        self._agent = agent
+        self._marker = marker
+        self._host = host
+        assignment = pb.Assignment.FromString(agent.recv_bytes())
+        self._assignment = assignment
+        os.environ.update(assignment.environment)
+        torch.set_num_threads(assignment.threads)
         with suppress(OSError):
-            os.chdir(first.folder)
-        self._job = Job.model_validate_json(first.job_json)
+            os.chdir(assignment.folder)
+        self._job = Job.model_validate_json(assignment.job_json)
         self._context: RankContext | None = None
         self._has_tried_torch = False
         self._rendezvous: Rendezvous | None = None
@@ -73,15 +76,16 @@ class Rank:
         """That of the order under way."""
         interval_s = QUICK_REPORT_INTERVAL_S if self._job.pipeline.allow_unsafe else REPORT_INTERVAL_S
         self._reporter = Reporter(Progress(pb.Order()), agent.send_bytes, interval_s)
-        problems, self._copier = self._reporter.storage_problems, Copier(first, self._note_copy)
+        problems = self._reporter.storage_problems
+        self._copier = Copier(assignment, self._note_copy)
         snapshots = Snapshots(Slots(snapshot_files), problems, self._copier)
-        self._kept = RankState(first.job, snapshots, storage_problems=problems, stop=first.stop)
+        self._rank_state = RankState(assignment.job, snapshots, storage_problems=problems, stop=assignment.stop)
         faulthandler.enable()  # A crash in C code leaves its Python stack in the log.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop())
 
     def serve(self) -> None:
-        orders = Orders(self._agent, self._reporter, self._take_note_of, self._carry_out, self._stand_in)
+        orders = Orders(self._agent, self._reporter, self._take_note_of, self._carry_out, self._prepare_thread)
         orders.serve(self._assignment)
 
     def _take_note_of(self, assignment: pb.Assignment) -> None:
@@ -90,11 +94,11 @@ class Rank:
             self._stop()
 
     def _stop(self) -> None:
-        self._kept.stop = True
+        self._rank_state.stop = True
         self._reporter.told_to_stop = True
 
-    def _stand_in(self) -> None:
-        """Prepare a new thread for the training thread's work."""
+    def _prepare_thread(self) -> None:
+        """Prepare a new thread to carry out orders, in place of one that is stuck in the workload."""
         torch.set_num_threads(self._assignment.threads)
         if self._context:
             choose_device(self._job.device, self._assignment.slot)
@@ -103,7 +107,7 @@ class Rank:
         """Run one order and report its outcome. After a failure, wait for the coordinator's next order."""
         self._cancellation = cancellation
         progress = Progress(order, self._marker)
-        progress.note(result=self._kept.result)
+        progress.note(result=self._rank_state.result)
         self._reporter.progress = progress
         if order.rendezvous:
             host, port = Address.parse(order.rendezvous)
@@ -116,12 +120,7 @@ class Rank:
             elif order.kind in (pb.Order.SAVE, pb.Order.CONVERT):
                 self._save(order, progress, cancellation)
             else:
-                self._come_to_rest()
-                if order.take_snapshot:
-                    progress.phase = Phase.SNAPSHOTTING
-                    self._kept.secure()
-                # Closing the last attempt's store releases whatever still waits in it, on any rank.
-                self._rendezvous = Rendezvous(self._host) if self._assignment.rank == 0 else None
+                self._quiesce(order, progress)
         except (Aborted, Exception) as error:
             # An error that follows an abort is not reported, since queued kernels then compute on garbage.
             if isinstance(error, Exception) and not cancellation.cancelled:
@@ -133,8 +132,18 @@ class Rank:
             return
         progress.phase = Phase.IDLE
         progress.note(
-            done=True, held=self._kept.held_state(), rendezvous=self._rendezvous.address if self._rendezvous else ""
+            done=True,
+            held=self._rank_state.held_state(),
+            rendezvous=self._rendezvous.address if self._rendezvous else "",
         )
+
+    def _quiesce(self, order: pb.Order, progress: Progress) -> None:
+        self._come_to_rest()
+        if order.take_snapshot:
+            progress.phase = Phase.SNAPSHOTTING
+            self._rank_state.secure()
+        # Closing the last attempt's store releases whatever still waits in it, on any rank.
+        self._rendezvous = Rendezvous(self._host) if self._assignment.rank == 0 else None
 
     def _note_copy(self, problem: str) -> None:
         if problem:
@@ -146,9 +155,9 @@ class Rank:
         """Wait until the device is idle and the snapshot under way, if any, is whole."""
         if self._context:
             come_to_rest(self._context.device)
-        self._kept.snapshots.finish()
+        self._rank_state.snapshots.finish()
 
-    def _start(self) -> Start:
+    def _workload_start(self) -> Start:
         def tell(work: Phase, share_done: float | None) -> None:
             self._cancellation.check()
             self._reporter.progress.advance(work, share_done)
@@ -170,8 +179,8 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            workload = load_workload(job, self._start())
-            self._kept.settings = settings_of(job, Path(self._assignment.code_folder))
+            workload = load_workload(job, self._workload_start())
+            self._rank_state.settings = settings_of(job, Path(self._assignment.code_folder))
             self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
 
@@ -206,18 +215,16 @@ class Rank:
         return backend, hosts
 
     def _probe(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
-        job, rank = self._job, self._assignment.rank
+        job = self._job
+        rank = self._assignment.rank
         assert job.output
         check_output(Path(job.output), self._assignment.job, goes_on=job.resume is True)
         if rank == 0:
             progress.note(earlier_plan_json=earlier_plan(job))
-        if rank == 0 and (resume := job.resume_path):
-            found = read_patiently(lambda: find_checkpoint(Path(resume)))
-            progress.note(resume_checkpoint=str(found))
-            for damage in read_patiently(lambda: passed_over(Path(resume), found)):
-                self._kept.storage_problems.add(pb.StorageProblem.DAMAGE, damage)
-        if rank == 0 and job.tensorboard:
-            check_tensorboard()
+            if job.resume_path:
+                self._resolve_resume_path(Path(job.resume_path), progress)
+            if job.tensorboard:
+                check_tensorboard()
         context = self._load()
         if rank < probing_ranks(job):
             backend, hosts = self._connect(probing_ranks(job), order, progress, cancellation)
@@ -227,23 +234,32 @@ class Rank:
             if rank == 0:
                 progress.note(findings_json=findings.model_dump_json(exclude={"warnings"}), warnings=findings.warnings)
 
+    def _resolve_resume_path(self, resume: Path, progress: Progress) -> None:
+        """Tell the coordinator which checkpoint the job's `resume` means, so that all attempts use the same."""
+        checkpoint = read_patiently(lambda: find_checkpoint(resume))
+        progress.note(resume_checkpoint=str(checkpoint))
+        for damage in read_patiently(lambda: passed_over(resume, checkpoint)):
+            self._rank_state.storage_problems.add(pb.StorageProblem.DAMAGE, damage)
+
     def _train(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
-        kept = self._kept
-        kept.model = kept.model or FastModel.of_program(self._context_for(order), order.program)
-        if digest := kept.model.context.findings.data_digest:
-            kept.settings[DATA] = digest
+        rank_state = self._rank_state
+        if rank_state.model is None:
+            rank_state.model = FastModel.of_program(self._context_for(order), order.program)
+        context = rank_state.model.context
+        if context.findings.data_digest:
+            rank_state.settings[DATA] = context.findings.data_digest
         gc.collect()  # The last attempt's buffers and groups are in reference cycles, which only a collection frees.
         with progress.traffic.finding_sockets():
-            backend, hosts = self._connect(kept.model.context.job.world_size, order, progress, cancellation)
+            backend, hosts = self._connect(context.job.world_size, order, progress, cancellation)
             backend = with_faults(backend, self._job.faults, progress)
-            attempt = Attempt(kept, order, backend, hosts, progress, self._reporter)
+            attempt = Attempt(rank_state, order, backend, hosts, progress, self._reporter)
         attempt.run()
 
     def _save(self, order: pb.Order, progress: Progress, cancellation: Cancellation) -> None:
         size = int(self._assignment.environment["WORLD_SIZE"])
         progress.phase = Phase.CONNECTING
         hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
-        saving = Saving(self._kept, self._job, order, hosts, progress)
+        saving = Saving(self._rank_state, self._job, order, hosts, progress)
         if order.kind == pb.Order.SAVE:
             saving.save_held_state()
         else:

@@ -4,10 +4,12 @@ A bucket lets one collective carry many parameters. It holds those of one stage,
 unless a single one is larger. This module only computes the layout, and `data` allocates the memory.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from stageward.spec.job import DataParallel
@@ -59,29 +61,20 @@ def plan_buckets(
     such as tied ones. Each of these comes with a number that is the same on every rank with a copy of it, and gets a
     bucket to itself. So tied copies are summed in the same order, and keep the same bits.
     """
-    buckets, loads = [], [0] * settings.ranks
+    buckets = []
+    owned_bytes = [0] * settings.ranks
     for number, name, parameter in late:
-        buckets.append(Bucket(None, number % settings.ranks, [Segment(name, parameter, 0)], parameter.numel()))
-        loads[number % settings.ranks] += parameter.nbytes
-    # Under `broadcast`, balance the owners: the largest parameter first, each to the rank with the fewest bytes so far.
-    owners = {}
-    everything = [item for parameters in stages.values() for item in parameters.items()]
-    for name, parameter in sorted(everything, key=lambda item: -item[1].nbytes):
-        owners[name] = loads.index(min(loads)) if settings.sharding == "broadcast" else 0
-        loads[owners[name]] += parameter.nbytes
+        owner = number % settings.ranks
+        buckets.append(Bucket(None, owner, [Segment(name, parameter, 0)], parameter.numel()))
+        owned_bytes[owner] += parameter.nbytes
 
+    named = [item for parameters in stages.values() for item in parameters.items()]
+    owners = _balance_owners(named, owned_bytes) if settings.sharding == "broadcast" else dict.fromkeys(dict(named), 0)
     for stage, parameters in stages.items():
-        filling: dict[object, Bucket] = {}
-        for name, parameter in parameters.items():
-            bucket = filling.get(key := (owners[name], parameter.dtype))
-            if bucket is None or (bucket.size + parameter.numel()) * parameter.itemsize > settings.bucket_mb * 2**20:
-                buckets.append(bucket := Bucket(stage, owners[name]))
-                filling[key] = bucket
-            bucket.segments.append(Segment(name, parameter, bucket.size))
-            bucket.size += parameter.numel()
+        buckets += _fill_buckets(stage, parameters, owners, settings.bucket_mb * 2**20)
 
     for bucket in buckets:
-        share = -(-bucket.size // settings.ranks)
+        share = math.ceil(bucket.size / settings.ranks)
         bucket.size = share * settings.ranks
         if settings.sharding == "allgather":
             bucket.owned = range(data_rank * share, (data_rank + 1) * share)
@@ -90,11 +83,39 @@ def plan_buckets(
     return buckets
 
 
+def _balance_owners(named: Sequence[tuple[str, nn.Parameter]], owned_bytes: list[int]) -> dict[str, int]:
+    """Give out the parameters, the largest first, each to the data rank that has the fewest bytes so far."""
+    owners = {}
+    for name, parameter in sorted(named, key=lambda item: -item[1].nbytes):
+        owners[name] = owned_bytes.index(min(owned_bytes))
+        owned_bytes[owners[name]] += parameter.nbytes
+    return owners
+
+
+def _fill_buckets(
+    stage: int, parameters: Mapping[str, nn.Parameter], owners: Mapping[str, int], most_bytes: float
+) -> list[Bucket]:
+    """Put one stage's parameters into buckets in their order, apart by owner and dtype."""
+    buckets = []
+    open_buckets: dict[tuple[int, torch.dtype], Bucket] = {}
+    for name, parameter in parameters.items():
+        key = owners[name], parameter.dtype
+        bucket = open_buckets.get(key)
+        if bucket is None or (bucket.size + parameter.numel()) * parameter.itemsize > most_bytes:
+            bucket = Bucket(stage, owners[name])
+            buckets.append(bucket)
+            open_buckets[key] = bucket
+        bucket.segments.append(Segment(name, parameter, bucket.size))
+        bucket.size += parameter.numel()
+    return buckets
+
+
 def shards_of(buckets: Sequence[Bucket]) -> Iterator[tuple[str, Shard]]:
     """Yield the part that this rank updates of each parameter, if any. It shares the parameter's memory."""
     for bucket in buckets:
         for segment in bucket.segments:
-            parameter, elements = segment.parameter, segment.within(bucket.owned)
+            parameter = segment.parameter
+            elements = segment.within(bucket.owned)
             parameter.data = parameter.data.contiguous()
             if elements:
                 yield segment.name, Shard(run_of(parameter, elements), elements)

@@ -35,11 +35,14 @@ class Replica:
         before_change: Callable[[int], None],
     ) -> None:
         """`mode` is the job's `data_parallel.sharding`. `before_change` is called before a sync writes to a layer."""
-        self._mode, self._shards, self.peers = mode, sharding.shards, peers
-        self._streams, self._before_change = streams, before_change
+        self._mode = mode
+        self._shards = sharding.shards
+        self.peers = peers
+        self._streams = streams
+        self._before_change = before_change
         self._flats = {bucket: bucket.segments[0].parameter.new_zeros(bucket.size) for bucket in sharding.buckets}
         bucket_of = {id(segment.parameter): bucket for bucket in sharding.buckets for segment in bucket.segments}
-        self._needs = {
+        self._buckets_of_layer = {
             index: list(dict.fromkeys(bucket_of[id(p)] for p in layer.parameters() if id(p) in bucket_of))
             for index, layer in sorted(layers.items())
         }
@@ -60,8 +63,9 @@ class Replica:
         """
         if self._mode == "none" or self._synced_step == committed_step:
             return
-        self._synced_step, group = committed_step, self.peers.communicator
-        for bucket in dict.fromkeys(bucket for buckets in self._needs.values() for bucket in buckets):
+        self._synced_step = committed_step
+        group = self.peers.communicator
+        for bucket in dict.fromkeys(bucket for buckets in self._buckets_of_layer.values() for bucket in buckets):
             for in_parameter, in_flat in self._pairs(bucket, bucket.owned):
                 in_flat.copy_(in_parameter)
             call = group.all_gather if self._mode == "allgather" else partial(group.broadcast, root=bucket.owner)
@@ -71,19 +75,16 @@ class Replica:
 
     def before_layer(self, index: int) -> None:
         """Wait for the sync of this layer's buckets, and copy the other ranks' parts into the parameters."""
-        for bucket in self._needs[index] if self._syncing else ():
-            if pending := self._syncing.pop(bucket, None):
-                self.peers.wait(pending)
-                for segment in bucket.segments:  # A bucket may reach into later layers.
-                    self._before_change(layer_of(segment.name))
-                for others in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
-                    for in_parameter, in_flat in self._pairs(bucket, others):
-                        in_parameter.copy_(in_flat)
+        if not self._syncing:
+            return
+        for bucket in self._buckets_of_layer[index]:
+            if bucket in self._syncing:
+                self._finish_sync(bucket)
 
     def drain(self, committed_step: int) -> None:
         """Make every parameter current, for an evaluation or a save."""
         self.start_sync(committed_step)
-        for index in self._needs:
+        for index in self._buckets_of_layer:
             self.before_layer(index)
         self.peers.settle()
 
@@ -113,7 +114,8 @@ class Replica:
             for name, parameter, _ in (segment for bucket in queue for segment in bucket.segments):
                 if parameter.requires_grad:  # A scheduler may have frozen it for a while.
                     # This node runs even if the gradient has been added in place. It lasts only while it is held.
-                    nodes.append(node := torch.autograd.graph.get_gradient_edge(parameter).node)
+                    node = torch.autograd.graph.get_gradient_edge(parameter).node
+                    nodes.append(node)
                     hooks.callback(node.register_hook(partial(arrived, name)).remove)
             yield
         while queue:
@@ -124,7 +126,8 @@ class Replica:
         for bucket in self._flats:
             if bucket.stage is None:
                 self._sum(bucket)
-        present, self._present = self._present, {}
+        present = self._present
+        self._present = {}
         if not present:
             return
         counts = presence.counts(present)
@@ -142,8 +145,8 @@ class Replica:
 
     def non_finite_before_sum(self) -> list[str]:
         """Return the names in those buckets in which this rank's own gradients of the last step were not finite."""
-        spoiled = (bucket for bucket, total in self._own_totals.items() if not total.isfinite())
-        return [segment.name for bucket in spoiled for segment in bucket.segments]
+        buckets = [bucket for bucket, total in self._own_totals.items() if not total.isfinite()]
+        return [segment.name for bucket in buckets for segment in bucket.segments]
 
     def merge_changes(self, name: str, parameter: nn.Parameter, before: torch.Tensor) -> None:
         """Give all replicas what each one's layers have changed in a parameter, such as the rows that it renormalised.
@@ -157,9 +160,18 @@ class Replica:
         self.peers.run(CollectiveKind.PARAMETERS, f"the merge of {name}", self.peers.communicator.all_reduce, totals)
         now.copy_(torch.where(totals[1] != 0, (totals[0] / totals[1]).to(now.dtype), before))
 
+    def _finish_sync(self, bucket: Bucket) -> None:
+        self.peers.wait(self._syncing.pop(bucket))
+        for segment in bucket.segments:  # A bucket may reach into later layers.
+            self._before_change(layer_of(segment.name))
+        for others_part in (range(bucket.owned.start), range(bucket.owned.stop, bucket.size)):
+            for in_parameter, in_flat in self._pairs(bucket, others_part):
+                in_parameter.copy_(in_flat)
+
     def _sum(self, bucket: Bucket) -> None:
         """Move the bucket's gradients into its flat buffer, and start summing that over the data group."""
-        flat, group = self._flats[bucket], self.peers.communicator
+        flat = self._flats[bucket]
+        group = self.peers.communicator
         for name, parameter, offset in bucket.segments:
             place = flat[offset : offset + parameter.numel()].view(parameter.shape)
             self._present[name] = parameter.grad is not None
@@ -186,14 +198,14 @@ class Replica:
     def _pairs(self, bucket: Bucket, stretch: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """For each parameter within `stretch` of the bucket, yield those elements in it and in the flat buffer."""
         for segment in bucket.segments:
-            if elements := segment.within(stretch):
+            elements = segment.within(stretch)
+            if elements:
+                in_parameter = data_of(segment.parameter).view(-1)
                 in_flat = self._flats[bucket][segment.offset :]
-                yield (
-                    data_of(segment.parameter).view(-1)[elements.start : elements.stop],
-                    in_flat[elements.start : elements.stop],
-                )
+                yield in_parameter[elements.start : elements.stop], in_flat[elements.start : elements.stop]
 
 
 def _name(bucket: Bucket) -> str:
-    first, more = bucket.segments[0].name, len(bucket.segments) - 1
+    first = bucket.segments[0].name
+    more = len(bucket.segments) - 1
     return f"{first} and {more} more" if more else first

@@ -40,7 +40,7 @@ class Presence:
 
     def absent(self) -> list[str]:
         """Return the parameters for which no rank has a gradient. This is valid only after a drain."""
-        final = {
-            name: count for names, counts in self._on_host for name, count in zip(names, counts.tolist(), strict=True)
-        }
+        final: dict[str, int] = {}
+        for names, counts in self._on_host:
+            final.update(zip(names, counts.tolist(), strict=True))
         return [name for name, count in final.items() if not count]

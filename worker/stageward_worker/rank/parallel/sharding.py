@@ -58,20 +58,19 @@ class Sharding:
 
         `sparse` names the parameters whose gradients are sparse.
         """
-        self._job, self._layers, self.splits = job, layers, splits
+        self._job = job
+        self._layers = layers
+        self.splits = splits
         self.divides_updates = job.data_parallel.sharding != "none"
-        self.data_rank, self.tensor_rank = job.topology.data(rank), job.topology.tensor(rank)
-        named = self.parameters = {
+        self.data_rank = job.topology.data(rank)
+        self.tensor_rank = job.topology.tensor(rank)
+        self.parameters = {
             f"{index}.{name}": parameter
             for index, layer in layers.items()
             for name, parameter in layer.named_parameters(remove_duplicate=False)
         }
         """Every parameter, under each of its names."""
-        name_of: dict[int, str] = {}
-        for name, parameter in named.items():
-            name_of.setdefault(id(parameter), name)
-        name_of.update((id(named[name]), first) for name, first in tied.items() if name in named)
-        self.trainable = {name_of[id(p)]: p for p in named.values() if p.requires_grad}
+        self.trainable = _trainable_by_one_name(self.parameters, tied)
         """Each under one name, which is its first, or the first of those that it is tied to."""
         self.buckets: list[Bucket] = []
         self.shards = {name: Shard(p, range(p.numel())) for name, p in self.trainable.items()}
@@ -99,7 +98,8 @@ class Sharding:
         return self._place(name, self.trainable[name], self.shards[name].elements)
 
     def _place(self, name: str, own: torch.Tensor, elements: range) -> Place:
-        if (dimension := self.splits.dimensions.get(name)) is None:
+        dimension = self.splits.dimensions.get(name)
+        if dimension is None:
             return Place(list(own.shape), 0, 0, 1, elements.start, elements.stop)
         parts = self._job.tensor_parallel.ranks
         return Place(list(own.shape), dimension, self.tensor_rank, parts, elements.start, elements.stop)
@@ -115,3 +115,13 @@ class Sharding:
         self.buckets = plan_buckets(by_stage, numbered, self._job.data_parallel, self.data_rank)
         shards = dict(shards_of(self.buckets))
         self.shards = {name: shards[name] for name in self.trainable if name in shards}
+
+
+def _trainable_by_one_name(parameters: Mapping[str, nn.Parameter], tied: Mapping[str, str]) -> dict[str, nn.Parameter]:
+    name_by_id: dict[int, str] = {}
+    for name, parameter in parameters.items():
+        name_by_id.setdefault(id(parameter), name)
+    for name, first in tied.items():
+        if name in parameters:
+            name_by_id[id(parameters[name])] = first
+    return {name_by_id[id(parameter)]: parameter for parameter in parameters.values() if parameter.requires_grad}

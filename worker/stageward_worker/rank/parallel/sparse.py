@@ -23,7 +23,8 @@ class SparseRows:
         self._summed: set[str] = set()
         for name in sparse.keys() & sharding.trainable.keys():
             parameter = sharding.trainable[name]
-            counts = self._counts[name] = parameter.new_zeros(parameter.shape[: sparse[name]], dtype=torch.int32)
+            counts = parameter.new_zeros(parameter.shape[: sparse[name]], dtype=torch.int32)
+            self._counts[name] = counts
             if parameter.grad is not None:
                 rows = tuple(raw_indices(parameter.grad)) if parameter.grad.is_sparse else ...
                 counts[rows] = counts.new_ones(())
@@ -37,7 +38,8 @@ class SparseRows:
     def make_sparse(self) -> None:
         """Turn the summed gradients back. This is valid only after a drain."""
         for name in self._summed & self._sharding.shards.keys():
-            (shard, elements), whole = self._sharding.shards[name], self._sharding.trainable[name]
+            shard, elements = self._sharding.shards[name]
+            whole = self._sharding.trainable[name]
             if shard.grad is None:
                 continue
             present = self._counts[name] > 0

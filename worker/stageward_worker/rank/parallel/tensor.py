@@ -29,7 +29,8 @@ class TensorGroup:
     peers: MonitoredGroup
 
     def __init__(self, index: int = 0, size: int = 1) -> None:
-        self.index, self.size = index, size
+        self.index = index
+        self.size = size
         self.backward_stream = DEFAULT_STREAM
         self.shared_inputs: dict[object, tuple[torch.Tensor, torch.Tensor, _InputGradient]] = {}
         """The inputs that column splits have read since the last row split, each with what its readers share."""
@@ -52,15 +53,18 @@ class Splits:
 def matches(index: int, layer: nn.Module, rules: Mapping[str, str]) -> Iterator[tuple[str, nn.Module, str]]:
     """For each module of the layer that a pattern names, yield its path, the module, and the first such pattern."""
     for path, module in list(layer.named_modules()):
-        if pattern := next((pattern for pattern in rules if fnmatchcase(f"{index}.{path}".rstrip("."), pattern)), None):
-            yield path, module, pattern
+        name = f"{index}.{path}".rstrip(".")
+        patterns = [pattern for pattern in rules if fnmatchcase(name, pattern)]
+        if patterns:
+            yield path, module, patterns[0]
 
 
 def split_layer(index: int, layer: nn.Module, rules: Mapping[str, str], group: TensorGroup) -> Splits:
     """Replace the layer's matching linear modules, in place, with this rank's slices. Return what was split."""
     splits = Splits()
     for path, module, pattern in matches(index, layer, rules):
-        name, kind = f"{index}.{path}".rstrip("."), rules[pattern]
+        name = f"{index}.{path}".rstrip(".")
+        kind = rules[pattern]
         if kind == "partial":
             splits.partial.update(key for key, _ in module.named_parameters(prefix=name))
             continue
@@ -82,16 +86,21 @@ class _SplitLinear(nn.Linear):
     dimension: int
 
     def __init__(self, whole: nn.Linear, group: TensorGroup, name: str) -> None:
-        if (width := whole.weight.shape[self.dimension]) % group.size:
+        width = whole.weight.shape[self.dimension]
+        if width % group.size:
+            features = "outputs" if self.dimension == 0 else "inputs"
             raise BadInput(
-                f"tensor_parallel.ranks: {name} has {width} {('outputs', 'inputs')[self.dimension]}, which "
-                f"{group.size} ranks do not divide. Choose a count that does."
+                f"tensor_parallel.ranks: {name} has {width} {features}, which {group.size} ranks do not divide. "
+                "Choose a count that does."
             )
-        self._group, self._name = group, name
+        self._group = group
+        self._name = name
         weight = self._slice(whole.weight, self.dimension)
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight = weight
-        self.bias = whole.bias if self.dimension or whole.bias is None else self._slice(whole.bias, 0)
+        self.bias = whole.bias
+        if self.dimension == 0 and whole.bias is not None:
+            self.bias = self._slice(whole.bias, 0)
 
     def _slice(self, whole: torch.Tensor, dimension: int) -> nn.Parameter:
         own = whole.detach().chunk(self._group.size, dimension)[self._group.index]
@@ -107,10 +116,12 @@ class _ColumnLinear(_SplitLinear):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
-        weight, bias = self.weight, self.bias
-        if torch.is_autocast_enabled(kind := input.device.type) and weight.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(kind)
-            weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)  # type: ignore[assignment]
+        weight: torch.Tensor = self.weight
+        bias: torch.Tensor | None = self.bias
+        if torch.is_autocast_enabled(input.device.type) and weight.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(input.device.type)
+            weight = weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
         if not in_place_gradients.holds:
             summed = _SummedInput.apply(input.to(weight.dtype), _InputGradient(self._group, self._name))  # type: ignore[no-untyped-call]
             return nn.functional.linear(summed, weight, bias)
@@ -129,7 +140,8 @@ class _InputGradient:
     """Adds up the gradients that several column splits give one input, so that one all-reduce serves them all."""
 
     def __init__(self, group: TensorGroup, name: str) -> None:
-        self._group, self._name = group, name
+        self._group = group
+        self._name = name
         self.readers = 0
         self._added = 0
         self._sum: torch.Tensor | None = None
@@ -143,11 +155,15 @@ class _InputGradient:
     @contextmanager
     def summing(self) -> Iterator[torch.Tensor | None]:
         """Sum what has been added over the group, while the block runs. The result is there after the block."""
-        gradient, self._sum, self._added, peers = self._sum, None, 0, self._group.peers
+        gradient = self._sum
+        self._sum = None
+        self._added = 0
         if gradient is None:
             yield None
             return
-        purpose, stream = f"the backward all-reduce of {self._name}", self._group.backward_stream
+        peers = self._group.peers
+        purpose = f"the backward all-reduce of {self._name}"
+        stream = self._group.backward_stream
         pending = peers.start(CollectiveKind.TENSOR_BACKWARD, purpose, peers.communicator.all_reduce, gradient, stream)
         yield gradient
         peers.wait(pending)
@@ -169,7 +185,7 @@ class _SharedInput(torch.autograd.Function):
 
 
 class _SummedInput(_SharedInput):
-    """Comes before one column split that torch's own product computes, and sums the gradient of its input."""
+    """Comes before one column split that torch's own `linear` computes, and sums the gradient of its input."""
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
@@ -191,10 +207,11 @@ class _ColumnMatmul(InPlaceLinear):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (input, weight), rows = ctx.saved_tensors, rows_of(gradient)
+        input, weight = ctx.saved_tensors
+        rows = rows_of(gradient)
         is_last = is_wanted(ctx, 0) and ctx.total.add(matmul(rows, weight).view(ctx.shape))
-        with ctx.total.summing() if is_last else nullcontext() as of_input:
-            return of_input, *parameter_gradients(ctx, input, rows), None
+        with ctx.total.summing() if is_last else nullcontext() as input_gradient:
+            return input_gradient, *parameter_gradients(ctx, input, rows), None
 
 
 class _RowLinear(_SplitLinear):
@@ -205,7 +222,8 @@ class _RowLinear(_SplitLinear):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
         self._group.shared_inputs.clear()
-        output, peers = linear(input, self.weight), self._group.peers
+        output = linear(input, self.weight)
+        peers = self._group.peers
         # The gradient of a sum is that of each term, so autograd need not know of it.
         peers.run(
             CollectiveKind.TENSOR_FORWARD,

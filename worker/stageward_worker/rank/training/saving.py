@@ -31,13 +31,13 @@ _PATIENCE_AT_END_S = 10.0
 class Saving:
     """Carries out one order to save or to convert. If the storage stays full, it gives up and reports that."""
 
-    def __init__(self, kept: RankState, job: Job, order: pb.Order, hosts: HostGroup, progress: Progress) -> None:
-        self._kept = kept
+    def __init__(self, rank_state: RankState, job: Job, order: pb.Order, hosts: HostGroup, progress: Progress) -> None:
+        self._rank_state = rank_state
         self._job = job
         self._order = order
         self._hosts = hosts
         self._progress = progress
-        self._output = kept.open_output(job, order.attempt)
+        self._output = rank_state.open_output(job, order.attempt)
         self._step = order.commit.step or order.snapshot.step
         self._staged = self._output.staging / checkpoint_name(self._step)
         self._manifest: Manifest | None = None
@@ -47,22 +47,25 @@ class Saving:
 
     def save_held_state(self) -> None:
         """Save the order's commit, with which a rank that has missed it first catches up."""
-        kept, model = self._kept, self._kept.model
+        rank_state = self._rank_state
+        model = rank_state.model
         assert model
         if self._step > model.state.committed.step:
-            kept.apply(self._order.commit)
-        kept.go_back_to_commit()
-        extra = kept.snapshot_extra(model.state.capture(Use.CHECKPOINT))
+            rank_state.apply(self._order.commit)
+        rank_state.go_back_to_commit()
+        extra = rank_state.snapshot_extra(model.state.capture(Use.CHECKPOINT))
         self._save(self._hosts.size, [self._hosts.rank], lambda _: extra)
 
     def convert_snapshot(self, uploaded: Path) -> None:
+        """Make a checkpoint of the order's snapshot. `uploaded` is the folder with the workload's code."""
+
         def fetch(rank: int) -> SnapshotExtra:
             source = self._order.snapshot_sources[rank]
             try:
-                *_, extra = self._kept.snapshots.read(self._order.snapshot, rank, source)
+                *_, extra = self._rank_state.snapshots.read(self._order.snapshot, rank, source)
             except ModuleNotFoundError:  # The state has an object whose class is the workload's.
                 import_workload(self._job, uploaded)
-                *_, extra = self._kept.snapshots.read(self._order.snapshot, rank, source)
+                *_, extra = self._rank_state.snapshots.read(self._order.snapshot, rank, source)
             return SnapshotExtra(*extra)
 
         ranks = len(self._order.snapshot_sources)
@@ -70,7 +73,8 @@ class Saving:
 
     def _save(self, ranks: int, own: Iterable[int], extra_of: Callable[[int], SnapshotExtra]) -> None:
         """Write the parts of the `own` ranks among all `ranks`, and have rank 0 publish the whole."""
-        hosts, output = self._hosts, self._output
+        hosts = self._hosts
+        output = self._output
 
         def begin() -> None:
             if hosts.rank == 0:
@@ -79,7 +83,7 @@ class Saving:
 
         def write_parts() -> None:
             for rank in own:
-                self._progress.joined["saved parts"] += 1  # Each has the time limit to itself.
+                self._progress.joined["saved parts"] += 1  # This counts as progress, so each part gets the time limit.
                 self._write_part(rank, extra_of(rank))
 
         def publish() -> None:
@@ -98,7 +102,7 @@ class Saving:
             patience_s = _PATIENCE_AT_END_S if self._order.interrupt else self._job.timeouts.checkpoint_s
             what = f"The checkpoint of step {self._step}"
             if not keep_writing(
-                hosts, self._kept.storage_problems, pb.StorageProblem.CHECKPOINT, what, write, patience_s
+                hosts, self._rank_state.storage_problems, pb.StorageProblem.CHECKPOINT, what, write, patience_s
             ):
                 shutil.rmtree(self._staged, ignore_errors=True)
         if hosts.rank == 0:
@@ -114,9 +118,9 @@ class Saving:
             self._write_metrics(extra.unwritten)
 
     def _write_metrics(self, unwritten: list[Line]) -> None:
-        """They go to disk before the checkpoint does, with the lines that had found no room."""
+        """Put the metrics on disk before the checkpoint, with the lines for which there had been no room."""
         results = ResultFiles(
-            self._output, self._kept.storage_problems, tensorboard=self._job.tensorboard and bool(unwritten)
+            self._output, self._rank_state.storage_problems, tensorboard=self._job.tensorboard and bool(unwritten)
         )
         if self._output.has_anothers_metrics:
             results.drop_after(unwritten[0]["step"] - 1 if unwritten else self._step)
