@@ -4,6 +4,7 @@ import pytest
 
 from stageward.errors import BadInput
 from stageward.spec.files import read_job
+from stageward.spec.job import Job, Timeouts
 
 CLEAN = "steps: 3\nworkload:\n  python: train.py:W\n  args: {rate: 1e-4}\npipeline:\n  ranks: 2\n  schedule: 1f1b\n"
 
@@ -44,6 +45,23 @@ def test_a_model_is_a_folder_only_if_there_is_one(read, tmp_path):
 )
 def test_it_reads_the_same_as_people_save_it(read, data):
     assert read(data) == read(CLEAN)
+
+
+def test_a_digest_tells_requests_apart_and_outlasts_a_new_key():
+    class LaterTimeouts(Timeouts):
+        new_s: float = 5
+
+    class LaterJob(Job):
+        new_key: bool = False
+        timeouts: LaterTimeouts = LaterTimeouts()
+
+    document = {"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}, "timeouts": {"node_s": 3}}
+    digest = Job.parse(document).digest("/")
+    assert LaterJob.parse(document).digest("/") == digest
+    assert Job.parse(document | {"seed": 0}).digest("/") == digest
+    assert Job.parse(document).digest("/elsewhere") != digest
+    for change in ({"seed": 1}, {"eval": {}}, {"max_recoveries": 5}, {"timeouts": {"node_s": 4}}):
+        assert Job.parse(document | change).digest("/") != digest
 
 
 def test_json_is_read_too(read):

@@ -54,6 +54,14 @@ class JobFile(Section):
         check_job_extent(document)
         return validate(document)
 
+    def digest(self, folder: str) -> str:
+        """Return a hash that tells a repeated request from another one under the same idempotency key.
+
+        The hash is stored with the job. It leaves out the keys that have their defaults, so that it stays the same when
+        a later release adds a key.
+        """
+        return hashlib.sha256(f"{folder} {self.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
+
 
 def check_job_extent(document: object) -> None:
     check_extent(document, _MAX_VALUES)
@@ -287,23 +295,6 @@ class Job(JobFile):
     @property
     def resume_path(self) -> str | None:
         return self.resume if isinstance(self.resume, str) else None
-
-    def digest(self, folder: str) -> str:
-        """A hash that tells a repeated request from another. It is stored, so a later key counts only if it is used."""
-        later = "waive", "skip_non_finite", "epochs", "tensorboard", "compile"
-        unused: dict[str, Any] = {key: True for key in later if not getattr(self, key)}
-        for name, key in (
-            ("pipeline", "min_ranks"),
-            ("pipeline", "max_ctas"),
-            ("data_parallel", "min_ranks"),
-            ("timeouts", "transfer_s"),
-            ("timeouts", "frozen_s"),
-        ):
-            section = getattr(self, name)
-            if getattr(section, key) == type(section).model_fields[key].default:
-                unused.setdefault(name, set()).add(key)
-        job = self.model_copy(update={"max_recoveries": RECOVERIES_IN_A_ROW}) if self.max_recoveries is None else self
-        return hashlib.sha256(f"{folder} {job.model_dump_json(exclude=unused)}".encode()).hexdigest()
 
     def refuse(self, check: Check, reason: str) -> None:
         """Raise `BadInput` for a check that has failed, unless the job waives it."""

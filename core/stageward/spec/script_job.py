@@ -3,7 +3,6 @@
 The docstrings of the `Section` classes appear in the REST API's documentation, so they are written for users.
 """
 
-import hashlib
 import os
 import re
 import shlex
@@ -95,10 +94,6 @@ class ScriptJob(JobFile):
     @property
     def world_size(self) -> int:
         return self.script.nodes * self.script.ranks_per_node
-
-    def digest(self, folder: str) -> str:
-        """A hash that tells a repeated request from another. It is stored, so a key counts only if it is used."""
-        return hashlib.sha256(f"{folder} {self.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
 
     def anchored(self, folder: str, exists: Callable[[str], bool]) -> "ScriptJob":
         """Return the same job with an absolute `output`. The command stays as it is, since it runs in `folder`."""
