@@ -2,12 +2,10 @@
 
 It is never on the path of a training step, and imports no torch. From the top down:
 
-    service, rest, dashboard    the process, and what people talk to
-    cluster                     all that the leader knows, and which kind each job is of
-    pipeline                    the pipeline job: its plans, its hangs and its reroutes
-    jobs                        the life of any job: placement, attempts, restarts and its record
-    diagnosis, nodes, alerts    who is at fault, the agents, and who is told
-    store, records, deadlines   what is kept, and how long anything may take
-
-`jobs` and all below it are the watchdog, which knows nothing of pipelines.
+    service, rest, dashboard      the process, and what people talk to
+    cluster                       all that the leader knows, and which kind each job is of
+    pipeline, script              the two kinds of job
+    watchdog                      the life of a job of any kind: placement, diagnosis, restarts and alerts
+    store, records, submission    where things are kept, and in what form
+    storage, tokens               calls to shared storage that may hang, and who may do what
 """

@@ -23,6 +23,7 @@ from stageward_coordinator.storage import touching_storage
 from stageward_coordinator.store import StoreAway
 from stageward_coordinator.store.lease import Lease
 from stageward_coordinator.store.write_behind import WriteBehind
+from stageward_coordinator.submission import JobSpec
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.jobs.commands import End
@@ -30,7 +31,7 @@ from stageward_coordinator.watchdog.jobs.kind import JobKind
 from stageward_coordinator.watchdog.jobs.queue import hand_out_slots
 from stageward_coordinator.watchdog.jobs.recorder import Recorder
 from stageward_coordinator.watchdog.jobs.retention import Retention
-from stageward_coordinator.watchdog.jobs.stored import JobSpec, StoredJob
+from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_coordinator.watchdog.jobs.supervisor import Supervisor
 from stageward_coordinator.watchdog.nodes import quarantine
 from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
@@ -39,7 +40,8 @@ from stageward_proto.timing import AwakeClock, wait_at_most
 
 MAX_OPEN_JOBS = 1000
 _TICK_S = 0.4
-_TIDY_EVERY_S, _HISTORY_KEPT_S = 2, 30
+_TIDY_EVERY_S = 2
+_HISTORY_KEPT_S = 30
 _GO_ON = "Any ranks that it still has are told to save and stop. Submit it again with 'resume: true' to go on."
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,10 @@ class Cluster:
     """All that a coordinator holds for one term as the leader. The REST routes and the agents' streams act on it."""
 
     def __init__(self, writer: WriteBehind, lease: Lease, epoch: int, retention: Retention) -> None:
-        self.writer, self._lease, self.epoch, self._retention = writer, lease, epoch, retention
+        self.writer = writer
+        self._lease = lease
+        self.epoch = epoch
+        self._retention = retention
         self._clock = AwakeClock()
         self.nodes = Nodes(writer, self._clock)
         self.alerts = Alerts(writer)
@@ -74,14 +79,14 @@ class Cluster:
 
     async def take_over_jobs(self) -> None:
         for stored in self.jobs.values():
-            if not stored.record.ended:
-                await stored.load_history()
-                if stored.missing:
-                    self._give_up(stored, f"The coordinator's store has lost {stored.missing}.")
-                else:
-                    await self._add_supervisor(stored).take_over()
-            else:  # The last leader may not have got to it.
-                stored.forget_secrets()
+            if stored.record.ended:
+                stored.forget_secrets()  # The last leader may not have got to it.
+                continue
+            await stored.load_history()
+            if stored.missing:
+                self._give_up(stored, f"The coordinator's store has lost {stored.missing}.")
+            else:
+                await self._add_supervisor(stored).take_over()
 
     async def save_all(self) -> None:
         """Write what is stored only now and then, as the last thing of a term."""
@@ -111,13 +116,16 @@ class Cluster:
 
     async def submit(self, job: AnyJob, folder: str, key: str | None = None) -> JobRecord:
         """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
-        digest, id = job.digest(folder), secrets.token_hex(6)
+        digest = job.digest(folder)
+        id = secrets.token_hex(6)
         async with self._submitting:
-            if earlier := self._earlier(key, digest):
+            earlier = self._earlier(key, digest)
+            if earlier:
                 return earlier
         job, record, notes = await _admit(job, id, folder)
         async with self._submitting:
-            if earlier := self._earlier(key, digest):
+            earlier = self._earlier(key, digest)
+            if earlier:
                 return earlier
             self._check_room_for(job)
             stored = StoredJob(self.writer, record, JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest))
@@ -160,23 +168,27 @@ class Cluster:
         """File a heartbeat's log lines, steps and timelines under their jobs, and wake those jobs' supervisors."""
         node.hear(heartbeat)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
-            if (stored := self.jobs.get(job)) and stored.history_used_at is not None:
+            stored = self.jobs.get(job)
+            if stored and stored.history_used_at is not None:
                 stored.history.add_lines((line.rank, line.text) for line in lines)
         for process, assignment in node.assignments.items():
             supervisor = self.supervisors[assignment.job]
             supervisor.news.set()
-            if assignment.rank == 0 and (state := node.states.get(process)) and state.history:
-                supervisor.recorder.steps(state.history)
+            state = node.states.get(process)
+            if assignment.rank == 0 and state and state.history:
+                supervisor.hear_steps(state.history)
         for state in heartbeat.processes:
-            if state.timeline_json and (source := node.assignments.get(state.process)):
-                self.jobs[source.job].history.add_timeline(source.rank, state.timeline_json)
+            if state.timeline_json and state.process in node.assignments:
+                assignment = node.assignments[state.process]
+                self.jobs[assignment.job].history.add_timeline(assignment.rank, state.timeline_json)
 
     def uploaded_files(self, job: str) -> Mapping[str, str]:
         return self.jobs[job].spec.job.files
 
     def _has_lost(self, running: pb.RunningJob) -> bool:
         """Whether the store has lost a job that an agent runs, which is then recorded. A known job catches up."""
-        id, supervisor = running.id, self.supervisors.get(running.id)
+        id = running.id
+        supervisor = self.supervisors.get(id)
         if id not in self.jobs and id not in self._deleted:
             record = JobRecord(id=id, name=running.name, steps=0, ranks=0, output=running.output)
             self.jobs[id] = StoredJob(self.writer, record, JobSpec.stand_in())
@@ -209,15 +221,20 @@ class Cluster:
                 stored.unload_history()
 
     def _add_supervisor(self, stored: StoredJob) -> Supervisor:
-        is_script = isinstance(stored.spec.job, ScriptJob)
-        kind: JobKind[Any] = ScriptKind(stored, self.has_spares) if is_script else PipelineJob(stored, self.nodes)
+        kind: JobKind[Any]
+        if isinstance(stored.spec.job, ScriptJob):
+            kind = ScriptKind(stored, self.has_spares)
+        else:
+            kind = PipelineJob(stored, self.nodes)
         supervisor = Supervisor(stored, kind, self.nodes, self.alerts, self._clock, self._news.set)
         self.supervisors[stored.record.id] = supervisor
         return supervisor
 
     def _earlier(self, key: str | None, digest: str) -> JobRecord | None:
         """Return the job that was submitted under this idempotency key before, if any."""
-        for stored in self.jobs.values() if key else ():
+        if not key:
+            return None
+        for stored in self.jobs.values():
             if stored.spec.idempotency_key == key:
                 if stored.spec.digest != digest:
                     raise Conflict(f"That idempotency key belongs to another job, {stored.record.id}. Use a new one.")
@@ -258,7 +275,8 @@ async def _admit(job: AnyJob, id: str, folder: str) -> tuple[AnyJob, JobRecord, 
             f"The coordinator could not read the job's files within {deadlines.ADMISSION_S:g} s. Look at the "
             "storage that they are on."
         ) from None
-    record.steps, record.output = job.steps or 0, job.output or ""
+    record.steps = job.steps or 0
+    record.output = job.output or ""
     record.checkpoints = None if job.resume is True else []
     record.warnings = [check.waiver for check in dict.fromkeys(job.waive)]
     return job, record, PlanNotes(given_plan=given_plan)

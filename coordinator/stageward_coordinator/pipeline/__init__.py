@@ -1,5 +1,6 @@
-"""The pipeline job, as the watchdog's `JobKind`: all that the coordinator knows about plans.
+"""The pipeline job, as one of the watchdog's kinds: all that the coordinator knows about plans.
 
-It makes the job's plan, reads reports against that plan to find deadlocks and stuck transfers, and offers a reroute as
-a remedy. It may import `jobs`, `diagnosis` and `nodes`, and the core's `plans` and `planner`.
+`job` implements `JobKind`, and offers every capability: `planning` makes and keeps the plan, `state_keeping` knows
+where the training state is, `sizes` shrinks and grows the job, and `remedies` reroutes it. `view`, `verdicts` and
+`deadlocks` read the ranks' reports against the plan. It may import `watchdog`, and the core's `plans` and `planner`.
 """

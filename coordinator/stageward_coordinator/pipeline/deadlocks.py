@@ -8,7 +8,6 @@ from stageward.plans.waits import CycleLink, cycle_ops, describe_cycle, find_cyc
 from stageward_coordinator.pipeline.view import PipelineView, op_named
 from stageward_coordinator.records import Incident, Wait
 from stageward_coordinator.watchdog.deadlines import DEADLOCK_S, IN_DRIVER_S
-from stageward_coordinator.watchdog.diagnosis.explanations import when
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView, overlap_s
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 
@@ -18,7 +17,7 @@ def deadlocks(job: PipelineView) -> Iterator[Diagnosis]:
         return
     for view in job.ranks:
         if _stands_still(view) and not view.report.evaluating:
-            cycle = find_cycle([op_named(at.started) for at in view.running], partial(_obstacle, job, view))
+            cycle = find_cycle([op_named(position.started) for position in view.running], partial(_obstacle, job, view))
             members = [job.holder(view, link.op) for link in cycle]
             if cycle and overlap_s(*((member, member.still_s) for member in members)) >= DEADLOCK_S:
                 yield _explain(job, members[0], cycle)
@@ -31,8 +30,9 @@ def _stands_still(view: RankView) -> bool:
 
 
 def _obstacle(job: PipelineView, view: RankView, op: Op) -> Op | None:
-    """The op that keeps `op` from finishing, or None if it may well be on its way."""
-    holder, index = job.holder(view, op), job.index(view)
+    """Return the op that keeps `op` from finishing, or None if it may well be on its way."""
+    holder = job.holder(view, op)
+    index = job.index(view)
     if not _stands_still(holder):
         return None
     started = job.has_started(view, op)
@@ -53,15 +53,17 @@ def _explain(job: PipelineView, view: RankView, cycle: list[CycleLink]) -> Diagn
     def place(op: Op) -> tuple[int, str]:
         return job.holder(view, op).rank, job.index(view).places[op][1]
 
-    waits = [
-        Wait(rank=place(op)[0], op=str(op), stream=place(op)[1], on_rank=place(op.partner)[0], on_op=str(op.partner))
-        for op, _ in cycle
-    ]
+    waits = []
+    for link in cycle:
+        op = link.op
+        rank, stream = place(op)
+        partner_rank, _ = place(op.partner)
+        waits.append(Wait(rank=rank, op=str(op), stream=stream, on_rank=partner_rank, on_op=str(op.partner)))
     ranks = tuple(wait.rank for wait in waits)
     incident = Incident(
         kind="deadlock",
         ops=list(cycle_ops(cycle)),
-        finding=f"Deadlock {when(view)}: {describe_cycle(cycle, place)}",
+        finding=f"Deadlock {job.when(view)}: {describe_cycle(cycle, place)}",
         step=view.report.step,
         phase=view.phase,
         stalled_s=min(job.ranks[rank].still_s for rank in ranks),

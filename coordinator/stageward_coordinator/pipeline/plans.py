@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from stageward.planner.choice import choice_for
 from stageward.planner.memory import predicted_peak
@@ -22,15 +22,15 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 
 
-class Spread(BaseModel):
-    """The numbers of ranks from some attempt on. A snapshot is whole if it has a part from each of those."""
+class SizePeriod(BaseModel):
+    """The job's size from some attempt on. A snapshot is whole if it has a part from each rank of its period."""
 
     from_attempt: int
     size: JobSize
 
 
 class PlanNotes(BaseModel):
-    """What the store keeps about a job's plans. Each plan is the text of a plan file."""
+    """What the store keeps about a job's plans. Each plan is the text of a plan file. An alias is a stored name."""
 
     given_plan: str | None = None
     """The job's own plan, from `pipeline.plan` or a CSV schedule."""
@@ -40,11 +40,11 @@ class PlanNotes(BaseModel):
     first_plan: str | None = None
     plan: str | None = None
     """The plan in force, which differs from the first after a reroute."""
-    no_forecasts: bool = False
+    announces_shapes: bool = Field(default=False, alias="no_forecasts")
     """Set once trusting the shapes of messages has cost the job a return to its snapshot."""
     size: JobSize | None = None
     """The numbers of ranks in force, while the job has shrunk."""
-    spreads: list[Spread] = []
+    size_periods: list[SizePeriod] = Field(default=[], alias="spreads")
     """The last few, oldest first. Snapshots from before the first are of no more use."""
     resume_checkpoint: str = ""
     """What the job's `resume` path has been resolved to."""
@@ -72,8 +72,11 @@ class PreparedPlan:
         assert plan.layers_per_stage
         verdict = verify(plan).verdict
         assert verdict == "safe" or job.pipeline.allow_unsafe, verdict
-        forwards = lower(plan.schedule.forward_only(job.eval.microbatches), Routing.of_plan(plan)) if job.eval else None
-        stage_costs, streams = costs.of_stages(plan.layers_per_stage), job.collective_streams()
+        forwards = None
+        if job.eval:
+            forwards = lower(plan.schedule.forward_only(job.eval.microbatches), Routing.of_plan(plan))
+        stage_costs = costs.of_stages(plan.layers_per_stage)
+        streams = job.collective_streams()
         return cls(
             text=dump_plan(plan),
             topology=job.topology,
@@ -85,7 +88,7 @@ class PreparedPlan:
 
 
 def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int]) -> tuple[Plan, PlanSummary]:
-    """The job's first plan at one size.
+    """Make the job's first plan at one size.
 
     `rerouted` are the pipeline ranks that sit on a node where a transfer once stuck.
     """
@@ -100,8 +103,10 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
             choice.layers_per_stage,
             costs,
         )
-    reason, routing = choice.reason, Routing.of_plan(plan)
-    if (cautious := routing.with_receives(rerouted)) != routing:
+    reason = choice.reason
+    routing = Routing.of_plan(plan)
+    cautious = routing.with_receives(rerouted)
+    if cautious != routing:
         plan = lower_again(plan, cautious, costs)
         reason += " Receives start on the default stream on nodes where a transfer once stuck."
     stage_costs = costs.of_stages(choice.layers_per_stage)

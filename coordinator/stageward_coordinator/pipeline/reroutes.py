@@ -18,24 +18,26 @@ class Reroute(NamedTuple):
 
 
 def choose_reroute(diagnosis: Diagnosis, plan: Plan, topology: Topology) -> Reroute | None:
-    """First the culprits' receives move, and then every transfer. After that, no reroute can help."""
+    """Move the culprits' receives first, and the next time every transfer. After that, no reroute can help."""
     before = Routing.of_plan(plan)
     after = before.with_receives(map(topology.pipeline, diagnosis.receivers))
     if after != before or diagnosis.incident.kind == "deadlock":  # Lowering again cures a deadlock on any streams.
         whose = name_ranks(sorted(set(diagnosis.receivers)))
         return Reroute(after, f"Rerouted the receives of {whose} to the default stream.")
-    if before != (everything := Routing.of_policy("default", len(plan.ranks))):
+    everything = Routing.of_policy("default", len(plan.ranks))
+    if before != everything:
         return Reroute(everything, "Rerouted every transfer to the default stream.")
     return None
 
 
 def stream_changes(before: Plan, after: Plan) -> list[StreamChange]:
+    """List the ranks whose receives or sends run on other streams after a reroute."""
     changes = []
-    for rank, lists in enumerate(zip(before.ranks, after.ranks, strict=True)):
+    for rank in range(len(before.ranks)):
         for transfers, actions in (("receives", RECEIVES), ("sends", SENDS)):
-            old, new = (sorted({entry.stream for entry in ops if entry.op.action in actions}) for ops in lists)
+            old = sorted({entry.stream for entry in before.ranks[rank] if entry.op.action in actions})
+            new = sorted({entry.stream for entry in after.ranks[rank] if entry.op.action in actions})
             if old != new:
-                changes.append(
-                    StreamChange.model_validate({"rank": rank, "transfers": transfers, "before": old, "after": new})
-                )
+                change = {"rank": rank, "transfers": transfers, "before": old, "after": new}
+                changes.append(StreamChange.model_validate(change))
     return changes

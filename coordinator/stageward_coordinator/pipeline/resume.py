@@ -1,4 +1,4 @@
-"""Decides where training goes on from, given the state that each rank and each node holds. It does no I/O."""
+"""Finds the newest commit and the newest whole snapshot, in what each rank and each node holds. It does no I/O."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -24,31 +24,39 @@ class WholeSnapshot(NamedTuple):
     def sources(self, nodes: Sequence[str] = ()) -> dict[int, str]:
         """Return where each rank is to fetch its part. `nodes` has each rank's node, whose own slots need no fetch."""
         sources = {holding.snapshot.rank: holding.address for holding in reversed(self.holdings)}
-        for snapshot, node, address in self.holdings:
-            if snapshot.rank < len(nodes) and nodes[snapshot.rank] == node:
-                sources[snapshot.rank] = address
-        for snapshot, node, _ in self.holdings:
-            if snapshot.rank < len(nodes) and nodes[snapshot.rank] == node and not snapshot.is_copy:
-                sources.pop(snapshot.rank, None)
+        node_of_rank = dict(enumerate(nodes))
+        local = [holding for holding in self.holdings if node_of_rank.get(holding.snapshot.rank) == holding.node]
+        for holding in local:  # A copy on the rank's own node is the nearest to fetch.
+            sources[holding.snapshot.rank] = holding.address
+        for holding in local:
+            if not holding.snapshot.is_copy:
+                sources.pop(holding.snapshot.rank, None)
         return sources
 
 
 def last_commit(ranks: Sequence[pb.HeldState]) -> pb.Commit | None:
     """Return the newest commit, if every rank has it or can catch up with it."""
-    if all(held.HasField("committed") for held in ranks):
-        newest = max((held.committed for held in ranks), key=lambda commit: commit.step)
-        # A step is finished once any rank has committed it. The others still hold its gradients.
-        if all(held.committed.step + held.gradients >= newest.step for held in ranks):
-            return newest
-    return None
+    if not all(held.HasField("committed") for held in ranks):
+        return None
+    newest = max((held.committed for held in ranks), key=lambda commit: commit.step)
+    # A step is finished once any rank has committed it. The others can catch up if they still hold its gradients.
+    for held in ranks:
+        reachable_step = held.committed.step + 1 if held.gradients else held.committed.step
+        if reachable_step < newest.step:
+            return None
+    return newest
 
 
 def newest_snapshot(holdings: Iterable[Holding], ranks_in: Callable[[int], int]) -> WholeSnapshot | None:
-    """`ranks_in` tells how many ranks the job had in an attempt, or 0 if that attempt's snapshots are of no use."""
+    """Return the newest snapshot of which every rank's part is among the holdings.
+
+    `ranks_in` tells how many ranks the job had in an attempt, or 0 if that attempt's snapshots are of no use.
+    """
     by_id: dict[tuple[int, int], list[Holding]] = {}
     for holding in holdings:
         by_id.setdefault((holding.snapshot.id.attempt, holding.snapshot.id.step), []).append(holding)
-    for (attempt, step), found in sorted(by_id.items(), reverse=True, key=lambda item: item[0]):
-        if {holding.snapshot.rank for holding in found} == set(range(ranks_in(attempt))):
-            return WholeSnapshot(pb.SnapshotId(step=step, attempt=attempt), found)
+    for attempt, step in sorted(by_id, reverse=True):
+        parts = by_id[attempt, step]
+        if {holding.snapshot.rank for holding in parts} == set(range(ranks_in(attempt))):
+            return WholeSnapshot(pb.SnapshotId(step=step, attempt=attempt), parts)
     return None

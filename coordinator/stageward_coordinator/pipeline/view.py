@@ -11,6 +11,7 @@ from stageward_coordinator.records import Wait
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
+from stageward_proto.exits import GPU_UNUSABLE
 from stageward_proto.programs import op_of
 
 op_named = lru_cache(maxsize=1 << 16)(op_of)
@@ -20,12 +21,17 @@ class PlanIndex:
     """A plan, with tables to look its ops up in. They are built only when a hang makes them needed."""
 
     def __init__(self, plan: Plan, *, safe: bool) -> None:
-        self.plan, self.safe = plan, safe
+        self.plan = plan
+        self.safe = safe
 
     @cached_property
     def places(self) -> dict[Op, tuple[int, str]]:
         """Each op's index in its list, and its stream."""
-        return {entry.op: (index, entry.stream) for ops in self.plan.ranks for index, entry in enumerate(ops)}
+        places = {}
+        for entries in self.plan.ranks:
+            for index, entry in enumerate(entries):
+                places[entry.op] = (index, entry.stream)
+        return places
 
     @cached_property
     def waits(self) -> dict[Op, tuple[Op, ...]]:
@@ -39,7 +45,13 @@ class PipelineView(JobView):
         self, ranks: Sequence[RankView], job: Job, training: PlanIndex | None, evaluation: PlanIndex | None = None
     ) -> None:
         super().__init__(ranks, job.timeouts)
-        self._topology, self.training, self._evaluation = job.topology, training, evaluation
+        self._topology = job.topology
+        self.training = training
+        self._evaluation = evaluation
+
+    @property
+    def ranks_without_gpu(self) -> tuple[int, ...]:
+        return tuple(view.rank for view in self.unusual if view.state.exit_code == GPU_UNUSABLE)
 
     def op_waits(self, view: RankView) -> Iterator[Wait]:
         for position in view.running:
@@ -80,5 +92,8 @@ class PipelineView(JobView):
             return holder.current and holder.report.round > view.report.round
         places = self.index(view).places
         index, stream = places[op]
-        latest = next((getattr(position, field) for position in holder.report.streams if position.stream == stream), "")
-        return bool(latest) and places[op_named(latest)][0] >= index
+        for position in holder.report.streams:
+            if position.stream == stream:
+                latest = getattr(position, field)
+                return bool(latest) and places[op_named(latest)][0] >= index
+        return False

@@ -13,9 +13,10 @@ from stageward.spec.job import Job
 from stageward_coordinator.pipeline.plans import PlanNotes, plan_from_text
 from stageward_coordinator.records import Incident
 from stageward_coordinator.rest.access import Leader, TheJob
+from stageward_coordinator.submission import without_secrets
 from stageward_coordinator.watchdog.deadlines import SILENT_RANK_S
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
-from stageward_coordinator.watchdog.jobs.stored import StoredJob, without_secrets
+from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_proto.transport import MAX_TIMELINE_OPS, MAX_TIMELINE_RANKS
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
@@ -67,10 +68,11 @@ def _state(view: RankView) -> Literal["computing", "waiting", "silent"]:
 async def get_timeline(job: TheJob) -> Timeline:
     """A recent step, beside what the simulator makes of the plan and the measured costs."""
     timelines = (await job.load_history()).timelines
+    # Of the steps that the most ranks have told, this is the newest.
     step = min(timelines, key=lambda step: (-len(timelines[step]), -step), default=None)
     by_rank = {} if step is None else timelines[step]
-    one_pipeline = {rows[0][0]: rows for rows in by_rank.values() if rows}
-    measured = [row for rows in one_pipeline.values() for row in rows]
+    by_pipeline_rank = {rows[0][0]: rows for rows in by_rank.values() if rows}
+    measured = [row for rows in by_pipeline_rank.values() for row in rows]
     return Timeline(step=step, measured=measured, predicted=await asyncio.to_thread(_predicted, job), by_rank=by_rank)
 
 
@@ -96,8 +98,11 @@ async def get_incident(job: TheJob, index: Annotated[int, Path(ge=0)]) -> Incide
 @router.get("/{id}/incidents/{index}/report")
 async def get_incident_report(job: TheJob, cluster: Leader, index: Annotated[int, Path(ge=0)]) -> dict[str, Any]:
     """Everything about an incident, for a bug report. It has no code, and no value of `env` or of an argument."""
-    record, spec, notes = job.record, job.spec, job.read_notes(PlanNotes)
-    incident, history = await get_incident(job, index), await job.load_history()
+    record = job.record
+    spec = job.spec
+    notes = job.read_notes(PlanNotes)
+    incident = await get_incident(job, index)
+    history = await job.load_history()
     return {
         "stageward": version("stageward"),
         "incident": incident,

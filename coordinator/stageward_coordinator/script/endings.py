@@ -1,6 +1,6 @@
 """Finds the first cause when ranks have ended.
 
-The end of one rank closes its connections, and every rank that was talking to it then fails too. Those are echoes.
+The end of one rank closes its connections, and every rank that was talking to it then fails too, of a follow-on error.
 """
 
 from collections.abc import Iterator
@@ -18,18 +18,22 @@ from stageward_proto import control_pb2 as pb
 
 
 def first_causes(job: ScriptView) -> Iterator[Diagnosis]:
-    """The earliest rank to have failed by itself."""
-    if failed := [view for view in _failed_in_order(job) if not _may_be_echo(view)]:
-        yield _failure(failed[0], [view for view in failed[1:] if view.state.exit_code < 0])
+    """Blame the earliest rank to have failed by itself."""
+    failed = [view for view in _failed_in_order(job) if not _may_be_follow_on(view)]
+    if failed:
+        killed_too = [view for view in failed[1:] if view.state.exit_code < 0]
+        yield _failure(failed[0], killed_too)
 
 
-def causes_of_echoes(job: ScriptView) -> Iterator[Diagnosis]:
-    """What is left when ranks have only failed to communicate: a rank has left, or has kept them waiting too long."""
-    if not (failed := _failed_in_order(job)):
+def causes_of_follow_on_errors(job: ScriptView) -> Iterator[Diagnosis]:
+    """Explain ranks that have only failed to communicate: another has left, or has kept them waiting too long."""
+    failed = _failed_in_order(job)
+    if not failed:
         return
     for view in failed:
         for op in awaited(view):
-            if gone := job.gone(view, op):
+            gone = job.gone(view, op)
+            if gone:
                 yield Diagnosis(rank_left(gone, view, op, view.report.script.ended_s))
     first = failed[0]
     if first.report.script.ended_s < deadlines.SCRIPT_CAUSE_S:
@@ -43,13 +47,15 @@ def causes_of_echoes(job: ScriptView) -> Iterator[Diagnosis]:
 
 
 def rank_left(gone: list[RankView], waiter: RankView, op: pb.CommOp, stalled_s: float) -> Incident:
-    first, others = gone[0], [view.rank for view in gone[1:]]
+    first = gone[0]
+    others = [view.rank for view in gone[1:]]
     how = "exited with code 0" if first.done else "destroyed its process group"
     text = (
         f"Rank left{in_step(waiter)}: {who(first)} has {how} without coming to {in_full(waiter, op)}, which rank "
         f"{waiter.rank} has entered at {line_of(waiter)}."
     )
-    text += f" The same goes for {name_ranks(others)}." if others else ""
+    if others:
+        text += f" The same goes for {name_ranks(others)}."
     incident = incident_about("rank_left", gone, text, stalled_s)
     incident.step = waiter.report.step
     return incident
@@ -59,8 +65,8 @@ def _failed_in_order(job: ScriptView) -> list[RankView]:
     return sorted(filter(has_failed, job.ranks), key=lambda view: -view.report.script.ended_s - view.node_silent_s)
 
 
-def _may_be_echo(view: RankView) -> bool:
-    """An abort within an op usually means that the ranks disagree about it, which only the others can show."""
+def _may_be_follow_on(view: RankView) -> bool:
+    # An abort within an op usually means that the ranks disagree about it, which only the others can show.
     return bool(view.report.link_error or (view.report.script.aborted and awaited(view)))
 
 
@@ -72,8 +78,10 @@ def _failure(view: RankView, killed_too: list[RankView]) -> Diagnosis:
         return Diagnosis(incident, failure=view.report.failure)
     dead = [view, *killed_too]
     text = f"Rank died{in_step(view)}: {who(view)} {describe_exit(view.state.exit_code)}."
-    text += f" It was last seen at {line_of(view)}." if view.report.script.place.file else ""
-    text += f" The same befell {name_ranks([each.rank for each in killed_too])}." if killed_too else ""
+    if view.report.script.place.file:
+        text += f" It was last seen at {line_of(view)}."
+    if killed_too:
+        text += f" The same befell {name_ranks([other.rank for other in killed_too])}."
     incident = incident_about("rank_died", dead, text, view.report.script.ended_s)
     incident.exit_code = view.state.exit_code
     return Diagnosis(incident)

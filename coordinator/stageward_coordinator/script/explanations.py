@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
@@ -11,7 +12,11 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import UNRECORDED, describe_op
 from stageward_proto.phases import Phase
 
-_MOST_WAITS, _MOST_LINES, _MOST_STACKS = 64, 12, 16
+Key = TypeVar("Key")
+
+_MOST_WAITS = 64
+_MOST_LINES = 12
+_MOST_STACKS = 16
 _ADVICE: dict[IncidentKind, str] = {
     "deadlock": "Make these ranks communicate in one order. Where they send to each other, let some receive first, or "
     "use batch_isend_irecv.",
@@ -41,14 +46,15 @@ _PIPELINING = (
 def incident_about(
     kind: IncidentKind, views: Sequence[RankView], text: str, stalled_s: float, *, blames: bool = True
 ) -> Incident:
-    """`views` are the ranks at fault. Unless it `blames` them, they are only the ones concerned."""
+    """Make an incident. `views` are the ranks at fault, or unless it `blames` them, only the ones concerned."""
     first = views[0]
+    ops = [describe_op(op) for view in views for op in awaited(view)]
     return Incident(
         kind=kind,
         rank=first.rank if blames else None,
         node=first.node if blames else None,
         ranks=[view.rank for view in views] if blames else [],
-        ops=list(dict.fromkeys(describe_op(op) for view in views for op in awaited(view)))[:_MOST_WAITS],
+        ops=list(dict.fromkeys(ops))[:_MOST_WAITS],
         finding=text,
         step=first.report.step,
         phase=first.phase,
@@ -57,7 +63,7 @@ def incident_about(
 
 
 def in_step(view: RankView) -> str:
-    """A script that has no optimizer has no steps to tell."""
+    """Return " in step N", or nothing for a script that has no optimizer and so no steps."""
     return f" in step {view.report.step}" if view.report.step else ""
 
 
@@ -67,7 +73,7 @@ def line_of(view: RankView) -> str:
 
 
 def work_of(view: RankView) -> str:
-    """Words that read well after "is". A script may do anything, so plain work is not called training."""
+    """Say what a rank is doing, to follow "is". A script may do anything, so plain work is not called training."""
     if is_held_up_by_its_gpu(view):
         return "waiting for its own GPU"
     return "busy" if view.phase is Phase.TRAINING else view.phase
@@ -93,9 +99,13 @@ def doubts_about(ends: Iterable[RankView]) -> str:
 
 
 def in_full(view: RankView, op: pb.CommOp) -> str:
-    """An op with its size and its group."""
+    """Name an op with its size and its group."""
     groups = view.report.script.groups
-    facts = [op.shape, f"tag {op.tag}" if op.tag else "", groups[op.group].title if op.group in groups else ""]
+    facts = [op.shape]
+    if op.tag:
+        facts.append(f"tag {op.tag}")
+    if op.group in groups:
+        facts.append(groups[op.group].title)
     return f"{describe_op(op)} ({', '.join(filter(None, facts))})"
 
 
@@ -104,44 +114,53 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     if not waits:
         waits = [wait for view in job.ranks for wait in job.waits(view)]
     incident.waits = list(waits[:_MOST_WAITS])
-    first = dict.fromkeys([*incident.ranks, *(wait.rank for wait in waits), *range(len(job.ranks))])
-    views = [view for rank in first if (view := job.ranks[rank]).current]
+    culprits_first = dict.fromkeys([*incident.ranks, *(wait.rank for wait in waits), *range(len(job.ranks))])
+    views = [job.ranks[rank] for rank in culprits_first if job.ranks[rank].current]
 
     rows = _grouped(views, lambda view: f"{line_of(view)}  {_activity(job, view)}")
     lines = [f"  {name_ranks(ranks)}  {text}" for text, ranks in rows.items()]
-    lines[_MOST_LINES:] = ["  and others"] * (len(lines) > _MOST_LINES)
-    advice = [_ADVICE[incident.kind]] if incident.kind in _ADVICE else []
-    if incident.kind == "stuck_compute" and is_held_up_by_its_gpu(views[0]):
-        advice = [_SLOW_KERNEL]
-    if incident.kind in _HANGS and any(view.report.script.in_schedule for view in views):
-        advice.append(_PIPELINING)
-    incident.finding = "\n".join([incident.summary, *lines, *advice])
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = ["  and others"]
+    incident.finding = "\n".join([incident.summary, *lines, *_advice(incident.kind, views)])
 
-    places = _grouped(views, lambda view: f"{view.report.script.place.line} {view.report.script.place.file}")
-    for text, ranks in list(places.items())[:_MOST_WAITS]:
-        line, _, file = text.partition(" ")
-        incident.places += [ScriptPlace(file=file, line=int(line), ranks=ranks)] * bool(file)
+    places = _grouped(views, lambda view: (view.report.script.place.file, view.report.script.place.line))
+    for (file, line), ranks in list(places.items())[:_MOST_WAITS]:
+        if file:
+            incident.places.append(ScriptPlace(file=file, line=line, ranks=ranks))
     if incident.kind != "rank_frozen" or views[0].report.script.stack:  # Or else its agent is asked for it.
         incident.stack = stacks_of(views)
     return incident
 
 
+def _advice(kind: IncidentKind, culprits_first: Sequence[RankView]) -> list[str]:
+    advice = []
+    if kind == "stuck_compute" and is_held_up_by_its_gpu(culprits_first[0]):
+        advice.append(_SLOW_KERNEL)
+    elif kind in _ADVICE:
+        advice.append(_ADVICE[kind])
+    if kind in _HANGS and any(view.report.script.in_schedule for view in culprits_first):
+        advice.append(_PIPELINING)
+    return advice
+
+
 def stacks_of(views: Iterable[RankView]) -> str:
+    """Return the ranks' stacks, with each that several ranks share given once."""
     stacks = _grouped(views, lambda view: view.report.failure.traceback or view.report.script.stack)
     stacks.pop("", None)
     blocks = [f"{name_ranks(ranks).capitalize()}:\n{stack.rstrip()}" for stack, ranks in stacks.items()]
     return "\n\n".join(blocks[:_MOST_STACKS])
 
 
-def _grouped(views: Iterable[RankView], describe: Callable[[RankView], str]) -> dict[str, list[int]]:
-    groups: dict[str, list[int]] = {}
+def _grouped(views: Iterable[RankView], key_of: Callable[[RankView], Key]) -> dict[Key, list[int]]:
+    groups: dict[Key, list[int]] = {}
     for view in views:
-        groups.setdefault(describe(view), []).append(view.rank)
-    return {text: sorted(ranks) for text, ranks in groups.items()}
+        groups.setdefault(key_of(view), []).append(view.rank)
+    return {key: sorted(ranks) for key, ranks in groups.items()}
 
 
 def _activity(job: ScriptView, view: RankView) -> str:
-    script, ops = view.report.script, awaited(view)
+    script = view.report.script
+    ops = awaited(view)
     if view.done or (script.has_left and not (has_ended(view) or ops)):
         return "left"
     if has_ended(view):
@@ -152,6 +171,9 @@ def _activity(job: ScriptView, view: RankView) -> str:
         return "last seen there"
     if not ops:
         return work_of(view)
-    absent = [each.rank for each in job.absentees(view, ops[0])]
-    is_obvious = not absent or (ops[0].kind != pb.CommOp.COLLECTIVE and ops[0].HasField("peer"))
-    return f"waiting in {in_full(view, ops[0])}" + ("" if is_obvious else f" for {name_ranks(absent)}")
+    op = ops[0]
+    absent = [absentee.rank for absentee in job.absentees(view, op)]
+    names_its_peer = op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer")
+    if names_its_peer or not absent:
+        return f"waiting in {in_full(view, op)}"
+    return f"waiting in {in_full(view, op)} for {name_ranks(absent)}"

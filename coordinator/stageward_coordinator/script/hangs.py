@@ -1,6 +1,6 @@
 """Proves that ranks of a script will wait for ever."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from stageward.cycles import first_cycle
 from stageward.topology import name_ranks
@@ -12,34 +12,49 @@ from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 
+_LONGEST_CYCLE_TOLD = 8
+
 
 def hopeless_waits(job: ScriptView) -> Iterator[Incident]:
-    """Waits that are proved never to end, because they lead to a rank that has left or round a cycle."""
+    """Yield the waits that are proved never to end, because they lead to a rank that has left or round a cycle."""
     stuck = _stuck_ranks(job)
     for view in stuck.values():
         for op in awaited(view):
-            if (gone := job.gone(view, op)) and view.quiet_s > deadlines.SCRIPT_WAIT_S:
+            gone = job.gone(view, op)
+            if gone and view.quiet_s > deadlines.SCRIPT_WAIT_S:
                 yield rank_left(gone, view, op, view.report.script.waiting_s)
 
     def obstacle(view: RankView) -> RankView | None:
         return next(_never_coming(job, stuck, view, _blocking(job, view)[0], with_gone=False), None)
 
-    if cycle := first_cycle(stuck.values(), obstacle):
-        ops = [_blocking(job, view)[0] for view in cycle]
-        kinds = {op.kind for op in ops}
-        habits = {pb.CommOp.SEND: "each send before they receive", pb.CommOp.RECEIVE: "each receive before they send"}
-        cause = habits.get(kinds.pop(), "") if len(kinds) == 1 else ""
-        ranks = sorted(view.rank for view in cycle)
-        order = f", in the cycle {' -> '.join(str(view.rank) for view in [*cycle, cycle[0]])}" * (2 < len(cycle) <= 8)
-        text = f"Deadlock{in_step(cycle[0])}: {name_ranks(ranks)} {cause or 'wait for each other'}{order}."
-        stalled_s = min(view.report.script.waiting_s for view in cycle)
-        incident = incident_about("deadlock", cycle, text, stalled_s, blames=False)
-        incident.waits = list(map(job.wait, cycle, ops, [*cycle[1:], cycle[0]]))
-        yield incident
+    cycle = first_cycle(stuck.values(), obstacle)
+    if cycle:
+        yield _deadlock(job, cycle)
+
+
+def _deadlock(job: ScriptView, cycle: Sequence[RankView]) -> Incident:
+    ops = [_blocking(job, view)[0] for view in cycle]
+    kinds = {op.kind for op in ops}
+    if kinds == {pb.CommOp.SEND}:
+        cause = "each send before they receive"
+    elif kinds == {pb.CommOp.RECEIVE}:
+        cause = "each receive before they send"
+    else:
+        cause = "wait for each other"
+    if 2 < len(cycle) <= _LONGEST_CYCLE_TOLD:
+        path = " -> ".join(str(view.rank) for view in [*cycle, cycle[0]])
+        cause += f", in the cycle {path}"
+    ranks = sorted(view.rank for view in cycle)
+    text = f"Deadlock{in_step(cycle[0])}: {name_ranks(ranks)} {cause}."
+    stalled_s = min(view.report.script.waiting_s for view in cycle)
+    incident = incident_about("deadlock", cycle, text, stalled_s, blames=False)
+    waited_for = [*cycle[1:], cycle[0]]
+    incident.waits = [job.wait(view, op, absent) for view, op, absent in zip(cycle, ops, waited_for, strict=True)]
+    return incident
 
 
 def _stuck_ranks(job: ScriptView) -> dict[int, RankView]:
-    """Begin with all that wait, and drop each that a rank outside them could still release."""
+    """Return the ranks that nobody can release: all that wait, less each that a rank outside them still could."""
     stuck = {view.rank: view for view in job.waiters if _blocking(job, view) and not view.report.script.may_act}
 
     def is_hopeless(view: RankView, op: pb.CommOp) -> bool:
@@ -51,8 +66,11 @@ def _stuck_ranks(job: ScriptView) -> dict[int, RankView]:
     def is_stuck(view: RankView) -> bool:
         return all(is_hopeless(view, op) for op in _blocking(job, view))
 
-    while free := [rank for rank, view in stuck.items() if not is_stuck(view)]:
-        for rank in free:
+    while True:
+        releasable = [rank for rank, view in stuck.items() if not is_stuck(view)]
+        if not releasable:
+            break
+        for rank in releasable:
             del stuck[rank]
     return stuck
 
@@ -72,4 +90,4 @@ def _never_coming(
 
     yield from filter(is_blocked, job.absentees(view, op))
     if with_gone:
-        yield from (each for each in job.gone(view, op) if not is_blocked(each))
+        yield from (absent for absent in job.gone(view, op) if not is_blocked(absent))

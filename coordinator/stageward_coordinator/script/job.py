@@ -3,82 +3,94 @@
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
+from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
-from stageward_coordinator.watchdog.jobs.events import Finished, NextStep, OrderChosen, Remedy, StateLost
+from stageward_coordinator.watchdog.jobs.events import Remedy, Surveyed, TrainingOutcome
+from stageward_coordinator.watchdog.jobs.kind import Capabilities
 from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote, resumption_after
+from stageward_coordinator.watchdog.jobs.recoveries import RecoveryPolicy
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_proto import control_pb2 as pb
+from stageward_proto.metrics import script_metrics_line
+
+
+def script_recovery_policy(max_recoveries: int | None) -> RecoveryPolicy:
+    """All ranks restart from the script's own checkpoint, so its steps and exceptions say little of the next try."""
+    why = f"has used all {max_recoveries} of its restarts" if max_recoveries else "may not restart"
+    return RecoveryPolicy(
+        max_recoveries,
+        RECOVERIES_IN_A_ROW,
+        limit_reached=f"The job has failed, as it {why} (--max-restarts, or max_recoveries in a job file).",
+        restarts_all_ranks=True,
+        retries_same_error=True,
+        backs_off=max_recoveries is None,  # With a limit it restarts at once, as under torchrun.
+        stable_after_s=deadlines.STRIKES_S,
+    )
 
 
 class ScriptKind:
     """Implements `JobKind`. The script runs while the order is to train, and its only remedy is a restart."""
 
-    progress_file = ""
+    capabilities = Capabilities()
 
     def __init__(self, stored: StoredJob, has_spares: bool) -> None:
-        self._job, self._has_spares = cast(ScriptJob, stored.spec.job), has_spares
-        self._supervision = stored.supervision
-        group = self._job.script.ranks_per_node
-        self.launch = Launch(self._job.world_size, group, pb.SCRIPT, node_for_each_group=True, restarts_together=True)
+        self._stored = stored
+        self._job = cast(ScriptJob, stored.spec.job)
+        self._has_spares = has_spares
         self._used_processes = {placed.process for placed in stored.supervision.ranks}
         """Those that may have been told to train. Each runs the script once. After a takeover, any may have been."""
+        self.launch = Launch(self._job.world_size, self._job.script.ranks_per_node, pb.SCRIPT, node_for_each_group=True)
+        self.recovery_policy = script_recovery_policy(self._job.max_recoveries)
 
-    async def load(self) -> None:
-        pass
-
-    def has_resumed(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    async def next_step(self, done: pb.Order, job: ScriptView) -> NextStep:
-        if done.kind == pb.Order.TRAIN:
-            return Finished(complete=not job.is_told_to_stop, saved="The script was given time to end by itself.")
+    async def survey(self, done: pb.Order, job: ScriptView) -> Surveyed:
         # Every rank of the last attempt has ended by now, so none can still write to a checkpoint.
-        used = tuple(view.rank for view in job.ranks if view.state.process in self._used_processes)
-        if used:
-            return StateLost(used)
-        self._used_processes = {view.state.process for view in job.ranks}
-        return OrderChosen(pb.Order(kind=pb.Order.TRAIN, rendezvous=job.ranks[0].report.rendezvous))
+        used_ranks = tuple(view.rank for view in job.ranks if view.state.process in self._used_processes)
+        if not used_ranks:  # The order to train comes next.
+            self._used_processes = {view.state.process for view in job.ranks}
+        return Surveyed(job.ranks[0].report.rendezvous, used_ranks=used_ranks)
 
-    def order_for(self, rank: int, order: pb.Order) -> pb.Order:
-        return order
+    def record_steps(self, results: Sequence[pb.StepResult]) -> None:
+        history = self._stored.history
+        for result in results:
+            history.forget_from(result.commit.step)  # After a restart, the script's count may begin again.
+            history.add_step(script_metrics_line(result))
 
-    def fewest_ranks(self) -> int:
-        return self.launch.ranks
-
-    async def launch_within(self, slots: int) -> Launch | None:
-        return None
-
-    def resize(self, launch: Launch | None) -> None:
-        raise AssertionError("A script has only one size.")
-
-    def describe_size(self) -> str:
-        return ""
-
-    def find_stragglers(self) -> SampledStragglers:
-        return SampledStragglers()
+    def outcome(self, job: ScriptView) -> TrainingOutcome:
+        return TrainingOutcome(not job.is_told_to_stop, stop_note="The script was given time to end by itself.")
 
     def view(self, ranks: Sequence[RankView]) -> ScriptView:
-        form = WatchOnlyView if self._job.script.watch_only else ScriptView
-        return form(ranks, self._job.timeouts)
+        if self._job.script.watch_only:
+            return WatchOnlyView(ranks, self._job.timeouts)
+        return ScriptView(ranks, self._job.timeouts)
 
     def diagnose(self, job: ScriptView) -> Diagnosis | None:
         return diagnose_script(job)
 
     def slow_work(self, job: ScriptView) -> Iterator[Incident]:
-        """A stop would not wait for slow work, and a script has its `shutdown_s` whatever it is doing."""
-        if not self._supervision.stopping:
+        # A stop does not wait for slow work, but a script has its `shutdown_s` whatever it is doing.
+        if not self._stored.supervision.stopping:
             yield from slow_script(job)
+
+    def find_stragglers(self) -> SampledStragglers:
+        return SampledStragglers()
 
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         if diagnosis.moves and not self._has_spares:
             return Remedy("fail", "The job has failed, as it has no spare node. A coordinator can give it one.")
         return None
+
+    def describe_resumption(self, step: int, steps_lost: int) -> ResumptionNote:
+        if step == 0:  # It is not known where the script has gone on from.
+            return ResumptionNote("The script is running again, from its own checkpoint if it has one.", steps_lost=0)
+        return resumption_after(step, self._stored.record.steps, steps_lost)
+
+    def describe_stop(self, job: ScriptView) -> str:
+        return "It waits for its ranks to exit on SIGTERM. They are killed after script.shutdown_s."

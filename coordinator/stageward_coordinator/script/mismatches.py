@@ -13,50 +13,70 @@ from stageward_proto.comm_ops import UNRECORDED
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 
+_MOST_VARIANTS_TOLD = 4
+
 _Entered = list[tuple[RankView, pb.CommOp]]
+"""Ranks that have entered one collective, each with its own idea of the op."""
 
 
 def mismatches(job: ScriptView) -> Iterator[Incident]:
-    """Only an op that some rank waits for or has failed in counts, together with earlier ones that have not ended."""
+    """Check each op that some rank waits for or has failed in, and the earlier collectives that have not ended."""
     judged: set[tuple[str, int]] = set()
     for view in (*filter(has_failed, job.ranks), *job.waiters):
         groups = {op.group for op in awaited(view)}
         for op in view.report.script.ops:
             if op.kind != pb.CommOp.COLLECTIVE:
-                yield from _in_transfer(job, view, op) if op.waited else ()
-            elif op.group in groups and (op.waited or op.state) and (op.group, op.number) not in judged:
+                if op.waited:
+                    yield from _in_transfer(job, view, op)
+                continue
+            is_open = op.waited or op.state != pb.CommOp.DONE
+            if op.group in groups and is_open and (op.group, op.number) not in judged:
                 judged.add((op.group, op.number))
                 yield from _in_collective(job, view, op)
 
 
 def _in_collective(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Incident]:
-    if not job.knows_group(view, op):
+    if not (op.number and job.knows_group(view, op)):  # Number 0 makes the group.
         return
     members = job.partners(view, op)
-    entered = [
-        (member, other)
-        for member in members
-        for other in member.report.script.ops
-        if member.current and (other.kind, other.group, other.number) == (op.kind, op.group, op.number)
-        if op.number and other.name not in ("coalesced", UNRECORDED)
-    ]
-    if len(camps := _camps(entered)) < 2:
+    entered = _entered(members, op)
+    variants = _variants(entered)
+    if len(variants) < 2:
         return
     stalled_s = _stalled_s(view)
-    is_undecided = len(entered) < len(members) and 2 * len(camps[0]) <= len(members)
+    commonest = variants[0]
+    is_undecided = len(entered) < len(members) and 2 * len(commonest) <= len(members)
     if is_undecided and stalled_s < deadlines.SCRIPT_CAUSE_S:
         return
-    has_majority = len(camps[0]) > len(camps[1])
-    odd = sorted(camps[1:], key=len) if has_majority else camps
-    told = "; ".join(_describe(camp) for camp in [*odd, *camps[:has_majority]][:4])
+    has_majority = len(commonest) > len(variants[1])
+    if has_majority:
+        odd = sorted(variants[1:], key=len)
+        to_tell = [*odd, commonest]
+    else:
+        odd = variants
+        to_tell = variants
+    calls = "; ".join(_describe(variant) for variant in to_tell[:_MOST_VARIANTS_TOLD])
     title = view.report.script.groups[op.group].title
-    text = f"Collective mismatch{in_step(view)}: as collective #{op.number} of {title}, {told}."
-    views = [member for camp in odd for member, _ in camp]
+    text = f"Collective mismatch{in_step(view)}: as collective #{op.number} of {title}, {calls}."
+    views = [member for variant in odd for member, _ in variant]
     yield incident_about("collective_mismatch", views, text, stalled_s, blames=has_majority)
 
 
-def _camps(entered: _Entered) -> list[_Entered]:
-    """Split the ranks by the first thing that they differ in. The largest camp comes first."""
+def _entered(members: list[RankView], op: pb.CommOp) -> _Entered:
+    """Return the members that have an op of the same number, and that can tell what it is."""
+    entered = []
+    for member in members:
+        if not member.current:
+            continue
+        for other in member.report.script.ops:
+            is_same = (other.kind, other.group, other.number) == (op.kind, op.group, op.number)
+            if is_same and other.name not in ("coalesced", UNRECORDED):
+                entered.append((member, other))
+    return entered
+
+
+def _variants(entered: _Entered) -> list[_Entered]:
+    """Group the ranks by the first thing that their ops differ in: name, size or root. The largest group is first."""
     ops = [op for _, op in entered]
     if len({op.name for op in ops}) > 1:
         keys: list[object] = [op.name for op in ops]
@@ -66,31 +86,40 @@ def _camps(entered: _Entered) -> list[_Entered]:
     else:
         entered = [(view, op) for view, op in entered if op.HasField("peer")]
         keys = [op.peer for _, op in entered]
-    camps: dict[object, _Entered] = {}
+    variants: dict[object, _Entered] = {}
     for key, entry in zip(keys, entered, strict=True):
-        camps.setdefault(key, []).append(entry)
-    return sorted(camps.values(), key=len, reverse=True)
+        variants.setdefault(key, []).append(entry)
+    return sorted(variants.values(), key=len, reverse=True)
 
 
-def _describe(camp: _Entered) -> str:
-    view, op = camp[0]
-    details = [f"of {op.shape}" * bool(op.shape), f"with rank {op.peer} as its root" * op.HasField("peer")]
+def _describe(variant: _Entered) -> str:
+    view, op = variant[0]
+    words = [name_ranks([member.rank for member, _ in variant]), "called", op.name]
+    if op.shape:
+        words.append(f"of {op.shape}")
+    if op.HasField("peer"):
+        words.append(f"with rank {op.peer} as its root")
     if op.waited:  # On a GPU, that line is only where the host has come to need the result.
-        details.append(f"at or before {line_of(view)}" if op.on_gpu else f"at {line_of(view)}")
-    return " ".join(filter(None, [name_ranks([each.rank for each, _ in camp]), "called", op.name, *details]))
+        words.append(f"at or before {line_of(view)}" if op.on_gpu else f"at {line_of(view)}")
+    return " ".join(filter(None, words))
 
 
 def _in_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Iterator[Incident]:
-    """A message that is larger than its buffer. Two ranks make no majority, so the receiver is blamed.
+    """Find a message that is larger than its buffer. Two ranks make no majority, so the receiver is blamed.
 
     Receives from any rank and very large tags blur the numbers, so both ends have to be held up, or one to have failed.
     """
-    if not (op.HasField("peer") and job.knows_group(view, op)) or not (peer := job.ranks[op.peer]).current:
+    if not (op.HasField("peer") and job.knows_group(view, op)):
+        return
+    peer = job.ranks[op.peer]
+    if not peer.current:
         return
     for far in peer.report.script.ops:
         if far.kind in (op.kind, pb.CommOp.COLLECTIVE) or not far.HasField("peer"):
             continue
-        (sender, send), (receiver, receive) = sorted([(view, op), (peer, far)], key=lambda end: end[1].kind)
+        ends = {op.kind: (view, op), far.kind: (peer, far)}
+        sender, send = ends[pb.CommOp.SEND]
+        receiver, receive = ends[pb.CommOp.RECEIVE]
         is_same = (far.group, far.peer, far.tag, far.number) == (op.group, view.rank, op.tag, op.number)
         are_held_up = far.waited and not (view.report.script.may_act or peer.report.script.may_act)
         if is_same and send.bytes > receive.bytes and (are_held_up or has_failed(view)):

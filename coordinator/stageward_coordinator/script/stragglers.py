@@ -6,6 +6,7 @@ Nothing times a script's work. Instead each rank is looked at a few times a seco
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stageward_coordinator.records import Incident
@@ -14,14 +15,20 @@ from stageward_coordinator.watchdog.diagnosis.explanations import who
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 
-_STEPS, _WINDOWS = 2, 3
-"""A window has at least this many steps. A straggler is slow in this many on end, so one long save is none."""
-_LEAST_BUSY, _MOST_RATIO = 0.75, 0.6
+_STEPS = 2
+"""A window has at least this many steps."""
+_WINDOWS = 3
+"""A straggler is slow in this many windows on end, so that one long save makes none."""
+_LEAST_BUSY = 0.75
+"""The share of its samples in which a straggler is found at work."""
+_MOST_RATIO = 0.6
+"""The most that the usual rank's share may be of the straggler's."""
 _SIGMAS = 4.5
 """By how many standard errors of the sampling it has to stand out."""
 
 
-class _Streak(NamedTuple):
+@dataclass
+class _Streak:
     """The samples since a rank began to be slow in every window."""
 
     first_step: int
@@ -32,40 +39,63 @@ class _Streak(NamedTuple):
     others_busy: float = 0
 
 
+class _WindowStart(NamedTuple):
+    """Where the job was when a window of samples began."""
+
+    attempt: int = 0
+    step: int = 0
+    at: float = 0.0
+
+
+class _Samples(NamedTuple):
+    """How often a rank has been looked at, and how often it was then waiting."""
+
+    total: int
+    waiting: int
+
+
 class SampledStragglers:
     """Compares, window by window, how often each rank was found at work."""
 
     def __init__(self) -> None:
         self.current: set[int] = set()
         self._streaks: dict[int, _Streak] = {}
-        self._opened = 0, 0, 0.0
-        """The attempt, the step and the time at which the window began."""
-        self._counts: list[tuple[int, int]] = []
+        self._start = _WindowStart()
+        self._samples_at_start: list[_Samples] = []
 
     def update(self, job: JobView, now: float) -> Iterator[Incident]:
-        first = job.ranks[0]
-        step, (attempt, first_step, began_at) = first.report.result.commit.step, self._opened
-        is_new = attempt != first.report.attempt
-        if not step or not (is_new or (step - first_step >= _STEPS and now - began_at >= deadlines.STRAGGLER_S)):
+        report = job.ranks[0].report
+        step = report.result.commit.step
+        start = self._start
+        is_new_attempt = start.attempt != report.attempt
+        is_window_over = step - start.step >= _STEPS and now - start.at >= deadlines.STRAGGLER_S
+        if not step or not (is_new_attempt or is_window_over):
             return
-        counts = [(view.report.script.samples, view.report.script.waiting_samples) for view in job.ranks]
-        before, self._counts, self._opened = self._counts, counts, (first.report.attempt, step, now)
-        if is_new:
+        before = self._samples_at_start
+        after = [_Samples(view.report.script.samples, view.report.script.waiting_samples) for view in job.ranks]
+        self._samples_at_start = after
+        self._start = _WindowStart(report.attempt, step, now)
+        if is_new_attempt:
             self._streaks.clear()
             return
-        windows = [(new[0] - old[0], new[1] - old[1]) for new, old in zip(counts, before, strict=True)]
-        if len(windows) < 2 or min(samples for samples, _ in windows) <= 0:
+
+        window = [
+            _Samples(new.total - old.total, new.waiting - old.waiting) for new, old in zip(after, before, strict=True)
+        ]
+        if len(window) < 2 or min(samples.total for samples in window) <= 0:
             return
-        shares = [1 - waiting / samples for samples, waiting in windows]
-        usual = statistics.median_low(shares)
-        for view, share, (samples, _) in zip(job.ranks, shares, windows, strict=True):
-            if share < _LEAST_BUSY or usual > _MOST_RATIO * share:
+        busy_shares = [1 - samples.waiting / samples.total for samples in window]
+        usual_share = statistics.median_low(busy_shares)
+        for view, share, samples in zip(job.ranks, busy_shares, window, strict=True):
+            if share < _LEAST_BUSY or usual_share > _MOST_RATIO * share:
                 self._streaks.pop(view.rank, None)
                 self.current.discard(view.rank)
                 continue
-            old = self._streaks.get(view.rank, _Streak(first_step, began_at))
-            sums = old.windows + 1, old.samples + samples, old.busy + share * samples, old.others_busy + usual * samples
-            streak = self._streaks[view.rank] = _Streak(old.first_step, old.began_at, *sums)
+            streak = self._streaks.setdefault(view.rank, _Streak(start.step, start.at))
+            streak.windows += 1
+            streak.samples += samples.total
+            streak.busy += share * samples.total
+            streak.others_busy += usual_share * samples.total
             is_sure = streak.busy - streak.others_busy > _SIGMAS * math.sqrt(streak.samples / 2)
             if streak.windows >= _WINDOWS and is_sure and view.rank not in self.current:
                 self.current.add(view.rank)

@@ -46,12 +46,15 @@ def silent_agents(job: ScriptView) -> Iterator[Suspicion]:
 
 def suspended_ranks(job: ScriptView) -> Iterator[Suspicion]:
     for view in job.unusual:
-        if seconds := view.state.stopped_s:
+        seconds = view.state.stopped_s
+        if seconds:
             text = f"{who(view)} has been suspended at {line_of(view)} for {seconds:.1f} s"
             yield Suspicion("rank_frozen", [view], text, seconds, ["frozen_s"], seconds > deadlines.SUSPENDED_SCRIPT_S)
 
 
 def late_ranks(job: ScriptView) -> Iterator[Suspicion]:
+    """Ranks that others wait for, and that wait for nobody."""
+
     def suspicion(view: RankView, seconds: float) -> Suspicion:
         text = f"{who(view)} is {work_of(view)} at {line_of(view)}, and has kept others waiting for {seconds:.1f} s"
         # An alert is not repeated, so one that a short limit would bring early waits for the rank's stack.
@@ -61,33 +64,38 @@ def late_ranks(job: ScriptView) -> Iterator[Suspicion]:
 
     late = _latecomers(job)
     working_s = {view: min(waited_s, at_work_s(view)) for view, waited_s in late.items()}
-    if overdue := [view for view in late if working_s[view] > job.work_limit(view).seconds]:
+    overdue = [view for view in late if working_s[view] > job.work_limit(view).seconds]
+    if overdue:
         yield suspicion(overdue[0], working_s[overdue[0]])._replace(views=overdue, is_overdue=True)
     # A rank that gives no details may have come a moment ago.
-    for view in [view for view in late if view.report.script.detailed] or list(late)[:1]:
+    surely_late = [view for view in late if view.report.script.detailed]
+    for view in surely_late or list(late)[:1]:
         yield suspicion(view, late[view])
 
 
 def blocked_ranks(job: ScriptView) -> Iterator[Suspicion]:
     """Ranks that hold the GIL and use no processor time, whether or not anybody waits for them."""
     for view in job.ranks:
-        if view.current and (seconds := view.report.script.blocked_s) and not view.state.stopped_s:
+        seconds = view.report.script.blocked_s
+        if view.current and seconds and not view.state.stopped_s:
             text = f"{who(view)} has been blocked in native code at {line_of(view)} for {seconds:.1f} s"
-            is_due, is_overdue = seconds > _patience_s(job, view), seconds > job.work_limit(view).seconds
+            is_due = seconds > _patience_s(job, view)
+            is_overdue = seconds > job.work_limit(view).seconds
             yield Suspicion("stuck_compute", [view], text, seconds, job.work_keys(view), is_due, is_overdue)
 
 
 def stuck_transfers(job: ScriptView) -> Iterator[Suspicion]:
     """Ops that all their ranks have entered."""
     judged: set[tuple[str, int]] = set()
-    for view in sorted(job.waiters, key=lambda view: not any(op.kind == pb.CommOp.RECEIVE for op in awaited(view))):
+    receivers_first = sorted(job.waiters, key=lambda view: not _is_receiving(view))
+    for view in receivers_first:
         ops = awaited(view)
         if not ops or view.report.script.may_act:
             continue
         op = ops[0]
         if (op.group, op.number) in judged:
             continue
-        if any(job.absentees(view, each) or not job.knows_group(view, each) for each in ops):
+        if any(job.absentees(view, other) or not job.knows_group(view, other) for other in ops):
             continue
         if op.kind == pb.CommOp.COLLECTIVE:
             judged.add((op.group, op.number))
@@ -107,15 +115,19 @@ def standstills(job: ScriptView) -> Iterator[Suspicion]:
     seconds = min(min(view.report.script.motionless_s, view.quiet_s) for view in living)
     # Other threads and other sockets may be busy all the while, though the ranks wait for each other.
     is_cycle = any(job.absentees(view, op) for view in job.waiters for op in awaited(view))
-    waited_s = max(seconds, min(view.report.script.waiting_s for view in living) if is_cycle else 0)
+    waited_s = seconds
+    if is_cycle:
+        waited_s = max(seconds, min(view.report.script.waiting_s for view in living))
     text = f"no rank has moved for {waited_s:.0f} s"
-    if free := [view.rank for view in job.waiters if view.report.script.may_act or view.report.script.may_be_computing]:
+    free = [view.rank for view in job.waiters if view.report.script.may_act or view.report.script.may_be_computing]
+    if free:
         text += (
             f", which proves no deadlock, as {name_ranks(free)} may be at work, or be freed by a thread or a time-out"
         )
     keys = list(dict.fromkeys(key for view in living for key in job.work_keys(view)))
     is_due = waited_s > max(_patience_s(job, view) for view in living)
-    yield Suspicion("unexplained_stall", living, text, seconds, keys, is_due, seconds > job.longest_limit(keys).seconds)
+    is_overdue = seconds > job.longest_limit(keys).seconds
+    yield Suspicion("unexplained_stall", living, text, seconds, keys, is_due, is_overdue)
 
 
 RULES: Sequence[Callable[[ScriptView], Iterator[Suspicion]]] = (
@@ -137,13 +149,15 @@ def _latecomers(job: ScriptView) -> dict[RankView, float]:
     longest: dict[tuple[object, ...], tuple[RankView, pb.CommOp]] = {}
     for view in sorted(job.waiters, key=lambda view: view.report.script.waiting_s):
         for op in awaited(view):
-            longest[op.group, op.number, op.kind and view.rank] = view, op
-    waited_s = {
-        late: view.report.script.waiting_s
-        for view, op in sorted(longest.values(), key=lambda wait: wait[0].report.script.waiting_s)
-        for late in job.absentees(view, op)
-        if not (has_ended(late) or (late.fresh and awaited(late)))
-    }
+            # All members of a collective wait for the same ranks, so only its longest waiter is kept.
+            owner = 0 if op.kind == pb.CommOp.COLLECTIVE else view.rank
+            longest[op.group, op.number, owner] = view, op
+    waited_s: dict[RankView, float] = {}
+    for view, op in sorted(longest.values(), key=lambda wait: wait[0].report.script.waiting_s):
+        for late in job.absentees(view, op):
+            waits_itself = late.fresh and awaited(late)
+            if not (has_ended(late) or waits_itself):
+                waited_s[late] = view.report.script.waiting_s
 
     def order(view: RankView) -> tuple[bool, int, int]:
         return not view.report.script.detailed, -round(min(waited_s[view], at_work_s(view))), view.rank
@@ -155,12 +169,17 @@ def _stuck_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Suspicion
     ends = job.partners(view, op)
     seconds = min(min(end.report.phase_s, end.steady_s) if end.fresh else 0 for end in ends)
     nodes = list(dict.fromkeys(end.node for end in ends))
-    link = f"between nodes {', '.join(nodes[:-1][:7])} and {nodes[-1]}" if nodes[1:] else f"on node {nodes[0]}"
+    link = f"on node {nodes[0]}"
+    if len(nodes) > 1:
+        *others, last = nodes
+        link = f"between nodes {', '.join(others[:7])} and {last}"
     ranks = tuple(end.rank for end in ends)
     text = f"{name_ranks(sorted(ranks))} have entered {in_full(view, op)}, and nothing has moved {link} for "
     text += f"{seconds:.1f} s"
-    if down := sorted(pair for pair, state in job.links.items() if state and not state.up):
-        text += f", while node {down[0][0]} cannot reach node {down[0][1]}"
+    links_down = [pair for pair, state in job.links.items() if state and not state.up]
+    if links_down:
+        node, unreached = min(links_down)
+        text += f", while node {node} cannot reach node {unreached}"
     text += doubts_about(ends)
     allowance_s = deadlines.size_allowance_s(op.bytes, view.report) + deadlines.PER_MEMBER_S * len(ends)
     key = "startup_s" if op.connecting else "transfer_s"
@@ -169,6 +188,10 @@ def _stuck_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Suspicion
     is_due = min(seconds, quiet_s) > deadlines.SLOW_SCRIPT_S
     is_overdue = min(seconds, view.report.script.waiting_s) > limit_s
     return Suspicion("stuck_transfer", [view], text, seconds, [key], is_due, is_overdue, ranks)
+
+
+def _is_receiving(view: RankView) -> bool:
+    return any(op.kind == pb.CommOp.RECEIVE for op in awaited(view))
 
 
 def _is_training(view: RankView) -> bool:

@@ -20,14 +20,15 @@ _SEEN_SHARE = 0.8
 
 def has_timed_out(view: RankView) -> bool:
     """Whether a rank has failed of a time-out. gloo raises an error that says so, and NCCL's watchdog aborts."""
-    script, error = view.report.script, view.report.link_error.lower()
+    script = view.report.script
+    error = view.report.link_error.lower()
     if "timed out" in error or "wait timeout" in error:
         return True
     return script.aborted and 0 < _SEEN_SHARE * script.timeout_s < script.waiting_s
 
 
 def overdue_waits(job: ScriptView) -> Iterator[Diagnosis]:
-    """Waits that torch has failed to end, as when NCCL's handling of errors is turned off."""
+    """Explain the waits that torch has failed to end, as when NCCL's handling of errors is turned off."""
     for view in job.waiters:
         script = view.report.script
         stalled_s = min(script.waiting_s, view.quiet_s)
@@ -37,7 +38,7 @@ def overdue_waits(job: ScriptView) -> Iterator[Diagnosis]:
 
 
 def vanished_nodes(job: ScriptView) -> Iterator[Diagnosis]:
-    """Silent nodes that nobody reaches, when no rank is left elsewhere that could time out on them."""
+    """Blame silent nodes that nobody reaches, when no rank is left elsewhere that could time out on them."""
     if job.hears_all_nodes or any(view.node_is_heard and not has_ended(view) for view in job.ranks):
         return
     reached = {node for (_, node), state in job.links.items() if state and state.up}
@@ -48,17 +49,19 @@ def vanished_nodes(job: ScriptView) -> Iterator[Diagnosis]:
 
 def silent_nodes(job: ScriptView, limit_s: float) -> Iterator[Diagnosis]:
     """For a job that cannot go on anyway: blame the nodes that have been silent for longer than `limit_s`."""
-    if silent := [view for view in job.unusual if view.node_silent_s > limit_s]:
+    silent = [view for view in job.unusual if view.node_silent_s > limit_s]
+    if silent:
         first = silent[0]
         text = f"Node {first.node} lost{in_step(first)}: it has been silent for {first.node_silent_s:.1f} s."
         yield Diagnosis(incident_about("node_lost", silent, text, first.node_silent_s))
 
 
 def causes_of_time_out(job: ScriptView, waiter: RankView) -> Iterator[Diagnosis]:
-    """Whom `waiter` has waited for in vain. There is no verdict if that rank has come since, and has failed too."""
-    ops, stalled_s = awaited(waiter), waiter.report.script.waiting_s
+    """Blame whom `waiter` has waited for in vain. There is no verdict if that rank has come since, and failed too."""
+    ops = awaited(waiter)
+    stalled_s = waiter.report.script.waiting_s
     wait = in_full(waiter, ops[0]) if ops else f"where rank {waiter.rank} waits"
-    absent = [each for op in ops for each in job.absentees(waiter, op)]
+    absent = [absentee for op in ops for absentee in job.absentees(waiter, op)]
     for view in (*absent, *job.unusual):
         if view.state.stopped_s:
             text = f"Rank frozen{in_step(view)}: {who(view)} has been suspended at {line_of(view)} past {_TIME_OUT}."

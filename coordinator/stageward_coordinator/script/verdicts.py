@@ -7,17 +7,15 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from stageward.spec.job import Timeouts
 from stageward.spec.script_job import ScriptTimeouts
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace
-from stageward_coordinator.script.endings import causes_of_echoes, first_causes
+from stageward_coordinator.script.endings import causes_of_follow_on_errors, first_causes
 from stageward_coordinator.script.explanations import in_step, incident_about, stacks_of, with_whereabouts
 from stageward_coordinator.script.hangs import hopeless_waits
 from stageward_coordinator.script.mismatches import mismatches
 from stageward_coordinator.script.suspicions import RULES, Suspicion
 from stageward_coordinator.script.time_outs import overdue_waits, vanished_nodes
-from stageward_coordinator.script.view import ScriptView, has_failed
-from stageward_coordinator.watchdog.diagnosis.job_view import JobView
+from stageward_coordinator.script.view import AgentsView, ScriptView, has_failed
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.stalls import unexplained_stall
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, faults_of_nodes
@@ -46,8 +44,10 @@ class WatchOnlyView(ScriptView):
             return
         for incident in islice(_proved_hangs(self), 1):
             with_whereabouts(self, incident, incident.waits)
-            involved = (rank for wait in incident.waits for rank in (wait.rank, wait.on_rank))
-            incident.node_of_rank = {rank: self.ranks[rank].node for rank in (*incident.ranks, *involved)}
+            involved = list(incident.ranks)
+            for wait in incident.waits:
+                involved += [wait.rank, wait.on_rank]
+            incident.node_of_rank = {rank: self.ranks[rank].node for rank in involved}
             incident.outcome = _WATCH_ONLY
             yield incident
 
@@ -56,27 +56,30 @@ def diagnose_script(job: ScriptView) -> Diagnosis | None:
     if job.ranks[0].order[1] != pb.Order.TRAIN:
         return _between_attempts(job)
     verdicts = chain(faults_of_nodes(job), vanished_nodes(job)) if job.is_told_to_stop else _verdicts(job)
-    if diagnosis := next(verdicts, None):
+    diagnosis = next(verdicts, None)
+    if diagnosis:
         with_whereabouts(job, diagnosis.incident, diagnosis.incident.waits)
     return diagnosis
 
 
 def slow_script(job: ScriptView) -> Iterator[Incident]:
-    """The alerts of the first rule that has any. The later rules would only tell of their effects."""
+    """Yield the alerts of the first rule that has any. The later rules would only tell of their effects."""
     if job.is_told_to_stop or job.ranks[0].order[1] != pb.Order.TRAIN or any(job.noted_incidents()):
         return
     for rule in RULES:
-        if due := [suspicion for suspicion in rule(job) if suspicion.is_due]:
+        due = [suspicion for suspicion in rule(job) if suspicion.is_due]
+        if due:
             yield from (_alert(job, suspicion) for suspicion in due)
             return
 
 
 def _between_attempts(job: ScriptView) -> Diagnosis | None:
-    """No script is at work, so the agents are held to the limits of any job."""
-    agents = JobView(job.ranks, Timeouts(node_s=job.closed_node_s))
-    agents.stalled_s, agents.links = job.stalled_s, job.links
+    agents = AgentsView(job)
+    diagnosis = next(faults_of_nodes(agents), None)
+    if diagnosis:
+        return diagnosis
     stall = unexplained_stall(agents)
-    return next(faults_of_nodes(agents), Diagnosis(stall) if stall else None)
+    return Diagnosis(stall) if stall else None
 
 
 def _verdicts(job: ScriptView) -> Iterator[Diagnosis]:
@@ -86,12 +89,13 @@ def _verdicts(job: ScriptView) -> Iterator[Diagnosis]:
         yield from map(Diagnosis, mismatches(job))
     yield from faults_of_nodes(job)
     yield from vanished_nodes(job)
-    yield from causes_of_echoes(job)
+    yield from causes_of_follow_on_errors(job)
     if has_crashed or job.watch_only:
         return
     if job.hears_all_nodes:
         yield from map(Diagnosis, hopeless_waits(job))
-        yield from (_past_limit(job, suspicion) for rule in RULES for suspicion in rule(job) if suspicion.is_overdue)
+        for rule in RULES:
+            yield from (_past_limit(job, suspicion) for suspicion in rule(job) if suspicion.is_overdue)
     yield from overdue_waits(job)
 
 
@@ -102,7 +106,9 @@ def _proved_hangs(job: ScriptView) -> Iterator[Incident]:
 
 
 def _past_limit(job: ScriptView, suspicion: Suspicion) -> Diagnosis:
-    kind, views, limit = suspicion.kind, suspicion.views, job.longest_limit(suspicion.keys)
+    kind = suspicion.kind
+    views = suspicion.views
+    limit = job.longest_limit(suspicion.keys)
     title = kind.replace("_", " ").capitalize()
     text = f"{title}{in_step(views[0])}: {suspicion.text}, past {limit.source} ({limit.seconds:.4g} s)."
     incident = incident_about(kind, views, text, suspicion.seconds, blames=kind != "unexplained_stall")
@@ -113,10 +119,11 @@ def _alert(job: ScriptView, suspicion: Suspicion) -> Incident:
     first = suspicion.views[0]
     text = f"{_ALERT_TITLES[suspicion.kind]}{in_step(first)}: {suspicion.text}. {_what_follows(job, suspicion)}"
     incident = incident_about(suspicion.kind, [first], text, suspicion.seconds)
-    if suspicion.kind == "stuck_compute":  # Where the others wait tells one slow piece of work from the next.
-        for view in job.waiters[:1]:
-            place = view.report.script.place
-            incident.places = [ScriptPlace(file=place.file, line=place.line, ranks=[view.rank])]
+    if suspicion.kind == "stuck_compute" and job.waiters:
+        # Where the others wait tells one slow piece of work from the next.
+        waiter = job.waiters[0]
+        place = waiter.report.script.place
+        incident.places = [ScriptPlace(file=place.file, line=place.line, ranks=[waiter.rank])]
     incident.stack = stacks_of(dict.fromkeys([first, *job.ranks]))
     if not first.node_is_heard:  # Or else its agent would be asked for one.
         incident.stack = incident.stack or "No stack: the node is silent."

@@ -47,18 +47,21 @@ class ScriptView(JobView):
         self._late_members: dict[tuple[object, ...], list[RankView]] = {}
         self._reached: dict[int, dict[_Sequence, _Reached]] = {}
 
+    def when(self, view: RankView) -> str:
+        return _before_first_step(view) or super().when(view)
+
     @property
     def is_told_to_stop(self) -> bool:
         return any(view.current and view.report.script.stopping for view in self.ranks)
 
     @property
     def has_stepped(self) -> bool:
-        """A script need not have steps. Its agents say that it has resumed only once it is seen to work."""
+        """This always holds. A script need not have steps, so its agents report it resumed once it is seen to work."""
         return True
 
     @property
     def is_moving(self) -> bool:
-        """A stop may always wait, because the agents kill a script that overruns its time for that."""
+        """Whether all agents are heard. A stop may then wait, as they kill a script that overruns its time for that."""
         return self.hears_all_nodes
 
     @property
@@ -94,12 +97,21 @@ class ScriptView(JobView):
         ]
 
     def waits(self, view: RankView) -> Iterator[Wait]:
-        for op in awaited(view) if view.current else ():
+        if not view.current:
+            return
+        for op in awaited(view):
             for absent in self.absentees(view, op)[:1]:
                 yield self.wait(view, op, absent)
 
     def wait(self, view: RankView, op: pb.CommOp, absent: RankView) -> Wait:
-        on_op = next((describe_op(other) for other in awaited(absent)), "its end" if absent.done else absent.phase)
+        """Describe the wait of one rank's op for a rank that has not come to it."""
+        its_ops = awaited(absent)
+        if its_ops:
+            on_op = describe_op(its_ops[0])
+        elif absent.done:
+            on_op = "its end"
+        else:
+            on_op = absent.phase
         return Wait(rank=view.rank, op=describe_op(op), stream="host", on_rank=absent.rank, on_op=on_op)
 
     def partners(self, view: RankView, op: pb.CommOp) -> list[RankView]:
@@ -110,8 +122,11 @@ class ScriptView(JobView):
 
     @cached_property
     def _unknown_groups(self) -> set[str]:
-        described = (view.report.script.groups for view in self.ranks if view.current)
-        return {key for groups in described for key in groups if groups[key].is_unknown}
+        unknown = set()
+        for view in self.ranks:
+            if view.current:
+                unknown |= {key for key, group in view.report.script.groups.items() if group.is_unknown}
+        return unknown
 
     def knows_group(self, view: RankView, op: pb.CommOp) -> bool:
         """Whether the op's members are known, and number their ops alike. No verdict rests on any other."""
@@ -122,31 +137,38 @@ class ScriptView(JobView):
         if not self.knows_group(view, op):
             return []
         if op.kind == pb.CommOp.COLLECTIVE:
-            if (key := (op.group, op.number, *_members(view, op))) not in self._late_members:
-                late = [each for each in self.partners(view, op) if self._far_end(each, view, op).begun < op.number]
+            key = (op.group, op.number, *_members(view, op))
+            if key not in self._late_members:
+                members = self.partners(view, op)
+                late = [member for member in members if self._far_end(member, view, op).begun < op.number]
                 self._late_members[key] = late
             return self._late_members[key]
-        others = [each for each in self.partners(view, op) if each is not view]
-        return [] if any(self._has_posted(other, view, op) for other in others) else others
+        others = [partner for partner in self.partners(view, op) if partner is not view]
+        if any(self._has_posted(other, view, op) for other in others):
+            return []
+        return others
 
     def is_kept_from(self, absent: RankView, view: RankView, op: pb.CommOp) -> bool:
         """Whether an absentee cannot come to the op for as long as its own wait lasts."""
-        far_end, script = self._far_end(absent, view, op), absent.report.script
+        far_end = self._far_end(absent, view, op)
+        script = absent.report.script
         if far_end.issued >= op.number > far_end.begun:
             return not far_end.is_computing
         if not script.may_be_computing:
             return True
         # Its host may yet issue the op, which is no help if that then queues behind the one that its GPU waits for.
         is_on_one_link = op.kind != pb.CommOp.COLLECTIVE and any(
-            own.kind != pb.CommOp.COLLECTIVE and (own.group, own.peer) == (op.group, view.rank)
-            for own in awaited(absent)
+            its_op.kind != pb.CommOp.COLLECTIVE and (its_op.group, its_op.peer) == (op.group, view.rank)
+            for its_op in awaited(absent)
         )
         return op.on_gpu and (script.keeps_to_one_stream or is_on_one_link)
 
     def gone(self, view: RankView, op: pb.CommOp) -> list[RankView]:
         """The absentees that have left in good order without issuing the op."""
-        left = (each for each in self.absentees(view, op) if _has_left(each, op))
-        return [each for each in left if self._far_end(each, view, op).issued < op.number or not op.on_gpu]
+        left = [absent for absent in self.absentees(view, op) if _has_left(absent, op)]
+        if not op.on_gpu:
+            return left
+        return [absent for absent in left if self._far_end(absent, view, op).issued < op.number]
 
     def _has_posted(self, other: RankView, view: RankView, op: pb.CommOp) -> bool:
         """Whether `other` has begun the far end of a transfer."""
@@ -167,10 +189,30 @@ class ScriptView(JobView):
     def _reached_in(self, view: RankView, sequence: _Sequence) -> _Reached:
         if view.rank not in self._reached:
             sequences: dict[_Sequence, list[pb.CommOp]] = {}
-            for op in view.report.script.ops if view.current else ():
-                sequences.setdefault(_sequence(op), []).append(op)
+            if view.current:
+                for op in view.report.script.ops:
+                    sequences.setdefault(_sequence(op), []).append(op)
             self._reached[view.rank] = {key: _reached(ops) for key, ops in sequences.items()}
         return self._reached[view.rank].get(sequence, _Reached())
+
+
+class AgentsView(JobView):
+    """A script's job between two attempts. No script is at work, so its agents are held to the limits of any job."""
+
+    def __init__(self, job: ScriptView) -> None:
+        super().__init__(job.ranks, Timeouts(node_s=job.closed_node_s))
+        self.stalled_s = job.stalled_s
+        self.links = job.links
+
+    def when(self, view: RankView) -> str:
+        return _before_first_step(view) or super().when(view)
+
+
+def _before_first_step(view: RankView) -> str | None:
+    """A script that runs and has no step yet is not "at start-up", as it may have no optimizer at all."""
+    if view.report.HasField("script") and not view.report.step:
+        return "before any optimizer step"
+    return None
 
 
 def awaited(view: RankView) -> list[pb.CommOp]:
@@ -206,7 +248,8 @@ def at_work_s(view: RankView) -> float:
         return 0.0
     if view.waiting_in:
         return 0.0 if view.fresh else view.state.silent_s
-    return (script.working_s if view.phase is Phase.TRAINING else script.motionless_s) + view.state.silent_s
+    reported_s = script.working_s if view.phase is Phase.TRAINING else script.motionless_s
+    return reported_s + view.state.silent_s
 
 
 def _has_left(view: RankView, op: pb.CommOp) -> bool:
@@ -230,4 +273,6 @@ def _reached(ops: Sequence[pb.CommOp]) -> _Reached:
 
 
 def _sequence(op: pb.CommOp) -> _Sequence:
-    return op.group, op.kind, op.peer if op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer") else None, op.tag
+    has_peer = op.kind != pb.CommOp.COLLECTIVE and op.HasField("peer")
+    peer = op.peer if has_peer else None
+    return op.group, op.kind, peer, op.tag

@@ -4,18 +4,47 @@ All but those of the last two groups are measured in time during which the obser
 `AwakeClock`), so a paused coordinator, agent or machine blames nobody when it wakes.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from stageward.spec.job import Timeouts
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
 
 WorkLimit = Literal["startup_s", "compute_s", "eval_s", "checkpoint_s"]
 
-# Set by the job, under `timeouts`. One piece of a rank's own work that takes longer is `stuck_compute`. `node_s` is how
-# long a silent node whose job stands still has until it is `node_lost`. `transfer_s` runs from when all its ranks have
-# started a transfer, or from when its bytes last moved, until it is `stuck_transfer`. Its size adds to that.
-# A rank that the system has suspended for `frozen_s` is `rank_frozen`. A script has only the limits that it sets.
+
+class TimeLimits(Protocol):
+    """The limits that a job sets under `timeouts`, in seconds. One that does not hold is infinite."""
+
+    # One piece of a rank's own work that takes longer is `stuck_compute`. `WORK_LIMITS` says which of these holds.
+
+    @property
+    def startup_s(self) -> float: ...
+
+    @property
+    def compute_s(self) -> float: ...
+
+    @property
+    def eval_s(self) -> float: ...
+
+    @property
+    def checkpoint_s(self) -> float: ...
+
+    @property
+    def node_s(self) -> float:
+        """How long a silent node whose job stands still has until it is `node_lost`."""
+
+    @property
+    def transfer_s(self) -> float:
+        """From when all its ranks have started a transfer, or its bytes last moved, until it is `stuck_transfer`.
+
+        The transfer's size adds to that.
+        """
+
+    @property
+    def frozen_s(self) -> float:
+        """How long the system may have a rank suspended until it is `rank_frozen`."""
+
+
 WORK_LIMITS: dict[Phase, WorkLimit] = {
     Phase.IDLE: "startup_s",
     Phase.STARTING: "startup_s",
@@ -37,7 +66,8 @@ WORK_LIMITS: dict[Phase, WorkLimit] = {
 FRESH_REPORT_S = 0.8  # An older report is no evidence of a hang.
 SILENT_NODE_S = 1.5  # The node then gets no new ranks, and no transfer of its jobs is blamed.
 SILENT_RANK_S = 2.0  # The dashboard then shows the rank as silent.
-GONE_S, CLOSED_S = 1.0, 2.0  # A standstill with a detached agent is `node_lost`, if its port or its ranks' are closed.
+GONE_S = 1.0  # A standstill with a detached agent is then `node_lost`, if the agent's port is closed.
+CLOSED_S = 2.0  # The same, if its ranks' connections have closed.
 
 # How long anything else may take.
 PREDECESSOR_S = 60.0  # For a killed rank to end, before its node is given up.
@@ -60,15 +90,11 @@ PER_MEMBER_S = 0.002  # What each member of a collective adds.
 REST_S = 0.5  # Neither end may have computed for this long, since compute can starve a transfer of the GIL or the GPU.
 LINK_ERROR_S = 2.5  # A link's error usually means that a peer has died. This is the time to find that out.
 DEADLOCK_S = 0.2  # Reports arrive at different times, so a cycle's standstills must overlap by this much.
-SIDE_STREAM_S = (
-    0.5  # In place of the default `transfer_s`, for a receive whose remedy is a reroute, which loses nothing.
-)
+SIDE_STREAM_S = 0.5  # In place of the default `transfer_s`, for a receive that a reroute can mend at no loss.
 IN_DRIVER_S = 5.0  # A host that issues one op for this long is taken to wait in the driver for an earlier transfer.
 SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that all fresh reports of waits overlap.
 SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
-SCRIPT_NODE_S = (
-    10.0  # In place of an unset `node_s`, once the agent's port is closed or a rank of the script has failed.
-)
+SCRIPT_NODE_S = 10.0  # In place of an unset `node_s`, once the agent's port is closed or a script's rank has failed.
 SCRIPT_TIME_OUT_S = 15.0  # For torch to raise by itself, once the time-out of a process group has passed.
 SCRIPT_GROUP_S = 1800.0  # In place of that time-out, for a script that has no process group. It is torch's default.
 
@@ -86,7 +112,8 @@ SELF_CHECK_S = 120.0  # Until any other node checks itself. This doubles with ea
 LONGEST_QUARANTINE_S = 6 * 3600.0
 
 # How long the coordinator itself waits.
-STACK_S, ALL_STACKS_S = 3.5, 8.0  # For an agent to send a rank's stack, or those of all its ranks.
+STACK_S = 3.5  # For an agent to send a rank's stack.
+ALL_STACKS_S = 8.0  # For it to send those of all its ranks.
 ADMISSION_S = 30.0  # For reading and checking the files that a submitted job names.
 STORAGE_S = 0.375  # For the size of a file in the job's output folder.
 STANDBY_S = 0.7  # For how long a standby lets an agent wait, as it may be about to lead.
@@ -106,7 +133,9 @@ def size_allowance_s(size: int, report: pb.Report) -> float:
 
 def back_off_s(earlier: int) -> float:
     """The pause before a restart that follows this many recoveries without progress: 0, 1, 3, 9, 27 and then 60 s."""
-    return min(60.0, 3.0 ** min(earlier - 1, 4)) if earlier else 0.0
+    if not earlier:
+        return 0.0
+    return min(60.0, 3.0 ** min(earlier - 1, 4))
 
 
 class Limit(NamedTuple):
@@ -116,12 +145,17 @@ class Limit(NamedTuple):
     source: str
 
 
-def work_limit(phase: Phase, report: pb.Report, timeouts: Timeouts, warm_up_s: float | None) -> Limit:
-    """A process's first step may compile, so it counts as start-up, but only for as long as the job's first took."""
+def work_limit(phase: Phase, report: pb.Report, timeouts: TimeLimits, warm_up_s: float | None) -> Limit:
+    """Return the limit on one piece of a rank's work in this phase.
+
+    A process's first step may compile, so it counts as start-up, but only for about as long as the job's first took.
+    """
     name = WORK_LIMITS[phase]
     if name == "compute_s" and not report.HasField("result"):
-        if warm_up_s is not None and (seconds := timeouts.compute_s + 1.5 * warm_up_s) < timeouts.startup_s:
-            return Limit(seconds, "timeouts.compute_s and the time for a first step")
+        if warm_up_s is not None:
+            first_step_s = timeouts.compute_s + 1.5 * warm_up_s
+            if first_step_s < timeouts.startup_s:
+                return Limit(first_step_s, "timeouts.compute_s and the time for a first step")
         name = "startup_s"
     return Limit(getattr(timeouts, name), f"timeouts.{name}")
 

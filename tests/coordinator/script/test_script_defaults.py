@@ -5,8 +5,8 @@ import pytest
 from stageward.spec.job import Job
 from stageward.spec.script_job import ScriptJob, ScriptTimeouts
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
+from stageward_coordinator.submission import JobSpec
 from stageward_coordinator.watchdog.diagnosis import links
-from stageward_coordinator.watchdog.jobs.stored import JobSpec
 from stageward_proto import control_pb2 as pb
 from tests.support import reports
 from tests.support.script_reports import Op, collective, done, rank, transfer, verdict, view

@@ -4,11 +4,12 @@ from stageward_coordinator.records import Incident, IncidentKind
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 
-_WAITS_KEPT, _WAITS_TOLD = 64, 6
+_WAITS_KEPT = 64
+_WAITS_TOLD = 6
 
 
 def blame(job: JobView, kind: IncidentKind, view: RankView, text: str, stalled_s: float) -> Incident:
-    """An incident whose culprit is `view`, at the op that it is running. `text` is its first sentence."""
+    """Make an incident whose culprit is `view`, at the op that it is running. `text` is its first sentence."""
     waits = job.chain_to(view.rank, _WAITS_KEPT)
     lines = [
         f"  rank {wait.rank}  {wait.op} (stream {wait.stream})  waits for  {wait.on_op} on rank {wait.on_rank}"
@@ -34,16 +35,11 @@ def who(view: RankView) -> str:
     return f"rank {view.rank} (node {view.node})"
 
 
-def when(view: RankView) -> str:
-    if view.report.step:
-        return f"in step {view.report.step}"
-    return "before any optimizer step" if view.report.HasField("script") else "at start-up"
-
-
 def doing(job: JobView, view: RankView) -> str:
     """What a rank is doing, in words that read well after "is"."""
     if view.waiting_in:
         return f"waiting for other ranks ({view.waiting_in.purpose})"
     if view.main_op:
-        return f"{'evaluating' if view.report.evaluating else 'running'} {job.describe_op(view.main_op)}"
+        verb = "evaluating" if view.report.evaluating else "running"
+        return f"{verb} {job.describe_op(view.main_op)}"
     return view.phase

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from stageward.spec.job import Timeouts
 from stageward_coordinator.records import Incident, StreamState, Wait
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
@@ -17,8 +16,9 @@ NodePair = tuple[str, str]
 class JobView:
     """What the diagnosis reads. It follows waits in collectives by itself; a kind of job adds the waits of its ops."""
 
-    def __init__(self, ranks: Sequence[RankView], timeouts: Timeouts) -> None:
-        self.ranks, self.timeouts = ranks, timeouts
+    def __init__(self, ranks: Sequence[RankView], timeouts: deadlines.TimeLimits) -> None:
+        self.ranks = ranks
+        self.timeouts = timeouts
         self.unusual = [view for view in ranks if view.is_unusual]
         """The ranks that have more to tell than where they are, or whose nodes are silent."""
         self.output_still_s = float("inf")
@@ -31,13 +31,28 @@ class JobView:
         """What the agents have found, for the pairs that they have been asked to try."""
         self._absentees: dict[tuple[str, int], RankView | None] = {}
 
+    # A kind of job overrides the next five, to add what only it knows.
+
     def op_waits(self, view: RankView) -> Iterable[Wait]:
-        """For a kind of job to extend: whom the ops that are running on a rank wait for."""
+        """Return whom the ops that are running on a rank wait for."""
         return ()
 
     def describe_op(self, position: pb.Position) -> str:
-        """For a kind of job to extend: a running op, as an explanation names it."""
+        """Name a running op, for an explanation."""
         return f"{position.started} (stream {position.stream})"
+
+    def when(self, view: RankView) -> str:
+        """Say how far a rank has got, as in "in step 3"."""
+        return f"in step {view.report.step}" if view.report.step else "at start-up"
+
+    def noted_incidents(self) -> Iterable[Incident]:
+        """Return the incidents about which nothing is done. Each is recorded once."""
+        return ()
+
+    @property
+    def ranks_without_gpu(self) -> tuple[int, ...]:
+        """The ranks that have exited because an abort left their GPU unusable to them."""
+        return ()
 
     @cached_property
     def still_s(self) -> float:
@@ -61,7 +76,7 @@ class JobView:
 
     @property
     def hears_all_nodes(self) -> bool:
-        """While a node is silent, the cause of any wait may lie there."""
+        """Whether no node is silent. While one is, the cause of any wait may lie there."""
         return all(view.node_is_heard for view in self.unusual)
 
     @property
@@ -82,18 +97,18 @@ class JobView:
     @property
     def is_moving(self) -> bool:
         """Whether the ranks train or save, so that a stop can expect a checkpoint of them."""
-        is_at_work = (view.is_busy or view.report.saving_s for view in self.ranks if view.fresh)
-        is_waiting_for_room = any(view.cannot_write and view.phase is Phase.EXPORTING for view in self.ranks[:1])
-        return self.has_resumed and not is_waiting_for_room and (self.stalled_s < deadlines.STOP_S or any(is_at_work))
+        if not self.has_resumed:
+            return False
+        if any(view.cannot_write and view.phase is Phase.EXPORTING for view in self.ranks[:1]):
+            return False  # Rank 0 waits for room on the disk.
+        if self.stalled_s < deadlines.STOP_S:
+            return True
+        return any(view.is_busy or view.report.saving_s for view in self.ranks if view.fresh)
 
     @property
     def is_told_to_stop(self) -> bool:
         """Whether some rank has been told to stop, perhaps by its agent or by a signal."""
         return any(view.report.told_to_stop for view in self.unusual)
-
-    def noted_incidents(self) -> Iterable[Incident]:
-        """For a kind of job to extend: incidents about which nothing is done. Each is recorded once."""
-        return ()
 
     def work_limit(self, view: RankView) -> deadlines.Limit:
         return deadlines.work_limit(view.phase, view.report, self.timeouts, self.warm_up_s)
@@ -104,7 +119,7 @@ class JobView:
         A rank that has finished its order counts only if it has joined. Most ranks take no part in the probe, while one
         that did join may have left a moment ago.
         """
-        views = map(self.ranks.__getitem__, collective.members or range(len(self.ranks)))
+        views = [self.ranks[rank] for rank in collective.members] or self.ranks
         return [view for view in views if not view.done or _has_joined(view, collective)]
 
     def absentee(self, collective: pb.CollectiveWait) -> RankView | None:
@@ -119,8 +134,10 @@ class JobView:
         """The edges of the wait graph that leave a rank. A rank that computes waits for nobody."""
         if not view.current:
             return
-        if collective := view.waiting_in:
-            if absent := self.absentee(collective):
+        collective = view.waiting_in
+        if collective:
+            absent = self.absentee(collective)
+            if absent:
                 yield Wait(
                     rank=view.rank, op=collective.purpose, stream="host", on_rank=absent.rank, on_op=absent.activity()
                 )
@@ -143,11 +160,12 @@ class JobView:
         return list(chain.values())
 
     def stream_states(self, ranks: Iterable[int]) -> list[StreamState]:
-        return [
-            StreamState(rank=rank, stream=at.stream, op=at.started, running=at.started != at.finished)
-            for rank in sorted(set(ranks))
-            for at in self.ranks[rank].report.streams
-        ]
+        states = []
+        for rank in sorted(set(ranks)):
+            for position in self.ranks[rank].report.streams:
+                is_running = position.started != position.finished
+                states.append(StreamState(rank=rank, stream=position.stream, op=position.started, running=is_running))
+        return states
 
 
 def _has_joined(view: RankView, collective: pb.CollectiveWait) -> bool:

@@ -4,13 +4,14 @@ A transfer that hangs is blamed on its rank only if no byte moves and every link
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import permutations
+from collections.abc import Sequence
+from itertools import permutations, product
 from typing import NamedTuple
 
 from stageward_coordinator.watchdog import deadlines
-from stageward_coordinator.watchdog.diagnosis.explanations import blame, when
+from stageward_coordinator.watchdog.diagnosis.explanations import blame
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView, NodePair
+from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.verdicts import BadNode, Diagnosis
 
 _MOST_IN_FULL = 8
@@ -35,37 +36,52 @@ def is_suspicious(job: JobView, diagnosis: Diagnosis | None) -> bool:
 
 
 def pairs_to_try(job: JobView, diagnosis: Diagnosis | None, witnesses: Sequence[str]) -> set[NodePair]:
-    """`witnesses` are nodes outside the job. They tell a node that is cut off from one bad link between two."""
-    suspects = [job.ranks[rank].node for rank in (diagnosis.ends if diagnosis else ())]
+    """Choose which nodes try to reach which.
+
+    `witnesses` are nodes outside the job. They tell a node that is cut off from one bad link between two.
+    """
+    suspects = [job.ranks[rank].node for rank in diagnosis.ends] if diagnosis else []
     suspects += [view.node for view in job.unusual if view.node_may_be_gone or view.report.link_error]
     nodes = list(dict.fromkeys([*suspects, *(view.node for view in job.ranks)]))
-    core = nodes[:_MOST_IN_FULL]
-    pairs = set(permutations(core, 2)) | {(witness, node) for witness in witnesses for node in core}
+    tried_in_full = nodes[:_MOST_IN_FULL]
+    pairs = set(permutations(tried_in_full, 2)) | set(product(witnesses, tried_in_full))
     is_brief = not diagnosis and job.idle_s < deadlines.SUSPICIOUS_S + _PATIENCE_FOR_EACH_NODE_S * len(nodes)
-    for index in range(len(core), 0 if is_brief else len(nodes)):
-        pairs |= {(nodes[index], nodes[(index + step) % len(nodes)]) for step in (1, 2)}
+    if is_brief:
+        return pairs
+    for index in range(len(tried_in_full), len(nodes)):
+        for step in (1, 2):
+            pairs.add((nodes[index], nodes[(index + step) % len(nodes)]))
     return pairs
 
 
 def review(job: JobView, diagnosis: Diagnosis | None) -> Review:
+    """Blame a broken link in place of a rank, or drop a verdict that a slow or healing link explains."""
     if diagnosis and diagnosis.incident.kind not in ("stuck_transfer", "unexplained_stall"):
         return Review(diagnosis)
     if diagnosis and diagnosis.has_timed_out:
-        return Review(next(_broken(job, deadlines.LINK_ERROR_S), diagnosis))
+        return Review(_broken_link(job, deadlines.LINK_ERROR_S) or diagnosis)
     patience_s = job.timeouts.transfer_s
-    if diagnosis and (ends := [job.ranks[rank] for rank in diagnosis.ends]):
+    if diagnosis and diagnosis.ends:
+        ends = [job.ranks[rank] for rank in diagnosis.ends]
         quiet_s = min(view.quiet_s for view in ends)
         if quiet_s < patience_s:
-            nodes = sorted({view.node for view in ends})
-            where = f"between nodes {' and '.join(nodes)}" if len(nodes) == 2 else f"of node {ends[0].node}"
-            warning = (
-                f"Slow link: transfers {where} take far longer than they did. Their bytes move, so the job goes on."
-            )
-            return Review(None, warning * (quiet_s < deadlines.REST_S and len(nodes) > 1))
-    outage_s = deadlines.OUTAGE_FACTOR * patience_s
-    if (diagnosis or job.idle_s > patience_s) and (broken := next(_broken(job, outage_s), None)):
-        return Review(broken)
-    return Review(None if diagnosis and _may_yet_arrive(job, diagnosis) else diagnosis)
+            return Review(None, _slow_link_warning(ends, quiet_s))
+    if diagnosis or job.idle_s > patience_s:
+        broken = _broken_link(job, deadlines.OUTAGE_FACTOR * patience_s)
+        if broken:
+            return Review(broken)
+    if diagnosis and _may_yet_arrive(job, diagnosis):
+        return Review(None)
+    return Review(diagnosis)
+
+
+def _slow_link_warning(ends: Sequence[RankView], quiet_s: float) -> str:
+    """Return a warning if bytes are moving just now between different nodes, or else nothing."""
+    nodes = sorted({view.node for view in ends})
+    if quiet_s >= deadlines.REST_S or len(nodes) == 1:
+        return ""
+    where = f"between nodes {' and '.join(nodes)}" if len(nodes) == 2 else f"of node {ends[0].node}"
+    return f"Slow link: transfers {where} take far longer than they did. Their bytes move, so the job goes on."
 
 
 def _may_yet_arrive(job: JobView, diagnosis: Diagnosis) -> bool:
@@ -80,35 +96,43 @@ def _may_yet_arrive(job: JobView, diagnosis: Diagnosis) -> bool:
 
 
 def _are_sound(job: JobView) -> bool:
-    """After an outage, TCP takes about as long again before it next tries to send."""
-    nodes, patience_s = {view.node for view in job.ranks}, job.timeouts.transfer_s
-    return all(
-        state and state.up and (not state.outage_s or state.for_s > state.outage_s + patience_s + deadlines.PROBE_S)
-        for pair, state in job.links.items()
-        if nodes.issuperset(pair)
-    )
+    """Whether all links between the job's nodes have been up for long enough."""
+    nodes = {view.node for view in job.ranks}
+    for pair, state in job.links.items():
+        if not nodes.issuperset(pair):
+            continue
+        if not (state and state.up):
+            return False
+        # After an outage, TCP takes about as long again before it next tries to send.
+        if state.outage_s and state.for_s <= state.outage_s + job.timeouts.transfer_s + deadlines.PROBE_S:
+            return False
+    return True
 
 
-def _broken(job: JobView, limit_s: float) -> Iterator[Diagnosis]:
-    """Blame a node whose links have been down for longer than `limit_s`."""
-    ranks_on = Counter(view.node for view in job.ranks)
+def _broken_link(job: JobView, limit_s: float) -> Diagnosis | None:
+    """Blame a node whose links have been down for longer than `limit_s`, if there is one."""
     heard = {view.node for view in job.ranks if view.node_is_heard}
-    down = {pair: state.for_s for pair, state in job.links.items() if state and not state.up}
-    if not (own := sorted(pair for pair, for_s in down.items() if for_s > limit_s and heard.issuperset(pair))):
-        return
+    down_for_s = {pair: state.for_s for pair, state in job.links.items() if state and not state.up}
+    overdue = [pair for pair, for_s in down_for_s.items() if for_s > limit_s and heard.issuperset(pair)]
+    if not overdue:
+        return None
     unreached: dict[str, set[str]] = {}
-    for one, other in down:
+    for one, other in down_for_s:
         unreached.setdefault(one, set()).add(other)
         unreached.setdefault(other, set()).add(one)
     # Of the two ends of a single bad link, the one that costs less to move goes.
-    node = max({end for pair in own for end in pair}, key=lambda end: (len(unreached[end]), -ranks_on[end], end))
-    peers, down_s = sorted(unreached[node]), max(down[pair] for pair in own if node in pair)
-    view = next(view for view in job.ranks if view.node == node)
+    ranks_on = Counter(view.node for view in job.ranks)
+    candidates = {end for pair in overdue for end in pair}
+    node = max(candidates, key=lambda end: (len(unreached[end]), -ranks_on[end], end))
+    peers = sorted(unreached[node])
+    down_s = max(down_for_s[pair] for pair in overdue if node in pair)
+    on_node = [view for view in job.ranks if view.node == node]
+    view = on_node[0]
     if len(peers) > 1:
         cause = f"it has been cut off from {', '.join(peers[:-1])} and {peers[-1]} for {down_s:.1f} s."
-        incident = blame(job, "node_lost", view, f"Node {node} lost {when(view)}: {cause}", down_s)
+        incident = blame(job, "node_lost", view, f"Node {node} lost {job.when(view)}: {cause}", down_s)
     else:
         cause = f"the link between nodes {' and '.join(sorted([node, *peers]))} has been down for {down_s:.1f} s."
-        incident = blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {cause}", down_s)
-    incident.ranks = [each.rank for each in job.ranks if each.node == node]
-    yield Diagnosis(incident, bad_node=BadNode(node, incident.summary, tuple(peers)))
+        incident = blame(job, "stuck_transfer", view, f"Stuck transfer {job.when(view)}: {cause}", down_s)
+    incident.ranks = [culprit.rank for culprit in on_node]
+    return Diagnosis(incident, bad_node=BadNode(node, incident.summary, tuple(peers)))

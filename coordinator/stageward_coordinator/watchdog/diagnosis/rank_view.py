@@ -31,27 +31,36 @@ class RankView:
 
     def __init__(self, rank: int, observation: Observation, order: tuple[int, int]) -> None:
         """`order` is the attempt and the kind of the order that is in force."""
-        self.rank, self.order = rank, order
-        self.state, self.report = (state := observation.state), (report := state.report)
+        state = observation.state
+        report = state.report
+        self.rank = rank
+        self.order = order
+        self.state = state
+        self.report = report
         self.current = (report.attempt, report.kind) == order
         """Whether its report is about the order in force."""
         self.done = self.current and report.done
         self.has_resumed = self.current and report.HasField("resumed_step")
         self.silent_s = state.silent_s
-        ages, phase_s = [position.age_s for position in report.streams], report.phase_s
+        ages = [position.age_s for position in report.streams]
+        phase_s = report.phase_s
         self.longest_age_s = max(ages, default=phase_s)
         """None of its ops has run for longer."""
         self.still_s = min(phase_s, *ages) if ages else phase_s
         """The time since anything about it changed."""
         self.fingerprint = hash((self.current, state.pid, report.attempt, report.changes))
-        self.finished_step, self.compute_s = (result := report.result).commit.step, result.compute_s
+        """This changes whenever the rank moves."""
+        result = report.result
+        self.finished_step = result.commit.step
+        self.compute_s = result.compute_s
         self._has_something_to_tell = _has_something_to_tell(state, report)
         self.age(observation)
 
     def age(self, observation: Observation) -> None:
         """Take in a later observation of the same report."""
         self.node, _, self.node_silent_s, self.node_detached, self.slack_s = observation
-        self.unheard_s, limit_s = self.node_silent_s + self.silent_s, deadlines.FRESH_REPORT_S + self.slack_s
+        self.unheard_s = self.node_silent_s + self.silent_s
+        limit_s = deadlines.FRESH_REPORT_S + self.slack_s
         self.fresh = self.current and self.unheard_s < limit_s
         """Whether its report is current, and recent enough to be evidence of a hang."""
         self.node_may_be_gone = self.node_detached or self.node_silent_s > limit_s
@@ -68,12 +77,18 @@ class RankView:
 
     @cached_property
     def computing(self) -> pb.Position | None:
-        return next((position for position in self.running if position.computes), None)
+        """The stream on which its own work is running, if any is."""
+        for position in self.running:
+            if position.computes:
+                return position
+        return None
 
     @property
     def main_op(self) -> pb.Position | None:
         """The op that best tells what it is doing: its compute, or else a transfer."""
-        return self.computing or next(iter(self.running), None)
+        if not self.running:
+            return None
+        return self.computing or self.running[0]
 
     @property
     def issuing(self) -> bool:
@@ -99,7 +114,9 @@ class RankView:
             return None
         if self.computing and not self.issuing:  # A broken link on another stream does not stop compute.
             return min(self.computing.age_s, self.report.phase_s)
-        return None if self.report.link_error or (self.running and not self.issuing) else self.still_s
+        if self.report.link_error or (self.running and not self.issuing):
+            return None
+        return self.still_s
 
     @property
     def is_busy(self) -> bool:
@@ -122,11 +139,12 @@ class RankView:
 
     @property
     def storage_problems(self) -> dict["pb.StorageProblem.Kind", str]:
-        return {trouble.kind: trouble.text for trouble in self.report.storage_problems if not trouble.mended}
+        return {problem.kind: problem.text for problem in self.report.storage_problems if not problem.mended}
 
     @property
     def cannot_write(self) -> bool:
-        return not self.storage_problems.keys().isdisjoint((pb.StorageProblem.CHECKPOINT, pb.StorageProblem.OUTPUT))
+        problems = self.storage_problems
+        return pb.StorageProblem.CHECKPOINT in problems or pb.StorageProblem.OUTPUT in problems
 
     @property
     def resting_s(self) -> float:

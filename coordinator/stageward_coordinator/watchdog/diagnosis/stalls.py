@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog import deadlines
-from stageward_coordinator.watchdog.diagnosis.explanations import doing, when, who
+from stageward_coordinator.watchdog.diagnosis.explanations import doing, who
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto.phases import Phase
@@ -22,24 +22,28 @@ class StallClock:
 
     def stalled_s(self, job: JobView, now: float) -> float:
         seen = [view.fingerprint for view in job.ranks]
-        if (fingerprint := hash((job.ranks[0].order, *seen))) != self._seen:
-            self._seen, self._since = fingerprint, now
+        fingerprint = hash((job.ranks[0].order, *seen))
+        if fingerprint != self._seen:
+            self._seen = fingerprint
+            self._since = now
         return now - self._since
 
 
 def unexplained_stall(job: JobView) -> Incident | None:
-    """The culprits are the ranks that have not taken up their order. If all have, they are all replaced."""
+    """Find a standstill past every other limit. The ranks that have not taken up their order are blamed, or all."""
     if job.stalled_s < deadlines.STALL_S or job.stalled_s < max(_patience_s(job, view) for view in job.ranks):
         return None
-    deaf = [view for view in job.ranks if not view.current]
-    first, ranks = (deaf or job.ranks)[0], [view.rank for view in deaf or job.ranks]
-    cause = f"{name_ranks(ranks)} did not take up the last order" if deaf else "no rank can be blamed"
-    lines = [f"  {who(view)} is {doing(job, view)}" for view in (deaf or job.ranks)[:_RANKS_TOLD]]
-    text = f"Unexplained stall {when(first)}: nothing has moved for {job.stalled_s:.1f} s, and {cause}."
+    unresponsive = [view for view in job.ranks if not view.current]
+    culprits = unresponsive or job.ranks
+    first = culprits[0]
+    ranks = [view.rank for view in culprits]
+    cause = f"{name_ranks(ranks)} did not take up the last order" if unresponsive else "no rank can be blamed"
+    lines = [f"  {who(view)} is {doing(job, view)}" for view in culprits[:_RANKS_TOLD]]
+    text = f"Unexplained stall {job.when(first)}: nothing has moved for {job.stalled_s:.1f} s, and {cause}."
     return Incident(
         kind="unexplained_stall",
-        rank=first.rank if deaf else None,
-        node=first.node if deaf else None,
+        rank=first.rank if unresponsive else None,
+        node=first.node if unresponsive else None,
         ranks=ranks,
         finding="\n".join([text, *lines]),
         step=first.report.step,
@@ -51,7 +55,8 @@ def unexplained_stall(job: JobView) -> Incident | None:
 
 def _patience_s(job: JobView, view: RankView) -> float:
     """Return a time by which any other rule would have spoken about this rank."""
-    timeouts, report = job.timeouts, view.report
+    timeouts = job.timeouts
+    report = view.report
     limits = [0.0]
     if view.state.obstacle:
         limits.append(deadlines.FORK_SERVER_S)

@@ -16,7 +16,7 @@ _STEPS = 5
 
 
 class StragglerSearch(Protocol):
-    """Is shown a job again and again, and keeps track of the ranks that are slow."""
+    """Keeps track of the ranks that are slow, from one view of a job to the next."""
 
     current: set[int]
     """The ranks that are stragglers now."""
@@ -51,11 +51,11 @@ class Stragglers:
         measured = [view.compute_s for view in job.ranks]
         expected = [max(self._expected_s(view.rank), 1e-6) for view in job.ranks]
         # A busy machine slows every rank, so each is measured against how the others compare with their costs.
-        usual = max(1.0, statistics.median_low(map(truediv, measured, expected)))
+        usual_factor = max(1.0, statistics.median_low(map(truediv, measured, expected)))
         # The costs leave out the time that it takes to read the data, which is the same for a light rank as for others.
         usual_extra_s = statistics.median_low(map(sub, measured, expected))
         for view, expected_s in zip(job.ranks, expected, strict=True):
-            fair_s = max(expected_s * usual, expected_s + usual_extra_s)
+            fair_s = max(expected_s * usual_factor, expected_s + usual_extra_s)
             if view.compute_s < _FACTOR * fair_s or view.compute_s < fair_s + _LEAST_EXCESS_S:
                 self._streaks.pop(view.rank, None)
                 self.current.discard(view.rank)

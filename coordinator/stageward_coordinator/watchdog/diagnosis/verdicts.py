@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog import deadlines
-from stageward_coordinator.watchdog.diagnosis.explanations import blame, doing, when, who
+from stageward_coordinator.watchdog.diagnosis.explanations import blame, doing, who
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.stalls import unexplained_stall
@@ -47,7 +47,9 @@ class Diagnosis:
     @property
     def culprits(self) -> tuple[int, ...]:
         incident = self.incident
-        return tuple(incident.ranks or ([] if incident.rank is None else [incident.rank]))
+        if incident.ranks:
+            return tuple(incident.ranks)
+        return () if incident.rank is None else (incident.rank,)
 
     @property
     def moves(self) -> bool:
@@ -56,7 +58,7 @@ class Diagnosis:
 
 
 def diagnose(job: JobView, hung_ops: Iterable[Diagnosis] = ()) -> Diagnosis | None:
-    """The first verdict that applies. `hung_ops` are those of the job's kind, and are read only in their turn."""
+    """Return the first verdict that applies. `hung_ops` are the kind's own, and are read only in their turn."""
     verdicts = chain(_failures(job), _deaths(job), faults_of_nodes(job), _overdue_work(job))
     if job.hears_all_nodes:
         verdicts = chain(verdicts, hung_ops, _stuck_collectives(job), _broken_links(job), _stalls(job))
@@ -64,18 +66,19 @@ def diagnose(job: JobView, hung_ops: Iterable[Diagnosis] = ()) -> Diagnosis | No
 
 
 def faults_of_nodes(job: JobView) -> Iterator[Diagnosis]:
-    """The verdicts that rest on what agents see, and on nothing that a rank says."""
+    """Yield the verdicts that rest on what agents see, and on nothing that a rank says."""
     return chain(_lost_nodes(job), _blocked_nodes(job), _frozen_ranks(job))
 
 
 def slow_work(job: JobView) -> Iterator[Incident]:
-    """Work that has run long enough for an alert, though not for a restart."""
+    """Yield the work that has run long enough for an alert, though not for a restart."""
     for view, busy_s in _long_work(job, min(deadlines.SLOW_COMPUTE_S, _shortest_limit_s(job) / 2)):
         if view.may_wait_in_driver:
             continue
-        if busy_s > deadlines.slow_alert_s(view.phase, view.report, limit := job.work_limit(view)):
+        limit = job.work_limit(view)
+        if busy_s > deadlines.slow_alert_s(view.phase, view.report, limit):
             text = f"{doing(job, view)} for {busy_s:.0f} s. It is restarted at {limit.seconds:.4g} s ({limit.source})."
-            yield blame(job, "stuck_compute", view, f"Slow work {when(view)}: {who(view)} has been {text}", busy_s)
+            yield blame(job, "stuck_compute", view, f"Slow work {job.when(view)}: {who(view)} has been {text}", busy_s)
 
 
 def skipped_steps(job: JobView) -> Iterator[Incident]:
@@ -97,38 +100,45 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
         if view.current and view.report.HasField("failure"):
             failure = view.report.failure
             if failure.copies_differ:
-                incident = blame(job, "copy_mismatch", view, f"Copies differ {when(view)}: {failure.summary}", 0)
+                incident = blame(job, "copy_mismatch", view, f"Copies differ {job.when(view)}: {failure.summary}", 0)
             elif failure.replay_differs:
-                text = f"Replay mismatch {when(view)}: run again after a recovery, {failure.summary}."
+                text = f"Replay mismatch {job.when(view)}: run again after a recovery, {failure.summary}."
                 incident = Incident(kind="replay_mismatch", step=view.report.step, finding=text)
             elif failure.internal:
                 text = f"{who(view)} was {doing(job, view)}, and Stageward's own code raised {failure.summary}"
-                incident = blame(job, "internal_error", view, f"Internal error {when(view)}: {text}", 0)
+                incident = blame(job, "internal_error", view, f"Internal error {job.when(view)}: {text}", 0)
             else:
                 text = f"{who(view)} was {doing(job, view)}, and raised {failure.summary}"
-                incident = blame(job, "workload_error", view, f"Workload error {when(view)}: {text}", 0)
+                incident = blame(job, "workload_error", view, f"Workload error {job.when(view)}: {text}", 0)
             incident.stack = failure.traceback
             yield Diagnosis(incident, failure=failure)
 
 
 def _deaths(job: JobView) -> Iterator[Diagnosis]:
-    if dead := [view for view in job.unusual if view.state.HasField("exit_code")]:
-        view, others = dead[0], [view.rank for view in dead[1:]]
-        end = describe_exit(view.state.exit_code)
-        text = f"Rank died {when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
-        text += f" The same befell {name_ranks(others)}." if others else ""
-        incident = blame(job, "rank_died", view, text, view.state.silent_s)
-        incident.ranks += others
-        yield Diagnosis(incident)
+    dead = [view for view in job.unusual if view.state.HasField("exit_code")]
+    if not dead:
+        return
+    view = dead[0]
+    others = [other.rank for other in dead[1:]]
+    end = describe_exit(view.state.exit_code)
+    text = f"Rank died {job.when(view)}: {who(view)} {end}. It was last seen {doing(job, view)}."
+    if others:
+        text += f" The same befell {name_ranks(others)}."
+    incident = blame(job, "rank_died", view, text, view.state.silent_s)
+    incident.ranks += others
+    yield Diagnosis(incident)
 
 
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
-    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
 
 
-class _TheRest(NamedTuple):
+class _Witnesses(NamedTuple):
     """What the nodes that can be heard tell about those that cannot. Thousands may be silent, so it is found once."""
 
     tries: dict[str, list[pb.PeerState]]
@@ -138,10 +148,11 @@ class _TheRest(NamedTuple):
     has_link_error: bool
 
     @classmethod
-    def of(cls, job: JobView) -> "_TheRest":
+    def of(cls, job: JobView) -> "_Witnesses":
         tries: dict[str, list[pb.PeerState]] = {}
         for (_, node), state in job.links.items():
-            tries.setdefault(node, []).extend([state] if state else [])
+            if state:
+                tries.setdefault(node, []).append(state)
         peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
         if any(peer.is_busy for peer in peers):
             return cls(tries, is_busy=True, still_s=0, has_link_error=False)
@@ -153,63 +164,74 @@ def _lost_nodes(job: JobView) -> Iterator[Diagnosis]:
     suspects = {view.node: view for view in reversed(job.unusual) if view.node_may_be_gone}
     if not suspects:
         return
-    rest = _TheRest.of(job)
-    if causes := {node: cause for node, view in suspects.items() if (cause := _why_lost(job, view, rest))}:
-        view = max((suspects[node] for node in causes), key=lambda view: view.node_silent_s)
-        text = f"Node {view.node} lost {when(view)}: {causes[view.node]}."
-        text += f" Lost too: {', '.join(others)}." if (others := sorted(causes.keys() - {view.node})) else ""
-        stalled_s = view.node_silent_s if view.node_silent_s < float("inf") else 0.0
-        incident = blame(job, "node_lost", view, text, stalled_s)
-        # A node whose agent was replaced may have been given other ranks since.
-        incident.ranks = [each.rank for each in job.ranks if each.node in causes and each.node_may_be_gone]
-        yield Diagnosis(incident)
+    witnesses = _Witnesses.of(job)
+    causes = {}
+    for node, suspect in suspects.items():
+        cause = _why_lost(job, suspect, witnesses)
+        if cause:
+            causes[node] = cause
+    if not causes:
+        return
+    view = max((suspects[node] for node in causes), key=lambda view: view.node_silent_s)
+    text = f"Node {view.node} lost {job.when(view)}: {causes[view.node]}."
+    others = sorted(causes.keys() - {view.node})
+    if others:
+        text += f" Lost too: {', '.join(others)}."
+    stalled_s = view.node_silent_s if view.node_silent_s < float("inf") else 0.0
+    incident = blame(job, "node_lost", view, text, stalled_s)
+    # A node whose agent was replaced may have been given other ranks since.
+    incident.ranks = [lost.rank for lost in job.ranks if lost.node in causes and lost.node_may_be_gone]
+    yield Diagnosis(incident)
 
 
-def _why_lost(job: JobView, view: RankView, rest: _TheRest) -> str | None:
-    """A node is lost if nobody reaches it, or if the job stands still. Otherwise only its agent is silent."""
+def _why_lost(job: JobView, view: RankView, witnesses: _Witnesses) -> str | None:
+    """Say why a silent node is lost: nobody reaches it, or the job stands still. If not, only its agent is silent."""
     if view.node_silent_s == float("inf"):
         return "its agent was replaced, and its ranks ended with the old one"
-    tries = rest.tries.get(view.node, [])
+    tries = witnesses.tries.get(view.node, [])
     is_gone = any(state.refused for state in tries)
     patience_s = job.closed_node_s if is_gone else deadlines.OUTAGE_FACTOR * job.timeouts.node_s
     if tries and all(not state.up and min(state.for_s, view.node_silent_s) > patience_s for state in tries):
         return f"it has been silent for {view.node_silent_s:.1f} s, and no other node can reach it either"
-    if rest.is_busy:
+    if witnesses.is_busy:
         return None
-    still_s = min(view.node_silent_s, rest.still_s)
+    still_s = min(view.node_silent_s, witnesses.still_s)
     if still_s > job.timeouts.node_s:
         return f"it has been silent for {view.node_silent_s:.1f} s, and the job has made no progress either"
-    has_closed = (is_gone and still_s > deadlines.GONE_S) or (rest.has_link_error and still_s > deadlines.CLOSED_S)
+    has_closed = (is_gone and still_s > deadlines.GONE_S) or (witnesses.has_link_error and still_s > deadlines.CLOSED_S)
     if view.node_detached and has_closed:
         return f"its connections have closed, and the job has stood still for {still_s:.1f} s"
     return None
 
 
 def _blocked_nodes(job: JobView) -> Iterator[Diagnosis]:
-    """A rank that cannot be started is not at fault for that."""
+    """Blame the node of a rank that cannot be started."""
     for view in job.unusual:
-        obstacle, waited_s = view.state.obstacle, view.state.silent_s
+        obstacle = view.state.obstacle
+        waited_s = view.state.silent_s
         if obstacle == pb.ProcessState.PREDECESSOR and waited_s > deadlines.PREDECESSOR_S:
             cause = f"a rank that was killed {waited_s:.0f} s ago has not ended, and still holds its slot"
         elif obstacle == pb.ProcessState.FORK_SERVER and waited_s > deadlines.FORK_SERVER_S:
             cause = f"its fork server has not started a process for {waited_s:.0f} s"
         else:
             continue
-        incident = blame(job, "node_lost", view, f"Node {view.node} lost {when(view)}: {cause}.", waited_s)
-        incident.ranks = [each.rank for each in job.ranks if each.node == view.node]
+        incident = blame(job, "node_lost", view, f"Node {view.node} lost {job.when(view)}: {cause}.", waited_s)
+        incident.ranks = [neighbour.rank for neighbour in job.ranks if neighbour.node == view.node]
         yield Diagnosis(incident, bad_node=BadNode(view.node, incident.summary))
 
 
 def _stalls(job: JobView) -> Iterator[Diagnosis]:
-    if incident := unexplained_stall(job):
+    incident = unexplained_stall(job)
+    if incident:
         yield Diagnosis(incident)
 
 
 def _frozen_ranks(job: JobView) -> Iterator[Diagnosis]:
     for view in job.unusual:
-        if (stopped_s := view.state.stopped_s) > job.timeouts.frozen_s:
+        stopped_s = view.state.stopped_s
+        if stopped_s > job.timeouts.frozen_s:
             text = f"{who(view)} has been suspended for {stopped_s:.1f} s. It was last seen {doing(job, view)}."
-            yield Diagnosis(blame(job, "rank_frozen", view, f"Rank frozen {when(view)}: {text}", stopped_s))
+            yield Diagnosis(blame(job, "rank_frozen", view, f"Rank frozen {job.when(view)}: {text}", stopped_s))
 
 
 def _overdue_work(job: JobView) -> Iterator[Diagnosis]:
@@ -229,7 +251,7 @@ def _overdue_work(job: JobView) -> Iterator[Diagnosis]:
 
 def _overdue(job: JobView, view: RankView, work: str, busy_s: float, limit: deadlines.Limit) -> Incident:
     text = f"has been {work} for {busy_s:.1f} s, past {limit.source} ({limit.seconds:.4g} s)."
-    return blame(job, "stuck_compute", view, f"Stuck compute {when(view)}: {who(view)} {text}", busy_s)
+    return blame(job, "stuck_compute", view, f"Stuck compute {job.when(view)}: {who(view)} {text}", busy_s)
 
 
 def _shortest_limit_s(job: JobView) -> float:
@@ -237,7 +259,7 @@ def _shortest_limit_s(job: JobView) -> float:
 
 
 def _long_work(job: JobView, least_s: float) -> Iterator[tuple[RankView, float]]:
-    """The ranks that have been at their own work for longer than `least_s`, and for how long.
+    """Yield the ranks that have been at their own work for longer than `least_s`, and for how long.
 
     Silence counts too: a rank that is not dead or frozen then holds the GIL.
     """
@@ -245,17 +267,23 @@ def _long_work(job: JobView, least_s: float) -> Iterator[tuple[RankView, float]]
     for view in job.ranks:
         if view.longest_age_s + view.silent_s <= least_s or view.done or view.state.obstacle or view.state.stopped_s:
             continue
-        if (busy_s := (view.working_s or 0.0) + view.silent_s) > least_s:
+        busy_s = (view.working_s or 0.0) + view.silent_s
+        if busy_s > least_s:
             yield view, busy_s
 
 
 def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
-    judged, patience_s = set(), job.timeouts.transfer_s
+    """Yield the collectives that all their members have entered, and that do not end."""
+    judged = set()
+    patience_s = job.timeouts.transfer_s
     for view in job.ranks:
-        collective = view.waiting_in if view.longest_age_s > patience_s else None
-        if not collective or not view.fresh or collective.age_s < patience_s or job.absentee(collective):
+        if view.longest_age_s <= patience_s or not view.fresh:
             continue
-        if (key := (collective.group, collective.number)) in judged:
+        collective = view.waiting_in
+        if not collective or collective.age_s < patience_s or job.absentee(collective):
+            continue
+        key = (collective.group, collective.number)
+        if key in judged:
             continue
         judged.add(key)
         members = job.members(collective)
@@ -265,12 +293,14 @@ def _stuck_collectives(job: JobView) -> Iterator[Diagnosis]:
         stalled_s = min(member.resting_s if member.fresh else 0 for member in members)
         if stalled_s > limit:
             text = f"{who(view)} has been {doing(job, view)} for {stalled_s:.1f} s, though all who take part have come."
-            incident = blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {text}", stalled_s)
+            incident = blame(job, "stuck_transfer", view, f"Stuck transfer {job.when(view)}: {text}", stalled_s)
             yield Diagnosis(incident, ends=tuple(member.rank for member in members))
 
 
 def _broken_links(job: JobView) -> Iterator[Diagnosis]:
     for view in job.unusual:
-        if view.report.link_error and view.still_s > deadlines.LINK_ERROR_S and all(v.fresh for v in job.ranks):
+        if view.report.link_error and view.still_s > deadlines.LINK_ERROR_S and all(peer.fresh for peer in job.ranks):
             text = f"{who(view)} was {doing(job, view)}, and met: {view.report.link_error}"
-            yield Diagnosis(blame(job, "stuck_transfer", view, f"Stuck transfer {when(view)}: {text}", view.still_s))
+            yield Diagnosis(
+                blame(job, "stuck_transfer", view, f"Stuck transfer {job.when(view)}: {text}", view.still_s)
+            )

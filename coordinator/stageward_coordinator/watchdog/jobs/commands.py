@@ -1,8 +1,9 @@
 """Everything that a job's state machine can ask for: its outputs, which the supervisor carries out in their order."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog.diagnosis.verdicts import BadNode, Diagnosis
@@ -72,8 +73,8 @@ class LeaveStrikes:
 
 
 @dataclass(frozen=True)
-class AskNextStep:
-    """Ask what follows this order. The answer is an event of `NextStep`."""
+class Survey:
+    """Ask what training could start from, now that this order is done. The answer is `Surveyed`."""
 
     done: pb.Order
 
@@ -93,10 +94,10 @@ class Investigate:
 
 
 @dataclass(frozen=True)
-class ApplyRemedy:
+class ApplyAdjustment:
     """Have the kind do its part of the remedy that it offered."""
 
-    apply: Callable[[], None]
+    adjustment: object
 
 
 # To the job's record.
@@ -152,8 +153,9 @@ class LastSave:
     spoiled_step: int | None = None
     """The step of a state whose copies have turned out to differ."""
     regroupings: int = 0
-    trouble: str = ""
-    """Why the last try has failed, if it has."""
+    """How often new processes have been started to save it."""
+    problem: Annotated[str, Field(alias="trouble")] = ""
+    """Why the last try has failed, if it has. The alias is its name in the store."""
 
 
 @dataclass(frozen=True)
@@ -177,10 +179,10 @@ Command = (
     | Regroup
     | QuarantineNode
     | LeaveStrikes
-    | AskNextStep
+    | Survey
     | AskNewestState
     | Investigate
-    | ApplyRemedy
+    | ApplyAdjustment
     | RecordStatus
     | RecordIncident
     | RecordResumption

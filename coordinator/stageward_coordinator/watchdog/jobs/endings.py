@@ -38,10 +38,13 @@ def begin(state: State, ending: do.End, *first: do.Command, fault: Diagnosis | N
     """End the job like this, after saving what can be saved. `fault` is the incident that has led here, if any."""
     if not (state.keeps_state and state.has_trained):
         return end(state, *first, ending)
-    saving = do.LastSave(finished_step=max(state.highest_step, fault.incident.step - 1 if fault else 0))
+    finished_step = state.highest_step
+    if fault:
+        finished_step = max(finished_step, fault.incident.step - 1)
+    saving = do.LastSave(finished_step=finished_step)
     if fault and fault.incident.kind == "copy_mismatch":
-        trouble = "Only the checkpoints are known to be sound"
-        return end(state, *first, replace(ending, saving=replace(saving, trouble=trouble)))
+        saving = replace(saving, problem="Only the checkpoints are known to be sound")
+        return end(state, *first, replace(ending, saving=saving))
     state = replace(state, ending=replace(ending, saving=saving))
     if fault and (fault.moves or fault.incident.kind in _GONE):
         return _regroup(state, *first, without=fault.culprits)
@@ -51,11 +54,11 @@ def begin(state: State, ending: do.End, *first: do.Command, fault: Diagnosis | N
 
 
 def transition(state: State, event: on.Event, now: float) -> Transition:
-    """This takes the place of the other transitions once `state.ending` is set."""
+    """Handle an event once `state.ending` is set, in place of the machine's other transitions."""
     saving = _saving(state)
     match state.mode, event:
         case _, on.Failed(reason):
-            return _finish(_note(state, trouble=reason))
+            return _finish(_note(state, problem=reason))
         case _, on.TakenOver():
             return begin_attempt(after_unrecorded_attempts(replace(state, since=now)), mode=Mode.BREAKING_OFF)
         case _, on.AttemptSeen(attempt) if attempt > state.order.attempt:
@@ -79,21 +82,22 @@ def transition(state: State, event: on.Event, now: float) -> Transition:
             state = with_order(_note(state, held_step=step), order, Mode.SAVING)
             return state, [give(state)]
 
-        case Mode.SAVING, on.OrderDone(step, trouble):
+        case Mode.SAVING, on.OrderDone(step, problem):
             finished_step = max(saving.finished_step, step)
-            return _finish(_note(state, finished_step=finished_step, trouble=trouble or saving.trouble))
+            return _finish(_note(state, finished_step=finished_step, problem=problem or saving.problem))
         case Mode.SAVING, on.Diagnosed(diagnosis):
             is_spoiled = diagnosis.incident.kind == "copy_mismatch"
             spoiled_step = saving.held_step if is_spoiled else saving.spoiled_step
-            state = _note(state, trouble=diagnosis.incident.summary, spoiled_step=spoiled_step)
+            state = _note(state, problem=diagnosis.incident.summary, spoiled_step=spoiled_step)
             return _regroup(state, without=diagnosis.culprits)
     return state, []
 
 
 def _regroup(state: State, *first: do.Command, without: tuple[int, ...] = ()) -> Transition:
+    """Start new processes to save a snapshot, unless that has been tried too often."""
     regroupings = _saving(state).regroupings + 1
     if regroupings > _MOST_REGROUPINGS:
-        return _finish(_note(state, trouble=_saving(state).trouble or "No process could be started to do it"))
+        return _finish(_note(state, problem=_saving(state).problem or "No process could be started to do it"))
     return begin_attempt(_note(state, regroupings=regroupings), *first, do.Regroup(without), mode=Mode.BREAKING_OFF)
 
 
@@ -104,6 +108,7 @@ def _saving(state: State) -> do.LastSave:
 
 
 def _note(state: State, **news: Any) -> State:
+    """Return the state with these fields of its `LastSave` changed."""
     assert state.ending
     return replace(state, ending=replace(state.ending, saving=replace(_saving(state), **news)))
 

@@ -1,7 +1,7 @@
-"""Everything that can happen to a job: the inputs of its state machine."""
+"""Everything that can happen to a job: the inputs of its state machine. They are plain data."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from stageward_coordinator.records import StreamChange
@@ -77,13 +77,25 @@ class Unchanged:
 
 
 @dataclass(frozen=True)
+class TrainingOutcome:
+    """How the ranks have ended their training. It is no event itself, but comes with `OrderDone`."""
+
+    is_complete: bool = False
+    """Whether they have reached the job's end. If not, they were told to stop."""
+    stop_note: str = ""
+    """A sentence to add to the reason, if the job ends as stopped."""
+
+
+@dataclass(frozen=True)
 class OrderDone:
     """Every rank has carried out the order."""
 
     committed_step: int
     """The newest step that any of them holds and that no checkpoint has given it, or that the metrics have."""
-    trouble: str = ""
+    save_problem: str = ""
     """Why their last checkpoint could not be written, if it could not."""
+    outcome: TrainingOutcome = TrainingOutcome()
+    """This has a meaning only if the order was to train."""
 
 
 @dataclass(frozen=True)
@@ -113,26 +125,31 @@ class Diagnosed:
 
 
 @dataclass(frozen=True)
-class OrderChosen:
-    """The ranks are to carry out this order next."""
+class UsableSnapshot:
+    """A snapshot that the job could go on from. It is no event itself, but comes with `Surveyed`."""
 
-    order: pb.Order
-
-
-@dataclass(frozen=True)
-class StateLost:
-    """The job cannot go on from the state that these ranks hold, so they need new processes."""
-
-    ranks: tuple[int, ...]
+    id: pb.SnapshotId
+    sources: dict[int, str]
+    """For each rank whose part has to be fetched, the address of the agent that has it."""
+    needs_conversion: bool = False
+    """Whether the job has changed its size since, so that the snapshot has to be made into a checkpoint first."""
 
 
 @dataclass(frozen=True)
-class Finished:
-    """The ranks have ended their training, at the job's last step or else on a request to stop."""
+class Surveyed:
+    """The ranks are at rest, and this is what training could start from."""
 
-    complete: bool
-    saved: str
-    """A sentence on what they have saved, for a kind whose ranks save their state themselves."""
+    rendezvous: str = ""
+    """The address at which the ranks meet."""
+    needs_probe: bool = False
+    """Whether the workload has to be checked and measured first."""
+    commit: pb.Commit | None = None
+    """The newest commit that every rank holds or can catch up with."""
+    snapshot: UsableSnapshot | None = None
+    used_ranks: tuple[int, ...] = ()
+    """The ranks whose processes have trained already, and so cannot start over."""
+    training_settings: pb.Order = field(default_factory=pb.Order)
+    """The kind's own fields of an order to train."""
 
 
 @dataclass(frozen=True)
@@ -151,8 +168,8 @@ class Remedy:
     action: Literal["reroute", "restart", "fail"]
     outcome: str
     """The sentence that tells the user what was done."""
-    apply: Callable[[], None] | None = None
-    """The kind's own part in it, which is called only if the remedy is taken."""
+    adjustment: object = None
+    """Data that only the kind reads, such as a new plan. It is handed back to the kind if the remedy is taken."""
     stream_changes: Sequence[StreamChange] = ()
     is_incident: bool = True
     """False if nobody is at fault. The user then gets only a warning, and it does not count as a recovery."""
@@ -184,7 +201,6 @@ class Failed:
     """Whether the cause is the job's input, rather than a fault of the coordinator's."""
 
 
-NextStep = OrderChosen | StateLost | Finished
 Observed = Unchanged | OrderDone | Resumed | GpusLost | Diagnosed
 Event = (
     Placed
@@ -195,7 +211,7 @@ Event = (
     | FitsSmaller
     | FitsLarger
     | Observed
-    | NextStep
+    | Surveyed
     | StateChosen
     | Investigated
     | Failed

@@ -16,5 +16,4 @@ class Launch(NamedTuple):
     size: Hashable = None
     """The kind's own name for it, if the job can run at several sizes."""
     node_for_each_group: bool = False
-    restarts_together: bool = False
-    """Whether every recovery ends all ranks, which then go on from whatever they have saved themselves."""
+    """Whether no two groups may share a node."""

@@ -1,9 +1,28 @@
-"""Tells which of a job's finished steps are in a checkpoint when it has failed or stopped, and which are lost."""
+"""Tells users which finished steps a recovery has to do again, and which an ending has lost."""
 
 from typing import NamedTuple
 
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.watchdog.jobs.commands import LastSave
+
+
+class ResumptionNote(NamedTuple):
+    """How a job has gone on after a recovery."""
+
+    text: str
+    steps_lost: int
+
+
+def resumption_after(step: int, last_step: int, steps_lost: int) -> ResumptionNote:
+    """Describe a job that has gone on after `step`, and that ends at `last_step`."""
+    going_on = "Went on to save the model." if step == last_step else f"Went on from step {step + 1}."
+    if steps_lost == 0:
+        cost = "No step was lost."
+    elif steps_lost == 1:
+        cost = "One finished step is done again."
+    else:
+        cost = f"{steps_lost} finished steps are done again."
+    return ResumptionNote(f"{going_on} {cost}", steps_lost)
 
 
 class LostSteps(NamedTuple):
@@ -16,18 +35,26 @@ class LostSteps(NamedTuple):
 
 
 def account_for(record: JobRecord, saving: LastSave, began_after: int) -> LostSteps:
-    """`began_after` is the step of the checkpoint that the job was resumed from, or 0."""
-    finished = record.step
-    own = max(record.checkpoints or (), default=0)
-    kept = max(own, began_after)
-    if not finished:
+    """Say what a failed or stopped job has lost. `began_after` is the step that it was resumed from, or 0."""
+    finished_step = record.step
+    if not finished_step:
         return LostSteps(0, False, "" if record.refused else "No step had finished.")
-    sentences = [f"The checkpoint of step {own} is in {record.output}."] if own else []
-    if kept >= finished:
+
+    sentences = []
+    own_checkpoint_step = max(record.checkpoints or (), default=0)
+    if own_checkpoint_step:
+        sentences.append(f"The checkpoint of step {own_checkpoint_step} is in {record.output}.")
+    saved_step = max(own_checkpoint_step, began_after)
+    if saved_step >= finished_step:
         return LostSteps(0, False, " ".join(sentences))
-    save_failed = not 0 < saving.held_step == kept
-    lost = f"Step {finished} is lost." if finished == kept + 1 else f"Steps {kept + 1} to {finished} are lost."
+
+    save_failed = saving.held_step == 0 or saving.held_step != saved_step
     if save_failed:
-        sentences.append("Nothing newer could be saved." if kept else "Nothing could be saved.")
-    cause = saving.trouble or "No rank or snapshot still held a later step"
-    return LostSteps(finished - kept, save_failed, " ".join([*sentences, f"{cause.removesuffix('.')}.", lost]))
+        sentences.append("Nothing newer could be saved." if saved_step else "Nothing could be saved.")
+    cause = saving.problem or "No rank or snapshot still held a later step"
+    sentences.append(f"{cause.removesuffix('.')}.")
+    if finished_step == saved_step + 1:
+        sentences.append(f"Step {finished_step} is lost.")
+    else:
+        sentences.append(f"Steps {saved_step + 1} to {finished_step} are lost.")
+    return LostSteps(finished_step - saved_step, save_failed, " ".join(sentences))

@@ -7,18 +7,17 @@ happens. The diagnosis holds the ranks to the table in `deadlines`, and this hol
     PLACING         Placed                      QUIESCING
                     FitsSmaller                 PLACING
     QUIESCING       OrderDone                   DECIDING, once any back-off is over
-    DECIDING        OrderChosen                 PREPARING, or STARTING if the order is to train
-                    StateLost                   QUIESCING
-                    Finished                    ENDED, or PLACING if it has stopped in order to grow
+    DECIDING        Surveyed                    PREPARING or STARTING, or QUIESCING if ranks need new processes
     PREPARING       OrderDone                   DECIDING
     STARTING        Resumed                     TRAINING
-    TRAINING        OrderDone                   DECIDING
+    TRAINING        OrderDone                   ENDED, or PLACING if it has stopped in order to grow
     any of WATCHED  Diagnosed                   INVESTIGATING, or ENDED for a refusal
     INVESTIGATING   Investigated                QUIESCING, SECURING if a rank raised, PLACING if a node is left, ENDED
     SECURING        OrderDone, or any mishap    QUIESCING
 
-An event that does not fit the mode is ignored. `recoveries` says which faults count against the job, and what is done.
-A job that fails or is stopped reaches ENDED by way of `endings`, which saves its state.
+An event that does not fit the mode is ignored. `next_order` chooses what ranks that are at rest do next. `recoveries`
+says which faults count against the job, and what is done. A job that fails or is stopped reaches ENDED by way of
+`endings`, which saves its state.
 """
 
 from dataclasses import replace
@@ -27,6 +26,7 @@ from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.jobs import commands as do
 from stageward_coordinator.watchdog.jobs import endings
 from stageward_coordinator.watchdog.jobs import events as on
+from stageward_coordinator.watchdog.jobs.next_order import next_order
 from stageward_coordinator.watchdog.jobs.recoveries import Decision
 from stageward_coordinator.watchdog.jobs.state import (
     WATCHED,
@@ -41,11 +41,15 @@ from stageward_coordinator.watchdog.jobs.state import (
 )
 from stageward_proto import control_pb2 as pb
 
+TOLD_TO_STOP = "A rank or its agent was told to stop."
+
 
 def transition(state: State, event: on.Event, now: float) -> Transition:
     after, commands = _transition(state, event, now)
-    is_new_wait = (after.mode, after.ending) != (state.mode, state.ending)
-    return (replace(after, since=now) if is_new_wait else after), commands
+    is_new_wait = after.mode is not state.mode or after.ending != state.ending
+    if is_new_wait:
+        after = replace(after, since=now)
+    return after, commands
 
 
 def _transition(state: State, event: on.Event, now: float) -> Transition:
@@ -65,7 +69,9 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return begin_attempt(state, mode=Mode.QUIESCING if placed else Mode.PLACING)
         case _, on.StopRequested(reason) if not state.stop_reason:
             state = replace(state, stop_reason=reason, stop_asked_at=now)
-            return state, [give(state)] if state.attempt else []
+            if state.attempt == 0:
+                return state, []
+            return state, [give(state)]
         case _, on.Unchanged():
             return _check_deadlines(state, event, now)
 
@@ -89,28 +95,17 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
         case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:
             return _check_deadlines(state, on.Unchanged(state.highest_step), now)
         case mode, on.OrderDone(committed_step) if mode in WATCHED:
-            state = replace(state, mode=Mode.DECIDING, highest_step=max(state.highest_step, committed_step))
-            return state, [do.AskNextStep(state.order)]
+            state = replace(state, highest_step=max(state.highest_step, committed_step))
+            if state.order.kind == pb.Order.TRAIN:
+                return _after_training(state, event.outcome)
+            return replace(state, mode=Mode.DECIDING), [do.Survey(state.order)]
         case mode, on.Diagnosed(diagnosis) if mode in WATCHED:
             if diagnosis.failure and diagnosis.failure.refusal:
                 return endings.begin(state, do.End("failed", diagnosis.failure.summary, refused=True))
             return replace(state, mode=Mode.INVESTIGATING), [do.Investigate(diagnosis)]
 
-        case Mode.DECIDING, on.OrderChosen(chosen):
-            trains = chosen.kind == pb.Order.TRAIN
-            state = with_order(state, chosen, Mode.STARTING if trains else Mode.PREPARING)
-            state = replace(state, recoveries=state.recoveries.started(), has_trained=state.has_trained or trains)
-            return state, [give(state)]
-        case Mode.DECIDING, on.StateLost(ranks):
-            return begin_attempt(state, do.ReplaceRanks(ranks))
-        case Mode.DECIDING, on.Finished(complete=True):
-            return end(state, do.End("succeeded"))
-        case Mode.DECIDING, on.Finished() if state.growing and not state.stop_reason:
-            return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
-        case Mode.DECIDING, on.Finished(saved=saved):
-            cause = state.stop_reason or "A rank or its agent was told to stop."
-            return endings.begin(state, do.End("stopped", f"{cause} {saved}".strip()))
-
+        case Mode.DECIDING, on.Surveyed():
+            return _give_next_order(state, event)
         case Mode.INVESTIGATING, on.Investigated():
             recoveries, decision = state.recoveries.decide(event, now)
             return _recover(replace(state, recoveries=recoveries), event, decision)
@@ -119,40 +114,71 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
     return state, []
 
 
-def _recover(state: State, found: on.Investigated, decision: Decision) -> Transition:
-    remedy, bad_node = decision.remedy, decision.bad_node
-    decided = {"action": remedy.action, "outcome": remedy.outcome, "stream_changes": list(remedy.stream_changes)}
-    incident = found.diagnosis.incident.model_copy(update=decided)
-    commands: list[do.Command] = [do.QuarantineNode(bad_node)] if bad_node else []
+def _give_next_order(state: State, survey: on.Surveyed) -> Transition:
+    order = next_order(survey)
+    if order is None:
+        return begin_attempt(state, do.ReplaceRanks(survey.used_ranks))
+    state = replace(state, recoveries=state.recoveries.started())
+    if order.kind == pb.Order.TRAIN:
+        state = with_order(replace(state, has_trained=True), order, Mode.STARTING)
+    else:
+        state = with_order(state, order, Mode.PREPARING)
+    return state, [give(state)]
+
+
+def _after_training(state: State, outcome: on.TrainingOutcome) -> Transition:
+    if outcome.is_complete:
+        return end(state, do.End("succeeded"))
+    if state.growing and not state.stop_reason:
+        return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
+    cause = state.stop_reason or TOLD_TO_STOP
+    return endings.begin(state, do.End("stopped", f"{cause} {outcome.stop_note}".strip()))
+
+
+def _recover(state: State, investigated: on.Investigated, decision: Decision) -> Transition:
+    """Carry out what has been decided about a fault."""
+    diagnosis = investigated.diagnosis
+    remedy = decision.remedy
+    incident = diagnosis.incident.model_copy(
+        update={"action": remedy.action, "outcome": remedy.outcome, "stream_changes": list(remedy.stream_changes)}
+    )
+    commands: list[do.Command] = []
+    if decision.bad_node:
+        commands.append(do.QuarantineNode(decision.bad_node))
     if decision.strikes and incident.node:
         commands.append(do.LeaveStrikes(incident.node, decision.strikes))
+
     if remedy.action == "fail":
         evidence = incident.stack or "\n".join(incident.log_tail)
         failed = do.End("failed", incident.explanation, evidence=evidence)
-        return endings.begin(state, failed, *commands, do.RecordIncident(incident), fault=found.diagnosis)
+        return endings.begin(state, failed, *commands, do.RecordIncident(incident), fault=diagnosis)
     if state.stop_reason and state.keeps_state:
-        noted = incident.model_copy(update={"action": "none", "outcome": "The job was stopping already."})
-        commands += [do.RecordIncident(noted)] if remedy.is_incident else []
-        return endings.begin(state, do.End("stopped", state.stop_reason), *commands, fault=found.diagnosis)
+        if remedy.is_incident:
+            noted = incident.model_copy(update={"action": "none", "outcome": "The job was stopping already."})
+            commands.append(do.RecordIncident(noted))
+        return endings.begin(state, do.End("stopped", state.stop_reason), *commands, fault=diagnosis)
 
-    if remedy.apply:
-        commands.append(do.ApplyRemedy(remedy.apply))
+    if remedy.adjustment is not None:
+        commands.append(do.ApplyAdjustment(remedy.adjustment))
     if remedy.is_incident:
-        commands += do.RecordIncident(incident, decision.joins), do.RecordStatus("recovering", incident.summary)
+        commands.append(do.RecordIncident(incident, decision.joins))
+        commands.append(do.RecordStatus("recovering", incident.summary))
         state = replace(state, highest_step=max(state.highest_step, incident.step - 1))
     else:
         commands.append(do.RecordWarning(remedy.outcome))
+
     if decision.moving:
         return begin_attempt(state, *commands, do.VacateSlots(decision.moving), mode=Mode.PLACING)
-    if remedy.action == "restart" and remedy.is_incident and found.diagnosis.failure and state.keeps_state:
-        return begin_attempt(replace(state, to_replace=found.diagnosis.culprits), *commands, mode=Mode.SECURING)
-    if remedy.action == "restart":
-        commands.append(do.ReplaceRanks(found.diagnosis.culprits))
-    return begin_attempt(state, *commands)
+    if remedy.action == "reroute":
+        return begin_attempt(state, *commands)
+    # A rank that has raised still holds its last step, which a snapshot can keep.
+    if remedy.is_incident and diagnosis.failure and state.keeps_state:
+        return begin_attempt(replace(state, to_replace=diagnosis.culprits), *commands, mode=Mode.SECURING)
+    return begin_attempt(state, *commands, do.ReplaceRanks(diagnosis.culprits))
 
 
 def _replace_after_securing(state: State) -> Transition:
-    """Any other fault that has come meanwhile is found again in the next attempt."""
+    """Replace the ranks that raised. Any other fault that has come meanwhile is found again in the next attempt."""
     return begin_attempt(replace(state, to_replace=()), do.ReplaceRanks(state.to_replace))
 
 
@@ -173,7 +199,8 @@ def _check_deadlines(state: State, seen: on.Unchanged, now: float) -> Transition
 def _waits_for_stop(state: State, seen: on.Unchanged, now: float) -> bool:
     """Whether the ranks are still given time to stop by themselves.
 
-    Breaking off costs a pipeline only the step under way, and whoever stops it may kill it soon. So it gets little.
+    A job whose state is kept gets little. Breaking off costs it only the step under way, and whoever stops it may kill
+    it soon.
     """
     is_early = now - state.stop_asked_at <= deadlines.STOP_S
     if seen.slow or state.mode is Mode.PLACING:

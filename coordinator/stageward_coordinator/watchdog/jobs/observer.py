@@ -24,6 +24,7 @@ from stageward_proto.timing import AwakeClock
 _RANKS_AT_ONCE = 512
 """Looking at thousands of ranks without a break would hold up requests and heartbeats."""
 _WITNESSES = 2
+"""How many nodes outside the job help to try its links."""
 _KEEP_TRYING_S = 3.0
 """How long the agents go on trying each other after the last cause for suspicion."""
 _MOST_STACKS = 64
@@ -35,32 +36,45 @@ class Observer:
     def __init__(
         self, stored: StoredJob, kind: JobKind[Any], placement: Placement, nodes: Nodes, clock: AwakeClock
     ) -> None:
-        self._stored, self._kind, self._placement, self._nodes, self._clock = stored, kind, placement, nodes, clock
-        self._output, self._stall = _GrowingFile(kind.progress_file, clock), StallClock()
+        self._stored = stored
+        self._kind = kind
+        self._placement = placement
+        self._nodes = nodes
+        self._clock = clock
+        state = kind.capabilities.state
+        self._progress_file = _GrowingFile(state.progress_file, clock) if state else None
+        self._stall = StallClock()
         self._pairs: set[NodePair] = set()
         self._suspicious_at = 0.0
         self._views: list[RankView] = []
 
     async def read_ranks(self, order: pb.Order) -> JobView:
-        ranks: list[RankView] = []
-        in_force, earlier = (order.attempt, order.kind), self._views
+        """Return a view of the job, as it is now under this order."""
+        self._views = await self._rank_views(in_force=(order.attempt, order.kind))
+        job: JobView = self._kind.view(self._views)
+        job.stalled_s = self._stall.stalled_s(job, self._clock.now())
+        job.warm_up_s = self._stored.supervision.warm_up_s
+        job.links = self._nodes.links(self._pairs)
+        if self._progress_file and any(view.node_may_be_gone for view in job.unusual):
+            job.output_still_s = await self._progress_file.still_s()
+        return job
+
+    async def _rank_views(self, in_force: tuple[int, int]) -> list[RankView]:
+        """Return a view of each rank. That of a rank with no new report is used again."""
+        views: list[RankView] = []
         for rank, observation in enumerate(self._placement.observations()):
             if rank and rank % _RANKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
-            if rank < len(earlier) and (view := earlier[rank]).state is observation.state and view.order == in_force:
+            view = self._views[rank] if rank < len(self._views) else None
+            if view and view.state is observation.state and view.order == in_force:
                 view.age(observation)
             else:
                 view = RankView(rank, observation, in_force)
-            ranks.append(view)
-        self._views = ranks
-        job: JobView = self._kind.view(ranks)
-        job.stalled_s = self._stall.stalled_s(job, self._clock.now())
-        job.warm_up_s, job.links = self._stored.supervision.warm_up_s, self._nodes.links(self._pairs)
-        if any(view.node_may_be_gone for view in job.unusual):
-            job.output_still_s = await self._output.still_s()
-        return job
+            views.append(view)
+        return views
 
     def diagnose(self, job: JobView) -> links.Review:
+        """Ask the kind for its verdict, and have the agents try their links while the network may be at fault."""
         diagnosis = self._kind.diagnose(job)
         if len(self._nodes.by_name) > 1 and links.is_suspicious(job, diagnosis):
             self._suspicious_at = self._clock.now()
@@ -75,23 +89,31 @@ class Observer:
         self._watch(set())
 
     async def with_evidence(self, diagnosis: Diagnosis) -> Diagnosis:
-        incident, read_stack = diagnosis.incident.model_copy(), self._placement.read_stack
-        if incident.stack:
-            pass  # The ranks have sent theirs.
-        elif incident.kind == "unexplained_stall":
-            ranks = list(dict.fromkeys([*diagnosis.culprits, *range(len(self._placement.ranks))]))[:_MOST_STACKS]
-            stacks = await asyncio.gather(*(read_stack(rank, deadlines.ALL_STACKS_S) for rank in ranks))
-            incident.stack = "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
-        elif incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
-            incident.stack = await read_stack(incident.rank)
-        involved = [incident.rank, *(rank for wait in incident.waits for rank in (wait.rank, wait.on_rank))]
-        incident.node_of_rank = {rank: self._placement.ranks[rank].node for rank in involved if rank is not None}
+        """Return the diagnosis with stacks, the nodes of the ranks involved, and their last lines of output."""
+        incident = diagnosis.incident.model_copy()
+        incident.stack = incident.stack or await self._read_stacks(diagnosis)
+        involved = [] if incident.rank is None else [incident.rank]
+        for wait in incident.waits:
+            involved += [wait.rank, wait.on_rank]
+        incident.node_of_rank = {rank: self._placement.ranks[rank].node for rank in involved}
         history = self._stored.history
         if incident.rank is None:
             incident.log_tail = history.tail_of_all(incident.node_of_rank or range(len(self._placement.ranks)))
         else:
             incident.log_tail = history.tail(incident.rank)
         return replace(diagnosis, incident=incident)
+
+    async def _read_stacks(self, diagnosis: Diagnosis) -> str:
+        """Ask the agents for the stacks that could explain an incident, for which the ranks have sent none."""
+        incident = diagnosis.incident
+        if incident.kind == "unexplained_stall":
+            culprits_first = dict.fromkeys([*diagnosis.culprits, *range(len(self._placement.ranks))])
+            ranks = list(culprits_first)[:_MOST_STACKS]
+            stacks = await asyncio.gather(*(self._placement.read_stack(rank, deadlines.ALL_STACKS_S) for rank in ranks))
+            return "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
+        if incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
+            return await self._placement.read_stack(incident.rank)
+        return ""
 
     def _watch(self, pairs: set[NodePair]) -> None:
         if pairs != self._pairs:
@@ -103,22 +125,25 @@ class _GrowingFile:
     """Tells how long ago a file was last seen to grow. The coordinator need not be able to see it at all."""
 
     def __init__(self, path: str, clock: AwakeClock) -> None:
-        self._path, self._clock = path, clock
-        self._size, self._grew_at = 0, -float("inf")
+        self._path = path
+        self._clock = clock
+        self._size = 0
+        self._grew_at = -float("inf")
         self._asking: Future[int] | None = None
 
     async def still_s(self) -> float:
-        """If the last call has not returned, the storage hangs, and there is no use in another."""
-        if self._path and (self._asking is None or self._asking.done()):
+        # If the last call has not returned, the storage hangs, and there is no use in another.
+        if self._asking is None or self._asking.done():
             with suppress(OSError):  # This includes the time-out.
                 self._asking = storage.begin(lambda: _fresh_size(self._path))
                 size = await asyncio.wait_for(asyncio.wrap_future(self._asking), deadlines.STORAGE_S)
                 if size != self._size:
-                    self._size, self._grew_at = size, self._clock.now()
+                    self._size = size
+                    self._grew_at = self._clock.now()
         return self._clock.now() - self._grew_at
 
 
 def _fresh_size(path: str) -> int:
-    """NFS answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened."""
+    # NFS answers `stat` from its cache for up to a minute, but asks the server whenever a file is opened.
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size

@@ -4,11 +4,11 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from stageward.spec.job import RECOVERIES_IN_A_ROW
-from stageward.spec.script_job import AnyJob
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.rank_view import Observation
+from stageward_coordinator.watchdog.jobs.environments import rank_environments
 from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_coordinator.watchdog.jobs.recoveries import RecoveryPolicy
 from stageward_coordinator.watchdog.jobs.stored import PlacedRank, StoredJob
 from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
 from stageward_proto import control_pb2 as pb
@@ -19,16 +19,19 @@ _UNSEEN = pb.ProcessState()
 class Placement:
     """Maps one job's ranks to slots on nodes. Orders reach the ranks through it, and their reports come back."""
 
-    def __init__(self, stored: StoredJob, launch: Launch, nodes: Nodes) -> None:
-        self._stored, self._launch, self._nodes = stored, launch, nodes
+    def __init__(self, stored: StoredJob, launch: Launch, policy: RecoveryPolicy, nodes: Nodes) -> None:
+        self._stored = stored
+        self._launch = launch
+        self._policy = policy
+        self._nodes = nodes
         self.ranks = stored.supervision.ranks
         """Empty until the job is first placed."""
         self._copies_go_to: dict[str, str] = {}
         """For each of the job's nodes, the address of the agent that keeps copies of its ranks' snapshots."""
 
     @property
-    def _job(self) -> AnyJob:
-        return self._stored.spec.job
+    def _needs_gpus(self) -> bool:
+        return self._stored.spec.job.device == "cuda"
 
     def unplaced(self) -> list[int]:
         """The ranks that need a slot."""
@@ -45,93 +48,110 @@ class Placement:
         return sum(map(len, self._free_slots().values()))
 
     def describe_need(self) -> str:
-        needed, group = len(self.unplaced()), self._launch.group_size
-        slots = f"{needed} {'GPU ' if self._job.device == 'cuda' else ''}slot{'s' if needed > 1 else ''}"
-        return f"{slots} ({group} on each node)" if self._launch.node_for_each_group and needed > group else slots
+        """Say which slots the job lacks, as in "8 GPU slots (4 on each node)"."""
+        needed = len(self.unplaced())
+        group_size = self._launch.group_size
+        noun = "GPU slot" if self._needs_gpus else "slot"
+        slots = f"{needed} {noun}s" if needed > 1 else f"{needed} {noun}"
+        if self._launch.node_for_each_group and needed > group_size:
+            return f"{slots} ({group_size} on each node)"
+        return slots
 
     def capacity(self, without: str | None = None) -> int:
         """How many ranks would fit if the job were placed anew, leaving out one node."""
-        held = Counter(placed.node for rank, placed in enumerate(self.ranks) if self._node_of(rank))
-        return self.room(lambda node: (len(node.free_slots()) + held[node.name]) * (node.name != without))
+        own_slots = Counter(placed.node for _, placed, _ in self._live_ranks())
+
+        def usable_slots(node: Node) -> int:
+            return 0 if node.name == without else len(node.free_slots()) + own_slots[node.name]
+
+        return self.room(usable_slots)
 
     def take_slots(self) -> None:
         """Place the unplaced ranks, on as few nodes as can be. There must be room, and `give` has to follow."""
-        unplaced, free = self.unplaced(), self._free_slots()
+        unplaced = self.unplaced()
+        free = self._free_slots()
 
         def preference(node: Node) -> tuple[bool, bool, int, str]:
             """Nodes with GPUs come first. Of those, the tightest that takes all the ranks, or else the roomiest."""
             spare = len(node.free_slots()) - len(unplaced)
             return not node.record.gpus, spare < 0, abs(spare), node.name
 
-        shares = self._nodes.threads_for_a_slot()
+        cores_for_a_slot = self._nodes.threads_for_a_slot()
         slots = ((node, slot) for node in sorted(free, key=preference) for slot in free[node])
         for rank, (node, slot) in zip(unplaced, slots, strict=False):
-            facts = node.record
-            threads = self.ranks[rank].threads if rank < len(self.ranks) else 0
-            threads = threads or self._threads_in_env() or facts.threads or shares[node.name]
-            placed = PlacedRank(node=node.name, instance=facts.instance, slot=slot, process=_new_id(), threads=threads)
-            self.ranks[rank : rank + 1] = [placed]
-        if self._job.device == "auto":
+            threads = self._threads_in_env() or node.record.threads or cores_for_a_slot[node.name]
+            if rank < len(self.ranks):  # A rank that moves keeps its thread count, which equal bits depend on.
+                self.ranks[rank] = _new_process(node, slot, self.ranks[rank].threads or threads)
+            else:
+                self.ranks.append(_new_process(node, slot, threads))
+        if self._stored.spec.job.device == "auto":
             have_gpus = all(self._nodes.by_name[name].record.gpus for name in self.node_names())
             self._stored.change_job(device="cuda" if have_gpus else "cpu")
 
     def give(self, order_for: Callable[[int], pb.Order], *, stop: bool, restarts: int) -> None:
         """Tell the nodes which processes they should have, and what each should be doing."""
-        job_json = self._job.model_dump_json(exclude={"files"})
-        self._nodes.snapshots_from[self._stored.record.id] = self._stored.supervision.snapshots_from
+        job = self._stored.spec.job
+        job_id = self._stored.record.id
+        job_json = job.model_dump_json(exclude={"files"})
+        self._nodes.snapshots_from[job_id] = self._stored.supervision.snapshots_from
         self._choose_copy_targets()
         slots_on = defaultdict[str, list[int]](list)
-        for placed in self.ranks if self._launch.launcher == pb.SCRIPT else ():
+        for placed in self.ranks:
             slots_on[placed.node].append(placed.slot)
-        for rank, environment in enumerate(self._environments(restarts)):
-            if node := self._node_of(rank):
-                placed = self.ranks[rank]
-                assignment = pb.Assignment(
-                    process=placed.process,
-                    job=self._stored.record.id,
-                    rank=rank,
-                    slot=placed.slot,
-                    threads=placed.threads,
-                    job_json=job_json,
-                    folder=self._stored.spec.folder,
-                    environment=environment,
-                    launcher=self._launch.launcher,
-                    order=order_for(rank),
-                    stop=stop,
-                    job_environment=self._job.env,
-                    copy_to=self._copies_go_to.get(placed.node, ""),
-                    local_slots=slots_on[placed.node],
-                )
-                node.assign(placed.process, assignment)
+        environments = list(rank_environments(job_id, self.ranks, set(self.sharing_gpus()), self._policy, restarts))
+        for rank, placed, node in self._live_ranks():
+            assignment = pb.Assignment(
+                process=placed.process,
+                job=job_id,
+                rank=rank,
+                slot=placed.slot,
+                threads=placed.threads,
+                job_json=job_json,
+                folder=self._stored.spec.folder,
+                environment=environments[rank] | job.env,
+                launcher=self._launch.launcher,
+                order=order_for(rank),
+                stop=stop,
+                job_environment=job.env,
+                copy_to=self._copies_go_to.get(placed.node, ""),
+                local_slots=slots_on[placed.node],
+            )
+            node.assign(placed.process, assignment)
 
     def tend_copies(self, attempt: int, are_safe: Iterable[bool]) -> None:
         """Keep the copies of a job on one node going somewhere, as other nodes come and go.
 
         Once all ranks' snapshots of this attempt `are_safe` on two nodes, those of earlier attempts may be dropped.
         """
-        supervision, before = self._stored.supervision, self._copies_go_to
+        supervision = self._stored.supervision
         if supervision.snapshots_from < attempt and all(are_safe):
             supervision.snapshots_from = attempt
             self._nodes.keep_snapshots(self._stored.record.id, attempt)
+        earlier_targets = self._copies_go_to
         if len(self._stored.record.nodes) == 1 and len(self._nodes.by_name) > 1:
             self._choose_copy_targets()
-        for rank, placed in enumerate(self.ranks) if before != self._copies_go_to else ():
-            if node := self._node_of(rank):
-                node.assignments[placed.process].copy_to = self._copies_go_to.get(placed.node, "")
-                node.send_assignments()
+        if self._copies_go_to == earlier_targets:
+            return
+        for _, placed, node in self._live_ranks():
+            node.assignments[placed.process].copy_to = self._copies_go_to.get(placed.node, "")
+            node.send_assignments()
 
     def replace(self, ranks: Iterable[int]) -> None:
         """Give these ranks new processes. `give` has to follow.
 
         They keep their slots, unless their node has been drained or quarantined and there is room elsewhere.
         """
-        group, leaving = self._launch.group_size, set[int]()
+        group_size = self._launch.group_size
+        leaving = set[int]()
         for rank in ranks:
-            placed, process = self.ranks[rank], _new_id()
-            if node := self._node_of(rank):
+            placed = self.ranks[rank]
+            process = _new_id()
+            node = self._node_of(rank)
+            if node:
                 node.assignments[process] = node.assignments.pop(placed.process)
                 if node.is_closed:
-                    leaving.update(range(rank - rank % group, rank - rank % group + group))
+                    first_of_group = rank - rank % group_size
+                    leaving.update(range(first_of_group, first_of_group + group_size))
             placed.process = process
         if leaving and not self.unplaced() and len(leaving) <= self.free_room():
             self.vacate(leaving)
@@ -140,11 +160,13 @@ class Placement:
     def vacate(self, ranks: Iterable[int]) -> None:
         """End these ranks' processes and free their slots."""
         for rank in ranks:
-            if node := self._node_of(rank):
+            node = self._node_of(rank)
+            if node:
                 node.assign(self.ranks[rank].process, None)
             self.ranks[rank].vacant = True
 
     def resize(self, launch: Launch) -> None:
+        """Give up all slots, and wait for those of another launch."""
         self.vacate(range(len(self.ranks)))
         self._launch = launch
         self.ranks[:] = [
@@ -156,18 +178,12 @@ class Placement:
 
         If there are none, any free slot will do, since saving a snapshot needs no GPU. Failing that, no rank is left.
         """
-        left = {
-            rank: (node, placed.slot)
-            for rank, placed in enumerate(self.ranks)
-            if (node := self._node_of(rank)) and node.present
-        }
-        sound = [place for rank, place in left.items() if rank not in without]
+        present = {rank: (node, placed.slot) for rank, placed, node in self._live_ranks() if node.present}
+        sound = [place for rank, place in present.items() if rank not in without]
         free = [(node, slot) for node in self._nodes if node.takes_ranks for slot in node.free_slots()]
+        places = sound or free[:1] or list(present.values())
         self.vacate(range(len(self.ranks)))
-        self.ranks[:] = [
-            PlacedRank(node=node.name, instance=node.record.instance, slot=slot, process=_new_id(), threads=1)
-            for node, slot in sound or free[:1] or left.values()
-        ]
+        self.ranks[:] = [_new_process(node, slot, threads=1) for node, slot in places]
 
     def release(self) -> None:
         """Free all that the job holds on any node."""
@@ -178,14 +194,17 @@ class Placement:
                 node.send_assignments()
 
     def observations(self) -> Iterator[Observation]:
-        """One for each rank, in their order."""
-        last, silence = None, (float("inf"), False, 0.0)
+        """Yield what each rank's agent has last said about it, in the order of the ranks."""
+        last_heartbeat = None
+        silence = (float("inf"), False, 0.0)
         for rank, placed in enumerate(self.ranks):
-            if (node := self._node_of(rank)) is None:
+            node = self._node_of(rank)
+            if node is None:
                 yield Observation(placed.node, _UNSEEN, float("inf"))
                 continue
-            if node.heartbeat is not last:
-                last, silence = node.heartbeat, (node.silent_s, node.outbox is None, node.slack_s)
+            if node.heartbeat is not last_heartbeat:  # Neighbouring ranks share a node, and there may be thousands.
+                last_heartbeat = node.heartbeat
+                silence = (node.silent_s, node.outbox is None, node.slack_s)
             yield Observation(placed.node, node.states.get(placed.process, _UNSEEN), *silence)
 
     async def read_stack(self, rank: int, timeout_s: float = deadlines.STACK_S) -> str:
@@ -200,78 +219,73 @@ class Placement:
 
     def other_nodes(self) -> list[Node]:
         """The sound nodes on which the job has no rank."""
-        own = set(self.node_names())
-        return [node for node in self._nodes if node.takes_ranks and node.name not in own]
+        own_names = set(self.node_names())
+        return [node for node in self._nodes if node.takes_ranks and node.name not in own_names]
 
     def sharing_gpus(self) -> list[int]:
         """The ranks that have another of the job's on their GPU."""
-        gpus = {
-            rank: (placed.node, placed.slot % node.record.gpus)
-            for rank, placed in enumerate(self.ranks)
-            if self._job.device == "cuda" and (node := self._node_of(rank)) and node.record.gpus
-        }
+        if not self._needs_gpus:
+            return []
+        gpus = {}
+        for rank, placed, node in self._live_ranks():
+            if node.record.gpus:
+                gpus[rank] = (placed.node, placed.slot % node.record.gpus)
         ranks_on = Counter(gpus.values())
         return [rank for rank, gpu in gpus.items() if ranks_on[gpu] > 1]
 
     def _fitting(self, slots: int) -> int:
+        """How many of a node's slots the job can use, in whole groups."""
         groups = slots // self._launch.group_size
-        return self._launch.group_size * (min(groups, 1) if self._launch.node_for_each_group else groups)
+        if self._launch.node_for_each_group:
+            groups = min(groups, 1)
+        return groups * self._launch.group_size
 
     def _free_slots(self) -> dict[Node, list[int]]:
         """The slots that the job could take on each node."""
-        taken = {self._node_of(rank) for rank in range(len(self.ranks))} if self._launch.node_for_each_group else ()
+        taken = set[Node]()
+        if self._launch.node_for_each_group:
+            taken = {node for _, _, node in self._live_ranks()}
         free = {node: node.free_slots() for node in self._nodes if self._can_use(node) and node not in taken}
         return {node: slots[: self._fitting(len(slots))] for node, slots in free.items()}
 
     def _node_of(self, rank: int) -> Node | None:
-        """None if the rank's agent has been replaced or forgotten, which means that its process is gone."""
+        """Return a rank's node, or None if its process is gone: it has no slot, or its agent has been replaced."""
         placed = self.ranks[rank]
         node = self._nodes.by_name.get(placed.node)
-        return node if node and node.record.instance == placed.instance and not placed.vacant else None
+        if node is None or placed.vacant or node.record.instance != placed.instance:
+            return None
+        return node
+
+    def _live_ranks(self) -> Iterator[tuple[int, PlacedRank, Node]]:
+        """Yield each rank that has a node, with its slot and that node."""
+        for rank, placed in enumerate(self.ranks):
+            node = self._node_of(rank)
+            if node:
+                yield rank, placed, node
 
     def _choose_copy_targets(self) -> None:
-        """Each node's copies go to the job's next node. A job on one node uses any other, and stays with that."""
-        names = list(dict.fromkeys(placed.node for rank, placed in enumerate(self.ranks) if self._node_of(rank)))
-        targets = [self._nodes.by_name[name] for name in names[1:] + names[:1]]
+        """Send each node's snapshot copies to the job's next node. A job on one node takes any other, and keeps it."""
+        names = list(dict.fromkeys(placed.node for _, placed, _ in self._live_ranks()))
         if len(names) == 1:
             others = self.other_nodes()
-            targets = [node for node in others if node.peer_address in self._copies_go_to.values()] + others
+            in_use = [node for node in others if node.peer_address in self._copies_go_to.values()]
+            targets = (in_use or others)[:1]
+        else:
+            targets = [self._nodes.by_name[name] for name in names[1:] + names[:1]]
         self._copies_go_to = {name: node.peer_address for name, node in zip(names, targets, strict=False)}
-        for node in targets[: len(names)]:
+        for node in targets:
             node.send_assignments()  # It has to know of the job.
 
     def _threads_in_env(self) -> int:
-        threads = self._job.env.get("OMP_NUM_THREADS", "")
+        threads = self._stored.spec.job.env.get("OMP_NUM_THREADS", "")
         return int(threads) if threads.isdecimal() else 0
 
     def _can_use(self, node: Node) -> bool:
-        return node.takes_ranks and (self._job.device != "cuda" or node.record.gpus > 0)
+        return node.takes_ranks and (node.record.gpus > 0 or not self._needs_gpus)
 
-    def _environments(self, restarts: int) -> Iterator[dict[str, str]]:
-        """For each rank, what torchrun would set. The address of rank 0 comes with each order instead."""
-        sizes, seen = Counter(placed.node for placed in self.ranks), Counter[str]()
-        node_ranks = {name: number for number, name in enumerate(sizes)}
-        sharing, limit = set(self.sharing_gpus()), self._job.max_recoveries
-        for rank, placed in enumerate(self.ranks):
-            values = {
-                "RANK": rank,
-                "ROLE_RANK": rank,
-                "WORLD_SIZE": len(self.ranks),
-                "ROLE_WORLD_SIZE": len(self.ranks),
-                "LOCAL_RANK": seen[placed.node],
-                "LOCAL_WORLD_SIZE": sizes[placed.node],
-                "GROUP_RANK": node_ranks[placed.node],
-                "GROUP_WORLD_SIZE": len(sizes),
-                "OMP_NUM_THREADS": placed.threads,
-                "TORCHELASTIC_RUN_ID": self._stored.record.id,
-                "TORCHELASTIC_RESTART_COUNT": restarts,
-                "TORCHELASTIC_MAX_RESTARTS": restarts + RECOVERIES_IN_A_ROW if limit is None else limit,
-            }
-            seen[placed.node] += 1
-            if rank in sharing:
-                # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-                values["NCCL_HOSTID"] = placed.process
-            yield {name: str(value) for name, value in values.items()} | self._job.env
+
+def _new_process(node: Node, slot: int, threads: int) -> PlacedRank:
+    return PlacedRank(node=node.name, instance=node.record.instance, slot=slot, process=_new_id(), threads=threads)
 
 
 def _new_id() -> str:

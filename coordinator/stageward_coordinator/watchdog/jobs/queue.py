@@ -2,37 +2,50 @@
 
 from collections.abc import Iterable
 
+from stageward_coordinator.records import WaitingFor
 from stageward_coordinator.watchdog.jobs.supervisor import Supervisor
 from stageward_coordinator.watchdog.nodes.registry import Nodes
 
 
 def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
-    """A job gets all its slots or none. One that the cluster could not hold even if idle keeps nobody waiting.
+    """Give each waiting job all its slots or none, in turn.
 
-    Nobody else gets any while a job changes its size, since they could be the very ones that it has just given up.
+    A job that the cluster could not hold even if idle keeps nobody waiting. Nobody else gets any slots while a job
+    changes its size, since they could be the very ones that it has just given up.
     """
-    ahead, supervisors = None, list(oldest_first)
-    for supervisor in [supervisor for supervisor in supervisors if supervisor.is_resizing] or supervisors:
-        placement, record, wait = supervisor.placement, supervisor.stored.record, supervisor.recorder.waiting
-        if record.ended or not (needed := len(placement.unplaced())):
+    supervisors = list(oldest_first)
+    resizing = [supervisor for supervisor in supervisors if supervisor.is_resizing]
+    job_ahead = None
+    for supervisor in resizing or supervisors:
+        placement = supervisor.placement
+        record = supervisor.stored.record
+        if record.ended:
+            continue
+        needed = len(placement.unplaced())
+        if not needed:
             continue
         free = placement.free_room()
         # A job that already holds slots does not queue, or it could wait for one that needs those.
-        if needed <= free and (placement.ranks or not ahead):
+        if needed <= free and (placement.ranks or not job_ahead):
             supervisor.place()
             continue
         total = placement.room(lambda node: node.record.slots)
-        needs_gpus = supervisor.stored.spec.job.device == "cuda"
-        wanted = placement.describe_need()
-        if placement.ranks:
-            wait("spare_node", f"Waiting for a spare node: it needs {wanted}, and {free} are free.")
-        elif needs_gpus and not any(node.record.gpus for node in nodes):
-            lack = f"it has 'device: cuda' and needs {wanted}, and no node has a GPU"
-            wait("gpus", f"Waiting for a node with GPUs: {lack}.")
-        elif total < record.ranks:
-            wait("nodes", f"Waiting for nodes: it needs {wanted}, and the cluster has {total}.")
-        elif ahead:
-            wait("earlier_job", f"Waiting behind job {ahead}.")
-        else:
-            wait("slots", f"Waiting for {wanted}; {free} are free.")
-        ahead = ahead or (record.id if total >= record.ranks else None)
+        supervisor.recorder.waiting(*_why_waiting(supervisor, nodes, job_ahead, free=free, total=total))
+        if not job_ahead and total >= record.ranks:
+            job_ahead = record.id
+
+
+def _why_waiting(
+    supervisor: Supervisor, nodes: Nodes, job_ahead: str | None, *, free: int, total: int
+) -> tuple[WaitingFor, str]:
+    """Say what a job waits for, given how many of its ranks would fit now, and how many if the cluster were idle."""
+    wanted = supervisor.placement.describe_need()
+    if supervisor.placement.ranks:
+        return "spare_node", f"Waiting for a spare node: it needs {wanted}, and {free} are free."
+    if supervisor.stored.spec.job.device == "cuda" and not any(node.record.gpus for node in nodes):
+        return "gpus", f"Waiting for a node with GPUs: it has 'device: cuda' and needs {wanted}, and no node has a GPU."
+    if total < supervisor.stored.record.ranks:
+        return "nodes", f"Waiting for nodes: it needs {wanted}, and the cluster has {total}."
+    if job_ahead:
+        return "earlier_job", f"Waiting behind job {job_ahead}."
+    return "slots", f"Waiting for {wanted}; {free} are free."

@@ -18,7 +18,7 @@ class Mode(Enum):
     QUIESCING = auto()
     """For every rank to abort what it does, and to say what state it holds. Each attempt begins with this."""
     DECIDING = auto()
-    """For the job's kind to say what follows."""
+    """For the job's kind to say what training could start from."""
     PREPARING = auto()
     """For the ranks to carry out an order that has to come before training."""
     STARTING = auto()
@@ -64,7 +64,7 @@ class State:
     to_replace: tuple[int, ...] = ()
     """The ranks that are replaced once `Mode.SECURING` is over."""
     keeps_state: bool = False
-    """Whether Stageward holds the job's training state, and so has to save it. A script saves its own."""
+    """Whether Stageward holds the job's training state, and so has to save it."""
     has_trained: bool = False
     """Whether its ranks have ever been told to train."""
     ending: do.End | None = None
@@ -75,6 +75,7 @@ Transition = tuple[State, list[do.Command]]
 
 
 def begin_attempt(state: State, *first: do.Command, mode: Mode = Mode.QUIESCING) -> Transition:
+    """Carry out the commands `first`, and then order the ranks to come to rest under a new attempt's number."""
     attempt = state.attempt + 1
     order = pb.Order(attempt=attempt, kind=pb.Order.QUIESCE, interrupt=state.ending is not None)
     order.take_snapshot = mode is Mode.SECURING
@@ -83,18 +84,19 @@ def begin_attempt(state: State, *first: do.Command, mode: Mode = Mode.QUIESCING)
 
 
 def after_unrecorded_attempts(state: State) -> State:
-    """The last coordinator may have begun attempts that it could not record, and no number may be used twice."""
+    """Skip some attempts' numbers, which the last coordinator may have used without being able to record that."""
     return replace(state, attempt=state.attempt + _UNRECORDED_ATTEMPTS)
 
 
 def with_order(state: State, chosen: pb.Order, mode: Mode) -> State:
-    """The state in which the ranks carry out another order of the same attempt."""
+    """Return the state in which the ranks carry out another order of the same attempt."""
     order = pb.Order(attempt=state.order.attempt, interrupt=state.ending is not None)
     order.MergeFrom(chosen)
     return replace(state, order=order, mode=mode)
 
 
 def give(state: State) -> do.GiveOrder:
+    """Return the command that sends the state's order to the ranks."""
     return do.GiveOrder(state.order, stop=bool(state.stop_reason) or state.growing, restarts=state.recoveries.total)
 
 

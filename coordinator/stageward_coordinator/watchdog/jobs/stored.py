@@ -3,39 +3,24 @@
 import logging
 import time
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from stageward.spec.job import Job
-from stageward.spec.script_job import AnyJob, ScriptJob
 from stageward_coordinator.records import JobRecord
 from stageward_coordinator.store.write_behind import Record, WriteBehind
+from stageward_coordinator.submission import JobSpec, without_secrets
 from stageward_coordinator.watchdog.jobs.commands import End
 from stageward_coordinator.watchdog.jobs.history import History
-from stageward_coordinator.watchdog.jobs.recoveries import Recoveries
+from stageward_coordinator.watchdog.jobs.recoveries import Recoveries, RecoveryPolicy
 from stageward_coordinator.watchdog.jobs.state import State
 from stageward_proto import control_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 # The kinds under which the store files a job's records. They are part of its format.
-_RECORD, _SPEC, _SUPERVISION, HISTORY = "job", "brief", "run", "journal"
-
-
-class JobSpec(BaseModel):
-    """What was submitted. It is large, and seldom changes. Any further fields are the notes of the job's kind."""
-
-    model_config = ConfigDict(extra="allow")
-
-    job: AnyJob
-    folder: str = ""
-    idempotency_key: str | None = None
-    digest: str = ""
-    """A hash of the request, to tell a repeat from another job under the same key."""
-
-    @classmethod
-    def stand_in(cls) -> "JobSpec":
-        """For a job of which the store has lost what was submitted. It is never run."""
-        return cls(job=Job.parse({"steps": 1, "workload": {"python": "unknown.py:Unknown"}, "pipeline": {"ranks": 1}}))
+_RECORD = "job"
+_SPEC = "brief"
+_SUPERVISION = "run"
+HISTORY = "journal"
 
 
 class PlacedRank(BaseModel):
@@ -83,8 +68,11 @@ class StoredJob:
     def __init__(
         self, writer: WriteBehind, record: JobRecord, spec: JobSpec, supervision: SupervisorRecord | None = None
     ) -> None:
-        self._writer, self.record, self.spec = writer, record, spec
-        self.supervision, self.history = supervision or SupervisorRecord(), History()
+        self._writer = writer
+        self.record = record
+        self.spec = spec
+        self.supervision = supervision or SupervisorRecord()
+        self.history = History()
         self.history_used_at: float | None = None if supervision else time.monotonic()
         """None while `history` is only an empty stand-in for what the store has."""
         self.missing = ""
@@ -94,14 +82,18 @@ class StoredJob:
     @classmethod
     def load_all(cls, writer: WriteBehind) -> list["StoredJob"]:
         """Return every stored job, oldest first, without its history."""
-        specs, supervisions = writer.take(_SPEC, JobSpec), writer.take(_SUPERVISION, SupervisorRecord)
+        specs = writer.take(_SPEC, JobSpec)
+        supervisions = writer.take(_SUPERVISION, SupervisorRecord)
         records = writer.take(_RECORD, JobRecord)
         for id in (specs.keys() | supervisions.keys()) - records.keys():
             log.error("The store has only parts of job %s, and not its record. They are passed over.", id)
         jobs = []
         for id, record in sorted(records.items(), key=lambda item: item[1].submitted_at):
             job = cls(writer, record, specs.get(id) or JobSpec.stand_in(), supervisions.get(id, SupervisorRecord()))
-            job.missing = "its job file" if id not in specs else "its placement" if id not in supervisions else ""
+            if id not in specs:
+                job.missing = "its job file"
+            elif id not in supervisions:
+                job.missing = "its placement"
             if job.missing:
                 log.error("The store has job %s without %s.", id, job.missing, extra={"job": id})
             jobs.append(job)
@@ -110,13 +102,15 @@ class StoredJob:
     async def load_history(self) -> History:
         if self.history_used_at is None:
             stored = await self._writer.read(HISTORY, self.record.id, History)
-            self.history = stored if stored and self.history_used_at is None else self.history
+            if stored and self.history_used_at is None:  # Another request may have loaded it meanwhile.
+                self.history = stored
         self.history_used_at = time.monotonic()
         return self.history
 
     def unload_history(self) -> None:
         self._writer.unload(HISTORY, self.record.id)
-        self.history, self.history_used_at = History(), None
+        self.history = History()
+        self.history_used_at = None
 
     def drop_logs(self) -> None:
         """Drop its history, and the notes of its kind, such as its plans."""
@@ -127,11 +121,18 @@ class StoredJob:
         self.save_spec()
         self.save()
 
-    def read_state(self, *, restarts_together: bool = False, keeps_state: bool = False) -> State:
+    def read_state(self, policy: RecoveryPolicy, *, keeps_state: bool) -> State:
+        """Return the state machine's state, as far as it is stored."""
         stored = self.supervision
-        counts = stored.recoveries, stored.in_a_row, stored.furthest_step
+        recoveries = Recoveries(
+            policy,
+            total=stored.recoveries,
+            in_a_row=stored.in_a_row,
+            furthest_step=stored.furthest_step,
+            errors=tuple(stored.errors),
+        )
         return State(
-            Recoveries(self.spec.job.max_recoveries, *counts, errors=tuple(stored.errors), together=restarts_together),
+            recoveries,
             attempt=stored.attempt,
             order=pb.Order.FromString(bytes.fromhex(stored.training_order or "")),
             growing=stored.growing,
@@ -142,10 +143,14 @@ class StoredJob:
         )
 
     def write_state(self, state: State) -> None:
-        stored, recoveries = self.supervision, state.recoveries
-        stored.attempt, stored.stopping, stored.growing = state.attempt, state.stop_reason, state.growing
-        stored.recoveries, stored.in_a_row = recoveries.total, recoveries.in_a_row
-        stored.furthest_step, stored.errors = recoveries.furthest_step, list(recoveries.errors)
+        stored = self.supervision
+        stored.attempt = state.attempt
+        stored.stopping = state.stop_reason
+        stored.growing = state.growing
+        stored.recoveries = state.recoveries.total
+        stored.in_a_row = state.recoveries.in_a_row
+        stored.furthest_step = state.recoveries.furthest_step
+        stored.errors = list(state.recoveries.errors)
         stored.ending = state.ending
         stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
         self.save()
@@ -155,7 +160,7 @@ class StoredJob:
         return form.model_validate(self.spec.model_extra)
 
     def write_notes(self, notes: BaseModel) -> None:
-        self.spec = self.spec.model_copy(update=notes.model_dump(mode="json"))
+        self.spec = self.spec.model_copy(update=notes.model_dump(mode="json", by_alias=True))
         self.save_spec()
 
     def change_job(self, **fields: object) -> None:
@@ -164,8 +169,9 @@ class StoredJob:
 
     def forget_secrets(self) -> None:
         """Drop what only running the job has needed, now that it has ended."""
-        if (kept := without_secrets(self.spec.job)) != self.spec.job:
-            self.spec.job = kept
+        blanked = without_secrets(self.spec.job)
+        if blanked != self.spec.job:
+            self.spec.job = blanked
             self.save_spec()
 
     def save(self) -> None:
@@ -182,13 +188,3 @@ class StoredJob:
     def delete(self) -> None:
         for kind in (_RECORD, _SPEC, _SUPERVISION, HISTORY):
             self._writer.put(kind, self.record.id, None)
-
-
-def without_secrets(job: AnyJob) -> AnyJob:
-    """The job without what may hold a secret: its files, the values of `env` and `args`, and a script's arguments."""
-    blanked: dict[str, object] = {"files": {}, "env": dict.fromkeys(job.env, "")}
-    if isinstance(job, ScriptJob):
-        blanked["script"] = job.script.model_copy(update={"command": job.script.command[:1]})
-    else:
-        blanked["workload"] = job.workload.model_copy(update={"args": dict.fromkeys(job.workload.args)})
-    return job.model_copy(update=blanked)

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import closing
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,17 +16,17 @@ from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs import commands as do
 from stageward_coordinator.watchdog.jobs import events as on
-from stageward_coordinator.watchdog.jobs.kind import JobKind, KeepsState
-from stageward_coordinator.watchdog.jobs.machine import transition
+from stageward_coordinator.watchdog.jobs.kind import JobKind
+from stageward_coordinator.watchdog.jobs.launch import Launch
+from stageward_coordinator.watchdog.jobs.machine import TOLD_TO_STOP, transition
 from stageward_coordinator.watchdog.jobs.observer import Observer
 from stageward_coordinator.watchdog.jobs.placement import Placement
-from stageward_coordinator.watchdog.jobs.recorder import Recorder
+from stageward_coordinator.watchdog.jobs.recorder import WAITS_FOR_CHECKPOINT, Recorder
 from stageward_coordinator.watchdog.jobs.state import Mode
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_coordinator.watchdog.nodes import quarantine
 from stageward_coordinator.watchdog.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
-from stageward_proto.exits import GPU_UNUSABLE
 from stageward_proto.phases import Phase
 from stageward_proto.timing import AwakeClock, wait_at_most
 
@@ -35,10 +34,12 @@ log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.3
 """How often it looks at the ranks if no heartbeat comes sooner."""
-_QUICK_LOOK_S, _LONGEST_REST_S = 0.005, 1.0
+_QUICK_LOOK_S = 0.005
+_LONGEST_REST_S = 1.0
 _MOST_SLOW_ALERTS = 3
 
 Question = Callable[[], Coroutine[Any, Any, on.Event | None]]
+"""Slow work that runs beside the machine, and whose answer is an event."""
 
 
 class Supervisor:
@@ -54,17 +55,20 @@ class Supervisor:
         on_vacancy: Callable[[], None],
     ) -> None:
         """`on_vacancy` is called when the job needs slots again."""
-        self.stored, self._kind, self._nodes, self._clock, self._on_vacancy = stored, kind, nodes, clock, on_vacancy
-        self.placement = Placement(stored, kind.launch, nodes)
+        self.stored = stored
+        self._kind = kind
+        self._capabilities = kind.capabilities
+        self._nodes = nodes
+        self._clock = clock
+        self._on_vacancy = on_vacancy
+        self.placement = Placement(stored, kind.launch, kind.recovery_policy, nodes)
         self.recorder = Recorder(stored, alerts)
         self._observer = Observer(stored, kind, self.placement, nodes, clock)
         self.news = asyncio.Event()
         """Set to make it look at the ranks now."""
         self.view: JobView = kind.view([])
         """The ranks as they were last seen."""
-        self._state = stored.read_state(
-            restarts_together=kind.launch.restarts_together, keeps_state=isinstance(kind, KeepsState)
-        )
+        self._state = stored.read_state(kind.recovery_policy, keeps_state=kind.capabilities.state is not None)
         self._question: Question | None = None
         """What has been asked, and has yet to be answered."""
         self._stragglers = kind.find_stragglers()
@@ -83,36 +87,47 @@ class Supervisor:
 
     async def take_over(self) -> None:
         """Go on with a stored job. No agent may attach before this, or it would be told to end the job's ranks."""
-        await self._kind.load()
+        if self._capabilities.state:
+            self._capabilities.state.take_over()
+        if self._capabilities.plan:
+            await self._capabilities.plan.load()
         self._handle(on.TakenOver(placed=not self.placement.unplaced()))
 
     def place(self) -> None:
-        """Called by the queue when it is this job's turn, and there is room."""
+        """Take free slots. The queue calls this when it is the job's turn, and there is room."""
         self.placement.take_slots()
         self._handle(on.Placed())
 
     def stop(self, reason: str) -> None:
         if self._handle(on.StopRequested(reason)):
-            self.recorder.stopping(self.view)
+            self.recorder.stopping(self._kind.describe_stop(self.view))
         self.news.set()
 
     def catch_up(self, attempt: int) -> None:
-        """Called with the attempt that an agent's ranks are in, before it is told anything."""
+        """Take note of the attempt that an attaching agent's ranks are in, before that agent is told anything."""
         if attempt > self._state.order.attempt:
             self._handle(on.AttemptSeen(attempt, placed=not self.placement.unplaced()))
+
+    def hear_steps(self, results: Sequence[pb.StepResult]) -> None:
+        self._kind.record_steps(results)
+        self.recorder.steps(results)
 
     def abandon(self) -> None:
         self._handle(on.Abandoned())
 
     async def run(self) -> None:
         """Return when the job has ended."""
-        with closing(self._kind):
+        try:
             await self._run()
+        finally:
+            if self._capabilities.state:
+                self._capabilities.state.release()
 
     async def _run(self) -> None:
         while self._state.mode is not Mode.ENDED:
             try:
-                if question := self._question:
+                if self._question:
+                    question = self._question
                     self._question = None
                     await self._ask(question)
                 elif self._state.mode is Mode.PLACING:
@@ -127,13 +142,17 @@ class Supervisor:
                 self._handle(on.Failed(reason, refused=False))
 
     def _handle(self, event: on.Event) -> bool:
-        """Return whether the event has changed anything. This never awaits, so no other can come in between."""
+        """Give the machine an event, carry out its commands, and return whether anything has changed.
+
+        This never awaits, so no other event can come in between.
+        """
         state, commands = transition(self._state, event, self._clock.now())
         if state.mode is not self._state.mode:
             self._question = None
         for command in commands:
             self._carry_out(command)
-        if has_changed := bool(commands) or state != self._state:
+        has_changed = bool(commands) or state != self._state
+        if has_changed:
             self._state = state
             self.stored.write_state(state)
             self.news.set()
@@ -144,7 +163,7 @@ class Supervisor:
     def _carry_out(self, command: do.Command) -> None:
         match command:
             case do.GiveOrder(order, stop, restarts):
-                self.placement.give(lambda rank: self._kind.order_for(rank, order), stop=stop, restarts=restarts)
+                self.placement.give(partial(self._order_for, order), stop=stop, restarts=restarts)
                 if not order.interrupt:
                     self.recorder.placement(self.placement)
             case do.ReplaceRanks(ranks):
@@ -155,7 +174,8 @@ class Supervisor:
                 self._on_vacancy()
             case do.Resize(launch):
                 self._resized_at = self._clock.now()
-                self._kind.resize(launch)
+                assert self._capabilities.size
+                self._capabilities.size.resize(launch)
                 self.placement.resize(self._kind.launch)
                 self._stragglers = self._kind.find_stragglers()
                 self._on_vacancy()
@@ -163,29 +183,32 @@ class Supervisor:
                 self.placement.regroup(without)
                 self._observer.stop_watching()
             case do.QuarantineNode(bad):
-                if node := self._nodes.by_name.get(bad.name):
-                    self.recorder.quarantine(
-                        node.name, quarantine.impose(self._nodes, node, bad.reason, bad.unreachable)
-                    )
+                node = self._nodes.by_name.get(bad.name)
+                if node:
+                    imposed = quarantine.impose(self._nodes, node, bad.reason, bad.unreachable)
+                    self.recorder.alerts.quarantine(node.name, imposed)
             case do.LeaveStrikes(name, count):
-                if node := self._nodes.by_name.get(name):
+                node = self._nodes.by_name.get(name)
+                if node:
                     quarantine.add_strikes(self._nodes, node, count)
-            case do.AskNextStep(done):
-                self._question = partial(self._kind.next_step, done, self.view)
+            case do.Survey(done):
+                self._question = partial(self._kind.survey, done, self.view)
             case do.AskNewestState(spoiled_step):
-                assert isinstance(self._kind, KeepsState)
-                self._question = partial(self._kind.newest_state, self.view, spoiled_step)
+                assert self._capabilities.state
+                self._question = partial(self._capabilities.state.newest_state, self.view, spoiled_step)
             case do.Investigate(diagnosis):
                 self._question = partial(self._investigate, diagnosis)
-            case do.ApplyRemedy(apply):
-                apply()
+            case do.ApplyAdjustment(adjustment):
+                assert self._capabilities.adjustments
+                self._capabilities.adjustments.apply(adjustment)
             case do.RecordStatus(state, reason):
                 self.recorder.status(state, reason)
             case do.RecordIncident(incident, joins):
                 self.recorder.incident(incident, joins=joins)
             case do.RecordResumption(step, steps_lost):
-                self._kind.has_resumed()
-                self.recorder.resumption(step, steps_lost, self._kind.describe_size())
+                if self._capabilities.state:
+                    self._capabilities.state.note_resumed()
+                self.recorder.resumption(step, self._kind.describe_resumption(step, steps_lost), self._shrunk_to())
             case do.RecordLostGpus(ranks):
                 self.recorder.lost_gpus(ranks)
             case do.RecordWarning(text):
@@ -197,15 +220,31 @@ class Supervisor:
             case _:
                 assert_never(command)
 
+    def _order_for(self, order: pb.Order, rank: int) -> pb.Order:
+        plan = self._capabilities.plan
+        return plan.order_for(rank, order) if plan else order
+
+    def _shrunk_to(self) -> str:
+        """The job's size in words, or nothing at its full size."""
+        size = self._capabilities.size
+        return size.describe_size() if size else ""
+
     async def _ask(self, question: Question) -> None:
         """Wait for the answer, for as long as the machine stays in its mode. Time goes on passing for it meanwhile."""
-        answer, mode = asyncio.create_task(question()), self._state.mode
+        mode = self._state.mode
+        answer = asyncio.create_task(question())
         try:
-            while self._state.mode is mode and not (await asyncio.wait([answer], timeout=_LOOK_EVERY_S))[0]:
+            while self._state.mode is mode:
+                answered, _ = await asyncio.wait([answer], timeout=_LOOK_EVERY_S)
+                if answered:
+                    break
                 self._handle(on.Unchanged(self.stored.record.step, moving=mode is Mode.TRAINING))
         finally:
             answer.cancel()
-        if self._state.mode is mode and (event := answer.result()):
+        if self._state.mode is not mode:
+            return
+        event = answer.result()
+        if event:
             self._handle(event)
 
     async def _await_slots(self) -> None:
@@ -215,31 +254,34 @@ class Supervisor:
             await self._ask(self._smaller_size)
         await self._await_news()
 
+    async def _best_launch(self) -> Launch | None:
+        """Return the best launch for the nodes that there are, if the job can change its size and has one."""
+        size = self._capabilities.size
+        return await size.launch_within(self.placement.capacity()) if size else None
+
     async def _smaller_size(self) -> on.FitsSmaller | None:
-        launch = await self._kind.launch_within(self.placement.capacity())
+        launch = await self._best_launch()
         if launch and launch != self._kind.launch:
             return on.FitsSmaller(launch)
         if self.stored.record.waiting_for:
-            self.recorder.no_spare(self._state.attempt)
+            self.recorder.alerts.no_spare(self._state.attempt)
         return None
 
     async def _larger_size(self) -> on.FitsLarger | None:
         self._cramped_at = self._clock.now()
-        launch = await self._kind.launch_within(self.placement.capacity())
-        return on.FitsLarger() if launch and launch.ranks > self._kind.launch.ranks else None
+        launch = await self._best_launch()
+        if launch and launch.ranks > self._kind.launch.ranks:
+            return on.FitsLarger()
+        return None
 
     async def _look(self) -> None:
+        """Read the ranks' reports once, tell the machine what they show, and wait until it is time to look again."""
         began = time.perf_counter()
         order = self._state.order
         job = self.view = await self._observer.read_ranks(order)
         if self._state.mode is Mode.ENDED or self._state.order != order:
             return
-        self.recorder.reports(job)
-        if self.is_stopping:
-            self.recorder.stopping(job, is_saving=self._state.ending is not None)
-        if order.kind == pb.Order.TRAIN:
-            self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
-            self.placement.tend_copies(order.attempt, (v.current and v.report.snapshot_safe for v in job.ranks))
+        self._record_reports(job)
         if self._handle_news_in(job):
             return
         slow = list(islice(self._kind.slow_work(job), _MOST_SLOW_ALERTS))
@@ -247,10 +289,22 @@ class Supervisor:
             return
         self._consider_growing(job)
         busy_s = time.perf_counter() - began
-        await self.recorder.slow_work(self._state.attempt, slow, self.placement.read_stack)
+        await self.recorder.alerts.slow_work(self._state.attempt, slow, self.placement.read_stack)
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
-            await asyncio.sleep(rest_after_look_s(busy_s))
+            await asyncio.sleep(_rest_after_look_s(busy_s))
         await self._await_news()
+
+    def _record_reports(self, job: JobView) -> None:
+        self.recorder.reports(job)
+        if self._state.ending:
+            self.recorder.stopping(WAITS_FOR_CHECKPOINT)
+        elif self._state.stop_reason:
+            self.recorder.stopping(self._kind.describe_stop(job))
+        order = self._state.order
+        if order.kind == pb.Order.TRAIN:
+            self.recorder.training(job, self._stragglers.update(job, self._clock.now()), self._stragglers.current)
+            snapshots_are_safe = (view.current and view.report.snapshot_safe for view in job.ranks)
+            self.placement.tend_copies(order.attempt, snapshots_are_safe)
 
     def _unchanged(self, job: JobView, *, slow: bool) -> on.Unchanged:
         seen = on.Unchanged(self.stored.record.step, slow=slow, moving=job.is_moving)
@@ -260,8 +314,8 @@ class Supervisor:
         return replace(seen, saving=saving, late=tuple(view.rank for view in job.ranks if not view.done))
 
     def _consider_growing(self, job: JobView) -> None:
-        """The room has to have been there for a while, and the job has to be able to save."""
-        is_shrunk = self._state.mode is Mode.TRAINING and self._kind.describe_size()
+        """Ask for a larger size, once a shrunk job that is able to save has had room for a while."""
+        is_shrunk = self._state.mode is Mode.TRAINING and self._shrunk_to()
         can_save = is_shrunk and not any(view.cannot_write for view in job.unusual)
         if not (can_save and self.placement.capacity() > self._kind.launch.ranks):
             self._cramped_at = self._clock.now()
@@ -274,43 +328,55 @@ class Supervisor:
             self.news.clear()
 
     def _handle_news_in(self, job: JobView) -> bool:
-        first, is_done = job.ranks[0].report, all(view.done for view in job.ranks)
+        """Give the machine the events that the reports show, until one changes something. Return whether one has."""
         if job.is_told_to_stop and not (self.is_stopping or self._state.growing):
-            return self._handle(on.StopRequested("A rank or its agent was told to stop."))
-        left = tuple(view.rank for view in job.unusual if view.state.exit_code == GPU_UNUSABLE)
-        if left and not self._kind.launch.restarts_together and self._handle(on.GpusLost(left)):
+            return self._handle(on.StopRequested(TOLD_TO_STOP))
+        without_gpu = job.ranks_without_gpu
+        if without_gpu and self._handle(on.GpusLost(without_gpu)):
             return True
-        if (
-            (is_done or job.has_stepped)
-            and job.has_resumed
-            and self._handle(on.Resumed(first.resumed_step, first.recorded_step))
-        ):
-            return True
+        is_done = all(view.done for view in job.ranks)
+        if (is_done or job.has_stepped) and job.has_resumed:
+            first = job.ranks[0].report
+            if self._handle(on.Resumed(first.resumed_step, first.recorded_step)):
+                return True
         if is_done:
-            commits = (view.report.held.committed for view in job.ranks)
-            committed_step = max([first.recorded_step, *(commit.step for commit in commits if commit.attempt)])
-            trouble = max(view.storage_problems.get(pb.StorageProblem.CHECKPOINT, "") for view in job.ranks)
-            return self._handle(on.OrderDone(committed_step, trouble))
+            return self._handle(self._order_done(job))
         diagnosis, slow_link = self._observer.diagnose(job)
         if slow_link:
             self.recorder.warning(slow_link)
-        return bool(diagnosis and self._handle(on.Diagnosed(diagnosis)))
+        return diagnosis is not None and self._handle(on.Diagnosed(diagnosis))
+
+    def _order_done(self, job: JobView) -> on.OrderDone:
+        commits = [view.report.held.committed for view in job.ranks]
+        trained_steps = [commit.step for commit in commits if commit.attempt]
+        return on.OrderDone(
+            committed_step=max([job.ranks[0].report.recorded_step, *trained_steps]),
+            save_problem=max(view.storage_problems.get(pb.StorageProblem.CHECKPOINT, "") for view in job.ranks),
+            outcome=self._kind.outcome(job),
+        )
 
     async def _investigate(self, diagnosis: Diagnosis) -> on.Investigated:
-        diagnosis, placement = await self._observer.with_evidence(diagnosis), self.placement
-        offer, node = await self._kind.remedy_for(diagnosis), diagnosis.incident.node
+        diagnosis = await self._observer.with_evidence(diagnosis)
+        offer = await self._kind.remedy_for(diagnosis)
+        node_name = diagnosis.incident.node
+        node = self._nodes.by_name.get(node_name or "")
+        size = self._capabilities.size
+        fewest_ranks = size.fewest_ranks() if size else self._kind.launch.ranks
         return on.Investigated(
             diagnosis,
             offer,
             step=self.stored.record.step,
-            on_node=placement.ranks_on(node),
-            can_leave=placement.capacity(without=node) >= self._kind.fewest_ranks(),
-            has_other_nodes=any(other.name != node and other.takes_ranks for other in self._nodes),
-            earlier_strikes=sum(len(quarantine.recent_strikes(each)) for each in self._nodes if each.name == node),
+            on_node=self.placement.ranks_on(node_name),
+            can_leave=self.placement.capacity(without=node_name) >= fewest_ranks,
+            has_other_nodes=any(other.name != node_name and other.takes_ranks for other in self._nodes),
+            earlier_strikes=len(quarantine.recent_strikes(node)) if node else 0,
         )
 
 
-def rest_after_look_s(busy_s: float) -> float:
-    """A slow look is followed by as long a rest. Otherwise heartbeats would queue up, and sound nodes seem silent."""
+def _rest_after_look_s(busy_s: float) -> float:
+    """Return how long to rest after a look that took this long.
+
+    A slow look is followed by as long a rest. Otherwise heartbeats would queue up, and sound nodes seem silent.
+    """
     usual_s = min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S / 3)
     return max(usual_s, min(busy_s, _LONGEST_REST_S))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from stageward_coordinator.pipeline.job import pipeline_recovery_policy
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
@@ -28,7 +29,8 @@ class Month:
 
     def __init__(self, seed):
         self.pick = pick = random.Random(seed)
-        self.state, self.now = State(Recoveries(pick.choice([None, None, None, 2, 50]))), 0
+        policy = pipeline_recovery_policy(pick.choice([None, None, None, 2, 50]))
+        self.state, self.now = State(Recoveries(policy)), 0
         self.fewest, self.nodes = pick.choice([RANKS, 1]), {f"n{number}" for number in range(pick.randint(3, 5))}
         self.homes = [None] * RANKS
         self.faults, self.away, self.cursed = {}, {}, set()
@@ -102,7 +104,7 @@ class Month:
             return self.diagnose() or on.Unchanged(self.step)
         has_finished = self.state.mode is Mode.TRAINING and (self.step == STEPS or self.stops)
         if has_finished or self.order.kind != pb.Order.TRAIN:
-            return on.OrderDone(self.step)
+            return on.OrderDone(self.step, outcome=on.TrainingOutcome(self.step == STEPS, "Saved."))
         self.step = min(self.step + 1, STEPS)
         self.snapshot = self.step - self.step % 3
         if self.state.mode is Mode.STARTING:
@@ -130,15 +132,13 @@ class Month:
 
     def answer(self):
         question, self.question = self.question, None
-        if isinstance(question, do.AskNextStep):
-            if question.done.kind == pb.Order.TRAIN:
-                return on.Finished(complete=self.step == STEPS, saved="Saved.")
-            return on.OrderChosen(pb.Order(kind=pb.Order.TRAIN))
+        if isinstance(question, do.Survey):
+            return on.Surveyed()
         incident = question.diagnosis.incident
         can_reroute = incident.kind == "stuck_transfer" and not self.is_rerouted
         return on.Investigated(
             question.diagnosis,
-            on.Remedy("reroute", "Rerouted.", self.reroute) if can_reroute else None,
+            on.Remedy("reroute", "Rerouted.", "a plan") if can_reroute else None,
             step=self.step,
             on_node=(incident.rank,),
             can_leave=len(set(self.usable()) - {incident.node}) >= self.fewest,
@@ -171,10 +171,10 @@ class Month:
                 self.homes, self.faults = [None] * (launch.ranks if launch else RANKS), {}
             case do.QuarantineNode(bad):
                 self.away[bad.name] = self.now + 600
-            case do.AskNextStep() | do.Investigate():
+            case do.Survey() | do.Investigate():
                 self.question = command
-            case do.ApplyRemedy(apply):
-                apply()
+            case do.ApplyAdjustment():
+                self.reroute()
             case do.RecordIncident(incident):
                 self.incidents.append(incident)
             case do.End():
@@ -208,6 +208,8 @@ def test_a_stop_ends_a_job_in_time_whatever_it_is_doing(months):
 
 
 def test_the_months_meet_every_remedy_and_every_end(months):
-    assert {do.VacateSlots, do.Resize, do.QuarantineNode, do.ApplyRemedy} <= {c for month in months for c in month.seen}
+    assert {do.VacateSlots, do.Resize, do.QuarantineNode, do.ApplyAdjustment} <= {
+        c for month in months for c in month.seen
+    }
     ends = Counter(month.end.state for month in months)
     assert ends["succeeded"] > ends["failed"] > 0

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from stageward_coordinator.pipeline.job import pipeline_recovery_policy
 from stageward_coordinator.records import Incident, JobRecord
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
@@ -25,7 +26,7 @@ class Life:
 
     def __init__(self, seed):
         self.pick, self.now = random.Random(seed), 0
-        self.state = State(Recoveries(self.pick.choice([0, 1, 3])), keeps_state=True)
+        self.state = State(Recoveries(pipeline_recovery_policy(self.pick.choice([0, 1, 3]))), keeps_state=True)
         self.live = None
         self.finished = self.snapshot = self.checkpoint = self.faults_in_ending = 0
         self.thrown_away = 0
@@ -45,7 +46,7 @@ class Life:
                     if self.state.ending or self.state.stop_reason or has_raised:
                         self.thrown_away = max(self.thrown_away, self.live or 0)
                     self.live = None
-                case do.AskNextStep() | do.AskNewestState() | do.Investigate():
+                case do.Survey() | do.AskNewestState() | do.Investigate():
                     self.question = command
                 case do.End():
                     self.end = command
@@ -84,10 +85,8 @@ class Life:
                 diagnosis = self.question.diagnosis
                 hopeless = on.Remedy("fail", "No way.") if diagnosis.incident.kind == "replay_mismatch" else None
                 return on.Investigated(diagnosis, hopeless, self.finished)
-            case Mode.DECIDING if state.order.kind == pb.Order.TRAIN:
-                return on.Finished(complete=False, saved="")
             case Mode.DECIDING:
-                return on.OrderChosen(pb.Order(kind=pb.Order.TRAIN))
+                return on.Surveyed()
             case Mode.STARTING:
                 self.live = self.live or max(self.snapshot, self.checkpoint)
                 return on.Resumed(self.live, self.finished)

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from stageward.spec.job import Job
+from stageward_coordinator.pipeline.job import pipeline_recovery_policy
 from stageward_coordinator.records import Incident, JobRecord
+from stageward_coordinator.submission import JobSpec
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs import commands as do
@@ -16,10 +18,9 @@ from stageward_coordinator.watchdog.jobs import events as on
 from stageward_coordinator.watchdog.jobs.machine import transition
 from stageward_coordinator.watchdog.jobs.recoveries import Recoveries
 from stageward_coordinator.watchdog.jobs.state import Mode, State
-from stageward_coordinator.watchdog.jobs.stored import JobSpec, StoredJob, SupervisorRecord
+from stageward_coordinator.watchdog.jobs.stored import StoredJob, SupervisorRecord
 from stageward_proto import control_pb2 as pb
 
-TRAIN = pb.Order(kind=pb.Order.TRAIN)
 JOB = Job.parse({"steps": 9, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 3}})
 
 
@@ -27,7 +28,9 @@ class World:
     """Knows of the job only what the commands have told it, and checks each command against that."""
 
     def __init__(self, max_recoveries, keeps_state):
-        self.max_recoveries, self.state = max_recoveries, State(Recoveries(max_recoveries), keeps_state=keeps_state)
+        self.max_recoveries = max_recoveries
+        self.policy = pipeline_recovery_policy(max_recoveries)
+        self.state = State(Recoveries(self.policy), keeps_state=keeps_state)
         self.now = 0
         self.placed = self.stop_asked = False
         self.order = self.question = self.end = None
@@ -68,7 +71,7 @@ class World:
                 assert following[-1].order.kind == pb.Order.QUIESCE
             case do.VacateSlots():
                 self.placed = False
-            case do.AskNextStep() | do.AskNewestState() | do.Investigate():
+            case do.Survey() | do.AskNewestState() | do.Investigate():
                 self.question = command
             case do.RecordIncident(incident, joins):
                 ends = isinstance(following[-1], do.End) or following[-1].order.interrupt
@@ -86,7 +89,7 @@ class World:
         stored = StoredJob(SimpleNamespace(put=lambda *_: None), record, JobSpec(job=job))
         stored.write_state(self.state)
         stored.supervision = SupervisorRecord.model_validate_json(stored.supervision.model_dump_json(by_alias=True))
-        self.state, self.question = stored.read_state(keeps_state=self.state.keeps_state), None
+        self.state, self.question = stored.read_state(self.policy, keeps_state=self.state.keeps_state), None
         self.meet(on.TakenOver(self.placed))
 
     def helpful_event(self):
@@ -96,9 +99,9 @@ class World:
                 return on.Investigated(diagnosis, None)
             case do.AskNewestState():
                 return on.StateChosen(9, pb.Order(kind=pb.Order.SAVE))
-            case do.AskNextStep(done):
-                return on.Finished(True, "") if done.kind == pb.Order.TRAIN else on.OrderChosen(TRAIN)
-        return on.OrderDone(9) if self.placed else on.Placed()
+            case do.Survey():
+                return on.Surveyed()
+        return on.OrderDone(9, outcome=on.TrainingOutcome(is_complete=True)) if self.placed else on.Placed()
 
 
 def any_event(pick):
@@ -106,13 +109,13 @@ def any_event(pick):
     failure = pb.Failure(summary="No.", origin=pick.choice("ab"), refusal=pick.random() < 0.05)
     incident = Incident(kind=kind, finding="It broke.", rank=pick.randrange(3), node="n", step=pick.randrange(3))
     diagnosis = Diagnosis(incident, failure=failure if kind == "workload_error" else None)
-    offers = [None] * 4 + [on.Remedy("reroute", "Moved.", print)] * 2
+    offers = [None] * 4 + [on.Remedy("reroute", "Moved.", "a plan")] * 2
     offers += [on.Remedy("fail", "No way."), on.Remedy("restart", "It happens.", is_incident=False)]
     weights = {
         6: [on.Diagnosed(diagnosis), on.Investigated(diagnosis, pick.choice(offers))],
         3: [on.Placed(), on.OrderDone(pick.randrange(9)), on.Resumed(pick.randrange(9), 0), on.GpusLost((1,))],
-        2: [on.OrderChosen(pb.Order(kind=pb.Order.PROBE)), on.StateLost((0,)), on.Unchanged(1, pick.random() < 0.2)],
-        0.3: [on.StopRequested("Asked."), on.Finished(False, "Saved.")],
+        2: [on.Surveyed(needs_probe=True), on.Surveyed(used_ranks=(0,)), on.Unchanged(1, pick.random() < 0.2)],
+        0.3: [on.StopRequested("Asked.")],
         0.05: [on.Failed("A bug.", refused=False)],
     }
     events = [(event, weight) for weight, group in weights.items() for event in group]
@@ -132,7 +135,7 @@ def shaken_world(seed):
 
 @pytest.fixture(scope="module")
 def worlds():
-    return [shaken_world(seed) for seed in range(500)]
+    return [shaken_world(seed) for seed in range(1000)]
 
 
 def test_the_orders_reach_every_mode_and_every_end(worlds):

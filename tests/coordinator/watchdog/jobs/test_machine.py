@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from stageward_coordinator.pipeline.job import pipeline_recovery_policy
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.verdicts import BadNode, Diagnosis
@@ -15,13 +16,13 @@ from stageward_coordinator.watchdog.jobs.recoveries import Recoveries
 from stageward_coordinator.watchdog.jobs.state import Mode, State
 from stageward_proto import control_pb2 as pb
 
-PROBE, TRAIN = (pb.Order(kind=kind) for kind in (pb.Order.PROBE, pb.Order.TRAIN))
-TO_TRAINING = on.OrderDone(0), on.OrderChosen(TRAIN), on.Resumed(0, 0)
+STOPPED = on.TrainingOutcome(is_complete=False, stop_note="Saved.")
+TO_TRAINING = on.OrderDone(0), on.Surveyed(), on.Resumed(0, 0)
 
 
 class Job:
     def __init__(self, *events, max_recoveries=None):
-        self.state, self.now = State(Recoveries(max_recoveries)), 0
+        self.state, self.now = State(Recoveries(pipeline_recovery_policy(max_recoveries))), 0
         self.meet(*events)
 
     def meet(self, *events):
@@ -51,11 +52,11 @@ def test_a_job_is_placed_probed_trained_and_ended():
     job = Job()
     assert job.meet(on.Unchanged(0)) == []
     assert job.meet(on.Placed()) == [do.RecordStatus("running"), give(1)]
-    assert job.meet(on.OrderDone(0)) == [do.AskNextStep(give(1).order)]
-    assert job.meet(on.OrderChosen(PROBE)) == [give(1, pb.Order.PROBE)]
-    assert job.meet(on.OrderDone(0), on.OrderChosen(TRAIN)) == [give(1, pb.Order.TRAIN)]
+    assert job.meet(on.OrderDone(0)) == [do.Survey(give(1).order)]
+    assert job.meet(on.Surveyed(needs_probe=True)) == [give(1, pb.Order.PROBE)]
+    assert job.meet(on.OrderDone(0), on.Surveyed()) == [give(1, pb.Order.TRAIN)]
     assert job.meet(on.Resumed(0, 0)) == [do.RecordResumption(0, steps_lost=0)]
-    assert job.meet(on.OrderDone(9), on.Finished(complete=True, saved="")) == [do.End("succeeded")]
+    assert job.meet(on.OrderDone(9, outcome=on.TrainingOutcome(is_complete=True))) == [do.End("succeeded")]
 
 
 def test_a_dead_rank_is_replaced_in_a_new_attempt():
@@ -68,8 +69,8 @@ def test_a_dead_rank_is_replaced_in_a_new_attempt():
 
 
 def test_the_kinds_remedy_is_applied_and_replaces_nobody():
-    first, recorded, _, last = training().suffer("stuck_transfer", on.Remedy("reroute", "Moved.", apply=print))
-    assert (first, recorded.incident.action, last) == (do.ApplyRemedy(print), "reroute", give(2, restarts=1))
+    first, recorded, _, last = training().suffer("stuck_transfer", on.Remedy("reroute", "Moved.", adjustment="a plan"))
+    assert (first, recorded.incident.action, last) == (do.ApplyAdjustment("a plan"), "reroute", give(2, restarts=1))
 
 
 def test_a_lost_node_is_left_and_the_job_waits_for_a_spare():
@@ -86,17 +87,15 @@ def test_a_lost_node_is_left_and_the_job_waits_for_a_spare():
 def test_the_steps_lost_are_counted_from_the_furthest_that_anyone_had_got(held, recorded, lost):
     job = training()
     job.suffer(step=7)
-    assert job.meet(on.OrderDone(held), on.OrderChosen(TRAIN), on.Resumed(4, recorded)) == [
-        do.RecordResumption(4, lost)
-    ]
+    assert job.meet(on.OrderDone(held), on.Surveyed(), on.Resumed(4, recorded)) == [do.RecordResumption(4, lost)]
     job.suffer(step=9)
-    assert job.meet(on.OrderDone(4), on.OrderChosen(TRAIN), on.Resumed(8, 0)) == [do.RecordResumption(8, 0)]
+    assert job.meet(on.OrderDone(4), on.Surveyed(), on.Resumed(8, 0)) == [do.RecordResumption(8, 0)]
 
 
 def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evidence():
     job = training(max_recoveries=1)
     job.suffer()
-    recorded, end = job.suffer("stuck_transfer", on.Remedy("reroute", "Moved.", apply=print), stack="the stack")
+    recorded, end = job.suffer("stuck_transfer", on.Remedy("reroute", "Moved.", adjustment="a plan"), stack="the stack")
     assert recorded.incident.action == "fail"
     assert (end.state, end.refused) == ("failed", False)
     assert end.reason.endswith("having used all 1 of its max_recoveries.")
@@ -119,7 +118,7 @@ def test_restarts_without_progress_are_ever_further_apart():
         while not job.meet(on.OrderDone(6)):
             job.now += 1
         pauses.append(job.now - began)
-        job.meet(on.OrderChosen(TRAIN))
+        job.meet(on.Surveyed())
     assert pauses == [0, 1, 3, 9, 27, 60, 60]
 
 
@@ -183,13 +182,13 @@ def test_a_job_that_was_thrown_back_makes_progress_before_it_is_as_far_again():
     for step in (900, *range(110, 200, 10)):
         assert job.suffer(step=step, node=f"n{step}")[0].incident.action == "restart"
         job.now = job.state.recoveries.resume_at
-        job.meet(on.OrderDone(0), on.OrderChosen(TRAIN), on.Resumed(100 if step == 900 else step - 1, 0))
+        job.meet(on.OrderDone(0), on.Surveyed(), on.Resumed(100 if step == 900 else step - 1, 0))
 
 
 def test_a_stop_does_not_wait_for_a_replacements_first_step():
     job = training()
     job.suffer()
-    job.meet(on.OrderDone(6), on.OrderChosen(TRAIN), on.StopRequested("Asked."))
+    job.meet(on.OrderDone(6), on.Surveyed(), on.StopRequested("Asked."))
     job.now += deadlines.STOP_S + 1
     assert job.meet(on.Unchanged(6, moving=True))[0].state == "stopped"
 
@@ -205,7 +204,7 @@ def test_a_job_shrinks_at_once_but_saves_before_it_grows():
     job.suffer("node_lost")
     assert job.meet(on.FitsSmaller(smaller)) == [do.Resize(smaller), give(3, restarts=1)]
     assert job.meet(on.Placed(), *TO_TRAINING, on.FitsLarger()) == [give(4, pb.Order.TRAIN, stop=True, restarts=1)]
-    assert job.meet(on.OrderDone(8), on.Finished(complete=False, saved="")) == [do.Resize(None), give(5, restarts=1)]
+    assert job.meet(on.OrderDone(8, outcome=STOPPED)) == [do.Resize(None), give(5, restarts=1)]
 
 
 def test_a_question_that_is_never_answered_fails_the_job():
@@ -241,16 +240,41 @@ def test_ranks_that_lose_their_gpu_in_the_abort_are_replaced_within_the_same_rec
 
 
 def test_ranks_whose_state_is_of_no_use_start_afresh():
-    assert Job(on.Placed(), on.OrderDone(3)).meet(on.StateLost((0, 2))) == [do.ReplaceRanks((0, 2)), give(2)]
+    assert Job(on.Placed(), on.OrderDone(3)).meet(on.Surveyed(used_ranks=(0, 2))) == [do.ReplaceRanks((0, 2)), give(2)]
+
+
+SNAPSHOT = on.UsableSnapshot(pb.SnapshotId(step=4, attempt=1), {1: "a:1"})
+FROM_SNAPSHOT = {"snapshot": SNAPSHOT.id, "snapshot_sources": SNAPSHOT.sources}
+
+
+@pytest.mark.parametrize(
+    ("available", "expected"),
+    [
+        ({"commit": pb.Commit(step=5), "snapshot": SNAPSHOT}, {"commit": pb.Commit(step=5)}),
+        ({"commit": pb.Commit()}, {"commit": pb.Commit()}),
+        ({"snapshot": SNAPSHOT}, FROM_SNAPSHOT),
+    ],
+    ids=["a commit before a snapshot", "even that of step 0", "a snapshot"],
+)
+def test_used_ranks_go_on_from_the_newest_state_that_there_is(available, expected):
+    survey = on.Surveyed("a:2", used_ranks=(0,), training_settings=pb.Order(announce_shapes=True), **available)
+    (given,) = Job(on.Placed(), on.OrderDone(5)).meet(survey)
+    assert given.order == pb.Order(attempt=1, kind=pb.Order.TRAIN, rendezvous="a:2", announce_shapes=True, **expected)
+    assert given.order.WhichOneof("resume_from")
+
+
+def test_a_snapshot_of_another_size_is_converted_first():
+    job = Job(on.Placed(), on.OrderDone(5))
+    (given,) = job.meet(on.Surveyed(snapshot=replace(SNAPSHOT, needs_conversion=True)))
+    assert given.order == pb.Order(attempt=1, kind=pb.Order.CONVERT, **FROM_SNAPSHOT)
+    assert job.state.mode is Mode.PREPARING
 
 
 def test_a_stop_lets_training_ranks_save():
     job = training()
     assert job.meet(on.StopRequested("Asked.")) == [give(1, pb.Order.TRAIN, stop=True)]
     assert job.meet(on.StopRequested("Again.")) == job.meet(on.Unchanged(5)) == []
-    assert job.meet(on.OrderDone(6), on.Finished(complete=False, saved="Saved.")) == [
-        do.End("stopped", "Asked. Saved.")
-    ]
+    assert job.meet(on.OrderDone(6, outcome=STOPPED)) == [do.End("stopped", "Asked. Saved.")]
 
 
 def test_a_stop_does_not_wait_for_ranks_that_cannot_save():

@@ -1,7 +1,7 @@
 import pytest
 
+from stageward_coordinator.pipeline.first_steps import FirstSteps
 from stageward_coordinator.records import PlanSummary
-from stageward_coordinator.watchdog.jobs.first_steps import FirstSteps
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ from typing import Any
 
 from stageward_coordinator.records import PlanSummary
 
-_WARM_UP_STEPS, _COMPARED_STEPS = 2, 5
+_WARM_UP_STEPS = 2
+_COMPARED_STEPS = 5
 _FAR_OFF = 1.25
-_LEAST_S, _LEAST_MB = 0.05, 64
-"""A smaller difference is not worth a word, however large its share."""
+# A smaller difference is not worth a word, however large its share.
+_LEAST_S = 0.05
+_LEAST_MB = 64
 
 
 class FirstSteps:
@@ -23,12 +25,15 @@ class FirstSteps:
         if plan.measured_step_s is not None:
             return
         if plan is not self._plan:
-            self._plan, self._lines = plan, []
+            self._plan = plan
+            self._lines = []
         self._lines += lines
         compared = self._lines[_WARM_UP_STEPS:][:_COMPARED_STEPS]
         if len(compared) == _COMPARED_STEPS or (compared and is_last):
-            plan.measured_step_s = step_s = statistics.median(line["seconds"] for line in compared)
-            plan.measured_peak_memory_mb = peak_mb = compared[-1]["peak_memory_mb"]
+            step_s = statistics.median(line["seconds"] for line in compared)
+            peak_mb = compared[-1]["peak_memory_mb"]
+            plan.measured_step_s = step_s
+            plan.measured_peak_memory_mb = peak_mb
             plan.misprediction = _misprediction(plan, step_s, peak_mb)
 
 
