@@ -156,7 +156,7 @@ class Cluster:
 
     def check_quarantines(self) -> None:
         quarantine.check_all(self.nodes)
-        self.alerts.resolve_quarantines(still={node.name for node in self.nodes if node.record.quarantine})
+        self.alerts.resolve_quarantines({node.name for node in self.nodes if node.record.quarantine})
 
     def attach(self, hello: pb.Node) -> Node:
         self._news.set()

@@ -114,7 +114,7 @@ class Incident(BaseModel):
     microbatch: int | None = None
     stream: str | None = None
     stalled_s: float = 0
-    """How long the trouble had lasted when it was detected."""
+    """How long the fault had lasted when it was detected."""
     waits: list[Wait] = []
     streams: list[StreamState] = []
     """The streams of the culprit, and of the ranks in `waits`."""
@@ -137,7 +137,7 @@ class Incident(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def lost_s(self) -> float | None:
-        """From the start of the trouble until a step had finished again, and the lost steps. Null until then."""
+        """From the start of the fault until a step had finished again, and the lost steps. Null until then."""
         if self.resumed_at is None:
             return None
         return self.stalled_s + (self.resumed_at - self.detected_at).total_seconds() + self.redone_s

@@ -62,7 +62,7 @@ class _HttpServer(uvicorn.Server):
         yield  # Signals belong to whoever runs the service.
 
     async def main_loop(self) -> None:
-        """uvicorn's own loop wakes ten times a second, which ranks on the same machine would pay for."""
+        # uvicorn's own loop wakes ten times a second, which ranks on the same machine would pay for.
         await self.leaving.wait()
 
 
@@ -108,14 +108,20 @@ class Service:
 
     @property
     def url(self) -> str:
-        """Where people reach it. An address that stands for all interfaces leads nobody anywhere."""
-        address = self.http._replace(host=socket.gethostname()) if self.http.host in ("0.0.0.0", "::") else self.http
-        return (self._settings.public_url or f"{'https' if self._settings.tls else 'http'}://{address}").rstrip("/")
+        """The address at which people reach it."""
+        if self._settings.public_url:
+            return self._settings.public_url.rstrip("/")
+        address = self.http
+        if address.host in ("0.0.0.0", "::"):  # That stands for all interfaces, and leads nobody anywhere.
+            address = address._replace(host=socket.gethostname())
+        scheme = "https" if self._settings.tls else "http"
+        return f"{scheme}://{address}"
 
     async def run(self) -> None:
         """Serve, and lead or stand by, until this is cancelled."""
         app = make_app(self._settings.tokens, lambda: self.cluster, self.grpc, tls=bool(self._settings.tls))
-        served = UnderPrefix(app, prefix) if (prefix := unquote(urlsplit(self.url).path)) else app
+        prefix = unquote(urlsplit(self.url).path)
+        served = UnderPrefix(app, prefix) if prefix else app
         config = uvicorn.Config(served, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
         if self._settings.tls:
             config.ssl_certfile, config.ssl_keyfile = self._settings.tls
@@ -138,44 +144,52 @@ class Service:
 
     async def _elected(self) -> int:
         """Wait for the lease, and return its epoch."""
-        store, told = self._settings.store, ""
+        store = self._settings.store
+        last_news = ""
         while True:
             try:
-                if epoch := await asyncio.to_thread(store.acquire):
+                epoch = await asyncio.to_thread(store.acquire)
+                if epoch:
                     return epoch
                 news = f"Another coordinator holds {store}. Standing by."
             except StoreAway as error:
                 news = f"The store is away ({error}). Standing by."
-            if news != told:
-                log.warning(told := news)
+            if news != last_news:
+                log.warning(news)
+                last_news = news
             await asyncio.sleep(_STANDBY_RETRY_S)
 
     async def _lead(self, epoch: int) -> None:
-        """Raise `Deposed` when the term ends, or `StoreAway` if the store cannot be loaded."""
-        store, lease = self._settings.store, Lease(self._settings.store)
-        work = [asyncio.create_task(lease.keep())]
+        """Lead for one term. Raise `Deposed` when that ends, or `StoreAway` if the store cannot be loaded."""
+        store = self._settings.store
+        lease = Lease(store)
+        # The tasks that keep the lease and write the store outlast the others, so that the last changes are saved.
+        store_tasks = [asyncio.create_task(lease.keep())]
+        cluster_tasks = []
         try:
             writer = WriteBehind(store, await asyncio.to_thread(read_all, store, but_for=[HISTORY]))
             cluster = await asyncio.to_thread(Cluster, writer, lease, epoch, self._settings.retention)
-            work.append(writing := asyncio.create_task(writer.keep()))
+            writing = asyncio.create_task(writer.keep())
+            store_tasks.append(writing)
             await cluster.take_over_jobs()
-            work.append(asyncio.create_task(cluster.run()))
-            work.append(asyncio.create_task(notify(cluster.alerts, self._settings.destinations, self.url)))
+            cluster_tasks.append(asyncio.create_task(cluster.run()))
+            cluster_tasks.append(asyncio.create_task(notify(cluster.alerts, self._settings.destinations, self.url)))
             await asyncio.sleep(0)
             self.cluster = cluster
             self.leading.set()
             log.info("Leading, with the state in %s.", store)
-            ended, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait([*store_tasks, *cluster_tasks], return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
         finally:
-            led, self.cluster = self.cluster, None
+            led_cluster = self.cluster
+            self.cluster = None
             self.leading.clear()
-            for task in work[2:]:
+            for task in cluster_tasks:
                 task.cancel()
-            if led and not writing.done():
-                await led.save_all()
-            for task in work[:2]:
+            if led_cluster and not writing.done():
+                await led_cluster.save_all()
+            for task in store_tasks:
                 task.cancel()
-            await asyncio.gather(*work[:2], return_exceptions=True)
+            await asyncio.gather(*store_tasks, return_exceptions=True)
             with suppress(StoreAway):
                 await asyncio.to_thread(lease.release)

@@ -10,19 +10,20 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_room = threading.Semaphore(1024)
+_free_threads = threading.Semaphore(1024)
 
 
 async def touching_storage(call: Callable[[], T], timeout_s: float) -> T:
     """Raise `TimeoutError` if the call does not return in time, or at once if too many earlier ones never have."""
-    if not _room.acquire(blocking=False):
+    if not _free_threads.acquire(blocking=False):
         raise TimeoutError
     future = begin(call)
-    future.add_done_callback(lambda _: _room.release())
+    future.add_done_callback(lambda _: _free_threads.release())
     return await asyncio.wait_for(asyncio.wrap_future(future), timeout_s)
 
 
 def begin(call: Callable[[], T]) -> Future[T]:
+    """Start the call on a thread of its own."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -40,7 +41,8 @@ class SharedLock:
     """A lock on a file that others have made. Where this machine cannot see or lock the file, it does nothing."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._released = path, threading.Event()
+        self._path = path
+        self._released = threading.Event()
         self._holding: Future[None] | None = None
 
     def hold(self) -> None:

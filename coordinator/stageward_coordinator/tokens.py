@@ -20,7 +20,7 @@ class Tokens:
         """The role that the value of an `Authorization` header proves, if any."""
         scheme, _, token = authorization.partition(" ")
         offered = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-        return next(
-            (role for role, known in self.by_role.items() if hmac.compare_digest(offered, known.encode())),
-            None,
-        )
+        for role, known in self.by_role.items():
+            if hmac.compare_digest(offered, known.encode()):
+                return role
+        return None

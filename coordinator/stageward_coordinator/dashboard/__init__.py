@@ -21,7 +21,7 @@ _HEADERS = {
 
 
 def page_for(request: Request, status: int = 200) -> HTMLResponse:
-    """Every address gets the same page. Its links are relative, so that a proxy may put it under any prefix."""
+    """Return the one page that every address gets. Its links are relative, so a proxy may put it under any prefix."""
     to_root = "../" * (route_path(request).count("/") - 1)
     return HTMLResponse(_PAGE.replace('"static/', f'"{to_root}static/'), status, _HEADERS)
 

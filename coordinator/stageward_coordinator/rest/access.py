@@ -25,8 +25,8 @@ async def _leader(request: Request) -> Cluster:
     cluster: Cluster | None = request.app.state.leading()
     if cluster is None:
         raise HTTPException(503, "This coordinator is a standby, or is waiting for its store. Try the leader.")
-    if request.method != "GET" and cluster.writer.trouble:
-        raise StoreAway(cluster.writer.trouble)
+    if request.method != "GET" and cluster.writer.last_error:
+        raise StoreAway(cluster.writer.last_error)
     return cluster
 
 

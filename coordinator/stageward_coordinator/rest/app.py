@@ -25,7 +25,10 @@ def make_app(
     tokens: Tokens, leading: Callable[[], Cluster | None], grpc: Address | None = None, *, tls: bool = False
 ) -> FastAPI:
     app = FastAPIOffline(title="Stageward", version=version("stageward"), redoc_url=None)
-    app.state.tokens, app.state.leading, app.state.grpc, app.state.tls = tokens, leading, grpc, tls
+    app.state.tokens = tokens
+    app.state.leading = leading
+    app.state.grpc = grpc
+    app.state.tls = tls
     handle_errors(app)
     _describe_job_files(app)
 
@@ -65,7 +68,7 @@ def make_app(
 
 
 def _describe_job_files(app: FastAPI) -> None:
-    """Submission reads its own body, to bound it and to word its errors, so FastAPI does not know the schema."""
+    """Add the job files' schemas. FastAPI lacks them, as submission reads its own body to bound it and word errors."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:

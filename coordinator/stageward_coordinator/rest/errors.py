@@ -32,7 +32,9 @@ class ErrorBody(BaseModel):
 def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
     problem = Problem(code=code, message=message.encode(errors="backslashreplace").decode())
-    headers = {**(headers or {}), **({"Retry-After": "1"} if status == 503 else {})}
+    headers = dict(headers or {})
+    if status == 503:
+        headers["Retry-After"] = "1"
     return Response(ErrorBody(error=problem).model_dump_json(), status, headers, "application/json")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Query
 from pydantic import AwareDatetime
@@ -25,6 +25,14 @@ class ListedIncident(Incident):
     index: int
 
 
+class _Entry(NamedTuple):
+    """An incident, and where it is in its job's record."""
+
+    incident: Incident
+    record: JobRecord
+    number: int
+
+
 @router.get("")
 async def list_incidents(
     cluster: Leader,
@@ -37,25 +45,30 @@ async def list_incidents(
 ) -> list[ListedIncident]:
     """Newest first."""
 
-    def is_wanted(place: tuple[JobRecord, int]) -> bool:
-        incident = place[0].incidents[place[1]]
+    def is_wanted(entry: _Entry) -> bool:
+        incident = entry.incident
         nodes = [incident.node] if incident.node else incident.node_of_rank.values()
         is_in_time = until is None or incident.detected_at <= until
         return kind in (None, incident.kind) and (node is None or node in nodes) and is_in_time
 
-    records = (stored.record for id, stored in cluster.jobs.items() if job in (None, id))
-    places = [(record, index) for record in records for index in _indices_since(record, since)]
-    places.sort(key=lambda place: place[0].incidents[place[1]].detected_at, reverse=True)
-    return [_listed(*place) for place in page.of({f"{r.id}-{index}": (r, index) for r, index in places}, is_wanted)]
+    entries: list[_Entry] = []
+    for id, stored in cluster.jobs.items():
+        if job in (None, id):
+            entries += _entries_since(stored.record, since)
+    entries.sort(key=lambda entry: entry.incident.detected_at, reverse=True)
+    by_id = {f"{entry.record.id}-{entry.number}": entry for entry in entries}
+    return [_listed(entry) for entry in page.of(by_id, is_wanted)]
 
 
-def _indices_since(record: JobRecord, since: datetime | None) -> Iterator[int]:
-    for index in reversed(range(len(record.incidents))):
-        if since and record.incidents[index].detected_at < since:
+def _entries_since(record: JobRecord, since: datetime | None) -> Iterator[_Entry]:
+    for number in reversed(range(len(record.incidents))):
+        incident = record.incidents[number]
+        if since and incident.detected_at < since:
             return
-        yield index
+        yield _Entry(incident, record, number)
 
 
-def _listed(record: JobRecord, index: int) -> ListedIncident:
-    fields = record.incidents[index].model_dump(exclude=_EVIDENCE)
-    return ListedIncident(**fields, job=record.id, job_name=record.name, job_state=record.state, index=index)
+def _listed(entry: _Entry) -> ListedIncident:
+    record = entry.record
+    fields = entry.incident.model_dump(exclude=_EVIDENCE)
+    return ListedIncident(**fields, job=record.id, job_name=record.name, job_state=record.state, index=entry.number)

@@ -79,7 +79,8 @@ async def stop_job(job: TheJob, cluster: Leader) -> JobRecord:
 
     A script's ranks are sent SIGTERM instead, and are killed after `script.shutdown_s`.
     """
-    if supervisor := cluster.supervisors.get(job.record.id):
+    supervisor = cluster.supervisors.get(job.record.id)
+    if supervisor:
         supervisor.stop("It was stopped on request.")
         await cluster.writer.flush()
     return job.record

@@ -23,15 +23,15 @@ class _ClusterCollector(Collector):
         yield GaugeMetricFamily("stageward_leader", "1 if this coordinator leads.", cluster is not None)
         if cluster is None:
             return
-        yield GaugeMetricFamily("stageward_store_up", "1 if the last write succeeded.", not cluster.writer.trouble)
+        yield GaugeMetricFamily("stageward_store_up", "1 if the last write succeeded.", not cluster.writer.last_error)
         records = [stored.record for stored in cluster.jobs.values()]
         states = Counter(record.state for record in records)
         yield _gauge("jobs", "Jobs on record.", "state", {state: states[state] for state in get_args(JobState)})
         stepping = [record for record in records if not record.ended and record.step_s]
-        yield _gauge("job_step", "The last finished step.", "job_id", {r.id: r.step for r in stepping})
-        yield _gauge(
-            "job_step_seconds", "The median of the last steps.", "job_id", {r.id: r.step_s or 0 for r in stepping}
-        )
+        steps = {record.id: record.step for record in stepping}
+        yield _gauge("job_step", "The last finished step.", "job_id", steps)
+        step_times_s = {record.id: record.step_s or 0 for record in stepping}
+        yield _gauge("job_step_seconds", "The median of the last steps.", "job_id", step_times_s)
         ages = {node.name: node.heartbeat_age_s for node in cluster.nodes}
         yield _gauge("node_heartbeat_age_seconds", "Since the node was last heard.", "node", ages)
         firing = Counter(alert.severity for alert in cluster.alerts.all.values() if alert.state == "firing")

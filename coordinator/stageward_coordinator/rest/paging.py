@@ -20,9 +20,13 @@ class _Page:
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
         after: Annotated[str | None, Query(description="The id or name that ended the page before.")] = None,
     ) -> None:
-        self._request, self._response, self._limit, self._after = request, response, limit, after
+        self._request = request
+        self._response = response
+        self._limit = limit
+        self._after = after
 
     def of(self, items: Mapping[str, T], keep: Callable[[T], bool] = lambda _: True) -> list[T]:
+        """Return this page of the items to `keep`, and link to the next if there is one."""
         keys = list(items)
         if self._after is not None:
             if self._after not in items:

@@ -7,8 +7,11 @@ class UnderPrefix:
     """Makes every request look as if it had come with the prefix, so that links in answers have it too."""
 
     def __init__(self, app: ASGIApp, prefix: str) -> None:
-        self._app, self._prefix = app, prefix
+        self._app = app
+        self._prefix = prefix
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] if f"{scope['path']}/".startswith(f"{self._prefix}/") else self._prefix + scope["path"]
+        path = scope["path"]
+        if not f"{path}/".startswith(f"{self._prefix}/"):
+            path = self._prefix + path
         await self._app(scope | {"path": path, "root_path": self._prefix}, receive, send)  # type: ignore[operator]

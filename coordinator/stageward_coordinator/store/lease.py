@@ -14,10 +14,11 @@ _RENEW_EVERY_S = LEASE_S / 5
 
 
 class Lease:
-    """Is renewed for as long as the event loop shows signs of life. So a leader that hangs is replaced too."""
+    """Renews the lease for as long as the event loop shows signs of life, so that a leader that hangs is replaced."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._ended = store, threading.Event()
+        self._store = store
+        self._ended = threading.Event()
         self._renewed_at = self._alive_at = time.monotonic()
         self._thread = threading.Thread(target=self._renew, name="lease", daemon=True)
         self._thread.start()
@@ -41,8 +42,9 @@ class Lease:
 
     def _renew(self) -> None:
         while not self._ended.wait(_RENEW_EVERY_S):
+            began = time.monotonic()
             try:
-                if (began := time.monotonic()) - self._alive_at < _HUNG_LEADER_S:
+                if began - self._alive_at < _HUNG_LEADER_S:
                     self._store.renew()
                     self._renewed_at = began
             except StoreAway:

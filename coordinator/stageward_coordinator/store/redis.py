@@ -14,9 +14,12 @@ from stageward.errors import BadInput
 from stageward_coordinator.store import Deposed, Key, StoreAway, StoreBehind
 from stageward_coordinator.store.lease import LEASE_S
 
-_KEYS = _LEASE, _EPOCH, _RECORDS, _WRITES = tuple(
-    f"{{stageward}}:{name}" for name in ("lease", "epoch", "records", "writes")
-)
+_LEASE = "{stageward}:lease"
+_EPOCH = "{stageward}:epoch"
+_RECORDS = "{stageward}:records"
+_WRITES = "{stageward}:writes"
+_KEYS = (_LEASE, _EPOCH, _RECORDS, _WRITES)
+"""The Lua scripts know these as KEYS[1] to KEYS[4]."""
 _LEASE_MS = int(LEASE_S * 1000)
 _LEADERS_HEAD_START_S = 10 * LEASE_S
 _OPTIONS: dict[str, Any] = {"socket_timeout": 2, "socket_connect_timeout": 2, "retry": Retry(NoBackoff(), 0)}
@@ -68,19 +71,25 @@ class RedisStore:
         return self._name
 
     def acquire(self) -> int | None:
-        """If Redis was away or has lost writes, the leader gets a head start, as only it has the newest records."""
         try:
-            writes, is_held = int(self._command("GET", _WRITES) or 0), self._command("EXISTS", _LEASE)
+            writes = int(self._command("GET", _WRITES) or 0)
+            is_held = bool(self._command("EXISTS", _LEASE))
         except StoreAway:
-            self._was_away, self._back_at = self._knows_of_a_leader, 0.0
+            self._was_away = self._knows_of_a_leader
+            self._back_at = 0.0
             raise
-        self._knows_of_a_leader |= bool(is_held)
+        if is_held:
+            self._knows_of_a_leader = True
+        # If Redis was away or has lost writes, the leader gets a head start, as only it has the newest records.
         if (self._was_away or writes < self._writes) and not is_held:
             self._back_at = self._back_at or time.monotonic()
             if time.monotonic() - self._back_at < _LEADERS_HEAD_START_S:
                 return None
-        self._writes, self._was_away, self._back_at = writes, False, 0.0
-        if not (taken := self._script(_ACQUIRE, _LEASE_MS)):
+        self._writes = writes
+        self._was_away = False
+        self._back_at = 0.0
+        taken = self._script(_ACQUIRE, _LEASE_MS)
+        if not taken:
             return None
         self._epoch, self._writes = map(int, taken)
         return self._epoch
@@ -93,15 +102,19 @@ class RedisStore:
         self._script(_RELEASE, self._epoch)
 
     def keys(self) -> list[Key]:
-        return [field.partition(":")[::2] for field in self._command("HKEYS", _RECORDS)]
+        fields = [field.partition(":") for field in self._command("HKEYS", _RECORDS)]
+        return [(kind, id) for kind, _, id in fields]
 
     def read(self, keys: Sequence[Key]) -> dict[Key, str]:
         values = self._command("HMGET", _RECORDS, *map(":".join, keys)) if keys else ()
         return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
-        fields = [part for key, value in changes.items() for part in (":".join(key), value or "")]
-        if (outcome := self._script(_WRITE, self._epoch, _LEASE_MS, self._writes, *fields)) is None:
+        fields = []
+        for key, value in changes.items():
+            fields += [":".join(key), value or ""]
+        outcome = self._script(_WRITE, self._epoch, _LEASE_MS, self._writes, *fields)
+        if outcome is None:
             raise Deposed
         self._writes, is_written = outcome
         if not is_written:
@@ -124,7 +137,7 @@ def _directly(url: str) -> redis.Redis:
 
 
 def _through_sentinels(url: str) -> redis.Redis:
-    """The URL's user and password are for the servers, and `?sentinel_password=` gives the sentinels' own."""
+    """Find the primary. The URL's user and password are the servers', and `?sentinel_password=` the sentinels'."""
     parts = urlsplit(url)
     credentials, _, addresses = parts.netloc.rpartition("@")
     user, _, password = (unquote(part) or None for part in credentials.partition(":"))

@@ -47,9 +47,13 @@ class SqliteStore:
             return database.execute("SELECT kind, id FROM records").fetchall()
 
     def read(self, keys: Sequence[Key]) -> dict[Key, str]:
+        texts = {}
         with self._transaction() as database:
-            query = "SELECT value FROM records WHERE kind = ? AND id = ?"
-            return {key: value for key in keys for (value,) in database.execute(query, key)}
+            for key in keys:
+                row = database.execute("SELECT value FROM records WHERE kind = ? AND id = ?", key).fetchone()
+                if row:
+                    texts[key] = row[0]
+        return texts
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
         self.renew()

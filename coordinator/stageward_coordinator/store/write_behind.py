@@ -1,4 +1,4 @@
-"""While a coordinator leads, its records in memory are the truth, and no decision waits for the store."""
+"""Writes records to the store in the background. Those in the leader's memory are the truth, so no decision waits."""
 
 import asyncio
 import json
@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _LOOK_EVERY_S = 1.0
 _DELETIONS_KEPT = 20_000
-_READ_AT_ONCE, _BYTES_AT_ONCE = 32, 16 << 20
-"""Redis does one thing at a time, so no call may take long enough to delay the lease's renewal."""
+# Redis does one thing at a time, so no call may take long enough to delay the lease's renewal.
+_READ_AT_ONCE = 32
+_BYTES_AT_ONCE = 16 << 20
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -29,15 +30,18 @@ Record = TypeVar("Record", bound=BaseModel)
 def read_all(store: Store, but_for: Container[str]) -> dict[Key, str]:
     """Read all records, but for those of some kinds."""
     keys = [key for key in store.keys() if key[0] not in but_for]  # noqa: SIM118
-    batches = (store.read(keys[at : at + _READ_AT_ONCE]) for at in range(0, len(keys), _READ_AT_ONCE))
-    return {key: text for batch in batches for key, text in batch.items()}
+    texts: dict[Key, str] = {}
+    for start in range(0, len(keys), _READ_AT_ONCE):
+        texts |= store.read(keys[start : start + _READ_AT_ONCE])
+    return texts
 
 
 class WriteBehind:
     """Collects changed records, and writes them to the store in batches. If that loses any, it writes all again."""
 
     def __init__(self, store: Store, stored: Mapping[Key, str]) -> None:
-        self._store, self._stored = store, dict(stored)
+        self._store = store
+        self._stored = dict(stored)
         self._known: dict[Key, BaseModel] = {}
         """The records that are in memory."""
         self._gone: dict[Key, None] = {}
@@ -47,13 +51,18 @@ class WriteBehind:
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "store")
         """With one thread, a read sees every write that was begun before it."""
-        self.trouble = ""
+        self.last_error = ""
         """Why the last write failed. It is empty if that succeeded."""
 
     def take(self, kind: str, form: type[Record]) -> dict[str, Record]:
         """Hand out, once, the records of one kind as they were when this coordinator took over."""
         keys = [key for key in self._stored if key[0] == kind]
-        return {key[1]: record for key in keys if (record := self._opened(key, self._stored.pop(key), form))}
+        records = {}
+        for key in keys:
+            record = self._opened(key, self._stored.pop(key), form)
+            if record:
+                records[key[1]] = record
+        return records
 
     async def read(self, kind: str, id: str, form: type[Record]) -> Record | None:
         """Return a record that was left in the store."""
@@ -82,7 +91,8 @@ class WriteBehind:
 
     async def flush(self) -> None:
         """Return when every change so far is durable, or raise `StoreAway`."""
-        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
         self._changed.set()
         await waiter
 
@@ -98,7 +108,8 @@ class WriteBehind:
     def _opened(self, key: Key, text: str, form: type[Record]) -> Record | None:
         try:
             envelope = json.loads(text)
-            if (version := envelope["version"]) <= VERSION:
+            version = envelope["version"]
+            if version <= VERSION:
                 record = self._known[key] = form.model_validate(envelope["record"])
                 return record
         except (ValueError, KeyError, TypeError) as error:
@@ -109,7 +120,8 @@ class WriteBehind:
     async def _write(self) -> None:
         self._changed.clear()
         waiters = self._waiters[:]
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         try:
             for batch in _batches(changes):
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, batch)
@@ -119,28 +131,32 @@ class WriteBehind:
             self._changed.set()
             return
         except StoreAway as error:
-            if not self.trouble:
+            if not self.last_error:
                 log.warning("The store is away (%s). Running jobs go on; changes are refused.", error)
-            self._changes, self.trouble = changes | self._changes, str(error)
+            self._changes = changes | self._changes
+            self.last_error = str(error)
             _settle(waiters, error)
         else:
-            if self.trouble:
+            if self.last_error:
                 log.info("The store is back.")
-            self.trouble = ""
+            self.last_error = ""
             _settle(waiters, None)
         del self._waiters[: len(waiters)]
 
 
 def _batches(changes: Mapping[Key, BaseModel | None]) -> Iterator[dict[Key, str | None]]:
-    """The records with one id go together, so that no job is ever stored in part. There is always one batch."""
+    """Yield at least one batch. The records with one id go together, so that no job is ever stored in part."""
     batch: dict[Key, str | None] = {}
     size = 0
     for _, keys in groupby(sorted(changes, key=itemgetter(1)), itemgetter(1)):
         if size > _BYTES_AT_ONCE:
             yield batch
-            batch, size = {}, 0
+            batch = {}
+            size = 0
         for key in keys:
-            text = batch[key] = _envelope(record) if (record := changes[key]) else None
+            record = changes[key]
+            text = _envelope(record) if record else None
+            batch[key] = text
             size += len(text or "")
     yield batch
 

@@ -15,19 +15,32 @@ from stageward_coordinator.watchdog.alerts.registry import Alerts
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S, _LONGEST_CALL_S = 0.5, 60.0, 30.0
+_FIRST_RETRY_S = 0.5
+_LONGEST_RETRY_S = 60.0
+_LONGEST_CALL_S = 30.0
+_NO_ANSWER = 0
+"""Stands for the status of a call that has failed."""
 _GIVE_UP_AFTER = timedelta(hours=1)
 
 
 def link_to(alert: Alert, dashboard: str) -> str:
-    return f"{dashboard}/jobs/{alert.job}" + ("" if alert.incident is None else f"/incidents/{alert.incident}")
+    job_page = f"{dashboard}/jobs/{alert.job}"
+    return job_page if alert.incident is None else f"{job_page}/incidents/{alert.incident}"
 
 
 def alertmanager_message(alert: Alert, state: str, dashboard: str) -> dict[str, Any]:
-    """What Alertmanager itself sends to a webhook, in version 4."""
-    facts = {"alertname": f"Stageward{alert.kind.title().replace('_', '')}", "severity": alert.severity}
-    facts |= {"kind": alert.kind, "job_id": alert.job, "job_name": alert.job_name}
-    labels = facts | {key: str(value) for key in ("rank", "node") if (value := getattr(alert, key)) is not None}
+    """Return what Alertmanager itself would send to a webhook, in version 4."""
+    labels = {
+        "alertname": f"Stageward{alert.kind.title().replace('_', '')}",
+        "severity": alert.severity,
+        "kind": alert.kind,
+        "job_id": alert.job,
+        "job_name": alert.job_name,
+    }
+    if alert.rank is not None:
+        labels["rank"] = str(alert.rank)
+    if alert.node is not None:
+        labels["node"] = alert.node
     annotations = {"summary": alert.summary, "dashboard": link_to(alert, dashboard)}
     times = alert.model_dump(mode="json", include={"fired_at", "resolved_at"})
     entry = {
@@ -54,8 +67,13 @@ def alertmanager_message(alert: Alert, state: str, dashboard: str) -> dict[str, 
 
 
 def slack_message(alert: Alert, state: str, dashboard: str) -> dict[str, Any]:
-    """Users' text goes in as plain text, where it can neither mention a channel nor make a link."""
-    heading = "Resolved" if state == "resolved" else "Needs you" if alert.severity == "critical" else "Firing"
+    """Return a message for Slack. Users' text goes in as plain text, so it can mention no channel and make no link."""
+    if state == "resolved":
+        heading = "Resolved"
+    elif alert.severity == "critical":
+        heading = "Needs you"
+    else:
+        heading = "Firing"
     text = f"{heading}: {alert.job_name}. {alert.summary}"[:2900]
     link = f"<{link_to(alert, dashboard)}|Open in Stageward>"
     return {
@@ -88,35 +106,43 @@ async def notify(alerts: Alerts, destinations: Sequence[Destination], dashboard:
 
 
 async def _serve(alerts: Alerts, destination: Destination, dashboard: str) -> None:
-    changed, delay_s = alerts.listen(), _FIRST_RETRY_S
+    changed = alerts.listen()
+    delay_s = _FIRST_RETRY_S
     while True:
         changed.clear()
-        if (owed := next(_owed(alerts, destination.name), None)) is None:
+        owed = next(_owed(alerts, destination.name), None)
+        if owed is None:
             await changed.wait()
             continue
         alert, state = owed
-        try:
-            # A client reads the proxy's settings and the certificates when it is made, which may fail or take long.
-            async with await asyncio.to_thread(httpx.AsyncClient, timeout=10) as http, asyncio.timeout(_LONGEST_CALL_S):
-                answer = await http.post(destination.url, json=destination.message(alert, state, dashboard))
-            status, trouble = answer.status_code, str(answer.status_code)
-        except Exception as error:  # No fault of a notifier may end the coordinator.
-            status, trouble = 0, type(error).__name__
-        if status >= 300 or not status:  # The URL is a secret, so neither it nor the error's text is logged.
-            log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, trouble)
-        if status in (0, 408, 429) or status >= 500:
+        status = await _post(destination, alert, state, dashboard)
+        if status in (_NO_ANSWER, 408, 429) or status >= 500:
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
-        else:
-            delay_s = _FIRST_RETRY_S
-            alert.delivered.append(f"{destination.name}:{state}")
-            if (state, alert.state) == ("resolved", "firing"):  # It was reopened during the call.
-                alert.delivered = [told for told in alert.delivered if not told.startswith(f"{destination.name}:")]
-            alerts.save(alert)
+            continue
+        delay_s = _FIRST_RETRY_S
+        alert.delivered.append(f"{destination.name}:{state}")
+        if state == "resolved" and alert.state == "firing":  # It was reopened during the call.
+            alert.delivered = [told for told in alert.delivered if not told.startswith(f"{destination.name}:")]
+        alerts.save(alert)
+
+
+async def _post(destination: Destination, alert: Alert, state: str, dashboard: str) -> int:
+    """Send one message, and return the answer's status. The URL is a secret, so no error's text is logged."""
+    try:
+        # A client reads the proxy's settings and the certificates when it is made, which may fail or take long.
+        async with await asyncio.to_thread(httpx.AsyncClient, timeout=10) as http, asyncio.timeout(_LONGEST_CALL_S):
+            answer = await http.post(destination.url, json=destination.message(alert, state, dashboard))
+    except Exception as error:  # No fault of a notifier may end the coordinator.
+        log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, type(error).__name__)
+        return _NO_ANSWER
+    if answer.status_code >= 300:
+        log.warning("The %s did not take alert %s (%s).", destination.name, alert.id, answer.status_code)
+    return answer.status_code
 
 
 def _owed(alerts: Alerts, name: str) -> Iterator[tuple[Alert, str]]:
-    """The changes of state that this destination has not been told, and that are not too old to tell."""
+    """Yield the changes of state that this destination has not been told, and that are not too old to tell."""
     for alert in alerts.all.values():
         for state, since in (("firing", alert.reopened_at or alert.fired_at), ("resolved", alert.resolved_at)):
             if since and now() - since < _GIVE_UP_AFTER and f"{name}:{state}" not in alert.delivered:

@@ -22,13 +22,15 @@ class Alerts:
 
     def listen(self) -> asyncio.Event:
         """Return an event that is set whenever an alert changes."""
-        self._listeners.append(changed := asyncio.Event())
+        changed = asyncio.Event()
+        self._listeners.append(changed)
         return changed
 
     def fire(self, alert: Alert) -> None:
         if alert.id not in self.all:
             self.all[alert.id] = alert
-            self.incident_counts[alert.kind] += alert.incident is not None
+            if alert.incident is not None:
+                self.incident_counts[alert.kind] += 1
             self.save(alert)
             resolved = [old for old in self.all.values() if old.state == "resolved"]
             self._remove(resolved[:-_KEPT_RESOLVED])
@@ -36,15 +38,16 @@ class Alerts:
     def firing(self, job: str) -> list[Alert]:
         return [alert for alert in self.all.values() if alert.job == job and alert.state == "firing"]
 
-    def resolve_quarantines(self, still: Container[str | None]) -> None:
-        """Resolve the alerts about quarantined nodes, but for those of the nodes that `still` are."""
+    def resolve_quarantines(self, quarantined: Container[str | None]) -> None:
+        """Resolve the alerts about quarantines, except for those of the nodes that are still `quarantined`."""
         for alert in self.all.values():
-            if alert.kind == "node_quarantined" and alert.node not in still:
+            if alert.kind == "node_quarantined" and alert.node not in quarantined:
                 self.resolve(alert)
 
     def resolve(self, alert: Alert) -> None:
         if alert.state == "firing":
-            alert.state, alert.resolved_at = "resolved", now()
+            alert.state = "resolved"
+            alert.resolved_at = now()
             self.save(alert)
 
     def acknowledge(self, alert: Alert) -> None:
@@ -56,7 +59,10 @@ class Alerts:
 
     def unacknowledge(self, alert: Alert) -> None:
         if alert.acknowledged_at and _cannot_end(alert):
-            alert.state, alert.resolved_at, alert.reopened_at = "firing", None, now()
+            alert.state = "firing"
+            alert.resolved_at = None
+            alert.reopened_at = now()
+            # A destination that has been told of its end has to be told that it fires again.
             was_told_of_its_end = {told.rpartition(":")[0] for told in alert.delivered if told.endswith(":resolved")}
             alert.delivered = [told for told in alert.delivered if told.rpartition(":")[0] not in was_told_of_its_end]
         alert.acknowledged_at = None

@@ -17,7 +17,8 @@ class Parcels:
         self._holders = Counter[str]()
 
     def hold_upload(self, job: str, files: Mapping[str, str]) -> pb.Parcel:
-        return self._hold(job, self._contents.get(job) or pb.Upload(files=files).SerializeToString(deterministic=True))
+        content = self._contents.get(job) or pb.Upload(files=files).SerializeToString(deterministic=True)
+        return self._hold(job, content)
 
     def hold_instruction(self, instruction: pb.Instruction) -> pb.Parcel:
         return self._hold(_INSTRUCTION + secrets.token_hex(8), instruction.SerializeToString())
@@ -32,9 +33,11 @@ class Parcels:
             self._contents.pop(parcel.name, None)
 
     def piece(self, wanted: pb.ParcelRange) -> bytes | None:
-        if (content := self._contents.get(wanted.name)) is None:
+        content = self._contents.get(wanted.name)
+        if content is None:
             return None
-        if (end := wanted.start + wanted.length) >= len(content) and self.is_instruction(wanted.name):
+        end = wanted.start + wanted.length
+        if end >= len(content) and self.is_instruction(wanted.name):
             del self._contents[wanted.name]
         return content[wanted.start : end]
 

@@ -15,12 +15,14 @@ _FORGOTTEN_AFTER = timedelta(days=1)
 
 
 def impose(nodes: Nodes, node: Node, reason: str, unreachable: Sequence[str]) -> Quarantine:
-    """A node that could not reach others is checked by trying them. Any other checks its torch and its GPUs."""
+    """Quarantine a node. If others were `unreachable`, it has to reach them again, and else to pass its own check."""
     record = node.record
     if record.quarantined_at is None or now() - record.quarantined_at > _FORGOTTEN_AFTER:
         record.quarantines = 0
     wait_s = min(deadlines.SELF_CHECK_S * 2**record.quarantines, deadlines.LONGEST_QUARANTINE_S)
-    record.quarantines, record.quarantined_at = record.quarantines + (not unreachable), now()
+    if not unreachable:
+        record.quarantines += 1
+    record.quarantined_at = now()
     record.quarantine = Quarantine(
         reason=reason, unreachable=list(unreachable), check_at=now() + timedelta(seconds=wait_s)
     )
@@ -50,25 +52,36 @@ def check_all(nodes: Nodes) -> None:
     """Ask for the checks that are due, and lift the quarantine of each node that has passed."""
     pairs: set[tuple[str, str]] = set()
     for node in nodes:
-        if not ((quarantine := node.record.quarantine) and node.present):
+        quarantine = node.record.quarantine
+        if not (quarantine and node.present):
             continue
         if quarantine.unreachable:
-            peers = [peer for name in quarantine.unreachable if (peer := nodes.by_name.get(name)) and peer.present]
-            own = {pair for peer in peers for pair in ((node.name, peer.name), (peer.name, node.name))}
-            pairs |= own
-            if all(state and state.up and state.for_s > deadlines.HEALED_S for state in nodes.links(own).values()):
+            to_heal = _links_to(nodes, node, quarantine.unreachable)
+            pairs |= to_heal
+            if all(state and state.up and state.for_s > deadlines.HEALED_S for state in nodes.links(to_heal).values()):
                 lift(nodes, node)
         elif now() > quarantine.check_at:
             _check_self(nodes, node, quarantine)
     nodes.watch(_WATCHER, pairs)
 
 
+def _links_to(nodes: Nodes, node: Node, peer_names: Sequence[str]) -> set[tuple[str, str]]:
+    """Return both directions of the node's links to those of the peers that are there."""
+    pairs = set()
+    for name in peer_names:
+        peer = nodes.by_name.get(name)
+        if peer and peer.present:
+            pairs |= {(node.name, name), (name, node.name)}
+    return pairs
+
+
 def _check_self(nodes: Nodes, node: Node, quarantine: Quarantine) -> None:
     id = quarantine.check_at.isoformat()
     if node.heartbeat.self_check.id != id:
         node.ask_for_check(id)
-    elif problem := node.heartbeat.self_check.problem:
-        quarantine.check_at, quarantine.failed_check = now() + timedelta(seconds=deadlines.SELF_CHECK_S), problem
+    elif node.heartbeat.self_check.problem:
+        quarantine.failed_check = node.heartbeat.self_check.problem
+        quarantine.check_at = now() + timedelta(seconds=deadlines.SELF_CHECK_S)
         nodes.save(node)
     else:
         lift(nodes, node)

@@ -23,7 +23,8 @@ class Node:
     """One agent as the coordinator sees it: the processes that it should have, and its last heartbeat."""
 
     def __init__(self, record: NodeRecord, clock: AwakeClock) -> None:
-        self.record, self._clock = record, clock
+        self.record = record
+        self._clock = clock
         self.assignments: dict[str, pb.Assignment] = {}
         self.states: dict[str, pb.ProcessState] = {}
         self.heartbeat = pb.Heartbeat()
@@ -58,8 +59,10 @@ class Node:
 
     @property
     def heartbeat_age_s(self) -> float:
-        """Unlike `silent_s`, this counts the time in which no coordinator was listening."""
-        return max(0.0, (now() - self.record.heard_at).total_seconds()) if self.record.heard_at else self.silent_s
+        """The age of its last heartbeat. Unlike `silent_s`, this counts time in which no coordinator was listening."""
+        if self.record.heard_at is None:
+            return self.silent_s
+        return max(0.0, (now() - self.record.heard_at).total_seconds())
 
     @property
     def present(self) -> bool:
@@ -99,13 +102,16 @@ class Node:
             self.outbox.put_nowait(pb.Instruction())
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
-        self.heard_at, self.leaving = self._clock.now(), heartbeat.leaving
-        self.heartbeat, self.record.heard_at = heartbeat, now()
+        self.heartbeat = heartbeat
+        self.heard_at = self._clock.now()
+        self.record.heard_at = now()
+        self.leaving = heartbeat.leaving
         if heartbeat.wants_receipt and self.outbox:
             self.outbox.put_nowait(pb.Instruction(receipt=True))
         self.states = {state.process: state for state in heartbeat.processes}
         for process, stack in heartbeat.stacks.items():
-            if (reading := self._stacks.get(process)) and not reading.done():
+            reading = self._stacks.get(process)
+            if reading and not reading.done():
                 reading.set_result(stack)
 
     async def read_stack(self, process: str, timeout_s: float) -> str:
@@ -120,11 +126,17 @@ class Node:
         finally:
             self._stacks.pop(process, None)
 
+    def _state(self) -> Literal["ready", "draining", "silent", "quarantined"]:
+        if not self.present:
+            return "silent"
+        if self.record.quarantine:
+            return "quarantined"
+        return "draining" if self.is_closed else "ready"
+
     def view(self) -> NodeView:
-        closed: Literal["quarantined", "draining"] = "quarantined" if self.record.quarantine else "draining"
         return NodeView(
             **self.record.model_dump(),
-            state="silent" if not self.present else "ready" if self.takes_ranks else closed,
+            state=self._state(),
             free_slots=len(self.free_slots()),
             heartbeat_age_s=self.heartbeat_age_s,
             jobs=sorted({assignment.job for assignment in self.assignments.values()}),
@@ -135,12 +147,15 @@ class Nodes:
     """Every node that has ever attached and has not been forgotten, whether or not it is there now."""
 
     def __init__(self, writer: WriteBehind, clock: AwakeClock) -> None:
-        self._writer, self._clock = writer, clock
+        self._writer = writer
+        self._clock = clock
         self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
         self.snapshots_from: dict[str, int] = {}
         """For each job that has been placed, the attempt from which on nodes keep its snapshots."""
         self._watchers: dict[str, set[str]] = {}
+        """For each owner of a `watch`, the nodes that try others on its behalf."""
         self._told_count = 0
+        """How many nodes the agents have been told that there are."""
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_name.values())
@@ -155,14 +170,19 @@ class Nodes:
         if hello.instance != node.record.instance:
             if node.present:
                 raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
-            node.assignments, node.states, node.heartbeat = {}, {}, pb.Heartbeat()  # All went with the last agent.
+            # Its processes and snapshots went with the last agent.
+            node.assignments = {}
+            node.states = {}
+            node.heartbeat = pb.Heartbeat()
             for watcher in self.by_name.values():
                 if watcher.watched:
                     watcher.send_assignments()
         if node.outbox:
             node.outbox.put_nowait(None)
         node.record = node.record.model_copy(update=facts | {"heard_at": now()})
-        node.outbox, node.heard_at, node.leaving = asyncio.Queue(), self._clock.now(), False
+        node.outbox = asyncio.Queue()
+        node.heard_at = self._clock.now()
+        node.leaving = False
         node.has_assignments_queued = False
         node.send_assignments()
         self.save(node)
@@ -170,30 +190,33 @@ class Nodes:
 
     def threads_for_a_slot(self) -> dict[str, int]:
         """Return each node's cores for one rank. Agents on one machine divide them among all their slots."""
-        slots = Counter[str]()
+        machine_of = {node.name: node.record.processors or node.name for node in self}
+        slots_on = Counter[str]()
         for node in self:
-            slots[node.record.processors or node.name] += node.record.slots if node.present else 0
-        return {
-            node.name: max(1, node.record.cores // max(1, slots[node.record.processors or node.name])) for node in self
-        }
+            if node.present:
+                slots_on[machine_of[node.name]] += node.record.slots
+        return {node.name: max(1, node.record.cores // max(1, slots_on[machine_of[node.name]])) for node in self}
 
     def fill_in(self, assignments: pb.Assignments, node: Node) -> None:
-        """This writes into the message that is sent, as copying a node's orders is most of the work of a recovery."""
+        """Write what a node is to do straight into the message, as copying orders is most of a recovery's work."""
         for assignment in node.assignments.values():
             assignments.processes.add().CopyFrom(assignment)
-        watched = (self.by_name.get(name) for names in node.watched.values() for name in names)
-        assignments.watched_peers.update(
-            {peer.name: peer.peer_address for peer in watched if peer and peer.peer_address}
-        )
+        for names in node.watched.values():
+            for name in names:
+                peer = self.by_name.get(name)
+                if peer and peer.peer_address:
+                    assignments.watched_peers[name] = peer.peer_address
         assignments.snapshots_from.update(self.snapshots_from)
         assignments.orphans.extend(node.orphans)
-        assignments.self_check, assignments.nodes = node.check_id, self._told_count
+        assignments.self_check = node.check_id
+        assignments.nodes = self._told_count
 
     def set_pace(self) -> None:
         """Tell the agents how many they are. That is rounded up by as much as a quarter, so that it seldom changes."""
-        count = sum(node.silent_s < _COUNTED_S for node in self)
+        count = len([node for node in self if node.silent_s < _COUNTED_S])
         step = 1 << max(6, count.bit_length() - 3)
-        if (rounded := math.ceil(count / step) * step) != self._told_count:
+        rounded = math.ceil(count / step) * step
+        if rounded != self._told_count:
             self._told_count = rounded
             for node in self:
                 node.send_assignments()
@@ -214,21 +237,25 @@ class Nodes:
         for name, peer in pairs:
             wanted.setdefault(name, set()).add(peer)
         for name in wanted.keys() | self._watchers.pop(owner, set()):
-            if (node := self.by_name.get(name)) and node.watched.pop(owner, None) != wanted.get(name):
+            node = self.by_name.get(name)
+            if node is None:
+                continue
+            if node.watched.pop(owner, None) != wanted.get(name):
                 node.send_assignments()
-            if node and name in wanted:
+            if name in wanted:
                 node.watched[owner] = wanted[name]
         if wanted:
             self._watchers[owner] = set(wanted)
 
     def links(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], pb.PeerState | None]:
         """Return what has been found for each pair, or None if nothing yet. One that cannot be tried is left out."""
-        return {
-            (name, peer): node.heartbeat.peers.get(peer)
-            for name, peer in pairs
-            if (node := self.by_name.get(name)) and node.present and node.peer_address
-            if peer in self.by_name and self.by_name[peer].peer_address
-        }
+        states = {}
+        for name, peer_name in pairs:
+            node = self.by_name.get(name)
+            peer = self.by_name.get(peer_name)
+            if node and node.present and node.peer_address and peer and peer.peer_address:
+                states[name, peer_name] = node.heartbeat.peers.get(peer_name)
+        return states
 
     def save(self, node: Node) -> None:
         node.stored_heard_at = node.record.heard_at
@@ -237,8 +264,11 @@ class Nodes:
     def save_heartbeats(self, older_than_s: float = _STORE_HEARTBEAT_S) -> None:
         """Store the time of a node's last heartbeat when it falls silent, and otherwise when the stored one is old."""
         for node in self:
-            heard, stored = node.record.heard_at, node.stored_heard_at
-            if heard and stored and (heard - stored).total_seconds() > older_than_s * node.present:
+            if not (node.record.heard_at and node.stored_heard_at):
+                continue
+            behind_s = (node.record.heard_at - node.stored_heard_at).total_seconds()
+            allowed_s = older_than_s if node.present else 0
+            if behind_s > allowed_s:
                 self.save(node)
 
     def forget(self, node: Node) -> None:

@@ -46,10 +46,13 @@ class Control(ControlServicer):
     """Serves one stream for each agent: heartbeats come in, and assignments go out."""
 
     def __init__(self, tokens: Tokens, leading: Callable[[], Leadership | None]) -> None:
-        self._tokens, self._leading, self._parcels = tokens, leading, Parcels()
+        self._tokens = tokens
+        self._leading = leading
+        self._parcels = Parcels()
 
     async def Greet(self, _: pb.Node, context: Any) -> pb.Instruction:
-        return pb.Instruction(epoch=(await self._admit(context)).epoch)
+        leader = await self._admit(context)
+        return pb.Instruction(epoch=leader.epoch)
 
     async def Attach(self, heartbeats: AsyncIterator[pb.Heartbeat], context: Any) -> AsyncIterator[pb.Instruction]:
         leader = await self._admit(context, STANDBY_S)
@@ -65,7 +68,7 @@ class Control(ControlServicer):
         log.info("Node %s has attached, with %d slots.", node.name, hello.slots, extra={"node": node.name})
         listener = asyncio.create_task(self._listen(leader, node, heartbeats))
         listener.add_done_callback(lambda _: outbox.put_nowait(None))
-        held: dict[str, pb.Parcel] = {}
+        parcels: dict[str, pb.Parcel] = {}
         try:
             yield pb.Instruction(epoch=leader.epoch)  # The agent waits only briefly for its first answer.
             while (queued := await outbox.get()) is not None:
@@ -74,40 +77,48 @@ class Control(ControlServicer):
                     yield queued
                 elif node.outbox is outbox:
                     node.has_assignments_queued = False
-                    yield self._assignments(leader, node, held)
+                    yield self._assignments(leader, node, parcels)
         finally:
             listener.cancel()
-            for parcel in held.values():
+            for parcel in parcels.values():
                 self._parcels.release(parcel)
             if node.outbox is outbox:
                 node.outbox = None
 
     async def Fetch(self, wanted: pb.ParcelRange, context: Any) -> pb.ParcelPiece:
         await self._admit(context)
-        if (piece := self._parcels.piece(wanted)) is None:
+        piece = self._parcels.piece(wanted)
+        if piece is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the parcel is no longer held")
         return pb.ParcelPiece(data=piece)
 
-    def _assignments(self, leader: Leadership, node: Node, held: dict[str, pb.Parcel]) -> pb.Instruction:
-        """`held` has the stream's parcels: the jobs' code, and the last few instructions that were too large."""
+    def _assignments(self, leader: Leadership, node: Node, parcels: dict[str, pb.Parcel]) -> pb.Instruction:
+        """Return the node's newest assignments, as a parcel if they are too large for the stream.
+
+        `parcels` has those that the stream holds: the jobs' code, and the last few such instructions.
+        """
         instruction = pb.Instruction(epoch=leader.epoch)
-        leader.nodes.fill_in(assignments := instruction.assignments, node)
+        assignments = instruction.assignments
+        leader.nodes.fill_in(assignments, node)
         assignments.peer_key = self._tokens.peer_key
         jobs = {assignment.job for assignment in node.assignments.values()}
         for job in jobs:
-            if job not in held and (files := leader.uploaded_files(job)):
-                held[job] = self._parcels.hold_upload(job, files)
-            if job in held:
-                assignments.uploads[job].CopyFrom(held[job])
+            files = leader.uploaded_files(job)
+            if files and job not in parcels:
+                parcels[job] = self._parcels.hold_upload(job, files)
+            if job in parcels:
+                assignments.uploads[job].CopyFrom(parcels[job])
         if instruction.ByteSize() > MAX_STREAMED_BYTES:
             parcel = self._parcels.hold_instruction(instruction)
-            held[parcel.name], instruction = parcel, pb.Instruction(parcel=parcel, epoch=leader.epoch)
-        instructions = [name for name in held if self._parcels.is_instruction(name)]
-        for name in held.keys() - jobs - set(instructions[-_PARCELS_KEPT:]):
-            self._parcels.release(held.pop(name))
+            parcels[parcel.name] = parcel
+            instruction = pb.Instruction(parcel=parcel, epoch=leader.epoch)
+        instructions = [name for name in parcels if self._parcels.is_instruction(name)]
+        for name in parcels.keys() - jobs - set(instructions[-_PARCELS_KEPT:]):
+            self._parcels.release(parcels.pop(name))
         return instruction
 
     async def _admit(self, context: Any, patience_s: float = 0) -> Leadership:
+        """Check the caller's token, and return the leader. A standby waits for `patience_s` to become that."""
         authorization = dict(context.invocation_metadata()).get("authorization", "")
         if self._tokens.role_of(authorization) not in ("agent", "operator"):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")

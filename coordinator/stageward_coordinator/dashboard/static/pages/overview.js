@@ -4,7 +4,7 @@ import { all, page, root } from "../api.js";
 import { useLive, useTitle } from "../live.js";
 import { AlertNotice, needsHuman } from "../parts/alerts.js";
 import { Card, Empty } from "../parts/basics.js";
-import { NodeNotice, Nodes, isInTrouble } from "../parts/nodes.js";
+import { NodeNotice, Nodes, needsAttention } from "../parts/nodes.js";
 import { IncidentTable, JobTable, incidentKey } from "../parts/tables.js";
 import { html, useRef, useState } from "../vendor/htm-preact.js";
 import { count, duration, linkTo, timeLost } from "../words.js";
@@ -29,9 +29,9 @@ export function OverviewPage() {
   const notice = (alert) => html`<${AlertNotice} key=${alert.id} alert=${alert} before=${() => acknowledged.set(alert.id, alert)} />`;
   const [open = [], ended] = jobs ?? [];
   const urgent = alerts?.filter((alert) => needsHuman(alert) && alert.kind !== "node_quarantined") ?? [];
-  const troubled = nodes?.filter(isInTrouble) ?? [];
+  const badNodes = nodes?.filter(needsAttention) ?? [];
   const stranded = open.filter((job) => ["nodes", "gpus", "spare_node"].includes(job.waiting_for) && !urgent.some((alert) => alert.job === job.id && alert.kind === "waiting_for_spare"));
-  const needs = urgent.filter((alert) => alert.state === "firing").length + troubled.length + stranded.length;
+  const needs = urgent.filter((alert) => alert.state === "firing").length + badNodes.length + stranded.length;
   useTitle(`${needs ? `(${needs}) ` : ""}Stageward`);
   if (!(alerts && jobs && nodes && incidents)) return html`<h1 class="empty">Loading…</h1>`;
 
@@ -45,7 +45,7 @@ export function OverviewPage() {
     <${Notices} title="Needs you" notices=${[
       ...stranded.map((job) => html`<${WaitingJob} key=${job.id} job=${job} />`),
       ...urgent.filter((alert) => alert.kind === "waiting_for_spare").map(notice),
-      ...troubled.map((node) => html`<${NodeNotice} key=${node.name} node=${node} />`),
+      ...badNodes.map((node) => html`<${NodeNotice} key=${node.name} node=${node} />`),
       ...urgent.filter((alert) => alert.kind !== "waiting_for_spare").map(notice),
     ]} />
     <${Notices} title="Being handled or watched" notices=${watched.map(notice)} />

@@ -1,4 +1,4 @@
-// The nodes, with those in trouble first, and what an operator can do about them.
+// The nodes, with those that need attention first, and what an operator can do about them.
 
 import { api, root, withQuery } from "../api.js";
 import { Frame } from "../live.js";
@@ -9,7 +9,7 @@ import { Action, Badge, Card, Empty, Table } from "./basics.js";
 const FEW = 12;
 
 /** A node that was drained before it fell silent has been taken out on purpose. */
-export const isInTrouble = (node) => Boolean(node.quarantine) || (node.state === "silent" && !node.draining);
+export const needsAttention = (node) => Boolean(node.quarantine) || (node.state === "silent" && !node.draining);
 
 const remove = (node, what) => () => api(`nodes/${encodeURIComponent(node.name)}${what}`, { method: "DELETE" });
 const historyOf = (node) => withQuery(`${root}incidents`, { node: node.name });
@@ -44,8 +44,8 @@ const COLUMNS = {
 
 export function Nodes({ nodes }) {
   const [showsAll, setShowsAll] = useState(false);
-  const trouble = (node) => 2 * (node.state !== "ready") + Boolean(node.rerouted);
-  const shown = nodes.toSorted((a, b) => trouble(b) - trouble(a)).slice(0, showsAll ? undefined : FEW);
+  const urgency = (node) => 2 * (node.state !== "ready") + Boolean(node.rerouted);
+  const shown = nodes.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, showsAll ? undefined : FEW);
   const ready = nodes.filter((node) => node.state === "ready").length;
   if (!nodes.length) return html`<${Card} title="Nodes"><${FirstNode} /><//>`;
   return html`
