@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import re
+import sys
 from collections import Counter
 
 import pytest
@@ -66,3 +67,43 @@ def test_a_pipelines_ranks_reach_torchs_private_parts_through_one_module():
             own = set(re.findall(r"self\.(_\w+)", ast.unparse(tree)))
             found += [f"{path} {name}" for name in set(private_names(tree)) - of_python - of_hugging_face - own]
     assert found == []
+
+
+def patches(tree):
+    """Yield the code by which a module changes another one, or something that it has reached through one."""
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import)]
+    modules = {"torch", *(alias.name.partition(".")[0] for node in imports for alias in node.names)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in ("setattr", "delattr"):
+            yield node.id
+        elif isinstance(node, ast.Attribute):
+            code = ast.unparse(node)
+            is_written = not isinstance(node.ctx, ast.Load)
+            if code == "sys.meta_path" or (is_written and re.match(r"\w*", code)[0] in modules):
+                yield code
+
+
+def private_names_in_strings(tree):
+    """Yield the private names and C++ symbols that a module could look up by their text."""
+    yield from re.findall(r"'(_[a-zZ]\w+)'", ast.unparse(tree))
+
+
+def test_a_scripts_process_is_patched_and_reaches_private_parts_through_one_module():
+    documented = {"_current_frames", "_exit", "_getframe", "_replace"}
+    set_by_python_for_any_script = {"sys.argv", "sys.orig_argv"}
+    found = []
+    for path, tree in SOURCE.items():
+        if path.is_relative_to("worker/stageward_worker/script") and path.name != "private_torch.py":
+            uses = {*private_names(tree), *private_names_in_strings(tree), *patches(tree)}
+            found += [f"{path} {use}" for use in uses - documented - set_by_python_for_any_script]
+    assert found == []
+
+
+def test_the_watcher_imports_only_the_standard_library_and_its_own_modules():
+    own = ("stageward_worker.script.watcher", "stageward_worker.interprocess")
+    imported = set()
+    for path, node in definitions(ast.Import, ast.ImportFrom):
+        if path.is_relative_to("worker/stageward_worker/script/watcher"):
+            imported |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
+    packages = {name.partition(".")[0] for name in imported if not name.startswith(own)}
+    assert packages <= sys.stdlib_module_names

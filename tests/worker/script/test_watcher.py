@@ -53,7 +53,7 @@ def test_a_block_without_gradients_is_a_phase_of_its_own():
     assert phase_here() == "training"
 
 
-def test_only_an_error_of_torchs_own_connections_is_an_echo():
+def test_only_an_error_of_torchs_own_connections_is_a_link_error():
     assert link_error("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer")
     assert link_error("DistBackendError: NCCL error in: x.cpp, remote process exited or there was a network error")
     assert link_error("RuntimeError: NCCL communicator was aborted after a previous error")

@@ -24,8 +24,9 @@ _NOT_FOUND = 127
 
 
 def main() -> None:
-    _, (description, *standard) = forking.serve(0, warm.preload)
-    for number, descriptor in enumerate(standard):
+    _, descriptors = forking.serve(0, warm.preload)  # From here on, this process is a new rank.
+    description, *standard_streams = descriptors
+    for number, descriptor in enumerate(standard_streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
     with open(description, "rb") as file:
@@ -49,16 +50,30 @@ def main() -> None:
 
 
 def _enter_folder(rank: dict[str, Any]) -> list[str]:
-    """Return the command. It runs the uploaded script only if this node does not have the same one itself."""
-    command, uploads = list(rank["command"]), rank["code_folder"]
+    """Change to the rank's working folder, and return its command.
+
+    That runs the uploaded script only if this node does not have the same one itself.
+    """
+    command = list(rank["command"])
+    uploads = rank["code_folder"]
     os.chdir(rank["folder"] if os.path.isdir(rank["folder"]) or not uploads else uploads)
-    if file := rank["file"]:
-        copies = (os.path.join(uploads, name) for name in (file, os.path.basename(file)) if uploads)
-        copy = next((path for path in copies if path.startswith(uploads) and os.path.isfile(path)), None)
+    file = rank["file"]
+    if file:
+        copy = _uploaded_copy(file, uploads)
         if copy and not (os.path.isfile(file) and filecmp.cmp(file, copy, shallow=False)):
             command[0] = copy
-        os.stat(command[0])
+        os.stat(command[0])  # A missing script has to raise here, so that the job is refused.
     return command
+
+
+def _uploaded_copy(file: str, uploads: str) -> str | None:
+    if not uploads:
+        return None
+    for name in (file, os.path.basename(file)):
+        path = os.path.join(uploads, name)
+        if path.startswith(uploads) and os.path.isfile(path):
+            return path
+    return None
 
 
 def _execute(command: list[str]) -> NoReturn:

@@ -3,12 +3,11 @@
 import builtins
 import importlib
 import os
-import runpy
 import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
@@ -16,11 +15,14 @@ from types import ModuleType
 from typing import Any
 
 from stageward_worker.interprocess.forking import Request
+from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.start import start
 
 _COUNT_GPUS_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_STORE_S, _RETRY_S = 5.0, 0.005
+_STORE_PATIENCE_S = 5.0
+_STORE_RETRY_S = 0.005
 _has_threads = False
+"""Whether an import has started a thread in the server. A forked process would lack it."""
 
 
 def preload(request: Request) -> None:
@@ -40,21 +42,20 @@ def preload(request: Request) -> None:
 
 
 def can_run(command: list[str], paths: list[list[str]]) -> bool:
-    """It cannot with a flag for Python, after CUDA has started, or if the script would import another copy of a module.
+    """Whether the command can run warm.
 
+    It cannot with a flag for Python, after CUDA has started, or if the script would import another copy of a module.
     `paths` are the values that `sys.path` has had in the script's earlier attempts.
     """
-    torch: Any = sys.modules.get("torch")
-    is_plain = (command[0] == "-m" and len(command) > 1) or (command[0].endswith(".py") and os.path.isfile(command[0]))
-    if not (torch and is_plain) or _has_threads or _may_have_started_cuda(torch):
+    is_module = command[0] == "-m" and len(command) > 1
+    is_file = command[0].endswith(".py") and os.path.isfile(command[0])
+    if not (sys.modules.get("torch") and (is_module or is_file)):
         return False
-    searched = dict.fromkeys(map(tuple, [[_first_folder(command), *sys.path], *paths]))
-    return not any(map(_hides_a_module, searched))
-
-
-def _may_have_started_cuda(torch: Any) -> bool:
-    """Whether the server has, before the fork. Only a private function tells, and without it every start is cold."""
-    return bool(getattr(torch.cuda, "_is_in_bad_fork", lambda: True)())
+    if _has_threads or private_torch.may_have_started_cuda_before_fork():
+        return False
+    first_path = [_first_folder(command), *sys.path]
+    distinct_paths = {tuple(path) for path in [first_path, *paths]}
+    return not any(map(_hides_a_module, distinct_paths))
 
 
 def _hides_a_module(path: tuple[str, ...]) -> bool:
@@ -72,23 +73,28 @@ def _origin(name: str, path: Sequence[str]) -> str | None:
 
 
 def run(command: list[str]) -> None:
-    """Return when the script does, so that the process ends as Python's usually does."""
-    torch = sys.modules["torch"]
-    torch.default_generator.seed()  # All that are forked from one server would draw the same numbers.
-    if numpy_random := sys.modules.get("numpy.random"):
+    """Run the script as `__main__`. This returns when that does, so that the process ends as Python's usually does."""
+    sys.modules["torch"].default_generator.seed()  # All that are forked from one server would draw the same numbers.
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
         numpy_random.seed()
-    _await_the_store(sys.modules["torch.distributed.rendezvous"])
+    private_torch.patch_store_creation(_awaiting_the_store)
     start()
+
+    main = ModuleType("__main__")
+    main.__dict__["__builtins__"] = builtins
+    sys.modules["__stageward_main__"] = sys.modules["__main__"]  # The server's module is still running.
+    sys.modules["__main__"] = main
     sys.path.insert(0, _first_folder(command))
-    sys.modules["__stageward_main__"], main = sys.modules["__main__"], ModuleType("__main__")
-    sys.modules["__main__"], main.__dict__["__builtins__"] = main, builtins
     sys.orig_argv = [sys.executable, "-u", *command]
     if command[0] == "-m":
         sys.argv = ["-m", *command[2:]]
-        runpy._run_module_as_main(command[1])  # type: ignore[attr-defined]
+        private_torch.run_module_as_main(command[1])
         return
-    sys.argv, path = command, os.path.join(os.getcwd(), command[0])
-    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    sys.argv = command
+    path = os.path.join(os.getcwd(), command[0])
+    main.__file__ = path
+    main.__loader__ = SourceFileLoader("__main__", path)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main.__dict__)
 
 
@@ -96,18 +102,15 @@ def _first_folder(command: list[str]) -> str:
     return os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
 
 
-def _await_the_store(rendezvous: Any) -> None:
-    """A rank that finds rank 0's store not yet listening would sleep for about a second before it tries again."""
-    create = getattr(rendezvous, "_create_c10d_store", None)
-    if create is None:
-        return
+def _awaiting_the_store(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a rank poll until rank 0's store listens. Torch itself would sleep for about a second between two tries."""
 
     def create_store(host: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
-        deadline = time.monotonic() + _STORE_S
-        while rank and time.monotonic() < deadline:
-            with suppress(OSError), socket.create_connection((host, port), _STORE_S):
+        deadline = time.monotonic() + _STORE_PATIENCE_S
+        while rank != 0 and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((host, port), _STORE_PATIENCE_S):
                 break
-            time.sleep(_RETRY_S)
+            time.sleep(_STORE_RETRY_S)
         return create(host, port, rank, *args, **kwargs)
 
-    rendezvous._create_c10d_store = create_store
+    return create_store

@@ -8,10 +8,13 @@
 | `marks` | How far each CUDA stream has got |
 | `graphs` | What it has captured in CUDA graphs, and how often it replays them |
 | `threads`, `frames` | Where its threads stand |
+| `steps`, `endings` | Its optimizer's steps, and how it ends |
+| `imports` | What a warm restart could import for it |
 
 `ops` and `gpu_ops` join these into the rank's ops, and `waits` decides which of them it waits for. The `reporter` has
 the `observer` do so a few times a second, and sends each result as a line of JSON in the form of a `Report`.
 `nesting` keeps out the processes that a launcher below the rank has started.
 
-It runs in the user's Python, so it imports only the standard library and `traffic`, and it never imports torch first.
+It runs in the user's Python, so it imports only the standard library and `interprocess`, and it never imports torch.
+Every patch of torch or Python, and every use of their private parts, is in `private_torch`.
 """

@@ -17,7 +17,7 @@ _MOST_LISTED = 8
 
 
 class RankOps(NamedTuple):
-    """All that a rank has issued of late."""
+    """The ops that a rank has recently issued."""
 
     of_groups: list[CommOp]
     on_gloo: list[CommOp]
@@ -32,32 +32,39 @@ def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[Reco
     calls.groups.learn_members()
     on_gpu = GpuOps([], [], [])
     for name, group in calls.groups.on_gpu().items():
-        if reader := recorders.readers.get(group.gpu_backend):
-            own = [entry for entry in entries.get(group.gpu_backend, ()) if entry.group == name]
-            found = gpu_ops(calls, name, own, has_one_communicator=reader.has_one_communicator)
-            on_gpu = GpuOps(*(earlier + more for earlier, more in zip(on_gpu, found, strict=True)))
+        reader = recorders.readers.get(group.gpu_backend)
+        if reader:
+            its_entries = [entry for entry in entries.get(group.gpu_backend, ()) if entry.group == name]
+            its_ops = gpu_ops(calls, name, its_entries, has_one_communicator=reader.has_one_communicator)
+            on_gpu.all.extend(its_ops.all)
+            on_gpu.needed.extend(its_ops.needed)
+            on_gpu.unsure.extend(its_ops.unsure)
     return RankOps(list(group_ops(calls.groups)), gloo_ops(calls, entries.get(GLOO, ())), on_gpu)
 
 
 def details(groups: Groups, ops: RankOps, awaited: Sequence[CommOp], stacks: Sequence[Stack]) -> Report:
-    """The fields of a `ScriptReport` by which another rank can tell whether this one has come to its op."""
+    """Return the fields of a `ScriptReport` that show whether this rank has come to an op that another waits in."""
     waited = {(op.sequence, op.number): op for op in awaited}
     others = [op for op in worth_telling(ops.all) if (op.sequence, op.number) not in waited]
     in_graphs = [CommOp(name, GPU, "") for name, group in groups.on_gpu().items() if group.is_in_graph]
     described = [*awaited, *in_graphs, *(op for op in others if op.state is not OpState.DONE)]
-    files = (in_torch(frame.file) for stack in stacks for frame in stack)
+    waited_json = [op.as_json(groups) | {"waited": True} for op in waited.values()]
+    others_json = [op.as_json(groups) for op in others]
     return {
         "detailed": True,
-        "ops": [op.as_json(groups) | {"waited": True} for op in waited.values()]
-        + [op.as_json(groups) for op in others],
+        "ops": waited_json + others_json,
         "groups": {op.group_key(groups): _describe_group(groups, op) for op in described},
         "stack": "\n  Another thread:\n".join(map(format_stack, stacks)),
-        "in_schedule": any(file.startswith("distributed/pipelining/") for file in files),
+        "in_schedule": any(map(_is_in_schedule, stacks)),
     }
 
 
+def _is_in_schedule(stack: Stack) -> bool:
+    return any(in_torch(frame.file).startswith("distributed/pipelining/") for frame in stack)
+
+
 def group_title(groups: Groups, name: str, members: Sequence[int] = ()) -> str:
-    """`members` are those of a group that is still being made."""
+    """Return what messages call a group. `members` are needed only for one that is still being made."""
     if name == DEFAULT_GROUP:
         return "the default group"
     group = groups.known.get(name)
@@ -66,7 +73,9 @@ def group_title(groups: Groups, name: str, members: Sequence[int] = ()) -> str:
         return f"group {name[:8]}" if name else "a group without a name"
     label = group.description if group and group.description not in ("", "undefined") else name[:8]
     listed = ", ".join(map(str, members[:_MOST_LISTED]))
-    return f"group {label} of ranks {listed}" + (", ..." if len(members) > _MOST_LISTED else "")
+    if len(members) > _MOST_LISTED:
+        listed += ", ..."
+    return f"group {label} of ranks {listed}"
 
 
 def _describe_group(groups: Groups, op: CommOp) -> Report:

@@ -1,19 +1,15 @@
 """Sees how a script ends, so that the rank's last report can say why and where."""
 
-import atexit
-import ctypes
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
+from stageward_worker.script.watcher.private_torch import RUNS_MAIN_MODULE
 
-_SET_TERMINATE = "_ZSt13set_terminatePFvvE"
-_Handler = ctypes.CFUNCTYPE(None)
 _OF_A_LINK = re.compile(
     r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out|wait timeout"
     r"|communicator was aborted|NCCL Async Error",
@@ -32,44 +28,33 @@ class Uncaught(NamedTuple):
 
 
 def uncaught() -> Uncaught | None:
-    """Python keeps it in `sys.last_value`, whatever hook has printed it."""
+    """Return the exception that has ended the main thread. Python keeps it, whatever hook has printed it."""
     error = getattr(sys, "last_value", None)
     if not isinstance(error, BaseException) or threading.main_thread().is_alive():
         return None
     if error.__traceback__ and not _is_outermost(error.__traceback__.tb_frame):  # pytest leaves caught ones there too.
         return None
-    passed = reversed(list(traceback.walk_tb(error.__traceback__)))
-    stack = without_ours(Frame(each.f_code.co_filename, each.f_code.co_name, line) for each, line in passed)
+    innermost_first = reversed(list(traceback.walk_tb(error.__traceback__)))
+    stack = without_ours(Frame(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in innermost_first)
     kind = type(error).__name__
     failure = {
-        "summary": f"{kind}: {error}".strip().partition("\n")[0][:500].removesuffix(":"),
+        "summary": _first_line(f"{kind}: {error}".strip()).removesuffix(":"),
         "traceback": "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:],
-        "origin": " ".join([kind, *(f"{frame.file}:{frame.line}" for frame in stack[:1])]),
+        "origin": f"{kind} {stack[0].file}:{stack[0].line}" if stack else kind,
     }
-    causes = [error, error.__cause__, error.__context__]
-    return Uncaught(failure, stack, max(link_error(f"{type(each).__name__}: {each}") for each in causes if each))
+    causes = [cause for cause in (error, error.__cause__, error.__context__) if cause]
+    link_errors = [link_error(f"{type(cause).__name__}: {cause}") for cause in causes]
+    return Uncaught(failure, stack, max(link_errors))  # Any text is greater than an empty one.
 
 
 def _is_outermost(frame: FrameType) -> bool:
-    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", RUNS_MAIN_MODULE)
 
 
 def link_error(text: str) -> str:
     """Return the first line of an error that says only that a peer is gone or late, and otherwise nothing."""
-    return text.partition("\n")[0][:500] if _OF_A_LINK.search(text) and _OF_TORCH.search(text) else ""
+    return _first_line(text) if _OF_A_LINK.search(text) and _OF_TORCH.search(text) else ""
 
 
-def before_abort(last_words: Callable[[], None]) -> None:
-    """Have `last_words` called before C++ aborts the process for an exception that no thread has caught."""
-    set_terminate = getattr(ctypes.CDLL("libstdc++.so.6"), _SET_TERMINATE)
-    set_terminate.restype, set_terminate.argtypes = _Handler, [_Handler]
-
-    def terminate() -> None:
-        try:
-            last_words()
-        finally:
-            earlier()
-
-    handler = _Handler(terminate)
-    earlier: Any = set_terminate(handler)
-    atexit.register(lambda kept: set_terminate(earlier), handler)  # Python code cannot run any later.
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:500]

@@ -12,6 +12,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+# These are values of `Phase`, which the watcher may not import.
+TRAINING = "training"
 SAVING = "saving a checkpoint"
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -40,12 +42,12 @@ Stack = tuple[Frame, ...]
 
 
 def stack_from(frame: FrameType | None) -> Stack:
-    found = []
+    frames = []
     while frame:
         code = frame.f_code
-        found.append(Frame(code.co_filename, code.co_name, frame.f_lineno or 0, (code, frame.f_lasti)))
+        frames.append(Frame(code.co_filename, code.co_name, frame.f_lineno or 0, (code, frame.f_lasti)))
         frame = frame.f_back
-    return without_ours(found)
+    return without_ours(frames)
 
 
 def without_ours(frames: Iterable[Frame]) -> Stack:
@@ -54,9 +56,11 @@ def without_ours(frames: Iterable[Frame]) -> Stack:
 
 def in_torch(file: str) -> str:
     """Return the path of a file within the torch package, or nothing if it lies elsewhere."""
-    package = getattr(sys.modules.get("torch"), "__file__", None)
-    folder = package and package.removesuffix("__init__.py")
-    return file.removeprefix(folder) if folder and file.startswith(folder) else file.partition("-packages/torch/")[2]
+    init_file = getattr(sys.modules.get("torch"), "__file__", None) or ""
+    folder = init_file.removesuffix("__init__.py")
+    if folder and file.startswith(folder):
+        return file.removeprefix(folder)
+    return file.partition("-packages/torch/")[2]  # The agent reads stacks too, and has no torch.
 
 
 def is_users(frame: Frame) -> bool:
@@ -66,20 +70,33 @@ def is_users(frame: Frame) -> bool:
 
 
 def users_line(stack: Stack) -> Frame | None:
-    """An installed script has no line outside the libraries. Then any but torch's and Python's will do."""
-    installed = (f for f in stack if _INSTALLED.search(f.file) and not in_torch(f.file))
-    return next(filter(is_users, stack), None) or next(installed, None)
+    """Return the innermost line of the user's own code."""
+    for frame in stack:
+        if is_users(frame):
+            return frame
+    # An installed script has no line outside the libraries. Then any but torch's and Python's will do.
+    for frame in stack:
+        if _INSTALLED.search(frame.file) and not in_torch(frame.file):
+            return frame
+    return None
 
 
 def expression_at(frame: Frame) -> str:
     """Return the source of what the frame is evaluating, such as `loss.item()`."""
     assert frame.instruction
     code, offset = frame.instruction
-    first, last, begin, end = next(islice(code.co_positions(), max(0, offset) // 2, None), (None,) * 4)
-    lines = [linecache.getline(frame.file, number).encode() for number in range(first or 1, (last or 0) + 1)]
+    index = max(0, offset) // 2  # Each instruction has two bytes.
+    position = next(islice(code.co_positions(), index, None), None)
+    if position is None:
+        return ""
+    first_line, last_line, first_column, end_column = position
+    if not last_line:
+        return ""
+    numbers = range(first_line or 1, last_line + 1)
+    lines = [linecache.getline(frame.file, number).encode() for number in numbers]  # Columns count bytes.
     if lines:
-        lines[-1] = lines[-1][:end]
-        lines[0] = lines[0][begin:]
+        lines[-1] = lines[-1][:end_column]
+        lines[0] = lines[0][first_column:]
     return b"".join(lines).decode(errors="replace").strip()
 
 
@@ -87,16 +104,19 @@ def phase_of(stack: Stack, *, by_names: bool = True) -> str:
     """Return the value of a `Phase`. This goes by torch's own files, by `no_grad` blocks, and by functions' names."""
     if any(in_torch(frame.file).startswith(_COMPILERS) for frame in stack):
         return "compiling"
-    if stack and (line := users_line(stack)) and _is_importing(stack[: stack.index(line)]):
+    line = users_line(stack)
+    if line and _is_importing(stack[: stack.index(line)]):
         return "starting"
     names = _telling_names(stack) if by_names else []
     if any(in_torch(frame.file).startswith(_SAVERS) for frame in stack) or any(map(_SAVES.search, names)):
         return SAVING
-    is_evaluating = any(map(_EVALUATES.search, names)) or any(map(_is_without_gradients, filter(is_users, stack)))
-    return "evaluating" if is_evaluating else "training"
+    if any(map(_EVALUATES.search, names)) or any(_is_without_gradients(frame) for frame in stack if is_users(frame)):
+        return "evaluating"
+    return TRAINING
 
 
 def _telling_names(stack: Stack) -> list[str]:
+    """Return the functions' names that may tell the phase. One such as `train_and_evaluate` does not."""
     names = (frame.function.lower() for frame in stack if not (in_torch(frame.file) or is_pythons(frame.file)))
     return [name for name in names if "train" not in name]
 
@@ -115,27 +135,34 @@ def _is_without_gradients(frame: Frame) -> bool:
 
 @lru_cache(256)
 def _blocks_without_gradients(file: str) -> list[tuple[int, int]]:
+    """Return the first and last line of each `with` block and each function that turns gradients off."""
     try:
         nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except (SyntaxError, ValueError):
         return []
-    return [
-        (node.lineno, node.end_lineno or node.lineno)
-        for node in nodes
-        if isinstance(node, ast.With | ast.FunctionDef)
-        for heading in (node.items if isinstance(node, ast.With) else node.decorator_list)
-        if _NO_GRADIENTS.search(ast.unparse(heading))
-    ]
+    blocks = []
+    for node in nodes:
+        if isinstance(node, ast.With | ast.FunctionDef):
+            headings = node.items if isinstance(node, ast.With) else node.decorator_list
+            if any(_NO_GRADIENTS.search(ast.unparse(heading)) for heading in headings):
+                blocks.append((node.lineno, node.end_lineno or node.lineno))
+    return blocks
 
 
 def format_stack(stack: Stack) -> str:
-    """Write it as a traceback. Of each run of libraries' frames, only the first and the last are kept."""
-    own = [is_users(frame) for frame in stack]
+    """Write a stack as a traceback. Of each run of libraries' frames, only the first and the last are kept."""
+    is_own = [is_users(frame) for frame in stack]
     lines = []
     for index, frame in enumerate(stack):
-        is_inner_end, is_outer_end = index == 0 or own[index - 1], index + 1 < len(stack) and own[index + 1]
-        if own[index] or not any(own) or is_outer_end or (is_inner_end and any(own[index:])):
-            source = linecache.getline(frame.file, frame.line).strip()
-            lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
-            lines[-1] += f"\n    {source[:200]}" if source else ""
+        is_called_by_user = index + 1 < len(stack) and is_own[index + 1]
+        is_innermost_of_run = index == 0 or is_own[index - 1]
+        is_below_user = any(is_own[index:])
+        if is_own[index] or is_called_by_user or (is_innermost_of_run and is_below_user) or not any(is_own):
+            lines.append(format_frame(frame, linecache.getline(frame.file, frame.line)))
     return "\n".join(reversed(lines[:_MOST_FRAMES]))
+
+
+def format_frame(frame: Frame, source: str) -> str:
+    heading = f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+    source = source.strip()
+    return f"{heading}\n    {source[:200]}" if source else heading

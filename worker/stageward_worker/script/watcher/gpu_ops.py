@@ -37,102 +37,131 @@ class _Issued:
     is_finished: bool | None
     """As the recorder has it."""
     call: Call | None
-    """Older releases of torch do not show the calls that C++ code makes."""
+    """None for an op of C++ code, in the releases of torch that do not show those calls."""
 
     @property
     def launch(self) -> Call | None:
+        """The call that gives the op to the GPU: its own, or the one that ends its batch."""
         return self.call and (self.call.batch or self.call)
 
 
 def gpu_ops(calls: Calls, group: str, entries: Sequence[RecordedOp], *, has_one_communicator: bool) -> GpuOps:
     """Return the ops of one group, whose `entries` these are."""
-    own_calls = list(calls.on_gpu.get(group, ()))
-    issued = sorted(_issued(calls, group, own_calls, entries), key=lambda each: each.issued_ns)
-    communicators: dict[int | None, list[_Issued]] = {}
-    for each in issued:
-        has_its_own = each.op.is_transfer and not (has_one_communicator or each.op.in_batch)
-        communicators.setdefault(each.op.peer if has_its_own else None, []).append(each)
+    history = _GroupHistory(calls, group, entries)
+    in_order = sorted([*history.collectives(), *history.transfers()], key=lambda issued: issued.issued_ns)
+    by_communicator: dict[int | None, list[_Issued]] = {}
+    for issued in in_order:
+        op = issued.op
+        has_communicator_per_peer = op.is_transfer and not (has_one_communicator or op.in_batch)
+        by_communicator.setdefault(op.peer if has_communicator_per_peer else None, []).append(issued)
     result = GpuOps([], [], [])
-    for ordered in communicators.values():
-        _follow(ordered, list(calls.inside.values()), result)
+    for ordered in by_communicator.values():
+        _add_communicator(ordered, list(calls.inside.values()), result)
     result.all.sort(key=lambda op: op.number)
     return result
 
 
-def _issued(calls: Calls, group: str, own_calls: list[Call], entries: Sequence[RecordedOp]) -> Iterator[_Issued]:
-    """Pair each entry with the call during which it was recorded. Only the calls know the numbers of transfers."""
-    blocks_host = calls.groups.known[group].blocks_host
-    began = [call.began_ns for call in own_calls]
+class _GroupHistory:
+    """Pairs each of a group's entries with the call during which it was recorded."""
 
-    def call_of(entry: RecordedOp) -> Call | None:
-        place = bisect_right(began, entry.created_ns) if entry.created_ns else len(began)
-        call = own_calls[place - 1] if place else None
-        return call if call and not 0 < call.returned_ns < (entry.created_ns or inf) else None
+    def __init__(self, calls: Calls, group: str, entries: Sequence[RecordedOp]) -> None:
+        self._calls = calls
+        self._group = group
+        self._entries = entries
+        self._group_calls = list(calls.on_gpu.get(group, ()))
+        self._began_ns = [call.began_ns for call in self._group_calls]
+        self._blocks_host = calls.groups.known[group].blocks_host
 
-    def is_connecting(call: Call) -> bool:
+    def collectives(self) -> Iterator[_Issued]:
+        """Yield the recorded collectives, and those that only a call knows of."""
+        numbered = {call.number: call for call in self._group_calls if call.number and not call.is_transfer}
+        of_calls = [RecordedOp(self._group, UNNAMED, number, None, call.began_ns) for number, call in numbered.items()]
+        for entry in first_of_each_number([*self._entries, *of_calls]):
+            yield self._collective(entry, numbered.get(entry.number) or self._call_of(entry))
+
+    def transfers(self) -> Iterator[_Issued]:
+        """Yield the sends and receives. Only their calls know their numbers."""
+        is_finished = {self._call_of(entry): entry.is_finished for entry in self._entries if not entry.number}
+        newest_of_channels = [call for call in list(self._calls.last.values()) if call.group == self._group]
+        for call in dict.fromkeys([*newest_of_channels, *self._group_calls]):
+            if call.is_transfer and call.on_gpu:
+                op = self._with_facts_of_call(transfer_op(self._calls.groups, call, OpState.PENDING), call)
+                yield _Issued(op, call.began_ns, None if self._blocks_host else is_finished.get(call), call)
+
+    def _collective(self, entry: RecordedOp, call: Call | None) -> _Issued:
+        op = self._with_facts_of_call(collective_op(entry, GPU, OpState.PENDING), call)
+        if call and op.name == UNNAMED:
+            op = replace(op, name=plain_name(call.method))
+        if call and call.method == op.name and op.name in _ROOTED:
+            op = replace(op, peer=self._calls.groups.global_rank(self._group, call.peer))
+        if entry.is_connecting:
+            op = replace(op, connecting=True)
+        is_finished = None if self._blocks_host and not entry.is_connecting else entry.is_finished
+        # An op that is only counted has no time. It goes first if it has finished, and otherwise last.
+        issued_ns = entry.created_ns or (0 if entry.is_finished else inf)
+        return _Issued(op, issued_ns, is_finished, call)
+
+    def _call_of(self, entry: RecordedOp) -> Call | None:
+        """Return the last call to have begun before the entry was made, unless that had returned by then."""
+        created_ns = entry.created_ns or inf
+        earlier_calls = bisect_right(self._began_ns, created_ns)
+        if not earlier_calls:
+            return None
+        call = self._group_calls[earlier_calls - 1]
+        had_returned = 0 < call.returned_ns < created_ns
+        return None if had_returned else call
+
+    def _with_facts_of_call(self, op: CommOp, call: Call | None) -> CommOp:
+        if not call:
+            return replace(op, may_be_queued=True)
+        launch = call.batch or call
+        is_connecting = self._is_connecting(call)
+        return replace(op, connecting=is_connecting, in_batch=bool(call.batch), may_be_queued=not launch.start)
+
+    def _is_connecting(self, call: Call) -> bool:
         """A call returns as soon as NCCL has connected its ranks, unless it is one that waits for the op."""
         launch = call.batch if call.batch and call.is_issued else call
         if launch.returned_ns or not launch.began_ns:
             return False
         if call.method == "barrier":
-            return len(entries) <= 1
-        return not blocks_host or all(earlier.method != call.method for earlier in own_calls if earlier.returned_ns)
-
-    def described(op: CommOp, call: Call | None) -> CommOp:
-        if not call:
-            return replace(op, may_be_queued=True)
-        launch = call.batch or call
-        return replace(op, connecting=is_connecting(call), in_batch=bool(call.batch), may_be_queued=not launch.start)
-
-    numbered = {call.number: call for call in own_calls if call.number and not call.form}
-    unrecorded = [RecordedOp(group, UNNAMED, number, None, call.began_ns) for number, call in numbered.items()]
-    for entry in first_of_each_number([*entries, *unrecorded]):
-        call = numbered.get(entry.number) or call_of(entry)
-        op = described(collective_op(entry, GPU, OpState.PENDING), call)
-        if call and op.name == UNNAMED:
-            op = replace(op, name=plain_name(call.method))
-        if call and call.method == op.name and op.name in _ROOTED:
-            op = replace(op, peer=calls.groups.global_rank(group, call.peer))
-        op = replace(op, connecting=op.connecting or entry.is_connecting)
-        is_finished = None if blocks_host and not entry.is_connecting else entry.is_finished
-        yield _Issued(op, entry.created_ns or (0 if entry.is_finished else inf), is_finished, call)
-
-    finished = {call_of(entry): entry.is_finished for entry in entries if not entry.number}
-    transfers = dict.fromkeys([*(call for call in list(calls.last.values()) if call.group == group), *own_calls])
-    for call in transfers:
-        if call.form and call.on_gpu:
-            op = described(transfer_op(calls.groups, call, OpState.PENDING), call)
-            yield _Issued(op, call.began_ns, None if blocks_host else finished.get(call), call)
+            return len(self._entries) <= 1
+        if not self._blocks_host:
+            return True
+        return all(earlier.method != call.method for earlier in self._group_calls if earlier.returned_ns)
 
 
-def _follow(ordered: list[_Issued], inside: list[Call], result: GpuOps) -> None:
+def _add_communicator(ordered: list[_Issued], inside: list[Call], result: GpuOps) -> None:
     """Add the ops of one communicator. The first that has not finished is under way, together with its batch."""
-    states = [_own_state(each, inside, is_last=each is ordered[-1]) for each in ordered]
-    proved = [place for place, each in enumerate(ordered) if _is_proved_finished(each)]
-    over = proved[-1] + 1 if proved else 0
-    states[:over] = [OpState.DONE] * over
-    unfinished = [(each, state) for each, state in zip(ordered, states, strict=True) if state is not OpState.DONE]
-    result.all.extend(
-        replace(each.op, state=state, connecting=False)
-        for each, state in zip(ordered, states, strict=True)
-        if state is OpState.DONE
-    )
+    states = [_own_state(issued, inside, is_last=issued is ordered[-1]) for issued in ordered]
+    proved = [index for index, issued in enumerate(ordered) if _is_proved_finished(issued)]
+    last_proved = max(proved, default=-1)
+    unfinished = []
+    for index, (issued, state) in enumerate(zip(ordered, states, strict=True)):
+        if index <= last_proved or state is OpState.DONE:
+            result.all.append(replace(issued.op, state=OpState.DONE, connecting=False))
+        else:
+            unfinished.append((issued, state))
     if not unfinished:
         return
+
     first, first_state = unfinished[0]
+    state_behind_first = OpState.QUEUED if first_state is OpState.QUEUED else OpState.HELD
     under_way = []
-    for each, state in unfinished:
-        if each is first or (each.launch and each.launch is first.launch):
-            under_way += [each.op] * (state is OpState.PENDING)
+    for issued, state in unfinished:
+        goes_with_first = issued is first or (issued.launch and issued.launch is first.launch)
+        if state is OpState.PENDING and goes_with_first:
+            under_way.append(issued.op)
         elif state is OpState.PENDING:
-            state = OpState.QUEUED if first_state is OpState.QUEUED else OpState.HELD
-        result.all.append(replace(each.op, state=state))
-    is_needed = any(state is OpState.PENDING and _is_needed(each, inside) for each, state in unfinished)
-    (result.needed if is_needed else result.unsure).extend(under_way)
+            state = state_behind_first
+        result.all.append(replace(issued.op, state=state))
+    if any(state is OpState.PENDING and _is_needed(issued, inside) for issued, state in unfinished):
+        result.needed.extend(under_way)
+    else:
+        result.unsure.extend(under_way)
 
 
 def _own_state(issued: _Issued, inside: list[Call], *, is_last: bool) -> OpState:
-    """How far an op has got by its own stream's marks. It is `PENDING` if nothing there stands before it."""
+    """Return how far an op has got by its own stream's marks. It is `PENDING` if nothing there stands before it."""
     launch = issued.launch
     if issued.is_finished is None and not _may_be_unfinished(issued, inside, is_last=is_last):
         return OpState.DONE
@@ -142,7 +171,7 @@ def _own_state(issued: _Issued, inside: list[Call], *, is_last: bool) -> OpState
 
 
 def _may_be_unfinished(issued: _Issued, inside: list[Call], *, is_last: bool) -> bool:
-    """For an op whose end the recorder will never tell. One that nothing waits for only counts as issued."""
+    """Judge an op whose end the recorder will never tell. One that nothing waits for counts as finished."""
     launch = issued.launch
     if not launch:
         return is_last
@@ -162,6 +191,7 @@ def _is_proved_finished(issued: _Issued) -> bool:
 
 
 def _is_needed(issued: _Issued, inside: list[Call]) -> bool:
+    """Whether a thread or a stream waits for the op."""
     launch = issued.launch
     if launch in inside or issued.call in inside or (launch and launch.end):
         return True

@@ -1,10 +1,11 @@
 """Follows the script's CUDA graphs. A replay leaves no entry in Flight Recorder, and calls no hook of an optimizer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.groups import Groups
-from stageward_worker.script.watcher.patching import replace
 
 
 class Graphs:
@@ -15,11 +16,12 @@ class Graphs:
         self.replays = 0
         self._issued_before: dict[str, int] = {}
 
-    def install(self, torch: Any) -> None:
-        graph = torch.cuda.CUDAGraph
-        replace(torch, graph, "capture_begin", _before(graph.capture_begin, self._note_begin))
-        replace(torch, graph, "capture_end", _before(graph.capture_end, self._note_end))
-        replace(torch, graph, "replay", _before(graph.replay, self._note_replay))
+    def install(self) -> None:
+        private_torch.patch_cuda_graphs(
+            capture_begin=partial(_before, self._note_begin),
+            capture_end=partial(_before, self._note_end),
+            replay=partial(_before, self._note_replay),
+        )
 
     def _note_begin(self) -> None:
         self._issued_before = {name: group.collectives_issued() for name, group in self._groups.on_gpu().items()}
@@ -32,7 +34,7 @@ class Graphs:
         self.replays += 1
 
 
-def _before(method: Callable[..., Any], note: Callable[[], None]) -> Callable[..., Any]:
+def _before(note: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(*args: Any, **kwargs: Any) -> Any:
         note()
         return method(*args, **kwargs)

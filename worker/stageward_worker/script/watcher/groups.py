@@ -9,15 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.frames import Stack, stack_from
-from stageward_worker.script.watcher.patching import replace
 
 DEFAULT_GROUP = "0"
 FIRST_NCCL = "nccl"
 """What `ProcessGroupNCCL` calls itself. Its successor is `nccl2`, though a script asks for either as `nccl`."""
 
 _LETTING_GO_S = 0.05
-_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 @dataclass
@@ -41,25 +40,24 @@ class KnownGroup:
 
     @property
     def is_known(self) -> bool:
+        """Whether its ops can prove anything."""
         return bool(self.members) and not self.is_in_graph
 
     def on_gpu(self) -> Any:
         """Return the back end that `gpu_backend` names, as long as the group lives."""
         group = self.process_group()
-        return _cuda_backend(group) if group is not None and self.gpu_backend else None
+        return private_torch.cuda_backend(group) if group is not None and self.gpu_backend else None
 
     def collectives_issued(self) -> int:
-        """What its back end for GPUs has counted, or 0 if that does not count."""
+        """Return how many its back end for GPUs has counted, or 0 if that does not count them."""
         with suppress(AttributeError, RuntimeError):
-            return int(self.on_gpu()._get_sequence_number_for_group())
+            return private_torch.collectives_issued(self.on_gpu())
         return 0
 
     def time_out_s(self) -> float:
-        """The longest of its back ends, or 0 if one does not tell. A script may change it at any time."""
+        """Return the longest time-out of its back ends, or 0 if one does not tell. A script may change it any time."""
         with suppress(Exception):
-            group = self.process_group()
-            time_outs = (group._get_backend(device).options._timeout for device in group._device_types)
-            return float(max(time_outs).total_seconds())
+            return max(private_torch.time_outs(self.process_group())).total_seconds()
         return 0.0
 
 
@@ -70,12 +68,15 @@ class Groups:
         self, on_default_group: Callable[[int, int], None], on_gpu_group: Callable[[KnownGroup], None]
     ) -> None:
         """Each is called as such a group is made. `on_default_group` gets this process's rank and the group's size."""
-        self._on_default_group, self._on_gpu_group = on_default_group, on_gpu_group
+        self._on_default_group = on_default_group
+        self._on_gpu_group = on_gpu_group
         self._world: Any = None
         self.known: dict[str, KnownGroup] = {}
         self.changes = 0
-        self.generation, self.generation_ns = 0, 0
-        """How often the default group has been made, and when it last was. Each time, the names of groups repeat."""
+        self.generation = 0
+        """How often the default group has been made. Each time, the names of groups repeat."""
+        self.generation_ns = 0
+        """When it was last made."""
         self.timeout_s = 0.0
         """The time-out with which the default group was made."""
         self.has_left = False
@@ -83,19 +84,18 @@ class Groups:
         """Where the script has destroyed its groups, or has called `sys.exit`."""
         self.exits_with_error = False
 
-    def install(self, torch: Any) -> None:
-        c10d = torch.distributed.distributed_c10d
-        self._world = c10d._world
-        replace(torch, c10d, "_register_process_group", self._registering(c10d._register_process_group))
-        replace(torch, c10d, "_update_default_pg", self._starting_or_ending(c10d._update_default_pg))
-        replace(torch, c10d, "destroy_process_group", self._destroying(c10d.destroy_process_group))
-        torch.distributed.destroy_process_group = c10d.destroy_process_group
-        replace(torch, sys, "exit", self._exiting(sys.exit))
+    def install(self) -> None:
+        self._world = private_torch.torchs_groups()
+        private_torch.patch_groups(
+            register=self._registering, set_default=self._starting_or_ending, destroy=self._destroying
+        )
+        private_torch.patch_exit(self._exiting)
 
     def learn_members(self) -> None:
-        """Torch notes them only some time after it has made a group."""
+        """Fill in the members that are missing. Torch notes them only some time after it has made a group."""
         for group in list(self.known.values()):
-            if not group.members and (process_group := group.process_group()) is not None:
+            process_group = None if group.members else group.process_group()
+            if process_group is not None:
                 ranks = dict(self._world.pg_group_ranks.get(process_group, {}))
                 group.members = sorted(ranks, key=ranks.__getitem__)
 
@@ -114,16 +114,17 @@ class Groups:
         return members[rank] if rank is not None and 0 <= rank < len(members) else None
 
     def longest_time_out_s(self, names: Iterable[str]) -> float:
-        """The longest of the groups with these names, or 0 if any is not known."""
+        """Return the longest time-out of the groups with these names, or 0 if any is not known."""
         groups = [self.known.get(name) for name in names]
         seconds = [group.time_out_s() if group and group.is_known else 0.0 for group in groups]
         return max(seconds, default=0.0) if all(seconds) else 0.0
 
     def note_split(self, parent_name: str, child: Any, ranks: list[int]) -> None:
-        """A split is a collective of the parent, so its number and the first of the `ranks` tell the child."""
+        """Note a group that has been split off. Its key is the split's number in the parent, and its lowest rank."""
         parent = self.known.get(parent_name)
         if parent and child is not None:
-            self._add(child.group_name, child).key = f"{parent.key}.{parent.splits}.{min(ranks, default=0)}"
+            group = self._add(child.group_name, child)
+            group.key = f"{parent.key}.{parent.splits}.{min(ranks, default=0)}"
 
     def _add(self, name: str, process_group: Any) -> KnownGroup:
         earlier = self.known.get(name)
@@ -133,11 +134,10 @@ class Groups:
         self.changes += 1
         with suppress(Exception):  # It has no back end for CUDA, or is a class of the script's own.
             group.description = process_group.group_desc
-            backend = _cuda_backend(process_group).name()
+            backend = private_torch.cuda_backend(process_group).name()
             group.gpu_backend = "" if backend == "gloo" else backend
         if group.gpu_backend:
-            setting = next(filter(None, map(os.environ.get, _BLOCKING_WAIT)), "")
-            group.blocks_host = setting.lower() in ("1", "y", "yes", "t", "true")
+            group.blocks_host = _is_blocking_wait_set()
             self._on_gpu_group(group)
         return group
 
@@ -163,7 +163,7 @@ class Groups:
 
     def _destroying(self, destroy: Callable[..., None]) -> Callable[..., Any]:
         def destroy_process_group(group: Any = None, *args: Any, **kwargs: Any) -> None:
-            """NCCL's shutdown waits for the other ranks, so a rank has left as soon as it begins that."""
+            # NCCL's shutdown waits for the other ranks, so a rank has left as soon as it begins that.
             self.learn_members()
             if group is None or group is self._world.default_pg:
                 self._leave()
@@ -184,16 +184,20 @@ class Groups:
         default = self._add(process_group.group_name, process_group)
         default.members = list(range(process_group.size()))
         self.known = {process_group.group_name: default}
-        self.generation, self.generation_ns = self.generation + 1, time.time_ns()
+        self.generation_ns = time.time_ns()
+        self.generation += 1
         self.timeout_s = default.time_out_s()
-        self.has_left, self.left_at = False, ()
+        self.has_left = False
+        self.left_at = ()
         self.changes += 1
 
     def _leave(self) -> None:
         self.learn_members()
-        self.has_left, self.left_at = True, stack_from(sys._getframe())
+        self.left_at = stack_from(sys._getframe())
+        self.has_left = True
         self.changes += 1
 
 
-def _cuda_backend(process_group: Any) -> Any:
-    return process_group._get_backend(sys.modules["torch"].device("cuda"))
+def _is_blocking_wait_set() -> bool:
+    setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return setting.lower() in ("1", "y", "yes", "t", "true")

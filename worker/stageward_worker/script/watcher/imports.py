@@ -11,12 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from stageward_worker.interprocess.entry_points import PRELOADED_PACKAGES
+from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.frames import is_users, stack_from
 
 _READ_LATER = (
     *("MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_", "NCCL_", "TORCH_NCCL_", "CUBLAS_WORKSPACE_CONFIG"),
     *("TOKENIZERS_", "WANDB_", "PYTHONHASHSEED"),
 )
+"""No library reads a variable that begins like this while it is imported."""
 _READ_BY_THE_COMPILER = ("TORCH", "PYTORCH", "TRITON")
 
 
@@ -29,18 +31,13 @@ class Imports:
         self._paths: set[tuple[str, ...]] = set()
         self.needs_cold_start = False
         self._before_change: list[str] | None = None
+        """The modules that had been imported when the script first changed its environment."""
         self._told: set[str] = set()
-        self._loaded = 0
+        self._module_count = 0
 
     def install(self) -> None:
-        for name in ("putenv", "unsetenv"):
-            setattr(os, name, self._noting(getattr(os, name)))
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As a finder, it is asked about every import, and finds nothing."""
-        if path is None:
-            self._note_path()
+        private_torch.patch_environment_changes(self._noting)
+        private_torch.before_each_import(self._note_path)
 
     def _note_path(self) -> None:
         with suppress(OSError):  # The working folder is gone.
@@ -50,10 +47,11 @@ class Imports:
                 self._on_path(list(folders))
 
     def news(self) -> list[str]:
+        """Return the modules that a restart could import in advance, and that no earlier call has returned."""
         self._note_path()
-        if len(sys.modules) == self._loaded:
+        if len(sys.modules) == self._module_count:
             return []
-        self._loaded = len(sys.modules)
+        self._module_count = len(sys.modules)
         names = list(sys.modules) if self._before_change is None else self._before_change
         new = [name for name in names if name not in self._told and name.partition(".")[0] in PRELOADED_PACKAGES]
         self._told.update(new)
@@ -62,21 +60,21 @@ class Imports:
     def _noting(self, change: Any) -> Any:
         def noted(key: Any, *value: Any) -> None:
             name = os.fsdecode(key)
-            is_same = [os.environ.get(name)] == [*map(os.fsdecode, value)]
+            is_same = len(value) == 1 and os.environ.get(name) == os.fsdecode(value[0])  # `unsetenv` has no value.
             if not (is_same or name.startswith(_READ_LATER)) and _is_the_scripts(sys._getframe(1)):
                 self._before_change = self._before_change or list(sys.modules)
-                awaited = "torch._dynamo" if name.startswith(_READ_BY_THE_COMPILER) else "torch"
-                self.needs_cold_start |= awaited not in sys.modules
+                reader = "torch._dynamo" if name.startswith(_READ_BY_THE_COMPILER) else "torch"
+                self.needs_cold_start |= reader not in sys.modules
             change(key, *value)
 
         return noted
 
 
-def _is_the_scripts(frame: Any) -> bool:
-    """What the preloaded packages set while they are imported, they set in a warm process too."""
-    for each in stack_from(frame):
-        if is_users(each):
+def _is_the_scripts(caller: Any) -> bool:
+    """Whether the script makes this change. One that a preloaded package makes on import is made when warm too."""
+    for frame in stack_from(caller):
+        if is_users(frame):
             return True
-        if each.function == "<module>":
-            return not any(f"/{package}/" in each.file for package in PRELOADED_PACKAGES)
+        if frame.function == "<module>":
+            return not any(f"/{package}/" in frame.file for package in PRELOADED_PACKAGES)
     return True

@@ -9,7 +9,9 @@ import threading
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from stageward_worker.script.watcher.private_torch import CudaQueries, cuda_queries
 
 _RING = 1 << 16
 """Marks are numbered round a ring. The driver queues about a thousand launches, so no stream lags by a whole turn."""
@@ -32,7 +34,8 @@ class Stream:
     """The marks of one CUDA stream."""
 
     def __init__(self, handle: int, address: int) -> None:
-        self._handle, self._address = handle, address
+        self._handle = handle
+        self._address = address
         self._written = ctypes.c_uint32.from_address(address)
         self._written.value = 0
         self._queued = 0
@@ -50,6 +53,7 @@ class Stream:
         return Mark(self, number)
 
     def passed(self) -> int:
+        """Return the number of the last mark that the stream has passed."""
         written = self._written.value
         queued = self._queued
         return queued - (queued - written) % _RING
@@ -59,7 +63,7 @@ class Stream:
         return self.passed() < self._queued
 
     def next_gap(self) -> Gap:
-        """What stands between it and its next mark."""
+        """Return what stands between the stream and its next mark."""
         passed = self.passed()
         return Gap(self._gaps[(passed + 1) % _RING]) if passed < self._queued else Gap.WORK
 
@@ -81,44 +85,47 @@ class Marks:
         self._streams: dict[tuple[int, int], Stream] = {}
         self._memory = ctypes.c_void_p()
         self._lock = threading.RLock()
-        self._torch: Any = None
+        self._cuda: CudaQueries | None = None
 
-    def prepare(self, torch: Any) -> None:
-        """Until this has found all that it takes, no mark is placed. AMD's GPUs, for one, have another driver."""
+    def prepare(self) -> None:
+        """Find NVIDIA's driver and torch's CUDA functions. Without them, as on AMD's GPUs, no mark is placed."""
         with suppress(OSError, AttributeError):
             _driver()
-            if torch._C._cuda_isCurrentStreamCapturing and torch._C._cuda_getCurrentRawStream:
-                self._torch = torch
+            self._cuda = cuda_queries()
 
     def place(self, after: Gap = Gap.WORK) -> Mark | None:
         """Mark this thread's current stream. It gets none if the thread has not used a GPU, or the driver refuses."""
-        device = self._current_device()
-        if device is None or self._torch._C._cuda_isCurrentStreamCapturing():
+        if not self._cuda:
             return None
-        key = device, self._torch._C._cuda_getCurrentRawStream(device)
-        stream = self._streams.get(key) or self._add(key)
+        device = _current_device()
+        if device is None or self._cuda.is_capturing():
+            return None
+        handle = self._cuda.current_stream(device)
+        stream = self._streams.get((device, handle)) or self._add(device, handle)
         return stream.mark(after) if stream else None
 
     def is_capturing(self) -> bool:
         """Whether this thread's work goes into a CUDA graph."""
-        return self._current_device() is not None and bool(self._torch._C._cuda_isCurrentStreamCapturing())
+        return self._cuda is not None and _current_device() is not None and self._cuda.is_capturing()
 
     def streams(self) -> list[Stream]:
         return list(self._streams.values())
 
-    def _current_device(self) -> int | None:
-        """Torch's own answer would start CUDA on GPU 0, if the script has not chosen one."""
-        device = ctypes.c_int()
-        return device.value if self._torch and _driver().cuCtxGetDevice(ctypes.byref(device)) == 0 else None
-
-    def _add(self, key: tuple[int, int]) -> Stream | None:
+    def _add(self, device: int, handle: int) -> Stream | None:
         size = ctypes.sizeof(ctypes.c_uint32)
+        key = device, handle
         with self._lock:
             if not self._memory:
                 _driver().cuMemHostAlloc(ctypes.byref(self._memory), size * _MOST_STREAMS, _PORTABLE_AND_MAPPED)
             if self._memory.value and key not in self._streams and len(self._streams) < _MOST_STREAMS:
-                self._streams[key] = Stream(key[1], self._memory.value + size * len(self._streams))
+                self._streams[key] = Stream(handle, self._memory.value + size * len(self._streams))
             return self._streams.get(key)
+
+
+def _current_device() -> int | None:
+    """Ask the driver for this thread's GPU. Asking torch would start CUDA on GPU 0, if the script has chosen none."""
+    device = ctypes.c_int()
+    return device.value if _driver().cuCtxGetDevice(ctypes.byref(device)) == 0 else None
 
 
 def spare_captures() -> None:
@@ -129,7 +136,7 @@ def spare_captures() -> None:
 
 @cache
 def _driver() -> ctypes.CDLL:
-    """NVIDIA's driver. Each of its functions returns 0 if it has succeeded."""
+    """Load NVIDIA's driver. Each of its functions returns 0 if it has succeeded."""
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuStreamWriteValue32_v2.argtypes = [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint]
     driver.cuMemHostAlloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]

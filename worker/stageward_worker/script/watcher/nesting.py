@@ -19,15 +19,19 @@ def is_ranks_own_process() -> bool:
 
 
 def is_in_place(rank: int, size: int) -> bool:
+    """Whether these are the rank and the world size that the agent has given."""
     return os.environ.get(RANK_PLACE) == f"{rank} {size}"
 
 
 def tell_of_nested_rank(address: str, size: int, *, is_spawned: bool) -> None:
     """Tell the agent that this process is one of `size` such ranks. It `is_spawned` if `multiprocessing` started it."""
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
-    has_launcher = not is_spawned and local_size.isdecimal() and 1 < int(local_size) < size
-    flags = f"--nnodes {size // int(local_size)} --nproc-per-node {local_size}" if has_launcher else ""
-    command = f"stageward launch {flags or f'--nproc-per-node {size}'} {_script()}"
+    has_several_nodes = not is_spawned and local_size.isdecimal() and 1 < int(local_size) < size
+    if has_several_nodes:
+        flags = f"--nnodes {size // int(local_size)} --nproc-per-node {local_size}"
+    else:
+        flags = f"--nproc-per-node {size}"
+    command = f"stageward launch {flags} {_script_name()}"
     change = "let it read RANK and WORLD_SIZE in place of starting processes, and run it" if is_spawned else "run it"
     warning = (
         f"The script starts ranks of its own, in a process group of {size}, and Stageward cannot watch those for "
@@ -36,8 +40,9 @@ def tell_of_nested_rank(address: str, size: int, *, is_spawned: bool) -> None:
     send_notice(address, nested=warning, parent=os.getppid())
 
 
-def _script() -> str:
-    """Its arguments are left out, since they may hold secrets, and the job's record keeps the warning."""
-    if spec := getattr(sys.modules.get("__main__"), "__spec__", None):
+def _script_name() -> str:
+    """Return the script without its arguments, which may hold secrets: the job's record keeps the warning."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    if spec:
         return f"-m {spec.name.removesuffix('.__main__')}"
     return shlex.quote(sys.argv[0]) if sys.argv and os.path.isfile(sys.argv[0]) else "SCRIPT"

@@ -8,7 +8,7 @@ _PATIENCE_S = 2.0
 
 
 def send_notice(address: str, **notice: object) -> None:
-    """It has a connection of its own, so any thread may call this at any time."""
+    """Send one line on a connection of its own, so that any thread may call this at any time."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as agent:
         agent.settimeout(_PATIENCE_S)
         agent.connect(address)

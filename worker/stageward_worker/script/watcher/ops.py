@@ -13,6 +13,10 @@ GPU = "gpu"
 
 _KEPT = 8
 """How many finished and how many unfinished ops of each sequence are reported."""
+_SENT_AS_THEY_ARE = (
+    *("name", "number", "state", "kind", "peer", "tag", "shape", "bytes"),
+    *("connecting", "in_batch", "may_be_queued"),
+)
 
 
 class OpState(StrEnum):
@@ -26,7 +30,7 @@ class OpState(StrEnum):
 
 @dataclass(frozen=True)
 class CommOp:
-    """One collective, send or receive. Most of its fields are those of a `CommOp`."""
+    """One collective, send or receive. Most of its fields are those of `CommOp` in `control.proto`."""
 
     group: str
     """Torch's name for it."""
@@ -44,8 +48,9 @@ class CommOp:
     in_batch: bool = False
     may_be_queued: bool = False
     is_of_next_generation: bool = False
+    """Whether it makes a default group that does not exist yet."""
     members: tuple[int, ...] = ()
-    """Those of a group that is still being made."""
+    """The members of a group that is still being made."""
 
     @property
     def is_transfer(self) -> bool:
@@ -58,18 +63,23 @@ class CommOp:
         return self.is_of_next_generation, self.group, self.lane, self.kind, peer, self.tag
 
     def group_key(self, groups: Groups) -> str:
-        """Its `CommOp.group`, which is the same on all members."""
-        key = self.group if self.is_of_next_generation else groups.key(self.group)
-        return "/".join(filter(None, [str(groups.generation + self.is_of_next_generation), key or "-", self.lane]))
+        """Return the `group` of its message, which is the same on all members."""
+        if self.is_of_next_generation:
+            generation = groups.generation + 1
+            key = self.group
+        else:
+            generation = groups.generation
+            key = groups.key(self.group)
+        whole_group = f"{generation}/{key or '-'}"
+        return f"{whole_group}/{self.lane}" if self.lane else whole_group
 
     def as_json(self, groups: Groups) -> dict[str, Any]:
-        fields = "name number state kind peer tag shape bytes connecting in_batch may_be_queued"
-        values = {name: getattr(self, name) for name in fields.split()}
+        values = {name: getattr(self, name) for name in _SENT_AS_THEY_ARE}
         return values | {"group": self.group_key(groups), "on_gpu": self.lane == GPU}
 
 
 def group_ops(groups: Groups) -> Iterator[CommOp]:
-    """The making of each group, and its latest split."""
+    """Yield the making of each group, and its latest split."""
     for name, group in list(groups.known.items()):
         yield CommOp(name, "", "new_group")
         if group.splits:
@@ -77,7 +87,7 @@ def group_ops(groups: Groups) -> Iterator[CommOp]:
 
 
 def gloo_ops(calls: Calls, entries: Iterable[RecordedOp]) -> list[CommOp]:
-    """The recorder's collectives, and the newest transfer of each channel, of which only the number is known."""
+    """Return the recorded collectives, and the newest transfer of each channel, of which only the number is known."""
     collectives = [
         collective_op(entry, GLOO, OpState.DONE if entry.is_finished else OpState.PENDING)
         for entry in first_of_each_number(entries)
@@ -88,7 +98,7 @@ def gloo_ops(calls: Calls, entries: Iterable[RecordedOp]) -> list[CommOp]:
 
 
 def first_of_each_number(entries: Iterable[RecordedOp]) -> list[RecordedOp]:
-    """The collectives among the entries. Those that have been launched as a batch may share a number."""
+    """Return one entry for each collective's number. Those that have been launched as a batch may share one."""
     collectives: dict[tuple[str, int], RecordedOp] = {}
     for entry in entries:
         if entry.number:
@@ -122,9 +132,11 @@ def worth_telling(ops: Iterable[CommOp]) -> list[CommOp]:
     sequences: dict[object, list[CommOp]] = {}
     for op in ops:
         sequences.setdefault(op.sequence, []).append(op)
-    kept = []
+    reported = []
     for sequence in sequences.values():
         done = [op for op in sequence if op.state is OpState.DONE]
         unfinished = [op for op in sequence if op.state is not OpState.DONE]
-        kept += [*done[-_KEPT:], *unfinished[:_KEPT], *unfinished[_KEPT:][-1:]]
-    return kept
+        reported += done[-_KEPT:] + unfinished[:_KEPT]
+        if len(unfinished) > _KEPT:
+            reported.append(unfinished[-1])
+    return reported

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 
 from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
-from stageward_worker.script.watcher import endings, nesting
+from stageward_worker.script.watcher import endings, nesting, private_torch
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report
 from stageward_worker.script.watcher.graphs import Graphs
@@ -27,25 +27,31 @@ from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.wrappers import hook_calls, wrap_calls
 
 _INTERVAL_S = (0.15, 0.3)
-"""It is drawn anew each time, or the looks could always fall into the same part of a step."""
+"""Each interval is drawn from this range, or the looks could always fall into the same part of a step."""
 _GAP_S = 0.6
+"""A longer time between two looks means that the process was not running, and counts as only this much."""
 _LOCK_S = 2.0
 
 
 class Watcher:
-    """Any error of its own ends the watching, with a warning, and leaves the script running."""
+    """Watches one process and reports to its agent. An error of its own ends that with a warning, not the script."""
 
     def __init__(self, address: str) -> None:
-        self._address, self._pid = address, os.getpid()
+        self._address = address
+        self._pid = os.getpid()
         self._groups = Groups(self._begin_generation, self._follow_on_gpu)
-        self._calls, self._graphs = Calls(self._groups), Graphs(self._groups)
-        self._steps, self._imports = Steps(), Imports(self._tell_path)
+        self._calls = Calls(self._groups)
+        self._graphs = Graphs(self._groups)
+        self._steps = Steps()
+        self._imports = Imports(self._tell_path)
         self._observer = RankObserver(self._calls, self._steps, self._graphs)
         self._agent: socket.socket | None = None
         self._lock = threading.RLock()
-        self._is_over = self._is_asked = False
+        self._is_over = False
+        self._is_asked_about_saving = False
         self._warning = ""
-        self._steady_since = self._now = 0.0
+        self._now = 0.0
+        self._steady_since = 0.0
 
     def start(self) -> None:
         self._agent = socket.socket(socket.AF_UNIX)
@@ -57,21 +63,21 @@ class Watcher:
         threading.Thread(target=self._run, name="stageward watcher", daemon=True).start()
 
     def watch_torch(self) -> None:
-        torch = sys.modules["torch"]
+        """Install the patches and hooks, now that the script has imported torch."""
         try:
             if self._is_spawned:  # It is usually a loader's worker, and matters only if it makes a process group.
-                self._groups.install(torch)
+                self._groups.install()
                 return
             if not self._agent:
                 self.start()
             if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
                 raise ValueError("Flight Recorder is turned off")
-            self._observer.recorders.install(torch)
-            wrap_calls(torch, self._calls)
-            self._groups.install(torch)
-            self._graphs.install(torch)
-            self._steps.install(torch, self._address + STEP_MARKER_SUFFIX)
-            endings.before_abort(partial(self._say_last_words, is_aborting=True))
+            self._observer.recorders.install()
+            wrap_calls(self._calls)
+            self._groups.install()
+            self._graphs.install()
+            self._steps.install(self._address + STEP_MARKER_SUFFIX)
+            private_torch.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
             self._give_up(error)
 
@@ -84,8 +90,8 @@ class Watcher:
             return
         try:
             self._observer.recorders.add(group.gpu_backend)
-            self._calls.marks.prepare(sys.modules["torch"])
-            hook_calls(sys.modules["torch"], self._calls, group.process_group())
+            self._calls.marks.prepare()
+            hook_calls(self._calls, group.process_group())
         except Exception as error:
             self._give_up(error)
 
@@ -111,24 +117,27 @@ class Watcher:
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They have to wake the main thread.
-        pick, last = random.Random(), time.monotonic()
+        generator = random.Random()  # The script's own random numbers must stay as they are.
+        looked_at = time.monotonic()
         while not self._is_over:
-            elapsed_s, last = time.monotonic() - last, time.monotonic()
+            elapsed_s = time.monotonic() - looked_at
+            looked_at += elapsed_s
             self._now += min(elapsed_s, _GAP_S)
-            self._steady_since = self._now if elapsed_s > _GAP_S else self._steady_since
+            if elapsed_s > _GAP_S:
+                self._steady_since = self._now
             if getattr(sys, "last_value", None) and endings.uncaught():  # Other threads may keep the process alive.
                 self._say_last_words()
             self._send(partial(self._observer.look, self._now))
-            self._rest(pick.uniform(*_INTERVAL_S))
+            self._rest(generator.uniform(*_INTERVAL_S))
 
     def _rest(self, seconds: float) -> None:
-        """The agent writes only once, when the rank has to end, and wants to know at once whether it is saving."""
-        if self._is_asked or not self._agent:
+        """Sleep, unless the agent writes. It does that once, to ask whether a rank that has to end is saving."""
+        if self._is_asked_about_saving or not self._agent:
             time.sleep(seconds)
             return
         poll = select.poll()
         poll.register(self._agent, select.POLLIN)
-        self._is_asked = bool(poll.poll(1000 * seconds))
+        self._is_asked_about_saving = bool(poll.poll(1000 * seconds))
 
     def _say_last_words(self, *, is_aborting: bool = False) -> None:
         if os.getpid() == self._pid:
@@ -138,29 +147,37 @@ class Watcher:
         if not (self._agent and self._lock.acquire(timeout=_LOCK_S)):
             return
         try:
-            if self._is_over:
-                return
-            report: Report = {}
-            is_saving = None
-            try:
-                if self._is_asked and not is_last:
-                    is_saving = self._observer.is_saving()
-                report = {} if self._warning else look() | {"steady_s": self._now - self._steady_since}
-            except Exception as error:
-                self._give_up(error)
-            self._is_over |= is_last or bool(self._warning)
-            message = {
-                "report": {"warnings": [self._warning]} if self._warning else report,
-                "pid": self._pid,
-                "parent": os.getppid(),
-                "is_last": self._is_over,
-                "is_saving": is_saving,
-                "has_group": bool(self._groups.generation),
-                "has_torch": bool(self._observer.recorders.readers),
-                "needs_cold_start": self._imports.needs_cold_start,
-                "modules": self._imports.news(),
-            }
-            with suppress(OSError):
-                self._agent.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+            if not self._is_over:
+                line = json.dumps(self._message(look, is_last=is_last)).encode() + b"\n"
+                with suppress(OSError):
+                    self._agent.sendall(line, socket.MSG_NOSIGNAL)
         finally:
             self._lock.release()
+
+    def _message(self, look: Callable[[], Report], *, is_last: bool) -> dict[str, object]:
+        """Look at the rank, and return the fields of the agent's `WatcherMessage`."""
+        report: Report = {}
+        is_saving = None
+        try:
+            if self._is_asked_about_saving and not is_last:
+                is_saving = self._observer.is_saving()
+            if not self._warning:
+                report = look() | {"steady_s": self._now - self._steady_since}
+        except Exception as error:
+            self._give_up(error)
+        if self._warning:
+            report = {"warnings": [self._warning]}
+            is_last = True
+        if is_last:
+            self._is_over = True
+        return {
+            "report": report,
+            "pid": self._pid,
+            "parent": os.getppid(),
+            "is_last": self._is_over,
+            "is_saving": is_saving,
+            "has_group": bool(self._groups.generation),
+            "has_torch": bool(self._observer.recorders.readers),
+            "needs_cold_start": self._imports.needs_cold_start,
+            "modules": self._imports.news(),
+        }

@@ -1,4 +1,4 @@
-"""Notes the script's `Calls`, by wrapping the methods of its process groups and `Work.wait`.
+"""The wrappers that note the script's `Calls`. `private_torch` puts them around the methods of groups and works.
 
 This is the only part of the watcher that runs on the script's own threads with each op, so it does as little as it
 can. It never changes a call's arguments, result or error.
@@ -7,43 +7,30 @@ can. It never changes a call's arguments, result or error.
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from threading import get_ident
 from typing import Any
 
+from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
 from stageward_worker.script.watcher.marks import Gap
-from stageward_worker.script.watcher.patching import hide_from_dynamo, replace
 
-_TRANSFERS = ("send", "recv", "recv_anysource")
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "scatter", "barrier", "monitored_barrier"),
-    *("gather", "gather_single", "gather_into_tensor", "alltoall", "alltoall_base", "all_to_all_single"),
-    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
-    *("all_gather_single", "all_gather_single_coalesced"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
-)
-"""Not every release of torch has them all."""
 _HOOK_ID = -0x53544757
 """Hooks run in the order of their ids, and a call has to begin before Flight Recorder's hook makes its entry."""
 
 _Method = Callable[..., Any]
 
 
-def wrap_calls(torch: Any, calls: Calls) -> None:
-    group, work = torch._C._distributed_c10d.ProcessGroup, torch._C._distributed_c10d.Work
-    issuing: dict[str, Callable[..., Call]] = {BATCH: _batch}
-    issuing |= dict.fromkeys(_TRANSFERS, _transfer)
-    issuing |= dict.fromkeys(filter(group.__dict__.__contains__, _COLLECTIVES), _collective)
-    for name, describe in issuing.items():
-        replace(torch, group, name, _issuing(calls, getattr(group, name), name, describe))
-    replace(torch, group, "_start_coalescing", _opening_batch(calls, group._start_coalescing))
-    replace(torch, group, SPLIT, _splitting(calls, getattr(group, SPLIT)))
-    replace(torch, work, "wait", _waiting(calls, work.wait))
-    replace(torch, work, "get_future", _handing_over(calls, work.get_future))
+def wrap_calls(calls: Calls) -> None:
+    private_torch.patch_ops(
+        transfer=partial(_issuing, calls, _transfer), collective=partial(_issuing, calls, _collective)
+    )
+    private_torch.patch_batches(start=partial(_opening_batch, calls), end=partial(_issuing, calls, _batch, BATCH))
+    private_torch.patch_split(partial(_splitting, calls))
+    private_torch.patch_work(wait=partial(_waiting, calls), get_future=partial(_handing_over, calls))
 
 
-def hook_calls(torch: Any, calls: Calls, process_group: Any) -> None:
+def hook_calls(calls: Calls, process_group: Any) -> None:
     """Note the collectives that C++ code issues on a GPU too, such as DDP's. Torch has hooks for that from 2.15."""
     if not hasattr(process_group, "register_pre_hook"):
         return
@@ -59,17 +46,20 @@ def hook_calls(torch: Any, calls: Calls, process_group: Any) -> None:
                 under_way[thread] = call
 
     def after(op: Any) -> None:
-        if call := under_way.pop(get_ident(), None):
+        call = under_way.pop(get_ident(), None)
+        if call:
             calls.end_on_gpu(call)
 
     for hook in (before, after):
-        hide_from_dynamo(torch, hook)
+        private_torch.hide_from_dynamo(hook)
     process_group.register_pre_hook(_HOOK_ID, before)
     process_group.register_post_hook(_HOOK_ID, after)
     calls.sees_all = True
 
 
-def _issuing(calls: Calls, method: _Method, name: str, describe: Callable[..., Call]) -> _Method:
+def _issuing(calls: Calls, describe: Callable[..., Call], name: str, method: _Method) -> _Method:
+    """Wrap a method that issues an op. `describe` makes the `Call` from the method's arguments."""
+
     def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             call = describe(calls, self.group_name, name, *args, **kwargs)
@@ -90,7 +80,9 @@ def _issuing(calls: Calls, method: _Method, name: str, describe: Callable[..., C
 
 
 def _transfer(calls: Calls, group: str, name: str, /, tensors: Any, *args: int, **kwargs: int) -> Call:
-    *peer, tag = (*args, *(kwargs[key] for key in ("dstRank", "srcRank", "tag") if key in kwargs))
+    by_keyword = [kwargs[key] for key in ("dstRank", "srcRank", "tag") if key in kwargs]
+    numbers = [*args, *by_keyword]
+    *peer, tag = numbers  # A receive from any rank has no peer.
     tensor = tensors[0]
     call = Call(group, "send" if name == "send" else "recv", peer[0] if peer else None)
     call.on_gpu = tensor.is_cuda and calls.groups.serves_gpu(group)
@@ -101,9 +93,9 @@ def _transfer(calls: Calls, group: str, name: str, /, tensors: Any, *args: int, 
 
 
 def _collective(calls: Calls, group: str, name: str, /, *args: Any, **kwargs: Any) -> Call:
-    last = args[-1] if args else None
-    options = kwargs.get("opts", last)
-    timeout = kwargs.get("timeout") or getattr(options, "timeout", last)
+    last_argument = args[-1] if args else None  # That is the options, or in some overloads the time-out.
+    options = kwargs.get("opts", last_argument)
+    timeout = kwargs.get("timeout") or getattr(options, "timeout", last_argument)
     call = Call(group, name, getattr(options, "rootRank", None))
     call.has_time_out = isinstance(timeout, timedelta) and timeout > timedelta(0)
     if calls.groups.serves_gpu(group):
@@ -128,7 +120,8 @@ def _opening_batch(calls: Calls, method: _Method) -> _Method:
 def _splitting(calls: Calls, method: _Method) -> _Method:
     def split_group(self: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
         call = Call(self.group_name, SPLIT)
-        if parent := calls.groups.known.get(call.group):
+        parent = calls.groups.known.get(call.group)
+        if parent:
             parent.splits += 1
         child = calls.within(call, method, self, ranks, *args, **kwargs)
         calls.groups.note_split(call.group, child, ranks)
@@ -140,14 +133,15 @@ def _splitting(calls: Calls, method: _Method) -> _Method:
 def _waiting(calls: Calls, method: _Method) -> _Method:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = calls.unwaited.pop(self, None) or Call("", "wait", is_issued=True)
-        call.has_time_out |= any((*args, *kwargs.values()))
+        call.has_time_out |= any((*args, *kwargs.values()))  # Its only argument is a time-out, and 0 means none.
         call.is_needed = True
-        is_marked = call.on_gpu and not (call.end or call.batch) and calls.marks.place()
+        needs_marks = call.on_gpu and not (call.end or call.batch)
+        mark_before = calls.marks.place() if needs_marks else None
         result = calls.within(call, method, self, *args, **kwargs)
-        if is_marked:
+        if mark_before:
             call.end = calls.marks.place(Gap.WAIT)
         if call.method == "recv" and call.peer is None:
-            call.peer = self._source_rank()
+            call.peer = private_torch.source_rank(self)
             calls.count_in(call)
         return result
 
@@ -157,7 +151,8 @@ def _waiting(calls: Calls, method: _Method) -> _Method:
 def _handing_over(calls: Calls, method: _Method) -> _Method:
     def get_future(self: Any) -> Any:
         future = method(self)
-        if call := calls.unwaited.pop(self, None):
+        call = calls.unwaited.pop(self, None)
+        if call:
             call.is_needed = True
             if not call.on_gpu:  # On a GPU, a future's callbacks run at once.
                 calls.handed_over.add(call.group)
@@ -167,11 +162,17 @@ def _handing_over(calls: Calls, method: _Method) -> _Method:
 
 
 def _is_on_gpu(tensors: Any) -> bool:
-    """Whether the first tensor is, within these lists."""
-    if isinstance(tensors, list | tuple):
-        return _is_on_gpu(next((each for each in tensors if not isinstance(each, list) or each), None))
-    return bool(getattr(tensors, "is_cuda", False))
+    """Whether the first tensor within these nested lists is on a GPU."""
+    if not isinstance(tensors, list | tuple):
+        return bool(getattr(tensors, "is_cuda", False))
+    for item in tensors:
+        is_empty_list = isinstance(item, list) and not item
+        if not is_empty_list:
+            return _is_on_gpu(item)
+    return False
 
 
 def _is_barrier_on_gpu(options: Any) -> bool:
-    return getattr(getattr(options, "device", None), "type", "cuda") == "cuda"
+    """A barrier has no tensor, and is on the GPU unless its options name another device."""
+    device = getattr(options, "device", None)
+    return getattr(device, "type", "cuda") == "cuda"

@@ -1,15 +1,17 @@
-"""Reads a Flight Recorder that needs no care: gloo's, and those that torch 2.15 and later fill through hooks."""
+"""Reads a Flight Recorder whose dump never blocks: gloo's, and those that torch 2.15 and later fill through hooks."""
 
 import json
 import math
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from stageward_worker.script.watcher.private_torch import JsonDump
 
 GLOO = "gloo"
 UNNAMED = "collective"
 """The name of a collective that is only counted, and not recorded."""
 
+_SHOWN_INPUTS = 3
 _DTYPES = {
     "Float": ("float32", 4),
     "Double": ("float64", 8),
@@ -63,22 +65,26 @@ class FlightReader:
     has_one_communicator = False
     """Whether a group's sends and receives are in one order with its collectives."""
 
-    def __init__(self, dump: Callable[[bool], bytes]) -> None:
-        """`dump` is told whether to include the entries."""
+    def __init__(self, dump: JsonDump) -> None:
         self._dump = dump
 
     def status(self) -> Status:
         groups = self._statuses().values()
-        issued, finished = tuple(number for number, _ in groups), tuple(number for _, number in groups)
+        issued = tuple(number for number, _ in groups)
+        finished = tuple(number for _, number in groups)
         return Status(issued, finished, is_recorded=any(number >= 0 for number in issued))
 
     def entries(self) -> list[RecordedOp]:
-        """The oldest comes first."""
-        return [self._entry(each, self._is_finished(each)) for each in json.loads(self._dump(True)).get("entries", [])]
+        """Return the recorded ops, the oldest first."""
+        entries = json.loads(self._dump(True)).get("entries", [])
+        return [self._entry(entry, self._is_finished(entry)) for entry in entries]
 
     def _statuses(self) -> dict[str, tuple[int, int]]:
-        groups = json.loads(self._dump(False))["pg_status"].items()
-        return {id: (int(its["last_enqueued_collective"]), int(its["last_completed_collective"])) for id, its in groups}
+        """Return the last collective issued and the last finished, by the id of each group's back end."""
+        return {
+            backend_id: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+            for backend_id, status in json.loads(self._dump(False))["pg_status"].items()
+        }
 
     def _is_finished(self, entry: Entry) -> bool | None:
         return bool(entry["retired"] or entry["state"] == "completed")
@@ -86,45 +92,56 @@ class FlightReader:
     def _entry(self, entry: Entry, is_finished: bool | None) -> RecordedOp:
         name = plain_name(entry["profiling_name"])
         number = 0 if entry["is_p2p"] else entry["collective_seq_id"]
-        shape, size = _form(entry, self._side_alike(name)) if name != "barrier" else ("", 0)
-        return RecordedOp(entry["process_group"][0], name, number, is_finished, entry["time_created_ns"], shape, size)
+        op = RecordedOp(entry["process_group"][0], name, number, is_finished, entry["time_created_ns"])
+        if name == "barrier":
+            return op
+        shapes = [f"{tensor.dtype}{tensor.shape}" for tensor in _tensors(entry, "input")[:_SHOWN_INPUTS]]
+        size = sum(tensor.bytes for tensor in _tensors(entry, self._side_alike(name)))
+        return op._replace(shape=", ".join(shapes), bytes=size)
 
     def _side_alike(self, name: str) -> str:
-        """Which of a collective's tensors have to be of one size on all members."""
+        """Return which of a collective's tensors, `input` or `output`, have to be of one size on all members."""
         return "input"
 
 
 class HookReader(FlightReader):
     """Reads `ProcessGroupNCCL2`, and any other back end for GPUs that torch 2.15 and later record through hooks."""
 
-    def __init__(self, c10d: Any, backend: str) -> None:
-        super().__init__(lambda with_entries: c10d._dump_fr_trace_json(with_entries, False, backend))
+    def __init__(self, dump: JsonDump, backend: str) -> None:
+        super().__init__(dump)
         self.has_one_communicator = backend == "nccl2"
 
     def _is_finished(self, entry: Entry) -> bool | None:
-        """An op that cannot tell of its end is retired as soon as it is issued."""
+        # An op that cannot tell of its end is retired as soon as it is issued.
         if entry["state"] == "completed":
             return True
         return None if entry["retired"] else False
 
     def _side_alike(self, name: str) -> str:
-        """NCCL gathers parts of different sizes too."""
+        # NCCL gathers parts of different sizes too.
         return "output" if name == "all_gather" else "input"
 
 
 def plain_name(name: str) -> str:
-    """One name for all the forms of a collective that are the same on the wire."""
-    name = name.rpartition(":")[2].partition(" ")[0].strip("_")
+    """Return one name for all the forms of a collective that are the same on the wire."""
+    name = name.rpartition(":")[2]  # Drops a back end, as in `nccl:send 0->1`.
+    name = name.partition(" ")[0].strip("_")
     name = re.sub(r"^all(?=reduce|gather)", "all_", name).replace("alltoall", "all_to_all")
-    return re.sub(r"(_(base|single|oop|into|tensor|coalesced))+$", "", name).replace("all_reduce_barrier", "barrier")
+    name = re.sub(r"(_(base|single|oop|into|tensor|coalesced))+$", "", name)
+    return name.replace("all_reduce_barrier", "barrier")
 
 
-def _form(entry: Entry, side: str) -> tuple[str, int]:
-    """The shapes of an entry's first few inputs, and the bytes of all its inputs or outputs."""
+class _Tensor(NamedTuple):
+    """One input or output of a recorded op."""
 
-    def tensors(side: str) -> list[tuple[tuple[str, int], list[int]]]:
-        dtypes = [_DTYPES.get(dtype, (dtype.lower(), 1)) for dtype in entry[f"{side}_dtypes"]]
-        return list(zip(dtypes, entry[f"{side}_sizes"], strict=False))
+    dtype: str
+    shape: list[int]
+    bytes: int
 
-    shapes = ", ".join(f"{dtype}{shape}" for (dtype, _), shape in tensors("input")[:3])
-    return shapes, sum(item_size * math.prod(shape) for (_, item_size), shape in tensors(side))
+
+def _tensors(entry: Entry, side: str) -> list[_Tensor]:
+    tensors = []
+    for cpp_dtype, shape in zip(entry[f"{side}_dtypes"], entry[f"{side}_sizes"], strict=False):
+        dtype, item_bytes = _DTYPES.get(cpp_dtype, (cpp_dtype.lower(), 1))
+        tensors.append(_Tensor(dtype, shape, item_bytes * math.prod(shape)))
+    return tensors
