@@ -7,9 +7,10 @@ UNRECORDED = "collective"
 
 
 def describe_op(op: pb.CommOp) -> str:
-    """Such as `all_reduce #12` or `send #3 to rank 1`."""
+    """Return a name such as `all_reduce #12` or `send #3 to rank 1`."""
     name = f"{op.name} #{op.number}" if op.number else op.name
     if op.kind == pb.CommOp.COLLECTIVE:
         return name
     peer = f"rank {op.peer}" if op.HasField("peer") else "any rank"
-    return f"{name} {'to' if op.kind == pb.CommOp.SEND else 'from'} {peer}"
+    direction = "to" if op.kind == pb.CommOp.SEND else "from"
+    return f"{name} {direction} {peer}"

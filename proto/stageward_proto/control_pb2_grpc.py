@@ -68,7 +68,7 @@ class ControlServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Is called over another connection than `Attach`.
+        """Uses its own connection, so that no heartbeat waits for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -14,7 +14,7 @@ STANDARD_KEYS = frozenset(
 
 
 def metrics_line(result: pb.StepResult) -> dict[str, Any]:
-    """A step as `metrics.jsonl` records it."""
+    """Return a step as `metrics.jsonl` records it."""
     commit = result.commit
     line = {
         "step": commit.step,
@@ -34,13 +34,14 @@ def metrics_line(result: pb.StepResult) -> dict[str, Any]:
         line["learning_rate"] = commit.learning_rate
     if result.HasField("eval_loss"):
         line["eval_loss"] = result.eval_loss
-    return line | _own(commit.metrics, "") | _own(result.eval_metrics, "eval_")
+    return line | _workload_metrics(commit.metrics, "") | _workload_metrics(result.eval_metrics, "eval_")
 
 
-def _own(metrics: Mapping[str, float], prefix: str) -> dict[str, float | None]:
+def _workload_metrics(metrics: Mapping[str, float], prefix: str) -> dict[str, float | None]:
+    """Return them in order, with None for a value that is not finite, since JSON has no such numbers."""
     return {prefix + name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
 
 
 def script_metrics_line(result: pb.StepResult) -> dict[str, Any]:
-    """What can be known about a script's step. `seconds` is the mean since the last line."""
+    """Return what can be known about a script's step. `seconds` is the mean since the last line."""
     return {"step": result.commit.step, "loss": None, "seconds": result.seconds, "tokens_per_s": None}

@@ -8,7 +8,7 @@ from stageward_proto import control_pb2 as pb
 
 
 def program_of(rank: int, training: Plan, evaluation: Plan | None, collective_streams: Mapping[str, str]) -> pb.Program:
-    """What one pipeline rank needs to know of a job's plans."""
+    """Return what one pipeline rank needs to know of a job's plans."""
     schedule = training.schedule
     return pb.Program(
         layers_per_stage=training.layers_per_stage,
@@ -25,10 +25,12 @@ def _entry_message(entry: Entry) -> pb.Entry:
 
 
 def entries_of(messages: Iterable[pb.Entry]) -> list[Entry]:
-    return [
-        Entry(op_of(m.op), m.stream, tuple(map(op_of, m.after)), m.buffer if m.HasField("buffer") else None)
-        for m in messages
-    ]
+    return [_entry_of(message) for message in messages]
+
+
+def _entry_of(message: pb.Entry) -> Entry:
+    buffer = message.buffer if message.HasField("buffer") else None
+    return Entry(op_of(message.op), message.stream, tuple(map(op_of, message.after)), buffer)
 
 
 def op_of(text: str) -> Op:

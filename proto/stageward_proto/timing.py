@@ -9,8 +9,10 @@ QUICK_REPORT_INTERVAL_S = 0.1
 HEARTBEAT_INTERVAL_S = 0.2
 HEARTBEATS_PER_S = 2048
 """A coordinator should get no more than this many, so a large cluster's come at a longer interval."""
-RECEIPT_EVERY_S, NO_RECEIPT_S = 3.0, 12.0
-"""How often a leader shows its agents that it runs, and when they give up on it. gRPC's own pings cannot show that."""
+RECEIPT_EVERY_S = 3.0
+"""How often a leader shows its agents that it runs. gRPC's own pings cannot show that."""
+NO_RECEIPT_S = 12.0
+"""An agent that has a standby to go to gives up on a leader that has sent nothing for this long."""
 STANDSTILL_S = 0.2
 """A rank that has waited for this long may be part of a hang."""
 GAP_S = 0.6
@@ -31,13 +33,15 @@ class AwakeClock:
     def __init__(self, gap_s: float = GAP_S) -> None:
         self._gap_s = gap_s
         self._last = time.monotonic()
-        self._now = self._gap_at = 0.0
+        self._now = 0.0
+        self._gap_at = 0.0
 
     def now(self) -> float:
         reading = time.monotonic()
-        elapsed, self._last = reading - self._last, reading
-        self._now += min(elapsed, self._gap_s)
-        if elapsed > self._gap_s:
+        elapsed_s = reading - self._last
+        self._last = reading
+        self._now += min(elapsed_s, self._gap_s)
+        if elapsed_s > self._gap_s:
             self._gap_at = self._now
         return self._now
 

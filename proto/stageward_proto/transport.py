@@ -5,8 +5,10 @@ MAX_STREAMED_BYTES = 64 << 10
 """A larger instruction travels as a parcel."""
 MAX_HISTORY = 10_000
 """How many steps' results a node keeps for a coordinator that is away."""
-MAX_TIMELINE_RANKS, MAX_TIMELINE_OPS = 64, 32_000
-"""The dashboard's timeline of a step holds at most this many ranks, and this many ops in all."""
+MAX_TIMELINE_RANKS = 64
+"""The dashboard's timeline of a step holds at most this many ranks."""
+MAX_TIMELINE_OPS = 32_000
+"""It holds at most this many ops of all ranks together."""
 
 Options = list[tuple[str, int]]
 BULK_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -24,8 +26,11 @@ def _stream_options(ping_ms: int) -> Options:
 
 
 def client_options(nodes: int = 0, *, has_standby: bool = False) -> Options:
-    """An agent that has somewhere else to go gives a frozen leader up sooner, as far as that can answer all pings."""
-    return [*_stream_options(min(_SLOW_PING_MS, 600 + nodes) if has_standby else _SLOW_PING_MS), *BULK_OPTIONS]
+    """Return the options of an agent's stream, in a cluster of that many nodes."""
+    ping_ms = _SLOW_PING_MS
+    if has_standby:  # It then gives a frozen leader up sooner, but a leader has to answer the pings of all nodes.
+        ping_ms = min(_SLOW_PING_MS, 600 + nodes)
+    return [*_stream_options(ping_ms), *BULK_OPTIONS]
 
 
 SERVER_OPTIONS = [

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from stageward.addresses import Address
 from stageward_proto import control_pb2 as pb
@@ -16,48 +17,65 @@ from stageward_worker.interprocess.entry_points import GPU_CHECKS
 CheckRow = tuple[str, str, str]
 """What was checked, its status (`ok`, `warning` or `failed`), and what was seen."""
 
-_TRY_EVERY_S, _CONNECT_S = 0.2, 0.5
-_DEVICES_S = 120
+_TRY_EVERY_S = 0.2
+_CONNECT_TIMEOUT_S = 0.5
+_DEVICES_TIMEOUT_S = 120
+
+
+@dataclass
+class _Peer:
+    """What the tries to connect to another agent have shown."""
+
+    is_up: bool
+    since: float
+    outage_s: float = 0.0
+    """If it is up, for how long it was down before."""
+    refuses: bool = False
 
 
 class PeerWatch:
     """Keeps opening connections to the agents that the coordinator has named, and tells how that goes."""
 
     def __init__(self, clock: AwakeClock, on_news: Callable[[], None]) -> None:
-        self._clock, self._on_news = clock, on_news
+        self._clock = clock
+        self._on_news = on_news
         self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._seen: dict[str, tuple[bool, bool, float, float]] = {}
-        """For each node: whether it is up, whether it refuses, since when, and how long its last outage was."""
+        self._peers: dict[str, _Peer] = {}
 
     def watch(self, addresses: Mapping[str, str]) -> None:
-        for peer in self._tasks.keys() - addresses.items():
-            self._tasks.pop(peer).cancel()
-            self._seen.pop(peer[0], None)
-        for peer in addresses.items() - self._tasks.keys():
-            self._tasks[peer] = asyncio.create_task(self._keep_trying(*peer))
+        """Watch these agents and no others. They are given by the names of their nodes."""
+        for name, address in self._tasks.keys() - addresses.items():
+            self._tasks.pop((name, address)).cancel()
+            self._peers.pop(name, None)
+        for name, address in addresses.items() - self._tasks.keys():
+            self._tasks[name, address] = asyncio.create_task(self._keep_trying(name, address))
 
     def states(self) -> dict[str, pb.PeerState]:
+        now = self._clock.now()
         return {
-            name: pb.PeerState(up=up, refused=refused, for_s=self._clock.now() - since, outage_s=outage_s)
-            for name, (up, refused, since, outage_s) in self._seen.items()
+            name: pb.PeerState(up=peer.is_up, refused=peer.refuses, for_s=now - peer.since, outage_s=peer.outage_s)
+            for name, peer in self._peers.items()
         }
 
     async def _keep_trying(self, name: str, address: str) -> None:
         while True:
-            began, wall = self._clock.now(), time.monotonic()
+            tried_at = self._clock.now()
+            next_try_at = time.monotonic() + _TRY_EVERY_S
             error = await _try_to_connect(Address.parse(address))
-            up, refused = error is None, isinstance(error, ConnectionRefusedError)
-            was_up, _, since, outage_s = self._seen.get(name, (None, False, began, 0.0))
-            if up != was_up:
-                since, outage_s = began, (began - since) * up
+            is_up = error is None
+            peer = self._peers.get(name)
+            if peer is None or peer.is_up != is_up:
+                outage_s = tried_at - peer.since if peer and is_up else 0.0
+                peer = _Peer(is_up, tried_at, outage_s)
+                self._peers[name] = peer
                 self._on_news()
-            self._seen[name] = up, refused, since, outage_s
-            await asyncio.sleep(wall + _TRY_EVERY_S - time.monotonic())
+            peer.refuses = isinstance(error, ConnectionRefusedError)
+            await asyncio.sleep(next_try_at - time.monotonic())
 
 
 async def _try_to_connect(address: Address) -> OSError | None:
     try:
-        async with asyncio.timeout(_CONNECT_S):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, *address)
     except OSError as error:  # This includes the time-out.
         return error
@@ -70,16 +88,19 @@ def check_devices() -> Iterator[CheckRow]:
     with tempfile.NamedTemporaryFile("r") as findings:
         command = [sys.executable, "-m", GPU_CHECKS, findings.name]
         try:
-            result = subprocess.run(command, capture_output=True, text=True, timeout=_DEVICES_S)
+            result = subprocess.run(command, capture_output=True, text=True, timeout=_DEVICES_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             yield "torch", "failed", "Loading torch and trying the GPUs hung. Look at nvidia-smi."
             return
         yield from (tuple(json.loads(line)) for line in findings)
     if result.returncode:
-        yield "torch", "failed", result.stderr.strip().rpartition("\n")[2] or f"It ended with code {result.returncode}."
+        _, _, last_line = result.stderr.strip().rpartition("\n")
+        yield "torch", "failed", last_line or f"It ended with code {result.returncode}."
 
 
 def first_problem(gpus: int) -> str:
     """Return what is wrong with this node, or nothing. Without GPUs, it is enough that torch loads."""
-    failed = (row for row in check_devices() if row[1] == "failed" and (gpus or row[0] == "torch"))
-    return next((f"{what}: {seen}" for what, _, seen in failed), "")
+    for subject, status, finding in check_devices():
+        if status == "failed" and (gpus or subject == "torch"):
+            return f"{subject}: {finding}"
+    return ""

@@ -29,15 +29,17 @@ class Keeper:
     def __init__(self) -> None:
         self.key = b""
         self._slots: dict[_Owner, Slots] = {}
-        self._jobs: Mapping[str, int] = {}
+        self._jobs: Collection[str] = ()
+        """The jobs of which copies are taken."""
         self._being_stored: set[_Owner] = set()
         self._lock = threading.Lock()
-        self._room = threading.Semaphore(_MOST_CONNECTIONS)
+        self._free_connections = threading.Semaphore(_MOST_CONNECTIONS)
         self._listener: socket.socket | None = None
 
     def listen(self, host: str) -> int:
         """Begin to serve, and return the port."""
-        self._listener = listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=1024)
+        listener = socket.create_server((host, 0), family=Address(host, 0).family, backlog=1024)
+        self._listener = listener
         threading.Thread(target=self._accept, args=(listener,), name="keeper", daemon=True).start()
         return int(listener.getsockname()[1])
 
@@ -55,24 +57,22 @@ class Keeper:
         with self._lock:
             self._jobs = from_attempt
             for owner, slots in list(self._slots.items()):
-                is_in_use = owner in self._being_stored or (not owner.is_copy and owner[:2] in running)
-                newest = max(taken.attempt for taken in slots.held())
-                if not (is_in_use or (owner.job in from_attempt and newest >= from_attempt[owner.job])):
+                is_running = not owner.is_copy and (owner.job, owner.rank) in running
+                is_recent = owner.job in from_attempt and _newest_attempt(slots) >= from_attempt[owner.job]
+                if not (is_running or is_recent or owner in self._being_stored):
                     self._slots.pop(owner).discard()
 
     def held(self) -> list[pb.HeldSnapshot]:
+        snapshots = []
         with self._lock:
-            return [
-                pb.HeldSnapshot(
-                    job=owner.job,
-                    rank=owner.rank,
-                    id=pb.SnapshotId(step=taken.step, attempt=taken.attempt),
-                    is_copy=owner.is_copy,
-                )
-                for owner, slots in self._slots.items()
-                for taken in slots.held()
-                if taken != EMPTY
-            ]
+            for owner, slots in self._slots.items():
+                ids = [
+                    pb.SnapshotId(step=taken.step, attempt=taken.attempt) for taken in slots.held() if taken != EMPTY
+                ]
+                snapshots += [
+                    pb.HeldSnapshot(job=owner.job, rank=owner.rank, id=id, is_copy=owner.is_copy) for id in ids
+                ]
+        return snapshots
 
     def _slots_for(self, owner: _Owner) -> Slots:
         if owner not in self._slots:
@@ -82,11 +82,12 @@ class Keeper:
     def _accept(self, listener: socket.socket) -> None:
         with listener:
             while listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                self._room.acquire()
+                self._free_connections.acquire()
                 try:
-                    threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+                    connected, _ = listener.accept()
+                    threading.Thread(target=self._serve, args=(connected,), daemon=True).start()
                 except (OSError, RuntimeError):
-                    self._room.release()
+                    self._free_connections.release()
 
     def _serve(self, connected: socket.socket) -> None:
         try:
@@ -94,18 +95,19 @@ class Keeper:
                 if self.key:
                     peer = PeerConnection(connected, self.key, is_agent=True)
                     request = Request(*peer.hear())
-                    peer.tell((self._store if request.size else self._hand_out)(peer, request) or True)
+                    refusal = self._store(peer, request) if request.size else self._hand_out(peer, request)
+                    peer.tell(refusal or True)
         finally:
-            self._room.release()
+            self._free_connections.release()
 
     def _store(self, peer: PeerConnection, request: Request) -> str | None:
-        """Return why the copy is not wanted, if it is not. A rank that the job has left behind may still send some."""
+        """Take a copy, or return why it is not wanted. A rank that the job has left behind may still send some."""
         owner = _Owner(request.job, request.rank, is_copy=True)
         with self._lock:
             if request.job not in self._jobs or owner in self._being_stored:
                 return "its agent is not ready for it"
             slots = self._slots_for(owner)
-            if request.attempt < max(taken.attempt for taken in slots.held()):
+            if request.attempt < _newest_attempt(slots):
                 return "its agent has one of a later attempt"
             self._being_stored.add(owner)
         try:
@@ -123,11 +125,18 @@ class Keeper:
         return None
 
     def _hand_out(self, peer: PeerConnection, request: Request) -> str | None:
+        """Send a snapshot, or return why it cannot be had."""
         for is_copy in (False, True):
             slots = self._slots.get(_Owner(request.job, request.rank, is_copy))
-            if slots and request.taken in (held := slots.held()):
-                slot = held.index(request.taken)
-                peer.tell(size := fstat(slots.files[slot]).st_size)
+            contents = slots.held() if slots else []
+            if slots and request.taken in contents:
+                slot = contents.index(request.taken)
+                size = fstat(slots.files[slot]).st_size
+                peer.tell(size)
                 peer.send_file(slots.files[slot], size)
                 return None if slots.held()[slot] == request.taken else "it was overwritten"
         return "its agent no longer has it"
+
+
+def _newest_attempt(slots: Slots) -> int:
+    return max(taken.attempt for taken in slots.held())

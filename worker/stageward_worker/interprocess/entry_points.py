@@ -8,10 +8,12 @@ SCRIPT_SERVER = "stageward_worker.script.server"
 GPU_CHECKS = "stageward_worker.rank.gpu_checks"
 HUGGINGFACE_WORKLOAD = "stageward_worker.workloads.huggingface.workload"
 
-WATCHER_ADDRESS, WATCHER_PID = "_STAGEWARD_WATCHER", "_STAGEWARD_RANK_PID"
-"""The variables that tell a script's watcher where to report, and which process is the rank's own."""
+WATCHER_ADDRESS = "_STAGEWARD_WATCHER"
+"""The variable that tells a script's watcher where to report."""
+WATCHER_PID = "_STAGEWARD_RANK_PID"
+"""The variable that tells it which process is the rank's own."""
 STEP_MARKER_SUFFIX = ".step"
-"""With this, the watcher's address is a file of eight bytes that holds the last step to have finished."""
+"""Added to the watcher's address, this names a file of eight bytes that holds the last step to have finished."""
 PRELOADED_PACKAGES = ("numpy", "torch", "transformers", "accelerate")
 """What a warm restart may have imported in advance. A test checks that none asks for its rank while it is imported."""
 

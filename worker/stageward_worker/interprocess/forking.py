@@ -21,7 +21,9 @@ import psutil
 
 Request = dict[str, Any]
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -30,7 +32,9 @@ def serve(gpus: int, prepare: Callable[[Request], None]) -> tuple[Request, list[
 
     `prepare` is shown every request before it is carried out, so that it can import what ranks will need.
     """
-    server, scratch = _Server(socket.socket(fileno=int(sys.argv[1])), prepare), sys.argv[2]
+    agent = socket.socket(fileno=int(sys.argv[1]))
+    scratch = sys.argv[2]
+    server = _Server(agent, prepare)
     try:
         return server.serve(gpus)
     except Exception as error:
@@ -47,9 +51,12 @@ class _Server:
     """Forks and kills ranks at the agent's request, reports their exits, and kills the processes they leave behind."""
 
     def __init__(self, agent: socket.socket, prepare: Callable[[Request], None]) -> None:
-        self._agent, self._agent_pid, self._prepare = agent, os.getppid(), prepare
+        self._agent = agent
+        self._agent_pid = os.getppid()
+        self._prepare = prepare
         self.pid = os.getpid()
         self._ranks: dict[int, str] = {}
+        """The agent's name for each rank that runs, by its process id."""
         self._wake_up, self._alarm = socket.socketpair()
 
     def serve(self, gpus: int) -> tuple[Request, list[int]]:
@@ -68,20 +75,24 @@ class _Server:
                 message, descriptors, _, _ = socket.recv_fds(self._agent, 4096, 8)
                 if not message:
                     raise ConnectionError("The agent has ended.")
-                if self._carry_out(request := json.loads(message), descriptors):
+                request = json.loads(message)
+                is_new_rank = self._carry_out(request, descriptors)
+                if is_new_rank:
                     return request, descriptors
                 for descriptor in descriptors:
                     os.close(descriptor)
 
     def _carry_out(self, request: Request, descriptors: list[int]) -> bool:
-        """Return whether this process is now a rank."""
-        for pid in [pid for pid, process in self._ranks.items() if process == request.get("kill")]:
-            os.kill(pid, signal.SIGKILL)
+        """Kill, prepare or fork as the request says. Return whether this process is now a rank."""
+        for pid, process in self._ranks.items():
+            if process == request.get("kill"):
+                os.kill(pid, signal.SIGKILL)
         self._prepare(request)
         if "process" not in request:
             return False
         gc.freeze()  # Spares each rank the copying of pages that a collection would touch.
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             self._become_rank(descriptors)
             return True
         self._ranks[pid] = request["process"]
@@ -102,7 +113,7 @@ class _Server:
             os.set_inheritable(descriptor, False)
 
     def _reap(self) -> None:
-        """An exit is told only once what the rank has left behind is gone too, as that may hold its GPU."""
+        """Report the ranks that have exited, after killing what they have left behind, as that may hold a GPU."""
         exits = {}
         for pid in list(self._ranks):
             ended, status = os.waitpid(pid, os.WNOHANG)

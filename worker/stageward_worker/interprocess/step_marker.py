@@ -12,7 +12,7 @@ _FORMAT = struct.Struct("2Q")  # The attempt and the step.
 
 
 class StepMarker:
-    """The rank writes it, and the agent reads it."""
+    """An attempt and a step in a shared file, which the rank writes and the agent reads."""
 
     def __init__(self, descriptor: int) -> None:
         os.ftruncate(descriptor, _FORMAT.size)
@@ -23,5 +23,5 @@ class StepMarker:
 
     def read(self, attempt: int) -> int:
         """Return 0 unless the rank has begun a step in this attempt."""
-        marked, step = _FORMAT.unpack(self._memory)
-        return step if marked == attempt else 0
+        marked_attempt, step = _FORMAT.unpack(self._memory)
+        return step if marked_attempt == attempt else 0

@@ -10,11 +10,20 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 _TCP_INFO = struct.Struct("2xB117x2Q")  # Of Linux's `tcp_info`: time-outs in a row, bytes acknowledged, bytes received.
 _LEAST_BYTES = 1024
 """Less than this on one socket between two looks may be only a keep-alive."""
 _getsockopt = ctypes.PyDLL(None).getsockopt  # Python's own gives up the GIL, which a busy thread could then keep.
+
+
+class _TcpInfo(NamedTuple):
+    """What the system knows about one TCP socket."""
+
+    timeouts_in_a_row: int
+    bytes_acknowledged: int
+    bytes_received: int
 
 
 class Traffic:
@@ -31,7 +40,8 @@ class Traffic:
         """Watch the sockets that are opened within this."""
         before = _open_sockets()
         yield
-        self._descriptors = [*self._descriptors, *(fd for name, fd in _open_sockets().items() if name not in before)]
+        opened = [descriptor for name, descriptor in _open_sockets().items() if name not in before]
+        self._descriptors = self._descriptors + opened  # A new list, since the reporter may be reading the old one.
 
     def watch_all_sockets(self) -> None:
         self._descriptors = list(_open_sockets().values())
@@ -39,26 +49,31 @@ class Traffic:
 
     def has_moved(self) -> bool:
         """Whether bytes have moved since the last look. The first after a `forget` only takes the counts."""
-        seen = {descriptor: _look_at(descriptor) for descriptor in self._descriptors}
-        before, self._counts = self._counts, {descriptor: sum(counts) for descriptor, (_, *counts) in seen.items()}
-        self.is_resending = any(timeouts for timeouts, *_ in seen.values())
+        infos = {descriptor: _tcp_info(descriptor) for descriptor in self._descriptors}
+        before = self._counts
+        self._counts = {descriptor: info.bytes_acknowledged + info.bytes_received for descriptor, info in infos.items()}
+        self.is_resending = any(info.timeouts_in_a_row for info in infos.values())
         return any(count - before.get(descriptor, count) >= _LEAST_BYTES for descriptor, count in self._counts.items())
 
     def forget(self) -> None:
-        self._counts, self.is_resending = {}, False
+        self._counts = {}
+        self.is_resending = False
 
 
 def _open_sockets() -> dict[str, int]:
     """Return the descriptor of each of this process's sockets, by a name that no later socket gets."""
-    found = {}
+    sockets = {}
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            found[os.readlink(f"/proc/self/fd/{descriptor}")] = int(descriptor)
-    return {name: descriptor for name, descriptor in found.items() if name.startswith("socket:")}
+            name = os.readlink(f"/proc/self/fd/{descriptor}")
+            if name.startswith("socket:"):
+                sockets[name] = int(descriptor)
+    return sockets
 
 
-def _look_at(descriptor: int) -> tuple[int, ...]:
-    """All is 0 for anything but an open TCP socket."""
-    info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint32(_TCP_INFO.size)
+def _tcp_info(descriptor: int) -> _TcpInfo:
+    """Ask the system about a socket. All is 0 for anything but an open TCP socket."""
+    info = ctypes.create_string_buffer(_TCP_INFO.size)
+    size = ctypes.c_uint32(_TCP_INFO.size)
     _getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-    return _TCP_INFO.unpack(info)
+    return _TcpInfo(*_TCP_INFO.unpack(info))

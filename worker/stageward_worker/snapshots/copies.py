@@ -11,7 +11,7 @@ from stageward_worker.snapshots.slots import Taken, memory_file
 from stageward_worker.snapshots.transfer import Request, connect_to_agent
 
 _LINK_SHARE = 0.25
-"""The most of the time in which copies may be on their way, as they share the network with training."""
+"""The largest share of the time in which copies may be on their way, as they use the same network as training."""
 _COMPLAIN_AFTER_S = 5.0
 
 
@@ -20,7 +20,8 @@ class FetchFailed(Exception):
 
     def __init__(self, rank: int, address: str, text: str) -> None:
         super().__init__(text)
-        self.rank, self.address = rank, address
+        self.rank = rank
+        self.address = address
 
 
 class Copier:
@@ -28,34 +29,39 @@ class Copier:
 
     def __init__(self, assignment: pb.Assignment, on_problem: Callable[[str], None]) -> None:
         """`on_problem` gets a sentence when copies keep failing, and an empty text when one has arrived."""
-        self.assignment, self._on_problem = assignment, on_problem
+        self._on_problem = on_problem
+        self.assignment = assignment
         """The rank's newest assignment, which says where copies go."""
         self._sender = ThreadPoolExecutor(1, "copy")
         self._sending: Future[None] | None = None
-        self._rests_until, self._copied_attempt = 0.0, 0
+        self._rests_until = 0.0
+        self._copied_attempt = 0
         self._failing_since: float | None = None
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sending and not self._sending.done()) or time.monotonic() < self._rests_until
+        is_sending = self._sending is not None and not self._sending.done()
+        return is_sending or time.monotonic() < self._rests_until
 
     def finish(self, timeout_s: float) -> bool:
         """Wait for the copy under way, if any. Return whether it is over."""
-        return not (self._sending and wait([self._sending], timeout_s).not_done)
+        if self._sending is None:
+            return True
+        return bool(wait([self._sending], timeout_s).done)
 
     def is_current(self, attempt: int) -> bool:
         """Whether a copy has arrived in this attempt, or there is no other node to take one."""
         return self._copied_attempt == attempt or not self.assignment.copy_to
 
     def begin(self, descriptor: int, taken: Taken, kept_step: int) -> None:
-        """The file must not change while `is_busy`."""
-        if address := self.assignment.copy_to:
-            request = Request(
-                self.assignment.job, self.assignment.rank, *taken, os.fstat(descriptor).st_size, kept_step
-            )
-            self._sending = self._sender.submit(self._send, address, request, descriptor)
-        else:
+        """Begin to copy a snapshot, if there is another node to take it. The file must not change while `is_busy`."""
+        address = self.assignment.copy_to
+        if not address:
             self._on_problem("")
+            return
+        size = os.fstat(descriptor).st_size
+        request = Request(self.assignment.job, self.assignment.rank, taken.step, taken.attempt, size, kept_step)
+        self._sending = self._sender.submit(self._send, address, request, descriptor)
 
     def fetch(self, address: str, rank: int, taken: Taken) -> IO[bytes]:
         file = open(memory_file(), "r+b")  # noqa: SIM115
@@ -80,6 +86,7 @@ class Copier:
             if time.monotonic() - self._failing_since > _COMPLAIN_AFTER_S:
                 self._on_problem(f"Snapshots cannot be copied to the node at {address}: {error}")
         else:
-            self._copied_attempt, self._failing_since = request.attempt, None
+            self._copied_attempt = request.attempt
+            self._failing_since = None
             self._rests_until = began + (time.monotonic() - began) / _LINK_SHARE
             self._on_problem("")

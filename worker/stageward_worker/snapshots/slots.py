@@ -7,7 +7,9 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_INDEX = struct.Struct("4Q")
+_ENTRY = struct.Struct("2Q")
+"""One slot's `Taken` in the index."""
+_INDEX_BYTES = 2 * _ENTRY.size
 _MFD_CLOEXEC = 1
 
 
@@ -32,11 +34,12 @@ class Slots:
             weakref.finalize(self, os.close, descriptor)
 
     def held(self) -> list[Taken]:
-        numbers = _INDEX.unpack(os.pread(self._index, _INDEX.size, 0).ljust(_INDEX.size, b"\0"))
-        return [Taken(*numbers[:2]), Taken(*numbers[2:])]
+        """Return what each slot holds. An index that has not been written, or has been discarded, reads as empty."""
+        index = os.pread(self._index, _INDEX_BYTES, 0).ljust(_INDEX_BYTES, b"\0")
+        return [Taken(*entry) for entry in _ENTRY.iter_unpack(index)]
 
     def mark(self, slot: int, taken: Taken) -> None:
-        os.pwrite(self._index, struct.pack("2Q", *taken), slot * _INDEX.size // 2)
+        os.pwrite(self._index, _ENTRY.pack(*taken), slot * _ENTRY.size)
 
     def discard(self) -> None:
         """Give the memory back now. Other objects and dying processes may keep the files open for a long time."""
@@ -45,8 +48,14 @@ class Slots:
 
     def clear_one(self, kept_step: int) -> int:
         """Empty a slot and return it. That is the older one, unless it holds `kept_step`."""
-        held = self.held()
-        slot = min((0, 1), key=lambda slot: (held[slot].step == kept_step > 0, held[slot].attempt, held[slot].step))
+        contents = self.held()
+
+        def worth(slot: int) -> tuple[bool, int, int]:
+            taken = contents[slot]
+            is_kept = kept_step > 0 and taken.step == kept_step
+            return is_kept, taken.attempt, taken.step
+
+        slot = min((0, 1), key=worth)
         self.mark(slot, EMPTY)
         return slot
 

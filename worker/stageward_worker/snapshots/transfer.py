@@ -48,8 +48,12 @@ class PeerConnection:
             connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("2l", _SILENCE_S, 0))
         self._messages: Any = Connection(os.dup(connected.fileno()))
         with _as_os_error():
-            for prove in (deliver_challenge, answer_challenge)[:: 1 if is_agent else -1]:
-                prove(self._messages, key)
+            if is_agent:
+                deliver_challenge(self._messages, key)
+                answer_challenge(self._messages, key)
+            else:
+                answer_challenge(self._messages, key)
+                deliver_challenge(self._messages, key)
 
     def tell(self, message: object) -> None:
         self._messages.send_bytes(json.dumps(message).encode())
@@ -65,30 +69,36 @@ class PeerConnection:
     def send_file(self, descriptor: int, size: int) -> None:
         sent = 0
         while sent < size:
-            if not (count := os.sendfile(self._socket.fileno(), descriptor, sent, size - sent)):
+            count = os.sendfile(self._socket.fileno(), descriptor, sent, size - sent)
+            if not count:
                 raise ConnectionError("the snapshot was overwritten")
             sent += count
 
     def receive_file(self, descriptor: int, size: int) -> None:
         os.ftruncate(descriptor, size)
-        block, received = memoryview(bytearray(min(size, _BLOCK_BYTES))), 0
+        block = memoryview(bytearray(min(size, _BLOCK_BYTES)))
+        received = 0
         while received < size:
-            if not (count := self._socket.recv_into(block[: size - received], 0, socket.MSG_WAITALL)):
+            count = self._socket.recv_into(block[: size - received], 0, socket.MSG_WAITALL)
+            if not count:
                 raise ConnectionError("the other end closed the connection")
             received += os.pwrite(descriptor, block[:count], received)
 
     def store(self, request: Request, descriptor: int) -> None:
         self.tell(request)
-        self.send_file(descriptor, self.hear())
-        self.hear()
+        size = self.hear()
+        self.send_file(descriptor, size)
+        self.hear()  # The agent has all the bytes.
         # The system sends from the file itself, so a rank that had given up may have changed the bytes.
+        # This tells the agent that the rank has not.
         self.tell(True)
-        self.hear()
+        self.hear()  # The agent has marked the slot as whole.
 
     def fetch(self, request: Request, descriptor: int) -> None:
         self.tell(request)
-        self.receive_file(descriptor, self.hear())
-        self.hear()
+        size = self.hear()
+        self.receive_file(descriptor, size)
+        self.hear()  # The snapshot was not overwritten meanwhile.
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from collections import deque
 from stageward_proto import control_pb2 as pb
 
 _MOST_LINES = 5000
-_BYTES_AT_ONCE, _BYTES_WITHOUT_RECEIPT = 32 << 10, 2 << 10
+_BYTES_AT_ONCE = 32 << 10
+_BYTES_WITHOUT_RECEIPT = 2 << 10
 
 
 class Backlog:
@@ -25,4 +26,5 @@ class Backlog:
         while self.lines and size < _BYTES_AT_ONCE:
             size += self.lines[0].ByteSize()
             heartbeat.lines.append(self.lines.popleft())
-        heartbeat.wants_receipt = self.awaits_receipt = size > _BYTES_WITHOUT_RECEIPT
+        self.awaits_receipt = size > _BYTES_WITHOUT_RECEIPT
+        heartbeat.wants_receipt = self.awaits_receipt

@@ -19,7 +19,9 @@ class Pace:
         self.nodes = 1
         """About how many the cluster has."""
         self._due = asyncio.Event()
-        self._extra, self._counted_at = 0.0, 0.0
+        self._extra_allowed = 0.0
+        """How many extra heartbeats this agent may send now."""
+        self._counted_at = 0.0
 
     @property
     def interval_s(self) -> float:
@@ -29,12 +31,13 @@ class Pace:
         self._due.set()
 
     def hurry_if_affordable(self) -> None:
-        """For a rank that has begun to stand still. That is common in a sound job too, so it is rationed."""
+        """Hurry for a rank that has begun to stand still. That is common in a sound job too, so it is rationed."""
         now = time.monotonic()
-        self._extra = min(_MOST_EXTRA_AT_ONCE, self._extra + (now - self._counted_at) * _EXTRA_PER_S / self.nodes)
+        earned = (now - self._counted_at) * _EXTRA_PER_S / self.nodes
+        self._extra_allowed = min(_MOST_EXTRA_AT_ONCE, self._extra_allowed + earned)
         self._counted_at = now
-        if self._extra >= 1 and not self._due.is_set():
-            self._extra -= 1
+        if self._extra_allowed >= 1 and not self._due.is_set():
+            self._extra_allowed -= 1
             self._due.set()
 
     def sending(self) -> None:
@@ -43,6 +46,7 @@ class Pace:
 
     async def wait(self) -> None:
         """Return when the next heartbeat is due."""
-        if pause_s := (self.interval_s - HEARTBEAT_INTERVAL_S) * _PAUSE_SHARE:
+        pause_s = (self.interval_s - HEARTBEAT_INTERVAL_S) * _PAUSE_SHARE
+        if pause_s:
             await asyncio.sleep(pause_s)
         await wait_at_most(self._due, self.interval_s - pause_s)

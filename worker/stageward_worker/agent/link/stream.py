@@ -20,11 +20,15 @@ from stageward_proto.transport import BULK_OPTIONS, Options, client_options
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 1.0
-_ANSWER_TIMEOUT_S, _ANSWER_EACH_NODE_S = 2.0, 0.003
-_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 10, 1 << 20
-_PIECE_S, _PIECE_TIMEOUT_S = 0.1, 30.0
-"""Pieces are sized to take about the first, which is then the longest that a heartbeat waits behind one."""
+_FIRST_RETRY_S = 0.1
+_LONGEST_RETRY_S = 1.0
+_ANSWER_TIMEOUT_S = 2.0
+_ANSWER_EACH_NODE_S = 0.003
+_SMALLEST_PIECE_BYTES = 8 << 10
+_LARGEST_PIECE_BYTES = 1 << 20
+_PIECE_S = 0.1
+"""A parcel's pieces are sized to take about this long, which is then the longest that a heartbeat waits behind one."""
+_PIECE_TIMEOUT_S = 30.0
 
 
 class Link:
@@ -32,7 +36,8 @@ class Link:
 
     def __init__(self, coordinators: Sequence[Address], token: str, authority: bytes | None = None) -> None:
         """`coordinators` are the leader and its standbys. `authority` is the certificate to trust, for TLS."""
-        self._coordinators, self._authority = coordinators, authority
+        self._coordinators = coordinators
+        self._authority = authority
         self._metadata = [("authorization", f"Bearer {token}")]
         self.attached = False
         self._leader = coordinators[0]
@@ -42,20 +47,20 @@ class Link:
 
     @property
     def _patience_s(self) -> float:
-        """After a failover, all of a cluster's agents come at once."""
+        """How long a coordinator has to accept the stream. After a failover, all of a cluster's agents come at once."""
         return _ANSWER_TIMEOUT_S + _ANSWER_EACH_NODE_S * self._nodes
 
     async def find_leader(self) -> Address:
-        troubles = []
+        errors = []
         for coordinator in self._coordinators:
             try:
                 async with self._channel(coordinator) as channel:
                     await ControlStub(channel).Greet(pb.Node(), metadata=self._metadata, timeout=_ANSWER_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
-                troubles.append(f"{coordinator}: {error.code().name}. {error.details()}")
+                errors.append(f"{coordinator}: {error.code().name}. {error.details()}")
             else:
                 return coordinator
-        raise Unreachable(" ".join(troubles))
+        raise Unreachable(" ".join(errors))
 
     async def keep_attached(
         self,
@@ -69,7 +74,8 @@ class Link:
 
         `listen` is called once the node's address is known, and returns its `peer_port`.
         """
-        delay_s, complaint = _FIRST_RETRY_S, ""
+        delay_s = _FIRST_RETRY_S
+        has_warned = False
         for coordinator in itertools.cycle(self._coordinators):
             try:
                 node.address = node.address or await asyncio.to_thread(_own_address, coordinator)
@@ -77,22 +83,19 @@ class Link:
                 hello = pb.Node(jobs=running())
                 hello.MergeFrom(node)
                 await self._attach(coordinator, hello, heartbeats, obey)
-                trouble = "it closed the stream"
+                reason = "it closed the stream"
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise Unreachable(
-                        f"The coordinator at {coordinator} refused the token. {error.details()}"
-                    ) from None
-                if error.code() in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT):
-                    raise BadInput(error.details()) from None
-                trouble = error.details() or error.code().name
+                _raise_if_refused(error, coordinator)
+                reason = error.details() or error.code().name
             except OSError as error:
-                trouble = str(error) or "it does not answer"
+                reason = str(error) or "it does not answer"
             if self.attached:
-                self.attached, delay_s, complaint = False, _FIRST_RETRY_S, ""
-            if not complaint:
-                complaint = trouble
-                log.warning("No coordinator at %s (%s). Ranks go on, and this keeps trying.", coordinator, trouble)
+                self.attached = False
+                delay_s = _FIRST_RETRY_S
+                has_warned = False
+            if not has_warned:
+                has_warned = True
+                log.warning("No coordinator at %s (%s). Ranks go on, and this keeps trying.", coordinator, reason)
             await asyncio.sleep(delay_s * random.uniform(0.5, 1) / len(self._coordinators))
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
@@ -105,15 +108,20 @@ class Link:
                 await asyncio.sleep(_LONGEST_RETRY_S)
 
     async def _fetch(self, parcel: pb.Parcel, content: bytearray) -> None:
-        length, quickest_s = _SMALLEST_PIECE, float("inf")
+        length = _SMALLEST_PIECE_BYTES
+        latency_s = float("inf")
         async with self._channel(self._leader, BULK_OPTIONS) as channel:
             while len(content) < parcel.size:
-                wanted, began = pb.ParcelRange(name=parcel.name, start=len(content), length=length), time.monotonic()
+                wanted = pb.ParcelRange(name=parcel.name, start=len(content), length=length)
+                began = time.monotonic()
                 piece = await ControlStub(channel).Fetch(wanted, metadata=self._metadata, timeout=_PIECE_TIMEOUT_S)
+                took_s = time.monotonic() - began
                 content += piece.data
-                quickest_s = min(quickest_s, took_s := time.monotonic() - began)  # That much is the link's latency.
-                length = length * 2 if took_s - quickest_s < _PIECE_S else length // 2
-                length = min(max(length, _SMALLEST_PIECE), _LARGEST_PIECE)
+                latency_s = min(latency_s, took_s)
+                if took_s - latency_s < _PIECE_S:
+                    length = min(length * 2, _LARGEST_PIECE_BYTES)
+                else:
+                    length = max(length // 2, _SMALLEST_PIECE_BYTES)
 
     async def _attach(
         self,
@@ -144,24 +152,35 @@ class Link:
                     silence.reschedule(None)
                     if not self.attached:
                         accepted.set()
-                        self.attached, self._leader = True, coordinator
+                        self.attached = True
+                        self._leader = coordinator
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
                     if instruction.HasField("parcel"):
-                        await self._fetch(instruction.parcel, content := bytearray())
+                        content = bytearray()
+                        await self._fetch(instruction.parcel, content)
                         instruction = pb.Instruction.FromString(bytes(content))
                     self._nodes = instruction.assignments.nodes or self._nodes
                     obey(instruction)
                     if len(self._coordinators) > 1:
                         silence.reschedule(asyncio.get_running_loop().time() + NO_RECEIPT_S)
             finally:
-                if not sending.cancel():
-                    sending.result()
+                had_ended = not sending.cancel()
+                if had_ended:
+                    sending.result()  # Raises the error of making a heartbeat, if there was one.
 
     def _channel(self, coordinator: Address, options: Options | None = None) -> grpc.aio.Channel:
         options = options or client_options(self._nodes, has_standby=len(self._coordinators) > 1)
         if self._authority is None:
             return grpc.aio.insecure_channel(str(coordinator), options)
         return grpc.aio.secure_channel(str(coordinator), grpc.ssl_channel_credentials(self._authority), options)
+
+
+def _raise_if_refused(error: grpc.aio.AioRpcError, coordinator: Address) -> None:
+    """Raise for a refusal of the token or of the node, which no further try could change."""
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        raise Unreachable(f"The coordinator at {coordinator} refused the token. {error.details()}") from None
+    if error.code() in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT):
+        raise BadInput(error.details()) from None
 
 
 def _own_address(coordinator: Address) -> str:

@@ -15,7 +15,9 @@ class Uploads:
     """Fetches each job's code and unpacks it into a folder of its own, which goes when the job has left the node."""
 
     def __init__(self, scratch: Path, link: Link, on_arrival: Callable[[], None]) -> None:
-        self._scratch, self._link, self._on_arrival = scratch, link, on_arrival
+        self._scratch = scratch
+        self._link = link
+        self._on_arrival = on_arrival
         self.folders: dict[str, Path] = {}
         self.arriving: dict[str, bytearray] = {}
         """What has come so far of the code that is still on its way."""
@@ -30,12 +32,13 @@ class Uploads:
         for job in self._tasks.keys() - jobs:
             self._tasks.pop(job).cancel()
             self.arriving.pop(job, None)
-            if folder := self.folders.pop(job, None):
-                shutil.rmtree(folder, ignore_errors=True)
+            if job in self.folders:
+                shutil.rmtree(self.folders.pop(job), ignore_errors=True)
 
     async def _fetch(self, job: str, parcel: pb.Parcel) -> None:
         await self._link.fetch_patiently(parcel, self.arriving[job])
-        self.folders[job] = folder = Path(tempfile.mkdtemp(prefix="code-", dir=self._scratch))
-        await asyncio.to_thread(unpack, pb.Upload.FromString(bytes(self.arriving[job])).files, folder)
+        self.folders[job] = Path(tempfile.mkdtemp(prefix="code-", dir=self._scratch))
+        upload = pb.Upload.FromString(bytes(self.arriving[job]))
+        await asyncio.to_thread(unpack, upload.files, self.folders[job])
         del self.arriving[job]
         self._on_arrival()

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,14 +40,11 @@ class ForkClient:
     """
 
     def __init__(self, kind: ServerKind = ServerKind()) -> None:  # noqa: B008
-        self.kind, self.job_environment = kind, dict(kind.environment)
+        self.kind = kind
+        self.job_environment = dict(kind.environment)
         self.scratch = Path(tempfile.mkdtemp(prefix="stageward-node-"))
         """A temporary folder that is removed when the agent ends. If the agent is killed, the fork server does it."""
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        environment = {name: value for name, value in os.environ.items() if not _is_secret(name)}
-        if kind.module == FORK_SERVER:  # A script gets the environment that it would get from torchrun.
-            environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
-            environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: few page faults.
         self._complaints = self.scratch / "fork-server.log"
         with theirs, self._complaints.open("wb") as complaints:
             self._process = subprocess.Popen(
@@ -56,11 +53,12 @@ class ForkClient:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 stderr=complaints if self.job_environment or kind.job else None,
-                env=environment | self.job_environment,
+                env=_environment_of(kind),
                 start_new_session=True,  # Ctrl-C is for the agent, which ends its ranks in order.
             )
         self._socket.setblocking(False)
-        self._has_spawned = self._has_answered = False
+        self._has_spawned = False
+        self._has_answered = False
         self._preloaded: set[str] = set()
         self.pid = self._process.pid
 
@@ -83,8 +81,10 @@ class ForkClient:
         """Return the error of a server that a job's `env` has kept from starting, and otherwise nothing."""
         if self._has_answered or not self.job_environment:
             return ""
-        _, _, error = self._complaints.read_text(errors="replace").rpartition("Traceback (most recent call last):\n")
-        return "\n".join(islice(dropwhile(lambda line: line[:1] == " ", error.splitlines()), _MOST_LINES))
+        output = self._complaints.read_text(errors="replace")
+        _, _, last_traceback = output.rpartition("Traceback (most recent call last):\n")
+        after_frames = list(dropwhile(lambda line: line.startswith(" "), last_traceback.splitlines()))
+        return "\n".join(after_frames[:_MOST_LINES])
 
     def spawn(self, process: str, descriptors: Sequence[int], **details: object) -> None:
         """Ask for a new rank. What `descriptors` and `details` mean is up to the server's module."""
@@ -92,8 +92,9 @@ class ForkClient:
         socket.send_fds(self._socket, [json.dumps({"process": process, **details}).encode()], descriptors)
 
     def preload(self, modules: Iterable[str]) -> None:
-        """Ask it to import these. They go through a file, as there may be thousands."""
-        if new := [name for name in modules if name not in self._preloaded]:
+        """Ask the server to import these. They go through a file, as there may be thousands."""
+        new = [name for name in modules if name not in self._preloaded]
+        if new:
             path = self.scratch / f"modules-{len(self._preloaded)}"
             with suppress(OSError):
                 path.write_text("\n".join(new))
@@ -124,5 +125,10 @@ class ForkClient:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def _is_secret(name: str) -> bool:
-    return name.startswith("STAGEWARD_")
+def _environment_of(kind: ServerKind) -> dict[str, str]:
+    """Return the agent's environment without Stageward's own variables, which hold secrets, and with the server's."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("STAGEWARD_")}
+    if kind.module == FORK_SERVER:  # A script gets the environment that it would get from torchrun.
+        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counts GPUs without starting CUDA.
+        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large CPU tensors in huge pages: few page faults.
+    return environment | dict(kind.environment)

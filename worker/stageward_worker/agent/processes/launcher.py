@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
@@ -14,8 +15,10 @@ from stageward_worker.agent.processes.rank_process import Process, is_suspended
 
 log = logging.getLogger(__name__)
 
-_SUSPENDED_S, _UNANSWERED_S = 1.0, 180.0
-"""How long a fork server may leave a request open: while it is suspended, and while it may be loading libraries."""
+_SUSPENDED_S = 1.0
+"""How long a fork server may leave a request open while it is suspended."""
+_UNANSWERED_S = 180.0
+"""How long it may do so otherwise, since it may be loading libraries."""
 _IDLE_S = 30.0
 """How long any server but the node's first outlasts its last rank."""
 
@@ -29,7 +32,10 @@ class Launcher:
     def __init__(
         self, first: ForkClient, clock: AwakeClock, tasks: asyncio.TaskGroup, on_news: Callable[[], None]
     ) -> None:
-        self._first, self._clock, self._tasks, self._on_news = first, clock, tasks, on_news
+        self._first = first
+        self._clock = clock
+        self._tasks = tasks
+        self._on_news = on_news
         self._servers: dict[ForkClient, asyncio.Task[None]] = {}
         self._retired: set[ForkClient] = set()
         """The servers that get no more requests. Each stays until its ranks have ended, as they would die with it."""
@@ -43,7 +49,9 @@ class Launcher:
         try:
             while True:
                 await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-                self._look()
+                self._start_waiting()
+                self._check_processes()
+                self._drop_unused_servers()
         finally:
             for server in self._servers.keys() - {self._first}:
                 server.close(at_once=True)
@@ -56,23 +64,28 @@ class Launcher:
         if process in self._waiting:
             self._waiting.remove(process)
             process.has_ended(-signal.SIGKILL)
-        elif server := self._server_of.get(process):
+        elif process in self._server_of:
             process.kill()
             if not process.pid:
-                server.kill(process.assignment.process)
+                self._server_of[process].kill(process.assignment.process)
 
     def server_for(self, kind: ServerKind) -> ForkClient:
-        usable = (server for server in self._servers if server not in self._retired)
-        return next((server for server in usable if server.kind == kind), None) or self._add(ForkClient(kind))
+        """Return a server of that kind, which is started if there is none."""
+        for server in self._servers:
+            if server.kind == kind and server not in self._retired:
+                return server
+        return self._add(ForkClient(kind))
 
     def _start_waiting(self) -> None:
         for process in list(self._waiting):
             slot = process.assignment.slot
-            if earlier := [other for other in self._server_of if other.assignment.slot == slot and other.pid]:
+            earlier = [other for other in self._server_of if other.assignment.slot == slot and other.pid]
+            if earlier:
                 process.wait_for(pb.ProcessState.PREDECESSOR, anew=any(other.is_finishing for other in earlier))
                 continue
             self._waiting.remove(process)
-            self._server_of[process] = server = self.server_for(process.server)
+            server = self.server_for(process.server)
+            self._server_of[process] = server
             with suppress(OSError):  # The server has ended or takes no more, which is soon noticed.
                 process.start(server, self._tasks)
 
@@ -83,27 +96,32 @@ class Launcher:
     async def _follow(self, server: ForkClient) -> None:
         with suppress(ChildProcessError):
             while True:
-                news = await server.news()
-                for process in self._ranks_of(server):
-                    if process.assignment.process == news.get("process"):
-                        if "pid" in news:
-                            process.has_started(news["pid"])
-                        else:
-                            self._has_ended(process, news["exit_code"])
+                self._take_news(server, await server.news())
         self._retired.add(server)
+        self._end_ranks_of_dead(server)
+
+    def _take_news(self, server: ForkClient, news: dict[str, Any]) -> None:
         for process in self._ranks_of(server):
-            if (complaint := server.why_it_never_ran()) and process.assignment.order.attempt == 1:
+            if process.assignment.process != news.get("process"):
+                continue
+            if "pid" in news:
+                process.has_started(news["pid"])
+            else:
+                self._has_ended(process, news["exit_code"])
+
+    def _end_ranks_of_dead(self, server: ForkClient) -> None:
+        for process in self._ranks_of(server):
+            error = server.why_it_never_ran()
+            if error and process.assignment.order.attempt == 1:
                 names = ", ".join(server.job_environment)
-                process.refuse(f"env: Python or torch cannot start with {names} set like this.\n{complaint}")
-            process.log(
-                complaint or "The process that starts ranks has ended. The agent's log has its last words, if any."
-            )
+                process.refuse(f"env: Python or torch cannot start with {names} set like this.\n{error}")
+            process.log(error or "The process that starts ranks has ended. The agent's log has its last words, if any.")
             process.kill()
             if not process.pid:
                 self._has_ended(process, 1)
 
     def _ranks_of(self, server: ForkClient) -> list[Process]:
-        return [process for process, its in self._server_of.items() if its is server]
+        return [process for process, its_server in self._server_of.items() if its_server is server]
 
     def _has_ended(self, process: Process, exit_code: int) -> None:
         del self._server_of[process]
@@ -111,22 +129,27 @@ class Launcher:
         self._on_news()
         self._start_waiting()
 
-    def _look(self) -> None:
+    def _check_processes(self) -> None:
         """Find ranks that are suspended, and what a fork server that is frozen or gone has failed to tell."""
-        self._start_waiting()
         for process, server in list(self._server_of.items()):
+            patience_s = self._patience_s(server)
             if not process.pid:
-                if self._clock.now() - process.asked_at >= self._patience_s(server):
+                if self._clock.now() - process.asked_at >= patience_s:
                     self._start_elsewhere(process, server)
-            elif (exit_code := process.unreported_exit(self._patience_s(server))) is not None:
+                continue
+            exit_code = process.unreported_exit(patience_s)
+            if exit_code is not None:
                 self._has_ended(process, exit_code)
             elif process.stopped_s():
                 self._on_news()
+
+    def _drop_unused_servers(self) -> None:
         for server in list(self._servers):
-            is_on_standby = server not in self._retired and any(p.standby == server.kind for p in self._server_of)
+            is_retired = server in self._retired
+            is_on_standby = not is_retired and any(process.standby == server.kind for process in self._server_of)
             if self._ranks_of(server) or is_on_standby:
                 self._idle_since.pop(server, None)
-            elif server in self._retired or (server.kind != self._first.kind and self._idle_s(server) > _IDLE_S):
+            elif is_retired or (server.kind != self._first.kind and self._idle_s(server) > _IDLE_S):
                 self._drop(server)
 
     def _patience_s(self, server: ForkClient) -> float:
@@ -145,7 +168,8 @@ class Launcher:
             self.start(process)
 
     def _idle_s(self, server: ForkClient) -> float:
-        return self._clock.now() - self._idle_since.setdefault(server, self._clock.now())
+        now = self._clock.now()
+        return now - self._idle_since.setdefault(server, now)
 
     def _drop(self, server: ForkClient) -> None:
         following = self._servers.pop(server)

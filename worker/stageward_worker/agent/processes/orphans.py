@@ -10,10 +10,11 @@ _PATIENCE_S = 600.0
 
 
 class Orphans:
-    """Nobody would recover these ranks, so one that fails is ended at once, and one that hangs after ten minutes."""
+    """The ranks of such jobs. No recovery would come, so one that fails ends at once, and any after ten minutes."""
 
     def __init__(self, clock: AwakeClock, end: Callable[[Process], None]) -> None:
-        self._clock, self._end = clock, end
+        self._clock = clock
+        self._end = end
         self.deadlines: dict[Process, float] = {}
 
     def add(self, process: Process) -> None:
@@ -26,7 +27,8 @@ class Orphans:
         for process, deadline in list(self.deadlines.items()):
             report = process.report
             is_training = process.assignment.order.kind == pb.Order.TRAIN and process.exit_code is None
-            is_over = (report.done and report.kind == pb.Order.TRAIN) or report.HasField("failure") or report.link_error
-            if is_over or not is_training or self._clock.now() > deadline:
+            has_finished = report.done and report.kind == pb.Order.TRAIN
+            has_failed = report.HasField("failure") or report.link_error
+            if has_finished or has_failed or not is_training or self._clock.now() > deadline:
                 del self.deadlines[process]
                 self._end(process)
