@@ -23,16 +23,16 @@ from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradie
 from stageward_worker.workloads.contract import layer_of
 from stageward_worker.workloads.loading import load_workload
 
-_PRODUCTS = {"mm", "addmm", "addmm_", "_linear_pointwise", "bmm", "baddbmm", "_grouped_mm"}
+_MATMULS = {"mm", "addmm", "addmm_", "_linear_pointwise", "bmm", "baddbmm", "_grouped_mm"}
 _FLOPS_FOR_A_BYTE = 8
-"""About how many operations of a matrix product take as long as writing one byte of any result."""
+"""About how many operations of a matrix multiplication take as long as writing one byte of any result."""
 
 
-class _Subject(NamedTuple):
-    """What is needed of a workload of either kind."""
+class _Model(NamedTuple):
+    """What sizing needs of a workload, whether that is in Python or from Hugging Face."""
 
     layers: Iterator[tuple[nn.Module, object]]
-    """Each layer, and something that is equal for layers that need not both be run."""
+    """Each layer, with a key. Of the layers that have equal keys, only one has to be run."""
     num_layers: int
     batch: tuple[Any, Any]
     loss: Callable[[Any, Any], Any]
@@ -47,100 +47,155 @@ def has_gpu() -> bool:
 
 
 def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
+    """Return the sizes of the job's layers, as the first tensor rank has them."""
     try_all()  # That imports torch's compiler too, which is a part of every rank's memory.
-    subject = (_fake_language_model if job.workload.huggingface else _python_workload)(job, on_gpu=on_gpu)
-    runtime = psutil.Process().memory_info().rss
-    group = TensorGroup(0, job.tensor_parallel.ranks)
-    nothing: Any = lambda *_: None  # noqa: E731
-    group.peers = SimpleNamespace(
-        run=nothing, start=nothing, wait=nothing, communicator=SimpleNamespace(all_reduce=None)
-    )  # type: ignore[assignment]
-    value, known, layers, tied = subject.batch[0], dict[object, LayerSize](), [], {}
-    in_bf16 = False
-    for index, (layer, form) in enumerate(subject.layers):
-        split_layer(index, layer, subject.splits, group)
-        key = form, [tensor.requires_grad for tensor in dense_tensors(value)][:1] == [True]
-        if key not in known:
-            output, known[key] = _run(layer, value, job, subject if index == subject.num_layers - 1 else None)
-            value = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), output)
-        own = []
+    make_model = _fake_language_model if job.workload.huggingface else _python_workload
+    model = make_model(job, on_gpu=on_gpu)
+    runtime_bytes = psutil.Process().memory_info().rss
+    group = _group_without_peers(job.tensor_parallel.ranks)
+    value = model.batch[0]
+    measured: dict[object, LayerSize] = {}
+    layers = []
+    tied_sizes = {}
+    has_bf16 = False
+    for index, (layer, layer_key) in enumerate(model.layers):
+        split_layer(index, layer, model.splits, group)
+        key = layer_key, _first_requires_grad(value)
+        if key not in measured:
+            output, measured[key] = _measure(layer, value, job, model, is_last=index == model.num_layers - 1)
+            value = tree_map_only(torch.Tensor, _detached, output)
+        untied_sizes = []
         for name, parameter in layer.named_parameters(str(index)):
-            is_trained = parameter.requires_grad
-            size = ParameterSize(
-                _bytes(parameter),
-                _bytes(parameter) * is_trained,
-                subject.optimizer_bytes(parameter) if is_trained else 0,
-            )
-            if name in subject.tied:
-                tied[subject.tied[name]] = size
+            size = _parameter_size(parameter, model)
+            if name in model.tied:
+                tied_sizes[model.tied[name]] = size
             else:
-                own.append(size)
-        own += [ParameterSize(_bytes(buffer), 0, 0) for buffer in layer.buffers()]
-        in_bf16 |= any(parameter.dtype == torch.bfloat16 for parameter in layer.parameters())
-        layers.append(known[key]._replace(parameters=ParameterSize.total(own)))
-    users = {first: tuple(layer_of(name) for name in subject.tied if subject.tied[name] == first) for first in tied}
-    return ModelSize(layers, [(users[first], size) for first, size in tied.items()], runtime, in_bf16)
+                untied_sizes.append(size)
+            if parameter.dtype == torch.bfloat16:
+                has_bf16 = True
+        untied_sizes += [ParameterSize(_bytes(buffer), 0, 0) for buffer in layer.buffers()]
+        layers.append(measured[key]._replace(parameters=ParameterSize.total(untied_sizes)))
+    tied = [(_layers_sharing(first_name, model), size) for first_name, size in tied_sizes.items()]
+    return ModelSize(layers, tied, runtime_bytes, has_bf16)
 
 
-def _run(layer: nn.Module, value: Any, job: Job, with_loss: _Subject | None) -> tuple[Any, LayerSize]:
-    """Run a forward and a backward twice. The first leaves gradients to add to, and fills the layer's caches."""
+def _group_without_peers(ranks: int) -> TensorGroup:
+    """Return the tensor group of a first rank whose collectives do nothing."""
+
+    def do_nothing(*_: Any) -> None:
+        pass
+
+    communicator = SimpleNamespace(all_reduce=None)
+    peers: Any = SimpleNamespace(run=do_nothing, start=do_nothing, wait=do_nothing, communicator=communicator)
+    group = TensorGroup(0, ranks)
+    group.peers = peers
+    return group
+
+
+def _first_requires_grad(value: Any) -> bool:
+    """Whether a layer's first input needs a gradient, which changes what the layer keeps for its backward."""
+    tensors = list(dense_tensors(value))
+    return bool(tensors) and tensors[0].requires_grad
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _parameter_size(parameter: nn.Parameter, model: _Model) -> ParameterSize:
+    size = _bytes(parameter)
+    if not parameter.requires_grad:
+        return ParameterSize(size, 0, 0)
+    return ParameterSize(size, size, model.optimizer_bytes(parameter))
+
+
+def _layers_sharing(first_name: str, model: _Model) -> tuple[int, ...]:
+    return tuple(layer_of(name) for name, first in model.tied.items() if first == first_name)
+
+
+def _measure(layer: nn.Module, value: Any, job: Job, model: _Model, *, is_last: bool) -> tuple[Any, LayerSize]:
+    """Return a layer's output, and its sizes but for its parameters. The last layer runs with the loss.
+
+    It runs twice, and the second run counts. The first leaves gradients to add to, and fills the layer's caches.
+    """
 
     def forward(inputs: tuple[Any, ...], target: Any) -> Any:
         with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
-            return with_loss.loss(layer(*inputs), target)[0] if with_loss else layer(*inputs)
+            return model.loss(layer(*inputs), target)[0] if is_last else layer(*inputs)
 
+    target = model.batch[1]
     for _ in range(2):
         inputs = tree_map_only(torch.Tensor, torch.clone, value if isinstance(value, tuple) else (value,))
         with _WorkMeter() as meter, adding_gradients_in_place(layer):
-            if with_loss and (tokens := with_loss.chunk_tokens):
-                output = in_chunks(lambda *chunk: _backward(forward(*chunk)), inputs, with_loss.batch[1], tokens)
+            if is_last and model.chunk_tokens:
+                output = in_chunks(lambda *chunk: _backward(forward(*chunk)), inputs, target, model.chunk_tokens)
             else:
-                output = forward(inputs, with_loss.batch[1] if with_loss else None)
-            kept, forward_work = meter.live, meter.work
+                output = forward(inputs, target)
+            activation_bytes = meter.live
+            forward_work = meter.work
             _backward(output)
-    message = sum(map(_bytes, dense_tensors(output)))
-    return output, LayerSize(ParameterSize(0, 0, 0), kept, meter.peak, message, forward_work, meter.work - forward_work)
+    return output, LayerSize(
+        parameters=ParameterSize(0, 0, 0),
+        activations=activation_bytes,
+        peak=meter.peak,
+        output=sum(map(_bytes, dense_tensors(output))),
+        forward_work=forward_work,
+        backward_work=meter.work - forward_work,
+    )
 
 
 def _backward(output: Any) -> None:
-    if tracked := [tensor for tensor in dense_tensors(output) if tensor.requires_grad]:
+    tracked = [tensor for tensor in dense_tensors(output) if tensor.requires_grad]
+    if tracked:
         torch.autograd.backward(tracked, [torch.ones_like(tensor) for tensor in tracked])
 
 
 class _WorkMeter(Meter):
-    """Also adds up the work that it took to make the tensors."""
+    """A meter of memory that also adds up the work that it took to make the tensors."""
 
-    _products = 0
+    _matmul_flops = 0
 
     @property
     def work(self) -> int:
-        return self._products + _FLOPS_FOR_A_BYTE * self.made
+        return self._matmul_flops + _FLOPS_FOR_A_BYTE * self.made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0]
-        result = super().__torch_dispatch__(_grouped_product if name == "_grouped_mm" else func, types, args, kwargs)
-        if name in _PRODUCTS:
-            self._products += 2 * args["add" in name].numel() * result.shape[-1]
+        if name == "_grouped_mm":
+            func = _fake_grouped_mm
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if name in _MATMULS:
+            left = args[1] if "add" in name else args[0]  # `addmm` and `baddbmm` take the addend first.
+            self._matmul_flops += 2 * left.numel() * result.shape[-1]
         return result
 
 
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
-    """Stand in for the product of all experts at once, which takes fake tensors only in bf16."""
-    groups = (len(offs),) if left.ndim == right.ndim == 2 else left.shape[:1] if left.ndim == right.ndim else ()
-    return left.new_zeros(*groups, left.shape[-2], right.shape[-1])
+def _fake_grouped_mm(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+    """Stand in for the multiplication with all experts at once, which takes fake tensors only in bf16."""
+    shape = left.shape[-2], right.shape[-1]
+    if left.ndim != right.ndim:
+        return left.new_zeros(shape)
+    groups = len(offs) if left.ndim == 2 else left.shape[0]
+    return left.new_zeros(groups, *shape)
 
 
-def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
+def _fake_language_model(job: Job, *, on_gpu: bool) -> _Model:
     require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.model.layers import summed_loss
     from stageward_worker.workloads.huggingface.model.pretrained import Pretrained
     from stageward_worker.workloads.huggingface.workload import read_data
 
     fake_tensors.require()
-    model, mode = Pretrained(job), fake_tensor_mode()
-    length = model.args.sequence_length or read_data(job, model).length
-    cut, args = model.cut, model.args
-    kinds = ["first", *(getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers), "last"]
+    model = Pretrained(job)
+    mode = fake_tensor_mode()
+    args = model.args
+    length = args.sequence_length or read_data(job, model).length
+    cut = model.cut  # Reading the data may have changed it.
+    block_kinds = getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers
+    kinds = ["first", *block_kinds, "last"]
+
+    def optimizer_bytes(parameter: nn.Parameter) -> int:
+        return 2 * _bytes(parameter) if args.optimizer == "adamw" else 0
 
     def fake(_: str, like: torch.Tensor) -> torch.Tensor:
         with mode:
@@ -150,22 +205,27 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Subject:
         tokens = torch.zeros(args.microbatch_size, length, dtype=torch.long)
     lengths = ((length,),) * args.microbatch_size
     layers = (cut.layer(index, fake) for index in range(cut.num_layers))
-    return _Subject(
+    tied = {}
+    for names in cut.tied_names():
+        for name in names:
+            tied[name] = names[0]
+    return _Model(
         layers=((layer, (repr(layer), kind)) for layer, kind in zip(layers, kinds, strict=False)),
         num_layers=cut.num_layers,
         batch=((tokens, lengths) if cut.has_router_loss else tokens, tokens),
         loss=summed_loss,
-        optimizer_bytes=lambda parameter: 2 * _bytes(parameter) * (args.optimizer == "adamw"),
-        tied={name: names[0] for names in cut.tied_names() for name in names},
+        optimizer_bytes=optimizer_bytes,
+        tied=tied,
         splits=cut.tensor_rules(job.tensor_parallel.ranks) if job.tensor_parallel.ranks > 1 else {},
         chunk_tokens=model.loss_chunk_tokens(length, on_gpu=on_gpu),
     )
 
 
-def _python_workload(job: Job, *, on_gpu: bool) -> _Subject:
+def _python_workload(job: Job, *, on_gpu: bool) -> _Model:
     workload = load_workload(job)
 
     def optimizer_bytes(parameter: nn.Parameter) -> int:
+        """Let the workload's optimizer step a copy of the parameter, and return the size of its state."""
         copy = nn.Parameter(parameter.detach().clone())
         copy.grad = torch.zeros_like(copy) if parameter.grad is None else parameter.grad
         try:
@@ -173,19 +233,18 @@ def _python_workload(job: Job, *, on_gpu: bool) -> _Subject:
         except KeyError:  # It wants certain parameters by name. Most optimizers keep what Adam does.
             return 2 * _bytes(parameter)
         optimizer.step()
-        return sum(map(_bytes, dense_tensors(list(getattr(optimizer, "state", {}).values()))))
+        state = list(getattr(optimizer, "state", {}).values())
+        return sum(map(_bytes, dense_tensors(state)))
 
-    layers = ((workload.layer(index), index) for index in range(workload.num_layers))
-    batch = workload.microbatch(1, 0)
-    return _Subject(
-        layers,
-        workload.num_layers,
-        batch,
-        workload.loss,
-        optimizer_bytes,
-        workload.tied,
-        workload.tensor_parallel,
-        workload.loss_chunk_tokens(on_gpu=on_gpu),
+    return _Model(
+        layers=((workload.layer(index), index) for index in range(workload.num_layers)),
+        num_layers=workload.num_layers,
+        batch=workload.microbatch(1, 0),
+        loss=workload.loss,
+        optimizer_bytes=optimizer_bytes,
+        tied=workload.tied,
+        splits=workload.tensor_parallel,
+        chunk_tokens=workload.loss_chunk_tokens(on_gpu=on_gpu),
     )
 
 
