@@ -208,7 +208,9 @@ def rendezvous() -> bool:
 
 # A module's own registries. Unlike the public iterators they list what is None or shared, and a write runs no hook.
 
-CHILDREN, BUFFERS, PARAMETERS = "_modules", "_buffers", "_parameters"
+CHILDREN = "_modules"
+BUFFERS = "_buffers"
+PARAMETERS = "_parameters"
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 
 

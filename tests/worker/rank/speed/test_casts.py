@@ -58,6 +58,18 @@ class Scaled(nn.Linear):
         return super().forward(x) * self.weight.norm()
 
 
+class Recomputed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False).tanh()
+
+
+class PartlyInFloat32(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            exact = super().forward(x)
+        return exact + super().forward(x)
+
+
 LAYERS = {
     "used twice": lambda: Formula(lambda self, x: self.linear(self.linear(x))),
     "first without gradients": lambda: Formula(first_without_gradients),
@@ -70,6 +82,8 @@ LAYERS = {
     "outside autocast": lambda: Formula(lambda self, x: torch.autocast("cpu", enabled=False)(self.linear.forward)(x)),
     "subclass": lambda: Scaled(WIDTH, WIDTH),
     "subclass that keeps the forward": lambda: type("Named", (nn.Linear,), {})(WIDTH, WIDTH),
+    "subclass that recomputes": lambda: Recomputed(WIDTH, WIDTH),
+    "subclass that leaves autocast": lambda: PartlyInFloat32(WIDTH, WIDTH),
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
     "convolution": lambda: nn.Conv1d(4, 4, 3),
     "GPT-2's linear": lambda: Conv1D(WIDTH, WIDTH),
@@ -105,7 +119,9 @@ def test_the_bits_are_those_of_autocast(kind):
     assert_same_bits(train(shared, casts_for(shared)), train(plain, casts_for(nn.Identity())))
 
 
-@pytest.mark.parametrize("kind", ["used twice", "subclass that keeps the forward", "convolution", "GPT-2's linear"])
+@pytest.mark.parametrize(
+    "kind", ["used twice", "subclass", "subclass that keeps the forward", "convolution", "GPT-2's linear"]
+)
 def test_a_weight_is_cast_once_a_step(kind):
     layer, casts_seen = LAYERS[kind](), []
     casts = casts_for(layer)

@@ -1,8 +1,8 @@
 """Under `precision: bf16`, casts a weight once a step, where autocast would cast it for each micro-batch.
 
 Keeping autocast's own cache across micro-batches is not safe: it does not notice a weight that has changed, and a cast
-first made under `no_grad` gives its weight no gradient. So only modules whose forward is known get shared casts. That
-forward multiplies by the weight and adds the bias, both of which autocast would cast.
+first made under `no_grad` gives its weight no gradient. So casts are shared only where a linear module or a convolution
+multiplies by its weight and adds its bias, both of which autocast would cast.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from stageward_worker.private_torch import convolution_of, run_early, shared_casts, version_of
 from stageward_worker.rank.parallel.tensor import SPLIT_LINEARS
@@ -44,15 +45,25 @@ class WeightCasts:
         if not shared_casts.holds:
             return
 
-        # This is a closure and no method, so that a copy of the module does not copy the casts.
-        def forward(module: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # These are closures and no methods, so that a copy of the module does not copy the casts.
+        def known_forward(module: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not self._can_share_now():
                 return usual_forward(*args, **kwargs)
             return type(module).forward(_WithCasts(module, self._cast), *args, **kwargs)
 
+        def overridden_forward(_: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not self._can_share_now():
+                return usual_forward(*args, **kwargs)
+            with _CastsInMatmuls(self._can_share_now, self._cast):
+                return usual_forward(*args, **kwargs)
+
         for module in layer.modules():
-            if _has_known_forward(module):
-                replace_forward(module, forward, module.forward)
+            if has_users_forward(module):
+                continue
+            if _has_known_forward(type(module)):
+                replace_forward(module, known_forward, module.forward)
+            elif any(map(_has_known_forward, type(module).__mro__)):
+                replace_forward(module, overridden_forward, module.forward)
 
     def drop_stale(self, data_uses: DataUses) -> None:
         """Before a forward, drop the casts of weights whose `.data` is in use, since those may have changed."""
@@ -94,13 +105,31 @@ class _WithCasts:
         return self._cast(value) if name in ("weight", "bias") else value
 
 
-def _has_known_forward(module: nn.Module) -> bool:
-    if has_users_forward(module):
-        return False
-    origin = forward_origin(module)
+class _CastsInMatmuls(TorchFunctionMode):
+    """Puts casts in the place of the parameters that a matrix multiplication or a convolution is called with.
+
+    It serves a subclass with a forward of its own, which may need the float32 weight for something else. It takes
+    longer than `_WithCasts`, since it sees every call into torch.
+    """
+
+    _MATMULS = (nn.functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
+
+    def __init__(self, can_share_now: Callable[[], bool], cast: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._can_share_now = can_share_now
+        self._cast = cast
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._MATMULS and self._can_share_now():
+            args = [self._cast(argument) for argument in args]
+        return func(*args, **(kwargs or {}))
+
+
+def _has_known_forward(kind: type) -> bool:
+    origin = forward_origin(kind)
     if origin in _CONVOLUTIONS:  # A subclass may do more with the weight in the method that the forward hands it to.
-        return convolution_of(type(module)) is convolution_of(_CONVOLUTIONS[origin])
-    return origin in (LINEAR, GPT2_LINEAR) or type(module) in SPLIT_LINEARS
+        return convolution_of(kind) is convolution_of(_CONVOLUTIONS[origin])
+    return origin in (LINEAR, GPT2_LINEAR) or kind in SPLIT_LINEARS
 
 
 def _to_bf16(weight: nn.Parameter) -> torch.Tensor:

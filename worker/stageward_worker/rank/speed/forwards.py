@@ -30,12 +30,12 @@ def has_users_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and not isinstance(module.forward, FastForward)
 
 
-def forward_origin(module: nn.Module) -> str | None:
+def forward_origin(kind: type) -> str | None:
     """Return the full name under which the code of the class's forward was defined.
 
     A forward that is overridden or patched has another origin, even if it has copied the original's name.
     """
-    forward = inspect.getattr_static(type(module), "forward", None)
+    forward = inspect.getattr_static(kind, "forward", None)
     if not isinstance(forward, FunctionType):
         return None
     return f"{forward.__globals__.get('__name__')}.{forward.__code__.co_qualname}"

@@ -6,7 +6,8 @@ step's will too. Receivers then issue their work at once, and senders announce n
 A sender that finds another layout cannot call back what its receiver has issued. So it abandons the step: it computes
 no more, and for each remaining message it sends a placeholder, which is a real message of the expected layout from an
 earlier step. Nothing hangs and nothing is aborted. At the commit all ranks learn of it, discard the step and run it
-again with announcements. Each abandoned step doubles the number of repeats that it takes to be trusted again.
+again with announcements. Each abandoned step doubles the number of repeats that it takes to be trusted again, so a job
+runs at most about log2(steps) steps twice.
 
 Rarely an abandoned step cannot be undone: a layer has changed weights that it never changed before, or a kernel has
 failed on a placeholder. The job then goes back to its last snapshot, and announces all shapes from then on.

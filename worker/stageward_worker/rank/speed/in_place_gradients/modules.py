@@ -29,7 +29,7 @@ def add_gradients_in_place(layer: nn.Module) -> list[nn.Module]:
     }
     changed = []
     for module in layer.modules():
-        origin = forward_origin(module)
+        origin = forward_origin(type(module))
         if origin in replacements and "forward" not in vars(module) and _has_large_weight(module):
             replace_forward(module, replacements[origin])
             changed.append(module)
