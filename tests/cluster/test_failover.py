@@ -10,7 +10,6 @@ from tests.support.processes import TOKEN, answers, free_port
 from tests.support.webhooks import Webhooks
 
 
-@pytest.mark.full
 def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(daemons, remote, jobs):
     with Webhooks() as hooks:
         hooks.down = True

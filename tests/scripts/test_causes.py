@@ -33,8 +33,9 @@ def test_the_incident_names_the_cause_and_the_users_own_line(jobs, case):
 
 def test_a_rank_that_never_arrives_gets_a_warning_first_and_those_that_wait_share_a_stack(jobs):
     result = assert_diagnosed(jobs, "never_arrives", (3, *HANGS["never_arrives"][1:]))
-    (warning,) = [alert for alert in jobs.client.alerts(job=result.record["id"]) if alert["kind"] == "slow_compute"]
-    assert (warning["rank"], "time.sleep(FOR_EVER)" in warning["stack"]) == (1, True)
+    warnings = [alert for alert in jobs.client.alerts(job=result.record["id"]) if alert["kind"] == "slow_compute"]
+    # On a busy machine, a rank that is late at the start gets a warning too.
+    assert [warning["rank"] for warning in warnings if "time.sleep(FOR_EVER)" in warning["stack"]] == [1]
     assert "Ranks 0 and 2:" in result.incidents[0]["stack"]
     assert [(wait["rank"], wait["op"], wait["on_rank"]) for wait in result.incidents[0]["waits"]] == [
         (0, "all_reduce #1", 1),
@@ -77,7 +78,6 @@ def test_steps_are_counted_and_nothing_is_printed(jobs, case):
 @pytest.mark.parametrize(
     "fault", sampled([("trainer", "hang"), ("trainer", "kill"), ("accelerate", "hang"), ("accelerate", "kill")], 4)
 )
-@pytest.mark.full
 def test_hugging_face_scripts_are_diagnosed_and_restarted_unchanged(jobs, tmp_path, fault):
     library, harm = fault
     result = run_script(

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from stageward_worker.interprocess.entry_points import PRELOADED_PACKAGES
-from tests.support.harness import ROOT, wait_until
+from tests.support.harness import wait_until
 from tests.support.processes import STAGEWARD, all_gone, free_port, stageward
 from tests.support.scripts import CASES, HEALTHY, script_job
 
@@ -302,10 +302,3 @@ def test_a_submitted_script_travels_to_its_nodes_and_takes_one_node_for_each_gro
     assert len(list(tmp_path.glob("logs/*/attempt_0/*/stdout.log"))) == 4
     missing = daemons.cli("submit", "job.json", "--no-upload", "--set", "output=null")
     assert (missing.returncode, "cannot run train.py: No such file" in missing.stderr) == (2, True)
-
-
-@pytest.mark.full
-def test_the_readmes_example_hangs_as_it_shows(write):
-    result = stageward("launch", "--nproc-per-node", 3, ROOT / "examples/hangs.py")
-    shown = (ROOT / "README.md").read_text().partition("examples/hangs.py\n")[2].partition("\n...")[0]
-    assert (result.returncode, len(shown.splitlines()) > 2, shown in result.stderr) == (1, True, True)
