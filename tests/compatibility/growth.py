@@ -120,9 +120,15 @@ class _Schemas:
 
     def _find(self, old, candidates, place):
         """One of today's alternatives has to stand in for the old one."""
-        outcomes = [list(self._changes(old, new, place)) for new in candidates if self._stands_for(old, new)]
-        what = repr(old["const"]) if "const" in old else old.get("type", "anything")
-        return min(outcomes, key=len, default=[f"{place} can no longer be {what}"])
+        outcomes = [(new, list(self._changes(old, new, place))) for new in candidates if self._stands_for(old, new)]
+        if not outcomes:
+            what = repr(old["const"]) if "const" in old else old.get("type", "anything")
+            return [f"{place} can no longer be {what}"]
+        if any(not changes for _, changes in outcomes):
+            return []
+        # The changes to the alternative of the same name tell most, even if another alternative has fewer.
+        of_namesakes = [changes for new, changes in outcomes if new.get("title") == old.get("title")]
+        return min(of_namesakes or [changes for _, changes in outcomes], key=len)
 
     def _stands_for(self, old, new):
         types = old.get("type"), new.get("type")

@@ -1,9 +1,10 @@
 """Records what a release stores and offers, for the tests beside this file to hold later releases against.
 
-To add a release, copy `workload.py` and `jobs/` from the last folder into a new one, and give the job files the keys
-that are new. Then run this from the repository's root, with that release's own code on the path:
+To add a release, copy `model.py`, `script.py` and `jobs/` from the last folder into a new one. Give the job files the
+keys that are new, and the model any new kind of state. Then run this from the repository's root, with that release's
+own code on the path:
 
-    python -m tests.compatibility.record release_2
+    python -m tests.compatibility.record release_3
 
 A folder never changes once its release is out. When a test fails on one, it is the code that has to change.
 """
@@ -31,12 +32,16 @@ SHARDED = {
     "pipeline": {"ranks": 1, "microbatches": 2, "schedule": "1f1b"},
     "tensor_parallel": {"ranks": 2},
     "data_parallel": {"ranks": 2, "sharding": "allgather"},
+    "waive": ["order"],  # The block's output depends on its state, which replicas cannot keep as one process would.
 }
+WITH_DATASET = PIPELINE | {"workload": {"python": "model.py:WithDataset"}}
+CHECKPOINTS = {"pipeline": PIPELINE, "sharded": SHARDED, "dataset": WITH_DATASET}
 RESUMES = {
     "pipeline-as-pipeline": ("pipeline", PLANNED),
     "pipeline-as-sharded": ("pipeline", SHARDED),
     "sharded-as-sharded": ("sharded", SHARDED),
     "sharded-as-pipeline": ("sharded", PIPELINE),
+    "dataset-as-dataset": ("dataset", WITH_DATASET),
 }
 
 
@@ -55,9 +60,12 @@ class Recorder:
         shutil.copytree(source, target) if Path(source).is_dir() else shutil.copyfile(source, target)
 
     def job(self, name, layout, args=(), **more):
-        workload = {"python": "workload.py:Workload", "args": dict(args)}
+        workload = {"python": "model.py:Workload", "args": dict(args)}
         common = {"name": name, "steps": STEPS, "device": "cpu", "output": f"outputs/{name}", "workload": workload}
         return common | layout | more
+
+    def script_job(self, name, *arguments):
+        return {"name": name, "device": "cpu", "script": {"command": ["script.py", *arguments]}}
 
     def run(self, job, state="succeeded"):
         record = self.client.wait(self.client.submit(job)["id"])
@@ -77,7 +85,7 @@ class Recorder:
         self.write("jobs-as-read.json", jobs)
 
     def record_checkpoints(self):
-        for name, layout in (("pipeline", PIPELINE), ("sharded", SHARDED)):
+        for name, layout in CHECKPOINTS.items():
             self.client.delete(self.run(self.job(name, layout, steps=SAVED_STEP)))
             self.keep(*Path("outputs", name, "checkpoints").iterdir(), f"checkpoints/{name}")
         self.keep(shutil.copy("outputs/pipeline/plan.json", "plan.json"), "plan.json")
@@ -95,13 +103,15 @@ class Recorder:
         id = self.run(self.job("rerouted", PIPELINE, steps=4, faults=faults, eval={"microbatches": 1}))
         self.client.acknowledge(self.client.alerts(job=id)[0]["id"])
         self.write("costs.json", self.ask("GET", f"jobs/{id}/incidents/0/report")["costs"])
+        self.run(self.script_job("restarted-script", "--fail-once"))
 
     def record_open_jobs(self):
-        """One job waits in the second step after its checkpoint, and two others wait for its slots."""
+        """One job waits in the second step after its checkpoint, and three others wait for its slots."""
         Path("hold").touch()
         options = {"checkpoint": {"every_steps": SAVED_STEP}, "timeouts": {"node_s": 600}}
         id = self.client.submit(self.job("interrupted", PIPELINE, {"hold_at": SAVED_STEP + 2}, **options))["id"]
         self.client.submit(self.job("uploaded", PLANNED), upload=True)
+        self.client.submit(self.script_job("queued-script"), upload=True)
         request = {
             "json": self.job("queued", PIPELINE),
             "params": {"folder": str(self.release.origin)},
@@ -138,10 +148,17 @@ class Recorder:
         self.daemons.coordinator()
         routes = ["jobs", "nodes", "alerts"]
         for record in self.client.jobs():
-            parts = ["logs", "metrics"] if record["step"] else []
-            parts += ["timeline", "incidents/0/report"] if record["state"] == "succeeded" else []
-            routes += [f"jobs/{record['id']}/{part}" for part in parts]
+            routes += [f"jobs/{record['id']}/{part}" for part in parts_worth_recording(record)]
         self.write("answers.json", {route: self.ask("GET", route) for route in routes})
+
+
+def parts_worth_recording(record):
+    has_succeeded = record["state"] == "succeeded"
+    if record["kind"] == "script":
+        return ["logs", "incidents/0/report"] if has_succeeded else []
+    if has_succeeded:
+        return ["logs", "metrics", "timeline", "incidents/0/report"]
+    return ["logs", "metrics"] if record["step"] else []
 
 
 def json_lines(value, indent=""):

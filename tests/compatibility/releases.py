@@ -48,11 +48,15 @@ assert RELEASES
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.folder.name)
 
 
-def every_release_and(argument, cases_of):
-    """Runs a test for each of the cases that `cases_of` names in each release."""
-    cases = [
-        pytest.param(release, case, id=f"{release.folder.name}-{case}")
-        for release in RELEASES
-        for case in cases_of(release)
-    ]
+def every_release_and(argument, cases_of, in_every_run=None):
+    """Runs a test for each of the cases that `cases_of` names in each release.
+
+    If `in_every_run` lists the ids of some cases, only `make test-full` runs the others.
+    """
+    cases = []
+    for release in RELEASES:
+        for case in cases_of(release):
+            id = f"{release.folder.name}-{case}"
+            marks = [] if in_every_run is None or id in in_every_run else [pytest.mark.full]
+            cases.append(pytest.param(release, case, id=id, marks=marks))
     return pytest.mark.parametrize(("release", argument), cases)

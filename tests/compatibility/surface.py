@@ -70,6 +70,8 @@ def _method(function):
 
 
 def _parameter(hint, required, default):
+    if isinstance(default, tuple):
+        default = list(default)  # As it is read back from JSON.
     return {"types": sorted(_types(hint)), "required": required} | ({} if required else {"default": default})
 
 

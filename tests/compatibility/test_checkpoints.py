@@ -9,8 +9,16 @@ from tests.compatibility.growth import lost_values
 from tests.compatibility.releases import every_release_and
 from tests.support.harness import assert_close
 
+MOST_TELLING = {
+    "release_1-pipeline-as-sharded",
+    "release_1-sharded-as-pipeline",
+    "release_2-sharded-as-sharded",
+    "release_2-dataset-as-dataset",
+}
+"""`test_store.py` resumes each release's pipeline as a pipeline too."""
 
-@every_release_and("name", lambda release: release.read("resumes.json"))
+
+@every_release_and("name", lambda release: release.read("resumes.json"), in_every_run=MOST_TELLING)
 def test_a_checkpoint_resumes_under_any_layout_to_the_weights_that_its_release_reached(
     release, name, jobs, tmp_path, monkeypatch
 ):

@@ -42,7 +42,12 @@ def test_the_job_files_set_every_key_that_their_release_had(release):
         for key, field in schema.get("properties", {}).items():
             yield from unset(field, [value[key] for value in values], f"{place}.{key}")
 
-    assert list(unset(schemas["Job"], release.read("jobs-as-read.json").values(), "job")) == ["job.version"]
+    jobs = release.read("jobs-as-read.json").values()
+    pipelines = [job for job in jobs if "pipeline" in job]
+    assert list(unset(schemas["Job"], pipelines, "job")) == ["job.version"]
+    if "ScriptJob" in schemas:
+        scripts = [job for job in jobs if "script" in job]
+        assert list(unset(schemas["ScriptJob"], scripts, "job")) == ["job.version"]
 
 
 @every_release

@@ -51,11 +51,15 @@ def stored_part(answer):
 def test_every_stored_job_node_alert_and_log_is_answered_as_it_was(release, start_on_store, http):
     start_on_store(release)
     recorded = release.read("answers.json")
+    for route, answer in recorded.items():
+        if route.endswith("/report") and "script" in answer["job"]:
+            del answer["job"]["script"]["command"][1:]  # A report no longer has the arguments, which may be secret.
     today = {route: http.get(route).raise_for_status().json() for route in recorded}
     assert lost_values(stored_part(recorded), today) == []
 
 
 @every_release
+@pytest.mark.parametrize("start_on_store", ["sqlite", pytest.param("redis", marks=pytest.mark.full)], indirect=True)
 def test_jobs_that_were_queued_or_in_mid_training_go_on_once_there_is_an_agent(
     release, start_on_store, daemons, tmp_path
 ):
@@ -70,6 +74,10 @@ def test_jobs_that_were_queued_or_in_mid_training_go_on_once_there_is_an_agent(
     for result in results.values():
         assert_close(result.weights, load_file(folder / "weights/pipeline-as-pipeline.safetensors"), 1e-9)
         assert [line["step"] for line in result.metrics] == list(range(1, result.record["steps"] + 1))
+
+    if "queued-script" in before:
+        script = Jobs(daemons.client, folder).finish(before["queued-script"]["id"], timeout_s=90).record
+        assert script["state"] == "succeeded", script["reason"]
 
     # Its ranks ended with their agent, so it went back to its checkpoint, which was one step old.
     (incident,) = results["interrupted"].incidents

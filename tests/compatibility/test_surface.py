@@ -4,16 +4,25 @@ from tests.compatibility import surface
 from tests.compatibility.growth import broken_calls, broken_routes
 from tests.compatibility.releases import every_release
 
+_JOB = "POST /api/v1/jobs request.body.application/json"
+_SCRIPT_LIMITS = "startup_s", "compute_s", "eval_s", "checkpoint_s", "node_s", "transfer_s"
+ANNOUNCED = {
+    f"{_JOB}.max_recoveries has another default",
+    f"{_JOB}.timeouts has another default",
+    *(f"{_JOB}.timeouts.{limit} has another default" for limit in _SCRIPT_LIMITS),
+    "stageward preview: --row has another default",
+}
+"""The changes that were made on purpose. `test_files.py` holds a pipeline job's time limits to their defaults."""
+
 
 @every_release
 def test_the_routes_and_their_fields_have_only_grown(release):
-    widened = {"POST /api/v1/jobs request.body.application/json.max_recoveries has another default"}
-    assert set(broken_routes(release.read("openapi.json"), surface.openapi())) <= widened
+    assert set(broken_routes(release.read("openapi.json"), surface.openapi())) <= ANNOUNCED
 
 
 @every_release
 def test_the_commands_and_their_flags_have_only_grown(release):
-    assert broken_calls(release.read("commands.json"), surface.commands()) == []
+    assert set(broken_calls(release.read("commands.json"), surface.commands())) <= ANNOUNCED
 
 
 @every_release
