@@ -8,11 +8,18 @@ TENSOR_STREAM = "tensor group"
 DATA_STREAM = "data group"
 
 DEFAULT_MAX_CTAS = 4
-"""How many multiprocessors a channel's transfers may take, unless the job says otherwise. NCCL's own limit is 32."""
+"""How many multiprocessors a channel's transfers may take, unless the job says otherwise.
+
+A receive that is posted early spins on them until its message comes, and NCCL's own limit of 32 is a quarter of an
+H100. This default follows from NCCL's source, and not from a measurement.
+"""
 
 
 class CollectiveKind(StrEnum):
-    """What a collective is for. Collectives are not ops of the plan, but have fixed places around it."""
+    """What a collective is for. Collectives are not ops of the plan, but have fixed places around it.
+
+    Every replica runs the same list of ops and starts its collectives at the same places, so a safe plan stays safe.
+    """
 
     TENSOR_FORWARD = "tensor forward"
     TENSOR_BACKWARD = "tensor backward"

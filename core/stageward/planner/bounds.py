@@ -1,4 +1,7 @@
-"""Step times that no plan can beat, whatever its cut, its placement of stages and its order."""
+"""Step times that no plan can beat, whatever its cut, its placement of stages and its order.
+
+The bound is loose when there is only about one micro-batch for each rank.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence

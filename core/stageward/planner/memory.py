@@ -20,7 +20,10 @@ _CHANNEL = 32 * MIB
 _CHANNEL_FOR_A_CTA = 10 * MIB
 """The communicator of a channel takes `_CHANNEL`, and this much more for each CTA."""
 _GROUP = 640 * MIB
-"""What the communicator of a group takes, whose rings and trees may have 32 CTAs over NVLink."""
+"""What the communicator of a group takes, whose rings and trees may have 32 CTAs over NVLink.
+
+These three follow from the sizes of NCCL's buffers, and have not been measured on a GPU.
+"""
 _HEAP_GAPS = 280 * MIB
 _HEAP_GAP_SHARE = 0.05
 """What the C heap keeps between and after freed tensors on the CPU. These two are fitted to `benchmarks.estimates`."""

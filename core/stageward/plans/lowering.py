@@ -3,6 +3,9 @@
 All compute is put in one global order, by simulated end times. A send and its receive go at one point of that order,
 between producer and consumer, and each rank's list is its own ops in that order. Running the global order op by op is
 then a way for every rank to finish with one op at a time. So the plan cannot deadlock, and streams decide only speed.
+
+That is why a reroute is lowered anew. If receives merely moved to the default stream, each beside its compute op, most
+schedules would deadlock.
 """
 
 from collections import defaultdict

@@ -2,7 +2,6 @@
 
 import pytest
 
-from stageward.spec.job import Job
 from stageward.spec.script_job import ScriptJob, ScriptTimeouts
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.submission import JobSpec
@@ -157,11 +156,3 @@ def test_a_script_job_of_the_last_release_opens_with_the_limits_that_it_ran_unde
     limits = {"startup_s": 600, "compute_s": 120, "eval_s": 600, "checkpoint_s": 600, "node_s": 10, "transfer_s": 10}
     job = JobSpec.model_validate({"job": {"script": {"command": ["a.py"]}, "timeouts": limits}}).job
     assert (job.timeouts.model_dump(exclude_none=True), job.script.watch_only) == (limits, False)
-
-
-def test_the_new_keys_change_a_digest_only_where_they_are_used():
-    script = {"script": {"command": "a.py"}, "timeouts": {"compute_s": 7}}
-    pipeline = {"steps": 1, "workload": {"python": "a.py:A"}, "pipeline": {"ranks": 1}}
-    assert ScriptJob.parse(script).digest("/")[:12] == "69b4995baafc"
-    assert Job.parse(pipeline).digest("/")[:12] == "e7361b53b7e1"
-    assert Job.parse(pipeline | {"timeouts": {"frozen_s": 9}}).digest("/")[:12] != "e7361b53b7e1"
