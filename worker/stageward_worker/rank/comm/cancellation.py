@@ -1,11 +1,11 @@
-"""How a new order interrupts the one that is running."""
+"""Lets a new order interrupt the one that is running."""
 
 import threading
 from collections.abc import Callable
 
 
 class Aborted(BaseException):
-    """Unwinds an attempt that is over. Not an `Exception`, so that a workload's handlers let it pass."""
+    """Unwinds an attempt that is over. It is no `Exception`, so that a workload's handlers let it pass."""
 
 
 class Cancellation:
@@ -15,15 +15,16 @@ class Cancellation:
         self.cancelled = False
         self._lock = threading.Lock()
         self._callbacks: list[Callable[[], None]] = []
-        self._event = threading.Event()
+        self._callbacks_done = threading.Event()
 
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True
-            callbacks, self._callbacks = self._callbacks, []
+            callbacks = self._callbacks
+            self._callbacks = []
         for callback in callbacks:
             callback()
-        self._event.set()
+        self._callbacks_done.set()
 
     def on_cancel(self, callback: Callable[[], None]) -> None:
         """Have `callback` run on the cancelling thread. This raises `Aborted` if the order is cancelled already."""
@@ -37,4 +38,4 @@ class Cancellation:
 
     def wait(self) -> None:
         """Block until the order is cancelled and all callbacks have returned."""
-        self._event.wait()
+        self._callbacks_done.wait()

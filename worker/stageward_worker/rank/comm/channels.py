@@ -8,6 +8,9 @@ from stageward_worker.rank.comm.backends.base import Wire
 from stageward_worker.rank.comm.host_group import HostGroup, from_bytes, to_bytes
 from stageward_worker.rank.comm.messages import EMPTY, Buffer, MessageLayout, layout_from_text
 
+_HEADER_BYTES = 8
+"""A header holds the length of a layout's text."""
+
 
 class Channel(Protocol):
     """Carries messages in order from one stage to a neighbour. `receive` fits its buffer to the message's layout."""
@@ -20,7 +23,7 @@ class Channel(Protocol):
     def receive(self, buffer: Buffer) -> None: ...
 
     def flush(self) -> None:
-        """Called before each run of an op list, when the streams have drained from the last."""
+        """Finish earlier sends. Call this before each run of an op list, once the streams have drained."""
 
 
 class InlineChannel:
@@ -38,15 +41,16 @@ class InlineChannel:
     def send(self, buffer: Buffer) -> None:
         if buffer.layout is not self.layout:
             self.layout = buffer.layout
-            self._wire.send(from_bytes(len(self.layout.text).to_bytes(8)))
+            self._wire.send(from_bytes(len(self.layout.text).to_bytes(_HEADER_BYTES)))
             self._wire.send(from_bytes(self.layout.text))
         self._wire.send(buffer.frame)
 
     def receive(self, buffer: Buffer) -> None:
         buffer.fit(self.layout)
         self._wire.receive(buffer.frame)
-        if length := int.from_bytes(buffer.frame.numpy()[:8]):
-            text = torch.empty(length, dtype=torch.uint8)
+        text_bytes = int.from_bytes(buffer.frame.numpy()[:_HEADER_BYTES])
+        if text_bytes:
+            text = torch.empty(text_bytes, dtype=torch.uint8)
             self._wire.receive(text)
             self.layout = layout_from_text(to_bytes(text))
             buffer.fit(self.layout)
@@ -64,35 +68,40 @@ class AnnouncedChannel:
     """
 
     def __init__(self, wire: Wire, hosts: HostGroup, peer: int, number: int) -> None:
-        self.wire, self._hosts, self._peer, self._tag = wire, hosts, peer, number
-        self._words: list[Any] = []  # gloo drops a message whose handle is dropped.
+        """`number` tells this channel's announcements from those of other channels between the same two hosts."""
+        self.wire = wire
+        self._hosts = hosts
+        self._peer = peer
+        self._tag = number
+        self._pending_sends: list[Any] = []  # gloo drops a message whose handle is dropped.
         self.layout = EMPTY
 
     def send(self, buffer: Buffer) -> None:
         text = b"" if buffer.layout is self.layout else buffer.layout.text
         self.layout = buffer.layout
-        self._tell(len(text).to_bytes(8))
+        self._send_to_host(len(text).to_bytes(_HEADER_BYTES))
         if text:
-            self._tell(text)
+            self._send_to_host(text)
         self.wire.send(buffer.frame)
 
     def receive(self, buffer: Buffer) -> None:
-        if length := int.from_bytes(self._hear(8)):
-            self.layout = layout_from_text(self._hear(length))
+        text_bytes = int.from_bytes(self._receive_from_host(_HEADER_BYTES))
+        if text_bytes:
+            self.layout = layout_from_text(self._receive_from_host(text_bytes))
         buffer.fit(self.layout)
         self.wire.receive(buffer.frame)
 
     def flush(self) -> None:
-        words, self._words = self._words, []
-        if words:
-            self._hosts.wait(lambda: [word.wait() for word in words])
+        sends = self._pending_sends
+        self._pending_sends = []
+        if sends:
+            self._hosts.wait(lambda: [send.wait() for send in sends])
 
-    def _tell(self, word: bytes) -> None:
-        self._words.append(
-            self._hosts.guarded(lambda: self._hosts.world.send([from_bytes(word)], self._peer, self._tag))
-        )
+    def _send_to_host(self, data: bytes) -> None:
+        send = self._hosts.guarded(lambda: self._hosts.world.send([from_bytes(data)], self._peer, self._tag))
+        self._pending_sends.append(send)
 
-    def _hear(self, length: int) -> bytes:
-        word = torch.empty(length, dtype=torch.uint8)
-        self._hosts.wait(lambda: self._hosts.world.recv([word], self._peer, self._tag).wait())
-        return to_bytes(word)
+    def _receive_from_host(self, size_bytes: int) -> bytes:
+        data = torch.empty(size_bytes, dtype=torch.uint8)
+        self._hosts.wait(lambda: self._hosts.world.recv([data], self._peer, self._tag).wait())
+        return to_bytes(data)

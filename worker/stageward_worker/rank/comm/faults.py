@@ -11,11 +11,13 @@ from stageward.streams import DEFAULT_STREAM
 from stageward_worker.rank.comm.backends.base import Backend, Task, Wire
 from stageward_worker.rank.monitoring.progress import Progress
 
-_stream = ContextVar("stream", default=DEFAULT_STREAM)
+_current_stream = ContextVar("stream", default=DEFAULT_STREAM)
 
 
 def with_faults(backend: Backend, faults: Sequence[Fault], progress: Progress) -> Backend:
-    return cast(Backend, _FaultyBackend(backend, faults, progress)) if faults else backend
+    if not faults:
+        return backend
+    return cast(Backend, _FaultyBackend(backend, faults, progress))
 
 
 class _FaultyBackend:
@@ -26,12 +28,14 @@ class _FaultyBackend:
     """
 
     def __init__(self, backend: Backend, faults: Sequence[Fault], progress: Progress) -> None:
-        self._backend, self._faults, self._progress = backend, faults, progress
+        self._backend = backend
+        self._faults = faults
+        self._progress = progress
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def active(self, kind: str) -> bool:
+    def is_active(self, kind: str) -> bool:
         return any(
             fault.kind == kind and fault.rank in (None, self._backend.rank) and self._progress.step >= fault.step
             for fault in self._faults
@@ -39,15 +43,17 @@ class _FaultyBackend:
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = (), *, lazy: bool = False) -> Task:
         def work_on_stream() -> None:
-            _stream.set(stream)
+            _current_stream.set(stream)
             work()
 
-        if self.active("one_queue"):
+        if self.is_active("one_queue"):
             after = [*after, *self._backend.tasks[-1:]]
         return self._backend.launch(stream, work_on_stream, after, lazy=lazy)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        return self._backend.aside(DEFAULT_STREAM if self.active("one_queue") else stream, work, watch)
+        if self.is_active("one_queue"):
+            stream = DEFAULT_STREAM
+        return self._backend.aside(stream, work, watch)
 
     def wire(self, name: str, sender: int, receiver: int) -> Wire:
         wire = self._backend.wire(name, sender, receiver)
@@ -60,11 +66,15 @@ class _FaultyWire:
     """Posts a side stream's receive on a wire that nobody sends on, where it really hangs."""
 
     def __init__(self, backend: _FaultyBackend, wire: Wire, silent: Wire) -> None:
-        self._backend, self._wire, self._silent = backend, wire, silent
+        self._backend = backend
+        self._wire = wire
+        self._silent = silent
 
     def send(self, data: torch.Tensor) -> None:
         self._wire.send(data)
 
     def receive(self, data: torch.Tensor) -> None:
-        hangs = _stream.get() != DEFAULT_STREAM and self._backend.active("side_stream_recv")
-        (self._silent if hangs else self._wire).receive(data)
+        if _current_stream.get() != DEFAULT_STREAM and self._backend.is_active("side_stream_recv"):
+            self._silent.receive(data)
+        else:
+            self._wire.receive(data)

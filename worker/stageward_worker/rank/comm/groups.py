@@ -14,7 +14,7 @@ Pending = tuple[Collective, Task]
 
 
 def group_name(role: str, members: Sequence[int]) -> str:
-    """Return the key under which the members meet, and by which the diagnosis knows them. So it lists every one."""
+    """Return a group's name. It lists every member, as it is the key of the group in the store and in the diagnosis."""
     return f"{role} of ranks {', '.join(map(str, members))}"
 
 
@@ -28,10 +28,14 @@ class MonitoredGroup:
     def __init__(self, backend: Backend, progress: Progress, role: str, members: Sequence[int]) -> None:
         """`role` tells the group from others with the same members, as "the data group" does."""
         name = group_name(role, members)
-        self._backend, self._progress, self._name, self._members = backend, progress, name, members
+        self._backend = backend
+        self._progress = progress
+        self._name = name
+        self._members = members
         self.communicator = backend.group(name, members)
-        self.index, self.size = members.index(backend.rank), len(members)
-        self._number = self._progress.joined[name]
+        self.index = members.index(backend.rank)
+        self.size = len(members)
+        self._last_number = progress.joined[name]
 
     def start(
         self,
@@ -42,16 +46,16 @@ class MonitoredGroup:
         stream: str,
     ) -> Pending:
         """Queue `call(tensor)` on `stream`, behind what the default stream holds so far."""
-        self._number += 1
-        collective = Collective(kind, purpose, self._name, self._members, self._number, tensor.nbytes, stream)
-        watch = partial(self._log, collective, True, stream == DEFAULT_STREAM)
+        self._last_number += 1
+        collective = Collective(kind, purpose, self._name, self._members, self._last_number, tensor.nbytes, stream)
+        watch = partial(self._log, collective, runs=True, blocks=stream == DEFAULT_STREAM)
         return collective, self._backend.aside(stream, partial(call, tensor), watch)
 
     def wait(self, pending: Pending) -> None:
         """Make the default stream wait for a collective that `start` has queued."""
         collective, task = pending
         if collective.stream != DEFAULT_STREAM:
-            watch = partial(self._log, collective, False, True)
+            watch = partial(self._log, collective, runs=False, blocks=True)
             self._backend.aside(DEFAULT_STREAM, partial(self._backend.join, task), watch)
 
     def run(
@@ -64,5 +68,5 @@ class MonitoredGroup:
         """Make the host wait for the device, so that it can read a result. This is for use outside an op list."""
         self._backend.drain()
 
-    def _log(self, collective: Collective, runs: bool, blocks: bool, task: Task) -> None:
+    def _log(self, collective: Collective, task: Task, *, runs: bool, blocks: bool) -> None:
         self._progress.collectives.listed.append(CollectiveTask(collective, runs, blocks, task))

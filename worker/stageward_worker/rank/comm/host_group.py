@@ -23,13 +23,13 @@ from stageward.errors import BadInput
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import gloo_options
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
-from stageward_worker.rank.comm.polling import comes_soon
+from stageward_worker.rank.comm.polling import poll_briefly
 from stageward_worker.rank.monitoring.progress import Progress
 
 T = TypeVar("T")
 
 _FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
-_REACHING_THE_STORE = timedelta(seconds=30)
+_STORE_CONNECT_TIMEOUT = timedelta(seconds=30)
 _UNUSED_TAG = 2**31 - 1
 
 
@@ -47,12 +47,12 @@ class Rendezvous:
 
 def interface_of(host: str) -> str:
     """Return the network interface that has this address or name, as `=NAME`, which NCCL takes for an exact match."""
-    wanted = {_plain(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    wanted = {_without_scope(socket_address[0]) for *_, socket_address in socket.getaddrinfo(host, None)}
     if any(ipaddress.ip_address(address).is_loopback for address in wanted):
         wanted |= {"127.0.0.1", "::1"}
     interfaces = psutil.net_if_addrs()
     for name, addresses in interfaces.items():
-        if any(_plain(entry.address) in wanted for entry in addresses):
+        if any(_without_scope(entry.address) in wanted for entry in addresses):
             return f"={name}"
     raise BadInput(
         f"No network interface of this node has its address {host}, so NCCL cannot be told which to use. It has "
@@ -60,7 +60,7 @@ def interface_of(host: str) -> str:
     )
 
 
-def _plain(address: object) -> str:
+def _without_scope(address: object) -> str:
     """Return the address without the interface that a link-local IPv6 address names after a percent sign."""
     return str(address).partition("%")[0]
 
@@ -72,17 +72,20 @@ class HostGroup:
         self, rank: int, size: int, host: str, order: pb.Order, progress: Progress, cancellation: Cancellation
     ) -> None:
         """Return once all `size` ranks have come to the order's rendezvous. `host` is this rank's own address."""
-        self.rank, self.size, self.host = rank, size, host
-        self._progress, self._cancellation = progress, cancellation
-        self._owner = threading.get_ident()
+        self.rank = rank
+        self.size = size
+        self.host = host
+        self._progress = progress
+        self._cancellation = cancellation
+        self._training_thread = threading.get_ident()
         self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Any] = SimpleQueue()
         self._groups: list[Any] = []
         cancellation.on_cancel(self._abort)
-        threading.Thread(target=self._serve, name="host waits", daemon=True).start()
+        threading.Thread(target=self._make_calls, name="host waits", daemon=True).start()
 
         with progress.waiting_for_peers("all", "connecting the ranks"):
-            store = self.wait(lambda: self._reach_store(Address.parse(order.rendezvous)))
+            store = self.wait(lambda: self._connect_to_store(Address.parse(order.rendezvous)))
             self.store = dist.PrefixStore(f"{order.attempt}/{order.kind}", store)
             self.world = self.new_group("all", range(size))
 
@@ -100,7 +103,9 @@ class HostGroup:
         The training thread hands the call to another thread, and gets `Aborted` if the order is cancelled meanwhile.
         Any other thread makes the call itself. So does this one if `is_over` soon says that it will not block.
         """
-        if threading.get_ident() != self._owner or (is_over and comes_soon(is_over)):
+        if threading.get_ident() != self._training_thread:
+            return self.guarded(call)
+        if is_over and poll_briefly(is_over):
             return self.guarded(call)
         self._cancellation.check()
         self._calls.put(call)
@@ -119,9 +124,12 @@ class HostGroup:
         return rows
 
     def gather_json(self, purpose: str, value: object) -> list[Any]:
+        """Return every rank's `value`, which has to be fit for JSON, in the order of ranks."""
         text = json.dumps(value).encode()
-        longest = int(self.gather(purpose, torch.tensor([len(text)])).max())
-        return [json.loads(to_bytes(row)) for row in self.gather(purpose, from_bytes(text.ljust(longest)))]
+        lengths = self.gather(purpose, torch.tensor([len(text)]))
+        padded = text.ljust(int(lengths.max()))
+        rows = self.gather(purpose, from_bytes(padded))
+        return [json.loads(to_bytes(row)) for row in rows]
 
     def guarded(self, call: Callable[[], T]) -> T:
         """Make a call on this thread. If it fails as a broken link would, report that and wait for the abort."""
@@ -139,11 +147,12 @@ class HostGroup:
         self.wait_for_abort()
 
     def wait_for_abort(self) -> NoReturn:
-        """Stay where we are until the coordinator has decided what to do, and then raise `Aborted`."""
+        """Block until the coordinator has decided what to do, and then raise `Aborted`."""
         self._cancellation.wait()
         raise Aborted
 
-    def _serve(self) -> None:
+    def _make_calls(self) -> None:
+        """Make the blocking calls that the training thread hands over, until the abort."""
         while call := self._calls.get():
             try:
                 self._outcomes.put(self.guarded(call))
@@ -160,15 +169,17 @@ class HostGroup:
         """Let a receive time out in each group. gloo then closes all its connections, and fails every call in them."""
         while self._groups:
             group = self._groups.pop()
-            for peer in (peer for peer in range(group.size()) if peer != group.rank()):
+            for peer in range(group.size()):
+                if peer == group.rank():
+                    continue
                 with suppress(RuntimeError):  # It fails at once if that peer has gone already.
                     group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-    def _reach_store(self, address: Address) -> dist.TCPStore:
+    def _connect_to_store(self, address: Address) -> dist.TCPStore:
         """Connect in rounds, so that the thread ends some time after an abort even if rank 0 never answers."""
         while True:
             with suppress(dist.DistError):
-                store = dist.TCPStore(*address, timeout=_REACHING_THE_STORE)
+                store = dist.TCPStore(*address, timeout=_STORE_CONNECT_TIMEOUT)
                 store.set_timeout(_FOREVER)
                 return store
             self._cancellation.check()

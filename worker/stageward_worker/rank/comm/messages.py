@@ -1,4 +1,4 @@
-"""What crosses a stage boundary, packed into one buffer.
+"""Packs the values that cross a stage boundary into one buffer.
 
 Packing costs a copy. In return a transfer is one message whatever it holds, and a send never reads memory
 that compute could free or change.
@@ -59,11 +59,17 @@ class MessageLayout:
         for name, shape, strides, requires_grad, aliased in tensors:
             dtype = getattr(torch, name.removeprefix("torch."))
             self.slots.append(TensorSpec(dtype, shape, strides, requires_grad, aliased, self.nbytes))
-            self.nbytes += -(-prod(shape) * dtype.itemsize // PREFIX_BYTES) * PREFIX_BYTES
+            self.nbytes += _aligned(prod(shape) * dtype.itemsize)
+
+
+def _aligned(size_bytes: int) -> int:
+    """Round a size up to a multiple of `PREFIX_BYTES`."""
+    return (size_bytes + PREFIX_BYTES - 1) // PREFIX_BYTES * PREFIX_BYTES
 
 
 @lru_cache(maxsize=1024)
 def layout_from_text(text: bytes) -> MessageLayout:
+    """Return the layout with this text. The cache makes equal layouts one object, so that `is` can compare them."""
     return MessageLayout(text)
 
 
@@ -126,20 +132,25 @@ def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
     A permuted tensor stays permuted, because the next layer's `view` and its choice of kernel depend on that.
     """
-    return None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+    if tensor.is_contiguous():
+        return None
+    return torch.empty_like(tensor, device="meta").stride()
 
 
 def _aliased(index: int, tensors: list[torch.Tensor]) -> bool:
-    return len(tensors) > 1 and any(
-        shares_memory(tensors[index], other) for at, other in enumerate(tensors) if at != index
-    )
+    """Whether the tensor at `index` shares memory with any of the others."""
+    if len(tensors) == 1:
+        return False
+    others = tensors[:index] + tensors[index + 1 :]
+    return any(shares_memory(tensors[index], other) for other in others)
 
 
 def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether some byte belongs to both. Views of one storage need not share any, as the tensors of a message show."""
     if one.layout != torch.strided:
         return any(shares_memory(part, other) for part in raw_parts(one))
-    if not (one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0):
+    address = one.untyped_storage().data_ptr()
+    if address != other.untyped_storage().data_ptr() or address == 0:
         return False
     return numpy.shares_memory(_footprint(one), _footprint(other))
 
@@ -166,7 +177,8 @@ class Buffer:
         `index` travels. A message whose size `count` does not divide goes whole.
         """
         self._memory = torch.zeros(PREFIX_BYTES, dtype=torch.uint8, device=device)
-        self._outgrown, self._share = outgrown, share
+        self._outgrown = outgrown
+        self._share = share
         self.layout = EMPTY
         self.frame = self._memory
         """The bytes that travel."""
@@ -182,20 +194,17 @@ class Buffer:
         if layout.nbytes > len(self._memory):
             self._outgrown.append(self._memory)  # Queued kernels may use it until the streams have drained.
             self._memory = self._memory.new_zeros(layout.nbytes)
-        storage = self._memory.untyped_storage()
-        # `set_` gives each tensor a version counter of its own, which views of one base would share.
-        self.views = [
-            self._memory.new_empty(0, dtype=slot.dtype).set_(
-                storage, slot.offset // slot.dtype.itemsize, slot.shape, slot.strides or ()
-            )
-            for slot in layout.slots
-        ]
-        self.layout, self.frame, self.to_gather = layout, self._memory[: layout.nbytes], None
+        self.views = [self._view_of(slot) for slot in layout.slots]
+        self.layout = layout
+        self.frame = self._memory[: layout.nbytes]
+        self.to_gather = None
         index, count = self._share
-        size, rest = divmod(layout.nbytes - PREFIX_BYTES, count)
-        if count > 1 and size and not rest:
+        slice_bytes, remainder = divmod(layout.nbytes - PREFIX_BYTES, count)
+        if count > 1 and slice_bytes and not remainder:
+            self.to_gather = self.frame[PREFIX_BYTES:]
             # The bytes before the slice serve as its prefix. They are another rank's to send.
-            self.frame, self.to_gather = self.frame[index * size :][: PREFIX_BYTES + size], self.frame[PREFIX_BYTES:]
+            start = index * slice_bytes
+            self.frame = self.frame[start : start + PREFIX_BYTES + slice_bytes]
 
     def pack(self, message: Message) -> None:
         self.fit(message.layout)
@@ -203,3 +212,9 @@ class Buffer:
             view.copy_(tensor.detach())
         if self.to_gather is not None:
             self.frame[:PREFIX_BYTES].zero_()
+
+    def _view_of(self, slot: TensorSpec) -> torch.Tensor:
+        # `set_` gives each tensor a version counter of its own, which views of one base would share.
+        view = self._memory.new_empty(0, dtype=slot.dtype)
+        first_element = slot.offset // slot.dtype.itemsize
+        return view.set_(self._memory.untyped_storage(), first_element, slot.shape, slot.strides or ())

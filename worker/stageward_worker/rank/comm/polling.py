@@ -1,7 +1,7 @@
-"""Looks for a while before it sleeps.
+"""Polls for a short time, so that a wait which is soon over needs no sleep.
 
-Waking a core that has gone to sleep takes longer than a small op computes, above all in a virtual machine. The one who
-does the waking pays for that too.
+Waking a core that has gone to sleep takes longer than a small op computes, above all in a virtual machine. It also
+slows the thread that does the waking.
 """
 
 import os
@@ -11,11 +11,11 @@ from collections.abc import Callable
 _POLL_S = 0.001
 
 
-def comes_soon(has_come: Callable[[], object]) -> bool:
-    """Ask again and again, for a short time. Any other thread or process that can run goes first."""
-    until = time.perf_counter() + _POLL_S
-    while not has_come():
-        if time.perf_counter() > until:
+def poll_briefly(is_ready: Callable[[], object]) -> bool:
+    """Return whether `is_ready` becomes true soon. Any other thread or process that can run goes first."""
+    deadline = time.perf_counter() + _POLL_S
+    while not is_ready():
+        if time.perf_counter() > deadline:
             return False
         os.sched_yield()
     return True

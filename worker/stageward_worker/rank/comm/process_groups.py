@@ -9,6 +9,7 @@ from stageward_worker.private_torch import rendezvous, rendezvous_handlers
 
 
 def refuse_process_groups() -> None:
+    """Make `init_process_group` raise `BadInput` in this process, if it would meet its peers at MASTER_PORT."""
     if not rendezvous.holds:
         return
     handlers = rendezvous_handlers()

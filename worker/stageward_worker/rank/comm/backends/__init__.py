@@ -1,5 +1,5 @@
 """Streams, events, transfers and collectives. `base` says what a back end has to offer.
 
-`cuda` does it with `nccl` and `counters`, and `cpu` with threads, `sockets` and `gloo`. They may import the rest of
-`comm` only for the host group and for cancellation.
+`cuda` is built on `nccl` and `counters`, and `cpu` on threads, `sockets` and `gloo`. From the rest of `comm` they
+import only the host group, cancellation and polling.
 """

@@ -1,4 +1,4 @@
-"""How far a CUDA stream has got, told without a call to the driver.
+"""Tells how far a CUDA stream has got, without a call to the driver.
 
 `Event.query` keeps the GIL while it waits for the driver's lock, and a launch that is blocked behind a stuck kernel
 holds that lock. One query could therefore freeze the whole rank, just when its reports matter. So each stream writes a
@@ -40,7 +40,8 @@ class Counter:
         """Return how many marks the stream has passed. This only reads memory, so any thread may call it."""
         written = int(self._memory)
         queued = self._queued  # Read second, so that it cannot be behind what the stream wrote.
-        return queued - (queued - written) % _NUMBERS
+        lag = (queued - written) % _NUMBERS
+        return queued - lag
 
 
 def _write_value(stream: int, address: int, number: int) -> None:

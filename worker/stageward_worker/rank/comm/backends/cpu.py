@@ -5,11 +5,11 @@ that blocks one stream does not keep a later op from starting on another.
 
 Waking a thread costs more than sending a small message, which the kernel buffers and delivers by itself. So while
 messages are small, `launch` holds all tasks back in one list, and `drain` runs them on the training thread, whatever
-their stream. It puts each receive off until a later task cannot go on without it, so that the data has time to arrive.
+their stream. It defers each receive until a later task cannot go on without it, so that the data has time to arrive.
 
 One thread that runs every stream could deadlock where real streams would not. So the only thing that it waits for while
 it holds tasks is the earliest receive. Before any other wait (a send that finds the socket full, or a collective) it
-lets go: it hands the held tasks to their own streams. That keeps a `safe` plan from deadlocking.
+releases the held tasks to their own streams. That keeps a `safe` plan from deadlocking.
 
 `lockstep` turns off both the holding and the buffering, so that a plan which is not `safe` does just what its verdict
 says.
@@ -36,22 +36,26 @@ from stageward_worker.rank.monitoring.progress import Progress
 SMALL_BYTES = 64 << 10
 """A message up to this size fits a new connection's window."""
 
-Bell = SimpleQueue[None]
-"""What a stream's thread sleeps on. A task that it waits for rings it on finishing, and so does a failure."""
+Wakeup = SimpleQueue[None]
+"""The queue on which a stream's thread sleeps. It gets an item when an awaited task finishes, and on a failure."""
 
 
 class CpuTask:
-    """A function that runs once the tasks in `after` have finished. It then rings the bells in `listeners`."""
+    """A function that runs once the tasks in `after` have finished. It then wakes its `waiters`."""
 
-    __slots__ = ("after", "bytes", "ended_at", "finished", "lazy", "listeners", "started_at", "stream", "work")
+    __slots__ = ("after", "bytes", "ended_at", "finished", "lazy", "started_at", "stream", "waiters", "work")
     issued = True
 
     def __init__(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> None:
-        self.stream, self.work, self.after, self.lazy = stream, work, after, lazy
+        self.stream = stream
+        self.work = work
+        self.after = after
+        self.lazy = lazy
         self.finished = False
-        self.started_at = self.ended_at = 0.0
+        self.started_at = 0.0
+        self.ended_at = 0.0
         self.bytes = 0
-        self.listeners: list[Bell] = []
+        self.waiters: list[Wakeup] = []
 
     def query(self) -> tuple[bool, bool]:
         return self.started_at > 0, self.finished
@@ -65,11 +69,11 @@ def _nothing() -> None:
 
 
 class _Stream:
-    """A stream's queue of tasks, the bell that wakes its thread, and the last task launched on it."""
+    """A stream's queue of tasks, the queue that wakes its thread, and the last task launched on it."""
 
     def __init__(self) -> None:
         self.queue: SimpleQueue[CpuTask | None] = SimpleQueue()
-        self.bell: Bell = SimpleQueue()
+        self.wakeup: Wakeup = SimpleQueue()
         self.last: CpuTask | None = None
 
 
@@ -80,17 +84,20 @@ class CpuBackend:
 
     def __init__(self, hosts: HostGroup, progress: Progress, cancellation: Cancellation, *, lockstep: bool) -> None:
         self.rank = hosts.rank
-        self._hosts, self._progress, self._cancellation = hosts, progress, cancellation
+        self._hosts = hosts
+        self._progress = progress
+        self._cancellation = cancellation
         self.tasks: list[Task] = []
         self._lockstep = lockstep
-        self._streams = {DEFAULT_STREAM: _Stream()}
+        self._default = _Stream()
+        self._streams = {DEFAULT_STREAM: self._default}
         self._failure: BaseException | None = None
         self._wires: list[SocketWire] = []
         self._holding = False
         """Whether the training thread runs the tasks of all streams itself."""
         self._held: deque[CpuTask] = deque()
         """The held tasks that `drain` has not yet reached, in the order of their launch."""
-        self._put_off: deque[CpuTask] = deque()
+        self._deferred: deque[CpuTask] = deque()
         """The held receives that `drain` has reached and skipped, oldest first."""
         cancellation.on_cancel(lambda: self._fail(Aborted()))
 
@@ -99,27 +106,37 @@ class CpuBackend:
         self._holding = not self._lockstep and all(wire.last_bytes <= SMALL_BYTES for wire in self._wires)
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Task] = (), *, lazy: bool = False) -> Task:
-        queued = self._stream(stream)
-        task = queued.last = CpuTask(stream, work, [*after, queued.last] if queued.last else after, lazy=lazy)
+        target = self._stream(stream)
+        if target.last:
+            after = [*after, target.last]
+        task = CpuTask(stream, work, after, lazy=lazy)
+        target.last = task
         self.tasks.append(task)
-        (self._held.append if self._holding else queued.queue.put)(task)
+        if self._holding:
+            self._held.append(task)
+        else:
+            target.queue.put(task)
         return task
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
-        self._let_go()
-        watch(task := CpuTask(stream, work))
+        self._release_held()
+        task = CpuTask(stream, work)
+        watch(task)
         if stream == DEFAULT_STREAM:
-            self._run(task, self._streams[DEFAULT_STREAM].bell)
+            self._run(task, self._default.wakeup)
         else:
             self._stream(stream).queue.put(task)
         return task
 
     def join(self, task: Any) -> None:
-        self._let_go()
-        self._await([task], self._streams[DEFAULT_STREAM].bell)
+        self._release_held()
+        self._await([task], self._default.wakeup)
 
     def is_behind(self, position: int) -> bool:
-        return position < len(self.tasks) and self.tasks[position].query()[1]
+        if position >= len(self.tasks):
+            return False
+        _, finished = self.tasks[position].query()
+        return finished
 
     def flush(self) -> None:
         self.drain()
@@ -128,26 +145,26 @@ class CpuBackend:
         """There is nothing to check: on the CPU, a broken link always fails the call that uses it."""
 
     def drain(self) -> None:
-        default = self._streams[DEFAULT_STREAM]
-        # Run the held tasks in order, skipping receives. When the next task may not pass the skipped ones, run the
-        # oldest of those and try again. A task that calls `_let_go` empties both lists, which ends the loop.
-        while self._held:
-            if self._held[0].lazy:
-                self._put_off.append(self._held.popleft())
-            else:
-                self._run((self._held if self._may_pass(self._held[0]) else self._put_off).popleft(), default.bell)
-        self._let_go()
-        while not default.queue.empty() and (task := default.queue.get()):
-            self._run(task, default.bell)
-        self._await([stream.last for stream in self._streams.values() if stream.last], default.bell)
+        self._run_held()
+        self._release_held()
+        default = self._default
+        while not default.queue.empty():
+            task = default.queue.get()
+            if task is None:  # `_fail` has put it there, and `_await` raises the failure.
+                break
+            self._run(task, default.wakeup)
+        last_tasks = [stream.last for stream in self._streams.values() if stream.last]
+        self._await(last_tasks, default.wakeup)
 
     def wire(self, name: str, sender: int, receiver: int) -> SocketWire:
         with self._progress.waiting_for_peers(name, f"connecting {name}", (sender, receiver)):
-            connection = (connect if self.rank == sender else accept)(self._hosts, name)
-        self._wires.append(
-            SocketWire(connection, self._hosts, self._cancellation, lockstep=self._lockstep, on_full=self._let_go)
+            open_connection = connect if self.rank == sender else accept
+            connection = open_connection(self._hosts, name)
+        wire = SocketWire(
+            connection, self._hosts, self._cancellation, lockstep=self._lockstep, on_full=self._release_held
         )
-        return self._wires[-1]
+        self._wires.append(wire)
+        return wire
 
     def group(self, name: str, members: Sequence[int]) -> GlooGroup:
         with self._progress.waiting_for_peers(name, f"connecting {name}", members):
@@ -160,25 +177,42 @@ class CpuBackend:
         raise AssertionError("The CPU's tensors are on the host already.")
 
     def peak_memory_bytes(self) -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak_kib * 1024
+
+    def _run_held(self) -> None:
+        """Run the held tasks in order, and defer each receive until a later task may not pass it.
+
+        A task that calls `_release_held` empties both lists, which ends the loop.
+        """
+        while self._held:
+            task = self._held[0]
+            if task.lazy:
+                self._deferred.append(self._held.popleft())
+            elif self._may_pass(task):
+                self._run(self._held.popleft(), self._default.wakeup)
+            else:
+                self._run(self._deferred.popleft(), self._default.wakeup)
 
     def _may_pass(self, task: CpuTask) -> bool:
-        """Whether `task` may run before the receives that were put off.
+        """Whether `task` may run before the deferred receives.
 
         All that it waits for has to be finished. And if it blocks, those receives must be able to go on without the
         training thread, so none of them may be on the default stream.
         """
-        return all(earlier.finished for earlier in task.after) and all(
-            passed.stream != DEFAULT_STREAM for passed in self._put_off
-        )
+        if not all(earlier.finished for earlier in task.after):
+            return False
+        return all(receive.stream != DEFAULT_STREAM for receive in self._deferred)
 
-    def _let_go(self) -> None:
+    def _release_held(self) -> None:
         """Hand the held tasks to their streams, and hold no more until the next `begin`."""
-        if self._holding:
-            self._holding = False
-            for waiting in (self._put_off, self._held):
-                while waiting:
-                    self._streams[waiting[0].stream].queue.put(waiting.popleft())
+        if not self._holding:
+            return
+        self._holding = False
+        for tasks in (self._deferred, self._held):
+            while tasks:
+                task = tasks.popleft()
+                self._streams[task.stream].queue.put(task)
 
     def _stream(self, name: str) -> _Stream:
         if name not in self._streams:
@@ -189,27 +223,32 @@ class CpuBackend:
     def _serve(self, name: str) -> None:
         stream = self._streams[name]
         try:
-            while not self._failure and (task := stream.queue.get()):
-                self._run(task, stream.bell)
+            while not self._failure:
+                task = stream.queue.get()
+                if task is None:
+                    return
+                self._run(task, stream.wakeup)
         except BaseException as error:
             self._fail(error)
 
-    def _run(self, task: CpuTask, bell: Bell) -> None:
-        self._await(task.after, bell)
+    def _run(self, task: CpuTask, wakeup: Wakeup) -> None:
+        self._await(task.after, wakeup)
         task.started_at = time.perf_counter()
         task.work()
         task.ended_at = time.perf_counter()
         task.finished = True
-        task.after, task.work = (), _nothing  # Its tensors need not last as long as its times.
-        for listener in task.listeners:
-            listener.put(None)
+        # A task is kept for its times. The tensors that it refers to can be freed now.
+        task.after = ()
+        task.work = _nothing
+        for waiter in task.waiters:
+            waiter.put(None)
 
-    def _await(self, tasks: Sequence[CpuTask], bell: Bell) -> None:
+    def _await(self, tasks: Sequence[CpuTask], wakeup: Wakeup) -> None:
         for task in tasks:
             if not task.finished:
-                task.listeners.append(bell)
+                task.waiters.append(wakeup)
                 while not (task.finished or self._failure):
-                    bell.get()
+                    wakeup.get()
         if self._failure:
             raise self._failure
 
@@ -218,4 +257,4 @@ class CpuBackend:
         self._failure = self._failure or error
         for stream in list(self._streams.values()):
             stream.queue.put(None)
-            stream.bell.put(None)
+            stream.wakeup.put(None)

@@ -19,7 +19,8 @@ from stageward_worker.tensors.host_to_device import pinned
 
 RUN_AHEAD_TASKS = 16
 """No task starts before those this far back in the list have ended. That bounds the send buffers in use."""
-_UPLOAD_STREAM, _DOWNLOAD_STREAM = "batches", "snapshots"
+_UPLOAD_STREAM = "batches"
+_DOWNLOAD_STREAM = "snapshots"
 _HELD_UPLOADS = 32
 _HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
 
@@ -28,7 +29,8 @@ class _Stream:
     """A CUDA stream, and what the back end keeps about it."""
 
     def __init__(self, cuda: torch.cuda.Stream) -> None:
-        self.cuda, self.counter = cuda, Counter(cuda)
+        self.cuda = cuda
+        self.counter = Counter(cuda)
         self.tasks_awaited = 0
         """How many of the list's first tasks it has been made to wait for."""
 
@@ -45,12 +47,17 @@ class CudaTask:
 
     def __init__(self, stream: _Stream, start: torch.cuda.Event, end: torch.cuda.Event) -> None:
         """Mark the task's start on `stream`, which has to be the current one. `close` marks its end."""
-        self.stream, self.start, self.end = stream, start, end
-        self.issued = self.finished = False
+        self.stream = stream
+        self.start = start
+        self.end = end
+        self.issued = False
+        self.finished = False
+        """Whether a drain has waited for it. Its events may then be another task's."""
         self.bytes = 0
         self.times: tuple[float, float] | None = None
         start.record(stream.cuda)
-        self._start_mark = self._end_mark = stream.counter.mark()
+        self._start_mark = stream.counter.mark()
+        self._end_mark = self._start_mark
 
     def close(self) -> None:
         self.end.record(self.stream.cuda)
@@ -59,7 +66,9 @@ class CudaTask:
 
     def query(self) -> tuple[bool, bool]:
         passed = self.stream.counter.passed()
-        return passed >= self._start_mark, self.issued and passed >= self._end_mark
+        started = passed >= self._start_mark
+        finished = self.issued and passed >= self._end_mark
+        return started, finished
 
     def span(self) -> tuple[float, float]:
         assert self.times
@@ -72,9 +81,11 @@ class CudaBackend:
     def __init__(
         self, device: torch.device, hosts: HostGroup, progress: Progress, cancellation: Cancellation, max_ctas: int
     ) -> None:
-        self.device, self.rank = device, hosts.rank
+        self.device = device
+        self.rank = hosts.rank
         self._max_ctas = max_ctas
-        self._progress, self._cancellation = progress, cancellation
+        self._progress = progress
+        self._cancellation = cancellation
         self.tasks: list[Any] = []
         self._communicators = Communicators(device, hosts, cancellation)
         self._default = _Stream(torch.cuda.default_stream(device))
@@ -84,7 +95,7 @@ class CudaBackend:
         self._uploads: deque[torch.Tensor] = deque(maxlen=_HELD_UPLOADS)
         """The pinned copies of this step's batches. If each were freed when its upload ends, the memory that a step
         needs would depend on timing, and any step might allocate more, which can wait for the whole device."""
-        self._origin = self._wait_for(self._default.cuda.record_event(self._event()))
+        self._origin = self._synchronize(self._default.cuda.record_event(self._event()))
 
     def begin(self) -> None:
         self.tasks = []
@@ -93,21 +104,22 @@ class CudaBackend:
 
     def launch(self, stream: str, work: Callable[[], None], after: Sequence[Any] = (), *, lazy: bool = False) -> Task:
         self._cancellation.check()
-        queue = self._stream(stream)
+        target = self._stream(stream)
         # Enforce `RUN_AHEAD_TASKS`, on which `is_behind` relies. Waiting for each stream's last such task is enough.
-        far_back = self.tasks[queue.tasks_awaited : max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)]
-        queue.tasks_awaited += len(far_back)
+        far_back_count = max(0, len(self.tasks) + 1 - RUN_AHEAD_TASKS)
+        far_back = self.tasks[target.tasks_awaited : far_back_count]
+        target.tasks_awaited += len(far_back)
         last_of_each_stream = {task.stream: task for task in far_back}
         for earlier in (*after, *last_of_each_stream.values()):
-            self._wait(queue, earlier)
-        return self._issue(queue, work, self.tasks.append)
+            self._make_wait(target, earlier)
+        return self._issue(target, work, self.tasks.append)
 
     def aside(self, stream: str, work: Callable[[], None], watch: Callable[[Task], None]) -> Task:
         self._cancellation.check()
         return self._aside(self._stream(stream), work, watch)
 
     def join(self, task: Any) -> None:
-        self._wait(self._default, task)
+        self._make_wait(self._default, task)
 
     def is_behind(self, position: int) -> bool:
         return position < len(self.tasks) - RUN_AHEAD_TASKS
@@ -121,18 +133,14 @@ class CudaBackend:
                 self._default.cuda.wait_stream(stream.cuda)
         end = self._default.cuda.record_event(self._event())
         self._read_times()  # Most can be read now, while the device still has work. It is idle after the wait.
-        origin = self._wait_for(end)  # An abort ends this too: the kernels exit and their events fire.
+        origin = self._synchronize(end)  # An abort ends this too: the kernels exit and their events fire.
         self._uploads.clear()
         self._cancellation.check()
         self.check_links()
         self._read_times()
         self._spare_events.append(self._origin.event)
         self._origin = origin
-        for task in self._undrained:
-            if task.issued:
-                task.finished = True
-                self._spare_events += task.start, task.end
-        self._undrained = [task for task in self._undrained if not task.finished]
+        self._retire_issued_tasks()
 
     def check_links(self) -> None:
         self._communicators.check()
@@ -150,20 +158,23 @@ class CudaBackend:
         return group
 
     def upload(self, batch: Any) -> Any:
-        default, copying = self._default.cuda, self._stream(_UPLOAD_STREAM).cuda
+        default_stream = self._default.cuda
+        upload_stream = self._stream(_UPLOAD_STREAM).cuda
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:
                 return tensor
-            self._uploads.append(source := pinned(tensor))
-            with torch.cuda.stream(copying):
+            source = pinned(tensor)
+            self._uploads.append(source)
+            with torch.cuda.stream(upload_stream):
                 uploaded = source.to(self.device, non_blocking=True)
-            for dense in raw_parts(uploaded) if uploaded.is_sparse else (uploaded,):
-                dense.record_stream(default)
+            dense_parts = raw_parts(uploaded) if uploaded.is_sparse else (uploaded,)
+            for part in dense_parts:
+                part.record_stream(default_stream)
             return uploaded
 
         batch = tree_map_only(torch.Tensor, upload, batch)
-        default.wait_stream(copying)
+        default_stream.wait_stream(upload_stream)
         return batch
 
     def download(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:
@@ -200,7 +211,7 @@ class CudaBackend:
             task.close()
         return task
 
-    def _wait(self, stream: _Stream, task: CudaTask) -> None:
+    def _make_wait(self, stream: _Stream, task: CudaTask) -> None:
         if not task.finished and task.stream is not stream:
             stream.cuda.wait_event(task.end)
 
@@ -213,10 +224,20 @@ class CudaBackend:
         link.communicator.connect(lambda: link.warm_up(data))
         self.drain()
 
-    def _event(self) -> torch.cuda.Event:
-        return self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
+    def _retire_issued_tasks(self) -> None:
+        """Mark the tasks that a drain has just waited for as finished, and take their events back for reuse."""
+        for task in self._undrained:
+            if task.issued:
+                task.finished = True
+                self._spare_events += [task.start, task.end]
+        self._undrained = [task for task in self._undrained if not task.finished]
 
-    def _wait_for(self, event: torch.cuda.Event) -> _Origin:
+    def _event(self) -> torch.cuda.Event:
+        if self._spare_events:
+            return self._spare_events.pop()
+        return torch.cuda.Event(enable_timing=True)
+
+    def _synchronize(self, event: torch.cuda.Event) -> _Origin:
         event.synchronize()
         return _Origin(event, time.perf_counter())
 
@@ -227,6 +248,10 @@ class CudaBackend:
         """
         origin, origin_s = self._origin
         for task in self._undrained:
-            if task.times is None and task.query()[1]:
-                start_ms, end_ms = origin.elapsed_time(task.start), origin.elapsed_time(task.end)
-                task.times = origin_s + start_ms / 1000, origin_s + end_ms / 1000
+            if task.times is not None:
+                continue
+            _, finished = task.query()
+            if finished:
+                start_s = origin_s + origin.elapsed_time(task.start) / 1000
+                end_s = origin_s + origin.elapsed_time(task.end) / 1000
+                task.times = start_s, end_s

@@ -12,7 +12,8 @@ class GlooGroup:
     """A `Group` over gloo. Each call blocks until its collective is over, through `HostGroup.wait`."""
 
     def __init__(self, hosts: HostGroup, group: Any) -> None:
-        self._hosts, self._group = hosts, group
+        self._hosts = hosts
+        self._group = group
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         self._hosts.wait(lambda: self._group.allreduce([as_real(tensor)]).wait())
@@ -33,6 +34,10 @@ class GlooGroup:
     def all_gather(self, flat: torch.Tensor) -> None:
         """Broadcast each share from its owner. That works in place, whereas gloo's own makes two copies."""
         shares = as_real(flat).chunk(self._group.size())
-        self._hosts.wait(
-            lambda: [work.wait() for work in [self._group.broadcast(s, root) for root, s in enumerate(shares)]]
-        )
+
+        def broadcast_shares() -> None:
+            broadcasts = [self._group.broadcast(share, root) for root, share in enumerate(shares)]
+            for broadcast in broadcasts:
+                broadcast.wait()
+
+        self._hosts.wait(broadcast_shares)

@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 ABORT_DEADLINE_S = 10
 WARM_UP_ELEMENTS = 1 << 22
-_WARM_UP_STEP = 64
+_WARM_UP_RATIO = 64
+"""Each round of a group's warm-up is this many times smaller than the one before."""
 
 
 class Communicator:
@@ -42,16 +43,23 @@ class Communicator:
         max_ctas: int | None,
     ) -> None:
         self._config = nccl.NCCLConfig(max_ctas=max_ctas) if max_ctas else None
-        self._device, self._hosts, self._cancellation, self._unique_id = device, hosts, cancellation, unique_id
-        self.index, self.size = members.index(hosts.rank), len(members)
+        self._device = device
+        self._hosts = hosts
+        self._cancellation = cancellation
+        self._unique_id = unique_id
+        self.index = members.index(hosts.rank)
+        self.size = len(members)
         self._nccl = nccl.Communicator()
         self._lock = threading.Lock()  # No thread may be inside a call on it during its abort.
         self._connected: Future[None] = Future()
-        self._abort_wanted, self._aborted = threading.Event(), threading.Event()
+        self._abort_wanted = threading.Event()
+        self._aborted = threading.Event()
+        self._first_use: Callable[[], None] | None = None
 
     def connect(self, first_use: Callable[[], None]) -> None:
-        self._first_use: Callable[[], None] | None = first_use
-        threading.Thread(target=self._keep, name="communicator", daemon=True).start()
+        """Block until the communicator's thread has initialised it and called `first_use`."""
+        self._first_use = first_use
+        threading.Thread(target=self._connect_then_abort, name="communicator", daemon=True).start()
         self._hosts.wait(self._connected.result)
 
     def call(self, call: Callable[[nccl.Communicator], T]) -> T:
@@ -67,7 +75,10 @@ class Communicator:
 
         A kernel whose link has broken may just exit, and then only its communicator knows that the data is garbage.
         """
-        if self._connected.done() and (status := self.call(nccl.Communicator.get_async_error)) != Result.Success:
+        if not self._connected.done():
+            return
+        status = self.call(nccl.Communicator.get_async_error)
+        if status != Result.Success:
             self._fail(status)
 
     def start_abort(self) -> None:
@@ -81,8 +92,8 @@ class Communicator:
         """
         return not self._connected.done() or self._aborted.wait(timeout_s)
 
-    def _keep(self) -> None:
-        """The communicator's own thread: connect it, sleep until the abort is wanted, and abort it."""
+    def _connect_then_abort(self) -> None:
+        """Connect the communicator, sleep until its abort is wanted, and abort it. This runs on its own thread."""
         try:
             torch.cuda.set_device(self._device)
             self.call(
@@ -109,25 +120,29 @@ class Communicators:
     """All the NCCL communicators of one attempt. Cancelling the attempt aborts them together."""
 
     def __init__(self, device: torch.device, hosts: HostGroup, cancellation: Cancellation) -> None:
-        self._device, self._hosts, self._cancellation = device, hosts, cancellation
+        self._device = device
+        self._hosts = hosts
+        self._cancellation = cancellation
         self._all: list[Communicator] = []
         self._lock = threading.Lock()
         cancellation.on_cancel(self._abort)
 
     def add(self, name: str, members: Sequence[int], max_ctas: int | None = None) -> Communicator:
         """Share a new NCCL id through the store, and return its communicator, which the caller has to `connect`."""
-        hosts, key = self._hosts, f"nccl/{name}"
+        hosts = self._hosts
+        key = f"nccl/{name}"
         if hosts.rank == members[0]:
             try:
-                ours = bytes(nccl.get_unique_id())
+                new_id = bytes(nccl.get_unique_id())
             except NCCLError as error:
                 hosts.blame_link(f"NCCL: {nccl.get_error_string(error.status)}")
-            hosts.wait(lambda: hosts.store.set(key, ours))  # type: ignore[arg-type]
+            hosts.wait(lambda: hosts.store.set(key, new_id))  # type: ignore[arg-type]
         unique_id = nccl.UniqueId.from_bytes(hosts.wait(lambda: hosts.store.get(key)))
         with self._lock:
             self._cancellation.check()
-            self._all.append(Communicator(self._device, hosts, self._cancellation, unique_id, members, max_ctas))
-        return self._all[-1]
+            communicator = Communicator(self._device, hosts, self._cancellation, unique_id, members, max_ctas)
+            self._all.append(communicator)
+        return communicator
 
     def check(self) -> None:
         for communicator in self._all:
@@ -138,8 +153,9 @@ class Communicators:
         with self._lock:
             for communicator in self._all:
                 communicator.start_abort()
-        if not all(communicator.finish_abort(deadline - time.monotonic()) for communicator in self._all):
-            give_up_gpu(f"NCCL's abort has not returned after {ABORT_DEADLINE_S} s")
+        for communicator in self._all:
+            if not communicator.finish_abort(deadline - time.monotonic()):
+                give_up_gpu(f"NCCL's abort has not returned after {ABORT_DEADLINE_S} s")
 
 
 def _current_stream() -> int:
@@ -150,14 +166,18 @@ def _current_stream() -> int:
 class NcclWire:
     """A `Wire` with a two-rank communicator to itself, as the ops of one communicator run in order across streams."""
 
-    SENDER, RECEIVER = 0, 1
+    SENDER = 0
+    RECEIVER = 1
 
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
 
     def warm_up(self, data: torch.Tensor) -> None:
         """The first transfer connects all that later ones need, whatever their size."""
-        (self.send if self.communicator.index == self.SENDER else self.receive)(data)
+        if self.communicator.index == self.SENDER:
+            self.send(data)
+        else:
+            self.receive(data)
 
     def send(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
@@ -172,10 +192,11 @@ class NcclGroup:
     """A `Group` over NCCL. Each call queues its collective on the current stream and returns."""
 
     def __init__(self, communicator: Communicator) -> None:
-        self.communicator, self._call = communicator, communicator.call
+        self.communicator = communicator
+        self._call = communicator.call
 
     def warm_up(self, data: torch.Tensor) -> None:
-        """NCCL chooses an algorithm by a collective's kind and size, and connects each at its first use."""
+        """Run each collective at several sizes. NCCL chooses an algorithm by both, and connects it at its first use."""
         size = self.communicator.size
         self.broadcast(data[:1], 0)
         self.reduce(data[:1], 0)
@@ -183,7 +204,7 @@ class NcclGroup:
         while share:
             for collective in (self.all_reduce, self.reduce_scatter, self.all_gather):
                 collective(data[: share * size])
-            share //= _WARM_UP_STEP
+            share //= _WARM_UP_RATIO
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         data = as_real(tensor)

@@ -19,7 +19,7 @@ import torch
 from stageward.addresses import Address
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.comm.polling import comes_soon
+from stageward_worker.rank.comm.polling import poll_briefly
 
 _LENGTH = struct.Struct("!Q")
 _GREETING_S = 5
@@ -38,8 +38,12 @@ class SocketWire:
         on_full: Callable[[], None],
     ) -> None:
         """Under `lockstep` a send waits for its receive. Otherwise it waits only for room, after calling `on_full`."""
-        self._hosts, self._socket, self._lockstep, self._on_full = hosts, connection, lockstep, on_full
+        self._hosts = hosts
+        self._socket = connection
+        self._lockstep = lockstep
+        self._on_full = on_full
         self.last_bytes = 0
+        """The size of the last message."""
         readable = select.poll()
         readable.register(connection, select.POLLIN)
         self._has_data = partial(readable.poll, 0)
@@ -57,31 +61,37 @@ class SocketWire:
 
     def _send(self, message: memoryview) -> None:
         if self._lockstep:
-            self._fill(memoryview(bytearray(1)))
-        self.last_bytes, sent = len(message), 0
+            self._read_into(memoryview(bytearray(1)))  # The receiver sends this byte when it is ready.
+        self.last_bytes = len(message)
         header = _LENGTH.pack(len(message))
-        with suppress(BlockingIOError):
-            sent = self._socket.sendmsg((header, message), (), socket.MSG_DONTWAIT)
-        if sent < len(header) + len(message):
+        try:
+            sent_bytes = self._socket.sendmsg((header, message), (), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            sent_bytes = 0
+        if sent_bytes < len(header) + len(message):
             self._on_full()
-            self._socket.sendall(header[sent:])
-            self._socket.sendall(message[max(0, sent - len(header)) :])
+            self._socket.sendall(header[sent_bytes:])
+            self._socket.sendall(message[max(0, sent_bytes - len(header)) :])
 
-    def _receive(self, room: memoryview) -> None:
+    def _receive(self, buffer: memoryview) -> None:
         if self._lockstep:
             self._socket.sendall(b"\0")
-        if threading.current_thread() is threading.main_thread():  # A stream's own thread would take the GIL from it.
-            comes_soon(self._has_data)
-        self._fill(header := memoryview(bytearray(_LENGTH.size)))
+        # Only the training thread polls. A stream's own thread would take the GIL from it.
+        if threading.current_thread() is threading.main_thread():
+            poll_briefly(self._has_data)
+        header = memoryview(bytearray(_LENGTH.size))
+        self._read_into(header)
         (self.last_bytes,) = _LENGTH.unpack(header)
-        assert self.last_bytes <= len(room)
-        self._fill(room[: self.last_bytes])
+        assert self.last_bytes <= len(buffer)
+        self._read_into(buffer[: self.last_bytes])
 
-    def _fill(self, room: memoryview) -> None:
-        while room:
-            if not (count := self._socket.recv_into(room, 0, socket.MSG_WAITALL)):
+    def _read_into(self, buffer: memoryview) -> None:
+        """Block until the whole buffer is filled."""
+        while buffer:
+            read_bytes = self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+            if not read_bytes:
                 raise ConnectionError("The other rank closed the connection.")
-            room = room[count:]
+            buffer = buffer[read_bytes:]
 
 
 def connect(hosts: HostGroup, name: str) -> socket.socket:
