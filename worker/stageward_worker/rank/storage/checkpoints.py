@@ -9,7 +9,7 @@
     rest.<name>/<place>        the rest of a rank's optimizer, if it has any, under the first parameter that it updates
     replica.<name>/<data rank> that replica's own buffer, such as its running statistics
 
-A tensor that is spread over ranks is one entry, made of their chunks, so torch's own tools read it whole.
+A tensor that is divided among ranks is one entry, made of their chunks, so torch's own tools read it whole.
 
 `parts` makes a rank's entries, and `manifests` describes the one file that is Stageward's own.
 """
@@ -19,7 +19,7 @@ import json
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.storage_problems import root_cause
+from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.state.optimizers import ParameterState, Unportable
 from stageward_worker.rank.state.trackers import Packed
 from stageward_worker.rank.state.training_state import (
@@ -73,7 +74,8 @@ def write_part(entries: Values, checkpoint: Path, rank: int) -> None:
 def publish(output: Output, manifest: Manifest, ranks: int, keep: int) -> None:
     """Move the checkpoint whose parts are staged to its place, and remove all but the last `keep`."""
     output.claim()
-    name, folder = checkpoint_name(manifest.step), output.folder / CHECKPOINTS
+    name = checkpoint_name(manifest.step)
+    folder = output.folder / CHECKPOINTS
     seal(output.staging / name, manifest, ranks)
     folder.mkdir(exist_ok=True)
     if (folder / name).exists():
@@ -81,30 +83,38 @@ def publish(output: Output, manifest: Manifest, ranks: int, keep: int) -> None:
     output.publish(f"{CHECKPOINTS}/{name}")
     sync(folder)
     sync(output.folder)
-    for old in [path for step, path in checkpoints_in(folder).items() if step <= manifest.step][:-keep]:
+    oldest_first = [path for step, path in checkpoints_in(folder).items() if step <= manifest.step]
+    for old in oldest_first[:-keep]:
         output.discard(old)
 
 
 def seal(checkpoint: Path, manifest: Manifest, ranks: int) -> None:
     """Make one checkpoint of the ranks' parts, by writing an index of them all, and then the manifest."""
-    whole: Any = None
-    sums: dict[str, int] = {}
-    for rank in range(ranks):
-        sums |= json.loads((checkpoint / f"rank-{rank}" / _CHECKSUMS).read_bytes())
-        (checkpoint / f"rank-{rank}" / _CHECKSUMS).unlink()
-        part: Any = dcp.FileSystemReader(checkpoint / f"rank-{rank}").read_metadata()
-        files = {
-            index: replace(place, relative_path=f"rank-{rank}/{place.relative_path}")
-            for index, place in part.storage_data.items()
-        }
-        whole = whole or replace(part, state_dict_metadata={}, storage_data={})
-        for key, entry in part.state_dict_metadata.items():
-            earlier = whole.state_dict_metadata.setdefault(key, entry)
+    parts = [checkpoint / f"rank-{rank}" for rank in range(ranks)]
+    files: dict[str, int] = {}
+    for part in parts:
+        files |= json.loads((part / _CHECKSUMS).read_bytes())
+        (part / _CHECKSUMS).unlink()
+    metadata_file = checkpoint / ".metadata"
+    write_durably(metadata_file, pickle.dumps(_merged_metadata(parts)))
+    files |= checksums(checkpoint, [metadata_file])
+    manifest.model_copy(update={"files": files}).write(checkpoint)
+
+
+def _merged_metadata(parts: Iterable[Path]) -> Any:
+    """Return torch's index of a checkpoint that has these parts, each of which has an index of its own."""
+    merged: Any = None
+    for part in parts:
+        metadata: Any = dcp.FileSystemReader(part).read_metadata()
+        if merged is None:
+            merged = replace(metadata, state_dict_metadata={}, storage_data={})
+        for key, entry in metadata.state_dict_metadata.items():
+            earlier = merged.state_dict_metadata.setdefault(key, entry)
             if isinstance(entry, TensorStorageMetadata):
                 earlier.chunks += [chunk for chunk in entry.chunks if chunk not in earlier.chunks]
-        whole.storage_data.update(files)
-    write_durably(checkpoint / ".metadata", pickle.dumps(whole))
-    manifest.model_copy(update={"files": sums | checksums(checkpoint, [checkpoint / ".metadata"])}).write(checkpoint)
+        for index, location in metadata.storage_data.items():
+            merged.storage_data[index] = replace(location, relative_path=f"{part.name}/{location.relative_path}")
+    return merged
 
 
 def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections: dict[str, Values]) -> None:
@@ -112,25 +122,13 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
 
     It has to be at the checkpoint's step or an earlier one.
     """
-    sharding = state.sharding
-    weights, volatile = sections["model"], sections["volatile"]
-    for key, value in sections["replica"].items():
-        name, _, data_rank = key.rpartition("/")
-        if int(data_rank) == sharding.data_rank:
-            (volatile if name in volatile or name.endswith(ATTRIBUTES) else weights)[name] = value
-    for name in sharding.splits.dimensions.keys() & weights.keys():
-        weights[name] = sharding.place_of_slice(name).cut(weights[name])
-
-    optimizer = {name: ParameterState({}, sections["group"].get(name, {})) for name in sharding.shards}
-    for key, value in sections["optimizer"].items():
-        name, _, field = key.rpartition("/")
-        place = sharding.place_of_shard(name)
-        is_elementwise = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
-        optimizer[name].state[field] = place.cut(value) if is_elementwise and not place.is_whole else value
-
+    weights, volatile = _layer_values(sections, state.sharding)
+    optimizer = _optimizer_by_parameter(sections, state.sharding)
     rest = list(sections["rest"].values())
-    if changed := _other_optimizers(state, sections["kind"]):
-        name, (before, now) = next(iter(changed.items()))
+    changed = _changed_optimizers(state, sections["kind"])
+    if changed:
+        name = next(iter(changed))
+        before, now = changed[name]
         state.workload.job.refuse(
             Check.RESUME,
             f"resume: {checkpoint} holds the state of {before} for the parameter {name}, and the job's optimizer is "
@@ -139,7 +137,10 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         optimizer |= {name: ParameterState({}, {}) for name in changed}
         rest = []
 
-    commit = pb.Commit(step=manifest.step, skipped=manifest.skipped)
+    if manifest.unfinished_commit:
+        commit = bytes.fromhex(manifest.unfinished_commit)
+    else:
+        commit = pb.Commit(step=manifest.step, skipped=manifest.skipped).SerializeToString()
     captured: Captured = {
         Part.BUFFERS: weights | volatile,
         Part.WEIGHTS: weights,
@@ -147,7 +148,7 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         Part.SCHEDULER: {"steps": manifest.step},
         Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, rest)},
         Part.DATA: manifest.data,
-        Part.POSITION: {"commit": bytes.fromhex(manifest.unfinished_commit) or commit.SerializeToString()},
+        Part.POSITION: {"commit": commit},
     }
     try:
         state.restore(captured, Use.CHECKPOINT)
@@ -155,24 +156,64 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         raise BadInput(f"resume: {checkpoint} is of another model. Use the same workload. {error}") from None
 
 
-def _other_optimizers(state: TrainingState, saved: Values) -> dict[str, tuple[str, str]]:
+def _layer_values(sections: dict[str, Values], sharding: Sharding) -> tuple[Values, Values]:
+    """Return the sections "model" and "volatile", with this replica's own values, and cut to this rank's slices."""
+    weights = sections["model"]
+    volatile = sections["volatile"]
+    for key, value in sections["replica"].items():
+        name, _, data_rank = key.rpartition("/")
+        if int(data_rank) != sharding.data_rank:
+            continue
+        if name in volatile or name.endswith(ATTRIBUTES):
+            volatile[name] = value
+        else:
+            weights[name] = value
+    for name in sharding.splits.dimensions.keys() & weights.keys():
+        weights[name] = sharding.place_of_slice(name).cut(weights[name])
+    return weights, volatile
+
+
+def _optimizer_by_parameter(sections: dict[str, Values], sharding: Sharding) -> dict[str, ParameterState]:
+    """Return the optimizer's state for each parameter that this rank updates, cut to this rank's shard of it."""
+    by_parameter = {name: ParameterState({}, sections["group"].get(name, {})) for name in sharding.shards}
+    for key, value in sections["optimizer"].items():
+        name, _, field = key.rpartition("/")
+        place = sharding.place_of_shard(name)
+        is_elementwise = isinstance(value, torch.Tensor) and list(value.shape) == place.whole_shape()
+        if is_elementwise and not place.is_whole:
+            value = place.cut(value)
+        by_parameter[name].state[field] = value
+    return by_parameter
+
+
+def _changed_optimizers(state: TrainingState, saved: Values) -> dict[str, tuple[str, str]]:
     """Return the parameters whose optimizer was of another kind, each with the old kind and the new."""
-    before = {name: kinds for of_rank in saved.values() for name, kinds in of_rank.items()}
-    now = state.optimizer.kinds() if state.optimizer else {}
-    changed = [name for name in now if before.get(name, now[name]) != now[name]]
-    return {name: (" around ".join(before[name]), " around ".join(now[name])) for name in changed}
+    if not state.optimizer:
+        return {}
+    saved_kinds: Values = {}
+    for kinds_of_rank in saved.values():
+        saved_kinds |= kinds_of_rank
+    changed = {}
+    for name, kinds in state.optimizer.kinds().items():
+        if name in saved_kinds and saved_kinds[name] != kinds:
+            changed[name] = " around ".join(saved_kinds[name]), " around ".join(kinds)
+    return changed
 
 
 def _own_rest(state: TrainingState, saved: list[Values]) -> list[Packed]:
     """Return this rank's share of the optimizers' other state, from the entries of all ranks that saved any."""
     places = places_of(state.sharding)
-    if same := [entry["changes"] for entry in saved if entry["places"] == places]:
-        return list(same[0])
-    rests = [
-        ({name: places.get(name) == at for name, at in entry["places"].items()}, entry["changes"]) for entry in saved
-    ]
+    for entry in saved:
+        if entry["places"] == places:
+            return list(entry["changes"])
+    if not state.optimizer:
+        return []
+    rests = []
+    for entry in saved:
+        has_same_piece = {name: places.get(name) == place for name, place in entry["places"].items()}
+        rests.append((has_same_piece, entry["changes"]))
     try:
-        return state.optimizer.adapt(rests) if state.optimizer else []
+        return state.optimizer.adapt(rests)
     except Unportable as what:
         raise BadInput(
             f"resume: the optimizer keeps {what} in a way that cannot be shared out anew among ranks. Resume with the "
@@ -193,20 +234,23 @@ def read_entries(
             raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
         if section in ("model", "volatile", "replica"):
             return layer_of(name) in state.layers
-        return section in ("kind", "rest") or name.partition("/")[0] in state.sharding.shards
+        if section in ("kind", "rest"):
+            return True
+        parameter, _, _ = name.partition("/")
+        return parameter in state.sharding.shards
 
     return read_sections(checkpoint, is_wanted, is_verified=is_verified)
 
 
 def read_sections(checkpoint: Path, is_wanted: Callable[[str, str], bool], *, is_verified: bool) -> dict[str, Values]:
-    """The same for the entries that `is_wanted` picks, by their section and their name."""
+    """Load the entries that `is_wanted` picks by section and name, and return them as `read_entries` does."""
     try:
         metadata: Metadata = dcp.FileSystemReader(checkpoint).read_metadata()
-        wanted: Values = {
-            key: _room_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
-            for key, entry in metadata.state_dict_metadata.items()
-            if is_wanted(*key.partition(".")[::2])
-        }
+        wanted: Values = {}
+        for key, entry in metadata.state_dict_metadata.items():
+            section, _, name = key.partition(".")
+            if is_wanted(section, name):
+                wanted[key] = _tensor_for(key, entry) if isinstance(entry, TensorStorageMetadata) else None
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.load(wanted, checkpoint_id=checkpoint, planner=planner, no_dist=True)
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
@@ -215,7 +259,8 @@ def read_sections(checkpoint: Path, is_wanted: Callable[[str, str], bool], *, is
             raise cause from None  # The storage is at fault, and the checkpoint may well be sound.
         if is_verified or isinstance(cause, MemoryError | ImportError | AttributeError):
             raise RuntimeError(f"The checkpoint {checkpoint} cannot be loaded here: {cause!r}") from cause
-        raise Damaged(str(cause).strip().rpartition("\n")[2] or type(cause).__name__) from None
+        last_line = str(cause).strip().split("\n")[-1]
+        raise Damaged(last_line or type(cause).__name__) from None
     sections: dict[str, Values] = defaultdict(dict)
     for key, value in join_named_pieces(wanted).items():
         section, _, name = key.partition(".")
@@ -223,7 +268,7 @@ def read_sections(checkpoint: Path, is_wanted: Callable[[str, str], bool], *, is
     return sections
 
 
-def _room_for(key: str, entry: TensorStorageMetadata) -> torch.Tensor:
+def _tensor_for(key: str, entry: TensorStorageMetadata) -> torch.Tensor:
     """Allocate a tensor to load an entry into, after checking that its chunks cover it.
 
     The library would silently leave any part that no chunk covers uninitialised.

@@ -21,10 +21,11 @@ class Damaged(Exception):
 
 
 class Manifest(BaseModel):
-    """The step is also the scheduler's state and the random state. Older checkpoints lack all that has a default."""
+    """What a checkpoint says about itself. Older checkpoints lack all the fields that have a default."""
 
     version: int
     step: int
+    """The last step that was trained. It also stands for the scheduler's state and the random state."""
     data: dict[str, Any] = {}
     """The place in the data, if the step alone does not tell that."""
     skipped: int = 0
@@ -42,8 +43,9 @@ class Manifest(BaseModel):
     def read(cls, checkpoint: Path) -> "Manifest":
         try:
             fields = json.loads((checkpoint / MANIFEST).read_bytes())
-            if fields.pop("checksum", None) not in (None, _checksum_of(fields)):
-                raise ValueError
+            checksum = fields.pop("checksum", None)
+            if checksum is not None and checksum != _checksum_of(fields):
+                raise ValueError("The checksum does not match.")
             if fields["version"] > VERSION:
                 raise BadInput(
                     f"resume: {checkpoint} has format version {fields['version']}. It needs a newer Stageward."
@@ -63,9 +65,8 @@ class Manifest(BaseModel):
 
     def write(self, checkpoint: Path) -> None:
         fields = self.model_dump(mode="json", exclude_defaults=True)
-        write_durably(
-            checkpoint / MANIFEST, json.dumps(fields | {"checksum": _checksum_of(fields)}).encode(), OWNER_ONLY
-        )
+        text = json.dumps(fields | {"checksum": _checksum_of(fields)})
+        write_durably(checkpoint / MANIFEST, text.encode(), OWNER_ONLY)
         sync(checkpoint)
 
     def verify(self, checkpoint: Path, share: slice = slice(None)) -> None:
@@ -89,14 +90,19 @@ def checkpoint_name(step: int) -> str:
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """Return the folders that are named as checkpoints, by their steps and oldest first. They need not be sound."""
-    names = os.listdir(folder) if folder.is_dir() else ()
-    steps = {int(step): folder / name for name in names if (step := name.removeprefix("step-")).isdecimal()}
-    return {step: path for step, path in sorted(steps.items()) if path.name == checkpoint_name(step)}
+    if not folder.is_dir():
+        return {}
+    by_step = {}
+    for name in os.listdir(folder):
+        digits = name.removeprefix("step-")
+        if digits.isdecimal() and name == checkpoint_name(int(digits)):
+            by_step[int(digits)] = folder / name
+    return dict(sorted(by_step.items()))
 
 
-def passed_over(resume: Path, found: Path) -> list[str]:
-    """Return a sentence on each checkpoint of that output folder which is newer than the one that was found."""
-    newer = [path for path in checkpoints_in(resume / CHECKPOINTS).values() if path.name > found.name]
+def passed_over(resume: Path, chosen: Path) -> list[str]:
+    """Return a sentence on each checkpoint of the output folder `resume` that is newer than the `chosen` one."""
+    newer = [path for path in checkpoints_in(resume / CHECKPOINTS).values() if path.name > chosen.name]
     return [damage_of(path, f"it has no {MANIFEST}") for path in newer]
 
 
@@ -106,25 +112,25 @@ def damage_of(checkpoint: Path, damage: str) -> str:
 
 def find_checkpoint(resume: Path) -> Path:
     """Return the checkpoint that a `resume` path names: itself, or the newest whole one in that output folder."""
-    for path in (resume, *reversed(checkpoints_in(resume / CHECKPOINTS).values())):
+    newest_first = reversed(checkpoints_in(resume / CHECKPOINTS).values())
+    for path in (resume, *newest_first):
         if (path / MANIFEST).exists():
             return path.resolve()
-    beside = ", ".join(path.name for path in checkpoints_in(resume.parent).values() if not resume.exists())
-    advice = (
-        f"That folder is missing. Beside it are {beside}."
-        if beside
-        else "Name a job's output folder, or one checkpoint."
-    )
+    beside = [path.name for path in checkpoints_in(resume.parent).values()]
+    if beside and not resume.exists():
+        advice = f"That folder is missing. Beside it are {', '.join(beside)}."
+    else:
+        advice = "Name a job's output folder, or one checkpoint."
     raise BadInput(f"resume: there is no whole checkpoint in {resume}. {advice}")
 
 
 def _confirm_missing(checkpoint: Path, name: str) -> None:
     """Raise `OSError` unless a listing lacks the file too. Storage that is away can make any file seem missing."""
     folder = checkpoint
-    for step in Path(name).parts:
-        if step not in os.listdir(folder):
+    for part in Path(name).parts:
+        if part not in os.listdir(folder):
             return
-        folder /= step
+        folder /= part
     raise OSError(f"{folder} is listed, but cannot be opened")
 
 

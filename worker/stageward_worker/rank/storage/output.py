@@ -47,25 +47,43 @@ def check_output(folder: Path, job: str, *, goes_on: bool = False) -> None:
     with suppress(OSError):
         if _owner_of(folder) == job:
             return
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    _check_writable(folder)
+    owner = _owner_of(folder)
+    if owner:
+        _refuse_if_running(folder, owner)
+    is_from_stageward = owner is not None
+    if goes_on and (is_from_stageward or any(folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))):
+        return
+    # A plan alone is no result if a job of Stageward's has left it there.
+    if not _has_results(folder, counting_plan=not is_from_stageward):
+        return
+    if goes_on:
+        raise BadInput(f"output: {folder} holds results that Stageward has not written. Choose another folder.")
+    raise BadInput(
+        f"output: {folder} holds another job's results, which are never overwritten. Choose another folder, "
+        "or leave 'output' out. To continue that job, set 'resume: true', or name the folder under 'resume'."
+    )
+
+
+def _check_writable(folder: Path) -> None:
+    existing = [path for path in (folder, *folder.parents) if os.path.exists(path)]
+    nearest = existing[0]
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise BadInput(f"output: cannot write to {folder}, as {nearest} is not a writable folder. Choose another.")
-    if owner := _owner_of(folder):
-        _refuse_if_running(folder, owner)
-    if goes_on and (owner is not None or any(folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))):
-        return
-    leftovers = [MODEL, ADAPTER, CHECKPOINTS, "config.json", *([PLAN] if owner is None else [])]
-    has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
-    if has_metrics or any((folder / name).exists() for name in leftovers):
-        if goes_on:
-            raise BadInput(f"output: {folder} holds results that Stageward has not written. Choose another folder.")
-        raise BadInput(
-            f"output: {folder} holds another job's results, which are never overwritten. Choose another folder, "
-            "or leave 'output' out. To continue that job, set 'resume: true', or name the folder under 'resume'."
-        )
+
+
+def _has_results(folder: Path, *, counting_plan: bool) -> bool:
+    metrics = folder / METRICS
+    if metrics.exists() and metrics.stat().st_size > 0:
+        return True
+    names = [MODEL, ADAPTER, CHECKPOINTS, "config.json"]
+    if counting_plan:
+        names.append(PLAN)
+    return any((folder / name).exists() for name in names)
 
 
 def _owner_of(folder: Path) -> str | None:
+    """Return the id of the job that has last claimed the folder, if any has."""
     with suppress(FileNotFoundError):
         return (folder / PRIVATE / "job").read_text(errors="replace")
     return None
@@ -76,9 +94,10 @@ def _refuse_if_running(folder: Path, owner: str) -> None:
     while True:
         try:
             with lock_file(folder, owner).open("r+") as file:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
         except (FileNotFoundError, ValueError):  # A power cut can leave null bytes in place of the owner's name.
-            return None
+            return
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise BadInput(
@@ -91,12 +110,17 @@ class Output:
     """One attempt's access to the output folder. Files are written under `staging`, and then published."""
 
     def __init__(self, folder: Path, job: str, attempt: int, *, goes_on: bool = False) -> None:
-        self.folder, self._job, self._attempt, self._goes_on = folder, job, attempt, goes_on
+        """`job` is the job's id, and `goes_on` is as for `check_output`."""
+        self.folder = folder
+        self._job = job
+        self._attempt = attempt
+        self._goes_on = goes_on
         self._private = folder / PRIVATE
         self.staging = self._private / f"{job}.{attempt}"
         self.is_claimed = False
-        self._was_anothers = _owner_of(folder) != job
+        self._is_first_claim = _owner_of(folder) != job
         self._inherited = self._private / "inherited"
+        """This file exists from the job's first claim until it has published metrics of its own."""
 
     @property
     def has_anothers_metrics(self) -> bool:
@@ -132,14 +156,7 @@ class Output:
             check_output(self.folder, self._job, goes_on=self._goes_on)
             if self.staging.is_file():
                 raise FileExistsError(f"A later attempt has taken {self.folder} over.")
-            found = set(self._private.iterdir())
-            earlier = {self._private / f"{self._job}.{attempt}" for attempt in range(1, self._attempt)}
-            foreign = {path for path in found if path.suffix and path.stem != self._job}
-            for path in filter(Path.is_dir, (earlier | foreign) & found):  # This comes first, as it makes room.
-                shutil.rmtree(path.rename(self._private / f"{uuid.uuid4().hex}.gone"), ignore_errors=True)
-            for path in earlier | foreign:
-                if not path.exists():
-                    path.touch()
+            self._block_other_attempts()
             self.staging.mkdir(exist_ok=True)
             if _owner_of(self.folder) != self._job:
                 self._inherited.touch()
@@ -178,24 +195,39 @@ class Output:
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Move a damaged checkpoint out of the way, in place of any earlier one of its name, and say where to."""
-        kept = self._private / "damaged" / checkpoint.name
-        kept.parent.mkdir(exist_ok=True)
-        if kept.exists():
-            self.discard(kept)
-        return checkpoint.rename(kept)
+        target = self._private / "damaged" / checkpoint.name
+        target.parent.mkdir(exist_ok=True)
+        if target.exists():
+            self.discard(target)
+        return checkpoint.rename(target)
+
+    def _block_other_attempts(self) -> None:
+        """Put a plain file in place of the staging folder of each earlier attempt, of this job or of any other."""
+        present = set(self._private.iterdir())
+        of_this_job = {self._private / f"{self._job}.{attempt}" for attempt in range(1, self._attempt)}
+        of_other_jobs = {path for path in present if path.suffix and path.stem != self._job}
+        to_block = of_this_job | of_other_jobs
+        for path in to_block & present:  # This comes first, as it makes room on the disk.
+            if path.is_dir():
+                moved = path.rename(self._private / f"{uuid.uuid4().hex}.gone")
+                shutil.rmtree(moved, ignore_errors=True)
+        for path in to_block:
+            if not path.exists():
+                path.touch()
 
     @contextmanager
     def _one_at_a_time(self) -> Iterator[None]:
         """Keep two jobs that start together from both finding the folder free. Only a job's first claim needs that."""
         self._private.mkdir(parents=True, exist_ok=True)
         with (self._private / "claiming").open("a") as file:
-            with suppress(OSError):  # Not every file system has locks.
-                fcntl.flock(file, fcntl.LOCK_EX if self._was_anothers else fcntl.LOCK_UN)
+            if self._is_first_claim:
+                with suppress(OSError):  # Not every file system has locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
 
 def write_durably(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """`mode` is that of a new file, before the umask."""
+    """Write a file so that its content outlasts a power cut. `mode` is that of a new file, before the umask."""
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
         file.flush()
@@ -203,11 +235,12 @@ def write_durably(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def write_whole(file: IO[bytes], data: bytes) -> None:
-    """Append to an unbuffered file. A disk that fills up takes only a part, which has to go again."""
+    """Append all of `data` to an unbuffered file, or nothing. A part that a full disk has taken is removed again."""
     end = file.seek(0, os.SEEK_END)
     try:
         while data:
-            data = data[file.write(data) :]
+            written_bytes = file.write(data)
+            data = data[written_bytes:]
     except OSError:
         file.truncate(end)
         raise

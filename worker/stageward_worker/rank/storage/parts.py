@@ -31,7 +31,8 @@ class _Entry(NamedTuple):
         value, place = self
         if not isinstance(value, torch.Tensor):
             tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-            return copy.deepcopy(value, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
+            copies_by_id = {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors}
+            return copy.deepcopy(value, memo=copies_by_id)
         tensor = value.detach().to_dense()
         if not place or place.is_whole:
             return tensor.to("cpu", copy=True)
@@ -42,11 +43,14 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckpointPart:
-    """It holds no copies, so it is good only until training goes on. Writing it needs neither a model nor a GPU."""
+    """What one rank contributes to a checkpoint. Writing it needs neither a model nor a GPU.
+
+    It refers to the live tensors, so it is good only until training goes on.
+    """
 
     entries: dict[str, _Entry]
     manifest: Manifest
-    """As far as it is known yet."""
+    """It lacks the files' checksums, which are added when the checkpoint is sealed."""
     copies: dict[str, Copy]
     """What has to equal that of other ranks, if no audit has shown that yet."""
 
@@ -55,18 +59,19 @@ class CheckpointPart:
 
 
 def part_after_step(state: TrainingState, settings: Settings) -> CheckpointPart:
-    """The part of a step that has been audited and evaluated, and whose weights the replicas have synced."""
+    """Return the part for a step that has been audited and evaluated, and whose weights the replicas have synced."""
     entries = dict(_entries(state, state.capture(Use.CHECKPOINT), shards={}))
     return CheckpointPart(entries, _manifest(state, settings), copies={})
 
 
 def part_after_update(state: TrainingState, settings: Settings, captured: Captured) -> CheckpointPart | None:
-    """The part of a step of which only the update is done. `captured` is for a snapshot or for a checkpoint.
+    """Return the part for a step of which only the update is done. `captured` is for a snapshot or for a checkpoint.
 
     Under `sharding`, each replica then has only its own share of the new weights. Those shares cannot be saved if a
     layer's `state_dict` has something else in a parameter's place, and None is returned.
     """
-    weights, sharding = captured[Part.WEIGHTS], state.sharding
+    weights = captured[Part.WEIGHTS]
+    sharding = state.sharding
     shards = _shards_among(weights, sharding)
     if sharding.divides_updates and set(shards.values()) != sharding.trainable.keys():
         return None
@@ -76,11 +81,12 @@ def part_after_update(state: TrainingState, settings: Settings, captured: Captur
     commit.attempt = 0
     manifest = _manifest(state, settings).model_copy(update={"unfinished_commit": commit.SerializeToString().hex()})
     copies = {} if Check.COPIES in state.workload.job.waive else copies_in(state)
-    saved_copies = {subject: each for subject, each in copies.items() if each.name in weights}
+    saved_copies = {subject: duplicate for subject, duplicate in copies.items() if duplicate.name in weights}
     return CheckpointPart(dict(_entries(state, captured, shards)), manifest, saved_copies)
 
 
 def places_of(sharding: Sharding) -> dict[str, tuple[Any, ...]]:
+    """Return the `Place` of each parameter that this rank updates, as the plain tuple that a checkpoint stores."""
     return {name: tuple(sharding.place_of_shard(name)) for name in sharding.shards}
 
 
@@ -104,18 +110,25 @@ def _shards_among(weights: Values, sharding: Sharding) -> dict[str, str]:
     if not sharding.divides_updates:
         return {}
     trainable = {memory_of(parameter): name for name, parameter in sharding.trainable.items()}
-    dense = {key: value for key, value in weights.items() if torch.is_tensor(value) and value.layout == torch.strided}
-    return {key: trainable[memory_of(value)] for key, value in dense.items() if memory_of(value) in trainable}
+    shards = {}
+    for key, value in weights.items():
+        is_dense = torch.is_tensor(value) and value.layout == torch.strided
+        if is_dense and memory_of(value) in trainable:
+            shards[key] = trainable[memory_of(value)]
+    return shards
 
 
 def _entries(state: TrainingState, captured: Captured, shards: dict[str, str]) -> Iterator[tuple[str, _Entry]]:
-    """Of the weights named in `shards`, each replica saves the share that it updates."""
-    sharding, weights = state.sharding, captured[Part.WEIGHTS]
+    """Yield this rank's entries by key. Of the weights in `shards`, each replica saves the share that it updates."""
+    sharding = state.sharding
+    weights = captured[Part.WEIGHTS]
     for key, name in shards.items():
         if name in sharding.shards and (sharding.tensor_rank == 0 or name in sharding.splits.dimensions):
             yield f"model.{key}", _Entry(weights[key], sharding.place_of_shard(name))
-    yield from _layer_entries("model", {key: value for key, value in weights.items() if key not in shards}, sharding)
-    volatile = {name: b for name, b in captured[Part.BUFFERS].items() if name not in weights and b is not None}
+    unsharded = {key: value for key, value in weights.items() if key not in shards}
+    yield from _layer_entries("model", unsharded, sharding)
+    buffers = captured[Part.BUFFERS]
+    volatile = {name: buffer for name, buffer in buffers.items() if name not in weights and buffer is not None}
     yield from _layer_entries("volatile", volatile | captured[Part.ATTRIBUTES], sharding)
     if state.optimizer:
         optimizer = state.read(Part.OPTIMIZER, Use.CHECKPOINT)
@@ -129,26 +142,31 @@ def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator
         if not is_split and sharding.tensor_rank > 0:
             continue
         if sharding.data_rank == 0:
-            yield f"{section}.{name}", _Entry(value, sharding.place_of_slice(name) if is_split else None)
+            place = sharding.place_of_slice(name) if is_split else None
+            yield f"{section}.{name}", _Entry(value, place)
         elif name not in sharding.parameters:
             yield f"replica.{name}/{sharding.data_rank}", _Entry(value)
 
 
 def _entries_by_parameter(by_name: dict[str, ParameterState], sharding: Sharding) -> Iterator[tuple[str, _Entry]]:
-    for name, known in by_name.items():
+    for name, (state, group) in by_name.items():
         if not sharding.speaks_for(name):
             continue
-        for key, value in known.state.items():
+        for key, value in state.items():
             is_elementwise = isinstance(value, torch.Tensor) and value.shape == sharding.shards[name].parameter.shape
-            yield f"optimizer.{name}/{key}", _Entry(value, sharding.place_of_shard(name) if is_elementwise else None)
-        if known.group:
-            yield f"group.{name}", _Entry(known.group)
+            place = sharding.place_of_shard(name) if is_elementwise else None
+            yield f"optimizer.{name}/{key}", _Entry(value, place)
+        if group:
+            yield f"group.{name}", _Entry(group)
 
 
 def _entries_by_rank(optimizer: OptimizerState, rest: list[Any], sharding: Sharding) -> Iterator[tuple[str, _Entry]]:
-    if sharding.data_rank == 0 or sharding.divides_updates:
-        places = places_of(sharding)
-        key = f"{next(iter(places))}/{zlib.crc32(repr(places).encode()):08x}"
-        yield f"kind.{key}", _Entry(optimizer.kinds())
-        if rest:
-            yield f"rest.{key}", _Entry({"places": places, "changes": rest})
+    if sharding.data_rank > 0 and not sharding.divides_updates:
+        return  # The first replica's optimizer is the same.
+    places = places_of(sharding)
+    first_parameter = next(iter(places))
+    places_checksum = zlib.crc32(repr(places).encode())
+    key = f"{first_parameter}/{places_checksum:08x}"
+    yield f"kind.{key}", _Entry(optimizer.kinds())
+    if rest:
+        yield f"rest.{key}", _Entry({"places": places, "changes": rest})

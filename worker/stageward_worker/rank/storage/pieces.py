@@ -64,17 +64,19 @@ class PiecePlanner(DefaultSavePlanner):
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
     """Cover a run of a tensor's elements with boxes, in the order of the run. Each is its offsets and its sizes."""
-    row = prod(shape[1:])
+    row_shape = shape[1:]
+    row_size = prod(row_shape)
     while start < stop:
-        index, within = divmod(start, row)
-        if within == 0 and (whole_rows := (stop - start) // row):
-            yield [index] + [0] * len(shape[1:]), [whole_rows, *shape[1:]]
-            start += whole_rows * row
+        row, start_in_row = divmod(start, row_size)
+        whole_rows = (stop - start) // row_size
+        if start_in_row == 0 and whole_rows:
+            yield [row] + [0] * len(row_shape), [whole_rows, *row_shape]
+            start += whole_rows * row_size
         else:
-            end = min(stop - index * row, row)
-            for offsets, sizes in _boxes(shape[1:], within, end):
-                yield [index, *offsets], [1, *sizes]
-            start += end - within
+            stop_in_row = min(stop - row * row_size, row_size)
+            for offsets, sizes in _boxes(row_shape, start_in_row, stop_in_row):
+                yield [row, *offsets], [1, *sizes]
+            start += stop_in_row - start_in_row
 
 
 def join_named_pieces(entries: dict[str, Any]) -> dict[str, Any]:
@@ -82,13 +84,16 @@ def join_named_pieces(entries: dict[str, Any]) -> dict[str, Any]:
     wholes: dict[str, Any] = {}
     pieces: dict[str, list[tuple[Place, torch.Tensor]]] = {}
     for key, value in entries.items():
-        plain, mark, place = key.partition("#[")
+        name, mark, place_text = key.partition("#[")
         if mark:
-            pieces.setdefault(plain, []).append((Place(*json.loads(f"[{place}")), value))
+            place = Place(*json.loads(f"[{place_text}"))
+            pieces.setdefault(name, []).append((place, value))
         else:
             wholes[key] = value
-    for key, found in pieces.items():
-        first = found[0][0]
-        flat = torch.cat([piece.flatten() for _, piece in sorted(found, key=lambda item: item[0])])
-        wholes[key] = torch.cat(list(flat.view(first.parts, *first.shape)), first.dimension)
+    for name, pieces_of_tensor in pieces.items():
+        pieces_of_tensor.sort(key=lambda piece: piece[0])
+        flat = torch.cat([tensor.flatten() for _, tensor in pieces_of_tensor])
+        place, _ = pieces_of_tensor[0]
+        slices = flat.view(place.parts, *place.shape)
+        wholes[name] = torch.cat(list(slices), place.dimension)
     return wholes

@@ -1,4 +1,4 @@
-"""Holds a job that resumes against the one that it continues, so that it destroys nothing and pretends nothing."""
+"""Checks a job that resumes against the one that it continues, so that no model is lost and no setting ignored."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from stageward_worker.rank.storage.output import ADAPTER, CHECKPOINTS, MANIFEST,
 from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload
 from stageward_worker.workloads.contract import CheckedWorkload
 
-_DECIDE_THE_RESULT = (
+_RESULT_SETTINGS = (
     "workload",
     DATA,
     "seed",
@@ -26,9 +26,9 @@ _DECIDE_THE_RESULT = (
     "eval",
     "env",
 )
-"""These settings, and those below them. The others say only how long the job runs, and how that is done."""
-_OF_AN_ADAPTER = ("workload.args.lora.alpha",)
-_OF_THE_ORDER = ("seed", "workload.args.shuffle")
+"""These settings and those below them decide the result. The others say only how long the job runs, and how."""
+_ADAPTER_SETTINGS = ("workload.args.lora.alpha",)
+_DATA_ORDER_SETTINGS = ("seed", "workload.args.shuffle")
 
 
 class Rerun:
@@ -42,45 +42,52 @@ class Rerun:
 
     def check_model_is_safe(self, folder: Path, passed_over: Sequence[str]) -> None:
         """Refuse to replace a finished model, unless the job goes on past that model or would make it again."""
-        model = next((folder / name for name in (MODEL, ADAPTER) if (folder / name).exists()), None)
-        if not model:
+        models = [folder / name for name in (MODEL, ADAPTER) if (folder / name).exists()]
+        if not models:
             return
         model_step = _step_of_model_in(folder)
-        changed = _among(self._changed, _DECIDE_THE_RESULT)
-        if not self._step:
-            cause = "there is no sound checkpoint to go on from"
-        elif self._step >= model_step or self._workload.steps > model_step:
-            return
-        elif changed:
-            cause = f"its newest sound checkpoint is of step {self._step}, and the job differs in {', '.join(changed)}"
-        elif self._workload.steps < model_step:
-            cause = f"the job would end after step {self._workload.steps}"
-        else:
+        cause = self._why_model_would_be_lost(model_step)
+        if not cause:
             return
         refusal = (
-            f"resume: {model} is the finished model of step {model_step}, and would be overwritten: {cause}. Choose "
-            "another 'output', or move that folder away."
+            f"resume: {models[0]} is the finished model of step {model_step}, and would be overwritten: {cause}. "
+            "Choose another 'output', or move that folder away."
         )
         raise BadInput(" ".join([refusal, *passed_over]))
 
+    def _why_model_would_be_lost(self, model_step: int) -> str | None:
+        if not self._step:
+            return "there is no sound checkpoint to go on from"
+        if self._step >= model_step or self._workload.steps > model_step:
+            return None
+        changed = _among(self._changed, _RESULT_SETTINGS)
+        if changed:
+            return f"its newest sound checkpoint is of step {self._step}, and the job differs in {', '.join(changed)}"
+        if self._workload.steps < model_step:
+            return f"the job would end after step {self._workload.steps}"
+        return None
+
     def check_settings(self) -> list[str]:
-        """Refuse settings that cannot take effect, or that void the checkpoint's state. Return warnings of the rest."""
-        workload, listed = self._workload, ", ".join(self._changed)
-        if self._step == workload.steps:
+        """Refuse changed settings that cannot take effect or do not fit the checkpoint. Return warnings of the rest."""
+        if self._step == self._workload.steps:
             return self._check_nothing_is_ignored()
-        if workload.trains_adapter:
-            self._refuse_changes(_OF_AN_ADAPTER, "its adapter would no longer do what it has learned")
+        if self._workload.trains_adapter:
+            self._refuse_changes(_ADAPTER_SETTINGS, "its adapter would no longer do what it has learned")
         if self._has_place_in_data:
-            self._refuse_changes(_OF_THE_ORDER, "some examples would be repeated and others left out")
+            self._refuse_changes(_DATA_ORDER_SETTINGS, "some examples would be repeated and others left out")
         if not self._changed:
             return []
+        listed = ", ".join(self._changed)
         return [f"The job goes on after step {self._step} with other settings than its checkpoint's: {listed}."]
 
     def _check_nothing_is_ignored(self) -> list[str]:
-        """A job that has been shortened to its checkpoint's step is meant only to write that checkpoint's model."""
+        """Check a job that has no step left to train.
+
+        One that has been shortened to its checkpoint's step is meant only to write that checkpoint's model.
+        """
         length = "epochs" if self._workload.job.epochs else "steps"
         warning = f"Nothing was trained, as the checkpoint is already at the last step, {self._step}."
-        ignored = ", ".join(_among(self._changed, _DECIDE_THE_RESULT))
+        ignored = ", ".join(_among(self._changed, _RESULT_SETTINGS))
         if not ignored:
             return [warning]
         if length in self._changed:
@@ -92,7 +99,8 @@ class Rerun:
         )
 
     def _refuse_changes(self, keys: Sequence[str], harm: str) -> None:
-        if changed := _among(self._changed, keys):
+        changed = _among(self._changed, keys)
+        if changed:
             self._workload.job.refuse(
                 Check.RESUME,
                 f"resume: the job differs from the one that wrote the checkpoint in {', '.join(changed)}, so {harm}. "
@@ -108,8 +116,11 @@ def position_to_go_on_from(job: Job) -> dict[str, Any]:
     if not job.resume:
         return {}
     folder = Path(job.resume_path or job.output or "")
-    named = [folder] if (folder / MANIFEST).exists() else []
-    for checkpoint in named or [*reversed(checkpoints_in(folder / CHECKPOINTS).values())]:
+    if (folder / MANIFEST).exists():
+        candidates = [folder]
+    else:
+        candidates = list(reversed(checkpoints_in(folder / CHECKPOINTS).values()))
+    for checkpoint in candidates:
         with suppress(Damaged):
             manifest = Manifest.read(checkpoint)
             args = {key.lower(): value for key, value in manifest.workload.get("args", {}).items()}
@@ -118,25 +129,31 @@ def position_to_go_on_from(job: Job) -> dict[str, Any]:
 
 
 def changed_settings(manifest: Manifest, settings: Settings) -> list[str]:
-    """A checkpoint without `settings` tells only of its workload's model and arguments, if of anything."""
+    """Return the keys of the settings that differ from the checkpoint's.
+
+    An older checkpoint without `settings` tells only of its workload's model and arguments, if of anything.
+    """
     before = manifest.settings
-    if not before and manifest.workload:
+    if not before:
+        if not manifest.workload:
+            return []
         before = settings_of_workload(manifest.workload)
-        known = _among(settings, ("workload.huggingface", "workload.args"))
-        settings = {key: settings[key] for key in known}
-    elif not before:
-        return []
+        comparable = _among(settings, ("workload.huggingface", "workload.args"))
+        settings = {key: settings[key] for key in comparable}
     return sorted(key for key in before.keys() | settings.keys() if before.get(key) != settings.get(key))
 
 
 def _among(keys: Iterable[str], sections: Sequence[str]) -> list[str]:
-    return [key for key in keys if any(f"{key}.".startswith(f"{section}.") for section in sections)]
+    """Return the keys that are one of `sections`, or lie below one."""
+    prefixes = tuple(f"{section}." for section in sections)
+    return [key for key in keys if key in sections or key.startswith(prefixes)]
 
 
 def _step_of_model_in(folder: Path) -> int:
-    """A folder that does not say so has its model from no later than the last line of its metrics."""
+    """Return the step of a folder's model. If that is not recorded, it is no later than the metrics' last line."""
     with suppress(FileNotFoundError, ValueError):
         return int((folder / MODEL_STEP).read_text())
     with suppress(FileNotFoundError, ValueError, LookupError):
-        return int(json.loads((folder / METRICS).read_bytes().splitlines()[-1])["step"])
+        last_line = (folder / METRICS).read_bytes().splitlines()[-1]
+        return int(json.loads(last_line)["step"])
     return 0

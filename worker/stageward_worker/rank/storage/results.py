@@ -1,10 +1,10 @@
-"""The small files that rank 0 writes: the metrics, the plan and the traces. What finds no room waits in memory."""
+"""The small files that rank 0 writes: the metrics, the plan and the traces. Failed writes wait in memory."""
 
 import json
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -15,22 +15,25 @@ from stageward_worker.rank.storage.tensorboard import EventFile
 
 Line = dict[str, Any]
 
-_RETRY_S, _SHOW_EVERY_S = 1.0, 0.5
+_RETRY_S = 1.0
+_FLUSH_EVERY_S = 0.5
 
 
 class ResultFiles:
     """Keeps one line in `metrics.jsonl` for each step, however often it was replayed. It outlasts attempts."""
 
     def __init__(self, output: Output, problems: StorageProblems, *, tensorboard: bool = False) -> None:
-        self.output, self._problems = output, problems
+        self.output = output
         """The attempt under way has to put its own `output` here."""
+        self._problems = problems
         self._path = output.folder / METRICS
         self._file: IO[bytes] | None = None
         self._events = EventFile(output.folder / TENSORBOARD) if tensorboard else None
         self.unwritten: list[Line] = []
-        self._texts: dict[str, str] = {}
-        self._retry_at = self._shown_at = 0.0
-        self._written_step = max((line["step"] for line in self._written()), default=0)
+        self._unwritten_files: dict[str, str] = {}
+        self._retry_at = 0.0
+        self._flushed_at = 0.0
+        self._written_step = max((line["step"] for line in self._lines_in_file()), default=0)
         """The file's lines count as far as this step. Any later ones are dropped at the next write."""
 
     @property
@@ -47,7 +50,10 @@ class ResultFiles:
 
     def after(self, step: int) -> dict[int, Line]:
         """Return the lines of later steps, which a recovery is about to run again."""
-        written = deque(self._counted(), self._written_step - step) if step < self._written_step else ()
+        steps_written_since = self._written_step - step
+        written: Iterable[Line] = ()
+        if steps_written_since > 0:
+            written = deque(self._lines_that_count(), maxlen=steps_written_since)
         return {line["step"]: line for line in (*written, *self.unwritten) if line["step"] > step}
 
     def take_up(self, lines: Sequence[Line]) -> None:
@@ -59,7 +65,8 @@ class ResultFiles:
         self.try_to_write()
 
     def add(self, name: str, text: str) -> None:
-        self._texts[name] = text
+        """Have the next write publish a file with this name and text."""
+        self._unwritten_files[name] = text
 
     def try_to_write(self) -> None:
         if time.monotonic() < self._retry_at:
@@ -67,49 +74,65 @@ class ResultFiles:
         try:
             self.write()
         except OSError as error:
-            self._problems.note(
-                pb.StorageProblem.OUTPUT, f"The metrics cannot be written to {self.output.folder}: {error}"
-            )
+            text = f"The metrics cannot be written to {self.output.folder}: {error}"
+            self._problems.note(pb.StorageProblem.OUTPUT, text)
             self._retry_at = time.monotonic() + _RETRY_S
 
     def write(self, *, durably: bool = False) -> None:
         self.output.claim()
-        file = self._file = self._file or self._open_copy()
+        if self._file is None:
+            self._file = self._open_copy()
+        file = self._file
         if self._events:  # These go first, since a step that is in the metrics is never recorded again.
             self._events.add(self.unwritten)
             self._events.write()
-        if lines := self.unwritten:
-            write_whole(file, "".join(json.dumps(line) + "\n" for line in lines).encode())
-            self._written_step, self.unwritten = self.last_step, []
-            self._show(file)
-        for name in list(self._texts):
-            self.output.publish_text(name, self._texts[name])
-            del self._texts[name]
+        if self.unwritten:
+            write_whole(file, _as_jsonl(self.unwritten).encode())
+            self._written_step = self.last_step
+            self.unwritten = []
+            self._flush_to_nfs(file)
+        for name, text in list(self._unwritten_files.items()):
+            self.output.publish_text(name, text)
+            del self._unwritten_files[name]
         if durably:
             os.fsync(file.fileno())
         self._problems.clear(pb.StorageProblem.OUTPUT)
 
-    def _show(self, file: IO[bytes]) -> None:
-        """The file's growth shows that the job lives. NFS sends what was written only when a descriptor is closed."""
-        if time.monotonic() - self._shown_at > _SHOW_EVERY_S:
-            self._shown_at = time.monotonic()
+    def _flush_to_nfs(self, file: IO[bytes]) -> None:
+        """Let other nodes see the file grow, which shows that the job lives.
+
+        NFS sends what was written only when a descriptor is closed.
+        """
+        if time.monotonic() - self._flushed_at > _FLUSH_EVERY_S:
+            self._flushed_at = time.monotonic()
             os.close(os.dup(file.fileno()))
 
     def _open_copy(self) -> IO[bytes]:
-        """Give a fresh copy the name, which leaves any earlier writer appending to a file that nobody sees."""
+        """Replace the file with a copy, and open that. Any earlier writer then appends to a file that nobody sees."""
         try:
-            self.output.publish_metrics("".join(json.dumps(line) + "\n" for line in self._counted()))
+            self.output.publish_metrics(_as_jsonl(self._lines_that_count()))
         finally:
             (self.output.staging / METRICS).unlink(missing_ok=True)
         return self._path.open("ab", buffering=0)
 
-    def _counted(self) -> Iterator[Line]:
-        return (line for line in (self._written() if self._written_step else ()) if line["step"] <= self._written_step)
+    def _lines_that_count(self) -> Iterator[Line]:
+        if not self._written_step:
+            return
+        for line in self._lines_in_file():
+            if line["step"] <= self._written_step:
+                yield line
 
-    def _written(self) -> Iterator[Line]:
+    def _lines_in_file(self) -> Iterator[Line]:
         """Yield the file's lines, without any that a crash has cut short or filled with null bytes."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for text in file:
-                with suppress(ValueError):
-                    if isinstance(line := json.loads(text), dict) and "step" in line:
-                        yield line
+                try:
+                    line = json.loads(text)
+                except ValueError:
+                    continue
+                if isinstance(line, dict) and "step" in line:
+                    yield line
+
+
+def _as_jsonl(lines: Iterable[Line]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)

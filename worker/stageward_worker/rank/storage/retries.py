@@ -18,6 +18,7 @@ _WRITE_PAUSE_S = 1.0
 
 
 def read_patiently(read: Callable[[], T]) -> T:
+    """Return what `read` returns. If it raises `OSError`, try it again a few times, after growing pauses."""
     for pause_s in _READ_PAUSES_S:
         try:
             return read()
@@ -36,11 +37,13 @@ def write_together(hosts: HostGroup, purpose: str, write: Callable[[], object]) 
     try:
         write()
     except (Exception, CheckpointException) as error:
-        if not isinstance(cause := root_cause(error), OSError | SafetensorError):
+        cause = root_cause(error)
+        if not isinstance(cause, OSError | SafetensorError):
             raise
         failure = str(cause)
-    if failures := [text for text in hosts.gather_json(purpose, failure) if text]:
-        raise WriteFailed(failures[0])
+    for failure_of_rank in hosts.gather_json(purpose, failure):
+        if failure_of_rank:
+            raise WriteFailed(failure_of_rank)
 
 
 def keep_writing(
@@ -62,6 +65,7 @@ def keep_writing(
         else:
             problems.clear(kind)
             return True
-        if any(hosts.gather_json("waiting for storage", time.monotonic() > deadline)):
+        is_overdue = time.monotonic() > deadline
+        if any(hosts.gather_json("waiting for storage", is_overdue)):  # All ranks have to give up together.
             return False
         time.sleep(_WRITE_PAUSE_S)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from stageward_worker.rank.storage.parts import part_after_step
 from stageward_worker.rank.storage.results import ResultFiles
 from stageward_worker.rank.storage.settings import Settings
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
+_FIRST_RETRY_S = 2.0
+_LONGEST_RETRY_S = 120.0
 
 
 class PartStatus(IntEnum):
@@ -50,13 +52,19 @@ class Saver:
         problems: StorageProblems,
         keep: int,
     ) -> None:
-        self._output, self._results, self._hosts, self._keep = output, results, hosts, keep
-        self._progress, self._problems = progress, problems
+        """Only rank 0 has `results`. `keep` is how many checkpoints stay in the folder."""
+        self._output = output
+        self._results = results
+        self._hosts = hosts
+        self._keep = keep
+        self._progress = progress
+        self._problems = problems
         self.last_step = 0
         """The step of the last checkpoint that was begun, or that the attempt found when it started."""
         self.part = PartStatus.PENDING
         self._writer: threading.Thread | None = None
-        self._retry_s, self._retry_at = _FIRST_RETRY_S, time.monotonic()
+        self._retry_s = _FIRST_RETRY_S
+        self._retry_at = time.monotonic()
 
     @property
     def has_failed(self) -> bool:
@@ -68,8 +76,10 @@ class Saver:
         return self.has_failed and self._writer is None and time.monotonic() >= self._retry_at
 
     def begin(self, state: TrainingState, settings: Settings) -> None:
+        """Copy the state to the host, and start to write it. This first waits for any earlier checkpoint."""
         self.finish()
-        self.last_step = self._progress.saving_step = state.committed.step
+        self.last_step = state.committed.step
+        self._progress.saving_step = self.last_step
         part = part_after_step(state, settings)
         self._manifest = part.manifest
         entries = part.on_host()
@@ -78,20 +88,21 @@ class Saver:
 
     def finish(self) -> None:
         """Wait for the checkpoint under way, on all ranks."""
-        if writer := self._writer:
-            self._hosts.wait(writer.join)
-            self.settle(self._hosts.gather("finishing a checkpoint", torch.tensor([int(self.part)]))[:, 0].tolist())
+        if self._writer is None:
+            return
+        self._hosts.wait(self._writer.join)
+        parts = self._hosts.gather("finishing a checkpoint", torch.tensor([int(self.part)]))
+        self.settle(parts.flatten().tolist())
 
     def settle(self, parts: Sequence[float]) -> None:
         """End the checkpoint once no rank's `PartStatus` is pending. Rank 0 then publishes it, unless a part failed."""
         if PartStatus.PENDING in parts:
             return
-        self._writer, self.part = None, PartStatus.PENDING
+        self._writer = None
+        self.part = PartStatus.PENDING
         if PartStatus.FAILED not in parts:
             try:
-                if self._results:
-                    self._results.write(durably=True)  # No checkpoint may be ahead of the metrics after a power cut.
-                    checkpoints.publish(self._output, self._manifest, self._hosts.size, self._keep)
+                self._publish()
             except OSError as error:
                 self._fail(error)
             else:
@@ -99,15 +110,23 @@ class Saver:
                 self._retry_s = _FIRST_RETRY_S
                 self.report_checkpoints()
         if self._results:
-            shutil.rmtree(self._output.staging / checkpoint_name(self.last_step), ignore_errors=True)
+            shutil.rmtree(self._staged_checkpoint(), ignore_errors=True)
 
     def report_checkpoints(self) -> None:
         if self._results:
             report_checkpoints(self._output, self._progress)
 
+    def _staged_checkpoint(self) -> Path:
+        return self._output.staging / checkpoint_name(self.last_step)
+
+    def _publish(self) -> None:
+        if self._results:
+            self._results.write(durably=True)  # No checkpoint may be ahead of the metrics after a power cut.
+            checkpoints.publish(self._output, self._manifest, self._hosts.size, self._keep)
+
     def _write(self, entries: dict[str, Any]) -> None:
         try:
-            checkpoints.write_part(entries, self._output.staging / checkpoint_name(self.last_step), self._hosts.rank)
+            checkpoints.write_part(entries, self._staged_checkpoint(), self._hosts.rank)
         except (Exception, CheckpointException) as error:
             self._fail(error)
             outcome = PartStatus.FAILED
@@ -119,9 +138,11 @@ class Saver:
     def _fail(self, error: BaseException) -> None:
         text = f"The checkpoint of step {self.last_step} could not be written: {root_cause(error)}"
         self._problems.note(pb.StorageProblem.CHECKPOINT, text)
-        self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)
+        self._retry_at = time.monotonic() + self._retry_s
+        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
 
 
 def report_checkpoints(output: Output, progress: Progress) -> None:
     with suppress(OSError):
-        progress.note(checkpoints=pb.CheckpointList(steps=checkpoints_in(output.folder / CHECKPOINTS)))
+        steps = list(checkpoints_in(output.folder / CHECKPOINTS))
+        progress.note(checkpoints=pb.CheckpointList(steps=steps))

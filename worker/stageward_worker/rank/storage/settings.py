@@ -14,27 +14,28 @@ Settings = dict[str, str]
 
 DATA = "the workload's data"
 """The key of a hash of the first micro-batch, which counts as a setting too."""
-_NO_SETTINGS = {"version", "name", "output", "resume", "files"}
+_NOT_SETTINGS = {"version", "name", "output", "resume", "files"}
 _NEEDED_BY_EXPORT = {"text", "revision", "tokenizer", "chat_template", "from_scratch", "config", "lora", "dtype"}
 
 
 def settings_of(job: Job, uploaded: Path) -> Settings:
-    """A workload in Python counts by its file's content, wherever that lies."""
-    document = job.model_dump(mode="json", exclude=_NO_SETTINGS, exclude_defaults=True)
+    """Return a job's settings. A workload in Python counts by its file's content, wherever that lies."""
+    document = job.model_dump(mode="json", exclude=_NOT_SETTINGS, exclude_defaults=True)
     document["workload"] = _plain_workload(document["workload"])
     if job.workload.python:
-        file, name = job.workload.python.rsplit(":", 1)
-        document["workload"]["python"] = [name, hashlib.sha256((uploaded / file).read_bytes()).hexdigest()]
+        file, class_name = job.workload.python.rsplit(":", 1)
+        file_hash = hashlib.sha256((uploaded / file).read_bytes()).hexdigest()
+        document["workload"]["python"] = [class_name, file_hash]
     return dict(_hashes(document))
 
 
 def settings_of_workload(workload: Mapping[str, Any]) -> Settings:
-    """The settings in a whole `workload`, which is all that checkpoints without `settings` have."""
+    """Return the settings in a whole `workload`, which is all that checkpoints without `settings` have."""
     return dict(_hashes({"workload": _plain_workload(workload)}))
 
 
 def workload_for_export(job: Job) -> dict[str, Any]:
-    """The job's `workload`, with only those `args` that say what model it is."""
+    """Return the job's `workload`, with only those `args` that say what model it is."""
     workload = job.workload
     if workload.python:
         return {"python": workload.python}
@@ -47,9 +48,13 @@ def hash_of(value: object) -> str:
 
 
 def _plain_workload(workload: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a Hugging Face model's `args`, neither their spelling counts, nor whether a default is written out."""
+    """Return a `workload` without its Python file, and with a Hugging Face model's `args` in a standard form.
+
+    So neither their spelling counts, nor whether a default is written out.
+    """
     args = workload.get("args", {})
-    if name := workload.get("huggingface"):
+    name = workload.get("huggingface")
+    if name:
         return {"huggingface": name, "args": Arguments.parse(args).model_dump(mode="json", exclude_defaults=True)}
     return {"args": args}
 

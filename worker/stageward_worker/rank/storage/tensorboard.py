@@ -27,15 +27,17 @@ class EventFile:
         self._last_step = 0
 
     def add(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        """Lines that have been added before are passed over."""
+        """Turn lines of the metrics into events for the next `write`. Steps that were added before are left out."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        if not (lines := [line for line in lines if line["step"] > self._last_step]):
+        lines = [line for line in lines if line["step"] > self._last_step]
+        if not lines:
             return
         self._last_step = lines[-1]["step"]
         events = [{"step": line["step"], "summary": {"value": list(_scalars(line))}} for line in lines]
-        if not (self._file or self._unwritten.tell()):
+        is_start_of_file = self._file is None and self._unwritten.tell() == 0
+        if is_start_of_file:
             # A start makes TensorBoard drop what an earlier job has recorded of this step and later ones.
             start = {"step": lines[0]["step"], "session_log": {"status": "START"}}
             events = [{"file_version": "brain.Event:2"}, start, *events]
@@ -43,11 +45,15 @@ class EventFile:
             RecordWriter(self._unwritten).write(Event(wall_time=time.time(), **event).SerializeToString())
 
     def write(self) -> None:
-        if data := self._unwritten.getvalue():
-            self._folder.mkdir(exist_ok=True)
-            self._file = self._file or (self._folder / f"events.out.tfevents.{time.time():.6f}").open("ab", 0)
-            write_whole(self._file, data)
-            self._unwritten = io.BytesIO()
+        data = self._unwritten.getvalue()
+        if not data:
+            return
+        self._folder.mkdir(exist_ok=True)
+        if self._file is None:
+            path = self._folder / f"events.out.tfevents.{time.time():.6f}"
+            self._file = path.open("ab", buffering=0)
+        write_whole(self._file, data)
+        self._unwritten = io.BytesIO()
 
 
 def _scalars(line: Mapping[str, Any], prefix: str = "") -> Iterator[dict[str, Any]]:
