@@ -10,28 +10,34 @@ from stageward_worker.rank.speed.trusted_shapes import ShapesChanged
 from stageward_worker.rank.state.copies import CopiesDiffer
 from stageward_worker.snapshots.copies import FetchFailed
 
-_MAX_TEXT = 20_000
+_MAX_SUMMARY_CHARS = 1000
+_MAX_TRACEBACK_CHARS = 20_000
+
+
+def _printable(text: str) -> str:
+    """Escape what UTF-8 cannot encode, such as a lone surrogate from a file's name. Protobuf would refuse it."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def failure_of(error: Exception) -> pb.Failure:
-    def printable(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
+    message = _printable(str(error))
     if isinstance(error, BadInput):
-        return pb.Failure(summary=printable(str(error)), refusal=True)
+        return pb.Failure(summary=message, refusal=True)
     if isinstance(error, ShapesChanged):
-        return pb.Failure(summary=printable(str(error)), shapes_changed=True)
+        return pb.Failure(summary=message, shapes_changed=True)
     if isinstance(error, FetchFailed):
-        return pb.Failure(summary=printable(str(error)), unfetched={error.rank: error.address})
+        return pb.Failure(summary=message, unfetched={error.rank: error.address})
     if isinstance(error, CopiesDiffer):
-        return pb.Failure(summary=printable(str(error)), copies_differ=True)
+        return pb.Failure(summary=message, copies_differ=True)
     if isinstance(error, ReplayDiffers):
-        return pb.Failure(summary=printable(str(error)), replay_differs=True)
+        return pb.Failure(summary=message, replay_differs=True)
     raised_at = traceback.extract_tb(error.__traceback__)[-1]
+    error_type = type(error).__name__
+    full_traceback = _printable("".join(traceback.format_exception(error)))
     return pb.Failure(
-        summary=printable(f"{type(error).__name__}: {error}")[:1000],
-        traceback=printable("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
-        origin=printable(f"{type(error).__name__} {raised_at.filename}:{raised_at.lineno}"),
+        summary=f"{error_type}: {message}"[:_MAX_SUMMARY_CHARS],
+        traceback=full_traceback[-_MAX_TRACEBACK_CHARS:],
+        origin=_printable(f"{error_type} {raised_at.filename}:{raised_at.lineno}"),
         may_pass=isinstance(error, OSError),
         internal=is_internal(error),
     )

@@ -12,7 +12,8 @@ import torch
 
 from stageward_worker.private_torch import COMPILER
 
-with suppress(ImportError):  # It comes before the rank's modules, which take all that is loaded later for a workload's.
+# This has to come before the rank's modules. Whatever is imported after them may be taken for a part of the workload.
+with suppress(ImportError):
     importlib.import_module(COMPILER)
 
 from stageward_proto import control_pb2 as pb
@@ -30,7 +31,9 @@ def _import_workload(request: forking.Request) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # The agent decides when ranks end.
-    request, (control, log, marker, *snapshots) = forking.serve(torch.cuda.device_count(), _import_workload)
+    # `serve` returns only in a forked child, which becomes a rank.
+    request, descriptors = forking.serve(torch.cuda.device_count(), _import_workload)
+    control, log, marker, *snapshots = descriptors
     try:
         os.dup2(log, sys.stdout.fileno())
         os.dup2(log, sys.stderr.fileno())

@@ -22,7 +22,7 @@ from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM
 from stageward_proto import control_pb2 as pb
 from stageward_worker import private_torch
-from stageward_worker.rank.comm.backends.base import Backend
+from stageward_worker.rank.comm.backends.base import Backend, Task
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.devices import choose_device, configure_nccl, open_backend
 from stageward_worker.rank.comm.host_group import HostGroup, Rendezvous
@@ -30,9 +30,10 @@ from stageward_worker.rank.monitoring.progress import Progress
 
 _FORK = multiprocessing.get_context("fork")
 _HOST = "127.0.0.1"
-_PATIENCE_S = 40
-_TICKS, _TICK_CYCLES = 30, 200_000_000  # About a tenth of a second each.
-_MOST_LAUNCHES = 100_000
+_ANSWER_TIMEOUT_S = 40
+_TICKS = 30
+_TICK_CYCLES = 200_000_000  # About a tenth of a second.
+_MAX_LAUNCHES = 100_000
 _BLOCKED_S = 0.3
 
 # The checks of a hang in their order, each with what it means if it gets no answer.
@@ -60,7 +61,8 @@ def _tell(check: str, status: str, detail: str) -> None:
 
 
 def _check_torch() -> None:
-    if not (TorchVersion(torch.__version__) >= "2.11" and dist.is_available() and dist.is_gloo_available()):
+    has_gloo = dist.is_available() and dist.is_gloo_available()
+    if not (TorchVersion(torch.__version__) >= "2.11" and has_gloo):
         _tell("torch", "failed", f"{torch.__version__}; it takes 2.11 or later, with gloo.")
         return
     with _forked(_try_private_parts, 1) as (child,):
@@ -74,7 +76,10 @@ def _try_private_parts(_: int, parent: Connection) -> None:
         parent.send(("failed", str(refusal)))
         return
     warnings = private_torch.what_is_off()
-    parent.send(("warning", " ".join(warnings)) if warnings else ("ok", f"{torch.__version__}."))
+    if warnings:
+        parent.send(("warning", " ".join(warnings)))
+    else:
+        parent.send(("ok", f"{torch.__version__}."))
 
 
 def _check_gpus() -> bool:
@@ -85,7 +90,8 @@ def _check_gpus() -> bool:
         if status != "ok":
             _tell("fork", status, f"A forked rank could not run a kernel on GPU {index}. {detail}")
             return False
-    _tell("GPUs", "ok", f"{count} x {answers[0][1]}; a kernel ran on each.")
+    _, gpu_name = answers[0]
+    _tell("GPUs", "ok", f"{count} x {gpu_name}; a kernel ran on each.")
     _tell("fork", "ok", "A rank that is forked with torch loaded can start CUDA.")
     return True
 
@@ -101,13 +107,16 @@ def _check_a_hang() -> None:
     if not private_torch.sleep_kernels.holds:
         _tell("NCCL", "warning", private_torch.sleep_kernels.complaint())
         return
-    rendezvous, abort = _FORK.SimpleQueue(), _FORK.Event()
+    addresses = _FORK.SimpleQueue()
+    abort = _FORK.Event()
 
-    def be_rank(rank: int, parent: Connection) -> None:
-        serving = None if rank else Rendezvous(_HOST)
-        address = serving.address if serving else rendezvous.get()
+    def run_rank(rank: int, parent: Connection) -> None:
         if rank == 0:
-            rendezvous.put(address)
+            rendezvous = Rendezvous(_HOST)  # It serves for as long as this variable holds it.
+            address = rendezvous.address
+            addresses.put(address)
+        else:
+            address = addresses.get()
         cancellation = Cancellation()
         backend = _connect(rank, address, cancellation)
         wire = backend.wire("the link", 0, 1)
@@ -118,15 +127,16 @@ def _check_a_hang() -> None:
             abort.wait()
             cancellation.cancel()
 
-    with _forked(be_rank, 2) as children:
-        _tell_answers(children[1], _HANG_CHECKS)
+    with _forked(run_rank, 2) as (_, receiver):
+        _tell_answers(receiver, _HANG_CHECKS)
 
 
 def _connect(rank: int, rendezvous: str, cancellation: Cancellation) -> Backend:
     configure_nccl(_HOST)
     if torch.cuda.device_count() == 1:
-        os.environ["NCCL_HOSTID"] = f"checkup-{rank}"
-    progress = Progress(order := pb.Order(rendezvous=rendezvous))
+        os.environ["NCCL_HOSTID"] = f"checkup-{rank}"  # NCCL refuses two ranks of one host on the same GPU.
+    order = pb.Order(rendezvous=rendezvous)
+    progress = Progress(order)
     hosts = HostGroup(rank, 2, _HOST, order, progress, cancellation)
     return open_backend(choose_device("cuda", rank), hosts, progress, cancellation, lockstep=False)
 
@@ -145,17 +155,24 @@ def _hang(
     """
     data = torch.zeros(1, device=backend.device).add_(1)
     ticks = [backend.aside("ticks", private_torch.sleep_kernel(_TICK_CYCLES), lambda _: None) for _ in range(_TICKS)]
-    launches, aborted_at = 0, 0.0
+    launches = 0
+    aborted_at = 0.0
+
+    def has_finished(tick: Task) -> bool:
+        _, finished = tick.query()
+        return finished
 
     def watch() -> None:
         nonlocal aborted_at
-        seen = -1
-        while seen != (seen := launches):
+        launches_seen = -1
+        while launches != launches_seen:
+            launches_seen = launches
             time.sleep(_BLOCKED_S)
-        ticks_before = sum(tick.query()[1] for tick in ticks)
-        while not ticks[-1].query()[1]:
+        had_ticks_left = not has_finished(ticks[-1])
+        while not has_finished(ticks[-1]):
             time.sleep(_BLOCKED_S)
-        if launches == seen < _MOST_LAUNCHES and ticks_before < _TICKS:
+        stayed_blocked = launches == launches_seen and launches_seen < _MAX_LAUNCHES
+        if stayed_blocked and had_ticks_left:
             parent.send(("ok", "A stream's progress could be read while a launch was blocked in the driver."))
         else:
             parent.send(("warning", "Not checked, as the driver did not stay blocked."))
@@ -164,8 +181,9 @@ def _hang(
         cancellation.cancel()
 
     backend.launch(DEFAULT_STREAM, lambda: receive(data))
-    (watcher := threading.Thread(target=watch)).start()
-    while launches < _MOST_LAUNCHES and not cancellation.cancelled:
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    while launches < _MAX_LAUNCHES and not cancellation.cancelled:
         data.add_(1)
         launches += 1
     watcher.join()
@@ -175,20 +193,20 @@ def _hang(
 
 
 def _tell_answers(child: Connection, checks: Mapping[str, str]) -> None:
-    for check, silence in checks.items():
-        status, detail = _answer(child, silence)
+    for check, detail_if_silent in checks.items():
+        status, detail = _answer(child, detail_if_silent)
         _tell(check, status, detail)
         if status == "failed":
             return
 
 
-def _answer(child: Connection, silence: str) -> tuple[str, str]:
-    """Return a child's next status and detail. If it dies or does not answer, that is a failure, told by `silence`."""
+def _answer(child: Connection, detail_if_silent: str) -> tuple[str, str]:
+    """Return a child's next status and detail. If it dies or does not answer, the status is "failed"."""
     with suppress(EOFError):
-        if wait([child], _PATIENCE_S):
+        if wait([child], _ANSWER_TIMEOUT_S):
             status, detail = child.recv()
             return status, detail
-    return "failed", silence
+    return "failed", detail_if_silent
 
 
 @contextmanager
@@ -205,14 +223,16 @@ def _forked(work: Callable[[int, Connection], None], count: int) -> Iterator[lis
             parent.send(("failed", f"{type(error).__name__}: {error}".partition("\n")[0]))
         threading.Event().wait()  # Stay alive, as the other processes may still need this one.
 
-    processes, pipes = [], []
+    processes = []
+    pipes = []
     try:
         for index in range(count):
-            ours, theirs = _FORK.Pipe(duplex=False)
-            with theirs:
-                (process := _FORK.Process(target=run, args=(index, theirs))).start()
+            reader, writer = _FORK.Pipe(duplex=False)
+            with writer:
+                process = _FORK.Process(target=run, args=(index, writer))
+                process.start()
             processes.append(process)
-            pipes.append(ours)
+            pipes.append(reader)
         yield pipes
     finally:
         for process in processes:

@@ -20,7 +20,7 @@ _HALT = signal.SIGRTMAX
 
 
 class Orders:
-    """The main thread, also called the training thread, carries out the orders.
+    """Carries out a rank's orders on the main thread, which is also called the training thread.
 
     A second thread receives them, so that it can cancel the running one even while the training thread is blocked. If
     the job is ending and the workload's code does not return, a third takes the training thread's place, to save.
@@ -40,16 +40,16 @@ class Orders:
         self._carry_out = carry_out
         self._prepare_thread = prepare_thread
         self._queue: SimpleQueue[tuple[pb.Order, Cancellation]] = SimpleQueue()
-        self._is_displaced = False
+        self._has_replaced_training_thread = False
 
     def serve(self, first: pb.Assignment) -> None:
-        """Call this on the main thread. It never returns."""
+        """Carry out orders for as long as the process lives. Call this on the main thread."""
         signal.signal(_HALT, lambda *_: threading.Event().wait())
         threading.Thread(target=self._receive, args=(first,), name="orders", daemon=True).start()
         self._carry_out_all()
 
     def _carry_out_all(self) -> None:
-        queue = self._queue
+        queue = self._queue  # A thread that has been replaced must not take orders from its replacement's queue.
         while True:
             self._carry_out(*queue.get())
             self._reporter.hurry()
@@ -66,7 +66,7 @@ class Orders:
                     cancellation = Cancellation()
                     self._queue.put((running, cancellation))
                 if assignment.order.interrupt and self._is_blocked_before(assignment.order):
-                    self._displace(assignment.order, cancellation)
+                    self._replace_training_thread(assignment.order, cancellation)
                 assignment = pb.Assignment.FromString(self._agent.recv_bytes())
         except (EOFError, ConnectionError):
             os.killpg(0, signal.SIGKILL)  # The agent has gone.
@@ -75,8 +75,11 @@ class Orders:
             os._exit(os.EX_SOFTWARE)
 
     def _is_blocked_before(self, order: pb.Order) -> bool:
-        """Wait until the training thread turns to the order, or another assignment comes. An update is waited for."""
-        while not self._is_displaced and self._reporter.progress.attempt < order.attempt:
+        """Whether the training thread fails to turn to the order in time, and no other assignment comes.
+
+        An optimizer's update is waited for, however long it takes.
+        """
+        while not self._has_replaced_training_thread and self._reporter.progress.attempt < order.attempt:
             if self._agent.poll(_BLOCKED_S):
                 return False
             progress = self._reporter.progress
@@ -84,15 +87,18 @@ class Orders:
                 return True
         return False
 
-    def _displace(self, order: pb.Order, cancellation: Cancellation) -> None:
-        """No weight changes before the commit, so the state is as sound as after an exception in the workload."""
+    def _replace_training_thread(self, order: pb.Order, cancellation: Cancellation) -> None:
+        """Halt the training thread, and have a new one carry out this order and all later ones.
+
+        No weight changes before the commit, so the state is as sound as after an exception in the workload.
+        """
 
         def stand_in() -> None:
             self._prepare_thread()
             self._carry_out_all()
 
         _thread.interrupt_main(_HALT)
-        self._is_displaced = True
+        self._has_replaced_training_thread = True
         self._queue = SimpleQueue()
         self._queue.put((order, cancellation))
         threading.Thread(target=stand_in, name="saving", daemon=True).start()

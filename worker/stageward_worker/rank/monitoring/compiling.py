@@ -8,11 +8,15 @@ from stageward_worker.rank.monitoring.progress import Progress
 
 
 def report_compiling(current: Callable[[], Progress]) -> None:
-    """This covers a workload's own use of `torch.compile` too, and a new shape in any step."""
+    """Set the phase of the `current` progress to `COMPILING` whenever torch compiles.
+
+    This covers a workload's own use of `torch.compile` too, and a new shape in any step.
+    """
     interrupted: list[tuple[Progress, Phase]] = []
 
     def begin(*_: object) -> None:
-        interrupted.append((progress := current(), progress.phase))
+        progress = current()
+        interrupted.append((progress, progress.phase))
         progress.phase = Phase.COMPILING
 
     def end(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""Where a rank is. Training only sets fields here; the reporter reads them at its own pace."""
+"""How far a rank has got. Training only sets fields here, and the reporter reads them at its own pace."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -54,35 +54,40 @@ class CollectiveLog:
 
     def __init__(self) -> None:
         self.listed: list[CollectiveTask] = []
-        self._over = 0
+        self._finished_count = 0
         """How many of the first tasks are known to have finished, and need not be queried again."""
         self._joined: dict[str, int] = {}
 
     def sample(self) -> pb.Report:
         """Return a partial report that says which collectives have started, and which the default stream waits in."""
-        blocked, running = None, False
-        for index, (collective, runs, blocks, task) in enumerate(self.listed[self._over :], self._over):
+        blocked = None
+        is_running = False
+        first = self._finished_count
+        for index, (collective, runs, blocks, task) in enumerate(self.listed[first:], start=first):
             started, finished = task.query()
             if started and runs:
                 self._joined[collective.group] = max(collective.number, self._joined.get(collective.group, 0))
-            if started and blocks and not finished:
-                blocked = collective
-            running |= started and runs and not finished
-            self._over += finished and index == self._over
-        report = pb.Report(joined=self._joined, collective_running=running)
+            if started and not finished:
+                is_running = is_running or runs
+                if blocks:
+                    blocked = collective
+            if finished and index == self._finished_count:
+                self._finished_count += 1
+        report = pb.Report(joined=self._joined, collective_running=is_running)
         if blocked:
-            # What it waits for may be queued behind an earlier one, which is then what the others have to join.
-            number = min(blocked.number, self._joined.get(blocked.group, blocked.number))
-            report.waiting_in.MergeFrom(
-                pb.CollectiveWait(
-                    group=blocked.group,
-                    purpose=blocked.purpose,
-                    members=blocked.members,
-                    number=number,
-                    bytes=blocked.bytes,
-                )
-            )
+            report.waiting_in.MergeFrom(self._wait_in(blocked))
         return report
+
+    def _wait_in(self, collective: Collective) -> pb.CollectiveWait:
+        # It may be queued behind an earlier one, which is then what the others have to join.
+        last_joined = self._joined.get(collective.group, collective.number)
+        return pb.CollectiveWait(
+            group=collective.group,
+            purpose=collective.purpose,
+            members=collective.members,
+            number=min(collective.number, last_joined),
+            bytes=collective.bytes,
+        )
 
 
 class Round(NamedTuple):
@@ -94,6 +99,9 @@ class Round(NamedTuple):
     evaluating: bool = False
     prelude: Watchable | None = None
     """Ends when the default stream has done all that came before the list, such as the last step's update."""
+
+    def is_past_prelude(self) -> bool:
+        return self.prelude is None or _has_finished(self.prelude)
 
 
 class LongWork(NamedTuple):
@@ -109,7 +117,8 @@ class Progress:
 
     def __init__(self, order: pb.Order, marker: StepMarker | None = None) -> None:
         self._marker = marker
-        self.attempt, self.kind = order.attempt, order.kind
+        self.attempt = order.attempt
+        self.kind = order.kind
         self.phase = Phase.STARTING
         self.step = 0
         self.round = Round(0, (), ())
@@ -136,8 +145,11 @@ class Progress:
 
     def advance(self, work: Phase, share_done: float | None) -> None:
         """Note that long work has advanced, or with None that it has ended."""
-        advances = self.long_work.advances + 1 if self.long_work else 1
-        self.long_work = None if share_done is None else LongWork(work, share_done, advances)
+        if share_done is None:
+            self.long_work = None
+            return
+        earlier_advances = self.long_work.advances if self.long_work else 0
+        self.long_work = LongWork(work, share_done, earlier_advances + 1)
 
     def enter_step(self, step: int) -> None:
         self.step = step
@@ -153,7 +165,8 @@ class Progress:
         """Return the logged collective tasks, which all have to be over, and start a new log."""
         collectives = self.collectives.listed
         for entry in collectives:
-            self.joined[entry.collective.group] = max(entry.collective.number, self.joined[entry.collective.group])
+            group = entry.collective.group
+            self.joined[group] = max(entry.collective.number, self.joined[group])
         self.collectives = CollectiveLog()
         return collectives
 
@@ -172,16 +185,32 @@ class Progress:
 
 def stream_positions(current: Round) -> list[pb.Position]:
     """Return the last op started and the last finished on each stream."""
-    lanes: dict[str, list[int]] = {}
-    for index, entry in enumerate(current.entries[: len(current.tasks)]):
-        lanes.setdefault(entry.stream, []).append(index)
-    positions = []
-    for stream, lane in lanes.items():
-        head = bisect_left(lane, True, key=lambda index: not current.tasks[index].query()[1])
-        finished = str(current.entries[lane[head - 1]].op) if head else ""
-        position = pb.Position(stream=stream, started=finished, finished=finished)
-        if head < len(lane) and (task := current.tasks[lane[head]]).query()[0]:
-            position.started, position.bytes = str(current.entries[lane[head]].op), task.bytes
-            position.issuing, position.computes = not task.issued, current.entries[lane[head]].op.action in COMPUTE
-        positions.append(position)
-    return positions
+    by_stream: dict[str, list[tuple[Entry, Watchable]]] = {}
+    for entry, task in zip(current.entries, current.tasks, strict=False):  # Later entries have no task yet.
+        by_stream.setdefault(entry.stream, []).append((entry, task))
+    return [_position(stream, ops) for stream, ops in by_stream.items()]
+
+
+def _position(stream: str, ops: Sequence[tuple[Entry, Watchable]]) -> pb.Position:
+    """Return the position of a stream. Its ops finish in order, so a binary search finds the first that has not."""
+    finished_count = bisect_left(ops, True, key=lambda op: not _has_finished(op[1]))
+    position = pb.Position(stream=stream)
+    if finished_count:
+        last_finished, _ = ops[finished_count - 1]
+        position.finished = str(last_finished.op)
+        position.started = position.finished
+    if finished_count == len(ops):
+        return position
+    entry, task = ops[finished_count]
+    started, _ = task.query()
+    if started:
+        position.started = str(entry.op)
+        position.bytes = task.bytes
+        position.issuing = not task.issued
+        position.computes = entry.op.action in COMPUTE
+    return position
+
+
+def _has_finished(task: Watchable) -> bool:
+    _, finished = task.query()
+    return finished

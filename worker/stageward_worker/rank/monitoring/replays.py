@@ -1,4 +1,4 @@
-"""Holds the steps that a recovery runs again against what was recorded of them the first time."""
+"""Compares the steps that a recovery runs again with what was recorded of them the first time."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -8,9 +8,8 @@ from stageward_proto import control_pb2 as pb
 
 _GROWTH = 30
 """Rounding errors grow as training goes on. A step may be this many times further off than those before it were."""
-_WIDEST = 0.1
-"""The tolerance never grows past this."""
-_NORM_HELD_FOR = 10
+_MAX_TOLERANCE = 0.1
+_NORM_COMPARED_STEPS = 10
 """For how many steps the gradient's norm is still compared, once rounding has set the weights apart. In a spike it
 moves by far more than the loss does."""
 
@@ -20,8 +19,15 @@ class ReplayDiffers(Exception):
 
 
 def tolerance_for(device_type: str, precision: str) -> float:
-    """A GPU's kernels may add in another order each time, and so may a CPU with another number of threads."""
-    return 1e-2 if precision == "bf16" else 1e-3 if device_type == "cuda" else 1e-5
+    """Return the relative error that rounding may cause between two runs of the same work.
+
+    A GPU's kernels may add in another order each time, and so may a CPU with another number of threads.
+    """
+    if precision == "bf16":
+        return 1e-2
+    if device_type == "cuda":
+        return 1e-3
+    return 1e-5
 
 
 class ReplayCheck:
@@ -29,27 +35,28 @@ class ReplayCheck:
 
     def __init__(self, recorded: Mapping[int, Mapping[str, Any]], tolerance: float) -> None:
         self._recorded = recorded
-        self._least_tolerance = tolerance
+        self._initial_tolerance = tolerance
         self._tolerance = tolerance
         self._inexact_steps = 0
-        self._usual_loss = fmean([abs(line["loss"] or 0) for line in recorded.values()] or [0])
-        """A loss near zero is compared on this scale."""
+        """How many steps have been checked since the first that was not exactly equal, including that one."""
+        losses = [abs(line["loss"] or 0) for line in recorded.values()]
+        self._usual_loss = fmean(losses) if losses else 0.0
+        """Once steps are inexact, a loss near zero is compared on this scale."""
 
     def check(self, commit: pb.Commit) -> None:
         """Raise `ReplayDiffers`, unless the commit is as it was the first time."""
-        if (line := self._recorded.get(commit.step)) is None:
+        line = self._recorded.get(commit.step)
+        if line is None:
             return
-        _compare("count", line["tokens"], commit.count, self._least_tolerance)
-        error = _compare("loss", line["loss"] or 0, commit.loss, self._tolerance, self._loss_scale)
-        if self._inexact_steps < _NORM_HELD_FOR:
-            error = max(error, _compare("gradient's norm", line["grad_norm"], commit.grad_norm, self._tolerance))
+        _compare("count", line["tokens"], commit.count, self._initial_tolerance)
+        loss_scale = self._usual_loss if self._inexact_steps else 0
+        error = _compare("loss", line["loss"] or 0, commit.loss, self._tolerance, loss_scale)
+        if self._inexact_steps < _NORM_COMPARED_STEPS:
+            norm_error = _compare("gradient's norm", line["grad_norm"], commit.grad_norm, self._tolerance)
+            error = max(error, norm_error)
         if error or self._inexact_steps:
             self._inexact_steps += 1
-        self._tolerance = min(_WIDEST, max(self._tolerance, _GROWTH * error))
-
-    @property
-    def _loss_scale(self) -> float:
-        return self._usual_loss if self._inexact_steps else 0
+        self._tolerance = min(_MAX_TOLERANCE, max(self._tolerance, _GROWTH * error))
 
 
 def _compare(what: str, first: float, again: float, tolerance: float, scale: float = 0) -> float:

@@ -19,14 +19,17 @@ class Reporter:
     def __init__(self, progress: Progress, send: Callable[[bytes], None], interval_s: float) -> None:
         self.progress = progress
         self.history: deque[pb.StepResult] = deque(maxlen=MAX_HISTORY)
-        self._send, self._interval_s = send, interval_s
+        self._send = send
+        self._interval_s = interval_s
         self.timeline_json = ""
         self.storage_problems = StorageProblems()
         self.told_to_stop = False
         self._changes = 0
+        """How often anything has been seen to move on."""
         self._bytes_moved_at: float | None = None
         self._clock = AwakeClock(gap_s=interval_s + 0.25)
-        self._since: dict[Hashable, tuple[Hashable, float]] = {}
+        self._states: dict[Hashable, tuple[Hashable, float]] = {}
+        """The state of each subject of `_age_s`, and when it was first seen."""
         self._urgent = threading.Event()
         threading.Thread(target=self._run, name="reporter", daemon=True).start()
 
@@ -41,12 +44,12 @@ class Reporter:
             self._urgent.wait(self._interval_s)
 
     def _report(self, progress: Progress) -> pb.Report:
-        current, log = progress.round, progress.collectives
-        scope = progress.attempt, progress.kind, current.number
+        current = progress.round
+        log = progress.collectives
         report = log.sample()
         # Leave the streams out until the prelude is over. Otherwise a receive that was posted early would make a GPU
         # that is still busy with the update look as if it waited.
-        if current.prelude is None or current.prelude.query()[1] or report.HasField("waiting_in"):
+        if current.is_past_prelude() or report.HasField("waiting_in"):
             report.streams.extend(stream_positions(current))
         report.MergeFrom(
             pb.Report(
@@ -64,37 +67,53 @@ class Reporter:
         report.MergeFrom(progress.results)
         for group, count in dict(progress.joined).items():
             report.joined[group] = max(count, report.joined[group])
-        if wait := progress.waiting_in:
+        wait = progress.waiting_in
+        if wait:
             report.waiting_in.CopyFrom(wait)
-        report.timeline_json, self.timeline_json = self.timeline_json, ""
+        # Training may set a new timeline at any moment, so nothing may come between reading and clearing it.
+        timeline_json = self.timeline_json
+        self.timeline_json = ""
+        report.timeline_json = timeline_json
         while self.history:
             report.history.append(self.history.popleft())
 
         advances = 0
-        if work := progress.long_work:
-            report.phase, report.share_done, advances = work
+        long_work = progress.long_work
+        if long_work:
+            report.phase = long_work.phase
+            report.share_done = long_work.share_done
+            advances = long_work.advances
 
+        self._add_ages(report, advances, progress.saving_step)
+        self._add_traffic(report, progress)
+        report.steady_s = self._clock.steady_s
+        report.changes = self._changes
+        return report
+
+    def _add_ages(self, report: pb.Report, advances: int, saving_step: int) -> None:
+        """Say for how long the phase, each stream and a checkpoint's writing have stood where they are."""
+        scope = report.attempt, report.kind, report.round
         collectives = (
             sum(report.joined.values()),
             report.waiting_in.group,
             report.waiting_in.purpose,
             report.collective_running,
         )
-        report.phase_s = self._age("phase", (scope, report.phase, report.step, collectives, advances))
+        report.phase_s = self._age_s("phase", (scope, report.phase, report.step, collectives, advances))
         for position in report.streams:
-            position.age_s = self._age((position.stream,), (scope, position.started, position.finished))
+            position.age_s = self._age_s(("stream", position.stream), (scope, position.started, position.finished))
         if report.HasField("waiting_in"):
             report.waiting_in.age_s = report.phase_s
-        if saving_step := progress.saving_step:
-            report.saving_s = self._age("saving", (progress.attempt, saving_step))
-        self._look_at_traffic(report, progress)
-        report.steady_s, report.changes = self._clock.steady_s, self._changes
-        return report
+        if saving_step:
+            report.saving_s = self._age_s("saving", (report.attempt, saving_step))
 
-    def _look_at_traffic(self, report: pb.Report, progress: Progress) -> None:
-        """Bytes matter only while a transfer or a collective lasts, so a job that runs well pays nothing for this."""
-        waits = (at.age_s for at in report.streams if at.started != at.finished and not at.computes)
-        if max(waits, default=0) < _LONG_WAIT_S and report.waiting_in.age_s < _LONG_WAIT_S:
+    def _add_traffic(self, report: pb.Report, progress: Progress) -> None:
+        """Say for how long no byte has moved. Only a long wait reads the counters, so a healthy job pays nothing."""
+        waits_s = [report.waiting_in.age_s]
+        for position in report.streams:
+            if position.started != position.finished and not position.computes:
+                waits_s.append(position.age_s)
+        if max(waits_s) < _LONG_WAIT_S:
             progress.traffic.forget()
         elif progress.traffic.has_moved():
             self._bytes_moved_at = self._clock.now()
@@ -103,10 +122,13 @@ class Reporter:
         if self._bytes_moved_at is not None:
             report.quiet_s = self._clock.now() - self._bytes_moved_at
 
-    def _age(self, subject: Hashable, state: Hashable) -> float:
+    def _age_s(self, subject: Hashable, state: Hashable) -> float:
         """Return for how long `subject` has been seen in `state`."""
         now = self._clock.now()
-        if subject not in self._since or self._since[subject][0] != state:
-            self._since[subject] = state, now
-            self._changes += 1
-        return now - self._since[subject][1]
+        if subject in self._states:
+            last_state, since = self._states[subject]
+            if last_state == state:
+                return now - since
+        self._states[subject] = state, now
+        self._changes += 1
+        return 0.0

@@ -1,4 +1,4 @@
-"""Where a step's time went on one rank."""
+"""Works out where a step's time went on one rank."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -23,33 +23,40 @@ class StepTimes:
     """Divides a step's time into compute and waits. It can be made only once all of the step's streams have drained."""
 
     def __init__(self, rank: int, began: float, ops: Sequence[Span], collectives: Sequence[CollectiveTask]) -> None:
-        self._rank, self._ops, self._collectives = rank, ops, collectives
+        self._rank = rank
+        self._ops = ops
+        self._collectives = collectives
         computes = [span for span in ops if isinstance(span.op, Op) and span.op.action in COMPUTE]
         self.longest_op_s = max(span.end - span.start for span in computes)
-        self.compute_s = in_ops_s = sum(span.end - span.start for span in computes)
+        in_ops_s = sum(span.end - span.start for span in computes)
+        self.compute_s = in_ops_s
         self.waited_s: dict[str, float] = defaultdict(float)
         """How long compute waited for communication, by kind."""
-        # A collective that blocks inside a compute op is taken off the compute time. Whatever time up to the last op's
-        # end was spent neither in compute ops nor in collectives before them counts as waiting for transfers.
-        starts, before_ops_s = [span.start for span in computes], 0.0
+        op_starts = [span.start for span in computes]
+        before_ops_s = 0.0
         for entry in collectives:
-            if entry.blocks:
-                start, end = entry.task.span()
-                self.waited_s[_REPORTED_AS[entry.collective.kind]] += end - start
-                if (at := bisect_right(starts, start)) == 0:
-                    before_ops_s += end - start
-                elif start < computes[at - 1].end:
-                    self.compute_s -= end - start
-        self.waited_s["transfers"] += max(0.0, max(span.end for span in ops) - began - in_ops_s - before_ops_s)
+            if not entry.blocks:
+                continue
+            start, end = entry.task.span()
+            blocked_s = end - start
+            self.waited_s[_REPORTED_AS[entry.collective.kind]] += blocked_s
+            ops_started = bisect_right(op_starts, start)
+            if ops_started == 0:
+                before_ops_s += blocked_s
+            elif start < computes[ops_started - 1].end:  # It has blocked inside a compute op.
+                self.compute_s -= blocked_s
+        # The time that was spent neither in compute ops nor in collectives before them counts as waiting for transfers.
+        elapsed_s = max(span.end for span in ops) - began
+        self.waited_s["transfers"] += max(0.0, elapsed_s - in_ops_s - before_ops_s)
 
     def spans(self) -> list[Span]:
         """Return the spans of the ops and the collectives.
 
         Collectives get tracks of their own, because one on the default stream lies within a compute op.
         """
-        collectives = [
-            Span(self._rank, entry.collective.purpose, f"{entry.collective.stream} (collectives)", *entry.task.span())
-            for entry in self._collectives
-            if entry.runs
-        ]
-        return [*self._ops, *collectives]
+        spans = list(self._ops)
+        for entry in self._collectives:
+            if entry.runs:
+                track = f"{entry.collective.stream} (collectives)"
+                spans.append(Span(self._rank, entry.collective.purpose, track, *entry.task.span()))
+        return spans

@@ -1,10 +1,11 @@
-"""What is wrong with a rank's storage while it trains on."""
+"""Keeps track of what is wrong with a rank's storage while it goes on training."""
 
 import time
 
 from stageward_proto import control_pb2 as pb
 
-_TOLD_FOR_S = 1.0
+_REPORTED_AFTER_MENDING_S = 1.0
+"""Without this, a problem that is soon over might be in no report."""
 
 
 class StorageProblems:
@@ -13,23 +14,28 @@ class StorageProblems:
     def __init__(self) -> None:
         self.current: dict[pb.StorageProblem.Kind, str] = {}
         self._mended: dict[pb.StorageProblem.Kind, tuple[str, float]] = {}
+        """The last problem of each kind that has ended, and when it did."""
 
     def note(self, kind: "pb.StorageProblem.Kind", text: str) -> None:
         self.current[kind] = text
 
     def add(self, kind: "pb.StorageProblem.Kind", sentence: str) -> None:
-        if sentence not in (text := self.current.get(kind, "")):
+        """Append a sentence to the text of a problem, unless it is there already."""
+        text = self.current.get(kind, "")
+        if sentence not in text:
             self.current[kind] = f"{text} {sentence}".lstrip()
 
     def clear(self, kind: "pb.StorageProblem.Kind") -> None:
-        if text := self.current.get(kind):
+        text = self.current.get(kind)
+        if text:
             self._mended[kind] = text, time.monotonic()
             self.current.pop(kind, None)
 
     def for_report(self) -> list[pb.StorageProblem]:
-        """A problem is still told for a moment after its end, or one that is soon over might never be heard of."""
-        current, recently = dict(self.current), time.monotonic() - _TOLD_FOR_S
-        mended = {kind: text for kind, (text, at) in dict(self._mended).items() if at > recently}
+        """Return the current problems, and those that have just ended. Other threads may change them meanwhile."""
+        current = dict(self.current)
+        recently = time.monotonic() - _REPORTED_AFTER_MENDING_S
+        mended = {kind: text for kind, (text, mended_at) in dict(self._mended).items() if mended_at > recently}
         return [
             pb.StorageProblem(kind=kind, text=text, mended=kind not in current)
             for kind, text in (mended | current).items()
@@ -38,8 +44,9 @@ class StorageProblems:
 
 def root_cause(error: BaseException) -> BaseException:
     """Return the system's own error if one lies behind `error`. Torch wraps it in errors that do not name it."""
-    if failures := getattr(error, "failures", None):  # As `CheckpointException` has.
-        error = next(iter(failures.values()))[0]
+    failures_by_rank = getattr(error, "failures", None)  # As `CheckpointException` has.
+    if failures_by_rank:
+        error, _stack = next(iter(failures_by_rank.values()))
     cause: BaseException | None = error
     while cause and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
