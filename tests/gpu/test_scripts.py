@@ -1,10 +1,14 @@
 """Plain scripts on torch's own NCCL back end: each hang gets its cause, and a healthy script gets nothing."""
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
 
+from stageward_cli.drill.faults import draw_trials
+from stageward_cli.drill.network import can_make_network
+from stageward_cli.drill.runner import Runner
 from tests.simulated_gpu.findings import SIMULATED
 from tests.support.harness import ROOT, wait_until
 from tests.support.processes import stageward
@@ -88,6 +92,16 @@ def test_ranks_that_cannot_connect_are_told_what_to_check(jobs):
     alert = wait_until(lambda: [each for each in jobs.client.alerts(job=id) if "connecting" in str(each)])[0]
     assert ("NCCL_SOCKET_IFNAME" in str(alert), "Ranks 0 and 1" in alert["stack"]) == (True, True)
     assert jobs.client.job(id)["incidents"] == []
+
+
+@pytest.mark.full
+def test_a_link_that_is_cut_between_two_nodes_is_named_and_the_job_goes_on_to_the_same_bits(cluster, tmp_path):
+    if not can_make_network():
+        pytest.skip("making network namespaces needs root")
+    trial = next(trial for trial in draw_trials(100, 0, ["script_nodes"]) if trial.moment == "link down")
+    with closing(Runner(cluster, tmp_path, "cuda", has_links=True)) as runner:
+        outcome = runner.run(trial)
+    assert outcome.passed, outcome
 
 
 @pytest.mark.full

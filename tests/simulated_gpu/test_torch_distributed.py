@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.simulated_gpu.findings import SIMULATED
-from tests.simulated_gpu.programs import results, waits  # noqa: F401
+from tests.simulated_gpu.programs import ras, results, waits  # noqa: F401
 from tests.simulated_gpu.programs.registry import PROGRAMS, RANKS
 from tests.support.harness import ROOT
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <map>
 #include <thread>
 #include <utility>
 
@@ -40,12 +41,13 @@ Communicator::Communicator(uint64_t id, int size, int rank, const Config& config
                                      ", \"max_ctas\": " + json_of(config.max_ctas) + "}");
 }
 
-Result Communicator::initialize() {
-  auto open = [this] {
+Result Communicator::initialize(const UniqueId& id) {
+  auto open = [this, id] {
     use_device(device);
     while (settings().no_route)
       usleep(kRetryUs);
-    return links_.open(id_, physical_number_of(device));
+    Result result = links_.open(id, physical_number_of(device));
+    return result == kSuccess ? join_ras() : result;
   };
   return run(open, config_.blocking);
 }
@@ -90,22 +92,31 @@ Result Communicator::finalize() {
 Result Communicator::split(int color, int key, const Config* config, Communicator** made) {
   *made = nullptr;
   auto work = [&] {
+    std::optional<Address> interface = choose_interface();
+    if (!interface) return kInvalidUsage;
+    Socket listener = Socket::listen_at(*interface);
+    if (!listener) return kSystemError;
     for (int peer : links_.peers()) {
-      links_.tell(peer, {Note::kSplit, {color, key}});
+      links_.tell(peer, {Note::kSplit, {color, key}, listener.address()});
     }
-    std::set<std::pair<int, int>> members{{key, rank}};
+    std::map<std::pair<int, int>, Address> members{{{key, rank}, listener.address()}};
     for (int peer : links_.peers()) {
       std::optional<Note> theirs = links_.hear(peer, Note::kSplit);
       if (!theirs) return kRemoteError;
-      if (theirs->values[0] == color) members.emplace(theirs->values[1], peer);
+      if (theirs->values[0] == color) members[{theirs->values[1], peer}] = theirs->address;
     }
     splits_++;
     if (color < 0) return kSuccess;
     uint64_t id = std::hash<std::string>()(std::to_string(id_) + " " + json_of(splits_) + " " + json_of(color));
     int new_rank = std::distance(members.begin(), members.find({key, rank}));
+    std::vector<Address> addresses;
+    for (const auto& [order, address] : members) {
+      addresses.push_back(address);
+    }
     set_device(device);
     *made = new Communicator(id, members.size(), new_rank, config ? *config : config_);
-    return (*made)->links_.open(id, physical_number_of(device));
+    Result result = (*made)->links_.open(id, std::move(listener), addresses, physical_number_of(device));
+    return result == kSuccess ? (*made)->join_ras() : result;
   };
   return run(work, true);
 }
@@ -165,6 +176,27 @@ Result Communicator::run(std::function<Result()> work, bool blocks) {
   return kInProgress;
 }
 
+Result Communicator::join_ras() {
+  std::vector<ras::Member> members(size);
+  members[rank] = {ras::start(), getpid(), device};
+  for (int peer : links_.peers()) {
+    links_.tell(peer, {Note::kProcess, {getpid(), device}, members[rank].address});
+  }
+  for (int peer : links_.peers()) {
+    std::optional<Note> theirs = links_.hear(peer, Note::kProcess);
+    if (!theirs) return kRemoteError;
+    members[peer] = {theirs->address, int(theirs->values[0]), int(theirs->values[1])};
+  }
+  ras::add(id_, std::move(members), [this] { return status(); });
+  return kSuccess;
+}
+
+ras::Status Communicator::status() const {
+  ras::Status status{state(), {}};
+  std::ranges::copy(launches_, status.launches.begin());
+  return status;
+}
+
 // A peer that has exited is waited for like one that is late.
 Result Communicator::connect() {
   for (auto [peer, subject] : std::exchange(awaited_, {})) {
@@ -194,7 +226,12 @@ Result Communicator::launch_kernel(const Batch& batch) {
   }
   if (!is_captured) wait(stream, last_kernel_);  // One communicator's kernels run in order, whatever their streams.
   launch(stream, {Kind::kLoadedKernel, name, uses_of(batch), work});
-  if (!is_captured) record(last_kernel_, stream);
+  if (!is_captured) {
+    record(last_kernel_, stream);
+    for (const Collective& collective : batch.collectives) {  // As in NCCL, those of a graph are never counted.
+      launches_[std::ranges::find(ras::kCounted, collective.name) - ras::kCounted.begin()]++;
+    }
+  }
   for (int other : batch.streams) {
     order(stream, other);
   }
@@ -227,6 +264,7 @@ void Communicator::free() {
     usleep(kRetryUs);
   }
   wait_until_idle();
+  ras::remove(id_);
   links_.close();
 }
 

@@ -8,6 +8,7 @@
 
 #include "driver/context.h"
 #include "nccl/kernels.h"
+#include "nccl/ras.h"
 
 namespace sim::nccl {
 
@@ -28,7 +29,7 @@ class Communicator {
 
   // These do their work at once if the communicator is blocking. Otherwise they hand it to a new thread and return
   // kInProgress, and the caller has to poll `state`.
-  Result initialize();
+  Result initialize(const UniqueId& id);
   Result enqueue(Batch batch);
   Result finalize();
 
@@ -50,6 +51,8 @@ class Communicator {
 
  private:
   Result run(std::function<Result()> work, bool blocks);
+  Result join_ras();
+  ras::Status status() const;
   Result connect();
   Result launch_kernel(const Batch& batch);
   Result flush();
@@ -66,6 +69,7 @@ class Communicator {
   bool is_flushed_ = false;
   std::atomic<Result> job_state_ = kSuccess;
   std::atomic<int> callers_ = 0;
+  std::array<std::atomic<uint64_t>, ras::kCounted.size()> launches_{};
   Event last_kernel_;
 };
 

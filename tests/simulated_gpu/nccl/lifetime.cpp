@@ -1,7 +1,5 @@
 // The functions of libnccl that make, question and end communicators. Their signatures are those of nccl.h.
 
-#include <sys/random.h>
-
 #include "nccl/communicator.h"
 
 using namespace sim::nccl;
@@ -38,10 +36,7 @@ const char* ncclGetErrorString(Result result) {
 
 const char* ncclGetLastError(Communicator*) { return ""; }
 
-Result ncclGetUniqueId(UniqueId* id) {
-  *id = {};
-  return getrandom(&id->number, sizeof id->number, 0) == sizeof id->number ? kSuccess : kSystemError;
-}
+Result ncclGetUniqueId(UniqueId* id) { return start_root(id); }
 
 Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, const Config* config) {
   if (rank < 0 || rank >= size || (config && config->magic != kConfigMagic)) return kInvalidArgument;
@@ -50,7 +45,7 @@ Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int ra
   if (is_refused(chosen.min_ctas) || is_refused(chosen.max_ctas)) return kInvalidArgument;
   if (chosen.max_ctas != kNotSet && chosen.min_ctas > chosen.max_ctas) return kInvalidArgument;
   *made = new Communicator(id.number, size, rank, chosen);
-  return (*made)->initialize();
+  return (*made)->initialize(id);
 }
 
 Result ncclCommInitRank(Communicator** made, int size, UniqueId id, int rank) {

@@ -2,12 +2,10 @@
 
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <set>
 #include <utility>
 
@@ -17,10 +15,10 @@ namespace sim::nccl {
 namespace {
 
 constexpr int kRetryUs = 2000;
-constexpr int kPollMs = 10;
 
 // What a rank says first on each socket.
 struct Greeting {
+  uint64_t id;
   int rank;
   int lane;
 };
@@ -42,7 +40,9 @@ class Passage {
   bool is_mismatched() const { return moved_ >= sizeof header_ && header_ != expected_; }
 
   // Moves what the socket takes or has, without blocking. Returns false if the peer has gone.
-  bool advance(int socket) {
+  bool advance(const Socket& connection) {
+    if (flow_.direction == Flow::kTo && connection.has_hung_up()) return false;  // TCP would still take the bytes.
+    int socket = connection.descriptor();
     while (!is_done() && !is_mismatched()) {
       auto [start, bytes] = rest();
       ssize_t moved = flow_.direction == Flow::kTo ? send(socket, start, bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
@@ -67,48 +67,44 @@ class Passage {
   size_t moved_ = 0;
 };
 
-// A file, which ranks in different network namespaces can reach too.
-sockaddr_un address_of(uint64_t id, int rank) {
-  sockaddr_un address{};
-  address.sun_family = AF_UNIX;
-  std::snprintf(address.sun_path, sizeof address.sun_path, P_tmpdir "/sim-nccl-%lx-%d", id, rank);
-  return address;
-}
-
-bool becomes_readable(int socket) {
-  pollfd wait{socket, POLLIN, 0};
-  return poll(&wait, 1, kPollMs) > 0;
-}
-
 }  // namespace
 
-Links::Links(int size, int rank) : rank_(rank), sockets_(size, {-1, -1, -1}), unread_(size), hosts_(size) {
+Links::Links(int size, int rank) : rank_(rank), sockets_(size), unread_(size), hosts_(size) {
   for (int peer = 0; peer < size; peer++) {
     if (peer != rank) peers_.push_back(peer);
   }
 }
 
-Result Links::open(uint64_t id, int physical_device) {
-  Result result = meet(id);
-  return result == kSuccess ? compare_places(physical_device) : result;
+// A rank that has exited is waited for like one that is late.
+Result Links::open(const UniqueId& id, int physical_device) {
+  std::optional<Address> interface = choose_interface();
+  if (!interface) return kInvalidUsage;
+  Socket listener = Socket::listen_at(*interface);
+  if (!listener) return kSystemError;
+  std::vector<Address> addresses = exchange_addresses(id, hosts_.size(), rank_, listener.address(), once_cancelled_);
+  return open(id.number, std::move(listener), addresses, physical_device);
+}
+
+Result Links::open(uint64_t id, Socket listener, const std::vector<Address>& addresses, int physical_device) {
+  if (!addresses.empty() && meet(id, listener, addresses)) return compare_places(physical_device);
+  hang();
+  return kRemoteError;
 }
 
 void Links::close() {
   for (auto& lanes : sockets_) {
-    for (int& socket : lanes) {
-      ::close(std::exchange(socket, -1));
-    }
+    lanes = {};
   }
 }
 
 void Links::sever() {
   for (int peer : peers_) {
-    shutdown(sockets_[peer][kCollectives], SHUT_RDWR);
-    shutdown(sockets_[peer][kMessages], SHUT_RDWR);
+    shutdown(sockets_[peer][kCollectives].descriptor(), SHUT_RDWR);
+    shutdown(sockets_[peer][kMessages].descriptor(), SHUT_RDWR);
   }
 }
 
-void Links::tell(int peer, Note note) { send(sockets_[peer][kHosts], &note, sizeof note, MSG_NOSIGNAL); }
+void Links::tell(int peer, Note note) { sockets_[peer][kHosts].send(&note, sizeof note); }
 
 std::optional<Note> Links::hear(int peer, Note::Subject subject) {
   std::deque<Note>& unread = unread_[peer];
@@ -118,9 +114,8 @@ std::optional<Note> Links::hear(int peer, Note::Subject subject) {
       unread.erase(found);
       return note;
     }
-    if (!becomes_readable(sockets_[peer][kHosts])) continue;
     Note note;
-    if (recv(sockets_[peer][kHosts], &note, sizeof note, MSG_WAITALL) != sizeof note) break;
+    if (!sockets_[peer][kHosts].receive(&note, sizeof note, once_cancelled_)) break;
     unread.push_back(note);
   }
   return std::nullopt;
@@ -141,7 +136,8 @@ bool Links::transfer(Lane lane, const std::vector<Flow>& flows, uint64_t summary
         if (!queue.front().is_done()) break;
         queue.pop_front();
       }
-      if (!queue.empty()) waits.push_back({sockets_[peer][lane], short(direction == Flow::kTo ? POLLOUT : POLLIN), 0});
+      short event = direction == Flow::kTo ? POLLOUT : POLLIN;
+      if (!queue.empty()) waits.push_back({sockets_[peer][lane].descriptor(), event, 0});
     }
     if (waits.empty()) return true;
     poll(waits.data(), waits.size(), kPollMs);
@@ -170,32 +166,23 @@ bool Links::mismatch() {
 }
 
 // Each rank calls the lower ones and says who it is, and then answers the higher ones.
-Result Links::meet(uint64_t id) {
-  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  sockaddr_un own = address_of(id, rank_);
-  if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof own) || listen(listener, SOMAXCONN)) return kSystemError;
-  std::unique_ptr<const char, int (*)(const char*)> removed_at_the_end(own.sun_path, unlink);
+bool Links::meet(uint64_t id, const Socket& listener, const std::vector<Address>& addresses) {
   for (int peer = 0; peer < rank_; peer++) {
-    sockaddr_un theirs = address_of(id, peer);
     for (int lane = 0; lane < kLanes; lane++) {
-      int calling = sockets_[peer][lane] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-      while (!is_cancelled_ && connect(calling, reinterpret_cast<sockaddr*>(&theirs), sizeof theirs)) {
-        usleep(kRetryUs);
-      }
-      Greeting greeting{rank_, lane};
-      send(calling, &greeting, sizeof greeting, MSG_NOSIGNAL);
+      sockets_[peer][lane] = Socket::connect_to(addresses[peer], once_cancelled_);
+      Greeting greeting{id, rank_, lane};
+      if (!sockets_[peer][lane].send(&greeting, sizeof greeting)) return false;
     }
   }
-  for (int missing = (peers_.size() - rank_) * kLanes; missing && !is_cancelled_;) {
-    if (!becomes_readable(listener)) continue;
-    int answered = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
+  for (int missing = (peers_.size() - rank_) * kLanes; missing;) {
+    Socket caller = listener.accept(once_cancelled_);
+    if (!caller) return false;
     Greeting greeting;
-    if (recv(answered, &greeting, sizeof greeting, MSG_WAITALL) != sizeof greeting) continue;
-    sockets_[greeting.rank][greeting.lane] = answered;
+    if (!caller.receive(&greeting, sizeof greeting, once_cancelled_) || greeting.id != id) continue;
+    sockets_[greeting.rank][greeting.lane] = std::move(caller);
     missing--;
   }
-  ::close(listener);
-  return kSuccess;
+  return true;
 }
 
 // NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for different hosts.

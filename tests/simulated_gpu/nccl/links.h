@@ -1,4 +1,4 @@
-// A communicator's Unix sockets to its other ranks. As in NCCL, a small send is buffered and a large one blocks.
+// A communicator's TCP connections to its other ranks. As in NCCL, a small send is buffered and a large one blocks.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "nccl/types.h"
+#include "nccl/bootstrap.h"
 
 namespace sim::nccl {
 
@@ -24,16 +24,19 @@ struct Flow {
 
 // What one rank's host tells another's.
 struct Note {
-  enum Subject { kPlace, kSplit, kWillSend, kWillReceive, kWillJoinCollectives, kGoodbye } subject;
+  enum Subject { kPlace, kProcess, kSplit, kWillSend, kWillReceive, kWillJoinCollectives, kGoodbye } subject;
   std::array<int64_t, 2> values{};
+  Address address{};
 };
 
 class Links {
  public:
   Links(int size, int rank);
 
-  // Blocks until every rank has come, and checks that no two are on one GPU.
-  Result open(uint64_t id, int physical_device);
+  // Both block until every rank has come, and check that no two are on one GPU. The second is for ranks that already
+  // know where the others listen.
+  Result open(const UniqueId& id, int physical_device);
+  Result open(uint64_t id, Socket listener, const std::vector<Address>& addresses, int physical_device);
 
   // Makes all that waits here give up.
   void cancel() { is_cancelled_ = true; }
@@ -64,15 +67,16 @@ class Links {
   bool lose(int peer);
   bool mismatch();
 
-  Result meet(uint64_t id);
+  bool meet(uint64_t id, const Socket& listener, const std::vector<Address>& addresses);
   Result compare_places(int physical_device);
 
   const int rank_;
   std::vector<int> peers_;
-  std::vector<std::array<int, kLanes>> sockets_;
+  std::vector<std::array<Socket, kLanes>> sockets_;
   std::vector<std::deque<Note>> unread_;
   std::vector<int64_t> hosts_;
   std::atomic<bool> is_cancelled_ = false;
+  const GivesUp once_cancelled_ = [this] { return is_cancelled_.load(); };
   std::atomic<Result> state_ = kSuccess;
 };
 

@@ -21,11 +21,6 @@ enum Result {
   kInProgress
 };
 
-struct UniqueId {
-  uint64_t number;
-  char unused[120];
-};
-
 constexpr unsigned kConfigMagic = 0xcafebeef;
 constexpr int kNotSet = INT_MIN;
 

@@ -5,6 +5,7 @@ A rank prints a program's name once it has passed. The ranks are forked, so that
 
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 from multiprocessing.connection import wait
@@ -13,7 +14,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
-from tests.simulated_gpu.programs import results, waits  # noqa: F401
+from tests.simulated_gpu.programs import ras, results, waits  # noqa: F401
 from tests.simulated_gpu.programs.registry import PROGRAMS, RANKS
 
 
@@ -30,6 +31,8 @@ def run_rank(rank, folder, start, names):
 
 def main(start, *names):
     os.environ.update(SIM_GPUS=str(RANKS), SIM_SPIN="1")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ["NCCL_RAS_ADDR"] = f"127.0.0.1:{probe.getsockname()[1]}"
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [fork.Process(target=run_rank, args=(rank, folder, start, names), daemon=True) for rank in range(RANKS)]
