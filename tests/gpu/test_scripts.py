@@ -1,6 +1,8 @@
 """Plain scripts on torch's own NCCL back end: each hang gets its cause, and a healthy script gets nothing."""
 
 import json
+import re
+import socket
 from contextlib import closing
 
 import pytest
@@ -73,6 +75,17 @@ def test_a_kernel_that_hangs_is_blamed_on_its_rank_and_not_on_the_network(jobs, 
         return
     assert result.culprits == [("stuck_compute", 1, "fail")], result.record["reason"]
     assert "is waiting for its own GPU" in result.incidents[0]["finding"]
+
+
+@pytest.mark.full
+def test_nccl_is_a_second_witness_against_a_rank_whose_watcher_is_silent(jobs):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        env = {"NCCL_RAS_ADDR": f"127.0.0.1:{probe.getsockname()[1]}"}
+    result = run_on_gpu(jobs, "holds_the_gil", env=env, compute_s=12, startup_s=120)
+    assert result.culprits == [("stuck_compute", 1, "fail")], result.record["reason"]
+    assert_named(result.incidents[0], 1, "gil", ON_GPU)
+    count = r"NCCL's own report: .* rank 1 \(process \d+ on 127.0.0.1\) launched 1 all-reduce, and the rest 2"
+    assert re.search(count, result.incidents[0]["stack"])
 
 
 @pytest.mark.full

@@ -3,6 +3,7 @@
 A comment that begins with `HERE` marks a line that an incident has to name.
 """
 
+import ctypes
 import hashlib
 import os
 import sys
@@ -232,6 +233,15 @@ def a_kernel_hangs():
 
 def a_kernel_hangs_under_ddp():
     train(ddp(), 5, lambda step: (rank, step) == (1, 4) and work_on_gpu(HUNG_S))
+
+
+def holds_the_gil():
+    train(ddp(), 1)
+    group = dist.new_group()
+    connected(group)
+    if rank == 1:
+        ctypes.PyDLL(None).sleep(10 * HUNG_S)  # HERE gil
+    connected(group)
 
 
 def a_full_launch_queue():

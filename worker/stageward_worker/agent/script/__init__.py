@@ -5,7 +5,7 @@
 | `setup`, `warm_starts` | The rank's command and environment, and whether it can be forked warm |
 | `console` | What it prints |
 | `watchers`, `last_report`, `time_outs` | What its watcher says, and how much of that is still true |
-| `outside` | What can be read of it from outside, while its watcher is silent |
+| `outside`, `ras` | What can be read of it from outside, and what NCCL says of it, while its watcher is silent |
 | `ending`, `saves` | Ending it, after it has had time to save |
 | `report` | The pure function that makes its report of all those facts |
 """

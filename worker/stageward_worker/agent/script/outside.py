@@ -1,13 +1,16 @@
 """Reads a script's rank from outside, when it is frozen or holds the GIL and so its watcher cannot report."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.processes.stacks import NoStack, read_main_thread
 from stageward_worker.agent.script.last_report import LastReport
+from stageward_worker.agent.script.ras import ask_ras
 from stageward_worker.agent.script.report import OutsideLook
 from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
 
@@ -15,12 +18,16 @@ SILENT_S = 0.9
 """A watcher that has not reported for this long cannot get the GIL."""
 _ASLEEP_SHARE = 0.1
 """Threads that wait for the GIL wake now and then, so this share of a processor does not count as work."""
+_BEFORE_RAS_S = 3.0
+"""A question to NCCL's RAS goes to every rank of the job, so it is not asked about a short silence."""
 
 
 class OutsideReader:
     """Finds out where a silent rank stands, and whether it uses processor time."""
 
     def __init__(self, last_report: LastReport) -> None:
+        self.environment: Mapping[str, str] = {}
+        """That of the rank, once it has been started."""
         self._last_report = last_report
         self._looked_after: pb.Report | None = None
         self._processor_s = 0.0
@@ -43,12 +50,30 @@ class OutsideReader:
             self._looked_after = report
             tasks.create_task(self._look(pid, report))
 
+    async def read_stack(self, pid: int) -> str:
+        """Return the stack of the rank's main thread, followed by what NCCL's RAS sees, or raise `NoStack`."""
+        stack, nccls_report = await asyncio.gather(
+            read_main_thread(pid), asyncio.to_thread(ask_ras, pid, self.environment)
+        )
+        return _joined(await asyncio.to_thread(format_stack, stack), nccls_report)
+
     async def _look(self, pid: int, after: pb.Report) -> None:
         with suppress(NoStack):
             stack = await read_main_thread(pid)
             look = await asyncio.to_thread(_describe, stack)  # That reads source files.
             if look:
                 self._last_report.note_outside_look(look, after)
+                await self._add_nccls_report(pid, look, after)
+
+    async def _add_nccls_report(self, pid: int, look: OutsideLook, after: pb.Report) -> None:
+        await asyncio.sleep(_BEFORE_RAS_S)
+        if self._last_report.facts.report is after:
+            nccls_report = await asyncio.to_thread(ask_ras, pid, self.environment)
+            self._last_report.note_outside_look(replace(look, stack=_joined(look.stack, nccls_report)), after)
+
+
+def _joined(stack: str, nccls_report: str) -> str:
+    return f"{stack.rstrip()}\n{nccls_report}" if nccls_report else stack
 
 
 def _describe(stack: Stack) -> OutsideLook | None:

@@ -15,7 +15,6 @@ from stageward_proto.phases import Phase
 from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes.launcher import Launcher
 from stageward_worker.agent.processes.rank_process import Host, Process, is_suspended
-from stageward_worker.agent.processes.stacks import read_main_thread
 from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet, RankOutput
 from stageward_worker.agent.script.ending import RankEnding
 from stageward_worker.agent.script.last_report import LastReport
@@ -26,7 +25,6 @@ from stageward_worker.agent.script.setup import RankSetup, shared_environment
 from stageward_worker.agent.script.warm_starts import WarmStart
 from stageward_worker.agent.script.watchers import WatcherMessage, WatcherSocket
 from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
-from stageward_worker.script.watcher.frames import format_stack
 from stageward_worker.snapshots.slots import memory_file
 
 COLD_SERVER = ServerKind(SCRIPT_SERVER)
@@ -151,6 +149,7 @@ class ScriptProcess(Process):
         environment["TORCHELASTIC_ERROR_FILE"] = str((log_folder or private_folder) / "error.json")
         with suppress(OSError):  # The temporary folder's path is too long for a socket. The script runs unwatched.
             environment[WATCHER_ADDRESS] = self._watchers.listen(private_folder, tasks)
+        self._outside.environment = os.environ | environment
 
         earlier_paths = self._warm_start.paths if self._warm_start else []
         with ExitStack() as ranks_ends:
@@ -223,7 +222,7 @@ class ScriptProcess(Process):
         self._last_report.hear(self.report, self._host.clock.now(), is_last=True)
 
     async def read_stack(self) -> str:
-        return await asyncio.to_thread(format_stack, await read_main_thread(self._python_pid))
+        return await self._outside.read_stack(self._python_pid)
 
     @property
     def _python_pid(self) -> int:
