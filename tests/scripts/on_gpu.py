@@ -239,6 +239,7 @@ def holds_the_gil():
     train(ddp(), 1)
     group = dist.new_group()
     connected(group)
+    time.sleep(2)  # The watcher has to report the step, or the limit of the start-up holds.
     if rank == 1:
         ctypes.PyDLL(None).sleep(10 * HUNG_S)  # HERE gil
     connected(group)
