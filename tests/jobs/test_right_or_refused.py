@@ -189,7 +189,7 @@ def test_a_waived_check_lets_the_job_run_and_shows_in_its_warnings(jobs, check):
     "broken",
     sampled(
         [
-            ("rehearsal.stand_ins", "generator_states"),
+            ("rehearsal.dummy_training", "generator_states"),
             ("rehearsal.optimizer", "unpicklable_in"),
             ("pipeline.commit", "exact_sum"),
         ],

@@ -1,4 +1,4 @@
-"""The rehearsal takes every optimizer of torch's, at each size of its stand-ins."""
+"""The rehearsal takes every optimizer of torch's, at each size of its dummy parameters."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.rehearsal.dummy_training import ParameterSpec
 from stageward_worker.rank.rehearsal.optimizer import OptimizerCheck
-from stageward_worker.rank.rehearsal.stand_ins import ParameterForm
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support.matrices import sampled
@@ -23,10 +23,10 @@ KINDS = [kind for kind in torch.optim.Optimizer.__subclasses__() if kind.__modul
 def rehearse(make, width, dtype=torch.float32, sparse=False):
     source = Mlp(layers=2)
     source.optimizer = lambda parameters: make(list(parameters.values()))
-    forms = {f"{index}.weight": ParameterForm((width, width), dtype, CPU, {}) for index in range(2)}
-    findings = Findings(made_again=[], sparse=dict.fromkeys(forms, 1) if sparse else {})
+    specs = {f"{index}.weight": ParameterSpec((width, width), dtype, CPU, {}) for index in range(2)}
+    findings = Findings(made_again=[], sparse=dict.fromkeys(specs, 1) if sparse else {})
     context = RankContext(JOB, CheckedWorkload(source, JOB), CPU, Seeds(0, CPU), findings=findings)
-    OptimizerCheck(context, forms, findings).run()
+    OptimizerCheck(context, specs, findings).run()
     return findings
 
 

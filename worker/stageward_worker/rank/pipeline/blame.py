@@ -10,13 +10,13 @@ from types import FrameType
 import torch
 
 from stageward.errors import BadInput
-from stageward_worker.rank.state.objects import is_users
+from stageward_worker.rank.state.objects import is_user_module
 
 _NEVER_INTERNAL = (BadInput, OSError, MemoryError, FloatingPointError, torch.OutOfMemoryError, torch.AcceleratorError)
-_OF_THE_MACHINE = ("can't allocate memory", "std::bad_alloc", "CUDA error")
+_MACHINE_FAULTS = ("can't allocate memory", "std::bad_alloc", "CUDA error")
 """Torch raises these as a plain `RuntimeError`. A kernel's failure shows wherever the host next waits for the GPU."""
 
-_OWN = ("stageward", "stageward_proto", "stageward_worker")
+_STAGEWARD = ("stageward", "stageward_proto", "stageward_worker")
 _RUN_THE_WORKLOAD = (
     "torch.nn",
     "torch.autograd",
@@ -33,31 +33,33 @@ _PASS_CALLS_ON = (
     "stageward_worker.rank.speed.casts",
     "stageward_worker.rank.speed.in_place_gradients",
     "stageward_worker.rank.profiling.meter",
-    "stageward_worker.rank.rehearsal.side_channels",
+    "stageward_worker.rank.rehearsal.used_parameters",
     "stageward_worker.workloads",
 )
-"""The modules that stand between the workload and torch's operators, which raise `_OF_OPERATORS` for bad arguments."""
-_OF_OPERATORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+"""The modules between the workload and torch's operators, which raise `_OPERATOR_ERRORS` for bad arguments."""
+_OPERATOR_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
 def is_internal(error: BaseException) -> bool:
     """Whether the exception is a fault of Stageward's own code. One that is raised from another is judged by both."""
-    if isinstance(error, _NEVER_INTERNAL) or any(text in str(error) for text in _OF_THE_MACHINE):
+    if isinstance(error, _NEVER_INTERNAL) or any(text in str(error) for text in _MACHINE_FAULTS):
         return False
     if error.__cause__ and error.__cause__.__traceback__ and not is_internal(error.__cause__):
         return False
     modules = [_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
     for depth, module in reversed(list(enumerate(modules))):
-        if _is_workloads(module):
+        if _is_workload_code(module):
             return False
-        is_passed_on = _is_within(module, _PASS_CALLS_ON) and any(map(_is_workloads, modules[:depth]))
-        if _is_within(module, _OWN) and not (is_passed_on and isinstance(error, _OF_OPERATORS)):
+        if not _is_within(module, _STAGEWARD):
+            continue
+        is_passed_on = _is_within(module, _PASS_CALLS_ON) and any(map(_is_workload_code, modules[:depth]))
+        if not (is_passed_on and isinstance(error, _OPERATOR_ERRORS)):
             return True
     return False
 
 
 def raise_if_internal(error: Exception) -> None:
-    """Call this where an exception is taken for a sign of how the workload behaves."""
+    """Raise the exception again if it is Stageward's own fault, so that a check does not blame the workload for it."""
     if is_internal(error):
         raise error
 
@@ -66,8 +68,8 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_workloads(module: str) -> bool:
-    return is_users(module) or _is_within(module, _RUN_THE_WORKLOAD)
+def _is_workload_code(module: str) -> bool:
+    return is_user_module(module) or _is_within(module, _RUN_THE_WORKLOAD)
 
 
 def _is_within(module: str, packages: tuple[str, ...]) -> bool:

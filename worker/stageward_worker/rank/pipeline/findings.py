@@ -6,8 +6,7 @@ stores the findings with the job, as one flat object, so a field keeps its name 
 
 from pydantic import BaseModel
 
-from stageward_worker.rank.state.attributes import Outside
-from stageward_worker.rank.state.objects import Path
+from stageward_worker.rank.state.objects import Location, Outside
 
 
 class _WorkloadFindings(BaseModel):
@@ -38,8 +37,8 @@ class _StateFindings(BaseModel):
     outside_of_optimizer: list[Outside] = []
     """The outside state that the optimizer or its scheduler changes."""
     shared_by_optimizer: list[Outside] = []
-    """That, and what they change in objects which both they and the outside state refer to."""
-    changed_by_data: list[Path] = []
+    """The same, and what they change in objects that they share with the outside state."""
+    changed_by_data: list[Location] = []
     """The outside state that `microbatch` changes, such as its caches."""
     made_again: list[str] | None = None
     """The attributes that cannot be pickled, but that their owner makes again when they are missing. It is None in the

@@ -19,8 +19,8 @@ from stageward_worker.rank.pipeline.non_finite import LayerSums
 from stageward_worker.rank.pipeline.stage import Stage
 from stageward_worker.rank.pipeline.tracking import track_state
 from stageward_worker.rank.state.data_uses import DataUses
+from stageward_worker.rank.state.objects import UntrackedState
 from stageward_worker.rank.state.replay import Replay
-from stageward_worker.rank.state.untracked import UntrackedState
 
 # A step with no terms, and a resumed schedule, step the scheduler alone on purpose.
 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")

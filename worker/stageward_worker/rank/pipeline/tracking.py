@@ -9,10 +9,7 @@ from torch import nn
 from stageward.spec.checks import Check
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.state.attributes import STATEFUL_BYTES, STATELESS_BYTES, outside_roots, track_layer
-from stageward_worker.rank.state.objects import Attribute
-from stageward_worker.rank.state.optimizers import OptimizerState
-from stageward_worker.rank.state.trackers import Tracker
+from stageward_worker.rank.state.objects import OptimizerState, Tracker, possible_readers, track_layer
 from stageward_worker.rank.state.training_state import TrainingState
 
 
@@ -26,11 +23,15 @@ def track_state(
     if optimizer:
         updated = {name: shard.parameter for name, shard in sharding.shards.items()}
         modules = [module for layer in layers.values() for module in layer.modules()]
-        tracked_elsewhere = set(map(id, [workload.source, *modules]))
-        outside = outside_roots(workload.source, context.findings.outside_of_optimizer)
-        may_lose = partial(context.may_lose, check=Check.OPTIMIZER)
         optimizer_state = OptimizerState(
-            optimizer, scheduler, updated, context.device, tracked_elsewhere, outside, may_lose
+            optimizer,
+            scheduler,
+            updated,
+            context.device,
+            source=workload.source,
+            outside=context.findings.outside_of_optimizer,
+            may_lose=partial(context.may_lose, check=Check.OPTIMIZER),
+            skip=modules,
         )
     else:
         _check_needs_no_optimizer(context, trackers)
@@ -44,21 +45,18 @@ def _track_layer(context: RankContext, index: int, layer: nn.Module) -> Tracker:
         context.workload.source,
         findings.outside.get(index, ()),
         context.device,
-        STATEFUL_BYTES if index in findings.stateful else STATELESS_BYTES,
-        partial(context.may_lose, check=Check.STATE),
+        is_stateful=index in findings.stateful,
+        may_lose=partial(context.may_lose, check=Check.STATE),
     )
 
 
 def _check_needs_no_optimizer(context: RankContext, trackers: Mapping[int, Tracker]) -> None:
     """Refuse the job if one of these layers can read something that the optimizer or the scheduler changes."""
-    for name, root in outside_roots(context.workload.source, context.findings.shared_by_optimizer).items():
-        owner = root.owner if isinstance(root, Attribute) else root
-        for index, tracker in trackers.items():
-            reach = tracker.birth.paths
-            if id(owner) in reach or id(context.workload.source) in reach or not name.startswith("workload."):
-                context.job.refuse(
-                    Check.SIDE_CHANNELS,
-                    f"workload: the optimizer or its scheduler changes {name.rstrip('.')}, which layer {index} can "
-                    f"read, but rank {context.rank} has no parameter to update, and so has neither of them. Work "
-                    "it out from the step, or give a pipeline.layers_per_stage with a trained layer on each rank.",
-                )
+    reach_by_layer = {index: tracker.reach for index, tracker in trackers.items()}
+    for name, index in possible_readers(context.findings.shared_by_optimizer, reach_by_layer, context.workload.source):
+        context.job.refuse(
+            Check.SIDE_CHANNELS,
+            f"workload: the optimizer or its scheduler changes {name}, which layer {index} can "
+            f"read, but rank {context.rank} has no parameter to update, and so has neither of them. Work "
+            "it out from the step, or give a pipeline.layers_per_stage with a trained layer on each rank.",
+        )

@@ -1,5 +1,11 @@
-"""The probe, which runs before a job is planned. It measures the layers and the link, and refuses a workload that
-would not train correctly.
+"""Measures what the planner needs to know: the time and the memory of each layer, and the speed of the link.
 
-It runs layers through the same code as training does, so it may import every other package of a rank.
+    model_probe   measures the layers in turn, and adds their costs up with those of the link
+    layer_probe   runs one layer as a stage of its own
+    link_probe    times transfers and sums between two ranks
+    timing        times calls on a machine whose speed is not steady
+    meter         counts the bytes of the tensors that some code makes
+
+It refuses nothing: the checks are in `rehearsal`. It runs layers through the same code as training does, so it may
+import the packages that a step needs.
 """

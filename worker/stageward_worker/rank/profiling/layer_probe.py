@@ -3,8 +3,9 @@
 import statistics
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,21 +17,31 @@ from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.profiling.meter import Meter
-from stageward_worker.rank.profiling.split_checks import Pass
 from stageward_worker.rank.profiling.timing import RUNS, timed_runs, typical_times
 from stageward_worker.rank.speed.model import FastStage
 
 _LARGEST_CACHE_BYTES = 64 << 20
 
 
+class Pass(NamedTuple):
+    """The outputs and the gradients from one forward and one backward through a layer."""
+
+    outputs: list[torch.Tensor]
+    input_gradients: list[torch.Tensor]
+    gradients: dict[str, torch.Tensor]
+
+
 class LayerProbe:
     """Runs one layer on the previous layer's output, `source`. After a pass, `output` is the next layer's source."""
 
     def __init__(self, index: int, layer: nn.Module, source: Buffer | None, context: RankContext, batch: Batch) -> None:
-        self._index, self._layer, self._context, self._batch = index, layer, context, batch
+        self._index = index
+        self._layer = layer
+        self._context = context
+        self._batch = batch
         self._stage = FastStage({index: layer}, context)
         self._source = copied(source) if source else None
-        self._pristine = source
+        self._original_source = source
         self.output: Buffer | None = None
         self._gradient: Buffer | None = None
         self.timings: list[tuple[float, ...]] = []
@@ -38,49 +49,79 @@ class LayerProbe:
 
     def one_pass(self) -> Pass:
         """Run a forward and a backward. The output's gradient is random, but the same on every rank."""
-        if message := self._forward():
+        device = self._context.device
+        message = self._forward()
+        if message:
             self._context.seeds.torch_for("probe")
             noise = tuple(torch.randn_like(tensor) for tensor in message.tensors if tensor.requires_grad)
-            self.output, self._gradient = (
-                packed(message, self._context.device),
-                packed(Message.of(noise, self._context.device), self._context.device),
-            )
+            self.output = packed(message, device)
+            self._gradient = packed(Message.of(noise, device), device)
         input_gradients = self._stage.backward(0, self._gradient, split=False).tensors
         outputs = self.output.views if self.output else [self._stage.loss_sum]
-        graded = {name: p.grad for name, p in self._layer.named_parameters(str(self._index)) if p.grad is not None}
-        return Pass(outputs, input_gradients, graded)
+        named = self._layer.named_parameters(str(self._index))
+        parameter_gradients = {name: parameter.grad for name, parameter in named if parameter.grad is not None}
+        return Pass(outputs, input_gradients, parameter_gradients)
 
     def measure(self, *, split: bool) -> dict[str, float]:
         """Return the layer's costs in seconds and MiB, leaving out the update and the state of its tied parameters."""
         self.one_pass()
-        stage, context = self._stage, self._context
-        kept, peak = self._memory()
-        backward = partial(stage.backward, 0, self._gradient)
-        calls: list[Callable[[], object]] = [self._forward, partial(backward, split=False)]
-        if split:
-            calls += [self._forward, partial(backward, split=True), partial(stage.backward_weights, 0)]
-        # Ranks that take part in each other's passes have to make the same number of them.
-        runs = range(RUNS.start, RUNS.start + 1) if context.tensor_group.size > 1 else RUNS
-        self.timings = timed_runs(context.device, *calls, runs=runs, before=self._cache_sweep())
-        forward, whole, *halves = map(statistics.median, self.timings)
-        again, inputs, weights = halves or (forward, whole, 0.0)
-        upkeep = self.upkeep(self._parameters().keys() - context.workload.tied.keys())
-        buffers = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
+        activation_bytes, peak_bytes = self._memory()
+        op_times = self._time_ops(split=split)
+        untied = self.parameter_costs(self._parameters().keys() - self._context.workload.tied.keys())
+        buffer_bytes = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
         return {
-            "forward": (forward + again) / 2,
-            "backward": whole,
-            "backward_input": inputs,
-            "backward_weight": weights,
-            "memory": kept / 2**20,
-            "transient": (peak - kept) / 2**20,
-            "update": upkeep["update"],
-            "state": upkeep["state"] + buffers / 2**20,
+            **op_times,
+            "memory": activation_bytes / 2**20,
+            "transient": (peak_bytes - activation_bytes) / 2**20,
+            "update": untied["update"],
+            "state": untied["state"] + buffer_bytes / 2**20,
         }
 
     def trained_bytes(self) -> int:
-        """Return the size of its gradients, without the tied ones."""
+        """Return the size of the layer's gradients, without the tied ones."""
         tied = self._context.workload.tied
-        return sum(p.nbytes for name, p in self._parameters().items() if p.requires_grad and name not in tied)
+        untied = [parameter for name, parameter in self._parameters().items() if name not in tied]
+        return sum(parameter.nbytes for parameter in untied if parameter.requires_grad)
+
+    def parameter_costs(self, names: Container[str]) -> dict[str, float]:
+        """Return the seconds of these parameters' update, and their MiB with gradients and optimizer state.
+
+        A pass has to come first, to give them gradients.
+        """
+        job = self._context.job
+        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
+        with_gradient = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
+        update_s, optimizer_bytes = _try_update(with_gradient, self._context)
+        shards = job.data_parallel.ranks if job.data_parallel.sharding != "none" else 1
+
+        state_bytes = sum(parameter.nbytes for parameter in parameters.values())
+        state_bytes += sum(parameter.nbytes for parameter in with_gradient.values())
+        if job.data_parallel.ranks > 1:  # The flat buckets hold one more copy.
+            state_bytes += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
+        if job.precision == "bf16" and job.recompute:
+            # A step keeps its casts of the weights. Without recomputation, they count in each forward's memory.
+            cast = [parameter for parameter in parameters.values() if parameter.dtype == torch.float32]
+            state_bytes += sum(parameter.nbytes // 2 for parameter in cast)
+        return {"update": update_s / shards, "state": (state_bytes + optimizer_bytes / shards) / 2**20}
+
+    def _time_ops(self, *, split: bool) -> dict[str, float]:
+        backward = partial(self._stage.backward, 0, self._gradient)
+        calls: list[Callable[[], object]] = [self._forward, partial(backward, split=False)]
+        if split:
+            calls += [self._forward, partial(backward, split=True), partial(self._stage.backward_weights, 0)]
+        # Ranks that take part in each other's passes have to make the same number of them.
+        runs = range(RUNS.start, RUNS.start + 1) if self._context.tensor_group.size > 1 else RUNS
+        self.timings = timed_runs(self._context.device, *calls, runs=runs, before=self._cache_sweep())
+        forward_s, backward_s, *split_times = map(statistics.median, self.timings)
+        if not split:
+            return {"forward": forward_s, "backward": backward_s, "backward_input": backward_s, "backward_weight": 0.0}
+        second_forward_s, input_s, weight_s = split_times
+        return {
+            "forward": (forward_s + second_forward_s) / 2,
+            "backward": backward_s,
+            "backward_input": input_s,
+            "backward_weight": weight_s,
+        }
 
     def _memory(self) -> tuple[int, int]:
         """Return the bytes that a forward keeps, and the most that it and its backward take at once.
@@ -95,49 +136,36 @@ class LayerProbe:
     def _metered_pass(self) -> tuple[int, int]:
         with Meter() as meter:
             self._forward()
-            kept = meter.live
+            activation_bytes = meter.live
             self._stage.backward(0, self._gradient, split=False)
-        return kept, meter.peak
-
-    def upkeep(self, names: Container[str]) -> dict[str, float]:
-        """Return the time of these parameters' update, and their memory with gradients and optimizer state.
-
-        A pass has to come first, to give them gradients.
-        """
-        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
-        graded = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
-        seconds, optimizer_bytes = _try_update(graded, self._context) if graded else (0.0, 0)
-        data = self._context.job.data_parallel
-        sharers = data.ranks if data.sharding != "none" else 1
-        held = sum(parameter.nbytes for parameter in (*parameters.values(), *graded.values()))
-        if data.ranks > 1:  # The flat buckets hold one more copy.
-            held += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
-        if (
-            self._context.job.precision == "bf16" and self._context.job.recompute
-        ):  # Else each forward's memory has them.
-            held += sum(p.nbytes // 2 for p in parameters.values() if p.dtype == torch.float32)  # A step's casts.
-        return {"update": seconds / sharers, "state": (held + optimizer_bytes / sharers) / 2**20}
+        return activation_bytes, meter.peak
 
     def _cache_sweep(self) -> Callable[[], object]:
         """Return a call that pushes this layer's weights out of the cache, as the other layers do in training."""
-        others = sum(parameter.nbytes for parameter in self._layer.parameters()) * self._context.workload.num_layers
-        return torch.zeros(min(others, _LARGEST_CACHE_BYTES) // 4, device=self._context.device).neg_
+        layer_bytes = sum(parameter.nbytes for parameter in self._layer.parameters())
+        model_bytes = layer_bytes * self._context.workload.num_layers
+        ballast = torch.zeros(min(model_bytes, _LARGEST_CACHE_BYTES) // 4, device=self._context.device)
+        return ballast.neg_
 
     def _forward(self) -> Message | None:
-        if self._source and self._pristine:
-            self._source.frame.copy_(self._pristine.frame)  # The layer may have changed it in place.
+        if self._source and self._original_source:
+            self._source.frame.copy_(self._original_source.frame)  # The layer may have changed it in place.
         return self._stage.forward(self._batch, 0, self._source)
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         """Return each of the layer's parameters under one name, which is a tied one if it has any."""
-        tied, named = (
-            self._context.workload.tied,
-            self._layer.named_parameters(str(self._index), remove_duplicate=False),
-        )
-        names: dict[int, tuple[str, nn.Parameter]] = {}
-        for name, parameter in sorted(named, key=lambda pair: (tied.get(pair[0]) != pair[0], pair[0] not in tied)):
-            names.setdefault(id(parameter), (name, parameter))
-        return dict(names.values())
+        tied = self._context.workload.tied
+
+        def preference(name: str) -> int:
+            if tied.get(name) == name:
+                return 0
+            return 1 if name in tied else 2
+
+        parameters = dict(self._layer.named_parameters(str(self._index), remove_duplicate=False))
+        name_by_id: dict[int, str] = {}
+        for name in sorted(parameters, key=preference):
+            name_by_id.setdefault(id(parameters[name]), name)
+        return {name: parameters[name] for name in name_by_id.values()}
 
 
 def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) -> tuple[float, int]:
@@ -145,13 +173,17 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
 
     The time includes that of getting memory for the gradients, which each step does anew.
     """
-    (allocating,) = typical_times(
-        context.device, lambda: [torch.zeros_like(p) for p in parameters.values()], runs=range(1, 2)
-    )
+    if not parameters:
+        return 0.0, 0
+
+    def allocate_gradients() -> list[torch.Tensor]:
+        return [torch.zeros_like(parameter) for parameter in parameters.values()]
+
+    (allocation_s,) = typical_times(context.device, allocate_gradients, runs=range(1, 2))
     copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
-    held: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
+    gradient_of: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
     for name, copy in copies.items():
-        copy.grad = held[name]
+        copy.grad = gradient_of[name]
     try:
         optimizer = context.workload.optimizer(copies)
     except Exception as error:  # It wants parameters of other layers too, which the rehearsal has looked into.
@@ -159,14 +191,20 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
         return 0.0, 0
 
     def update() -> None:
-        gradients.Norms(held)
-        gradients.scale(list(held.values()), 1.0)
+        gradients.Norms(gradient_of)
+        gradients.scale(list(gradient_of.values()), 1.0)
         optimizer.step()
 
     update()  # The first step allocates the optimizer's state.
-    kept = [value for value in tree_leaves(list(getattr(optimizer, "state", {}).values())) if torch.is_tensor(value)]
-    (updating,) = typical_times(context.device, update, runs=range(1, 2))
-    return allocating + updating, sum(value.numel() * value.itemsize for value in kept)
+    states = list(getattr(optimizer, "state", {}).values())
+    state_bytes = sum(leaf.numel() * leaf.itemsize for leaf in tree_leaves(states) if torch.is_tensor(leaf))
+    (update_s,) = typical_times(context.device, update, runs=range(1, 2))
+    return allocation_s + update_s, state_bytes
+
+
+def plain_context(context: RankContext) -> RankContext:
+    """Return the context with recomputation off and at full precision."""
+    return replace(context, job=context.job.model_copy(update={"recompute": False, "precision": "full"}))
 
 
 def packed(message: Message, device: torch.device) -> Buffer:
@@ -187,12 +225,13 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
     `changing` names, for the layer of this `index`.
     """
     saved = [(module, dict(own_children(module)), _cloned_buffers(module)) for module in layer.modules()]
-    weights = [(data_of(p), data_of(p).clone()) for name, p in layer.named_parameters(str(index)) if name in changing]
+    weights = [data_of(parameter) for name, parameter in layer.named_parameters(str(index)) if name in changing]
+    originals = [weight.clone() for weight in weights]
     try:
         yield
     finally:
-        for weight, value in weights:
-            weight.copy_(value)
+        for weight, original in zip(weights, originals, strict=True):
+            weight.copy_(original)
         for module, children, buffers in saved:
             current = own_children(module)
             for name, child in children.items():

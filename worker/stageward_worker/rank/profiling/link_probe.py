@@ -17,7 +17,7 @@ _LARGEST_SAMPLE_BYTES = 32 << 20
 
 
 class LinkTimes(NamedTuple):
-    """In seconds. With one rank they are all 0."""
+    """The times of the link between two ranks, in seconds. With one rank they are all 0."""
 
     transfer: float = 0.0
     least_sum: float = 0.0
@@ -30,28 +30,50 @@ class LinkTimes(NamedTuple):
 def measure_link(
     backend: Backend, hosts: HostGroup, progress: Progress, message_bytes: int, gradient_bytes: int
 ) -> LinkTimes:
-    device = backend.device
+    """Measure with messages and gradients of these sizes. Every rank of the probe calls it, and gets rank 0's times."""
     # Both ranks have to use the same sizes, even if a workload's shapes are random.
     sizes = hosts.gather("the probe", torch.tensor([message_bytes, gradient_bytes]))
     message_bytes, gradient_bytes = sizes.amax(0).tolist()
     times = LinkTimes()
     if hosts.size > 1 and hosts.rank < 2:
-        wires = [backend.wire(f"the link from rank {a} to rank {b}", a, b) for a, b in ((0, 1), (1, 0))]
-        peers = MonitoredGroup(backend, progress, "the probe", (0, 1))
-        message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
-        sample, bucket = torch.zeros(2, max(1, min(gradient_bytes, _LARGEST_SAMPLE_BYTES) // 4), device=device)
+        times = _time_link(backend, hosts.rank, progress, message_bytes, gradient_bytes)
+    times_by_rank = hosts.gather("the probe", torch.tensor(times))
+    return LinkTimes(*times_by_rank[0].tolist())
 
-        def there_and_back(message: torch.Tensor) -> None:
-            for sender, wire in enumerate(wires):
-                (wire.send if hosts.rank == sender else wire.receive)(message)
 
-        def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
-            peers.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
-            peers.settle()
+def _time_link(backend: Backend, rank: int, progress: Progress, message_bytes: int, gradient_bytes: int) -> LinkTimes:
+    device = backend.device
+    wires = [
+        backend.wire("the link from rank 0 to rank 1", 0, 1),
+        backend.wire("the link from rank 1 to rank 0", 1, 0),
+    ]
+    peers = MonitoredGroup(backend, progress, "the probe", (0, 1))
+    message = torch.zeros(max(1, message_bytes), dtype=torch.uint8, device=device)
+    gradient_elements = max(1, min(gradient_bytes, _LARGEST_SAMPLE_BYTES) // 4)
+    gradient, bucket = torch.zeros(2, gradient_elements, device=device)
 
-        sums = [partial(run, peers.communicator.all_reduce, tensor) for tensor in (sample[:1], sample)]
-        round_trip, least, summing, copying = typical_times(
-            device, partial(run, there_and_back, message), *sums, lambda: bucket.copy_(sample).sum(), runs=range(5, 6)
-        )
-        times = LinkTimes(round_trip / 2, least, max(0.0, summing - least) / sample.nbytes, copying / sample.nbytes)
-    return LinkTimes(*hosts.gather("the probe", torch.tensor(times))[0].tolist())
+    def there_and_back(message: torch.Tensor) -> None:
+        for sender, wire in enumerate(wires):
+            if rank == sender:
+                wire.send(message)
+            else:
+                wire.receive(message)
+
+    def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
+        peers.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
+        peers.settle()
+
+    round_trip_s, least_sum_s, sum_s, copy_s = typical_times(
+        device,
+        partial(run, there_and_back, message),
+        partial(run, peers.communicator.all_reduce, gradient[:1]),
+        partial(run, peers.communicator.all_reduce, gradient),
+        lambda: bucket.copy_(gradient).sum(),
+        runs=range(5, 6),
+    )
+    return LinkTimes(
+        transfer=round_trip_s / 2,
+        least_sum=least_sum_s,
+        sum_per_byte=max(0.0, sum_s - least_sum_s) / gradient.nbytes,
+        copy_per_byte=copy_s / gradient.nbytes,
+    )

@@ -13,15 +13,20 @@ class Meter(OperatorWatch):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.made = 0
+        self.live = 0
+        self.peak = 0
+        self.made = 0
+        """The bytes of all tensors that were made, including those that have been freed."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        given = {id(tensor.untyped_storage()) for tensor in dense_tensors((args, kwargs))}
-        for storage in {id(each): each for each in (t.untyped_storage() for t in dense_tensors(result))}.values():
-            if id(storage) not in given:
-                self.live, self.made = self.live + storage.nbytes(), self.made + storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
+        input_ids = {id(tensor.untyped_storage()) for tensor in dense_tensors((args, kwargs))}
+        storages = [tensor.untyped_storage() for tensor in dense_tensors(result)]
+        new_storages = {id(storage): storage for storage in storages if id(storage) not in input_ids}
+        for storage in new_storages.values():
+            self.live += storage.nbytes()
+            self.made += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
         self.peak = max(self.peak, self.live)
         return result
 

@@ -12,12 +12,13 @@ RUNS = range(3, 8)
 """How often a call is timed. With fewer than three runs, a first one on untouched memory would shift the median."""
 _ENOUGH_S = 0.02
 _STEADY = 1.15
+"""The times count as steady if their medians are within this factor of their least."""
 _LONGEST_HICCUP = 2
 """As a multiple of the median. Whatever takes longer, such as a compilation, is unlikely to happen again."""
 
 
 def timed_runs(
-    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = tuple
+    device: torch.device, *calls: Callable[[], object], runs: range = RUNS, before: Callable[[], object] = lambda: None
 ) -> list[tuple[float, ...]]:
     """Make the calls in turn, several times over, and return each one's times.
 
@@ -45,12 +46,13 @@ def mean_to_median(timings: list[tuple[float, ...]]) -> float:
 
     Medians compare layers best, but a step adds up its ops with all their hiccups.
     """
-    medians = list(map(statistics.median, timings))
-    means = (
-        statistics.mean(min(each, _LONGEST_HICCUP * median) for each in times)
-        for times, median in zip(timings, medians, strict=True)
-    )
-    return sum(means) / sum(medians)
+    total_of_means = 0.0
+    total_of_medians = 0.0
+    for times in timings:
+        median = statistics.median(times)
+        total_of_medians += median
+        total_of_means += statistics.mean(min(time_s, _LONGEST_HICCUP * median) for time_s in times)
+    return total_of_means / total_of_medians
 
 
 def _are_enough(samples: list[list[float]]) -> bool:
@@ -58,6 +60,6 @@ def _are_enough(samples: list[list[float]]) -> bool:
 
     Noise only ever adds time, so medians far above the least times are themselves disturbed.
     """
-    columns = list(zip(*samples, strict=True))
-    is_steady = sum(map(statistics.median, columns)) <= _STEADY * sum(map(min, columns))
+    times_by_call = list(zip(*samples, strict=True))
+    is_steady = sum(map(statistics.median, times_by_call)) <= _STEADY * sum(map(min, times_by_call))
     return is_steady and sum(map(sum, samples)) >= _ENOUGH_S

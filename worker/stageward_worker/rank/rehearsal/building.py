@@ -28,19 +28,30 @@ def as_if_trained(layer: nn.Module) -> Iterator[None]:
     Until training has moved them, they hide all that the layer does behind them.
     """
     generator = torch.Generator().manual_seed(0)
-    trainable = [data_of(p) for p in layer.parameters() if p.requires_grad and p.is_floating_point() and p.numel()]
-    small = [(weight, weight.clone()) for weight in trainable if weight.layout == torch.strided and _is_small(weight)]
-    for weight, _ in small:
-        values = torch.rand(weight.shape, generator=generator) + 0.5
-        weight.copy_(values / 4 if weight.ndim < 2 else (values - 1) * 2 / weight[0].numel() ** 0.5)
+    weights = [data_of(parameter) for parameter in layer.parameters() if parameter.requires_grad]
+    small_weights = list(filter(_is_small, weights))
+    originals = [weight.clone() for weight in small_weights]
+    for weight in small_weights:
+        weight.copy_(_ordinary_values(weight, generator))
     try:
         yield
     finally:
-        for weight, first in small:
-            weight.copy_(first)
+        for weight, original in zip(small_weights, originals, strict=True):
+            weight.copy_(original)
+
+
+def _ordinary_values(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Return positive values for a gate or a bias, and for a matrix what `nn.Linear` would start with."""
+    around_one = torch.rand(weight.shape, generator=generator) + 0.5
+    if weight.ndim < 2:
+        return around_one / 4
+    fan_in = weight[0].numel()
+    return (around_one - 1) * 2 / float(fan_in**0.5)
 
 
 def _is_small(weight: torch.Tensor) -> bool:
+    if not weight.is_floating_point() or weight.layout != torch.strided or weight.numel() == 0:
+        return False
     return all(abs(float(bound)) < _SMALL_WEIGHT for bound in weight.aminmax())
 
 
@@ -48,16 +59,20 @@ def layer_fingerprints(context: RankContext, layer: nn.Module) -> list[Fingerpri
     """Fingerprint a layer's tensors and plain settings."""
     if context.workload.is_built_in:
         return []
-    plain = [value for module in layer.modules() for value in vars(module).values()]
-    settings = [value for value in plain if isinstance(value, int | float | str | torch.Tensor)]
+    settings = []
+    for module in layer.modules():
+        settings += [value for value in vars(module).values() if isinstance(value, int | float | str | torch.Tensor)]
     return fingerprints([*layer.parameters(), *layer.buffers(), *settings])
 
 
 def fingerprints_backwards(context: RankContext) -> list[Fingerprint]:
     """Build from the last layer to the first. Return the fingerprints in order, or none if that fails."""
-    indices = range(0 if context.workload.is_built_in else context.workload.num_layers)
+    if context.workload.is_built_in:
+        return []
+    in_order: list[Fingerprint] = []
     try:
-        found = [layer_fingerprints(context, build(context, index)) for index in reversed(indices)]
+        for index in reversed(range(context.workload.num_layers)):
+            in_order = layer_fingerprints(context, build(context, index)) + in_order
     except Exception:  # If the layers cannot be built at all, the rank that goes in order reports it.
         return []
-    return [each for layer in reversed(found) for each in layer]
+    return in_order

@@ -1,23 +1,24 @@
 """Makes sure that a micro-batch depends on its step and its index alone, as every replay and every cut assumes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import chain, product
 from typing import Any
 
 import torch
 
 from stageward.spec.checks import Check
-from stageward_worker.private_torch import tree_leaves, tree_map_only
+from stageward_worker.private_torch import tree_map_only
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.rehearsal.trial import LayerTrial, Play, Variation
-from stageward_worker.rank.state.attributes import save_surroundings
-from stageward_worker.rank.state.objects import Change
+from stageward_worker.rank.profiling.meter import dense_tensors
+from stageward_worker.rank.rehearsal.trial import LayerTrial, TrialResult, Variation, layer_name
+from stageward_worker.rank.state.objects import Change, Saved, save_outside_state
 from stageward_worker.rank.storage.settings import hash_of
 from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprints
 
-Answers = dict[str, list[Fingerprint]]
-"""What calls such as `microbatch(1, 0)` have returned."""
+DataFingerprints = dict[str, list[Fingerprint]]
+"""The fingerprints of what calls such as `microbatch(1, 0)` have returned, by the text of the call."""
 
 _TOLERANCE = 1e-5
 _CURE = (
@@ -35,104 +36,145 @@ class Sample:
 
     def __init__(self, context: RankContext) -> None:
         self._context = context
-        before = save_surroundings(context.workload.source)
+        self.is_checked = _is_checked(context)
+        """Whether the workload's data is checked at all. A built-in workload's is not."""
         self._batches: list[Any] = []
-        self._changes: list[list[Change]] = []
-        self._is_exposed = False
-        for index in _indices(context):
-            asked = _ask(context, 1, index)
-            self._is_exposed |= _overlap(*asked)
-            self._batches.append(_cloned(asked))
-            self._changes.append([change.frozen() for change in before.changes()])
-        self.changes = [change for changes in self._changes for change in changes]
-        """What `microbatch` has been seen to change in the surroundings."""
-        self.answers: Answers = {}
-        self._lent: Any = None
+        self._changes_by_batch: list[list[Change]] = []
+        self.changes: list[Change] = []
+        """What `microbatch` has been seen to change in the outside state."""
+        self._shares_memory = False
+        """Whether `microbatch` returns tensors that it keeps, or an input and a target in the same memory."""
+        self._expected: DataFingerprints = {}
+        self._last_first_batch: Any = None
+        """The copy of micro-batch 0 that `read` has last handed out."""
         self._drifting: list[Change] = []
-        """What asking for micro-batch 0 again leaves in the surroundings, where that is not what it left at first."""
-        if _is_checked(context):
-            self._is_exposed |= _overlap(asked, _ask(context, 1, index))
-            self.answers = ask_all(context, backwards=False, then=lambda: self.changes.extend(before.changes()))
-            for number, batch in zip(_indices(context), self._batches, strict=True):
-                self.compare({f"microbatch(1, {number})": fingerprints(batch)}, "when it is called again")
-            self.compare(ask_all(context, backwards=True), "when it is called again")
-            first = {change.place: change.new for change in self._changes[0]}
-            self._drifting = [
-                change.frozen()
-                for change in before.changes()
-                if change.place in first
-                and differ(fingerprints(first[change.place]), fingerprints(change.new), _TOLERANCE)
-            ]
+        """What asking for micro-batch 0 again leaves in the outside state, where that is not what it left at first."""
+
+        before = save_outside_state(context.workload.source)
+        for index in _indices(context):
+            batch = _ask(context, 1, index)
+            inputs, target = batch
+            self._shares_memory |= _overlap(inputs, target)
+            self._batches.append(_cloned(batch))
+            changes = [change.frozen() for change in before.changes()]
+            self._changes_by_batch.append(changes)
+            self.changes += changes
+        if self.is_checked:
+            self._shares_memory |= _overlap(batch, _ask(context, 1, index))
+            self._check_repeatable(before)
+            self._drifting = self._find_drifting(before)
 
     def read(self, index: int) -> tuple[Any, Any]:
-        """Return a copy of micro-batch 0 or 1, and leave in the surroundings what asking for it does."""
-        for change in self._changes[index]:
+        """Return a copy of micro-batch 0 or 1, and leave in the outside state what asking for it does."""
+        for change in self._changes_by_batch[index]:
             change.redo()
-        batch = _cloned(self._batches[index])
+        batch: tuple[Any, Any] = _cloned(self._batches[index])
         if index == 0:
-            self._lent = batch
-        return batch  # type: ignore[no-any-return]
+            self._last_first_batch = batch
+        return batch
 
     def digest(self) -> str:
-        """Return a hash of the first micro-batch that rounding seldom changes, or nothing if it may be erratic."""
-        if not self.answers:
+        """Return a hash of the first micro-batch that rounding seldom changes, or "" if the data is not checked."""
+        if not self.is_checked:
             return ""
-        return hash_of([f"{number:.2e}" for fingerprint in fingerprints(self._batches[0]) for number in fingerprint])
+        numbers = chain.from_iterable(fingerprints(self._batches[0]))
+        return hash_of([f"{number:.2e}" for number in numbers])
 
-    def compare(self, answers: Answers, occasion: str) -> None:
+    def compare(self, actual: DataFingerprints, occasion: str) -> None:
+        """Refuse data that is not what the same calls have returned before. `occasion` goes into the message."""
         cure = _CURE_OF_A_DATASET if self._context.workload.has_dataset else _CURE
-        for call in sorted(answers.keys() & self.answers.keys()):
-            if differ(answers[call], self.answers[call], _TOLERANCE):
+        for call in sorted(actual.keys() & self._expected.keys()):
+            if differ(actual[call], self._expected[call], _TOLERANCE):
                 self._context.job.refuse(Check.DATA, f"workload: {call} returns other data {occasion}. {cure}")
 
-    def check_reader(self, culprit: str, trial: LayerTrial, usual: Play) -> None:
+    def check_reader(self, trial: LayerTrial, usual: TrialResult) -> None:
         """Refuse a layer that reads what `microbatch` leaves, if that depends on how often it has been called."""
 
         def matters(changes: list[Change]) -> bool:
-            return trial.outputs_differ(usual, trial.play("F0", variation=Variation(changes=changes)))
+            return trial.outputs_differ(usual, trial.run("F0", variation=Variation(changes=changes)))
 
-        if self._drifting and matters(self._drifting) and not trial.is_erratic():
-            read = next((change for change in self._drifting if matters([change])), self._drifting[0])
-            raise Check.DATA.refusal(
-                f"workload: {culprit} reads {read}, which microbatch changes anew each time that it is called. {_CURE}"
-            )
+        if not self._drifting or not matters(self._drifting) or trial.is_unrepeatable():
+            return
+        read = self._drifting[0]
+        for suspect in self._drifting:
+            if matters([suspect]):
+                read = suspect
+                break
+        name = layer_name(self._context, trial.index)
+        raise Check.DATA.refusal(
+            f"workload: {name} reads {read}, which microbatch changes anew each time that it is called. {_CURE}"
+        )
 
-    def check_kept(self, culprit: str, run: Callable[[], object]) -> None:
-        """Refuse code that spoils data in place which the workload keeps, or which is both input and target.
+    def check_changes_in_place(self, trial: LayerTrial) -> None:
+        """Refuse a layer that changes data in place which the workload keeps, or which is both input and target.
 
-        `run` passes micro-batch 0 through that code. A change that is the same when it is made twice does no harm.
+        A change that is the same when it is made twice does no harm.
         """
-        if not (self._is_exposed and _is_checked(self._context)):
+        if not (self._shares_memory and self.is_checked):
             return
         original = self._batches[0]
-        run()
-        if differ(once := fingerprints(self._lent), fingerprints(original), 0):
-            self._batches[0] = self._lent
-            run()
-            self._batches[0] = original
-            if differ(fingerprints(self._lent), once, _TOLERANCE) or _overlap(*_ask(self._context, 1, 0)):
-                raise Check.DATA.refusal(
-                    f"workload: {culprit} changes its data in place, and microbatch returns tensors that it keeps or "
-                    "that share memory. Return clones of them, or avoid the in-place operation."
-                )
+        trial.run("F0")
+        after_one_run = fingerprints(self._last_first_batch)
+        if not differ(after_one_run, fingerprints(original), 0):
+            return
+        self._batches[0] = self._last_first_batch
+        trial.run("F0")
+        self._batches[0] = original
+        after_two_runs = fingerprints(self._last_first_batch)
+        if differ(after_two_runs, after_one_run, _TOLERANCE) or _overlap(*_ask(self._context, 1, 0)):
+            name = layer_name(self._context, trial.index)
+            raise Check.DATA.refusal(
+                f"workload: {name} changes its data in place, and microbatch returns tensors that it keeps or "
+                "that share memory. Return clones of them, or avoid the in-place operation."
+            )
+
+    def _check_repeatable(self, before: Saved) -> None:
+        """Ask for the micro-batches again, first in order and then backwards."""
+        context = self._context
+        self._expected = fingerprint_microbatches(
+            context, backwards=False, after_each=lambda: self.changes.extend(before.changes())
+        )
+        for index, batch in zip(_indices(context), self._batches, strict=True):
+            self.compare({f"microbatch(1, {index})": fingerprints(batch)}, "when it is called again")
+        self.compare(fingerprint_microbatches(context, backwards=True), "when it is called again")
+
+    def _find_drifting(self, before: Saved) -> list[Change]:
+        """Compare the outside state with what the very first call left. The last call has to have been the same."""
+        at_first = {change.place: change.new for change in self._changes_by_batch[0]}
+        drifting = []
+        for change in before.changes():
+            if change.place not in at_first:
+                continue
+            if differ(fingerprints(at_first[change.place]), fingerprints(change.new), _TOLERANCE):
+                drifting.append(change.frozen())
+        return drifting
 
 
-def ask_all(context: RankContext, *, backwards: bool, then: Callable[[], object] = tuple) -> Answers:
-    """Ask for a few micro-batches, and call `then` after each. Going backwards ends with the very first."""
-    job = context.job
+def fingerprint_microbatches(
+    context: RankContext, *, backwards: bool, after_each: Callable[[], object] = lambda: None
+) -> DataFingerprints:
+    """Ask for a few micro-batches, unless the data is not checked. Going backwards ends with the very first."""
+    if not _is_checked(context):
+        return {}
+    # Each call is a step and an index. An evaluation's has None for its step.
     calls: list[tuple[int | None, int]] = [(1, index) for index in dict.fromkeys(_indices(context))]
-    calls += [(2, 0)] * (context.workload.steps > 1) + [(None, 0)] * bool(job.eval)
-    answers = {}
-    for step, index in (calls[::-1] if backwards else calls) if _is_checked(context) else ():
+    if context.workload.steps > 1:
+        calls.append((2, 0))
+    if context.job.eval:
+        calls.append((None, 0))
+    if backwards:
+        calls.reverse()
+    by_call = {}
+    for step, index in calls:
         call = f"microbatch({step}, {index})" if step else f"eval_microbatch({index})"
         try:
-            answers[call] = fingerprints(_ask(context, step, index))
+            by_call[call] = fingerprints(_ask(context, step, index))
         except Exception as error:
             # An error in a later step is for that step to report, since a retry may get past it.
             if step == 1 or is_internal(error):
                 raise
-        then()
-    return answers
+        after_each()
+    return by_call
 
 
 def _is_checked(context: RankContext) -> bool:
@@ -140,8 +182,10 @@ def _is_checked(context: RankContext) -> bool:
 
 
 def _indices(context: RankContext) -> tuple[int, int]:
-    """A job with a single micro-batch in each step has no second one to offer."""
-    return 0, int((context.job.pipeline.microbatches or 1) * context.job.data_parallel.ranks > 1)
+    """Return the indices of two micro-batches of a step. A job with only one in each step offers that one twice."""
+    per_replica = context.job.pipeline.microbatches or 1
+    has_second = per_replica > 1 or context.job.data_parallel.ranks > 1
+    return (0, 1) if has_second else (0, 0)
 
 
 def _ask(context: RankContext, step: int | None, index: int) -> tuple[Any, Any]:
@@ -154,8 +198,4 @@ def _cloned(batch: Any) -> Any:
 
 
 def _overlap(one: Any, other: Any) -> bool:
-    return any(shares_memory(a, b) for a in _dense(one) for b in _dense(other))
-
-
-def _dense(value: Any) -> Iterable[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
+    return any(shares_memory(*pair) for pair in product(dense_tensors(one), dense_tensors(other)))

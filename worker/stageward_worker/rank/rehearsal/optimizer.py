@@ -1,13 +1,14 @@
-"""Trains stand-ins for the parameters with the workload's own optimizer and scheduler.
+"""Trains dummy parameters with the workload's own optimizer and scheduler.
 
 Each rank has an optimizer of its own, for its part of the model. That equals one optimizer for the whole model only if
 no parameter's update depends on the others. And after a recovery it has to go on as if nothing had happened.
 """
 
 import pickle
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from itertools import accumulate, product
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import torch
@@ -20,20 +21,31 @@ from stageward_worker.private_torch import gradient_hooks, has_accumulation_hook
 from stageward_worker.rank.pipeline.blame import is_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.rehearsal.side_channels import UsedParameters
-from stageward_worker.rank.rehearsal.stand_ins import (
+from stageward_worker.rank.rehearsal.dummy_training import (
     MOST_STEPS,
-    ParameterForm,
-    StandIn,
-    StandInTraining,
+    DummyParameter,
+    DummyTraining,
+    ParameterSpec,
     Weights,
-    stand_ins_by_size,
+    dummies_by_size,
 )
-from stageward_worker.rank.rehearsal.unpicklable import CURE, UnpicklableValue, not_made_again, unpicklable_in
-from stageward_worker.rank.state.attributes import Outside, save_surroundings
-from stageward_worker.rank.state.objects import Change, Saved, name_of
+from stageward_worker.rank.rehearsal.unpicklable import (
+    CURE,
+    UnpicklableValue,
+    not_made_again,
+    note_made_again,
+    unpicklable_in,
+)
+from stageward_worker.rank.rehearsal.used_parameters import UsedParameters
+from stageward_worker.rank.state.objects import (
+    Change,
+    Outside,
+    Reach,
+    UnknownObject,
+    save_optimizer,
+    save_outside_state,
+)
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
-from stageward_worker.rank.state.trackers import UnknownObject
 from stageward_worker.workloads.contract import layer_of
 
 _TOLERANCE = 1e-4
@@ -43,27 +55,32 @@ Division = Mapping[str, Hashable]
 
 
 class OptimizerCheck:
-    """Adds to `findings` what an update changes in the surroundings, and refuses what would go wrong."""
+    """Adds to `findings` what an update changes in the outside state, and refuses what would go wrong."""
 
-    def __init__(self, context: RankContext, forms: Mapping[str, ParameterForm], findings: Findings) -> None:
+    def __init__(self, context: RankContext, specs: Mapping[str, ParameterSpec], findings: Findings) -> None:
         """`context` has to hold the same `findings`."""
-        self._context, self._job, self._forms, self._findings = context, context.job, forms, findings
+        self._context = context
+        self._job = context.job
+        self._specs = specs
+        self._findings = findings
         self._is_sharded = context.job.data_parallel.ranks > 1 and context.job.data_parallel.sharding != "none"
-        self._surroundings = save_surroundings(context.workload.source)
-        self._stand_ins: Mapping[str, StandIn] = {}
+        self._outside = save_outside_state(context.workload.source)
+        self._dummies: Mapping[str, DummyParameter] = {}
         self._steps = MOST_STEPS
         self._expected: Weights = {}
-        self._draws = False
+        """The weights that one optimizer for all parameters ends with."""
+        self._is_random = False
         self._name = "the optimizer"
         self._hooked: Mapping[str, nn.Parameter] = {}
-        """The stand-ins as the optimizer has left them, with any hooks that it has put on them."""
-        self._toggled: set[str] = set()
+        """The dummies as the optimizer has left them, with any hooks that it has put on them."""
+        self._ever_frozen: set[str] = set()
         self._used = UsedParameters()
-        self.reach: Collection[int] = ()
-        """The ids of the objects that the optimizer and the scheduler refer to."""
+        self.reach = Reach()
+        """The objects that the optimizer and the scheduler refer to."""
 
     def run(self) -> None:
-        if failure := self._find_stand_ins():
+        failure = self._find_dummies()
+        if failure:
             self._job.refuse(
                 Check.OPTIMIZER,
                 f"workload: {self._name} or its scheduler raises {failure} on stand-ins for the parameters, so it "
@@ -78,21 +95,23 @@ class OptimizerCheck:
             self._check_parts()
 
     def is_same_with(self, changes: Sequence[Change]) -> bool:
-        """Whether the updates are the usual ones after these changes to the surroundings."""
+        """Whether the updates are the usual ones after these changes to the outside state."""
         for change in changes:
             change.redo()
-        return not self._expected or not self._differing(self._trained(self._stand_ins))
+        if not self._expected:
+            return True
+        return not self._differing(self._trained(self._dummies))
 
-    def _find_stand_ins(self) -> str | None:
-        """Train on the smallest stand-ins that the optimizer takes. If it takes none, return its last error.
+    def _find_dummies(self) -> str | None:
+        """Train on the smallest dummies that the optimizer takes. If it takes none, return its last error.
 
         Some need larger ones, as a projection to a given rank does, and some cannot go beyond the job's last step.
         """
         failure = None
         step_counts = dict.fromkeys([MOST_STEPS, min(MOST_STEPS, self._context.workload.steps)])
-        for stand_ins in stand_ins_by_size(self._forms):
+        for dummies in dummies_by_size(self._specs):
             for steps in step_counts:
-                self._stand_ins = stand_ins
+                self._dummies = dummies
                 self._steps = steps
                 try:
                     self._train_whole()
@@ -100,25 +119,27 @@ class OptimizerCheck:
                 except Exception as error:
                     failure = _symptom(error)
                 finally:
-                    self._surroundings.put_back()
+                    self._outside.put_back()
         return failure
 
     def _train_whole(self) -> None:
         """Set what is expected of every other way to train."""
-        training, source = StandInTraining(self._context, self._stand_ins), self._context.workload.source
-        roots = {"optimizer": training.optimizer, "scheduler": training.scheduler}
-        own = Saved(roots, {id(source)}, copied_bytes=0)
-        built = save_surroundings(source, own.paths.keys() - {id(source)})
-        everything = save_surroundings(source)
-        self._name, self.reach = f"the optimizer {type(training.optimizer).__name__}", set(own.paths)
+        source = self._context.workload.source
+        training = DummyTraining(self._context, self._dummies)
+        optimizer_objects = save_optimizer(training.optimizer, training.scheduler, source)
+        tracked_with_optimizer = [value for value in optimizer_objects.objects() if value is not source]
+        only_outside = save_outside_state(source, skip=tracked_with_optimizer)
+        all_outside = save_outside_state(source)
+        self._name = f"the optimizer {type(training.optimizer).__name__}"
+        self.reach = optimizer_objects.reach
         self._hooked = training.parameters
         with self._used:
             training.train(until=1)
         self._expected = training.train(self._steps)
-        self._toggled = training.toggled
-        self._draws = training.draws
-        self._findings.outside_of_optimizer = [*set(map(Outside.of, built.changes()))]
-        self._findings.shared_by_optimizer = [*set(map(Outside.of, everything.changes()))]
+        self._ever_frozen = training.ever_frozen
+        self._is_random = training.is_random
+        self._findings.outside_of_optimizer = list({Outside.of(change) for change in only_outside.changes()})
+        self._findings.shared_by_optimizer = list({Outside.of(change) for change in all_outside.changes()})
 
     def _check_hooks(self) -> None:
         for name, parameter in self._hooked.items():
@@ -131,15 +152,15 @@ class OptimizerCheck:
                 )
 
     def _is_linear(self, hook: Callable[[torch.Tensor], torch.Tensor | None], name: str) -> bool:
-        """Whether the hook is seen to be linear, with a gradient of the stand-in's shape or else of the real one."""
+        """Whether the hook is seen to be linear, with a gradient of the dummy's shape or else of the real one."""
 
         def changed(gradient: torch.Tensor, scale: float) -> torch.Tensor:
             scaled = gradient * scale
             result = hook(scaled)
             return (scaled if result is None else result) / scale
 
-        for form in (self._stand_ins[name].form, self._forms[name]):
-            gradient = StandIn(name, form).gradient(0)
+        for spec in (self._dummies[name].spec, self._specs[name]):
+            gradient = DummyParameter(name, spec).gradient(0)
             try:
                 return torch.allclose(changed(gradient, 2.0**-6), changed(gradient, 2.0**6), rtol=1e-2)
             except (RuntimeError, IndexError, ValueError, AssertionError):
@@ -160,11 +181,11 @@ class OptimizerCheck:
         for name, parameter in self._hooked.items():
             if gradient_hooks(parameter):
                 refuse(f"optimizer() puts a hook on the gradient of {name}")
-        if self._toggled:
-            refuse(f"{self._name} or its scheduler freezes {min(self._toggled)}")
-        for key, path in self._surroundings.paths.items():
-            if key in self._used.found:
-                refuse(f"{self._name} uses {name_of(path)} without having been given it")
+        if self._ever_frozen:
+            refuse(f"{self._name} or its scheduler freezes {min(self._ever_frozen)}")
+        for value in self._outside.objects():
+            if id(value) in self._used.by_id:
+                refuse(f"{self._name} uses {self._outside.name_of(value)} without having been given it")
 
     def _check_saving(self) -> None:
         for use in ("snapshot", "checkpoint"):
@@ -175,8 +196,9 @@ class OptimizerCheck:
             except Exception as error:
                 self._refuse_saving(use, f"it raises {_symptom(error)}")
             finally:
-                self._surroundings.put_back()
-            if differing := self._differing(weights):
+                self._outside.put_back()
+            differing = self._differing(weights)
+            if differing:
                 self._refuse_saving(use, f"it updates {differing} differently")
             if use == "snapshot" and unpicklable is not None:
                 self._check_made_again(unpicklable)
@@ -192,13 +214,17 @@ class OptimizerCheck:
 
         If the save has left anything out, return with the weights what cannot be pickled in the end.
         """
-        first = StandInTraining(self._context, self._stand_ins)
+        first = DummyTraining(self._context, self._dummies)
         state = first.track()
         weights = first.train(self._steps // 2 + 1)
         is_complete = not unpicklable_in(state.tracker)
-        saved = _through_pickle(state.whole() if use == "snapshot" else (state.by_parameter(), state.rest()))
-        self._surroundings.put_back()
-        second = StandInTraining(self._context, self._stand_ins)
+        if use == "snapshot":
+            saved = _through_pickle(state.whole())
+        else:
+            saved = _through_pickle((state.by_parameter(), state.rest()))
+        self._outside.put_back()
+
+        second = DummyTraining(self._context, self._dummies)
         state = second.track()
         for name, parameter in second.parameters.items():
             parameter.detach().copy_(weights[name])
@@ -207,48 +233,58 @@ class OptimizerCheck:
             second.step = first.step
         else:
             while second.step < first.step:
-                second.schedule()
+                second.end_step()
             state.restore(*saved)
         weights = second.train(self._steps)
-        return weights, None if is_complete else unpicklable_in(state.tracker)
+        if is_complete:
+            return weights, None
+        return weights, unpicklable_in(state.tracker)
 
     def _check_made_again(self, remade: list[UnpicklableValue]) -> None:
         """Refuse state that cannot be pickled, even if its loss has not shown in these few updates."""
-        training = StandInTraining(self._context, self._stand_ins)
+        training = DummyTraining(self._context, self._dummies)
         tracker = training.track().tracker
         training.train(self._steps)
-        kept = unpicklable_in(tracker)
-        self._surroundings.put_back()
-        if missed := not_made_again(kept, remade, _TOLERANCE):
+        usual = unpicklable_in(tracker)
+        self._outside.put_back()
+        missed = not_made_again(usual, remade, _TOLERANCE)
+        if missed:
             raise Check.OPTIMIZER.refusal(
                 f"workload: {self._name} or its scheduler keeps state in {missed}, which cannot be pickled, so a "
                 f"replaced rank or a resume would go on without it. {CURE}"
             )
-        self._findings.made_again = [*(self._findings.made_again or ()), *(change.attribute for change, _ in kept)]
+        note_made_again(self._findings, usual)
 
     def _check_parts(self) -> None:
         """Train the parts that ranks may get. If each parameter can be trained alone, any division is covered."""
         # Tensor ranks have pieces of the same parameters, and so would draw the same numbers for different elements.
-        if self._is_sharded or (self._draws and self._job.tensor_parallel.ranks > 1):
-            if not self._try_parts({name: name for name in self._forms}):
+        if self._is_sharded or (self._is_random and self._job.tensor_parallel.ranks > 1):
+            failure = self._try_parts({name: name for name in self._specs})
+            if not failure:
                 return
-            self._check_any_of([_dealt_out(self._forms)])
+            self._check_any_of([_two_alike_halves(self._specs)])
         if self._job.pipeline.ranks > 1:
             self._check_any_of(self._cuts())
 
     def _cuts(self) -> list[Division]:
         """Return ways to divide the layers, from the finest that the job may use to coarser ones."""
-        layers, ranks = self._context.workload.num_layers, self._job.pipeline.ranks
-        given = fixed_cut(self._job)
-        divisions: list[Division] = []
-        # A rank may hold several stages, which then go round the ranks.
-        for cut, parts in product([given], (layers, ranks)) if given else (([1] * layers, layers), ([layers // 2], 2)):
-            bounds = list(accumulate(cut))
-            divisions.append({name: sum(bound <= layer_of(name) for bound in bounds) % parts for name in self._forms})
-        return divisions
+        layers = self._context.workload.num_layers
+        layers_per_stage = fixed_cut(self._job)
+        if layers_per_stage:
+            by_stage = self._divide(layers_per_stage, parts=layers)
+            by_rank = self._divide(layers_per_stage, parts=self._job.pipeline.ranks)
+            return [by_stage, by_rank]
+        by_layer = self._divide([1] * layers, parts=layers)
+        in_halves = self._divide([layers // 2], parts=2)
+        return [by_layer, in_halves]
+
+    def _divide(self, layers_per_stage: Sequence[int], parts: int) -> Division:
+        """Deal the stages out to the parts in turn, as they go round the ranks if each rank holds several."""
+        bounds = list(accumulate(layers_per_stage))
+        return {name: bisect_right(bounds, layer_of(name)) % parts for name in self._specs}
 
     def _check_any_of(self, divisions: Sequence[Division]) -> None:
-        """An optimizer may need several layers' parameters, which a rank may well have. So one division will do."""
+        """Refuse an optimizer that fails on all of these. It may need several layers, and a rank may have those."""
         for division in divisions:
             failure = self._try_parts(division)
             if not failure:
@@ -261,20 +297,23 @@ class OptimizerCheck:
 
     def _try_parts(self, division: Division) -> str | None:
         """Refuse an optimizer that updates a part differently by itself. Return its error, if it fails on one."""
-        parts: dict[Hashable, dict[str, StandIn]] = {}
-        for name, stand_in in self._stand_ins.items():
-            parts.setdefault(division[name], {})[name] = stand_in
-        for part in parts.values() if len(parts) > 1 else ():
+        parts: dict[Hashable, dict[str, DummyParameter]] = {}
+        for name, dummy in self._dummies.items():
+            parts.setdefault(division[name], {})[name] = dummy
+        if len(parts) <= 1:
+            return None
+        for part in parts.values():
             try:
-                found = self._trained(part)
+                weights = self._trained(part)
             except Exception as error:
                 return _symptom(error)
-            if differing := self._differing(found, exactly=self._draws):
+            differing = self._differing(weights, exactly=self._is_random)
+            if differing:
                 self._refuse_parts(differing)
         return None
 
     def _refuse_parts(self, name: str) -> NoReturn:
-        if self._draws:
+        if self._is_random:
             raise Check.OPTIMIZER.refusal(
                 f"workload: {self._name} draws random numbers for its parameters, and how it updates {name} depends on "
                 "which others it has. Each rank's optimizer has only its own. Give each parameter a generator that is "
@@ -296,16 +335,17 @@ class OptimizerCheck:
             settings.append("tensor_parallel.ranks to 1")
         return f"set {' and '.join(settings)}"
 
-    def _trained(self, stand_ins: Mapping[str, StandIn]) -> Weights:
+    def _trained(self, dummies: Mapping[str, DummyParameter]) -> Weights:
         try:
-            return StandInTraining(self._context, stand_ins).train(self._steps)
+            return DummyTraining(self._context, dummies).train(self._steps)
         finally:
-            self._surroundings.put_back()
+            self._outside.put_back()
 
-    def _differing(self, found: Weights, *, exactly: bool = False) -> str | None:
+    def _differing(self, weights: Weights, *, exactly: bool = False) -> str | None:
         """Name a weight that is not as expected. Random numbers may be as small as rounding, so they need `exactly`."""
-        for name, weight in found.items():
-            expected, start = self._expected[name], self._stand_ins[name].value
+        for name, weight in weights.items():
+            expected = self._expected[name]
+            start = self._dummies[name].value
             rounding = 4 * torch.finfo(weight.dtype).eps * expected.norm()
             allowed = 0 if exactly else _TOLERANCE * (expected - start).norm() + rounding
             if (weight - expected).norm() > allowed or not torch.equal(weight.isfinite(), expected.isfinite()):
@@ -334,11 +374,11 @@ def _symptom(error: Exception) -> str:
     return f"{type(error).__name__} ({str(error)[:200]})"
 
 
-def _dealt_out(forms: Mapping[str, ParameterForm]) -> Division:
+def _two_alike_halves(specs: Mapping[str, ParameterSpec]) -> Division:
     """Divide the parameters in two, so that each half has some with every number of dimensions."""
     seen: Counter[int] = Counter()
     division = {}
-    for name, form in forms.items():
-        seen[len(form.shape)] += 1
-        division[name] = seen[len(form.shape)] % 2
+    for name, spec in specs.items():
+        seen[len(spec.shape)] += 1
+        division[name] = seen[len(spec.shape)] % 2
     return division

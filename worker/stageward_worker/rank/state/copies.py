@@ -14,11 +14,11 @@ TOLERANCE = 1e-5
 _FLOAT64_TOLERANCE = 1e-10
 
 Fingerprinted = Mapping[str, tuple[list[Fingerprint], float]]
-"""A fingerprint and a tolerance of each thing that another rank has too. A bar ends the name that users see."""
+"""A fingerprint and a tolerance of each thing that another rank has too. Users see its name up to any "|"."""
 
 
 class CopiesDiffer(Exception):
-    """The job has stopped being one model."""
+    """Ranks hold different values of what should be one parameter or one state."""
 
     def __init__(self, difference: str) -> None:
         super().__init__(
@@ -37,24 +37,28 @@ class Copy(NamedTuple):
 
 def copies_in(state: TrainingState) -> dict[str, Copy]:
     """Return this rank's copies, each under a name that all ranks with the same copy use."""
-    sharding, job = state.sharding, state.workload.job
+    sharding = state.sharding
+    job = state.workload.job
     is_sharded = sharding.divides_updates and state.committed.step > 0
-    copies, seen = {}, set()
+    copies = {}
+    seen = set()
     for name, parameter in sharding.parameters.items():
         is_split = name in sharding.splits.dimensions
-        first = state.workload.tied.get(name)
-        has_copies = job.data_parallel.ranks > 1 or first or (job.tensor_parallel.ranks > 1 and not is_split)
-        if not has_copies or (first or id(parameter)) in seen:
+        tied_name = state.workload.tied.get(name)
+        has_copies = job.data_parallel.ranks > 1 or tied_name or (job.tensor_parallel.ranks > 1 and not is_split)
+        identity = tied_name or id(parameter)
+        if not has_copies or identity in seen:
             continue
-        seen.add(first or id(parameter))
+        seen.add(identity)
+        common_name = tied_name or name
         elements = range(parameter.numel())
         if is_sharded and parameter.requires_grad:  # Only its own share is current, and the sync copies that.
-            shard = sharding.shards.get(first or name)
+            shard = sharding.shards.get(common_name)
             if not shard:
                 continue
             elements = shard.elements
         piece = sharding.tensor_rank if is_split else ""
-        copies[f"the parameter {first or name}|{piece} {elements}"] = Copy(name, data_of(parameter), elements)
+        copies[f"the parameter {common_name}|{piece} {elements}"] = Copy(name, data_of(parameter), elements)
     return copies
 
 
@@ -62,16 +66,16 @@ def fingerprint_copies(copies: Mapping[str, Copy]) -> Fingerprinted:
     fingerprinted = {}
     for subject, (_, tensor, elements) in copies.items():
         current = tensor if len(elements) == tensor.numel() else tensor.reshape(-1)[elements.start : elements.stop]
-        fingerprinted[subject] = (
-            [fingerprint(current)],
-            _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else TOLERANCE,
-        )
+        tolerance = _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else TOLERANCE
+        fingerprinted[subject] = [fingerprint(current)], tolerance
     return fingerprinted
 
 
 def differences(by_rank: Mapping[int, Fingerprinted], rank: int) -> Iterator[str]:
     """Say in what this rank differs from the first rank to hold the same thing."""
-    for subject, (found, tolerance) in by_rank[rank].items():
-        first = min(other for other, held in by_rank.items() if subject in held)
-        if differ(by_rank[first][subject][0], found, tolerance):
-            yield f"ranks {first} and {rank} differ in {subject.partition('|')[0]}"
+    for subject, (actual, tolerance) in by_rank[rank].items():
+        first_rank = min(other for other, subjects in by_rank.items() if subject in subjects)
+        expected, _ = by_rank[first_rank][subject]
+        if differ(expected, actual, tolerance):
+            name, _, _ = subject.partition("|")
+            yield f"ranks {first_rank} and {rank} differ in {name}"

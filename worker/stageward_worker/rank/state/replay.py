@@ -20,6 +20,7 @@ class _Point(NamedTuple):
     weights: dict[str, torch.Tensor]
     """Copies of the parameters that layers are known to change."""
     versions: list[int]
+    """The version of every parameter, by which a change to any other is noticed."""
 
 
 class Replay:
@@ -48,7 +49,7 @@ class Replay:
         self._lost_in_evaluation: list[str] = []
 
     def begin_step(self) -> None:
-        self._step = self._point(self.in_forward)
+        self._step = self._mark(self.in_forward)
 
     def weights_before(self) -> dict[str, torch.Tensor]:
         """Return the copies of the changing parameters, as the step or the evaluation under way found them."""
@@ -57,41 +58,46 @@ class Replay:
         return point.weights
 
     def undo_step(self) -> None:
-        """This does nothing if no step is under way."""
+        """Go back to the start of the step under way, if there is one."""
         self._go_back(self._step)
         self._step = None
 
     def begin_evaluation(self) -> None:
-        self._evaluation, self._evaluating = self._point(self.in_forward | self._in_evaluation), True
+        self._evaluation = self._mark(self.in_forward | self._in_evaluation)
+        self._evaluating = True
 
     def end_evaluation(self) -> None:
-        self._lost_in_evaluation, self._evaluating = self._unforeseen(self._evaluation), False
+        self._lost_in_evaluation = self._lost_since(self._evaluation)
+        self._evaluating = False
         self._in_evaluation.update(self._lost_in_evaluation)
 
     def undo_evaluation(self) -> None:
-        """This does nothing if there has been no evaluation since the last commit. Undo the step first."""
+        """Go back to the start of the evaluation since the last commit, if there was one. Undo the step first."""
         self._go_back(self._evaluation)
-        self._evaluation, self._evaluating = None, False
+        self._evaluation = None
+        self._evaluating = False
 
     def forget(self) -> None:
         """Give up going back, as the state is about to be updated or loaded."""
-        self.in_forward.update(self._unforeseen(self._step))
-        self._step = self._evaluation = None
-        self._evaluating, self._lost_in_evaluation = False, []
+        self.in_forward.update(self._lost_since(self._step))
+        self._step = None
+        self._evaluation = None
+        self._evaluating = False
+        self._lost_in_evaluation = []
 
     def lost_in_step(self) -> list[str]:
         """Return what a layer may have changed in this step with no copy having been made."""
-        return self._unforeseen(self._step)
+        return self._lost_since(self._step)
 
     def reaches_iterator(self) -> bool:
         """Whether a layer may have advanced an iterator in this step, which nothing could notice or undo."""
-        return self._step is not None and any(
-            saved.has_iterator for saved in self._step.captured[Part.ATTRIBUTES].values()
-        )
+        if self._step is None:
+            return False
+        return any(saved.has_iterator for saved in self._step.captured[Part.ATTRIBUTES].values())
 
     def can_go_back(self) -> bool:
         """Whether all that has happened since the last commit can be undone."""
-        lost = self._unforeseen(self._evaluation) if self._evaluating else self._lost_in_evaluation
+        lost = self._lost_since(self._evaluation) if self._evaluating else self._lost_in_evaluation
         return not (lost or self.lost_in_step())
 
     @contextmanager
@@ -101,16 +107,16 @@ class Replay:
         yield
         self._go_back(point)
 
-    def _point(self, changing: set[str]) -> _Point:
+    def _mark(self, changing: set[str]) -> _Point:
+        """Copy the state, and start afresh to notice uses of `.data`."""
         point = self._copy_state(changing)
         self._data_uses.clear()
         return point
 
     def _copy_state(self, changing: set[str]) -> _Point:
-        captured = {
-            part: {name: _copy(value) for name, value in values.items()}
-            for part, values in self._state.capture(Use.REPLAY).items()
-        }
+        captured = {}
+        for part, values in self._state.capture(Use.REPLAY).items():
+            captured[part] = {name: _copy(value) for name, value in values.items()}
         weights = {name: data_of(self._parameters[name]).clone() for name in changing}
         return _Point(captured, weights, [version_of(parameter) for parameter in self._parameters.values()])
 
@@ -120,15 +126,19 @@ class Replay:
             for name, value in point.weights.items():
                 data_of(self._parameters[name]).copy_(value)
 
-    def _unforeseen(self, point: _Point | None) -> list[str]:
+    def _lost_since(self, point: _Point | None) -> list[str]:
+        """Return the names of what may have changed since that point, and has no copy there."""
         if point is None:
             return []
-        weights = [
-            name
-            for (name, parameter), version in zip(self._parameters.items(), point.versions, strict=True)
-            if (version_of(parameter) != version or parameter in self._data_uses) and name not in point.weights
-        ]
-        return weights + [name for name, saved in point.captured[Part.ATTRIBUTES].items() if saved.has_lost()]
+        names = []
+        for (name, parameter), version in zip(self._parameters.items(), point.versions, strict=True):
+            may_have_changed = version_of(parameter) != version or parameter in self._data_uses
+            if may_have_changed and name not in point.weights:
+                names.append(name)
+        for name, saved in point.captured[Part.ATTRIBUTES].items():
+            if saved.has_lost():
+                names.append(name)
+        return names
 
 
 def _copy(value: Any) -> Any:

@@ -28,6 +28,7 @@ from stageward_worker.snapshots.slots import EMPTY, Slots, Taken
 from stageward_worker.workloads.contract import layer_of
 
 TIME_SHARE = 0.03
+"""The share of the training's time that snapshots may take."""
 _FIRST_GUESS_BYTES_PER_S = 1e9
 _LOOK_EVERY_S = 0.002
 _RETRY_S = 2.0
@@ -38,9 +39,13 @@ class Snapshots:
     """Takes and restores one rank's snapshots, in the slots that its agent has given it."""
 
     def __init__(self, slots: Slots, problems: StorageProblems, copier: Copier | None = None) -> None:
-        self._slots, self._problems, self._copier = slots, problems, copier
+        self._slots = slots
+        self._problems = problems
+        self._copier = copier
         self._cost_s: float | None = None
-        self._last_at, self._retry_at = time.perf_counter(), 0.0
+        """How long the last snapshot held training up."""
+        self._last_at = time.perf_counter()
+        self._retry_at = 0.0
         self._staged: list[torch.Tensor] = []
         """On a GPU, the pinned copies of the state's tensors. Each snapshot reuses those of the last."""
         self._copying: dict[int, tuple[Backend, Task]] = {}
@@ -58,11 +63,13 @@ class Snapshots:
 
     def affordable(self, state: TrainingState) -> bool:
         """Whether the last snapshot is whole, and one more now would keep them within their share of the time."""
-        if (self._writing and not self._writing.done()) or (self._copier and self._copier.is_busy):
+        if self._writing and not self._writing.done():
+            return False
+        if self._copier and self._copier.is_busy:
             return False
         if self._cost_s is None:
-            weights = sum(parameter.nbytes for parameter in state.sharding.trainable.values())
-            self._cost_s = 3 * weights / _FIRST_GUESS_BYTES_PER_S  # With Adam's two moments.
+            weight_bytes = sum(parameter.nbytes for parameter in state.sharding.trainable.values())
+            self._cost_s = 3 * weight_bytes / _FIRST_GUESS_BYTES_PER_S  # With Adam's two moments.
             self._last_at = time.perf_counter()
         now = time.perf_counter()
         return (now - self._last_at) * TIME_SHARE >= self._cost_s and now > self._retry_at
@@ -74,8 +81,9 @@ class Snapshots:
         Without a `backend`, the device has to be at rest.
         """
         self.finish()
-        began, commit = time.perf_counter(), state.committed
-        with self._as_problem(commit):
+        began = time.perf_counter()
+        commit = state.committed
+        with self._reporting_errors(commit):
             slot = self._slots.clear_one(commit.kept_snapshot_step)
             pickled, tensors_until = _pickle_state(state, extra)
             if backend is None or backend.device.type == "cpu":
@@ -85,7 +93,8 @@ class Snapshots:
             copies = self._stage(pickled.tensors)
             first = 0
             for layer, end in tensors_until.items():
-                self._copying[layer], first = (backend, backend.download(copies[first:end])), end
+                self._copying[layer] = backend, backend.download(copies[first:end])
+                first = end
             last_copy = backend.download(copies[first:])
             self._writing = self._writer.submit(self._write_staged, last_copy, began, slot, commit, pickled.structure)
 
@@ -103,7 +112,9 @@ class Snapshots:
 
     def finish(self) -> None:
         """Wait until the snapshot under way, if any, is whole on this node."""
-        writing, self._writing, self._copying = self._writing, None, {}
+        writing = self._writing
+        self._writing = None
+        self._copying = {}
         if writing:
             writing.result()
 
@@ -117,10 +128,12 @@ class Snapshots:
             assert self._copier
             file = self._copier.fetch(source, rank, taken)
         else:
-            file = open(self._slots.files[self._slots.held().index(taken)], "rb", closefd=False)  # noqa: SIM115
+            slot = self._slots.held().index(taken)
+            file = open(self._slots.files[slot], "rb", closefd=False)  # noqa: SIM115
         with file:
             file.seek(0)
-            return list(unpickle_all(*torch.load(file, weights_only=False)))  # Only this job's ranks ever wrote it.
+            structure, tensors = torch.load(file, weights_only=False)  # Only this job's ranks ever wrote it.
+        return list(unpickle_all(structure, tensors))
 
     def restore(self, state: TrainingState, wanted: pb.SnapshotId, rank: int, source: str | None = None) -> Any:
         """Restore what `read` finds, and return its `extra`."""
@@ -130,18 +143,19 @@ class Snapshots:
             for part, values in section.items():
                 captured[part] |= values
         state.restore(captured, Use.SNAPSHOT)
-        # If a stop is still wanted, the ranks say so again at the next commit.
-        state.committed.kept_snapshot_step, state.committed.stop = wanted.step, False
+        state.committed.kept_snapshot_step = wanted.step
+        state.committed.stop = False  # If a stop is still wanted, the ranks say so again at the next commit.
         return extra
 
     def forget_after(self, step: int) -> None:
         """Drop the snapshots of later steps than the one that the job goes on from. Not every rank has them whole."""
-        for slot, held in enumerate(self._slots.held()):
-            if held.step > step:
+        for slot, taken in enumerate(self._slots.held()):
+            if taken.step > step:
                 self._slots.mark(slot, EMPTY)
 
     @contextmanager
-    def _as_problem(self, commit: pb.Commit) -> Iterator[None]:
+    def _reporting_errors(self, commit: pb.Commit) -> Iterator[None]:
+        """Report an error as a problem of storage, and let training go on."""
         try:
             yield
         except Exception as error:
@@ -153,8 +167,10 @@ class Snapshots:
     def _stage(self, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Pair each tensor with its place in pinned memory, allocating anew only where a shape or dtype has changed."""
         for number, tensor in enumerate(tensors):
-            if number >= len(self._staged) or _form(self._staged[number]) != _form(tensor):
-                self._staged[number : number + 1] = [torch.empty_like(tensor, device="cpu", pin_memory=True)]
+            if number == len(self._staged):
+                self._staged.append(_pinned_like(tensor))
+            elif (self._staged[number].dtype, self._staged[number].shape) != (tensor.dtype, tensor.shape):
+                self._staged[number] = _pinned_like(tensor)
         del self._staged[len(tensors) :]
         return list(zip(tensors, self._staged, strict=True))
 
@@ -162,7 +178,7 @@ class Snapshots:
         while not last_copy.query()[1]:
             time.sleep(_LOOK_EVERY_S)
         self._note_cost(began)  # Training cannot have waited for longer than the copies took.
-        with self._as_problem(commit):
+        with self._reporting_errors(commit):
             self._write(slot, commit, structure, self._staged)
 
     def _write(self, slot: int, commit: pb.Commit, structure: bytes, tensors: list[torch.Tensor]) -> None:
@@ -175,7 +191,8 @@ class Snapshots:
                 file.truncate()
         finally:
             torch.serialization.set_crc32_options(checksums)
-        self._slots.mark(slot, taken := Taken(commit.step, commit.attempt))
+        taken = Taken(commit.step, commit.attempt)
+        self._slots.mark(slot, taken)
         self._problems.clear(pb.StorageProblem.SNAPSHOT)
         if self._copier:
             self._copier.begin(self._slots.files[slot], taken, commit.kept_snapshot_step)
@@ -188,19 +205,20 @@ class Snapshots:
 def _pickle_state(state: TrainingState, extra: Callable[[Captured], object]) -> tuple[SplitPickler, dict[int, int]]:
     """Pickle the layers in the order of the forward, and then the rest. Say where each layer's tensors end."""
     captured = state.capture(Use.SNAPSHOT)
-    last = extra(captured)
+    extra_state = extra(captured)
     layers: dict[int, Captured] = {index: {} for index in sorted(state.layers)}
     for part in OF_LAYERS:
         for name, value in captured.pop(part, {}).items():
             layers[layer_of(name)].setdefault(part, {})[name] = value
-    pickler, tensors_until = SplitPickler(), {}
+    pickler = SplitPickler()
+    tensors_until = {}
     for index, layer in layers.items():
         pickler.dump(layer)
         tensors_until[index] = len(pickler.tensors)
     pickler.dump(captured)
-    pickler.dump(last)
+    pickler.dump(extra_state)
     return pickler, tensors_until
 
 
-def _form(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size]:
-    return tensor.dtype, tensor.shape
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="cpu", pin_memory=True)

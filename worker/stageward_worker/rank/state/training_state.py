@@ -15,8 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.parallel.sharding import Sharding
-from stageward_worker.rank.state.optimizers import OptimizerState
-from stageward_worker.rank.state.trackers import Tracker, UnknownObject
+from stageward_worker.rank.state.objects import OptimizerState, Tracker, UnknownObject
 from stageward_worker.workloads.contract import CheckedWorkload, layer_of
 
 
@@ -28,7 +27,7 @@ class Use(Flag):
     SNAPSHOT = auto()
     """To go on in a new process that holds the same stages."""
     CHECKPOINT = auto()
-    """To go on with any number of ranks. So nothing in it may depend on how the model is spread."""
+    """To go on with any number of ranks. So nothing in it may depend on how the model is divided."""
     EXPORT = auto()
     """To use the trained model."""
 
@@ -37,7 +36,7 @@ class Part(Enum):
     """The parts of the state, in the order in which they are restored."""
 
     ATTRIBUTES = auto()
-    """What a layer changes in plain Python objects, its own or those of its surroundings."""
+    """What a layer changes in plain Python objects, its own or outside ones."""
     BUFFERS = auto()
     """All of them, including those that `state_dict` leaves out."""
     WEIGHTS = auto()
@@ -91,14 +90,13 @@ class TrainingState:
         workload: CheckedWorkload,
         device: torch.device,
     ) -> None:
-        self.layers, self.sharding, self.optimizer, self.workload = layers, sharding, optimizer, workload
+        self.layers = layers
+        self.sharding = sharding
+        self.optimizer = optimizer
+        self.workload = workload
         self.committed = pb.Commit()
         """The last step that reached the weights."""
-        modules = {
-            f"{index}.{path}." if path else f"{index}.": module
-            for index, layer in layers.items()
-            for path, module in layer.named_modules(remove_duplicate=False)
-        }
+        modules = _modules_by_prefix(layers)
         frozen = {name for name, parameter in sharding.parameters.items() if not parameter.requires_grad}
         self._parts: dict[Part, _Accessor] = {
             Part.BUFFERS: _Buffers(modules, device),
@@ -119,7 +117,7 @@ class TrainingState:
         return self._parts[part].read(use)
 
     def restore(self, captured: Captured, use: Use) -> None:
-        """`captured` has to hold every part that is kept for this use."""
+        """Write the values back. `captured` has to hold every part that is kept for this use."""
         for part in _PARTS_FOR[use]:
             self._parts[part].write(captured[part], use)
 
@@ -129,6 +127,15 @@ _PARTS_FOR = {use: [part for part in Part if use in KEPT_FOR[part]] for use in U
 
 def has_extra_state(module: nn.Module) -> bool:
     return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
+def _modules_by_prefix(layers: Mapping[int, nn.Module]) -> dict[str, nn.Module]:
+    """Return all modules, each under the prefix of the names of its parameters, such as "3.attention."."""
+    modules = {}
+    for index, layer in layers.items():
+        for path, module in layer.named_modules(prefix=str(index), remove_duplicate=False):
+            modules[f"{path}."] = module
+    return modules
 
 
 class _Accessor(Protocol):
@@ -156,18 +163,25 @@ class _Buffers:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
-        self._modules, self._device = modules, device
+        self._modules = modules
+        self._device = device
 
     def read(self, use: Use) -> Values:
-        return {prefix + name: b for prefix, module in self._modules.items() for name, b in own_buffers(module).items()}
+        values = {}
+        for prefix, module in self._modules.items():
+            for name, buffer in own_buffers(module).items():
+                values[prefix + name] = buffer
+        return values
 
     def write(self, values: Values, use: Use) -> None:
         """Names that are not those of buffers are passed over."""
-        for name, value in values.items():
-            path, _, leaf = name.rpartition(".")
-            if (module := self._modules.get(f"{path}.")) is not None and leaf in own_buffers(module):
-                is_ready = value is None or use is Use.REPLAY  # A replay's values are copies already, on their device.
-                own_buffers(module)[leaf] = value if is_ready else value.to(self._device, copy=True)
+        for full_name, value in values.items():
+            path, _, name = full_name.rpartition(".")
+            module = self._modules.get(f"{path}.")
+            if module is None or name not in own_buffers(module):
+                continue
+            is_ready = value is None or use is Use.REPLAY  # A replay's values are copies already, on their device.
+            own_buffers(module)[name] = value if is_ready else value.to(self._device, copy=True)
 
 
 class _Weights:
@@ -175,16 +189,19 @@ class _Weights:
 
     def __init__(self, layers: Mapping[int, nn.Module], fixed: Set[str]) -> None:
         """`fixed` names the parameters that need no saving, as they stay what they are built with."""
-        self._layers, self._fixed = layers, fixed
+        self._layers = layers
+        self._fixed = fixed
 
     def read(self, use: Use) -> Values:
         return {name: value for name, value in self._all() if name not in self._fixed}
 
     def write(self, values: Values, use: Use) -> None:
         by_layer: dict[int, Values] = {index: {} for index in self._layers}
-        fixed = {name: value for name, value in self._all() if name in self._fixed} if self._fixed else {}
-        for name, value in (fixed | values).items():
-            by_layer[layer_of(name)][name.partition(".")[2]] = value
+        if self._fixed:
+            values = {name: value for name, value in self._all() if name in self._fixed} | values
+        for name, value in values.items():
+            _, _, name_in_layer = name.partition(".")
+            by_layer[layer_of(name)][name_in_layer] = value
         try:
             for index, state in by_layer.items():
                 self._layers[index].load_state_dict(state)
@@ -193,7 +210,8 @@ class _Weights:
 
     def _all(self) -> Iterator[tuple[str, Any]]:
         for index, layer in self._layers.items():
-            yield from ((f"{index}.{name}", value) for name, value in layer.state_dict().items())
+            for name, value in layer.state_dict().items():
+                yield f"{index}.{name}", value
 
 
 class _ExtraState:
@@ -220,14 +238,22 @@ class _Attributes:
         if use is Use.REPLAY:
             return {name: tracker.save() for name, tracker in self._trackers.items()}
         compare = use is Use.CHECKPOINT  # A snapshot must not wait for the GPU.
-        packed = {name: each.pack(each.birth.changes(compare=compare)) for name, each in self._trackers.items()}
-        return {name: changes for name, changes in packed.items() if changes}
+        values = {}
+        for name, tracker in self._trackers.items():
+            packed = tracker.pack(tracker.changes(compare=compare))
+            if packed:
+                values[name] = packed
+        return values
 
     def write(self, values: Values, use: Use) -> None:
+        if use is Use.REPLAY:
+            for name in self._trackers:
+                values[name].put_back()
+            return
         # Layers may share an object, so all of them go back before any takes its changes.
+        for tracker in self._trackers.values():
+            tracker.reset()
         for name, tracker in self._trackers.items():
-            (values[name] if use is Use.REPLAY else tracker.birth).put_back()
-        for name, tracker in self._trackers.items() if use is not Use.REPLAY else ():
             try:
                 tracker.apply(values.get(name, ()))
             except UnknownObject as error:
@@ -238,7 +264,8 @@ class _Scheduler:
     """The learning-rate scheduler, which is stepped up to a checkpoint's step."""
 
     def __init__(self, scheduler: LRScheduler, state: TrainingState) -> None:
-        self._scheduler, self._state = scheduler, state
+        self._scheduler = scheduler
+        self._state = state
 
     def read(self, use: Use) -> Values:
         return {"steps": self._state.committed.step}
@@ -270,7 +297,8 @@ class _Data:
     """The workload's place in its data after the last commit, as JSON."""
 
     def __init__(self, workload: CheckedWorkload, state: TrainingState) -> None:
-        self._workload, self._state = workload, state
+        self._workload = workload
+        self._state = state
 
     def read(self, use: Use) -> Values:
         return self._workload.data_position(self._state.committed.step)

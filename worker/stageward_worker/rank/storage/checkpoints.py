@@ -33,8 +33,7 @@ from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.storage_problems import root_cause
 from stageward_worker.rank.parallel.sharding import Sharding
-from stageward_worker.rank.state.optimizers import ParameterState, Unportable
-from stageward_worker.rank.state.trackers import Packed
+from stageward_worker.rank.state.objects import Packed, ParameterState, Unportable
 from stageward_worker.rank.state.training_state import (
     ATTRIBUTES,
     Captured,

@@ -13,7 +13,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.copies import Copy, copies_in
-from stageward_worker.rank.state.optimizers import OptimizerState, ParameterState
+from stageward_worker.rank.state.objects import OptimizerState, ParameterState
 from stageward_worker.rank.state.training_state import Captured, Part, TrainingState, Use, Values
 from stageward_worker.rank.storage.manifests import VERSION, Manifest
 from stageward_worker.rank.storage.pieces import Piece

@@ -1,4 +1,4 @@
-"""Undoes what a step changes in the surroundings that the rehearsal has not seen change, and so no replay restores."""
+"""Undoes what a step changes in outside state that the rehearsal has not seen change, and so no replay restores."""
 
 from collections.abc import Collection, Iterable
 
@@ -6,11 +6,12 @@ import torch
 
 from stageward.spec.checks import Check
 from stageward_worker.rank.comm.messages import shares_memory
-from stageward_worker.rank.state.attributes import STATELESS_BYTES, surroundings
-from stageward_worker.rank.state.objects import ABSENT, Path, Saved
+from stageward_worker.rank.state.objects.changes import Location
+from stageward_worker.rank.state.objects.contents import ABSENT
+from stageward_worker.rank.state.objects.outside import all_roots
+from stageward_worker.rank.state.objects.saved import Saved, SearchLimits, ids_of
 
-_MOST_ITEMS = 20_000
-_LONGEST_CONTAINER = 256
+_LIMITS = SearchLimits(copied_bytes=64 << 10, most_objects=20_000, longest_container=256)
 """These keep the search short, since it is made in every step."""
 
 
@@ -18,21 +19,19 @@ class UntrackedState:
     """The workload object and the globals of the user's modules, as the step under way found them."""
 
     def __init__(
-        self, source: object, leave: Iterable[object], parameters: Collection[torch.Tensor], of_data: Iterable[Path]
+        self,
+        source: object,
+        skip: Iterable[object],
+        parameters: Collection[torch.Tensor],
+        changed_by_data: Iterable[Location],
     ) -> None:
-        """The objects to `leave` and the `parameters` are looked after elsewhere.
+        """The objects to `skip` and the `parameters` are looked after elsewhere.
 
-        `of_data` are the places that `microbatch` changes. It may be asked twice, and keeps its caches.
+        What is `changed_by_data` is not undone, since `microbatch` may be called twice, and keeps its caches.
         """
         self._parameters = parameters
-        self._of_data = set(of_data)
-        self._saved = Saved(
-            surroundings(source),
-            {*map(id, leave), *map(id, parameters)},
-            copied_bytes=STATELESS_BYTES,
-            most_items=_MOST_ITEMS,
-            longest=_LONGEST_CONTAINER,
-        )
+        self._changed_by_data = set(changed_by_data)
+        self._saved = Saved(all_roots(source), ids_of([*skip, *parameters]), _LIMITS)
 
     def begin_step(self) -> None:
         self._saved = self._saved.renewed()
@@ -47,7 +46,7 @@ class UntrackedState:
 
     def undo_step(self) -> None:
         for change in list(self._saved.changes()):
-            if (*change.path, change.attribute) in self._of_data or self._is_parameter(change.owner):
+            if change.location in self._changed_by_data or self._is_parameter(change.owner):
                 continue
             if change.old is ABSENT and isinstance(change.owner, torch.Tensor):
                 raise Check.STATE.refusal(
@@ -58,4 +57,6 @@ class UntrackedState:
 
     def _is_parameter(self, value: object) -> bool:
         """Whether it is a view of a parameter, which the replicas' sync may have written to within the step."""
-        return isinstance(value, torch.Tensor) and any(shares_memory(value, each) for each in self._parameters)
+        if not isinstance(value, torch.Tensor):
+            return False
+        return any(shares_memory(value, parameter) for parameter in self._parameters)

@@ -1,0 +1,53 @@
+"""Finds the state that Python objects hold, notices what changes in it, and saves and restores it.
+
+Models keep state where `state_dict` does not look: in a counter, a list, a plain tensor, a generator, a closure.
+*Outside state* is what lies in no layer: the workload object's attributes and the globals of the user's modules.
+
+    To undo within a process    `save_layer`, `save_optimizer` and `save_outside_state` return a `Saved`. That lists
+                                what has changed since, each a `Change` to undo or redo, and knows its `Reach`.
+    To restore in another       `track_layer` returns a `Tracker`, and an optimizer has its `OptimizerState`. Both pack
+                                what has changed since the objects were built.
+    To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
+
+Import only from here. The modules within are private, and an import rule holds to that.
+"""
+
+from stageward_worker.rank.state.objects.changes import Change, Location
+from stageward_worker.rank.state.objects.layers import name_in_layer, save_layer, track_layer
+from stageward_worker.rank.state.objects.optimizers import OptimizerState, ParameterState, Unportable, save_optimizer
+from stageward_worker.rank.state.objects.outside import (
+    Outside,
+    may_read,
+    possible_readers,
+    restoring_outside_state,
+    save_outside_state,
+)
+from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
+from stageward_worker.rank.state.objects.saved import Reach, Saved
+from stageward_worker.rank.state.objects.trackers import Tracker
+from stageward_worker.rank.state.objects.untracked import UntrackedState
+from stageward_worker.rank.state.objects.user_code import is_user_module
+
+__all__ = [
+    "Change",
+    "Location",
+    "OptimizerState",
+    "Outside",
+    "Packed",
+    "ParameterState",
+    "Reach",
+    "Saved",
+    "Tracker",
+    "UnknownObject",
+    "Unportable",
+    "UntrackedState",
+    "is_user_module",
+    "may_read",
+    "name_in_layer",
+    "possible_readers",
+    "restoring_outside_state",
+    "save_layer",
+    "save_optimizer",
+    "save_outside_state",
+    "track_layer",
+]
