@@ -133,8 +133,8 @@ class LayerCheck:
         findings = self._findings
         changed_weights.extend(name for name in result.weights if name not in changed_weights)
         has_changed_attributes = any(not change.is_of_buffer for change in result.layer_changes)
-        layer_reach = self._trial.saved_layer.reach
-        outside = {Outside.of(change) for change in result.outside_changes if change.owner not in layer_reach}
+        saved_layer = self._trial.saved_layer
+        outside = {Outside.of(change) for change in result.outside_changes if not saved_layer.covers(change)}
         if (has_changed_attributes or outside) and self._index not in findings.stateful:
             findings.stateful.append(self._index)
         if outside:

@@ -94,6 +94,10 @@ class Saved:
         """Return the name of an object within reach, as a user would write it."""
         return readable(self.path_by_id[id(value)])
 
+    def covers(self, change: Change) -> bool:
+        """Whether a change that was found from other roots is found from these too."""
+        return change.owner in self.reach and id(change.owner) not in self._skipped_ids
+
     def renewed(self) -> "Saved":
         """Return the contents as they are now. The objects are searched again only if one of them has changed."""
         if not all(still_has(owner, contents) for _, owner, contents in self._contents):
