@@ -4,6 +4,7 @@ Those hold the data too, so they are not tracked whole: the rehearsal finds out 
 Throughout, `source` is the user's workload object.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,9 +13,8 @@ from stageward_worker.rank.state.objects.changes import Change
 from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE, Attribute
 from stageward_worker.rank.state.objects.paths import Path, follow
 from stageward_worker.rank.state.objects.saved import Reach, Saved, SearchLimits, ids_of
-from stageward_worker.rank.state.objects.user_code import user_modules
+from stageward_worker.rank.state.objects.user_code import is_user_module, user_modules
 
-_WORKLOAD = "workload"
 _LIMITS = SearchLimits(copied_bytes=16 << 20, most_objects=50_000)
 """These keep the search short, however much data the workload holds."""
 
@@ -65,7 +65,9 @@ def possible_readers(
 
 def all_roots(source: object) -> dict[str, object]:
     """Return the roots from which all outside state is reached."""
-    return {_WORKLOAD: source} | user_modules()
+    if _has_module_called_workload():  # Checkpoints have that module's globals under its name, and by the first path.
+        return {**user_modules(), "self": source}
+    return {"workload": source, **user_modules()}
 
 
 def roots_of(pieces: Iterable[Outside], source: object) -> dict[str, object]:
@@ -89,5 +91,10 @@ def _root_name(piece: Outside) -> str:
 
 
 def _may_read(reach: Reach, root: str, owner: object, source: object) -> bool:
-    is_global = root != _WORKLOAD
+    root_of_source = "self" if _has_module_called_workload() else "workload"
+    is_global = root != root_of_source
     return is_global or source in reach or owner in reach
+
+
+def _has_module_called_workload() -> bool:
+    return "workload" in sys.modules and is_user_module("workload")
