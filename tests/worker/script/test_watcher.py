@@ -1,13 +1,18 @@
 """What the watcher makes of stacks, of errors and of the names in Flight Recorder."""
 
+import socket
 import sys
 import threading
+import time
+import traceback
 import weakref
+from collections import Counter
 
 import pytest
 import torch
 
 from stageward.gc_pause import gc_paused
+from stageward_worker.script import warm
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.endings import link_error
 from stageward_worker.script.watcher.frames import phase_of, stack_from
@@ -77,3 +82,24 @@ def test_a_look_keeps_none_of_the_scripts_tensors():
 
     with gc_paused():
         assert forward()() is None
+
+
+def test_a_rank_that_polls_for_the_store_stands_still_at_its_caller(monkeypatch):
+    """If it seemed to move, it would be blamed for keeping the others waiting while rank 0 is still starting."""
+    monkeypatch.setattr(warm, "_STORE_PATIENCE_S", 0.5)
+    monkeypatch.setattr(warm, "_STORE_RETRY_S", 0)
+    create_store = warm._awaiting_the_store(lambda *_: None)
+
+    def script():
+        create_store(*deaf.getsockname(), 1)
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        thread = threading.Thread(target=script)
+        thread.start()
+        innermost = Counter()
+        while frame := sys._current_frames().get(thread.ident):
+            if any(each.f_code.co_name == "create_connection" for each, _ in traceback.walk_stack(frame)):
+                innermost[stack_from(frame)[0].function] += 1
+            time.sleep(0)
+    assert innermost.keys() == {"script"}

@@ -168,7 +168,7 @@ class Recoveries:
         return replace(self, strikes=strikes)
 
     def _is_strike(self, fault: Investigated) -> bool:
-        """Whether the fault may be the doing of the culprit's node."""
+        """Whether the fault may be the doing of the culprit's node. An `OSError` may come from shared storage."""
         diagnosis = fault.diagnosis
         incident = diagnosis.incident
         if fault.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.may_pass):

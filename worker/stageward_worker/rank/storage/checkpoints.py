@@ -2,7 +2,7 @@
 
     model.<name>               a parameter or buffer
     volatile.<name>            a buffer that the layer's `state_dict` leaves out
-    volatile.<layer>.#attributes   what else that layer has changed, as a list of `trackers.Packed`
+    volatile.<layer>.#attributes   what else that layer has changed, as a list of `objects.Packed`
     optimizer.<name>/<key>     the optimizer's state for that parameter
     group.<name>               what the optimizer itself has changed in that parameter's group
     kind.<name>/<place>        the classes of the optimizer of each of a rank's parameters, under the first of those

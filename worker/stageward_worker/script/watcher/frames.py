@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
+from itertools import dropwhile, islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -51,7 +51,15 @@ def stack_from(frame: FrameType | None) -> Stack:
 
 
 def without_ours(frames: Iterable[Frame]) -> Stack:
-    return tuple(frame for frame in frames if not frame.file.startswith(_OURS))
+    """Leave out our own frames, and those of a call that our code is making into the standard library.
+
+    So a rank for which we poll, as at a warm restart, is seen to stand still where the script has called us.
+    """
+    stack = tuple(frames)
+    outside_python = tuple(dropwhile(lambda frame: is_pythons(frame.file), stack))
+    if outside_python and outside_python[0].file.startswith(_OURS):
+        stack = outside_python
+    return tuple(frame for frame in stack if not frame.file.startswith(_OURS))
 
 
 def in_torch(file: str) -> str:

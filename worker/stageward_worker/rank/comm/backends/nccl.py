@@ -21,7 +21,9 @@ from stageward_worker.rank.comm.host_group import HostGroup
 T = TypeVar("T")
 
 ABORT_DEADLINE_S = 10
+"""An abort cannot begin during a call. It misses this if the launch queue fills up in a call on the hung link."""
 WARM_UP_ELEMENTS = 1 << 22
+"""If NCCL takes another algorithm for a larger collective, it connects that in the first step."""
 _WARM_UP_RATIO = 64
 """Each round of a group's warm-up is this many times smaller than the one before."""
 
