@@ -108,13 +108,12 @@ def test_ranks_that_cannot_connect_are_told_what_to_check(jobs):
 
 
 @pytest.mark.full
-def test_a_link_that_is_cut_between_two_nodes_is_named_and_the_job_goes_on_to_the_same_bits(
-    cluster, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("fault", ["link down", "node lost"])
+def test_a_script_on_several_nodes_goes_on_to_the_same_bits(cluster, tmp_path, fault):
+    """After a lost node, the others must not save what their aborted all-reduce has left."""
     if not can_make_network():
         pytest.skip("making network namespaces needs root")
-    monkeypatch.setattr("stageward_cli.drill.runner._SCRIPT_LIMITS", {"transfer_s": 2})  # A cold start may be slow.
-    trial = next(trial for trial in draw_trials(100, 0, ["script_nodes"]) if trial.moment == "link down")
+    trial = next(trial for trial in draw_trials(100, 0, ["script_nodes"]) if trial.moment == fault)
     with closing(Runner(cluster, tmp_path, "cuda", has_links=True)) as runner:
         outcome = runner.run(trial)
     assert outcome.passed, outcome

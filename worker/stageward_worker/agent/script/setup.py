@@ -14,7 +14,9 @@ from stageward_worker.agent.script.console import Console
 
 def shared_environment(job: ScriptJob) -> dict[str, str]:
     """Return the variables that all ranks and attempts have alike, and that libraries may read as they are imported."""
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    # With torchrun's 1, torch aborts a failed collective some seconds before it ends the process. The script then runs
+    # on with whatever is in the output, and may save that. With 3, torch's own default, the script stays blocked.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3" if job.device == "cuda" else "1"}
     if job.script.ranks_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     return {name: value for name, value in defaults.items() if name not in os.environ} | job.env
