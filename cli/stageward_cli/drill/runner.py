@@ -19,7 +19,7 @@ from stageward_cli.drill.testbed import Testbed, wait_for
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, NODES, Run, Shape, Trial
 from stageward_cli.local import LocalCluster
 
-_SCRIPT_LIMITS = {"compute_s": COMPUTE_LIMIT_S, "transfer_s": 2, "frozen_s": 1.5}
+_SCRIPT_LIMITS = {"startup_s": 120, "compute_s": COMPUTE_LIMIT_S, "transfer_s": 2, "frozen_s": 1.5}
 _UNBUFFERED_MB = 64
 """The size of a deadlock trial's messages on CUDA. NCCL buffers a smaller send, which then cannot deadlock."""
 

@@ -90,7 +90,7 @@ def _may_yet_arrive(job: JobView, diagnosis: Diagnosis) -> bool:
     waited_s = min([diagnosis.incident.stalled_s, *(view.quiet_s for view in ends)])
     limit_s = deadlines.STALL_S + deadlines.OUTAGE_FACTOR * job.timeouts.transfer_s
     is_down = any(state and not state.up for state in job.links.values())  # If that lasts, the link is blamed.
-    if diagnosis.incident.kind != "stuck_transfer" or (waited_s > limit_s and not is_down):
+    if waited_s > limit_s and not is_down:
         return False
     return any(view.report.resending for view in ends) or not _are_sound(job)
 
