@@ -294,7 +294,7 @@ class Careless(Base):
             side, scratch = torch.cuda.Stream(), x.detach().clone()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                scratch.mul_(2)
+                scratch.sum()  # A write would harm whatever has been given that memory since.
             if self.records:
                 scratch.record_stream(side)
             return module.linear(x)
