@@ -779,7 +779,7 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ..., eval_metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "shapes_changed", "copies_differ", "may_pass", "unfetched", "replay_differs", "internal")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "shapes_changed", "copies_differ", "is_transient", "unfetched", "replay_differs", "internal")
     class UnfetchedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -793,7 +793,7 @@ class Failure(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SHAPES_CHANGED_FIELD_NUMBER: _ClassVar[int]
     COPIES_DIFFER_FIELD_NUMBER: _ClassVar[int]
-    MAY_PASS_FIELD_NUMBER: _ClassVar[int]
+    IS_TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     UNFETCHED_FIELD_NUMBER: _ClassVar[int]
     REPLAY_DIFFERS_FIELD_NUMBER: _ClassVar[int]
     INTERNAL_FIELD_NUMBER: _ClassVar[int]
@@ -803,8 +803,8 @@ class Failure(_message.Message):
     refusal: bool
     shapes_changed: bool
     copies_differ: bool
-    may_pass: bool
+    is_transient: bool
     unfetched: _containers.ScalarMap[int, str]
     replay_differs: bool
     internal: bool
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., shapes_changed: bool = ..., copies_differ: bool = ..., may_pass: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ...) -> None: ...
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., shapes_changed: bool = ..., copies_differ: bool = ..., is_transient: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ...) -> None: ...

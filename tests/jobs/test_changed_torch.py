@@ -19,7 +19,7 @@ def assert_warns_of(result, names):
     assert result.incidents == []
 
 
-def test_without_its_speed_ups_a_job_gives_the_same_bits_and_says_what_is_off(jobs, tmp_path):
+def test_without_its_speed_ups_a_job_gives_the_same_bits_and_says_warnings_about_torch(jobs, tmp_path):
     names = ["forward_hooks", "cheap_hooks", "split_backward", "shared_casts", "compiling", "compile_callbacks"]
     names += ["many_at_once"] if jobs.device == "cpu" else []  # A GPU's kernel for many tensors sums in another order.
     options = {"schedule": "zero_bubble", "precision": "bf16", "clip_grad_norm": 0.01}

@@ -42,7 +42,7 @@ def test_a_change_to_an_essential_part_is_refused_with_torchs_version(name):
 def test_a_change_to_an_optional_part_turns_off_only_what_it_serves(name):
     with CHANGES[name]():
         private_torch.try_all()
-    (warning,) = private_torch.what_is_off()
+    (warning,) = private_torch.warnings_about_torch()
     assert warning.endswith(f"So {RELIANCES[name].consequence}.")
 
 
@@ -52,4 +52,4 @@ def test_a_change_to_a_part_that_few_need_stops_only_those(name):
         private_torch.try_all()
         with pytest.raises(BadInput, match=RELIANCES[name].consequence):
             RELIANCES[name].require()
-    assert private_torch.what_is_off() == []
+    assert private_torch.warnings_about_torch() == []

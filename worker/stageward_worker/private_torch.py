@@ -41,7 +41,7 @@ def try_all() -> None:
         reliance.try_out()
 
 
-def what_is_off() -> list[str]:
+def warnings_about_torch() -> list[str]:
     """Return a warning for each optional part that has failed its trial."""
     return [reliance.complaint() for reliance in OPTIONAL if not reliance.holds]
 

@@ -38,6 +38,6 @@ def failure_of(error: Exception) -> pb.Failure:
         summary=f"{error_type}: {message}"[:_MAX_SUMMARY_CHARS],
         traceback=full_traceback[-_MAX_TRACEBACK_CHARS:],
         origin=_printable(f"{error_type} {raised_at.filename}:{raised_at.lineno}"),
-        may_pass=isinstance(error, OSError),
+        is_transient=isinstance(error, OSError),
         internal=is_internal(error),
     )

@@ -75,7 +75,7 @@ def _try_private_parts(_: int, parent: Connection) -> None:
     except BadInput as refusal:
         parent.send(("failed", str(refusal)))
         return
-    warnings = private_torch.what_is_off()
+    warnings = private_torch.warnings_about_torch()
     if warnings:
         parent.send(("warning", " ".join(warnings)))
     else:

@@ -81,12 +81,12 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
         case Mode.PLACING, on.FitsSmaller(launch) if state.attempt:
             return begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
-        case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.may_lose_gpus(ranks):
+        case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.can_replace_for_free(ranks):
             state = replace(state, recoveries=state.recoveries.with_lost_gpus(ranks))
             return state, [do.ReplaceRanks(ranks), do.RecordLostGpus(ranks), give(state)]
         case Mode.STARTING, on.Resumed(step, recorded_step):
             steps_lost = max(0, state.highest_step - step, recorded_step - step)
-            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.completed(step))
+            state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.resumed(step))
             return state, [do.RecordResumption(step, steps_lost)]
         case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
             state = replace(state, growing=True)
@@ -118,7 +118,7 @@ def _give_next_order(state: State, survey: on.Surveyed) -> Transition:
     order = next_order(survey)
     if order is None:
         return begin_attempt(state, do.ReplaceRanks(survey.used_ranks))
-    state = replace(state, recoveries=state.recoveries.started())
+    state = replace(state, recoveries=state.recoveries.with_new_order())
     if order.kind == pb.Order.TRAIN:
         state = with_order(replace(state, has_trained=True), order, Mode.STARTING)
     else:

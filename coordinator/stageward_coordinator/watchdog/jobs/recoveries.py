@@ -1,4 +1,8 @@
-"""Keeps count of a job's recoveries, and chooses the remedy for each fault. It is part of the state machine."""
+"""Keeps count of a job's recoveries, and chooses the remedy for each fault. It is part of the state machine.
+
+The usual remedy is to restart the culprits. A pipeline may have a cheaper one, such as a reroute, which comes with the
+fault as its `offer`. A diagnosis has a `failure` if the fault is an exception that a rank has raised.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -51,7 +55,7 @@ class Decision(NamedTuple):
     """The ranks that have to find other slots."""
     bad_node: BadNode | None = None
     strikes: int = 0
-    """How many strikes against the culprit's node outlast the job."""
+    """If the job fails: how many strikes against the culprit's node are passed on to later jobs."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Recoveries:
     policy: RecoveryPolicy
     total: int = 0
     in_a_row: int = 0
-    """How many there have been since the job last got further than ever, or went on from a later step than before."""
+    """How many there have been without progress. Progress is a new furthest step, or a later step to resume from."""
     furthest_step: int = 0
     resumed_step: int = 0
     errors: tuple[str, ...] = ()
@@ -73,38 +77,41 @@ class Recoveries:
     """The ranks that the recovery under way has replaced or moved."""
     moved: frozenset[int] = frozenset()
     lost_gpus: frozenset[int] = frozenset()
+    """The healthy ranks that this recovery has replaced too, because its abort left their GPU unusable."""
     began_at: float = 0
+    """When the newest recovery began. Its strike, if it has one, has the same time."""
     resume_at: float = 0
     """When its back-off ends."""
     strikes: tuple[Strike, ...] = ()
     """One for each recent recovery that replaced a rank."""
     last_escape: tuple[int | None, int] | None = None
-    """The rank and the step for which a node was last left. If they fail again elsewhere, no node is to blame."""
+    """The rank and the step of the fault that last made ranks leave a node. If it recurs, it is no node's doing."""
 
-    def started(self) -> "Recoveries":
-        """Note that the ranks have a new order. If they all restart, any further fault costs another restart."""
+    def with_new_order(self) -> "Recoveries":
+        """Note that the ranks have been told to start. If they all restart, any further fault costs another restart."""
         if self.policy.restarts_all_ranks:
             return replace(self, blamed=frozenset(), moved=frozenset())
         return self
 
-    def completed(self, step: int) -> "Recoveries":
-        """Note that the job has gone on after `step`, which ends the recovery under way."""
+    def resumed(self, step: int) -> "Recoveries":
+        """Note that the job has resumed after `step` and finished another, which ends the recovery under way."""
+        # Resuming from a later step is progress, so only the recovery that has just ended still counts.
         in_a_row = min(self.in_a_row, 1) if step > self.resumed_step else self.in_a_row
         nobody = frozenset[int]()
         return replace(self, blamed=nobody, moved=nobody, lost_gpus=nobody, in_a_row=in_a_row, resumed_step=step)
 
-    def may_lose_gpus(self, ranks: tuple[int, ...]) -> bool:
-        """Whether these ranks are replaced for free. One whose replacement loses its GPU too has simply died."""
+    def can_replace_for_free(self, ranks: tuple[int, ...]) -> bool:
+        """Whether ranks whose GPU an abort has broken can be replaced without counting a fault. Each can be once."""
         return self.lost_gpus.isdisjoint(ranks)
 
     def with_lost_gpus(self, ranks: tuple[int, ...]) -> "Recoveries":
         return replace(self, lost_gpus=self.lost_gpus | set(ranks))
 
     def decide(self, fault: Investigated, now: float) -> tuple["Recoveries", Decision]:
-        """Count a fault and choose its remedy. The kind's offer, if any, is cheaper than a restart and is preferred."""
+        """Count a fault and choose its remedy. An offered remedy is preferred to a restart."""
         diagnosis = fault.diagnosis
         offer = fault.offer
-        if offer and (offer.action == "fail" or not offer.is_incident):
+        if offer and (offer.action == "fail" or not offer.is_incident):  # The latter is nobody's fault.
             return self, Decision(offer)
         if self._has_raised_before(diagnosis) and not self.policy.retries_same_error:
             return self, _failure_for_same_error(diagnosis)
@@ -171,7 +178,7 @@ class Recoveries:
         """Whether the fault may be the doing of the culprit's node. An `OSError` may come from shared storage."""
         diagnosis = fault.diagnosis
         incident = diagnosis.incident
-        if fault.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.may_pass):
+        if fault.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.is_transient):
             return False
         if incident.kind in ("collective_mismatch", "rank_left") or self._has_raised_before(diagnosis):
             return False
@@ -242,6 +249,6 @@ def _failure_for_same_error(diagnosis: Diagnosis) -> Decision:
 def _error_of(diagnosis: Diagnosis) -> str | None:
     """Return what identifies the diagnosed exception, if there is one that would only come again."""
     failure = diagnosis.failure
-    if failure is None or failure.may_pass:
+    if failure is None or failure.is_transient:
         return None
     return f"{diagnosis.incident.step} {failure.origin}"

@@ -111,7 +111,7 @@ def test_without_a_limit_only_recoveries_in_a_row_without_progress_count():
 
 
 def test_restarts_without_progress_are_ever_further_apart():
-    job, passing, pauses = training(max_recoveries=9), pb.Failure(origin="a", may_pass=True), []
+    job, passing, pauses = training(max_recoveries=9), pb.Failure(origin="a", is_transient=True), []
     for _ in range(7):
         job.suffer("workload_error", failure=passing)
         began = job.now
@@ -142,7 +142,7 @@ def test_a_node_on_which_ranks_keep_failing_is_left_if_the_job_can_do_without(ap
 
 @pytest.mark.parametrize(
     "fault",
-    [{"kind": "workload_error", "failure": pb.Failure(may_pass=True)}, {"ranks": [1, 5]}],
+    [{"kind": "workload_error", "failure": pb.Failure(is_transient=True)}, {"ranks": [1, 5]}],
     ids=["OSError", "many"],
 )
 def test_what_says_nothing_about_a_node_is_not_held_against_it(fault):

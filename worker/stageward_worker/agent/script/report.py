@@ -7,9 +7,9 @@ from stageward_proto.comm_ops import describe_op
 
 _UNWATCHED_S = 30.0
 """A rank that has run for this long without a word from a watcher is taken to have none."""
-_CHANGES_TO_RESUME = 8
-"""A script with no optimizer counts as running once it has been seen to communicate this often."""
-_UNWATCHED_WARNING = "The script is not watched for hangs, as no Python of its has loaded the watcher."
+_CHANGES_UNTIL_RUNNING = 8
+"""A script with no optimizer counts as running once its watcher has seen it communicate more often than this."""
+_UNWATCHED_WARNING = "The script is not watched for hangs, as none of its Python processes has loaded the watcher."
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class OutsideLook:
     stack: str
     phase: str
     sure_phase: str
+    """The phase as far as it is certain, without any hint from a function's name."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,13 @@ class WatcherFacts:
     report: pb.Report
     """The report as the watcher has sent it. It is never changed."""
     place: pb.Place | None = None
-    """The user's line in that report, or else the last one that was known before."""
+    """The file and line of the user's code in that report, or else the last that was known before."""
     is_last: bool = False
     """Whether the watcher has said that no more will follow."""
     is_cut_off: bool = False
     """Whether the process or its connection has ended without a last report."""
     is_aborted_for_time_out: bool = False
+    """Whether torch's watchdog has aborted the process, at its process group's time-out."""
     outside: OutsideLook | None = None
 
     @property
@@ -62,16 +64,17 @@ class ProcessFacts:
     started_attempt: int = 0
     """The attempt in which the script has been started, or 0 if it has not been."""
     running_s: float = 0.0
-    """The time since it was asked for, or 0 while it has no process."""
+    """The time since the agent asked for its process, or 0 while it has none."""
     is_stopping: bool = False
     ended_s: float | None = None
-    """The time since it failed or exited. This is None until its last words have had time to arrive."""
+    """The time since it failed or exited. This is None until its last report and output have had time to arrive."""
     has_reporting_watcher: bool = False
     blocked_s: float = 0.0
     """For how long it has held the GIL without using processor time."""
     finished_step: int = 0
     """The last step to have finished. This comes through shared memory, so it may be newer than the last report."""
     nesting_warning: str = ""
+    """Set if the script starts ranks of its own, which are not watched."""
     rendezvous: str = ""
     """For rank 0 between two attempts: where the next attempt's store is to listen."""
 
@@ -91,7 +94,7 @@ def script_state(
 
     # With no watcher, no report can be late. So the time since the last one counts as time in the same phase.
     unwatched_s = 0.0
-    if not process.has_reporting_watcher and not observed.obstacle:
+    if not process.has_reporting_watcher and not observed.obstacle:  # An obstacle keeps the process from starting.
         unwatched_s = observed.silent_s
         state.silent_s = 0
 
@@ -101,7 +104,7 @@ def script_state(
     else:
         exit_code = None
         report = pb.Report(done=has_exited or not process.started_attempt, rendezvous=process.rendezvous)
-        state.stopped_s = 0
+        state.stopped_s = 0  # A suspended process holds nothing up if it is not meant to run.
 
     if exit_code is None or report.done:  # The coordinator takes any exit code for a failure.
         state.ClearField("exit_code")
@@ -128,9 +131,10 @@ def _running_report(
     report.done = exit_code == 0 or has_stopped
 
     is_watcher_overdue = process.running_s > _UNWATCHED_S
-    has_shown_progress = report.HasField("result") or report.changes > _CHANGES_TO_RESUME
+    has_shown_progress = report.HasField("result") or report.changes > _CHANGES_UNTIL_RUNNING
     if report.done or has_shown_progress or is_watcher_overdue:
-        report.resumed_step = watcher.report.resumed_step  # Even a 0 tells the coordinator that the attempt runs.
+        # This marks the optional field as present, even if it is 0. That tells the coordinator that the script runs.
+        report.resumed_step = watcher.report.resumed_step
 
     if process.nesting_warning:
         report.warnings.append(process.nesting_warning)

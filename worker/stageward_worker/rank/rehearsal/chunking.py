@@ -39,7 +39,7 @@ def _cuts_agree(trial: LayerTrial, target: object, writes: Sequence[Change], tok
         raise
     except Exception:  # If the layer fails on whole micro-batches too, that is raised next.
         return False
-    if one.name_changed_state() or one.sums.keys() != other.sums.keys() or trial.differing_gradient(one, other):
+    if one.changed_state_name() or one.sums.keys() != other.sums.keys() or trial.differing_gradient(one, other):
         return False
     for name, (total, count) in one.sums.items():
         other_total, other_count = other.sums[name]

@@ -1,4 +1,10 @@
-"""Checks one layer by itself: what it changes, whether that can be put back, and how it may be run."""
+"""Checks one layer by itself: what it changes, whether that can be put back, and how it may be run.
+
+Each trial run starts from the same state, and is written as a list of ops. "F0" and "B0" are the forward and the
+backward of micro-batch 0, "E" switches to evaluation and back, and "C" calls the next of the given callbacks.
+
+`job.refuse` raises unless the job has waived that check.
+"""
 
 import pickle
 from contextlib import suppress
@@ -21,15 +27,16 @@ from stageward_worker.rank.state.training_state import has_extra_state
 from stageward_worker.tensors.fingerprints import Fingerprint, differ
 
 _SMALL = 2.0**-6
-"""A scale for gradients, in place of one over the loss's count. Being a power of two, it adds no rounding."""
+"""Stands for 1 / the number of tokens, by which a job scales its gradients. A power of two adds no rounding."""
 _TINY = 2.0**-60
+"""A scale that is next to zero, but not zero."""
 
 
 class LayerCheck:
     """Adds to `findings` what a job has to allow for in this layer, and refuses what it cannot."""
 
     def __init__(self, trial: LayerTrial, findings: Findings, *, split: bool) -> None:
-        """`split` says whether the job's schedule may split backwards."""
+        """`split` says whether the job's schedule may compute input and weight gradients apart."""
         self._trial = trial
         self._findings = findings
         self._split = split
@@ -37,8 +44,8 @@ class LayerCheck:
         self._job = trial.context.job
         self._name = layer_name(trial.context, trial.index)
         is_last = trial.index == trial.context.workload.num_layers - 1
-        self._is_recomputed = self._job.recompute and not is_last
-        self.first = trial.run("F0 B0", thorough=True)
+        self._is_recomputed = self._job.recompute and not is_last  # A job never recomputes the last layer.
+        self.first = trial.run("F0 B0", compare_all_weights=True)
         self.second = trial.run("F1")
         """These two are the usual results for micro-batches 0 and 1."""
         self.has_auxiliary_loss = False
@@ -49,7 +56,7 @@ class LayerCheck:
         self.has_auxiliary_loss = self._finds_auxiliary_loss()
         self._note_changes(self.first, self._findings.changed_in_forward)
         self._note_changes(self.second, self._findings.changed_in_forward)
-        state_name = self.first.name_changed_state() or self.second.name_changed_state()
+        state_name = self.first.changed_state_name() or self.second.changed_state_name()
         if state_name and not self._trial.is_unrepeatable():
             self._check_order(state_name)
             self._check_tied()
@@ -78,7 +85,7 @@ class LayerCheck:
             return
         in_place_gradients = self._agrees(first, "F0 B0", in_place_gradients=True)
         if not in_place_gradients:
-            self._findings.plain_products.append(self._index)
+            self._findings.plain_products.append(self._index)  # Autograd adds up this layer's gradients.
         if self._split and not self._can_split(in_place_gradients=in_place_gradients):
             self._findings.not_split.append(self._index)
             self._warn("would not get the same gradients from a split backward, so its stage runs each backward whole.")
@@ -124,7 +131,8 @@ class LayerCheck:
         at_zero = self._trial.run("F0 B0", scale=0).gradient_norms()
         if not any(at_zero):
             return False
-        # A backward that divides by its gradient's size is undefined at zero, but leaves nothing just beside it.
+        # A backward that normalises its gradient may also return something at exactly zero. An auxiliary loss is told
+        # from that by staying about as large when the scale is tiny.
         near_zero = self._trial.run("F0 B0", scale=_TINY).gradient_norms()
         return max(near_zero) > max(at_zero) / 100
 
@@ -151,7 +159,8 @@ class LayerCheck:
         outside = self._findings.outside.get(self._index, ())
         tracker = track_layer(trial.layer, context.workload.source, outside, context.device, is_stateful=True)
 
-        # Each of two runs notes at its end what cannot be pickled. The second loses that half way, as a resume would.
+        # Both runs end by listing the attributes that cannot be pickled. The second also drops those half way, as a
+        # resume would. That is harmless if the layer builds them again, as it does a cache.
         ops = "F0 B0 F1 B1 C F1 B1 C"
         usual_values: list[UnpicklableValue] = []
         usual = trial.run(ops, calls=[lambda: None, lambda: usual_values.extend(unpicklable_in(tracker))])
@@ -213,7 +222,7 @@ class LayerCheck:
             )
 
     def _check_recomputation(self) -> None:
-        if self.first.name_changed_state() and self._index not in self._findings.one_at_a_time:
+        if self.first.changed_state_name() and self._index not in self._findings.one_at_a_time:
             ops = "F0 F1 B0 B1"  # The second forward changes the state before the first is recomputed.
             expected = self._trial.run(ops)
         else:
@@ -228,7 +237,7 @@ class LayerCheck:
     ) -> bool:
         """Whether a run with these options gives what an earlier one did. An error counts as a difference.
 
-        If the job can do without the options, which `is_optional` says, that goes for Stageward's own errors too.
+        An error in Stageward's own code is raised, unless `is_optional` says that the job can do without the options.
         """
         trial = self._trial
         try:
@@ -252,12 +261,16 @@ def note_order_dependence(trial: LayerTrial, findings: Findings, state_name: str
         trial.context.job.refuse(
             Check.ORDER,
             f"workload: the output of layer {trial.index} depends on the micro-batches before, through {state_name}, "
-            "but each replica sees only its own. Work that out from the step, or set data_parallel.ranks to 1.",
+            "but each replica sees only its own. Compute that state from the step number instead, or set "
+            "data_parallel.ranks to 1.",
         )
 
 
 def _subtract(result: TrialResult, gradients: dict[str, Fingerprint]) -> TrialResult:
-    """Subtract gradients. Only a fingerprint's projections are linear, so the norm is estimated from them."""
+    """Subtract gradients by their fingerprints, each of which is a norm and some random projections.
+
+    Only the projections can be subtracted, so the new norm is estimated from them.
+    """
     remainders = {}
     for name, (_, *projections) in result.gradients.items():
         _, *subtracted = gradients.get(name, NO_GRADIENT)

@@ -2,6 +2,9 @@
 
 Each rank has an optimizer of its own, for its part of the model. That equals one optimizer for the whole model only if
 no parameter's update depends on the others. And after a recovery it has to go on as if nothing had happened.
+
+The generators are seeded alike on all ranks before each update. So an optimizer may draw one number for a whole step
+under any layout, but may draw for each parameter only if one rank has them all.
 """
 
 import pickle

@@ -61,7 +61,7 @@ class TrialResult:
         values = [change.new for change in (*self.layer_changes, *self.outside_changes)]
         return fingerprints([values, self.weights])
 
-    def name_changed_state(self) -> str | None:
+    def changed_state_name(self) -> str | None:
         """Name the first few things that have changed, if anything has."""
         names = [*self.weights, *map(str, self.layer_changes), *map(str, self.outside_changes)]
         distinct = list(dict.fromkeys(names))
@@ -132,7 +132,7 @@ class LayerTrial:
         split: bool = False,
         recompute: bool = False,
         watch: AbstractContextManager[object] | None = None,
-        thorough: bool = False,
+        compare_all_weights: bool = False,
         in_place_gradients: bool = False,
         chunk_tokens: int | None = None,
         variation: Variation | None = None,
@@ -140,8 +140,8 @@ class LayerTrial:
     ) -> TrialResult:
         """Run ops such as "F0 F1 B0 B1". "E" switches to evaluation and back, and "C" makes the next of the `calls`.
 
-        The `given` changes are made first. The outputs' gradients are random, times `scale`. A `thorough` run compares
-        every parameter with its copy, where others compare only those that show signs of a change.
+        The `given` changes are made first. The outputs' gradients are random, times `scale`. With
+        `compare_all_weights`, each parameter is compared with its copy, and not only those with signs of a change.
         """
         stage = self._make_stage(recompute=recompute, chunk_tokens=chunk_tokens)
         batch = replace(self._batch, watch=watch or nullcontext(), loss_scale=scale)
@@ -169,7 +169,7 @@ class LayerTrial:
                     else:
                         with evaluation_mode([self.layer]):
                             pass
-            self._record_parameters(result, versions, thorough=thorough)
+            self._record_parameters(result, versions, compare_all_weights=compare_all_weights)
             result.layer_changes = self._changes_since(self.saved_layer)
             result.outside_changes = self._changes_since(self.saved_outside)
         finally:
@@ -254,7 +254,7 @@ class LayerTrial:
         for position, gradient in enumerate(message.tensors):
             result.gradients[f"its input {position}{suffix}"] = fingerprint(gradient)
 
-    def _record_parameters(self, result: TrialResult, versions: dict[str, int], *, thorough: bool) -> None:
+    def _record_parameters(self, result: TrialResult, versions: dict[str, int], *, compare_all_weights: bool) -> None:
         """Note the parameters' gradients, and which of the parameters have changed since they had these versions."""
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
@@ -263,7 +263,7 @@ class LayerTrial:
                     result.sparse[name] = parameter.grad.sparse_dim()
             is_suspect = self._may_change_unversioned(parameter)
             is_written = version_of(parameter) != versions[name]
-            if not is_written and (thorough or is_suspect):
+            if not is_written and (compare_all_weights or is_suspect):
                 is_written = not torch.equal(parameter, self._initial_weights[id(parameter)])
             if is_written:
                 self.written.add(name)

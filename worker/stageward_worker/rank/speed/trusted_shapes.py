@@ -1,4 +1,4 @@
-"""On a GPU, spares each receive its wait for the sender to announce the message's shapes and types, its layout.
+"""On a GPU, lets a rank post a receive without waiting to be told the message's layout: its shapes and dtypes.
 
 Once a step's layouts have all repeated those of the step before, the ranks agree at the commit to trust that the next
 step's will too. Receivers then issue their work at once, and senders announce nothing.
@@ -38,7 +38,7 @@ class ShapesChanged(Exception):
     """Trusted shapes have changed in a step that cannot be undone. That is no fault of the workload's."""
 
 
-class Shapes:
+class ShapePolicy:
     """How an attempt's receivers learn the shapes of their messages. In this plain form, each one is announced."""
 
     is_abandoned = False
@@ -64,16 +64,18 @@ class Shapes:
         """Raise `ShapesChanged` in place of an error that ends the attempt, if a placeholder may have caused it."""
 
 
-def shapes_for(order: pb.Order, model: Model, connections: Connections, backend: Backend, hosts: HostGroup) -> Shapes:
+def shape_policy_for(
+    order: pb.Order, model: Model, connections: Connections, backend: Backend, hosts: HostGroup
+) -> ShapePolicy:
     """Trust shapes where that gains something, and where a step that is run again finds the same data and state."""
     would_gain = backend.device.type == "cuda" and bool(connections.channels)
     can_repeat_steps = {Check.DATA, Check.STATE}.isdisjoint(model.context.job.waive)
     if would_gain and can_repeat_steps and not order.announce_shapes:
         return TrustedShapes(model, backend, hosts)
-    return Shapes()
+    return ShapePolicy()
 
 
-class TrustedShapes(Shapes):
+class TrustedShapes(ShapePolicy):
     """Announces shapes only until they have repeated."""
 
     def __init__(self, model: Model, backend: Backend, hosts: HostGroup) -> None:
@@ -110,7 +112,7 @@ class TrustedShapes(Shapes):
 
     def can_be_trusted(self) -> bool:
         """Vote in favour if the layouts have repeated, and running the step a second time would have done no harm."""
-        return self.have_repeated and not self._replay.lost_in_step() and not self._may_hide_state()
+        return self.have_repeated and not self._replay.irreversible_in_step() and not self._may_hide_state()
 
     def count_votes(self, votes: Sequence[Vote]) -> None:
         was_abandoned = any(vote.abandons_step for vote in votes)
@@ -127,15 +129,18 @@ class TrustedShapes(Shapes):
 
     def check_error(self, error: Exception) -> None:
         if self.is_trusting and self._is_abandoned_anywhere():
-            raise ShapesChanged("a kernel failed on the message that stood in for it") from error
+            raise ShapesChanged("a kernel failed on the placeholder that was sent in that message's place") from error
 
     def abandon_step(self) -> None:
         """Tell all ranks. This comes before the first placeholder is sent, so any rank that gets one can find out."""
         self.is_abandoned = True
         self._hosts.wait(lambda: self._hosts.store.set(self._abandoned_key, ""))
 
-    def excuses_error(self) -> bool:
-        """Whether an exception may come from a placeholder that does not fit this step's data."""
+    def abandon_if_sender_has(self) -> bool:
+        """After an op has raised: wait for the device, and abandon the step if any rank has. Return whether so.
+
+        The op may then have failed only because a placeholder does not fit this step's data.
+        """
         if self.is_trusting:
             # This host may be ahead of the sender's. Once the message has arrived, the sender has set the key if it was
             # a placeholder.
@@ -144,15 +149,15 @@ class TrustedShapes(Shapes):
         return self.is_abandoned
 
     def _undo_untracked_changes(self) -> None:
-        """Undo what `Model.discard_step` does not know of, and raise if something can be undone by neither."""
+        """Undo the changes that the rehearsal did not foresee, and raise if the step has made any that cannot be."""
         if self._untracked:
             self._untracked.undo_step()
-        lost = self._replay.lost_in_step()
+        lost = self._replay.irreversible_in_step()
         if lost:
             raise ShapesChanged(f"a layer had changed {lost[0]} by then")
 
     def _may_hide_state(self) -> bool:
-        """Whether the step may have changed what cannot be put back: an iterator, a hook's state or a large tensor."""
+        """Whether the step may have changed an iterator, a hook's state, or a tensor that was too large to copy."""
         if self._untracked and (self._untracked.has_iterator or self._untracked.has_lost()):
             return True
         has_hooks = any(map(has_gradient_hooks, self._parameters))
@@ -178,10 +183,10 @@ class _TrustingExecutor(Executor):
                 if not self.shapes.is_abandoned:
                     work()
             except Exception:
-                if not self.shapes.excuses_error():
+                if not self.shapes.abandon_if_sender_has():
                     raise
             if self.shapes.is_abandoned:
-                for index in layers:  # This completes the replicas' parameter sync.
+                for index in layers:  # The forward would have waited here for the replicas' parameters.
                     self._batch.before_layer(index)
 
         return unless_abandoned
@@ -218,6 +223,7 @@ class _TrustingChannel:
         self._note(buffer.layout)
 
     def flush(self) -> None:
+        """End one step's messages, and begin the next step's."""
         self._announced.flush()
         self._last_step = self._this_step
         self._this_step = []

@@ -41,7 +41,7 @@ class Replay:
         self._state = state
         self._data_uses = data_uses
         self._parameters = state.sharding.parameters
-        self.in_forward = set(in_forward) & self._parameters.keys()
+        self.weights_changed_in_forward = set(in_forward) & self._parameters.keys()
         self._in_evaluation = set(in_evaluation) & self._parameters.keys()
         self._step: _Point | None = None
         self._evaluation: _Point | None = None
@@ -49,7 +49,7 @@ class Replay:
         self._lost_in_evaluation: list[str] = []
 
     def begin_step(self) -> None:
-        self._step = self._mark(self.in_forward)
+        self._step = self._mark(self.weights_changed_in_forward)
 
     def weights_before(self) -> dict[str, torch.Tensor]:
         """Return the copies of the changing parameters, as the step or the evaluation under way found them."""
@@ -63,7 +63,7 @@ class Replay:
         self._step = None
 
     def begin_evaluation(self) -> None:
-        self._evaluation = self._mark(self.in_forward | self._in_evaluation)
+        self._evaluation = self._mark(self.weights_changed_in_forward | self._in_evaluation)
         self._evaluating = True
 
     def end_evaluation(self) -> None:
@@ -79,13 +79,13 @@ class Replay:
 
     def forget(self) -> None:
         """Give up going back, as the state is about to be updated or loaded."""
-        self.in_forward.update(self._lost_since(self._step))
+        self.weights_changed_in_forward.update(self._lost_since(self._step))
         self._step = None
         self._evaluation = None
         self._evaluating = False
         self._lost_in_evaluation = []
 
-    def lost_in_step(self) -> list[str]:
+    def irreversible_in_step(self) -> list[str]:
         """Return what a layer may have changed in this step with no copy having been made."""
         return self._lost_since(self._step)
 
@@ -98,12 +98,12 @@ class Replay:
     def can_go_back(self) -> bool:
         """Whether all that has happened since the last commit can be undone."""
         lost = self._lost_since(self._evaluation) if self._evaluating else self._lost_in_evaluation
-        return not (lost or self.lost_in_step())
+        return not (lost or self.irreversible_in_step())
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:
         """Undo what the forwards within this change, such as a batch norm's statistics."""
-        point = self._copy_state(self.in_forward)
+        point = self._copy_state(self.weights_changed_in_forward)
         yield
         self._go_back(point)
 

@@ -12,7 +12,7 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.pipeline.connections import Connections
 from stageward_worker.rank.pipeline.order import check_order
-from stageward_worker.rank.speed.trusted_shapes import ShapesChanged, shapes_for
+from stageward_worker.rank.speed.trusted_shapes import ShapesChanged, shape_policy_for
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.loop import TrainingLoop
 from stageward_worker.rank.training.rank_state import RankState
@@ -35,7 +35,7 @@ class Attempt:
         assert model
         job = model.context.job
         connections = Connections(model, order.program, backend, hosts, progress, rank_state.snapshots.before_change)
-        self._shapes = shapes_for(order, model, connections, backend, hosts)
+        self._shapes = shape_policy_for(order, model, connections, backend, hosts)
         output = rank_state.open_output(job, order.attempt)
         check_order(model, entries_of(order.program.training))
         self._context = AttemptContext(
@@ -56,7 +56,7 @@ class Attempt:
     def _resume_and_train(self) -> None:
         context = self._context
         context.progress.phase = Phase.STARTING
-        update = partial(context.rank_state.update, backend=context.backend, progress=context.progress)
+        update = partial(context.rank_state.update_weights, backend=context.backend, progress=context.progress)
         resumption = Resumer(context.rank_state, context.order, context.output, context.hosts).resume(update)
         TrainingLoop(context, self._shapes, resumption).run()
 

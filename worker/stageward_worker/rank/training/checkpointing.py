@@ -44,7 +44,7 @@ class Checkpointing:
         """Whether the last checkpoint has failed on this rank, and it is time for another try."""
         return self._saver.wants_retry
 
-    def count_votes(self, votes: Sequence[Vote]) -> None:
+    def publish_if_written(self, votes: Sequence[Vote]) -> None:
         """Publish the checkpoint under way, if the commit's votes say that every rank has written its part."""
         self._progress.phase = Phase.SAVING
         self._saver.settle([vote.checkpoint_part for vote in votes])

@@ -8,7 +8,7 @@ from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.replays import ReplayCheck, tolerance_for
 from stageward_worker.rank.pipeline.commit import Vote, decide, exchange_votes, mean_metrics
-from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.non_finite_steps import NonFiniteSteps
@@ -31,7 +31,7 @@ class Committer:
     """Agrees with all other ranks on how each step ends."""
 
     def __init__(
-        self, attempt: AttemptContext, shapes: Shapes, checkpoints: Checkpointing, timelines: Timelines
+        self, attempt: AttemptContext, shapes: ShapePolicy, checkpoints: Checkpointing, timelines: Timelines
     ) -> None:
         self._attempt = attempt
         self._model = attempt.model

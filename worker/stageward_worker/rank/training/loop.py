@@ -1,8 +1,8 @@
 """The training loop."""
 
-from stageward_worker.private_torch import what_is_off
+from stageward_worker.private_torch import warnings_about_torch
 from stageward_worker.rank.monitoring.step_times import StepTimes
-from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.committing import Committer
@@ -17,13 +17,13 @@ from stageward_worker.rank.training.timelines import Timelines
 class TrainingLoop:
     """Trains from the step that an attempt has resumed after, and writes the result."""
 
-    def __init__(self, attempt: AttemptContext, shapes: Shapes, resumption: Resumption) -> None:
+    def __init__(self, attempt: AttemptContext, shapes: ShapePolicy, resumption: Resumption) -> None:
         self._attempt = attempt
         self._model = attempt.model
         self._last_step = attempt.model.context.workload.steps
-        self._resumes_unfinished_step = resumption.is_unfinished
+        self._owes_after_step = resumption.may_lack_after_step
 
-        attempt.progress.note(warnings=[*what_is_off(), *resumption.warnings])
+        attempt.progress.note(warnings=[*warnings_about_torch(), *resumption.warnings])
         self._audit = Audit(attempt.model, attempt.hosts)
         self._checkpoints = Checkpointing(attempt, self._audit, resumption.saved_step)
         self._timelines = Timelines(attempt)
@@ -40,19 +40,22 @@ class TrainingLoop:
 
     def _train_step(self, step: int) -> None:
         attempt = self._attempt
-        outcome = self._runner.run_plan(step)
-        agreement = self._committer.commit(outcome)
+        outcome = self._runner.run_plan(step)  # Forwards and backwards.
+        agreement = self._committer.commit(outcome)  # All ranks agree on the loss and on the gradients' norm.
         if agreement is None:  # The ranks have discarded the step, and run it again.
             return
-        attempt.rank_state.update(agreement.commit, attempt.backend, attempt.progress)
-        self._checkpoints.count_votes(agreement.votes)
+        attempt.rank_state.update_weights(agreement.commit, attempt.backend, attempt.progress)  # The optimizer's step.
+        self._checkpoints.publish_if_written(agreement.votes)
         self._timelines.record(agreement.commit, outcome.times, agreement.agreed_at)
         self._after_step(outcome.times)
 
     def _after_step(self, times: StepTimes | None) -> None:
-        """Do what follows an update. All of it is safe to do again, which is done with no `times` after a resume."""
+        """Do what follows an update. An abort can cut this short, so all of it has to be safe to do again.
+
+        `times` is None if an earlier attempt has run the step.
+        """
         self._attempt.progress.enter_step(self._model.step)
-        self._audit.run_if_due()
+        self._audit.run_if_due()  # Do the ranks' copies of a parameter still agree?
         evaluation = self._evaluator.run_if_due()
         self._recorder.record(times, evaluation)
         self._checkpoints.begin_if_due()
@@ -62,6 +65,6 @@ class TrainingLoop:
             self._audit.run_if_due()
         self._committer.expect_recorded_steps()
         self._recorder.report_resumed(self._last_step)
-        if self._resumes_unfinished_step:  # The last attempt may have been aborted in `_after_step`.
+        if self._owes_after_step:  # The last attempt may have been aborted in `_after_step`.
             self._model.replay.undo_evaluation()
             self._after_step(None)

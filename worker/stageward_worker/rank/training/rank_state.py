@@ -53,8 +53,8 @@ class RankState:
         self.running_mark = self.running_mark or output.show_running()
         return output
 
-    def update(self, commit: pb.Commit, backend: Backend, progress: Progress) -> None:
-        """Apply a commit to the model, and begin a snapshot if the ranks have agreed on one."""
+    def update_weights(self, commit: pb.Commit, backend: Backend, progress: Progress) -> None:
+        """Step the optimizer as the commit says, and begin a snapshot if the ranks have agreed on one."""
         assert self.model
         progress.phase = Phase.UPDATING
         self.apply(commit)

@@ -30,7 +30,7 @@ class Resumption(NamedTuple):
 
     saved_step: int
     """The step of the newest checkpoint."""
-    is_unfinished: bool
+    may_lack_after_step: bool
     """Whether the step may lack its evaluation or its line of metrics."""
     warnings: Sequence[str] = ()
 
@@ -174,7 +174,7 @@ class Resumer:
         for candidate in candidates:
             path = Path(candidate.path)
             if candidate.step < step or (candidate.step == step and not misses_evaluation):
-                return Resumption(candidate.step, is_unfinished=candidate.step < step)
+                return Resumption(candidate.step, may_lack_after_step=candidate.step < step)
             try:
                 manifest = self._load(path)
             except Damaged as damage:
@@ -183,8 +183,8 @@ class Resumer:
                 self._damaged[candidate] = str(damage)
             else:
                 self._loaded = candidate, manifest
-                return Resumption(manifest.step, is_unfinished=bool(manifest.unfinished_commit))
-        return Resumption(0, is_unfinished=step > 0)
+                return Resumption(manifest.step, may_lack_after_step=bool(manifest.unfinished_commit))
+        return Resumption(0, may_lack_after_step=step > 0)
 
     def _load(self, checkpoint: Path) -> Manifest:
         """Load a checkpoint. If any rank finds it damaged, all raise `Damaged` before any has changed its state."""

@@ -10,7 +10,7 @@ from stageward_proto.programs import entries_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.pipeline.commit import DeviceTotals
-from stageward_worker.rank.speed.trusted_shapes import Shapes
+from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.context import AttemptContext
 
@@ -32,9 +32,9 @@ class StepOutcome(NamedTuple):
 
 
 class StepRunner:
-    """Takes a step from its start to complete gradients. It changes no weight, so the step can still be discarded."""
+    """Takes a step from its start to complete gradients. No optimizer steps, so it can still be discarded."""
 
-    def __init__(self, attempt: AttemptContext, shapes: Shapes, audit: Audit) -> None:
+    def __init__(self, attempt: AttemptContext, shapes: ShapePolicy, audit: Audit) -> None:
         self._job = attempt.job
         self._model = attempt.model
         self._backend = attempt.backend
@@ -43,7 +43,7 @@ class StepRunner:
         self._shapes = shapes
         self._audit = audit
         program = attempt.order.program
-        self._slots = program.microbatches
+        self._microbatch_count = program.microbatches
         entries = entries_of(program.training)
         self._executor = shapes.executor(entries, self._model, self._connections, self._backend, self._progress)
         self._host_syncs = HostSyncCheck()
@@ -53,8 +53,9 @@ class StepRunner:
         """Run this rank's op list, sum the gradients with the other ranks, and wait for the device."""
         model = self._model
         began_at = self._begin(step)
-        with model.data_uses.watching():
+        with model.data_uses.watching():  # A layer may write to a weight through its `.data`.
             self._issue_ops(step)
+        # `presence` will tell which parameters have got no gradient on any rank.
         presence, sparse_rows = self._connections.finish_gradients()
         self._connections.merge_changes(model.context.findings.changed_in_forward)
         totals = DeviceTotals(model)
@@ -62,8 +63,8 @@ class StepRunner:
         peak_memory_bytes = self._backend.peak_memory_bytes()
         sent_bytes = self._executor.sent_bytes()
 
-        # This is the step's one wait for the device, which idles from here to the update. So add no work in between
-        # that could be done before or after.
+        # An ordinary step waits for the device only here, and that then idles until the update. So add no work in
+        # between that could be done before or after.
         self._backend.drain()
         self._progress.phase = Phase.COMMITTING
         model.drop_gradients(presence.absent())
@@ -77,7 +78,8 @@ class StepRunner:
         self._progress.phase = Phase.TRAINING
         began_at = time.perf_counter()
         replay = self._model.replay
-        if replay.in_forward:  # These parameters are copied now, so the replicas' sync of them has to be over.
+        if replay.weights_changed_in_forward:
+            # Some layers change their own weights. Those are copied now, so the replicas' sync of them has to be over.
             self._connections.drain()
         replay.begin_step()
         self._shapes.begin_step(step)
@@ -90,10 +92,10 @@ class StepRunner:
     def _issue_ops(self, step: int) -> None:
         is_watched = step <= _WATCHED_STEPS and not self._job.compile
         batch = replace(
-            self._connections.batch(step, self._slots, training=True),
+            self._connections.batch(step, self._microbatch_count, training=True),
             audited=self._audit.is_due(step),
             watch=self._host_syncs if is_watched else nullcontext(),
-            after_layer=self._model.layer_sums.follow,
+            after_layer=self._model.layer_sums.follow,  # These locate a NaN, if the step ends with one.
         )
         self._executor.issue(batch)
         if is_watched:
