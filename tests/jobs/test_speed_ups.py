@@ -8,7 +8,7 @@ from tests.support import large_models
 from tests.support.harness import assert_close, assert_same_bits, model
 from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
-from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_models import CONVERSATIONS, save_tiny_model
 
 
 def large(name="Wide", **args):
@@ -100,6 +100,9 @@ def test_compiled_layers_give_the_reference_and_a_replaced_rank_compiles_nothing
 def test_a_compiled_language_model_trains_like_a_plain_one_and_survives_a_kill(jobs, chat, tmp_path):
     save_tiny_model("llama", tmp_path / "model", config={"num_hidden_layers": 1})
     workload = chat(packing=True, microbatch_size=1, sequence_length=16)
+    # Rows of 7, 9 and 8 tokens. They pack into one shape in three ways, and each further shape would take a minute.
+    rows = [CONVERSATIONS[number] for number in (0, 1, 1, 0, 2, 2) * 3]
+    (tmp_path / "chat.jsonl").write_text("\n".join(json.dumps({"messages": turns}) for turns in rows))
     options = {"steps": 4, "microbatches": 2, "pipeline": {"layers_per_stage": [2, 1]}}
     compiled = jobs.run(workload, compile=True, **options)
     assert_close(compiled.weights, jobs.run(workload, **options).weights)
