@@ -170,6 +170,18 @@ class Clamped(Plain):
         return super().linear(x)
 
 
+class ShrunkLate(Plain):
+    """It changes its weight only from the third step on, which the rehearsal cannot see."""
+
+    def prepare(self, workload, index):
+        self.workload = workload
+
+    def linear(self, x):
+        if self.workload.step >= 3:
+            self.weight.data.mul_(0.9)
+        return super().linear(x)
+
+
 class ClampedOpenly(Plain):
     """Autograd sees this change, and refuses the backward of any earlier forward."""
 
