@@ -81,9 +81,11 @@ class RedisStore:
         if is_held:
             self._knows_of_a_leader = True
         # If Redis was away or has lost writes, the leader gets a head start, as only it has the newest records.
-        if (self._was_away or writes < self._writes) and not is_held:
+        if self._was_away or writes < self._writes:
             self._back_at = self._back_at or time.monotonic()
-            if time.monotonic() - self._back_at < _LEADERS_HEAD_START_S:
+            back_s = time.monotonic() - self._back_at
+            has_leader_returned = is_held and back_s > LEASE_S  # An earlier lease may be left from before the outage.
+            if back_s < _LEADERS_HEAD_START_S and not has_leader_returned:
                 return None
         self._writes = writes
         self._was_away = False

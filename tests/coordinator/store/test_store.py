@@ -61,3 +61,23 @@ def test_stored_records_may_have_unknown_fields_but_not_an_unknown_version():
     )
     with pytest.raises(BadInput, match="Upgrade Stageward"):
         WriteBehind(None, {("job", "a"): f'{{"version": 2, "record": {record}}}'}).take("job", JobRecord)
+
+
+def test_a_lease_from_before_an_outage_does_not_end_the_leaders_head_start(redis_server):
+    leader = RedisStore(redis_server.url)
+    standby = RedisStore(redis_server.url)
+    client = redis.Redis.from_url(redis_server.url)
+    epoch = leader.acquire()
+    client.persist("{stageward}:lease")
+    assert standby.acquire() is None
+
+    redis_server.kill()
+    with pytest.raises(StoreAway):
+        standby.acquire()
+    redis_server.start()
+    assert standby.acquire() is None
+    redis.Redis.from_url(redis_server.url).delete("{stageward}:lease")  # It runs out before the leader is back.
+
+    assert standby.acquire() is None
+    leader.renew()
+    assert int(redis.Redis.from_url(redis_server.url).get("{stageward}:lease")) == epoch
