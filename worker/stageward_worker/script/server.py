@@ -87,6 +87,10 @@ def _refuse(reason: str) -> NoReturn:
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(os.environ[WATCHER_ADDRESS])
         agent.sendall(json.dumps(message).encode() + b"\n")
+        # The agent hangs up once it has read that. If it saw the exit first, it would report a rank that has died.
+        agent.shutdown(socket.SHUT_WR)
+        while agent.recv(1):
+            pass
     os._exit(_NOT_FOUND)
 
 
