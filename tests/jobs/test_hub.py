@@ -101,7 +101,7 @@ def test_a_download_may_outlast_the_time_to_start_and_shows_how_far_it_is(jobs, 
     hub.may_finish.clear()
     id = jobs.submit(named(), 1, steps=1, microbatches=1, env=hub.environment, timeouts={"startup_s": 15})
     shares = set()
-    jobs.until(id, lambda record: shares.add(record["downloaded"]) or record["plan"] or record["incidents"])
+    jobs.until(id, lambda record: shares.add(record["downloaded"]) or record["plan"] or record["incidents"], 280)
     assert jobs.client.job(id)["incidents"] == []
     assert len({share for share in shares if share and share < 1}) > 5
 
