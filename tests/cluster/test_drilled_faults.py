@@ -13,12 +13,12 @@ ALWAYS = [
     ("overlapping", "kill in a hang"),
     ("power_cut", "damaged"),
     ("full_disk", "save"),
-    ("bad_link", "down"),
     ("node_lost", "with a rank"),
 ]
 IN_FULL = [
     ("bad_node", "dying ranks"),
     ("overlapping", "again"),
+    ("bad_link", "down"),
     ("bad_link", "outage"),
     ("bad_link", "cut off"),
     ("bad_link", "slow"),

@@ -39,6 +39,7 @@ def test_a_restarted_coordinator_takes_up_its_job_its_history_and_its_alerts(dae
     assert links[0] in hooks.at("/slack")[0]["text"]
 
 
+@pytest.mark.full
 def test_a_standby_takes_over_from_a_paused_leader_and_jobs_outlast_redis(daemons, remote, jobs, redis_server):
     leader = daemons.coordinator("--redis", redis_server.url)
     http, grpc = (f"127.0.0.1:{free_port()}" for _ in range(2))

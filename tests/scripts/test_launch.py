@@ -87,6 +87,7 @@ def test_tee_redirects_and_the_filter_work_on_any_program(write, tmp_path):
     }
 
 
+@pytest.mark.full
 def test_the_template_gives_each_teed_line_its_prefix(write):
     template = "${hostname} ${role_name} ${rank} ${local_rank} ${other}: "
     flags = ["--nproc-per-node", 2, "--tee", 1, "--role", "trainer", "--log-line-prefix-template", template]
@@ -150,9 +151,10 @@ def test_a_restart_is_warm_only_where_the_script_cannot_tell(write, first, words
     ("change", "restarted"),
     [
         ("sys.path.insert(0, 'vendor')", "vendored cold"),
-        pytest.param("sys.path.append('vendor')", "installed warm", marks=pytest.mark.full),
+        ("sys.path.append('vendor')", "installed warm"),
     ],
 )
+@pytest.mark.full
 def test_a_restart_gets_the_copy_of_a_library_that_the_script_has_put_on_its_path(write, tmp_path, change, restarted):
     """The script takes the folder off its path again, and dies before any report could tell of it."""
     (tmp_path / "vendor").mkdir()
