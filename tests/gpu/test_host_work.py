@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stageward_worker.rank.pipeline.gradients import Norms
+from stageward_worker.rank.pipeline.model.gradients import Norms
 from tests.gpu.traces import calls, host_notes, profiled
 from tests.simulated_gpu.findings import SIMULATED
 

@@ -15,10 +15,10 @@ from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.connections import open_tensor_group
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.link_probe import measure_link
 from stageward_worker.rank.profiling.model_probe import LayerMeasurements, ModelProbe
 from stageward_worker.rank.rehearsal.building import build

@@ -14,7 +14,7 @@ from stageward_proto.programs import program_of
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.training.attempt import Attempt
 from stageward_worker.rank.training.resuming import RankState

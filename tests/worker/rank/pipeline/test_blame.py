@@ -11,12 +11,12 @@ from stageward.spec.job import Job
 from stageward_worker.rank.comm.messages import MessageLayout
 from stageward_worker.rank.failures import failure_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
-from stageward_worker.rank.pipeline import gradients
-from stageward_worker.rank.pipeline.backward import Backward
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import gradients
 from stageward_worker.rank.pipeline.non_finite import LayerSums
-from stageward_worker.rank.pipeline.stage import Stage
+from stageward_worker.rank.pipeline.stages.backward import Backward
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.speed.in_place_gradients.modules import add_gradients_in_place
 from stageward_worker.rank.state.training_state import _Weights

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from stageward_worker.rank.pipeline.backward import Backward
+from stageward_worker.rank.pipeline.stages.backward import Backward
 from tests.support.models import ODDITIES, WIDTH, Formula
 
 

@@ -18,11 +18,11 @@ from stageward.plans.waits import finishing_order, plan_waits, stream_queues
 from stageward.spec.job import Fault, Job
 from stageward_worker.rank.comm.faults import with_faults
 from stageward_worker.rank.monitoring.progress import stream_positions
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.connections import open_channels
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.executor import Executor
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models

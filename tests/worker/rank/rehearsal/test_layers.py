@@ -5,7 +5,7 @@ from torch import nn
 
 from stageward.spec.job import Job
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.probe import probe
 from stageward_worker.rank.state.training_state import Use
 from stageward_worker.tensors.seeds import Seeds

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
-from stageward_worker.rank.pipeline.backward import Backward
+from stageward_worker.rank.pipeline.stages.backward import Backward
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.speed.in_place_gradients import kernels, modules
 

@@ -11,7 +11,7 @@ from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import KEPT_FOR, Part
 from stageward_worker.rank.storage import checkpoints

@@ -15,8 +15,8 @@ import torch
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.step_times import WAIT_KINDS
-from stageward_worker.rank.pipeline.gradients import Norms, exact_sum
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.gradients import Norms, exact_sum
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.workloads.contract import layer_of
 
 Sums = dict[str, tuple[float, float]]

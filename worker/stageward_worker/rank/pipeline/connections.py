@@ -19,8 +19,8 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.parallel.data import Replica
 from stageward_worker.rank.parallel.presence import Presence
 from stageward_worker.rank.parallel.sparse import SparseRows
-from stageward_worker.rank.pipeline.batch import Batch
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.workloads.contract import layer_of
 
 

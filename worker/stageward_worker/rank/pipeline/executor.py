@@ -19,8 +19,8 @@ from stageward_worker.rank.comm.channels import Channel
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.pipeline.batch import Batch
-from stageward_worker.rank.pipeline.stage import Stage
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import Stage
 
 
 class _Instruction(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from stageward.plans.ops import COMPUTE, Op
 from stageward.plans.plan import Entry
 from stageward.spec.checks import Check
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 
 
 def check_order(model: Model, training: Sequence[Entry]) -> None:

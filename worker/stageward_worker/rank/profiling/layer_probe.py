@@ -12,10 +12,10 @@ from torch import nn
 
 from stageward_worker.private_torch import data_of, own_buffers, own_children, tree_leaves
 from stageward_worker.rank.comm.messages import Buffer, Message
-from stageward_worker.rank.pipeline import gradients
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import gradients
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.timing import RUNS, timed_runs, typical_times
 from stageward_worker.rank.speed.model import FastStage

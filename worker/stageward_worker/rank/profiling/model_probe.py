@@ -8,10 +8,10 @@ from torch import nn
 from stageward.plans.costs import Costs, LayerCost, TiedCost
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.parallel.tensor import split_layer
-from stageward_worker.rank.pipeline.batch import Batch
-from stageward_worker.rank.pipeline.building import tied_parameter
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.stage import Stage
+from stageward_worker.rank.pipeline.model.building import tied_parameter
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, left_as_found, packed, plain_context
 from stageward_worker.rank.profiling.link_probe import LinkTimes
 from stageward_worker.rank.profiling.timing import mean_to_median, typical_times

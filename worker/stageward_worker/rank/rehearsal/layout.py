@@ -8,9 +8,9 @@ from torch import nn
 from stageward.errors import BadInput
 from stageward_worker.rank.comm.messages import Buffer
 from stageward_worker.rank.parallel.tensor import matches
-from stageward_worker.rank.pipeline.batch import Batch
-from stageward_worker.rank.pipeline.building import tied_parameter
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model.building import tied_parameter
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.rehearsal.elementwise import check_elementwise
 from stageward_worker.rank.rehearsal.tensor_split import check_split
 from stageward_worker.workloads.contract import layer_of

@@ -10,9 +10,9 @@ from stageward.spec.checks import Check
 from stageward_worker.rank.comm.cancellation import Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.rehearsal import building
 from stageward_worker.rank.rehearsal.auxiliary_loss import is_scaled_as_sum

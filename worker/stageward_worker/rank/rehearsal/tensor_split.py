@@ -7,9 +7,9 @@ from stageward.errors import BadInput
 from stageward.streams import CollectiveKind
 from stageward_worker.rank.comm.messages import Buffer
 from stageward_worker.rank.parallel.tensor import Splits, TensorGroup, split_layer
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.layer_probe import LayerProbe, Pass, left_as_found, plain_context
 
 

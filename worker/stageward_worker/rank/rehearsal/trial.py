@@ -17,12 +17,12 @@ from stageward.spec.checks import Check
 from stageward_worker.private_torch import data_of, version_of
 from stageward_worker.rank.comm.messages import Buffer, Message, put_together
 from stageward_worker.rank.monitoring.replays import tolerance_for
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.commit import Sums, as_numbers
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
-from stageward_worker.rank.pipeline.model import evaluation_mode
-from stageward_worker.rank.pipeline.stage import Stage
+from stageward_worker.rank.pipeline.model.model import evaluation_mode
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import copied, packed
 from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradients_in_place
 from stageward_worker.rank.speed.model import FastStage

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.model import Model
-from stageward_worker.rank.pipeline.stage import Stage, as_arguments
+from stageward_worker.rank.pipeline.model.model import Model
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import Stage, as_arguments
 from stageward_worker.rank.speed.casts import WeightCasts
 from stageward_worker.rank.speed.chunks import in_chunks
 from stageward_worker.rank.speed.layers import is_compiled, speed_up

@@ -31,7 +31,7 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.pipeline.commit import Vote
 from stageward_worker.rank.pipeline.connections import Connections
 from stageward_worker.rank.pipeline.executor import Executor
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 
 
 class ShapesChanged(Exception):

@@ -2,7 +2,7 @@
 
 from stageward.spec.checks import Check
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.copies import (
     TOLERANCE,
     CopiesDiffer,

@@ -9,7 +9,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.reporter import Reporter
 from stageward_worker.rank.pipeline.connections import Connections
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.storage.output import Output
 from stageward_worker.rank.training.rank_state import RankState
 

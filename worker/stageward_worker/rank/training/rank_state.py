@@ -10,7 +10,7 @@ from stageward_proto.phases import Phase
 from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems
-from stageward_worker.rank.pipeline.model import Model
+from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.snapshots import Snapshots
 from stageward_worker.rank.state.training_state import Captured
 from stageward_worker.rank.storage.output import Output

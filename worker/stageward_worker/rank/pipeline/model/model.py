@@ -12,12 +12,12 @@ from torch import nn
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.parallel.sharding import Sharding
-from stageward_worker.rank.pipeline import gradients
-from stageward_worker.rank.pipeline.building import build_layers
 from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model import gradients
+from stageward_worker.rank.pipeline.model.building import build_layers
+from stageward_worker.rank.pipeline.model.tracking import track_state
 from stageward_worker.rank.pipeline.non_finite import LayerSums
-from stageward_worker.rank.pipeline.stage import Stage
-from stageward_worker.rank.pipeline.tracking import track_state
+from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.state.data_uses import DataUses
 from stageward_worker.rank.state.objects import UntrackedState
 from stageward_worker.rank.state.replay import Replay

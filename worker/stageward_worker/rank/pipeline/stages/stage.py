@@ -11,11 +11,11 @@ from torch import nn
 
 from stageward_worker.private_torch import own_buffers, tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
-from stageward_worker.rank.pipeline.backward import Backward
-from stageward_worker.rank.pipeline.batch import Batch
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.pipeline.recompute import run_recomputed
-from stageward_worker.rank.pipeline.stage_inputs import InputGradients, StageInputs
+from stageward_worker.rank.pipeline.stages.backward import Backward
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.inputs import InputGradients, StageInputs
+from stageward_worker.rank.pipeline.stages.recompute import run_recomputed
 from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
 
 
