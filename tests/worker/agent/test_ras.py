@@ -85,6 +85,7 @@ def named(rank):
             f"{named(0)} and {named(1)} and {named(2)} and 2 more launched 2 all-reduces, and the rest 3",
         ),
     ],
+    ids=["one behind", "one ahead", "a tie", "all differ", "many"],
 )
 def test_the_ranks_whose_count_differs_are_named(server, counts, fault):
     text = server.ask(with_counts(*counts))
