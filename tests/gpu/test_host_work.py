@@ -63,7 +63,7 @@ def test_a_steady_step_waits_once_for_the_device_and_once_for_the_other_hosts(jo
 
 def test_while_shapes_change_each_receive_waits_for_its_word(jobs, tmp_path):
     jobs.run(profiled(tmp_path, step=4, lengths=[[3], [5]]))
-    assert Counter(host_notes(tmp_path, 1)["waits"])["_hear"] >= 4
+    assert Counter(host_notes(tmp_path, 1)["waits"])["_receive_from_host"] >= 4
 
 
 def test_a_snapshot_goes_to_reused_pinned_memory_on_a_stream_of_its_own_under_the_next_forward(jobs, tmp_path):
