@@ -28,9 +28,9 @@ def check_elementwise(context: RankContext, parameters: Mapping[str, nn.Paramete
     noise = {
         name: torch.randn(1 + _STEPS, *shape, generator=generator).to(context.device) for name, shape in shapes.items()
     }
-    whole = _train_piece(context, noise, 0, 1)
-    first_piece = _train_piece(context, noise, 0, _CUT)
-    second_piece = _train_piece(context, noise, _CUT, 1)
+    whole = _train_piece(context, parameters, noise, 0, 1)
+    first_piece = _train_piece(context, parameters, noise, 0, _CUT)
+    second_piece = _train_piece(context, parameters, noise, _CUT, 1)
     for name in shapes:
         initial = noise[name][0].flatten() * _WEIGHT_SCALE
         moved = (whole[name] - initial).norm()
@@ -45,7 +45,11 @@ def _small_shape(dimensions: int) -> tuple[int, ...]:
 
 
 def _train_piece(
-    context: RankContext, noise: Mapping[str, torch.Tensor], start: float, stop: float
+    context: RankContext,
+    parameters: Mapping[str, nn.Parameter],
+    noise: Mapping[str, torch.Tensor],
+    start: float,
+    stop: float,
 ) -> dict[str, torch.Tensor]:
     """Train the elements between two shares of each parameter, and return them flat.
 
@@ -57,6 +61,8 @@ def _train_piece(
         return run_of(nn.Parameter(tensor.clone()), elements)
 
     pieces = {name: piece_of(values[0] * _WEIGHT_SCALE) for name, values in noise.items()}
+    for name, piece in pieces.items():
+        vars(piece).update(vars(parameters[name]))  # A mark such as `use_muon` may decide which optimizer gets it.
     context.seeds.all_for("optimizer")
     optimizer = context.workload.optimizer(pieces)
     for step in range(1, _STEPS + 1):
