@@ -531,6 +531,27 @@ def many_at_once() -> bool:
     return [(norm.item(), norm.dtype) for norm in norms_of(tensors, torch.float64)] == [(10, torch.float64)]
 
 
+# A patch of optimizers. Torch refuses an empty list of parameters, though it takes a group that has none, and a rank
+# may have no parameter for one of several optimizers. It needs no trial: where it has no effect, torch raises as usual.
+
+
+@contextmanager
+def allowing_empty_optimizers() -> Iterator[None]:
+    """Within this, an optimizer that is built for no parameters gets one empty group."""
+    original = _torch.optim.Optimizer.__init__
+
+    def initialize(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(params, torch.Tensor):  # Torch has an error of its own for that.
+            params = list(params) or [{"params": []}]
+        original(self, params, *args, **kwargs)
+
+    _torch.optim.Optimizer.__init__ = initialize
+    try:
+        yield
+    finally:
+        _torch.optim.Optimizer.__init__ = original
+
+
 # The compiler.
 
 COMPILER = "torch._dynamo"

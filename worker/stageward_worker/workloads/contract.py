@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from stageward.errors import BadInput
 from stageward.plans.costs import MAX_LAYERS
 from stageward.spec.job import Job
 from stageward_proto.metrics import STANDARD_KEYS
+from stageward_worker.private_torch import allowing_empty_optimizers
 from stageward_worker.workloads.dataset import DatasetFeed
+from stageward_worker.workloads.optimizers import one_optimizer, one_scheduler, parameters_of
 from stageward_worker.workloads.sampler import Sampler
 
 Metrics = dict[str, tuple[Any, Any]]
@@ -138,27 +140,25 @@ class CheckedWorkload:
         return total, count, metrics
 
     def optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
-        optimizer = self.source.optimizer(dict(parameters))
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise BadInput(f"workload: optimizer() should return an Optimizer, not {type(optimizer).__name__}.")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise BadInput("workload: LBFGS evaluates the loss again itself, which a pipeline cannot. Use another.")
-        given = {id(parameter) for parameter in parameters.values()}
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in given:
-                    raise BadInput(
-                        "workload: optimizer() should update only the parameters that it is given, but it adds "
-                        f"{self._describe(parameter)}. Make that a parameter of a layer. If the loss needs it, let "
-                        "the last layer return it with its output."
-                    )
+        """Build the optimizer for a part of the model, which may have no parameter for one of several optimizers."""
+        with allowing_empty_optimizers():
+            return self.whole_optimizer(parameters)
+
+    def whole_optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        """Build the optimizer as a plain loop does, in which torch refuses an empty list of parameters."""
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        optimizer = one_optimizer(self.source.optimizer(dict(parameters)), names)
+        for parameter in parameters_of(optimizer):
+            if id(parameter) not in names:
+                raise BadInput(
+                    "workload: optimizer() should update only the parameters that it is given, but it adds "
+                    f"{self._describe(parameter)}. Make that a parameter of a layer. If the loss needs it, let "
+                    "the last layer return it with its output."
+                )
         return optimizer
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:
-        scheduler = self.source.scheduler(optimizer) if hasattr(self.source, "scheduler") else None
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise BadInput("workload: scheduler() is stepped with no metric, so it cannot be ReduceLROnPlateau.")
-        return scheduler
+        return one_scheduler(optimizer, self.source)
 
     def _describe(self, parameter: torch.Tensor) -> str:
         """Return the name of the workload's attribute that is this parameter, or else its shape."""

@@ -86,7 +86,8 @@ def _elements(specs: Mapping[str, ParameterSpec]) -> int:
 class DummyTraining:
     """An optimizer and its scheduler at work on some dummy parameters."""
 
-    def __init__(self, context: RankContext, dummies: Mapping[str, DummyParameter]) -> None:
+    def __init__(self, context: RankContext, dummies: Mapping[str, DummyParameter], *, is_whole: bool = False) -> None:
+        """`is_whole` says that the dummies stand for all parameters, so that none of the optimizers may be empty."""
         self._context = context
         self._dummies = dummies
         self.step = 0
@@ -94,7 +95,8 @@ class DummyTraining:
         for name, parameter in self.parameters.items():
             vars(parameter).update(dummies[name].spec.attributes)
         context.seeds.all_for("optimizer")
-        self.optimizer = context.workload.optimizer(self.parameters)
+        build_optimizer = context.workload.whole_optimizer if is_whole else context.workload.optimizer
+        self.optimizer = build_optimizer(self.parameters)
         self.scheduler = context.workload.scheduler(self.optimizer)
         self.is_random = False
         """Whether an update has drawn from a global random generator."""

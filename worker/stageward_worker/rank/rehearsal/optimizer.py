@@ -50,6 +50,7 @@ from stageward_worker.rank.state.objects import (
 )
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
 from stageward_worker.workloads.contract import layer_of
+from stageward_worker.workloads.optimizers import members_of
 
 _TOLERANCE = 1e-4
 
@@ -83,6 +84,13 @@ class OptimizerCheck:
 
     def run(self) -> None:
         failure = self._find_dummies()
+        if failure and "empty parameter list" in failure:
+            self._job.refuse(
+                Check.OPTIMIZER,
+                f"workload: optimizer() raises {failure} on stand-ins for the whole model. See how it chooses the "
+                f"parameters, whose names are like '{next(iter(self._specs))}', or leave that optimizer out.",
+            )
+            return
         if failure:
             self._job.refuse(
                 Check.OPTIMIZER,
@@ -128,12 +136,15 @@ class OptimizerCheck:
     def _train_whole(self) -> None:
         """Set what is expected of every other way to train."""
         source = self._context.workload.source
-        training = DummyTraining(self._context, self._dummies)
+        training = DummyTraining(self._context, self._dummies, is_whole=True)
+        kinds = [type(member).__name__ for member in members_of(training.optimizer)]
+        if not kinds:
+            raise BadInput("workload: optimizer() returns a list with no optimizer in it. Return at least one.")
         optimizer_objects = save_optimizer(training.optimizer, training.scheduler, source)
         tracked_with_optimizer = [value for value in optimizer_objects.objects() if value is not source]
         only_outside = save_outside_state(source, skip=tracked_with_optimizer)
         all_outside = save_outside_state(source)
-        self._name = f"the optimizer {type(training.optimizer).__name__}"
+        self._name = f"the optimizer {' with '.join(kinds)}"
         self.reach = optimizer_objects.reach
         self._hooked = training.parameters
         with self._used:

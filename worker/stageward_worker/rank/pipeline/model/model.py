@@ -21,6 +21,7 @@ from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.state.data_uses import DataUses
 from stageward_worker.rank.state.objects import UntrackedState
 from stageward_worker.rank.state.replay import Replay
+from stageward_worker.workloads.optimizers import members_of
 
 # A step with no terms, and a resumed schedule, step the scheduler alone on purpose.
 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
@@ -100,7 +101,7 @@ class Model:
         workload = self.context.workload
         if workload.is_built_in:
             return None
-        tracked = [*self._modules, self.optimizer, self._scheduler]
+        tracked = [*self._modules, *members_of(self.optimizer), *members_of(self._scheduler)]
         parameters = self.sharding.parameters.values()
         return UntrackedState(workload.source, tracked, parameters, self.context.findings.changed_by_data)
 
@@ -145,7 +146,8 @@ class Model:
 
         # The replicas' sums lie in memory that the next step uses again. Only torch's optimizers are known to keep no
         # view of a gradient.
-        if job.data_parallel.ranks > 1 and not type(self.optimizer).__module__.startswith("torch."):
+        are_torchs = all(type(member).__module__.startswith("torch.") for member in members_of(self.optimizer))
+        if job.data_parallel.ranks > 1 and not are_torchs:
             for shard in self.sharding.shards.values():
                 if shard.parameter.grad is not None:
                     shard.parameter.grad = shard.parameter.grad.clone()

@@ -2,6 +2,9 @@
 
 Their `state_dict` is not used. It misses whatever a class keeps in plain attributes, and `load_state_dict` replaces the
 dictionaries that a wrapper shares with the optimizer within it.
+
+Of several optimizers side by side, each is saved as if it were the only one. So a checkpoint does not depend on their
+places in the list, which may differ from rank to rank.
 """
 
 import copy
@@ -20,11 +23,14 @@ from stageward_worker.rank.state.objects.packing import NOT_PICKLED, Packed, Unk
 from stageward_worker.rank.state.objects.paths import Path
 from stageward_worker.rank.state.objects.saved import Saved, SearchLimits, ids_of
 from stageward_worker.rank.state.objects.trackers import MayLose, Tracker
+from stageward_worker.workloads.optimizers import SeveralOptimizers, SeveralSchedulers, members_of, parameters_of
 
 _LIMITS = SearchLimits(copied_bytes=1 << 20)
 _NO_COPIES = SearchLimits(copied_bytes=0)
 _REQUIRES_GRAD = "#requires_grad"
 """The key in `ParameterState.group` for a parameter that has been frozen or thawed since it was built."""
+_LISTED = "optimizer "
+"""How the name of a root starts that is one of several optimizers. Checkpoints hold it."""
 
 
 class ParameterState(NamedTuple):
@@ -67,22 +73,24 @@ class OptimizerState:
         The objects to `skip` are tracked elsewhere.
         """
         self._parameters = parameters
-        self._has_scheduler = scheduler is not None
+        self._unscheduled = _unscheduled(parameters, scheduler)
+        self._kinds_in_list = {type(member).__name__ for member in members_of(optimizer)}
         parameter_roots = {_root_name(name): parameter for name, parameter in parameters.items()}
-        roots = {**parameter_roots, "optimizer": optimizer, **roots_of(outside, source)}
+        roots = {**parameter_roots, **_optimizer_roots(optimizer), **roots_of(outside, source)}
         skipped_ids = ids_of([source, *skip, *parameters.values()])
+        scheduler_ids = ids_of(members_of(scheduler))
 
-        reached = Saved(roots, skipped_ids | {id(scheduler)}, _NO_COPIES).objects()
+        reached = Saved(roots, skipped_ids | scheduler_ids, _NO_COPIES).objects()
         self._optimizers = [value for value in reached if isinstance(value, Optimizer)]
-        """The optimizer, and then those that it wraps."""
+        """The workload's optimizers, and then those that they wrap."""
         self._names = {id(parameter): name for name, parameter in parameter_roots.items()}
-        self._names |= _name_parallel_lists(reached, self._optimizers, self._names)
+        self._names |= _name_parallel_lists(reached, members_of(optimizer), self._optimizers, self._names)
         self.tracker = Tracker({**roots, "scheduler": scheduler}, skipped_ids, _LIMITS, device, may_lose, self._names)
         """Tracks the whole state."""
 
         self._initial_groups = {id(group): _copy_settings(group) for group in _groups_of(self._optimizers)}
         self._initially_frozen = self._frozen()
-        not_in_rest = skipped_ids | {id(scheduler), *self._initial_groups} | ids_of(self._parameter_states())
+        not_in_rest = skipped_ids | scheduler_ids | set(self._initial_groups) | ids_of(self._parameter_states())
         self._rest = Tracker(roots, not_in_rest, _LIMITS, device, may_lose, self._names)
         """Tracks all but what `by_parameter` has."""
 
@@ -106,7 +114,7 @@ class OptimizerState:
                 by_name[name].state[f"{prefix}{key}"] = value
             initial = self._initial_groups.get(id(group), {})
             for key, value in group.items():
-                if self._is_setting(key) and (key not in initial or _differs(value, initial[key])):
+                if self._is_setting(key, name) and (key not in initial or _differs(value, initial[key])):
                     by_name[name].group[f"{prefix}{key}"] = value
         for name in self._frozen() ^ self._initially_frozen:
             by_name[name].group[_REQUIRES_GRAD] = self._parameters[name].requires_grad
@@ -137,7 +145,7 @@ class OptimizerState:
             parameter = self._parameters[name]
             saved = by_name[name]
             parameter.requires_grad_(saved.group.get(_REQUIRES_GRAD, parameter.requires_grad))
-            self._restore_group(group, _at_depth(saved.group, prefix), parameter)
+            self._restore_group(group, _at_depth(saved.group, prefix), name)
             _restore_state(optimizer, group, _at_depth(saved.state, prefix), parameter)
 
     def adapt(self, rests: Sequence[tuple[Mapping[str, bool], list[Packed]]]) -> list[Packed]:
@@ -148,7 +156,7 @@ class OptimizerState:
         """
         adapted: dict[tuple[Path, bytes], Packed] = {}
         for has_same_piece, rest in rests:
-            for packed in rest:
+            for packed in filter(self._has_optimizer_of, rest):
                 mentioned = [name for name in has_same_piece if _mentions(packed, name)]
                 if mentioned and not any(name in self._parameters for name in mentioned):
                     continue
@@ -162,6 +170,14 @@ class OptimizerState:
                 adapted[key] = packed
         return list(adapted.values())
 
+    def _has_optimizer_of(self, packed: Packed) -> bool:
+        """Whether a change may concern this rank. One to a listed optimizer of a class that it lacks does not."""
+        path, _, _ = packed
+        if not path[0].startswith(_LISTED):
+            return True
+        kind, _, _ = path[0].removeprefix(_LISTED).partition(" ")
+        return kind in self._kinds_in_list
+
     def _unpack_rest(self, packed: Packed) -> Change:
         try:
             return self._rest.unpack(packed)
@@ -169,10 +185,11 @@ class OptimizerState:
             path, _, _ = packed
             raise Unportable(".".join(path)) from None
 
-    def _restore_group(self, group: dict[str, Any], changed: dict[str, Any], parameter: nn.Parameter) -> None:
+    def _restore_group(self, group: dict[str, Any], changed: dict[str, Any], name: str) -> None:
+        parameter = self._parameters[name]
         settings = self._initial_groups.get(id(group), {}) | changed
         for key, value in settings.items():
-            if self._is_setting(key) and (key not in group or _differs(value, group[key])):
+            if self._is_setting(key, name) and (key not in group or _differs(value, group[key])):
                 current = group.get(key)
                 device = current.device if isinstance(current, torch.Tensor) else parameter.device
                 group[key] = _on_device(copy.deepcopy(value), device)
@@ -200,11 +217,40 @@ class OptimizerState:
                     yield name, prefix, optimizer, group
                     depths[name] += 1
 
-    def _is_setting(self, key: str) -> bool:
-        """Whether a group's key is saved with its parameters. A scheduled learning rate is the scheduler's to set."""
+    def _is_setting(self, key: str, name: str) -> bool:
+        """Whether a group's key is saved with this parameter. A scheduled learning rate is the scheduler's to set."""
         if key == "lr":
-            return not self._has_scheduler
+            return name in self._unscheduled
         return key not in ("params", "param_names", _REQUIRES_GRAD)
+
+
+def _optimizer_roots(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Name each of several optimizers after its class, as in `optimizer AdamW 1 of 2`.
+
+    With the count in the name, a rank that has only some optimizers of a class cannot take one for another.
+    """
+    if not isinstance(optimizer, SeveralOptimizers):
+        return {"optimizer": optimizer}
+    by_kind: dict[str, list[Optimizer]] = {}
+    for member in optimizer.members:
+        by_kind.setdefault(type(member).__name__, []).append(member)
+    roots = {}
+    for kind, members in by_kind.items():
+        for number, member in enumerate(members, start=1):
+            roots[f"{_LISTED}{kind} {number} of {len(members)}"] = member
+    return roots
+
+
+def _unscheduled(parameters: Mapping[str, nn.Parameter], scheduler: object | None) -> set[str]:
+    """Return the names of the parameters whose optimizer has no scheduler."""
+    if scheduler is None:
+        return set(parameters)
+    if not isinstance(scheduler, SeveralSchedulers):
+        return set()
+    unscheduled_ids: set[int] = set()
+    for optimizer in scheduler.unscheduled:
+        unscheduled_ids |= ids_of(parameters_of(optimizer))
+    return {name for name, parameter in parameters.items() if id(parameter) in unscheduled_ids}
 
 
 def _root_name(parameter_name: str) -> str:
@@ -241,11 +287,11 @@ def _restore_state(optimizer: Optimizer, group: dict[str, Any], saved: dict[str,
 
 
 def _name_parallel_lists(
-    objects: Iterable[Any], optimizers: list[Optimizer], names: Mapping[int, str]
+    objects: Iterable[Any], outermost: Iterable[Optimizer], optimizers: list[Optimizer], names: Mapping[int, str]
 ) -> dict[int, str]:
-    """Name the tensors of each list that runs parallel to a group's parameters, or to all, after those parameters."""
+    """Name the tensors of each list that runs parallel to a group's or an optimizer's parameters after those."""
     parameter_lists = [group["params"] for group in _groups_of(optimizers)]
-    parameter_lists.append([parameter for group in optimizers[0].param_groups for parameter in group["params"]])
+    parameter_lists += [list(parameters_of(optimizer)) for optimizer in outermost]
     new_names: dict[int, str] = {}
     for items in objects:
         if not isinstance(items, list):
