@@ -247,8 +247,11 @@ def holds_the_gil():
 
 def a_full_launch_queue():
     (other,) = connected(dist.new_group())
-    train(ddp(), 1)
+    model = ddp()
+    train(model, 2)
     result = ones().add_(1)
+    work_on_gpu(1)  # The queue is full before the next backward's all-reduce ends, so that torch never sees it end.
+    model(ones(2, 8)).sum().backward()
     dist.all_reduce(result, group=other if rank else None)
     while True:
         result.add_(1)  # HERE queue

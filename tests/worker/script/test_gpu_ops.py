@@ -119,6 +119,14 @@ def test_an_op_of_ddps_is_waited_for_unless_its_stream_is_seen_to_wait_for_anoth
     assert (len(rank.ops(2).needed), len(rank.ops(3).needed)) == (0, 1)
 
 
+def test_so_is_one_that_only_the_recorder_knows_and_may_never_see_to_end(rank, monkeypatch):
+    monkeypatch.setattr(rank.calls.marks, "streams", lambda: [rank.stream])
+    rank.entries.append(RecordedOp("0", UNNAMED, 1, is_finished=False))
+    assert len(rank.ops(0).needed) == 1
+    rank.wait(Call("other", "all_reduce"))
+    assert (len(rank.ops(1).needed), len(rank.ops(2).needed)) == (0, 1)
+
+
 def test_a_receive_is_held_up_by_an_earlier_send_only_on_the_same_communicator(rank):
     rank.transfer("send", 1)
     rank.wait(rank.transfer("recv", 2))

@@ -11,7 +11,7 @@ from math import inf
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.calls import Call, Calls
-from stageward_worker.script.watcher.marks import Gap
+from stageward_worker.script.watcher.marks import Gap, Stream
 from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, collective_op, first_of_each_number, transfer_op
 from stageward_worker.script.watcher.recorders.flight import UNNAMED, RecordedOp, plain_name
 
@@ -56,7 +56,7 @@ def gpu_ops(calls: Calls, group: str, entries: Sequence[RecordedOp], *, has_one_
         by_communicator.setdefault(op.peer if has_communicator_per_peer else None, []).append(issued)
     result = GpuOps([], [], [])
     for ordered in by_communicator.values():
-        _add_communicator(ordered, list(calls.inside.values()), result)
+        _add_communicator(ordered, calls, result)
     result.all.sort(key=lambda op: op.number)
     return result
 
@@ -130,8 +130,9 @@ class _GroupHistory:
         return all(earlier.method != call.method for earlier in self._group_calls if earlier.returned_ns)
 
 
-def _add_communicator(ordered: list[_Issued], inside: list[Call], result: GpuOps) -> None:
+def _add_communicator(ordered: list[_Issued], calls: Calls, result: GpuOps) -> None:
     """Add the ops of one communicator. The first that has not finished is under way, together with its batch."""
+    inside = list(calls.inside.values())
     states = [_own_state(issued, inside, is_last=issued is ordered[-1]) for issued in ordered]
     proved = [index for index, issued in enumerate(ordered) if _is_proved_finished(issued)]
     last_proved = max(proved, default=-1)
@@ -154,7 +155,8 @@ def _add_communicator(ordered: list[_Issued], inside: list[Call], result: GpuOps
         elif state is OpState.PENDING:
             state = state_behind_first
         result.all.append(replace(issued.op, state=state))
-    if any(state is OpState.PENDING and _is_needed(issued, inside) for issued, state in unfinished):
+    streams = calls.marks.streams()
+    if any(state is OpState.PENDING and _is_needed(issued, inside, streams) for issued, state in unfinished):
         result.needed.extend(under_way)
     else:
         result.unsure.extend(under_way)
@@ -190,11 +192,13 @@ def _is_proved_finished(issued: _Issued) -> bool:
     return bool(issued.is_finished or (launch and launch.end and launch.end.is_passed()))
 
 
-def _is_needed(issued: _Issued, inside: list[Call]) -> bool:
+def _is_needed(issued: _Issued, inside: list[Call], streams: list[Stream]) -> bool:
     """Whether a thread or a stream waits for the op."""
     launch = issued.launch
     if launch in inside or issued.call in inside or (launch and launch.end):
         return True
-    if launch and launch.start and launch.start.stream.next_gap() is Gap.WAIT:
+    # An op with no mark may be on any stream. It may also have ended long ago, unseen behind a full launch queue.
+    candidates = [launch.start.stream] if launch and launch.start else streams
+    if candidates and all(stream.next_gap() is Gap.WAIT for stream in candidates):
         return False  # Its stream has gone on to wait for another op.
     return issued.is_finished is not None and (launch is None or launch.is_needed)
