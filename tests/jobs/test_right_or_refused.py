@@ -358,11 +358,16 @@ def test_random_traits_under_a_random_layout_with_one_fault(jobs, seed):
         assert set(kinds(result)) in ({"rank_died"}, {"stuck_transfer"})
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.full)])
-def test_a_weight_that_changes_only_later_gets_a_warning_where_forwards_run_ahead(jobs, ranks):
-    work = workload("ShrunkLate", "Plain")
-    result = jobs.run(work, ranks, steps=STEPS, schedule="1f1b")
-    warnings = [warning for warning in result.record["warnings"] if "In step 3, a layer has begun" in warning]
-    assert len(warnings) == ranks - 1
-    if not warnings:
-        assert_reference(result, work)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "1f1b"},
+        pytest.param({"schedule": "gpipe", "recompute": True}, marks=pytest.mark.full),
+        pytest.param({"schedule": "zero_bubble"}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_weight_that_changes_only_later_is_right_where_forwards_run_ahead(jobs, options):
+    work = workload("Plain", "ShrunkLate", "Plain", "Plain")
+    result = jobs.run(work, 2, steps=STEPS, pipeline={"layers_per_stage": [2, 2]}, **options)
+    assert_reference(result, work)

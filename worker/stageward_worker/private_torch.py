@@ -111,8 +111,8 @@ def versions() -> bool:
 # ours, but only while a step's or an evaluation's ops run.
 
 _TORCHS_DATA: Any = inspect.getattr_static(torch.Tensor, "data")
-_data_watchers: dict[object, set[int]] = {}
-"""The sets that `noting_data_uses` is filling. There are several if a thread has been left stuck in an op."""
+_data_watchers: dict[object, Callable[[nn.Parameter], None]] = {}
+"""What `noting_data_uses` has been given. There are several if a thread has been left stuck in an op."""
 _data_watchers_lock = threading.Lock()
 
 
@@ -122,11 +122,11 @@ def data_of(parameter: nn.Parameter) -> torch.Tensor:
 
 
 @contextmanager
-def noting_data_uses(parameter_ids: set[int]) -> Iterator[None]:
-    """Within this, add the id of each parameter whose `.data` is read or set."""
+def noting_data_uses(note: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Within this, call `note` with each parameter whose `.data` is about to be read or set."""
     key = object()
     with _data_watchers_lock:
-        _data_watchers[key] = parameter_ids
+        _data_watchers[key] = note
         nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
     try:
         yield
@@ -148,18 +148,18 @@ def _set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
 
 
 def _note_data_use(parameter: nn.Parameter) -> None:
-    for parameter_ids in list(_data_watchers.values()):
-        parameter_ids.add(id(parameter))
+    for note in list(_data_watchers.values()):
+        note(parameter)
 
 
 @_trial(ESSENTIAL, "a property for Parameter.data", "it cannot tell when a layer changes a weight through .data")
 def data_uses() -> bool:
     used = _weight(1)
     unused = _weight(1)
-    parameter_ids: set[int] = set()
-    with noting_data_uses(parameter_ids):
+    noted: list[nn.Parameter] = []
+    with noting_data_uses(noted.append):
         used.data.add_(data_of(unused))
-    return parameter_ids == {id(used)} and used.item() == 2
+    return list(map(id, noted)) == [id(used)] and used.item() == 2
 
 
 # A sparse tensor's indices. The public method first has to coalesce it, for which the host would wait on a GPU.

@@ -32,36 +32,6 @@ def check_order(model: Model, training: Sequence[Entry]) -> None:
                 )
 
 
-class LateWeightChanges:
-    """Notices a layer that uses a weight's `.data` only after the rehearsal, in a stage where a write would matter.
-
-    It cannot tell a write from a read, or a harmful write from a harmless one, so it ends no job.
-    """
-
-    def __init__(self, model: Model, training: Sequence[Entry]) -> None:
-        self._data_uses = model.data_uses
-        self._names: dict[int, str] = {}
-        """By their id, the parameters that the rehearsal saw no layer change, in the stages that run ahead."""
-        for number, stage in model.stages.items():
-            if _runs_ahead(_compute_ops(training, number)):
-                for index, layer in stage.layers.items():
-                    self._names |= {id(parameter): name for name, parameter in layer.named_parameters(str(index))}
-        for name in model.context.findings.changed_in_forward:
-            self._names.pop(id(model.sharding.parameters.get(name)), None)
-
-    def warning(self, step: int) -> str | None:
-        """Return a warning the first time that a step has used the `.data` of one of these parameters."""
-        names = sorted(self._names[key] for key in self._data_uses.parameter_ids if key in self._names)
-        if not names:
-            return None
-        self._names.clear()
-        return (
-            f"In step {step}, a layer has begun to use the .data of {names[0]}, which it did not do before training. "
-            "If it writes to that, the result may differ from a plain loop's, since this schedule runs a forward "
-            "before the last backward. Make such a change in the optimizer's step."
-        )
-
-
 def _compute_ops(training: Sequence[Entry], stage: int) -> list[Op]:
     return [entry.op for entry in training if entry.op.stage == stage and entry.op.action in COMPUTE]
 

@@ -10,7 +10,6 @@ from stageward_proto.programs import entries_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.pipeline.commit import DeviceTotals
-from stageward_worker.rank.pipeline.order import LateWeightChanges
 from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.context import AttemptContext
@@ -48,7 +47,6 @@ class StepRunner:
         entries = entries_of(program.training)
         self._executor = shapes.executor(entries, self._model, self._connections, self._backend, self._progress)
         self._host_syncs = HostSyncCheck()
-        self._late_changes = LateWeightChanges(self._model, entries)
 
     def run_plan(self, step: int) -> StepOutcome:
         """Run this rank's op list, sum the gradients with the other ranks, and wait for the device."""
@@ -100,10 +98,5 @@ class StepRunner:
         )
         self._executor.issue(batch)
         if is_watched:
-            self._warn(*self._host_syncs.warnings.values())
-        late_change = self._late_changes.warning(step)
-        if late_change:
-            self._warn(late_change)
-
-    def _warn(self, *warnings: str) -> None:
-        self._progress.note(warnings=list(dict.fromkeys([*self._progress.results.warnings, *warnings])))
+            warnings = [*self._progress.results.warnings, *self._host_syncs.warnings.values()]
+            self._progress.note(warnings=list(dict.fromkeys(warnings)))

@@ -50,7 +50,7 @@ class Model:
         self._scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
 
         self.state = track_state(context, self.layers, self.sharding, self.optimizer, self._scheduler)
-        self.data_uses = DataUses()
+        self.data_uses = DataUses(before_use=self._stash_weight)
         self.replay = Replay(self.state, self.data_uses, findings.changed_in_forward, findings.changed_in_evaluation)
         self.layer_sums = LayerSums()
         self.holds_gradients = False
@@ -135,6 +135,10 @@ class Model:
 
     def _make_stage(self, layers: Mapping[int, nn.Module]) -> Stage:
         return Stage(layers, self.context)
+
+    def _stash_weight(self, parameter: nn.Parameter) -> None:
+        for stage in self.stages.values():
+            stage.weight_stash.before_data_use(parameter)
 
     def _prepare_gradients(self, commit: pb.Commit) -> None:
         """Turn the summed gradients into their clipped mean."""

@@ -1,6 +1,6 @@
 """A stage: consecutive layers, and the micro-batches that are on their way through them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from stageward_worker.rank.pipeline.stages.backward import Backward
 from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.pipeline.stages.inputs import InputGradients, StageInputs
 from stageward_worker.rank.pipeline.stages.recompute import run_recomputed
+from stageward_worker.rank.pipeline.stages.weight_stash import WeightStash
 from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
 
 
@@ -59,6 +60,7 @@ class Stage:
         self._anchor = torch.zeros((), device=context.device, requires_grad=True)
         self._modules_with_buffers = [m for layer in layers.values() for m in layer.modules() if own_buffers(m)]
         self._parameters = [parameter for layer in layers.values() for parameter in layer.parameters()]
+        self._recomputed_parameters = list(self._only_recomputed_parameters())
         self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
 
         findings = context.findings
@@ -76,6 +78,7 @@ class Stage:
         self._in_flight: dict[int, _InFlight] = {}
         self._without_gradient = [parameter for parameter in self._parameters if parameter.requires_grad]
         """The trainable parameters that have no gradient yet in this step."""
+        self.weight_stash = WeightStash(self._parameters, self._recomputed_parameters)
 
     def forward(self, batch: Batch, slot: int, source: Buffer | None) -> Message | None:
         """Run a micro-batch and return its output. The last stage adds to its loss instead, and returns None.
@@ -108,6 +111,7 @@ class Stage:
                 outputs = self._run_loss(batch, microbatch, output, batch.upload(target))
 
         if batch.training:
+            self.weight_stash.end_forward(slot)
             backward = Backward([output for output in outputs if output.requires_grad])
             buffers = [source] if source else []
             self._in_flight[slot] = _InFlight(batch, microbatch, backward, input_gradients, buffers)
@@ -127,10 +131,11 @@ class Stage:
             # A recomputed layer has to find what `microbatch` left for it, and not for a later micro-batch.
             self._read(flight.batch, flight.microbatch)
 
-        if split and self._can_split:
-            flight.backward.inputs(gradients)
-        else:
-            flight.backward.whole(gradients)
+        with self.weight_stash.backward(slot, is_last=not split):
+            if split and self._can_split:
+                flight.backward.inputs(gradients)
+            else:
+                flight.backward.whole(gradients)
         self._unshare_gradients(flight.buffers, always=split)
         if not split:
             del self._in_flight[slot]
@@ -142,7 +147,8 @@ class Stage:
     def backward_weights(self, slot: int) -> None:
         """Compute the weight gradients that a split backward has put off."""
         flight = self._in_flight.pop(slot)
-        flight.backward.weights()
+        with self.weight_stash.backward(slot, is_last=True):
+            flight.backward.weights()
         self._unshare_gradients(flight.buffers)
 
     def awaiting_gradients(self, slot: int) -> Sequence[torch.Tensor]:
@@ -207,6 +213,13 @@ class Stage:
         if not context.job.recompute:
             return False
         return index < context.workload.num_layers - 1 and index not in context.findings.not_recomputed
+
+    def _only_recomputed_parameters(self) -> Iterator[nn.Parameter]:
+        """Yield the parameters of the recomputed layers, but for those whose changes the rehearsal has checked."""
+        for index in filter(self._is_recomputed, self.layers):
+            for name, parameter in self.layers[index].named_parameters(str(index)):
+                if name not in self._context.findings.changed_in_forward:
+                    yield parameter
 
     def _run_loss(self, batch: Batch, microbatch: int, value: Any, target: Any) -> list[torch.Tensor]:
         """Add to the step's loss and metrics, and return what the backward starts from."""
