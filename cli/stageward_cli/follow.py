@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from rich.live import Live
 from rich.text import Text
 
+from stageward.wording import names_by_stage
 from stageward_cli.client import ENDED, Away, Client, Record
 from stageward_cli.terminal import duration, err, plain, say, show, show_json
 from stageward_proto.metrics import STANDARD_KEYS
@@ -163,6 +164,9 @@ def describe_plan(plan: Record) -> str:
     if plan["collective_streams"]:
         streams = ", ".join(f"{kind} on {stream}" for kind, stream in plan["collective_streams"].items())
         text += f"\nStreams of collectives: {streams}."
+    if plan["layer_names"]:
+        for stage, names in enumerate(names_by_stage(plan["layer_names"], plan["layers_per_stage"])):
+            text += "\n" + plain(f"  stage {stage}: {' | '.join(names)}")
     return text
 
 

@@ -161,6 +161,8 @@ class PlanSummary(BaseModel):
 
     schedule: str
     layers_per_stage: list[int]
+    layer_names: list[str] = []
+    """What the model itself calls the layers, if it was given whole."""
     rank_of_stage: list[int]
     reason: str
     predicted_step_s: float | None

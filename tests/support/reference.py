@@ -50,3 +50,28 @@ def _forward(chain, value):
     for layer in chain:
         value = layer(*value) if isinstance(value, tuple) else layer(value)
     return value
+
+
+def train_whole_model(source, steps=5, microbatches=4, eval_every=None):
+    """Returns the model of a workload that has `model()`, after a plain loop, and each evaluation's loss."""
+    model = source.model()
+    optimizer = source.optimizer(dict(model.named_parameters()))
+    evaluations = []
+
+    def loss_of(inputs, target):
+        if isinstance(inputs, dict):
+            return source.loss(model(**inputs), target)
+        return source.loss(model(*inputs) if isinstance(inputs, tuple) else model(inputs), target)
+
+    for step in range(1, steps + 1):
+        totals, counts = zip(*(loss_of(*source.microbatch(step, index)) for index in range(microbatches)), strict=True)
+        (sum(totals) / sum(counts)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if eval_every and (step % eval_every == 0 or step == steps):
+            model.eval()
+            with torch.no_grad():
+                total, count = loss_of(*source.eval_microbatch(0))
+            model.train()
+            evaluations.append(float(total / count))
+    return model, evaluations

@@ -379,6 +379,40 @@ def fake_tensors() -> bool:
         return is_fake(torch.zeros(1))
 
 
+# Whole models. A stage runs the model's own code on tensors that have a device and no memory, and leaves no hooks.
+
+
+def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return an instance of a subclass whose `__torch_dispatch__` is called for every operator."""
+    return _torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def remove_hooks_since(module: nn.Module, first_id: int) -> None:
+    """Remove the hooks that were added to a module since `RemovableHandle.next_id` had this value."""
+    for name in HOOK_REGISTRIES:
+        registry = vars(module).get(name)
+        if registry and isinstance(registry, dict):
+            for key in [key for key in registry if key >= first_id]:
+                del registry[key]
+
+
+@_trial(None, "Tensor._make_wrapper_subclass or the stack of function modes", "it cannot run a whole model in stages")
+def whole_models() -> bool:
+    class _Answering(torch.Tensor):
+        """Answers every operator with a one."""
+
+        @classmethod
+        def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+            return torch.ones(2)
+
+    module = nn.Module()
+    remove_hooks_since(module, module.register_forward_hook(print).id)
+    with TorchFunctionMode() as mode:
+        sees_mode = function_modes()[-1] is mode
+    answer = tensor_without_memory(_Answering, [2], torch.float32, torch.device("cpu")).neg()
+    return sees_mode and answer.tolist() == [1, 1] and not any(vars(module).get(name) for name in HOOK_REGISTRIES)
+
+
 # Gradients that are added in place. Those functions have to know what autograd will do, and that nothing watches.
 
 

@@ -16,6 +16,7 @@ from stageward.plans.verifier import verify
 from stageward.spec.job import Job
 from stageward.spec.sizes import JobSize
 from stageward.topology import Topology
+from stageward.wording import names_by_stage
 from stageward_coordinator.pipeline.view import PlanIndex
 from stageward_coordinator.records import PlanSummary
 from stageward_proto import control_pb2 as pb
@@ -77,10 +78,11 @@ class PreparedPlan:
             forwards = lower(plan.schedule.forward_only(job.eval.microbatches), Routing.of_plan(plan))
         stage_costs = costs.of_stages(plan.layers_per_stage)
         streams = job.collective_streams()
+        names = names_by_stage(costs.names, plan.layers_per_stage) if costs.names else []
         return cls(
             text=dump_plan(plan),
             topology=job.topology,
-            training=PlanIndex(plan, safe=verdict == "safe"),
+            training=PlanIndex(plan, safe=verdict == "safe", names_by_stage=names),
             evaluation=PlanIndex(forwards, safe=True) if forwards else None,
             programs=[program_of(rank, plan, forwards, streams) for rank in range(len(plan.ranks))],
             compute_s=[sum(map(stage_costs.time, ops)) for ops in plan.schedule.ranks],
@@ -117,6 +119,7 @@ def make_plan(job: Job, given: Plan | None, costs: Costs, rerouted: Iterable[int
     summary = PlanSummary(
         schedule=choice.name,
         layers_per_stage=list(choice.layers_per_stage),
+        layer_names=list(costs.names or ()),
         rank_of_stage=plan.schedule.placement,
         reason=reason.strip(),
         collective_streams=job.collective_streams(),

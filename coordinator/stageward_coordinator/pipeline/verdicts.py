@@ -22,6 +22,10 @@ def diagnose_pipeline(job: PipelineView) -> Diagnosis | None:
     if diagnosis and diagnosis.incident.stream:
         op = op_named(diagnosis.incident.ops[0])
         diagnosis.incident.stage = op.stage
+        if job.training and job.training.names_by_stage:
+            first, *others = job.training.names_by_stage[op.stage]
+            layers = f"{first} to {others[-1]}" if others else first
+            diagnosis.incident.finding += f"\n  stage {op.stage} has {layers}"
         diagnosis.incident.microbatch = op.microbatch
     return diagnosis
 

@@ -20,8 +20,10 @@ op_named = lru_cache(maxsize=1 << 16)(op_of)
 class PlanIndex:
     """A plan, with tables to look its ops up in. They are built only when a hang makes them needed."""
 
-    def __init__(self, plan: Plan, *, safe: bool) -> None:
+    def __init__(self, plan: Plan, *, safe: bool, names_by_stage: Sequence[Sequence[str]] = ()) -> None:
+        """`names_by_stage` has what the model itself calls the layers, if it was given whole."""
         self.plan = plan
+        self.names_by_stage = names_by_stage
         self.safe = safe
 
     @cached_property

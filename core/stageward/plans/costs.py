@@ -55,6 +55,8 @@ class Costs(Section):
 
     version: Literal[1] = 1
     layers: Annotated[tuple[LayerCost, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    names: Annotated[tuple[str, ...], Field(max_length=MAX_LAYERS)] | None = None
+    """What the model itself calls the layers, if it was given whole."""
     transfer: Amount = 0
     memory_limit: Positive | None = None
     op_overhead: Amount = 0

@@ -21,6 +21,7 @@ from stageward_worker.rank.storage.manifests import Damaged, Manifest, find_chec
 from stageward_worker.rank.storage.output import ADAPTER, EXTRA_STATE, MODEL
 from stageward_worker.workloads.contract import layer_of
 from stageward_worker.workloads.start import Start
+from stageward_worker.workloads.whole.workload import SAVED_AS, under_model_names
 
 Weights = dict[str, Any]
 
@@ -89,7 +90,10 @@ def _export(saved: _Checkpoint, workload: Workload | None, draft: Path, *, merge
         _export_huggingface(saved, workload, draft, merge=merge)
     else:
         indices = sorted({layer_of(name) for name in saved.names})
-        _write((saved.layer(index).items() for index in indices), draft / MODEL)
+        layers: Iterable[Iterable[tuple[str, Any]]] = (saved.layer(index).items() for index in indices)
+        if SAVED_AS in saved.manifest.data:
+            layers = (under_model_names(weights, saved.manifest.data[SAVED_AS]) for weights in layers)
+        _write(layers, draft / MODEL)
 
 
 def _export_huggingface(saved: _Checkpoint, workload: Workload, draft: Path, *, merge: bool) -> None:

@@ -1,10 +1,14 @@
 """Finds how much memory each layer takes, by running it once and following the tensors that it makes.
 
 A Hugging Face model runs on fake tensors, which have shapes and no values, so its config is all that is needed.
-A Python workload may do anything with its values, so it runs for real, one layer at a time.
+A Python workload may do anything with its values, so it runs for real, one layer at a time. One that gives a whole
+model is first tried on fake tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,12 +20,21 @@ from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
 from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
+from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.profiling.layer_probe import marked_copy
 from stageward_worker.rank.profiling.meter import Meter, dense_tensors
+from stageward_worker.rank.rehearsal.whole_model.find import outline_for_estimate
 from stageward_worker.rank.speed.chunks import in_chunks
 from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradients_in_place
-from stageward_worker.workloads.contract import layer_of
-from stageward_worker.workloads.loading import load_workload
+from stageward_worker.tensors.seeds import Seeds
+from stageward_worker.workloads.contract import CheckedWorkload, layer_of
+from stageward_worker.workloads.loading import workload_builder
+from stageward_worker.workloads.whole.chain import ModelLayer
+from stageward_worker.workloads.whole.tensors import Reader
+from stageward_worker.workloads.whole.workload import WholeModelWorkload, has_whole_model
 
 _MATMULS = {"mm", "addmm", "addmm_", "_linear_pointwise", "bmm", "baddbmm", "_grouped_mm"}
 _FLOPS_FOR_A_BYTE = 8
@@ -36,7 +49,7 @@ class _Model(NamedTuple):
     num_layers: int
     batch: tuple[Any, Any]
     loss: Callable[[Any, Any], Any]
-    optimizer_bytes: Callable[[nn.Parameter], int]
+    optimizer_bytes: Callable[[str, nn.Parameter], int]
     tied: Mapping[str, str]
     splits: Mapping[str, str]
     chunk_tokens: int
@@ -49,8 +62,19 @@ def has_gpu() -> bool:
 def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
     """Return the sizes of the job's layers, as the first tensor rank has them."""
     try_all()  # That imports torch's compiler too, which is a part of every rank's memory.
-    make_model = _fake_language_model if job.workload.huggingface else _python_workload
-    model = make_model(job, on_gpu=on_gpu)
+    if job.workload.huggingface:
+        return _size(job, _fake_language_model(job, on_gpu=on_gpu))
+    build = workload_builder(job, Path())
+    source = build()
+    if not has_whole_model(source):
+        return _size(job, _python_workload(CheckedWorkload(source, job), on_gpu=on_gpu))
+    with suppress(Exception):  # It needs values, as a router does. Any other error comes again.
+        fake_tensors.require()
+        return _size(job, _whole_model(WholeModelWorkload(source, job, read=_fake_reader()), on_gpu=on_gpu))
+    return _size(job, _whole_model(WholeModelWorkload(build(), job), on_gpu=on_gpu))
+
+
+def _size(job: Job, model: _Model) -> ModelSize:
     runtime_bytes = psutil.Process().memory_info().rss
     group = _group_without_peers(job.tensor_parallel.ranks)
     value = model.batch[0]
@@ -62,11 +86,11 @@ def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
         split_layer(index, layer, model.splits, group)
         key = layer_key, _first_requires_grad(value)
         if key not in measured:
-            output, measured[key] = _measure(layer, value, job, model, is_last=index == model.num_layers - 1)
+            output, measured[key] = _measure(index, layer, value, job, model)
             value = tree_map_only(torch.Tensor, _detached, output)
         untied_sizes = []
         for name, parameter in layer.named_parameters(str(index)):
-            size = _parameter_size(parameter, model)
+            size = _parameter_size(name, parameter, model)
             if name in model.tied:
                 tied_sizes[model.tied[name]] = size
             else:
@@ -102,26 +126,31 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _parameter_size(parameter: nn.Parameter, model: _Model) -> ParameterSize:
+def _parameter_size(name: str, parameter: nn.Parameter, model: _Model) -> ParameterSize:
     size = _bytes(parameter)
     if not parameter.requires_grad:
         return ParameterSize(size, 0, 0)
-    return ParameterSize(size, size, model.optimizer_bytes(parameter))
+    return ParameterSize(size, size, model.optimizer_bytes(name, parameter))
 
 
 def _layers_sharing(first_name: str, model: _Model) -> tuple[int, ...]:
     return tuple(layer_of(name) for name, first in model.tied.items() if first == first_name)
 
 
-def _measure(layer: nn.Module, value: Any, job: Job, model: _Model, *, is_last: bool) -> tuple[Any, LayerSize]:
+def _measure(index: int, layer: nn.Module, value: Any, job: Job, model: _Model) -> tuple[Any, LayerSize]:
     """Return a layer's output, and its sizes but for its parameters. The last layer runs with the loss.
 
     It runs twice, and the second run counts. The first leaves gradients to add to, and fills the layer's caches.
     """
+    is_last = index == model.num_layers - 1
 
     def forward(inputs: tuple[Any, ...], target: Any) -> Any:
         with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
-            return model.loss(layer(*inputs), target)[0] if is_last else layer(*inputs)
+            if isinstance(layer, ModelLayer):
+                output = StageForward({index: layer})(inputs, LayerHooks())
+            else:
+                output = layer(*inputs)
+            return model.loss(output, target)[0] if is_last else output
 
     target = model.batch[1]
     for _ in range(2):
@@ -194,7 +223,7 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Model:
     block_kinds = getattr(cut.model.config, "layer_types", None) or [""] * cut.num_layers
     kinds = ["first", *block_kinds, "last"]
 
-    def optimizer_bytes(parameter: nn.Parameter) -> int:
+    def optimizer_bytes(_: str, parameter: nn.Parameter) -> int:
         return 2 * _bytes(parameter) if args.optimizer == "adamw" else 0
 
     def fake(_: str, like: torch.Tensor) -> torch.Tensor:
@@ -221,15 +250,31 @@ def _fake_language_model(job: Job, *, on_gpu: bool) -> _Model:
     )
 
 
-def _python_workload(job: Job, *, on_gpu: bool) -> _Model:
-    workload = load_workload(job)
+def _fake_reader() -> Reader:
+    mode = fake_tensor_mode()
 
-    def optimizer_bytes(parameter: nn.Parameter) -> int:
+    def read(_: list[str], like: torch.Tensor) -> torch.Tensor:
+        with mode:
+            return torch.empty(like.shape, dtype=like.dtype)
+
+    return read
+
+
+def _whole_model(workload: WholeModelWorkload, *, on_gpu: bool) -> _Model:
+    device = torch.device("cpu")
+    context = RankContext(workload.job, workload, device, Seeds(workload.job.seed, device))
+    batch = Batch(step=1, training=True, upload=lambda data: data, read=partial(workload.microbatch, 1))
+    workload.adopt(outline_for_estimate(workload, context, batch))
+    return _python_workload(workload, on_gpu=on_gpu)
+
+
+def _python_workload(workload: CheckedWorkload, *, on_gpu: bool) -> _Model:
+    def optimizer_bytes(name: str, parameter: nn.Parameter) -> int:
         """Let the workload's optimizer step a copy of the parameter, and return the size of its state."""
-        copy = nn.Parameter(parameter.detach().clone())
+        copy = marked_copy(parameter)
         copy.grad = torch.zeros_like(copy) if parameter.grad is None else parameter.grad
         try:
-            optimizer = workload.optimizer({"0.weight": copy})
+            optimizer = workload.optimizer({name: copy})
         except KeyError:  # It wants certain parameters by name. Most optimizers keep what Adam does.
             return 2 * _bytes(parameter)
         optimizer.step()

@@ -8,6 +8,7 @@ or to save. Those put the packages below together, and each package may import o
     profiling     measures the layers and the link, for the planner
     speed         the speed-ups of a step, which a job is also right without
     pipeline      a step in its plain form: forwards, backwards, transfers and the commit
+    own_forward   runs some layers of a model that is given whole
     storage       the output folder: checkpoints, metrics and the exported model
     state         the training state, and its snapshots
     parallel      tensor and data parallelism

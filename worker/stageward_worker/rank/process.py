@@ -157,7 +157,7 @@ class Rank:
             come_to_rest(self._context.device)
         self._rank_state.snapshots.finish()
 
-    def _workload_start(self) -> Start:
+    def _workload_start(self, device: torch.device) -> Start:
         def tell(work: Phase, share_done: float | None) -> None:
             self._cancellation.check()
             self._reporter.progress.advance(work, share_done)
@@ -166,7 +166,7 @@ class Rank:
         assert job.output
         position = read_patiently(lambda: position_to_go_on_from(job)) if job.workload.huggingface else {}
         shared = Path(job.output, PRIVATE, f"decided-{self._assignment.job}")
-        return Start(Path(self._assignment.code_folder), position, shared, tell)
+        return Start(Path(self._assignment.code_folder), position, shared, tell, device)
 
     def _load(self) -> RankContext:
         """Return the context. The first call chooses the device and builds the workload."""
@@ -179,7 +179,7 @@ class Rank:
             seeds = Seeds(job.seed, device)
             seeds.all_for("workload")
             group = TensorGroup(job.topology.tensor(self._assignment.rank), job.tensor_parallel.ranks)
-            workload = load_workload(job, self._workload_start())
+            workload = load_workload(job, self._workload_start(device))
             self._rank_state.settings = settings_of(job, Path(self._assignment.code_folder))
             self._context = RankContext(job, workload, device, seeds, self._assignment.rank, group)
         return self._context
@@ -196,6 +196,8 @@ class Rank:
         """Return the context with the order's findings and numbers of ranks. The workload knows only the full ones."""
         findings = Findings.model_validate_json(order.findings_json or "{}")
         context = replace(self._load(), findings=findings)
+        if findings.outline:
+            context.workload.adopt(findings.outline)
         if not order.HasField("size"):
             return context
         size = JobSize(order.size.pipeline_ranks, order.size.data_ranks)

@@ -60,6 +60,12 @@ def _directions(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(numpy.random.RandomState(0).standard_normal((2, _CHUNK))).to(device, dtype)
 
 
+def sum_of(terms: Sequence[Fingerprint]) -> Fingerprint:
+    """Return the projections of the sum of some tensors. The largest of their norms stands in for its own."""
+    norms, first_projections, second_projections = zip([0.0, 0.0, 0.0], *terms, strict=True)
+    return [max(norms), sum(first_projections), sum(second_projections)]
+
+
 def distance(one: Fingerprint, other: Fingerprint, floor: float = 0) -> float:
     """Estimate the norm of two tensors' difference, as a share of the larger one's norm or of `floor`."""
     if one == other:

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from stageward.errors import BadInput
 from stageward.plans.costs import MAX_LAYERS
 from stageward.spec.job import Job
+from stageward.wording import describe_layer
 from stageward_proto.metrics import STANDARD_KEYS
 from stageward_worker.private_torch import allowing_empty_optimizers
 from stageward_worker.workloads.dataset import DatasetFeed
 from stageward_worker.workloads.optimizers import one_optimizer, one_scheduler, parameters_of
 from stageward_worker.workloads.sampler import Sampler
+from stageward_worker.workloads.whole.outline import Outline
 
 Metrics = dict[str, tuple[Any, Any]]
 """The sum and the count of each of a workload's own metrics."""
@@ -38,6 +40,11 @@ class CheckedWorkload:
     """Whether the data, the building of layers and the optimizer are Stageward's own, and so need no rehearsal."""
     trains_adapter = False
     """Whether only an adapter is trained, so that the frozen weights are neither saved nor exported."""
+    may_build_in_order = True
+    """Whether what `layer(index)` builds could depend on the calls before it."""
+    model_members: tuple[str, ...] = ("num_layers", "layer")
+    layer_names: Sequence[str] = ()
+    """What the model itself calls the layers, if it was given whole."""
     sampler: Sampler | None = None
     """The order of the examples, unless the workload makes its own micro-batches."""
 
@@ -48,8 +55,8 @@ class CheckedWorkload:
         self._make = make
         self.has_dataset = not hasattr(source, "microbatch") and callable(getattr(source, "dataset", None))
         self._check_members()
-        self.num_layers = _read_num_layers(source)
-        self.tied = self._read_tied(getattr(source, "tied", None) or ())
+        self.num_layers, tied = self._read_layers()
+        self.tied = self._read_tied(tied)
         """Maps each tied name to the first name of its list, which stands for the shared parameter."""
         self.tensor_parallel = _read_splits(source) if job.tensor_parallel.ranks > 1 else {}
         self._feed = DatasetFeed(source, job) if self.has_dataset else None
@@ -62,6 +69,13 @@ class CheckedWorkload:
         if self.sampler:
             return self.sampler.steps
         return self.job.steps or 0
+
+    def adopt(self, outline: Outline) -> None:
+        """Take on the layers that have been found in the model. A chain has its own."""
+        raise BadInput("workload: it had model() when the job began, and now has a chain of layers. Start it again.")
+
+    def describe_layer(self, index: int) -> str:
+        return describe_layer(index, self.layer_names)
 
     def layer(self, index: int) -> nn.Module:
         layer = self.source.layer(index)
@@ -146,8 +160,9 @@ class CheckedWorkload:
 
     def whole_optimizer(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         """Build the optimizer as a plain loop does, in which torch refuses an empty list of parameters."""
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        optimizer = one_optimizer(self.source.optimizer(dict(parameters)), names)
+        given = self._as_users(parameters)
+        names = {id(parameter): name for name, parameter in given.items()}
+        optimizer = one_optimizer(self.source.optimizer(given), names)
         for parameter in parameters_of(optimizer):
             if id(parameter) not in names:
                 raise BadInput(
@@ -171,8 +186,10 @@ class CheckedWorkload:
         """Refuse a workload that lacks a member which every job needs, or which this one does."""
         source = self.source
         data_member = "dataset" if self.has_dataset else "microbatch"
-        required = "num_layers", "layer", data_member, "loss", "optimizer"
+        required = *self.model_members, data_member, "loss", "optimizer"
         missing = [member for member in required if not hasattr(source, member)]
+        if missing[:2] == ["num_layers", "layer"]:
+            missing[:2] = ["model (or num_layers and layer)"]
         if missing:
             raise BadInput(f"workload: {type(source).__name__} lacks {', '.join(missing)}. Add it to the class.")
         if self.job.eval and not self._has_eval_data():
@@ -183,6 +200,14 @@ class CheckedWorkload:
 
     def _has_eval_data(self) -> bool:
         return hasattr(self.source, "eval_microbatch") or (self.has_dataset and hasattr(self.source, "eval_dataset"))
+
+    def _read_layers(self) -> tuple[int, Any]:
+        """Return the number of layers, and the lists of tied names."""
+        return _read_num_layers(self.source), getattr(self.source, "tied", None) or ()
+
+    def _as_users(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """Return the parameters under the names that the user knows them by."""
+        return dict(parameters)
 
     def _read_tied(self, lists: Any) -> dict[str, str]:
         first_of: dict[str, str] = {}

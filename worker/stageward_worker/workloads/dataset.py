@@ -60,6 +60,8 @@ class DatasetFeed:
         if job.eval and hasattr(source, "eval_dataset"):
             datasets["eval_dataset"] = _read_dataset(source, "eval_dataset")
         collate = getattr(source, "collate", None) or getattr(source, "collate_fn", None) or default_collate
+        self.collates_by_default = collate is default_collate
+        """If so, an example's tuples come out as lists."""
         self._reader = _Reader(datasets, collate, Seeds(job.seed, torch.device("cpu")))
         shuffle = getattr(source, "shuffle", True)
         self.sampler = Sampler(job, len(datasets["dataset"]), self._batch_size, shuffle=shuffle)

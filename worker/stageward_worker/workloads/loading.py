@@ -16,13 +16,17 @@ from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.start import Start
+from stageward_worker.workloads.whole.workload import WholeModelWorkload, has_whole_model
 
 
 def load_workload(job: Job, start: Start | None = None) -> CheckedWorkload:
     start = start or Start()
     if job.workload.python:
-        file, name = job.workload.python.rsplit(":", 1)
-        return _from_file(job, start.uploaded / file, name)
+        build = workload_builder(job, start.uploaded)
+        source = build()
+        if has_whole_model(source):
+            return WholeModelWorkload(source, job, build, start.device)
+        return CheckedWorkload(source, job, build)
     require("transformers", "workload.huggingface")
     from stageward_worker.workloads.huggingface.workload import HuggingFaceWorkload
 
@@ -36,7 +40,11 @@ def import_workload(job: Job, uploaded: Path) -> None:
         _import(uploaded / file)
 
 
-def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
+def workload_builder(job: Job, uploaded: Path) -> Callable[[], Any]:
+    """Import a workload in Python, and return what makes the user's object."""
+    assert job.workload.python
+    file, name = job.workload.python.rsplit(":", 1)
+    path = uploaded / file
     if not path.is_file():
         raise BadInput(f"workload.python: there is no file {path}. Relative paths start at the job file's folder.")
     module = _import(path)
@@ -45,8 +53,7 @@ def _from_file(job: Job, path: Path, name: str) -> CheckedWorkload:
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise BadInput(f"workload.python: {path.name} has no class {name}. {suggest(name, known)}")
     _check_arguments(make, name, job.workload.args)
-    build = partial(make, **job.workload.args)
-    return CheckedWorkload(build(), job, build)
+    return partial(make, **job.workload.args)
 
 
 def _check_arguments(make: Callable[..., Any], name: str, args: Mapping[str, Any]) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from stageward_proto.phases import Phase
 
 
@@ -20,3 +22,4 @@ class Start:
     """A folder for what all of the job's processes have to agree on. It may not exist yet."""
     tell: Callable[[Phase, float | None], None] = lambda phase, share: None
     """Reports progress. Long work calls it with the share that is done at each advance, and with None at its end."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))

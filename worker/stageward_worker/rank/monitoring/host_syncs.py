@@ -4,9 +4,7 @@ It goes by what the code asks for and not by what happens, so it works on the CP
 device unless the workload made them without naming one, or only from such tensors.
 """
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -14,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stageward_worker.private_torch import tree_leaves
+from stageward_worker.tensors.placeholders import users_frame
 
 _READS = {
     *("item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "__array__", "__contains__"),
     *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__repr__", "__format__"),
 }
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
-_TORCH = f"{Path(torch.__file__).parent}/"
 _MAX_WARNINGS = 20
 
 _Target = Literal["host", "device"] | None
@@ -80,9 +78,7 @@ class HostSyncCheck(TorchFunctionMode):
             self._on_host.pop(result, None)
 
     def _warn(self, cause: str) -> None:
-        frame: Any = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, __file__)):
-            frame = frame.f_back
+        frame = users_frame()
         file = frame.f_code.co_filename
         line = frame.f_lineno
         if len(self.warnings) < _MAX_WARNINGS:

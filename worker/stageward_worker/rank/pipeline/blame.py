@@ -29,7 +29,9 @@ _RUN_THE_WORKLOAD = (
 _PASS_CALLS_ON = (
     "stageward_worker.private_torch",
     "stageward_worker.rank.monitoring.host_syncs",
+    "stageward_worker.rank.own_forward",
     "stageward_worker.rank.parallel.tensor",
+    "stageward_worker.rank.rehearsal.whole_model.recording",
     "stageward_worker.rank.speed.casts",
     "stageward_worker.rank.speed.in_place_gradients",
     "stageward_worker.rank.profiling.meter",

@@ -7,11 +7,14 @@ stores the findings with the job, as one flat object, so a field keeps its name 
 from pydantic import BaseModel
 
 from stageward_worker.rank.state.objects import Location, Outside
+from stageward_worker.workloads.whole.outline import Outline
 
 
 class _WorkloadFindings(BaseModel):
     """How the workload's `layer` and `microbatch` have to be called."""
 
+    outline: Outline | None = None
+    """The layers of a model that is given whole."""
     builds_in_order: bool = False
     """Whether what `layer(index)` builds depends on the earlier calls."""
     every_stage_asks: bool = False
@@ -79,4 +82,7 @@ class Findings(_WorkloadFindings, _StateFindings, _BackwardFindings, _SpeedFindi
     def warn(self, layer: int | None, text: str) -> None:
         """Add a warning, unless another layer has had the same. `text` follows the layer's name, if there is one."""
         if not any(warning.endswith(text) for warning in self.warnings):
-            self.warnings.append(text if layer is None else f"Layer {layer} {text}")
+            self.warnings.append(text if layer is None else f"{self._title_of(layer)} {text}")
+
+    def _title_of(self, layer: int) -> str:
+        return f"Layer {layer} ({self.outline.layers[layer].name})" if self.outline else f"Layer {layer}"

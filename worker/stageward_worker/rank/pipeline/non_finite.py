@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stageward.topology import Topology
+from stageward.wording import describe_layer
 from stageward_worker.private_torch import hook_first, tree_leaves
 from stageward_worker.workloads.contract import layer_of
 
@@ -92,14 +93,15 @@ class LayerSums:
         return _non_finite(self._gradients, rank)
 
 
-def find_origin(ranks: Sequence[RankEvidence], topology: Topology, step: int) -> Origin:
-    """Say where a step's first value that is not finite arose, from what all ranks know."""
+def find_origin(ranks: Sequence[RankEvidence], topology: Topology, step: int, names: Sequence[str] = ()) -> Origin:
+    """Say where a step's first value that is not finite arose, from what all ranks know. `names` are the layers'."""
     loss_layer = max(max(rank.layers) for rank in ranks) + 1
     outputs = [output for rank in ranks for output in rank.outputs]
-    return _origin_in_forward(outputs, step, loss_layer) or _origin_in_backward(ranks, topology, step, loss_layer)
+    in_forward = _origin_in_forward(outputs, step, loss_layer, names)
+    return in_forward or _origin_in_backward(ranks, topology, step, loss_layer, names)
 
 
-def _origin_in_forward(outputs: list[_NonFinite], step: int, loss_layer: int) -> Origin | None:
+def _origin_in_forward(outputs: list[_NonFinite], step: int, loss_layer: int, names: Sequence[str]) -> Origin | None:
     """Go back from the first NaN over the layers with infinities. Other infinities may be meant, like a mask's."""
     losses = [output for output in outputs if output.layer == loss_layer]
     if not losses:
@@ -113,14 +115,16 @@ def _origin_in_forward(outputs: list[_NonFinite], step: int, loss_layer: int) ->
     if layer == loss_layer:
         place = "loss() itself"
     elif layer == 0:
-        place = "the output of layer 0, or in its data"
+        place = f"the output of {describe_layer(0, names)}, or in its data"
     else:
-        place = f"the output of layer {layer}"
+        place = f"the output of {describe_layer(layer, names)}"
     cause = f"The loss of step {step} is not finite. It first arose in {place}, for micro-batch {microbatch}."
     return Origin(by_layer[layer].rank, cause)
 
 
-def _origin_in_backward(ranks: Sequence[RankEvidence], topology: Topology, step: int, loss_layer: int) -> Origin:
+def _origin_in_backward(
+    ranks: Sequence[RankEvidence], topology: Topology, step: int, loss_layer: int, names: Sequence[str]
+) -> Origin:
     """A backward passes the damage from later layers to earlier ones, so the last layer affected has made it."""
     parameters = [
         (layer_of(name), name, rank) for rank, evidence in enumerate(ranks) for name in evidence.parameter_gradients
@@ -142,7 +146,7 @@ def _origin_in_backward(ranks: Sequence[RankEvidence], topology: Topology, step:
 
     if layer < 0:
         return Origin(len(ranks) - 1, f"The loss, its count or the gradients' norm is not finite in step {step}.")
-    place = "the loss" if layer >= loss_layer else f"layer {layer}"
+    place = "the loss" if layer >= loss_layer else describe_layer(layer, names)
     gradient = f"The gradient of {name}" if name else "A gradient"
     return Origin(rank, f"{gradient} is not finite in step {step}. It first arose in the backward of {place}.")
 

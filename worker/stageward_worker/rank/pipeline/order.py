@@ -17,16 +17,17 @@ def check_order(model: Model, training: Sequence[Entry]) -> None:
         ops = _compute_ops(training, number)
         forwards = [op.microbatch for op in ops if op.action == "F"]
         for index in stage.layers:
+            layer = model.context.workload.describe_layer(index)
             if index in findings.order_dependent and forwards != sorted(forwards):
                 job.refuse(
                     Check.ORDER,
-                    f"pipeline.schedule: it runs the forwards of stage {number} out of order, but layer {index} "
+                    f"pipeline.schedule: it runs the forwards of stage {number} out of order, but {layer} "
                     f"carries {findings.order_dependent[index]} over from one micro-batch to the next. Reorder them.",
                 )
             if index in findings.one_at_a_time and _runs_ahead(ops):
                 job.refuse(
                     Check.ORDER,
-                    f"workload: layer {index} changes {findings.one_at_a_time[index]} as it runs, and gives other "
+                    f"workload: {layer} changes {findings.one_at_a_time[index]} as it runs, and gives other "
                     "gradients if a forward comes before the last backward, as it does in this schedule. Keep what a "
                     "backward needs in its own graph, or put the layer in the last stage of a 1f1b schedule.",
                 )

@@ -180,7 +180,7 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
         return [torch.zeros_like(parameter) for parameter in parameters.values()]
 
     (allocation_s,) = typical_times(context.device, allocate_gradients, runs=range(1, 2))
-    copies = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in parameters.items()}
+    copies = {name: marked_copy(parameter) for name, parameter in parameters.items()}
     gradient_of: dict[str, Any] = {name: parameter.grad for name, parameter in parameters.items()}
     for name, copy in copies.items():
         copy.grad = gradient_of[name]
@@ -200,6 +200,13 @@ def _try_update(parameters: Mapping[str, nn.Parameter], context: RankContext) ->
     state_bytes = sum(leaf.numel() * leaf.itemsize for leaf in tree_leaves(states) if torch.is_tensor(leaf))
     (update_s,) = typical_times(context.device, update, runs=range(1, 2))
     return allocation_s + update_s, state_bytes
+
+
+def marked_copy(parameter: nn.Parameter) -> nn.Parameter:
+    """Copy a parameter with the marks, such as `use_muon`, by which a workload may choose its optimizer."""
+    copy = nn.Parameter(parameter.detach().clone())
+    vars(copy).update(vars(parameter))
+    return copy
 
 
 def plain_context(context: RankContext) -> RankContext:

@@ -108,8 +108,10 @@ class ModelProbe:
             op_times = {op: max(0, measured[op] * noise_factor - overhead_s) for op in _OP_TIMES}
             layers.append(LayerCost(**(measured | op_times)))
         tied_names = sorted(self._tied_costs)
+        tied = tuple(map(self._tied_cost, tied_names))
+        names = tuple(self._context.workload.layer_names) or None
         return LayerMeasurements(
-            Costs(layers=tuple(layers), op_overhead=overhead_s, tied=tuple(map(self._tied_cost, tied_names))),
+            Costs(layers=tuple(layers), names=names, op_overhead=overhead_s, tied=tied),
             message_bytes=int(statistics.median(self._output_bytes or [0])),
             tied_bytes=[self._tied_bytes[name] for name in tied_names],
             trained_bytes=self._trained_bytes,

@@ -5,6 +5,7 @@ ways that a job would, and compares. What a job can allow for goes into the `Fin
 
     rehearse          runs the checks below, in order
       data            whether a micro-batch is the same when it is asked for again
+      whole_model     which layers a whole model has, and whether they compute what its own forward does
       building        whether the layers are the same when they are built in another order
       layers          what a layer changes, whether that can be restored, and how the layer may be run
       auxiliary_loss  whether a loss that a layer adds in its backward is scaled as a sum

@@ -57,7 +57,7 @@ def _is_small(weight: torch.Tensor) -> bool:
 
 def layer_fingerprints(context: RankContext, layer: nn.Module) -> list[Fingerprint]:
     """Fingerprint a layer's tensors and plain settings."""
-    if context.workload.is_built_in:
+    if not context.workload.may_build_in_order:
         return []
     settings = []
     for module in layer.modules():
@@ -67,7 +67,7 @@ def layer_fingerprints(context: RankContext, layer: nn.Module) -> list[Fingerpri
 
 def fingerprints_backwards(context: RankContext) -> list[Fingerprint]:
     """Build from the last layer to the first. Return the fingerprints in order, or none if that fails."""
-    if context.workload.is_built_in:
+    if not context.workload.may_build_in_order:
         return []
     in_order: list[Fingerprint] = []
     try:

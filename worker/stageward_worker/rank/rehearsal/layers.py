@@ -257,10 +257,11 @@ class LayerCheck:
 def note_order_dependence(trial: LayerTrial, findings: Findings, state_name: str) -> None:
     """Note that the layer's output depends on earlier micro-batches, and refuse that if the job has replicas."""
     findings.order_dependent[trial.index] = state_name
+    layer = trial.context.workload.describe_layer(trial.index)
     if trial.context.job.data_parallel.ranks > 1:
         trial.context.job.refuse(
             Check.ORDER,
-            f"workload: the output of layer {trial.index} depends on the micro-batches before, through {state_name}, "
+            f"workload: the output of {layer} depends on the micro-batches before, through {state_name}, "
             "but each replica sees only its own. Compute that state from the step number instead, or set "
             "data_parallel.ranks to 1.",
         )

@@ -23,8 +23,11 @@ from stageward_worker.rank.rehearsal.layers import LayerCheck
 from stageward_worker.rank.rehearsal.optimizer import OptimizerCheck
 from stageward_worker.rank.rehearsal.side_channels import SideChannels, needed_change
 from stageward_worker.rank.rehearsal.trial import LayerTrial, TrialResult, layer_name
+from stageward_worker.rank.rehearsal.whole_model.find import find_layers
 from stageward_worker.rank.state.objects import Reach, may_read, restoring_outside_state, save_outside_state
 from stageward_worker.tensors.fingerprints import Fingerprint, differ
+from stageward_worker.workloads.whole.outline import Outline
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
 
 def rehearse(
@@ -46,6 +49,8 @@ def rehearse(
     batch = Batch(step=1, training=True, upload=upload, read=sample.read)
     changed_by_data = {change.location for change in sample.changes}
     findings = Findings(made_again=[], changed_by_data=sorted(changed_by_data), data_digest=sample.digest())
+    if isinstance(workload, WholeModelWorkload):
+        _agree_on_layers(workload, context, batch, hosts, findings)
 
     layer_fingerprints: list[Fingerprint] = []
     with restoring_outside_state(workload.source):
@@ -73,6 +78,20 @@ def rehearse(
         if hosts.rank == 0:
             sample.compare(reports[1]["data"], "on another rank, which asked in another order")
     return findings, batch
+
+
+def _agree_on_layers(
+    workload: WholeModelWorkload, context: RankContext, batch: Batch, hosts: HostGroup, findings: Findings
+) -> None:
+    """Rank 0 finds the layers of a whole model, and the others take them on."""
+    outline = None
+    if hosts.rank == 0:
+        outline, warnings = find_layers(workload, context, batch)
+        findings.warnings += warnings
+    reports = hosts.gather_json("finding the layers", outline and outline.model_dump(mode="json"))
+    findings.outline = Outline.model_validate(reports[0])
+    if hosts.rank != 0:
+        workload.adopt(findings.outline)
 
 
 def _check_data_of_new_workload(context: RankContext, sample: Sample) -> None:

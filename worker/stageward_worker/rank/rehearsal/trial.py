@@ -297,6 +297,5 @@ def generator_states(context: RankContext) -> Hashable:
 
 def layer_name(context: RankContext, index: int) -> str:
     """Name a layer in a message. The loss runs with the last layer, so no check can tell the two apart."""
-    if index == context.workload.num_layers - 1:
-        return f"layer {index} or the loss"
-    return f"layer {index}"
+    name = context.workload.describe_layer(index)
+    return f"{name} or the loss" if index == context.workload.num_layers - 1 else name

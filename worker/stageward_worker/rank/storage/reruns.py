@@ -14,6 +14,7 @@ from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoin
 from stageward_worker.rank.storage.output import ADAPTER, CHECKPOINTS, MANIFEST, METRICS, MODEL, MODEL_STEP
 from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload
 from stageward_worker.workloads.contract import CheckedWorkload
+from stageward_worker.workloads.whole.workload import SAVED_AS
 
 _RESULT_SETTINGS = (
     "workload",
@@ -37,7 +38,7 @@ class Rerun:
     def __init__(self, workload: CheckedWorkload, settings: Settings, manifest: Manifest | None) -> None:
         self._workload = workload
         self._step = manifest.step if manifest else 0
-        self._has_place_in_data = bool(manifest and manifest.data)
+        self._has_place_in_data = bool(manifest and manifest.data.keys() - {SAVED_AS})
         self._changed = changed_settings(manifest, settings) if manifest else []
 
     def check_model_is_safe(self, folder: Path, passed_over: Sequence[str]) -> None:

@@ -48,7 +48,8 @@ class NonFiniteSteps:
             before_sum=replica.non_finite_before_sum() if replica else [],
         )
         gathered = self._hosts.gather_json("finding what is not finite", evidence)
-        return find_origin(list(map(RankEvidence.from_json, gathered)), self._attempt.job.topology, step)
+        ranks = list(map(RankEvidence.from_json, gathered))
+        return find_origin(ranks, self._attempt.job.topology, step, self._model.context.workload.layer_names)
 
     def _fail(self, origin: Origin, *, can_save: bool) -> NoReturn:
         """Save the last good state. Then raise on the rank at fault, while the others wait for the abort."""

@@ -101,6 +101,7 @@ class HuggingFaceWorkload(CheckedWorkload):
 
     source: LanguageModel
     is_built_in = True
+    may_build_in_order = False
 
     def __init__(self, job: Job, start: Start | None = None) -> None:
         super().__init__(LanguageModel(job, start or Start()), job)

@@ -7,21 +7,45 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stageward_worker.private_torch import tree_map_only
+from stageward_worker.private_torch import tree_flatten, tree_map_only
 
 
-def run_recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object]) -> Any:
-    """Run a layer without keeping its activations. The second run sees the buffers as the first found them."""
+def run_recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object] | None) -> Any:
+    """Run a layer without keeping its activations. The second run sees the buffers as the first found them.
+
+    Without `seed`, it sees torch's generators so too.
+    """
     buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
     has_run = False
 
     def run(*inputs: Any) -> Any:
         nonlocal has_run
-        seed()
+        if seed:
+            seed()
         inputs = tree_map_only(torch.Tensor, torch.clone, inputs)  # The layer may change them in place.
         if has_run:
             return torch.func.functional_call(layer, buffers, inputs)
         has_run = True
         return layer(*inputs)
 
-    return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=seed is None)
+
+
+def run_part_recomputed(part: nn.Module, forward: Callable[..., Any], call: Any) -> Any:
+    """Do the same for a part of a whole model. `call` has the arguments and keyword arguments of its `forward`."""
+    leaves, structure = tree_flatten(call)
+    return run_recomputed(_PartCall(part, forward, structure), tuple(leaves), seed=None)
+
+
+class _PartCall(nn.Module):
+    """Takes all of a part's arguments in a row, so that autograd notices if one is changed before the second run."""
+
+    def __init__(self, part: nn.Module, forward: Callable[..., Any], structure: Any) -> None:
+        super().__init__()
+        self.part = part
+        self._call = forward, structure
+
+    def forward(self, *leaves: Any) -> Any:
+        forward, structure = self._call
+        args, kwargs = structure.unflatten(leaves)
+        return forward(*args, **kwargs)

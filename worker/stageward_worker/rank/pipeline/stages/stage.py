@@ -11,13 +11,16 @@ from torch import nn
 
 from stageward_worker.private_torch import own_buffers, tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
+from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
+from stageward_worker.rank.own_forward.walk import Call
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stages.backward import Backward
 from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.pipeline.stages.inputs import InputGradients, StageInputs
-from stageward_worker.rank.pipeline.stages.recompute import run_recomputed
+from stageward_worker.rank.pipeline.stages.recompute import run_part_recomputed, run_recomputed
 from stageward_worker.rank.pipeline.stages.weight_stash import WeightStash
 from stageward_worker.tensors.fingerprints import Fingerprint, fingerprints
+from stageward_worker.workloads.whole.chain import ModelLayer
 
 
 class AuditedData(NamedTuple):
@@ -62,6 +65,8 @@ class Stage:
         self._parameters = [parameter for layer in layers.values() for parameter in layer.parameters()]
         self._recomputed_parameters = list(self._only_recomputed_parameters())
         self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
+        of_whole_model = {index: layer for index, layer in layers.items() if isinstance(layer, ModelLayer)}
+        self._own_forward = StageForward(of_whole_model) if of_whole_model else None
 
         findings = context.findings
         self._may_keep_inputs = any(index in findings.stateful for index in layers)
@@ -97,7 +102,7 @@ class Stage:
         message = None
         outputs: Sequence[torch.Tensor] = []
         input_gradients: InputGradients = []
-        with batch.around_padding() if is_padding else nullcontext(), self._autocast():
+        with batch.around_padding() if is_padding else nullcontext(), autocast_for(self._context):
             if source is None:
                 output = self._run_layers(batch, microbatch, batch.upload(inputs))
             else:
@@ -164,19 +169,15 @@ class Stage:
             return self._context.workload.microbatch(batch.step, microbatch)
         return self._context.workload.eval_microbatch(microbatch)
 
-    def _autocast(self) -> AbstractContextManager[object]:
-        if self._context.job.precision == "bf16":
-            return torch.autocast(self._context.device.type, torch.bfloat16)
-        return nullcontext()
-
     def _run_layers_on_message(self, batch: Batch, microbatch: int, source: Buffer) -> tuple[Any, InputGradients]:
         """Run the layers on a received buffer. That is used again later, so no layer may keep a view of it."""
         inputs = StageInputs(source, self._anchor, copy=self._may_keep_inputs)
         output = self._run_layers(batch, microbatch, inputs.values)
         if inputs.has_changed_alias():
+            name = self._context.workload.describe_layer(self._first - 1)
             raise Uncrossable(
-                f"workload: layer {self._first - 1} returns tensors that share memory, and a later layer changes "
-                "one in place. Across a cut they are copies. Clone it, or avoid the in-place operation."
+                f"workload: {name} returns tensors that share memory, and a later layer changes one in place. Across a "
+                "cut they are copies. Clone it, or avoid the in-place operation."
             )
         for module in self._modules_with_buffers:
             for name, state in own_buffers(module).items():
@@ -185,13 +186,15 @@ class Stage:
         return output, inputs.gradients
 
     def _run_layers(self, batch: Batch, microbatch: int, value: Any) -> Any:
+        if self._own_forward:
+            with batch.watch:
+                return self._own_forward(value, self._hooks(batch, microbatch))
         for index in self.layers:
             batch.before_layer(index)
             value = self._run_layer(batch, microbatch, index, value)
         return value
 
     def _run_layer(self, batch: Batch, microbatch: int, index: int, value: Any) -> Any:
-        context = self._context
         layer = self.layers[index]
         arguments = as_arguments(value)
         seed = partial(self._seeders[index], "forward", batch.step, microbatch, index)
@@ -202,10 +205,26 @@ class Stage:
             seed()
             with batch.watch:
                 output = layer(*arguments)
-        batch.after_layer(microbatch, index, arguments, output)
+        self._after_layer(batch, microbatch, index, output, arguments)
+        return output
+
+    def _after_layer(self, batch: Batch, microbatch: int, index: int, output: Any, inputs: Sequence[Any] = ()) -> None:
+        context = self._context
+        batch.after_layer(microbatch, index, inputs, output)
         if index in context.findings.random_in_backward:
             _call_before_backward(output, partial(context.seeds.all_for, "backward", batch.step, microbatch, index))
-        return output
+
+    def _hooks(self, batch: Batch, microbatch: int) -> LayerHooks:
+        """Return the steps of `_run_layer`, for a whole model's own forward to take as it goes."""
+
+        def call_part(index: int, part: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+            args, kwargs = call
+            if batch.training and self._is_recomputed(index) and list(part.parameters()):
+                return run_part_recomputed(part, forward, call)
+            return forward(*args, **kwargs)
+
+        seed = partial(self._context.seeds.all_for, "forward", batch.step, microbatch)
+        return LayerHooks(seed, batch.before_layer, partial(self._after_layer, batch, microbatch), call_part)
 
     def _is_recomputed(self, index: int) -> bool:
         """The model's last layer never is, since its backward comes first."""
@@ -238,8 +257,9 @@ class Stage:
         try:
             return Message.of(tuple(as_arguments(output)), self._context.device)
         except Uncrossable as error:
+            name = self._context.workload.describe_layer(self._last)
             raise Uncrossable(
-                f"workload: layer {self._last} returns {error}, which cannot cross between stages. Return dense "
+                f"workload: {name} returns {error}, which cannot cross between stages. Return dense "
                 "tensors, numbers, text or None, in tuples, lists or dicts."
             ) from None
 
@@ -262,6 +282,12 @@ class Stage:
             else:
                 in_use.add(gradient.untyped_storage().data_ptr())
         self._without_gradient = [parameter for parameter in self._without_gradient if parameter.grad is None]
+
+
+def autocast_for(context: RankContext) -> AbstractContextManager[object]:
+    if context.job.precision == "bf16":
+        return torch.autocast(context.device.type, torch.bfloat16)
+    return nullcontext()
 
 
 def as_arguments(output: Any) -> tuple[Any, ...]:

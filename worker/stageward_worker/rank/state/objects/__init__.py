@@ -3,7 +3,7 @@
 Models keep state where `state_dict` does not look: in a counter, a list, a plain tensor, a generator, a closure.
 *Outside state* is what lies in no layer: the workload object's attributes and the globals of the user's modules.
 
-    To undo within a process    `save_layer`, `save_optimizer` and `save_outside_state` return a `Saved`. That lists
+    To undo within a process    The functions called `save_...` return a `Saved`. That lists
                                 what has changed since, each a `Change` to undo or redo, and knows its `Reach`.
     To restore in another       `track_layer` returns a `Tracker`, and an optimizer has its `OptimizerState`. Both pack
                                 what has changed since the objects were built.
@@ -13,7 +13,7 @@ Import only from here. The modules within are private, and an import rule holds 
 """
 
 from stageward_worker.rank.state.objects.changes import Change, Location
-from stageward_worker.rank.state.objects.layers import name_in_layer, save_layer, track_layer
+from stageward_worker.rank.state.objects.layers import name_in_layer, save_layer, save_model, track_layer
 from stageward_worker.rank.state.objects.optimizers import OptimizerState, ParameterState, Unportable, save_optimizer
 from stageward_worker.rank.state.objects.outside import (
     Outside,
@@ -47,6 +47,7 @@ __all__ = [
     "possible_readers",
     "restoring_outside_state",
     "save_layer",
+    "save_model",
     "save_optimizer",
     "save_outside_state",
     "track_layer",

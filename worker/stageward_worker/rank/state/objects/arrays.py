@@ -7,6 +7,7 @@ import numpy
 import torch
 
 from stageward_worker.private_torch import version_of
+from stageward_worker.tensors.placeholders import Placeholder
 
 ARRAYS = (torch.Tensor, numpy.ndarray)
 
@@ -33,7 +34,7 @@ def bytes_to_copy(array: Any) -> float:
         is_writable_memory = array.flags.writeable and not isinstance(array, numpy.memmap)
         return array.nbytes if is_writable_memory else math.inf
     is_special = array.is_meta or array.is_nested or array.is_quantized or array.layout != torch.strided
-    if is_special or array.grad_fn or array.is_inference():
+    if is_special or isinstance(array, Placeholder) or array.grad_fn or array.is_inference():
         return math.inf
     is_expanded = any(stride == 0 and size > 1 for stride, size in zip(array.stride(), array.shape, strict=True))
     return math.inf if is_expanded else int(array.nbytes)

@@ -21,11 +21,11 @@ from transformers.core_model_loading import (
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward.spec.job import Job
+from stageward.wording import first_few
 from stageward_worker.workloads.huggingface.hub import Repository
 from stageward_worker.workloads.huggingface.model.adapter import is_of_adapter, name_in_base
 from stageward_worker.workloads.huggingface.model.cut import Cut
 from stageward_worker.workloads.huggingface.model.tensor_files import open_tensors
-from stageward_worker.workloads.huggingface.wording import first_few
 
 _FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER = "adapter_config.json"

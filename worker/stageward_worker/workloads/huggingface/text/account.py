@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stageward_worker.workloads.huggingface.wording import first_few
+from stageward.wording import first_few
 
 
 @dataclass

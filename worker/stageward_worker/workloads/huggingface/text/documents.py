@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward.spec.finetuning import Columns
+from stageward.wording import first_few
 from stageward_worker.workloads.huggingface.text.account import RowCounts
 from stageward_worker.workloads.huggingface.text.chat import ChatTemplate, Span
 from stageward_worker.workloads.huggingface.text.headers import plain_name
@@ -28,7 +29,6 @@ from stageward_worker.workloads.huggingface.text.rows import (
 from stageward_worker.workloads.huggingface.text.sources import Source, Split, name_of, size_of
 from stageward_worker.workloads.huggingface.text.splits import splits_named_in, usual_name
 from stageward_worker.workloads.huggingface.text.structured import SAMPLE_CHARACTERS, structure_of
-from stageward_worker.workloads.huggingface.wording import first_few
 
 _PASSAGE_CHARACTERS = 1 << 16
 _NO_SPLIT = "has no column 'split', and no file is named for the split '{}'. Leave workload.args.split out."

@@ -12,6 +12,7 @@ import yaml
 from stageward.errors import BadInput
 from stageward.schema import suggest
 from stageward.spec.finetuning import may_be_on_hub
+from stageward.wording import first_few
 from stageward_worker.workloads.huggingface.hub import Hub
 from stageward_worker.workloads.huggingface.text.rows import PLAIN, SUFFIXES, datasets_library, format_of
 from stageward_worker.workloads.huggingface.text.splits import (
@@ -21,7 +22,6 @@ from stageward_worker.workloads.huggingface.text.splits import (
     splits_named_in,
     usual_name,
 )
-from stageward_worker.workloads.huggingface.wording import first_few
 
 _CARD_WITH_CONFIGS = re.compile(rb"\W*?---\s(?:(?!\n---).)*?^configs:", re.DOTALL | re.MULTILINE)
 _NO_DATA = re.compile(

@@ -1,0 +1,139 @@
+"""A model that is handed over whole trains as in a plain loop, and loads back into its own class."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stageward_worker.offline.export import export_checkpoint
+from tests.support import whole_models as models
+from tests.support.harness import ROOT, assert_close, assert_same_bits
+from tests.support.reference import train_whole_model
+
+KINDS = ["Gpt", "Bert", "T5", "Vit", "ResNet", "UNet", "Moe", "Mixtral"]
+EVAL = {"every_steps": 2, "microbatches": 1}
+IN_FLOAT32 = ("T5", "Mixtral")
+"""These compute their norms or their loss in float32, whatever their weights are in."""
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def whole(kind, **args):
+    return {"python": f"{ROOT}/tests/support/whole_models.py:{kind}", "args": args}
+
+
+def assert_plain_loop(result, kind, microbatches=4, eval_every=None, **args):
+    source = getattr(models, kind)(**args)
+    model, evaluations = train_whole_model(source, microbatches=microbatches, eval_every=eval_every)
+    tolerance = 1e-5 if kind in IN_FLOAT32 else 1e-9
+    assert_close(result.weights, model.state_dict(), tolerance)
+    source.model().load_state_dict(result.weights, strict=True)
+    reported = [line["eval_loss"] for line in result.metrics if "eval_loss" in line]
+    assert reported == pytest.approx(evaluations[len(evaluations) - len(reported) :], abs=tolerance)
+
+
+@pytest.mark.parametrize("ranks", [2, full(3)])
+@pytest.mark.parametrize("kind", [kind if kind in ("Gpt", "UNet") else full(kind) for kind in KINDS])
+def test_each_kind_of_model_gives_the_plain_loop_through_a_killed_rank(jobs, kind, ranks):
+    result = jobs.run(whole(kind, kill=str(jobs.folder / "killed")), ranks, eval=EVAL)
+    assert_plain_loop(result, kind, eval_every=2)
+    assert [incident["kind"] for incident in result.incidents] == ["rank_died"]
+    assert [warning for warning in result.warnings if not warning.startswith("Host sync")] == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("schedule", ["auto", "gpipe", "interleaved", "zero_bubble", "zbv", "dualpipev"])
+@pytest.mark.parametrize("kind", ["T5", "ResNet", "Moe"])
+def test_every_schedule(jobs, kind, schedule):
+    assert_plain_loop(jobs.run(whole(kind), schedule=schedule, eval=EVAL), kind, eval_every=2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        full({"data_parallel": {"ranks": 2}}),
+        full({"data_parallel": {"ranks": 2, "sharding": "broadcast"}}),
+        full({"data_parallel": {"ranks": 2, "sharding": "allgather"}}),
+        {"tensor_parallel": {"ranks": 2}, "recompute": True},
+        full({"compile": True}),
+    ],
+    ids=str,
+)
+def test_every_layout(jobs, options):
+    result = jobs.run(whole("Gpt"), **options)
+    assert_plain_loop(result, "Gpt", microbatches=4 * options.get("data_parallel", {"ranks": 1})["ranks"])
+    assert result.warnings == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "way",
+    [
+        "branches_on_data",
+        "skips_blocks",
+        "exits_early",
+        "keeps_buffers",
+        "runs_twice",
+        "checkpoints",
+        "stashes_its_result",
+    ],
+)
+def test_a_forward_that_takes_its_own_ways(jobs, way):
+    result = jobs.run(whole("Odd", way=way, kill=str(jobs.folder / "killed")), schedule="interleaved", eval=EVAL)
+    assert_plain_loop(result, "Odd", eval_every=2, way=way)
+
+
+@pytest.mark.full
+def test_a_loss_may_use_the_models_parameters(jobs):
+    assert_plain_loop(jobs.run(whole("KeepsModel")), "KeepsModel")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["full", "bf16"])
+def test_dropout_depends_on_no_cut_and_a_recovery_changes_no_bit(jobs, precision):
+    args = {"way": "drops_blocks_at_random", "dropout": 0.3, "dtype": "float32"}
+    options = {"pipeline": {"layers_per_stage": [2, 3]}, "precision": precision}
+    usual = jobs.run(whole("Odd", **args), **options)
+    killed = jobs.run(whole("Odd", kill=str(jobs.folder / "killed"), **args), recompute=True, **options)
+    assert_same_bits(killed.weights, usual.weights)
+    if precision == "full":
+        assert_close(jobs.run(whole("Odd", **args), 1).weights, usual.weights)
+
+
+def test_weights_come_from_a_file_and_a_checkpoint_resumes_under_another_layout_and_is_exported(jobs, tmp_path):
+    file = str(tmp_path / "first.safetensors")
+    save_file({name: value.clone() for name, value in models.Gpt().model().state_dict().items()}, file)
+    work = whole("Gpt", weights=file)
+    result = jobs.run(work, checkpoint={"every_steps": 3})
+    assert result.record["plan"]["layer_names"][1:3] == ["body.blocks.0", "body.blocks.1"]
+    checkpoint = result.output / "checkpoints/step-00000003"
+    assert_plain_loop(jobs.resume(checkpoint, 3, work, 3), "Gpt")
+    export_checkpoint(checkpoint, tmp_path / "exported", merge=False)
+    model, _ = train_whole_model(models.Gpt(), steps=3)
+    assert_close(load_file(tmp_path / "exported/model.safetensors"), model.state_dict(), 1e-9)
+
+
+@pytest.mark.full
+def test_a_datasets_tuple_is_the_models_arguments(jobs):
+    source = models.FromDataset()
+    examples = source.dataset()
+
+    def microbatch(step, index):
+        start = 8 * (step - 1) + 2 * index
+        inputs, target = torch.utils.data.default_collate(examples[start : start + 2])
+        return tuple(inputs), target
+
+    source.microbatch = microbatch
+    assert_close(jobs.run(whole("FromDataset")).weights, train_whole_model(source)[0].state_dict(), 1e-9)
+
+
+@pytest.mark.full
+def test_an_incident_names_the_layers_as_the_model_does(jobs):
+    result = jobs.run(whole("Gpt"), faults=[{"kind": "side_stream_recv", "rank": 1, "step": 3}])
+    assert "to body.norm, head" in result.incidents[0]["finding"]
+
+
+@pytest.mark.full
+def test_a_refusal_comes_before_the_first_step(jobs):
+    assert "changes model.calls anew" in jobs.run(whole("Odd", way="counts_its_calls")).refusal

@@ -1,0 +1,466 @@
+"""Models as their authors would write them, each with a workload that hands it over whole."""
+
+import functools
+import math
+import os
+import random
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+VOCABULARY, WIDTH = 31, 16
+
+
+class Whole:
+    """What the workloads below share. They are in float64, so that a plain loop can be matched closely."""
+
+    def __init__(self, kill=None, weights=None, dtype="float64", **options):
+        self.kill, self.weights, self.dtype, self.options = kill, weights, getattr(torch, dtype), options
+
+    def model(self):
+        torch.manual_seed(0)
+        return self.build().to(self.dtype)
+
+    def microbatch(self, step, index):
+        if self.kill and (step, os.environ.get("RANK")) == (4, "0") and not Path(self.kill).exists():
+            Path(self.kill).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return self.data(torch.Generator().manual_seed(100 * step + index), index)
+
+    def eval_microbatch(self, index):
+        return self.data(torch.Generator().manual_seed(index), index)
+
+    def loss(self, output, target):
+        logits = getattr(output, "logits", output)
+        total = functional.cross_entropy(logits.flatten(0, -2), target.flatten(), reduction="sum")
+        return total, (target != -100).sum()
+
+    def optimizer(self, parameters):
+        biases = [parameter for name, parameter in parameters.items() if name.endswith("bias")]
+        others = [parameter for name, parameter in parameters.items() if not name.endswith("bias")]
+        return torch.optim.SGD([{"params": others}, {"params": biases, "lr": 0.02}], lr=0.05, momentum=0.9)
+
+
+def tokens(generator, *shape):
+    return torch.randint(3, VOCABULARY, shape, generator=generator)
+
+
+class Text(Whole):
+    def data(self, generator, index):
+        rows = tokens(generator, 2, 7 + index % 3)
+        return rows[:, :-1], rows[:, 1:]
+
+
+class Images(Whole):
+    def data(self, generator, index):
+        return torch.randn(3, 3, 8, 8, generator=generator, dtype=self.dtype), tokens(generator, 3) % 5
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH, dropout=0.0, mlp=None):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = nn.MultiheadAttention(width, 2, batch_first=True)
+        self.mlp = mlp or nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x, mask=None):
+        y = self.norm(x)
+        x = x + self.dropout(self.attention(y, y, y, attn_mask=mask, need_weights=False)[0])
+        return x + self.mlp(x)
+
+
+class GptModel(nn.Module):
+    def __init__(self, depth=3, width=WIDTH, dropout=0.0, block=Block):
+        super().__init__()
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.body = nn.ModuleDict(
+            {
+                "tokens": nn.Embedding(VOCABULARY, width),
+                "positions": nn.Embedding(16, width),
+                "blocks": nn.ModuleList(block(width, dropout) for _ in range(depth)),
+                "norm": nn.LayerNorm(width),
+            }
+        )
+        self.body.tokens.weight = self.head.weight
+        self.register_buffer("causal", torch.ones(16, 16).triu(1).bool(), persistent=False)
+        self.dropout = dropout
+
+    def embed(self, ids):
+        x = self.body.tokens(ids) + self.body.positions(torch.arange(ids.size(1), device=ids.device))
+        return functional.dropout(x, self.dropout, self.training)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        mask = self.causal[: ids.size(1), : ids.size(1)]
+        for block in self.body.blocks:
+            x = block(x, mask=mask)
+        return self.head(self.body.norm(x))
+
+
+class Gpt(Text):
+    tensor_parallel = {"*.mlp.0": "column", "body.blocks.*.mlp.2": "row"}  # noqa: RUF012
+
+    def build(self):
+        return GptModel(**self.options)
+
+
+class Bert(Whole):
+    """The rows of every other micro-batch have no padding, for which the model makes no mask."""
+
+    def build(self):
+        from transformers import BertConfig, BertForMaskedLM
+
+        sizes = {"hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
+        config = BertConfig(vocab_size=VOCABULARY, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+        return BertForMaskedLM(config)
+
+    def data(self, generator, index):
+        ids = tokens(generator, 2, int(torch.randint(5, 12, (), generator=generator)))
+        mask = torch.ones_like(ids)
+        if index >= 2:
+            mask[0, -2:] = 0
+        return {"input_ids": ids, "attention_mask": mask}, ids.masked_fill(mask == 0, -100)
+
+
+class T5(Whole):
+    """The model computes its own loss."""
+
+    def build(self):
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+        return T5ForConditionalGeneration(
+            T5Config(vocab_size=VOCABULARY, dropout_rate=0, decoder_start_token_id=0, **sizes)
+        )
+
+    def data(self, generator, index):
+        ids, labels = tokens(generator, 2, 6 + index), tokens(generator, 2, 5 - index % 2)
+        mask = torch.ones_like(ids)
+        mask[1, -2:] = 0
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels}, labels
+
+    def loss(self, output, target):
+        return output.loss * target.numel(), target.numel()
+
+
+class Mixtral(T5):
+    """Hooks collect the routers' logits, of which the model makes a balancing loss."""
+
+    def build(self):
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        sizes = {"hidden_size": WIDTH, "intermediate_size": 16, "num_hidden_layers": 3, "num_local_experts": 4}
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "experts_implementation": "eager"}
+        config = MixtralConfig(vocab_size=VOCABULARY, output_router_logits=True, router_aux_loss_coef=0.5, **sizes)
+        return MixtralForCausalLM(config)
+
+    def data(self, generator, index):
+        ids = tokens(generator, 2, 6 + index)
+        return {"input_ids": ids, "labels": ids, "use_cache": False}, ids
+
+
+class VitModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, WIDTH, 4, 4)
+        self.cls = nn.Parameter(torch.randn(1, 1, WIDTH))
+        self.positions = nn.Parameter(torch.randn(1, 5, WIDTH))
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, dropout=0, batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 3, nn.LayerNorm(WIDTH), enable_nested_tensor=False)
+        self.head = nn.Linear(WIDTH, 5)
+
+    def forward(self, images):
+        x = self.patches(images).flatten(2).transpose(1, 2)
+        x = torch.cat([self.cls.expand(len(x), -1, -1), x], 1) + self.positions
+        return self.head(self.encoder(x)[:, 0])
+
+
+class Vit(Images):
+    build = VitModel
+
+
+class Residual(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        self.conv = nn.Conv2d(before, after, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(after)
+        self.relu = nn.ReLU(inplace=True)
+        self.shortcut = nn.Conv2d(before, after, 1) if before != after else nn.Identity()
+
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        y += self.shortcut(x)
+        return self.relu(y)
+
+
+class ResNetModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.relu = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
+        self.stage1 = nn.Sequential(Residual(4, 4), Residual(4, 4))
+        self.stage2 = nn.Sequential(Residual(4, 8), Residual(8, 8))
+        self.head = nn.Linear(8, 5)
+
+    def forward(self, x):
+        x = self.relu(self.norm(self.conv(x)))
+        return self.head(self.stage2(self.stage1(x)).mean((2, 3)))
+
+
+class ResNet(Images):
+    build = ResNetModel
+
+
+def double_conv(before, after):
+    return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(2, after), nn.SiLU())
+
+
+class UNetModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ups = nn.ModuleList([double_conv(16, 4), double_conv(8, 4)])
+        self.downs = nn.ModuleList([double_conv(3, 4), double_conv(4, 8)])
+        self.middle, self.pool, self.out = double_conv(8, 8), nn.MaxPool2d(2), nn.Conv2d(4, 3, 1)
+
+    def forward(self, images, scale):
+        x, skips = images, []
+        for down in self.downs:
+            skips.append(down(x))
+            x = self.pool(skips[-1])
+        x = self.middle(x)
+        for up in self.ups:
+            skip = skips.pop()
+            x = functional.interpolate(x, scale_factor=2)
+            if x.shape[2:] != skip.shape[2:]:
+                x = functional.interpolate(x, size=skip.shape[2:])
+            x = up(torch.cat([x, skip], 1))
+        return {"image": images + scale * self.out(x)}
+
+
+class UNet(Whole):
+    """Only later micro-batches have odd sizes, for which the forward takes another branch."""
+
+    build = UNetModel
+
+    def data(self, generator, index):
+        size = 8 if index < 2 else 7 + index
+        images = torch.randn(2, 3, size, size, generator=generator, dtype=self.dtype)
+        return (images, 0.5), images.flip(1)
+
+    def loss(self, output, target):
+        return (output["image"] - target).square().sum(), target.numel()
+
+
+class Experts(nn.Module):
+    """Leaves its balancing loss in an attribute. Some experts get no token."""
+
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.router = nn.Linear(width, 6)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(6))
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        shares = self.router(rows).softmax(-1)
+        weight, choice = shares.max(-1)
+        self.balance = shares.mean(0).square().sum()
+        y = torch.zeros_like(rows)
+        for number, expert in enumerate(self.experts):
+            chosen = choice == number
+            if chosen.any():
+                y[chosen] = weight[chosen, None] * expert(rows[chosen])
+        return y.view_as(x)
+
+
+class MoeModel(GptModel):
+    def __init__(self):
+        super().__init__(block=lambda width, dropout: Block(width, mlp=Experts(width)))
+
+    def forward(self, ids):
+        return super().forward(ids), sum(block.mlp.balance for block in self.body.blocks)
+
+
+class Moe(Text):
+    build = MoeModel
+
+    def loss(self, output, target):
+        logits, balance = output
+        total, count = super().loss(logits, target)
+        return total + balance * count, count
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@functools.cache
+def cached_ramp(length, device):
+    return torch.arange(length, device=device)[:, None] / 10
+
+
+class Stashing(Block):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+class OddModel(GptModel):
+    """Its forward is the method that `way` names."""
+
+    def __init__(self, way, dropout=0.0):
+        super().__init__(dropout=dropout, block=Stashing if way == "stashes_its_result" else Block)
+        self.way, self.calls, self.cache, self.memory = way, 0, {}, None
+        self.spare = nn.Linear(WIDTH, WIDTH)
+        self.gain = nn.Parameter(torch.ones(3, WIDTH))
+        self.register_buffer("centre", torch.zeros(WIDTH))
+        self.register_buffer("seen", torch.zeros((), dtype=torch.long))
+
+    def forward(self, ids):
+        return self.head(self.body.norm(getattr(self, self.way)(ids, self.embed(ids), self.body.blocks)))
+
+    def through(self, x, blocks):
+        for block in blocks:
+            x = block(x)
+        return x
+
+    def branches_on_data(self, ids, x, blocks):
+        first = x
+        x = blocks[0](x)
+        if ids.size(1) == 8 and ids.sum().item() % 2:
+            x = self.spare(x) + first
+        elif x.mean() > 0:
+            x = x * 2
+        return self.through(x, blocks[1:])
+
+    def skips_blocks(self, ids, x, blocks):
+        for number, block in enumerate(blocks):
+            if (ids[0, 0] + number) % 3:
+                x = block(x)
+        return x
+
+    def exits_early(self, ids, x, blocks):
+        return self.through(x, blocks[: 3 if ids.size(1) < 8 else 1])
+
+    def drops_blocks_at_random(self, ids, x, blocks):
+        scale = random.uniform(0.5, 1)
+        for block in blocks:
+            if random.random() > 0.2 and torch.rand(()) > 0.2:
+                x = block(x) * scale
+        return x
+
+    def keeps_buffers(self, ids, x, blocks):
+        self.seen += 1
+        scale = math.cos(self.seen.item() / 10)
+        x = blocks[0](x)
+        self.centre = 0.9 * self.centre + 0.1 * x.detach().mean((0, 1))
+        return self.through(x - self.centre, blocks[1:]) * scale
+
+    def uses_parameters_itself(self, ids, x, blocks):
+        assert next(self.parameters()).device == x.device
+        for gain, block in zip(self.gain, blocks, strict=True):
+            x = x + gain * block(x)
+        return x + self.body.positions.weight[: ids.size(1)]
+
+    def fills_a_tensor(self, ids, x, blocks):
+        total = torch.zeros(3, *x.shape, dtype=x.dtype, device=x.device)
+        for number, block in enumerate(blocks):
+            total[number] = x = block(x)
+        return total.mean(0)
+
+    def applies_a_function(self, ids, x, blocks):
+        return self.through(Reverse.apply(blocks[0](x)), blocks[1:])
+
+    def runs_twice(self, ids, x, blocks):
+        return self.through(x, blocks) + self.through(self.embed(ids.flip(1)), blocks)
+
+    def loops(self, ids, x, blocks):
+        for _ in range(ids.size(1)):
+            x = self.through(x, blocks[:2]) / 2
+        return blocks[2](x)
+
+    def checkpoints(self, ids, x, blocks):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    def freezes_the_start(self, ids, x, blocks):
+        with torch.no_grad():
+            x = self.through(x, blocks[:2])
+        return blocks[2](x)
+
+    def caches_in_a_dict(self, ids, x, blocks):
+        if ids.size(1) not in self.cache:
+            self.cache[ids.size(1)] = torch.arange(ids.size(1), device=x.device)[:, None] / 10
+        return self.through(x, blocks) + self.cache[ids.size(1)]
+
+    def stashes_its_result(self, ids, x, blocks):
+        return self.through(x, blocks) + blocks[0].last
+
+    def counts_its_calls(self, ids, x, blocks):
+        self.calls += 1
+        return self.through(x, blocks) * (2 if self.calls > 1000 else 1)
+
+    def remembers_its_first_input(self, ids, x, blocks):
+        if self.memory is None:
+            self.memory = x.detach().mean()
+        return self.through(x - self.memory, blocks)
+
+    def caches_in_a_function(self, ids, x, blocks):
+        ramp = cached_ramp(ids.size(1), x.device)
+        return self.through(x, blocks) + ramp
+
+    def checkpoints_reentrantly(self, ids, x, blocks):
+        return checkpoint(self.through, x, blocks, use_reentrant=True)  # HERE reentrant
+
+    def goes_back_later(self, ids, x, blocks):
+        x = self.through(x, blocks)
+        return blocks[0](x) if ids.size(1) == 8 else x  # HERE back
+
+
+class Odd(Text):
+    def build(self):
+        return OddModel(**self.options)
+
+
+class HiddenLoss(Gpt):
+    """Its loss reads what the forward leaves in the model."""
+
+    def build(self):
+        self.net = MoeModel()
+        return self.net
+
+    def loss(self, output, target):
+        total, count = super().loss(output[0], target)
+        return total + count * sum(getattr(block.mlp, "balance", 0) for block in self.net.body.blocks), count
+
+
+class KeepsModel(Images):
+    """It holds on to its model, for a penalty on the weights."""
+
+    def build(self):
+        self.net = ResNetModel()
+        return self.net
+
+    def loss(self, output, target):
+        total, count = super().loss(output, target)
+        return total + self.net.conv.weight.square().sum(), count
+
+
+class FromDataset:
+    batch_size, shuffle, num_workers = 2, False, 0
+    model, loss, optimizer = Whole.model, UNet.loss, Whole.optimizer
+    build, dtype = UNetModel, torch.float64
+
+    def dataset(self):
+        images = torch.randn(40, 3, 8, 8, generator=torch.Generator().manual_seed(0), dtype=self.dtype)
+        return [((image, torch.full((1, 1, 1), 0.5)), image.flip(0)) for image in images]

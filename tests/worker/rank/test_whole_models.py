@@ -1,0 +1,181 @@
+"""A whole model's layers are found and run in one process, where any cut can be tried."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from stageward.errors import BadInput
+from stageward.spec.job import Job
+from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.rehearsal.whole_model.comparison import difference
+from stageward_worker.rank.rehearsal.whole_model.find import find_layers
+from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
+from stageward_worker.tensors.placeholders import Placeholder
+from stageward_worker.tensors.seeds import Seeds
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
+from tests.support import whole_models as models
+
+CPU = torch.device("cpu")
+RIGHT = [
+    *("branches_on_data", "skips_blocks", "exits_early", "drops_blocks_at_random", "keeps_buffers", "fills_a_tensor"),
+    *("uses_parameters_itself", "applies_a_function", "runs_twice", "loops", "checkpoints", "freezes_the_start"),
+    *("caches_in_a_dict", "stashes_its_result"),
+]
+
+
+def job(**keys):
+    return Job.parse({"steps": 1, "workload": {"python": "unused.py:Unused"}, "pipeline": {"ranks": 2}, **keys})
+
+
+class Found:
+    def __init__(self, source, **keys):
+        self.workload = WholeModelWorkload(source, job(**keys))
+        self.context = RankContext(self.workload.job, self.workload, CPU, Seeds(0, CPU))
+        self.outline, self.warnings = find_layers(self.workload, self.context, self.batch(1))
+
+    def batch(self, step):
+        return Batch(step, True, lambda data: data, read=lambda index: self.workload.microbatch(step, index))
+
+    def differences(self, steps=(2, 3)):
+        """On data that the layers were not found with."""
+        runs = ModelRuns(self.workload, self.context)
+        return {difference(runs, Case(self.batch(step), index)) for step in steps for index in (1, 2)} - {None}
+
+    def crossing_after(self, last):
+        layers = {index: self.workload.layer(index) for index in range(last + 1)}
+        _, tensors = StageForward(layers)(self.workload.microbatch(1, 0)[0], LayerHooks())
+        return [list(tensor.shape) for tensor in tensors.values()]
+
+
+def marked_line(mark):
+    lines = Path(models.__file__).read_text().splitlines()
+    return next(f"{models.__file__}:{number}" for number, line in enumerate(lines, 1) if line.endswith(f"HERE {mark}"))
+
+
+def numbered(prefix, count):
+    return [f"{prefix}.{number}" for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("Gpt", ["body.tokens, body.positions", *numbered("body.blocks", 3), "body.norm, head"]),
+        ("Moe", ["body.tokens, body.positions", *numbered("body.blocks", 3), "body.norm, head"]),
+        ("Bert", ["bert.embeddings", *numbered("bert.encoder.layer", 3), "cls"]),
+        ("Mixtral", ["model.embed_tokens", *numbered("model.layers", 3), "model.norm, lm_head"]),
+        ("Vit", ["patches, cls", "positions", *numbered("encoder.layers", 3), "encoder.norm, head"]),
+        ("ResNet", ["conv, norm", *numbered("stage1", 2), *numbered("stage2", 2), "head"]),
+        ("UNet", [*numbered("downs", 2), "middle", *numbered("ups", 2), "out"]),
+        (
+            "T5",
+            [
+                *("encoder.embed_tokens", *numbered("encoder.block", 2)),
+                *("encoder.final_layer_norm, decoder.embed_tokens", *numbered("decoder.block", 2)),
+                "decoder.final_layer_norm, lm_head",
+            ],
+        ),
+    ],
+)
+def test_the_layers_are_the_models_own_blocks_and_compute_what_it_does(kind, names):
+    found = Found(getattr(models, kind)(), eval={"every_steps": 1, "microbatches": 1})
+    assert (found.differences(), found.warnings) == (set(), [])
+    assert found.workload.layer_names == names
+
+
+@pytest.mark.parametrize("way", RIGHT)
+def test_whatever_the_forward_does_between_its_blocks_is_done_anew_for_each_microbatch(way):
+    found = Found(models.Odd(way=way, dropout=0.2))
+    assert found.differences(steps=(2, 3, 4)) == set()
+    assert found.workload.num_layers >= 4
+    assert len(found.warnings) == (way == "stashes_its_result")
+
+
+def test_only_what_is_still_needed_crosses():
+    assert Found(models.Gpt()).crossing_after(1) == [[6, 6], [2, 6, 16]]
+    unet = Found(models.UNet())
+    assert unet.crossing_after(2) == [[2, 3, 8, 8], [2, 4, 8, 8], [2, 16, 4, 4]]
+
+
+def test_tied_parameters_are_found_and_each_name_is_exported_once():
+    workload = Found(models.Gpt()).workload
+    assert workload.tied == dict.fromkeys(["0.body.tokens.weight", "4.head.weight"], "0.body.tokens.weight")
+    keys = [key for keys in workload.chain.saved_as.values() for key in keys]
+    assert sorted(keys) == sorted(models.Gpt().model().state_dict())
+
+
+def test_the_model_has_values_only_for_the_layers_that_are_held():
+    workload = Found(models.ResNet()).workload
+
+    def with_values():
+        state = workload.model.state_dict(keep_vars=True)
+        return {name.rsplit(".", 2)[0] for name, value in state.items() if not isinstance(value, Placeholder)}
+
+    layer = workload.layer(2)
+    assert with_values() == {"stage1.1"}
+    del layer
+    assert with_values() == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (models.Odd(way="counts_its_calls"), r"changes model\.calls anew each time"),
+        (models.Odd(way="remembers_its_first_input"), r"depends on model\.memory"),
+        (models.Odd(way="caches_in_a_function"), r"whole_models\.py:\d+ makes between the model's blocks outlives"),
+        (models.Odd(way="checkpoints_reentrantly"), r"whole_models\.py:\d+ runs body.blocks.0 in a reentrant"),
+        (models.HiddenLoss(), r"MoeModel is not the same when it is cut into layers: its loss is"),
+    ],
+    ids=lambda value: getattr(value, "options", {}).get("way", ""),
+)
+def test_what_would_differ_from_a_plain_loop_is_refused(source, expected):
+    models.cached_ramp.cache_clear()
+    with pytest.raises(BadInput, match=expected):
+        Found(source)
+
+
+def test_a_path_that_the_layers_cannot_take_is_an_error_with_its_line():
+    found = Found(models.Odd(way="goes_back_later"))
+    with pytest.raises(BadInput, match=re.escape(f"{marked_line('back')} uses body.blocks.0 after body.blocks.2")):
+        found.differences()
+
+
+def saved(folder, change=lambda state: None, files=1):
+    """Weights that the model is not built with. Only one of the tied names is there."""
+    state = {name: value + 0.5 for name, value in models.Gpt().model().state_dict().items() if name != "head.weight"}
+    change(state)
+    for number in range(files):
+        save_file(dict(list(state.items())[number::files]), folder / f"part-{number}.safetensors")
+    return state
+
+
+def test_weights_are_read_from_a_folder_when_a_layer_is_built(tmp_path):
+    state = saved(tmp_path, files=2)
+    workload = Found(models.Gpt(weights=tmp_path)).workload
+    assert all(workload.tensors.originals[name].is_meta for name, _ in workload.model.named_parameters())
+    assert torch.equal(workload.layer(4).state_dict()["head.weight"], state["body.tokens.weight"])
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda state: state.update({"body.nrom.bias": state.pop("body.norm.bias")}), "no tensor body.norm.bias.*nrom"),
+        (lambda state: state.update({"body.norm.bias": torch.zeros(3)}), r"shape \[3\], and the model with \[16\]"),
+        (lambda state: state.update(extra=torch.zeros(3)), "no place for: extra"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, change, expected):
+    saved(tmp_path, change)
+    with pytest.raises(BadInput, match=expected):
+        WholeModelWorkload(models.Gpt(weights=tmp_path), job())
+
+
+@pytest.mark.parametrize("name", ["missing", ".", "model.bin"])
+def test_weights_that_are_no_safetensors_are_refused(tmp_path, name):
+    torch.save({}, tmp_path / "model.bin")
+    with pytest.raises(BadInput, match="safetensors"):
+        WholeModelWorkload(models.Gpt(weights=tmp_path / name), job())

@@ -1,0 +1,16 @@
+"""Runs some layers of a whole model, by running the model's own forward. `workloads.whole` explains the words.
+
+Every stage calls the forward from its start. Up to the stage's first layer nothing is computed: each call of a part or
+of torch is answered from a *tape* that the earlier stages have written. A tensor on the tape is a placeholder, unless
+it is still needed, and has crossed with the tape. Then the stage's own layers run for real, and add to the tape. When
+the next stage's first layer begins, the forward is stopped.
+
+So the outer code takes the same branches on every stage, and takes them anew for each micro-batch. Nothing is traced
+ahead of time that could be frozen.
+
+    calls          sees the calls of modules and of torch, and says where in the code they are
+    walk           follows a forward from layer to layer
+    tape           writes and reads the results of calls
+    outer_state    undoes what the outer code changes in Python objects
+    stage_forward  puts these together for one stage
+"""

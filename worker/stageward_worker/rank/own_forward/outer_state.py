@@ -1,0 +1,47 @@
+"""Undoes what a whole model's outer code changes in Python objects.
+
+Each stage runs that code for itself, on placeholders, and only up to its own last layer. So nothing that it leaves
+behind may reach the next forward. The rehearsal refuses a model whose results depend on such state.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from stageward_worker.private_torch import own_buffers, own_parameters, remove_hooks_since
+from stageward_worker.rank.state.objects import Change, save_model
+
+
+class OuterState:
+    """All that a model refers to, except for its parameters, its buffers and some modules."""
+
+    def __init__(self, model: nn.Module, skip: Iterable[object], *, copies_tensors: bool) -> None:
+        """Without `copies_tensors`, a change in place to a plain tensor is not undone."""
+        self._model = model
+        registries = [registry(module) for module in model.modules() for registry in (own_parameters, own_buffers)]
+        self._skipped = [*skip, *registries]  # They are known by their ids, and so have to stay alive.
+        self._saved = save_model(model, self._skipped, copies_tensors=copies_tensors)
+        self.changes: list[Change] = []
+        """Those that have last been undone."""
+
+    def covers(self, change: Change) -> bool:
+        return self._saved.covers(change)
+
+    def changes_so_far(self) -> list[Change]:
+        return [change.frozen() for change in self._saved.changes()]
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        self._saved = self._saved.renewed()
+        first_new_hook = RemovableHandle.next_id
+        try:
+            yield
+        finally:
+            self.changes = self.changes_so_far()
+            for change in self.changes:
+                change.undo()
+            if self.changes:  # Code that adds hooks once leaves a note of that, which has now been undone.
+                for module in self._model.modules():
+                    remove_hooks_since(module, first_new_hook)

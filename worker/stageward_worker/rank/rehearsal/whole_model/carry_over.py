@@ -1,0 +1,78 @@
+"""Refuses outer code that keeps state from one forward to the next, which a stage would undo or never reach.
+
+What it only leaves behind, such as a cache or a loss for the log, does no harm. A part may keep any state.
+"""
+
+import gc
+from collections.abc import Sequence
+from itertools import filterfalse
+
+import torch
+
+from stageward.spec.checks import Check
+from stageward_worker.rank.monitoring.replays import tolerance_for
+from stageward_worker.rank.own_forward.outer_state import OuterState
+from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
+from stageward_worker.rank.rehearsal.whole_model.recording import Recording, Value
+from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
+from stageward_worker.rank.state.objects import Change
+from stageward_worker.tensors.fingerprints import differ, fingerprints
+from stageward_worker.workloads.whole.outline import Outline
+
+_CURE = "Keep it in a buffer, or in one of the model's blocks."
+
+
+def check_attributes(
+    runs: ModelRuns, outline: Outline, cases: Sequence[Case], changes: Sequence[Change], second: Recording
+) -> None:
+    """`changes` are what the forward of the first case leaves, and `second` is the recording of the next."""
+    model = runs.workload.model
+    job = runs.context.job
+    outer = OuterState(model, [*map(model.get_submodule, outline.parts), runs.workload.source], copies_tensors=False)
+    left = [change for change in changes if outer.covers(change)]
+    if not left:
+        return
+    tolerance = tolerance_for(runs.context.device.type, job.precision)
+    expected = {change.place: fingerprints(change.new) for change in left}
+
+    def record_after_first(case: Case) -> Recording:
+        """Only the outer code's changes are left between the two."""
+        with runs.undoing():
+            runs.record_and_leave(cases[0])
+            for change in filterfalse(outer.covers, runs.state.changes_so_far()):
+                change.undo()
+            return runs.record_and_leave(case)
+
+    record_after_first(cases[0])
+    for change in filter(outer.covers, runs.state.changes):
+        is_in_place = isinstance(change.owner, torch.Tensor)
+        if is_in_place or differ(expected.get(change.place, []), fingerprints(change.new), tolerance):
+            job.refuse(Check.STATE, f"workload: the forward changes {change} anew each time. {_CURE}")
+
+    if differ(fingerprints(second.loss), fingerprints(record_after_first(cases[1]).loss), tolerance):
+        names = " or ".join(map(str, left[:4]))
+        job.refuse(Check.STATE, f"workload: the forward depends on {names}, which it has set before. {_CURE}")
+
+
+def check_caches(runs: ModelRuns, blocks: Blocks, recordings: Sequence[Recording]) -> None:
+    """Refuse a tensor of the outer code that outlives its forward, although all that could be found has been undone."""
+    runs.state.changes = []
+    if any(_kept(recording, blocks) for recording in recordings):
+        gc.collect()
+    for recording in recordings:
+        for value in _kept(recording, blocks):
+            runs.context.job.refuse(
+                Check.STATE,
+                f"workload: the tensor that {value.line} makes between the model's blocks outlives the forward, as in "
+                "a function's cache. Make it anew each time, or move that code into a module of its own.",
+            )
+
+
+def _kept(recording: Recording, blocks: Blocks) -> list[Value]:
+    kept = []
+    for value in recording.values:
+        first, *_ = value.origins
+        is_in_forward = 0 < first.moment < recording.forward_ended
+        if is_in_forward and value.is_new and blocks.is_outer(first.call) and value.reference() is not None:
+            kept.append(value)
+    return kept

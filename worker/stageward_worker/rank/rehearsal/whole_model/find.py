@@ -1,0 +1,100 @@
+"""Finds a whole model's layers by watching its forward, and refuses them unless they compute what the model does."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from stageward.errors import BadInput
+from stageward.spec.checks import Check
+from stageward_worker.rank.pipeline.blame import raise_if_internal
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.profiling.layer_probe import plain_context
+from stageward_worker.rank.rehearsal.whole_model import carry_over
+from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
+from stageward_worker.rank.rehearsal.whole_model.comparison import difference
+from stageward_worker.rank.rehearsal.whole_model.outlining import outline_of
+from stageward_worker.rank.rehearsal.whole_model.recording import Recording
+from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
+from stageward_worker.workloads.whole.outline import Outline
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
+
+_ALL_OPENED = (
+    "The model's blocks pass something on other than by returning it, so each stage repeats the Python code of all "
+    "earlier blocks, without computing. It is faster if they return all that is used later."
+)
+
+
+def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch) -> tuple[Outline, list[str]]:
+    """Give the workload its outline, and return that with any warnings. `batch` reads the first two micro-batches."""
+    cases = [Case(batch, 0), Case(batch, 1)]
+    if context.job.eval:
+        cases.append(Case(replace(batch, training=False, read=_evaluation_reader(context)), 0))
+    runs, first = _first_recording(workload, context, cases[0])
+    changes = runs.state.changes
+    recordings = [first, *map(runs.record, cases[1:])]
+
+    first_problem = None
+    for opens_all in (False, True):
+        blocks = Blocks(workload.model, workload.tensors, runs.bits, recordings, opens_all=opens_all)
+        outline = outline_of(blocks, recordings)
+        carry_over.check_attributes(runs, outline, cases, changes, recordings[1])
+        workload.adopt(outline)
+        problem = None if Check.MODEL in context.job.waive else _problem(runs, [cases[0], *cases[2:]])
+        if not problem:
+            changes.clear()
+            carry_over.check_caches(runs, blocks, recordings)
+            return outline, [_ALL_OPENED] if opens_all else []
+        first_problem = first_problem or problem
+        gc.collect()  # No layer may be left when the next ones are made.
+    assert first_problem
+    raise first_problem
+
+
+def outline_for_estimate(workload: WholeModelWorkload, context: RankContext, batch: Batch) -> Outline:
+    """Return the layers from one forward, unchecked."""
+    runs = ModelRuns(workload, context)
+    recordings = [runs.record(Case(batch, 0))]
+    return outline_of(Blocks(workload.model, workload.tensors, runs.bits, recordings, opens_all=False), recordings)
+
+
+def _first_recording(workload: WholeModelWorkload, context: RankContext, case: Case) -> tuple[ModelRuns, Recording]:
+    """Full precision gives a closer comparison, and autograd then keeps no casts. But some models need autocast."""
+    plain = plain_context(context)
+    runs = ModelRuns(workload, plain)
+    try:
+        return runs, runs.record(case)
+    except Exception as error:
+        raise_if_internal(error)
+        if context.job.precision == "full":
+            raise
+    job = plain.job.model_copy(update={"precision": context.job.precision})
+    runs = ModelRuns(workload, replace(plain, job=job))
+    return runs, runs.record(case)
+
+
+def _evaluation_reader(context: RankContext) -> Any:
+    def read(index: int) -> Any:
+        context.seeds.all_for("data", 0, index)
+        return context.workload.eval_microbatch(index)
+
+    return read
+
+
+def _problem(runs: ModelRuns, cases: Sequence[Case]) -> BadInput | None:
+    for case in cases:
+        try:
+            symptom = difference(runs, case)
+        except BadInput as refusal:
+            return BadInput(str(refusal))
+        except Exception as error:
+            raise_if_internal(error)
+            symptom = f"it raises {type(error).__name__} ({error})"
+        if symptom:
+            return Check.MODEL.refusal(
+                f"workload: {type(runs.workload.model).__name__} is not the same when it is cut into layers: "
+                f"{symptom}. Let its blocks and its forward return all that is used later, also by loss(), or write it "
+                "as a chain of layers."
+            )
+    return None

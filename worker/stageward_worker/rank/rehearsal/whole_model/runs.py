@@ -1,0 +1,71 @@
+"""Runs a whole model's own forward on the rehearsal's data, and leaves the model as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stageward_worker.rank.own_forward.outer_state import OuterState
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.model.model import evaluation_mode
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.pipeline.stages.stage import autocast_for
+from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, Recorder, Recording
+from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
+from stageward_worker.rank.state.objects import restoring_outside_state
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
+
+
+class Case(NamedTuple):
+    """One micro-batch of a step or of an evaluation."""
+
+    batch: Batch
+    microbatch: int
+
+
+class ModelRuns:
+    """The runs of one model."""
+
+    def __init__(self, workload: WholeModelWorkload, context: RankContext) -> None:
+        self.workload = workload
+        self.context = context
+        self.state = OuterState(workload.model, [workload.source], copies_tensors=True)
+        """Here it covers the parts too."""
+        self.bits = {name: FROM_INPUTS << number for number, name in enumerate(workload.tensors.originals, 1)}
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        with restoring_outside_state(self.workload.source), self.state.undoing():
+            yield
+
+    def data(self, case: Case) -> tuple[Any, Any]:
+        """Return the inputs and the target, on the device."""
+        assert case.batch.read
+        inputs, target = case.batch.read(case.microbatch)
+        return case.batch.upload(inputs), case.batch.upload(target)
+
+    def record(self, case: Case) -> Recording:
+        with self.undoing():
+            return self.record_and_leave(case)
+
+    def record_and_leave(self, case: Case) -> Recording:
+        """Record a forward, and leave what it changes in Python objects."""
+        workload = self.workload
+        inputs, target = self.data(case)
+        self.context.seeds.all_for("outline", case.microbatch)
+        streamed = StreamedModel(workload.model, workload.tensors)
+        with streamed.in_place(), in_mode_of(case, workload.model), autocast_for(self.context):
+            recorder = Recorder(workload.model, streamed, self.bits)
+            recording = recorder.record(inputs, lambda output: workload.loss(output, target)[0].detach())
+        recording.written_buffers = streamed.written_buffers
+        return recording
+
+
+@contextmanager
+def in_mode_of(case: Case, module: nn.Module) -> Iterator[None]:
+    """Evaluate if the case is an evaluation's. Nothing is compiled, which would take long and hide the calls."""
+    mode = nullcontext() if case.batch.training else evaluation_mode([module])
+    with mode, torch.compiler.set_stance("force_eager"):
+        yield

@@ -1,0 +1,118 @@
+"""The layers of a whole model. Each holds some of the model's own modules, under the names that they have there."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stageward.errors import BadInput
+from stageward.wording import first_few
+from stageward_worker.private_torch import own_children
+from stageward_worker.workloads.whole.outline import Outline
+from stageward_worker.workloads.whole.tensors import ModelTensors
+
+
+class ModelLayer(nn.Module):
+    """One layer. It has no forward, since the model's own runs it."""
+
+    def __init__(self, chain: "ModelChain") -> None:
+        super().__init__()
+        self.stageward_chain = chain  # The model's own names share this object, hence the prefixes.
+        self.stageward_compiled: dict[str, Callable[..., Any]] = {}
+        """The compiled forward of each part."""
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the parts. The outer code has to run as it is."""
+        parts = set(self.stageward_chain.outline.parts)
+        self.stageward_compiled = {
+            name: torch.compile(module.forward, *args, **kwargs)
+            for name, module in self.named_modules()
+            if name in parts and list(module.parameters())
+        }
+
+
+class ModelChain:
+    """Makes the layers that an outline describes. A name in the chain is the layer's index and the model's name."""
+
+    def __init__(self, model: nn.Module, tensors: ModelTensors, outline: Outline, source: object) -> None:
+        """`source` is the user's workload object."""
+        self.model = model
+        self.source = source
+        self.tensors = tensors
+        self.outline = outline
+        self._state = model.state_dict(keep_vars=True)
+        self.empty_layers = [self._assemble(index) for index in range(len(outline.layers))]
+        """The layers without their values."""
+        self.saved_as = self._keys_to_save()
+        """For each entry of the layers' `state_dict`s, the model's keys under which it is exported."""
+        self.tied = self._tied_names()
+
+    def layer(self, index: int) -> ModelLayer:
+        """Return a layer with its values. The model gives them up again when no layer that holds them is left."""
+        names = self._tensors_of(index)
+        self.tensors.hold(names)
+        layer = self._assemble(index)
+        weakref.finalize(layer, self.tensors.release, names).atexit = False
+        return layer
+
+    def _tensors_of(self, index: int) -> set[str]:
+        outlined = self.outline.layers[index]
+        prefixes = tuple(f"{module}." for module in outlined.modules)
+        in_modules = {first for name, first in self.tensors.first_name.items() if name.startswith(prefixes)}
+        return in_modules | set(outlined.tensors)
+
+    def _assemble(self, index: int) -> ModelLayer:
+        outlined = self.outline.layers[index]
+        layer = ModelLayer(self)
+        for name in outlined.modules:
+            holder, key = _holder_in(layer, name)
+            own_children(holder)[key] = self.model.get_submodule(name)
+        for name in outlined.tensors:
+            holder, key = _holder_in(layer, name)
+            if self.tensors.is_parameter(name):
+                holder.register_parameter(key, self.tensors.current(name))
+            else:
+                holder.register_buffer(key, self.tensors.current(name), persistent=name in self._state)
+        return layer
+
+    def _keys_to_save(self) -> dict[str, list[str]]:
+        """A tensor with several names, or in several layers, is saved from the first under all of its names."""
+        first_name = self.tensors.first_name
+        unsaved: dict[str, list[str]] = {}
+        for key in self._state:
+            unsaved.setdefault(first_name.get(key, key), []).append(key)
+        saved_as = {}
+        for index, layer in enumerate(self.empty_layers):
+            for key in layer.state_dict(keep_vars=True):
+                saved_as[f"{index}.{key}"] = unsaved.pop(first_name.get(key, key), [])
+        if unsaved:
+            raise BadInput(
+                f"workload: the model's state_dict() has {first_few(unsaved)}, which none of its layers would save. "
+                "Keep that in a buffer, or in the extra state of one of the model's blocks."
+            )
+        return saved_as
+
+    def _tied_names(self) -> list[list[str]]:
+        """Return the names in the chain of each parameter that several layers hold."""
+        names: dict[str, list[str]] = {}
+        layers: dict[str, set[int]] = {}
+        for index, layer in enumerate(self.empty_layers):
+            for name, _ in layer.named_parameters(remove_duplicate=False):
+                first = self.tensors.first_name[name]
+                names.setdefault(first, []).append(f"{index}.{name}")
+                layers.setdefault(first, set()).add(index)
+        return [names[first] for first in names if len(layers[first]) > 1]
+
+
+def _holder_in(layer: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module in which a name ends, and its last word. Empty modules are made for the way there."""
+    *path, key = name.split(".")
+    holder = layer
+    for word in path:
+        child = own_children(holder).get(word)
+        if child is None:
+            child = own_children(holder)[word] = nn.Module()
+        holder = child
+    return holder, key

@@ -1,0 +1,41 @@
+"""How a whole model is divided into layers. It is found once for a job, and every rank is given it."""
+
+from pydantic import BaseModel
+
+
+class OutlinedLayer(BaseModel):
+    """One layer. Modules and tensors go by the first of their names in the model."""
+
+    name: str
+    """What the user is told."""
+    modules: list[str]
+    """Those that it holds, with all that is in them."""
+    tensors: list[str]
+    """The other parameters and buffers that it holds."""
+    ends_after: str | None = None
+    """The module on whose return the next layer begins. Otherwise that begins when something of it is first used."""
+
+
+class Outline(BaseModel):
+    """The layers of a model, and what has to cross between them."""
+
+    layers: list[OutlinedLayer]
+    parts: list[str]
+    holders: dict[str, list[int]]
+    """For each module and tensor that the outer code uses and that has values, the layers in which it may."""
+    last_uses: dict[str, int]
+    """For each place at which the outer code gets a tensor, the last layer that needs it."""
+
+
+def layer_for(holders: list[int], current: int) -> int | None:
+    """Return the layer in which a forward goes on when it uses something: the current one, or the next that has it."""
+    return min((layer for layer in holders if layer >= current), default=None)
+
+
+def is_within(name: str, module: str) -> bool:
+    """Whether a name is that of the module, or of something in it. The model itself is called ""."""
+    return not module or name == module or name.startswith(f"{module}.")
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
