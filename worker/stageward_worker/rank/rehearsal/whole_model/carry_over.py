@@ -71,7 +71,7 @@ def check_caches(runs: ModelRuns, blocks: Blocks, recordings: Sequence[Recording
 def _kept(recording: Recording, blocks: Blocks) -> list[Value]:
     kept = []
     for value in recording.values:
-        first, *_ = value.origins
+        first, *_ = value.producers
         is_in_forward = 0 < first.moment < recording.forward_ended
         if is_in_forward and value.is_new and blocks.is_outer(first.call) and value.reference() is not None:
             kept.append(value)

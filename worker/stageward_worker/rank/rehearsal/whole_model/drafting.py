@@ -37,7 +37,7 @@ class DraftLayer:
     """These two have all that lies within the `names`."""
 
 
-class Timeline(NamedTuple):
+class LayerMoments(NamedTuple):
     """The moments of one recording at which each layer begins."""
 
     beginnings: list[int]
@@ -82,7 +82,7 @@ class Draft:
                 self.add(merged, name)
         self.layers[first : last + 1] = [merged]
 
-    def timelines(self) -> list[Timeline]:
+    def timelines(self) -> list[LayerMoments]:
         """Follow each recording through the layers as a stage would, and give each layer what it turns out to lack."""
         while True:
             names_before = sum(len(layer.names) for layer in self.layers)
@@ -90,7 +90,7 @@ class Draft:
             if names_before == sum(len(layer.names) for layer in self.layers):
                 return timelines
 
-    def place_unused(self, name: str, timelines: Sequence[Timeline]) -> None:
+    def place_unused(self, name: str, timelines: Sequence[LayerMoments]) -> None:
         """Give a layer to what no recording has used, where a branch that was not taken would most likely use it."""
         parent = parent_of(name)
         layers: set[int] = set()
@@ -178,7 +178,7 @@ class Draft:
                     self.add(self.layers[position], member)
                     position += 1
 
-    def _follow(self, recording: Recording, steps: Sequence[Step]) -> Timeline:
+    def _follow(self, recording: Recording, steps: Sequence[Step]) -> LayerMoments:
         beginnings = [-1]
         last = len(self.layers) - 1
         for step in steps:
@@ -192,7 +192,7 @@ class Draft:
                 beginnings += [step.moment] * (later - current)
             if not step.is_return:
                 self.add(self.layers[len(beginnings) - 1], step.name)
-        return Timeline(beginnings + [recording.forward_ended] * (last + 1 - len(beginnings)))
+        return LayerMoments(beginnings + [recording.forward_ended] * (last + 1 - len(beginnings)))
 
 
 def _counts_of(calls: Sequence[ModuleCall]) -> dict[str, int]:

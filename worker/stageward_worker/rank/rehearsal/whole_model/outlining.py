@@ -7,8 +7,8 @@ from stageward.plans.costs import MAX_LAYERS
 from stageward.wording import first_few
 from stageward_worker.rank.own_forward.calls import site
 from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
-from stageward_worker.rank.rehearsal.whole_model.drafting import Draft, DraftLayer, Timeline
-from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, Origin, Recording, Value
+from stageward_worker.rank.rehearsal.whole_model.drafting import Draft, DraftLayer, LayerMoments
+from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, Producer, Recording, Value
 from stageward_worker.workloads.whole.outline import Outline, OutlinedLayer, is_within
 
 
@@ -26,8 +26,8 @@ def outline_of(blocks: Blocks, recordings: Sequence[Recording]) -> Outline:
     for recording, timeline in zip(recordings, timelines, strict=True):
         _check_can_be_followed(recording, timeline, blocks)
         for value, last_layer in _last_layers(recording, timeline, blocks).items():
-            for origin in _outer_origins(value, blocks):
-                key = site(timeline.layer_at(origin.moment), origin.place, origin.position)
+            for producer in _outer_producers(value, blocks):
+                key = site(timeline.layer_at(producer.moment), producer.place, producer.position)
                 last_uses[key] = max(last_uses.get(key, 0), last_layer)
 
     with_values = [name for name in unused_modules if blocks.tensors_in[name]]
@@ -52,7 +52,7 @@ def _place_unused(draft: Draft, blocks: Blocks, unused_modules: Sequence[str]) -
     return unused_tensors
 
 
-def _merge_what_cannot_be_cut(draft: Draft, blocks: Blocks, recordings: Sequence[Recording]) -> list[Timeline]:
+def _merge_what_cannot_be_cut(draft: Draft, blocks: Blocks, recordings: Sequence[Recording]) -> list[LayerMoments]:
     while True:
         timelines = draft.timelines()
         spans = [span for pair in zip(recordings, timelines, strict=True) for span in _spans(draft, blocks, *pair)]
@@ -62,19 +62,19 @@ def _merge_what_cannot_be_cut(draft: Draft, blocks: Blocks, recordings: Sequence
         draft.merge(*too_wide[0])
 
 
-def _spans(draft: Draft, blocks: Blocks, recording: Recording, timeline: Timeline) -> Iterator[tuple[int, int]]:
+def _spans(draft: Draft, blocks: Blocks, recording: Recording, timeline: LayerMoments) -> Iterator[tuple[int, int]]:
     """Yield the first and the last layer that use something of which there must be no second copy."""
     for name in recording.written_buffers:
         holders = draft.holders(name)
         yield holders[0], holders[-1]
     for value in recording.values:
-        first, *_ = value.origins
+        first, *_ = value.producers
         is_applied_by_outer_code = value.is_custom and blocks.is_outer(first.call)
-        if _outer_origins(value, blocks) and (is_applied_by_outer_code or not value.can_cross):
+        if _outer_producers(value, blocks) and (is_applied_by_outer_code or not value.can_cross):
             yield timeline.layer_at(first.moment), timeline.layer_at(value.last_use)
 
 
-def _last_layers(recording: Recording, timeline: Timeline, blocks: Blocks) -> dict[Value, int]:
+def _last_layers(recording: Recording, timeline: LayerMoments, blocks: Blocks) -> dict[Value, int]:
     """Return the last layer that needs each value, or that might on a branch which the recording has not taken.
 
     Such a branch may use all that is alive where it begins. And what it depends on, such as a mask that hides nothing
@@ -95,16 +95,16 @@ def _last_layers(recording: Recording, timeline: Timeline, blocks: Blocks) -> di
     return last_layers
 
 
-def _outer_origins(value: Value, blocks: Blocks) -> list[Origin]:
+def _outer_producers(value: Value, blocks: Blocks) -> list[Producer]:
     """Return the calls from which the outer code has got a value."""
     return [
-        origin
-        for origin in value.origins
-        if (blocks.is_part(origin.call) if origin.is_returned_by_module else blocks.is_outer(origin.call))
+        producer
+        for producer in value.producers
+        if (blocks.is_part(producer.call) if producer.is_returned_by_module else blocks.is_outer(producer.call))
     ]
 
 
-def _check_can_be_followed(recording: Recording, timeline: Timeline, blocks: Blocks) -> None:
+def _check_can_be_followed(recording: Recording, timeline: LayerMoments, blocks: Blocks) -> None:
     """Refuse outer code that could not run on placeholders, or be stopped half way."""
     for call in recording.calls:
         if call.reentrant_checkpoint and call.caller and blocks.is_outer(call.caller):

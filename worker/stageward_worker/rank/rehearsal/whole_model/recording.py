@@ -46,7 +46,7 @@ class ModuleCall:
     """Whether its result is all that its caller gets from it, and can be taped."""
 
 
-class Origin(NamedTuple):
+class Producer(NamedTuple):
     """A call that has returned a tensor."""
 
     moment: int
@@ -67,7 +67,7 @@ class Value:
     """The innermost call that it has been made in and not been returned by."""
     sources: int
     parents: list["Value"]
-    origins: list[Origin] = field(default_factory=list)
+    producers: list[Producer] = field(default_factory=list)
     last_use: int = 0
     is_new: bool = True
     """False for a tensor from before the forward, which a call has only handed back."""
@@ -110,7 +110,7 @@ class Recording:
     loss: Any = None
 
 
-class Recorder(TorchFunctionMode):
+class ForwardRecorder(TorchFunctionMode):
     """Makes one `Recording`."""
 
     def __init__(self, model: nn.Module, streamed: StreamedModel, bits: Mapping[str, int]) -> None:
@@ -131,7 +131,7 @@ class Recorder(TorchFunctionMode):
         recording = self._recording
         args, kwargs = call
         modules = {name: module for name, module in self._model.named_modules() if name}
-        self._note_results(call, Origin(0, self._call, INPUTS, 0), [], FROM_INPUTS)
+        self._note_results(call, Producer(0, self._call, INPUTS, 0), [], FROM_INPUTS)
         self._streamed.on_new_buffer = self._note_new_buffer
         with intercepting(modules, self._on_module), self:
             output = self._model(*args, **kwargs)
@@ -154,7 +154,7 @@ class Recorder(TorchFunctionMode):
         used, sources = self._note_uses((args, kwargs), computes=True)
         if has_tensors:
             older = set(map(id, tensors_in((args, kwargs)))) - self._alive.keys()
-            self._note_results(result, Origin(moment, self._call, place_of_call(func), 0), used, sources)
+            self._note_results(result, Producer(moment, self._call, place_of_call(func), 0), used, sources)
             for key in older & self._alive.keys():
                 self._alive[key].is_new = False
         elif result is None:  # It has changed its first argument, if anything.
@@ -193,8 +193,8 @@ class Recorder(TorchFunctionMode):
     def _note_return(self, result: Any, call: ModuleCall) -> None:
         assert call.caller
         used, sources = self._note_uses(result, computes=False)
-        origin = Origin(self._moment, call, call.name, 0, is_returned_by_module=True)
-        for value in self._note_results(result, origin, used, sources, changes_sources=False):
+        producer = Producer(self._moment, call, call.name, 0, is_returned_by_module=True)
+        for value in self._note_results(result, producer, used, sources, changes_sources=False):
             if value.visible_in is call:
                 value.visible_in = call.caller
 
@@ -214,7 +214,7 @@ class Recorder(TorchFunctionMode):
                 names.append(name)
             elif value is None and tensor.grad_fn:  # Code that no function mode sees has just made it.
                 value = self._new_value(tensor, [], 0)
-                value.origins.append(Origin(self._moment - 1, self._call, "", 0))
+                value.producers.append(Producer(self._moment - 1, self._call, "", 0))
                 value.is_custom = True
             if value:
                 value.is_custom |= not name and isinstance(tensor.grad_fn, BackwardCFunction)
@@ -237,17 +237,17 @@ class Recorder(TorchFunctionMode):
             value.visible_in = value.visible_in.caller
 
     def _note_results(
-        self, result: Any, origin: Origin, used: list[Value], sources: int, *, changes_sources: bool = True
+        self, result: Any, producer: Producer, used: list[Value], sources: int, *, changes_sources: bool = True
     ) -> list[Value]:
         values = []
         for position, tensor in enumerate(tensors_in(result)):
             value = self._alive.get(id(tensor))
             if value is None:
                 value = self._new_value(tensor, used, sources)
-                value.is_new = not origin.is_returned_by_module
+                value.is_new = not producer.is_returned_by_module
             elif changes_sources:
                 value.sources |= sources
-            value.origins.append(origin._replace(position=position))
+            value.producers.append(producer._replace(position=position))
             values.append(value)
         return values
 

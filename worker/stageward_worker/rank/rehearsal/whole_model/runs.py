@@ -12,7 +12,7 @@ from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model.model import evaluation_mode
 from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.pipeline.stages.stage import autocast_for
-from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, Recorder, Recording
+from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, ForwardRecorder, Recording
 from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
 from stageward_worker.rank.state.objects import restoring_outside_state
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
@@ -57,7 +57,7 @@ class ModelRuns:
         self.context.seeds.all_for("outline", case.microbatch)
         streamed = StreamedModel(workload.model, workload.tensors)
         with streamed.in_place(), in_mode_of(case, workload.model), autocast_for(self.context):
-            recorder = Recorder(workload.model, streamed, self.bits)
+            recorder = ForwardRecorder(workload.model, streamed, self.bits)
             recording = recorder.record(inputs, lambda output: workload.loss(output, target)[0].detach())
         recording.written_buffers = streamed.written_buffers
         return recording

@@ -1,0 +1,139 @@
+"""A model that is handed over whole, against its hand-written chain and against PyTorch's own `pipeline()`.
+
+python -m benchmarks.whole_models [step] [finding] [memory] [estimate] [tracers] [--rounds N]
+
+step      A GPT on two ranks with the same cut, in turns. The lines of glue are those that only the pipeline needs.
+finding   How much later step 1 ends than with the chain, for a GPT of 32 blocks.
+memory    The largest of four ranks' peaks, less that of a rank with a tiny model, as a share of the weights' file.
+estimate  `stageward estimate` for a GPT that is larger than this machine's memory.
+tracers   Which of the tests' models `torch.fx` and `torch.export` capture, so that other micro-batches come out right.
+"""
+
+import argparse
+import inspect
+import json
+import logging
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from benchmarks import gpt, peer_pipeline_split
+from benchmarks.harness import ROOT, bench
+from benchmarks.training import report, summary
+from tests.support import whole_models
+
+
+def job(kind, ranks=2, steps=8, cut=None, **args):
+    pipeline = {"ranks": ranks, "microbatches": 8, "schedule": "1f1b"} | ({"layers_per_stage": cut} if cut else {})
+    workload = {"python": f"{ROOT}/benchmarks/gpt.py:{kind}", "args": args}
+    return {"steps": steps, "device": "cpu", "workload": workload, "pipeline": pipeline}
+
+
+def lines_in(*definitions):
+    return sum(bool(line.strip()) for definition in definitions for line in inspect.getsourcelines(definition)[0])
+
+
+def step(rounds):
+    print(
+        f"Lines of glue: {lines_in(gpt.Whole.model)} whole, {lines_in(gpt.Embeddings, gpt.Chain)} as a chain, "
+        f"{lines_in(peer_pipeline_split.split, peer_pipeline_split.run_step)} with pipeline()"
+    )
+    sizes = {"cut": [5, 5], "blocks": 8, "width": 384, "length": 128}
+    whole, chain, peer = [], [], []
+    with bench() as runs:
+        for _ in range(rounds):
+            whole.append(summary(runs.stageward(job("Whole", **sizes)), 2))
+            chain.append(summary(runs.stageward(job("Chain", **sizes)), 2))
+            peer.append(summary(runs.peer("benchmarks.peer_pipeline_split", job("Whole", **sizes)), 2))
+    report("Whole against the chain", whole, chain)
+    report("Whole against pipeline()", whole, peer)
+
+
+def finding(rounds):
+    def seconds(kind):
+        began = time.monotonic()
+        runs.stageward(job(kind, steps=1, blocks=32, width=256, length=64))
+        return time.monotonic() - began
+
+    with bench() as runs:
+        pairs = [(seconds("Whole"), seconds("Chain")) for _ in range(rounds)]
+    more = [whole - chain for whole, chain in pairs]
+    print(
+        f"32 blocks: {statistics.median(more):.1f} s more ({min(more):.1f} to {max(more):.1f}) than the chain's "
+        f"{statistics.median(chain for _, chain in pairs):.1f} s"
+    )
+
+
+def memory(_):
+    sizes = {"blocks": 40, "width": 1024, "length": 16}
+    with bench(4) as runs:
+        file = runs.scratch() / "model.safetensors"
+        save_file(gpt.Whole(**sizes).model().state_dict(), file)
+        file_mib = file.stat().st_size / 2**20
+        _, empty = summary(runs.stageward(job("Whole", 4, steps=2, blocks=4, width=64, length=16)), 0)
+        for trained in ("norms", "all"):
+            _, peak = summary(runs.stageward(job("Whole", 4, steps=2, weights=str(file), trained=trained, **sizes)), 0)
+            print(
+                f"Training {trained}: a peak of {peak:.0f} MiB, of which {empty:.0f} are any rank's. That is "
+                f"{peak / file_mib:.2f} of the weights' {file_mib:.0f} MiB, or {(peak - empty) / file_mib:.2f}"
+            )
+
+
+def estimate(_):
+    sizes = {"blocks": 80, "width": 8192, "length": 2048}
+    with bench() as runs:
+        file = runs.scratch() / "job.yaml"
+        file.write_text(json.dumps(job("Whole", 16, **sizes)))
+        began = time.monotonic()
+        subprocess.run([sys.executable, "-m", "stageward_cli", "estimate", file], check=True)
+    weights_gib = 12 * sizes["blocks"] * sizes["width"] ** 2 * 4 / 2**30
+    machine_gib = psutil.virtual_memory().total / 2**30
+    print(f"{weights_gib:.0f} GiB of weights on a machine with {machine_gib:.0f}: {time.monotonic() - began:.0f} s")
+
+
+def tracers(_):
+    def exported(model, args, kwargs):
+        def dynamic(value):
+            return [torch.export.Dim.AUTO] * value.ndim if torch.is_tensor(value) else None
+
+        names = list(inspect.signature(model.forward).parameters)
+        shapes = {name: dynamic(value) for name, value in [*zip(names, args, strict=False), *kwargs.items()]}
+        return torch.export.export(model, args, kwargs, dynamic_shapes=shapes).module()
+
+    def as_call(inputs):
+        if isinstance(inputs, dict):
+            return (), inputs | {"use_cache": False}
+        return (inputs if isinstance(inputs, tuple) else (inputs,)), {}
+
+    def outcome(source, trace):
+        try:
+            traced, model = trace(source.model(), *as_call(source.microbatch(1, 0)[0])), source.model()
+            for index in range(4):
+                inputs, target = source.microbatch(2, index)
+                args, kwargs = as_call(inputs)
+                if not torch.allclose(*(source.loss(run(*args, **kwargs), target)[0] for run in (traced, model))):
+                    return "another loss"
+        except Exception as error:
+            return type(error).__name__
+        return "right"
+
+    logging.disable()
+    for kind in ("Gpt", "Bert", "T5", "Vit", "ResNet", "UNet", "Moe", "Mixtral"):
+        source = getattr(whole_models, kind)()
+        by_fx = outcome(source, lambda model, *_: torch.fx.symbolic_trace(model))
+        print(f"{kind}: torch.fx {by_fx}, torch.export {outcome(source, exported)}", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (step, finding, memory, estimate, tracers)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    for name in options.parts:
+        parts[name](options.rounds)
