@@ -406,6 +406,22 @@ class OddModel(GptModel):
     def stashes_its_result(self, ids, x, blocks):
         return self.through(x, blocks) + blocks[0].last
 
+    def teaches_itself(self, ids, x, blocks):
+        student = self.through(x, blocks[:2])
+        was_training, had_gradients = self.training, torch.is_grad_enabled()
+        blocks.eval()
+        torch.set_grad_enabled(False)
+        teacher = self.through(x, blocks)
+        torch.set_grad_enabled(had_gradients)
+        blocks.train(was_training)
+        return student + teacher
+
+    def hooks_for_a_while(self, ids, x, blocks):
+        handle = blocks[0].norm.register_forward_hook(lambda module, inputs, output: output / 2)
+        x = self.through(x, blocks)
+        handle.remove()
+        return x
+
     def counts_its_calls(self, ids, x, blocks):
         self.calls += 1
         return self.through(x, blocks) * (2 if self.calls > 1000 else 1)

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 RIGHT = [
     *("branches_on_data", "skips_blocks", "exits_early", "drops_blocks_at_random", "keeps_buffers", "fills_a_tensor"),
     *("uses_parameters_itself", "applies_a_function", "runs_twice", "loops", "checkpoints", "freezes_the_start"),
-    *("caches_in_a_dict", "stashes_its_result"),
+    *("caches_in_a_dict", "stashes_its_result", "teaches_itself", "hooks_for_a_while"),
 ]
 
 
@@ -44,7 +44,7 @@ class Found:
     def differences(self, steps=(2, 3)):
         """On data that the layers were not found with."""
         runs = ModelRuns(self.workload, self.context)
-        return {difference(runs, Case(self.batch(step), index)) for step in steps for index in (1, 2)} - {None}
+        return {difference(runs, [Case(self.batch(step), 2), Case(self.batch(step), 1)]) for step in steps} - {None}
 
     def crossing_after(self, last):
         layers = {index: self.workload.layer(index) for index in range(last + 1)}

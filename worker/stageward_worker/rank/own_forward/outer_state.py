@@ -42,6 +42,6 @@ class OuterState:
             self.changes = self.changes_so_far()
             for change in self.changes:
                 change.undo()
-            if self.changes:  # Code that adds hooks once leaves a note of that, which has now been undone.
+            if RemovableHandle.next_id != first_new_hook:
                 for module in self._model.modules():
                     remove_hooks_since(module, first_new_hook)

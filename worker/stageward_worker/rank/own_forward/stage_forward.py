@@ -1,10 +1,12 @@
 """Runs one stage's layers of a whole model, and makes what the next stage needs."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from stageward_worker.private_torch import own_buffers, own_children, without_function_modes
@@ -37,6 +39,7 @@ class _Shared(NamedTuple):
     """What all stages of one model have in common."""
 
     watched: dict[str, nn.Module]
+    all_modules: list[nn.Module]
     outer_modules: list[nn.Module]
     outer_state: OuterState
 
@@ -46,8 +49,10 @@ def _shared_by_stages_of(chain: ModelChain) -> _Shared:
     watched = watched_modules(chain)
     parts = [watched[name] for name in chain.outline.parts]
     within_parts = {module for part in parts for module in part.modules()}
-    outer_modules = [module for module in chain.model.modules() if module not in within_parts]
-    return _Shared(watched, outer_modules, OuterState(chain.model, [*parts, chain.source], copies_tensors=False))
+    all_modules = list(chain.model.modules())
+    outer_modules = [module for module in all_modules if module not in within_parts]
+    outer_state = OuterState(chain.model, [*parts, chain.source], copies_tensors=False)
+    return _Shared(watched, all_modules, outer_modules, outer_state)
 
 
 class StageForward:
@@ -55,14 +60,17 @@ class StageForward:
 
     def __init__(self, layers: Mapping[int, ModelLayer]) -> None:
         self.layers = layers
+        self.went_live_at = 0.0
+        """When the last forward was through with the earlier stages' tape, by `time.perf_counter`."""
         self.chain = chain = layers[min(layers)].stageward_chain
-        watched, self._outer_modules, self._outer_state = _shared_by_stages_of(chain)
+        watched, self._all_modules, outer_modules, self._outer_state = _shared_by_stages_of(chain)
         own = {name: module for layer in layers.values() for name, module in layer.named_modules()}
         outlined = [chain.outline.layers[index] for index in layers]
         held = {module for layer in outlined for name in layer.modules for module in own[name].modules()}
 
         # Tensor parallelism replaces modules in the layer, and moving a layer to its device replaces its buffers.
         self.modules = {name: own[name] if own.get(name) in held else module for name, module in watched.items()}
+        self.modules_within = {name: list(own[name].modules()) for name in chain.outline.parts if name in own}
         self._replaced = {name: own[name] for layer in outlined for name in layer.modules}
         self._loose_buffers = [
             (name, own_buffers(own[parent_of(name)] if "." in name else layers[index]))
@@ -71,15 +79,19 @@ class StageForward:
             if not chain.tensors.is_parameter(name)
         ]
         self._others_parts = [watched[name] for name in chain.outline.parts if self.modules[name] not in held]
-        self._others_outer_modules = [module for module in self._outer_modules if module not in held]
+        self._others_outer_modules = [module for module in outer_modules if module not in held]
 
     def __call__(self, value: Any, hooks: LayerHooks) -> Any:
         """Take the model's arguments or what the last stage has returned. The last stage returns the model's output."""
         with self._outer_state.undoing(), self._leaving_others_as_found(), self._with_own_layers():
-            walk = _StageWalk(self, hooks)
+            modes = {module: module.training for module in self._all_modules}
             try:
-                return walk.run_on(value)
+                with torch.set_grad_enabled(torch.is_grad_enabled()):
+                    return _StageWalk(self, hooks, modes).run_on(value)
             except _Stopped as stopped:
+                for module, mode in modes.items():  # The outer code may have meant to switch back later.
+                    if module.training != mode:
+                        module.training = mode
                 return stopped.crossing
 
     @contextmanager
@@ -128,10 +140,12 @@ class _StageWalk(LayerWalk):
 
     _tape: Tape
 
-    def __init__(self, stage: StageForward, hooks: LayerHooks) -> None:
+    def __init__(self, stage: StageForward, hooks: LayerHooks, modes: dict[nn.Module, bool]) -> None:
+        """`modes` are those to go back to if the forward is stopped. What a part switches itself is to last."""
         super().__init__(stage.chain, stage.modules, hooks.seed)
-        self._layers = stage.layers
+        self._stage = stage
         self._hooks = hooks
+        self._modes = modes
         self._first = min(stage.layers)
         self._last = max(stage.layers)
         self._final = len(self._outline.layers) - 1
@@ -151,6 +165,7 @@ class _StageWalk(LayerWalk):
     def _begin_layer(self) -> None:
         if self._layer == self._first:
             self._tape.end_reading()
+            self._stage.went_live_at = time.perf_counter()
         if self._layer >= self._first:
             self._hooks.before(self._layer)
         super()._begin_layer()
@@ -188,8 +203,10 @@ class _StageWalk(LayerWalk):
         source = Source(name, name, self._layer, (*args, *kwargs.values()))
         if self._layer < self._first:
             return self._tape.read(source)
-        forward = self._layers[self._layer].stageward_compiled.get(name, forward)
+        forward = self._stage.layers[self._layer].stageward_compiled.get(name, forward)
+        modes = [(module, module.training) for module in self._stage.modules_within.get(name, ())]
         result = self._hooks.call_part(self._layer, self._modules[name], forward, call)
+        self._modes |= {module: module.training for module, mode in modes if module.training != mode}
         if self._layer < self._final:
             self._tape.write(source, result)
         return result

@@ -1,6 +1,7 @@
 """Runs one layer as a stage of its own, through the code that training uses, to time it or to check it."""
 
 import statistics
+import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -44,6 +45,8 @@ class LayerProbe:
         self._original_source = source
         self.output: Buffer | None = None
         self._gradient: Buffer | None = None
+        self._reading_times_s: list[float] = []
+        """What a whole model's forwards took to reach this layer. A stage pays that once, and not for each layer."""
         self.timings: list[tuple[float, ...]] = []
         """For each of the layer's ops, all the times that `measure` has taken."""
 
@@ -66,7 +69,9 @@ class LayerProbe:
         """Return the layer's costs in seconds and MiB, leaving out the update and the state of its tied parameters."""
         self.one_pass()
         activation_bytes, peak_bytes = self._memory()
+        self._reading_times_s.clear()
         op_times = self._time_ops(split=split)
+        op_times["forward"] -= statistics.median(self._reading_times_s or [0])
         untied = self.parameter_costs(self._parameters().keys() - self._context.workload.tied.keys())
         buffer_bytes = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
         return {
@@ -150,7 +155,11 @@ class LayerProbe:
     def _forward(self) -> Message | None:
         if self._source and self._original_source:
             self._source.frame.copy_(self._original_source.frame)  # The layer may have changed it in place.
-        return self._stage.forward(self._batch, 0, self._source)
+        began_at = time.perf_counter()
+        message = self._stage.forward(self._batch, 0, self._source)
+        if self._stage.own_forward:
+            self._reading_times_s.append(self._stage.own_forward.went_live_at - began_at)
+        return message
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         """Return each of the layer's parameters under one name, which is a tied one if it has any."""

@@ -42,8 +42,10 @@ class ModelChain:
         self.source = source
         self.tensors = tensors
         self.outline = outline
-        self._state = model.state_dict(keep_vars=True)
-        self.empty_layers = [self._assemble(index) for index in range(len(outline.layers))]
+        self._keys = dict.fromkeys(model.state_dict(keep_vars=True))
+        self.empty_layers = [
+            self._assemble(index, tensors.placeholders.__getitem__) for index in range(len(outline.layers))
+        ]
         """The layers without their values."""
         self.saved_as = self._keys_to_save()
         """For each entry of the layers' `state_dict`s, the model's keys under which it is exported."""
@@ -53,7 +55,7 @@ class ModelChain:
         """Return a layer with its values. The model gives them up again when no layer that holds them is left."""
         names = self._tensors_of(index)
         self.tensors.hold(names)
-        layer = self._assemble(index)
+        layer = self._assemble(index, self._value_of)
         weakref.finalize(layer, self.tensors.release, names).atexit = False
         return layer
 
@@ -61,9 +63,14 @@ class ModelChain:
         outlined = self.outline.layers[index]
         prefixes = tuple(f"{module}." for module in outlined.modules)
         in_modules = {first for name, first in self.tensors.first_name.items() if name.startswith(prefixes)}
-        return in_modules | set(outlined.tensors)
+        return in_modules | set(filter(self.tensors.is_parameter, outlined.tensors))
 
-    def _assemble(self, index: int) -> ModelLayer:
+    def _value_of(self, name: str) -> torch.Tensor:
+        """A buffer outside of the layer's modules is the layer's own, and is in the model only while that runs."""
+        tensors = self.tensors
+        return tensors.current(name) if tensors.is_parameter(name) else tensors.originals[name].clone()
+
+    def _assemble(self, index: int, value_of: Callable[[str], Any]) -> ModelLayer:
         outlined = self.outline.layers[index]
         layer = ModelLayer(self)
         for name in outlined.modules:
@@ -72,16 +79,16 @@ class ModelChain:
         for name in outlined.tensors:
             holder, key = _holder_in(layer, name)
             if self.tensors.is_parameter(name):
-                holder.register_parameter(key, self.tensors.current(name))
+                holder.register_parameter(key, value_of(name))
             else:
-                holder.register_buffer(key, self.tensors.current(name), persistent=name in self._state)
+                holder.register_buffer(key, value_of(name), persistent=name in self._keys)
         return layer
 
     def _keys_to_save(self) -> dict[str, list[str]]:
         """A tensor with several names, or in several layers, is saved from the first under all of its names."""
         first_name = self.tensors.first_name
         unsaved: dict[str, list[str]] = {}
-        for key in self._state:
+        for key in self._keys:
             unsaved.setdefault(first_name.get(key, key), []).append(key)
         saved_as = {}
         for index, layer in enumerate(self.empty_layers):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stageward.errors import BadInput
 from stageward.schema import suggest
@@ -24,14 +25,13 @@ _MODEL = "model.safetensors"
 
 def without_memory(build: Callable[[], Any]) -> Any:
     """Call `build` with each new parameter moved to the meta device. Buffers stay real, as files may lack them."""
-    moved: dict[nn.Parameter, nn.Parameter] = {}
+    moved = WeakIdKeyDictionary()  # One parameter may be given to several modules.
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
         if parameter not in moved:
             moved[parameter] = parameter_like(parameter, parameter.detach().to("meta"))
-            parameter.data = parameter.new_empty(0)
         return moved[parameter]
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -66,7 +66,7 @@ class Stage:
         self._recomputed_parameters = list(self._only_recomputed_parameters())
         self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
         of_whole_model = {index: layer for index, layer in layers.items() if isinstance(layer, ModelLayer)}
-        self._own_forward = StageForward(of_whole_model) if of_whole_model else None
+        self.own_forward = StageForward(of_whole_model) if of_whole_model else None
 
         findings = context.findings
         self._may_keep_inputs = any(index in findings.stateful for index in layers)
@@ -186,9 +186,9 @@ class Stage:
         return output, inputs.gradients
 
     def _run_layers(self, batch: Batch, microbatch: int, value: Any) -> Any:
-        if self._own_forward:
+        if self.own_forward:
             with batch.watch:
-                return self._own_forward(value, self._hooks(batch, microbatch))
+                return self.own_forward(value, self._hooks(batch, microbatch))
         for index in self.layers:
             batch.before_layer(index)
             value = self._run_layer(batch, microbatch, index, value)

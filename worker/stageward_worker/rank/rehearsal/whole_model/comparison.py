@@ -1,6 +1,6 @@
 """Holds a model's layers, each as a stage of its own, against the model's own forward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -19,21 +19,22 @@ from stageward_worker.tensors.fingerprints import Fingerprint, distance, fingerp
 
 
 class _Result(NamedTuple):
-    """A micro-batch's loss, and by parameter the terms of its gradient."""
+    """The losses of some micro-batches in turn, and by parameter the terms of the first one's gradient."""
 
-    loss: float
+    losses: list[float]
     gradients: dict[str, list[Fingerprint]]
 
 
-def difference(runs: ModelRuns, case: Case) -> str | None:
-    """Say what the layers compute differently from the model, if anything."""
-    expected = _own_result(runs, case)
-    actual = _layers_result(runs, case)
+def difference(runs: ModelRuns, cases: Sequence[Case]) -> str | None:
+    """Say what the layers compute differently from the model, if anything. A later case finds what the first leaves."""
+    expected = _own_result(runs, cases)
+    actual = _layers_result(runs, cases)
     has_16_bit_weights = any(tensor.itemsize == 2 for tensor in runs.workload.tensors.originals.values())
     tolerance = tolerance_for(runs.context.device.type, "bf16" if has_16_bit_weights else runs.context.job.precision)
-    if distance(fingerprint(torch.tensor(expected.loss)), fingerprint(torch.tensor(actual.loss))) > tolerance:
-        kind = "loss" if case.batch.training else "loss in evaluation mode"
-        return f"its {kind} is {actual.loss:.6g}, where the model's own is {expected.loss:.6g}"
+    for case, own, loss in zip(cases, expected.losses, actual.losses, strict=True):
+        if distance(fingerprint(torch.tensor(own)), fingerprint(torch.tensor(loss))) > tolerance:
+            occasion = f"for micro-batch {case.microbatch}" if case.batch.training else "in evaluation mode"
+            return f"its loss is {loss:.6g} {occasion}, where the model's own is {own:.6g}"
     # Some gradients are zero but for rounding, so each is judged against the largest too.
     floor = 1e-2 * max((norm for terms in expected.gradients.values() for norm, *_ in terms), default=0)
     for name in reversed(runs.workload.tensors.originals):
@@ -45,49 +46,56 @@ def difference(runs: ModelRuns, case: Case) -> str | None:
     return None
 
 
-def _own_result(runs: ModelRuns, case: Case) -> _Result:
-    """Nothing is taped or stopped here. The walk only seeds the generators as the layers do."""
+def _own_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
+    """Nothing is taped, stopped or undone here. The walk only seeds the generators as the layers do."""
     workload = runs.workload
     seeds = runs.context.seeds
     streamed = StreamedModel(workload.model, workload.tensors)
-    with runs.undoing(), streamed.in_place(), in_mode_of(case, workload.model):
-        inputs, target = runs.data(case)
-        seed = partial(seeds.all_for, "forward", case.batch.step, case.microbatch)
-        with autocast_for(runs.context):
-            output = LayerWalk(workload.chain, watched_modules(workload.chain), seed).run(inputs)
-            seeds.all_for("loss", case.batch.step, case.microbatch)
-            loss, *_ = workload.loss(output, target)
-        if loss.requires_grad:
-            loss.backward()
-    return _Result(loss.item(), streamed.gradients)
+    losses = []
+    with runs.undoing(), streamed.in_place(), in_mode_of(cases[0], workload.model):
+        for case in cases:
+            inputs, target = runs.data(case)
+            seed = partial(seeds.all_for, "forward", case.batch.step, case.microbatch)
+            with autocast_for(runs.context):
+                output = LayerWalk(workload.chain, watched_modules(workload.chain), seed).run(inputs)
+                seeds.all_for("loss", case.batch.step, case.microbatch)
+                loss, *_ = workload.loss(output, target)
+            if case is cases[0] and loss.requires_grad:
+                loss.backward()
+            losses.append(loss.item())
+    return _Result(losses, streamed.gradients)
 
 
-def _layers_result(runs: ModelRuns, case: Case) -> _Result:
-    """Only one layer is held at a time, so each runs its forward a second time for its backward."""
+def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
+    """Only one layer is held at a time, so each runs its forward once more for its backward."""
     device = runs.context.device
     indices = range(runs.workload.num_layers)
-    sources: list[Buffer | None] = [None]
-    loss = 0.0
+    newest: list[Buffer | None] = [None] * len(cases)
+    sources = []
+    losses = []
     for index in indices:
-        with _stage(runs, case, index) as (stage, _):
-            source = sources[index]
-            message = stage.forward(case.batch, case.microbatch, copied(source) if source else None)
-            sources.append(packed(message, device) if message else None)
-            loss = float(stage.loss_sum)
+        sources.append(newest[0])
+        with _stage(runs, cases[0], index) as (stage, _):
+            for number, (case, source) in enumerate(zip(cases, newest, strict=True)):
+                stage.reset()
+                message = stage.forward(case.batch, case.microbatch, copied(source) if source else None)
+                newest[number] = packed(message, device) if message else None
+                if stage.has_loss:
+                    losses.append(float(stage.loss_sum))
     gradients: dict[str, list[Fingerprint]] = {}
+    case = cases[0]
     if not case.batch.training:
-        return _Result(loss, gradients)
+        return _Result(losses, gradients)
 
     output_gradients = None
     for index in reversed(indices):
         with _stage(runs, case, index) as (stage, layer):
-            stage.forward(case.batch, case.microbatch, sources[index])
+            stage.forward(case.batch, case.microbatch, sources.pop())
             output_gradients = packed(stage.backward(case.microbatch, output_gradients, split=False), device)
             for name, parameter in layer.named_parameters():
                 if parameter.grad is not None:
                     gradients.setdefault(runs.workload.tensors.first_name[name], []).append(fingerprint(parameter.grad))
-        sources.pop()
-    return _Result(loss, gradients)
+    return _Result(losses, gradients)
 
 
 @contextmanager

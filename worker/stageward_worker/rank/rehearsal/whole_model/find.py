@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from stageward.errors import BadInput
@@ -41,7 +42,7 @@ def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch
         outline = outline_of(blocks, recordings)
         carry_over.check_attributes(runs, outline, cases, changes, recordings[1])
         workload.adopt(outline)
-        problem = None if Check.MODEL in context.job.waive else _problem(runs, [cases[0], *cases[2:]])
+        problem = None if Check.MODEL in context.job.waive else _problem(runs, cases)
         if not problem:
             changes.clear()
             carry_over.check_caches(runs, blocks, recordings)
@@ -83,9 +84,9 @@ def _evaluation_reader(context: RankContext) -> Any:
 
 
 def _problem(runs: ModelRuns, cases: Sequence[Case]) -> BadInput | None:
-    for case in cases:
+    for _, in_one_mode in groupby(cases, lambda case: case.batch.training):
         try:
-            symptom = difference(runs, case)
+            symptom = difference(runs, list(in_one_mode))
         except BadInput as refusal:
             return BadInput(str(refusal))
         except Exception as error:
