@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,12 @@ _UPLOAD_STREAM = "batches"
 _DOWNLOAD_STREAM = "snapshots"
 _HELD_UPLOADS = 32
 _HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfer's kernel from starting.
+
+
+@cache
+def _side_stream(device: torch.device, rank: int, name: str) -> torch.cuda.Stream:
+    """Return the same stream to each of a rank's attempts. Torch keeps freed memory for the stream that has used it."""
+    return torch.cuda.Stream(device, _HIGH_PRIORITY)  # type: ignore[no-untyped-call,no-any-return]
 
 
 class _Stream:
@@ -194,7 +201,7 @@ class CudaBackend:
 
     def _stream(self, name: str) -> _Stream:
         if name not in self._streams:
-            self._streams[name] = _Stream(torch.cuda.Stream(self.device, _HIGH_PRIORITY))
+            self._streams[name] = _Stream(_side_stream(self.device, self.rank, name))
         return self._streams[name]
 
     def _aside(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
