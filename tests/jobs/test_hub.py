@@ -99,6 +99,7 @@ def test_a_resume_after_a_push_goes_on_with_the_checkpoints_commit(jobs, hub, tm
 def test_a_download_may_outlast_the_time_to_start_and_shows_how_far_it_is(jobs, hub):
     save_tiny_model("llama", hub.root / "someone/model", config={"vocab_size": 2_500_000})
     hub.may_finish.clear()
+    jobs.device = "cpu"  # A simulated GPU would take longer than the limit to probe a model this large.
     id = jobs.submit(named(), 1, steps=1, microbatches=1, env=hub.environment, timeouts={"startup_s": 15})
     shares = set()
     jobs.until(id, lambda record: shares.add(record["downloaded"]) or record["plan"] or record["incidents"], 280)

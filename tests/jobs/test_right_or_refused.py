@@ -172,6 +172,8 @@ REFUSALS = [
     ("work", "options", "check", "cause"), REFUSALS, ids=[f"{c}: {text}" for *_, c, text in REFUSALS]
 )
 def test_what_would_go_wrong_is_refused_with_its_cause_and_its_waiver(jobs, work, options, check, cause):
+    if "changes its data in place" in cause:
+        jobs.device = "cpu"  # On a GPU the layer gets a copy, and does no harm.
     refusal = jobs.run(work, **options).refusal
     assert cause in refusal
     assert refusal.endswith(f"set 'waive: [{check}]'.")

@@ -1,11 +1,13 @@
 """Submitting jobs, and reading what they leave."""
 
 import json
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -76,6 +78,8 @@ class Jobs:
         self.client, self.folder, self.device, self.ids = client, folder, device, []
 
     def document(self, workload, ranks=2, *, steps=5, pipeline=(), schedule="1f1b", microbatches=4, **more):
+        if more.get("compile") and self.device == "cuda" and "SIM_LIBRARIES" in os.environ:
+            pytest.skip("The simulated GPU has no Triton.")
         return {
             "steps": steps,
             "device": self.device,

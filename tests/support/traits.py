@@ -464,7 +464,7 @@ class LogsWeights(Leaves):
 class FillsCache(Leaves):
     def linear(self, x):
         if "table" not in self.shared:
-            self.shared["table"] = torch.linspace(0.5, 1, WIDTH)
+            self.shared["table"] = torch.linspace(0.5, 1, WIDTH, device=x.device)
         return Plain.linear(self, x) * self.shared["table"]
 
 

@@ -43,6 +43,8 @@ class SideChannels:
         """What the layers so far have written in one micro-batch. It is undone between their trials."""
         self._writers: dict[Hashable, list[int]] = {}
         """For each `Change.place`, the layers that write to it."""
+        self._written_objects: list[object] = []
+        """The owners of those places. If one were freed, a later layer's buffer could get its id."""
         self._needed: dict[int, list[Change]] = {}
         """For each layer that may read what earlier ones write, those writes."""
         self._writes_after_layer: list[Change] = []
@@ -70,6 +72,7 @@ class SideChannels:
         for change in self.needed_by(trial.index):
             change.undo()
         buffer_names = {id(buffer): name for name, buffer in trial.layer.named_buffers(str(trial.index))}
+        self._written_objects += [change.owner for change in (*result.outside_changes, *self._writes_after_layer)]
         for change in result.outside_changes:
             writers = self._writers.setdefault(change.place, [])
             buffer_name = buffer_names.get(id(change.owner))
