@@ -29,7 +29,7 @@ _HIGH_PRIORITY = -1  # So that compute which fills the GPU cannot keep a transfe
 @cache
 def _side_stream(device: torch.device, rank: int, name: str) -> torch.cuda.Stream:
     """Return the same stream to each of a rank's attempts. Torch keeps freed memory for the stream that has used it."""
-    return torch.cuda.Stream(device, _HIGH_PRIORITY)  # type: ignore[no-untyped-call,no-any-return]
+    return torch.cuda.Stream(device, _HIGH_PRIORITY)
 
 
 class _Stream:
