@@ -9,7 +9,7 @@ from tests.support import whole_models as models
 from tests.support.harness import ROOT, assert_close, assert_same_bits
 from tests.support.reference import train_whole_model
 
-KINDS = ["Gpt", "Bert", "T5", "Vit", "ResNet", "UNet", "Moe", "Mixtral"]
+KINDS = ["Gpt", "Bert", "T5", "Vit", "ResNet", "UNet", "Moe", "Mixtral", "Recurrent"]
 EVAL = {"every_steps": 2, "microbatches": 1}
 IN_FLOAT32 = ("T5", "Mixtral")
 """These compute their norms or their loss in float32, whatever their weights are in."""
@@ -86,7 +86,7 @@ def test_a_forward_that_takes_its_own_ways(jobs, way):
 
 @pytest.mark.full
 def test_a_loss_may_use_the_models_parameters(jobs):
-    assert_plain_loop(jobs.run(whole("KeepsModel")), "KeepsModel")
+    assert_plain_loop(jobs.run(whole("KeepsModel"), pipeline={"layers_per_stage": [2, 4]}), "KeepsModel")
 
 
 @pytest.mark.full

@@ -426,6 +426,16 @@ class OddModel(GptModel):
         self.calls += 1
         return self.through(x, blocks) * (2 if self.calls > 1000 else 1)
 
+    def counts_only_later(self, ids, x, blocks):
+        if ids.size(1) == 8:
+            self.calls += 1
+        return self.through(x, blocks) / (1 + self.calls)
+
+    def clamps_early(self, ids, x, blocks):
+        with torch.no_grad():
+            self.gain.clamp_(max=0.5)
+        return self.through(x, blocks) * self.gain[0]
+
     def remembers_its_first_input(self, ids, x, blocks):
         if self.memory is None:
             self.memory = x.detach().mean()
@@ -469,7 +479,32 @@ class KeepsModel(Images):
 
     def loss(self, output, target):
         total, count = super().loss(output, target)
-        return total + self.net.conv.weight.square().sum(), count
+        return total + sum(weight.square().sum() for weight in self.net.stage1.parameters()), count
+
+
+class RecurrentModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.lstms = nn.ModuleList(nn.LSTM(WIDTH, WIDTH, batch_first=True) for _ in range(2))
+        self.register_buffer("shift", torch.ones(WIDTH, device=self.head.weight.device), persistent=False)
+
+    def forward(self, ids):
+        packed = nn.utils.rnn.pack_padded_sequence(self.tokens(ids), [3, ids.size(1)], True, False)
+        for lstm in self.lstms:
+            packed, _ = lstm(packed)
+        return self.head(nn.utils.rnn.pad_packed_sequence(packed, True)[0] + self.shift)
+
+
+class Recurrent(Text):
+    build = RecurrentModel
+
+
+class PretrainedBert(Bert):
+    def build(self):
+        from transformers import BertForMaskedLM
+
+        return BertForMaskedLM.from_pretrained(self.weights).train()
 
 
 class FromDataset:

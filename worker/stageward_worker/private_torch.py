@@ -387,6 +387,10 @@ def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: tor
     return _torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+def changes_first_argument(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable and operator._schema.arguments[0].is_write)
+
+
 def remove_hooks_since(module: nn.Module, first_id: int) -> None:
     """Remove the hooks that were added to a module since `RemovableHandle.next_id` had this value."""
     for name in HOOK_REGISTRIES:
@@ -396,7 +400,7 @@ def remove_hooks_since(module: nn.Module, first_id: int) -> None:
                 del registry[key]
 
 
-@_trial(None, "Tensor._make_wrapper_subclass or the stack of function modes", "it cannot run a whole model in stages")
+@_trial(None, "_make_wrapper_subclass, _schema or the stack of function modes", "it cannot run a whole model in stages")
 def whole_models() -> bool:
     class _Answering(torch.Tensor):
         """Answers every operator with a one."""
@@ -410,7 +414,9 @@ def whole_models() -> bool:
     with TorchFunctionMode() as mode:
         sees_mode = function_modes()[-1] is mode
     answer = tensor_without_memory(_Answering, [2], torch.float32, torch.device("cpu")).neg()
-    return sees_mode and answer.tolist() == [1, 1] and not any(vars(module).get(name) for name in HOOK_REGISTRIES)
+    has_hooks = any(vars(module).get(name) for name in HOOK_REGISTRIES)
+    writes = [changes_first_argument(operator.default) for operator in (torch.ops.aten.neg_, torch.ops.aten.neg)]
+    return sees_mode and answer.tolist() == [1, 1] and not has_hooks and writes == [True, False]
 
 
 # Gradients that are added in place. Those functions have to know what autograd will do, and that nothing watches.

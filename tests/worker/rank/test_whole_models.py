@@ -17,6 +17,7 @@ from stageward_worker.rank.rehearsal.whole_model.find import find_layers
 from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
 from stageward_worker.tensors.placeholders import Placeholder
 from stageward_worker.tensors.seeds import Seeds
+from stageward_worker.workloads.whole.building import lacks_values
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 from tests.support import whole_models as models
 
@@ -68,6 +69,7 @@ def numbered(prefix, count):
         ("Moe", ["body.tokens, body.positions", *numbered("body.blocks", 3), "body.norm, head"]),
         ("Bert", ["bert.embeddings", *numbered("bert.encoder.layer", 3), "cls"]),
         ("Mixtral", ["model.embed_tokens", *numbered("model.layers", 3), "model.norm, lm_head"]),
+        ("Recurrent", ["tokens", *numbered("lstms", 2), "head"]),
         ("Vit", ["patches, cls", "positions", *numbered("encoder.layers", 3), "encoder.norm, head"]),
         ("ResNet", ["conv, norm", *numbered("stage1", 2), *numbered("stage2", 2), "head"]),
         ("UNet", [*numbered("downs", 2), "middle", *numbered("ups", 2), "out"]),
@@ -128,6 +130,7 @@ def test_the_model_has_values_only_for_the_layers_that_are_held():
         (models.Odd(way="remembers_its_first_input"), r"depends on model\.memory"),
         (models.Odd(way="caches_in_a_function"), r"whole_models\.py:\d+ makes between the model's blocks outlives"),
         (models.Odd(way="checkpoints_reentrantly"), r"whole_models\.py:\d+ runs body.blocks.0 in a reentrant"),
+        (models.Odd(way="clamps_early"), r"changes gain in layer 0 .* after the optimizer's step"),
         (models.HiddenLoss(), r"MoeModel is not the same when it is cut into layers: its loss is"),
     ],
     ids=lambda value: getattr(value, "options", {}).get("way", ""),
@@ -144,6 +147,20 @@ def test_a_path_that_the_layers_cannot_take_is_an_error_with_its_line():
         found.differences()
 
 
+def test_state_that_the_outer_code_keeps_only_later_is_an_error_and_not_lost_in_silence():
+    found = Found(models.Odd(way="counts_only_later"))
+    with pytest.raises(BadInput, match=r"has begun to change model\.calls"):
+        found.differences()
+
+
+def test_weights_serve_a_model_that_loads_itself_and_one_that_asks_its_parameters_for_their_device(tmp_path):
+    models.Bert().model().save_pretrained(tmp_path / "bert")
+    save_file(models.Recurrent().model().state_dict(), tmp_path / "recurrent")
+    for source in (models.PretrainedBert(weights=tmp_path / "bert"), models.Recurrent(weights=tmp_path / "recurrent")):
+        tensors = Found(source).workload.tensors
+        assert all(lacks_values(tensor) == tensors.is_parameter(name) for name, tensor in tensors.originals.items())
+
+
 def saved(folder, change=lambda state: None, files=1):
     """Weights that the model is not built with. Only one of the tied names is there."""
     state = {name: value + 0.5 for name, value in models.Gpt().model().state_dict().items() if name != "head.weight"}
@@ -156,7 +173,7 @@ def saved(folder, change=lambda state: None, files=1):
 def test_weights_are_read_from_a_folder_when_a_layer_is_built(tmp_path):
     state = saved(tmp_path, files=2)
     workload = Found(models.Gpt(weights=tmp_path)).workload
-    assert all(workload.tensors.originals[name].is_meta for name, _ in workload.model.named_parameters())
+    assert all(lacks_values(workload.tensors.originals[name]) for name, _ in workload.model.named_parameters())
     assert torch.equal(workload.layer(4).state_dict()["head.weight"], state["body.tokens.weight"])
 
 

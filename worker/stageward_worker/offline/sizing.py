@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from stageward.planner.memory import LayerSize, ModelSize, ParameterSize
+from stageward.spec.checks import Check
 from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
@@ -65,6 +66,7 @@ def size_of(job: Job, *, on_gpu: bool) -> ModelSize:
     if job.workload.huggingface:
         return _size(job, _fake_language_model(job, on_gpu=on_gpu))
     build = workload_builder(job, Path())
+    job = job.model_copy(update={"waive": tuple(Check)})  # Only a job's rehearsal can make the checks.
     source = build()
     if not has_whole_model(source):
         return _size(job, _python_workload(CheckedWorkload(source, job), on_gpu=on_gpu))

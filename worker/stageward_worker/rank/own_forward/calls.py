@@ -43,7 +43,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", "a function")
+    name: str = getattr(function, "__name__", "a function")
+    if name == "__get__":  # It reads an attribute, such as `shape`.
+        return getattr(function.__self__, "__name__", name)  # type: ignore[attr-defined]
+    return name
 
 
 def place_of_call(function: Callable[..., Any]) -> str:

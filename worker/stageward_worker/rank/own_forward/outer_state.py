@@ -4,14 +4,17 @@ Each stage runs that code for itself, on placeholders, and only up to its own la
 behind may reach the next forward. The rehearsal refuses a model whose results depend on such state.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import own_buffers, own_parameters, remove_hooks_since
 from stageward_worker.rank.state.objects import Change, save_model
+
+CURE = "Keep it in a buffer, or in one of the model's blocks."
 
 
 class OuterState:
@@ -28,6 +31,21 @@ class OuterState:
 
     def covers(self, change: Change) -> bool:
         return self._saved.covers(change)
+
+    def place_of(self, change: Change) -> str:
+        """Name the attribute that has changed, or the whole container, whose keys may differ with the data."""
+        owner = self._saved.name_of(change.owner)
+        is_container = isinstance(change.owner, Collection) and not isinstance(change.owner, nn.Module)
+        return owner if is_container else f"{owner}.{change.key}"
+
+    def refuse_changes_except(self, harmless: Collection[str]) -> None:
+        """A forward may begin to keep state in any step, and it would go on without that in silence."""
+        for place in map(self.place_of, self.changes):
+            if place not in harmless:
+                raise Check.STATE.refusal(
+                    f"workload: the forward has begun to change {place} between the model's blocks, where nothing "
+                    f"lasts to the next micro-batch. {CURE}"
+                )
 
     def changes_so_far(self) -> list[Change]:
         return [change.frozen() for change in self._saved.changes()]

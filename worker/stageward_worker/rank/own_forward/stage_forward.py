@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from stageward.spec.checks import Check
 from stageward_worker.private_torch import own_buffers, own_children, without_function_modes
-from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in
+from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in, uses_values
 from stageward_worker.rank.own_forward.outer_state import OuterState
 from stageward_worker.rank.own_forward.tape import Crossing, Source, Tape, Untapeable
 from stageward_worker.rank.own_forward.walk import Call, LayerWalk, watched_modules
@@ -64,58 +66,74 @@ class StageForward:
         """When the last forward was through with the earlier stages' tape, by `time.perf_counter`."""
         self.chain = chain = layers[min(layers)].stageward_chain
         watched, self._all_modules, outer_modules, self._outer_state = _shared_by_stages_of(chain)
-        own = {name: module for layer in layers.values() for name, module in layer.named_modules()}
-        outlined = [chain.outline.layers[index] for index in layers]
-        held = {module for layer in outlined for name in layer.modules for module in own[name].modules()}
-
-        # Tensor parallelism replaces modules in the layer, and moving a layer to its device replaces its buffers.
-        self.modules = {name: own[name] if own.get(name) in held else module for name, module in watched.items()}
+        self._held: dict[str, nn.Module] = {}
+        """Tensor parallelism replaces modules in the layers, so these need not be the model's."""
+        self._loose_buffers: list[tuple[str, dict[str, Any]]] = []
+        """The name of each buffer that lies in none of those, and where its layer has it."""
+        for index, layer in layers.items():
+            outlined = chain.outline.layers[index]
+            self._held |= {name: layer.get_submodule(name) for name in outlined.modules}
+            for name in filterfalse(chain.tensors.is_parameter, outlined.tensors):
+                self._loose_buffers.append((name, own_buffers(layer.get_submodule(parent_of(name)))))
+        own = dict(pair for name, module in self._held.items() for pair in module.named_modules(prefix=name))
+        held = set(own.values())
+        self.modules = {name: own.get(name, module) for name, module in watched.items()}
         self.modules_within = {name: list(own[name].modules()) for name in chain.outline.parts if name in own}
-        self._replaced = {name: own[name] for layer in outlined for name in layer.modules}
-        self._loose_buffers = [
-            (name, own_buffers(own[parent_of(name)] if "." in name else layers[index]))
-            for index, layer in zip(layers, outlined, strict=True)
-            for name in layer.tensors
-            if not chain.tensors.is_parameter(name)
-        ]
         self._others_parts = [watched[name] for name in chain.outline.parts if self.modules[name] not in held]
         self._others_outer_modules = [module for module in outer_modules if module not in held]
 
     def __call__(self, value: Any, hooks: LayerHooks) -> Any:
         """Take the model's arguments or what the last stage has returned. The last stage returns the model's output."""
-        with self._outer_state.undoing(), self._leaving_others_as_found(), self._with_own_layers():
-            modes = {module: module.training for module in self._all_modules}
-            try:
-                with torch.set_grad_enabled(torch.is_grad_enabled()):
-                    return _StageWalk(self, hooks, modes).run_on(value)
-            except _Stopped as stopped:
-                for module, mode in modes.items():  # The outer code may have meant to switch back later.
-                    if module.training != mode:
-                        module.training = mode
-                return stopped.crossing
+        with self._with_own_modules(), self._outer_state.undoing(), self._leaving_others(), self._with_own_buffers():
+            result = self._run(value, hooks)
+        if Check.STATE not in self.chain.job.waive:
+            self._outer_state.refuse_changes_except(self.chain.outline.harmless_changes)
+        return result
+
+    def _run(self, value: Any, hooks: LayerHooks) -> Any:
+        modes = {module: module.training for module in self._all_modules}
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                return _StageWalk(self, hooks, modes).run_on(value)
+        except _Stopped as stopped:
+            for module, mode in modes.items():  # The outer code may have meant to switch back later.
+                if module.training != mode:
+                    module.training = mode
+            return stopped.crossing
 
     @contextmanager
-    def _leaving_others_as_found(self) -> Iterator[None]:
+    def _leaving_others(self) -> Iterator[None]:
         """Undo what the outer code sets on the modules that this stage does not hold. They follow its mode, too."""
         registries: list[dict[str, Any]] = [vars(part) for part in self._others_parts]
         registries += filter(None, map(own_buffers, self._others_outer_modules))
         contents = list(map(dict, registries))
-        if not self.layers[min(self.layers)].training:
-            for module in [*self._others_parts, *self._others_outer_modules]:
-                vars(module)["training"] = False
+        is_evaluating = not self.layers[min(self.layers)].training
+        others = [*self._others_parts, *self._others_outer_modules] if is_evaluating else []
+        in_training = [module for module in others if module.training]
+        for module in in_training:
+            module.training = False
         try:
             yield
         finally:
+            for module in in_training:
+                module.training = True
             for registry, content in zip(registries, contents, strict=True):
                 registry.clear()
                 registry.update(content)
 
     @contextmanager
-    def _with_own_layers(self) -> Iterator[None]:
-        """Put the layers' modules and buffers into the model, and afterwards take back the buffers as they are then."""
+    def _with_own_modules(self) -> Iterator[None]:
+        usual = {name: self._replace(name, module) for name, module in self._held.items()}
+        try:
+            yield
+        finally:
+            for name, module in usual.items():
+                self._replace(name, module)
+
+    @contextmanager
+    def _with_own_buffers(self) -> Iterator[None]:
+        """Put the layers' loose buffers into the model, and afterwards take back what it has in their place."""
         tensors = self.chain.tensors
-        for name, module in self._replaced.items():
-            own_children(self.chain.model.get_submodule(parent_of(name)))[name.rpartition(".")[2]] = module
         before = [tensors.current(name) for name, _ in self._loose_buffers]
         for name, buffers in self._loose_buffers:
             tensors.put(name, buffers[name.rpartition(".")[2]])
@@ -126,6 +144,14 @@ class StageForward:
                 buffers[name.rpartition(".")[2]] = tensors.current(name)
             for (name, _), buffer in zip(self._loose_buffers, before, strict=True):
                 tensors.put(name, buffer)
+
+    def _replace(self, name: str, module: Any) -> Any:
+        """Put a module into the model, and return the one that was there."""
+        parent, _, key = name.rpartition(".")
+        children = own_children(self.chain.model.get_submodule(parent))
+        usual = children[key]
+        children[key] = module
+        return usual
 
 
 class _Stopped(BaseException):
@@ -181,14 +207,19 @@ class _StageWalk(LayerWalk):
         args, kwargs = call
         if self._layer == self._final:
             return function(*args, **kwargs)
+        tensors = tensors_in(call)
+        if tensors and not any(map(self._tape.has, tensors)) and not uses_values(function, args, kwargs):
+            return function(*args, **kwargs)  # Any stage can tell the shape of a parameter, and not all need ask.
         source = Source(name_of(function), place_of_call(function), self._layer, (*args, *kwargs.values()))
-        if self._layer < self._first and (self._tape.next_name() == source.name or tensors_in(call)):
+        is_reading = self._layer < self._first
+        if is_reading and (tensors or self._tape.next_name() == source.name):
             return self._tape.read(source)
         result = function(*args, **kwargs)
-        if self._layer < self._first:
-            return self._tape.read(source) if tensors_in(result) else result
-        if tensors_in(source.arguments[:1]) or tensors_in(result) or tensors_in(call):
-            self._write_or_none(source, result)
+        if not (tensors or tensors_in(result)):  # It is a setting, such as that of `no_grad`.
+            return result
+        if is_reading:
+            return self._tape.read(source)
+        self._write_or_none(source, result)
         return result
 
     def _write_or_none(self, source: Source, result: Any) -> None:

@@ -5,6 +5,7 @@ None, or a list that starts with its kind. Tensors are numbered in the order in 
 """
 
 import json
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -83,6 +84,9 @@ class Tape:
     def write(self, source: Source, result: Any) -> None:
         self._written.append([source.name, self._encode(result, source)])
 
+    def has(self, tensor: torch.Tensor) -> bool:
+        return self._taped(tensor) is not None
+
     def made_in(self, layer: int) -> list[torch.Tensor]:
         """Return the tensors of this layer that later ones need."""
         return [tensor for taped, tensor in self._alive() if taped.first_layer == layer < taped.last_layer]
@@ -111,6 +115,8 @@ class Tape:
             return self._encode_tensor(value, source)
         if kind in _SEQUENCE_NAMES:
             return [_SEQUENCE_NAMES[kind], *[self._encode(item, source) for item in value]]
+        if isinstance(value, tuple) and _class_named(kind.__module__, kind.__name__) is kind and not _has_state(value):
+            return ["named", kind.__module__, kind.__name__, self._encode(tuple(value), source)]
         if kind is dict:
             return ["dict", *[self._encode(item, source) for item in value.items()]]
         if isinstance(value, torch.dtype | torch.layout):
@@ -156,6 +162,9 @@ class Tape:
                 if isinstance(argument, torch.Tensor):
                     source.tensors_so_far += 1
                 return argument
+            case "named":
+                module, name, values = items
+                return tuple.__new__(_class_named(module, name), self._decode(values, source))
             case "constant":
                 return getattr(torch, items[0])
             case "device":
@@ -209,6 +218,16 @@ def _as_argument(value: Any, source: Source) -> list[Any] | None:
         if argument is value:
             return ["argument", position]
     return None
+
+
+def _class_named(module: str, name: str) -> Any:
+    """Return a named tuple's class. Nothing is imported for it."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind if hasattr(kind, "_fields") else None
+
+
+def _has_state(value: object) -> bool:
+    return bool(getattr(value, "__dict__", None))
 
 
 def _name_in_torch(constant: object) -> str:

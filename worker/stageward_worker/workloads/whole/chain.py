@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stageward.errors import BadInput
+from stageward.spec.job import Job
 from stageward.wording import first_few
 from stageward_worker.private_torch import own_children
 from stageward_worker.workloads.whole.outline import Outline
@@ -36,9 +37,10 @@ class ModelLayer(nn.Module):
 class ModelChain:
     """Makes the layers that an outline describes. A name in the chain is the layer's index and the model's name."""
 
-    def __init__(self, model: nn.Module, tensors: ModelTensors, outline: Outline, source: object) -> None:
+    def __init__(self, model: nn.Module, tensors: ModelTensors, outline: Outline, job: Job, source: object) -> None:
         """`source` is the user's workload object."""
         self.model = model
+        self.job = job
         self.source = source
         self.tensors = tensors
         self.outline = outline

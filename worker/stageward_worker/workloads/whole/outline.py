@@ -25,6 +25,8 @@ class Outline(BaseModel):
     """For each module and tensor that the outer code uses and that has values, the layers in which it may."""
     last_uses: dict[str, int]
     """For each place at which the outer code gets a tensor, the last layer that needs it."""
+    harmless_changes: list[str] = []
+    """The attributes and containers that the outer code sets, and that its next forward was seen not to depend on."""
 
 
 def layer_for(holders: list[int], current: int) -> int | None:

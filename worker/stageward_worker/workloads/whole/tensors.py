@@ -11,7 +11,7 @@ from torch import nn
 from stageward.errors import BadInput
 from stageward_worker.private_torch import data_of, own_buffers, own_parameters
 from stageward_worker.tensors.placeholders import Placeholder
-from stageward_worker.workloads.whole.weights import parameter_like
+from stageward_worker.workloads.whole.building import lacks_values, parameter_like
 
 Reader = Callable[[list[str], torch.Tensor], torch.Tensor]
 """Returns the first value of a parameter that was built without memory, from its names and that parameter."""
@@ -61,7 +61,7 @@ class ModelTensors:
     def first_value(self, name: str) -> torch.Tensor:
         """Return a copy of what a tensor starts as, on the device."""
         original = self.originals[name]
-        if original.is_meta and self.read:
+        if lacks_values(original) and self.read:
             return self.read(self.aliases[name], original).to(self.device)
         return original.detach().to(self.device, copy=True)
 
@@ -72,7 +72,7 @@ class ModelTensors:
             if not isinstance(self.current(name), Placeholder):
                 continue
             value = self.originals[name]
-            if value.is_meta and self.read:
+            if lacks_values(value) and self.read:
                 value = parameter_like(value, self.read(self.aliases[name], value))
             elif not self.is_parameter(name):
                 value = value.clone()
@@ -84,7 +84,7 @@ class ModelTensors:
             if self._holders[name]:
                 continue
             original = self.originals[name]
-            if isinstance(original, nn.Parameter) and not original.is_meta:
+            if isinstance(original, nn.Parameter) and not lacks_values(original):
                 original.data = data_of(original).cpu()
             self.put(name, self.placeholders[name])
 
@@ -98,10 +98,12 @@ class ModelTensors:
         if nn.parameter.is_lazy(tensor):
             raise BadInput(f"workload: {name} belongs to a lazy module. Give that its sizes when you build it.")
         is_parameter = isinstance(tensor, nn.Parameter)
-        if tensor.is_meta and not (is_parameter and self.read):
+        if lacks_values(tensor) and not self.read:
+            raise BadInput(f"workload: model() leaves {name} on the meta device. Build the model on the CPU.")
+        if lacks_values(tensor) and not is_parameter:
             raise BadInput(
-                f"workload: model() leaves {name} on the meta device. Build the model as usual. If the workload has "
-                "'weights', its parameters take no memory all the same."
+                f"workload: the buffer {name} has no values, as it is made from a parameter or on the meta device. "
+                "Make it by itself, or remove 'weights' and load them in model()."
             )
         placeholder = Placeholder(tensor.shape, tensor.dtype, self.device, name)
         return nn.Parameter(placeholder, tensor.requires_grad) if is_parameter else placeholder

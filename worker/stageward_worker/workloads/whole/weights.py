@@ -1,8 +1,8 @@
-"""Builds a model without memory, and reads its tensors one at a time from the files that `weights` names."""
+"""Reads a model's tensors one at a time from the files that `weights` names."""
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,41 +10,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stageward.errors import BadInput
-from stageward.schema import suggest
 from stageward.spec.checks import Check
 from stageward.spec.job import Job
 from stageward.wording import first_few
-from stageward_worker.private_torch import gradient_hooks
 
 _INDEX = "model.safetensors.index.json"
 _MODEL = "model.safetensors"
-
-
-def without_memory(build: Callable[[], Any]) -> Any:
-    """Call `build` with each new parameter moved to the meta device. Buffers stay real, as files may lack them."""
-    moved = WeakIdKeyDictionary()  # One parameter may be given to several modules.
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or nn.parameter.is_lazy(parameter):
-            return parameter
-        if parameter not in moved:
-            moved[parameter] = parameter_like(parameter, parameter.detach().to("meta"))
-        return moved[parameter]
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return build()
-
-
-def parameter_like(original: torch.Tensor, value: torch.Tensor) -> nn.Parameter:
-    """Return a parameter with this value, and with the marks and the gradient hooks of the original."""
-    parameter = nn.Parameter(value, original.requires_grad)
-    vars(parameter).update(vars(original))
-    for hook in gradient_hooks(original).values():
-        parameter.register_hook(hook)
-    return parameter
 
 
 class WeightFiles:
@@ -66,15 +39,19 @@ class WeightFiles:
                     self._files[key] = file
                     self._shapes[key] = tensors.get_slice(key).get_shape()
 
-    def check_fit(self, stored: Mapping[str, torch.Tensor], names: Sequence[list[str]], job: Job) -> None:
-        """Refuse files that `load_state_dict` would refuse. `names` lists those of each `stored` tensor together."""
+    def check_fit(self, model: nn.Module, names: Sequence[list[str]], job: Job) -> None:
+        """Refuse files that do not fit the model. `names` lists those of each tensor in its `state_dict` together."""
+        stored = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict(keep_vars=True)
         unused = [key for key in self._files if key not in stored]
         for aliases in names:
             keys = [name for name in aliases if name in self._files]
             shape = list(stored[aliases[0]].shape)
             if not keys:
-                cure = suggest(aliases[0], unused) if unused else "Save the model's whole state_dict()."
-                raise BadInput(f"workload: weights has no tensor {aliases[0]} in {self._path}. {cure}")
+                guess = f" It has {first_few(unused)}, which the model lacks." if unused else ""
+                raise BadInput(
+                    f"workload: weights has no tensor {aliases[0]} in {self._path}.{guess} It needs all of the model's "
+                    "state_dict(), under the same names. Load the model once and save it, or remove 'weights'."
+                )
             if self._shapes[keys[0]] != shape:
                 raise BadInput(
                     f"workload: weights has {keys[0]} with the shape {self._shapes[keys[0]]}, and the model with "
@@ -83,8 +60,8 @@ class WeightFiles:
         if unused:
             job.refuse(
                 Check.WEIGHTS,
-                f"workload: weights holds tensors that the model has no place for: {first_few(unused)}. Build the "
-                "model with the settings that it was saved with.",
+                f"workload: weights holds tensors that the model has no place for: {first_few(unused)}. Unless "
+                "they are constants that an older version has saved, build the model as it was when it was saved.",
             )
 
     def read(self, aliases: Sequence[str], dtype: torch.dtype) -> torch.Tensor:

@@ -12,10 +12,11 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.private_torch import whole_models
 from stageward_worker.workloads.contract import CheckedWorkload
+from stageward_worker.workloads.whole.building import lacks_values, without_memory
 from stageward_worker.workloads.whole.chain import ModelChain
 from stageward_worker.workloads.whole.outline import Outline
 from stageward_worker.workloads.whole.tensors import ModelTensors, Reader
-from stageward_worker.workloads.whole.weights import WeightFiles, without_memory
+from stageward_worker.workloads.whole.weights import WeightFiles
 
 SAVED_AS = "saved_as"
 """The key, in a checkpoint's place in the data, of the names whose export is not simply the model's name."""
@@ -56,7 +57,7 @@ class WholeModelWorkload(CheckedWorkload):
         return 0, ()
 
     def adopt(self, outline: Outline) -> None:
-        self.chain = ModelChain(self.model, self.tensors, outline, self.source)
+        self.chain = ModelChain(self.model, self.tensors, outline, self.job, self.source)
         self.num_layers = len(outline.layers)
         self.layer_names = [layer.name for layer in outline.layers]
         self.tied = self._read_tied(self.chain.tied)
@@ -149,9 +150,9 @@ def _load(model: nn.Module, files: WeightFiles, job: Job) -> Reader:
     names: dict[int, list[str]] = {}
     for name, tensor in stored.items():
         names.setdefault(id(tensor), []).append(name)
-    files.check_fit(stored, list(names.values()), job)
+    files.check_fit(model, list(names.values()), job)
     for aliases in names.values():
         tensor = stored[aliases[0]]
-        if not tensor.is_meta:
+        if not lacks_values(tensor):
             tensor.detach().copy_(files.read(aliases, tensor.dtype))
     return lambda aliases, like: files.read(aliases, like.dtype)

@@ -5,13 +5,13 @@ What it only leaves behind, such as a cache or a loss for the log, does no harm.
 
 import gc
 from collections.abc import Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 import torch
 
 from stageward.spec.checks import Check
 from stageward_worker.rank.monitoring.replays import tolerance_for
-from stageward_worker.rank.own_forward.outer_state import OuterState
+from stageward_worker.rank.own_forward.outer_state import CURE, OuterState
 from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
 from stageward_worker.rank.rehearsal.whole_model.recording import Recording, Value
 from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
@@ -19,19 +19,25 @@ from stageward_worker.rank.state.objects import Change
 from stageward_worker.tensors.fingerprints import differ, fingerprints
 from stageward_worker.workloads.whole.outline import Outline
 
-_CURE = "Keep it in a buffer, or in one of the model's blocks."
 
-
-def check_attributes(
-    runs: ModelRuns, outline: Outline, cases: Sequence[Case], changes: Sequence[Change], second: Recording
-) -> None:
-    """`changes` are what the forward of the first case leaves, and `second` is the recording of the next."""
+def harmless_changes(
+    runs: ModelRuns, outline: Outline, cases: Sequence[Case], recordings: Sequence[Recording]
+) -> list[str]:
+    """Return what the outer code has changed in the cases' recordings, unless a forward depends on that."""
     model = runs.workload.model
-    job = runs.context.job
     outer = OuterState(model, [*map(model.get_submodule, outline.parts), runs.workload.source], copies_tensors=False)
-    left = [change for change in changes if outer.covers(change)]
-    if not left:
-        return
+    changes = [list(filter(outer.covers, recording.changes)) for recording in recordings]
+    if changes[0]:
+        _check_not_carried_over(runs, outer, cases, changes[0], recordings[1])
+    checked = [*changes[0], *chain.from_iterable(changes[2:])]  # The last are an evaluation's.
+    return sorted(set(map(outer.place_of, checked)))
+
+
+def _check_not_carried_over(
+    runs: ModelRuns, outer: OuterState, cases: Sequence[Case], left: Sequence[Change], second: Recording
+) -> None:
+    """`left` is what the forward of the first case changes, and `second` is the recording of the next case."""
+    job = runs.context.job
     tolerance = tolerance_for(runs.context.device.type, job.precision)
     expected = {change.place: fingerprints(change.new) for change in left}
 
@@ -47,16 +53,18 @@ def check_attributes(
     for change in filter(outer.covers, runs.state.changes):
         is_in_place = isinstance(change.owner, torch.Tensor)
         if is_in_place or differ(expected.get(change.place, []), fingerprints(change.new), tolerance):
-            job.refuse(Check.STATE, f"workload: the forward changes {change} anew each time. {_CURE}")
+            job.refuse(Check.STATE, f"workload: the forward changes {change} anew each time. {CURE}")
 
     if differ(fingerprints(second.loss), fingerprints(record_after_first(cases[1]).loss), tolerance):
         names = " or ".join(map(str, left[:4]))
-        job.refuse(Check.STATE, f"workload: the forward depends on {names}, which it has set before. {_CURE}")
+        job.refuse(Check.STATE, f"workload: the forward depends on {names}, which it has set before. {CURE}")
 
 
 def check_caches(runs: ModelRuns, blocks: Blocks, recordings: Sequence[Recording]) -> None:
     """Refuse a tensor of the outer code that outlives its forward, although all that could be found has been undone."""
     runs.state.changes = []
+    for recording in recordings:
+        recording.changes.clear()
     if any(_kept(recording, blocks) for recording in recordings):
         gc.collect()
     for recording in recordings:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from stageward.spec.checks import Check
 from stageward_worker.rank.comm.messages import Buffer
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.own_forward.walk import LayerWalk, watched_modules
@@ -104,4 +105,13 @@ def _stage(runs: ModelRuns, case: Case, index: int) -> Iterator[tuple[Stage, nn.
     layer = runs.workload.layer(index).to(runs.context.device)
     weights = {name for name, _ in layer.named_parameters(str(index))}
     with left_as_found(layer, weights, index), runs.undoing(), in_mode_of(case, layer):
+        tied = {name: p for name, p in layer.named_parameters(str(index)) if name in runs.workload.tied}
+        before = {name: fingerprint(parameter) for name, parameter in tied.items()}
         yield Stage({index: layer}, runs.context), layer
+        for name, parameter in tied.items():
+            if fingerprint(parameter) != before[name]:
+                raise Check.MODEL.refusal(
+                    f"workload: the forward changes {name.partition('.')[2]} in {runs.workload.describe_layer(index)}, "
+                    "but another layer uses it too, whose copy would not follow. Make the change after the optimizer's "
+                    "step, with register_step_post_hook."
+                )

@@ -33,18 +33,16 @@ def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch
     if context.job.eval:
         cases.append(Case(replace(batch, training=False, read=_evaluation_reader(context)), 0))
     runs, first = _first_recording(workload, context, cases[0])
-    changes = runs.state.changes
     recordings = [first, *map(runs.record, cases[1:])]
 
     first_problem = None
     for opens_all in (False, True):
         blocks = Blocks(workload.model, workload.tensors, runs.bits, recordings, opens_all=opens_all)
         outline = outline_of(blocks, recordings)
-        carry_over.check_attributes(runs, outline, cases, changes, recordings[1])
+        outline.harmless_changes = carry_over.harmless_changes(runs, outline, cases, recordings)
         workload.adopt(outline)
         problem = None if Check.MODEL in context.job.waive else _problem(runs, cases)
         if not problem:
-            changes.clear()
             carry_over.check_caches(runs, blocks, recordings)
             return outline, [_ALL_OPENED] if opens_all else []
         first_problem = first_problem or problem

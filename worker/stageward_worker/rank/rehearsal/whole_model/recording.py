@@ -23,6 +23,7 @@ from stageward_worker.rank.own_forward.stage_forward import INPUTS
 from stageward_worker.rank.own_forward.tape import can_tape
 from stageward_worker.rank.own_forward.walk import Call
 from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
+from stageward_worker.rank.state.objects import Change
 from stageward_worker.tensors.placeholders import users_line
 
 FROM_INPUTS = 1
@@ -107,6 +108,8 @@ class Recording:
     """The calls, moments and lines that have asked where a tensor lies in memory, as the launch of a kernel does."""
     forward_ended: int = 0
     written_buffers: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    """What it has changed in the model's Python objects."""
     loss: Any = None
 
 

@@ -48,7 +48,9 @@ class ModelRuns:
 
     def record(self, case: Case) -> Recording:
         with self.undoing():
-            return self.record_and_leave(case)
+            recording = self.record_and_leave(case)
+        recording.changes = self.state.changes
+        return recording
 
     def record_and_leave(self, case: Case) -> Recording:
         """Record a forward, and leave what it changes in Python objects."""
