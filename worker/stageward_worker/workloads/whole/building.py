@@ -27,7 +27,7 @@ class _Unbuilt(Placeholder):
         return tensor_without_memory(cls, tensor.shape, tensor.dtype, _CPU)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if torch.Tag.inplace_view not in func.tags and changes_first_argument(func) and isinstance(args[0], cls):
             return args[0]  # It is being initialised.
         try:
