@@ -1,8 +1,9 @@
 """A model that is handed over whole, against its hand-written chain and against PyTorch's own `pipeline()`.
 
-python -m benchmarks.whole_models [step] [finding] [memory] [estimate] [tracers] [--rounds N]
+python -m benchmarks.whole_models [step] [ops] [finding] [memory] [estimate] [tracers] [--rounds N]
 
 step      A GPT on two ranks with the same cut, in turns. The lines of glue are those that only the pipeline needs.
+ops       The same two stages in one process, in turns for each micro-batch, which the machine's drift disturbs far less.
 finding   How much later step 1 ends than with the chain, for a GPT of 32 blocks.
 memory    The largest of four ranks' peaks, less that of a rank with a tiny model, as a share of the weights' file.
 estimate  `stageward estimate` for a GPT that is larger than this machine's memory.
@@ -17,6 +18,8 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 
 import psutil
 import torch
@@ -25,6 +28,14 @@ from safetensors.torch import save_file
 from benchmarks import gpt, peer_pipeline_split
 from benchmarks.harness import ROOT, bench
 from benchmarks.training import report, summary
+from stageward.spec.job import Job
+from stageward_worker.rank.pipeline.context import RankContext
+from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.profiling.layer_probe import packed
+from stageward_worker.rank.rehearsal.whole_model.find import find_layers
+from stageward_worker.rank.speed.model import FastModel
+from stageward_worker.tensors.seeds import Seeds
+from stageward_worker.workloads.loading import load_workload
 from tests.support import whole_models
 
 
@@ -52,6 +63,32 @@ def step(rounds):
             peer.append(summary(runs.peer("benchmarks.peer_pipeline_split", job("Whole", **sizes)), 2))
     report("Whole against the chain", whole, chain)
     report("Whole against pipeline()", whole, peer)
+
+
+def ops(rounds):
+    def stages_of(kind):
+        parsed = Job.parse(job(kind, blocks=8, width=384, length=128))
+        workload, device = load_workload(parsed), torch.device("cpu")
+        context = RankContext(parsed, workload, device, Seeds(0, device))
+        if kind == "Whole":
+            find_layers(workload, context, replace(batch, read=partial(workload.microbatch, 1)))
+        return list(FastModel(context, [5, 5], [0, 1]).stages.values())
+
+    def seconds(first, last):
+        began = time.process_time()
+        last.forward(batch, 0, packed(first.forward(batch, 0, None), torch.device("cpu")))
+        first.backward(0, packed(last.backward(0, None, split=False), torch.device("cpu")), split=False)
+        return time.process_time() - began
+
+    torch.set_num_threads(1)
+    batch = Batch(step=1, training=True, upload=lambda data: data)
+    whole, chain = stages_of("Whole"), stages_of("Chain")
+    ratios = []
+    for _ in range(10 * rounds):
+        before, between, after = seconds(*whole), seconds(*chain) + seconds(*chain), seconds(*whole)
+        ratios.append((before + after) / between)
+    low, middle, high = statistics.quantiles(ratios)
+    print(f"A micro-batch takes {middle:.3f} of the chain's time (quartiles {low:.3f} and {high:.3f})")
 
 
 def finding(rounds):
@@ -107,19 +144,25 @@ def tracers(_):
 
     def as_call(inputs):
         if isinstance(inputs, dict):
-            return (), inputs | {"use_cache": False}
+            return (), inputs
         return (inputs if isinstance(inputs, tuple) else (inputs,)), {}
+
+    def without_cache(model):
+        for module in model.modules():
+            if hasattr(module, "config"):
+                module.config.use_cache = False
+        return model
 
     def outcome(source, trace):
         try:
-            traced, model = trace(source.model(), *as_call(source.microbatch(1, 0)[0])), source.model()
+            traced, model = trace(without_cache(source.model()), *as_call(source.microbatch(1, 0)[0])), source.model()
             for index in range(4):
                 inputs, target = source.microbatch(2, index)
                 args, kwargs = as_call(inputs)
                 if not torch.allclose(*(source.loss(run(*args, **kwargs), target)[0] for run in (traced, model))):
                     return "another loss"
         except Exception as error:
-            return type(error).__name__
+            return f"{type(error).__name__} ({str(error).splitlines()[0]:.70})"
         return "right"
 
     logging.disable()
@@ -130,7 +173,7 @@ def tracers(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (step, finding, memory, estimate, tracers)}
+    parts = {part.__name__: part for part in (step, ops, finding, memory, estimate, tracers)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts))
     parser.add_argument("--rounds", type=int, default=5)

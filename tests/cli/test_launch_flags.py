@@ -145,6 +145,7 @@ def test_where_the_nodes_meet(flags, rendezvous, master_port):
         ("--numa-binding node train.py", "--numa-binding"),
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),
         ("--nproc-per-node 20000 train.py", "limit is 16,384"),
+        pytest.param(f"--tee {'9' * 5000}:1 train.py", "--tee", id="a rank of 5,000 digits"),
         ("--node-rank 2 --nnodes 2 train.py", "--node-rank"),
         ("--exit-barrier-timeout=-1 train.py", "--exit-barrier-timeout"),
         ("--exit-barrier-timeout soon train.py", "--exit-barrier-timeout"),

@@ -34,7 +34,7 @@ def assert_plain_loop(result, kind, microbatches=4, eval_every=None, **args):
 
 
 @pytest.mark.parametrize("ranks", [2, full(3)])
-@pytest.mark.parametrize("kind", [kind if kind in ("Gpt", "UNet") else full(kind) for kind in KINDS])
+@pytest.mark.parametrize("kind", [kind if kind == "UNet" else full(kind) for kind in KINDS])
 def test_each_kind_of_model_gives_the_plain_loop_through_a_killed_rank(jobs, kind, ranks):
     result = jobs.run(whole(kind, kill=str(jobs.folder / "killed")), ranks, eval=EVAL)
     assert_plain_loop(result, kind, eval_every=2)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -141,7 +142,7 @@ def _streams(flag: str, text: str, ranks: int) -> dict[int, int]:
         pairs = [part.split(":", 1) for part in text.split(",")]
     else:
         pairs = [[str(rank), text] for rank in range(ranks)]
-    if not all(len(pair) == 2 and pair[0].isdecimal() and pair[1] in ("0", "1", "2", "3") for pair in pairs):
+    if not all(re.fullmatch(r"\d{1,9}:[0-3]", ":".join(pair)) for pair in pairs):
         raise BadInput(f"{flag}: write 0, 1, 2 or 3, or pairs such as 0:1,1:3, not {text!r:.40}.")
     return {int(rank): int(bits) for rank, bits in pairs}
 
