@@ -3,7 +3,7 @@
 python -m benchmarks.whole_models [step] [ops] [finding] [memory] [estimate] [tracers] [--rounds N]
 
 step      A GPT on two ranks with the same cut, in turns. The lines of glue are those that only the pipeline needs.
-ops       The same two stages in one process, in turns for each micro-batch, which the machine's drift disturbs far less.
+ops       The same two stages in one process, in turns for each micro-batch, which evens out the machine's drift.
 finding   How much later step 1 ends than with the chain, for a GPT of 32 blocks.
 memory    The largest of four ranks' peaks, less that of a rank with a tiny model, as a share of the weights' file.
 estimate  `stageward estimate` for a GPT that is larger than this machine's memory.

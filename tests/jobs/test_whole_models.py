@@ -90,6 +90,12 @@ def test_a_loss_may_use_the_models_parameters(jobs):
 
 
 @pytest.mark.full
+def test_what_microbatch_leaves_in_the_model_is_there_on_every_stage(jobs):
+    result = jobs.run(whole("TellsItsModel"), 3, pipeline={"layers_per_stage": [1, 2, 2]})
+    assert_plain_loop(result, "TellsItsModel")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 def test_dropout_depends_on_no_cut_and_a_recovery_changes_no_bit(jobs, precision):
     args = {"way": "drops_blocks_at_random", "dropout": 0.3, "dtype": "float32"}

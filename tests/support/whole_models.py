@@ -431,6 +431,17 @@ class OddModel(GptModel):
             self.calls += 1
         return self.through(x, blocks) / (1 + self.calls)
 
+    def changes_a_shared_buffer_later(self, ids, x, blocks):
+        x = self.through(x - self.centre, blocks) - self.centre
+        if ids.size(1) == 8:
+            self.centre.lerp_(x.detach().mean((0, 1)), 0.5)
+        return x
+
+    def is_told_the_step(self, ids, x, blocks):
+        for block in blocks:
+            x = block(x) / (1 + self.calls)
+        return x
+
     def clamps_early(self, ids, x, blocks):
         with torch.no_grad():
             self.gain.clamp_(max=0.5)
@@ -456,6 +467,16 @@ class OddModel(GptModel):
 class Odd(Text):
     def build(self):
         return OddModel(**self.options)
+
+
+class TellsItsModel(Text):
+    def build(self):
+        self.net = OddModel("is_told_the_step")
+        return self.net
+
+    def microbatch(self, step, index):
+        self.net.calls = step
+        return super().microbatch(step, index)
 
 
 class HiddenLoss(Gpt):

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 
 from stageward.errors import BadInput
 from stageward.spec.job import Job
-from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
+from stageward_worker.rank.own_forward.stage_forward import StageForward
+from stageward_worker.rank.own_forward.stage_walk import LayerHooks
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.rehearsal.whole_model.comparison import difference
@@ -148,9 +149,12 @@ def test_a_path_that_the_layers_cannot_take_is_an_error_with_its_line():
         found.differences()
 
 
-def test_state_that_the_outer_code_keeps_only_later_is_an_error_and_not_lost_in_silence():
-    found = Found(models.Odd(way="counts_only_later"))
-    with pytest.raises(BadInput, match=r"has begun to change model\.calls"):
+@pytest.mark.parametrize(
+    ("way", "state"), [("counts_only_later", "model.calls"), ("changes_a_shared_buffer_later", "centre")]
+)
+def test_state_that_the_outer_code_keeps_only_later_is_an_error_and_not_lost_in_silence(way, state):
+    found = Found(models.Odd(way=way))
+    with pytest.raises(BadInput, match=f"has begun to change {state}"):
         found.differences()
 
 

@@ -21,7 +21,8 @@ from stageward.spec.checks import Check
 from stageward.spec.job import Job
 from stageward_worker.extras import require
 from stageward_worker.private_torch import fake_tensor_mode, fake_tensors, tree_map_only, try_all
-from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
+from stageward_worker.rank.own_forward.stage_forward import StageForward
+from stageward_worker.rank.own_forward.stage_walk import LayerHooks
 from stageward_worker.rank.parallel.tensor import TensorGroup, split_layer
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stages.batch import Batch

@@ -12,5 +12,6 @@ ahead of time that could be frozen.
     walk           follows a forward from layer to layer
     tape           writes and reads the results of calls
     outer_state    undoes what the outer code changes in Python objects
-    stage_forward  puts these together for one stage
+    stage_walk     reads the tape, computes the stage's layers, and stops
+    stage_forward  puts a stage's layers into the model for a walk, and leaves the model as it was
 """

@@ -158,7 +158,7 @@ class LayerProbe:
         began_at = time.perf_counter()
         message = self._stage.forward(self._batch, 0, self._source)
         if self._stage.own_forward:
-            self._reading_times_s.append(self._stage.own_forward.went_live_at - began_at)
+            self._reading_times_s.append(self._stage.own_forward.read_tape_at - began_at)
         return message
 
     def _parameters(self) -> dict[str, nn.Parameter]:

@@ -12,6 +12,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.comm.messages import Buffer
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.pipeline.model.tracking import reach_of_layer
 from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.layer_probe import left_as_found
 from stageward_worker.rank.rehearsal import building
@@ -157,7 +158,8 @@ class _Rehearsal:
 
     def _check_layer(self, trial: LayerTrial, *, split: bool) -> list[TrialResult]:
         is_last = trial.index == self._workload.num_layers - 1
-        self._note_reader_of_data(trial.saved_layer.reach)
+        if self._sample.changes:
+            self._note_reader_of_data(reach_of_layer(self._workload, trial.saved_layer.reach))
         self._channels.begin_layer(trial)
         if is_last:
             _, target = self._sample.read(0)

@@ -1,6 +1,7 @@
 """The layers of a whole model. Each holds some of the model's own modules, under the names that they have there."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,9 @@ class ModelChain:
         self.saved_as = self._keys_to_save()
         """For each entry of the layers' `state_dict`s, the model's keys under which it is exported."""
         self.tied = self._tied_names()
+        held = Counter(name for layer in self.empty_layers for name, _ in layer.named_buffers())
+        self.shared_buffers = {name for name, layers in held.items() if layers > 1}
+        """Those that several layers hold, and that the forward was not seen to change."""
 
     def layer(self, index: int) -> ModelLayer:
         """Return a layer with its values. The model gives them up again when no layer that holds them is left."""

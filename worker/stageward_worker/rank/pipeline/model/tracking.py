@@ -9,8 +9,17 @@ from torch import nn
 from stageward.spec.checks import Check
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.pipeline.context import RankContext
-from stageward_worker.rank.state.objects import OptimizerState, Tracker, possible_readers, track_layer
+from stageward_worker.rank.state.objects import (
+    OptimizerState,
+    Reach,
+    Tracker,
+    possible_readers,
+    save_model,
+    track_layer,
+)
 from stageward_worker.rank.state.training_state import TrainingState
+from stageward_worker.workloads.contract import CheckedWorkload
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
 
 def track_state(
@@ -38,6 +47,13 @@ def track_state(
     return TrainingState(layers, sharding, trackers, optimizer_state, scheduler, workload, context.device)
 
 
+def reach_of_layer(workload: CheckedWorkload, own: Reach) -> Reach:
+    """Return what a layer's code can get at. A whole model's forward, which each of its layers runs, has all of it."""
+    if isinstance(workload, WholeModelWorkload):
+        return save_model(workload.model, [workload.source], copies_tensors=False).reach
+    return own
+
+
 def _track_layer(context: RankContext, index: int, layer: nn.Module) -> Tracker:
     findings = context.findings
     return track_layer(
@@ -52,7 +68,7 @@ def _track_layer(context: RankContext, index: int, layer: nn.Module) -> Tracker:
 
 def _check_needs_no_optimizer(context: RankContext, trackers: Mapping[int, Tracker]) -> None:
     """Refuse the job if one of these layers can read something that the optimizer or the scheduler changes."""
-    reach_by_layer = {index: tracker.reach for index, tracker in trackers.items()}
+    reach_by_layer = {index: reach_of_layer(context.workload, tracker.reach) for index, tracker in trackers.items()}
     for name, index in possible_readers(context.findings.shared_by_optimizer, reach_by_layer, context.workload.source):
         context.job.refuse(
             Check.SIDE_CHANNELS,

@@ -11,7 +11,8 @@ from torch import nn
 
 from stageward_worker.private_torch import own_buffers, tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
-from stageward_worker.rank.own_forward.stage_forward import LayerHooks, StageForward
+from stageward_worker.rank.own_forward.stage_forward import StageForward
+from stageward_worker.rank.own_forward.stage_walk import LayerHooks
 from stageward_worker.rank.own_forward.walk import Call
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.stages.backward import Backward

@@ -1,4 +1,4 @@
-"""Decides which of a model's modules are divided among layers, and which are parts. Their names play no role.
+"""Decides which of a model's modules are divided among layers, and which are parts. Their names do not count.
 
 A *stack* is a container in which modules of one class, that have modules of their own, feed each other. Experts side
 by side are none. The model is divided down to the members of its innermost stacks. Elsewhere it is divided at

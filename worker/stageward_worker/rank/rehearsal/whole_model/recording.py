@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageward_worker.private_torch import is_fake, tree_leaves, without_function_modes
 from stageward_worker.rank.own_forward.calls import intercepting, place_of_call, tensors_in, uses_values
-from stageward_worker.rank.own_forward.stage_forward import INPUTS
+from stageward_worker.rank.own_forward.stage_walk import INPUTS
 from stageward_worker.rank.own_forward.tape import can_tape
 from stageward_worker.rank.own_forward.walk import Call
 from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel

@@ -1,0 +1,131 @@
+"""One micro-batch's way through the model's forward on one stage."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from stageward_worker.private_torch import without_function_modes
+from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in, uses_values
+from stageward_worker.rank.own_forward.tape import Crossing, Source, Tape, Untapeable
+from stageward_worker.rank.own_forward.walk import Call, LayerWalk
+from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
+
+INPUTS = "the micro-batch"
+
+
+def _plain_call(index: int, part: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    args, kwargs = call
+    return forward(*args, **kwargs)
+
+
+class LayerHooks(NamedTuple):
+    """What a stage does around its layers. Each is first given the layer's index."""
+
+    seed: Callable[[int], object] = lambda index: None
+    """This is called for the earlier stages' layers too, since their outer code may draw from Python's generators."""
+    before: Callable[[int], object] = lambda index: None
+    after: Callable[[int, Any], object] = lambda index, output: None
+    call_part: Callable[[int, nn.Module, Callable[..., Any], Call], Any] = _plain_call
+
+
+class OwnLayers(NamedTuple):
+    """A stage's layers, and the modules that its walks watch."""
+
+    chain: ModelChain
+    layers: Mapping[int, ModelLayer]
+    watched: dict[str, nn.Module]
+    modules_within: dict[str, list[nn.Module]]
+    """All modules of each part that the stage holds."""
+
+
+class Stopped(BaseException):
+    """Ends the forward where the next stage begins. It is no `Exception`, which the model might catch."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        self.crossing = crossing
+
+
+class StageWalk(LayerWalk):
+    """Reads the tape up to the stage's first layer, and from there on computes and writes it."""
+
+    _tape: Tape
+
+    def __init__(self, stage: OwnLayers, hooks: LayerHooks, modes: dict[nn.Module, bool]) -> None:
+        """`modes` are those to go back to if the forward is stopped. What a part switches itself is to last."""
+        super().__init__(stage.chain, stage.watched, hooks.seed)
+        self._stage = stage
+        self._hooks = hooks
+        self._modes = modes
+        self.read_tape_at = 0.0
+        """When it was through with the earlier stages' tape, by `time.perf_counter`."""
+        self._first = min(stage.layers)
+        self._last = max(stage.layers)
+        self._final = len(self._outline.layers) - 1
+
+    def run_on(self, value: Any) -> Any:
+        self._tape = Tape(value if self._first else None, self._outline.last_uses, self._chain.tensors.device)
+        inputs = Source(INPUTS, INPUTS, 0)
+        if self._first:
+            value = self._tape.read(inputs)
+        elif self._final:
+            self._tape.write(inputs, value)
+        output = self.run(value)
+        with without_function_modes():
+            self._hooks.after(self._final, output)
+        return output
+
+    def _begin_layer(self) -> None:
+        if self._layer == self._first:
+            self._tape.end_reading()
+            self.read_tape_at = time.perf_counter()
+        if self._layer >= self._first:
+            self._hooks.before(self._layer)
+        super()._begin_layer()
+
+    def _end_layer(self, in_use: Any) -> None:
+        if self._layer >= self._first:
+            self._hooks.after(self._layer, self._tape.made_in(self._layer))
+        if self._layer == self._last:
+            self._is_in_outer_code = False  # What the model does as it unwinds is not taped.
+            raise Stopped(self._tape.crossing(self._layer, in_use))
+
+    def _call_torch(self, function: Callable[..., Any], call: Call) -> Any:
+        args, kwargs = call
+        if self._layer == self._final:
+            return function(*args, **kwargs)
+        tensors = tensors_in(call)
+        if tensors and not any(map(self._tape.has, tensors)) and not uses_values(function, args, kwargs):
+            return function(*args, **kwargs)  # Any stage can tell the shape of a parameter, and not all need ask.
+        source = Source(name_of(function), place_of_call(function), self._layer, (*args, *kwargs.values()))
+        is_reading = self._layer < self._first
+        if is_reading and (tensors or self._tape.next_name() == source.name):
+            return self._tape.read(source)
+        result = function(*args, **kwargs)
+        if not (tensors or tensors_in(result)):  # It is a setting, such as that of `no_grad`.
+            return result
+        if is_reading:
+            return self._tape.read(source)
+        self._write_or_none(source, result)
+        return result
+
+    def _write_or_none(self, source: Source, result: Any) -> None:
+        """What torch returns besides plain values, such as a hook's handle, is of no use on another stage."""
+        try:
+            self._tape.write(source, result)
+        except Untapeable:
+            self._tape.write(source, None)
+
+    def _call_part(self, name: str, forward: Callable[..., Any], call: Call) -> Any:
+        args, kwargs = call
+        source = Source(name, name, self._layer, (*args, *kwargs.values()))
+        if self._layer < self._first:
+            return self._tape.read(source)
+        forward = self._stage.layers[self._layer].stageward_compiled.get(name, forward)
+        modes = [(module, module.training) for module in self._stage.modules_within.get(name, ())]
+        result = self._hooks.call_part(self._layer, self._modules[name], forward, call)
+        self._modes |= {module: module.training for module, mode in modes if module.training != mode}
+        if self._layer < self._final:
+            self._tape.write(source, result)
+        return result
