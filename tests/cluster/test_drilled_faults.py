@@ -13,9 +13,9 @@ ALWAYS = [
     ("overlapping", "kill in a hang"),
     ("power_cut", "damaged"),
     ("full_disk", "save"),
-    ("node_lost", "with a rank"),
 ]
 IN_FULL = [
+    ("node_lost", "with a rank"),
     ("bad_node", "dying ranks"),
     ("overlapping", "again"),
     ("bad_link", "down"),

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import torch
@@ -25,7 +26,8 @@ class Profiled(Language):
 
     def optimizer(self, parameters):
         optimizer = super().optimizer(parameters)
-        if sys._getframe(2).f_code.co_name == "__init__":  # The model's, and not one of those that the probe tries.
+        callers = [frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None)]
+        if "Model.__init__" in callers:  # The model's, and not one of those that the probe tries.
             optimizer.register_step_post_hook(self._between_steps)
         return optimizer
 

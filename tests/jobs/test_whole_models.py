@@ -35,8 +35,12 @@ def assert_plain_loop(result, kind, microbatches=4, eval_every=None, **args):
 
 @pytest.mark.parametrize("ranks", [2, full(3)])
 @pytest.mark.parametrize("kind", [kind if kind == "UNet" else full(kind) for kind in KINDS])
-def test_each_kind_of_model_gives_the_plain_loop_through_a_killed_rank(jobs, kind, ranks):
+def test_each_kind_of_model_gives_the_plain_loop_through_a_killed_rank(jobs, findings, kind, ranks):
+    if kind == "Recurrent" and jobs.is_simulated:
+        pytest.skip("The simulated GPU has no kernel for an LSTM.")
     result = jobs.run(whole(kind, kill=str(jobs.folder / "killed")), ranks, eval=EVAL)
+    # Labels that an aborted receive has left as garbage may cost a GPU its context, which the recovery has to outlast.
+    assert [line for line in findings.take() if "device-side assert" not in line] == []
     assert_plain_loop(result, kind, eval_every=2)
     assert [incident["kind"] for incident in result.incidents] == ["rank_died"]
     assert [warning for warning in result.warnings if not warning.startswith("Host sync")] == []
@@ -85,6 +89,11 @@ def test_a_forward_that_takes_its_own_ways(jobs, way):
 
 
 @pytest.mark.full
+def test_a_model_may_come_compiled(jobs):
+    assert_plain_loop(jobs.run(whole("CompiledGpt"), eval=EVAL), "CompiledGpt", eval_every=2)
+
+
+@pytest.mark.full
 def test_a_loss_may_use_the_models_parameters(jobs):
     assert_plain_loop(jobs.run(whole("KeepsModel"), pipeline={"layers_per_stage": [2, 4]}), "KeepsModel")
 
@@ -99,18 +108,28 @@ def test_what_microbatch_leaves_in_the_model_is_there_on_every_stage(jobs):
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 def test_dropout_depends_on_no_cut_and_a_recovery_changes_no_bit(jobs, precision):
     args = {"way": "drops_blocks_at_random", "dropout": 0.3, "dtype": "float32"}
-    options = {"pipeline": {"layers_per_stage": [2, 3]}, "precision": precision}
-    usual = jobs.run(whole("Odd", **args), **options)
+    usual = jobs.run(whole("Odd", **args), precision=precision)
+    options = {"pipeline": {"layers_per_stage": usual.record["plan"]["layers_per_stage"]}, "precision": precision}
     killed = jobs.run(whole("Odd", kill=str(jobs.folder / "killed"), **args), recompute=True, **options)
     assert_same_bits(killed.weights, usual.weights)
     if precision == "full":
         assert_close(jobs.run(whole("Odd", **args), 1).weights, usual.weights)
 
 
+def first_weights(source, folder):
+    save_file({name: value.clone() for name, value in source.model().state_dict().items()}, folder / "first")
+    return str(folder / "first")
+
+
+@pytest.mark.full
+def test_a_weight_from_a_file_that_the_forward_itself_uses_again_is_trained_by_both_uses(jobs, tmp_path):
+    way = "uses_parameters_itself"
+    work = whole("Odd", way=way, weights=first_weights(models.Odd(way=way), tmp_path))
+    assert_plain_loop(jobs.run(work), "Odd", way=way)
+
+
 def test_weights_come_from_a_file_and_a_checkpoint_resumes_under_another_layout_and_is_exported(jobs, tmp_path):
-    file = str(tmp_path / "first.safetensors")
-    save_file({name: value.clone() for name, value in models.Gpt().model().state_dict().items()}, file)
-    work = whole("Gpt", weights=file)
+    work = whole("Gpt", weights=first_weights(models.Gpt(), tmp_path))
     result = jobs.run(work, checkpoint={"every_steps": 3})
     assert result.record["plan"]["layer_names"][1:3] == ["body.blocks.0", "body.blocks.1"]
     checkpoint = result.output / "checkpoints/step-00000003"
@@ -138,6 +157,12 @@ def test_a_datasets_tuple_is_the_models_arguments(jobs):
 def test_an_incident_names_the_layers_as_the_model_does(jobs):
     result = jobs.run(whole("Gpt"), faults=[{"kind": "side_stream_recv", "rank": 1, "step": 3}])
     assert "to body.norm, head" in result.incidents[0]["finding"]
+
+
+@pytest.mark.full
+def test_so_does_a_loss_that_is_not_finite(jobs):
+    result = jobs.run(whole("Odd", way="overflows_later"), max_recoveries=0)
+    assert "the output of layer 2 (body.blocks.1)" in result.record["reason"]
 
 
 @pytest.mark.full

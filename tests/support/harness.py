@@ -77,8 +77,12 @@ class Jobs:
     def __init__(self, client, folder, device="cpu"):
         self.client, self.folder, self.device, self.ids = client, folder, device, []
 
+    @property
+    def is_simulated(self):
+        return self.device == "cuda" and "SIM_LIBRARIES" in os.environ
+
     def document(self, workload, ranks=2, *, steps=5, pipeline=(), schedule="1f1b", microbatches=4, **more):
-        if more.get("compile") and self.device == "cuda" and "SIM_LIBRARIES" in os.environ:
+        if more.get("compile") and self.is_simulated:
             pytest.skip("The simulated GPU has no Triton.")
         return {
             "steps": steps,

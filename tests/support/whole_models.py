@@ -109,6 +109,13 @@ class Gpt(Text):
         return GptModel(**self.options)
 
 
+class CompiledGpt(Text):
+    def build(self):
+        model = GptModel()
+        model.body.blocks[1].compile(backend="eager")
+        return torch.compile(model, backend="eager")
+
+
 class Bert(Whole):
     """The rows of every other micro-batch have no padding, for which the model makes no mask."""
 
@@ -441,6 +448,10 @@ class OddModel(GptModel):
         for block in blocks:
             x = block(x) / (1 + self.calls)
         return x
+
+    def overflows_later(self, ids, x, blocks):
+        x = blocks[1](blocks[0](x))
+        return blocks[2](x * (math.nan if ids.size(1) == 8 else 1))
 
     def clamps_early(self, ids, x, blocks):
         with torch.no_grad():

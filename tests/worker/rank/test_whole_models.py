@@ -175,6 +175,13 @@ def saved(folder, change=lambda state: None, files=1):
     return state
 
 
+def test_a_tied_weight_that_outlives_its_first_layer_is_not_read_a_second_time(tmp_path):
+    saved(tmp_path)
+    workload = Found(models.Gpt(weights=tmp_path)).workload
+    first = workload.layer(0).get_parameter("body.tokens.weight")
+    assert workload.layer(4).get_parameter("head.weight") is first
+
+
 def test_weights_are_read_from_a_folder_when_a_layer_is_built(tmp_path):
     state = saved(tmp_path, files=2)
     workload = Found(models.Gpt(weights=tmp_path)).workload

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from stageward_worker.private_torch import without_function_modes
@@ -51,6 +52,7 @@ class StageWalk(LayerWalk):
     """Reads the tape up to the stage's first layer, and from there on computes and writes it."""
 
     _tape: Tape
+    _uncompiled: Any
 
     def __init__(self, stage: OwnLayers, hooks: LayerHooks, modes: dict[nn.Module, bool]) -> None:
         """`modes` are those to go back to if the forward is stopped. What a part switches itself is to last."""
@@ -71,7 +73,9 @@ class StageWalk(LayerWalk):
             value = self._tape.read(inputs)
         elif self._final:
             self._tape.write(inputs, value)
-        output = self.run(value)
+        self._uncompiled = torch.compiler.set_stance("force_eager")  # The compiler would hide the outer code's calls.
+        with self._uncompiled:
+            output = self.run(value)
         with without_function_modes():
             self._hooks.after(self._final, output)
         return output
@@ -124,7 +128,11 @@ class StageWalk(LayerWalk):
             return self._tape.read(source)
         forward = self._stage.layers[self._layer].stageward_compiled.get(name, forward)
         modes = [(module, module.training) for module in self._stage.modules_within.get(name, ())]
-        result = self._hooks.call_part(self._layer, self._modules[name], forward, call)
+        self._uncompiled.__exit__(None, None, None)
+        try:
+            result = self._hooks.call_part(self._layer, self._modules[name], forward, call)
+        finally:
+            self._uncompiled.__enter__()
         self._modes |= {module: module.training for module, mode in modes if module.training != mode}
         if self._layer < self._final:
             self._tape.write(source, result)

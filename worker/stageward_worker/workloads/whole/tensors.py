@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -41,6 +42,8 @@ class ModelTensors:
             self.aliases.setdefault(first, []).append(name)
         self.placeholders = {name: self._placeholder_for(name, tensor) for name, tensor in self.originals.items()}
         self._holders: Counter[str] = Counter()
+        self._in_memory: WeakValueDictionary[str, nn.Parameter] = WeakValueDictionary()
+        """The parameters that have been read. A tied one outlives its first layer, and must not become two."""
         for name, placeholder in self.placeholders.items():
             self.put(name, placeholder)
 
@@ -73,7 +76,7 @@ class ModelTensors:
                 continue
             value = self.originals[name]
             if lacks_values(value) and self.read:
-                value = parameter_like(value, self.read(self.aliases[name], value))
+                value = self._read_parameter(name, self.read)
             elif not self.is_parameter(name):
                 value = value.clone()
             self.put(name, value)
@@ -85,8 +88,17 @@ class ModelTensors:
                 continue
             original = self.originals[name]
             if isinstance(original, nn.Parameter) and not lacks_values(original):
+                original.grad = None
                 original.data = data_of(original).cpu()
             self.put(name, self.placeholders[name])
+
+    def _read_parameter(self, name: str, read: Reader) -> nn.Parameter:
+        parameter = self._in_memory.get(name)
+        if parameter is None:
+            original = self.originals[name]
+            parameter = parameter_like(original, read(self.aliases[name], original))
+            self._in_memory[name] = parameter
+        return parameter
 
     def _slot(self, name: str) -> tuple[dict[str, Any], str]:
         path, _, key = name.rpartition(".")

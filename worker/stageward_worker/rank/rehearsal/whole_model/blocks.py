@@ -7,6 +7,7 @@ containers, and at a module that has most of its weights.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import chain
 from operator import or_
 
 from torch import nn
@@ -37,7 +38,7 @@ class Blocks:
         *,
         opens_all: bool,
     ) -> None:
-        """The first recording decides what is divided. With `opens_all`, only torch's own modules are parts."""
+        """The first two recordings decide what is divided. With `opens_all`, only torch's own modules are parts."""
         self.modules = dict(model.named_modules())
         self._tensors = tensors
         self.tensors_in: dict[str, set[str]] = {name: set() for name in self.modules}
@@ -49,7 +50,7 @@ class Blocks:
         self._total_size = self._size("")
         self._first_sources: dict[str, int] = {}
         """For each module, the sources of the first call of it or of a module in it."""
-        for call in recordings[0].calls:
+        for call in chain.from_iterable(recording.calls for recording in recordings[:2]):
             for name in lineage(call.name):
                 self._first_sources.setdefault(name, call.sources)
         self.stacks = set(filter(self._is_stack, self.modules))

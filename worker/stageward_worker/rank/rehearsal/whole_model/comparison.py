@@ -79,6 +79,7 @@ def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
         with _stage(runs, cases[0], index) as (stage, _):
             for number, (case, source) in enumerate(zip(cases, newest, strict=True)):
                 stage.reset()
+                runs.data(case)  # What `microbatch` leaves in the workload is there for every layer.
                 message = stage.forward(case.batch, case.microbatch, copied(source) if source else None)
                 newest[number] = packed(message, device) if message else None
                 if stage.has_loss:
@@ -91,6 +92,7 @@ def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
     output_gradients = None
     for index in reversed(indices):
         with _stage(runs, case, index) as (stage, layer):
+            runs.data(case)
             stage.forward(case.batch, case.microbatch, sources.pop())
             output_gradients = packed(stage.backward(case.microbatch, output_gradients, split=False), device)
             for name, parameter in layer.named_parameters():

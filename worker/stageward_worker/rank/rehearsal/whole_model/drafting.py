@@ -167,7 +167,7 @@ class Draft:
         for stack in sorted(blocks.stacks):
             members = blocks.children(stack)
             placed = [self.holders(member) for member in members if member in called]
-            if not all(placed):  # It is divided further.
+            if not placed or not all(placed):  # It is passed over as a whole, or is divided further.
                 continue
             position = placed[0][0]
             for member in members:

@@ -14,7 +14,7 @@ from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.pipeline.stages.stage import autocast_for
 from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, ForwardRecorder, Recording
 from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
-from stageward_worker.rank.state.objects import restoring_outside_state
+from stageward_worker.rank.state.objects import save_outside_state
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
 
@@ -33,12 +33,17 @@ class ModelRuns:
         self.context = context
         self.state = OuterState(workload.model, [workload.source], copies_tensors=True)
         """Here it covers the parts too."""
+        self._outside_state = save_outside_state(workload.source)
         self.bits = {name: FROM_INPUTS << number for number, name in enumerate(workload.tensors.originals, 1)}
 
     @contextmanager
     def undoing(self) -> Iterator[None]:
-        with restoring_outside_state(self.workload.source), self.state.undoing():
-            yield
+        self._outside_state = self._outside_state.renewed()  # It has the model's values, if the workload keeps that.
+        try:
+            with self.state.undoing():
+                yield
+        finally:
+            self._outside_state.put_back(compare=True)
 
     def data(self, case: Case) -> tuple[Any, Any]:
         """Return the inputs and the target, on the device."""
