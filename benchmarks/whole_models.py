@@ -55,14 +55,17 @@ def step(rounds):
         f"{lines_in(peer_pipeline_split.split, peer_pipeline_split.run_step)} with pipeline()"
     )
     sizes = {"cut": [5, 5], "blocks": 8, "width": 384, "length": 128}
-    whole, chain, peer = [], [], []
+    results = {"Whole": [], "Chain": [], "pipeline()": []}
     with bench() as runs:
-        for _ in range(rounds):
-            whole.append(summary(runs.stageward(job("Whole", **sizes)), 2))
-            chain.append(summary(runs.stageward(job("Chain", **sizes)), 2))
-            peer.append(summary(runs.peer("benchmarks.peer_pipeline_split", job("Whole", **sizes)), 2))
-    report("Whole against the chain", whole, chain)
-    report("Whole against pipeline()", whole, peer)
+        for number in range(rounds):
+            for kind in list(results)[:: -1 if number % 2 else 1]:
+                if kind == "pipeline()":
+                    lines = runs.peer("benchmarks.peer_pipeline_split", job("Whole", **sizes))
+                else:
+                    lines = runs.stageward(job(kind, **sizes))
+                results[kind].append(summary(lines, 2))
+    for kind in ("Chain", "pipeline()"):
+        report(f"Whole against {kind}", results["Whole"], results[kind])
 
 
 def ops(rounds):
