@@ -108,6 +108,8 @@ class Jobs:
         id = self.submit(*args, faults=[{"kind": "side_stream_recv", "rank": 0, "step": 3}], **options)
         metrics = Path(self.client.job(id)["output"], "metrics.jsonl")
         wait_until(lambda: _holder_of(metrics) or self.client.job(id)["state"] in ENDED)
+        if options.get("checkpoint", {}).get("every_steps") == 1:  # One that is still being written would be lost.
+            wait_until(lambda: any(metrics.parent.glob("checkpoints/step-*")) or self.client.job(id)["state"] in ENDED)
         if rank := _holder_of(metrics):
             rank.kill()
         result = self.finish(id)
