@@ -1,7 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto stageward_proto/control.proto
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto
+GENERATE = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) stageward_proto/control.proto && \
+	$(PROTOC) --python_out=$(1) --pyi_out=$(1) stageward_proto/script.proto
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # The tests start hundreds of processes, each of which would compile the source again.
@@ -68,13 +70,13 @@ lint: install .venv-protoc/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
-	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
+	$(call GENERATE,$$fresh) && \
 	for stub in $$fresh/stageward_proto/*; do \
 		cmp $$stub proto/stageward_proto/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
 	done
 
 stubs: .venv-protoc/installed
-	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
+	$(call GENERATE,proto)
 
 install: .venv/installed
 

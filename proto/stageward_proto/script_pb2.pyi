@@ -1,0 +1,130 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ScriptReport(_message.Message):
+    __slots__ = ("watched", "place", "samples", "waiting_samples", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "may_be_computing", "keeps_to_one_stream", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase")
+    class GroupsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: CommGroup
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[CommGroup, _Mapping]] = ...) -> None: ...
+    WATCHED_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    HAS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_S_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_S_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    DETAILED_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MAY_ACT_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_COMPUTING_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_TO_ONE_STREAM_FIELD_NUMBER: _ClassVar[int]
+    WAITING_S_FIELD_NUMBER: _ClassVar[int]
+    WORKING_S_FIELD_NUMBER: _ClassVar[int]
+    MOTIONLESS_S_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    IN_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    SURE_PHASE_FIELD_NUMBER: _ClassVar[int]
+    watched: bool
+    place: Place
+    samples: int
+    waiting_samples: int
+    has_left: bool
+    ended_s: float
+    aborted: bool
+    stopping: bool
+    blocked_s: float
+    timeout_s: float
+    detailed: bool
+    ops: _containers.RepeatedCompositeFieldContainer[CommOp]
+    groups: _containers.MessageMap[str, CommGroup]
+    may_act: bool
+    may_be_computing: bool
+    keeps_to_one_stream: bool
+    waiting_s: float
+    working_s: float
+    motionless_s: float
+    stack: str
+    in_schedule: bool
+    sure_phase: str
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("file", "line")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    line: int
+    def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ...) -> None: ...
+
+class CommOp(_message.Message):
+    __slots__ = ("kind", "state", "group", "name", "number", "peer", "tag", "shape", "bytes", "waited", "connecting", "on_gpu", "in_batch", "may_be_queued")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COLLECTIVE: _ClassVar[CommOp.Kind]
+        SEND: _ClassVar[CommOp.Kind]
+        RECEIVE: _ClassVar[CommOp.Kind]
+    COLLECTIVE: CommOp.Kind
+    SEND: CommOp.Kind
+    RECEIVE: CommOp.Kind
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DONE: _ClassVar[CommOp.State]
+        PENDING: _ClassVar[CommOp.State]
+        QUEUED: _ClassVar[CommOp.State]
+        HELD: _ClassVar[CommOp.State]
+    DONE: CommOp.State
+    PENDING: CommOp.State
+    QUEUED: CommOp.State
+    HELD: CommOp.State
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    CONNECTING_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    IN_BATCH_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_QUEUED_FIELD_NUMBER: _ClassVar[int]
+    kind: CommOp.Kind
+    state: CommOp.State
+    group: str
+    name: str
+    number: int
+    peer: int
+    tag: int
+    shape: str
+    bytes: int
+    waited: bool
+    connecting: bool
+    on_gpu: bool
+    in_batch: bool
+    may_be_queued: bool
+    def __init__(self, kind: _Optional[_Union[CommOp.Kind, str]] = ..., state: _Optional[_Union[CommOp.State, str]] = ..., group: _Optional[str] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., shape: _Optional[str] = ..., bytes: _Optional[int] = ..., waited: bool = ..., connecting: bool = ..., on_gpu: bool = ..., in_batch: bool = ..., may_be_queued: bool = ...) -> None: ...
+
+class CommGroup(_message.Message):
+    __slots__ = ("title", "members", "is_unknown")
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    IS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    title: str
+    members: _containers.RepeatedScalarFieldContainer[int]
+    is_unknown: bool
+    def __init__(self, title: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., is_unknown: bool = ...) -> None: ...
