@@ -123,7 +123,7 @@ torch.distributed.init_process_group("gloo")
 {DESCRIBE}
 torch.distributed.barrier()
 if os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] != "2":
-    raise ValueError("again")
+    raise ValueError("once") if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else KeyError("again")
 """
 
 

@@ -1,11 +1,13 @@
 """The script job, as the watchdog sees it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
+from stageward_coordinator.script.repeats import signature_of
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
@@ -23,14 +25,15 @@ from stageward_proto.metrics import script_metrics_line
 
 
 def script_recovery_policy(max_recoveries: int | None) -> RecoveryPolicy:
-    """All ranks restart from the script's own checkpoint, so its steps and exceptions say little of the next try."""
+    """All ranks restart from the script's own checkpoint."""
     why = f"has used all {max_recoveries} of its restarts" if max_recoveries else "may not restart"
     return RecoveryPolicy(
         max_recoveries,
         RECOVERIES_IN_A_ROW,
         limit_reached=f"The job has failed, as it {why} (--max-restarts, or max_recoveries in a job file).",
         restarts_all_ranks=True,
-        retries_same_error=True,
+        same_fault="The same fault has come twice at the same step, so it is a bug in the script, which no restart "
+        "would mend. The job has failed, and uses no more restarts.",
         backs_off=max_recoveries is None,  # With a limit it restarts at once, as under torchrun.
         stable_after_s=deadlines.STRIKES_S,
     )
@@ -72,7 +75,10 @@ class ScriptKind:
         return ScriptView(ranks, self._job.timeouts)
 
     def diagnose(self, job: ScriptView) -> Diagnosis | None:
-        return diagnose_script(job)
+        diagnosis = diagnose_script(job)
+        if diagnosis is None:
+            return None
+        return replace(diagnosis, signature=signature_of(job, diagnosis, self._stored.record.step))
 
     def slow_work(self, job: ScriptView) -> Iterator[Incident]:
         # A stop does not wait for slow work, but a script has its `shutdown_s` whatever it is doing.

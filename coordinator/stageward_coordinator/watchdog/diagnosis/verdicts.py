@@ -29,6 +29,15 @@ class BadNode(NamedTuple):
     """The nodes that it cannot reach, if that is what is wrong with it."""
 
 
+class Signature(NamedTuple):
+    """What tells a fault from others, so that the job can give up when it comes again."""
+
+    key: str = ""
+    """Equal for the same fault in the same step. It is empty if the cause may be gone by the next attempt."""
+    is_conclusive: bool = False
+    """Whether an earlier fault with this key proves that another attempt is of no use."""
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """An incident that nothing has been done about yet, with what it takes to choose a remedy."""
@@ -43,6 +52,8 @@ class Diagnosis:
     bad_node: BadNode | None = None
     has_timed_out: bool = False
     """Whether the ranks' own time-out has passed, so that there is no use in waiting for a link."""
+    signature: Signature | None = None
+    """If the kind gives none, an exception is known by its step and its origin."""
 
     @property
     def culprits(self) -> tuple[int, ...]:

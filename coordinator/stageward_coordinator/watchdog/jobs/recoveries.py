@@ -10,12 +10,16 @@ from typing import NamedTuple
 
 from stageward.topology import name_ranks
 from stageward_coordinator.watchdog import deadlines
-from stageward_coordinator.watchdog.diagnosis.verdicts import BadNode, Diagnosis
+from stageward_coordinator.watchdog.diagnosis.verdicts import BadNode, Diagnosis, Signature
 from stageward_coordinator.watchdog.jobs.events import Investigated, Remedy
 
 STRIKES = 3
 """How many recoveries one node may cause within `deadlines.STRIKES_S`, before it is quarantined."""
 _KEPT_ERRORS = 20
+_SAME_INTERNAL_ERROR = (
+    "It raised the same exception there before, so the job has failed. The workload is not at fault: please report "
+    "this traceback."
+)
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,8 @@ class RecoveryPolicy:
     """What the user is told when `limit` fails the job."""
     restarts_all_ranks: bool = False
     """Whether every recovery ends all ranks, and not only the culprits."""
-    retries_same_error: bool = False
-    """Whether the same exception in the same step is worth yet another attempt."""
+    same_fault: str = "It raised the same exception there before, so the job has failed. Mend the workload."
+    """What the user is told when the same fault has come twice in the same step."""
     backs_off: bool = True
     """Whether restarts without progress are ever further apart."""
     stable_after_s: float = math.inf
@@ -72,7 +76,7 @@ class Recoveries:
     furthest_step: int = 0
     resumed_step: int = 0
     errors: tuple[str, ...] = ()
-    """The step and the origin of the last exceptions that the job has recovered from."""
+    """The signatures of the last faults that the job has recovered from."""
     blamed: frozenset[int] = frozenset()
     """The ranks that the recovery under way has replaced or moved."""
     moved: frozenset[int] = frozenset()
@@ -113,8 +117,8 @@ class Recoveries:
         offer = fault.offer
         if offer and (offer.action == "fail" or not offer.is_incident):  # The latter is nobody's fault.
             return self, Decision(offer)
-        if self._has_raised_before(diagnosis) and not self.policy.retries_same_error:
-            return self, _failure_for_same_error(diagnosis)
+        if self._has_come_before(diagnosis) and _signature_of(diagnosis).is_conclusive:
+            return self, self._failure_for_same_fault(diagnosis)
 
         joins = self._is_part_of_recovery(fault)
         after = self._joined(fault) if joins else self._counted(fault, now)
@@ -156,8 +160,12 @@ class Recoveries:
         outcome = "Restarted all ranks." if self.policy.restarts_all_ranks else f"Replaced {name_ranks(culprits)}."
         return self, Decision(Remedy("restart", outcome), joins)
 
-    def _has_raised_before(self, diagnosis: Diagnosis) -> bool:
-        return _error_of(diagnosis) in self.errors
+    def _has_come_before(self, diagnosis: Diagnosis) -> bool:
+        return _signature_of(diagnosis).key in self.errors
+
+    def _failure_for_same_fault(self, diagnosis: Diagnosis) -> Decision:
+        is_ours = diagnosis.incident.kind == "internal_error"
+        return Decision(Remedy("fail", _SAME_INTERNAL_ERROR if is_ours else self.policy.same_fault))
 
     def _is_part_of_recovery(self, fault: Investigated) -> bool:
         """Whether the fault is that of further ranks, in a recovery that is under way."""
@@ -180,7 +188,7 @@ class Recoveries:
         incident = diagnosis.incident
         if fault.offer or diagnosis.moves or (diagnosis.failure and diagnosis.failure.is_transient):
             return False
-        if incident.kind in ("collective_mismatch", "rank_left") or self._has_raised_before(diagnosis):
+        if incident.kind in ("collective_mismatch", "rank_left") or self._has_come_before(diagnosis):
             return False
         return set(diagnosis.culprits) <= set(fault.on_node) and (incident.rank, incident.step) != self.last_escape
 
@@ -196,7 +204,7 @@ class Recoveries:
         if incident.node and incident.rank is not None and self._is_strike(fault):
             strikes.append(Strike(incident.node, now))
         errors = list(self.errors)
-        error = _error_of(fault.diagnosis)
+        error = _signature_of(fault.diagnosis).key
         if error:
             errors.append(error)
         return replace(
@@ -238,17 +246,10 @@ class Recoveries:
         return BadNode(incident.node, reason)
 
 
-def _failure_for_same_error(diagnosis: Diagnosis) -> Decision:
-    if diagnosis.incident.kind == "internal_error":
-        cure = "The workload is not at fault: please report this traceback."
-    else:
-        cure = "Mend the workload."
-    return Decision(Remedy("fail", f"It raised the same exception there before, so the job has failed. {cure}"))
-
-
-def _error_of(diagnosis: Diagnosis) -> str | None:
-    """Return what identifies the diagnosed exception, if there is one that would only come again."""
+def _signature_of(diagnosis: Diagnosis) -> Signature:
+    if diagnosis.signature is not None:
+        return diagnosis.signature
     failure = diagnosis.failure
     if failure is None or failure.is_transient:
-        return None
-    return f"{diagnosis.incident.step} {failure.origin}"
+        return Signature()
+    return Signature(f"{diagnosis.incident.step} {failure.origin}", is_conclusive=True)
