@@ -25,13 +25,14 @@ _LINE_EVERY_S = 5
 class News:
     """Prints each of a job's warnings, incidents and alerts once, however often it is shown them."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str, str | None], None] = say) -> None:
+        self._say = say
         self._told: set[object] = set()
 
     def once(self, key: object, text: str, style: str | None = None) -> None:
         if key not in self._told:
             self._told.add(key)
-            say(text, style)
+            self._say(text, style)
 
     def tell_warnings(self, record: Record) -> None:
         for warning in record["warnings"]:

@@ -26,12 +26,18 @@ def launch(context: typer.Context) -> None:
     for warning in request.warnings:
         say(warning, "yellow")
     from stageward_cli.launch.node import LaunchedNode
+    from stageward_cli.launch.screen import Screen
 
     gc.freeze()  # Scanning all that has been imported would take time from the ranks.
     node = LaunchedNode(request)
-    record = asyncio.run(node.run())
+    screen = Screen(request.console.cursor)
+    try:
+        record = asyncio.run(node.run())
+    except Exception:
+        screen.end_line()  # The error is printed next.
+        raise
     if record and record["state"] != "succeeded":
-        say(record["reason"], "red")
+        screen.tell_ending(record)
     if record and request.as_json:
         show_json(record)
     raise typer.Exit(128 + node.signal if node.signal else _exit_code(record or {}))

@@ -20,6 +20,7 @@ from stageward_cli.follow import News
 from stageward_cli.launch import meeting
 from stageward_cli.launch.flags import LaunchRequest, count_gpus
 from stageward_cli.launch.peers import Peer
+from stageward_cli.launch.screen import Screen
 from stageward_cli.local import until_first_ends
 from stageward_cli.settings import find_or_make_token
 from stageward_cli.terminal import dashboard_link, plural, say
@@ -48,6 +49,7 @@ class LaunchedNode:
     def __init__(self, request: LaunchRequest) -> None:
         self._request = request
         self._job = request.job
+        self._screen = Screen(request.console.cursor)
         self.signal: int | None = None
         """The first signal that has arrived, if any."""
         self._interrupted = asyncio.Event()
@@ -159,7 +161,7 @@ class LaunchedNode:
 
         self._stop_job = stop
         listeners = [asyncio.create_task(stop_when_asked(peer)) for peer in peers]
-        news = News()
+        news = News(self._screen.say)
         polls = 0
         while not record.ended:
             await asyncio.sleep(_POLL_S)

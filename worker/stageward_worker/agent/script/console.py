@@ -6,8 +6,8 @@ import socket
 import termios
 import threading
 import tty
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
@@ -18,6 +18,52 @@ from stageward_worker.agent.processes.rank_process import Lines
 STDOUT = 1
 STDERR = 2
 _FILES = {STDOUT: "stdout.log", STDERR: "stderr.log"}
+_LOCK_S = 1.0
+"""How long a message waits for ranks that print without a pause."""
+
+
+class Cursor:
+    """Knows whether the ranks have left a line unfinished, as a progress bar does."""
+
+    def __init__(self) -> None:
+        self._unfinished: set[int] = set()
+        """The descriptors on which the last line has no end yet."""
+        self._stderr_lock = threading.Lock()
+
+    def write(self, target: int, block: bytes) -> None:
+        """Write a rank's output to one of the agent's own descriptors."""
+        with ExitStack() as stack:
+            if _is_stderr(target):  # Another file may be blocked, which must not hold up the launcher's messages.
+                stack.enter_context(self._stderr_lock)
+                self._unfinished -= {other for other in self._unfinished.copy() if _is_stderr(other)}
+            if block.endswith(b"\n"):
+                self._unfinished.discard(target)
+            else:
+                self._unfinished.add(target)
+            while block:
+                written = os.write(target, block)
+                block = block[written:]
+
+    @contextmanager
+    def on_new_line(self) -> Iterator[None]:
+        """Begin a new line on standard error, and keep the ranks' output off it until the block ends.
+
+        Standard output is left as the script has written it, but counts too, since the two often end up in one log.
+        """
+        has_lock = self._stderr_lock.acquire(timeout=_LOCK_S)
+        try:
+            if self._unfinished:
+                self._unfinished.clear()
+                with suppress(OSError):
+                    os.write(STDERR, b"\n")
+            yield
+        finally:
+            if has_lock:
+                self._stderr_lock.release()
+
+
+def _is_stderr(descriptor: int) -> bool:
+    return os.path.sameopenfile(descriptor, STDERR)
 
 
 @dataclass(frozen=True)
@@ -32,6 +78,7 @@ class Console:
     """If this is empty, all are shown."""
     prefix: str = "[${role_name}${local_rank}]:"
     """The template for what stands before each line of a stream that `tee` names."""
+    cursor: Cursor = field(default_factory=Cursor, compare=False)
 
     def shows(self, local_rank: int) -> bool:
         return not self.shown_ranks or local_rank in self.shown_ranks
@@ -52,6 +99,7 @@ class Outlet:
     def __init__(self, stream: int, console: Console | None, folder: Path | None, variables: Mapping[str, str]) -> None:
         """`folder` is for the rank's log files, and `variables` is its environment."""
         self._prefix = b""
+        self._console = console
         self._target: int | None = None
         """The agent's own descriptor to which the stream is copied, if it is shown."""
         self._file = folder / _FILES[stream] if folder else None
@@ -99,9 +147,8 @@ class Outlet:
         return self._prefix + block if is_new_line else block
 
     def _show(self, block: bytes) -> None:
-        while block and self._target is not None:
-            written = os.write(self._target, block)
-            block = block[written:]
+        if self._console and self._target is not None:
+            self._console.cursor.write(self._target, block)
 
     def _write_to_file(self, block: bytes, on_block: Callable[[bytes], None]) -> None:
         """Append to the log file. One that cannot be written is given up, since it must not end the rank."""
