@@ -50,7 +50,7 @@ class SimulatedAgent:
                 self.order, self.ordered_at = order, time.time()
                 self.pace.hurry()
         elif instruction.read_stack:
-            self.stacks[instruction.read_stack] = "A stack."
+            self.stacks[instruction.read_stack] = pb.StackReading(ranks=[pb.RankStack(note="A stack.")])
             self.pace.hurry()
 
     @property

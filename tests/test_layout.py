@@ -56,7 +56,7 @@ def private_names(tree):
 
 
 def test_a_pipelines_ranks_reach_torchs_private_parts_through_one_module():
-    of_python = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
+    of_python = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
     of_hugging_face = {
         *("_can_record_outputs", "_fingerprint", "_init_weights"),
         *("_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_unexpected"),

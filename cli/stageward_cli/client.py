@@ -106,6 +106,10 @@ class Client:
     def metrics(self, id: str, *, after: int = 0) -> list[Record]:
         return list(self._pages(f"jobs/{_segment(id)}/metrics", after=after))
 
+    def stacks(self, id: str) -> Record:
+        """Read the stacks of a running job's ranks."""
+        return self._record("GET", f"jobs/{_segment(id)}/stacks")
+
     def nodes(self) -> list[Record]:
         return list(self._pages("nodes"))
 

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from stageward.errors import BadInput, Unreachable
-from stageward_cli.commands import daemons, doctor, drill, launch, models, plans, remote, run
+from stageward_cli.commands import daemons, doctor, drill, launch, models, plans, remote, run, stacks
 from stageward_cli.terminal import say, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,6 +30,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "submit": remote.submit,
     "status": remote.status,
     "logs": remote.logs,
+    "stacks": stacks.stacks,
     "stop": remote.stop,
     "delete": remote.delete,
     "list": remote.list_jobs,

@@ -325,8 +325,8 @@ class Heartbeat(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        value: StackReading
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StackReading, _Mapping]] = ...) -> None: ...
     class PeersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -346,7 +346,7 @@ class Heartbeat(_message.Message):
     WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
     node: Node
     processes: _containers.RepeatedCompositeFieldContainer[ProcessState]
-    stacks: _containers.ScalarMap[str, str]
+    stacks: _containers.MessageMap[str, StackReading]
     lines: _containers.RepeatedCompositeFieldContainer[LogLine]
     leaving: bool
     snapshots: _containers.RepeatedCompositeFieldContainer[HeldSnapshot]
@@ -354,7 +354,45 @@ class Heartbeat(_message.Message):
     self_check: SelfCheck
     interval_s: float
     wants_receipt: bool
-    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, str]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ..., interval_s: _Optional[float] = ..., wants_receipt: bool = ...) -> None: ...
+    def __init__(self, node: _Optional[_Union[Node, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[ProcessState, _Mapping]]] = ..., stacks: _Optional[_Mapping[str, StackReading]] = ..., lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., leaving: bool = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., peers: _Optional[_Mapping[str, PeerState]] = ..., self_check: _Optional[_Union[SelfCheck, _Mapping]] = ..., interval_s: _Optional[float] = ..., wants_receipt: bool = ...) -> None: ...
+
+class StackReading(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStack]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ...) -> None: ...
+
+class RankStack(_message.Message):
+    __slots__ = ("threads", "note", "inner_rank")
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    INNER_RANK_FIELD_NUMBER: _ClassVar[int]
+    threads: _containers.RepeatedCompositeFieldContainer[ThreadStack]
+    note: str
+    inner_rank: int
+    def __init__(self, threads: _Optional[_Iterable[_Union[ThreadStack, _Mapping]]] = ..., note: _Optional[str] = ..., inner_rank: _Optional[int] = ...) -> None: ...
+
+class ThreadStack(_message.Message):
+    __slots__ = ("name", "frames")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    frames: _containers.RepeatedCompositeFieldContainer[StackFrame]
+    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ...) -> None: ...
+
+class StackFrame(_message.Message):
+    __slots__ = ("file", "line", "function", "source", "is_users")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    IS_USERS_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    line: int
+    function: str
+    source: str
+    is_users: bool
+    def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., source: _Optional[str] = ..., is_users: bool = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
     __slots__ = ("job", "rank", "id", "is_copy")

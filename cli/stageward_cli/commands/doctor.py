@@ -44,7 +44,8 @@ def _check_shared_memory() -> CheckRow:
 
 
 def _check_stacks() -> CheckRow:
-    from stageward_worker.agent.processes.stacks import NoStack, read_stack
+    from stageward_worker.agent.stacks.py_spy import read_with_py_spy
+    from stageward_worker.agent.stacks.threads import NoStack
 
     # The child calls prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY), so that py-spy, which is not its parent, may read it.
     waiting = "import ctypes, sys; ctypes.CDLL(None).prctl(0x59616D61, -1); print(flush=True); sys.stdin.read()"
@@ -52,9 +53,9 @@ def _check_stacks() -> CheckRow:
         assert child.stdout
         child.stdout.readline()
         try:
-            asyncio.run(read_stack(child.pid, {"<module>": "Main thread"}))
+            asyncio.run(read_with_py_spy(child.pid))
         except NoStack as cause:
-            return "stacks", "warning", f"No stack: {cause} Incidents will have none; allow ptrace."
+            return "stacks", "warning", f"{cause} Without ptrace, a rank that is suspended shows no stack."
     return "stacks", "ok", "py-spy can read a child process."
 
 

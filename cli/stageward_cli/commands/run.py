@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,8 +15,10 @@ from stageward.errors import BadInput
 from stageward.spec.files import read_job
 from stageward.spec.job import Job
 from stageward.spec.script_job import ScriptJob
+from stageward_cli.client import Client
 from stageward_cli.follow import Follower, conclude
 from stageward_cli.local import local_cluster
+from stageward_cli.local_jobs import announced
 from stageward_cli.signals import stop_signals
 from stageward_cli.terminal import AsJson, dashboard_link, plural, say
 
@@ -36,6 +39,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a job on this machine, with a coordinator and an agent of its own."""
+    stacks_wanted = threading.Event()
+    signal.signal(signal.SIGQUIT, lambda *_: stacks_wanted.set())
     job = read_job(job_file, overrides or ())
     if isinstance(job, ScriptJob) and job.script.nodes > 1:
         raise BadInput("script.nodes: `run` has only this machine. Use `submit`, or `launch` on each node.")
@@ -50,13 +55,17 @@ def run(
 
         def between_polls() -> None:
             cluster.check()
+            if stacks_wanted.is_set():
+                stacks_wanted.clear()
+                _print_stacks(cluster.client, id)
             if stop.take():
                 how = "the script" if isinstance(job, ScriptJob) else "with a checkpoint"
                 say(f"Stopping {how}. Press Ctrl-C to leave at once.")
                 cluster.client.stop(id)
 
         try:
-            record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
+            with announced(id, job.name, cluster.client.url, cluster.token):
+                record = Follower(cluster.client, id, quiet_queue=True).until_ended(between_polls)
         except (OSError, SystemExit):  # Rich raises the second if its pipe has closed.
             _discard_output()
             record = cluster.client.wait(cluster.client.stop(id)["id"], poll_s=0.2)
@@ -70,6 +79,13 @@ def run(
     if code == 0 and was_interrupted:
         code = 128 + signal.SIGINT
     raise typer.Exit(code)
+
+
+def _print_stacks(client: Client, id: str) -> None:
+    try:
+        say(client.stacks(id)["text"])
+    except BadInput as error:
+        say(str(error), "yellow")
 
 
 def _discard_output() -> None:

@@ -14,7 +14,7 @@ from stageward.spec.job import Job
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.cluster import Cluster
 from stageward_coordinator.dashboard import add_dashboard
-from stageward_coordinator.rest import incidents, inspection, jobs, operations, session
+from stageward_coordinator.rest import incidents, inspection, jobs, operations, session, stacks
 from stageward_coordinator.rest.access import Leader, authorized
 from stageward_coordinator.rest.errors import ErrorBody, handle_errors
 from stageward_coordinator.rest.metrics import make_registry
@@ -37,6 +37,7 @@ def make_app(
     for router in (
         jobs.router,
         inspection.router,
+        stacks.router,
         incidents.router,
         operations.nodes,
         operations.alerts,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageward_proto import control_pb2 as pb
+from stageward_proto.stacks import no_stack
 from stageward_proto.timing import AwakeClock
 from stageward_worker.agent.checks import PeerWatch, first_problem
 from stageward_worker.agent.keeper import Keeper
@@ -24,8 +25,8 @@ from stageward_worker.agent.processes.fork_client import ForkClient
 from stageward_worker.agent.processes.launcher import Launcher
 from stageward_worker.agent.processes.orphans import Orphans
 from stageward_worker.agent.processes.rank_process import Host, Process
-from stageward_worker.agent.processes.stacks import NoStack
 from stageward_worker.agent.script.process import OwnLaunch, ScriptHost, ScriptProcess
+from stageward_worker.agent.stacks.threads import NoStack
 
 _WIND_DOWN_POLL_S = 0.02
 
@@ -58,7 +59,7 @@ class Agent:
         self._started: deque[str] = deque(maxlen=10_000)
         """The recent launches, so that a stale assignment cannot start one of them a second time."""
         self._pace = Pace()
-        self._stacks: dict[str, str] = {}
+        self._stacks: dict[str, pb.StackReading] = {}
         self._backlog = Backlog()
         self._uploads = Uploads(fork_server.scratch, link, lambda: self._reconcile(self._assignments))
         self._assignments = pb.Assignments()
@@ -233,10 +234,10 @@ class Agent:
 
     async def _send_stack(self, process: Process) -> None:
         try:
-            stack = await process.read_stack()
+            stacks = await process.read_stacks()
         except NoStack as cause:
-            stack = f"No stack: {cause}"
-        self._stacks[process.assignment.process] = stack
+            stacks = [no_stack(cause)]
+        self._stacks[process.assignment.process] = pb.StackReading(ranks=stacks)
         self._pace.hurry()
 
     async def _check_self(self, check_id: str) -> None:

@@ -1,6 +1,7 @@
 """One rank of a pipeline job, as its agent talks to it."""
 
 import asyncio
+import json
 import os
 import socket
 import struct
@@ -10,8 +11,10 @@ from stageward_proto import control_pb2 as pb
 from stageward_proto.timing import STANDSTILL_S
 from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes.rank_process import Host, Lines, Process
-from stageward_worker.agent.processes.stacks import read_stack
+from stageward_worker.agent.stacks.reader import MOST_ANSWER_BYTES, StackReader
+from stageward_worker.agent.stacks.threads import as_messages, of_pipeline_rank
 from stageward_worker.interprocess.entry_points import FORK_SERVER, THREAD_ROLES
+from stageward_worker.interprocess.stack_answers import INTRODUCTION
 from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.snapshots.slots import Slots, memory_file
 
@@ -35,6 +38,7 @@ class RankProcess(Process):
         self._timeline_json = ""
         self._marker: StepMarker | None = None
         self._control: socket.socket | None = None
+        self._stack_reader = StackReader()
 
     def start(self, fork_server: ForkClient, tasks: asyncio.TaskGroup) -> None:
         self.wait_for(pb.ProcessState.FORK_SERVER)
@@ -42,12 +46,15 @@ class RankProcess(Process):
         self._orders = asyncio.Queue()
         self._orders.put_nowait(self.assignment)
         self._control, their_control = socket.socketpair()
+        stacks, their_stacks = socket.socketpair()
         log, their_log = os.pipe()
         tasks.create_task(self._converse(self._control, self._orders))
         tasks.create_task(self._read_log(log))
-        with their_control, open(their_log, "wb"), open(memory_file(), "rb") as marker:
+        tasks.create_task(self._hear_stacks(stacks))
+        with their_control, their_stacks, open(their_log, "wb"), open(memory_file(), "rb") as marker:
             self._marker = StepMarker(marker.fileno())
-            descriptors = [their_control.fileno(), their_log, marker.fileno(), *self._slots.descriptors]
+            descriptors = [their_control.fileno(), their_stacks.fileno(), their_log, marker.fileno()]
+            descriptors += self._slots.descriptors
             launcher = self.assignment.launcher
             fork_server.spawn(self.assignment.process, descriptors, host=self._address, launcher=launcher)
 
@@ -61,8 +68,9 @@ class RankProcess(Process):
         finished = self.report.done and self.report.kind == pb.Order.TRAIN
         return self.is_wanted and (is_attached or (self.exit_code is None and not finished))
 
-    async def read_stack(self) -> str:
-        return await read_stack(self.pid, THREAD_ROLES)
+    async def read_stacks(self) -> list[pb.RankStack]:
+        threads = of_pipeline_rank(await self._stack_reader.threads_of(self.pid), THREAD_ROLES)
+        return [pb.RankStack(threads=await as_messages(threads))]
 
     def hang_up(self) -> None:
         if self._control:
@@ -108,6 +116,12 @@ class RankProcess(Process):
             self._host.on_news()
         elif _has_begun_to_wait(report):
             self._host.on_standstill()
+
+    async def _hear_stacks(self, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MOST_ANSWER_BYTES)
+        with closing(writer), suppress(ConnectionError, ValueError):  # It may end before it has introduced itself.
+            introduction = json.loads(await reader.readline())
+            await self._stack_reader.listen(introduction[INTRODUCTION], reader, writer)
 
     async def _read_log(self, descriptor: int) -> None:
         reader = asyncio.StreamReader()

@@ -3,6 +3,7 @@
 import importlib
 import os
 import signal
+import socket
 import sys
 import traceback
 from contextlib import suppress
@@ -19,6 +20,7 @@ with suppress(ImportError):
 from stageward_proto import control_pb2 as pb
 from stageward_worker.interprocess import forking
 from stageward_worker.interprocess.entry_points import HUGGINGFACE_WORKLOAD
+from stageward_worker.interprocess.stack_answers import answer_about_stacks
 from stageward_worker.interprocess.step_marker import StepMarker
 from stageward_worker.rank.process import Rank
 
@@ -33,10 +35,11 @@ def main() -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # The agent decides when ranks end.
     # `serve` returns only in a forked child, which becomes a rank.
     request, descriptors = forking.serve(torch.cuda.device_count(), _import_workload)
-    control, log, marker, *snapshots = descriptors
+    control, stacks, log, marker, *snapshots = descriptors
     try:
         os.dup2(log, sys.stdout.fileno())
         os.dup2(log, sys.stderr.fileno())
+        answer_about_stacks(socket.socket(fileno=stacks))
         Rank(Connection(control), StepMarker(marker), snapshots, request["host"]).serve()
     finally:
         traceback.print_exc()

@@ -16,6 +16,7 @@ from stageward_coordinator.watchdog.diagnosis.stalls import StallClock
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs.kind import JobKind
 from stageward_coordinator.watchdog.jobs.placement import Placement
+from stageward_coordinator.watchdog.jobs.stacks import read_stacks, stacks_text
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_coordinator.watchdog.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
@@ -107,10 +108,9 @@ class Observer:
         """Ask the agents for the stacks that could explain an incident, for which the ranks have sent none."""
         incident = diagnosis.incident
         if incident.kind == "unexplained_stall":
-            culprits_first = dict.fromkeys([*diagnosis.culprits, *range(len(self._placement.ranks))])
-            ranks = list(culprits_first)[:_MOST_STACKS]
-            stacks = await asyncio.gather(*(self._placement.read_stack(rank, deadlines.ALL_STACKS_S) for rank in ranks))
-            return "\n\n".join(f"Rank {rank}:\n{stack}" for rank, stack in zip(ranks, stacks, strict=True))
+            stacks = await read_stacks(self._placement.ranks, self._nodes)
+            stacks.sort(key=lambda shared: set(shared.ranks).isdisjoint(diagnosis.culprits))
+            return stacks_text(stacks[:_MOST_STACKS])
         if incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
             return await self._placement.read_stack(incident.rank)
         return ""

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from stageward.addresses import Address
@@ -12,6 +12,7 @@ from stageward_coordinator.records import NodeRecord, NodeView, now
 from stageward_coordinator.store.write_behind import WriteBehind
 from stageward_coordinator.watchdog.deadlines import SILENT_NODE_S
 from stageward_proto import control_pb2 as pb
+from stageward_proto.stacks import no_stack, stack_text
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
 
 _STORE_HEARTBEAT_S = 60.0
@@ -42,7 +43,7 @@ class Node:
         self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
         """What the attached stream is to send. An empty one stands for the newest assignments, and None closes it."""
         self.has_assignments_queued = False
-        self._stacks: dict[str, asyncio.Future[str]] = {}
+        self._stacks: dict[str, asyncio.Future[pb.StackReading]] = {}
 
     @property
     def name(self) -> str:
@@ -109,22 +110,24 @@ class Node:
         if heartbeat.wants_receipt and self.outbox:
             self.outbox.put_nowait(pb.Instruction(receipt=True))
         self.states = {state.process: state for state in heartbeat.processes}
-        for process, stack in heartbeat.stacks.items():
-            reading = self._stacks.get(process)
-            if reading and not reading.done():
-                reading.set_result(stack)
+        for process, stacks in heartbeat.stacks.items():
+            if process in self._stacks:
+                self._stacks.pop(process).set_result(stacks)
+
+    async def read_stacks(self, process: str, timeout_s: float) -> Sequence[pb.RankStack]:
+        """Return the stack of a process, or those of its inner ranks. Those who ask at once share one answer."""
+        if self.outbox is None:
+            return [no_stack("the node is not attached.")]
+        reading = self._stacks.setdefault(process, asyncio.Future())
+        self.outbox.put_nowait(pb.Instruction(read_stack=process))
+        await asyncio.wait([reading], timeout=timeout_s)
+        if reading.done():
+            return reading.result().ranks
+        self._stacks.pop(process, None)
+        return [no_stack("the node did not send it in time.")]
 
     async def read_stack(self, process: str, timeout_s: float) -> str:
-        if self.outbox is None:
-            return "No stack: the node is not attached."
-        reading = self._stacks[process] = asyncio.Future[str]()
-        self.outbox.put_nowait(pb.Instruction(read_stack=process))
-        try:
-            return await asyncio.wait_for(reading, timeout_s)
-        except TimeoutError:
-            return "No stack: the node did not send it in time."
-        finally:
-            self._stacks.pop(process, None)
+        return "\n".join(map(stack_text, await self.read_stacks(process, timeout_s)))
 
     def _state(self) -> Literal["ready", "draining", "silent", "quarantined"]:
         if not self.present:

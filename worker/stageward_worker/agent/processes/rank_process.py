@@ -86,8 +86,8 @@ class Process(ABC):
         """Whether an agent that is leaving still waits for it."""
 
     @abstractmethod
-    async def read_stack(self) -> str:
-        """Read the process's stack from outside, or raise `NoStack`."""
+    async def read_stacks(self) -> list[pb.RankStack]:
+        """Read the rank's stack, or those of the inner ranks that it has started, or raise `NoStack`."""
 
     def pass_on(self, signal_number: int) -> None:  # noqa: B027
         """Take a signal that asks the agent to stop. A rank that is told to stop by its assignment ignores it."""

@@ -8,11 +8,13 @@ from dataclasses import replace
 import psutil
 
 from stageward_proto import control_pb2 as pb
-from stageward_worker.agent.processes.stacks import NoStack, read_main_thread
+from stageward_proto.stacks import no_stack
 from stageward_worker.agent.script.last_report import LastReport
 from stageward_worker.agent.script.ras import ask_ras
 from stageward_worker.agent.script.report import OutsideLook
-from stageward_worker.script.watcher.frames import Stack, format_stack, phase_of, users_line
+from stageward_worker.agent.stacks.reader import StackReader
+from stageward_worker.agent.stacks.threads import NoStack, SeenThread, as_messages, main_stack, of_script
+from stageward_worker.script.watcher.frames import Frame, Stack, format_stack, phase_of, users_line
 
 SILENT_S = 0.9
 """A watcher that has not reported for this long cannot get the GIL."""
@@ -25,10 +27,11 @@ _BEFORE_RAS_S = 3.0
 class OutsideReader:
     """Finds out where a silent rank stands, and whether it uses processor time."""
 
-    def __init__(self, last_report: LastReport) -> None:
+    def __init__(self, last_report: LastReport, stack_reader: StackReader) -> None:
         self.environment: Mapping[str, str] = {}
         """That of the rank, once it has been started."""
         self._last_report = last_report
+        self._stack_reader = stack_reader
         self._looked_after: pb.Report | None = None
         self._processor_s = 0.0
         self._awake_at = 0.0
@@ -50,16 +53,31 @@ class OutsideReader:
             self._looked_after = report
             tasks.create_task(self._look(pid, report))
 
-    async def read_stack(self, pid: int) -> str:
-        """Return the stack of the rank's main thread, followed by what NCCL's RAS sees, or raise `NoStack`."""
+    async def read_stack(self, pid: int, *, is_silent: bool) -> pb.RankStack:
+        """Return the rank's threads, and if it `is_silent`, what NCCL's RAS sees."""
+        if not is_silent:
+            return await self._read_threads(pid)
         stack, nccls_report = await asyncio.gather(
-            read_main_thread(pid), asyncio.to_thread(ask_ras, pid, self.environment)
+            self._read_threads(pid), asyncio.to_thread(ask_ras, pid, self.environment)
         )
-        return _joined(await asyncio.to_thread(format_stack, stack), nccls_report)
+        stack.note = _joined(stack.note, nccls_report).lstrip()
+        return stack
+
+    async def _read_threads(self, pid: int) -> pb.RankStack:
+        try:
+            threads = of_script(await self._stack_reader.threads_of(pid))
+        except NoStack as cause:
+            stack = no_stack(cause)
+            place = self._last_report.facts.newest_place
+            if place and place.file:
+                last_seen = SeenThread("Last seen at", (Frame(place.file, "?", place.line),))
+                stack.threads.extend(await as_messages([last_seen]))
+            return stack
+        return pb.RankStack(threads=await as_messages(threads))
 
     async def _look(self, pid: int, after: pb.Report) -> None:
         with suppress(NoStack):
-            stack = await read_main_thread(pid)
+            stack = main_stack(await self._stack_reader.threads_of(pid))
             look = await asyncio.to_thread(_describe, stack)  # That reads source files.
             if look:
                 self._last_report.note_outside_look(look, after)

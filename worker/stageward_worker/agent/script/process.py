@@ -24,6 +24,8 @@ from stageward_worker.agent.script.saves import EndingRank
 from stageward_worker.agent.script.setup import RankSetup, shared_environment
 from stageward_worker.agent.script.warm_starts import WarmStart
 from stageward_worker.agent.script.watchers import WatcherMessage, WatcherSocket
+from stageward_worker.agent.stacks.reader import StackReader
+from stageward_worker.agent.stacks.threads import NoStack
 from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
 from stageward_worker.snapshots.slots import memory_file
 
@@ -88,9 +90,10 @@ class ScriptProcess(Process):
         self._setup = scripts.setup_for(assignment)
         self._warm_start = scripts.warm_start_for(assignment.job, self._setup.job)
         self._output = RankOutput(self.log, host.on_news)
-        self._watchers = WatcherSocket(self)
+        self._stack_reader = StackReader()
+        self._watchers = WatcherSocket(self, self._stack_reader)
         self._last_report = LastReport()
-        self._outside = OutsideReader(self._last_report)
+        self._outside = OutsideReader(self._last_report, self._stack_reader)
         self._ending = RankEnding(self, self._setup.script.shutdown_s)
         self._started_attempt = 0
         self._is_stopping = False
@@ -142,7 +145,7 @@ class ScriptProcess(Process):
         self._tasks = tasks
         self._scripts.note_start(self.assignment.rank)
 
-        self._watchers = WatcherSocket(self)  # This may be a second try, on another fork server.
+        self._watchers = WatcherSocket(self, self._stack_reader)  # This may be a second try, on another fork server.
         private_folder = self._watchers.make_folder(fork_server.scratch)
         log_folder = self._setup.log_folder(self.assignment)
         environment = self._setup.environment(self.assignment)
@@ -221,8 +224,10 @@ class ScriptProcess(Process):
         super().refuse(reason)
         self._last_report.hear(self.report, self._host.clock.now(), is_last=True)
 
-    async def read_stack(self) -> str:
-        return await self._outside.read_stack(self._python_pid)
+    async def read_stacks(self) -> list[pb.RankStack]:
+        if self.exit_code is not None:
+            raise NoStack("the rank has ended.")
+        return [await self._outside.read_stack(self._python_pid, is_silent=self.silent_s > SILENT_S)]
 
     @property
     def _python_pid(self) -> int:

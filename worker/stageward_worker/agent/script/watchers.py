@@ -14,7 +14,9 @@ from typing import Any, Protocol
 from google.protobuf.json_format import ParseDict
 
 from stageward_proto import control_pb2 as pb
+from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
+from stageward_worker.interprocess.stack_answers import INTRODUCTION
 
 _MOST_REPORT_BYTES = 64 << 20
 _MARKER_BYTES = 8
@@ -56,8 +58,9 @@ class WatcherSocket:
     first. Ranks that a launcher below it has started never do.
     """
 
-    def __init__(self, hearer: WatcherHearer) -> None:
+    def __init__(self, hearer: WatcherHearer, stack_reader: StackReader) -> None:
         self._hearer = hearer
+        self._stack_reader = stack_reader
         self.connections = 0
         self.last_message: WatcherMessage | None = None
         """The last from any speaker, which may have gone since."""
@@ -111,7 +114,11 @@ class WatcherSocket:
         self.connections += 1
         try:
             while (line := await reader.readline()).endswith(b"\n"):
-                self._take(json.loads(line), writer)
+                fields = json.loads(line)
+                if INTRODUCTION in fields:
+                    await self._stack_reader.listen(fields[INTRODUCTION], reader, writer)
+                    return
+                self._take(fields, writer)
         except (ConnectionError, ValueError, asyncio.CancelledError):
             pass
         finally:

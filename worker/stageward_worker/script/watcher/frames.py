@@ -17,7 +17,8 @@ TRAINING = "training"
 SAVING = "saving a checkpoint"
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_OURS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("script", "interprocess"))
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _MOST_FRAMES = 40
 

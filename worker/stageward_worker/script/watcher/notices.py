@@ -13,3 +13,15 @@ def send_notice(address: str, **notice: object) -> None:
         agent.settimeout(_PATIENCE_S)
         agent.connect(address)
         agent.sendall(json.dumps(notice).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+
+def connect_at_once(address: str) -> socket.socket:
+    """Return a new connection, or raise `OSError`. An agent that is suspended must not hold up the script."""
+    agent = socket.socket(socket.AF_UNIX)
+    agent.setblocking(False)
+    try:
+        agent.connect(address)
+    except OSError:
+        agent.close()
+        raise
+    return agent

@@ -13,15 +13,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
+from stageward_worker.interprocess.stack_answers import answer_about_stacks
 from stageward_worker.script.watcher import endings, nesting, private_torch
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.details import Report
 from stageward_worker.script.watcher.graphs import Graphs
 from stageward_worker.script.watcher.groups import Groups, KnownGroup
 from stageward_worker.script.watcher.imports import Imports
-from stageward_worker.script.watcher.notices import send_notice
+from stageward_worker.script.watcher.notices import connect_at_once, send_notice
 from stageward_worker.script.watcher.observer import RankObserver
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.wrappers import hook_calls, wrap_calls
@@ -49,6 +51,8 @@ class Watcher:
         self._lock = threading.RLock()
         self._is_over = False
         self._is_asked_about_saving = False
+        self._offers_stacks_in = 0
+        """The process in which that was last begun. A forked child has to begin anew."""
         self._warning = ""
         self._now = 0.0
         self._steady_since = 0.0
@@ -56,6 +60,7 @@ class Watcher:
     def start(self) -> None:
         self._agent = socket.socket(socket.AF_UNIX)
         self._agent.connect(self._address)
+        self._offer_stacks()
         if nesting.is_ranks_own_process():  # No other process is ever restarted warm.
             self._imports.install()
         atexit.register(self._say_last_words)  # The first to be registered is the last to be called.
@@ -65,6 +70,8 @@ class Watcher:
     def watch_torch(self) -> None:
         """Install the patches and hooks, now that the script has imported torch."""
         try:
+            self._offer_stacks()
+            import_module("multiprocessing.util").register_after_fork(self, lambda _: self._offer_stacks())
             if self._is_spawned:  # It is usually a loader's worker, and matters only if it makes a process group.
                 self._groups.install()
                 return
@@ -80,6 +87,13 @@ class Watcher:
             private_torch.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
             self._give_up(error)
+
+    def _offer_stacks(self) -> None:
+        if self._offers_stacks_in == os.getpid():
+            return
+        self._offers_stacks_in = os.getpid()
+        with suppress(OSError, RuntimeError):  # Its stacks can then only be read from outside.
+            answer_about_stacks(connect_at_once(self._address))
 
     @property
     def _is_spawned(self) -> bool:

@@ -1,0 +1,104 @@
+"""The stacks of real ranks, on request and in alerts."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from stageward.errors import BadInput
+from stageward_worker.agent.stacks import reader
+from stageward_worker.agent.stacks.threads import NoStack
+from tests.support.harness import ROOT, model, wait_until
+from tests.support.processes import STAGEWARD, stageward
+from tests.support.scripts import marked, script_job
+
+STANDING = ROOT / "tests/scripts/standing.py"
+
+
+def in_full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.fixture
+def without_ptrace(monkeypatch):
+    async def forbidden(pid):
+        raise NoStack("Permission Denied")
+
+    monkeypatch.setattr(reader, "read_with_py_spy", forbidden)
+
+
+@pytest.fixture
+def go(tmp_path):
+    return tmp_path / "go"
+
+
+@pytest.fixture
+def submit(jobs, go):
+    def submit(*words, env=(), **options):
+        on_gpu = {"BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo", "SIM_SPIN": "1"} if jobs.device == "cuda" else {}
+        env = {"GO": str(go), **on_gpu, **dict(env)}
+        return jobs.client.submit(script_job(STANDING, *words, env=env, device=jobs.device, **options))["id"]
+
+    return submit
+
+
+def at(mark):
+    file, line = marked(mark, STANDING)
+    return f'"{file}", line {line},'
+
+
+def innermost_lines(jobs, id):
+    """The ranks of each group, with the innermost line of the user's own in its first thread."""
+    try:
+        groups = jobs.client.stacks(id)["groups"]
+    except BadInput:
+        return []
+    frames = [(group["ranks"], group["threads"][0]["frames"]) for group in groups if group["threads"]]
+    own = [(ranks, [frame for frame in stack if frame["is_users"]]) for ranks, stack in frames]
+    return [(ranks, (stack[-1]["file"], stack[-1]["line"])) for ranks, stack in own if stack]
+
+
+@pytest.mark.parametrize("may_ptrace", [False, in_full(True)])
+def test_equal_stacks_are_grouped_and_a_rank_that_keeps_the_gil_is_read_undisturbed(jobs, submit, request, may_ptrace):
+    if not may_ptrace:
+        request.getfixturevalue("without_ptrace")
+    id = submit("the_last_keeps_the_gil", ranks=3)
+    expected = [([0, 1], marked("waiting", STANDING)), ([2], marked("gil", STANDING))]
+    for _ in range(2):
+        wait_until(lambda: innermost_lines(jobs, id) == expected)
+    assert jobs.client.job(id)["incidents"] == []
+    jobs.client.stop(id)
+    jobs.finish(id)
+    with pytest.raises(BadInput, match="has no ranks that run"):
+        jobs.client.stacks(id)
+
+
+def test_a_pipelines_ranks_tell_their_stacks_and_train_on(jobs, without_ptrace):
+    id = jobs.submit(model("Mlp", layers=2), steps=100_000)
+    step = jobs.until(id, lambda record: record["step"])["step"]
+    groups = jobs.client.stacks(id)["groups"]
+    assert sorted(rank for group in groups for rank in group["ranks"]) == [0, 1]
+    assert {group["threads"][0]["name"] for group in groups} == {"Training thread"}
+    assert jobs.until(id, lambda record: record["step"] > step)["incidents"] == []
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("command", [in_full("run")])
+def test_the_command_finds_a_job_on_this_machine_and_sigquit_ends_nothing(tmp_path, go, monkeypatch, command):
+    monkeypatch.setenv("GO", str(go))
+    monkeypatch.setenv("STAGEWARD_STATE", str(tmp_path / "state"))
+    job_file = tmp_path / "job.json"
+    job_file.write_text(json.dumps(script_job(STANDING, "before_joining", ranks=1)))
+    words = ["run", job_file] if command == "run" else ["launch", STANDING, "before_joining"]
+    log = tmp_path / "log"
+    with log.open("w") as file, subprocess.Popen([*STAGEWARD, *words], stderr=file, start_new_session=True) as process:
+        try:
+            wait_until(lambda: list(tmp_path.glob("state/running/*")))
+            wait_until(lambda: at("waiting") in stageward("stacks").stdout)
+            os.killpg(process.pid, signal.SIGQUIT)
+            wait_until(lambda: "Rank 0:\nMain thread" in log.read_text())
+        finally:
+            go.touch()
+    assert (process.returncode, list(tmp_path.glob("state/running/*"))) == (0, [])
