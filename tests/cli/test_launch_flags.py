@@ -135,10 +135,19 @@ def test_where_the_nodes_meet(flags, rendezvous, master_port):
     assert (request.rendezvous, request.job.script.master_port) == (rendezvous, master_port)
 
 
+def test_a_range_of_nodes_needs_c10d_as_under_torchrun():
+    elastic = read("--nnodes 2:4 --rdzv-backend c10d --rdzv-conf last_call_timeout=3 train.py")
+    assert (elastic.job.script.fewest_nodes, elastic.job.script.nodes, elastic.rendezvous.last_call_s) == (2, 4, 3)
+    static = read("--nnodes 2:4 train.py")
+    assert (static.job.script.fewest_nodes, "c10d" in static.warnings[0]) == (4, True)
+
+
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("--nnodes 1:4 train.py", "--nnodes"),
+        ("--nnodes 4:1 train.py", "--nnodes"),
+        ("--nnodes 2 --set script.min_nodes=3 train.py", "min_nodes"),
+        ("--nnodes 0:1 train.py", "--nnodes"),
         ("--rdzv-backend etcd train.py", "--rdzv-backend"),
         ("--rdzv-conf store_type=file train.py", "store_type"),
         ("--virtual_local_rank train.py", "--virtual-local-rank"),

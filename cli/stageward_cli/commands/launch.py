@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from typing import Any
 
 import typer
@@ -40,6 +41,10 @@ def launch(context: typer.Context) -> None:
         screen.tell_ending(record)
     if record and request.as_json:
         show_json(record)
+    if node.has_left:
+        screen.say("This node has left the job, which goes on if enough others are there.", "yellow")
+        if "SLURM_STEP_ID" in os.environ:  # srun fails if any task does, and may then kill all the others.
+            return
     raise typer.Exit(128 + node.signal if node.signal else _exit_code(record or {}))
 
 

@@ -49,7 +49,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
     given = parse_command_line(words)
     if given.module and given.no_python:
         raise BadInput("Give --module or --no-python, not both.")
-    nodes = _nodes(given.nnodes)
+    min_nodes, nodes = _nodes(given.nnodes)
     ranks = _ranks_per_node(given.nproc_per_node)
     rendezvous = read_rendezvous(given, nodes)
     is_static = is_static_rendezvous(given, nodes)
@@ -65,6 +65,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
         "script": {
             "command": command,
             "nodes": nodes,
+            "min_nodes": min_nodes if min_nodes < nodes and not is_static else None,
             "ranks_per_node": ranks,
             "no_python": given.no_python,
             "role": given.role,
@@ -105,16 +106,20 @@ def count_gpus() -> int:
 def _without_effect(given: argparse.Namespace, *, is_static: bool) -> Iterator[str]:
     if given.node_rank != "0" and not is_static:
         yield "--node-rank has no effect. It counts only under the static backend, where the nodes have a fixed port."
+    min_nodes, nodes = _nodes(given.nnodes)
+    if min_nodes < nodes and is_static:
+        yield f"--nnodes: under the static backend the job needs all {nodes}. For a range, give --rdzv-backend c10d."
     for variable, instead in _IGNORED_VARIABLES.items():
         if os.environ.get(variable, "0") not in ("", "0"):
             yield f"{variable} has no effect under Stageward. {instead}"
 
 
-def _nodes(text: str) -> int:
-    counts = {whole_number("--nnodes", part, 1) for part in text.split(":", 1)}
-    if len(counts) > 1:
-        raise BadInput(f"--nnodes: Stageward cannot honour a range such as {text}. A script keeps its size: give one.")
-    return counts.pop()
+def _nodes(text: str) -> tuple[int, int]:
+    """Read `--nnodes`, and return the fewest and the most."""
+    counts = [whole_number("--nnodes", part, 1) for part in text.split(":", 1)]
+    if counts[0] > counts[-1]:
+        raise BadInput(f"--nnodes: in MIN:MAX, the smaller number comes first, which it does not in {text}.")
+    return counts[0], counts[-1]
 
 
 def _ranks_per_node(text: str) -> int:

@@ -1,30 +1,26 @@
 """Runs this node's part of a launched job: an agent, and on the first node a coordinator too."""
 
 import asyncio
-import math
 import os
 import secrets
 import signal
-import socket
 import tempfile
-import time
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import closing
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 from stageward.addresses import Address
-from stageward.errors import BadInput, Unreachable
+from stageward.errors import BadInput
 from stageward_cli.client import Record
-from stageward_cli.follow import News
 from stageward_cli.launch import meeting
 from stageward_cli.launch.flags import LaunchRequest, count_gpus
-from stageward_cli.launch.peers import Peer
+from stageward_cli.launch.leader import Leader, node_name
+from stageward_cli.launch.member import FIRST_NODE_LOST, Member
 from stageward_cli.launch.screen import Screen
 from stageward_cli.local import until_first_ends
 from stageward_cli.settings import find_or_make_token
-from stageward_cli.terminal import dashboard_link, plural, say
-from stageward_coordinator.cluster import Cluster
+from stageward_cli.terminal import dashboard_link
 from stageward_coordinator.service import Service, Settings
 from stageward_coordinator.store.sqlite import SqliteStore
 from stageward_coordinator.tokens import Tokens
@@ -33,12 +29,8 @@ from stageward_worker.agent.link.stream import Link
 from stageward_worker.agent.processes.fork_client import ForkClient
 from stageward_worker.agent.script.process import COLD_SERVER, OwnLaunch
 
-_POLL_S = 0.1
-_POLLS_BETWEEN_REPORTS = 5
-_ATTACH_S = 30.0
-"""How long the nodes' agents may take to reach the coordinator."""
-_SILENCE_S = 10.0
-"""How long another node waits to hear from the first, before it says that that one is silent."""
+_LAST_NEWS_S = 1.0
+"""How long a node that leaves waits to hear whether the job has ended with that."""
 _LAST_OUTPUT_S = 10.0
 """How long ranks that have been ended get to deliver their last output."""
 
@@ -54,7 +46,10 @@ class LaunchedNode:
         """The first signal that has arrived, if any."""
         self._interrupted = asyncio.Event()
         self._agent: Agent | None = None
-        self._stop_job: Callable[[], None] | None = None
+        self._on_stop: Callable[[int], None] | None = None
+        """What a signal does, once there is a job."""
+        self._may_leave = False
+        """Whether the job can outlast this node."""
         self._record: Record | None = None
         self._exits: dict[int, int] = {}
         """The exit code of each of this node's ranks that has ended, and has not been started again."""
@@ -62,8 +57,13 @@ class LaunchedNode:
         if self._gpus == 0:
             raise BadInput("device: it is cuda, but torch finds no GPU on this machine.")
 
+    @property
+    def has_left(self) -> bool:
+        """Whether a signal has ended only this node's part, and not the job."""
+        return bool(self.signal and self._may_leave and not self._record)
+
     async def run(self) -> Record | None:
-        """Return the job's last record, or None if a signal has come before there was a job."""
+        """Return the job's last record, or None if a signal has ended this node's part before the job."""
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in self._request.signals)
         for number in self._request.signals:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
@@ -74,62 +74,101 @@ class LaunchedNode:
         self.signal = self.signal or number
         if self._record and number == signal.SIGINT:  # It only waits for a rank to finish its save.
             self._interrupted.set()
-        elif self._agent and self._stop_job:
-            self._agent.pass_on(number)
-            self._stop_job()
+        elif self._agent and self._on_stop:
+            self._on_stop(number)
         else:
             self._interrupted.set()
+
+    def _stop_job(self, stop: Callable[[], None], signal_number: int) -> None:
+        assert self._agent
+        self._agent.pass_on(signal_number)
+        stop()
 
     async def _take_part(self) -> None:
         rendezvous = self._request.rendezvous
         if not rendezvous:
-            await self._lead(secrets.token_urlsafe(32), "127.0.0.1", self._request.local_address, {})
+            await self._lead("127.0.0.1", self._request.local_address, None)
             return
         token = find_or_make_token()
         listener = meeting.try_to_host(rendezvous)
-        if listener:
-            peers = await meeting.gather(listener, self._request, token)
-            # The ranks listen where the other nodes have reached this one, on a loopback only if there is no other.
-            reached_at = [peer.writer.get_extra_info("sockname")[0] for peer in peers.values()]
-            address = self._request.local_address or min(reached_at, key=lambda host: host.startswith("127."))
-            await self._lead(secrets.token_urlsafe(32), meeting.listening_host(rendezvous.address), address, peers)
-        else:
-            first, welcome = await meeting.join(self._request, token)
-            coordinator = Address(first.writer.get_extra_info("peername")[0], welcome["port"])
-            self._stop_job = lambda: first.tell(stop=True)
-            link = Link([coordinator], welcome["token"])
-            address = self._request.local_address
-            await self._with_agent(welcome["node_rank"], address, link, lambda: self._follow_first(first))
+        if not listener:
+            await self._follow(token)
+            return
+        reception = meeting.Reception(self._request, token)
+        try:
+            await reception.gather(listener)
+            address = self._request.local_address or meeting.own_address(rendezvous.address, reception.peers.values())
+            await self._lead(meeting.listening_host(rendezvous.address), address, reception)
+        finally:
+            await reception.close()
 
-    async def _lead(self, token: str, host: str, address: str | None, peers: dict[int, Peer]) -> None:
+    async def _lead(self, host: str, address: str | None, reception: meeting.Reception | None) -> None:
         """Run the coordinator, with gRPC on `host`, and this node's agent, whose ranks listen on `address`."""
         with tempfile.TemporaryDirectory(prefix="stageward-") as folder:
+            token = secrets.token_urlsafe(32)
             tokens = Tokens(token)
             service = Service(
                 Settings(Address("127.0.0.1", 0), Address(host, 0), tokens, SqliteStore(Path(folder, "store")))
             )
             await service.listen()
-            for number, peer in peers.items():
-                peer.tell(node_rank=number, port=service.grpc.port, token=tokens.by_role["agent"])
             link = Link([Address(_reachable_host(host), service.grpc.port)], token)
+
+            async def follow() -> None:
+                assert service.cluster
+                welcome = {"port": service.grpc.port, "token": tokens.by_role["agent"]}
+                leader = Leader(self._request, service.cluster, reception, welcome, self._screen)
+                await leader.submit()
+                self._on_stop = partial(self._stop_job, leader.stop)
+                self._record = await leader.follow(partial(dashboard_link, service.url, token=token))
 
             async def work() -> None:
                 await service.leading.wait()
-                cluster = service.cluster
-                assert cluster
-                link_to = partial(dashboard_link, service.url, token=token)
-                await self._with_agent(
-                    0, address, link, lambda: self._submit_and_follow(cluster, link_to, peers.values())
-                )
+                await self._with_agent(node_name(0, self._job.script.nodes), address, link, follow)
 
             await until_first_ends(work(), service.run())
 
+    async def _follow(self, token: str) -> None:
+        """Run the agent of any node but the first."""
+        assert self._request.rendezvous
+        self._may_leave = self._request.rendezvous.stays_open
+        first, welcome = await meeting.join(self._request, token)
+        member = Member(self._request, first, self._exits, self._screen)
+        told_to_leave = asyncio.Event()
+
+        def on_stop(number: int) -> None:
+            member.is_stopping = True
+            if not self._may_leave:
+                self._stop_job(member.ask_to_stop, number)
+            elif self._agent and told_to_leave.is_set():
+                self._agent.pass_on(number)
+            else:
+                told_to_leave.set()
+
+        async def leave() -> None:
+            await told_to_leave.wait()
+            assert self._agent
+            assert self.signal
+            # No heartbeat may come between these two. Ranks that stop on a node which is not leaving stop the job.
+            self._agent.pass_on(self.signal)
+            await self._wind_down(self._agent)
+            await asyncio.sleep(_LAST_NEWS_S)
+
+        async def follow() -> None:
+            self._record = await member.follow()
+
+        self._on_stop = on_stop
+        coordinator = Address(first.writer.get_extra_info("peername")[0], welcome["port"])
+        link = Link([coordinator], welcome["token"])
+        name = node_name(welcome["node_rank"], self._job.script.nodes)
+        await self._with_agent(name, self._request.local_address, link, lambda: until_first_ends(follow(), leave()))
+        if member.has_lost_first:
+            raise ChildProcessError(FIRST_NODE_LOST)
+
     async def _with_agent(
-        self, number: int, address: str | None, link: Link, follow: Callable[[], Awaitable[None]]
+        self, name: str, address: str | None, link: Link, follow: Callable[[], Awaitable[None]]
     ) -> None:
-        """Run the agent of node `number` until `follow` returns, and then let its ranks end."""
+        """Run this node's agent until `follow` returns, and then let its ranks end."""
         job = self._job
-        name = _node_name(number, job.script.nodes)
         own_launch = OwnLaunch(job.script, os.getcwd(), job.output, self._request.console, self._exits)
         with closing(ForkClient(COLD_SERVER)) as server:
             agent = Agent(NodeSettings(name, job.script.ranks_per_node, address, self._gpus, own_launch), server, link)
@@ -137,102 +176,14 @@ class LaunchedNode:
 
             async def follow_to_the_end() -> None:
                 await follow()
-                await until_first_ends(agent.wind_down(), asyncio.sleep(job.script.shutdown_s + _LAST_OUTPUT_S))
+                await self._wind_down(agent)
 
             await until_first_ends(follow_to_the_end(), agent.run())
 
-    async def _submit_and_follow(
-        self, cluster: Cluster, link_to: Callable[[str], str], peers: Collection[Peer]
-    ) -> None:
-        """On the first node, submit the job and follow it to its end. The record is read in place, without REST."""
-        cluster.has_spares = False
-        await self._await_agents(cluster)
-        record = await cluster.submit(self._job, os.getcwd())
-        say(f"Stageward is watching {plural(record.ranks, 'rank')}: {link_to(record.id)}")
-
-        def stop() -> None:
-            supervisor = cluster.supervisors.get(record.id)
-            if supervisor:
-                supervisor.stop("Its launcher has received a signal.")
-
-        async def stop_when_asked(peer: Peer) -> None:
-            if await peer.hear(None):
-                stop()
-
-        self._stop_job = stop
-        listeners = [asyncio.create_task(stop_when_asked(peer)) for peer in peers]
-        news = News(self._screen.say)
-        polls = 0
-        while not record.ended:
-            await asyncio.sleep(_POLL_S)
-            polls += 1
-            if polls % _POLLS_BETWEEN_REPORTS == 0 or record.ended:
-                latest = record.model_dump(mode="json")
-                news.tell_warnings(latest)
-                news.tell_incidents(latest)
-                news.tell_alerts(alert.model_dump(mode="json") for alert in cluster.alerts.firing(record.id))
-                for peer in peers:
-                    peer.tell(record=latest if record.ended else None)
-        self._record = record.model_dump(mode="json")
-        for task in listeners:
-            task.cancel()
-        await asyncio.gather(*(peer.close() for peer in peers))
-
-    async def _await_agents(self, cluster: Cluster) -> None:
-        try:
-            async with asyncio.timeout(_ATTACH_S):
-                while sum(node.takes_ranks for node in cluster.nodes) < self._job.script.nodes:
-                    await asyncio.sleep(0.01)
-        except TimeoutError:
-            raise Unreachable("Not all nodes have reached the first one's coordinator. Look for a firewall.") from None
-
-    async def _follow_first(self, first: Peer) -> None:
-        """On another node, wait until the first sends the ended job's record, or is lost."""
-        heard_at = time.monotonic()
-        timeout_s = _ATTACH_S
-        while not self._record:
-            message = await first.hear(timeout_s)
-            timeout_s = _SILENCE_S
-            if message:
-                heard_at = time.monotonic()
-                self._record = message["record"]
-                continue
-            silent_s = time.monotonic() - heard_at
-            if message is not None or silent_s > self._longest_silence_s():
-                raise ChildProcessError(
-                    "The job's first node is lost, and with it the coordinator. The job has failed."
-                )
-            if silent_s < 2 * _SILENCE_S:
-                say(
-                    f"The job's first node has been silent for {silent_s:.0f} s. The ranks run on, unwatched.", "yellow"
-                )
-
-    def _longest_silence_s(self) -> float:
-        """Return how long the first node may be silent before this one gives up.
-
-        It may only be suspended or cut off, so by default ranks that are running are left alone.
-        """
-        if any(self._exits.values()) or self.signal:
-            return _ATTACH_S + _SILENCE_S
-        limit_s = math.inf
-        have_all_succeeded = len(self._exits) == self._job.script.ranks_per_node
-        if have_all_succeeded:
-            limit_s = self._request.exit_barrier_s
-        node_s = self._job.timeouts.node_s
-        if node_s and not self._job.script.watch_only:
-            limit_s = min(limit_s, max(node_s, _ATTACH_S + _SILENCE_S))
-        return limit_s
-
-
-def _node_name(number: int, nodes: int) -> str:
-    """Return the host's name, after the node's number if there are several nodes.
-
-    The coordinator orders equal nodes by their names, and so gives each the ranks that its number stands for.
-    """
-    if nodes == 1:
-        return socket.gethostname()
-    digits = len(str(nodes - 1))
-    return f"{number:0{digits}}-{socket.gethostname()}"
+    async def _wind_down(self, agent: Agent) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._job.script.shutdown_s + _LAST_OUTPUT_S):
+                await agent.wind_down()
 
 
 def _reachable_host(listening_host: str) -> str:

@@ -10,7 +10,7 @@ from stageward.errors import BadInput
 
 # The flags that take a value, each with its default and its help.
 _VALUES = {
-    "--nnodes": ("1", "How many nodes run this command."),
+    "--nnodes": ("1", "How many nodes the job has: N or MIN:MAX. Under c10d, further nodes are spares."),
     "--nproc-per-node": ("1", "Ranks on each node: a number, gpu, cpu or auto."),
     "--node-rank": ("0", "This node's number, under the static backend."),
     "--master-addr": ("127.0.0.1", "The address of node 0."),
@@ -18,7 +18,7 @@ _VALUES = {
     "--rdzv-backend": ("static", "static, or c10d, which numbers the nodes as they come."),
     "--rdzv-endpoint": ("", "HOST:PORT, in place of the master's address and port."),
     "--rdzv-id": ("", "The run's name, which is TORCHELASTIC_RUN_ID."),
-    "--rdzv-conf": ("", "join_timeout=SECONDS, is_host=0 or 1."),
+    "--rdzv-conf": ("", "join_timeout=SECONDS, last_call_timeout=SECONDS, is_host=0 or 1."),
     "--local-addr": ("", "This node's address, as the others reach it."),
     "--max-restarts": ("0", "How often all ranks may be restarted."),
     "--role": ("default", "The value of ROLE_NAME."),

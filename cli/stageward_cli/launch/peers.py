@@ -10,6 +10,7 @@ import hmac
 import itertools
 import json
 import secrets
+import socket
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 GREETING_S = 5.0
 _CHALLENGE_BYTES = 32
 _NONCE_BYTES = 12
+_PROBE_EVERY_S = 5
+_PROBES = 7
 
 
 class WrongToken(Exception):
@@ -47,6 +50,19 @@ class Peer:
         self.writer = writer
         self._sending: _Cipher | None = None
         self._receiving: _Cipher | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return not (self.reader.at_eof() or self.writer.is_closing())
+
+    def probe_machine(self, *, on: bool) -> None:
+        """Have the system break the connection if the other machine stops answering. A suspended process's answers."""
+        connection = self.writer.get_extra_info("socket")
+        with suppress(OSError):  # It has closed, which the next read tells.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, on)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_EVERY_S)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_EVERY_S)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
 
     async def admit(self, token: str) -> bool:
         """Return whether the other node has proved that it knows the token. Only then does this one prove the same."""

@@ -12,7 +12,8 @@ _MASTER_PORT = 29500
 _C10D_PORT = 29400
 _JOIN_TIMEOUT_S = 600.0
 _JOIN_TIMEOUT_KEYS = ("join_timeout", "timeout")
-_IGNORED_KEYS = ("read_timeout", "last_call_timeout", "close_timeout")
+_LAST_CALL_S = 30.0
+_IGNORED_KEYS = ("read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_interval", "keep_alive_max_attempt")
 """These keys of `--rdzv-conf` are accepted, and have no effect."""
 
 
@@ -26,6 +27,14 @@ class RendezvousFlags:
     is_host: bool | None
     """None if that is whoever can listen on the address first."""
     join_timeout_s: float
+    """How long a job waits for the fewest nodes that it needs, at its start and after a loss."""
+    last_call_s: float = _LAST_CALL_S
+    """How long it then waits for more, before it starts."""
+
+    @property
+    def stays_open(self) -> bool:
+        """Whether nodes may come and go while the job runs. Under the static backend, the script needs the port."""
+        return self.node_rank is None
 
 
 def is_static_rendezvous(given: argparse.Namespace, nodes: int) -> bool:
@@ -55,7 +64,10 @@ def read_rendezvous(given: argparse.Namespace, nodes: int) -> RendezvousFlags:
         is_host = node_rank == 0
     elif "is_host" in options:
         is_host = options["is_host"].lower() in ("1", "true", "t", "yes", "y")
-    return RendezvousFlags(address, node_rank, is_host, max(timeouts_s, default=_JOIN_TIMEOUT_S))
+    last_call_s = _LAST_CALL_S
+    if "last_call_timeout" in options:
+        last_call_s = whole_number("--rdzv-conf last_call_timeout", options["last_call_timeout"])
+    return RendezvousFlags(address, node_rank, is_host, max(timeouts_s, default=_JOIN_TIMEOUT_S), last_call_s)
 
 
 def _address(given: argparse.Namespace, *, is_static: bool) -> Address:
@@ -78,7 +90,10 @@ def _options(rdzv_conf: str) -> dict[str, str]:
         if pair.strip():
             key, _, value = pair.strip().partition("=")
             options[key] = value
-    unknown = options.keys() - {*_JOIN_TIMEOUT_KEYS, *_IGNORED_KEYS, "is_host"}
+    unknown = options.keys() - {*_JOIN_TIMEOUT_KEYS, *_IGNORED_KEYS, "last_call_timeout", "is_host"}
     if unknown:
-        raise BadInput(f"--rdzv-conf: Stageward cannot honour {min(unknown)}. It takes join_timeout and is_host.")
+        raise BadInput(
+            f"--rdzv-conf: Stageward cannot honour {min(unknown)}. It takes join_timeout, last_call_timeout and "
+            "is_host."
+        )
     return options

@@ -8,6 +8,7 @@ from stageward.spec.job import Job
 from stageward.spec.sizes import JobSize, at_size, full_size, sizes_of
 from stageward_coordinator.pipeline.planning import PipelinePlanning
 from stageward_coordinator.pipeline.plans import make_plan
+from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.jobs.launch import Launch
 from stageward_proto import control_pb2 as pb
 
@@ -20,6 +21,8 @@ def launch_at(job: Job, size: JobSize) -> Launch:
 
 class PipelineSizes:
     """Implements `ChangesSize`, within the `min_ranks` of the job file."""
+
+    starts_smaller = False
 
     def __init__(self, planning: PipelinePlanning) -> None:
         self._planning = planning
@@ -43,6 +46,17 @@ class PipelineSizes:
     def resize(self, launch: Launch | None) -> None:
         self._planning.change_size(cast(JobSize, launch.size) if launch else None)
         self.launch = launch_at(self._planning.full_job, self._planning.size)
+
+    def can_grow_now(self, job: JobView) -> bool:
+        """The ranks save before they end, so they have to be able to."""
+        return not any(view.cannot_write for view in job.unusual)
+
+    def describe_change(self, step: int) -> str:
+        size = self.describe_size() or "all its ranks again"
+        return (
+            f"From step {step + 1} the job runs with {size}, on the same batches. Equal bits end there: it is now "
+            "within the reference tolerance of an undisturbed job."
+        )
 
     def describe_size(self) -> str:
         size = self._planning.notes.size

@@ -8,6 +8,7 @@ from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.repeats import signature_of
+from stageward_coordinator.script.sizes import ScriptSizes
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
@@ -42,16 +43,19 @@ def script_recovery_policy(max_recoveries: int | None) -> RecoveryPolicy:
 class ScriptKind:
     """Implements `JobKind`. The script runs while the order is to train, and its only remedy is a restart."""
 
-    capabilities = Capabilities()
-
     def __init__(self, stored: StoredJob, has_spares: bool) -> None:
         self._stored = stored
         self._job = cast(ScriptJob, stored.spec.job)
         self._has_spares = has_spares
         self._used_processes = {placed.process for placed in stored.supervision.ranks}
         """Those that may have been told to train. Each runs the script once. After a takeover, any may have been."""
-        self.launch = Launch(self._job.world_size, self._job.script.ranks_per_node, pb.SCRIPT, node_for_each_group=True)
+        self._sizes = ScriptSizes(self._job.script, len(stored.supervision.ranks))
+        self.capabilities = Capabilities(size=self._sizes)
         self.recovery_policy = script_recovery_policy(self._job.max_recoveries)
+
+    @property
+    def launch(self) -> Launch:
+        return self._sizes.launch
 
     async def survey(self, done: pb.Order, job: ScriptView) -> Surveyed:
         # Every rank of the last attempt has ended by now, so none can still write to a checkpoint.
@@ -90,7 +94,9 @@ class ScriptKind:
 
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         if diagnosis.moves and not self._has_spares:
-            return Remedy("fail", "The job has failed, as it has no spare node. A coordinator can give it one.")
+            return Remedy(
+                "fail", "The job has failed, as it has no spare node. With --rdzv-backend c10d, it can have some."
+            )
         return None
 
     def describe_resumption(self, step: int, steps_lost: int) -> ResumptionNote:

@@ -24,11 +24,13 @@ class Script(Section):
 
     `command` is what follows `python`, such as `[train.py, --lr, "3e-4"]` or `[-m, package.train]`. With `no_python` it
     is any program. A rank that is told to stop is killed after `shutdown_s`. With `watch_only`, hangs are told
-    of, and the script is never ended or restarted for one.
+    of, and the script is never ended or restarted for one. With `min_nodes`, it runs on as few nodes as that while
+    there are no more, and is restarted on more when they come.
     """
 
     command: Annotated[tuple[Verbatim, ...], _as_words, Field(min_length=1)]
     nodes: Count = 1
+    min_nodes: Count | None = None
     ranks_per_node: Count = 1
     no_python: bool = False
     role: Text = "default"
@@ -38,6 +40,16 @@ class Script(Section):
     """If this is left out, each attempt gets a free one."""
     shutdown_s: Positive = 30
     watch_only: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> Self:
+        if self.fewest_nodes > self.nodes:
+            raise ValueError(f"min_nodes is {self.min_nodes}, which is more than nodes ({self.nodes}).")
+        return self
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.nodes
 
     @property
     def is_program(self) -> bool:

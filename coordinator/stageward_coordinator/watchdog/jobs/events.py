@@ -57,6 +57,13 @@ class FitsLarger:
     """The job has shrunk, and there is room for more of it again."""
 
 
+@dataclass(frozen=True)
+class NodesLeave:
+    """These nodes have been told to stop, and the job has room to go on without them."""
+
+    names: tuple[str, ...]
+
+
 # From a look at the ranks.
 
 
@@ -210,6 +217,7 @@ Event = (
     | Abandoned
     | FitsSmaller
     | FitsLarger
+    | NodesLeave
     | Observed
     | Surveyed
     | StateChosen

@@ -54,6 +54,9 @@ class KeepsState(Protocol):
 class ChangesSize(Protocol):
     """The job can go on with fewer ranks while a node is missing, and grow back later."""
 
+    starts_smaller: bool
+    """Whether it also begins with fewer ranks, rather than wait for all."""
+
     def fewest_ranks(self) -> int: ...
 
     async def launch_within(self, slots: int) -> Launch | None:
@@ -62,8 +65,14 @@ class ChangesSize(Protocol):
     def resize(self, launch: Launch | None) -> None:
         """Make this the kind's `launch`, or with None its full one. All ranks get new processes."""
 
+    def can_grow_now(self, job: JobView) -> bool:
+        """Whether the ranks can be ended now without harm to a save."""
+
     def describe_size(self) -> str:
         """Say what the job has shrunk to, in words that follow "with". This is empty at its full size."""
+
+    def describe_change(self, step: int) -> str:
+        """Say that the job has gone on at its present size after `step`, and what that means for its results."""
 
 
 class Adjusts(Protocol):

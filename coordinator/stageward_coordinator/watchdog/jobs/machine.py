@@ -6,11 +6,12 @@ happens. The diagnosis holds the ranks to the table in `deadlines`, and this hol
     mode            event                       next mode
     PLACING         Placed                      QUIESCING
                     FitsSmaller                 PLACING
-    QUIESCING       OrderDone                   DECIDING, once any back-off is over
+    QUIESCING       OrderDone                   DECIDING, once any back-off is over, or PLACING in order to grow
     DECIDING        Surveyed                    PREPARING or STARTING, or QUIESCING if ranks need new processes
     PREPARING       OrderDone                   DECIDING
     STARTING        Resumed                     TRAINING
-    TRAINING        OrderDone                   ENDED, or PLACING if it has stopped in order to grow
+    TRAINING        OrderDone                   ENDED, or PLACING if it has stopped in order to grow or to leave a node
+                    FitsLarger                  QUIESCING, if every restart is of all ranks
     any of WATCHED  Diagnosed                   INVESTIGATING, or ENDED for a refusal
     INVESTIGATING   Investigated                QUIESCING, SECURING if a rank raised, PLACING if a node is left, ENDED
     SECURING        OrderDone, or any mishap    QUIESCING
@@ -79,7 +80,9 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             if state.attempt == 0:
                 return begin_attempt(state, do.RecordStatus("running"))
             return begin_attempt(state, do.RecordStatus("recovering", "Starting on the nodes that have room."))
-        case Mode.PLACING, on.FitsSmaller(launch) if state.attempt:
+        case Mode.PLACING, on.FitsSmaller(launch):
+            if state.attempt == 0:
+                return state, [do.Resize(launch)]
             return begin_attempt(replace(state, growing=False), do.Resize(launch), mode=Mode.PLACING)
         case Mode.QUIESCING, on.GpusLost(ranks) if state.recoveries.can_replace_for_free(ranks):
             state = replace(state, recoveries=state.recoveries.with_lost_gpus(ranks))
@@ -88,9 +91,12 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             steps_lost = max(0, state.highest_step - step, recorded_step - step)
             state = replace(state, mode=Mode.TRAINING, highest_step=0, recoveries=state.recoveries.resumed(step))
             return state, [do.RecordResumption(step, steps_lost)]
-        case Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
+        case Mode.STARTING | Mode.TRAINING, on.FitsLarger() if not (state.growing or state.stop_reason):
+            return _grow(state)
+        case Mode.STARTING | Mode.TRAINING, on.NodesLeave(names) if not (state.growing or state.stop_reason):
             state = replace(state, growing=True)
-            return state, [give(state)]
+            warning = f"Told to stop: node {', '.join(names)}. All ranks get SIGTERM, and restart on the other nodes."
+            return state, [do.RecordWarning(warning), give(state)]
 
         case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:
             return _check_deadlines(state, on.Unchanged(state.highest_step), now)
@@ -98,6 +104,8 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             state = replace(state, highest_step=max(state.highest_step, committed_step))
             if state.order.kind == pb.Order.TRAIN:
                 return _after_training(state, event.outcome)
+            if state.growing and state.recoveries.policy.restarts_all_ranks and not state.stop_reason:
+                return _place_anew(state)
             return replace(state, mode=Mode.DECIDING), [do.Survey(state.order)]
         case mode, on.Diagnosed(diagnosis) if mode in WATCHED:
             if diagnosis.failure and diagnosis.failure.refusal:
@@ -126,11 +134,29 @@ def _give_next_order(state: State, survey: on.Surveyed) -> Transition:
     return state, [give(state)]
 
 
+def _grow(state: State) -> Transition:
+    """End the ranks, so that more can take their place.
+
+    Those that save by themselves are ended as for any restart, which lets a save under way finish. Others are told to
+    save and stop.
+    """
+    if state.recoveries.policy.restarts_all_ranks:
+        return begin_attempt(replace(state, growing=True))
+    if state.mode is not Mode.TRAINING:
+        return state, []
+    state = replace(state, growing=True)
+    return state, [give(state)]
+
+
+def _place_anew(state: State) -> Transition:
+    return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
+
+
 def _after_training(state: State, outcome: on.TrainingOutcome) -> Transition:
     if outcome.is_complete:
         return end(state, do.End("succeeded"))
     if state.growing and not state.stop_reason:
-        return begin_attempt(replace(state, growing=False), do.Resize(None), mode=Mode.PLACING)
+        return _place_anew(state)
     cause = state.stop_reason or TOLD_TO_STOP
     return endings.begin(state, do.End("stopped", f"{cause} {outcome.stop_note}".strip()))
 

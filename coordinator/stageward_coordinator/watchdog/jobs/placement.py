@@ -169,6 +169,8 @@ class Placement:
         """Give up all slots, and wait for those of another launch."""
         self.vacate(range(len(self.ranks)))
         self._launch = launch
+        if not self.ranks:  # It has never been placed, and keeps its turn in the queue.
+            return
         self.ranks[:] = [
             PlacedRank(node="", instance="", slot=0, process="", vacant=True, threads=0) for _ in range(launch.ranks)
         ]
@@ -213,6 +215,18 @@ class Placement:
 
     def node_names(self) -> list[str]:
         return sorted({placed.node for placed in self.ranks if placed.node})
+
+    def leaving_nodes(self) -> tuple[str, ...]:
+        """The job's nodes whose agents have been told to stop."""
+        return tuple(sorted({node.name for _, _, node in self._live_ranks() if node.leaving}))
+
+    def is_at_rest(self, order: pb.Order) -> bool:
+        """Whether all ranks that can still be heard have carried out this order to come to rest."""
+        for _, placed, node in self._live_ranks():
+            report = node.states.get(placed.process, _UNSEEN).report
+            if node.present and not (report.done and report.attempt == order.attempt):
+                return False
+        return True
 
     def ranks_on(self, node: str | None) -> tuple[int, ...]:
         return tuple(rank for rank, placed in enumerate(self.ranks) if placed.node == node)

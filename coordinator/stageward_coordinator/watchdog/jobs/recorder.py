@@ -11,6 +11,7 @@ from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.verdicts import skipped_steps
 from stageward_coordinator.watchdog.jobs.commands import End
 from stageward_coordinator.watchdog.jobs.job_alerts import JobAlerts
+from stageward_coordinator.watchdog.jobs.kind import ChangesSize
 from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote, account_for
 from stageward_coordinator.watchdog.jobs.placement import Placement
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
@@ -54,8 +55,8 @@ class Recorder:
         self.status(self._record.state, reason, what)
 
     def placement(self, placement: Placement) -> None:
+        self._record.ranks = len(placement.ranks)
         if placement.unplaced():
-            self._record.ranks = len(placement.ranks)
             return
         self._record.nodes = placement.node_names()
         self.alerts.resolve("waiting_for_spare")
@@ -126,13 +127,13 @@ class Recorder:
         if pending:
             pending[-1].outcome += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
 
-    def resumption(self, step: int, resumption: ResumptionNote, shrunk_to: str) -> None:
+    def resumption(self, step: int, resumption: ResumptionNote, size: ChangesSize | None) -> None:
         """Record that training has gone on after `step`, which ends every incident that was being recovered from."""
         record = self._record
         supervision = self._stored.supervision
         if supervision.warm_up_s is None and record.started_at:
             supervision.warm_up_s = (now() - record.started_at).total_seconds()
-        size_change = self._note_size(step, shrunk_to)
+        size_change = self._note_size(step, size) if size else ""
         pending = self._being_recovered()
         for incident in pending:
             incident.resumed_at = now()
@@ -186,17 +187,14 @@ class Recorder:
         if text not in warnings and len(warnings) < _MOST_WARNINGS:
             warnings.append(text)
 
-    def _note_size(self, step: int, shrunk_to: str) -> str:
+    def _note_size(self, step: int, size: ChangesSize) -> str:
         """Record the size at which the job goes on after `step`. Return a sentence if that is a change."""
+        shrunk_to = size.describe_size()
         self._record.shrunk_to = shrunk_to
         if shrunk_to == self._stored.supervision.shrunk_to:
             return ""
         self._stored.supervision.shrunk_to = shrunk_to
-        size = shrunk_to or "all its ranks again"
-        return (
-            f"From step {step + 1} the job runs with {size}, on the same batches. Equal bits end there: it is now "
-            "within the reference tolerance of an undisturbed job."
-        )
+        return size.describe_change(step)
 
     def _being_recovered(self) -> list[Incident]:
         return [

@@ -149,11 +149,15 @@ class Recoveries:
         culprits = diagnosis.culprits
         if diagnosis.moves:
             outcome = f"Moved {name_ranks(culprits)} to the next node with room."
+            if self.policy.restarts_all_ranks:
+                outcome = f"Restarted all ranks, without node {diagnosis.incident.node}."
             after = replace(self, moved=self.moved | frozenset(culprits))
             return after, Decision(Remedy("restart", outcome), joins, culprits, bad_node)
         if bad_node and fault.can_leave:
             moving = tuple(sorted({*culprits, *fault.on_node}))
             outcome = f"Quarantined node {bad_node.name}, and moved {name_ranks(moving)} to the next node with room."
+            if self.policy.restarts_all_ranks:
+                outcome = f"Quarantined node {bad_node.name}, and restarted all ranks without it."
             strikes = tuple(strike for strike in self.strikes if strike.node != bad_node.name)
             after = replace(self, strikes=strikes, last_escape=(diagnosis.incident.rank, diagnosis.incident.step))
             return after, Decision(Remedy("restart", outcome), joins, moving, bad_node)

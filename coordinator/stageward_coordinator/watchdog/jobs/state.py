@@ -58,7 +58,7 @@ class State:
     """Empty unless a stop has been asked for."""
     stop_asked_at: float = 0
     growing: bool = False
-    """Whether the ranks have been told to save and stop, so that more can take their place."""
+    """Whether the ranks have been told to stop, so that the job can be placed anew, as large as there is room for."""
     highest_step: int = 0
     """The furthest that the job had got before the recovery under way."""
     to_replace: tuple[int, ...] = ()

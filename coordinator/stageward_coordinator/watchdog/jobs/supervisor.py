@@ -103,6 +103,9 @@ class Supervisor:
             self.recorder.stopping(self._kind.describe_stop(self.view))
         self.news.set()
 
+    def fail(self, reason: str) -> None:
+        self._handle(on.Failed(reason, refused=False))
+
     def catch_up(self, attempt: int) -> None:
         """Take note of the attempt that an attaching agent's ranks are in, before that agent is told anything."""
         if attempt > self._state.order.attempt:
@@ -173,7 +176,8 @@ class Supervisor:
                 self._observer.stop_watching()
                 self._on_vacancy()
             case do.Resize(launch):
-                self._resized_at = self._clock.now()
+                if self.placement.ranks:
+                    self._resized_at = self._clock.now()
                 assert self._capabilities.size
                 self._capabilities.size.resize(launch)
                 self.placement.resize(self._kind.launch)
@@ -208,7 +212,8 @@ class Supervisor:
             case do.RecordResumption(step, steps_lost):
                 if self._capabilities.state:
                     self._capabilities.state.note_resumed()
-                self.recorder.resumption(step, self._kind.describe_resumption(step, steps_lost), self._shrunk_to())
+                note = self._kind.describe_resumption(step, steps_lost)
+                self.recorder.resumption(step, note, self._capabilities.size)
             case do.RecordLostGpus(ranks):
                 self.recorder.lost_gpus(ranks)
             case do.RecordWarning(text):
@@ -224,10 +229,9 @@ class Supervisor:
         plan = self._capabilities.plan
         return plan.order_for(rank, order) if plan else order
 
-    def _shrunk_to(self) -> str:
-        """The job's size in words, or nothing at its full size."""
+    def _fewest_ranks(self) -> int:
         size = self._capabilities.size
-        return size.describe_size() if size else ""
+        return size.fewest_ranks() if size else self._kind.launch.ranks
 
     async def _ask(self, question: Question) -> None:
         """Wait for the answer, for as long as the machine stays in its mode. Time goes on passing for it meanwhile."""
@@ -249,10 +253,21 @@ class Supervisor:
 
     async def _await_slots(self) -> None:
         self._handle(on.Unchanged(self.stored.record.step))
-        waits_for_spare = self._state.mode is Mode.PLACING and self._state.attempt > 0
-        if waits_for_spare and self._clock.now() - self._state.since > deadlines.SPARE_S:
+        if self._state.mode is Mode.PLACING and self._may_shrink():
             await self._ask(self._smaller_size)
         await self._await_news()
+
+    def _may_shrink(self) -> bool:
+        """Whether the job has waited long enough for all its slots, and its ranks can be given up."""
+        if self._state.attempt == 0:
+            size = self._capabilities.size
+            return size is not None and size.starts_smaller
+        waited_s = self._clock.now() - self._state.since
+        # A rank may still be finishing a save, from which the next attempt is to go on.
+        may_be_saving = self._kind.recovery_policy.restarts_all_ranks and not self.placement.is_at_rest(
+            self._state.order
+        )
+        return waited_s > (deadlines.PREDECESSOR_S if may_be_saving else deadlines.SPARE_S)
 
     async def _best_launch(self) -> Launch | None:
         """Return the best launch for the nodes that there are, if the job can change its size and has one."""
@@ -263,7 +278,7 @@ class Supervisor:
         launch = await self._best_launch()
         if launch and launch != self._kind.launch:
             return on.FitsSmaller(launch)
-        if self.stored.record.waiting_for:
+        if self.stored.record.waiting_for and self._state.attempt > 0:
             self.recorder.alerts.no_spare(self._state.attempt)
         return None
 
@@ -314,12 +329,16 @@ class Supervisor:
         return replace(seen, saving=saving, late=tuple(view.rank for view in job.ranks if not view.done))
 
     def _consider_growing(self, job: JobView) -> None:
-        """Ask for a larger size, once a shrunk job that is able to save has had room for a while."""
-        is_shrunk = self._state.mode is Mode.TRAINING and self._shrunk_to()
-        can_save = is_shrunk and not any(view.cannot_write for view in job.unusual)
-        if not (can_save and self.placement.capacity() > self._kind.launch.ranks):
+        """Ask for a larger size, once a shrunk job has had room for a while."""
+        size = self._capabilities.size
+        if size is None:
+            return
+        # Ranks that all restart hold nothing that a first step would secure, and a script may have no steps at all.
+        modes = (Mode.STARTING, Mode.TRAINING) if self._kind.recovery_policy.restarts_all_ranks else (Mode.TRAINING,)
+        is_shrunk = self._state.mode in modes and size.describe_size()
+        if not (is_shrunk and self.placement.capacity() > self._kind.launch.ranks):
             self._cramped_at = self._clock.now()
-        elif self._clock.now() - self._cramped_at > deadlines.GROW_S:
+        elif self._clock.now() - self._cramped_at > deadlines.GROW_S and size.can_grow_now(job):
             self._question = self._larger_size
 
     async def _await_news(self) -> None:
@@ -330,7 +349,7 @@ class Supervisor:
     def _handle_news_in(self, job: JobView) -> bool:
         """Give the machine the events that the reports show, until one changes something. Return whether one has."""
         if job.is_told_to_stop and not (self.is_stopping or self._state.growing):
-            return self._handle(on.StopRequested(TOLD_TO_STOP))
+            return self._handle(self._told_to_stop())
         without_gpu = job.ranks_without_gpu
         if without_gpu and self._handle(on.GpusLost(without_gpu)):
             return True
@@ -346,6 +365,14 @@ class Supervisor:
             self.recorder.warning(slow_link)
         return diagnosis is not None and self._handle(on.Diagnosed(diagnosis))
 
+    def _told_to_stop(self) -> on.NodesLeave | on.StopRequested:
+        """A job that restarts all its ranks anyway outlives nodes that are told to stop, if enough others are left."""
+        leaving = self.placement.leaving_nodes()
+        has_room = self._capabilities.size and self.placement.capacity() >= self._fewest_ranks()
+        if leaving and has_room and self._kind.recovery_policy.restarts_all_ranks:
+            return on.NodesLeave(leaving)
+        return on.StopRequested(TOLD_TO_STOP)
+
     def _order_done(self, job: JobView) -> on.OrderDone:
         commits = [view.report.held.committed for view in job.ranks]
         trained_steps = [commit.step for commit in commits if commit.attempt]
@@ -360,14 +387,12 @@ class Supervisor:
         offer = await self._kind.remedy_for(diagnosis)
         node_name = diagnosis.incident.node
         node = self._nodes.by_name.get(node_name or "")
-        size = self._capabilities.size
-        fewest_ranks = size.fewest_ranks() if size else self._kind.launch.ranks
         return on.Investigated(
             diagnosis,
             offer,
             step=self.stored.record.step,
             on_node=self.placement.ranks_on(node_name),
-            can_leave=self.placement.capacity(without=node_name) >= fewest_ranks,
+            can_leave=self.placement.capacity(without=node_name) >= self._fewest_ranks(),
             has_other_nodes=any(other.name != node_name and other.takes_ranks for other in self._nodes),
             earlier_strikes=len(quarantine.recent_strikes(node)) if node else 0,
         )
