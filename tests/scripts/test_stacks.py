@@ -102,3 +102,70 @@ def test_the_command_finds_a_job_on_this_machine_and_sigquit_ends_nothing(tmp_pa
         finally:
             go.touch()
     assert (process.returncode, list(tmp_path.glob("state/running/*"))) == (0, [])
+
+
+def first_alert(jobs, id):
+    return wait_until(lambda: jobs.client.alerts(job=id))[-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "ranks", "mark"),
+    [
+        ("fork", "persistent", 2, "waiting"),
+        in_full("fork", "plain", 2, "gil"),
+        in_full("fork", "plain", 1, "waiting"),
+        in_full("fork", "unordered", 2, "waiting"),
+        in_full("fork", "stateful", 2, "waiting"),
+        in_full("spawn", "plain", 2, "waiting"),
+        in_full("forkserver", "plain", 2, "waiting"),
+    ],
+)
+def test_a_loaders_stuck_worker_is_named_with_its_own_line(jobs, submit, without_ptrace, method, kind, ranks, mark):
+    env = {"KEEPS_GIL": "1"} if mark == "gil" else {}
+    result = jobs.finish(submit("stuck_loader", method, kind, ranks=ranks, env=env, compute_s=5, startup_s=300))
+    assert result.culprits == [("stuck_compute", ranks - 1, "fail")], result.record["reason"]
+    (incident,) = result.incidents
+    assert f"DataLoader's worker 2, which is at standing.py:{marked(mark, STANDING)[1]}," in incident["finding"]
+    of_rank, _, of_worker = incident["stack"].partition("DataLoader worker 2:")
+    assert (at("loop") in of_rank, at(mark) in of_worker) == (True, True)
+
+
+@pytest.mark.full
+def test_a_loaders_stuck_worker_is_in_the_alert_and_in_the_stacks(jobs, submit, go):
+    id = submit("stuck_loader", "fork")
+    wait_until(lambda: any("DataLoader's worker 2" in alert["summary"] for alert in jobs.client.alerts(job=id)))
+    assert at("waiting") in jobs.client.stacks(id)["text"].partition("DataLoader worker 2")[2]
+    go.touch()
+    assert jobs.finish(id).record["state"] == "succeeded"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("case", "ranks", "heading"),
+    [
+        ("before_the_first_step", 2, "Ranks 0 and 1:"),
+        ("before_joining", 1, "Rank 0:"),
+        ("after_the_last_step", 2, "Rank 1:"),
+    ],
+)
+def test_ranks_that_do_nothing_outside_training_get_an_alert_and_run_on(jobs, submit, go, case, ranks, heading):
+    id = submit(case, ranks=ranks)
+    alert = first_alert(jobs, id)
+    assert (alert["stack"].startswith(heading), at("waiting") in alert["stack"]) == (True, True), alert
+    go.touch()
+    result = jobs.finish(id)
+    assert (result.record["state"], result.incidents) == ("succeeded", [])
+
+
+@pytest.mark.full
+def test_a_limit_ends_a_start_that_does_nothing(jobs, submit):
+    result = jobs.finish(submit("before_joining", startup_s=4))
+    assert result.culprits == [("unexplained_stall", None, "fail")]
+    assert at("waiting") in result.incidents[0]["stack"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["child", "thread", "printing"])
+def test_a_start_that_is_slow_but_at_work_is_not_called_stuck(jobs, submit, way):
+    id = submit("starts_slowly", way, ranks=1, env={"BUSY_S": "10"}, startup_s=5)
+    assert (jobs.finish(id).record["state"], jobs.client.alerts(job=id)) == ("succeeded", [])

@@ -56,7 +56,7 @@ def late_ranks(job: ScriptView) -> Iterator[Suspicion]:
     """Ranks that others wait for, and that wait for nobody."""
 
     def suspicion(view: RankView, seconds: float) -> Suspicion:
-        text = f"{who(view)} is {work_of(view)} at {line_of(view)}, and has kept others waiting for {seconds:.1f} s"
+        text = f"{who(view)} is {_work_and_line(view)}, and has kept others waiting for {seconds:.1f} s"
         # An alert is not repeated, so one that a short limit would bring early waits for the rank's stack.
         least_s = 0.0 if view.report.script.stack else deadlines.SLOW_SCRIPT_S
         is_due = seconds > max(least_s, _patience_s(job, view))
@@ -109,25 +109,19 @@ def standstills(job: ScriptView) -> Iterator[Suspicion]:
     living = [view for view in job.ranks if not has_ended(view)]
     if not (living and all(view.fresh and view.report.script.detailed for view in living)) or _latecomers(job):
         return
+    seconds = min(min(view.report.script.motionless_s, view.quiet_s) for view in living)
     # With nobody waiting, this may be a script that has yet to train or has finished, and does something else.
     if not job.waiters and (len(living) < len(job.ranks) or not all(map(_is_training, living))):
-        return
-    seconds = min(min(view.report.script.motionless_s, view.quiet_s) for view in living)
+        seconds = min(min(view.report.idle_s, view.quiet_s) for view in living)
     # Other threads and other sockets may be busy all the while, though the ranks wait for each other.
     is_cycle = any(job.absentees(view, op) for view in job.waiters for op in awaited(view))
     waited_s = seconds
     if is_cycle:
         waited_s = max(seconds, min(view.report.script.waiting_s for view in living))
-    text = f"no rank has moved for {waited_s:.0f} s"
-    free = [view.rank for view in job.waiters if view.report.script.may_act or view.report.script.may_be_computing]
-    if free:
-        text += (
-            f", which proves no deadlock, as {name_ranks(free)} may be at work, or be freed by a thread or a time-out"
-        )
     keys = list(dict.fromkeys(key for view in living for key in job.work_keys(view)))
     is_due = waited_s > max(_patience_s(job, view) for view in living)
     is_overdue = seconds > job.longest_limit(keys).seconds
-    yield Suspicion("unexplained_stall", living, text, seconds, keys, is_due, is_overdue)
+    yield Suspicion(*_describe_standstill(job, living, waited_s), seconds, keys, is_due, is_overdue)
 
 
 RULES: Sequence[Callable[[ScriptView], Iterator[Suspicion]]] = (
@@ -163,6 +157,36 @@ def _latecomers(job: ScriptView) -> dict[RankView, float]:
         return not view.report.script.detailed, -round(min(waited_s[view], at_work_s(view))), view.rank
 
     return {view: waited_s[view] for view in sorted(waited_s, key=order)}
+
+
+def _describe_standstill(
+    job: ScriptView, living: Sequence[RankView], seconds: float
+) -> tuple[IncidentKind, Sequence[RankView], str]:
+    """Return the kind of incident, the ranks that it is about, and the text."""
+    text = f"no rank has moved for {seconds:.0f} s"
+    loading = [view for view in living if view.report.HasField("loader_worker")]
+    if loading:
+        return "stuck_compute", loading, f"{who(loading[0])} is {_work_and_line(loading[0])}, and {text}"
+    first = living[0]
+    free = [view.rank for view in job.waiters if view.report.script.may_act or view.report.script.may_be_computing]
+    if free:
+        text += (
+            f", which proves no deadlock, as {name_ranks(free)} may be at work, or be freed by a thread or a time-out"
+        )
+    elif len(living) < len(job.ranks) and not job.waiters:
+        text = f"{who(first)} has done nothing at {line_of(first)} for {seconds:.0f} s, though other ranks have ended"
+        return "stuck_compute", living, text
+    elif not job.waiters:
+        when = "" if any(view.report.HasField("result") for view in living) else ", before any optimizer step"
+        text += f"{when}, and {who(first)} is at {line_of(first)}"
+    return "unexplained_stall", living, text
+
+
+def _work_and_line(view: RankView) -> str:
+    """Say what a rank is doing and where, to follow "is"."""
+    if view.report.HasField("loader_worker"):
+        return f"waiting for its DataLoader's worker {view.report.loader_worker}, which is at {line_of(view)}"
+    return f"{work_of(view)} at {line_of(view)}"
 
 
 def _stuck_transfer(job: ScriptView, view: RankView, op: pb.CommOp) -> Suspicion:

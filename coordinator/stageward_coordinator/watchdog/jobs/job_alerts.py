@@ -134,6 +134,8 @@ def _slow_subject(attempt: int, work: Incident) -> str:
     subject = f"slow-{attempt}-{work.step}-{work.rank}"
     if work.kind != "stuck_compute":
         subject += f"-{work.kind}"
+    if work.kind == "unexplained_stall":
+        subject += f"-{zlib.crc32(work.stack.encode()):08x}"
     for place in work.places:
         subject += f"-line-{place.line}"
     return subject

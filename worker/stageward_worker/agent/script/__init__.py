@@ -6,6 +6,7 @@
 | `console` | What it prints |
 | `watchers`, `last_report`, `time_outs` | What its watcher says, and how much of that is still true |
 | `outside`, `ras` | What can be read of it from outside, and what NCCL says of it, while its watcher is silent |
+| `standstill`, `activity`, `children` | Whether its processes work while it stands still, and which it waits for |
 | `ending`, `saves` | Ending it, after it has had time to save |
 | `report` | The pure function that makes its report of all those facts |
 """

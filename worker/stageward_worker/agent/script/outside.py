@@ -9,9 +9,11 @@ import psutil
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.stacks import no_stack
+from stageward_worker.agent.script.children import read_children
 from stageward_worker.agent.script.last_report import LastReport
 from stageward_worker.agent.script.ras import ask_ras
 from stageward_worker.agent.script.report import OutsideLook
+from stageward_worker.agent.script.watchers import WatcherMessage
 from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.agent.stacks.threads import NoStack, SeenThread, as_messages, main_stack, of_script
 from stageward_worker.script.watcher.frames import Frame, Stack, format_stack, phase_of, users_line
@@ -53,10 +55,13 @@ class OutsideReader:
             self._looked_after = report
             tasks.create_task(self._look(pid, report))
 
-    async def read_stack(self, pid: int, *, is_silent: bool) -> pb.RankStack:
-        """Return the rank's threads, and if it `is_silent`, what NCCL's RAS sees."""
+    async def read_stack(self, pid: int, message: WatcherMessage | None, *, is_silent: bool) -> pb.RankStack:
+        """Return its threads, with the processes that it waits for or, if it `is_silent`, what NCCL's RAS sees."""
         if not is_silent:
-            return await self._read_threads(pid)
+            stack = await self._read_threads(pid)
+            children = await read_children(self._stack_reader, message) if message else []
+            stack.threads.extend(await as_messages([child.as_thread for child in children]))
+            return stack
         stack, nccls_report = await asyncio.gather(
             self._read_threads(pid), asyncio.to_thread(ask_ras, pid, self.environment)
         )

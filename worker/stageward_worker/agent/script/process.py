@@ -22,6 +22,7 @@ from stageward_worker.agent.script.outside import SILENT_S, OutsideReader
 from stageward_worker.agent.script.report import ProcessFacts, is_ordered_to_run, script_state
 from stageward_worker.agent.script.saves import EndingRank
 from stageward_worker.agent.script.setup import RankSetup, shared_environment
+from stageward_worker.agent.script.standstill import Standstill
 from stageward_worker.agent.script.warm_starts import WarmStart
 from stageward_worker.agent.script.watchers import WatcherMessage, WatcherSocket
 from stageward_worker.agent.stacks.reader import StackReader
@@ -94,6 +95,7 @@ class ScriptProcess(Process):
         self._watchers = WatcherSocket(self, self._stack_reader)
         self._last_report = LastReport()
         self._outside = OutsideReader(self._last_report, self._stack_reader)
+        self._standstill = Standstill(self._stack_reader, host.clock)
         self._ending = RankEnding(self, self._setup.script.shutdown_s)
         self._started_attempt = 0
         self._is_stopping = False
@@ -205,6 +207,8 @@ class ScriptProcess(Process):
         if self._has_reporting_watcher and observed.silent_s > SILENT_S and self.exit_code is None:
             blocked_s = min(observed.silent_s, self._outside.asleep_s(self._python_pid, now))
             self._outside.look_once(self._python_pid, self._tasks)
+        if self.pid:
+            self._standstill.follow(self._watchers.last_message if self.exit_code is None else None, self._tasks)
 
         offers_rendezvous = self.assignment.rank == 0 and not is_ordered_to_run(order, self._started_attempt)
         facts = ProcessFacts(
@@ -214,6 +218,8 @@ class ScriptProcess(Process):
             ended_s=self._ended_s(now),
             has_reporting_watcher=self._has_reporting_watcher,
             blocked_s=blocked_s,
+            idle_s=self._standstill.idle_s,
+            children=self._standstill.children,
             finished_step=self._watchers.finished_step,
             nesting_warning=self._watchers.nesting_warning,
             rendezvous=self._setup.rendezvous() if offers_rendezvous else "",
@@ -227,7 +233,8 @@ class ScriptProcess(Process):
     async def read_stacks(self) -> list[pb.RankStack]:
         if self.exit_code is not None:
             raise NoStack("the rank has ended.")
-        return [await self._outside.read_stack(self._python_pid, is_silent=self.silent_s > SILENT_S)]
+        message = self._watchers.last_message
+        return [await self._outside.read_stack(self._python_pid, message, is_silent=self.silent_s > SILENT_S)]
 
     @property
     def _python_pid(self) -> int:

@@ -24,6 +24,16 @@ class OutsideLook:
 
 
 @dataclass(frozen=True)
+class ChildrenLook:
+    """Where the processes stand that the rank waits for."""
+
+    stacks: str
+    loader_worker: int | None
+    """Set if that is a `DataLoader`'s worker."""
+    place: pb.Place
+
+
+@dataclass(frozen=True)
 class WatcherFacts:
     """The watcher's last report, and what has been learned since that bears on it."""
 
@@ -71,6 +81,9 @@ class ProcessFacts:
     has_reporting_watcher: bool = False
     blocked_s: float = 0.0
     """For how long it has held the GIL without using processor time."""
+    idle_s: float = 0.0
+    """For how long it has been on one line, with none of its processes at work."""
+    children: ChildrenLook | None = None
     finished_step: int = 0
     """The last step to have finished. This comes through shared memory, so it may be newer than the last report."""
     nesting_warning: str = ""
@@ -121,6 +134,9 @@ def _running_report(
     report = _up_to_date(watcher)
     report.phase_s += unwatched_s
     report.script.blocked_s = process.blocked_s
+    report.idle_s = process.idle_s
+    if process.children and report.script.detailed:
+        _add_children(report, process.children)
     report.script.stopping = process.is_stopping
     if process.ended_s is not None:
         report.script.ended_s = process.ended_s
@@ -141,6 +157,13 @@ def _running_report(
     if is_watcher_overdue and not (report.script.watched or report.warnings):
         report.warnings.append(_UNWATCHED_WARNING)
     return report
+
+
+def _add_children(report: pb.Report, children: ChildrenLook) -> None:
+    report.script.stack += f"\n{children.stacks}"
+    if children.loader_worker is not None:
+        report.loader_worker = children.loader_worker
+        report.script.place.CopyFrom(children.place)
 
 
 def _up_to_date(watcher: WatcherFacts) -> pb.Report:

@@ -32,6 +32,8 @@ class WatcherMessage:
     parent: int | None = None
     is_saving: bool | None = None
     """None until the agent has asked."""
+    loader_workers: Sequence[tuple[int, int]] = ()
+    """The number and the process id of each worker of a `DataLoader` that it may be waiting for."""
     has_group: bool = False
     has_torch: bool = False
     needs_cold_start: bool = False

@@ -23,6 +23,7 @@ from stageward_worker.script.watcher.details import Report
 from stageward_worker.script.watcher.graphs import Graphs
 from stageward_worker.script.watcher.groups import Groups, KnownGroup
 from stageward_worker.script.watcher.imports import Imports
+from stageward_worker.script.watcher.loaders.awaited import awaited_workers
 from stageward_worker.script.watcher.notices import connect_at_once, send_notice
 from stageward_worker.script.watcher.observer import RankObserver
 from stageward_worker.script.watcher.steps import Steps
@@ -33,6 +34,8 @@ _INTERVAL_S = (0.15, 0.3)
 _GAP_S = 0.6
 """A longer time between two looks means that the process was not running, and counts as only this much."""
 _LOCK_S = 2.0
+_LOADING_S = 1.0
+"""After a standstill of this length, it looks whether the script waits for a `DataLoader`."""
 
 
 class Watcher:
@@ -190,6 +193,7 @@ class Watcher:
             "parent": os.getppid(),
             "is_last": self._is_over,
             "is_saving": is_saving,
+            "loader_workers": awaited_workers() if report.get("phase_s", 0) > _LOADING_S else [],
             "has_group": bool(self._groups.generation),
             "has_torch": bool(self._observer.recorders.readers),
             "needs_cold_start": self._imports.needs_cold_start,

@@ -1,0 +1,68 @@
+"""Finds out, while a script's rank stands still, what its watcher cannot see from within its process."""
+
+import asyncio
+
+from stageward_proto.timing import AwakeClock
+from stageward_worker.agent.script.activity import Usage, has_worked, usage_below
+from stageward_worker.agent.script.children import describe_children, read_children
+from stageward_worker.agent.script.report import ChildrenLook
+from stageward_worker.agent.script.watchers import WatcherMessage
+from stageward_worker.agent.stacks.reader import StackReader
+
+_LOOK_EVERY_S = 1.0
+
+
+class Standstill:
+    """Looks at the processes below one rank, now and then, for as long as that neither communicates nor steps."""
+
+    def __init__(self, stack_reader: StackReader, clock: AwakeClock) -> None:
+        self.children: ChildrenLook | None = None
+        self.idle_s = 0.0
+        """For how long the rank has been seen on one line, with none of its processes at work."""
+        self._stack_reader = stack_reader
+        self._clock = clock
+        self._subject: object = None
+        self._usages: dict[int, Usage] = {}
+        self._looked_at = 0.0
+        self._look_task: asyncio.Task[None] | None = None
+
+    def follow(self, message: WatcherMessage | None, tasks: asyncio.TaskGroup) -> None:
+        """Take the last message of the rank's watcher, or None if there is no such rank any more."""
+        is_still = message is not None and (message.report.script.detailed or bool(message.loader_workers))
+        subject = (message.pid, message.report.changes, message.loader_workers[:1]) if message and is_still else None
+        if subject != self._subject:
+            self._subject = subject
+            self.children = None
+            self.idle_s = 0.0
+            self._usages = {}
+        is_looking = self._look_task is not None and not self._look_task.done()
+        if message and is_still and not is_looking and self._clock.now() - self._looked_at > _LOOK_EVERY_S:
+            self._look_task = tasks.create_task(self._look(message, subject))
+
+    async def _look(self, message: WatcherMessage, subject: object) -> None:
+        # A rank that waits for others is not idle, and most standstills are such waits.
+        usages = {} if message.report.HasField("waiting_in") else await asyncio.to_thread(usage_below, message.pid)
+        if subject != self._subject:
+            return
+        self._note_usages(usages, message)
+        if message.loader_workers or (self.idle_s and not self.children):
+            children = await read_children(self._stack_reader, message)
+            look = await asyncio.to_thread(describe_children, children)
+            if subject == self._subject:
+                self.children = look
+            self._usages = usages and await asyncio.to_thread(usage_below, message.pid)  # To answer us is no work.
+            self._looked_at = self._clock.now()
+        elif not self.idle_s:
+            self.children = None
+
+    def _note_usages(self, usages: dict[int, Usage], message: WatcherMessage) -> None:
+        now = self._clock.now()
+        seconds = now - self._looked_at
+        if not usages or has_worked(self._usages, usages, seconds):
+            self.idle_s = 0.0
+        elif message.is_last:  # Python has ended, but its process has not.
+            self.idle_s += seconds
+        else:
+            self.idle_s = min(self.idle_s + seconds, message.report.script.motionless_s)
+        self._usages = usages
+        self._looked_at = now

@@ -1,0 +1,1 @@
+"""Finds the workers of a `DataLoader` that a script is waiting for."""
