@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stageward_worker.private_torch import data_of, own_buffers, own_children, tree_leaves
+from stageward_worker.private_torch import data_of, own_buffers, own_children, own_parameters, tree_leaves
 from stageward_worker.rank.comm.messages import Buffer, Message
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
@@ -20,6 +20,8 @@ from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.timing import RUNS, timed_runs, typical_times
 from stageward_worker.rank.speed.model import FastStage
+from stageward_worker.rank.state.objects import Saved, save_layer
+from stageward_worker.workloads.whole.chain import ModelLayer
 
 _LARGEST_CACHE_BYTES = 64 << 20
 
@@ -243,6 +245,7 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
     saved = [(module, dict(own_children(module)), _cloned_buffers(module)) for module in layer.modules()]
     weights = [data_of(parameter) for name, parameter in layer.named_parameters(str(index)) if name in changing]
     originals = [weight.clone() for weight in weights]
+    plain_state = _plain_state_of(index, layer) if isinstance(layer, ModelLayer) else None
     try:
         yield
     finally:
@@ -255,7 +258,15 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
                     current[name] = child
             for name, buffer in buffers.items():
                 own_buffers(module)[name] = buffer
+        if plain_state:
+            plain_state.put_back(compare=True)
         layer.zero_grad()
+
+
+def _plain_state_of(index: int, layer: ModelLayer) -> Saved:
+    """A whole model is built only once, so a block would begin its training with what these runs have counted."""
+    registries = [registry(module) for module in layer.modules() for registry in (own_buffers, own_parameters)]
+    return save_layer(index, layer, [layer.stageward_chain.source, *registries, *layer.parameters(), *layer.buffers()])
 
 
 def _cloned_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
