@@ -168,3 +168,12 @@ def test_so_does_a_loss_that_is_not_finite(jobs):
 @pytest.mark.full
 def test_a_refusal_comes_before_the_first_step(jobs):
     assert "changes model.calls anew" in jobs.run(whole("Odd", way="counts_its_calls")).refusal
+
+
+@pytest.mark.full
+def test_an_attribute_that_is_first_set_in_training_reaches_its_block_or_fails_the_job(jobs):
+    args = {"deed": "sets", "block": 0, "when": "after"}
+    result = jobs.run(whole("Meddling", **args), pipeline={"layers_per_stage": [2, 3]}, max_recoveries=0)
+    assert "has begun to change model.body.blocks.0.shift" in result.record["reason"]
+    args = {"deed": "sets", "block": 2, "when": "before"}
+    assert_plain_loop(jobs.run(whole("Meddling", **args), eval=EVAL), "Meddling", eval_every=2, **args)

@@ -444,6 +444,12 @@ class OddModel(GptModel):
             self.centre.lerp_(x.detach().mean((0, 1)), 0.5)
         return x
 
+    def replaces_a_buffer_later(self, ids, x, blocks):
+        x = self.through(x - self.centre, blocks)
+        if ids.size(1) == 8:
+            self.centre = x.detach().mean((0, 1))
+        return x
+
     def is_told_the_step(self, ids, x, blocks):
         for block in blocks:
             x = block(x) / (1 + self.calls)
@@ -478,6 +484,69 @@ class OddModel(GptModel):
 class Odd(Text):
     def build(self):
         return OddModel(**self.options)
+
+
+class Settable(Block):
+    """Its result depends on all that `MeddlingModel` may do to it."""
+
+    def __init__(self, width, dropout):
+        super().__init__(width)
+        self.shift, self.shifts, self.scales, self.runs, self.is_damped = 0.0, [], {}, 0, True
+        self.mlp.shift, self.offset = 0.0, torch.zeros(())
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        self.runs += self.training
+        x = x + self.shift + self.mlp.shift + sum(self.shifts) + self.offset + self.level + self.runs / 100
+        scale = self.scales.get("all", 1) * (0.5 if hasattr(self, "is_damped") else 1)
+        return super().forward(x * scale * (1 if self.mlp.training else 2))
+
+
+MEDDLING = {
+    "sets": lambda block, x: setattr(block, "shift", x.detach().mean()),
+    "sets_within": lambda block, x: setattr(block.mlp, "shift", 0.5),
+    "resets": lambda block, x: setattr(block, "runs", 0),
+    "deletes": lambda block, x: hasattr(block, "is_damped") and delattr(block, "is_damped"),
+    "appends": lambda block, x: block.shifts.append(0.1),
+    "sets_an_item": lambda block, x: block.scales.update(all=0.9),
+    "changes_a_tensor": lambda block, x: block.offset.add_(0.1),
+    "replaces_a_buffer": lambda block, x: setattr(block, "level", x.detach().mean()),
+    "changes_a_buffer": lambda block, x: block.level.add_(0.1),
+    "evaluates": lambda block, x: block.eval(),
+    "freezes": lambda block, x: block.requires_grad_(False),
+    "hooks": lambda block, x: block.register_forward_hook(lambda module, inputs, output: output / 2),
+    "leaves_a_note": lambda block, x: setattr(block.mlp, "note", x.detach().mean()),
+}
+
+
+class MeddlingModel(GptModel):
+    """Does something to one block, "before", "after" or "around" all of them, for rows of these lengths.
+
+    The rehearsal sees no row of length 8.
+    """
+
+    def __init__(self, deed, block, when, lengths=(8,), reads=False):
+        super().__init__(block=Settable)
+        self.deed, self.block, self.when, self.lengths, self.reads = deed, block, when, lengths, reads
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        target = self.body.blocks[self.block]
+        if self.reads:
+            x = x + target.mlp.shift
+        if self.when != "after" and ids.size(1) in self.lengths:
+            MEDDLING[self.deed](target, x)
+        for block in self.body.blocks:
+            x = block(x)
+        logits = self.head(self.body.norm(x))
+        if self.when != "before" and ids.size(1) in self.lengths:
+            MEDDLING[self.deed](target, x)
+        return logits
+
+
+class Meddling(Text):
+    def build(self):
+        return MeddlingModel(**self.options)
 
 
 class TellsItsModel(Text):

@@ -1,6 +1,7 @@
 """A whole model's layers are found and run in one process, where any cut can be tried."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 
 from stageward.errors import BadInput
 from stageward.spec.job import Job
+from stageward_worker.rank.own_forward.others_parts import Turn
 from stageward_worker.rank.own_forward.stage_forward import StageForward
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks
 from stageward_worker.rank.pipeline.context import RankContext
@@ -150,12 +152,112 @@ def test_a_path_that_the_layers_cannot_take_is_an_error_with_its_line():
 
 
 @pytest.mark.parametrize(
-    ("way", "state"), [("counts_only_later", "model.calls"), ("changes_a_shared_buffer_later", "centre")]
+    ("way", "state"),
+    [
+        ("counts_only_later", "model.calls"),
+        ("changes_a_shared_buffer_later", "centre"),
+        ("replaces_a_buffer_later", "model.centre"),
+    ],
 )
 def test_state_that_the_outer_code_keeps_only_later_is_an_error_and_not_lost_in_silence(way, state):
     found = Found(models.Odd(way=way))
     with pytest.raises(BadInput, match=f"has begun to change {state}"):
         found.differences()
+
+
+class Pipeline:
+    """Three stages in one process. Micro-batch 2 is the first with rows of length 8."""
+
+    def __init__(self, source, *, on_one_rank=False, **keys):
+        self.source = source
+        found = Found(source, **keys)
+        self.workload = found.workload
+        self.stages = []
+        for first, end in pairwise([0, 2, 3, 5]):
+            workload = found.workload
+            if not on_one_rank:
+                workload = WholeModelWorkload(source, job(**keys))
+                workload.adopt(found.outline)
+            self.stages.append(StageForward({index: workload.layer(index) for index in range(first, end)}))
+
+    def forward(self, step, microbatch):
+        value, _ = self.workload.microbatch(step, microbatch)
+        for stage in self.stages:
+            value = stage(value, LayerHooks(turn=Turn(step, microbatch)))
+        return value
+
+    def assert_plain_loop(self, microbatches=(0, 2, 1, 5, 3)):
+        model = self.source.model()
+        for microbatch in microbatches:
+            expected = model(self.source.microbatch(1, microbatch)[0])
+            torch.testing.assert_close(self.forward(1, microbatch), expected)
+
+
+@pytest.mark.parametrize(
+    ("deed", "block", "when", "attribute"),
+    [
+        ("sets", 0, "after", "shift"),
+        ("sets_within", 0, "after", "mlp.shift"),
+        ("resets", 0, "after", "runs"),
+        ("deletes", 0, "after", "is_damped"),
+        ("appends", 0, "after", "shifts"),
+        ("sets_an_item", 1, "after", "scales"),
+        ("replaces_a_buffer", 0, "after", "level"),
+        ("changes_a_tensor", 0, "after", "offset"),
+        ("changes_a_tensor", 2, "before", "offset"),
+        ("freezes", 0, "after", "attention.in_proj_bias.requires_grad"),
+        ("freezes", 2, "before", "attention.in_proj_bias.requires_grad"),
+        ("evaluates", 0, "after", "training"),
+        ("evaluates", 1, "before", "training"),
+        ("hooks", 0, "before", "_forward_hooks"),
+        ("sets", 0, "around", "shift"),
+    ],
+)
+def test_a_late_change_that_the_blocks_own_stage_would_lack_is_an_error(deed, block, when, attribute):
+    pipeline = Pipeline(models.Meddling(deed=deed, block=block, when=when))
+    with pytest.raises(BadInput, match=rf"begun to change model\.body\.blocks\.{block}\.{attribute} .* Let the block"):
+        pipeline.assert_plain_loop()
+
+
+@pytest.mark.parametrize("on_one_rank", [False, True])
+def test_so_is_a_change_in_place_to_its_buffer(on_one_rank):
+    pipeline = Pipeline(models.Meddling(deed="changes_a_buffer", block=0, when="after"), on_one_rank=on_one_rank)
+    with pytest.raises(BadInput, match=r"body\.blocks\.0\.level"):
+        pipeline.assert_plain_loop()
+
+
+def test_so_is_a_look_at_what_has_changed_on_another_stages_block():
+    pipeline = Pipeline(models.Meddling(deed="sets_within", block=2, when="before", reads=True))
+    with pytest.raises(BadInput, match=r"whole_models\.py:\d+ has begun to read model\.body\.blocks\.2\.mlp\.shift"):
+        pipeline.assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    ("deed", "block", "when"),
+    [
+        ("sets", 0, "before"),
+        ("sets_within", 2, "before"),
+        ("resets", 1, "before"),
+        ("replaces_a_buffer", 2, "before"),
+        ("appends", 2, "after"),
+    ],
+)
+@pytest.mark.parametrize("on_one_rank", [False, True])
+def test_a_late_change_that_the_blocks_own_stage_makes_too_lasts(deed, block, when, on_one_rank):
+    Pipeline(models.Meddling(deed=deed, block=block, when=when), on_one_rank=on_one_rank).assert_plain_loop()
+
+
+@pytest.mark.parametrize(("deed", "when"), [("evaluates", "before"), ("sets", "around")])
+def test_so_does_one_that_each_forward_repeats_and_a_replay_starts_without_it(deed, when):
+    pipeline = Pipeline(models.Meddling(deed=deed, block=0, when=when))
+    pipeline.assert_plain_loop([0, 2, 5, 8])
+    pipeline.forward(1, 0)
+
+
+def test_a_change_to_a_block_is_allowed_if_the_rehearsal_has_seen_it_do_no_harm_or_the_check_is_waived():
+    note = {"deed": "leaves_a_note", "block": 0, "when": "after"}
+    Pipeline(models.Meddling(**note, lengths=(6, 7, 8))).assert_plain_loop()
+    Pipeline(models.Meddling(**note), waive=["state"]).assert_plain_loop()
 
 
 def test_weights_serve_a_model_that_loads_itself_and_one_that_asks_its_parameters_for_their_device(tmp_path):

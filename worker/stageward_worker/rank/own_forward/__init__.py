@@ -12,6 +12,10 @@ ahead of time that could be frozen.
     walk           follows a forward from layer to layer
     tape           writes and reads the results of calls
     outer_state    undoes what the outer code changes in Python objects
+    outer_buffers  does so for the outer modules' buffers, and notices those that an earlier stage would lack
+    part_state     notices what changes in one part
+    accesses       sees who reads and sets a module's attributes
+    others_parts   undoes what the outer code changes in other stages' parts, and refuses what would be lost
     stage_walk     reads the tape, computes the stage's layers, and stops
     stage_forward  puts a stage's layers into the model for a walk, and leaves the model as it was
 """

@@ -1,6 +1,6 @@
 """Sees a model's calls of its modules and of torch, and says where in the code they are."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -25,15 +25,33 @@ def intercepting(modules: Mapping[str, nn.Module], call: Callable[..., Any]) -> 
         forward = module.forward
         interceptor: Any = partial(call, name, forward)
         interceptor.__wrapped__ = forward  # For code that looks at the signature.
+        interceptor.replaces = vars(module).get("forward")
         vars(module)["forward"] = interceptor
     try:
         yield
     finally:
         for module, instance_forward in zip(modules.values(), instance_forwards, strict=True):
-            if instance_forward is None:
-                del vars(module)["forward"]
-            else:
-                vars(module)["forward"] = instance_forward
+            _set_forward(module, instance_forward)
+
+
+@contextmanager
+def not_intercepting(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Within this, modules that are being intercepted have the attributes that they had before."""
+    interceptors = [vars(module)["forward"] for module in modules]
+    for module, interceptor in zip(modules, interceptors, strict=True):
+        _set_forward(module, getattr(interceptor, "replaces", interceptor))
+    try:
+        yield
+    finally:
+        for module, interceptor in zip(modules, interceptors, strict=True):
+            _set_forward(module, interceptor)
+
+
+def _set_forward(module: nn.Module, instance_forward: Any) -> None:
+    if instance_forward is None:
+        del vars(module)["forward"]
+    else:
+        vars(module)["forward"] = instance_forward
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
-from stageward_worker.private_torch import own_buffers, own_children, version_of
+from stageward_worker.private_torch import HOOK_REGISTRIES, own_buffers, own_children, version_of
+from stageward_worker.rank.own_forward.others_parts import OthersParts
+from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
 from stageward_worker.rank.own_forward.outer_state import OuterState
+from stageward_worker.rank.own_forward.part_state import PartStates
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks, OwnLayers, StageWalk, Stopped
 from stageward_worker.rank.own_forward.walk import watched_modules
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
@@ -24,8 +28,9 @@ class _Shared(NamedTuple):
 
     watched: dict[str, nn.Module]
     all_modules: list[nn.Module]
-    outer_modules: list[nn.Module]
+    outer_modules: dict[str, nn.Module]
     outer_state: OuterState
+    part_states: PartStates
 
 
 @lru_cache(maxsize=1)
@@ -34,9 +39,12 @@ def _shared_by_stages_of(chain: ModelChain) -> _Shared:
     parts = [watched[name] for name in chain.outline.parts]
     within_parts = {module for part in parts for module in part.modules()}
     all_modules = list(chain.model.modules())
-    outer_modules = [module for module in all_modules if module not in within_parts]
+    outer_modules = {name: module for name, module in chain.model.named_modules() if module not in within_parts}
     outer_state = OuterState(chain.model, [*parts, chain.source], copies_tensors=False)
-    return _Shared(watched, all_modules, outer_modules, outer_state)
+    part_states = PartStates(
+        {name: watched[name] for name in chain.outline.parts}, [*outer_modules.values(), chain.source]
+    )
+    return _Shared(watched, all_modules, outer_modules, outer_state, part_states)
 
 
 class StageForward:
@@ -48,7 +56,7 @@ class StageForward:
         """When the last forward was through with the earlier stages' tape, by `time.perf_counter`."""
         chain = layers[min(layers)].stageward_chain
         self.chain = chain
-        watched, self._all_modules, outer_modules, self._outer_state = _shared_by_stages_of(chain)
+        watched, self._all_modules, outer_modules, self._outer_state, part_states = _shared_by_stages_of(chain)
         self._held: dict[str, nn.Module] = {}
         """Tensor parallelism replaces modules in the layers, so these need not be the model's."""
         self._loose_buffers: list[tuple[str, dict[str, Any]]] = []
@@ -62,14 +70,27 @@ class StageForward:
         held = set(own.values())
         modules = {name: own.get(name, module) for name, module in watched.items()}
         within = {name: list(own[name].modules()) for name in chain.outline.parts if name in own}
-        self._own = OwnLayers(chain, layers, modules, within)
-        self._others_parts = [watched[name] for name in chain.outline.parts if modules[name] not in held]
-        self._others_outer_modules = [module for module in outer_modules if module not in held]
+        others_parts = {name: watched[name] for name in chain.outline.parts if modules[name] not in held}
+        self._others_parts = OthersParts(chain, list(layers), others_parts, part_states)
+        others_outer_modules = {name: module for name, module in outer_modules.items() if module not in held}
+        self._others_modules = [*others_parts.values(), *others_outer_modules.values()]
+        self._outer_buffers = OuterBuffers(chain, min(layers), others_outer_modules)
+        self._own = OwnLayers(chain, layers, modules, within, self._others_parts, self._outer_buffers)
 
     def __call__(self, value: Any, hooks: LayerHooks) -> Any:
         """Take the model's arguments or what the last stage has returned. The last stage returns the model's output."""
-        with self._with_own_modules(), self._outer_state.undoing(), self._leaving_others(), self._with_own_buffers():
+        first_new_hook = RemovableHandle.next_id
+        with (
+            self._with_own_modules(),
+            self._outer_state.undoing(),
+            self._with_others_in_own_mode(),
+            self._others_parts.leaving(hooks.turn),
+            self._outer_buffers.undoing(),
+            self._with_own_buffers(),
+        ):
             result = self._run(value, hooks)
+            lost_hooks = self._hooks_left_since(first_new_hook)
+        self._others_parts.refuse_loss_of([*self._outer_buffers.lost, *lost_hooks])
         if Check.STATE not in self.chain.job.waive:
             self._outer_state.refuse_changes_except(self.chain.outline.harmless_changes)
         return result
@@ -88,14 +109,23 @@ class StageForward:
         finally:
             self.read_tape_at = walk.read_tape_at
 
+    def _hooks_left_since(self, first_id: int) -> list[str]:
+        """Name the new hooks that were meant to outlast the forward, which only the last stage can tell."""
+        if RemovableHandle.next_id == first_id or max(self.layers) < len(self.chain.outline.layers) - 1:
+            return []
+        names = []
+        for name, module in self.chain.modules.items():
+            for key in HOOK_REGISTRIES:
+                registry = vars(module).get(key)
+                if isinstance(registry, dict) and max(registry, default=-1) >= first_id:
+                    names.append(f"{name}.{key}".removeprefix("."))
+        return names
+
     @contextmanager
-    def _leaving_others(self) -> Iterator[None]:
-        """Undo what the outer code sets on the modules that this stage does not hold. They follow its mode, too."""
-        registries: list[dict[str, Any]] = [vars(part) for part in self._others_parts]
-        registries += filter(None, map(own_buffers, self._others_outer_modules))
-        contents = list(map(dict, registries))
+    def _with_others_in_own_mode(self) -> Iterator[None]:
+        """The modules that this stage does not hold evaluate when it does."""
         is_evaluating = not self.layers[min(self.layers)].training
-        others = [*self._others_parts, *self._others_outer_modules] if is_evaluating else []
+        others = self._others_modules if is_evaluating else []
         in_training = [module for module in others if module.training]
         for module in in_training:
             module.training = False
@@ -104,9 +134,6 @@ class StageForward:
         finally:
             for module in in_training:
                 module.training = True
-            for registry, content in zip(registries, contents, strict=True):
-                registry.clear()
-                registry.update(content)
 
     @contextmanager
     def _with_own_modules(self) -> Iterator[None]:

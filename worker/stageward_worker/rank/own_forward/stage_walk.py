@@ -9,6 +9,8 @@ from torch import nn
 
 from stageward_worker.private_torch import without_function_modes
 from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in, uses_values
+from stageward_worker.rank.own_forward.others_parts import OthersParts, Turn
+from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
 from stageward_worker.rank.own_forward.tape import Crossing, Source, Tape, Untapeable
 from stageward_worker.rank.own_forward.walk import Call, LayerWalk
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
@@ -29,6 +31,8 @@ class LayerHooks(NamedTuple):
     before: Callable[[int], object] = lambda index: None
     after: Callable[[int, Any], object] = lambda index, output: None
     call_part: Callable[[int, nn.Module, Callable[..., Any], Call], Any] = _plain_call
+    turn: Turn | None = None
+    """None for an evaluation."""
 
 
 class OwnLayers(NamedTuple):
@@ -39,6 +43,8 @@ class OwnLayers(NamedTuple):
     watched: dict[str, nn.Module]
     modules_within: dict[str, list[nn.Module]]
     """All modules of each part that the stage holds."""
+    others_parts: OthersParts
+    outer_buffers: OuterBuffers
 
 
 class Stopped(BaseException):
@@ -83,6 +89,8 @@ class StageWalk(LayerWalk):
     def _begin_layer(self) -> None:
         if self._layer == self._first:
             self._tape.end_reading()
+            self._stage.others_parts.end_tape()
+            self._stage.outer_buffers.end_tape()
             self.read_tape_at = time.perf_counter()
         if self._layer >= self._first:
             self._hooks.before(self._layer)
@@ -125,6 +133,7 @@ class StageWalk(LayerWalk):
         args, kwargs = call
         source = Source(name, name, self._layer, (*args, *kwargs.values()))
         if self._layer < self._first:
+            self._stage.others_parts.note_call(name)
             return self._tape.read(source)
         forward = self._stage.layers[self._layer].stageward_compiled.get(name, forward)
         modes = [(module, module.training) for module in self._stage.modules_within.get(name, ())]

@@ -45,6 +45,9 @@ class ModelChain:
         self.source = source
         self.tensors = tensors
         self.outline = outline
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.uses_of_others: set[str] = set()
+        """What the stages have seen that may become the outline's `harmless_uses`."""
         self._keys = dict.fromkeys(model.state_dict(keep_vars=True))
         self.empty_layers = [
             self._assemble(index, tensors.placeholders.__getitem__) for index in range(len(outline.layers))

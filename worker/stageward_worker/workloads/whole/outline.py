@@ -27,6 +27,10 @@ class Outline(BaseModel):
     """For each place at which the outer code gets a tensor, the last layer that needs it."""
     harmless_changes: list[str] = []
     """The attributes and containers that the outer code sets, and that its next forward was seen not to depend on."""
+    changed_in_parts: list[str] = []
+    """The attributes of the parts' modules that a forward was seen to change."""
+    harmless_uses: list[str] | None = None
+    """What the outer code did with other layers' attributes while the layers matched the model, once they have."""
 
 
 def layer_for(holders: list[int], current: int) -> int | None:

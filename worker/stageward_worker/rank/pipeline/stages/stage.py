@@ -11,6 +11,7 @@ from torch import nn
 
 from stageward_worker.private_torch import own_buffers, tree_leaves, tree_map_only
 from stageward_worker.rank.comm.messages import Buffer, Message, Uncrossable, put_together, shares_memory
+from stageward_worker.rank.own_forward.others_parts import Turn
 from stageward_worker.rank.own_forward.stage_forward import StageForward
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks
 from stageward_worker.rank.own_forward.walk import Call
@@ -225,7 +226,8 @@ class Stage:
             return forward(*args, **kwargs)
 
         seed = partial(self._context.seeds.all_for, "forward", batch.step, microbatch)
-        return LayerHooks(seed, batch.before_layer, partial(self._after_layer, batch, microbatch), call_part)
+        turn = Turn(batch.step, microbatch) if batch.training else None
+        return LayerHooks(seed, batch.before_layer, partial(self._after_layer, batch, microbatch), call_part, turn)
 
     def _is_recomputed(self, index: int) -> bool:
         """The model's last layer never is, since its backward comes first."""

@@ -12,12 +12,13 @@ import torch
 from stageward.spec.checks import Check
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.own_forward.outer_state import CURE, OuterState
+from stageward_worker.rank.own_forward.part_state import attribute_at
 from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
 from stageward_worker.rank.rehearsal.whole_model.recording import Recording, Value
 from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.tensors.fingerprints import differ, fingerprints
-from stageward_worker.workloads.whole.outline import Outline
+from stageward_worker.workloads.whole.outline import Outline, is_within, parent_of
 
 
 def harmless_changes(
@@ -31,6 +32,12 @@ def harmless_changes(
         _check_not_carried_over(runs, outer, cases, changes[0], recordings[1])
     checked = [*changes[0], *chain.from_iterable(changes[2:])]  # The last are an evaluation's.
     return sorted(set(map(outer.place_of, checked)))
+
+
+def changed_in_parts(outline: Outline, recordings: Sequence[Recording]) -> list[str]:
+    """Return the attributes within the parts that the recordings have changed."""
+    names = {attribute_at(change.location) for recording in recordings for change in recording.changes}
+    return sorted(name for name in names if any(is_within(parent_of(name), part) for part in outline.parts))
 
 
 def _check_not_carried_over(

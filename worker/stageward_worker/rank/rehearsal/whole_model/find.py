@@ -40,9 +40,12 @@ def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch
         blocks = Blocks(workload.model, workload.tensors, runs.bits, recordings, opens_all=opens_all)
         outline = outline_of(blocks, recordings)
         outline.harmless_changes = carry_over.harmless_changes(runs, outline, cases, recordings)
+        outline.changed_in_parts = carry_over.changed_in_parts(outline, recordings)
         workload.adopt(outline)
         problem = None if Check.MODEL in context.job.waive else _problem(runs, cases)
         if not problem:
+            if Check.MODEL not in context.job.waive:
+                outline.harmless_uses = sorted(workload.chain.uses_of_others)
             carry_over.check_caches(runs, blocks, recordings)
             return outline, [_ALL_OPENED] if opens_all else []
         first_problem = first_problem or problem

@@ -22,6 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stageward_worker.rank.state.objects.arrays import ARRAYS, are_equal, array_version, bytes_to_copy, copy_of
 from stageward_worker.rank.state.objects.changes import Change
+from stageward_worker.rank.state.objects.comparison import SavedContents
 from stageward_worker.rank.state.objects.contents import (
     ABSENT,
     ATOMS,
@@ -100,7 +101,7 @@ class Saved:
 
     def renewed(self) -> "Saved":
         """Return the contents as they are now. The objects are searched again only if one of them has changed."""
-        if not all(still_has(owner, contents) for _, owner, contents in self._contents):
+        if not self.has_same_contents():
             return Saved(self._roots, self._skipped_ids, self._limits, self._names)
         if not self._arrays:
             return self
@@ -108,6 +109,14 @@ class Saved:
         arrays = [(saved.path, saved.array) for saved in self._arrays]
         renewed._arrays = _save_arrays(arrays, self._limits.copied_bytes)
         return renewed
+
+    def has_same_contents(self) -> bool:
+        """Whether nothing has been set, added or removed. A change within an array does not count."""
+        return self._all_contents.are_current()
+
+    @functools.cached_property
+    def _all_contents(self) -> SavedContents:
+        return SavedContents((owner, contents) for _, owner, contents in self._contents)
 
     def values(self) -> Iterator[Change]:
         """Yield each saved attribute and item of a dictionary, as a change to the value that it has now."""

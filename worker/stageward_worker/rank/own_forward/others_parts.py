@@ -1,0 +1,207 @@
+"""Undoes what the outer code changes in the parts of other stages, and refuses what would give a wrong result.
+
+Each stage has a copy of every part, but only that of the stage which holds it counts. Two things can go wrong:
+
+    lost    The holder never makes the change. It has stopped before that line, or the change is a call of torch, which
+            it reads from the tape, or it is a switch of mode, which it takes back as it stops.
+    stale   The outer code reads an attribute of a copy, which lacks what earlier forwards have changed.
+
+Both are allowed for the attributes with which the rehearsal has seen them, since its layers then matched the model.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from stageward.spec.checks import Check
+from stageward_worker.private_torch import without_function_modes
+from stageward_worker.rank.own_forward.accesses import watching_accesses
+from stageward_worker.rank.own_forward.calls import not_intercepting
+from stageward_worker.rank.own_forward.part_state import PartState, PartStates, attribute_at
+from stageward_worker.rank.state.objects import Change, Saved, save_model
+from stageward_worker.tensors.placeholders import users_line
+from stageward_worker.workloads.whole.chain import ModelChain
+from stageward_worker.workloads.whole.outline import is_within, parent_of
+
+_MODE = ".training"
+_CURE = "Let the block do that in its own forward, and pass it what it needs as an argument."
+
+
+class Turn(NamedTuple):
+    """Says which forward is being run."""
+
+    step: int
+    microbatch: int
+
+
+@dataclass
+class _Walk:
+    """What is known of the current forward."""
+
+    is_training: bool
+    at_start: dict[str, PartState]
+    after_tape: dict[str, PartState] = field(default_factory=dict)
+    """Only the earlier stages' parts are in this."""
+    written: set[str] = field(default_factory=set)
+    """The stale attributes that it has set so far, even to the value that they had."""
+    written_after_tape: set[str] = field(default_factory=set)
+    set_on_tape: set[str] = field(default_factory=set)
+
+
+class OthersParts:
+    """The parts that one stage does not hold. An attribute goes by its name in the model."""
+
+    def __init__(
+        self, chain: ModelChain, layers: Sequence[int], parts: Mapping[str, nn.Module], states: PartStates
+    ) -> None:
+        self._chain = chain
+        self._parts = parts
+        self._states = states
+        outlined = chain.outline.layers
+        self._held = [name for index in layers for name in outlined[index].modules]
+        before = {name for layer in outlined[: min(layers)] for name in layer.modules}
+        self._earlier = [part for part in parts if any(is_within(part, name) for name in before)]
+        self._sees_whole_forward = max(layers) == len(outlined) - 1
+        self._stale: dict[nn.Module, dict[str, str]] = {}
+        """For each module, the key and the name of each attribute that may differ from the holder's."""
+        self._mark_stale(name for name in chain.outline.changed_in_parts if self._is_in(name, parts))
+        self._awaited: dict[str, int] = {}
+        """The lost attributes that do no harm if they are set again before their part runs, with the step of each."""
+        self._turns: set[Turn] = set()
+        """Those of the current step."""
+        self._own_objects: list[Saved] = []
+        self._walk = _Walk(is_training=True, at_start={})
+
+    @contextmanager
+    def leaving(self, turn: Turn | None) -> Iterator[None]:
+        """Run one walk within this. An evaluation has no turn."""
+        if turn:
+            self._begin_turn(turn)
+        with without_function_modes():  # A mode would take a look at a parameter for a use of it.
+            self._walk = _Walk(turn is not None, {name: self._states.now(name) for name in self._parts})
+            marks = [(state, state.marks()) for state in self._walk.at_start.values()]
+        try:
+            with watching_accesses(self._stale, self._note_read, self._note_write):
+                yield
+        finally:
+            with without_function_modes():
+                changes = self._changes(self._walk.at_start.values())
+                too_late = self._changed_after_tape(changes)
+                tensors = [pair for state, before in marks for pair in state.tensors_changed_since(before)]
+                lost_tensors = [name for name, tensor in tensors if not self._has(tensor)]
+                for _, change in changes:
+                    change.undo()
+        self.refuse_loss_of(lost_tensors)
+        self._judge({name for name, _ in changes}, too_late)
+
+    def end_tape(self) -> None:
+        """The stages that hold the earlier parts have run the outer code up to here."""
+        walk = self._walk
+        with not_intercepting([self._parts[name] for name in self._earlier]):
+            walk.after_tape = {name: walk.at_start[name].renewed() for name in self._earlier}
+            changes = self._changes(walk.at_start[name] for name in self._changed_on_tape())
+        walk.set_on_tape = walk.written | {name for name, change in changes if isinstance(change.owner, nn.Module)}
+
+    def note_call(self, part: str) -> None:
+        """An earlier stage has run this part at this point of the forward."""
+        if self._awaited:
+            names = [name for name in self._awaited.keys() - self._walk.written if is_within(name, part)]
+            self.refuse_loss_of(name for name in names if self._walk.is_training or not name.endswith(_MODE))
+
+    def refuse_loss_of(self, names: Iterable[str]) -> None:
+        for name in sorted(names, key=lambda name: (name.count("."), name)):
+            if not self._is_allowed(f"lost {name}"):
+                raise Check.STATE.refusal(
+                    f"workload: the forward has begun to change model.{name} between the model's blocks, where that "
+                    f"does not last on the stage that holds it. {_CURE}"
+                )
+
+    def _note_read(self, name: str) -> None:
+        if name not in self._walk.written and not name.endswith(_MODE) and not self._is_allowed(f"stale {name}"):
+            raise Check.STATE.refusal(
+                f"workload: {users_line()} has begun to read model.{name} between the model's blocks, but only the "
+                f"stage that holds it has what earlier micro-batches have made of it. {_CURE}"
+            )
+
+    def _note_write(self, name: str) -> None:
+        walk = self._walk
+        walk.written.add(name)
+        if self._is_in(name, walk.after_tape):
+            walk.written_after_tape.add(name)
+
+    def _is_allowed(self, use: str) -> bool:
+        """Until the rehearsal has compared the layers with the model, everything is, and is noted for it."""
+        chain = self._chain
+        if chain.outline.harmless_uses is None:
+            chain.uses_of_others.add(use)
+            return True
+        return use in chain.outline.harmless_uses or Check.STATE in chain.job.waive
+
+    def _begin_turn(self, turn: Turn) -> None:
+        """A step that is run again starts without what was lost in it, or after it."""
+        if turn in self._turns or any(turn.step != other.step for other in self._turns):
+            self._awaited = {name: step for name, step in self._awaited.items() if step < turn.step}
+            self._turns.clear()
+        self._turns.add(turn)
+
+    def _judge(self, changed: set[str], too_late: set[str]) -> None:
+        """A forward that sets an attribute before its part runs may well do so again, so that has until then."""
+        walk = self._walk
+        modes = {name for name in changed | too_late if name.endswith(_MODE)}
+        self.refuse_loss_of(too_late - modes - walk.set_on_tape)
+        lost = too_late - modes
+        if walk.is_training:
+            self._awaited = {name: step for name, step in self._awaited.items() if name not in walk.written}
+            if self._sees_whole_forward:
+                lost |= modes & changed
+        step = max((turn.step for turn in self._turns), default=0)
+        self._awaited |= {name: step for name in lost if not self._is_allowed(f"lost {name}")}
+        self._mark_stale((changed - modes) | self._awaited.keys())
+
+    def _mark_stale(self, names: Iterable[str]) -> None:
+        for name in names:
+            module = self._chain.modules.get(parent_of(name))
+            if module is not None and not isinstance(module, torch.jit.ScriptModule):
+                self._stale.setdefault(module, {})[name.rpartition(".")[2]] = name
+
+    def _changed_on_tape(self) -> list[str]:
+        walk = self._walk
+        return [name for name, state in walk.after_tape.items() if state is not walk.at_start[name]]
+
+    def _changed_after_tape(self, since_start: Sequence[tuple[str, Change]]) -> set[str]:
+        """Return the attributes of the earlier stages' parts that were changed when those stages had stopped."""
+        walk = self._walk
+        parts = {*self._changed_on_tape(), *(walk.after_tape if since_start else ())}
+        return walk.written_after_tape | {name for name, _ in self._changes(map(walk.after_tape.__getitem__, parts))}
+
+    def _changes(self, states: Iterable[PartState]) -> list[tuple[str, Change]]:
+        """Return each change since these states, after the attribute that it is in."""
+        changes = [(state.name, change) for state in states for change in state.changes()]
+        own_objects = self._find_own_objects() if changes else []
+        return [
+            (attribute_at(change.location, part), change)
+            for part, change in changes
+            if change.owner is self._parts[part] or not any(change.owner in saved.reach for saved in own_objects)
+        ]
+
+    def _has(self, tensor: torch.Tensor) -> bool:
+        return any(tensor in saved.reach for saved in self._find_own_objects())
+
+    def _find_own_objects(self) -> list[Saved]:
+        """What the stage's own parts or the outer modules refer to is theirs to change, even if others share it."""
+        if self._own_objects:
+            self._own_objects = [saved.renewed() for saved in self._own_objects]
+        else:
+            model = self._chain.model
+            skip = [*self._parts.values(), self._chain.source]
+            roots = [model, *map(model.get_submodule, self._held)]
+            self._own_objects = [save_model(root, skip, copies_tensors=False) for root in roots]
+        return self._own_objects
+
+    @staticmethod
+    def _is_in(name: str, parts: Iterable[str]) -> bool:
+        return any(is_within(parent_of(name), part) for part in parts)
