@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support.processes import STAGEWARD, stageward
+from tests.support.processes import STAGEWARD, free_port, stageward
 
 pytestmark = pytest.mark.processes
 
@@ -23,7 +23,7 @@ weight = torch.nn.Parameter(torch.ones(2, device=device))
 optimizer = torch.optim.Adam([weight])
 first = 1
 if os.path.exists("saved"):
-    optimizer.load_state_dict(torch.load("saved"))
+    optimizer.load_state_dict(torch.load("saved", map_location="cpu"))
     first = 3
 for step in range(first, 9):
     weight.grad = torch.ones(2, device=device)
@@ -58,3 +58,15 @@ def test_the_same_fault_at_the_same_step_uses_no_more_restarts(tmp_path, how, ki
     incidents = [(each["kind"], each["step"], each["action"]) for each in json.loads(result.stdout)["incidents"]]
     assert incidents == [(kind, 5, "restart"), (kind, 5, "fail")]
     assert "bug in the script" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.full
+def test_every_node_ends_with_the_diagnosis():
+    bars = "printf '\\r 50%%|##  |' >&2; [ $RANK = 0 ] && exit 3; trap 'printf reset >&2; exit 1' TERM; sleep 99 & wait"
+    flags = ["--nnodes=2", f"--master-port={free_port()}", "--no-python"]
+    commands = [[*STAGEWARD, "launch", f"--node-rank={node}", *flags, "sh", "-c", bars] for node in range(2)]
+    launchers = [subprocess.Popen(command, stderr=subprocess.PIPE) for command in commands]
+    for launcher in launchers:
+        said = launcher.communicate(timeout=120)[1].decode()
+        assert "\nRank died" in said
+        assert said.splitlines()[-1].startswith("The job has failed")
