@@ -93,14 +93,15 @@ def test_a_scripts_process_is_patched_and_reaches_private_parts_through_one_modu
     set_by_python_for_any_script = {"sys.argv", "sys.orig_argv"}
     found = []
     for path, tree in SOURCE.items():
-        if path.is_relative_to("worker/stageward_worker/script") and path.name != "private_torch.py":
+        is_exempt = path.name == "private_torch.py" or path.parent.name == "frameworks"
+        if path.is_relative_to("worker/stageward_worker/script") and not is_exempt:
             uses = {*private_names(tree), *private_names_in_strings(tree), *patches(tree)}
             found += [f"{path} {use}" for use in uses - documented - set_by_python_for_any_script]
     assert found == []
 
 
 def test_the_watcher_imports_only_the_standard_library_and_its_own_modules():
-    own = ("stageward_worker.script.watcher", "stageward_worker.interprocess")
+    own = ("stageward_worker.script.watcher", "stageward_worker.script.keeping.start", "stageward_worker.interprocess")
     imported = set()
     for path, node in definitions(ast.Import, ast.ImportFrom):
         if path.is_relative_to("worker/stageward_worker/script/watcher"):

@@ -223,7 +223,7 @@ class Cluster:
     def _add_supervisor(self, stored: StoredJob) -> Supervisor:
         kind: JobKind[Any]
         if isinstance(stored.spec.job, ScriptJob):
-            kind = ScriptKind(stored, self.has_spares)
+            kind = ScriptKind(stored, self.nodes, self.has_spares)
         else:
             kind = PipelineJob(stored, self.nodes)
         supervisor = Supervisor(stored, kind, self.nodes, self.alerts, self._clock, self._news.set)

@@ -104,7 +104,8 @@ class Incident(BaseModel):
     detected_at: Timestamp = Field(default_factory=now)
     resumed_at: Timestamp | None = None
     """When a step had finished again."""
-    steps_lost: int = 0
+    steps_lost: int | None = 0
+    """Null if it cannot be known which step a script has gone on from."""
     redone_s: float = 0
     """How long the lost steps take to do again."""
 

@@ -72,7 +72,7 @@ class Upload(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Assignments(_message.Message):
-    __slots__ = ("processes", "snapshots_from", "peer_key", "watched_peers", "self_check", "uploads", "orphans", "nodes")
+    __slots__ = ("processes", "snapshots_from", "peer_key", "watched_peers", "self_check", "uploads", "orphans", "nodes", "succeeded")
     class SnapshotsFromEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,7 @@ class Assignments(_message.Message):
     UPLOADS_FIELD_NUMBER: _ClassVar[int]
     ORPHANS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
     processes: _containers.RepeatedCompositeFieldContainer[Assignment]
     snapshots_from: _containers.ScalarMap[str, int]
     peer_key: bytes
@@ -110,7 +111,8 @@ class Assignments(_message.Message):
     uploads: _containers.MessageMap[str, Parcel]
     orphans: _containers.RepeatedScalarFieldContainer[str]
     nodes: int
-    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ..., uploads: _Optional[_Mapping[str, Parcel]] = ..., orphans: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ...) -> None: ...
+    succeeded: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ..., uploads: _Optional[_Mapping[str, Parcel]] = ..., orphans: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ..., succeeded: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key", "local_slots")
@@ -507,7 +509,7 @@ class ProcessState(_message.Message):
     def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop", "loader_worker", "idle_s")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop", "loader_worker", "idle_s", "has_begun_anew", "first_weights", "keeps_state", "saved_in")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -556,6 +558,10 @@ class Report(_message.Message):
     TOLD_TO_STOP_FIELD_NUMBER: _ClassVar[int]
     LOADER_WORKER_FIELD_NUMBER: _ClassVar[int]
     IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    HAS_BEGUN_ANEW_FIELD_NUMBER: _ClassVar[int]
+    FIRST_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_STATE_FIELD_NUMBER: _ClassVar[int]
+    SAVED_IN_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -597,7 +603,11 @@ class Report(_message.Message):
     told_to_stop: bool
     loader_worker: int
     idle_s: float
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., storage_problems: _Optional[_Iterable[_Union[StorageProblem, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[_script_pb2.ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ..., loader_worker: _Optional[int] = ..., idle_s: _Optional[float] = ...) -> None: ...
+    has_begun_anew: bool
+    first_weights: str
+    keeps_state: bool
+    saved_in: str
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., storage_problems: _Optional[_Iterable[_Union[StorageProblem, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[_script_pb2.ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ..., loader_worker: _Optional[int] = ..., idle_s: _Optional[float] = ..., has_begun_anew: bool = ..., first_weights: _Optional[str] = ..., keeps_state: bool = ..., saved_in: _Optional[str] = ...) -> None: ...
 
 class CheckpointList(_message.Message):
     __slots__ = ("steps",)

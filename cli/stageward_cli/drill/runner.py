@@ -137,7 +137,7 @@ def _score(trial: Trial, run: Run, record: Record, expected_weights: str) -> Out
         weights_equal=record["state"] == "succeeded" and _result_of(record) == expected_weights,
         detect_s=detect_s,
         resume_s=resume_s,
-        steps_lost=sum(incident["steps_lost"] for incident in incidents),
+        steps_lost=sum(incident["steps_lost"] or 0 for incident in incidents),
         incidents=explanations,
     )
 

@@ -73,6 +73,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
             "master_port": rendezvous.address.port if is_static and rendezvous.address.port else None,
             "shutdown_s": shutdown_s,
             "watch_only": given.watch_only,
+            "keep_state": given.keep_state,
         },
         "output": given.log_dir or None,
         "max_recoveries": whole_number("--max-restarts", given.max_restarts),

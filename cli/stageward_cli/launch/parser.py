@@ -125,13 +125,18 @@ def launch_parser() -> argparse.ArgumentParser:
     """Return a parser of the flags that come before the script."""
     parser = _Parser(
         prog="stageward launch",
-        usage="%(prog)s [--json] [--watch-only] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
+        usage="%(prog)s [--json] [--watch-only] [--keep-state] [--set KEY=VALUE] [torchrun's flags] SCRIPT [ARGS]",
         description="Run a script as torchrun does, and name the cause if it hangs. Flags may have _ for -, and each "
         "has a variable such as PET_NNODES.",
     )
     parser.add_argument("--json", action="store_true", help="Print only the job's record on standard output.")
     parser.add_argument(
         "--watch-only", action="store_true", help="Tell of hangs, and never end or restart the script for one."
+    )
+    parser.add_argument(
+        "--keep-state",
+        action="store_true",
+        help="Keep the state of a Trainer or of Lightning in memory, and go on from it after a restart.",
     )
     parser.add_argument(
         "--set",

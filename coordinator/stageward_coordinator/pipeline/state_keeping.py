@@ -7,12 +7,13 @@ from pathlib import Path
 
 from stageward_coordinator import storage
 from stageward_coordinator.pipeline.planning import PipelinePlanning
-from stageward_coordinator.pipeline.resume import Holding, last_commit, newest_snapshot
+from stageward_coordinator.pipeline.resume import last_commit
 from stageward_coordinator.pipeline.sizes import launch_at
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.jobs.events import StateChosen, UsableSnapshot
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_coordinator.watchdog.nodes.registry import Nodes
+from stageward_coordinator.watchdog.nodes.snapshots import Holding, holdings_of, newest_snapshot
 from stageward_proto import control_pb2 as pb
 from stageward_proto.output_folder import lock_file
 
@@ -82,18 +83,8 @@ class PipelineState:
         return StateChosen(step, None if is_saved else order)
 
     def _holdings(self) -> list[Holding]:
-        """Return the parts of snapshots that can be had, with the most promising sources first.
-
-        A node that is cut off cannot hand anything out, and any other that is quarantined is asked last.
-        """
-        holdings = []
-        for node in sorted(self._nodes, key=lambda node: node.record.quarantine is not None):
-            quarantine = node.record.quarantine
-            if not node.present or (quarantine and quarantine.unreachable):
-                continue
-            for snapshot in node.heartbeat.snapshots:
-                if snapshot.job == self._record.id:
-                    holdings.append(Holding(snapshot, node.name, node.peer_address))
+        """Return the parts of snapshots that can be had, with the most promising sources first."""
+        holdings = holdings_of(self._record.id, self._nodes)
         usable = [holding for holding in holdings if self._failures(holding) < _FETCH_TRIES]
         return sorted(usable, key=self._failures)
 

@@ -7,8 +7,10 @@ from typing import cast
 from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
+from stageward_coordinator.script.kept_state import KeptScriptState
 from stageward_coordinator.script.repeats import signature_of
 from stageward_coordinator.script.sizes import ScriptSizes
+from stageward_coordinator.script.resumptions import Resumptions
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
@@ -18,9 +20,10 @@ from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs.events import Remedy, Surveyed, TrainingOutcome
 from stageward_coordinator.watchdog.jobs.kind import Capabilities
 from stageward_coordinator.watchdog.jobs.launch import Launch
-from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote, resumption_after
+from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote
 from stageward_coordinator.watchdog.jobs.recoveries import RecoveryPolicy
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
+from stageward_coordinator.watchdog.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
 from stageward_proto.metrics import script_metrics_line
 
@@ -43,14 +46,16 @@ def script_recovery_policy(max_recoveries: int | None) -> RecoveryPolicy:
 class ScriptKind:
     """Implements `JobKind`. The script runs while the order is to train, and its only remedy is a restart."""
 
-    def __init__(self, stored: StoredJob, has_spares: bool) -> None:
+    def __init__(self, stored: StoredJob, nodes: Nodes, has_spares: bool) -> None:
         self._stored = stored
         self._job = cast(ScriptJob, stored.spec.job)
         self._has_spares = has_spares
         self._used_processes = {placed.process for placed in stored.supervision.ranks}
         """Those that may have been told to train. Each runs the script once. After a takeover, any may have been."""
         self._sizes = ScriptSizes(self._job.script, len(stored.supervision.ranks))
-        self.capabilities = Capabilities(size=self._sizes)
+        self._kept = KeptScriptState(stored, nodes)
+        self._resumptions = Resumptions()
+        self.capabilities = Capabilities(snapshots=self._kept, size=self._sizes)
         self.recovery_policy = script_recovery_policy(self._job.max_recoveries)
 
     @property
@@ -60,9 +65,12 @@ class ScriptKind:
     async def survey(self, done: pb.Order, job: ScriptView) -> Surveyed:
         # Every rank of the last attempt has ended by now, so none can still write to a checkpoint.
         used_ranks = tuple(view.rank for view in job.ranks if view.state.process in self._used_processes)
-        if not used_ranks:  # The order to train comes next.
-            self._used_processes = {view.state.process for view in job.ranks}
-        return Surveyed(job.ranks[0].report.rendezvous, used_ranks=used_ranks)
+        if used_ranks:
+            return Surveyed(used_ranks=used_ranks)
+        # The order to train comes next.
+        self._used_processes = {view.state.process for view in job.ranks}
+        self._kept.note_attempt(done.attempt, len(job.ranks))
+        return Surveyed(job.ranks[0].report.rendezvous, snapshot=self._kept.usable_snapshot())
 
     def record_steps(self, results: Sequence[pb.StepResult]) -> None:
         history = self._stored.history
@@ -74,6 +82,8 @@ class ScriptKind:
         return TrainingOutcome(not job.is_told_to_stop, stop_note="The script was given time to end by itself.")
 
     def view(self, ranks: Sequence[RankView]) -> ScriptView:
+        if ranks:
+            self._resumptions.note(ranks[0].report)
         if self._job.script.watch_only:
             return WatchOnlyView(ranks, self._job.timeouts)
         return ScriptView(ranks, self._job.timeouts)
@@ -100,9 +110,7 @@ class ScriptKind:
         return None
 
     def describe_resumption(self, step: int, steps_lost: int) -> ResumptionNote:
-        if step == 0:  # It is not known where the script has gone on from.
-            return ResumptionNote("The script is running again, from its own checkpoint if it has one.", steps_lost=0)
-        return resumption_after(step, self._stored.record.steps, steps_lost)
+        return self._resumptions.describe(step, steps_lost)
 
     def describe_stop(self, job: ScriptView) -> str:
         return "It waits for its ranks to exit on SIGTERM. They are killed after script.shutdown_s."

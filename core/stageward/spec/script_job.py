@@ -40,6 +40,10 @@ class Script(Section):
     """If this is left out, each attempt gets a free one."""
     shutdown_s: Positive = 30
     watch_only: bool = False
+    keep_state: bool = False
+    """Keep the state of a Trainer or of Lightning in memory, and go on from it after a restart."""
+    state_folder: Text = ".stageward/kept"
+    """Where kept state is written if the job ends unfinished. All nodes have to share it."""
 
     @model_validator(mode="after")
     def _has_a_size(self) -> Self:

@@ -6,9 +6,10 @@ from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward.topology import Topology
 from stageward_coordinator.pipeline.reroutes import choose_reroute
-from stageward_coordinator.pipeline.resume import Holding, last_commit, newest_snapshot
+from stageward_coordinator.pipeline.resume import last_commit
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.watchdog.nodes.snapshots import Holding, newest_snapshot
 from stageward_proto import control_pb2 as pb
 
 

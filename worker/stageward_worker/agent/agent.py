@@ -25,6 +25,7 @@ from stageward_worker.agent.processes.fork_client import ForkClient
 from stageward_worker.agent.processes.launcher import Launcher
 from stageward_worker.agent.processes.orphans import Orphans
 from stageward_worker.agent.processes.rank_process import Host, Process
+from stageward_worker.agent.script.kept.node_state import KeptNodeState
 from stageward_worker.agent.script.process import OwnLaunch, ScriptHost, ScriptProcess
 from stageward_worker.agent.stacks.threads import NoStack
 
@@ -65,6 +66,7 @@ class Agent:
         self._assignments = pb.Assignments()
         self._orphans = Orphans(self._clock, self._end)
         self._keeper = Keeper()
+        self._kept = KeptNodeState(self._keeper, fork_server.scratch)
         self._peers = PeerWatch(self._clock, self._pace.hurry)
         self._asked_check_id = ""
         self._check = pb.SelfCheck()
@@ -76,7 +78,7 @@ class Agent:
         with closing(self._keeper):
             async with asyncio.TaskGroup() as self._tasks:
                 self._launcher = Launcher(self._fork_server, self._clock, self._tasks, self._pace.hurry)
-                self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch)
+                self._scripts = ScriptHost(self._node, self._launcher, self._settings.own_launch, self._kept)
                 self._tasks.create_task(self._launcher.run())
                 await self._link.keep_attached(
                     self._node, self._heartbeats, self._obey, self._keeper.listen, self._jobs
@@ -91,6 +93,12 @@ class Agent:
         while self._has_working_ranks():
             self._orphans.look()
             await asyncio.sleep(_WIND_DOWN_POLL_S)
+        await self.save_kept_state()
+
+    async def save_kept_state(self) -> None:
+        """Write the kept state of scripts to disk, if the coordinator has left them here unfinished."""
+        unfinished = {process.assignment.job for process in self._processes.values() if not process.has_succeeded}
+        await self._kept.write_unasked(unfinished)
 
     async def until_ranks_have_ended(self) -> None:
         """Return when the ranks of jobs that have ended are gone. A script's rank may be finishing a save."""
@@ -196,6 +204,7 @@ class Agent:
         jobs = {assignment.job for assignment in in_use}
         self._keeper.key = assignments.peer_key
         self._keeper.keep_only(dict(assignments.snapshots_from), ranks)
+        self._kept.follow(assignments, jobs)
         self._scripts.keep_only(jobs)
         self._uploads.keep_only(jobs)
         for job, parcel in assignments.uploads.items():

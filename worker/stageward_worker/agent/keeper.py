@@ -5,11 +5,11 @@ import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from os import fstat
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from stageward.addresses import Address
 from stageward_proto import control_pb2 as pb
-from stageward_worker.snapshots.slots import EMPTY, Slots
+from stageward_worker.snapshots.slots import EMPTY, Slots, Taken
 from stageward_worker.snapshots.transfer import PeerConnection, Request
 
 _MOST_CONNECTIONS = 256
@@ -74,6 +74,22 @@ class Keeper:
                 ]
         return snapshots
 
+    def open(self, job: str, rank: int, taken: Taken) -> IO[bytes] | None:
+        """Open a snapshot that this node holds, with a position of its own in the file."""
+        held = self._find(job, rank, taken)
+        if held is None:
+            return None
+        slots, slot = held
+        return open(f"/proc/self/fd/{slots.files[slot]}", "rb")
+
+    def _find(self, job: str, rank: int, taken: Taken) -> tuple[Slots, int] | None:
+        for is_copy in (False, True):
+            slots = self._slots.get(_Owner(job, rank, is_copy))
+            contents = slots.held() if slots else []
+            if slots and taken in contents:
+                return slots, contents.index(taken)
+        return None
+
     def _slots_for(self, owner: _Owner) -> Slots:
         if owner not in self._slots:
             self._slots[owner] = Slots()
@@ -126,16 +142,14 @@ class Keeper:
 
     def _hand_out(self, peer: PeerConnection, request: Request) -> str | None:
         """Send a snapshot, or return why it cannot be had."""
-        for is_copy in (False, True):
-            slots = self._slots.get(_Owner(request.job, request.rank, is_copy))
-            contents = slots.held() if slots else []
-            if slots and request.taken in contents:
-                slot = contents.index(request.taken)
-                size = fstat(slots.files[slot]).st_size
-                peer.tell(size)
-                peer.send_file(slots.files[slot], size)
-                return None if slots.held()[slot] == request.taken else "it was overwritten"
-        return "its agent no longer has it"
+        held = self._find(request.job, request.rank, request.taken)
+        if held is None:
+            return "its agent no longer has it"
+        slots, slot = held
+        size = fstat(slots.files[slot]).st_size
+        peer.tell(size)
+        peer.send_file(slots.files[slot], size)
+        return None if slots.held()[slot] == request.taken else "it was overwritten"
 
 
 def _newest_attempt(slots: Slots) -> int:

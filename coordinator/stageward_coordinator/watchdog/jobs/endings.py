@@ -36,7 +36,7 @@ _GONE = ("rank_died", "rank_frozen", "node_lost")
 
 def begin(state: State, ending: do.End, *first: do.Command, fault: Diagnosis | None = None) -> Transition:
     """End the job like this, after saving what can be saved. `fault` is the incident that has led here, if any."""
-    if not (state.keeps_state and state.has_trained):
+    if not ((state.keeps_state and state.has_trained) or state.has_snapshots):
         return end(state, *first, ending)
     finished_step = state.highest_step
     if fault:

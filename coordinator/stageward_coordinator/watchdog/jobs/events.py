@@ -68,6 +68,11 @@ class NodesLeave:
 
 
 @dataclass(frozen=True)
+class TakesSnapshots:
+    """The ranks hand snapshots to their agents, though the job's state is otherwise their own affair."""
+
+
+@dataclass(frozen=True)
 class Unchanged:
     """The job still waits for slots, or its ranks are still at their order, and nobody is at fault."""
 
@@ -208,7 +213,7 @@ class Failed:
     """Whether the cause is the job's input, rather than a fault of the coordinator's."""
 
 
-Observed = Unchanged | OrderDone | Resumed | GpusLost | Diagnosed
+Observed = Unchanged | OrderDone | Resumed | TakesSnapshots | GpusLost | Diagnosed
 Event = (
     Placed
     | TakenOver

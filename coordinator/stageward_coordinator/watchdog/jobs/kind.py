@@ -13,9 +13,10 @@ from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.stragglers import StragglerSearch
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
+from stageward_coordinator.watchdog.jobs.commands import LastSave
 from stageward_coordinator.watchdog.jobs.events import Remedy, StateChosen, Surveyed, TrainingOutcome
 from stageward_coordinator.watchdog.jobs.launch import Launch
-from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote
+from stageward_coordinator.watchdog.jobs.lost_steps import LostSteps, ResumptionNote
 from stageward_coordinator.watchdog.jobs.recoveries import RecoveryPolicy
 from stageward_proto import control_pb2 as pb
 
@@ -49,6 +50,22 @@ class KeepsState(Protocol):
 
     def release(self) -> None:
         """Give up the output folder, as the job has ended or has passed to another coordinator."""
+
+
+class KeepsSnapshots(Protocol):
+    """The job's own code holds its state, and may hand snapshots to the agents. Those are saved if it ends early."""
+
+    def is_in_use(self, job: JobView) -> bool:
+        """Whether the ranks have turned out to take snapshots."""
+
+    async def newest_state(self, job: JobView, spoiled_step: int | None) -> StateChosen:
+        """Say what there is to save, now that all ranks have ended."""
+
+    def account_for(self, saving: LastSave, job: JobView) -> LostSteps:
+        """Say what has been saved and what is lost. `job` is the last view of the ranks."""
+
+    def discard(self) -> None:
+        """Have any state deleted that an earlier launch has saved, as the job has succeeded."""
 
 
 class ChangesSize(Protocol):
@@ -88,6 +105,7 @@ class Capabilities:
 
     plan: FollowsPlan | None = None
     state: KeepsState | None = None
+    snapshots: KeepsSnapshots | None = None
     size: ChangesSize | None = None
     adjustments: Adjusts | None = None
 

@@ -10,19 +10,20 @@ class ResumptionNote(NamedTuple):
     """How a job has gone on after a recovery."""
 
     text: str
-    steps_lost: int
+    steps_lost: int | None
+    """None if it cannot be known."""
 
 
 def resumption_after(step: int, last_step: int, steps_lost: int) -> ResumptionNote:
     """Describe a job that has gone on after `step`, and that ends at `last_step`."""
     going_on = "Went on to save the model." if step == last_step else f"Went on from step {step + 1}."
-    if steps_lost == 0:
-        cost = "No step was lost."
-    elif steps_lost == 1:
-        cost = "One finished step is done again."
-    else:
-        cost = f"{steps_lost} finished steps are done again."
-    return ResumptionNote(f"{going_on} {cost}", steps_lost)
+    return ResumptionNote(f"{going_on} {describe_redone(steps_lost)}", steps_lost)
+
+
+def describe_redone(steps: int) -> str:
+    if steps == 0:
+        return "No step was lost."
+    return "One finished step is done again." if steps == 1 else f"{steps} finished steps are done again."
 
 
 class LostSteps(NamedTuple):
@@ -53,8 +54,13 @@ def account_for(record: JobRecord, saving: LastSave, began_after: int) -> LostSt
         sentences.append("Nothing newer could be saved." if saved_step else "Nothing could be saved.")
     cause = saving.problem or "No rank or snapshot still held a later step"
     sentences.append(f"{cause.removesuffix('.')}.")
-    if finished_step == saved_step + 1:
-        sentences.append(f"Step {finished_step} is lost.")
-    else:
-        sentences.append(f"Steps {saved_step + 1} to {finished_step} are lost.")
+    sentences.append(describe_lost(saved_step, finished_step))
     return LostSteps(finished_step - saved_step, save_failed, " ".join(sentences))
+
+
+def describe_lost(saved_step: int, finished_step: int) -> str:
+    if finished_step <= saved_step:
+        return ""
+    if finished_step == saved_step + 1:
+        return f"Step {finished_step} is lost."
+    return f"Steps {saved_step + 1} to {finished_step} are lost."

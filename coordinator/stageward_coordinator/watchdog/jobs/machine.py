@@ -73,6 +73,8 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             if state.attempt == 0:
                 return state, []
             return state, [give(state)]
+        case _, on.TakesSnapshots():
+            return replace(state, has_snapshots=True), []
         case _, on.Unchanged():
             return _check_deadlines(state, event, now)
 

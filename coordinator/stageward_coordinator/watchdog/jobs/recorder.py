@@ -2,17 +2,17 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident, JobState, WaitingFor, now
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.verdicts import skipped_steps
-from stageward_coordinator.watchdog.jobs.commands import End
+from stageward_coordinator.watchdog.jobs.commands import End, LastSave
 from stageward_coordinator.watchdog.jobs.job_alerts import JobAlerts
 from stageward_coordinator.watchdog.jobs.kind import ChangesSize
-from stageward_coordinator.watchdog.jobs.lost_steps import ResumptionNote, account_for
+from stageward_coordinator.watchdog.jobs.lost_steps import LostSteps, ResumptionNote, account_for
 from stageward_coordinator.watchdog.jobs.placement import Placement
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_proto import control_pb2 as pb
@@ -68,7 +68,8 @@ class Recorder:
                 "links, also to other GPUs. For speed, run no more ranks on a node than it has GPUs."
             )
 
-    def end(self, ending: End) -> None:
+    def end(self, ending: End, own_account: Callable[[LastSave], LostSteps] | None = None) -> None:
+        """`own_account` says what is lost, for a job whose state is not in checkpoints of ours."""
         record = self._record
         record.ended_at = now()
         record.refused = ending.refused
@@ -78,7 +79,8 @@ class Recorder:
         reason = ending.reason
         if ending.saving:
             record.step = max(record.step, ending.saving.finished_step, ending.saving.held_step)
-            lost = account_for(record, ending.saving, self._stored.supervision.began_after or 0)
+            began_after = self._stored.supervision.began_after or 0
+            lost = own_account(ending.saving) if own_account else account_for(record, ending.saving, began_after)
             record.steps_lost = lost.steps
             record.save_failed = lost.save_failed
             separator = "\n" if ending.state == "failed" else " "
@@ -139,7 +141,7 @@ class Recorder:
             incident.resumed_at = now()
         if pending:
             pending[0].steps_lost = resumption.steps_lost
-            pending[0].redone_s = resumption.steps_lost * (record.step_s or 0)
+            pending[0].redone_s = (resumption.steps_lost or 0) * (record.step_s or 0)
             pending[-1].outcome += f" {resumption.text} {size_change}".rstrip()
         elif size_change:
             self.warning(size_change)

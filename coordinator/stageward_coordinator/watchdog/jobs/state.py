@@ -65,6 +65,8 @@ class State:
     """The ranks that are replaced once `Mode.SECURING` is over."""
     keeps_state: bool = False
     """Whether Stageward holds the job's training state, and so has to save it."""
+    has_snapshots: bool = False
+    """Whether a job that holds its state itself has left snapshots with the agents, which have to be saved too."""
     has_trained: bool = False
     """Whether its ranks have ever been told to train."""
     ending: do.End | None = None

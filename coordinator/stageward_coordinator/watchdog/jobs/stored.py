@@ -55,6 +55,7 @@ class SupervisorRecord(BaseModel):
     """How long the job took from its first start to the end of its first step."""
     shrunk_to: str = ""
     """The size at which the job last finished a step, in words. It is empty for the full size."""
+    has_snapshots: bool = False
     snapshots_from: int = 0
     """The attempt from which on nodes have to keep the job's snapshots."""
 
@@ -138,6 +139,7 @@ class StoredJob:
             growing=stored.growing,
             stop_reason=stored.stopping,
             keeps_state=keeps_state,
+            has_snapshots=stored.has_snapshots,
             has_trained=bool(self.record.step or stored.training_order),
             ending=stored.ending,
         )
@@ -151,6 +153,7 @@ class StoredJob:
         stored.in_a_row = state.recoveries.in_a_row
         stored.furthest_step = state.recoveries.furthest_step
         stored.errors = list(state.recoveries.errors)
+        stored.has_snapshots = state.has_snapshots
         stored.ending = state.ending
         stored.training_order = state.order.SerializeToString().hex() if state.order.kind == pb.Order.TRAIN else None
         self.save()

@@ -198,8 +198,9 @@ class Supervisor:
             case do.Survey(done):
                 self._question = partial(self._kind.survey, done, self.view)
             case do.AskNewestState(spoiled_step):
-                assert self._capabilities.state
-                self._question = partial(self._capabilities.state.newest_state, self.view, spoiled_step)
+                holder = self._capabilities.state or self._capabilities.snapshots
+                assert holder
+                self._question = partial(holder.newest_state, self.view, spoiled_step)
             case do.Investigate(diagnosis):
                 self._question = partial(self._investigate, diagnosis)
             case do.ApplyAdjustment(adjustment):
@@ -219,11 +220,17 @@ class Supervisor:
             case do.RecordWarning(text):
                 self.recorder.warning(text)
             case do.End():
-                self.placement.release()
-                self._observer.stop_watching()
-                self.recorder.end(command)
+                self._end(command)
             case _:
                 assert_never(command)
+
+    def _end(self, ending: do.End) -> None:
+        snapshots = self._capabilities.snapshots
+        if snapshots and ending.state == "succeeded":
+            snapshots.discard()
+        self.placement.release()
+        self._observer.stop_watching()
+        self.recorder.end(ending, partial(snapshots.account_for, job=self.view) if snapshots else None)
 
     def _order_for(self, order: pb.Order, rank: int) -> pb.Order:
         plan = self._capabilities.plan
@@ -348,6 +355,9 @@ class Supervisor:
 
     def _handle_news_in(self, job: JobView) -> bool:
         """Give the machine the events that the reports show, until one changes something. Return whether one has."""
+        snapshots = self._capabilities.snapshots
+        if snapshots and not self._state.has_snapshots and snapshots.is_in_use(job):
+            self._handle(on.TakesSnapshots())
         if job.is_told_to_stop and not (self.is_stopping or self._state.growing):
             return self._handle(self._told_to_stop())
         without_gpu = job.ranks_without_gpu

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -18,6 +18,7 @@ from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
 _STORE_HEARTBEAT_S = 60.0
 _COUNTED_S = 600.0
 """A node that has been silent for longer does not count for the pace of heartbeats."""
+_TOLD_SUCCESSES = 32
 
 
 class Node:
@@ -155,6 +156,8 @@ class Nodes:
         self.by_name = {name: Node(record, clock) for name, record in writer.take("node", NodeRecord).items()}
         self.snapshots_from: dict[str, int] = {}
         """For each job that has been placed, the attempt from which on nodes keep its snapshots."""
+        self.succeeded: deque[str] = deque(maxlen=_TOLD_SUCCESSES)
+        """The last jobs to have succeeded, of those whose nodes may have kept their state on disk."""
         self._watchers: dict[str, set[str]] = {}
         """For each owner of a `watch`, the nodes that try others on its behalf."""
         self._told_count = 0
@@ -210,6 +213,7 @@ class Nodes:
                 if peer and peer.peer_address:
                     assignments.watched_peers[name] = peer.peer_address
         assignments.snapshots_from.update(self.snapshots_from)
+        assignments.succeeded.extend(self.succeeded)
         assignments.orphans.extend(node.orphans)
         assignments.self_check = node.check_id
         assignments.nodes = self._told_count

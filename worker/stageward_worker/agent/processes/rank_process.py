@@ -100,6 +100,10 @@ class Process(ABC):
         return self._host.clock.now() - self._heard_at
 
     @property
+    def has_succeeded(self) -> bool:
+        return self.exit_code == 0
+
+    @property
     def is_finishing(self) -> bool:
         """Whether it has to end, and is being given time to save first."""
         return False

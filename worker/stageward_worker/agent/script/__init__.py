@@ -8,5 +8,6 @@
 | `outside`, `ras` | What can be read of it from outside, and what NCCL says of it, while its watcher is silent |
 | `standstill`, `activity`, `children` | Whether its processes work while it stands still, and which it waits for |
 | `ending`, `saves` | Ending it, after it has had time to save |
+| `kept` | Its training state, which is kept for a restart |
 | `report` | The pure function that makes its report of all those facts |
 """

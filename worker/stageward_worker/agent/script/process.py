@@ -17,6 +17,8 @@ from stageward_worker.agent.processes.launcher import Launcher
 from stageward_worker.agent.processes.rank_process import Host, Process, is_suspended
 from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet, RankOutput
 from stageward_worker.agent.script.ending import RankEnding
+from stageward_worker.agent.script.kept.node_state import KeptNodeState
+from stageward_worker.agent.script.kept.rank_end import RankKeeping
 from stageward_worker.agent.script.last_report import LastReport
 from stageward_worker.agent.script.outside import SILENT_S, OutsideReader
 from stageward_worker.agent.script.report import ProcessFacts, is_ordered_to_run, script_state
@@ -27,7 +29,7 @@ from stageward_worker.agent.script.warm_starts import WarmStart
 from stageward_worker.agent.script.watchers import WatcherMessage, WatcherSocket
 from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.agent.stacks.threads import NoStack
-from stageward_worker.interprocess.entry_points import SCRIPT_SERVER, WATCHER_ADDRESS
+from stageward_worker.interprocess.entry_points import KEEPER_ADDRESS, SCRIPT_SERVER, WATCHER_ADDRESS
 from stageward_worker.snapshots.slots import memory_file
 
 COLD_SERVER = ServerKind(SCRIPT_SERVER)
@@ -51,8 +53,9 @@ class OwnLaunch:
 class ScriptHost:
     """What all ranks of scripts on one node share."""
 
-    def __init__(self, node: pb.Node, launcher: Launcher, own_launch: OwnLaunch | None) -> None:
+    def __init__(self, node: pb.Node, launcher: Launcher, own_launch: OwnLaunch | None, kept: KeptNodeState) -> None:
         self.launcher = launcher
+        self.kept = kept
         self._node = node
         self._own_launch = own_launch
         self._warm_starts: dict[str, WarmStart] = {}
@@ -97,6 +100,7 @@ class ScriptProcess(Process):
         self._outside = OutsideReader(self._last_report, self._stack_reader)
         self._standstill = Standstill(self._stack_reader, host.clock)
         self._ending = RankEnding(self, self._setup.script.shutdown_s)
+        self._keeping = RankKeeping(scripts.kept.of_job(assignment.job, self._setup), assignment, host)
         self._started_attempt = 0
         self._is_stopping = False
         self._ended_at: float | None = None
@@ -108,6 +112,7 @@ class ScriptProcess(Process):
 
     def update(self, assignment: pb.Assignment) -> None:
         self.assignment = assignment
+        self._keeping.update(assignment)
         order = assignment.order
         if self._started_attempt not in (0, order.attempt):
             self._end_after_saving()
@@ -127,6 +132,7 @@ class ScriptProcess(Process):
 
     def kill(self) -> None:
         self.is_wanted = False
+        self._keeping.dismiss()
         if self.pid:
             self._end_after_saving()
 
@@ -154,6 +160,7 @@ class ScriptProcess(Process):
         environment["TORCHELASTIC_ERROR_FILE"] = str((log_folder or private_folder) / "error.json")
         with suppress(OSError):  # The temporary folder's path is too long for a socket. The script runs unwatched.
             environment[WATCHER_ADDRESS] = self._watchers.listen(private_folder, tasks)
+            environment[KEEPER_ADDRESS] = self._keeping.listen(private_folder, tasks)
         self._outside.environment = os.environ | environment
 
         earlier_paths = self._warm_start.paths if self._warm_start else []
@@ -224,7 +231,9 @@ class ScriptProcess(Process):
             nesting_warning=self._watchers.nesting_warning,
             rendezvous=self._setup.rendezvous() if offers_rendezvous else "",
         )
-        return script_state(order, observed, self._last_report.facts, facts)
+        state = script_state(order, observed, self._last_report.facts, facts)
+        self._keeping.add_to(state.report)
+        return state
 
     def refuse(self, reason: str) -> None:
         super().refuse(reason)
@@ -256,12 +265,16 @@ class ScriptProcess(Process):
     # Ending.
 
     @property
+    def has_succeeded(self) -> bool:
+        return self.exit_code == 0 and not (self._is_stopping or self._ending.has_begun)
+
+    @property
     def is_finishing(self) -> bool:
         return self._ending.is_saving
 
     def is_working(self, *, is_attached: bool) -> bool:
         """While attached, it stays until the coordinator has heard of its end, and has taken it off the node."""
-        return (is_attached and self.is_wanted) or self._output.is_open
+        return (is_attached and self.is_wanted) or self._output.is_open or self._keeping.is_saving
 
     def has_ended(self, exit_code: int) -> None:
         super().has_ended(exit_code)
@@ -269,6 +282,7 @@ class ScriptProcess(Process):
         self._last_report.note_exit(exit_code, self._host.clock.now())
         self._scripts.note_exit(self.assignment.rank, exit_code)
         asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._watchers.close)
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._keeping.close)
 
     def _note_end(self) -> None:
         if self._ended_at is None:

@@ -10,6 +10,7 @@ from stageward.addresses import Address
 from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.script.console import Console
+from stageward_worker.interprocess.entry_points import KEEP_FRAMEWORKS
 
 
 def shared_environment(job: ScriptJob) -> dict[str, str]:
@@ -65,6 +66,8 @@ class RankSetup:
             "TORCHELASTIC_RUN_ID": self.script.run_id or assignment.job,
             "TORCHELASTIC_USE_AGENT_STORE": "False",
         }
+        if self.job.script.keep_state:
+            variables[KEEP_FRAMEWORKS] = "1"
         if self.node.gpus and not self.is_launched_here:
             variables["CUDA_VISIBLE_DEVICES"] = self._gpus_of_slots(assignment)
         return variables | shared_environment(self.job)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from stageward_proto import control_pb2 as pb
+from stageward_worker.interprocess.snapshot_share import TIME_SHARE
 from stageward_worker.rank.comm.backends.base import Backend, Task
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems, root_cause
 from stageward_worker.rank.state.pickling import SplitPickler, unpickle_all
@@ -27,8 +28,6 @@ from stageward_worker.snapshots.copies import Copier
 from stageward_worker.snapshots.slots import EMPTY, Slots, Taken
 from stageward_worker.workloads.contract import layer_of
 
-TIME_SHARE = 0.03
-"""The share of the training's time that snapshots may take."""
 _FIRST_GUESS_BYTES_PER_S = 1e9
 _LOOK_EVERY_S = 0.002
 _RETRY_S = 2.0

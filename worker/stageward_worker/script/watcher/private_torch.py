@@ -148,6 +148,16 @@ def before_abort(last_words: Callable[[], None]) -> None:
     atexit.register(lambda _: set_terminate(earlier_handler), handler)
 
 
+def patch_weight_loading(wrap: Wrap) -> None:
+    """Wrap `Module.load_state_dict`, which tells that a script may not have begun anew. Its hooks are not global."""
+    _patch(_torch().nn.Module, "load_state_dict", wrap)
+
+
+def version_of(tensor: Any) -> int:
+    """Return how often a tensor has been changed in place. Nothing else shows that a compiled optimizer has stepped."""
+    return int(tensor._version)
+
+
 # Private parts of Python.
 
 RUNS_MAIN_MODULE = "_run_module_as_main"

@@ -47,9 +47,9 @@ class Watcher:
         self._groups = Groups(self._begin_generation, self._follow_on_gpu)
         self._calls = Calls(self._groups)
         self._graphs = Graphs(self._groups)
-        self._steps = Steps()
+        self.steps = Steps()
         self._imports = Imports(self._tell_path)
-        self._observer = RankObserver(self._calls, self._steps, self._graphs)
+        self._observer = RankObserver(self._calls, self.steps, self._graphs)
         self._agent: socket.socket | None = None
         self._lock = threading.RLock()
         self._is_over = False
@@ -86,7 +86,7 @@ class Watcher:
             wrap_calls(self._calls)
             self._groups.install()
             self._graphs.install()
-            self._steps.install(self._address + STEP_MARKER_SUFFIX)
+            self.steps.install(self._address + STEP_MARKER_SUFFIX)
             private_torch.before_abort(partial(self._say_last_words, is_aborting=True))
         except Exception as error:
             self._give_up(error)

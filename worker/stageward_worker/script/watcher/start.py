@@ -4,6 +4,7 @@ import os
 import sys
 
 from stageward_worker.interprocess.entry_points import WATCHER_ADDRESS
+from stageward_worker.script.keeping.start import start_keeping
 from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.nesting import is_ranks_own_process
 from stageward_worker.script.watcher.reporter import Watcher
@@ -19,6 +20,7 @@ def start() -> None:
     watcher = Watcher(os.environ[WATCHER_ADDRESS])
     if is_ranks_own_process():
         watcher.start()
+    start_keeping(watcher.steps)
     if "torch" in sys.modules:
         watcher.watch_torch()
     else:

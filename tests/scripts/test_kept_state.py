@@ -1,0 +1,121 @@
+"""A script that never saves goes on from its kept state, to the bits of an undisturbed run under torchrun."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.harness import wait_until
+from tests.support.kept_scripts import KeptScripts
+
+pytestmark = pytest.mark.processes
+full = pytest.mark.full
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    return KeptScripts(tmp_path)
+
+
+def test_a_hand_written_loop_outlasts_a_killed_rank_a_failure_and_a_preemption(scripts):
+    """An epoch has five steps, so the state of step 5 is that of a loader which has run out."""
+    faults = {4: "kill", 6: "raise", 9: "wait"}
+    failed = scripts.launch("ddp", "--max-restarts=1", faults=faults)
+    assert [incident["steps_lost"] for incident in failed.record["incidents"]] == [0, 0]
+    assert f"The state of step 5 is in {scripts.on_disk()[0]}, and the same command" in failed.record["reason"]
+
+    with scripts.start("ddp", faults=faults) as process:
+        wait_until((scripts.folder / "fault-9").exists)
+        process.send_signal(signal.SIGTERM)
+        preempted = scripts.finish(process)
+    assert "The script goes on after step 5" in preempted.output
+    assert (preempted.record["state"], len(scripts.on_disk())) == ("stopped", 1)
+
+    finished = scripts.launch("ddp")
+    assert finished.weights == scripts.undisturbed("ddp") != []
+    assert scripts.steps_begun_again(rank=1) in ([4, 6, 9], [4, 6, 8])  # The signal may come before rank 0 has saved.
+    assert scripts.on_disk() == []
+
+
+# Lightning takes no snapshot after an epoch's last batch.
+FIRST_STEPS = {"trainer": [4, 6, 9], "lightning": [4, 5, 9], "ddp": [4, 6, 9], "fsdp": [4, 6, 9]}
+ACCUMULATING = json.dumps({"gradient_accumulation_steps": 2, "eval_strategy": "epoch"})
+
+
+@pytest.mark.parametrize(
+    ("script", "environment"),
+    [
+        ("trainer", {}),
+        pytest.param("trainer", {"WORKERS": "1", "OPTIONS": ACCUMULATING}, marks=full),
+        ("lightning", {}),
+        pytest.param("lightning", {"WORKERS": "2"}, marks=full),
+        pytest.param("fsdp", {}, marks=full),
+        pytest.param("ddp", {"WORKERS": "2"}, marks=full),
+    ],
+)
+def test_restarts_lose_no_step_and_no_bit(tmp_path, script, environment):
+    scripts = KeptScripts(tmp_path, **environment)
+    launched = scripts.launch(script, "--keep-state", "--max-restarts=3", faults={4: "raise", 6: "raise", 9: "raise"})
+    assert launched.weights == scripts.undisturbed(script) != []
+    assert scripts.steps_begun_again(rank=1) == FIRST_STEPS[script]
+    assert (launched.record["warnings"], launched.record["step"]) == ([], 14)
+    assert list(tmp_path.glob("output/*")) == []
+
+
+@full
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_lightning_on_one_rank_draws_the_order_of_its_epoch_again(tmp_path, workers):
+    scripts = KeptScripts(tmp_path, WORKERS=workers, STEPS="25")
+    launched = scripts.launch(
+        "lightning", "--keep-state", "--max-restarts=3", ranks=1, faults={4: "kill", 14: "kill", 17: "kill"}
+    )
+    assert launched.weights == scripts.undisturbed("lightning", ranks=1) != []
+    assert scripts.steps_begun_again() == [4, 14, 17]
+
+
+@full
+def test_a_step_that_comes_out_differently_is_told_of(scripts):
+    """The Trainer restores the random generators only after it has fetched the first batch."""
+    launched = scripts.launch("trainer", "--keep-state", "--max-restarts=1", faults={4: "raise"}, NOISY="1", EVERY="2")
+    (warning,) = launched.record["warnings"]
+    assert warning.startswith("Step 3 has come out differently than before the restart")
+    assert "the data set or the collator draws random numbers" in warning
+
+
+@full
+def test_a_script_whose_settings_have_changed_begins_anew_and_leaves_the_state_alone(scripts):
+    scripts.launch("ddp", faults={4: "raise"})
+    (kept,) = scripts.on_disk()
+    other = scripts.launch("ddp", LR="0.02")
+    assert other.record["warnings"] == [
+        f"The state that is kept in {kept} is not used, because the script differs in its optimizer.lr."
+    ]
+    assert (scripts.steps_begun_again(), scripts.on_disk()) == ([1], [kept])
+
+
+@full
+def test_state_that_was_cut_short_is_not_used(scripts):
+    scripts.launch("ddp", faults={4: "raise"})
+    (scripts.on_disk()[0] / "rank-1.optimizer.pt").write_bytes(b"")
+    again = scripts.launch("ddp")
+    assert "the files of rank 1 are missing or damaged" in again.record["warnings"][0]
+    assert (scripts.steps_begun_again(), again.record["state"]) == ([1], "succeeded")
+
+
+@full
+@pytest.mark.parametrize("script", ["ddp", "fsdp", "trainer", "lightning"])
+def test_other_ranks_go_on_from_the_same_weights(scripts, script):
+    scripts.launch(script, "--keep-state", faults={4: "raise"})
+    resized = scripts.launch(script, "--keep-state", ranks=3)
+    assert (resized.record["state"], scripts.steps_begun_again(rank=1)) == ("succeeded", [4])
+    assert "was kept by 2 ranks, and goes on with 3" in resized.output
+
+
+@full
+def test_without_the_flag_a_trainer_is_said_to_begin_again(scripts):
+    launched = scripts.launch("trainer", "--max-restarts=1", faults={9: "kill"})
+    (incident,) = launched.record["incidents"]
+    assert incident["steps_lost"] == 8
+    assert (
+        "begun again from step 1. 8 finished steps are done again. To avoid that, give --keep-state" in launched.output
+    )
