@@ -67,7 +67,7 @@ class Rows(torch.utils.data.Dataset):
     """Five batches of two for each of two ranks."""
 
     def __len__(self):
-        return 20
+        return int(os.environ.get("ROWS", 20))
 
     def __getitem__(self, index):
         row = torch.randn(4, generator=torch.Generator().manual_seed(index))
@@ -83,10 +83,13 @@ class Net(nn.Module):
         return {"loss": (self.layers(x) - x.flip(1)).square().mean()}
 
 
-def finish(model):
-    state = {name: getattr(value, "full_tensor", lambda v=value: v)() for name, value in model.state_dict().items()}
+def finish(model, optimizer=None):
+    tensors = list(model.state_dict().values())
+    if optimizer:
+        tensors += [value for state in optimizer.state.values() for value in state.values()]
+    values = [(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).tolist() for tensor in tensors]
     if RANK == 0:
-        print("weights", hashlib.sha256(str([value.tolist() for value in state.values()]).encode()).hexdigest())
+        print("weights", hashlib.sha256(str(values).encode()).hexdigest())
 
 
 def by_hand(is_sharded):
@@ -124,7 +127,7 @@ def by_hand(is_sharded):
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
-    finish(model)
+    finish(model, optimizer)
     dist.destroy_process_group()
 
 

@@ -103,12 +103,21 @@ def test_state_that_was_cut_short_is_not_used(scripts):
 
 
 @full
-@pytest.mark.parametrize("script", ["ddp", "fsdp", "trainer", "lightning"])
-def test_other_ranks_go_on_from_the_same_weights(scripts, script):
+@pytest.mark.parametrize("script", ["fsdp", "trainer", "lightning"])
+def test_another_number_of_ranks_trains_on(tmp_path, script):
+    scripts = KeptScripts(tmp_path, ROWS="24")
     scripts.launch(script, "--keep-state", faults={4: "raise"})
     resized = scripts.launch(script, "--keep-state", ranks=3)
     assert (resized.record["state"], scripts.steps_begun_again(rank=1)) == ("succeeded", [4])
     assert "was kept by 2 ranks, and goes on with 3" in resized.output
+
+
+@full
+@pytest.mark.parametrize(("script", "ranks"), [("ddp", 3), ("fsdp", 3), ("fsdp", 1)])
+def test_another_number_of_ranks_gets_the_same_weights_and_optimizer_state(tmp_path, script, ranks):
+    scripts = KeptScripts(tmp_path, STEPS="3")
+    scripts.launch(script, faults={4: "raise"}, STEPS="9")
+    assert scripts.launch(script, ranks=ranks).weights == scripts.undisturbed(script) != []
 
 
 @full

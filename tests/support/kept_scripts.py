@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 from tests.support.harness import ROOT
@@ -61,7 +62,7 @@ class KeptScripts:
     def steps_begun_again(self, rank=0):
         """Return the first step of each attempt after the first, or of each launch."""
         steps = [int(line) for line in (self.folder / f"steps-{rank}").read_text().split()]
-        return [step for earlier, step in zip(steps, steps[1:], strict=False) if step <= earlier]
+        return [step for earlier, step in pairwise(steps) if step <= earlier]
 
     def on_disk(self):
         return sorted(self.folder.glob(".stageward/kept/*/step-*"))

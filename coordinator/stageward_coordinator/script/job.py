@@ -92,7 +92,7 @@ class ScriptKind:
         diagnosis = diagnose_script(job)
         if diagnosis is None:
             return None
-        return replace(diagnosis, signature=signature_of(job, diagnosis, self._stored.record.step))
+        return replace(diagnosis, signature=signature_of(job, diagnosis, self._stored.record.step, self._resumptions))
 
     def slow_work(self, job: ScriptView) -> Iterator[Incident]:
         # A stop does not wait for slow work, but a script has its `shutdown_s` whatever it is doing.

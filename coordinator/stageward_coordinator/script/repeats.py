@@ -6,6 +6,7 @@ In doubt, two faults differ. That costs a restart, where the opposite mistake wo
 import builtins
 import re
 
+from stageward_coordinator.script.resumptions import Resumptions
 from stageward_coordinator.script.view import ScriptView, awaited
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis, Signature
 from stageward_proto import control_pb2 as pb
@@ -28,24 +29,25 @@ _FROM_OUTSIDE = re.compile(
 """What errors of storage, the network, a GPU or the system say. Torch raises most of them as a plain RuntimeError."""
 
 
-def signature_of(job: ScriptView, diagnosis: Diagnosis, job_step: int) -> Signature:
+def signature_of(job: ScriptView, diagnosis: Diagnosis, job_step: int, resumptions: Resumptions) -> Signature:
     """Return what identifies a fault. `job_step` is the last step that the job has finished, in any attempt."""
     what = _own_fault(job, diagnosis)
     if not what:
         return Signature()
     step = diagnosis.incident.step
     when = f"in step {step}" if step else f"after step {job_step} and {_ops_begun(job, diagnosis)} ops"
-    return Signature(f"{what} {when} of {len(job.ranks)} ranks", is_conclusive=step_is_known(job, diagnosis))
+    is_conclusive = _step_is_known(job, diagnosis, resumptions)
+    return Signature(f"{what} {when} of {len(job.ranks)} ranks", is_conclusive)
 
 
-def step_is_known(job: ScriptView, diagnosis: Diagnosis) -> bool:
+def _step_is_known(job: ScriptView, diagnosis: Diagnosis, resumptions: Resumptions) -> bool:
     """Whether the fault's step means the same in every attempt.
 
     The count may begin at 1 again although the script has gone on from a checkpoint, as it does with plain SGD.
     """
     reports = [view.report for view in job.ranks if view.current]
     if any(report.step for report in reports):
-        return diagnosis.incident.step > 0 and any(report.resumed_step > 0 for report in reports)
+        return diagnosis.incident.step > 0 and any(map(resumptions.knows_steps, reports))
     return diagnosis.failure is not None
 
 

@@ -5,6 +5,7 @@ import pytest
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.job import script_recovery_policy
 from stageward_coordinator.script.repeats import signature_of
+from stageward_coordinator.script.resumptions import Resumptions
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs.events import Investigated
 from stageward_coordinator.watchdog.jobs.recoveries import Recoveries
@@ -23,7 +24,7 @@ def fault(error="ValueError: bad", kind="workload_error", step=50, resumed=40, l
         traceback = f'Traceback:\n  File "a.py"\n    dist.init_process_group("gloo")\n{error}'
         failure = pb.Failure(summary=error.splitlines()[-1], origin=f"a.py:{line}", traceback=traceback)
     incident = Incident(kind=kind, rank=1, node="b", step=step, finding="It broke.")
-    signature = signature_of(job, Diagnosis(incident, failure=failure), job_step)
+    signature = signature_of(job, Diagnosis(incident, failure=failure), job_step, Resumptions())
     return Investigated(Diagnosis(incident, failure=failure, signature=signature), None, on_node=(1,))
 
 
