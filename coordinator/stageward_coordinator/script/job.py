@@ -9,8 +9,8 @@ from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.kept_state import KeptScriptState
 from stageward_coordinator.script.repeats import signature_of
-from stageward_coordinator.script.sizes import ScriptSizes
 from stageward_coordinator.script.resumptions import Resumptions
+from stageward_coordinator.script.sizes import ScriptSizes
 from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
