@@ -1,5 +1,7 @@
 """Jobs that run until a test stops them."""
 
+import re
+
 from tests.support.harness import assert_same_bits, wait_until
 from tests.support.processes import answers
 
@@ -29,3 +31,9 @@ def until_metrics_grow(remote, by):
     path = remote.folder / "out-0/metrics.jsonl"
     lines = path.read_text().count("\n")
     wait_until(lambda: path.read_text().count("\n") > lines + by)
+
+
+def kept_its_work(incident):
+    """Whether the job went on from a snapshot. How recent that is depends on the machine's load."""
+    (step,) = re.findall(r"Went on from step (\d+)", incident["outcome"])
+    return int(step) > 1

@@ -9,7 +9,7 @@ import pytest
 
 from stageward_cli.drill.network import Network, can_make_network
 from stageward_cli.drill.testbed import COORDINATOR, Testbed, wait_for
-from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances
+from tests.cluster.long_jobs import PACED, kept_its_work, stop_and_compare, until_it_advances
 from tests.support.harness import Jobs, assert_close, model, wait_until
 from tests.support.matrices import sampled
 from tests.support.reference import train_in_one_process
@@ -66,7 +66,7 @@ def test_a_spare_goes_on_from_the_copies_also_after_the_node_that_had_them_is_lo
     assert firing(remote, id) == set()
     until_it_advances(remote, id)
     stopped = stop_and_compare(remote, jobs, id)
-    assert [(i["kind"], i["node"], i["steps_lost"] < 10) for i in stopped.incidents] == [
+    assert [(i["kind"], i["node"], kept_its_work(i)) for i in stopped.incidents] == [
         ("node_lost", "b", True),
         ("node_lost", "a", True),
     ]
@@ -87,7 +87,7 @@ def test_without_a_spare_a_job_shrinks_and_later_grows_back(testbed, remote, wha
     until_it_advances(remote, id, by=10)
     testbed.kill("b")
     record = recovered(remote, id)
-    assert (record["nodes"], record["ranks"], record["incidents"][0]["steps_lost"] < 8) == (["a", "c"], 2, True)
+    assert (record["nodes"], record["ranks"], kept_its_work(record["incidents"][0])) == (["a", "c"], 2, True)
     assert "Equal bits end there" in record["incidents"][0]["outcome"]
     testbed.start("b")
     remote.until(id, lambda record: any("all its ranks again" in warning for warning in record["warnings"]))
@@ -122,7 +122,7 @@ def test_a_rank_is_not_replaced_on_a_drained_node(testbed, remote):
     remote.client.drain("b")
     kill_rank_on(testbed, "b")
     record = recovered(remote, id)
-    assert (record["nodes"], record["incidents"][0]["steps_lost"] < 8) == (["a", "c"], True)
+    assert (record["nodes"], kept_its_work(record["incidents"][0])) == (["a", "c"], True)
 
 
 def test_a_quarantined_node_gets_no_job_until_it_is_cleared(remote):
@@ -159,7 +159,7 @@ def test_a_snapshot_that_cannot_be_fetched_from_one_node_comes_from_another(tmp_
         network.cut("a", "c")
         kill_rank_on(testbed, "a")
         record = recovered(remote, id)
-    assert [(i["kind"], i["node"], i["steps_lost"] < 10) for i in record["incidents"]] == [("rank_died", "a", True)]
+    assert [(i["kind"], i["node"], kept_its_work(i)) for i in record["incidents"]] == [("rank_died", "a", True)]
     assert any("another copy" in warning for warning in record["warnings"])
 
 

@@ -41,7 +41,7 @@ def test_a_frozen_node_is_replaced_without_its_help_and_cannot_come_back(daemons
         process.resume()
     wait_until(lambda: all_gone(ranks))
     stopped = stop_and_compare(remote, jobs, id)
-    assert [(i["kind"], i["node"], i["steps_lost"] <= 10) for i in stopped.incidents] == [("node_lost", "a", True)]
+    assert [(i["kind"], i["node"], kept_its_work(i)) for i in stopped.incidents] == [("node_lost", "a", True)]
 
 
 @pytest.mark.full

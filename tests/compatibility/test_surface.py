@@ -1,5 +1,7 @@
 """A program that was written against any release finds all that it called."""
 
+import re
+
 from tests.compatibility import surface
 from tests.compatibility.growth import broken_calls, broken_routes
 from tests.compatibility.releases import every_release
@@ -13,11 +15,14 @@ ANNOUNCED = {
     "stageward preview: --row has another default",
 }
 """The changes that were made on purpose. `test_files.py` holds a pipeline job's time limits to their defaults."""
+MAY_BE_NULL = re.compile(r"incidents.*\.steps_lost may have another type$")
+"""One more, in every answer that has an incident."""
 
 
 @every_release
 def test_the_routes_and_their_fields_have_only_grown(release):
-    assert set(broken_routes(release.read("openapi.json"), surface.openapi())) <= ANNOUNCED
+    broken = broken_routes(release.read("openapi.json"), surface.openapi())
+    assert {change for change in broken if not MAY_BE_NULL.search(change)} <= ANNOUNCED
 
 
 @every_release

@@ -1,12 +1,15 @@
 """A script that never saves goes on from its kept state, to the bits of an undisturbed run under torchrun."""
 
 import json
+import re
 import signal
+from contextlib import ExitStack
 
 import pytest
 
 from tests.support.harness import wait_until
 from tests.support.kept_scripts import KeptScripts
+from tests.support.processes import free_port
 
 pytestmark = pytest.mark.processes
 full = pytest.mark.full
@@ -128,3 +131,59 @@ def test_without_the_flag_a_trainer_is_said_to_begin_again(scripts):
     assert (
         "begun again from step 1. 8 finished steps are done again. To avoid that, give --keep-state" in launched.output
     )
+
+
+@pytest.fixture
+def start_node(scripts):
+    """Start a node with one rank. The first to be started hosts the rendezvous."""
+    port = free_port()
+    started = []
+
+    def start(script, nodes, **options):
+        flags = [f"--nnodes={nodes}", "--keep-state", "--max-restarts=1", "--rdzv-backend=c10d"]
+        flags += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={int(not started)},last_call_timeout=600"]
+        started.append(nodes_running.enter_context(scripts.start(script, *flags, ranks=1, **options)))
+        return started[-1]
+
+    with ExitStack() as nodes_running:
+        yield start
+
+
+@full
+@pytest.mark.parametrize("script", ["fsdp", "trainer"])
+def test_a_new_node_goes_on_from_the_copy_of_a_lost_one(scripts, start_node, script):
+    first, second = (start_node(script, 2, faults={8: "wait"}) for _ in range(2))
+    wait_until((scripts.folder / "fault-8").exists, 120)
+    second.kill()
+    start_node(script, 2, faults={8: "wait"})
+    assert scripts.finish(first).weights == scripts.undisturbed(script) != []
+    assert scripts.steps_begun_again(rank=1) in ([7], [8])
+
+
+@full
+@pytest.mark.parametrize("ending", ["all preempted", "too few left", "the first lost"])
+def test_the_state_of_three_nodes_outlasts_their_launch(scripts, start_node, ending):
+    first, *others = (start_node("fsdp", "2:3", faults={8: "wait"}, ROWS="24") for _ in range(3))
+    wait_until((scripts.folder / "fault-8").exists, 120)
+    if ending == "the first lost":
+        first.kill()
+    else:
+        for node in others:
+            node.terminate()
+        if ending == "all preempted":
+            first.terminate()
+    for node in (first, *others):
+        scripts.finish(node)
+    again = scripts.launch("fsdp", ranks=3, ROWS="24")
+    assert (again.record["state"], scripts.on_disk()) == ("succeeded", [])
+    assert scripts.steps_begun_again(rank=2) in ([7], [8])
+
+
+@full
+def test_a_node_that_leaves_hands_its_shards_to_those_that_stay(scripts, start_node):
+    first, _, last = (start_node("fsdp", "2:3", faults={8: "wait"}, ROWS="24") for _ in range(3))
+    wait_until((scripts.folder / "fault-8").exists, 120)
+    last.terminate()
+    finished = scripts.finish(first)
+    assert (finished.record["state"], scripts.on_disk()) == ("succeeded", [])
+    assert re.search("The state of step [67] was kept by 3 ranks, and goes on with 2", finished.output)

@@ -118,10 +118,14 @@ def worker(
         _check_can_listen(address)
     node = NodeSettings(name or socket.gethostname(), slots, address)
 
+    async def leave(agent: Agent) -> None:
+        await agent.wind_down()
+        await agent.hand_over_kept_state()
+
     async def wind_down_on_signal(agent: Agent) -> None:
         await _signalled()
         log.info("Shutting down once the ranks have saved. Signal again to end them at once.")
-        await until_first_ends(_signalled(), agent.wind_down())
+        await until_first_ends(_signalled(), leave(agent))
 
     async def serve(agent: Agent) -> None:
         await until_first_ends(wind_down_on_signal(agent), agent.run())

@@ -184,6 +184,7 @@ class LaunchedNode:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._job.script.shutdown_s + _LAST_OUTPUT_S):
                 await agent.wind_down()
+        await agent.hand_over_kept_state()
 
 
 def _reachable_host(listening_host: str) -> str:

@@ -93,12 +93,11 @@ class Agent:
         while self._has_working_ranks():
             self._orphans.look()
             await asyncio.sleep(_WIND_DOWN_POLL_S)
-        await self.save_kept_state()
 
-    async def save_kept_state(self) -> None:
-        """Write the kept state of scripts to disk, if the coordinator has left them here unfinished."""
-        unfinished = {process.assignment.job for process in self._processes.values() if not process.has_succeeded}
-        await self._kept.write_unasked(unfinished)
+    async def hand_over_kept_state(self) -> None:
+        """As the last thing before the agent ends, see that the state of unfinished scripts does not end with it."""
+        finished = {process.assignment.job for process in self._processes.values() if process.has_succeeded}
+        await self._kept.hand_over(finished, lambda: self._link.attached)
 
     async def until_ranks_have_ended(self) -> None:
         """Return when the ranks of jobs that have ended are gone. A script's rank may be finishing a save."""

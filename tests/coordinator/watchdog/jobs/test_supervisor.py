@@ -43,7 +43,7 @@ class Site:
 
     @asynccontextmanager
     async def supervised(self, kind=ScriptKind, taken_over=False):
-        job_kind = kind(self.stored, has_spares=True)
+        job_kind = kind(self.stored, self.nodes, has_spares=True)
         self.supervisor = Supervisor(self.stored, job_kind, self.nodes, self.alerts, self.clock, lambda: None)
         if taken_over:
             await self.supervisor.take_over()

@@ -22,7 +22,7 @@ _MOST_CHARACTERS = 20_000
 class Uncaught(NamedTuple):
     """The exception that has ended the script's main thread."""
 
-    failure: dict[str, str]
+    failure: dict[str, object]
     stack: Stack
     link_error: str
 
@@ -37,10 +37,11 @@ def uncaught() -> Uncaught | None:
     innermost_first = reversed(list(traceback.walk_tb(error.__traceback__)))
     stack = without_ours(Frame(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in innermost_first)
     kind = type(error).__name__
-    failure = {
+    failure: dict[str, object] = {
         "summary": _first_line(f"{kind}: {error}".strip()).removesuffix(":"),
         "traceback": "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:],
         "origin": f"{kind} {stack[0].file}:{stack[0].line}" if stack else kind,
+        "is_transient": isinstance(error, OSError),
     }
     causes = [cause for cause in (error, error.__cause__, error.__context__) if cause]
     link_errors = [link_error(f"{type(cause).__name__}: {cause}") for cause in causes]

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from stageward_worker.agent.script.kept.job_state import KeptJobState
 from stageward_worker.agent.script.setup import RankSetup
 
 log = logging.getLogger(__name__)
+
+_HAND_OVER_S = 15.0
+"""Slurm and Kubernetes kill a process 30 s after SIGTERM, and there has to be time left for writing."""
+_POLL_S = 0.05
 
 
 class KeptNodeState:
@@ -34,11 +39,16 @@ class KeptNodeState:
             close = partial(self._jobs.pop(job).close, has_succeeded=job in assignments.succeeded)
             asyncio.get_running_loop().run_in_executor(None, close)
 
-    async def write_unasked(self, jobs: Collection[str]) -> None:
-        """Write what the node holds of these jobs to disk. It is for an agent that ends without a coordinator."""
-        for job in self._jobs.keys() & jobs:
-            state = self._jobs[job]
+    async def hand_over(self, finished: Collection[str], is_attached: Callable[[], bool]) -> None:
+        """Serve this node's snapshots until their jobs have gone on or saved them. Failing that, write them to disk."""
+        deadline = time.monotonic() + _HAND_OVER_S
+        while self._jobs_with_snapshots() and is_attached() and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_S)
+        for state in [self._jobs[job] for job in self._jobs_with_snapshots() if job not in finished]:
             try:
                 await asyncio.to_thread(state.write_all_held)
             except OSError as error:
-                log.error("The kept state of job %s could not be written to %s: %s", job, state.disk.folder, error)
+                log.error("A script's kept state could not be written to %s: %s", state.disk.folder, error)
+
+    def _jobs_with_snapshots(self) -> set[str]:
+        return {snapshot.job for snapshot in self._keeper.held()} & self._jobs.keys()
