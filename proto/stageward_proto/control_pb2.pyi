@@ -475,7 +475,7 @@ class RunningJob(_message.Message):
     def __init__(self, id: _Optional[str] = ..., attempt: _Optional[int] = ..., name: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class ProcessState(_message.Message):
-    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json", "obstacle", "new_fork_server")
+    __slots__ = ("process", "pid", "exit_code", "stopped_s", "silent_s", "report", "history", "timeline_json", "obstacle", "new_fork_server", "inner_ranks")
     class Obstacle(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[ProcessState.Obstacle]
@@ -496,6 +496,7 @@ class ProcessState(_message.Message):
     TIMELINE_JSON_FIELD_NUMBER: _ClassVar[int]
     OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     NEW_FORK_SERVER_FIELD_NUMBER: _ClassVar[int]
+    INNER_RANKS_FIELD_NUMBER: _ClassVar[int]
     process: str
     pid: int
     exit_code: int
@@ -506,7 +507,22 @@ class ProcessState(_message.Message):
     timeline_json: str
     obstacle: ProcessState.Obstacle
     new_fork_server: bool
-    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ...) -> None: ...
+    inner_ranks: _containers.RepeatedCompositeFieldContainer[InnerRank]
+    def __init__(self, process: _Optional[str] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., stopped_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., timeline_json: _Optional[str] = ..., obstacle: _Optional[_Union[ProcessState.Obstacle, str]] = ..., new_fork_server: bool = ..., inner_ranks: _Optional[_Iterable[_Union[InnerRank, _Mapping]]] = ...) -> None: ...
+
+class InnerRank(_message.Message):
+    __slots__ = ("rank", "size", "world", "age_s", "state")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    WORLD_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    size: int
+    world: str
+    age_s: float
+    state: ProcessState
+    def __init__(self, rank: _Optional[int] = ..., size: _Optional[int] = ..., world: _Optional[str] = ..., age_s: _Optional[float] = ..., state: _Optional[_Union[ProcessState, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop", "loader_worker", "idle_s", "has_begun_anew", "first_weights", "keeps_state", "saved_in")

@@ -1,6 +1,5 @@
 """Real scripts under the default limits: the healthy ones finish, and the others end at their own time-out."""
 
-import sys
 from contextlib import closing
 
 import pytest
@@ -9,15 +8,6 @@ from stageward_cli.drill.faults import draw_trials
 from stageward_cli.drill.network import can_make_network
 from stageward_cli.drill.runner import Runner
 from tests.support.scripts import CASES, HEALTHY, assert_named, run_script, script_job
-
-SPAWNING = """
-import sys, torch.distributed as dist, torch.multiprocessing as mp
-def work(rank):
-    dist.init_process_group("gloo", rank=rank, world_size=2)
-    dist.barrier()
-if __name__ == "__main__":
-    mp.start_processes(work, nprocs=2, start_method=sys.argv[1])
-"""
 
 
 def in_full(*values):
@@ -64,29 +54,6 @@ def test_under_watch_only_a_deadlock_is_recorded_and_lasts_until_torch_raises(jo
     result = jobs.finish(id)
     assert result.culprits == [("deadlock", None, "none"), ("unexplained_stall", None, "fail")]
     assert_named(result.incidents[0], 0, "ring")
-
-
-def assert_unwatched(result, script):
-    (warning,) = result.warnings
-    assert (result.record["state"], result.incidents) == ("succeeded", [])
-    assert warning.endswith(f"stageward launch --nproc-per-node 2 {script}")
-
-
-@pytest.mark.parametrize("method", ["fork", in_full("spawn"), in_full("forkserver")])
-def test_ranks_that_the_script_spawns_are_said_to_be_unwatched(jobs, tmp_path, method):
-    (script := tmp_path / "train.py").write_text(SPAWNING)
-    assert_unwatched(run_script(jobs, script, method, ranks=1), script)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ranks_below_another_launcher_are_never_judged(jobs, ranks):
-    """Below two ranks, one of each pair has by chance the very numbers of the rank that it is below."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    result = run_script(
-        jobs, *torchrun, HEALTHY, "outlasts_its_groups_time_out", ranks=ranks, compute_s=2, transfer_s=2
-    )
-    assert_unwatched(result, HEALTHY)
 
 
 @pytest.fixture(scope="module")

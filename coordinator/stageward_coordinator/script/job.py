@@ -7,11 +7,16 @@ from typing import cast
 from stageward.spec.job import RECOVERIES_IN_A_ROW
 from stageward.spec.script_job import ScriptJob
 from stageward_coordinator.records import Incident
+from stageward_coordinator.script.inner_ranks import (
+    InnermostStragglers,
+    alerts_of_innermost,
+    diagnose_innermost,
+    with_inner_ranks,
+)
 from stageward_coordinator.script.kept_state import KeptScriptState
 from stageward_coordinator.script.repeats import signature_of
 from stageward_coordinator.script.resumptions import Resumptions
 from stageward_coordinator.script.sizes import ScriptSizes
-from stageward_coordinator.script.stragglers import SampledStragglers
 from stageward_coordinator.script.verdicts import WatchOnlyView, diagnose_script, slow_script
 from stageward_coordinator.script.view import ScriptView
 from stageward_coordinator.watchdog import deadlines
@@ -84,11 +89,13 @@ class ScriptKind:
     def view(self, ranks: Sequence[RankView]) -> ScriptView:
         if ranks:
             self._resumptions.note(ranks[0].report)
-        if self._job.script.watch_only:
-            return WatchOnlyView(ranks, self._job.timeouts)
-        return ScriptView(ranks, self._job.timeouts)
+        view_class = WatchOnlyView if self._job.script.watch_only else ScriptView
+        return with_inner_ranks(ranks, self._job.timeouts, view_class)
 
     def diagnose(self, job: ScriptView) -> Diagnosis | None:
+        return diagnose_innermost(job, self._diagnose_ranks)
+
+    def _diagnose_ranks(self, job: ScriptView) -> Diagnosis | None:
         diagnosis = diagnose_script(job)
         if diagnosis is None:
             return None
@@ -97,10 +104,10 @@ class ScriptKind:
     def slow_work(self, job: ScriptView) -> Iterator[Incident]:
         # A stop does not wait for slow work, but a script has its `shutdown_s` whatever it is doing.
         if not self._stored.supervision.stopping:
-            yield from slow_script(job)
+            yield from alerts_of_innermost(job, slow_script)
 
-    def find_stragglers(self) -> SampledStragglers:
-        return SampledStragglers()
+    def find_stragglers(self) -> InnermostStragglers:
+        return InnermostStragglers()
 
     async def remedy_for(self, diagnosis: Diagnosis) -> Remedy | None:
         if diagnosis.moves and not self._has_spares:

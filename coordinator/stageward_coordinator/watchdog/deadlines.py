@@ -96,6 +96,8 @@ SCRIPT_WAIT_S = 1.2  # For how long a script's rank must have waited, so that al
 SCRIPT_CAUSE_S = 3.5  # For a script's other ranks to say where they are, when one has met an error in communication.
 SCRIPT_NODE_S = 10.0  # In place of an unset `node_s`, once the agent's port is closed or a script's rank has failed.
 SCRIPT_TIME_OUT_S = 15.0  # For torch to raise by itself, once the time-out of a process group has passed.
+INNER_GROUP_S = 10.0  # For all inner ranks of a process group to be heard of, once one is.
+INNER_FAILURE_S = 45.0  # For a launcher to deal with an inner rank's failure. torchrun gives the others 30 s to end.
 SCRIPT_GROUP_S = 1800.0  # In place of that time-out, for a script that has no process group. It is torch's default.
 
 # How long work may be slow before anyone is told.

@@ -35,7 +35,7 @@ def test_making_a_report_leaves_the_watchers_as_it_was():
     last = waiting()
     before = last.facts.report.SerializeToString()
     last.note_hang_up()
-    state_of(last, finished_step=3, nesting_warning="Nested.")
+    state_of(last, finished_step=3, inner_ranks=[pb.InnerRank()])
     assert last.facts.report.SerializeToString() == before
 
 

@@ -31,7 +31,7 @@ class JobView:
         """What the agents have found, for the pairs that they have been asked to try."""
         self._absentees: dict[tuple[str, int], RankView | None] = {}
 
-    # A kind of job overrides the next five, to add what only it knows.
+    # A kind of job overrides the next six, to add what only it knows.
 
     def op_waits(self, view: RankView) -> Iterable[Wait]:
         """Return whom the ops that are running on a rank wait for."""
@@ -47,6 +47,10 @@ class JobView:
 
     def noted_incidents(self) -> Iterable[Incident]:
         """Return the incidents about which nothing is done. Each is recorded once."""
+        return ()
+
+    def warnings(self) -> Iterable[str]:
+        """Return what users should know, and no single rank can tell."""
         return ()
 
     @property

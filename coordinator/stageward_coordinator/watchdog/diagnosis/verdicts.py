@@ -17,6 +17,7 @@ from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_coordinator.watchdog.diagnosis.stalls import unexplained_stall
 from stageward_proto import control_pb2 as pb
+from stageward_proto.exits import UNKNOWN_EXIT
 from stageward_proto.phases import Phase
 
 
@@ -141,6 +142,8 @@ def _deaths(job: JobView) -> Iterator[Diagnosis]:
 
 
 def describe_exit(code: int) -> str:
+    if code == UNKNOWN_EXIT:
+        return "has exited with an error, or was killed"
     if code >= 0:
         return f"exited with code {code}"
     try:

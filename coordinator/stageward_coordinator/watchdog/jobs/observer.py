@@ -96,12 +96,15 @@ class Observer:
         involved = [] if incident.rank is None else [incident.rank]
         for wait in incident.waits:
             involved += [wait.rank, wait.on_rank]
-        incident.node_of_rank = {rank: self._placement.ranks[rank].node for rank in involved}
+        if incident.node_of_rank:  # The kind has numbers of its own for these ranks.
+            involved = []
+        else:
+            incident.node_of_rank = {rank: self._placement.ranks[rank].node for rank in involved}
         history = self._stored.history
         if incident.rank is None:
-            incident.log_tail = history.tail_of_all(incident.node_of_rank or range(len(self._placement.ranks)))
+            incident.log_tail = history.tail_of_all(set(involved) or range(len(self._placement.ranks)))
         else:
-            incident.log_tail = history.tail(incident.rank)
+            incident.log_tail = history.tail(diagnosis.culprits[0])
         return replace(diagnosis, incident=incident)
 
     async def _read_stacks(self, diagnosis: Diagnosis) -> str:
@@ -112,7 +115,7 @@ class Observer:
             stacks.sort(key=lambda shared: set(shared.ranks).isdisjoint(diagnosis.culprits))
             return stacks_text(stacks[:_MOST_STACKS])
         if incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
-            return await self._placement.read_stack(incident.rank)
+            return await self._placement.read_stack(diagnosis.culprits[0])
         return ""
 
     def _watch(self, pairs: set[NodePair]) -> None:

@@ -166,6 +166,8 @@ class Recorder:
                 self.warning(warning)
             if view.state.new_fork_server:
                 self.warning(f"The fork server of node {view.node} had stopped answering, and was replaced.")
+        for warning in job.warnings():
+            self.warning(warning)
         self.alerts.storage_problems(job)
 
     def training(self, job: JobView, new_stragglers: Iterable[Incident], stragglers: Set[int]) -> None:

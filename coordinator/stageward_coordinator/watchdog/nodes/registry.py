@@ -128,7 +128,11 @@ class Node:
         return [no_stack("the node did not send it in time.")]
 
     async def read_stack(self, process: str, timeout_s: float) -> str:
-        return "\n".join(map(stack_text, await self.read_stacks(process, timeout_s)))
+        blocks = []
+        for stack in await self.read_stacks(process, timeout_s):
+            heading = f"Rank {stack.inner_rank}:\n" if stack.HasField("inner_rank") else ""
+            blocks.append(heading + stack_text(stack))
+        return "\n\n".join(blocks)
 
     def _state(self) -> Literal["ready", "draining", "silent", "quarantined"]:
         if not self.present:

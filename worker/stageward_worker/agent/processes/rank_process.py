@@ -191,9 +191,12 @@ class Process(ABC):
     def log(self, text: str) -> None:
         self._host.on_line(self.assignment, text)
 
-    def _take(self, report: pb.Report, results: Sequence[pb.StepResult]) -> None:
+    def _add_results(self, results: Sequence[pb.StepResult]) -> None:
         self._history.extend(result.SerializeToString() for result in results)
         self._unsent_results += len(results)
+
+    def _take(self, report: pb.Report, results: Sequence[pb.StepResult]) -> None:
+        self._add_results(results)
         self.report = report
         self._heard_at = self._running_at = self._host.clock.now()
 

@@ -36,7 +36,7 @@ async def read_children(stack_reader: StackReader, message: WatcherMessage) -> l
             if stack:
                 return [AwaitedChild(stack, number)]
         return []
-    pids = [] if message.has_group else [pid for pid in stack_reader.pids if pid != message.pid]
+    pids = [] if message.membership else [pid for pid in stack_reader.pids if pid != message.pid]
     stacks = await asyncio.gather(*(_stack_at_work(stack_reader, pid) for pid in sorted(pids)[:_MOST_CHILDREN]))
     return [AwaitedChild(stack) for stack in dict.fromkeys(stacks) if stack]
 

@@ -17,6 +17,7 @@ from stageward_worker.agent.processes.launcher import Launcher
 from stageward_worker.agent.processes.rank_process import Host, Process, is_suspended
 from stageward_worker.agent.script.console import STDERR, STDOUT, Console, Outlet, RankOutput
 from stageward_worker.agent.script.ending import RankEnding
+from stageward_worker.agent.script.inner_ranks import InnerProcess, InnerRanks
 from stageward_worker.agent.script.kept.node_state import KeptNodeState
 from stageward_worker.agent.script.kept.rank_end import RankKeeping
 from stageward_worker.agent.script.last_report import LastReport
@@ -99,6 +100,7 @@ class ScriptProcess(Process):
         self._last_report = LastReport()
         self._outside = OutsideReader(self._last_report, self._stack_reader)
         self._standstill = Standstill(self._stack_reader, host.clock)
+        self._inner_ranks = InnerRanks(self._stack_reader, host.clock)
         self._ending = RankEnding(self, self._setup.script.shutdown_s)
         self._keeping = RankKeeping(scripts.kept.of_job(assignment.job, self._setup), assignment, host)
         self._started_attempt = 0
@@ -162,6 +164,7 @@ class ScriptProcess(Process):
             environment[WATCHER_ADDRESS] = self._watchers.listen(private_folder, tasks)
             environment[KEEPER_ADDRESS] = self._keeping.listen(private_folder, tasks)
         self._outside.environment = os.environ | environment
+        self._inner_ranks.environment = self._outside.environment
 
         earlier_paths = self._warm_start.paths if self._warm_start else []
         with ExitStack() as ranks_ends:
@@ -182,7 +185,8 @@ class ScriptProcess(Process):
     def hear_report(self, message: WatcherMessage) -> None:
         report = message.report
         before = self.report
-        is_new_step = self.assignment.rank == 0 and report.result != before.result
+        tells_steps = self.assignment.rank == 0 and message.pid not in self._inner_ranks
+        is_new_step = tells_steps and report.result != before.result
         self._take(report, [report.result] if is_new_step else [])
         self._last_report.hear(report, self._host.clock.now(), is_last=message.is_last)
         if report.HasField("failure") and message.pid == self.pid:  # Other threads may keep it from exiting.
@@ -193,6 +197,17 @@ class ScriptProcess(Process):
         if report.HasField("result") != before.HasField("result"):
             self._host.on_news()
         self._ending.look_again()
+
+    def hear_inner_report(self, message: WatcherMessage) -> None:
+        before = self._inner_ranks.result
+        self._inner_ranks.hear(message, self.pid)
+        result = self._inner_ranks.result
+        if self.assignment.rank == 0 and result and result != before and self._is_launcher:
+            self._add_results([result])
+        self._ending.look_again()
+
+    def hear_inner_hang_up(self, pid: int) -> None:
+        self._inner_ranks.hang_up(pid, self._watchers.finished_step)
 
     def hear_path(self, path: list[str]) -> None:
         if self._warm_start:
@@ -215,7 +230,8 @@ class ScriptProcess(Process):
             blocked_s = min(observed.silent_s, self._outside.asleep_s(self._python_pid, now))
             self._outside.look_once(self._python_pid, self._tasks)
         if self.pid:
-            self._standstill.follow(self._watchers.last_message if self.exit_code is None else None, self._tasks)
+            is_judged = self.exit_code is None and not self._working_inner_ranks
+            self._standstill.follow(self._watchers.last_message if is_judged else None, self._tasks)
 
         offers_rendezvous = self.assignment.rank == 0 and not is_ordered_to_run(order, self._started_attempt)
         facts = ProcessFacts(
@@ -228,7 +244,8 @@ class ScriptProcess(Process):
             idle_s=self._standstill.idle_s,
             children=self._standstill.children,
             finished_step=self._watchers.finished_step,
-            nesting_warning=self._watchers.nesting_warning,
+            inner_ranks=self._inner_ranks.observe(order, self._tasks) if self.pid else (),
+            is_launcher=self._is_launcher,
             rendezvous=self._setup.rendezvous() if offers_rendezvous else "",
         )
         state = script_state(order, observed, self._last_report.facts, facts)
@@ -242,8 +259,20 @@ class ScriptProcess(Process):
     async def read_stacks(self) -> list[pb.RankStack]:
         if self.exit_code is not None:
             raise NoStack("the rank has ended.")
+        if self._working_inner_ranks:
+            return await asyncio.gather(*(inner.read_stack() for inner in self._working_inner_ranks))
         message = self._watchers.last_message
         return [await self._outside.read_stack(self._python_pid, message, is_silent=self.silent_s > SILENT_S)]
+
+    @property
+    def _is_launcher(self) -> bool:
+        """Whether any inner ranks speak for it, as it neither trains nor is in the job's process group itself."""
+        trains = self.report.HasField("result") and self._python_pid not in self._inner_ranks
+        return not (trains or self._watchers.has_speaker_a_group)
+
+    @property
+    def _working_inner_ranks(self) -> list[InnerProcess]:
+        return self._inner_ranks.living if self._is_launcher else []
 
     @property
     def _python_pid(self) -> int:
@@ -301,6 +330,8 @@ class ScriptProcess(Process):
 
     def _look_for_save(self) -> EndingRank | None:
         """Return None if the rank is in no state to finish a save."""
+        if self._working_inner_ranks:
+            return self._inner_ranks.look_for_save(self._watchers.finished_step)
         watcher = self._last_report.facts
         is_in_save = watcher.phase == Phase.SAVING
         limit_s = self._setup.job.timeouts.checkpoint_s or math.inf

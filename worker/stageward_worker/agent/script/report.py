@@ -1,5 +1,6 @@
 """Makes the report about a script's rank, from facts that other modules have gathered. It is pure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageward_proto import control_pb2 as pb
@@ -10,6 +11,9 @@ _UNWATCHED_S = 30.0
 _CHANGES_UNTIL_RUNNING = 8
 """A script with no optimizer counts as running once its watcher has seen it communicate more often than this."""
 _UNWATCHED_WARNING = "The script is not watched for hangs, as none of its Python processes has loaded the watcher."
+_SECOND_GROUP_WARNING = (
+    "A rank of the script has started processes with a process group of their own. Those are not watched for hangs."
+)
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,10 @@ class ProcessFacts:
     children: ChildrenLook | None = None
     finished_step: int = 0
     """The last step to have finished. This comes through shared memory, so it may be newer than the last report."""
-    nesting_warning: str = ""
-    """Set if the script starts ranks of its own, which are not watched."""
+    inner_ranks: Sequence[pb.InnerRank] = ()
+    """The ranks that it has started itself."""
+    is_launcher: bool = True
+    """Whether those speak for it, as it neither trains nor is in the job's process group itself."""
     rendezvous: str = ""
     """For rank 0 between two attempts: where the next attempt's store is to listen."""
 
@@ -114,6 +120,9 @@ def script_state(
     if is_ordered_to_run(order, process.started_attempt):
         exit_code = observed.exit_code if has_exited and process.ended_s is not None else None
         report = _running_report(watcher, process, exit_code, unwatched_s)
+        if process.inner_ranks and process.is_launcher:
+            state.inner_ranks.extend(process.inner_ranks)
+            _as_launcher(report, process.inner_ranks)
     else:
         exit_code = None
         report = pb.Report(done=has_exited or not process.started_attempt, rendezvous=process.rendezvous)
@@ -152,11 +161,36 @@ def _running_report(
         # This marks the optional field as present, even if it is 0. That tells the coordinator that the script runs.
         report.resumed_step = watcher.report.resumed_step
 
-    if process.nesting_warning:
-        report.warnings.append(process.nesting_warning)
-    if is_watcher_overdue and not (report.script.watched or report.warnings):
+    if process.inner_ranks and not process.is_launcher:
+        report.warnings.append(_SECOND_GROUP_WARNING)
+    if is_watcher_overdue and not (report.script.watched or report.warnings or process.inner_ranks):
         report.warnings.append(_UNWATCHED_WARNING)
     return report
+
+
+def _as_launcher(report: pb.Report, inner_ranks: Sequence[pb.InnerRank]) -> None:
+    """Give a launcher the progress of its inner ranks. That it stands still while they live means nothing."""
+    reports = [inner.state.report for inner in sorted(inner_ranks, key=lambda inner: inner.rank)]
+    first = reports[0]
+    report.step = max(report.step, first.step)
+    if first.HasField("result"):
+        report.result.CopyFrom(first.result)
+    if first.HasField("resumed_step"):
+        report.resumed_step = first.resumed_step
+    report.warnings.extend(warning for inner in reports for warning in inner.warnings)
+
+    script = report.script
+    script.has_left = True
+    del script.ops[:]
+    script.waiting_s = 0
+    report.ClearField("waiting_in")
+    living = [inner for inner in reports if not inner.script.HasField("ended_s")]
+    if living:
+        script.detailed = False
+        script.blocked_s = 0
+        report.phase_s = min(inner.phase_s for inner in living)
+        report.quiet_s = min(inner.quiet_s for inner in living)
+        report.resending = any(inner.resending for inner in living)
 
 
 def _add_children(report: pb.Report, children: ChildrenLook) -> None:

@@ -15,7 +15,9 @@ _LOOK_EVERY_S = 1.0
 class Standstill:
     """Looks at the processes below one rank, now and then, for as long as that neither communicates nor steps."""
 
-    def __init__(self, stack_reader: StackReader, clock: AwakeClock) -> None:
+    def __init__(self, stack_reader: StackReader, clock: AwakeClock, launcher_pid: int = 0) -> None:
+        """An inner rank has a `launcher_pid`. It may only serve that process, so whatever works below that counts."""
+        self._launcher_pid = launcher_pid
         self.children: ChildrenLook | None = None
         self.idle_s = 0.0
         """For how long the rank has been seen on one line, with none of its processes at work."""
@@ -41,7 +43,7 @@ class Standstill:
 
     async def _look(self, message: WatcherMessage, subject: object) -> None:
         # A rank that waits for others is not idle, and most standstills are such waits.
-        usages = {} if message.report.HasField("waiting_in") else await asyncio.to_thread(usage_below, message.pid)
+        usages = {} if message.report.HasField("waiting_in") else await self._read_usages(message.pid)
         if subject != self._subject:
             return
         self._note_usages(usages, message)
@@ -50,10 +52,14 @@ class Standstill:
             look = await asyncio.to_thread(describe_children, children)
             if subject == self._subject:
                 self.children = look
-            self._usages = usages and await asyncio.to_thread(usage_below, message.pid)  # To answer us is no work.
+            self._usages = usages and await self._read_usages(message.pid)  # To answer us is no work.
             self._looked_at = self._clock.now()
         elif not self.idle_s:
             self.children = None
+
+    async def _read_usages(self, pid: int) -> dict[int, Usage]:
+        of_launcher = await asyncio.to_thread(usage_below, self._launcher_pid) if self._launcher_pid else {}
+        return of_launcher | await asyncio.to_thread(usage_below, pid)
 
     def _note_usages(self, usages: dict[int, Usage], message: WatcherMessage) -> None:
         now = self._clock.now()

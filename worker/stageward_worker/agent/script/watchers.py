@@ -23,6 +23,23 @@ _MARKER_BYTES = 8
 
 
 @dataclass(frozen=True)
+class Membership:
+    """Where a process stands in its default process group."""
+
+    rank: int
+    size: int
+    store: str
+    """The port or the file at which the group has met."""
+    is_as_given: bool
+    """Whether these are the numbers that the agent has given. For an inner rank, that may hold by chance."""
+    is_ranks_own_process: bool
+
+    @property
+    def world(self) -> tuple[str, int]:
+        return self.store, self.size
+
+
+@dataclass(frozen=True)
 class WatcherMessage:
     """One report of a watcher, with what it says about its own process."""
 
@@ -34,7 +51,8 @@ class WatcherMessage:
     """None until the agent has asked."""
     loader_workers: Sequence[tuple[int, int]] = ()
     """The number and the process id of each worker of a `DataLoader` that it may be waiting for."""
-    has_group: bool = False
+    membership: Membership | None = None
+    """None until it has a process group."""
     has_torch: bool = False
     needs_cold_start: bool = False
     modules: Sequence[str] = ()
@@ -47,6 +65,11 @@ class WatcherHearer(Protocol):
     def hear_report(self, message: WatcherMessage) -> None:
         """Take a message of the watcher that speaks for the rank."""
 
+    def hear_inner_report(self, message: WatcherMessage) -> None:
+        """Take a message of a rank that the rank has started itself."""
+
+    def hear_inner_hang_up(self, pid: int) -> None: ...
+
     def hear_path(self, path: list[str]) -> None:
         """Take a new value of the script's `sys.path`."""
 
@@ -57,7 +80,7 @@ class WatcherSocket:
     """Listens to the watchers below one rank, and chooses the one that speaks for it.
 
     A rank may be a shell with several Pythons below it. The one that has a process group speaks for it, or else the
-    first. Ranks that a launcher below it has started never do.
+    first. Of inner ranks, only one that is the rank's own process does.
     """
 
     def __init__(self, hearer: WatcherHearer, stack_reader: StackReader) -> None:
@@ -66,8 +89,10 @@ class WatcherSocket:
         self.connections = 0
         self.last_message: WatcherMessage | None = None
         """The last from any speaker, which may have gone since."""
-        self.nesting_warning = ""
         self._speaker: asyncio.StreamWriter | None = None
+        self.has_speaker_a_group = False
+        """Whether the last speaker is a member of the job's process group, and so is no mere launcher."""
+        self._inner_pids: dict[asyncio.StreamWriter, int] = {}
         self._launcher_pids: set[int] = set()
         """The processes that have started ranks of their own."""
         self._closed = asyncio.Event()
@@ -97,9 +122,10 @@ class WatcherSocket:
         return self._step_marker[0]
 
     def ask_about_saving(self) -> None:
-        """Have the speaker report at once, and say from now on whether the rank is saving."""
-        if self._speaker:
-            self._speaker.write(b"?")
+        """Have the speaker and the inner ranks report at once, and say from now on whether they are saving."""
+        for writer in {self._speaker, *self._inner_pids}:
+            if writer:
+                writer.write(b"?")
 
     def close(self) -> None:
         self._closed.set()
@@ -126,31 +152,42 @@ class WatcherSocket:
         finally:
             writer.close()
             self.connections -= 1
+            if writer in self._inner_pids:
+                self._hearer.hear_inner_hang_up(self._inner_pids.pop(writer))
             self._hang_up(is_speaker=self._speaker is writer)
 
     def _take(self, fields: dict[str, Any], writer: asyncio.StreamWriter) -> None:
         if "path" in fields:
             self._hearer.hear_path(fields["path"])
-        elif "nested" in fields:
-            self._take_nested_rank(fields["nested"], fields["parent"])
-        elif fields.get("parent") not in self._launcher_pids:
-            self._take_report(fields, writer)
-
-    def _take_nested_rank(self, warning: str, launcher_pid: int) -> None:
-        self.nesting_warning = self.nesting_warning or warning
-        self._launcher_pids.add(launcher_pid)
-        # The speaker may be a sibling that has the rank's own number by chance, and so cannot tell that it is nested.
-        is_speaker_nested = bool(self._speaker and self.last_message and self.last_message.parent == launcher_pid)
-        self._hang_up(is_speaker=is_speaker_nested)
-
-    def _take_report(self, fields: dict[str, Any], writer: asyncio.StreamWriter) -> None:
-        has_speaker_a_group = self.last_message is not None and self.last_message.has_group
-        if self._speaker is None or (fields.get("has_group") and not has_speaker_a_group):
+            return
+        fields["report"] = ParseDict(fields["report"], pb.Report())
+        if fields.get("membership"):
+            fields["membership"] = Membership(**fields["membership"])
+        message = WatcherMessage(**fields)
+        membership = message.membership
+        is_inner = membership is not None and (not membership.is_as_given or message.parent in self._launcher_pids)
+        if membership and is_inner:
+            self._take_inner(message, membership, writer)
+            if not membership.is_ranks_own_process:
+                return
+        elif message.parent in self._launcher_pids:
+            return
+        if self._speaker is None or (membership and not self.has_speaker_a_group):
             self._speaker = writer
         if self._speaker is writer:
-            report = ParseDict(fields.pop("report"), pb.Report())
-            self.last_message = WatcherMessage(report, **fields)
-            self._hearer.hear_report(self.last_message)
+            self.last_message = message
+            self.has_speaker_a_group = membership is not None and not is_inner
+            self._hearer.hear_report(message)
+
+    def _take_inner(self, message: WatcherMessage, membership: Membership, writer: asyncio.StreamWriter) -> None:
+        self._inner_pids[writer] = message.pid
+        if message.parent and not membership.is_ranks_own_process:
+            self._launcher_pids.add(message.parent)
+        # The speaker may be this one, or a sibling that has the rank's own numbers by chance.
+        if self._speaker and self.last_message and self.last_message.parent in self._launcher_pids:
+            self.has_speaker_a_group = False
+            self._hang_up(is_speaker=True)
+        self._hearer.hear_inner_report(message)
 
     def _hang_up(self, *, is_speaker: bool) -> None:
         if is_speaker:

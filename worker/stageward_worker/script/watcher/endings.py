@@ -4,11 +4,13 @@ import re
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from importlib import import_module
 from types import FrameType
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
-from stageward_worker.script.watcher.private_torch import RUNS_MAIN_MODULE
+from stageward_worker.script.watcher.private_torch import RUNS_MAIN_MODULE, patch_exit
 
 _OF_A_LINK = re.compile(
     r"by peer|broken pipe|was likely closed|failed to recv|remote process exit|ncclRemoteError|timed out|wait timeout"
@@ -17,6 +19,7 @@ _OF_A_LINK = re.compile(
 )
 _OF_TORCH = re.compile(r"gloo|nccl|c10d|^Dist\w+Error", re.IGNORECASE)
 _MOST_CHARACTERS = 20_000
+_AFTER_ALL_OTHERS = -1000
 
 
 class Uncaught(NamedTuple):
@@ -27,13 +30,51 @@ class Uncaught(NamedTuple):
     link_error: str
 
 
+_ends_child: Uncaught | None = None
+"""The exception because of which this process, a child of `multiprocessing`, is exiting."""
+
+
 def uncaught() -> Uncaught | None:
     """Return the exception that has ended the main thread. Python keeps it, whatever hook has printed it."""
+    if _ends_child:
+        return _ends_child
     error = getattr(sys, "last_value", None)
     if not isinstance(error, BaseException) or threading.main_thread().is_alive():
         return None
     if error.__traceback__ and not _is_outermost(error.__traceback__.tb_frame):  # pytest leaves caught ones there too.
         return None
+    return _described(error)
+
+
+def follow_child(say_last_words: Callable[[], None]) -> None:
+    """See the end of a child of `multiprocessing`. That catches any exception, and after a fork it skips `atexit`."""
+
+    def exiting(exit: Callable[..., None]) -> Callable[..., None]:
+        def note_and_exit(*code: object) -> None:
+            if code not in ((), (0,), (None,)):
+                _note_handled_error()
+            exit(*code)
+
+        return note_and_exit
+
+    def at_end() -> None:
+        _note_handled_error()
+        may_go_on = any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
+        if _ends_child or not may_go_on:
+            say_last_words()
+
+    patch_exit(exiting)
+    import_module("multiprocessing.util").Finalize(None, at_end, exitpriority=_AFTER_ALL_OTHERS)
+
+
+def _note_handled_error() -> None:
+    global _ends_child
+    error = sys.exception()
+    if isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+        _ends_child = _described(error)
+
+
+def _described(error: BaseException) -> Uncaught:
     innermost_first = reversed(list(traceback.walk_tb(error.__traceback__)))
     stack = without_ours(Frame(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in innermost_first)
     kind = type(error).__name__

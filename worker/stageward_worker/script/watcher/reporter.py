@@ -34,6 +34,9 @@ _INTERVAL_S = (0.15, 0.3)
 _GAP_S = 0.6
 """A longer time between two looks means that the process was not running, and counts as only this much."""
 _LOCK_S = 2.0
+_LINGER_S = 3.0
+"""A launcher ends all its ranks once one has ended. So one that has only failed to communicate stays for this long,
+in which the others can tell the cause."""
 _LOADING_S = 1.0
 """After a standstill of this length, it looks whether the script waits for a `DataLoader`."""
 
@@ -43,7 +46,11 @@ class Watcher:
 
     def __init__(self, address: str) -> None:
         self._address = address
-        self._pid = os.getpid()
+        self._pid = 0 if "--multiprocessing-fork" in sys.orig_argv else os.getpid()
+        """The process that is watched. A child of `multiprocessing` is not, until it makes a process group."""
+        self._membership: dict[str, object] | None = None
+        self._was_spawned = False
+        self._has_patched_torch = False
         self._groups = Groups(self._begin_generation, self._follow_on_gpu)
         self._calls = Calls(self._groups)
         self._graphs = Graphs(self._groups)
@@ -57,6 +64,7 @@ class Watcher:
         self._offers_stacks_in = 0
         """The process in which that was last begun. A forked child has to begin anew."""
         self._warning = ""
+        self._linger_until = 0.0
         self._now = 0.0
         self._steady_since = 0.0
 
@@ -75,16 +83,23 @@ class Watcher:
         try:
             self._offer_stacks()
             import_module("multiprocessing.util").register_after_fork(self, lambda _: self._offer_stacks())
-            if self._is_spawned:  # It is usually a loader's worker, and matters only if it makes a process group.
-                self._groups.install()
-                return
+            self._groups.install()
+        except Exception as error:
+            self._give_up(error)
+        if not self._is_spawned:  # Such a one is usually a loader's worker.
+            self._watch_calls()
+
+    def _watch_calls(self) -> None:
+        try:
             if not self._agent:
                 self.start()
+            if self._has_patched_torch or self._warning:
+                return
+            self._has_patched_torch = True
             if "0" in (os.environ.get("TORCH_FR_BUFFER_SIZE"), os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")):
                 raise ValueError("Flight Recorder is turned off")
             self._observer.recorders.install()
             wrap_calls(self._calls)
-            self._groups.install()
             self._graphs.install()
             self.steps.install(self._address + STEP_MARKER_SUFFIX)
             private_torch.before_abort(partial(self._say_last_words, is_aborting=True))
@@ -100,7 +115,7 @@ class Watcher:
 
     @property
     def _is_spawned(self) -> bool:
-        return "--multiprocessing-fork" in sys.orig_argv or os.getpid() != self._pid
+        return os.getpid() != self._pid
 
     def _follow_on_gpu(self, group: KnownGroup) -> None:
         if self._is_spawned or self._is_over:
@@ -114,15 +129,33 @@ class Watcher:
 
     def _begin_generation(self, rank: int, size: int) -> None:
         self._calls.forget()
-        if self._is_spawned or not nesting.is_in_place(rank, size):
-            if nesting.is_ranks_own_process():
-                self._give_up(ValueError(f"its process group makes it rank {rank} of {size}, unlike RANK"))
-            else:
-                self._is_over = True
-                nesting.tell_of_nested_rank(self._address, size, is_spawned=self._is_spawned)
+        if nesting.is_renumbered(rank, size):
+            self._give_up(ValueError(f"its process group makes it rank {rank} of {size}, unlike RANK"))
+            return
+        self._membership = nesting.membership(rank, size, is_spawned=self._is_spawned or self._was_spawned)
+        if self._is_spawned:
+            self._watch_spawned()
+        if not nesting.is_ranks_own_process():  # If it died before its next report, nobody would know it for a rank.
+            self._send(partial(self._observer.look, self._now))
+
+    def _watch_spawned(self) -> None:
+        """Begin to watch a child that has turned out to be a rank. If it was forked, this object is its parent's."""
+        self._pid = os.getpid()
+        self._was_spawned = True
+        self._agent = None
+        self._lock = threading.RLock()
+        self._is_over = False
+        self._is_asked_about_saving = False
+        self._watch_calls()
+        try:
+            endings.follow_child(self._say_last_words)
+        except Exception as error:
+            self._give_up(error)
+        for group in self._groups.on_gpu().values():
+            self._follow_on_gpu(group)
 
     def _tell_path(self, path: list[str]) -> None:
-        if not self._is_spawned:
+        if nesting.is_ranks_own_process():
             send_notice(self._address, path=path)
 
     def _give_up(self, error: Exception) -> None:
@@ -158,7 +191,17 @@ class Watcher:
 
     def _say_last_words(self, *, is_aborting: bool = False) -> None:
         if os.getpid() == self._pid:
-            self._send(partial(self._observer.last_look, is_aborting=is_aborting), is_last=True)
+            self._send(partial(self._last_look, is_aborting=is_aborting), is_last=True)
+            time.sleep(max(0.0, self._linger_until - time.monotonic()))
+
+    def _last_look(self, *, is_aborting: bool) -> Report:
+        report = self._observer.last_look(is_aborting=is_aborting)
+        is_inner = self._membership is not None and not self._membership["is_as_given"]
+        # On a GPU, the script must not run on with the garbage of an aborted collective.
+        may_linger = not self._groups.on_gpu() if is_aborting else report["link_error"]
+        if is_inner and may_linger:
+            self._linger_until = time.monotonic() + _LINGER_S
+        return report
 
     def _send(self, look: Callable[[], Report], *, is_last: bool = False) -> None:
         if not (self._agent and self._lock.acquire(timeout=_LOCK_S)):
@@ -194,7 +237,7 @@ class Watcher:
             "is_last": self._is_over,
             "is_saving": is_saving,
             "loader_workers": awaited_workers() if report.get("phase_s", 0) > _LOADING_S else [],
-            "has_group": bool(self._groups.generation),
+            "membership": self._membership,
             "has_torch": bool(self._observer.recorders.readers),
             "needs_cold_start": self._imports.needs_cold_start,
             "modules": self._imports.news(),
