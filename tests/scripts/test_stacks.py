@@ -11,7 +11,7 @@ from stageward.errors import BadInput
 from stageward_worker.agent.stacks import reader
 from stageward_worker.agent.stacks.threads import NoStack
 from tests.support.harness import ROOT, model, wait_until
-from tests.support.processes import STAGEWARD, stageward
+from tests.support.processes import STAGEWARD, free_port, stageward
 from tests.support.scripts import marked, script_job
 
 STANDING = ROOT / "tests/scripts/standing.py"
@@ -85,7 +85,7 @@ def test_a_pipelines_ranks_tell_their_stacks_and_train_on(jobs, without_ptrace):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("command", [in_full("run")])
+@pytest.mark.parametrize("command", ["launch", in_full("run")])
 def test_the_command_finds_a_job_on_this_machine_and_sigquit_ends_nothing(tmp_path, go, monkeypatch, command):
     monkeypatch.setenv("GO", str(go))
     monkeypatch.setenv("STAGEWARD_STATE", str(tmp_path / "state"))
@@ -102,6 +102,32 @@ def test_the_command_finds_a_job_on_this_machine_and_sigquit_ends_nothing(tmp_pa
         finally:
             go.touch()
     assert (process.returncode, list(tmp_path.glob("state/running/*"))) == (0, [])
+
+
+@pytest.mark.full
+@pytest.mark.processes
+def test_sigquit_to_any_node_prints_all_nodes_stacks_unless_the_user_has_listed_it(tmp_path, go, monkeypatch):
+    monkeypatch.setenv("GO", str(go))
+    log = tmp_path / "log"
+    command = [*STAGEWARD, "launch", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = [STANDING, "before_joining"]
+
+    def has_printed():
+        other.send_signal(signal.SIGQUIT)
+        return at("waiting") in log.read_text().partition("Ranks 0 and 1:")[2]
+
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*command, "--node-rank=0", "--signals-to-handle=SIGQUIT", *script]) as first,
+        subprocess.Popen([*command, "--node-rank=1", *script], stderr=file) as other,
+    ):
+        try:
+            wait_until(lambda: "Ranks 0 and 1" in stageward("stacks").stdout)
+            wait_until(has_printed)
+            first.send_signal(signal.SIGQUIT)
+            assert first.wait(60) == 128 + signal.SIGQUIT
+        finally:
+            go.touch()
 
 
 def first_alert(jobs, id):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 from typing import Any
 
 import typer
@@ -16,6 +17,7 @@ PASS_ALL_WORDS = {"ignore_unknown_options": True, "allow_extra_args": True, "all
 
 def launch(context: typer.Context) -> None:
     """Run a script as torchrun does, and name the cause if it hangs."""
+    signal.signal(signal.SIGQUIT, lambda *_: None)  # It asks for stacks, and there are none yet.
     from stageward_cli.launch.flags import read_flags
     from stageward_cli.launch.parser import CompletionWanted
 

@@ -19,6 +19,7 @@ from stageward_cli.launch.parser import number_of_seconds, parse_command_line, w
 from stageward_cli.launch.rendezvous import RendezvousFlags, is_static_rendezvous, read_rendezvous
 from stageward_worker.agent.script.console import STDERR, STDOUT, Console
 
+_TORCHRUNS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _EXIT_BARRIER_S = 300.0
 _IGNORED_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "No server ends a rank whose timer expires. Use --set timeouts.compute_s=N.",
@@ -38,6 +39,8 @@ class LaunchRequest:
     """None for a job on one node."""
     local_address: str | None
     signals: tuple[signal.Signals, ...]
+    quit_prints_stacks: bool
+    """Whether SIGQUIT does that. It stops the job, as under torchrun, only if the user has listed it."""
     as_json: bool
     exit_barrier_s: float
     """How long a node whose ranks have succeeded waits for a silent first node."""
@@ -82,7 +85,7 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
     _check_command(job)
     if not job.output and any([*console.redirects.values(), *console.tee.values()]):
         job = job.model_copy(update={"output": tempfile.mkdtemp(prefix="stageward-logs-")})
-    signals = tuple(_signal(name) for name in given.signals_to_handle.split(",") if name.strip())
+    listed_signals = tuple(_signal(name) for name in given.signals_to_handle.split(",") if name.strip())
     exit_barrier_s = _EXIT_BARRIER_S
     if given.exit_barrier_timeout:
         exit_barrier_s = number_of_seconds("--exit-barrier-timeout", given.exit_barrier_timeout)
@@ -91,7 +94,8 @@ def read_flags(words: Sequence[str]) -> LaunchRequest:
         console=console,
         rendezvous=rendezvous if job.script.nodes > 1 else None,
         local_address=given.local_addr or None,
-        signals=signals,
+        signals=listed_signals or _TORCHRUNS_SIGNALS,
+        quit_prints_stacks=signal.SIGQUIT not in listed_signals,
         as_json=given.json,
         exit_barrier_s=exit_barrier_s,
         warnings=tuple(_without_effect(given, is_static=is_static)),

@@ -16,6 +16,7 @@ from stageward_cli.launch.peers import Peer
 from stageward_cli.launch.screen import Screen
 from stageward_cli.terminal import plural
 from stageward_coordinator.cluster import Cluster
+from stageward_coordinator.watchdog.jobs.stacks import read_stacks, stacks_text
 from stageward_coordinator.watchdog.jobs.supervisor import Supervisor
 
 ATTACH_S = 30.0
@@ -46,6 +47,7 @@ class Leader:
         self._screen = screen
         self._listeners: dict[Peer, asyncio.Task[None]] = {}
         """One for each node that has been welcomed."""
+        self._printing: asyncio.Task[None] | None = None
         self._is_asked_to_stop = False
         self._known_nodes: set[str] = set()
         self._had_enough_at = time.monotonic()
@@ -57,6 +59,17 @@ class Leader:
         await self._await_agents()
         record = await self._cluster.submit(self._request.job, os.getcwd())
         self._supervisor = self._cluster.supervisors[record.id]
+
+    @property
+    def job_id(self) -> str:
+        return self._supervisor.stored.record.id
+
+    def print_stacks(self) -> None:
+        async def read_and_print() -> None:
+            self._screen.say(await self._read_stacks())
+
+        if self._printing is None or self._printing.done():
+            self._printing = asyncio.create_task(read_and_print())
 
     def stop(self) -> None:
         self._supervisor.stop("Its launcher has received a signal.")
@@ -90,6 +103,10 @@ class Leader:
             self._limit_wait_for_nodes()
             self._tell_standings()
 
+    async def _read_stacks(self) -> str:
+        stacks = await read_stacks(self._supervisor.placement.ranks, self._cluster.nodes)
+        return stacks_text(stacks) or "No rank has started yet."
+
     def _peers(self) -> dict[int, Peer]:
         return self._reception.peers if self._reception else {}
 
@@ -103,7 +120,11 @@ class Leader:
                 self._listeners[peer] = asyncio.create_task(self._listen_to(peer))
 
     async def _listen_to(self, peer: Peer) -> None:
-        if await peer.hear(None):
+        message = await peer.hear(None)
+        while message and "stacks" in message:
+            peer.tell(stacks=await self._read_stacks())
+            message = await peer.hear(None)
+        if message:
             self._is_asked_to_stop = True
         else:
             await peer.close()

@@ -32,6 +32,9 @@ class Member:
     def ask_to_stop(self) -> None:
         self._first.tell(stop=True)
 
+    def ask_for_stacks(self) -> None:
+        self._first.tell(stacks=True)
+
     async def follow(self) -> Record | None:
         """Return the ended job's record, or None if the first node has gone. Raise if that is silent for too long."""
         heard_at = time.monotonic()
@@ -43,6 +46,8 @@ class Member:
                 self._bear_silence(time.monotonic() - heard_at)
             elif "record" in message:
                 return dict(message["record"])
+            elif "stacks" in message:
+                self._screen.say(message["stacks"])
             elif message:
                 heard_at = time.monotonic()
                 self._take_standing(message["ranks"], is_spare=message["is_spare"])

@@ -19,6 +19,7 @@ from stageward_cli.launch.leader import Leader, node_name
 from stageward_cli.launch.member import FIRST_NODE_LOST, Member
 from stageward_cli.launch.screen import Screen
 from stageward_cli.local import until_first_ends
+from stageward_cli.local_jobs import announced
 from stageward_cli.settings import find_or_make_token
 from stageward_cli.terminal import dashboard_link
 from stageward_coordinator.service import Service, Settings
@@ -48,6 +49,7 @@ class LaunchedNode:
         self._agent: Agent | None = None
         self._on_stop: Callable[[int], None] | None = None
         """What a signal does, once there is a job."""
+        self._print_stacks: Callable[[], None] = partial(self._screen.say, "No rank has started yet.")
         self._may_leave = False
         """Whether the job can outlast this node."""
         self._record: Record | None = None
@@ -67,6 +69,8 @@ class LaunchedNode:
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in self._request.signals)
         for number in self._request.signals:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        if self._request.quit_prints_stacks:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, lambda: self._print_stacks())
         await until_first_ends(self._interrupted.wait(), self._take_part())
         return self._record
 
@@ -119,7 +123,9 @@ class LaunchedNode:
                 leader = Leader(self._request, service.cluster, reception, welcome, self._screen)
                 await leader.submit()
                 self._on_stop = partial(self._stop_job, leader.stop)
-                self._record = await leader.follow(partial(dashboard_link, service.url, token=token))
+                self._print_stacks = leader.print_stacks
+                with announced(leader.job_id, self._job.name, service.url, token):
+                    self._record = await leader.follow(partial(dashboard_link, service.url, token=token))
 
             async def work() -> None:
                 await service.leading.wait()
@@ -157,6 +163,7 @@ class LaunchedNode:
             self._record = await member.follow()
 
         self._on_stop = on_stop
+        self._print_stacks = member.ask_for_stacks
         coordinator = Address(first.writer.get_extra_info("peername")[0], welcome["port"])
         link = Link([coordinator], welcome["token"])
         name = node_name(welcome["node_rank"], self._job.script.nodes)

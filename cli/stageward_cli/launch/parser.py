@@ -30,7 +30,7 @@ _VALUES = {
         "What --tee puts before each line. It may have ${role_name}, ${local_rank}, ${rank} and ${hostname}.",
     ),
     "--local-ranks-filter": ("", "Show the output of only these local ranks."),
-    "--signals-to-handle": ("SIGTERM,SIGINT,SIGHUP,SIGQUIT", "The signals to pass on, which stop the job."),
+    "--signals-to-handle": ("", "The signals to pass on, which stop the job. Unless listed, SIGQUIT prints stacks."),
     "--shutdown-timeout": ("", "Seconds from such a signal until ranks are killed."),
     "--exit-barrier-timeout": (
         "",
