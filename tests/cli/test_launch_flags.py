@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from torch.distributed.run import get_args_parser
@@ -44,7 +45,9 @@ def test_a_flag_that_is_left_out_has_torchruns_default():
     defaults = {action.option_strings[-1]: action.default for action in flags if action.default not in (None, [])}
     words = [f"{flag}={value}" for flag, value in defaults.items() if flag != "--rdzv_id"]
     assert "--max_restarts=0" in words
-    assert read_flags([*words, "--nnodes=2", "train.py"]) == read("--nnodes=2 train.py")
+    listing_all = read_flags([*words, "--nnodes=2", "train.py"])
+    assert not listing_all.quit_prints_stacks
+    assert replace(listing_all, quit_prints_stacks=True) == read("--nnodes=2 train.py")
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,10 @@ def in_full(*values):
 
 @pytest.fixture
 def submit(jobs):
+    """On gloo, since a job's rank sees only its own slot's GPU. `tests/gpu` has them below `launch`."""
+
     def submit(launcher, *words, ranks=1, env=(), **options):
-        on_gpu = {"BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo", "SIM_SPIN": "1"} if jobs.device == "cuda" else {}
-        command = [*LAUNCHERS.get(launcher, ()), *words]
-        job = script_job(*command, ranks=ranks, env=on_gpu | dict(env), device=jobs.device, **options)
+        job = script_job(*LAUNCHERS.get(launcher, ()), *words, ranks=ranks, env=env, device="cpu", **options)
         return jobs.client.submit(job)["id"]
 
     return submit

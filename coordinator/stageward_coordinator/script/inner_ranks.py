@@ -17,7 +17,7 @@ from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import Observation, RankView
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_proto import control_pb2 as pb
-from stageward_proto.exits import UNKNOWN_EXIT
+from stageward_proto.inner_ranks import UNKNOWN_EXIT
 
 UNWATCHED = (
     "The script starts ranks of its own, which are not all the members of one process group, so Stageward cannot "

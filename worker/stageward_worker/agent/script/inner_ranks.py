@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.exits import UNKNOWN_EXIT
+from stageward_proto.inner_ranks import UNKNOWN_EXIT
 from stageward_proto.phases import Phase
 from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_worker.agent.processes.rank_process import is_suspended
