@@ -5,7 +5,14 @@ import signal
 import psutil
 import pytest
 
-from tests.cluster.long_jobs import OPTIONS, PACED, stop_and_compare, until_it_advances, until_metrics_grow
+from tests.cluster.long_jobs import (
+    OPTIONS,
+    PACED,
+    kept_its_work,
+    stop_and_compare,
+    until_it_advances,
+    until_metrics_grow,
+)
 from tests.support.harness import model, wait_until
 from tests.support.processes import all_gone
 
