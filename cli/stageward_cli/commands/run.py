@@ -3,9 +3,9 @@
 import os
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated
 
 import typer
@@ -39,8 +39,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a job on this machine, with a coordinator and an agent of its own."""
-    stacks_wanted = threading.Event()
-    signal.signal(signal.SIGQUIT, lambda *_: stacks_wanted.set())
+    stack_requests = SimpleQueue[int]()  # Unlike an event, it is safe to use in a signal handler.
+    signal.signal(signal.SIGQUIT, lambda number, _: stack_requests.put(number))
     job = read_job(job_file, overrides or ())
     if isinstance(job, ScriptJob) and job.script.nodes > 1:
         raise BadInput("script.nodes: `run` has only this machine. Use `submit`, or `launch` on each node.")
@@ -55,8 +55,8 @@ def run(
 
         def between_polls() -> None:
             cluster.check()
-            if stacks_wanted.is_set():
-                stacks_wanted.clear()
+            if not stack_requests.empty():
+                stack_requests.get()
                 _print_stacks(cluster.client, id)
             if stop.take():
                 how = "the script" if isinstance(job, ScriptJob) else "with a checkpoint"

@@ -1,6 +1,6 @@
 """Tells a rank that does nothing from one that stays on a line while it, or a process below it, is at work."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,12 +29,17 @@ def has_worked(before: Mapping[int, Usage], after: Mapping[int, Usage], seconds:
     if before.keys() != after.keys():
         return True
     return any(
-        usage.is_running
+        (usage.is_running and before[pid].is_running)
         or usage.bytes_printed != before[pid].bytes_printed
         or usage.processor_s - before[pid].processor_s > _BUSY_SHARE * seconds
         or usage.bytes_moved - before[pid].bytes_moved > _BUSY_BYTES_PER_S * seconds
         for pid, usage in after.items()
     )
+
+
+def has_moved(stacks: Sequence[str]) -> bool:
+    """Whether a rank has moved during some looks. One that polls is caught between two sleeps now and then."""
+    return len(stacks) - max(map(stacks.count, stacks)) > 1
 
 
 def usage_below(pid: int) -> dict[int, Usage]:

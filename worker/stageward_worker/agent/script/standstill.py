@@ -1,15 +1,17 @@
 """Finds out, while a script's rank stands still, what its watcher cannot see from within its process."""
 
 import asyncio
+from collections import deque
 
 from stageward_proto.timing import AwakeClock
-from stageward_worker.agent.script.activity import Usage, has_worked, usage_below
+from stageward_worker.agent.script.activity import Usage, has_moved, has_worked, usage_below
 from stageward_worker.agent.script.children import describe_children, read_children
 from stageward_worker.agent.script.report import ChildrenLook
 from stageward_worker.agent.script.watchers import WatcherMessage
 from stageward_worker.agent.stacks.reader import StackReader
 
 _LOOK_EVERY_S = 1.0
+_LOOKS_COMPARED = 6
 
 
 class Standstill:
@@ -25,6 +27,7 @@ class Standstill:
         self._clock = clock
         self._subject: object = None
         self._usages: dict[int, Usage] = {}
+        self._stacks: deque[str] = deque(maxlen=_LOOKS_COMPARED)
         self._looked_at = 0.0
         self._look_task: asyncio.Task[None] | None = None
 
@@ -37,6 +40,7 @@ class Standstill:
             self.children = None
             self.idle_s = 0.0
             self._usages = {}
+            self._stacks.clear()
         is_looking = self._look_task is not None and not self._look_task.done()
         if message and is_still and not is_looking and self._clock.now() - self._looked_at > _LOOK_EVERY_S:
             self._look_task = tasks.create_task(self._look(message, subject))
@@ -64,11 +68,11 @@ class Standstill:
     def _note_usages(self, usages: dict[int, Usage], message: WatcherMessage) -> None:
         now = self._clock.now()
         seconds = now - self._looked_at
-        if not usages or has_worked(self._usages, usages, seconds):
+        stack = message.report.script.stack
+        self._stacks.append(stack)
+        if not usages or has_worked(self._usages, usages, seconds) or has_moved(self._stacks):
             self.idle_s = 0.0
-        elif message.is_last:  # Python has ended, but its process has not.
+        elif self._stacks.count(stack) > 1:
             self.idle_s += seconds
-        else:
-            self.idle_s = min(self.idle_s + seconds, message.report.script.motionless_s)
         self._usages = usages
         self._looked_at = now
