@@ -177,3 +177,21 @@ def test_an_attribute_that_is_first_set_in_training_reaches_its_block_or_fails_t
     assert "has begun to change model.body.blocks.0.shift" in result.record["reason"]
     args = {"deed": "sets", "block": 2, "when": "before"}
     assert_plain_loop(jobs.run(whole("Meddling", **args), eval=EVAL), "Meddling", eval_every=2, **args)
+
+
+@pytest.mark.full
+def test_a_block_that_comes_to_read_what_a_later_stage_has_always_set_fails_the_job(jobs):
+    work = whole("Meddling", deed="sets", made_of="Patient", lengths=[6, 7, 8])
+    result = jobs.run(work, pipeline={"layers_per_stage": [2, 3]}, max_recoveries=0)
+    assert "reads model.body.blocks.0.shift" in result.record["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "options", [{"data_parallel": {"ranks": 2, "sharding": "allgather"}, "recompute": True}, {"compile": True}], ids=str
+)
+def test_a_block_on_two_stages_may_keep_a_cache_and_notes(jobs, options):
+    args = {"deed": "leaves_a_note", "made_of": "Caching", "lengths": [6, 7, 8], "twice": True}
+    result = jobs.run(whole("Meddling", **args), pipeline={"layers_per_stage": [2, 4]}, **options)
+    microbatches = 4 * options.get("data_parallel", {"ranks": 1})["ranks"]
+    assert_plain_loop(result, "Meddling", microbatches, **args)

@@ -450,6 +450,11 @@ class OddModel(GptModel):
             self.centre = x.detach().mean((0, 1))
         return x
 
+    def looks_back_later(self, ids, x, blocks):
+        x = self.through(x + self.calls if ids.size(1) == 8 else x, blocks)
+        self.calls = ids.size(1)
+        return x
+
     def is_told_the_step(self, ids, x, blocks):
         for block in blocks:
             x = block(x) / (1 + self.calls)
@@ -519,15 +524,55 @@ MEDDLING = {
 }
 
 
+class Patient(Settable):
+    """Looks at its attributes only for rows of length 8."""
+
+    def forward(self, x):
+        return super().forward(x) if x.size(1) == 8 else Block.forward(self, x)
+
+
+class Counting(Settable):
+    """Counts its calls from the first on, and depends on that only for rows of length 8."""
+
+    def forward(self, x):
+        self.runs += 1
+        return Block.forward(self, x * self.runs if x.size(1) == 8 else x)
+
+
+class Unchanging(Settable):
+    """Changes nothing in itself."""
+
+    def forward(self, x):
+        x = x + self.shift + self.mlp.shift + sum(self.shifts) + self.offset + self.level
+        return Block.forward(self, x * (1 if self.mlp.training else 2))
+
+
+class Caching(Block):
+    """Has a table that grows with the rows, and leaves a note that it never reads."""
+
+    ramp = ()
+
+    def forward(self, x):
+        if len(self.ramp) < x.size(1):
+            self.ramp = torch.arange(x.size(1), device=x.device)[:, None] / 10
+        self.note = x.detach().mean()
+        return super().forward(x + self.ramp[: x.size(1)])
+
+
+BLOCKS = {kind.__name__: kind for kind in (Settable, Patient, Counting, Unchanging, Caching)}
+
+
 class MeddlingModel(GptModel):
     """Does something to one block, "before", "after" or "around" all of them, for rows of these lengths.
 
-    The rehearsal sees no row of length 8.
+    The rehearsal sees no row of length 8. With `twice`, the first block is called again after the last.
     """
 
-    def __init__(self, deed, block, when, lengths=(8,), reads=False):
-        super().__init__(block=Settable)
-        self.deed, self.block, self.when, self.lengths, self.reads = deed, block, when, lengths, reads
+    def __init__(self, deed=None, block=0, when="after", lengths=(8,), reads=False, made_of="Settable", twice=False):
+        super().__init__(block=BLOCKS[made_of])
+        self.deed, self.block, self.when, self.reads = deed, block, when, reads
+        self.lengths = lengths if deed else ()
+        self.order = [0, 1, 2, 0] if twice else [0, 1, 2]
 
     def forward(self, ids):
         x = self.embed(ids)
@@ -536,8 +581,8 @@ class MeddlingModel(GptModel):
             x = x + target.mlp.shift
         if self.when != "after" and ids.size(1) in self.lengths:
             MEDDLING[self.deed](target, x)
-        for block in self.body.blocks:
-            x = block(x)
+        for number in self.order:
+            x = self.body.blocks[number](x)
         logits = self.head(self.body.norm(x))
         if self.when != "before" and ids.size(1) in self.lengths:
             MEDDLING[self.deed](target, x)

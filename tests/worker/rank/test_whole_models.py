@@ -166,14 +166,14 @@ def test_state_that_the_outer_code_keeps_only_later_is_an_error_and_not_lost_in_
 
 
 class Pipeline:
-    """Three stages in one process. Micro-batch 2 is the first with rows of length 8."""
+    """Some stages in one process. Micro-batch 2 is the first with rows of length 8."""
 
-    def __init__(self, source, *, on_one_rank=False, **keys):
+    def __init__(self, source, *, on_one_rank=False, cuts=(2, 3), **keys):
         self.source = source
         found = Found(source, **keys)
         self.workload = found.workload
         self.stages = []
-        for first, end in pairwise([0, 2, 3, 5]):
+        for first, end in pairwise([0, *cuts, found.workload.num_layers]):
             workload = found.workload
             if not on_one_rank:
                 workload = WholeModelWorkload(source, job(**keys))
@@ -258,6 +258,74 @@ def test_a_change_to_a_block_is_allowed_if_the_rehearsal_has_seen_it_do_no_harm_
     note = {"deed": "leaves_a_note", "block": 0, "when": "after"}
     Pipeline(models.Meddling(**note, lengths=(6, 7, 8))).assert_plain_loop()
     Pipeline(models.Meddling(**note), waive=["state"]).assert_plain_loop()
+
+
+ALWAYS = (6, 7, 8)
+
+
+@pytest.mark.parametrize(
+    ("deed", "block", "when", "kind", "attribute"),
+    [
+        ("sets", 0, "after", "Patient", "shift"),
+        ("sets_within", 1, "after", "Patient", "mlp.shift"),
+        ("deletes", 0, "after", "Patient", "is_damped"),
+        ("appends", 0, "after", "Patient", "shifts"),
+        ("changes_a_tensor", 2, "before", "Patient", "offset"),
+        ("evaluates", 0, "after", "Patient", "(\\w+\\.)?training"),
+        ("resets", 0, "after", "Counting", "runs"),
+    ],
+)
+def test_a_block_that_comes_to_read_what_its_stage_has_always_lacked_is_an_error(deed, block, when, kind, attribute):
+    pipeline = Pipeline(models.Meddling(deed=deed, block=block, when=when, made_of=kind, lengths=ALWAYS))
+    with pytest.raises(BadInput, match=rf"reads model\.body\.blocks\.{block}\.{attribute}, .* Let the block"):
+        pipeline.assert_plain_loop()
+
+
+def test_so_is_outer_code_that_comes_to_read_what_it_has_always_left_behind():
+    with pytest.raises(BadInput, match=r"has begun to read model\.calls .* Keep it in a buffer"):
+        Pipeline(models.Odd(way="looks_back_later")).assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    ("deed", "block", "when"), [("sets", 0, "around"), ("evaluates", 0, "before"), ("sets", 2, "after")]
+)
+def test_a_block_may_come_to_read_what_its_own_stage_sets(deed, block, when):
+    Pipeline(models.Meddling(deed=deed, block=block, when=when, made_of="Patient", lengths=ALWAYS)).assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    ("options", "attribute"),
+    [
+        ({"deed": "sets"}, "shift"),
+        ({"deed": "appends"}, "shifts"),
+        ({"deed": "changes_a_buffer"}, "level"),
+        ({"deed": "changes_a_tensor", "when": "before"}, "offset"),
+        ({"deed": "evaluates"}, "training"),
+        ({"deed": "sets", "made_of": "Patient", "lengths": ALWAYS}, "(shift|runs)"),
+        ({"made_of": "Patient"}, "runs"),
+        ({"made_of": "Counting"}, "runs"),
+    ],
+    ids=str,
+)
+def test_a_change_to_only_one_stages_copy_of_a_block_that_is_called_twice_is_an_error(options, attribute):
+    pipeline = Pipeline(models.Meddling(**{"made_of": "Unchanging", **options}, twice=True), cuts=[2])
+    with pytest.raises(BadInput, match=rf"model\.body\.blocks\.0\.{attribute}\b.* (Let the block|one stage)"):
+        pipeline.assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    ("options", "cuts"),
+    [
+        ({"made_of": "Caching"}, [2]),
+        ({"made_of": "Unchanging", "deed": "sets_within", "when": "before"}, [2]),
+        ({"made_of": "Unchanging", "deed": "leaves_a_note", "lengths": ALWAYS}, [2]),
+        ({"made_of": "Counting"}, [1]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("on_one_rank", [False, True])
+def test_a_block_that_is_called_twice_may_have_caches_and_notes_and_any_state_on_one_stage(options, cuts, on_one_rank):
+    Pipeline(models.Meddling(**options, twice=True), cuts=cuts, on_one_rank=on_one_rank).assert_plain_loop()
 
 
 def test_weights_serve_a_model_that_loads_itself_and_one_that_asks_its_parameters_for_their_device(tmp_path):

@@ -8,14 +8,17 @@ the next stage's first layer begins, the forward is stopped.
 So the outer code takes the same branches on every stage, and takes them anew for each micro-batch. Nothing is traced
 ahead of time that could be frozen.
 
-    calls          sees the calls of modules and of torch, and says where in the code they are
-    walk           follows a forward from layer to layer
-    tape           writes and reads the results of calls
-    outer_state    undoes what the outer code changes in Python objects
-    outer_buffers  does so for the outer modules' buffers, and notices those that an earlier stage would lack
-    part_state     notices what changes in one part
-    accesses       sees who reads and sets a module's attributes
-    others_parts   undoes what the outer code changes in other stages' parts, and refuses what would be lost
-    stage_walk     reads the tape, computes the stage's layers, and stops
-    stage_forward  puts a stage's layers into the model for a walk, and leaves the model as it was
+    calls           sees the calls of modules and of torch, and says where in the code they are
+    walk            follows a forward from layer to layer
+    tape            writes and reads the results of calls
+    outer_state     undoes what the outer code changes in Python objects
+    outer_buffers   does so for the outer modules' buffers, and notices those that an earlier stage would lack
+    part_state      notices what changes in one part
+    accesses        sees who reads and sets a module's attributes
+    uses            allows what the rehearsal has seen do no harm
+    others_parts    undoes what the outer code changes in other stages' parts, and refuses what would be lost
+    shared_parts    refuses a change to only one copy of a part that several stages hold
+    missed_changes  refuses a part's look at an attribute that another stage changes
+    stage_walk      reads the tape, computes the stage's layers, and stops
+    stage_forward   puts a stage's layers into the model for a walk, and leaves the model as it was
 """

@@ -11,6 +11,7 @@ from torch import nn
 from stageward_worker.private_torch import tree_leaves, tree_map_only, without_function_modes
 from stageward_worker.tensors.placeholders import Placeholder, users_frame
 
+_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, slice, torch.dtype, torch.device})
 _uses_values: dict[object, bool] = {}
 
 
@@ -37,7 +38,7 @@ def intercepting(modules: Mapping[str, nn.Module], call: Callable[..., Any]) -> 
 @contextmanager
 def not_intercepting(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Within this, modules that are being intercepted have the attributes that they had before."""
-    interceptors = [vars(module)["forward"] for module in modules]
+    interceptors = [vars(module).get("forward") for module in modules]
     for module, interceptor in zip(modules, interceptors, strict=True):
         _set_forward(module, getattr(interceptor, "replaces", interceptor))
     try:
@@ -49,14 +50,21 @@ def not_intercepting(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def _set_forward(module: nn.Module, instance_forward: Any) -> None:
     if instance_forward is None:
-        del vars(module)["forward"]
+        vars(module).pop("forward", None)
     else:
         vars(module)["forward"] = instance_forward
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """It is asked for each call of torch, so the usual containers are spared torch's slower search."""
     if isinstance(value, torch.Tensor):
         return [value]
+    kind = type(value)
+    if kind in _PLAIN_VALUES:
+        return []
+    if kind in (tuple, list, dict):
+        items = value.values() if kind is dict else value
+        return [tensor for item in items for tensor in tensors_in(item)]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

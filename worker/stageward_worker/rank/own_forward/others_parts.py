@@ -7,6 +7,7 @@ Each stage has a copy of every part, but only that of the stage which holds it c
     stale   The outer code reads an attribute of a copy, which lacks what earlier forwards have changed.
 
 Both are allowed for the attributes with which the rehearsal has seen them, since its layers then matched the model.
+From then on, the holder sees to it that its part does not read what is lost.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,16 +20,15 @@ from torch import nn
 
 from stageward.spec.checks import Check
 from stageward_worker.private_torch import without_function_modes
-from stageward_worker.rank.own_forward.accesses import watching_accesses
+from stageward_worker.rank.own_forward.accesses import Watch
 from stageward_worker.rank.own_forward.calls import not_intercepting
+from stageward_worker.rank.own_forward.outer_state import CURE as OUTER_CURE
 from stageward_worker.rank.own_forward.part_state import PartState, PartStates, attribute_at
+from stageward_worker.rank.own_forward.uses import CURE, MODE, Uses
 from stageward_worker.rank.state.objects import Change, Saved, save_model
 from stageward_worker.tensors.placeholders import users_line
 from stageward_worker.workloads.whole.chain import ModelChain
 from stageward_worker.workloads.whole.outline import is_within, parent_of
-
-_MODE = ".training"
-_CURE = "Let the block do that in its own forward, and pass it what it needs as an argument."
 
 
 class Turn(NamedTuple):
@@ -56,19 +56,22 @@ class OthersParts:
     """The parts that one stage does not hold. An attribute goes by its name in the model."""
 
     def __init__(
-        self, chain: ModelChain, layers: Sequence[int], parts: Mapping[str, nn.Module], states: PartStates
+        self, chain: ModelChain, layers: Sequence[int], parts: Mapping[str, nn.Module], states: PartStates, uses: Uses
     ) -> None:
         self._chain = chain
         self._parts = parts
         self._states = states
+        self._uses = uses
         outlined = chain.outline.layers
         self._held = [name for index in layers for name in outlined[index].modules]
         before = {name for layer in outlined[: min(layers)] for name in layer.modules}
         self._earlier = [part for part in parts if any(is_within(part, name) for name in before)]
         self._sees_whole_forward = max(layers) == len(outlined) - 1
-        self._stale: dict[nn.Module, dict[str, str]] = {}
-        """For each module, the key and the name of each attribute that may differ from the holder's."""
-        self._mark_stale(name for name in chain.outline.changed_in_parts if self._is_in(name, parts))
+        self._stale = Watch(chain.modules, self._note_read, self._note_write)
+        """The attributes that may differ from a plain loop's. Those of the outer modules do on every stage."""
+        changed = [*chain.outline.changed_in_parts, *chain.outline.left_by_layers]
+        self._mark_stale(name for name in changed if self._is_in(name, parts))
+        self._mark_stale(place.removeprefix("model.") for place in chain.outline.harmless_changes)
         self._awaited: dict[str, int] = {}
         """The lost attributes that do no harm if they are set again before their part runs, with the step of each."""
         self._turns: set[Turn] = set()
@@ -85,7 +88,7 @@ class OthersParts:
             self._walk = _Walk(turn is not None, {name: self._states.now(name) for name in self._parts})
             marks = [(state, state.marks()) for state in self._walk.at_start.values()]
         try:
-            with watching_accesses(self._stale, self._note_read, self._note_write):
+            with self._stale.watching():
                 yield
         finally:
             with without_function_modes():
@@ -95,7 +98,7 @@ class OthersParts:
                 lost_tensors = [name for name, tensor in tensors if not self._has(tensor)]
                 for _, change in changes:
                     change.undo()
-        self.refuse_loss_of(lost_tensors)
+        self._uses.refuse_loss_of(lost_tensors)
         self._judge({name for name, _ in changes}, too_late)
 
     def end_tape(self) -> None:
@@ -110,36 +113,23 @@ class OthersParts:
         """An earlier stage has run this part at this point of the forward."""
         if self._awaited:
             names = [name for name in self._awaited.keys() - self._walk.written if is_within(name, part)]
-            self.refuse_loss_of(name for name in names if self._walk.is_training or not name.endswith(_MODE))
-
-    def refuse_loss_of(self, names: Iterable[str]) -> None:
-        for name in sorted(names, key=lambda name: (name.count("."), name)):
-            if not self._is_allowed(f"lost {name}"):
-                raise Check.STATE.refusal(
-                    f"workload: the forward has begun to change model.{name} between the model's blocks, where that "
-                    f"does not last on the stage that holds it. {_CURE}"
-                )
+            self._uses.refuse_loss_of(name for name in names if self._walk.is_training or not name.endswith(MODE))
 
     def _note_read(self, name: str) -> None:
-        if name not in self._walk.written and not name.endswith(_MODE) and not self._is_allowed(f"stale {name}"):
-            raise Check.STATE.refusal(
-                f"workload: {users_line()} has begun to read model.{name} between the model's blocks, but only the "
-                f"stage that holds it has what earlier micro-batches have made of it. {_CURE}"
-            )
+        if name in self._walk.written or name.endswith(MODE) or self._uses.allows(f"stale {name}"):
+            return
+        reason = f"where nothing lasts to the next micro-batch. {OUTER_CURE}"
+        if self._is_in(name, self._parts):
+            reason = f"but only the stage that holds it has what earlier micro-batches have made of it. {CURE}"
+        raise Check.STATE.refusal(
+            f"workload: {users_line()} has begun to read model.{name} between the model's blocks, {reason}"
+        )
 
     def _note_write(self, name: str) -> None:
         walk = self._walk
         walk.written.add(name)
         if self._is_in(name, walk.after_tape):
             walk.written_after_tape.add(name)
-
-    def _is_allowed(self, use: str) -> bool:
-        """Until the rehearsal has compared the layers with the model, everything is, and is noted for it."""
-        chain = self._chain
-        if chain.outline.harmless_uses is None:
-            chain.uses_of_others.add(use)
-            return True
-        return use in chain.outline.harmless_uses or Check.STATE in chain.job.waive
 
     def _begin_turn(self, turn: Turn) -> None:
         """A step that is run again starts without what was lost in it, or after it."""
@@ -151,22 +141,20 @@ class OthersParts:
     def _judge(self, changed: set[str], too_late: set[str]) -> None:
         """A forward that sets an attribute before its part runs may well do so again, so that has until then."""
         walk = self._walk
-        modes = {name for name in changed | too_late if name.endswith(_MODE)}
-        self.refuse_loss_of(too_late - modes - walk.set_on_tape)
+        modes = {name for name in changed | too_late if name.endswith(MODE)}
+        self._uses.refuse_loss_of(too_late - modes - walk.set_on_tape)
         lost = too_late - modes
         if walk.is_training:
             self._awaited = {name: step for name, step in self._awaited.items() if name not in walk.written}
             if self._sees_whole_forward:
                 lost |= modes & changed
         step = max((turn.step for turn in self._turns), default=0)
-        self._awaited |= {name: step for name in lost if not self._is_allowed(f"lost {name}")}
+        self._awaited |= {name: step for name in lost if not self._uses.allows_loss_of(name)}
         self._mark_stale((changed - modes) | self._awaited.keys())
 
     def _mark_stale(self, names: Iterable[str]) -> None:
         for name in names:
-            module = self._chain.modules.get(parent_of(name))
-            if module is not None and not isinstance(module, torch.jit.ScriptModule):
-                self._stale.setdefault(module, {})[name.rpartition(".")[2]] = name
+            self._stale.add(name)
 
     def _changed_on_tape(self) -> list[str]:
         walk = self._walk

@@ -13,11 +13,14 @@ from torch.utils.hooks import RemovableHandle
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward_worker.private_torch import HOOK_REGISTRIES, own_buffers, own_children, version_of
+from stageward_worker.rank.own_forward.missed_changes import MissedChanges
 from stageward_worker.rank.own_forward.others_parts import OthersParts
 from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
 from stageward_worker.rank.own_forward.outer_state import OuterState
 from stageward_worker.rank.own_forward.part_state import PartStates
+from stageward_worker.rank.own_forward.shared_parts import SharedParts
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks, OwnLayers, StageWalk, Stopped
+from stageward_worker.rank.own_forward.uses import Uses
 from stageward_worker.rank.own_forward.walk import watched_modules
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
 from stageward_worker.workloads.whole.outline import parent_of
@@ -71,11 +74,24 @@ class StageForward:
         modules = {name: own.get(name, module) for name, module in watched.items()}
         within = {name: list(own[name].modules()) for name in chain.outline.parts if name in own}
         others_parts = {name: watched[name] for name in chain.outline.parts if modules[name] not in held}
-        self._others_parts = OthersParts(chain, list(layers), others_parts, part_states)
+        own_parts = {name: watched[name] for name in chain.outline.parts if watched[name] in held}
+        self._uses = Uses(chain, layers)
+        self._others_parts = OthersParts(chain, list(layers), others_parts, part_states, self._uses)
+        self._shared_parts = SharedParts(chain.outline, layers, own_parts, part_states, self._outer_state, self._uses)
+        self._missed_changes = MissedChanges(chain.outline, layers, own, self._uses)
         others_outer_modules = {name: module for name, module in outer_modules.items() if module not in held}
         self._others_modules = [*others_parts.values(), *others_outer_modules.values()]
         self._outer_buffers = OuterBuffers(chain, min(layers), others_outer_modules)
-        self._own = OwnLayers(chain, layers, modules, within, self._others_parts, self._outer_buffers)
+        self._own = OwnLayers(
+            chain,
+            layers,
+            modules,
+            within,
+            self._others_parts,
+            self._shared_parts,
+            self._missed_changes,
+            self._outer_buffers,
+        )
 
     def __call__(self, value: Any, hooks: LayerHooks) -> Any:
         """Take the model's arguments or what the last stage has returned. The last stage returns the model's output."""
@@ -85,12 +101,14 @@ class StageForward:
             self._outer_state.undoing(),
             self._with_others_in_own_mode(),
             self._others_parts.leaving(hooks.turn),
+            self._shared_parts.comparing(),
+            self._missed_changes.watching(is_training=hooks.turn is not None),
             self._outer_buffers.undoing(),
             self._with_own_buffers(),
         ):
             result = self._run(value, hooks)
             lost_hooks = self._hooks_left_since(first_new_hook)
-        self._others_parts.refuse_loss_of([*self._outer_buffers.lost, *lost_hooks])
+        self._uses.refuse_loss_of([*self._outer_buffers.lost, *lost_hooks])
         if Check.STATE not in self.chain.job.waive:
             self._outer_state.refuse_changes_except(self.chain.outline.harmless_changes)
         return result

@@ -9,8 +9,10 @@ from torch import nn
 
 from stageward_worker.private_torch import without_function_modes
 from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in, uses_values
+from stageward_worker.rank.own_forward.missed_changes import MissedChanges
 from stageward_worker.rank.own_forward.others_parts import OthersParts, Turn
 from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
+from stageward_worker.rank.own_forward.shared_parts import SharedParts
 from stageward_worker.rank.own_forward.tape import Crossing, Source, Tape, Untapeable
 from stageward_worker.rank.own_forward.walk import Call, LayerWalk
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
@@ -44,6 +46,8 @@ class OwnLayers(NamedTuple):
     modules_within: dict[str, list[nn.Module]]
     """All modules of each part that the stage holds."""
     others_parts: OthersParts
+    shared_parts: SharedParts
+    missed_changes: MissedChanges
     outer_buffers: OuterBuffers
 
 
@@ -90,6 +94,7 @@ class StageWalk(LayerWalk):
         if self._layer == self._first:
             self._tape.end_reading()
             self._stage.others_parts.end_tape()
+            self._stage.shared_parts.end_tape()
             self._stage.outer_buffers.end_tape()
             self.read_tape_at = time.perf_counter()
         if self._layer >= self._first:
@@ -137,11 +142,15 @@ class StageWalk(LayerWalk):
             return self._tape.read(source)
         forward = self._stage.layers[self._layer].stageward_compiled.get(name, forward)
         modes = [(module, module.training) for module in self._stage.modules_within.get(name, ())]
+        self._stage.shared_parts.before_call(name)
+        self._stage.missed_changes.is_in_part = True
         self._uncompiled.__exit__(None, None, None)
         try:
             result = self._hooks.call_part(self._layer, self._modules[name], forward, call)
         finally:
             self._uncompiled.__enter__()
+            self._stage.missed_changes.is_in_part = False
+        self._stage.shared_parts.after_call(name)
         self._modes |= {module: module.training for module, mode in modes if module.training != mode}
         if self._layer < self._final:
             self._tape.write(source, result)

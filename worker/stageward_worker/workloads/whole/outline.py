@@ -29,8 +29,19 @@ class Outline(BaseModel):
     """The attributes and containers that the outer code sets, and that its next forward was seen not to depend on."""
     changed_in_parts: list[str] = []
     """The attributes of the parts' modules that a forward was seen to change."""
+    changed_anew: list[str] = []
+    """Those that change even if a forward is repeated, as a counter does and a cache does not."""
+    left_by_layers: list[str] = []
+    """The attributes of the parts' modules that one layer leaves changed, though a later one may put them back."""
+    changed_by: dict[str, list[int]] = {}
+    """For each attribute whose changes a stage that holds it may miss, the layers that make them."""
     harmless_uses: list[str] | None = None
     """What the outer code did with other layers' attributes while the layers matched the model, once they have."""
+
+    def layers_with(self, module: str) -> list[int]:
+        """Return the layers that hold a module."""
+        held = (any(is_within(module, name) for name in layer.modules) for layer in self.layers)
+        return [index for index, is_held in enumerate(held) if is_held]
 
 
 def layer_for(holders: list[int], current: int) -> int | None:

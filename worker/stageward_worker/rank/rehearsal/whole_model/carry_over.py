@@ -4,7 +4,7 @@ What it only leaves behind, such as a cache or a loss for the log, does no harm.
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, filterfalse
 
 import torch
@@ -34,10 +34,22 @@ def harmless_changes(
     return sorted(set(map(outer.place_of, checked)))
 
 
-def changed_in_parts(outline: Outline, recordings: Sequence[Recording]) -> list[str]:
-    """Return the attributes within the parts that the recordings have changed."""
-    names = {attribute_at(change.location) for recording in recordings for change in recording.changes}
+def within_parts(outline: Outline, changes: Iterable[Change]) -> list[str]:
+    """Return the attributes within the parts that these changes are in."""
+    names = {attribute_at(change.location) for change in changes}
     return sorted(name for name in names if any(is_within(parent_of(name), part) for part in outline.parts))
+
+
+def changed_anew(runs: ModelRuns, outline: Outline, case: Case) -> list[str]:
+    """Return the attributes of the parts that a forward changes if it is repeated, where several layers hold one."""
+    shared = [part for part in outline.parts if len(outline.layers_with(part)) > 1]
+    if not any(is_within(name, part) for name in outline.changed_in_parts for part in shared):
+        return []
+    with runs.undoing():
+        runs.record_and_leave(case)
+        after_first = OuterState(runs.workload.model, [runs.workload.source], copies_tensors=False)
+        runs.record_and_leave(case)
+        return within_parts(outline, after_first.changes_so_far())
 
 
 def _check_not_carried_over(

@@ -14,6 +14,7 @@ from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.own_forward.walk import LayerWalk, watched_modules
 from stageward_worker.rank.pipeline.stages.stage import Stage, autocast_for
 from stageward_worker.rank.profiling.layer_probe import copied, left_as_found, packed
+from stageward_worker.rank.rehearsal.whole_model.carry_over import within_parts
 from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns, in_mode_of
 from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
 from stageward_worker.tensors.fingerprints import Fingerprint, distance, fingerprint, sum_of
@@ -84,6 +85,7 @@ def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
                 newest[number] = packed(message, device) if message else None
                 if stage.has_loss:
                     losses.append(float(stage.loss_sum))
+        _note_what_was_left(runs)
     gradients: dict[str, list[Fingerprint]] = {}
     case = cases[0]
     if not case.batch.training:
@@ -99,6 +101,13 @@ def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
                 if parameter.grad is not None:
                     gradients.setdefault(runs.workload.tensors.first_name[name], []).append(fingerprint(parameter.grad))
     return _Result(losses, gradients)
+
+
+def _note_what_was_left(runs: ModelRuns) -> None:
+    """A later layer may set it to the value that its own copy has, which only a watch on it can see."""
+    outline = runs.workload.chain.outline
+    if outline.harmless_uses is None:
+        outline.left_by_layers = sorted({*outline.left_by_layers, *within_parts(outline, runs.state.changes)})
 
 
 @contextmanager

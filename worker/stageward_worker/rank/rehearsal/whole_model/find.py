@@ -40,7 +40,9 @@ def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch
         blocks = Blocks(workload.model, workload.tensors, runs.bits, recordings, opens_all=opens_all)
         outline = outline_of(blocks, recordings)
         outline.harmless_changes = carry_over.harmless_changes(runs, outline, cases, recordings)
-        outline.changed_in_parts = carry_over.changed_in_parts(outline, recordings)
+        changes = (change for recording in recordings for change in recording.changes)
+        outline.changed_in_parts = carry_over.within_parts(outline, changes)
+        outline.changed_anew = carry_over.changed_anew(runs, outline, cases[0])
         workload.adopt(outline)
         problem = None if Check.MODEL in context.job.waive else _problem(runs, cases)
         if not problem:

@@ -13,6 +13,7 @@ Import only from here. The modules within are private, and an import rule holds 
 """
 
 from stageward_worker.rank.state.objects.changes import Change, Location
+from stageward_worker.rank.state.objects.contents import ABSENT, is_same
 from stageward_worker.rank.state.objects.layers import name_in_layer, save_layer, save_model, track_layer
 from stageward_worker.rank.state.objects.optimizers import OptimizerState, ParameterState, Unportable, save_optimizer
 from stageward_worker.rank.state.objects.outside import (
@@ -29,6 +30,7 @@ from stageward_worker.rank.state.objects.untracked import UntrackedState
 from stageward_worker.rank.state.objects.user_code import is_user_module
 
 __all__ = [
+    "ABSENT",
     "Change",
     "Location",
     "OptimizerState",
@@ -41,6 +43,7 @@ __all__ = [
     "UnknownObject",
     "Unportable",
     "UntrackedState",
+    "is_same",
     "is_user_module",
     "may_read",
     "name_in_layer",

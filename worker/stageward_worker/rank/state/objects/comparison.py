@@ -10,6 +10,9 @@ from torch.jit import ScriptModule
 
 from stageward_worker.rank.state.objects.contents import still_has
 
+_PLAIN_KEYS = (str, int)
+"""These can be compared by equality, which a list does faster than by identity."""
+
 
 class SavedContents:
     """Most objects are modules and plain dictionaries, which it compares without a loop in Python."""
@@ -23,7 +26,7 @@ class SavedContents:
         for owner, contents in saved:
             is_module = isinstance(owner, nn.Module) and not isinstance(owner, ScriptModule)
             mapping = vars(owner) if is_module else owner
-            if type(mapping) is not dict:
+            if type(mapping) is not dict or not all(type(key) in _PLAIN_KEYS for key in contents):
                 self._others.append((owner, contents))
             elif contents:
                 self._filled.append(mapping)
@@ -39,6 +42,6 @@ class SavedContents:
             not any(self._empty)
             and list(map(len, self._filled)) == self._lengths
             and all(map(is_, chain.from_iterable(map(dict.values, self._filled)), self._values))
-            and all(map(is_, chain.from_iterable(self._filled), self._keys))
+            and list(chain.from_iterable(self._filled)) == self._keys
             and all(starmap(still_has, self._others))
         )
