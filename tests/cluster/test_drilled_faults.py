@@ -64,3 +64,11 @@ def test_a_script_is_restarted_and_goes_on_from_its_own_checkpoint_to_the_same_b
         pytest.skip("making network namespaces needs root")
     outcome = runner.run(next(trial for trial in draw_trials(1000, 0, [kind]) if trial.moment == moment))
     assert outcome.passed, outcome
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("moment", ["rank killed", "node killed", "node preempted", "all preempted"])
+def test_a_trainer_that_never_saves_goes_on_from_its_kept_state_to_the_same_bits(runner, moment):
+    trials = draw_trials(1000, 0, ["script_state"])
+    outcome = runner.run(next(trial for trial in trials if trial.moment == f"{moment}, trainer"))
+    assert outcome.passed, outcome

@@ -13,6 +13,7 @@ from typing import Any
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.plan import Entry, Plan
 from stageward_cli.drill.endings import draw_ending
+from stageward_cli.drill.kept_state import draw_kept_trial
 from stageward_cli.drill.script_faults import draw_script_trial
 from stageward_cli.drill.testbed import COORDINATOR
 from stageward_cli.drill.trials import COMPUTE_LIMIT_S, MICROBATCHES, NODES, STEPS, Blame, Event, Run, Shape, Trial
@@ -30,7 +31,7 @@ KINDS = (
     "full_disk",
     "script",
 )
-SLOW_KINDS = ("node_lost", "straggler", "bad_node", "bad_link", "script_nodes")
+SLOW_KINDS = ("node_lost", "straggler", "bad_node", "bad_link", "script_nodes", "script_state")
 """These take ten seconds each, so they come less often."""
 _MOMENTS = {
     "rank_died": ("transfer", "optimizer", "save", "recovery", "forward", "backward"),
@@ -54,6 +55,9 @@ def draw_trials(count: int, seed: int, kinds: Sequence[str]) -> Iterator[Trial]:
     rng = random.Random(seed)
     usual = [kind for kind in kinds if kind in KINDS]
     for kind in islice(cycle([*kinds, *usual, *usual]), count):
+        if kind == "script_state":
+            yield draw_kept_trial(kind, rng)
+            continue
         if kind.startswith("script"):
             yield draw_script_trial(kind, rng)
             continue

@@ -124,6 +124,12 @@ def _score(trial: Trial, run: Run, record: Record, expected_weights: str) -> Out
         detect_s = max(0.0, detected_at - run.marker(0)["time"])
         if timed["resumed_at"]:
             resume_s = _seconds(timed["resumed_at"]) - detected_at
+    steps_lost = sum(incident["steps_lost"] or 0 for incident in incidents)
+    has_kept_state = True
+    if trial.shape.keeps_state_of:  # A script that began again would end with the right weights too.
+        begun = Path(record["output"], "steps-begun").read_text().split()
+        has_kept_state = begun.count("1") == 1
+        steps_lost = max(0, len(begun) - trial.shape.steps - 1)  # The step of the fault had not finished.
     explanations = [incident["explanation"] for incident in incidents]
     if record["reason"]:
         explanations.append(record["reason"])
@@ -134,10 +140,10 @@ def _score(trial: Trial, run: Run, record: Record, expected_weights: str) -> Out
         culprit_right=is_right,
         false_restarts=len([incident for incident in unfounded if incident["action"] != "none"]),
         false_alarms=len(unfounded),
-        weights_equal=record["state"] == "succeeded" and _result_of(record) == expected_weights,
+        weights_equal=has_kept_state and record["state"] == "succeeded" and _result_of(record) == expected_weights,
         detect_s=detect_s,
         resume_s=resume_s,
-        steps_lost=sum(incident["steps_lost"] or 0 for incident in incidents),
+        steps_lost=steps_lost,
         incidents=explanations,
     )
 

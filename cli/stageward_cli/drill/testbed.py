@@ -73,6 +73,14 @@ class Testbed:
             kill_with_children(daemon.pid)
             daemon.wait()
 
+    def terminate(self, *names: str) -> None:
+        """Give these nodes' agents SIGTERM, and wait until they have left."""
+        for name in names:
+            self.daemons[name].terminate()
+        for name in names:
+            self.daemons[name].wait(_TIMEOUT_S)
+            del self.daemons[name]
+
     def start(self, *names: str) -> None:
         for name in names:
             if name == COORDINATOR:

@@ -31,6 +31,8 @@ class Shape:
     schedule: str
     """The name of a built-in schedule, or `PLAIN_SCRIPT` for a job that runs the script."""
     steps: int = STEPS
+    keeps_state_of: str | None = None
+    """For the script that never saves, what trains in it: `loop` or `trainer`."""
     node_for_each_rank: bool = field(default=False, compare=False)
     max_recoveries: int | None = field(default=None, compare=False)
 
@@ -54,13 +56,15 @@ class Shape:
         }
 
     def _script_job(self, folder: Path, device: str, events: list[Event]) -> dict[str, Any]:
-        command = [str(_WORKLOADS / "script.py"), str(folder), json.dumps(events), str(self.steps), device]
+        arguments = [str(folder), json.dumps(events), str(self.steps), device]
         nodes = self.ranks if self.node_for_each_rank else 1
-        return {
-            "name": "drill",
-            "output": str(folder / "output"),
-            "script": {"command": command, "nodes": nodes, "ranks_per_node": self.ranks // nodes},
-        }
+        script: dict[str, Any] = {"nodes": nodes, "ranks_per_node": self.ranks // nodes}
+        if self.keeps_state_of:
+            script["command"] = [str(_WORKLOADS / "kept_script.py"), *arguments, self.keeps_state_of]
+            script |= {"keep_state": True, "state_folder": str(folder / "kept")}
+        else:
+            script["command"] = [str(_WORKLOADS / "script.py"), *arguments]
+        return {"name": "drill", "output": str(folder / "output"), "script": script}
 
 
 class Blame(NamedTuple):
