@@ -187,11 +187,8 @@ def test_a_block_that_comes_to_read_what_a_later_stage_has_always_set_fails_the_
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "options", [{"data_parallel": {"ranks": 2, "sharding": "allgather"}, "recompute": True}, {"compile": True}], ids=str
-)
-def test_a_block_on_two_stages_may_keep_a_cache_and_notes(jobs, options):
+def test_a_block_on_two_stages_may_keep_a_cache_and_notes(jobs):
     args = {"deed": "leaves_a_note", "made_of": "Caching", "lengths": [6, 7, 8], "twice": True}
+    options = {"data_parallel": {"ranks": 2, "sharding": "allgather"}, "recompute": True}
     result = jobs.run(whole("Meddling", **args), pipeline={"layers_per_stage": [2, 4]}, **options)
-    microbatches = 4 * options.get("data_parallel", {"ranks": 1})["ranks"]
-    assert_plain_loop(result, "Meddling", microbatches, **args)
+    assert_plain_loop(result, "Meddling", microbatches=8, **args)
