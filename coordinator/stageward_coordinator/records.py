@@ -128,6 +128,14 @@ class Incident(BaseModel):
     """For a script: where its ranks were, beginning with the culprit."""
     exit_code: int | None = None
     """For a script: the code with which the culprit has exited. It is negative for a signal."""
+    parted_step: int | None = None
+    """For a script: the step in which its ranks fell out of step, if that is known. `step` is then the same."""
+    noticed_step: int | None = None
+    """With `parted_step`: the step that they had come to by the time of the hang or the failure."""
+    module: str | None = None
+    """For a script: the module at fault, by its path in the model."""
+    parameters: list[str] = []
+    """For a script: the first few of the parameters that got no gradient on the culprit."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -6,9 +6,14 @@ UNRECORDED = "collective"
 """What a watcher calls an op that it has only counted."""
 
 
+def called_name(op: pb.CommOp) -> str:
+    """Return what the script has called. gloo may run a reduce-scatter as an all-reduce."""
+    return op.origin.name or op.name
+
+
 def describe_op(op: pb.CommOp) -> str:
     """Return a name such as `all_reduce #12` or `send #3 to rank 1`."""
-    name = f"{op.name} #{op.number}" if op.number else op.name
+    name = f"{called_name(op)} #{op.number}" if op.number else op.name
     if op.kind == pb.CommOp.COLLECTIVE:
         return name
     peer = f"rank {op.peer}" if op.HasField("peer") else "any rank"

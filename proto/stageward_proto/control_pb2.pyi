@@ -7,6 +7,10 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 from stageward_proto.script_pb2 import ScriptReport as ScriptReport
 from stageward_proto.script_pb2 import Place as Place
 from stageward_proto.script_pb2 import CommOp as CommOp
+from stageward_proto.script_pb2 import Origin as Origin
+from stageward_proto.script_pb2 import Journal as Journal
+from stageward_proto.script_pb2 import Makings as Makings
+from stageward_proto.script_pb2 import UnusedParameters as UnusedParameters
 from stageward_proto.script_pb2 import CommGroup as CommGroup
 
 DESCRIPTOR: _descriptor.FileDescriptor

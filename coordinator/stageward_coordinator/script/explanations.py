@@ -6,6 +6,9 @@ from typing import TypeVar
 
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace, Wait
+from stageward_coordinator.script.causes import HANGS, RootCause, root_cause
+from stageward_coordinator.script.journals import event_of, read_journal
+from stageward_coordinator.script.purposes import cure_for, title_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended, is_held_up_by_its_gpu
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
@@ -36,7 +39,6 @@ _SLOW_KERNEL = (
     "Its GPU has not finished the work that was queued before the op, so a kernel hangs or is slow there. Look at "
     "nvidia-smi and dmesg on that node. With CUDA_LAUNCH_BLOCKING=1, the stack shows the line that launches it."
 )
-_HANGS = ("deadlock", "collective_mismatch", "stuck_transfer", "unexplained_stall")
 _PIPELINING = (
     "This is within a schedule of torch.distributed.pipelining. `stageward plan` reads such a schedule's CSV, and "
     "`stageward verify` proves a plan free of deadlocks. As a workload, the model could be rerouted without a restart."
@@ -106,11 +108,21 @@ def in_full(view: RankView, op: pb.CommOp) -> str:
         facts.append(f"tag {op.tag}")
     if op.group in groups:
         facts.append(groups[op.group].title)
+    facts.append(title_of(event_of(op.origin)))
     return f"{describe_op(op)} ({', '.join(filter(None, facts))})"
 
 
 def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] = ()) -> Incident:
-    """Add what every rank was doing and where, beginning with the culprits, and say what to try."""
+    """Add what every rank was doing and where, beginning with the culprits, and say what to try.
+
+    A finding that has a second line brings its own cure there.
+    """
+    cure = incident.finding.partition("\n")[2]
+    headlines = [incident.summary]
+    cause = None if cure else root_cause(job, incident)
+    if cause:
+        cure = cause.cure
+        headlines = _take_in(job, incident, cause)
     if not waits:
         waits = [wait for view in job.ranks for wait in job.waits(view)]
     incident.waits = list(waits[:_MOST_WAITS])
@@ -121,7 +133,7 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     lines = [f"  {name_ranks(ranks)}  {text}" for text, ranks in rows.items()]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = ["  and others"]
-    incident.finding = "\n".join([incident.summary, *lines, *_advice(incident.kind, views)])
+    incident.finding = "\n".join([*headlines, *lines, *_advice(incident.kind, views, cure)])
 
     places = _grouped(views, lambda view: (view.report.script.place.file, view.report.script.place.line))
     for (file, line), ranks in list(places.items())[:_MOST_WAITS]:
@@ -132,13 +144,44 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     return incident
 
 
-def _advice(kind: IncidentKind, culprits_first: Sequence[RankView]) -> list[str]:
+def _take_in(job: ScriptView, incident: Incident, cause: RootCause) -> list[str]:
+    """Make the incident about its cause, and return its first lines. The hang itself then comes second."""
+    journals = [view.report.script.journal for view in job.ranks if view.current and awaited(view)]
+    noticed_step = read_journal(journals[0]).last_step if journals and journals[0] else incident.step
+    has_steps = any(view.current and view.report.step for view in job.ranks)
+    may_blame = cause.is_sure_of_culprits or incident.kind in ("collective_mismatch", "rank_left")
+    if cause.culprits and may_blame and incident.kind != "workload_error":
+        if incident.kind == "rank_left" and set(cause.culprits).isdisjoint(incident.ranks):
+            incident.kind = "collective_mismatch"  # Those that have left were right to.
+        incident.ranks = list(cause.culprits)
+        incident.rank = cause.culprits[0]
+        incident.node = job.ranks[incident.rank].node
+    incident.module = cause.module or None
+    incident.parameters = list(cause.parameters)
+    title = incident.kind.replace("_", " ").capitalize()
+    if has_steps or cause.is_sure_of_culprits:
+        incident.noticed_step = max(noticed_step, cause.step)
+        incident.parted_step = cause.step
+        incident.step = cause.step
+        title += f" in step {cause.step}"
+    symptom = incident.summary.partition(": ")[2]
+    if not cause.text:
+        return [f"{title}: {symptom}"]
+    when = f" only in step {noticed_step}" if noticed_step > cause.step else ""
+    return [f"{title}: {cause.text}.", f"That showed{when}: {symptom}"]
+
+
+def _advice(kind: IncidentKind, culprits_first: Sequence[RankView], cure: str) -> list[str]:
     advice = []
-    if kind == "stuck_compute" and is_held_up_by_its_gpu(culprits_first[0]):
+    if not cure and kind in HANGS and kind != "stuck_transfer":
+        cure = cure_for(op.origin.purpose for view in culprits_first for op in awaited(view))
+    if cure:
+        advice.append(cure)
+    elif kind == "stuck_compute" and is_held_up_by_its_gpu(culprits_first[0]):
         advice.append(_SLOW_KERNEL)
     elif kind in _ADVICE:
         advice.append(_ADVICE[kind])
-    if kind in _HANGS and any(view.report.script.in_schedule for view in culprits_first):
+    if kind in HANGS and kind != "rank_left" and any(view.report.script.in_schedule for view in culprits_first):
         advice.append(_PIPELINING)
     return advice
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.explanations import in_step, incident_about, line_of
+from stageward_coordinator.script.journals import event_of
+from stageward_coordinator.script.new_groups import misnamed_groups
+from stageward_coordinator.script.purposes import at_lines, title_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_failed
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
-from stageward_proto.comm_ops import UNRECORDED
+from stageward_proto.comm_ops import UNRECORDED, called_name
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 
@@ -21,6 +24,7 @@ _Entered = list[tuple[RankView, pb.CommOp]]
 
 def mismatches(job: ScriptView) -> Iterator[Incident]:
     """Check each op that some rank waits for or has failed in, and the earlier collectives that have not ended."""
+    yield from misnamed_groups(job)
     judged: set[tuple[str, int]] = set()
     for view in (*filter(has_failed, job.ranks), *job.waiters):
         groups = {op.group for op in awaited(view)}
@@ -94,12 +98,17 @@ def _variants(entered: _Entered) -> list[_Entered]:
 
 def _describe(variant: _Entered) -> str:
     view, op = variant[0]
-    words = [name_ranks([member.rank for member, _ in variant]), "called", op.name]
+    words = [name_ranks([member.rank for member, _ in variant]), "called", called_name(op)]
     if op.shape:
         words.append(f"of {op.shape}")
+    title = title_of(event_of(op.origin))
+    if title:
+        words.append(f"for {title}")
     if op.HasField("peer"):
         words.append(f"with rank {op.peer} as its root")
-    if op.waited:  # On a GPU, that line is only where the host has come to need the result.
+    if op.origin.places:
+        words.append(at_lines(event_of(op.origin)).lstrip())
+    elif op.waited:  # On a GPU, that line is only where the host has come to need the result.
         words.append(f"at or before {line_of(view)}" if op.on_gpu else f"at {line_of(view)}")
     return " ".join(filter(None, words))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from stageward_worker.script.watcher import private_torch
+from stageward_worker.script.watcher.frameworks import Frameworks
 from stageward_worker.script.watcher.groups import FIRST_NCCL, Groups
 from stageward_worker.script.watcher.marks import Gap, Mark, Marks
 
@@ -80,6 +81,7 @@ class Calls:
     def __init__(self, groups: Groups) -> None:
         self.groups = groups
         self.marks = Marks()
+        self.frameworks = Frameworks()
         self.count = 0
         """Grows whenever a call or a wait begins or ends."""
         self.inside: dict[int, Call] = {}
@@ -104,6 +106,7 @@ class Calls:
         for calls in (self.last, self.on_gpu, self.unwaited, self.handed_over, self.open_batches):
             calls.clear()
         self.newest_on_gpu = None
+        self.frameworks.forget()
 
     def recent_failure(self) -> tuple[Call | None, str]:
         """Return the call that has raised and its error, if it is among the last few. Otherwise both are empty."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stageward_worker.script.watcher.calls import Calls
+from stageward_worker.script.watcher.causes import cause_fields, origin_of
 from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps, gpu_ops
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP, Groups
@@ -42,21 +43,31 @@ def rank_ops(calls: Calls, recorders: Recorders, entries: Mapping[str, list[Reco
     return RankOps(list(group_ops(calls.groups)), gloo_ops(calls, entries.get(GLOO, ())), on_gpu)
 
 
-def details(groups: Groups, ops: RankOps, awaited: Sequence[CommOp], stacks: Sequence[Stack]) -> Report:
+def details(calls: Calls, ops: RankOps, awaited: Sequence[CommOp], stacks: Sequence[Stack]) -> Report:
     """Return the fields of a `ScriptReport` that show whether this rank has come to an op that another waits in."""
+    groups = calls.groups
     waited = {(op.sequence, op.number): op for op in awaited}
     others = [op for op in worth_telling(ops.all) if (op.sequence, op.number) not in waited]
     in_graphs = [CommOp(name, GPU, "") for name, group in groups.on_gpu().items() if group.is_in_graph]
     described = [*awaited, *in_graphs, *(op for op in others if op.state is not OpState.DONE)]
-    waited_json = [op.as_json(groups) | {"waited": True} for op in waited.values()]
-    others_json = [op.as_json(groups) for op in others]
+    waited_json = [_describe_op(calls, op, is_awaited=True) for op in waited.values()]
+    others_json = [_describe_op(calls, op, is_awaited=False) for op in others]
     return {
         "detailed": True,
         "ops": waited_json + others_json,
         "groups": {op.group_key(groups): _describe_group(groups, op) for op in described},
         "stack": "\n  Another thread:\n".join(map(format_stack, stacks)),
         "in_schedule": any(map(_is_in_schedule, stacks)),
+        **cause_fields(calls, awaited, stacks),
     }
+
+
+def _describe_op(calls: Calls, op: CommOp, *, is_awaited: bool) -> Report:
+    message = op.as_json(calls.groups) | {"waited": is_awaited}
+    origin = origin_of(calls, op, is_awaited=is_awaited)
+    if origin:
+        message["origin"] = origin.as_json(calls.groups.whole_key(op.group))
+    return message
 
 
 def _is_in_schedule(stack: Stack) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.frames import Stack, stack_from
+from stageward_worker.script.watcher.makings import GroupMakings
 
 DEFAULT_GROUP = "0"
 FIRST_NCCL = "nccl"
@@ -72,6 +73,7 @@ class Groups:
         self._on_gpu_group = on_gpu_group
         self._world: Any = None
         self.known: dict[str, KnownGroup] = {}
+        self.makings = GroupMakings()
         self.changes = 0
         self.generation = 0
         """How often the default group has been made. Each time, the names of groups repeat."""
@@ -90,6 +92,7 @@ class Groups:
             register=self._registering, set_default=self._starting_or_ending, destroy=self._destroying
         )
         private_torch.patch_exit(self._exiting)
+        self.makings.install()
 
     def learn_members(self) -> None:
         """Fill in the members that are missing. Torch notes them only some time after it has made a group."""
@@ -108,6 +111,10 @@ class Groups:
 
     def key(self, name: str) -> str:
         return self.known[name].key if name in self.known else name
+
+    def whole_key(self, name: str) -> str:
+        """Return a key that tells the generations apart too. No group has none."""
+        return f"{self.generation}/{self.key(name)}" if name else ""
 
     def global_rank(self, name: str, rank: int | None) -> int | None:
         members = self.known[name].members if name in self.known else []
@@ -186,6 +193,7 @@ class Groups:
         self.known = {process_group.group_name: default}
         self.generation_ns = time.time_ns()
         self.generation += 1
+        self.makings.begin(self.generation)
         self.timeout_s = default.time_out_s()
         self.has_left = False
         self.left_at = ()

@@ -49,6 +49,7 @@ class RankObserver:
         self._groups = calls.groups
         self._steps = steps
         self._graphs = graphs
+        calls.frameworks.journal.steps = steps
         self._results = StepResults(steps)
         self._threads = Threads(calls)
         self._traffic = Traffic()
@@ -131,7 +132,7 @@ class RankObserver:
             awaited = ops.on_gpu.needed or failed_in(self._calls, ops.all, failed_call)
         elif is_aborting:
             awaited = self._aborted_in(ops, main.call)
-        report["script"] |= details(self._groups, ops, awaited, [stack])
+        report["script"] |= details(self._calls, ops, awaited, [stack])
         report["script"] |= {"has_left": not has_failed, "aborted": is_aborting}
         if (link_error or is_aborting) and time.monotonic() - self._last_wait_at < _UNWINDING_S:
             report["script"] |= self._last_wait
@@ -210,7 +211,7 @@ class RankObserver:
         stacks = [thread.stack for thread in threads]
         report["phase"] = _phase_of_all(stacks, by_names=True)
         in_phase_s = self._same_phase.seconds((report["phase"], self._changes), now)
-        report["script"] |= details(self._groups, ops, waiting.ops, stacks)
+        report["script"] |= details(self._calls, ops, waiting.ops, stacks)
         report["script"] |= {
             "may_act": waiting.may_act,
             "may_be_computing": waiting.may_be_computing,

@@ -51,6 +51,8 @@ class CommOp:
     """Whether it makes a default group that does not exist yet."""
     members: tuple[int, ...] = ()
     """The members of a group that is still being made."""
+    issued_ns: int = 0
+    """When a collective was recorded."""
 
     @property
     def is_transfer(self) -> bool:
@@ -107,7 +109,16 @@ def first_of_each_number(entries: Iterable[RecordedOp]) -> list[RecordedOp]:
 
 
 def collective_op(entry: RecordedOp, lane: str, state: OpState) -> CommOp:
-    return CommOp(entry.group, lane, entry.name, entry.number, state, shape=entry.shape, bytes=entry.bytes)
+    return CommOp(
+        entry.group,
+        lane,
+        entry.name,
+        entry.number,
+        state,
+        shape=entry.shape,
+        bytes=entry.bytes,
+        issued_ns=entry.created_ns,
+    )
 
 
 def transfer_op(groups: Groups, call: Call, state: OpState) -> CommOp:

@@ -15,11 +15,14 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
+
+from stageward_worker.script.watcher.purposes import OpPurpose
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -240,6 +243,15 @@ def patch_groups(*, register: Wrap, set_default: Wrap, destroy: Wrap) -> None:
     distributed.destroy_process_group = distributed.distributed_c10d.destroy_process_group
 
 
+def patch_group_naming(wrap: Wrap) -> None:
+    """Wrap the function that counts and names a new group. A rank passes it even for a group that it is not in."""
+    _patch(_torch().distributed.distributed_c10d, "_process_group_name", wrap)
+
+
+def groups_counted() -> int:
+    return int(torchs_groups().group_count)
+
+
 def patch_store_creation(wrap: Wrap) -> None:
     """Wrap the function that connects a rank to rank 0's store, if this torch has it. Only a warm restart does this.
 
@@ -258,6 +270,217 @@ def patch_cuda_graphs(*, capture_begin: Wrap, capture_end: Wrap, replay: Wrap) -
     _patch(graph, "capture_begin", capture_begin)
     _patch(graph, "capture_end", capture_end)
     _patch(graph, "replay", replay)
+
+
+# Patches of torch and DeepSpeed: what they do between collectives. A global hook on modules would run for every one of
+# them, and break compiled graphs. These patches only explain hangs, so one that does not fit is left out.
+
+
+def observe_frameworks(
+    *,
+    ddp_made: Callable[[Any, Sequence[Any]], None],
+    ddp_forward: Callable[[Any], None],
+    sharded_forward: Callable[[Any, Any], None],
+    batch: Callable[[], None],
+    optimizer_step: Callable[[], None],
+) -> None:
+    """Have these called, and ignore their errors.
+
+    `ddp_made` gets the wrapper and its parameters. `ddp_forward` gets the reducer, after a forward whose gradients it
+    is to reduce. `sharded_forward` gets a module that is about to run, and the group that it is sharded over.
+    """
+
+    def fsdp2_forward(group: Any, *_: Any) -> None:
+        mesh = group.mesh_info
+        sharded_forward(group.modules[0], getattr(mesh, "shard_process_group", None) or mesh.replicate_process_group)
+
+    def fsdp1_forward(_: Any, handle: Any, *__: Any) -> None:
+        if handle:
+            sharded_forward(handle._fully_sharded_module, handle.process_group)
+
+    def zero_forward(offload: Any, module: Any) -> None:
+        sharded_forward(module, offload.dp_process_group or torchs_groups().default_pg)
+
+    _observe(_DDP, "DistributedDataParallel._ddp_init_helper", after=lambda *args: ddp_made(*args[:2]))
+    _observe("torch.distributed", "Reducer.prepare_for_backward", after=lambda reducer, *_: ddp_forward(reducer))
+    _observe(_FSDP2, "FSDPParamGroup.pre_forward", before=fsdp2_forward)
+    _observe(f"{_FSDP}._exec_order_utils", "_ExecOrderData.record_pre_forward", before=fsdp1_forward)
+    _observe(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload.pre_sub_module_forward_function", before=zero_forward)
+    _observe("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", after=lambda _: batch())
+
+    step_hook = _harmless(lambda *_: optimizer_step())
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(step_hook)
+
+
+def _observe(module_name: str, method: str, *, before: Function | None = None, after: Function | None = None) -> None:
+    """Have a function called with a method's positional arguments, once the script has imported the module."""
+    note_before = _harmless(before) if before else None
+    note_after = _harmless(after) if after else None
+
+    def wrap(original: Function) -> Function:
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if note_before:
+                note_before(*args)
+            result = original(*args, **kwargs)
+            if note_after:
+                note_after(*args)
+            return result
+
+        return observed
+
+    def patch() -> None:
+        class_name, name = method.split(".")
+        with suppress(AttributeError):
+            _patch(getattr(sys.modules[module_name], class_name), name, wrap)
+
+    if module_name in sys.modules:
+        patch()
+    else:
+        after_import(module_name, patch)
+
+
+def _harmless(note: Function) -> Function:
+    """Return a function that raises nothing, and does nothing while the compiler traces it."""
+    is_compiling = _torch().compiler.is_dynamo_compiling
+
+    def harmless(*args: Any) -> None:
+        if not is_compiling():
+            with suppress(Exception):
+                note(*args)
+
+    hide_from_dynamo(harmless)
+    return harmless
+
+
+def patch_coalesced_broadcast(wrap: Wrap) -> None:
+    """Wrap the C++ function by which DDP and FSDP broadcast weights and buffers."""
+    with suppress(AttributeError):
+        _patch(_torch().distributed, "_broadcast_coalesced", wrap)
+
+
+def gradient_times(ddp: Any) -> list[int]:
+    """Return when each parameter's last gradient came. Unlike the reducer's own check, this takes no lock."""
+    times: list[int] = ddp.reducer.get_backward_stats()
+    return times
+
+
+# Private parts of torch and DeepSpeed: the code that issues collectives, and the modules that it does so for.
+
+_DDP = "torch.nn.parallel.distributed"
+_FSDP = "torch.distributed.fsdp"
+_FSDP2 = f"{_FSDP}._fully_shard._fsdp_param_group"
+_ZERO = "deepspeed.runtime.zero"
+_ENGINE = "deepspeed.runtime.engine"
+_WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+_Subject = tuple[Any, tuple[str, ...]]
+"""A module, and those of its parameters that an op leaves out for lack of a gradient."""
+
+
+class Issuer(NamedTuple):
+    """A framework's function, class or package that issues collectives."""
+
+    purpose: OpPurpose
+    subject: Callable[[dict[str, Any]], _Subject] | None = None
+    """Reads the function's variables."""
+    is_fallback: bool = False
+    """Whether a function that it calls knows the purpose better."""
+
+
+def _variable(name: str) -> Callable[[dict[str, Any]], _Subject]:
+    return lambda variables: (variables[name], ())
+
+
+def _fsdp1_module(variables: dict[str, Any]) -> _Subject:
+    return variables["handle"]._fully_sharded_module, ()
+
+
+def _fsdp2_module(variables: dict[str, Any]) -> _Subject:
+    group = variables["self"]
+    reduced = variables.get("fsdp_params_with_grad", group.fsdp_params)
+    if len(reduced) == len(group.fsdp_params):
+        return group.modules[0], ()
+    with_gradient = set(map(id, reduced))
+    unused = [each for each in group.fsdp_params if each.sharded_param.requires_grad and id(each) not in with_gradient]
+    return group.modules[0], tuple(without_wrappers(None, each._param_fqn or "") for each in unused)
+
+
+ISSUERS: dict[str, Issuer] = {
+    f"{_DDP}:DistributedDataParallel.__init__": Issuer(OpPurpose.SETUP),
+    f"{_DDP}:DistributedDataParallel._sync_buffers": Issuer(OpPurpose.DDP_BUFFERS),
+    f"{_DDP}:DistributedDataParallel._pre_forward": Issuer(OpPurpose.DDP_BUCKETS, is_fallback=True),
+    "torch.distributed.algorithms.ddp_comm_hooks": Issuer(OpPurpose.DDP_GRADIENTS),
+    "torch.distributed.algorithms.join": Issuer(OpPurpose.JOIN),
+    f"{_FSDP2}:FSDPParamGroup.unshard": Issuer(OpPurpose.GATHER_PARAMETERS, _fsdp2_module),
+    f"{_FSDP2}:FSDPParamGroup.post_backward": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp2_module),
+    f"{_FSDP}._init_utils": Issuer(OpPurpose.SETUP),
+    f"{_FSDP}._runtime_utils:_unshard": Issuer(OpPurpose.GATHER_PARAMETERS, _fsdp1_module),
+    f"{_FSDP}._exec_order_utils": Issuer(OpPurpose.GATHER_PARAMETERS),
+    f"{_FSDP}._runtime_utils:_reduce_grad": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp1_module),
+    f"{_FSDP}._runtime_utils:_reduce_grad_no_shard": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp1_module),
+    f"{_FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_": Issuer(OpPurpose.GRADIENT_NORM),
+    f"{_FSDP}.sharded_grad_scaler": Issuer(OpPurpose.GRADIENT_NORM),
+    f"{_FSDP}._unshard_param_utils": Issuer(OpPurpose.FULL_STATE),
+    f"{_FSDP}._state_dict_utils": Issuer(OpPurpose.FULL_STATE),
+    f"{_FSDP}._optim_utils": Issuer(OpPurpose.FULL_STATE),
+    "torch.nn.utils.clip_grad": Issuer(OpPurpose.GRADIENT_NORM),
+    "torch.distributed._state_dict_utils": Issuer(OpPurpose.FULL_STATE),
+    "torch.distributed.checkpoint.state_dict": Issuer(OpPurpose.FULL_STATE),
+    "torch.distributed.checkpoint": Issuer(OpPurpose.CHECKPOINT),
+    "torch.distributed.tensor": Issuer(OpPurpose.DTENSOR, is_fallback=True),
+    "torch.nn.modules._functions:SyncBatchNorm": Issuer(OpPurpose.BATCH_NORM),
+    "torch.nn.modules.batchnorm:SyncBatchNorm.forward": Issuer(OpPurpose.BATCH_NORM, _variable("self")),
+    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer._sync_params": Issuer(
+        OpPurpose.SHARDED_STEP
+    ),
+    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.consolidate_state_dict": Issuer(
+        OpPurpose.FULL_STATE
+    ),
+    f"{_ENGINE}:DeepSpeedEngine.__init__": Issuer(OpPurpose.SETUP),
+    f"{_ENGINE}:DeepSpeedEngine.allreduce_gradients": Issuer(OpPurpose.SHARDED_GRADIENTS),
+    f"{_ENGINE}:DeepSpeedEngine.step": Issuer(OpPurpose.SHARDED_STEP),
+    f"{_ENGINE}:DeepSpeedEngine.save_checkpoint": Issuer(OpPurpose.CHECKPOINT),
+    f"{_ENGINE}:DeepSpeedEngine.load_checkpoint": Issuer(OpPurpose.CHECKPOINT),
+    f"{_ENGINE}:DeepSpeedEngine._zero3_consolidated_16bit_state_dict": Issuer(OpPurpose.FULL_STATE),
+    f"{_ZERO}.partition_parameters:GatheredParameters": Issuer(OpPurpose.FULL_STATE),
+    f"{_ZERO}.partitioned_param_coordinator": Issuer(OpPurpose.GATHER_PARAMETERS),
+    f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator.fetch_sub_module": Issuer(
+        OpPurpose.GATHER_PARAMETERS, _variable("current_submodule")
+    ),
+    f"{_ZERO}.stage3": Issuer(OpPurpose.SHARDED_GRADIENTS, is_fallback=True),
+    f"{_ZERO}.stage_1_and_2": Issuer(OpPurpose.SHARDED_GRADIENTS, is_fallback=True),
+}
+"""By `package` or `module:qualified name`. The longest that fits holds."""
+
+
+def issuer_of(frame: FrameType) -> Issuer | None:
+    module = str(frame.f_globals.get("__name__"))
+    name = frame.f_code.co_qualname
+    keys = [f"{module}:{name}", f"{module}:{name.partition('.')[0]}"]
+    while module:
+        keys.append(module)
+        module = module.rpartition(".")[0]
+    return next((ISSUERS[key] for key in keys if key in ISSUERS), None)
+
+
+def outermost_running_module(frame: FrameType | None) -> Any:
+    """Return the outermost module that is being called in a stack, if any is."""
+    code = _torch().nn.Module._call_impl.__code__
+    outermost = None
+    while frame:
+        if frame.f_code is code:
+            outermost = frame
+        frame = frame.f_back
+    return outermost.f_locals["self"] if outermost else None
+
+
+def without_wrappers(model: Any, path: str) -> str:
+    """Return a path within a model as it was before DDP, FSDP, DeepSpeed, checkpointing or the compiler wrapped it."""
+    parts = [part for part in path.split(".") if part not in _WRAPPERS]
+    kinds = {kind.__module__ for kind in type(getattr(model, "_orig_mod", model)).__mro__}
+    if parts[:1] == ["module"] and not kinds.isdisjoint((_DDP, _ENGINE)):
+        del parts[0]
+    return ".".join(parts)
 
 
 # Private parts of torch: what it knows about a group.

@@ -13,7 +13,10 @@ from typing import Any
 
 from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.calls import BATCH, SPLIT, Call, Calls
+from stageward_worker.script.watcher.frameworks import note_return
+from stageward_worker.script.watcher.journal import IssuingCall
 from stageward_worker.script.watcher.marks import Gap
+from stageward_worker.script.watcher.recorders.flight import plain_name
 
 _HOOK_ID = -0x53544757
 """Hooks run in the order of their ids, and a call has to begin before Flight Recorder's hook makes its entry."""
@@ -28,6 +31,7 @@ def wrap_calls(calls: Calls) -> None:
     private_torch.patch_batches(start=partial(_opening_batch, calls), end=partial(_issuing, calls, _batch, BATCH))
     private_torch.patch_split(partial(_splitting, calls))
     private_torch.patch_work(wait=partial(_waiting, calls), get_future=partial(_handing_over, calls))
+    calls.frameworks.install()
 
 
 def hook_calls(calls: Calls, process_group: Any) -> None:
@@ -35,20 +39,22 @@ def hook_calls(calls: Calls, process_group: Any) -> None:
     if not hasattr(process_group, "register_pre_hook"):
         return
     name = process_group.group_name
-    under_way: dict[int, Call] = {}
+    under_way: dict[int, tuple[Call, IssuingCall | None]] = {}
 
     def before(op: Any) -> None:
         thread = get_ident()
         with suppress(AttributeError):  # A later torch may describe an op otherwise, which must not fail it.
             if thread not in calls.inside and _is_on_gpu(op.input_tensors or op.output_tensors):
                 call = Call(name, op.name.name.lower(), is_async=op.async_op, on_gpu=True, is_needed=True)
+                noted = calls.frameworks.note_collective(name, plain_name(call.method), is_of_cpp=True)
                 calls.begin_on_gpu(call)
-                under_way[thread] = call
+                under_way[thread] = call, noted
 
     def after(op: Any) -> None:
-        call = under_way.pop(get_ident(), None)
+        call, noted = under_way.pop(get_ident(), (None, None))
         if call:
             calls.end_on_gpu(call)
+            note_return(noted)
 
     for hook in (before, after):
         private_torch.hide_from_dynamo(hook)
@@ -59,15 +65,19 @@ def hook_calls(calls: Calls, process_group: Any) -> None:
 
 def _issuing(calls: Calls, describe: Callable[..., Call], name: str, method: _Method) -> _Method:
     """Wrap a method that issues an op. `describe` makes the `Call` from the method's arguments."""
+    is_collective = describe is _collective
+    op_name = plain_name(name)
 
     def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             call = describe(calls, self.group_name, name, *args, **kwargs)
         except Exception:
             return method(self, *args, **kwargs)  # The arguments are wrong, and torch says how.
+        noted = calls.frameworks.note_collective(call.group, op_name) if is_collective else None
         if call.on_gpu:
             calls.begin_on_gpu(call)
         work = calls.within(call, method, self, *args, **kwargs)
+        note_return(noted)
         if call.on_gpu:
             call.is_async &= work is not None
             calls.end_on_gpu(call)

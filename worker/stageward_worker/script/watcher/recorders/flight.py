@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stageward_worker.script.watcher.private_torch import JsonDump
@@ -122,6 +123,7 @@ class HookReader(FlightReader):
         return "output" if name == "all_gather" else "input"
 
 
+@lru_cache(256)
 def plain_name(name: str) -> str:
     """Return one name for all the forms of a collective that are the same on the wire."""
     name = name.rpartition(":")[2]  # Drops a back end, as in `nccl:send 0->1`.
