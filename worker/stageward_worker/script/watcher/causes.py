@@ -2,13 +2,15 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from stageward_worker.script.watcher import endings
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.frames import Stack, in_torch
-from stageward_worker.script.watcher.ops import CommOp, OpState
+from stageward_worker.script.watcher.ops import CommOp
 from stageward_worker.script.watcher.origins import OpOrigin
 from stageward_worker.script.watcher.purposes import OpPurpose
 
@@ -22,7 +24,7 @@ def origin_of(calls: Calls, op: CommOp, *, is_awaited: bool) -> OpOrigin | None:
         return None
     frameworks = calls.frameworks
     origin = frameworks.journal.origin_at(op.group, op.issued_ns)
-    if origin or (op.state is OpState.DONE and not is_awaited):
+    if origin:
         return origin
     if is_awaited and not calls.inside:
         origin = frameworks.origins.find(op.group, op.name, _main_frame(), is_own_thread=False)
@@ -59,6 +61,10 @@ def _unjournaled_wait(calls: Calls, awaited: Sequence[CommOp]) -> tuple[OpOrigin
 
 
 def _main_frame() -> FrameType | None:
+    """Return the main thread's innermost frame, or the one in which its uncaught exception was raised."""
+    if endings.uncaught():
+        frames_of_error = [frame for frame, _ in traceback.walk_tb(sys.last_traceback)]
+        return frames_of_error[-1] if frames_of_error else None
     frames = sys._current_frames()
     frame = frames.get(threading.main_thread().ident or 0)
     frames.clear()  # It has this very frame, and the cycle would keep the script's tensors alive.

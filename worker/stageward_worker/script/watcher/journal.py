@@ -106,9 +106,9 @@ class Journal:
         last = self.steps.last
         if last is None:
             return 0
-        is_still_open = last.number == (self._open_step or self.steps.resumed_after + 1)
-        if is_still_open and frame and _is_after(_position(frame), self._stepped_at):
-            return self._open_step
+        open_step = self._open_step or self.steps.resumed_after + 1
+        if open_step <= last.number and frame and _is_after(_position(frame), self._stepped_at):
+            return self._open_step if open_step == last.number else last.number
         return last.number + 1
 
     def encoded(self, key_of: Callable[[str], str], groups: Sequence[str], waiting: tuple[OpOrigin, int] | None) -> str:
@@ -126,12 +126,14 @@ class Journal:
         first_step = open_step - sum(steps for _, steps in runs)
         runs.append((tuple(self._open), 1))
         origins = list(self._numbers)
-        if last and last.number > open_step:
-            runs.append(((), last.number - open_step))
+        newest_step = max(last.number if last else 0, waiting[1] if waiting else 0)
+        if newest_step > open_step + 1:
+            runs.append(((), newest_step - open_step - 1))
+        if newest_step > open_step:
+            runs.append(((), 1))
         if waiting:
-            origin, step = waiting
-            earlier = () if step > open_step else runs.pop()[0]
-            runs.append(((*earlier, len(origins)), 1))
+            origin = waiting[0]
+            runs[-1] = (*runs[-1][0], len(origins)), 1
             origins.append(origin)
         numbers: dict[_Pattern, int] = {}
         return {
