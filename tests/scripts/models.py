@@ -6,6 +6,7 @@ A comment that begins with `HERE` marks a line that an incident has to name. `CU
 import contextlib
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -47,7 +48,6 @@ class Mixture(nn.Module):
 
 
 def steps_of(model, last=10):
-    """The script's loop is the caller's, and this only steps the optimizer."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for step in range(1, last + 1):
         yield step, optimizer
@@ -194,6 +194,12 @@ def gathers_the_state_alone():
     train(model, lambda step: strays(step) and get_model_state_dict(model, options=options))  # HERE state
 
 
+def normalises_alone():
+    """SyncBatchNorm runs only on GPUs."""
+    norm = nn.SyncBatchNorm(8).to(DEVICE)
+    train(ddp(), lambda step: strays(step) and norm(ones()))  # HERE norm
+
+
 def saves_alone():
     import torch.distributed.checkpoint as dcp
 
@@ -235,8 +241,6 @@ def skipped_new_group_on_a_bound_device():
 
 def differs_and_is_healthy():
     """The ranks use different lines, step at different times, and make groups in all the ways that are allowed."""
-    import time
-
     from torch.distributed.tensor import init_device_mesh
 
     init_device_mesh(DEVICE, (1, world))

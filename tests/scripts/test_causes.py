@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.harness import ROOT
 from tests.support.matrices import sampled
+from tests.support.script_models import MISTAKES, MODELS, assert_explained
 from tests.support.scripts import CASES, HANGS, assert_diagnosed, assert_named, run_script, script_job
 
 HUGGING_FACE = ROOT / "tests/scripts/hugging_face.py"
@@ -29,6 +30,28 @@ ALWAYS = ("different_sizes", "fewer_batches", "pipeline_of_unequal_schedules", "
 )
 def test_the_incident_names_the_cause_and_the_users_own_line(jobs, case):
     assert_diagnosed(jobs, case, ON_GLOO[case])
+
+
+ALWAYS_EXPLAINED = ("skipped_tower", "skipped_expert", "one_more_all_reduce")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.full] * (case not in ALWAYS_EXPLAINED)) for case in MISTAKES]
+)
+def test_the_incident_has_the_step_where_the_ranks_parted_and_the_cure(jobs, tmp_path, case):
+    assert_explained(run_script(jobs, MODELS, case, tmp_path), MISTAKES[case])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["skipped_tower", "skipped_expert", "one_more_all_reduce", "skipped_new_group"])
+def test_rank_0_of_three_is_blamed_like_any_other(jobs, case):
+    assert_explained(run_script(jobs, MODELS, case, ranks=3, env={"CULPRIT": "0"}), MISTAKES[case], culprit=0)
+
+
+@pytest.mark.full
+def test_ranks_that_differ_in_their_lines_steps_and_groups_are_left_alone(jobs):
+    result = run_script(jobs, MODELS, "differs_and_is_healthy", ranks=3)
+    assert (result.record["state"], result.incidents, result.warnings) == ("succeeded", [], [])
 
 
 def test_a_rank_that_never_arrives_gets_a_warning_first_and_those_that_wait_share_a_stack(jobs):

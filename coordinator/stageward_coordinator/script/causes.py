@@ -215,12 +215,9 @@ def _difference(one: _Party, other: _Party, *, has_one_left: bool) -> RootCause:
     first = odd or one
     second = other if first is one else one
     step = first.side.step if first.side.event else second.side.step
-    if not first.side.event:
-        text = f"{second.name} {deed_of(second.side.event)}, and {first.name} did not"
-    elif not second.side.event:
-        text = f"{first.name} {deed_of(first.side.event)}, and {second.name} did not"
-    else:
-        text = f"{first.name} {deed_of(first.side.event)}, where {second.name} {deed_of(second.side.event)}"
+    deeds = [f"{party.name} {deed_of(party.side.event)}" for party in (first, second) if party.side.event]
+    idle = [f", and {party.name} did not" for party in (first, second) if not party.side.event]
+    text = ", where ".join(deeds) + "".join(idle)
     events = [party.side.event for party in (first, second) if party.side.event]
     module = next((event.module for event in events if event.module), "")
     cause = RootCause(step, text, _cure_for_difference(first, second), odd.ranks if odd else (), module=module)

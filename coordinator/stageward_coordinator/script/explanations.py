@@ -115,9 +115,9 @@ def in_full(view: RankView, op: pb.CommOp) -> str:
 def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] = ()) -> Incident:
     """Add what every rank was doing and where, beginning with the culprits, and say what to try.
 
-    A finding that has a second line brings its own cure there.
+    A mismatch that has a second line brings its own cure there.
     """
-    cure = incident.finding.partition("\n")[2]
+    cure = incident.finding.partition("\n")[2] if incident.kind == "collective_mismatch" else ""
     headlines = [incident.summary]
     cause = None if cure else root_cause(job, incident)
     if cause:

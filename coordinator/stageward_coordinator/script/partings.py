@@ -71,7 +71,7 @@ def first_parting(one: RankJournal, other: RankJournal, *, has_one_left: bool) -
             sides = _first_unanswered(*journals)
         if sides:
             partings.append(Parting(group, sides))
-    first = min(partings, key=lambda parting: parting.step, default=None)
+    first = min(partings, key=_precedence, default=None)
     if first and not is_whole and first.step < max(one.first_step, other.first_step) + _SETTLING_STEPS:
         return None  # They may have parted in a step that has been dropped.
     return first
@@ -93,6 +93,12 @@ def passed_over(ahead: RankJournal, behind: RankJournal, until_step: int) -> tup
             if was_usual and own.at(step).count(event) > usual > 0 and step < others.last_step:
                 return step, event
     return None
+
+
+def _precedence(parting: Parting) -> tuple[int, bool]:
+    """Within a step, a difference in the modules that are run comes before all that follows from it."""
+    purposes = [side.event.purpose for side in parting.sides if side.event]
+    return parting.step, pb.Origin.SHARDED_FORWARD not in purposes
 
 
 def _parted_sides(one: GroupJournal, other: GroupJournal) -> tuple[Side, Side] | None:

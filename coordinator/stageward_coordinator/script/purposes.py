@@ -101,10 +101,8 @@ def title_of(event: JournalEvent) -> str:
     return title
 
 
-def deed_of(event: JournalEvent | None) -> str:
+def deed_of(event: JournalEvent) -> str:
     """Say what a rank did, to follow its name."""
-    if event is None:
-        return "did not"
     title = title_of(event)
     if not event.name:
         return f"began {title}"

@@ -76,20 +76,20 @@ class Frameworks:
         model.expect_backward(self.journal.step_of(None))
         self._awaiting_backward[id(reducer)] = model
 
-    def _note_sharded_forward(self, module: Any, process_group: Any) -> None:
+    def _note_sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> None:
         frame = sys._getframe(1)
         if module not in self._forwards:
-            self._forwards[module] = self._sharded_forward(module, process_group)
+            self._forwards[module] = self._sharded_forward(module, find_group)
         origin = self._forwards[module]
         if origin:
             self.journal.note(origin, frame)
 
-    def _sharded_forward(self, module: Any, process_group: Any) -> OpOrigin | None:
+    def _sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> OpOrigin | None:
         """A module without parameters may be skipped freely."""
         if next(module.parameters(), None) is None:
             return None
         name = self.origins.module_names.of(module)
-        return OpOrigin(process_group.group_name, "", OpPurpose.SHARDED_FORWARD, module=name)
+        return OpOrigin(find_group().group_name, "", OpPurpose.SHARDED_FORWARD, module=name)
 
     def _note_batch(self) -> None:
         frame = sys._getframe(1)

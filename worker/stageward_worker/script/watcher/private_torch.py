@@ -280,26 +280,33 @@ def observe_frameworks(
     *,
     ddp_made: Callable[[Any, Sequence[Any]], None],
     ddp_forward: Callable[[Any], None],
-    sharded_forward: Callable[[Any, Any], None],
+    sharded_forward: Callable[[Any, Callable[[], Any]], None],
     batch: Callable[[], None],
     optimizer_step: Callable[[], None],
 ) -> None:
     """Have these called, and ignore their errors.
 
     `ddp_made` gets the wrapper and its parameters. `ddp_forward` gets the reducer, after a forward whose gradients it
-    is to reduce. `sharded_forward` gets a module that is about to run, and the group that it is sharded over.
+    is to reduce. `sharded_forward` gets a module that is about to run, and a way to find the group that it is
+    sharded over. `optimizer_step` is not called for the many optimizers that may step within a backward.
     """
 
     def fsdp2_forward(group: Any, *_: Any) -> None:
         mesh = group.mesh_info
-        sharded_forward(group.modules[0], getattr(mesh, "shard_process_group", None) or mesh.replicate_process_group)
+        sharded_forward(
+            group.modules[0], lambda: getattr(mesh, "shard_process_group", None) or mesh.replicate_process_group
+        )
 
     def fsdp1_forward(_: Any, handle: Any, *__: Any) -> None:
         if handle:
-            sharded_forward(handle._fully_sharded_module, handle.process_group)
+            sharded_forward(handle._fully_sharded_module, lambda: handle.process_group)
 
-    def zero_forward(offload: Any, module: Any) -> None:
-        sharded_forward(module, offload.dp_process_group or torchs_groups().default_pg)
+    def zero_forward(_: Any, module: Any) -> None:
+        sharded_forward(module, lambda: next(module.parameters()).ds_process_group)
+
+    def stepped(*_: Any) -> None:
+        if _torch()._C._current_graph_task_id() == -1:
+            optimizer_step()
 
     _observe(_DDP, "DistributedDataParallel._ddp_init_helper", after=lambda *args: ddp_made(*args[:2]))
     _observe("torch.distributed", "Reducer.prepare_for_backward", after=lambda reducer, *_: ddp_forward(reducer))
@@ -308,8 +315,7 @@ def observe_frameworks(
     _observe(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload.pre_sub_module_forward_function", before=zero_forward)
     _observe("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", after=lambda _: batch())
 
-    step_hook = _harmless(lambda *_: optimizer_step())
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(step_hook)
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_harmless(stepped))
 
 
 def _observe(module_name: str, method: str, *, before: Function | None = None, after: Function | None = None) -> None:
@@ -436,6 +442,7 @@ ISSUERS: dict[str, Issuer] = {
     "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.consolidate_state_dict": Issuer(
         OpPurpose.FULL_STATE
     ),
+    "deepspeed": Issuer(OpPurpose.OWN, is_fallback=True),  # Never the user's code, wherever it is installed.
     f"{_ENGINE}:DeepSpeedEngine.__init__": Issuer(OpPurpose.SETUP),
     f"{_ENGINE}:DeepSpeedEngine.allreduce_gradients": Issuer(OpPurpose.SHARDED_GRADIENTS),
     f"{_ENGINE}:DeepSpeedEngine.step": Issuer(OpPurpose.SHARDED_STEP),
