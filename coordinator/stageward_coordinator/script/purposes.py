@@ -80,7 +80,8 @@ OWN_COLLECTIVE = (
 
 def uneven_batches(purpose: int) -> str:
     cure = "Give all ranks the same number of batches, as DistributedSampler does, or stop all when the first runs out"
-    return f"{cure}. Or put the loop under `with model.join():`." if purpose in OF_DDP else f"{cure}."
+    more = "Or put the loop under `with model.join():`." if purpose in OF_DDP else _SHARDED_FORWARD
+    return f"{cure}. {more}"
 
 
 def cure_for(purposes: Iterable[int]) -> str:

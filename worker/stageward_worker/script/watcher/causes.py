@@ -42,11 +42,9 @@ def cause_fields(calls: Calls, awaited: Sequence[CommOp], stacks: Sequence[Stack
     groups = calls.groups
     frameworks.note_backwards()
     is_in_backward = any(in_torch(frame.file).startswith("autograd/") for stack in stacks for frame in stack)
-    if not is_in_backward:
-        frameworks.ddp_models.find_unused()
     return {
         "journal": journal.encoded(groups.whole_key, list(groups.known), _unjournaled_wait(calls, awaited)),
-        "unused": frameworks.ddp_models.unused_as_json(journal.steps.resumed_after + 1),
+        "unused": None if is_in_backward else frameworks.ddp_models.unused_as_json(journal.steps.resumed_after + 1),
         "makings": groups.makings.encoded(),
     }
 

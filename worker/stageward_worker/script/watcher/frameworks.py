@@ -6,12 +6,11 @@ This runs on the script's own threads. An error here only leaves a hang less wel
 import sys
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from stageward_worker.script.watcher import private_torch
-from stageward_worker.script.watcher.gradients import DdpModel, DdpModels
+from stageward_worker.script.watcher.gradients import DdpModels
 from stageward_worker.script.watcher.journal import IssuingCall, Journal
 from stageward_worker.script.watcher.origins import OpOrigin, Origins
 from stageward_worker.script.watcher.purposes import OpPurpose
@@ -28,7 +27,6 @@ class Frameworks:
         self.journal = Journal()
         self.origins = Origins()
         self.ddp_models = DdpModels()
-        self._awaiting_backward: dict[int, DdpModel] = {}
         self._forwards: WeakKeyDictionary[Any, OpOrigin | None] = WeakKeyDictionary()
 
     def install(self) -> None:
@@ -44,13 +42,12 @@ class Frameworks:
     def forget(self) -> None:
         self.journal.forget()
         self.ddp_models.by_reducer = {}
-        self._awaiting_backward.clear()
         self._forwards.clear()
 
     def note_collective(self, group: str, name: str, *, is_of_cpp: bool = False) -> IssuingCall | None:
         """Note a collective that this thread is about to issue. Those of DDP's C++ code are noted otherwise."""
         try:
-            frame = sys._getframe(1)
+            frame = sys._getframe(2)  # Past the wrapper.
             origin = self.origins.find(group, name, frame)
             if is_of_cpp and (origin.purpose is OpPurpose.OWN or origin.purpose in _OF_DDP):
                 return None
@@ -59,30 +56,28 @@ class Frameworks:
         except Exception:
             return None
 
-    def note_backwards(self) -> None:
+    def note_backwards(self, *, is_after_step: bool = False) -> None:
         """Note each backward of DDP that has begun since the last event."""
-        for key, model in list(self._awaiting_backward.items()):
-            has_begun = model.has_begun_backward()
-            if not has_begun and model.ddp() is not None:
-                continue
-            is_first_to_see = self._awaiting_backward.pop(key, None) is not None  # The reporter looks too.
-            if has_begun and is_first_to_see:
-                self.journal.note_in_open_step(OpOrigin(model.group, "all_reduce", OpPurpose.DDP_GRADIENTS))
+        for model in self.ddp_models.by_reducer.values():
+            if model.is_awaiting_backward or (is_after_step and not model.is_settled):
+                model.look()
+                model.is_settled = is_after_step
+                if model.is_awaiting_backward and model.times_after != model.times_before:
+                    model.is_awaiting_backward = False
+                    self.journal.note_in_open_step(model.reduction)
 
     def _note_ddp_forward(self, reducer: Any) -> None:
-        model = self.ddp_models.by_reducer[id(reducer)]
         self.note_backwards()
-        self.journal.note(self._local_event(OpPurpose.DDP_FORWARD, sys._getframe(1)), None)
-        model.expect_backward(self.journal.step_of(None))
-        self._awaiting_backward[id(reducer)] = model
+        step = self.journal.note(self.origins.local_event(OpPurpose.DDP_FORWARD, sys._getframe(1)), None)
+        self.ddp_models.by_reducer[id(reducer)].expect_backward(step)
 
     def _note_sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> None:
-        frame = sys._getframe(1)
-        if module not in self._forwards:
-            self._forwards[module] = self._sharded_forward(module, find_group)
-        origin = self._forwards[module]
+        try:
+            origin = self._forwards[module]
+        except KeyError:
+            origin = self._forwards[module] = self._sharded_forward(module, find_group)
         if origin:
-            self.journal.note(origin, frame)
+            self.journal.note(origin, sys._getframe(1))
 
     def _sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> OpOrigin | None:
         """A module without parameters may be skipped freely."""
@@ -94,15 +89,11 @@ class Frameworks:
     def _note_batch(self) -> None:
         frame = sys._getframe(1)
         self.note_backwards()
-        self.journal.note(self._local_event(OpPurpose.BATCH, frame), frame)
+        self.journal.note(self.origins.local_event(OpPurpose.BATCH, frame), frame)
 
     def _note_optimizer_step(self) -> None:
-        self.note_backwards()
-        self.ddp_models.find_unused()
+        self.note_backwards(is_after_step=True)
         self.journal.note_optimizer_step(sys._getframe(1))
-
-    def _local_event(self, purpose: OpPurpose, frame: FrameType) -> OpOrigin:
-        return OpOrigin("", "", purpose, self.origins.find("", "", frame).lines)
 
     def _broadcasting(self, broadcast: _Method) -> _Method:
         def broadcast_coalesced(*args: Any, **kwargs: Any) -> Any:

@@ -13,40 +13,47 @@ from typing import Any
 
 from stageward_worker.script.watcher import private_torch
 from stageward_worker.script.watcher.module_names import owners_of
+from stageward_worker.script.watcher.origins import OpOrigin
+from stageward_worker.script.watcher.purposes import OpPurpose
 
 _MOST_NAMED = 64
 
 
-@dataclass
+@dataclass(slots=True)
 class DdpModel:
     """A model that DDP wraps."""
 
     ddp: weakref.ref[Any]
-    group: str
+    reduction: OpOrigin
+    """The event that stands for its backward."""
     parameters: list[str]
     """Their names, in the reducer's order."""
     step: int = 0
     """The step of its last forward whose gradients are to be reduced, as the journal numbers it."""
+    is_awaiting_backward: bool = False
+    is_settled: bool = False
+    """Whether the optimizer has stepped since that forward, so that `times_after` is from after the whole backward."""
     times_before: list[int] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    times_after: list[int] = field(default_factory=list)
+    """As last seen. They outlive the model, which may be gone by the time that its rank has left."""
 
     def expect_backward(self, step: int) -> None:
+        self.look()
         self.step = step
-        self.times_before = self._times()
-        self.unused = []
+        self.times_before = self.times_after
+        self.is_awaiting_backward = True
+        self.is_settled = False
 
-    def has_begun_backward(self) -> bool:
-        return self._times() != self.times_before
-
-    def find_unused(self) -> None:
-        """Note the parameters that the last backward has missed. No backward may be under way."""
-        times = self._times()
-        if times != self.times_before:
-            self.unused = list(compress(self.parameters, map(eq, times, self.times_before)))
-
-    def _times(self) -> list[int]:
+    def look(self) -> None:
         ddp = self.ddp()
-        return self.times_before if ddp is None else private_torch.gradient_times(ddp)
+        if ddp is not None:
+            self.times_after = private_torch.gradient_times(ddp)
+
+    def unused(self) -> list[str]:
+        """Return the parameters that the last backward had missed at the last look, if there has been one."""
+        if self.times_after == self.times_before:
+            return []
+        return list(compress(self.parameters, map(eq, self.times_after, self.times_before)))
 
 
 class DdpModels:
@@ -59,21 +66,18 @@ class DdpModels:
         names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
         in_order = [private_torch.without_wrappers(ddp.module, names[id(parameter)]) for parameter in parameters]
         living = {key: model for key, model in self.by_reducer.items() if model.ddp() is not None}
-        living[id(ddp.reducer)] = DdpModel(weakref.ref(ddp), ddp.process_group.group_name, in_order)
+        reduction = OpOrigin(ddp.process_group.group_name, "all_reduce", OpPurpose.DDP_GRADIENTS)
+        living[id(ddp.reducer)] = DdpModel(weakref.ref(ddp), reduction, in_order)
         self.by_reducer = living
 
     def reduces_in(self, group: str) -> bool:
-        return any(model.group == group and model.times_before for model in self.by_reducer.values())
-
-    def find_unused(self) -> None:
-        for model in self.by_reducer.values():
-            if model.times_before:
-                model.find_unused()
+        return any(model.reduction.group == group and model.times_before for model in self.by_reducer.values())
 
     def unused_as_json(self, first_step: int) -> dict[str, Any] | None:
-        """Return an `UnusedParameters` message, if a model has any."""
+        """Return an `UnusedParameters` message, if a model has any. No backward may be under way."""
         for model in self.by_reducer.values():
-            unused = model.unused
+            model.look()
+            unused = model.unused() if model.ddp() is not None or model.is_settled else []
             if unused:
                 return {
                     "step": model.step or first_step,

@@ -71,12 +71,13 @@ class Journal:
     def note_optimizer_step(self, frame: FrameType) -> None:
         self._stepped_at = _position(frame)
 
-    def note(self, origin: OpOrigin, frame: FrameType | None) -> None:
-        """Add an event. With the `frame` that it comes from, it may still count to the step that has just finished."""
+    def note(self, origin: OpOrigin, frame: FrameType | None) -> int:
+        """Add an event, and return its step. Given its `frame`, that may still be the step that has just finished."""
         step = self.step_of(frame)
         if step != self._open_step:
             self._begin_step(step)
         self.note_in_open_step(origin)
+        return step
 
     def note_in_open_step(self, origin: OpOrigin) -> None:
         number = self._numbers.get(origin)

@@ -17,6 +17,7 @@ _LINES = 2
 """A script often communicates through one function of its own, so that only the caller tells its ops apart."""
 _MOST_ROLES = 50_000
 _NO_MODULE = ModuleName("")
+_OWN = OpPurpose.OWN
 
 
 class OpOrigin(NamedTuple):
@@ -57,10 +58,12 @@ class Origins:
         self._roles: dict[int, _Role] = {}
 
     def find(self, group: str, name: str, frame: FrameType | None, *, is_own_thread: bool = True) -> OpOrigin:
-        """Of the frameworks' functions below the user's line, the outermost has the purpose, as when a state dict
+        """Return the origin of an op that is issued in this frame.
+
+        Of the frameworks' functions below the user's line, the outermost has the purpose, as when a state dict
         gathers DTensors. Another thread's variables cannot be read safely, so its op gets no module.
         """
-        purpose = OpPurpose.OWN
+        purpose = _OWN
         module = _NO_MODULE
         unused: tuple[str, ...] = ()
         lines: list[Line] = []
@@ -72,13 +75,25 @@ class Origins:
                 if len(lines) == _LINES:
                     break
             elif issuer and not lines:
-                if not (issuer.is_fallback and purpose is not OpPurpose.OWN):
+                if not (issuer.is_fallback and purpose is not _OWN):
                     purpose = issuer.purpose
                 if issuer.subject and is_own_thread and module is _NO_MODULE:
                     subject, unused = issuer.subject(frame.f_locals)
                     module = self.module_names.of(subject)
+                if issuer.is_final:
+                    break
             frame = frame.f_back
         return OpOrigin(group, name, purpose, tuple(lines), module, unused)
+
+    def local_event(self, purpose: OpPurpose, frame: FrameType | None) -> OpOrigin:
+        """Return the origin of an event that concerns no other rank. It has only the user's innermost line."""
+        roles = self._roles
+        while frame:
+            code, is_own, _ = roles.get(id(frame.f_code)) or self._add_role(frame)
+            if is_own:
+                return OpOrigin("", "", purpose, ((code.co_filename, frame.f_lineno),))
+            frame = frame.f_back
+        return OpOrigin("", "", purpose)
 
     def _add_role(self, frame: FrameType) -> _Role:
         if len(self._roles) > _MOST_ROLES:  # A script may generate code without end.

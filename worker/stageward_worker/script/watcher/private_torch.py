@@ -304,8 +304,10 @@ def observe_frameworks(
     def zero_forward(_: Any, module: Any) -> None:
         sharded_forward(module, lambda: next(module.parameters()).ds_process_group)
 
+    backward_id = _torch()._C._current_graph_task_id
+
     def stepped(*_: Any) -> None:
-        if _torch()._C._current_graph_task_id() == -1:
+        if backward_id() == -1:
             optimizer_step()
 
     _observe(_DDP, "DistributedDataParallel._ddp_init_helper", after=lambda *args: ddp_made(*args[:2]))
@@ -351,8 +353,10 @@ def _harmless(note: Function) -> Function:
 
     def harmless(*args: Any) -> None:
         if not is_compiling():
-            with suppress(Exception):
+            try:  # This is several times cheaper than `suppress`.
                 note(*args)
+            except Exception:
+                return
 
     hide_from_dynamo(harmless)
     return harmless
@@ -391,6 +395,8 @@ class Issuer(NamedTuple):
     """Reads the function's variables."""
     is_fallback: bool = False
     """Whether a function that it calls knows the purpose better."""
+    is_final: bool = False
+    """Whether its callers tell nothing more. It runs for each layer, so the rest of the stack is not read."""
 
 
 def _variable(name: str) -> Callable[[dict[str, Any]], _Subject]:
@@ -417,12 +423,12 @@ ISSUERS: dict[str, Issuer] = {
     f"{_DDP}:DistributedDataParallel._pre_forward": Issuer(OpPurpose.DDP_BUCKETS, is_fallback=True),
     "torch.distributed.algorithms.ddp_comm_hooks": Issuer(OpPurpose.DDP_GRADIENTS),
     "torch.distributed.algorithms.join": Issuer(OpPurpose.JOIN),
-    f"{_FSDP2}:FSDPParamGroup.unshard": Issuer(OpPurpose.GATHER_PARAMETERS, _fsdp2_module),
-    f"{_FSDP2}:FSDPParamGroup.post_backward": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp2_module),
+    f"{_FSDP2}:FSDPParamGroup.unshard": Issuer(OpPurpose.GATHER_PARAMETERS, _fsdp2_module, is_final=True),
+    f"{_FSDP2}:FSDPParamGroup.post_backward": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp2_module, is_final=True),
     f"{_FSDP}._init_utils": Issuer(OpPurpose.SETUP),
     f"{_FSDP}._runtime_utils:_unshard": Issuer(OpPurpose.GATHER_PARAMETERS, _fsdp1_module),
     f"{_FSDP}._exec_order_utils": Issuer(OpPurpose.GATHER_PARAMETERS),
-    f"{_FSDP}._runtime_utils:_reduce_grad": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp1_module),
+    f"{_FSDP}._runtime_utils:_reduce_grad": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp1_module, is_final=True),
     f"{_FSDP}._runtime_utils:_reduce_grad_no_shard": Issuer(OpPurpose.SHARDED_GRADIENTS, _fsdp1_module),
     f"{_FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_": Issuer(OpPurpose.GRADIENT_NORM),
     f"{_FSDP}.sharded_grad_scaler": Issuer(OpPurpose.GRADIENT_NORM),
@@ -452,7 +458,7 @@ ISSUERS: dict[str, Issuer] = {
     f"{_ZERO}.partition_parameters:GatheredParameters": Issuer(OpPurpose.FULL_STATE),
     f"{_ZERO}.partitioned_param_coordinator": Issuer(OpPurpose.GATHER_PARAMETERS),
     f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator.fetch_sub_module": Issuer(
-        OpPurpose.GATHER_PARAMETERS, _variable("current_submodule")
+        OpPurpose.GATHER_PARAMETERS, _variable("current_submodule"), is_final=True
     ),
     f"{_ZERO}.stage3": Issuer(OpPurpose.SHARDED_GRADIENTS, is_fallback=True),
     f"{_ZERO}.stage_1_and_2": Issuer(OpPurpose.SHARDED_GRADIENTS, is_fallback=True),
