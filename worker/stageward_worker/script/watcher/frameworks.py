@@ -68,7 +68,7 @@ class Frameworks:
 
     def _note_ddp_forward(self, reducer: Any) -> None:
         self.note_backwards()
-        step = self.journal.note(self.origins.local_event(OpPurpose.DDP_FORWARD, sys._getframe(1)), None)
+        step = self.journal.note(self.origins.local_event(OpPurpose.DDP_FORWARD, sys._getframe(private_torch.OBSERVING_FRAMES)), None)
         self.ddp_models.by_reducer[id(reducer)].expect_backward(step)
 
     def _note_sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> None:
@@ -77,7 +77,7 @@ class Frameworks:
         except KeyError:
             origin = self._forwards[module] = self._sharded_forward(module, find_group)
         if origin:
-            self.journal.note(origin, sys._getframe(1))
+            self.journal.note(origin, sys._getframe(private_torch.OBSERVING_FRAMES))
 
     def _sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> OpOrigin | None:
         """A module without parameters may be skipped freely."""
@@ -87,13 +87,13 @@ class Frameworks:
         return OpOrigin(find_group().group_name, "", OpPurpose.SHARDED_FORWARD, module=name)
 
     def _note_batch(self) -> None:
-        frame = sys._getframe(1)
+        frame = sys._getframe(private_torch.OBSERVING_FRAMES)
         self.note_backwards()
         self.journal.note(self.origins.local_event(OpPurpose.BATCH, frame), frame)
 
     def _note_optimizer_step(self) -> None:
         self.note_backwards(is_after_step=True)
-        self.journal.note_optimizer_step(sys._getframe(1))
+        self.journal.note_optimizer_step(sys._getframe(private_torch.OBSERVING_FRAMES))
 
     def _broadcasting(self, broadcast: _Method) -> _Method:
         def broadcast_coalesced(*args: Any, **kwargs: Any) -> Any:

@@ -38,7 +38,8 @@ class DdpModel:
     """As last seen. They outlive the model, which may be gone by the time that its rank has left."""
 
     def expect_backward(self, step: int) -> None:
-        self.look()
+        if not self.is_settled:
+            self.look()
         self.step = step
         self.times_before = self.times_after
         self.is_awaiting_backward = True

@@ -56,6 +56,7 @@ class Origins:
     def __init__(self) -> None:
         self.module_names = ModuleNames()
         self._roles: dict[int, _Role] = {}
+        self._local_events: dict[tuple[int, int, OpPurpose], OpOrigin] = {}
 
     def find(self, group: str, name: str, frame: FrameType | None, *, is_own_thread: bool = True) -> OpOrigin:
         """Return the origin of an op that is issued in this frame.
@@ -91,13 +92,17 @@ class Origins:
         while frame:
             code, is_own, _ = roles.get(id(frame.f_code)) or self._add_role(frame)
             if is_own:
-                return OpOrigin("", "", purpose, ((code.co_filename, frame.f_lineno),))
+                key = id(code), frame.f_lasti, purpose
+                if key not in self._local_events:
+                    self._local_events[key] = OpOrigin("", "", purpose, ((code.co_filename, frame.f_lineno),))
+                return self._local_events[key]
             frame = frame.f_back
         return OpOrigin("", "", purpose)
 
     def _add_role(self, frame: FrameType) -> _Role:
         if len(self._roles) > _MOST_ROLES:  # A script may generate code without end.
             self._roles.clear()
+            self._local_events.clear()
         code = frame.f_code
         issuer = private_torch.issuer_of(frame)
         is_own = not issuer and any(map(is_users, without_ours([Frame(code.co_filename, code.co_name, 0)])))

@@ -275,6 +275,9 @@ def patch_cuda_graphs(*, capture_begin: Wrap, capture_end: Wrap, replay: Wrap) -
 # Patches of torch and DeepSpeed: what they do between collectives. A global hook on modules would run for every one of
 # them, and break compiled graphs. These patches only explain hangs, so one that does not fit is left out.
 
+OBSERVING_FRAMES = 4
+"""How many of the innermost frames are our own or the observed method's when an observer runs, at the least."""
+
 
 def observe_frameworks(
     *,
