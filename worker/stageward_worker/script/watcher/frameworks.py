@@ -68,7 +68,8 @@ class Frameworks:
 
     def _note_ddp_forward(self, reducer: Any) -> None:
         self.note_backwards()
-        step = self.journal.note(self.origins.local_event(OpPurpose.DDP_FORWARD, sys._getframe(private_torch.OBSERVING_FRAMES)), None)
+        forward = self.origins.local_event(OpPurpose.DDP_FORWARD, sys._getframe(private_torch.OBSERVING_FRAMES))
+        step = self.journal.note(forward, None)
         self.ddp_models.by_reducer[id(reducer)].expect_backward(step)
 
     def _note_sharded_forward(self, module: Any, find_group: Callable[[], Any]) -> None:
