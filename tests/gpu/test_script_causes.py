@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.test_scripts import ON_NCCL, assert_only_calls_differ
+from tests.simulated_gpu.findings import SIMULATED
 from tests.support.script_models import MISTAKES, MODELS, Mistake, assert_explained
 from tests.support.scripts import run_script
 
@@ -15,6 +16,8 @@ ON_GPU = MISTAKES | {
 @pytest.mark.full
 @pytest.mark.parametrize("case", ON_GPU)
 def test_the_incident_has_the_step_where_the_ranks_parted_and_the_cure(jobs, findings, tmp_path, case):
+    if case == "normalises_alone" and SIMULATED:
+        pytest.skip("the simulated GPU has no kernels for SyncBatchNorm")
     result = run_script(jobs, MODELS, case, tmp_path, env=ON_NCCL)
     assert_only_calls_differ(findings)
     assert_explained(result, ON_GPU[case])

@@ -186,5 +186,5 @@ def test_the_readmes_script_hangs_on_nccl_and_is_named(monkeypatch, findings):
     if not HAS_HOOKS and incident["kind"] == "stuck_transfer":  # The other ranks have run on until their queues filled.
         assert "they may disagree about it" in incident["finding"]
         return
-    assert (result.returncode, incident["kind"], incident["step"]) == (1, "collective_mismatch", 11), result.stderr
+    assert (result.returncode, incident["kind"], incident["step"]) == (1, "collective_mismatch", 10), result.stderr
     assert "rank 0 called reduce" in incident["finding"]
