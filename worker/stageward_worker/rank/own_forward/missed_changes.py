@@ -50,8 +50,7 @@ class MissedChanges:
         if self.is_in_part and name not in self._written and self._may_differ(name):
             raise Check.STATE.refusal(
                 f"workload: {users_line()} reads model.{name}, but the forward changes that on another stage, so this "
-                f"one lacks the value that a plain loop would have. {CURE} If nothing depends on the value, set "
-                "'waive: [state]'."
+                f"one lacks the value that a plain loop would have. {CURE}"
             )
 
     def _note_write(self, name: str) -> None:
