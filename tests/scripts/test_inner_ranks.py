@@ -93,6 +93,15 @@ def test_steps_stacks_and_alerts_are_those_of_the_inner_ranks(jobs, submit, tmp_
 
 
 @pytest.mark.full
+def test_inner_ranks_that_are_stuck_before_they_have_a_group_are_in_their_launchers_alert(jobs, submit, tmp_path):
+    id = submit("torchrun", STANDING, "before_joining", env={"GO": str(tmp_path / "go")})
+    alert = wait_until(lambda: jobs.client.alerts(job=id))[0]
+    assert f"line {marked('waiting', STANDING)[1]}," in alert["stack"].partition("A child process")[2]
+    (tmp_path / "go").touch()
+    assert jobs.finish(id).record["state"] == "succeeded"
+
+
+@pytest.mark.full
 def test_one_group_below_several_launchers_is_watched_as_one(jobs, submit):
     meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=one"]
     result = jobs.finish(submit("", *TORCHRUN, *meeting, "--local-addr=127.0.0.1", CASES, "ring_of_sends", ranks=2))

@@ -48,7 +48,7 @@ def describe_children(children: Sequence[AwaitedChild]) -> ChildrenLook | None:
     text = "\n".join(f"  {child.as_thread.name}:\n{format_stack(child.stack)}" for child in children)
     first = children[0]
     line = users_line(first.stack) or first.stack[0]
-    return ChildrenLook(text, first.worker, pb.Place(file=line.file, line=line.line))
+    return ChildrenLook(text, first.worker, pb.Place(file=line.file, line=line.line), is_users(line))
 
 
 async def _stack_at_work(stack_reader: StackReader, pid: int) -> Stack:

@@ -35,6 +35,7 @@ class ChildrenLook:
     loader_worker: int | None
     """Set if that is a `DataLoader`'s worker."""
     place: pb.Place
+    runs_users_code: bool
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,8 @@ def _add_children(report: pb.Report, children: ChildrenLook) -> None:
     if children.loader_worker is not None:
         report.loader_worker = children.loader_worker
         report.script.place.CopyFrom(children.place)
+    elif children.runs_users_code:  # The rank is their launcher, whose talk with its rendezvous is no progress.
+        report.ClearField("quiet_s")
 
 
 def _up_to_date(watcher: WatcherFacts) -> pb.Report:
