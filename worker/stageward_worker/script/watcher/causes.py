@@ -60,8 +60,9 @@ def _unjournaled_wait(calls: Calls, awaited: Sequence[CommOp]) -> tuple[OpOrigin
 
 def _main_frame() -> FrameType | None:
     """Return the main thread's innermost frame, or the one in which its uncaught exception was raised."""
-    if endings.uncaught():
-        frames_of_error = [frame for frame, _ in traceback.walk_tb(sys.last_traceback)]
+    error = endings.uncaught()
+    if error:
+        frames_of_error = [frame for frame, _ in traceback.walk_tb(error.traceback)]
         return frames_of_error[-1] if frames_of_error else None
     frames = sys._current_frames()
     frame = frames.get(threading.main_thread().ident or 0)

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from importlib import import_module
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
@@ -28,6 +28,7 @@ class Uncaught(NamedTuple):
     failure: dict[str, object]
     stack: Stack
     link_error: str
+    traceback: TracebackType | None
 
 
 _ends_child: Uncaught | None = None
@@ -86,7 +87,7 @@ def _described(error: BaseException) -> Uncaught:
     }
     causes = [cause for cause in (error, error.__cause__, error.__context__) if cause]
     link_errors = [link_error(f"{type(cause).__name__}: {cause}") for cause in causes]
-    return Uncaught(failure, stack, max(link_errors))  # Any text is greater than an empty one.
+    return Uncaught(failure, stack, max(link_errors), error.__traceback__)  # Any text is greater than an empty one.
 
 
 def _is_outermost(frame: FrameType) -> bool:
