@@ -76,6 +76,8 @@ def line_of(view: RankView) -> str:
 
 def work_of(view: RankView) -> str:
     """Say what a rank is doing, to follow "is". A script may do anything, so plain work is not called training."""
+    if view.report.HasField("loader_worker"):
+        return f"waiting for its DataLoader's worker {view.report.loader_worker}"
     if is_held_up_by_its_gpu(view):
         return "waiting for its own GPU"
     return "busy" if view.phase is Phase.TRAINING else view.phase

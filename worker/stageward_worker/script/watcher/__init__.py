@@ -8,7 +8,8 @@
 | `marks` | How far each CUDA stream has got |
 | `graphs` | What it has captured in CUDA graphs, and how often it replays them |
 | `threads`, `frames` | Where its threads stand |
-| `steps`, `endings` | Its optimizer's steps, and how it ends |
+| `steps`, `weights`, `endings` | Its steps, the weights that it has begun with, and how it ends |
+| `loaders` | The DataLoader's worker that it waits for |
 | `frameworks`, `journal` | The collectives of each step, and what DDP, FSDP, ZeRO and loaders do between them |
 | `origins`, `purposes`, `module_names` | Which line, framework and module each of those comes from |
 | `gradients`, `makings` | The parameters that DDP got no gradient for, and the calls of `new_group` |
@@ -17,8 +18,8 @@
 `ops` and `gpu_ops` join these into the rank's ops, and `waits` decides which of them it waits for. The `reporter` has
 the `observer` do so a few times a second, and sends each result as a line of JSON in the form of a `Report`. `causes`
 adds what explains a hang in the model's terms.
-`nesting` keeps out the processes that a launcher below the rank has started.
+`nesting` tells a process's place in its group, for ranks that a launcher below the rank has started.
 
 It runs in the user's Python, so it imports only the standard library and `interprocess`, and it never imports torch.
-Every patch of torch or Python, and every use of their private parts, is in `private_torch`.
+Every patch of torch or Python, and every use of their private parts, is in a module named `private_torch`.
 """
