@@ -6,6 +6,7 @@ import os
 import random
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -592,6 +593,135 @@ class MeddlingModel(GptModel):
 class Meddling(Text):
     def build(self):
         return MeddlingModel(**self.options)
+
+
+class Settings:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def fields_of(config):
+    return config if isinstance(config, dict) else vars(config)
+
+
+class Keeper(Block):
+    """Does what its model's `way` asks of a block."""
+
+    def __init__(self, way, config):
+        super().__init__()
+        self.way, self.config = way, config
+        self.runs, self.level, self.previous, self.notes = 0, 0.0, torch.zeros(()), []
+
+    def forward(self, x):
+        self.runs += 1
+        self.level = x.mean().item()
+        self.previous = x.detach().mean()
+        if self.way == "block_sets_a_field":
+            fields_of(self.config)["shift"] = self.level
+        if self.way == "block_reads_a_field" and x.size(1) == 8:
+            x = x + fields_of(self.config)["shift"]
+        if self.way == "block_weighs_a_field":
+            x = x + (x.size(1) == 8) * fields_of(self.config)["shift"]
+        if self.way in ("clears_a_list", "clears_a_list_first"):
+            self.notes.append(self.previous)
+            x = x * len(self.notes) if x.size(1) == 8 else x
+        return super().forward(x)
+
+
+class WarmingModel(GptModel):
+    """Its forward is the method that `way` names. `weight` is 0 but for rows of length 8, as in a warm-up."""
+
+    def __init__(self, way, config="object"):
+        shared = {"object": Settings, "namespace": SimpleNamespace, "dict": dict}[config](shift=0.0, scale=0.5)
+        super().__init__(block=lambda width, dropout: Keeper(way, shared))
+        self.body.blocks[2].way = None
+        self.way, self.config, self.memory, self.log = way, shared, None, {}
+        self.ramp, self.ramp_length = torch.arange(4)[:, None] / 10, 4
+
+    def forward(self, ids):
+        x = self.embed(ids) * fields_of(self.config)["scale"]
+        x = getattr(self, self.way)(x, self.body.blocks, weight=float(ids.size(1) == 8))
+        return self.head(self.body.norm(x))
+
+    through = OddModel.through
+
+    def weighs_a_tensor(self, x, blocks, weight):
+        return self.through(x * (1 + weight * blocks[2].previous), blocks)
+
+    def weighs_a_number(self, x, blocks, weight):
+        return self.through(x, blocks) ** 2 + weight * blocks[0].level * x
+
+    def waits_for_a_count(self, x, blocks, weight):
+        return self.through(x * (2 if blocks[2].runs > 2 else 1), blocks)
+
+    def weighs_its_memory(self, x, blocks, weight):
+        y = self.through(x if self.memory is None else x * (1 + weight * self.memory), blocks)
+        self.memory = x.detach().mean()
+        return y
+
+    def block_reads_a_field(self, x, blocks, weight):
+        x = self.through(x, blocks)
+        fields_of(self.config)["shift"] = x.mean().item()
+        return x
+
+    block_weighs_a_field = block_reads_a_field
+
+    def block_sets_a_field(self, x, blocks, weight):
+        x = self.through(x, blocks)
+        return x.roll(1, 0) * fields_of(self.config)["shift"] + x if weight else x
+
+    def clears_a_list(self, x, blocks, weight):
+        x = self.through(x, blocks)
+        blocks[0].notes.clear()
+        return x
+
+    def clears_a_list_first(self, x, blocks, weight):
+        for block in blocks:
+            block.notes.clear()
+        return self.through(x, blocks)
+
+    def sets_a_field_first(self, x, blocks, weight):
+        fields_of(self.config)["shift"] = x.mean().item()
+        return self.through(x, blocks) + weight * fields_of(self.config)["shift"] * x
+
+    def fills_a_field_once(self, x, blocks, weight):
+        if "gain" not in fields_of(self.config):
+            fields_of(self.config)["gain"] = 2.0
+        return self.through(x * fields_of(self.config)["gain"] if weight else x, blocks)
+
+    def reads_a_field(self, x, blocks, weight):
+        return self.through(x * (1 + weight * self.config.shift), blocks)
+
+    def only_logs(self, x, blocks, weight):
+        x = self.through(x, blocks)
+        self.log["level"] = sum(block.level for block in blocks)
+        return x
+
+    def grows_a_table(self, x, blocks, weight):
+        if x.size(1) > self.ramp_length:
+            self.ramp_length = x.size(1)
+            self.ramp = torch.arange(x.size(1), device=x.device)[:, None] / 10
+        return self.through(x * self.ramp[: x.size(1)], blocks)
+
+    def caches_for_one_length(self, x, blocks, weight):
+        if self.memory is None or len(self.memory) != x.size(1):
+            self.memory = torch.linspace(1, 2, x.size(1), device=x.device)[:, None]
+        return self.through(x * self.memory, blocks)
+
+
+class Warming(Text):
+    def build(self):
+        return WarmingModel(**self.options)
+
+
+class TellsItsConfig(Text):
+    def build(self):
+        self.net = WarmingModel("reads_a_field")
+        return self.net
+
+    def microbatch(self, step, index):
+        self.net.config.shift = 1.0 + index
+        return super().microbatch(step, index)
 
 
 class TellsItsModel(Text):

@@ -328,6 +328,51 @@ def test_a_block_that_is_called_twice_may_have_caches_and_notes_and_any_state_on
     Pipeline(models.Meddling(**options, twice=True), cuts=cuts, on_one_rank=on_one_rank).assert_plain_loop()
 
 
+@pytest.mark.parametrize(
+    ("way", "attribute", "cure"),
+    [
+        ("weighs_a_tensor", "body.blocks.2.previous", "Let the block"),
+        ("weighs_a_number", "body.blocks.0.level", "Let the block"),
+        ("waits_for_a_count", "body.blocks.2.runs", "Let the block"),
+        ("weighs_its_memory", "memory", "Keep it in a buffer"),
+        ("block_weighs_a_field", "config.shift", "Keep it in a buffer"),
+    ],
+)
+def test_a_stale_value_that_has_no_effect_yet_is_refused(way, attribute, cure):
+    with pytest.raises(BadInput, match=rf"depends on model\.{attribute}, .* {cure}"):
+        Pipeline(models.Warming(way=way)).assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    ("way", "config"),
+    [("block_reads_a_field", "object"), ("block_reads_a_field", "dict"), ("block_sets_a_field", "namespace")],
+)
+def test_a_late_use_of_a_field_that_a_block_shares_with_the_model_is_an_error(way, config):
+    pipeline = Pipeline(models.Warming(way=way, config=config))
+    with pytest.raises(BadInput, match=r"whole_models\.py:\d+ has begun to read model\.config\.shift, .* Keep it in"):
+        pipeline.assert_plain_loop()
+
+
+def test_a_list_that_a_block_fills_and_only_a_later_stage_clears_is_refused():
+    with pytest.raises(BadInput, match=r"model\.body\.blocks\.0\.notes would grow .* before the block runs"):
+        Pipeline(models.Warming(way="clears_a_list")).assert_plain_loop()
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        *("clears_a_list_first", "sets_a_field_first", "only_logs"),
+        *("grows_a_table", "caches_for_one_length", "fills_a_field_once"),
+    ],
+)
+def test_state_that_is_set_in_time_or_only_logged_or_a_cache_is_allowed(way):
+    Pipeline(models.Warming(way=way)).assert_plain_loop()
+
+
+def test_a_field_that_microbatch_sets_is_not_stale():
+    assert Found(models.TellsItsConfig()).differences() == set()
+
+
 def test_weights_serve_a_model_that_loads_itself_and_one_that_asks_its_parameters_for_their_device(tmp_path):
     models.Bert().model().save_pretrained(tmp_path / "bert")
     save_file(models.Recurrent().model().state_dict(), tmp_path / "recurrent")

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stageward.spec.checks import Check
 from stageward_worker.private_torch import own_buffers, own_parameters, remove_hooks_since
-from stageward_worker.rank.state.objects import Change, save_model
+from stageward_worker.rank.state.objects import ABSENT, Change, Location, save_model
 
 CURE = "Keep it in a buffer, or in one of the model's blocks."
 
@@ -37,6 +37,16 @@ class OuterState:
         owner = self._saved.name_of(change.owner)
         is_container = isinstance(change.owner, Collection) and not isinstance(change.owner, nn.Module)
         return owner if is_container else f"{owner}.{change.key}"
+
+    def location_of(self, change: Change) -> Location:
+        """Return the way from the model to what has changed, through the outer objects."""
+        return (*self._saved.path_by_id.get(id(change.owner), ()), str(change.key))
+
+    def field_at(self, location: Location) -> Change | None:
+        """Return a change to an attribute of an object or an item of a dict, if there is such an owner."""
+        path = location[:-1]
+        owner = self._saved.by_path.get(path)
+        return None if owner is None else Change(path, owner, location[-1], ABSENT, ABSENT)
 
     def refuse_changes_except(self, harmless: Collection[str]) -> None:
         """A forward may begin to keep state in any step, and it would go on without that in silence."""

@@ -20,6 +20,7 @@ from stageward_worker.rank.own_forward.outer_state import OuterState
 from stageward_worker.rank.own_forward.part_state import PartStates
 from stageward_worker.rank.own_forward.shared_parts import SharedParts
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks, OwnLayers, StageWalk, Stopped
+from stageward_worker.rank.own_forward.stale_fields import with_stand_ins
 from stageward_worker.rank.own_forward.uses import Uses
 from stageward_worker.rank.own_forward.walk import watched_modules
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
@@ -99,6 +100,7 @@ class StageForward:
         with (
             self._with_own_modules(),
             self._outer_state.undoing(),
+            with_stand_ins(self.chain.outline.unread_fields, self._outer_state),
             self._with_others_in_own_mode(),
             self._others_parts.leaving(hooks.turn),
             self._shared_parts.comparing(),

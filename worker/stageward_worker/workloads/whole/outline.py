@@ -27,6 +27,8 @@ class Outline(BaseModel):
     """For each place at which the outer code gets a tensor, the last layer that needs it."""
     harmless_changes: list[str] = []
     """The attributes and containers that the outer code sets, and that its next forward was seen not to depend on."""
+    unread_fields: list[tuple[str, ...]] = []
+    """The locations of those in other objects than modules, which no stage was seen to use before it had set them."""
     changed_in_parts: list[str] = []
     """The attributes of the parts' modules that a forward was seen to change."""
     changed_anew: list[str] = []

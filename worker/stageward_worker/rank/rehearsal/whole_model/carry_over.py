@@ -25,13 +25,17 @@ def harmless_changes(
     runs: ModelRuns, outline: Outline, cases: Sequence[Case], recordings: Sequence[Recording]
 ) -> list[str]:
     """Return what the outer code has changed in the cases' recordings, unless a forward depends on that."""
-    model = runs.workload.model
-    outer = OuterState(model, [*map(model.get_submodule, outline.parts), runs.workload.source], copies_tensors=False)
+    outer = outer_state_of(runs, outline)
     changes = [list(filter(outer.covers, recording.changes)) for recording in recordings]
     if changes[0]:
         _check_not_carried_over(runs, outer, cases, changes[0], recordings[1])
     checked = [*changes[0], *chain.from_iterable(changes[2:])]  # The last are an evaluation's.
     return sorted(set(map(outer.place_of, checked)))
+
+
+def outer_state_of(runs: ModelRuns, outline: Outline) -> OuterState:
+    model = runs.workload.model
+    return OuterState(model, [*map(model.get_submodule, outline.parts), runs.workload.source], copies_tensors=False)
 
 
 def within_parts(outline: Outline, changes: Iterable[Change]) -> list[str]:
