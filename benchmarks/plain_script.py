@@ -4,7 +4,9 @@ Its arguments are what to do, and a folder for its results.
 """
 
 import json
+import linecache
 import os
+import signal
 import statistics
 import sys
 import threading
@@ -18,6 +20,7 @@ import torch.distributed as dist
 from torch import nn
 
 WARM_UP_S, MEASURE_S, PEER_TIMEOUT_S = 2, 8, 10
+PYTHONS = (os.path.dirname(os.__file__), "<")
 rank, world, folder = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[2])
 
 
@@ -26,7 +29,19 @@ def layers(count):
 
 
 def ddp():
-    model = nn.parallel.DistributedDataParallel(layers(4))
+    return training(nn.parallel.DistributedDataParallel(layers(4)))
+
+
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    model = layers(4)
+    for linear in model[::2]:
+        fully_shard(linear)
+    return training(fully_shard(model))
+
+
+def training(model):
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(64, 256)
 
     def step():
@@ -72,11 +87,29 @@ def used_beside_s():
     return sum(launcher.cpu_times()[:2]), sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in others)
 
 
+def share_in_hooks(step):
+    """The share of a step that the training thread spends in Stageward's code, from a thousand samples a second."""
+    samples = []
+
+    def sample(_, frame):
+        while frame and frame.f_code.co_filename.startswith(PYTHONS) and "-packages" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        file = frame.f_code.co_filename if frame else ""
+        # A wrapper's line that passes all arguments on stands for the function that it wraps.
+        samples.append("stageward_worker" in file and "**kwargs)" not in linecache.getline(file, frame.f_lineno or 0))
+
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    times_of(step, MEASURE_S)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return statistics.mean(samples)
+
+
 def measure(step):
     times_of(step, WARM_UP_S)
     before, times = used_beside_s(), times_of(step, MEASURE_S)
     launcher, threads = ((now - then) / sum(times) for now, then in zip(used_beside_s(), before, strict=True))
-    result = {"step_s": statistics.mean(times), "launcher": launcher, "threads": threads}
+    result = {"step_s": statistics.mean(times), "launcher": launcher, "threads": threads, "hooks": share_in_hooks(step)}
     (folder / f"result-{rank}.json").write_text(json.dumps(result))
 
 
@@ -104,6 +137,8 @@ dist.init_process_group("gloo", timeout=timedelta(seconds=PEER_TIMEOUT_S))
 match sys.argv[1]:
     case "ddp":
         measure(ddp())
+    case "fsdp":
+        measure(fsdp())
     case "pipelined":
         measure(pipelined())
     case "note_steps":

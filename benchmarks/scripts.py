@@ -48,7 +48,7 @@ def measured(launcher, work):
 
 
 def cost(rounds):
-    for work in ("ddp", "pipelined"):
+    for work in ("ddp", "fsdp", "pipelined"):
         ours, theirs = [], []
         for round in range(rounds):
             for launcher, results in [(OURS, ours), (PEER, theirs)][:: -1 if round % 2 else 1]:
@@ -62,7 +62,7 @@ def cost(rounds):
             f"{work}: a step of {median(theirs, 'step_s') * 1000:.1f} ms takes {statistics.median(ratios):.3f} of "
             f"torchrun's time ({ratios[0]:.3f} to {ratios[-1]:.3f}). Of one core, the watcher's thread uses "
             f"{median(ours, 'threads'):.2%}, and the launcher {median(ours, 'launcher'):.2%} against torchrun's "
-            f"{median(theirs, 'launcher'):.2%}."
+            f"{median(theirs, 'launcher'):.2%}. The hooks take {median(ours, 'hooks'):.2%} of a step."
         )
 
 

@@ -74,26 +74,30 @@ class _AfterImport:
     def __init__(self, module_name: str, then: Callable[[], None]) -> None:
         self._module_name = module_name
         self._then = then
+        self._is_asking = False
+        """Whether it is asking the others. One of them may do the same, and so ask this one."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._module_name:
+        if name != self._module_name or self._is_asking:
             return None
-        for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
-            if spec:
-                self._wrap_loader(spec.loader)
-                return spec
-        return None
+        self._is_asking = True
+        try:
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in sys.meta_path)), None)
+        finally:
+            self._is_asking = False
+        if spec:
+            self._wrap_loader(spec.loader)
+        return spec
 
     def _wrap_loader(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            del loader.exec_module
-            if self in sys.meta_path:
+            vars(loader).pop("exec_module", None)
+            if self in sys.meta_path:  # If not, the module has been found twice, and this is the outer wrapper.
                 sys.meta_path.remove(self)
-            self._then()
+                self._then()
 
         loader.exec_module = exec_module
 
