@@ -192,3 +192,8 @@ def test_a_block_on_two_stages_may_keep_a_cache_and_notes(jobs):
     options = {"data_parallel": {"ranks": 2, "sharding": "allgather"}, "recompute": True}
     result = jobs.run(whole("Meddling", **args), pipeline={"layers_per_stage": [2, 4]}, **options)
     assert_plain_loop(result, "Meddling", microbatches=8, **args)
+
+
+@pytest.mark.parametrize(("way", "after"), [full("attribute", 0), full("attribute", 9), ("shared", 0)])
+def test_a_recomputed_block_is_told_what_its_first_run_was(jobs, way, after):
+    assert_plain_loop(jobs.run(whole("Telling", way=way, after=after), recompute=True), "Telling", way=way, after=after)

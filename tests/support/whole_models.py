@@ -791,3 +791,41 @@ class FromDataset:
     def dataset(self):
         images = torch.randn(40, 3, 8, 8, generator=torch.Generator().manual_seed(0), dtype=self.dtype)
         return [((image, torch.full((1, 1, 1), 0.5)), image.flip(0)) for image in images]
+
+
+class ToldBlock(nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.settings = settings
+        self.scale = 1.0
+
+    def forward(self, x):
+        return x + torch.tanh(self.linear(x) * self.settings.scale * self.scale)
+
+
+class TellingModel(GptModel):
+    """Tells its blocks something anew in each forward but the first few, by an attribute or a shared object."""
+
+    def __init__(self, way, after):
+        super().__init__(dropout=0.0)
+        self.way = way
+        self.after = after
+        self.settings = SimpleNamespace(scale=1.0)
+        self.body.blocks = nn.ModuleList(ToldBlock(self.settings) for _ in range(3))
+        self.register_buffer("seen", torch.zeros((), dtype=torch.long))
+
+    def forward(self, ids):
+        self.seen += 1
+        x = self.embed(ids)
+        for block in self.body.blocks:
+            if self.seen > self.after:
+                told = block if self.way == "attribute" else self.settings
+                told.scale = 1 + ids.sum().item() % 7
+            x = block(x)
+        return self.head(self.body.norm(x))
+
+
+class Telling(Text):
+    def build(self):
+        return TellingModel(**self.options)

@@ -20,6 +20,7 @@ ahead of time that could be frozen.
     shared_parts    refuses a change to only one copy of a part that several stages hold
     missed_changes  refuses a part's look at an attribute that another stage changes
     stale_fields    refuses a late use of a field, such as `config.x`, that the stage has not set itself
+    rewinding       shows a recomputed part the attributes that its first run had
     stage_walk      reads the tape, computes the stage's layers, and stops
     stage_forward   puts a stage's layers into the model for a walk, and leaves the model as it was
 """

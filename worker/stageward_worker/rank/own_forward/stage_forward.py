@@ -18,6 +18,7 @@ from stageward_worker.rank.own_forward.others_parts import OthersParts
 from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
 from stageward_worker.rank.own_forward.outer_state import OuterState
 from stageward_worker.rank.own_forward.part_state import PartStates
+from stageward_worker.rank.own_forward.rewinding import PartRewinder
 from stageward_worker.rank.own_forward.shared_parts import SharedParts
 from stageward_worker.rank.own_forward.stage_walk import LayerHooks, OwnLayers, StageWalk, Stopped
 from stageward_worker.rank.own_forward.stale_fields import with_stand_ins
@@ -83,6 +84,8 @@ class StageForward:
         others_outer_modules = {name: module for name, module in outer_modules.items() if module not in held}
         self._others_modules = [*others_parts.values(), *others_outer_modules.values()]
         self._outer_buffers = OuterBuffers(chain, min(layers), others_outer_modules)
+        recomputed = [own[name] for name in within] if chain.job.recompute else []
+        self.rewinder = PartRewinder(recomputed, [*(watched[name] for name in chain.outline.parts), chain.source])
         self._own = OwnLayers(
             chain,
             layers,
@@ -97,6 +100,7 @@ class StageForward:
     def __call__(self, value: Any, hooks: LayerHooks) -> Any:
         """Take the model's arguments or what the last stage has returned. The last stage returns the model's output."""
         first_new_hook = RemovableHandle.next_id
+        self.rewinder.renew()
         with (
             self._with_own_modules(),
             self._outer_state.undoing(),

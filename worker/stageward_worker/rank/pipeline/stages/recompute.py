@@ -1,6 +1,7 @@
 """Activation recomputation: a layer keeps only its inputs, and runs its forward again in the backward."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stageward_worker.private_torch import tree_flatten, tree_map_only
+from stageward_worker.rank.own_forward.rewinding import Rewind
 
 
-def run_recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object] | None) -> Any:
+def run_recomputed(
+    layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[[], object] | None, rewind: Rewind = nullcontext
+) -> Any:
     """Run a layer without keeping its activations. The second run sees the buffers as the first found them.
 
-    Without `seed`, it sees torch's generators so too.
+    Without `seed`, it sees torch's generators so too. It runs within `rewind`.
     """
     buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
     has_run = False
@@ -24,17 +28,18 @@ def run_recomputed(layer: nn.Module, arguments: tuple[Any, ...], seed: Callable[
             seed()
         inputs = tree_map_only(torch.Tensor, torch.clone, inputs)  # The layer may change them in place.
         if has_run:
-            return torch.func.functional_call(layer, buffers, inputs)
+            with rewind():
+                return torch.func.functional_call(layer, buffers, inputs)
         has_run = True
         return layer(*inputs)
 
     return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=seed is None)
 
 
-def run_part_recomputed(part: nn.Module, forward: Callable[..., Any], call: Any) -> Any:
+def run_part_recomputed(part: nn.Module, forward: Callable[..., Any], call: Any, rewind: Rewind) -> Any:
     """Do the same for a part of a whole model. `call` has the arguments and keyword arguments of its `forward`."""
     leaves, structure = tree_flatten(call)
-    return run_recomputed(_PartCall(part, forward, structure), tuple(leaves), seed=None)
+    return run_recomputed(_PartCall(part, forward, structure), tuple(leaves), seed=None, rewind=rewind)
 
 
 class _PartCall(nn.Module):

@@ -222,7 +222,8 @@ class Stage:
         def call_part(index: int, part: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
             args, kwargs = call
             if batch.training and self._is_recomputed(index) and list(part.parameters()):
-                return run_part_recomputed(part, forward, call)
+                assert self.own_forward
+                return run_part_recomputed(part, forward, call, self.own_forward.rewinder.mark(part))
             return forward(*args, **kwargs)
 
         seed = partial(self._context.seeds.all_for, "forward", batch.step, microbatch)
