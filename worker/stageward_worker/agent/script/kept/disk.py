@@ -51,14 +51,20 @@ class StateOnDisk:
         self.folder = Path(working_folder, os.path.expanduser(job.script.state_folder), name)
 
     def snapshots(self) -> list[SavedSnapshot]:
-        """Return them from the latest step down. Another user's are left out, since loading one can run code."""
-        found = []
-        for folder in self.folder.glob("step-*"):
-            with suppress(FileNotFoundError):  # Another node is deleting it.
-                manifests = list(_intact_manifests(folder))
-                if manifests and folder.stat().st_uid == os.getuid():
-                    found.append(SavedSnapshot(folder, manifests))
+        """Return them from the latest step down."""
+        found = [snapshot for snapshot in self._own_folders() if snapshot.manifests]
         return sorted(found, key=lambda snapshot: (snapshot.first.step, snapshot.folder.name), reverse=True)
+
+    def unreadable(self) -> list[Path]:
+        """Return the folders of the snapshots in which no part is intact."""
+        return [snapshot.folder for snapshot in self._own_folders() if not snapshot.manifests]
+
+    def _own_folders(self) -> Iterator[SavedSnapshot]:
+        """Another user's are left out, since loading one can run code."""
+        for folder in self.folder.glob("step-*"):
+            with suppress(OSError):  # Another node is deleting it.
+                if folder.stat().st_uid == os.getuid():
+                    yield SavedSnapshot(folder, list(_intact_manifests(folder)))
 
     def has_whole(self, job: str, from_step: int) -> bool:
         return any(
@@ -73,7 +79,7 @@ class StateOnDisk:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             for file in files:
                 write_file(file, folder, on_block, is_durable=True)
-        text = manifest.model_copy(update={"witnesses": dict(witnesses)}).model_dump_json()
+        text = manifest.model_copy(update={"witnesses": dict(witnesses)}).sealed().model_dump_json()
         name = f"{_MANIFESTS}/{manifest.rank}.json"
         write_file(PartFile(name, io.BytesIO(text.encode())), folder, on_block, is_durable=True)
         if len(list((folder / _MANIFESTS).glob("*.json"))) == manifest.ranks:
@@ -115,5 +121,7 @@ def _intact_manifests(folder: Path) -> Iterator[PartManifest]:
     for path in (folder / _MANIFESTS).glob("*.json"):
         with suppress(OSError, ValidationError):
             manifest = PartManifest.model_validate_json(path.read_bytes())
+            if manifest.checksum != manifest.sealed().checksum:
+                continue
             if all((folder / name).stat().st_size == size for name, size in manifest.sizes.items()):
                 yield manifest

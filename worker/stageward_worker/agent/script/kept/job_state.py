@@ -118,15 +118,20 @@ class KeptJobState:
         return held or Copier(assignment, lambda _: None).fetch(order.snapshot_sources[rank], rank, taken)
 
     def _find_on_disk(self) -> FoundSnapshot | None:
+        for folder in self.disk.unreadable():
+            self._pass_over(folder, "its files are damaged, or their writing was cut short")
         for saved in self.disk.snapshots():
             obstacle = self._why_unusable(saved)
             if obstacle:
-                self.warnings[f"The state that is kept in {saved.folder} is not used, because {obstacle}."] = None
+                self._pass_over(saved.folder, obstacle)
                 continue
             for manifest in saved.manifests:
                 self._witnesses = manifest.witnesses | self._witnesses
             return FoundSnapshot(saved.folder, saved.first, is_on_disk=True)
         return None
+
+    def _pass_over(self, folder: Path, obstacle: str) -> None:
+        self.warnings[f"The state that is kept in {folder} is not used, because {obstacle}."] = None
 
     def _why_unusable(self, saved: SavedSnapshot) -> str:
         now = self.settings or {}

@@ -1,19 +1,23 @@
 """One rank's part of a script's snapshot. In a slot it is a tar archive of the rank's files, behind a manifest."""
 
 import io
+import json
 import tarfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 BLOCK_BYTES = 4 << 20
 
 
 class PartManifest(BaseModel):
     """What a part says about itself. It is stored on disk too, so its keys must not change."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # A setting may be infinite.
 
     version: Literal[1] = 1
     job: str
@@ -29,6 +33,13 @@ class PartManifest(BaseModel):
     """The size of each file, by its relative path."""
     witnesses: dict[str, str] = {}
     """On disk: fingerprints of the weights at later steps, which tell whether those come out the same again."""
+    checksum: int = 0
+    """On disk: that of all other fields."""
+
+    def sealed(self) -> "PartManifest":
+        """Return it with the checksum that fits."""
+        text = json.dumps(self.model_dump(exclude={"checksum"}), sort_keys=True)
+        return self.model_copy(update={"checksum": zlib.crc32(text.encode())})
 
 
 class PartFile(NamedTuple):
