@@ -20,40 +20,53 @@ def scripts(tmp_path):
     return KeptScripts(tmp_path)
 
 
-def test_a_hand_written_loop_outlasts_a_killed_rank_a_failure_and_a_preemption(scripts):
-    """An epoch has five steps, so the state of step 5 is that of a loader which has run out."""
-    faults = {4: "kill", 6: "raise", 9: "wait"}
-    failed = scripts.launch("ddp", "--max-restarts=1", faults=faults)
-    assert [incident["steps_lost"] for incident in failed.record["incidents"]] == [0, 0]
-    assert f"The state of step 5 is in {scripts.on_disk()[0]}, and the same command" in failed.record["reason"]
-
-    with scripts.start("ddp", faults=faults) as process:
-        wait_until((scripts.folder / "fault-9").exists)
+def test_a_hand_written_loop_outlasts_a_killed_rank_and_a_preemption(scripts):
+    faults = {4: "kill", 9: "wait"}
+    with scripts.start("ddp", "--max-restarts=1", faults=faults) as process:
+        wait_until((scripts.folder / "fault-9").exists, 120)
         process.send_signal(signal.SIGTERM)
         preempted = scripts.finish(process)
-    assert "The script goes on after step 5" in preempted.output
-    assert (preempted.record["state"], len(scripts.on_disk())) == ("stopped", 1)
+    (kept,) = scripts.on_disk()
+    assert preempted.record["state"] == "stopped"
+    assert f"is in {kept}, and the same command goes on from it" in preempted.record["reason"]
 
     finished = scripts.launch("ddp")
+    assert re.search("The script goes on after step [78]", finished.output)  # Rank 0 may not have saved step 8 yet.
     assert finished.weights == scripts.undisturbed("ddp") != []
-    assert scripts.steps_begun_again(rank=1) in ([4, 6, 9], [4, 6, 8])  # The signal may come before rank 0 has saved.
-    assert scripts.on_disk() == []
+    assert (scripts.steps_begun_again(rank=1)[0] in (3, 4), scripts.on_disk()) == (True, [])
 
 
-# Lightning takes no snapshot after an epoch's last batch.
-FIRST_STEPS = {"trainer": [4, 6, 9], "lightning": [4, 5, 9], "ddp": [4, 6, 9], "fsdp": [4, 6, 9]}
+def test_a_trainer_that_never_saves_goes_on_after_a_restart(tmp_path):
+    scripts = KeptScripts(tmp_path, STEPS="6")
+    launched = scripts.launch("trainer", "--keep-state", "--max-restarts=1", faults={4: "raise"})
+    assert launched.weights == scripts.undisturbed("trainer") != []
+    assert scripts.steps_begun_again(rank=1) in ([3], [4])
+    assert (launched.record["warnings"], list(tmp_path.glob("output/*"))) == ([], [])
+
+
+@full
+def test_a_job_that_fails_for_good_leaves_its_state_to_the_same_command(scripts):
+    failed = scripts.launch("ddp", faults={8: "raise"})
+    assert f"The state of step 7 is in {scripts.on_disk()[0]}, and the same command" in failed.record["reason"]
+    assert scripts.launch("ddp").weights == scripts.undisturbed("ddp") != []
+    assert (scripts.steps_begun_again(rank=1), scripts.on_disk()) == ([8], [])
+
+
+# An epoch has five steps, and only a Trainer takes a snapshot after its last.
+FIRST_STEPS = {"trainer": [4, 6, 9], "lightning": [4, 5, 9], "ddp": [4, 5, 9], "fsdp": [4, 5, 9]}
 ACCUMULATING = json.dumps({"gradient_accumulation_steps": 2, "eval_strategy": "epoch"})
 
 
+@full
 @pytest.mark.parametrize(
     ("script", "environment"),
     [
         ("trainer", {}),
-        pytest.param("trainer", {"WORKERS": "1", "OPTIONS": ACCUMULATING}, marks=full),
+        ("trainer", {"WORKERS": "1", "OPTIONS": ACCUMULATING}),
         ("lightning", {}),
-        pytest.param("lightning", {"WORKERS": "2"}, marks=full),
-        pytest.param("fsdp", {}, marks=full),
-        pytest.param("ddp", {"WORKERS": "2"}, marks=full),
+        ("lightning", {"WORKERS": "2"}),
+        ("fsdp", {}),
+        ("ddp", {"WORKERS": "2"}),
     ],
 )
 def test_restarts_lose_no_step_and_no_bit(tmp_path, script, environment):

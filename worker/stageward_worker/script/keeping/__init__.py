@@ -11,6 +11,7 @@ folder into its memory, copies it to another node, and writes it to disk if the 
 | `run` | When to take a snapshot, and which one to go on from |
 | `meetings` | How the ranks agree on that |
 | `randomness` | The random generators |
+| `gpus` | Which GPUs are this rank's own |
 | `agent_link` | The questions that a rank asks its agent |
 
 It runs in the user's Python, so it needs only the standard library and what the script itself has imported.

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import torch
 
-from stageward_worker.script.keeping import randomness
+from stageward_worker.script.keeping import gpus, randomness
 from stageward_worker.script.keeping.frameworks import torchdata
 from stageward_worker.script.keeping.resharding import CannotDivide, StateFitter, meshes_in, to_plain
 from stageward_worker.script.keeping.run import KeepingProcess, KeptSnapshot, TrainingRun
@@ -31,8 +31,11 @@ class ObjectsKeeper:
             "the place in the data is not among what keep() was given, or the loop fetches batches ahead of its steps",
             "a loader's workers draw random numbers",
         ]
-        loaders = {name: kept for name, kept in objects.items() if torchdata.is_stateful_loader(kept)}
-        self._early_iterators = {name: torchdata.EarlyIterator(loader) for name, loader in loaders.items()}
+        self._loaders = {name: kept for name, kept in objects.items() if torchdata.is_stateful_loader(kept)}
+        self._iterators_at_keep = self._iterators()
+        self._iterators_at_first_step: dict[str, torchdata.EarlyIterator] = {}
+        self._has_begun = False
+        self._has_put_off = False
         self._has_optimizer = any(isinstance(kept, torch.optim.Optimizer) for kept in objects.values())
         self._watched = list(islice(self._run.parameters(), _WATCHED_PARAMETERS))
         self._updates_before_step: object = None
@@ -52,33 +55,53 @@ class ObjectsKeeper:
         if self._random_state:
             randomness.restore(self._random_state)
             self._random_state = None
+        if not (self._has_begun or self.restored_step):
+            self._iterators_at_first_step = self._iterators()
+        self._has_begun = True
         self._updates_before_step = self._updates()
 
     def after_step(self, step: int, *, is_last: bool) -> None:
-        self._refuse_early_iterators()
+        self._check_early_iterators()
         self._run.count(step)
         # Gradients that are being accumulated are in no state dict. And the code after a loop expects it to have run.
         is_accumulating = self._has_optimizer and self._updates() == self._updates_before_step
-        if not (is_accumulating or is_last):
+        if is_accumulating or is_last:
+            return
+        # A loop that works out its epoch from the step would spend the next epoch on the empty rest of this one.
+        ends_epoch = any(map(torchdata.has_given_last_batch, self._loaders.values()))
+        self._has_put_off = ends_epoch and not self._has_put_off
+        if not self._has_put_off:
             self._run.offer_snapshot(step, self._save)
 
     def _updates(self) -> object:
         """Return something that changes when an optimizer steps. A compiled one is not counted, but writes in place."""
         return self._steps.optimizer_steps, [private_torch.version_of(parameter) for parameter in self._watched]
 
-    def _refuse_early_iterators(self) -> None:
-        for name, iterator in self._early_iterators.items():
+    def _iterators(self) -> dict[str, torchdata.EarlyIterator]:
+        return {name: torchdata.EarlyIterator(loader) for name, loader in self._loaders.items()}
+
+    def _check_early_iterators(self) -> None:
+        """Once the first step has finished, tell the user of a loop whose place in the data cannot be restored."""
+        for name, iterator in self._iterators_at_keep.items():
             if iterator.is_in_use():
                 raise RuntimeError(
                     f"The loop takes its batches from an iterator of '{name}' that was made before keep() was called, "
                     "so a restart would begin the data again. Call keep() first."
                 )
-        self._early_iterators = {}
+        for name, iterator in self._iterators_at_first_step.items():
+            if iterator.had_yielded and iterator.is_in_use():
+                self._run.warn(
+                    f"The loop takes batches from '{name}' ahead of their steps, so a restart would skip some. "
+                    "Take each within its step, as zip(state.steps(...), batches) does in this order."
+                )
+        self._iterators_at_keep = {}
+        self._iterators_at_first_step = {}
 
     def _save(self, folder: Path) -> None:
         torch.save(randomness.capture(), _file_of(folder, self._run.rank, _GENERATORS))
         for name, kept in self._objects.items():
-            torch.save(to_plain(kept.state_dict()), _file_of(folder, self._run.rank, name))
+            state = torchdata.state_of(kept) if name in self._loaders else kept.state_dict()
+            torch.save(to_plain(state), _file_of(folder, self._run.rank, name))
 
     def _restore(self, snapshot: KeptSnapshot) -> None:
         self._run.go_on_from(snapshot)
@@ -109,7 +132,7 @@ class ObjectsKeeper:
             self._run.warn(f"{cause} It begins anew.")
             return
         kept.load_state_dict(state)
-        if torchdata.is_stateful_loader(kept):
+        if name in self._loaders:
             torchdata.resume_without_drawing(kept)
 
 
@@ -122,7 +145,10 @@ def _read(file: Path, device: Any) -> Any:
 
 
 def _on_own_device(storage: Any, location: str) -> Any:
-    return storage.cuda() if location.startswith("cuda") else storage
+    """The rank may have another GPU than before, and the script need not have made it the current one."""
+    if not location.startswith("cuda"):
+        return storage
+    return storage.cuda(next(iter(gpus.in_use()), None))
 
 
 def _take_first_ranks_buffers(model: torch.nn.Module, states: list[Any]) -> None:

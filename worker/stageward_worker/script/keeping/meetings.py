@@ -36,14 +36,12 @@ def agree(offers: Sequence[Offer]) -> Offer:
 
 
 class Meetings:
-    """The meetings of one training run, which every rank counts alike. Without a process group, a rank is alone."""
+    """The meetings of one training run, which every rank counts alike."""
 
-    def __init__(self, name: str) -> None:
-        has_group = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if has_group else 0
-        self.ranks = dist.get_world_size() if has_group else 1
-        world: Any = dist.group.WORLD if self.ranks > 1 else None
-        self._store = dist.PrefixStore(f"stageward/{name}", world.get_group_store()) if world else None
+    def __init__(self, store: dist.Store | None, rank: int, ranks: int) -> None:
+        self._store = store
+        self.rank = rank
+        self.ranks = ranks
         self._count = 0
         self._tidied = 0
         """The keys of the meetings up to this one have been deleted."""
@@ -85,6 +83,15 @@ class Meetings:
             for key in _keys(number):
                 store.delete_key(key)
         self._tidied = self._count - 1
+
+
+def meetings_of_world(name: str) -> Meetings:
+    """Return those of the default process group's ranks. Without such a group, a rank is alone."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return Meetings(None, rank=0, ranks=1)
+    world: Any = dist.group.WORLD
+    store = dist.PrefixStore(f"stageward/{name}", world.get_group_store())
+    return Meetings(store, dist.get_rank(), dist.get_world_size())
 
 
 def _keys(number: int) -> tuple[str, str, str]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from stageward_worker.script.keeping import gpus
+
 RandomState = dict[str, Any]
 
 
@@ -19,7 +21,7 @@ def capture(own: Sequence[torch.Generator] = ()) -> RandomState:
     if "numpy.random" in sys.modules:
         state["numpy"] = sys.modules["numpy.random"].get_state()
     if torch.cuda.is_initialized():
-        state["cuda"] = {device: torch.cuda.get_rng_state(device) for device in _devices_in_use()}
+        state["cuda"] = {device: torch.cuda.get_rng_state(device) for device in gpus.in_use()}
     return state
 
 
@@ -32,7 +34,7 @@ def restore(state: RandomState, own: Sequence[torch.Generator] = ()) -> None:
         importlib.import_module("numpy.random").set_state(state["numpy"])
     if "cuda" in state:
         # The rank may have another GPU than before, so the generators are paired in the order of their devices.
-        for device, its_state in zip(_devices_in_use(), state["cuda"].values(), strict=False):
+        for device, its_state in zip(gpus.in_use(), state["cuda"].values(), strict=False):
             torch.cuda.set_rng_state(its_state, device)
 
 
@@ -44,7 +46,3 @@ def left_unchanged() -> Iterator[None]:
         yield
     finally:
         restore(before)
-
-
-def _devices_in_use() -> list[int]:
-    return [device for device in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(device)]

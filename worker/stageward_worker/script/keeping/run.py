@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from stageward_worker.interprocess.snapshot_share import TIME_SHARE
-from stageward_worker.script.keeping import randomness
+from stageward_worker.script.keeping import gpus, randomness
 from stageward_worker.script.keeping.agent_link import AgentLink
-from stageward_worker.script.keeping.meetings import Meetings, Offer
+from stageward_worker.script.keeping.meetings import Offer, meetings_of_world
 from stageward_worker.script.watcher.steps import Steps
 from stageward_worker.script.watcher.weights import fingerprint, local_part
 
@@ -70,7 +70,7 @@ class TrainingRun:
         process.settings = process.settings or {**settings, "parameters": _names_digest(models)}
         self._number = process.runs
         self._steps_before = process.total_steps
-        self._meetings = Meetings(f"run {self._number}")
+        self._meetings = meetings_of_world(f"run {self._number}")
         self.rank = self._meetings.rank
         self.ranks = self._meetings.ranks
         self.doubts: list[str] = []
@@ -208,6 +208,8 @@ class TrainingRun:
             self._agent.warn("No state is being kept, because the ranks do not come to the end of a step together.")
 
     def _take_snapshot(self, step: int, save: Callable[[Path], None], folder: Path, whole_step: int) -> None:
+        # A rank that only saves what is on its host would else vouch for a step whose collectives may yet be aborted.
+        gpus.finish_queued_work()
         began = time.monotonic()
         total_step = self._steps_before + step
         try:

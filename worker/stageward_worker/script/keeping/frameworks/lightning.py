@@ -100,9 +100,16 @@ class _FitKeeper:
         self._has_same_ranks = True
 
     def restore(self, load: Callable[..., None], own_checkpoint: Any) -> bool:
-        """Load the kept state, unless the script resumes from a checkpoint that is as recent. Return whether it has."""
+        """Load the kept state, unless the script resumes from a newer checkpoint. Return whether it has."""
         snapshot = self.run.find_snapshot(of_all_ranks=True)
-        if snapshot is None or snapshot.step <= _step_of(own_checkpoint):
+        if snapshot is None:
+            return False
+        own_step = _step_of(own_checkpoint)
+        if own_step > snapshot.step:
+            self.run.warn(
+                f"The script goes on from its own checkpoint of step {own_step}, which is newer than the kept state. "
+                "Lightning saves neither the random generators nor the place in an epoch, so equal bits may end there."
+            )
             return False
         self.run.go_on_from(snapshot)
         # It has the module's hyperparameters, of any class, and nobody but this job has written it.

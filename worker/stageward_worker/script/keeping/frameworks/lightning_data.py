@@ -31,10 +31,12 @@ class EpochPlace:
         self._at_first_fetch = randomness.capture(self._generators())
 
     def capture(self) -> dict[str, Any]:
+        loaders = self._fit_loop._combined_loader._state_dicts()  # Lightning saves only those of rank 0.
         return {
             "at_new_iterator": self._at_new_iterator,
             "at_first_fetch": self._at_first_fetch,
-            "loaders": self._fit_loop._combined_loader._state_dicts(),  # Lightning saves only those of rank 0.
+            "loaders": loaders,
+            "fetched_ahead": self._fetched_ahead() if loaders else [],
         }
 
     def return_to(self, place: dict[str, Any], fetcher: Any) -> None:
@@ -43,13 +45,20 @@ class EpochPlace:
         batches = self._fit_loop.epoch_loop.batch_progress.current.ready
         if place["loaders"]:
             combined._load_state_dicts(place["loaders"])
-            iter(fetcher)
+            with overridden(fetcher, prefetch_batches=0):
+                iter(fetcher)
+            if place["fetched_ahead"]:
+                fetcher.batches = place["fetched_ahead"]
         else:
             self._replay(place, fetcher, batches)
         self._at_first_fetch = place["at_first_fetch"]
         fetcher.fetched = batches + len(getattr(fetcher, "batches", ()))  # It may have fetched some ahead.
         if fetcher.length is not None:
             fetcher.done = batches >= fetcher.length  # With more ranks, the epoch is shorter.
+
+    def _fetched_ahead(self) -> list[Any]:
+        """Return the batches that a loader's own state has passed, though they have not been trained on."""
+        return list(getattr(self._fit_loop._data_fetcher, "batches", ()))
 
     def _replay(self, place: dict[str, Any], fetcher: Any, batches: int) -> None:
         """Where the loader has indices, skip those. The last batch is loaded even so, to make the sampler draw now."""

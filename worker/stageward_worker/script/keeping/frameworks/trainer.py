@@ -1,7 +1,10 @@
 """Keeps the state of Hugging Face's `Trainer`, and so of TRL's trainers too. A snapshot is one of its checkpoints."""
 
 import json
-from collections.abc import Callable
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,7 @@ _SETTINGS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
 _STATE_FILE = "trainer_state.json"
+_LOGGERS = ("transformers", "accelerate", "DeepSpeed")
 
 
 def install(module: ModuleType, process: KeepingProcess) -> None:
@@ -65,7 +69,7 @@ class _TrainerKeeper:
         self._trainer = trainer
         settings = {name: getattr(trainer.args, name) for name in _SETTINGS}
         self.run = TrainingRun(process, settings, [trainer.model])
-        self.run.doubts = _doubts(trainer.args)
+        self.run.doubts = _doubts(trainer)
         self._last_step = 0
 
     def later_checkpoint_than(self, own_checkpoint: object) -> str | None:
@@ -98,10 +102,21 @@ class _TrainerKeeper:
         )
         callbacks_unchanged = overridden(trainer.state, stateful_callbacks=deepcopy(trainer.state.stateful_callbacks))
         without_tokenizer = overridden(trainer, processing_class=None, data_collator=None)  # It is slow to save.
-        with whole_and_private, callbacks_unchanged, without_tokenizer:
+        with whole_and_private, callbacks_unchanged, without_tokenizer, _in_silence():
             trainer._save_checkpoint(trainer.model_wrapped, None)
         if trainer.args.should_save and not (_checkpoint_in(folder, step) / _STATE_FILE).exists():
             raise FileNotFoundError(f"{type(trainer).__name__} saves no {_STATE_FILE}, and so could not resume")
+
+
+@contextmanager
+def _in_silence() -> Iterator[None]:
+    """Keep each snapshot from printing a progress bar, and the paths of files that are about to be deleted."""
+    with ExitStack() as stack:
+        stack.enter_context(overridden(sys.modules["transformers.utils.logging"], _tqdm_active=False))
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _checkpoint_in(folder: Path, step: int) -> Path:
@@ -116,7 +131,10 @@ def _step_of(checkpoint: object) -> int:
         return 0
 
 
-def _doubts(args: Any) -> list[str]:
-    if args.ignore_data_skip:
+def _doubts(trainer: Any) -> list[str]:
+    if trainer.args.ignore_data_skip:
         return ["ignore_data_skip makes the Trainer begin the epoch again"]
-    return ["the data set or the collator draws random numbers, which the Trainer's resume does not repeat"]
+    doubts = ["the data set or the collator draws random numbers, which the Trainer's resume does not repeat"]
+    if not isinstance(trainer.train_dataset, Sized):
+        doubts.insert(0, "the Trainer's resume finds its place in a stream only during the first pass over it")
+    return doubts
