@@ -5,6 +5,7 @@ These have one rank and a stand-in for its agent, so that they can afford to try
 
 import importlib
 import math
+import signal
 import tempfile
 from functools import partial
 
@@ -32,7 +33,7 @@ class Fault(Exception):
 
 
 class Agent:
-    """Holds the newest snapshot. It fails the test if one cannot be saved."""
+    """Holds the newest snapshot."""
 
     def __init__(self, folder, *, refuses=False):
         self.folder = folder
@@ -49,7 +50,7 @@ class Agent:
             case "saved":
                 self.found = details | {"folder": self.room, "is_on_disk": False}
             case "failed":
-                pytest.fail(details["reason"])
+                self.warn(details["reason"])
         return {"earlier": None}
 
     tell = ask
@@ -203,6 +204,7 @@ def lightning_attempts(attempts):
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("error:You're resuming")
 @pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("rows", [ROWS, Stream()])
 def test_lightning(lightning_attempts, loader, rows):
@@ -227,6 +229,24 @@ def test_lightning_says_what_a_newer_checkpoint_of_its_own_lacks(lightning_attem
     lightning_attempts.run(with_checkpoints(every=6), agent)
     (warning,) = agent.warnings
     assert warning.startswith("The script goes on from its own checkpoint of step 6")
+
+
+@pytest.mark.full
+def test_a_snapshot_in_which_lightning_handles_sigterm_is_dropped(lightning_attempts, tmp_path):
+    from lightning.pytorch import Callback
+
+    class Preemption(Callback):
+        def on_save_checkpoint(self, trainer, *_):
+            if trainer.global_step == 3:
+                signal.raise_signal(signal.SIGTERM)
+
+    agent = Agent(tmp_path)
+    script = partial(with_lightning, loader=partial(DataLoader, ROWS, 2), callbacks=Preemption())
+    handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with pytest.raises(SystemExit):
+        lightning_attempts.run(script, agent)
+    signal.signal(signal.SIGTERM, handler)  # On this way out, Lightning leaves its own in place.
+    assert (agent.found["step"], "SIGTERM" in agent.warnings[0]) == (2, True)
 
 
 @pytest.mark.full

@@ -6,6 +6,7 @@ the place in the data. Without that, a restart would train on the epoch's beginn
 
 import importlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ from stageward_worker.script.keeping.run import KeepingProcess, KeptSnapshot, Tr
 
 _CHECKPOINT = "kept.ckpt"
 _SETTINGS = ("max_steps", "max_epochs", "accumulate_grad_batches")
+_LOST_PLACE_WARNING = "You're resuming from a checkpoint that ended before the epoch ended"
+"""Lightning's warning that results will be unreliable. It does not know that its loaders are put back."""
 
 
 def install(package: ModuleType, process: KeepingProcess) -> None:
@@ -117,6 +120,7 @@ class _FitKeeper:
         with self._on_own_path():
             load(self._trainer._checkpoint_connector, str(snapshot.folder / _CHECKPOINT), **options)
         self._read_own_file(snapshot)
+        warnings.filterwarnings("ignore", _LOST_PLACE_WARNING)
         return True
 
     def begin_epoch(self, fetcher: Any) -> None:
@@ -150,6 +154,8 @@ class _FitKeeper:
         if trainer.is_global_zero and not (folder / _CHECKPOINT).exists():
             raise FileNotFoundError("the Trainer's CheckpointIO has not written to the path that it was given")
         torch.save({"random": randomness.capture(), "place": self.place.capture()}, _file_of(self.run.rank, folder))
+        if trainer.received_sigterm:  # Its handler has broadcast, which may have paired with a gather of the weights.
+            raise InterruptedError("Lightning has handled SIGTERM in the middle of it")
 
     def _read_own_file(self, snapshot: KeptSnapshot) -> None:
         self._has_same_ranks = snapshot.ranks == self.run.ranks

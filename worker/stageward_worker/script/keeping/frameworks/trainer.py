@@ -53,7 +53,7 @@ def install(module: ModuleType, process: KeepingProcess) -> None:
         if own_checkpoint is True and Path(trainer.args.output_dir).is_dir():
             own_checkpoint = module.get_last_checkpoint(trainer.args.output_dir)
         keeper = _TrainerKeeper(process, trainer)
-        checkpoint = keeper.later_checkpoint_than(own_checkpoint) or resume_from_checkpoint
+        checkpoint = keeper.checkpoint_in_place_of(own_checkpoint) or resume_from_checkpoint
         keepers[id(trainer)] = keeper
         try:
             return original(trainer, checkpoint, trial, *args, **kwargs)
@@ -72,10 +72,10 @@ class _TrainerKeeper:
         self.run.doubts = _doubts(trainer)
         self._last_step = 0
 
-    def later_checkpoint_than(self, own_checkpoint: object) -> str | None:
-        """Return the kept checkpoint, unless the script is about to resume from one that is as recent."""
+    def checkpoint_in_place_of(self, own_checkpoint: object) -> str | None:
+        """Return the kept checkpoint, unless the script is about to resume from a newer one."""
         snapshot = self.run.find_snapshot(of_all_ranks=True)
-        if snapshot is None or snapshot.step <= _step_of(own_checkpoint):
+        if snapshot is None or snapshot.step < _step_of(own_checkpoint):
             return None
         self.run.go_on_from(snapshot)
         return str(_checkpoint_in(snapshot.folder, snapshot.step))
