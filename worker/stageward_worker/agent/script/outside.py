@@ -1,6 +1,7 @@
 """Reads a script's rank from outside, when it is frozen or holds the GIL and so its watcher cannot report."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,8 @@ from stageward_worker.agent.script.watchers import WatcherMessage
 from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.agent.stacks.threads import NoStack, SeenThread, as_messages, main_stack, of_script
 from stageward_worker.script.watcher.frames import Frame, Stack, format_stack, phase_of, users_line
+
+log = logging.getLogger(__name__)
 
 SILENT_S = 0.9
 """A watcher that has not reported for this long cannot get the GIL."""
@@ -81,12 +84,20 @@ class OutsideReader:
         return pb.RankStack(threads=await as_messages(threads))
 
     async def _look(self, pid: int, after: pb.Report) -> None:
-        with suppress(NoStack):
-            stack = main_stack(await self._stack_reader.threads_of(pid))
-            look = await asyncio.to_thread(_describe, stack)  # That reads source files.
-            if look:
-                self._last_report.note_outside_look(look, after)
-                await self._add_nccls_report(pid, look, after)
+        """A fault here only leaves the rank's line unknown. If it were let out, it would end the agent and the job."""
+        try:
+            await self._note_look(pid, after)
+        except NoStack:
+            return
+        except Exception:
+            log.exception("The stack of process %d could not be read.", pid)
+
+    async def _note_look(self, pid: int, after: pb.Report) -> None:
+        stack = main_stack(await self._stack_reader.threads_of(pid))
+        look = await asyncio.to_thread(_describe, stack)  # That reads source files.
+        if look:
+            self._last_report.note_outside_look(look, after)
+            await self._add_nccls_report(pid, look, after)
 
     async def _add_nccls_report(self, pid: int, look: OutsideLook, after: pb.Report) -> None:
         await asyncio.sleep(_BEFORE_RAS_S)

@@ -155,6 +155,8 @@ def _running_report(
 
     has_stopped = process.is_stopping and (exit_code is not None or not process.started_attempt)
     report.done = exit_code == 0 or has_stopped
+    if has_stopped:  # A signal may have ended it before it could report its last steps.
+        report.recorded_step = process.finished_step
 
     is_watcher_overdue = process.running_s > _UNWATCHED_S
     has_shown_progress = report.HasField("result") or report.changes > _CHANGES_UNTIL_RUNNING

@@ -147,7 +147,7 @@ def _blocks_without_gradients(file: str) -> list[tuple[int, int]]:
     """Return the first and last line of each `with` block and each function that turns gradients off."""
     try:
         nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, SystemError):  # Python 3.11 raises the last if two threads parse.
         return []
     blocks = []
     for node in nodes:
