@@ -152,6 +152,7 @@ def test_a_loaders_stuck_worker_is_named_with_its_own_line(jobs, submit, without
     assert result.culprits == [("stuck_compute", ranks - 1, "fail")], result.record["reason"]
     (incident,) = result.incidents
     assert f"DataLoader's worker 2, which is at standing.py:{marked(mark, STANDING)[1]}," in incident["finding"]
+    assert "multiprocessing_context='spawn'" in incident["finding"]
     of_rank, _, of_worker = incident["stack"].partition("DataLoader worker 2:")
     assert (at("loop") in of_rank, at(mark) in of_worker) == (True, True)
 

@@ -66,12 +66,13 @@ def root_cause(job: ScriptView, incident: Incident) -> RootCause | None:
     return parted
 
 
-def _unused_parameters(job: ScriptView, ranks: Sequence[int]) -> RootCause | None:
-    views = [job.ranks[rank] for rank in ranks]
-    found = {view.rank: view.report.script.unused for view in views if view.current and view.report.script.unused.count}
-    if not found:
+def _unused_parameters(job: ScriptView, suspects: Sequence[int]) -> RootCause | None:
+    """Find the first that one of the suspects has left unused, and all ranks that have done the same."""
+    found = {view.rank: view.report.script.unused for view in job.ranks if view.current}
+    of_suspects = [found[rank] for rank in suspects if rank in found and found[rank].count]
+    if not of_suspects:
         return None
-    unused = min(found.values(), key=lambda each: each.step)
+    unused = min(of_suspects, key=lambda each: each.step)
     culprits = [rank for rank, each in found.items() if each == unused]
     which = quoted(unused.names)
     if unused.count > len(unused.names):
@@ -242,6 +243,9 @@ def _odd_one_out(one: _Party, other: _Party) -> _Party | None:
 def _cure_for_difference(one: _Party, other: _Party) -> str:
     """A rank that trains as usual is only the victim, so the cure is for what the other side does."""
     for trainer, stray in ((one, other), (other, one)):
+        has_gone_on = trainer.purpose in (None, pb.Origin.OWN) or _is_training(trainer, stray)
+        if has_gone_on and stray.purpose == pb.Origin.OWN and stray.side.is_repeating:
+            return f"{purposes.OWN_COLLECTIVE} {purposes.UNEVEN_LOOP}"
         if trainer.purpose is not None and _is_training(trainer, stray) and stray.purpose == pb.Origin.OWN:
             uneven = purposes.uneven_batches(trainer.purpose)
             return f"{purposes.OWN_COLLECTIVE}\nIf {stray.name} got there as its loop ended sooner: {uneven}"

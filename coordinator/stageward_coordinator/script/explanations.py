@@ -39,6 +39,11 @@ _SLOW_KERNEL = (
     "Its GPU has not finished the work that was queued before the op, so a kernel hangs or is slow there. Look at "
     "nvidia-smi and dmesg on that node. With CUDA_LAUNCH_BLOCKING=1, the stack shows the line that launches it."
 )
+_STUCK_LOADER = (
+    "See in the worker's stack what it waits for. A lock that another thread held at the fork is never released: pass "
+    "multiprocessing_context='spawn' to the DataLoader. Give a read from a file or a server a time-out. If it is only "
+    "slow, allow it more time."
+)
 _PIPELINING = (
     "This is within a schedule of torch.distributed.pipelining. `stageward plan` reads such a schedule's CSV, and "
     "`stageward verify` proves a plan free of deadlocks. As a workload, the model could be rerouted without a restart."
@@ -149,10 +154,11 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
 def _take_in(job: ScriptView, incident: Incident, cause: RootCause) -> list[str]:
     """Make the incident about its cause, and return its first lines. The hang itself then comes second."""
     journals = [view.report.script.journal for view in job.ranks if view.current and awaited(view)]
-    noticed_step = read_journal(journals[0]).last_step if journals and journals[0] else incident.step
+    is_error = incident.kind == "workload_error"
+    noticed_step = read_journal(journals[0]).last_step if journals and journals[0] and not is_error else incident.step
     has_steps = any(view.current and view.report.step for view in job.ranks)
     may_blame = cause.is_sure_of_culprits or incident.kind in ("collective_mismatch", "rank_left")
-    if cause.culprits and may_blame and incident.kind != "workload_error":
+    if cause.culprits and may_blame and not is_error:
         if incident.kind == "rank_left" and set(cause.culprits).isdisjoint(incident.ranks):
             incident.kind = "collective_mismatch"  # Those that have left were right to.
         incident.ranks = list(cause.culprits)
@@ -167,6 +173,8 @@ def _take_in(job: ScriptView, incident: Incident, cause: RootCause) -> list[str]
         incident.step = cause.step
         title += f" in step {cause.step}"
     symptom = incident.summary.partition(": ")[2]
+    if is_error:  # The rest of torch's message only guesses at the cause.
+        symptom = symptom.partition(". ")[0].removesuffix(".") + "."
     if not cause.text:
         return [f"{title}: {symptom}"]
     when = f" only in step {noticed_step}" if noticed_step > cause.step else ""
@@ -181,6 +189,8 @@ def _advice(kind: IncidentKind, culprits_first: Sequence[RankView], cure: str) -
         advice.append(cure)
     elif kind == "stuck_compute" and is_held_up_by_its_gpu(culprits_first[0]):
         advice.append(_SLOW_KERNEL)
+    elif kind == "stuck_compute" and culprits_first[0].report.HasField("loader_worker"):
+        advice.append(_STUCK_LOADER)
     elif kind in _ADVICE:
         advice.append(_ADVICE[kind])
     if kind in HANGS and kind != "rank_left" and any(view.report.script.in_schedule for view in culprits_first):
@@ -190,10 +200,18 @@ def _advice(kind: IncidentKind, culprits_first: Sequence[RankView], cure: str) -
 
 def stacks_of(views: Iterable[RankView]) -> str:
     """Return the ranks' stacks, with each that several ranks share given once."""
-    stacks = _grouped(views, lambda view: view.report.failure.traceback or view.report.script.stack)
+    stacks = _grouped(views, _stack_of)
     stacks.pop("", None)
     blocks = [f"{name_ranks(ranks).capitalize()}:\n{stack.rstrip()}" for stack, ranks in stacks.items()]
     return "\n\n".join(blocks[:_MOST_STACKS])
+
+
+def _stack_of(view: RankView) -> str:
+    """Return its exception, or only its stack if that exception says no more than that a peer is gone."""
+    report = view.report
+    if report.failure.summary == report.link_error and report.script.stack:
+        return report.script.stack
+    return report.failure.traceback or report.script.stack
 
 
 def _grouped(views: Iterable[RankView], key_of: Callable[[RankView], Key]) -> dict[Key, list[int]]:

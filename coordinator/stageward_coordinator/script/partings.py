@@ -39,6 +39,11 @@ class Side(NamedTuple):
         return self.step >= self.journal.last_step and self.place >= len(self.journal.at(self.step)) - 1
 
     @property
+    def is_repeating(self) -> bool:
+        """Whether its event is the same as the one before, as in a loop."""
+        return self.place > 0 and self.event == self.journal.at(self.step)[self.place - 1]
+
+    @property
     def is_habitual(self) -> bool:
         """Whether an earlier step of this rank has gone the same way up to here."""
         end = self.place + 1

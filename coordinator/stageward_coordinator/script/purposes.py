@@ -60,8 +60,9 @@ OF_GRADIENTS = (pb.Origin.DDP_GRADIENTS, pb.Origin.SHARDED_GRADIENTS)
 
 UNUSED_PARAMETERS = (
     "Pass find_unused_parameters=True to DistributedDataParallel (ddp_find_unused_parameters=True in a Trainer, "
-    "strategy='ddp_find_unused_parameters_true' in Lightning). Or use those parameters in every step: run the branch "
-    "on a dummy input, and add 0 times its output to the loss."
+    "DistributedDataParallelKwargs in Accelerate, strategy='ddp_find_unused_parameters_true' in Lightning). Or use "
+    "those parameters in every step: run the branch on a dummy input, and add 0 times its output to the loss. If no "
+    "step uses them, freeze them before you wrap the model."
 )
 SKIPPED_MODULE = (
     "Every rank has to run every sharded module, in the same order. Call it on an empty or dummy input, and keep its "
@@ -69,12 +70,16 @@ SKIPPED_MODULE = (
     "(with ZeRO-3, deepspeed.utils.set_z3_leaf_modules)."
 )
 SKIPPED_BATCH = (
-    "All ranks have to skip a batch together. Agree on that with an all_reduce of a flag, or run the backward anyway "
-    "on the loss times 0."
+    "All ranks have to skip a batch together. Agree on that with an all_reduce of a flag, or train on a dummy batch "
+    "in its place, with that loss times 0. A loss that is NaN would stay so, and spoil every rank's gradients."
 )
 OWN_COLLECTIVE = (
     "Every rank has to call that collective equally often. Take it out of the branch that depends on the rank or on "
     "its data, or first agree on the condition with an all_reduce."
+)
+UNEVEN_LOOP = (
+    "If it is in a loop over uneven data, as in a validation, give all ranks the same number of batches, or sum on "
+    "each rank and call it once after the loop."
 )
 
 
@@ -112,7 +117,8 @@ def deed_of(event: JournalEvent) -> str:
 
 def at_lines(event: JournalEvent) -> str:
     """Return " at train.py:12", with the caller's line if there is one."""
-    places = [f"{os.path.basename(file)}:{line}" for file, line in event.lines]
+    lines = dict.fromkeys(event.lines)  # A comprehension or a lambda is called from its own line.
+    places = [f"{os.path.basename(file)}:{line}" for file, line in lines]
     if not places:
         return ""
     return f" at {places[0]}" + "".join(f" (from {caller})" for caller in places[1:])

@@ -6,8 +6,9 @@ from itertools import groupby
 import pytest
 from google.protobuf.json_format import MessageToJson
 
-from stageward_coordinator.script.journals import read_journal
+from stageward_coordinator.script.journals import JournalEvent, read_journal
 from stageward_coordinator.script.partings import first_parting
+from stageward_coordinator.script.purposes import at_lines
 from stageward_coordinator.script.verdicts import diagnose_script
 from stageward_proto import control_pb2 as pb
 from tests.support.script_reports import collective, done, rank, verdict, view
@@ -123,6 +124,26 @@ def test_those_that_skip_a_module_are_blamed_even_if_they_are_most_and_in_the_fi
 def test_a_skipped_batch_is_told_from_a_shorter_epoch():
     assert "skipped a batch" in incident_of(["lg"] * 10, with_sixth("lg", "llg", 9)).summary
     assert "fewer batches" in incident_of(["lg"] * 10, ["lg"] * 9).summary
+
+
+def test_a_rank_with_a_longer_loop_is_not_told_that_its_loop_ended_sooner():
+    finding = incident_of(with_sixth("g", "gaaa", 6), with_sixth("g", "gaa", 7)).finding
+    assert ("once after the loop" in finding, "ended sooner" in finding) == (True, False)
+
+
+def test_parameters_that_no_rank_uses_are_not_laid_to_the_first_that_raises():
+    unused = pb.UnusedParameters(step=1, names=["aux.bias"], count=1, owners=["aux"])
+    failure = pb.Failure(summary="RuntimeError: Expected to have finished reduction. You can enable it by ")
+    ranks = [rank(done(), script={"ended_s": ago_s, "unused": unused}, failure=failure, step=2) for ago_s in (1, 2)]
+    cause, symptom, *_ = diagnose_script(view(*ranks)).incident.finding.splitlines()
+    assert "got no gradient on ranks 0 and 1" in cause
+    assert symptom.startswith("That showed only in step 2")
+    assert symptom.endswith("finished reduction.")
+
+
+def test_a_line_that_calls_itself_is_named_once():
+    event = JournalEvent("barrier", Origin.OWN, lines=(("train.py", 7), ("train.py", 7)))
+    assert at_lines(event) == " at train.py:7"
 
 
 def test_a_parting_alone_ends_nothing():

@@ -148,6 +148,18 @@ def test_all_have_arrived_and_nothing_moves():
     assert "between nodes n0 and n1" in diagnosis.incident.summary
 
 
+def test_ranks_that_have_only_lost_a_peer_share_a_stack_without_their_errors():
+    def echo(port):
+        failure = pb.Failure(summary=f"{CLOSED} {port}", traceback=f"backward\n{CLOSED} {port}")
+        script = {"ended_s": 1, "stack": "backward"}
+        return rank(collective(), script=script, link_error=failure.summary, failure=failure, exit_code=1)
+
+    failure = pb.Failure(summary="KeyError", traceback="collate\nKeyError")
+    raised = rank(done(), script={"ended_s": 2, "stack": "collate"}, failure=failure)
+    incident = diagnose_script(view(echo(1), raised, echo(2))).incident
+    assert incident.stack == "Rank 1:\ncollate\nKeyError\n\nRanks 0 and 2:\nbackward"
+
+
 def test_the_first_cause_is_named_and_not_its_echoes():
     def echo(ended_s):
         failure = pb.Failure(summary=CLOSED)

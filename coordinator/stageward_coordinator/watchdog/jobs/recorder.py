@@ -37,6 +37,7 @@ class Recorder:
         self._record = stored.record
         self.alerts = JobAlerts(stored.record, alerts)
         self._saved_at = time.monotonic()
+        self._is_resizing = False
 
     def status(self, state: JobState, reason: str = "", waiting_for: WaitingFor | None = None) -> None:
         record = self._record
@@ -129,6 +130,10 @@ class Recorder:
         if pending:
             pending[-1].outcome += f" Replaced {name_ranks(ranks)} too, whose CUDA context did not survive the abort."
 
+    def resizing(self) -> None:
+        """Note that running ranks make way for others. No incident tells what that restart costs."""
+        self._is_resizing = True
+
     def resumption(self, step: int, resumption: ResumptionNote, size: ChangesSize | None) -> None:
         """Record that training has gone on after `step`, which ends every incident that was being recovered from."""
         record = self._record
@@ -143,8 +148,11 @@ class Recorder:
             pending[0].steps_lost = resumption.steps_lost
             pending[0].redone_s = (resumption.steps_lost or 0) * (record.step_s or 0)
             pending[-1].outcome += f" {resumption.text} {size_change}".rstrip()
+        elif self._is_resizing and resumption.steps_lost != 0:
+            self.warning(f"{size_change} {resumption.text}".lstrip())
         elif size_change:
             self.warning(size_change)
+        self._is_resizing = False
         record.step = max(record.step, step)
         self.alerts.resumption()
         self.status("running")

@@ -178,6 +178,7 @@ class Supervisor:
             case do.Resize(launch):
                 if self.placement.ranks:
                     self._resized_at = self._clock.now()
+                    self.recorder.resizing()
                 assert self._capabilities.size
                 self._capabilities.size.resize(launch)
                 self.placement.resize(self._kind.launch)
