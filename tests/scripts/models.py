@@ -156,6 +156,16 @@ def skipped_expert(model=None, skipped=1):
     train(model or sharded_mixture(), arguments=lambda step: [skipped if strays(step) else None])
 
 
+def skipped_sharded_backward():
+    model = Mixture()
+    fsdp2(model, [*model.experts, model.head])
+    for step, optimizer in steps_of(model):
+        loss = model(ones())
+        if not strays(step):
+            loss.backward()
+            optimizer.step()
+
+
 def skipped_last_expert():
     skipped_expert(skipped=2)
 
@@ -213,6 +223,10 @@ def only_logs(each_step):
         optimizer.step()
         each_step(step)
     ones().sum().item()
+
+
+def logs_alone_in_the_first_step():
+    train(ddp(), lambda step: rank == CULPRIT and log(step))
 
 
 def one_more_all_reduce():

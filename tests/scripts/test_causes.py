@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.harness import ROOT
 from tests.support.matrices import sampled
-from tests.support.script_models import MISTAKES, MODELS, assert_explained
+from tests.support.script_models import MISTAKES, MODELS, Mistake, assert_explained
 from tests.support.scripts import CASES, HANGS, assert_diagnosed, assert_named, run_script, script_job
 
 HUGGING_FACE = ROOT / "tests/scripts/hugging_face.py"
@@ -46,6 +46,12 @@ def test_the_incident_has_the_step_where_the_ranks_parted_and_the_cure(jobs, tmp
 @pytest.mark.parametrize("case", ["skipped_tower", "skipped_expert", "one_more_all_reduce", "skipped_new_group"])
 def test_rank_0_of_three_is_blamed_like_any_other(jobs, case):
     assert_explained(run_script(jobs, MODELS, case, ranks=3, env={"CULPRIT": "0"}), MISTAKES[case], culprit=0)
+
+
+@pytest.mark.full
+def test_a_stray_collective_in_the_first_step_is_not_laid_to_ddps_second_forward(jobs):
+    mistake = Mistake("rank 1 called all_reduce", "equally often", mark="log", step=1)
+    assert_explained(run_script(jobs, MODELS, "logs_alone_in_the_first_step", ranks=3), mistake)
 
 
 @pytest.mark.full

@@ -33,6 +33,7 @@ MISTAKES = {
     "skipped_batch": Mistake("skipped a batch", "skip a batch together", mark="loader"),
     "fewer_batches": Mistake("had fewer batches", "model.join()"),
     "skipped_expert": EXPERT,
+    "skipped_sharded_backward": Mistake("another forward in place of the backward", "skip a batch together"),
     "skipped_last_expert": Mistake("skipped the sharded module `experts.2`", "dummy input", "experts.2"),
     "skipped_expert_under_fsdp1": EXPERT,
     "skipped_expert_within_a_shard": Mistake("`experts.1.bias` got no gradient", "0 times", "experts.1"),

@@ -20,6 +20,7 @@ HANGS = ("deadlock", "collective_mismatch", "rank_left", "stuck_transfer", "unex
 
 _MOST_JOURNALS = 16
 _OF_TRAINING = (*OF_DDP, *OF_SHARDING)
+_SHARDED_PASSES = (pb.Origin.SHARDED_FORWARD, pb.Origin.SHARDED_GRADIENTS)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _unused_parameters(job: ScriptView, suspects: Sequence[int]) -> RootCause | 
 def _before_an_error(job: ScriptView, incident: Incident) -> RootCause | None:
     """Ranks that gather different modules may get garbage and raise. Any other parting may be unrelated to an error."""
     parties = _parties(job, incident)
-    return parties and _skipped_module(*parties)
+    return parties and _of_sharded_model(*parties)
 
 
 def _parties(job: ScriptView, incident: Incident) -> tuple[_Party, _Party] | None:
@@ -133,12 +134,29 @@ def _ranks_by_journal(job: ScriptView, incident: Incident) -> dict[RankJournal, 
 
 def _of_parting(one: _Party, other: _Party, *, has_one_left: bool) -> RootCause:
     """Recognise the usual mistakes, and otherwise say what each side did."""
-    cause = _skipped_module(one, other)
+    cause = _of_sharded_model(one, other)
     for rule in (_gradients_left_out, _skipped_backward, _skipped_batch):
         cause = cause or rule(one, other) or rule(other, one)
     if has_one_left:
         cause = cause or _fewer_batches(one, other) or _fewer_batches(other, one)
     return cause or _difference(one, other, has_one_left=has_one_left)
+
+
+def _of_sharded_model(one: _Party, other: _Party) -> RootCause | None:
+    return _forward_again(one, other) or _forward_again(other, one) or _skipped_module(one, other)
+
+
+def _forward_again(culprit: _Party, other: _Party) -> RootCause | None:
+    """After the same forward, the other side begins the backward, and the culprit the model's first module again."""
+    if other.purpose not in (pb.Origin.GATHER_PARAMETERS, pb.Origin.SHARDED_GRADIENTS):
+        return None
+    passes = [event for event in other.side.earlier if event.purpose in _SHARDED_PASSES]
+    if not passes or passes[-1].purpose != pb.Origin.SHARDED_FORWARD or culprit.side.event != passes[0]:
+        return None
+    if culprit.side.is_habitual and not other.side.is_habitual:
+        return None
+    text = f"{culprit.name} began another forward in place of the backward of the sharded model, which {other.name} ran"
+    return RootCause(other.side.step, text, purposes.SKIPPED_BATCH, culprit.ranks, True)
 
 
 def _skipped_module(one: _Party, other: _Party) -> RootCause | None:
@@ -213,7 +231,7 @@ def _fewer_batches(culprit: _Party, other: _Party) -> RootCause | None:
 
 def _difference(one: _Party, other: _Party, *, has_one_left: bool) -> RootCause:
     odd = _odd_one_out(one, other)
-    first = odd or one
+    first = odd or min(one, other, key=lambda party: party.side.step)
     second = other if first is one else one
     step = first.side.step if first.side.event else second.side.step
     deeds = [f"{party.name} {deed_of(party.side.event)}" for party in (first, second) if party.side.event]
@@ -246,7 +264,8 @@ def _cure_for_difference(one: _Party, other: _Party) -> str:
         has_gone_on = trainer.purpose in (None, pb.Origin.OWN) or _is_training(trainer, stray)
         if has_gone_on and stray.purpose == pb.Origin.OWN and stray.side.is_repeating:
             return f"{purposes.OWN_COLLECTIVE} {purposes.UNEVEN_LOOP}"
-        if trainer.purpose is not None and _is_training(trainer, stray) and stray.purpose == pb.Origin.OWN:
+        is_victim = _is_training(trainer, stray) and not _is_extra_forward(trainer)
+        if trainer.purpose is not None and is_victim and stray.purpose == pb.Origin.OWN:
             uneven = purposes.uneven_batches(trainer.purpose)
             return f"{purposes.OWN_COLLECTIVE}\nIf {stray.name} got there as its loop ended sooner: {uneven}"
     present = [party.purpose for party in (one, other) if party.purpose is not None]
@@ -254,11 +273,17 @@ def _cure_for_difference(one: _Party, other: _Party) -> str:
 
 
 def _is_training(party: _Party, other: _Party) -> bool:
-    """Whether it is at a part of the forward or backward that the other side has run in earlier steps too."""
+    """Whether it is at a part of the forward or backward that the other side has run before, or has to run too."""
     event = party.side.event
     if event is None or event.purpose not in _OF_TRAINING:
         return False
-    return event.purpose in OF_GRADIENTS or _is_routine(event, other)
+    return event.purpose in (*OF_GRADIENTS, pb.Origin.DDP_BUCKETS) or _is_routine(event, other)
+
+
+def _is_extra_forward(party: _Party) -> bool:
+    """Whether it runs a sharded model after its step's backward, as in an evaluation, and has not done so before."""
+    has_reduced = any(event.purpose == pb.Origin.SHARDED_GRADIENTS for event in party.side.earlier)
+    return party.purpose == pb.Origin.SHARDED_FORWARD and has_reduced and not party.side.is_habitual
 
 
 def _is_routine(event: JournalEvent, party: _Party) -> bool:

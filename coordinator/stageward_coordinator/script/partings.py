@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from stageward_coordinator.script.journals import LOCAL, GroupJournal, JournalEvent, RankJournal, stretches
+from stageward_coordinator.script.journals import LOCAL, Events, GroupJournal, JournalEvent, RankJournal, stretches
 from stageward_proto import control_pb2 as pb
 
 _MOST_COMPARED = 300_000
@@ -39,9 +39,14 @@ class Side(NamedTuple):
         return self.step >= self.journal.last_step and self.place >= len(self.journal.at(self.step)) - 1
 
     @property
+    def earlier(self) -> Events:
+        """The events of its step before this one."""
+        return self.journal.at(self.step)[: self.place]
+
+    @property
     def is_repeating(self) -> bool:
         """Whether its event is the same as the one before, as in a loop."""
-        return self.place > 0 and self.event == self.journal.at(self.step)[self.place - 1]
+        return self.earlier[-1:] == (self.event,)
 
     @property
     def is_habitual(self) -> bool:

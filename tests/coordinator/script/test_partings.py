@@ -33,6 +33,7 @@ EVENTS = {
     "j": Origin(group="world", name="all_reduce", purpose=Origin.JOIN),
     "1": forward("experts.1", 1),
     "2": forward("experts.2", 2),
+    "r": Origin(group="world", name="reduce_scatter", purpose=Origin.SHARDED_GRADIENTS),
     "l": Origin(purpose=Origin.BATCH),
 }
 
@@ -119,6 +120,18 @@ def test_the_rank_that_did_one_more_is_blamed_and_not_those_that_left():
 def test_those_that_skip_a_module_are_blamed_even_if_they_are_most_and_in_the_first_step():
     incident = incident_of(["12"], ["2"], ["2"])
     assert (incident.ranks, incident.module, incident.step) == ([1, 2], "experts.1", 1)
+
+
+@pytest.mark.parametrize("skipping", [with_sixth("12r", "1212r", 6), with_sixth("12r", "12", 7)])
+def test_a_skipped_backward_is_not_taken_for_a_module_that_the_others_skipped(skipping):
+    incident = incident_of(["12r"] * 6, skipping)
+    assert (incident.ranks, incident.module, incident.step) == ([1], None, 6)
+    assert "in place of the backward" in incident.summary
+
+
+def test_the_cure_for_evaluating_a_sharded_model_alone_is_not_to_move_the_barrier():
+    cure = incident_of(with_sixth("12r", "12r1", 6), with_sixth("12r", "12rb", 6)).finding.splitlines()[-1]
+    assert cure.startswith("A sharded model gathers")
 
 
 def test_a_skipped_batch_is_told_from_a_shorter_epoch():

@@ -14,8 +14,14 @@ from stageward_worker.script.watcher.ops import CommOp
 from stageward_worker.script.watcher.origins import OpOrigin
 from stageward_worker.script.watcher.purposes import OpPurpose
 
-_WAITING_IN_CPP = (OpPurpose.DTENSOR, OpPurpose.FULL_STATE, OpPurpose.CHECKPOINT, OpPurpose.GRADIENT_NORM)
-"""These may use DTensor's collectives, which no wrapper sees."""
+_WAITING_IN_CPP = (
+    OpPurpose.DDP_BUCKETS,
+    OpPurpose.DTENSOR,
+    OpPurpose.FULL_STATE,
+    OpPurpose.CHECKPOINT,
+    OpPurpose.GRADIENT_NORM,
+)
+"""These may use the collectives of DDP's reducer or of DTensor, which no wrapper sees."""
 
 
 def origin_of(calls: Calls, op: CommOp, *, is_awaited: bool) -> OpOrigin | None:
