@@ -143,7 +143,8 @@ class Leader:
             raise Unreachable("Not all nodes have reached the first one's coordinator. Look for a firewall.")
 
     def _tell_of_newcomers(self) -> None:
-        for name in sorted(self._cluster.nodes.by_name.keys() - self._known_nodes):
+        present = {node.name for node in self._cluster.nodes if node.takes_ranks}
+        for name in sorted(present - self._known_nodes):
             self._known_nodes.add(name)
             if self._count_nodes() > self._script.nodes:
                 self._screen.say(f"Node {name} has joined as a spare.")
