@@ -29,7 +29,9 @@ device = torch.device("cuda", 0) if backend == "nccl" else torch.device("cpu")
 if backend == "nccl":  # All nodes are on one machine, where NCCL refuses two ranks on one GPU.
     os.environ["NCCL_HOSTID"] = f"node-{os.environ['RANK']}"
 dist.init_process_group(backend)
-optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+weight = torch.nn.Parameter(torch.ones(1))
+weight.grad = torch.ones(1)
+optimizer = torch.optim.Adam([weight])
 dist.all_reduce(torch.ones(1, device=device))
 print("runs", *(os.environ[name] for name in NAMES), flush=True)
 is_finished = False

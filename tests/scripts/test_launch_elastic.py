@@ -80,7 +80,7 @@ def test_a_job_grows_for_free_and_goes_on_without_a_lost_node(start, tmp_path):
     first.says("runs 1 1 0 0")
     second = start("1:2")
     second.says("runs 2 2 1 0")
-    first.says("changes with its size. The script is running again.")
+    first.says("changes with its size. The script has begun again from step 1.")
     second.process.kill()
     first.says("runs 1 1 0 1")
     finish(tmp_path, first)
@@ -155,7 +155,7 @@ def test_a_signal_ends_only_its_own_node_while_the_job_has_enough_others(start, 
     second.process.terminate()
     assert second.exit_code() == 0
     spare.says("runs 2 2 1 0")
-    first.says("The script is running again.")
+    first.says("The script has begun again from step 1.")
     spare.process.terminate()
     assert (spare.exit_code(), first.exit_code()) == (128 + signal.SIGTERM, 1)
     assert "told to stop" in spare.said.splitlines()[-1]

@@ -191,7 +191,8 @@ def _recover(state: State, investigated: on.Investigated, decision: Decision) ->
     if remedy.is_incident:
         commands.append(do.RecordIncident(incident, decision.joins))
         commands.append(do.RecordStatus("recovering", incident.summary))
-        state = replace(state, highest_step=max(state.highest_step, incident.step - 1))
+        finished_step = (incident.noticed_step or incident.step) - 1
+        state = replace(state, highest_step=max(state.highest_step, finished_step))
     else:
         commands.append(do.RecordWarning(remedy.outcome))
 

@@ -387,6 +387,8 @@ class Supervisor:
     def _order_done(self, job: JobView) -> on.OrderDone:
         commits = [view.report.held.committed for view in job.ranks]
         trained_steps = [commit.step for commit in commits if commit.attempt]
+        if self._state.growing:  # No incident tells how far a script had got, and its ranks have ended.
+            trained_steps.append(self.stored.record.step)
         return on.OrderDone(
             committed_step=max([job.ranks[0].report.recorded_step, *trained_steps]),
             save_problem=max(view.storage_problems.get(pb.StorageProblem.CHECKPOINT, "") for view in job.ranks),

@@ -92,6 +92,12 @@ def test_the_steps_lost_are_counted_from_the_furthest_that_anyone_had_got(held, 
     assert job.meet(on.OrderDone(4), on.Surveyed(), on.Resumed(8, 0)) == [do.RecordResumption(8, 0)]
 
 
+def test_the_steps_lost_are_counted_from_a_hang_and_not_from_its_earlier_cause():
+    job = training()
+    job.suffer(step=6, noticed_step=100)
+    assert job.meet(on.OrderDone(0), on.Surveyed(), on.Resumed(0, 0)) == [do.RecordResumption(0, 99)]
+
+
 def test_past_max_recoveries_no_remedy_is_applied_and_the_job_fails_with_its_evidence():
     job = training(max_recoveries=1)
     job.suffer()
