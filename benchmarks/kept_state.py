@@ -1,6 +1,6 @@
 """`stageward launch --keep-state` against torchrun with a checkpoint every 100 steps, on the same Trainer script.
 
-python -m benchmarks.kept_state [--fault-step N] [rank] [node] [preemption]
+python -m benchmarks.kept_state [--fault-step N] [--rows N] [rank] [node] [preemption]
 
 Two nodes on this machine have one rank each. A killed node's launcher is started again at once, as are both after a
 preemption. The lost time is by how much the first new step after the fault comes late. The
@@ -43,10 +43,10 @@ class Result(NamedTuple):
 class Launch:
     """The two launchers of one job."""
 
-    def __init__(self, launcher, folder, steps):
+    def __init__(self, launcher, folder, arguments):
         self._launcher = launcher
         self._folder = folder
-        self._steps = steps
+        self._arguments = arguments
         self.nodes = {}
         self._port = 0
 
@@ -65,7 +65,7 @@ class Launch:
                 *self._launcher,
                 *flags,
                 ROOT / "benchmarks/trainer_script.py",
-                str(self._steps),
+                *map(str, self._arguments),
             ]
             with (self._folder / f"node-{number}.log").open("a") as log:
                 self.nodes[number] = subprocess.Popen(
@@ -101,10 +101,10 @@ def preempt(launch):
     launch.start(0, 1)
 
 
-def run(launcher, fault, fault_step):
+def run(launcher, fault, fault_step, rows):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        launch = Launch(launcher, folder, fault_step + STEPS_AFTER_FAULT)
+        launch = Launch(launcher, folder, [fault_step + STEPS_AFTER_FAULT, rows])
         try:
             launch.start(0, 1)
             while len(launch.finished_steps()) < fault_step:
@@ -125,12 +125,12 @@ def run(launcher, fault, fault_step):
         return Result(len(steps) - steps[-1]["step"], lost_s, step_s, (folder / "weights").read_text())
 
 
-def main(faults, fault_step):
-    undisturbed = run(PEER, None, fault_step)
+def main(faults, fault_step, rows):
+    undisturbed = run(PEER, None, fault_step, rows)
     ratios = []
     for name, fault in faults.items():
-        ours = run(OURS, fault, fault_step)
-        theirs = run(PEER, fault, fault_step)
+        ours = run(OURS, fault, fault_step, rows)
+        theirs = run(PEER, fault, fault_step, rows)
         ratios.append(ours.step_s / theirs.step_s)
         print(
             f"{name}: {ours.steps_again} steps again and {ours.lost_s:.1f} s lost, torchrun {theirs.steps_again} and "
@@ -147,5 +147,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", default=list(known))
     parser.add_argument("--fault-step", type=int, default=150)
+    parser.add_argument("--rows", type=int, default=16, help="In each rank's batch. This sets the time of a step.")
     arguments = parser.parse_args()
-    main({name: known[name] for name in arguments.faults}, arguments.fault_step)
+    main({name: known[name] for name in arguments.faults}, arguments.fault_step, arguments.rows)

@@ -14,8 +14,8 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-STEPS, SAVE_STEPS = int(sys.argv[1]), 100
-ROWS, TOKENS, WORDS = 16, 128, 512
+STEPS, ROWS = map(int, sys.argv[1:])
+SAVE_STEPS, TOKENS, WORDS = 100, 128, 512
 RANK = int(os.environ["RANK"])
 
 

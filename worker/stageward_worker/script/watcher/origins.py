@@ -72,7 +72,9 @@ class Origins:
         while frame:
             code, is_own, issuer = roles.get(id(frame.f_code)) or self._add_role(frame)
             if is_own:
-                lines.append((code.co_filename, frame.f_lineno))
+                line = code.co_filename, frame.f_lineno
+                if line not in lines:  # A comprehension has the same line as its function.
+                    lines.append(line)
                 if len(lines) == _LINES:
                     break
             elif issuer and not lines:
