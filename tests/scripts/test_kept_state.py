@@ -200,3 +200,11 @@ def test_a_node_that_leaves_hands_its_shards_to_those_that_stay(scripts, start_n
     finished = scripts.finish(first)
     assert (finished.record["state"], scripts.on_disk()) == ("succeeded", [])
     assert re.search("The state of step [67] was kept by 3 ranks, and goes on with 2", finished.output)
+
+
+@full
+def test_ranks_that_a_launcher_below_has_started_are_kept_too(scripts):
+    inner = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launched = scripts.launch("trainer", "--keep-state", "--max-restarts=1", *inner, ranks=1, faults={8: "raise"})
+    assert launched.weights == scripts.undisturbed("trainer") != []
+    assert scripts.steps_begun_again(rank=1) in ([7], [8])

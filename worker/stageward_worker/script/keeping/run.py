@@ -165,6 +165,9 @@ class TrainingRun:
             return
         step_s = self._time_steps(step)
         offer, folder = self._make_offer(step, step_s)
+        if not offer.steps_to_wait:
+            # If the step's collectives have not paired up, a rank stays here, and no state is kept that they may spoil.
+            gpus.finish_queued_work()
         least_s, most_s = _PATIENCE_S
         agreed = self._meetings.hold(offer, min(least_s + 2 * step_s, most_s))
         if agreed is None:
@@ -208,8 +211,6 @@ class TrainingRun:
             self._agent.warn("No state is being kept, because the ranks do not come to the end of a step together.")
 
     def _take_snapshot(self, step: int, save: Callable[[Path], None], folder: Path, whole_step: int) -> None:
-        # A rank that only saves what is on its host would else vouch for a step whose collectives may yet be aborted.
-        gpus.finish_queued_work()
         began = time.monotonic()
         total_step = self._steps_before + step
         try:
