@@ -173,3 +173,13 @@ def test_ops_that_no_reader_sees_are_said_to_be_unwatched(rank):
     for _ in range(5):
         rank.collective()
     assert (warnings(nccl2=Status()), warnings(nccl2=Status(is_recorded=True))) == ([True], [])
+
+
+def test_ddps_last_op_is_not_waited_for_once_the_stream_waits_for_the_next(rank):
+    """Behind a full launch queue, the recorder never sees it end."""
+    of_ddp = rank.collective(is_async=True)
+    of_ddp.is_async = True
+    of_ddp.is_needed = True
+    rank.collective()
+    assert rank.states(1) == ["PENDING", "QUEUED"]
+    assert (rank.states(2), rank.waits(2)[0]) == (["DONE", "PENDING"], [("all_reduce", 2, None)])

@@ -7,6 +7,7 @@ come to an op, and whether it is through with waiting for one. And NCCL runs the
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -135,6 +136,7 @@ def _add_communicator(ordered: list[_Issued], calls: Calls, result: GpuOps) -> N
     inside = list(calls.inside.values())
     states = [_own_state(issued, inside, is_last=issued is ordered[-1]) for issued in ordered]
     proved = [index for index, issued in enumerate(ordered) if _is_proved_finished(issued)]
+    proved += [index for index, pair in enumerate(pairwise(ordered)) if _has_been_waited_for(*pair)]
     last_proved = max(proved, default=-1)
     unfinished = []
     for index, (issued, state) in enumerate(zip(ordered, states, strict=True)):
@@ -190,6 +192,17 @@ def _may_be_unfinished(issued: _Issued, inside: list[Call], *, is_last: bool) ->
 def _is_proved_finished(issued: _Issued) -> bool:
     launch = issued.launch
     return bool(issued.is_finished or (launch and launch.end and launch.end.is_passed()))
+
+
+def _has_been_waited_for(issued: _Issued, following: _Issued) -> bool:
+    """Whether an op of C++ code, such as DDP's last, lies behind a stream that has gone on to wait for the next op.
+
+    Behind a full launch queue, the recorder never sees it end. And the stream needs the next op in any case.
+    """
+    launch = issued.launch
+    next_launch = following.launch
+    is_unseen = launch is None or launch.is_waited_for_unseen
+    return bool(is_unseen and next_launch and next_launch.end and next_launch.start and next_launch.start.is_passed())
 
 
 def _is_needed(issued: _Issued, inside: list[Call], streams: list[Stream]) -> bool:
