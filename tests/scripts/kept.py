@@ -128,7 +128,6 @@ def by_hand(is_sharded):
         optimizer.zero_grad()
         scheduler.step()
     finish(model, optimizer)
-    dist.destroy_process_group()
 
 
 def with_trainer():
@@ -183,3 +182,6 @@ if __name__ == "__main__":
     scripts = {"trainer": with_trainer, "lightning": with_lightning}
     scripts |= {"ddp": lambda: by_hand(is_sharded=False), "fsdp": lambda: by_hand(is_sharded=True)}
     scripts[sys.argv[1]]()
+    if dist.is_initialized():
+        dist.barrier()  # Gloo aborts if one of its threads still holds a tensor when Python exits.
+        dist.destroy_process_group()

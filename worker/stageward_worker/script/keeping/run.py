@@ -201,7 +201,10 @@ class TrainingRun:
             room = self._agent.ask("room", guessed_bytes=_BYTES_PER_TRAINED_BYTE * guess)
         except OSError:
             room = {"folder": "", "whole_step": 0}
-        wait_s = max(self._due_at - time.monotonic(), 0.0 if room["folder"] else _ASK_AGAIN_S)
+        # Where the ranks compute on the processors, the agent's work takes their time too.
+        agent_s = 0.0 if gpus.in_use() else room.get("agent_s", 0.0)
+        due_in_s = self._due_at + agent_s / TIME_SHARE - time.monotonic()
+        wait_s = max(due_in_s, 0.0 if room["folder"] else _ASK_AGAIN_S)
         return Offer(step, math.ceil(wait_s / step_s), room["whole_step"]), room["folder"]
 
     def _note_missed_meeting(self, step: int) -> None:

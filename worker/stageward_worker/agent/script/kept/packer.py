@@ -1,6 +1,7 @@
 """Takes one rank's new snapshots into the agent's memory, and sends their copies. The rank trains on meanwhile."""
 
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ class PartPacker:
         self.copier = Copier(assignment, lambda text: self.problems.update({pb.StorageProblem.COPY: text}))
         self.newest = Taken(0, 0)
         self.newest_bytes = 0
+        self._packing_s = 0.0
         self._thread = ThreadPoolExecutor(1, "pack")
         self._packing: Future[None] | None = None
 
@@ -31,6 +33,11 @@ class PartPacker:
     @property
     def is_busy(self) -> bool:
         return self.is_packing or self.copier.is_busy
+
+    @property
+    def processor_s(self) -> float:
+        """What the last snapshot has cost the agents. Sending and taking its copy each cost about as much again."""
+        return self._packing_s * (3 if self.copier.assignment.copy_to else 1)
 
     def is_safe_in(self, attempt: int) -> bool:
         """Whether a snapshot of this attempt is whole, both here and as a copy."""
@@ -47,6 +54,7 @@ class PartPacker:
         self.problems[pb.StorageProblem.SNAPSHOT] = f"The state of step {step} could not be kept: {reason}"
 
     def _pack(self, folder: Path, manifest: PartManifest, slots: Slots, whole_step: int) -> None:
+        began_s = time.thread_time()
         try:
             slot = slots.clear_one(whole_step)
             with open(slots.files[slot], "r+b", closefd=False) as file:
@@ -62,3 +70,4 @@ class PartPacker:
             self.note_failure(manifest.step, error)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+            self._packing_s = time.thread_time() - began_s

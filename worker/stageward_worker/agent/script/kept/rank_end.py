@@ -172,7 +172,7 @@ class RankKeeping:
             text = f"No state is kept, as {self._folder.parent} has less than {needed >> 20:,} MiB free. Set TMPDIR."
             self._packer.problems[pb.StorageProblem.SNAPSHOT] = text
             return {"folder": "", "whole_step": whole_step}
-        return {"folder": str(self._folder), "whole_step": whole_step}
+        return {"folder": str(self._folder), "whole_step": whole_step, "agent_s": self._packer.processor_s}
 
     def _take_files(self, news: dict[str, Any]) -> None:
         """Have the folder packed, once all writers have saved their files in it."""
