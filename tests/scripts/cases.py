@@ -214,11 +214,15 @@ def killed_while_another_writes():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def killed_as_another_begins_to(save):
+def killed_as_another_begins_to(save, leaves_draft=False):
     """None of its callers has a name that tells of saving, so only the work itself can."""
     dist.barrier()
+    awaited = os.environ["SAVED"] + (".draft" if leaves_draft else ".begun")
     if rank == int(os.environ.get("DYING", 1)):
+        while not os.path.exists(awaited):
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
+    open(os.environ["SAVED"] + ".begun", "w").close()
     save()
     time.sleep(FOR_EVER)
 
@@ -229,7 +233,9 @@ def fails_while_torch_writes():
             time.sleep(5)
             return int, ()
 
-    killed_as_another_begins_to(lambda: torch.save(Slow(), os.environ["SAVED"] + ".draft") or publish())
+    killed_as_another_begins_to(
+        lambda: torch.save(Slow(), os.environ["SAVED"] + ".draft") or publish(), leaves_draft=True
+    )
 
 
 def fails_while_a_file_is_written():

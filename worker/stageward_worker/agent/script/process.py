@@ -343,8 +343,8 @@ class ScriptProcess(Process):
         is_saving: bool | None
         if not (message and self._has_reporting_watcher):
             is_saving = False
-        elif self.silent_s > SILENT_S:  # It holds the GIL, so its phase has been read from outside.
-            is_saving = is_in_save
+        elif self.silent_s > SILENT_S:  # It holds the GIL, or is starved. Its phase may have been read from outside.
+            is_saving = is_in_save or message.is_saving
         else:
             is_saving = message.is_saving
         still_s = watcher.report.phase_s + self.silent_s

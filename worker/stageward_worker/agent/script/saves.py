@@ -13,7 +13,7 @@ from stageward_proto.timing import wait_at_most
 from stageward_worker.interprocess.entry_points import STEP_MARKER_SUFFIX
 
 _LOOK_EVERY_S = 0.1
-_ANSWER_S = 0.5
+_ANSWER_S = 1.5
 """How long the watcher has to say whether the rank saves. It cannot answer while the rank holds the GIL."""
 _PAUSE_S = 1.0
 """A save may pause for this long, as between two files, and still count as under way."""
