@@ -21,11 +21,11 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, blocks, width, length):
+    def __init__(self, blocks, width, length, vocabulary=VOCABULARY):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(length, width)
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(blocks))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, ids):
         x = self.tokens(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
@@ -35,12 +35,13 @@ class Gpt(nn.Module):
 
 
 class Training:
-    def __init__(self, blocks, width, length, weights=None, trained="all"):
+    def __init__(self, blocks, width, length, weights=None, trained="all", vocabulary=VOCABULARY):
         self.blocks, self.width, self.length, self.weights, self.trained = blocks, width, length, weights, trained
+        self.vocabulary = vocabulary
 
     def microbatch(self, step, index):
         generator = torch.Generator().manual_seed(100 * step + index)
-        ids = torch.randint(VOCABULARY, (2, self.length + 1), generator=generator)
+        ids = torch.randint(self.vocabulary, (2, self.length + 1), generator=generator)
         return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
 
     def loss(self, logits, target):
@@ -57,13 +58,13 @@ class Training:
 
 class Whole(Training):
     def model(self):
-        return self.frozen_as_asked(Gpt(self.blocks, self.width, self.length))
+        return self.frozen_as_asked(Gpt(self.blocks, self.width, self.length, self.vocabulary))
 
 
 class Embeddings(nn.Module):
-    def __init__(self, width, length):
+    def __init__(self, width, length, vocabulary):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(length, width)
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
 
     def forward(self, ids):
         return self.tokens(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
@@ -76,7 +77,7 @@ class Chain(Training):
 
     def layer(self, index):
         if index == 0:
-            return Embeddings(self.width, self.length)
+            return Embeddings(self.width, self.length, self.vocabulary)
         if index <= self.blocks:
             return Block(self.width)
-        return nn.Sequential(nn.LayerNorm(self.width), nn.Linear(self.width, VOCABULARY, bias=False))
+        return nn.Sequential(nn.LayerNorm(self.width), nn.Linear(self.width, self.vocabulary, bias=False))

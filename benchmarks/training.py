@@ -1,13 +1,16 @@
 """Step time and memory against `torch.distributed.pipelining`, in turns within one run, with heartbeats on.
 
-python -m benchmarks.training [tiny] [distilgpt2] [compiled] [head] [memory] [--device cuda] [--rounds N]
+python -m benchmarks.training [tiny] [distilgpt2] [words] [compiled] [head] [memory] [--device cuda] [--rounds N]
 
 Both sides have the same layers, data, optimizer and allocator settings. A ratio is the median of the rounds, and memory
 is the peak of the largest rank, without snapshots. `tiny` has ops of about 50 microseconds, so it shows the cost of
 Stageward's Python: seeding, packing messages, the sums that locate a NaN, and the commit.
+
+oneDNN is off on both sides, since a GPU gains nothing from it. `--onednn` leaves it on.
 """
 
 import argparse
+import os
 import statistics
 from collections import defaultdict
 from itertools import groupby
@@ -15,6 +18,12 @@ from itertools import groupby
 from benchmarks.harness import ROOT, bench, workload
 
 PEER, BARE_LOOP = "benchmarks.peer_pipelining", "benchmarks.peer_bare_loop"
+
+
+def turn_off_onednn():
+    """This holds for the processes that are started from now on."""
+    folders = [str(ROOT / "benchmarks/without_onednn"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def typical(lines, skip):
@@ -110,6 +119,16 @@ def distilgpt2(runs, device, rounds):
         report(f"distilgpt2, {name}", *zip(*pairs, strict=True))
 
 
+def words(runs, device, rounds):
+    """A small GPT with an untied head of 32,000 words, which is most of its work."""
+    args = {"blocks": 4, "width": 256, "length": 128, "vocabulary": 32_000}
+    source = {"python": f"{ROOT}/benchmarks/gpt.py:Chain", "args": args}
+    pipeline = {"ranks": 2, "microbatches": 8, "schedule": "1f1b", "layers_per_stage": [3, 3]}
+    job = {"steps": 6, "device": device, "workload": source, "pipeline": pipeline}
+    pairs = [(summary(runs.stageward(job), 2), summary(runs.peer(PEER, job), 2)) for _ in range(rounds)]
+    report("a head of 32,000 words, 1f1b on the same cut", *zip(*pairs, strict=True))
+
+
 def compiled(runs, device, rounds):
     job = gpt2_job(device, [4, 4], steps=6) | {"compile": True}
     pairs = [(summary(runs.stageward(job), 2), summary(runs.peer(PEER, job), 2)) for _ in range(rounds)]
@@ -135,12 +154,15 @@ def memory(runs, device, rounds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tiny, distilgpt2, compiled, head, memory)}
+    parts = {part.__name__: part for part in (tiny, distilgpt2, words, compiled, head, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda needs two GPUs")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--onednn", action="store_true", help="let both sides use oneDNN")
     options = parser.parse_args()
+    if not options.onednn:
+        turn_off_onednn()
     with bench() as runs:
         for name in options.parts or parts:
             parts[name](runs, options.device, options.rounds)
