@@ -7,6 +7,7 @@ is computed from others, and in `torch.autograd.grad`, they return the gradient 
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 from torch.nn import functional
 
 from stageward_worker.private_torch import has_gradient_hooks, will_run
@@ -66,15 +67,27 @@ def parameter_gradients(ctx: Any, input: torch.Tensor, rows: torch.Tensor) -> tu
     weight_gradient = None
     if is_wanted(ctx, 1):
         factors = (rows.T, rows_of(input)) if ctx.transposed else (rows_of(input).T, rows)
-        weight = _weight_to_add_to(ctx)
-        if weight is None:
-            weight_gradient = matmul(*factors)
-        elif weight.grad is None:
-            weight.grad = matmul_as(weight.dtype, *factors)
-        else:
-            add_matmul(weight.grad, *factors)
+        weight_gradient = product_gradient(ctx.next_functions[1][0], *factors)
     bias_gradient = rows.sum(0) if is_wanted(ctx, 2) else None
     return weight_gradient, bias_gradient
+
+
+def product_gradient(node: Node, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    """Return `left @ right` as the gradient for `node`, or None if it has been added in place."""
+    weight = _weight_to_add_to(node)
+    if weight is None:
+        return matmul(left, right)
+    add_weight_gradient(weight, left, right)
+    return None
+
+
+def add_weight_gradient(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Add `left @ right` to the weight's gradient, which may be None so far."""
+    total = weight.grad
+    if total is None:
+        weight.grad = matmul_as(weight.dtype, left, right)
+    else:
+        add_matmul(total, left, right)
 
 
 class InPlaceEmbedding(torch.autograd.Function):
@@ -90,20 +103,27 @@ class InPlaceEmbedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor | None, None]:
         indices = ctx.saved_tensors[0].reshape(-1)
-        rows = rows_of(gradient)
-        if ctx.padding_index is not None:
-            rows = rows.masked_fill((indices == ctx.padding_index)[:, None], 0)
-        weight = _weight_to_add_to(ctx)
-        total = rows.new_zeros(ctx.shape) if weight is None or weight.grad is None else weight.grad
-        # `index_add_` is deterministic only on the CPU, and `index_put_` only on a GPU.
-        if rows.is_cpu:
-            total.index_add_(0, indices, rows)
-        else:
-            total.index_put_((indices,), rows, accumulate=True)
-        if weight is None:
-            return None, total, None
-        weight.grad = total
-        return None, None, None
+        node = ctx.next_functions[1][0]
+        return None, lookup_gradient(node, ctx.shape, indices, rows_of(gradient), ctx.padding_index), None
+
+
+def lookup_gradient(
+    node: Node, shape: torch.Size, indices: torch.Tensor, rows: torch.Tensor, padding_index: int | None
+) -> torch.Tensor | None:
+    """Return the gradient for the `node` of an embedding's weight, or None if it has been added in place."""
+    if padding_index is not None:
+        rows = rows.masked_fill((indices == padding_index)[:, None], 0)
+    weight = _weight_to_add_to(node)
+    total = rows.new_zeros(shape) if weight is None or weight.grad is None else weight.grad
+    # `index_add_` is deterministic only on the CPU, and `index_put_` only on a GPU.
+    if rows.is_cpu:
+        total.index_add_(0, indices, rows)
+    else:
+        total.index_put_((indices,), rows, accumulate=True)
+    if weight is None:
+        return total
+    weight.grad = total
+    return None
 
 
 def rows_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -115,9 +135,8 @@ def is_wanted(ctx: Any, position: int) -> bool:
     return ctx.needs_input_grad[position] and will_run(ctx.next_functions[position][0]) is not False
 
 
-def _weight_to_add_to(ctx: Any) -> Any:
-    """Return the parameter that is the function's second input, if its gradient may be added to without autograd."""
-    node = ctx.next_functions[1][0]
+def _weight_to_add_to(node: Node) -> Any:
+    """Return the parameter whose gradient the node accumulates, if that may be added to without autograd."""
     weight = getattr(node, "variable", None)
     if weight is None or torch.is_grad_enabled() or not will_run(node):
         return None
