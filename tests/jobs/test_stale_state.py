@@ -61,12 +61,3 @@ def test_any_layer_may_count_log_and_print_through_a_killed_rank(jobs):
     options = {"pipeline": {"layers_per_stage": [2, 1]}, "eval": {"every_steps": 2, "microbatches": 1}}
     result = jobs.run(killed(jobs, work, rank=1), steps=STEPS, recompute=True, **options)
     assert_reference(result, work, eval_every=2)
-    assert not [warning for warning in result.warnings if "first changed" in warning]
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("place", ["global", "class", "workload", "dict", "item"])
-def test_a_write_that_begins_in_training_is_warned_of(jobs, place):
-    result = jobs.run(workload("Plain", "SetsFlagLate", flag_in=place), steps=STEPS)
-    assert result.record["state"] == "succeeded"
-    assert any(f"{NAMES[place]} first changed in step 3" in warning for warning in result.warnings)

@@ -72,6 +72,9 @@ class Talker(Block):
     def looks(self, x, context):
         return x * (1 + is_late(x) * (context or self.board).level)
 
+    def uses_its_level(self, x, context):
+        return x * (1 + self.level + self.board.level)
+
     def sets_a_global(self, x, context):
         global IS_WARM
         IS_WARM = True
@@ -111,6 +114,7 @@ class StatefulModel(GptModel):
         self.lengths = []
         self.seen = {}
         self.has_hook = False
+        self.level = 0.0
         if way == "resets_the_board":
             self.board = board
 
@@ -120,6 +124,11 @@ class StatefulModel(GptModel):
     def through(self, x, context=None):
         for block in self.body.blocks:
             x = block(x, context)
+        return x
+
+    def scales_by_its_level(self, x):
+        for block in self.body.blocks:
+            x = block(x) * (1 + self.level)
         return x
 
     def asks_for_a_flag(self, x):
@@ -287,3 +296,32 @@ class StatefulModel(GptModel):
 class Stateful(Text):
     def build(self):
         return StatefulModel(**self.options)
+
+
+class Steered(Text):
+    """It keeps its model. From step 3 on, the member named `by` changes what `where` names."""
+
+    def __init__(self, by, where, kill=None):
+        super().__init__(kill=kill)
+        self.by = by
+        self.where = where
+
+    def build(self):
+        self.net = StatefulModel(way="scales_by_its_level", deeds=["uses_its_level"] * 3)
+        self.board = self.net.body.blocks[0].board
+        return self.net
+
+    def microbatch(self, step, index):
+        self.steer("microbatch", step)
+        inputs, target = super().microbatch(step, index)
+        return inputs, (target, step)
+
+    def loss(self, output, target):
+        self.steer("loss", target[1])
+        return super().loss(output, target[0])
+
+    def steer(self, by, step):
+        if by == self.by:
+            for block in self.net.body.blocks:
+                owner = {"model": self.net, "block": block, "shared": self.board}[self.where]
+                owner.level = 0.5 if step >= 3 else 0.0

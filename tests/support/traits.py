@@ -509,13 +509,6 @@ class SetsFlag(Flagged):
         return super().linear(x)
 
 
-class SetsFlagLate(Flagged):
-    def linear(self, x):
-        if self.workload.step >= 3:
-            self.set_flag()
-        return super().linear(x)
-
-
 class ReadsFlagLate(Flagged):
     def linear(self, x):
         return super().linear(x) * (2 if self.workload.step >= 4 and self.flag() else 1)

@@ -21,6 +21,7 @@ ahead of time that could be frozen.
     others_parts    undoes what the outer code changes in other stages' parts, and refuses what would be lost
     shared_parts    refuses a change to only one copy of a part that several stages hold
     missed_changes  refuses a part's look at an attribute that another stage changes
+    loss_changes    refuses a loss that changes the model
     own_parts       notices what the stage's parts change, and refuses that if other stages have copies of it
     rewinding       shows a recomputed part the attributes that its first run had
     stage_walk      reads the tape, computes the stage's layers, and stops

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from stageward.errors import BadInput
 from stageward_worker.private_torch import HOOK_REGISTRIES, own_buffers, own_children, version_of
 from stageward_worker.rank.own_forward.leftovers import Leftovers
+from stageward_worker.rank.own_forward.loss_changes import LossChanges
 from stageward_worker.rank.own_forward.missed_changes import MissedChanges
 from stageward_worker.rank.own_forward.others_parts import OthersParts
 from stageward_worker.rank.own_forward.outer_buffers import OuterBuffers
@@ -130,6 +131,10 @@ class StageForward:
         if is_last:
             return result
         return with_notice(result, {*noticed, *self._own_parts.late_changes()})
+
+    @cached_property
+    def loss_changes(self) -> LossChanges:
+        return LossChanges(self.chain)
 
     def _run(self, value: Any, hooks: LayerHooks) -> Any:
         modes = {module: module.training for module in self._all_modules}

@@ -56,6 +56,8 @@ class Vote(NamedTuple):
     """Whether the workload's `loss` has returned any. Their names are not known in advance, so they travel apart."""
     has_odd_output: float = False
     """Whether a layer's output is far larger than any before, which the loss need not show."""
+    has_late_writes: float = False
+    """Whether the step has changed outside state that the other ranks may have to hear of."""
 
 
 class DeviceTotals:

@@ -38,7 +38,7 @@ class _StateFindings(BaseModel):
     outside: dict[int, list[Outside]] = {}
     """The outside state that each layer changes. The loss counts as part of the last layer."""
     written: list[Written] = []
-    """The outside state that layers change, and that is stale on the stages without them."""
+    """The outside state that layers change, and that is stale on the stages without them. Training may add to it."""
     outside_of_optimizer: list[Outside] = []
     """The outside state that the optimizer or its scheduler changes."""
     shared_by_optimizer: list[Outside] = []

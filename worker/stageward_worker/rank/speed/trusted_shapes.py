@@ -43,7 +43,6 @@ class ShapePolicy:
 
     is_abandoned = False
     """Whether this rank knows that the step under way has to be run again."""
-    may_abandon = False
 
     def executor(
         self, entries: Sequence[Entry], model: Model, connections: Connections, backend: Backend, progress: Progress
@@ -78,8 +77,6 @@ def shape_policy_for(
 
 class TrustedShapes(ShapePolicy):
     """Announces shapes only until they have repeated."""
-
-    may_abandon = True
 
     def __init__(self, model: Model, backend: Backend, hosts: HostGroup) -> None:
         self._backend = backend

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.parallel.sharding import Sharding
-from stageward_worker.rank.state.objects import OptimizerState, Tracker, UnknownObject
+from stageward_worker.rank.state.objects import LateState, OptimizerState, Tracker, UnknownObject
 from stageward_worker.workloads.contract import CheckedWorkload, layer_of
 
 
@@ -68,6 +68,7 @@ OF_LAYERS = Part.BUFFERS, Part.WEIGHTS, Part.EXTRA_STATE, Part.ATTRIBUTES
 """The parts whose values are named `<layer index>.<name in that layer>`."""
 ATTRIBUTES = "#attributes"
 """The name within its layer of a layer's `Part.ATTRIBUTES`."""
+_LATE = f"#late{ATTRIBUTES}"
 
 Values = dict[str, Any]
 Captured = dict[Part, Values]
@@ -85,6 +86,7 @@ class TrainingState:
         layers: Mapping[int, nn.Module],
         sharding: Sharding,
         trackers: Mapping[int, Tracker],
+        late: LateState | None,
         optimizer: OptimizerState | None,
         scheduler: LRScheduler | None,
         workload: CheckedWorkload,
@@ -102,7 +104,7 @@ class TrainingState:
             Part.BUFFERS: _Buffers(modules, device),
             Part.WEIGHTS: _Weights(layers, frozen if workload.trains_adapter else set()),
             Part.EXTRA_STATE: _ExtraState(modules),
-            Part.ATTRIBUTES: _Attributes(trackers),
+            Part.ATTRIBUTES: _Attributes(trackers, late),
             Part.SCHEDULER: _Scheduler(scheduler, self) if scheduler else _Nothing(),
             Part.OPTIMIZER: _Optimizer(optimizer) if optimizer else _Nothing(),
             Part.DATA: _Data(workload, self),
@@ -231,14 +233,17 @@ class _ExtraState:
 class _Attributes:
     """Each layer's Python objects. A layer in which nothing has changed since it was built needs no value."""
 
-    def __init__(self, trackers: Mapping[int, Tracker]) -> None:
+    def __init__(self, trackers: Mapping[int, Tracker], late: LateState | None) -> None:
         self._trackers = {f"{index}.{ATTRIBUTES}": tracker for index, tracker in trackers.items()}
+        self._late = late
+        self._late_names = [f"{index}.{_LATE}" for index in trackers]
 
     def read(self, use: Use) -> Values:
         if use is Use.REPLAY:
             return {name: tracker.save() for name, tracker in self._trackers.items()}
         compare = use is Use.CHECKPOINT  # A snapshot must not wait for the GPU.
-        values = {}
+        late = self._late.pack(compare=compare) if self._late else None
+        values: Values = dict.fromkeys(self._late_names, late) if late else {}
         for name, tracker in self._trackers.items():
             packed = tracker.pack(tracker.changes(compare=compare))
             if packed:
@@ -253,6 +258,8 @@ class _Attributes:
         # Layers may share an object, so all of them go back before any takes its changes.
         for tracker in self._trackers.values():
             tracker.reset()
+        if self._late:
+            self._late.restore(values[name] for name in self._late_names if name in values)
         for name, tracker in self._trackers.items():
             try:
                 tracker.apply(values.get(name, ()))

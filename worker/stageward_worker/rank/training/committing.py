@@ -11,6 +11,7 @@ from stageward_worker.rank.pipeline.commit import Vote, decide, exchange_votes, 
 from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.context import AttemptContext
+from stageward_worker.rank.training.late_writes import IgnoredWrites, Result
 from stageward_worker.rank.training.non_finite_steps import NonFiniteSteps
 from stageward_worker.rank.training.second_runs import SingleRuns
 from stageward_worker.rank.training.step import StepOutcome
@@ -32,7 +33,12 @@ class Committer:
     """Agrees with all other ranks on how each step ends."""
 
     def __init__(
-        self, attempt: AttemptContext, shapes: ShapePolicy, checkpoints: Checkpointing, timelines: Timelines
+        self,
+        attempt: AttemptContext,
+        shapes: ShapePolicy,
+        checkpoints: Checkpointing,
+        timelines: Timelines,
+        late_writes: IgnoredWrites,
     ) -> None:
         self._attempt = attempt
         self._model = attempt.model
@@ -40,6 +46,7 @@ class Committer:
         self._shapes = shapes
         self._checkpoints = checkpoints
         self._timelines = timelines
+        self._late_writes = late_writes
         self._non_finite = NonFiniteSteps(attempt, checkpoints)
         self._replays = ReplayCheck({}, 0)
 
@@ -68,7 +75,7 @@ class Committer:
 
         commit = decide(outcome.step, tally, self._model.state.committed)
         commit.attempt = self._attempt.order.attempt
-        if runs.wants_another(commit, tally.votes, squares):
+        if self._needs_late_writes(commit, tally.votes) or runs.wants_another(commit, tally.votes, squares):
             self._model.discard_step()
             return None
         if any(vote.has_metrics for vote in tally.votes):
@@ -79,6 +86,11 @@ class Committer:
             self._non_finite.skip_or_fail(commit, non_finite)
         self._replays.check(commit)
         return Agreement(commit, tally.votes, agreed_at)
+
+    def _needs_late_writes(self, commit: pb.Commit, votes: list[Vote]) -> bool:
+        """Whether the step has to be run again with outside state that some rank has set in it."""
+        has_any_news = any(vote.has_late_writes for vote in votes)
+        return self._late_writes.wants_another(Result(commit.loss, commit.grad_norm), has_any_news=has_any_news)
 
     def _vote(self, outcome: StepOutcome, runs: SingleRuns) -> Vote:
         rank_state = self._attempt.rank_state
@@ -101,4 +113,5 @@ class Committer:
             learning_rate=self._model.learning_rate(),
             has_metrics=bool(self._model.metrics()),
             has_odd_output=runs.has_odd_output(outcome.totals.outputs),
+            has_late_writes=self._late_writes.has_news,
         )

@@ -1,60 +1,255 @@
-"""Warns of outside state that first changes after the rehearsal, and so has no stand-ins on the other ranks."""
+"""Keeps the ranks of a pipeline from going on with stale outside state that first changes in training.
 
-from torch import nn
+A rank that has set such state tells the others when the step or the evaluation ends. They take the new value, and all
+run it again. The first run had the old value throughout and the second has the new one, so if both come out the same,
+it did not matter when the value changed. If they differ, the job fails.
+
+A value that cannot be sent, or that changes too often for that, gets a stand-in, as if the rehearsal had seen it.
+If it is `microbatch` that has set it, every stage calls that from then on.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel
 
 from stageward.spec.checks import Check
+from stageward.wording import first_few
+from stageward_worker.rank.comm.host_group import HostGroup
+from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.pipeline.model.model import Model
-from stageward_worker.rank.pipeline.model.tracking import reach_of_layers
-from stageward_worker.rank.state.objects import Change, Outside, may_read
+from stageward_worker.rank.state.objects import (
+    ABSENT,
+    WHOLE,
+    Change,
+    LateState,
+    Path,
+    Written,
+    as_letter,
+    from_letter,
+    keys_changed_by,
+)
+from stageward_worker.rank.training.late_changes import LateChanges, Occasion
 
-_MOST_WARNINGS = 4
+_NEEDED_CHECKS = frozenset({Check.SIDE_CHANNELS, Check.DATA, Check.STATE})
+_PURPOSE = "passing on outside state"
+_FREE_CHANGES = 8
+_STEPS_PER_CHANGE = 100
+"""Each change costs a step. A piece may make the free ones, and then one in this many steps."""
 
 
-class LateWrites:
-    """It cannot tell a flag that another rank reads from a note or a cache, so it fails no job."""
+class Result(NamedTuple):
+    """What two runs are compared by."""
+
+    loss: float
+    grad_norm: float = 0.0
+
+
+class IgnoredWrites:
+    """For a built-in workload, which makes none, and for a job that has waived what this needs."""
+
+    has_news = False
+    """This rank's vote: whether it has something to tell the others."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        context = model.context
-        findings = context.findings
-        has_other_ranks = len(model.layers) < context.workload.num_layers
-        self.is_on = has_other_ranks and Check.SIDE_CHANNELS not in context.job.waive
-        self._known = {piece for pieces in findings.outside.values() for piece in pieces}
-        self._known.update(findings.shared_by_optimizer)
-        self._changing_paths = {piece.path for piece in findings.written}
-        self._changing_paths.update(location[:-1] for location in findings.changed_by_data)
-        self._locations = {(*piece.path, str(piece.key)) for piece in findings.written}
-        self._locations.update(findings.changed_by_data)
-        self._seen: set[Outside] = set()
-        self._warnings_left = _MOST_WARNINGS
 
-    def warnings(self, step: int) -> list[str]:
-        """Return one for each attribute or item that the step under way is the first to set."""
-        untracked = self._model.untracked
-        if not (self.is_on and untracked):
-            return []
-        warnings = []
-        for change in filter(self._is_new, untracked.assignments()):
-            self._seen.add(Outside.of(change))
-            if self._warnings_left and self._is_in_reach(change):
-                self._warnings_left -= 1
-                warnings.append(
-                    f"{change} first changed in step {step}, after the rehearsal. Other ranks do not see that, so the "
-                    "result is wrong if their layers read it. Pass it on with the layers' outputs, or work it out from "
-                    "the step."
-                )
-        return warnings
+    def begin(self, occasion: Occasion) -> None:
+        """Call it before each run of a step or an evaluation."""
+        if self._model.untracked:
+            self._model.untracked.begin_step()
 
-    def _is_in_reach(self, change: Change) -> bool:
-        """What no layer can get at belongs to the workload's data or its loss."""
-        workload = self._model.context.workload
-        return may_read(reach_of_layers(workload, self._model.layers.values()), change, workload.source)
+    def look(self) -> None:
+        """Call it when all of the run's work has been issued."""
 
-    def _is_new(self, change: Change) -> bool:
-        """A container that is known to change may do so at other keys in each step. Modules are followed elsewhere."""
-        if isinstance(change.owner, nn.Module):
+    def wants_another(self, result: Result, *, has_any_news: bool) -> bool:
+        """Whether to discard the run and make it again. All ranks call it, and get the same answer."""
+        return False
+
+
+def writes_for(model: Model, hosts: HostGroup) -> IgnoredWrites:
+    if model.late and _NEEDED_CHECKS.isdisjoint(model.context.job.waive):
+        return LateWrites(model, model.late, hosts)
+    return IgnoredWrites(model)
+
+
+class _News(BaseModel):
+    """One change, as the other ranks hear of it."""
+
+    name: str
+    path: Path
+    target: Path
+    is_of_data: bool
+    is_in_reach: bool
+    """Whether the sender's layers may have made it."""
+    letter: str | None = None
+    stand_ins: list[Written] = []
+    needs_check: bool = True
+
+
+class _Report(BaseModel):
+    """What one rank tells all others."""
+
+    news: list[_News]
+    can_repeat: bool
+
+
+class LateWrites(IgnoredWrites):
+    """One rank's side of that, for one attempt."""
+
+    def __init__(self, model: Model, late: LateState, hosts: HostGroup) -> None:
+        super().__init__(model)
+        self._context = model.context
+        self._late = late
+        self._hosts = hosts
+        self._changes = LateChanges(model, late)
+        self._times_told: Counter[Path] = Counter()
+        self._settled: set[Path] = set()
+        """What the other ranks need not hear of again."""
+        self._occasion = Occasion(0, is_training=False)
+        self._found: list[Change] = []
+        self._untold: list[Change] = []
+        self._told: set[Path] = set()
+        """What has been told of in an earlier run of the same step, by any rank."""
+        self._taken: list[Change] = []
+        self._first: tuple[Result, list[str]] | None = None
+        """The result with the old values, and the names of those that have been replaced since."""
+
+    def begin(self, occasion: Occasion) -> None:
+        if self._late.untracked.is_within_step:
+            for change in self._changes.find(occasion):
+                if not self._changes.is_of_data(change):
+                    change.undo()
+        super().begin(occasion)
+        if occasion != self._occasion:
+            self._start_afresh(occasion)
+        self._context.findings.every_stage_asks |= self._late.asks_for_data
+        for change in self._taken:
+            change.redo()
+
+    def look(self) -> None:
+        self._found = self._changes.find(self._occasion)
+        new = [change for change in self._found if not (change.target in self._settled or change.target in self._told)]
+        self._untold = list(filter(self._changes.is_alike_on_all_ranks, new))
+        self._settled.update({change.target for change in new} - {change.target for change in self._untold})
+        self.has_news = bool(self._untold)
+
+    def wants_another(self, result: Result, *, has_any_news: bool) -> bool:
+        if self._first:
+            self._check_same(*self._first, result)
+            self._first = None
+        if not has_any_news:
             return False
-        piece = Outside.of(change)
-        if piece in self._known or piece in self._seen or change.location in self._locations:
+        own = _Report(news=list(map(self._news_of, self._untold)), can_repeat=self._can_repeat())
+        reports = list(map(_Report.model_validate, self._hosts.gather_json(_PURPOSE, own.model_dump())))
+        can_repeat = all(report.can_repeat for report in reports)
+        self._told.update(news.target for news in own.news)
+        own_taken = [news for news in self._news_of_pipeline(reports) if self._take(news, can_repeat=can_repeat)]
+        by_rank = self._hosts.gather_json(_PURPOSE, [news.model_dump(exclude={"letter"}) for news in own_taken])
+        taken = [_News.model_validate(news) for of_rank in by_rank for news in of_rank]
+        self._follow_own(own.news, {news.target for news in taken})
+        if not (can_repeat and any(news.needs_check for news in taken)):
+            for change in self._taken:
+                change.redo()
             return False
-        return not (isinstance(change.owner, dict | list) and change.path in self._changing_paths)
+        if any(news.is_of_data for news in taken):  # It is the next run that counts as the first.
+            self._start_afresh(self._occasion)
+        else:
+            self._first = result, sorted({news.name for news in taken})
+        return True
+
+    def _start_afresh(self, occasion: Occasion) -> None:
+        self._occasion = occasion
+        self._told = set()
+        self._taken = []
+        self._first = None
+
+    def _news_of(self, change: Change) -> _News:
+        step, is_training = self._occasion
+        target = change.target
+        news = _News(
+            name=str(change),
+            path=change.path,
+            target=target,
+            is_of_data=self._changes.is_of_data(change),
+            is_in_reach=self._changes.is_in_reach(change),
+            needs_check=is_training or target not in self._times_told,
+        )
+        self._times_told[target] += is_training
+        is_rare = self._times_told[target] <= _FREE_CHANGES + step // _STEPS_PER_CHANGE
+        if not news.is_of_data:
+            origin = f"{change}, which rank {self._hosts.rank} has begun to set by {self._occasion}"
+            layers = sorted(self._model.layers)
+            news.stand_ins = [Written(change.path, key, origin, layers) for key in keys_changed_by(change)]
+            news.letter = as_letter(change, self._late.untracked) if is_rare else None
+        if news.is_of_data or not is_rare:
+            self._settled.add(target)
+        return news
+
+    def _can_repeat(self) -> bool:
+        replay = self._model.replay
+        can_go_back = not replay.irreversible_in_step() if self._occasion.is_training else replay.can_go_back()
+        of_layers = [change for change in self._found if not self._changes.is_of_data(change)]
+        return can_go_back and all(change.can_be_undone for change in of_layers)
+
+    def _news_of_pipeline(self, reports: Sequence[_Report]) -> Iterable[_News]:
+        """Return what this rank has not changed itself. Replicas have their own state, as under DDP."""
+        topology = self._context.job.topology
+        peers = [topology.peer(self._hosts.rank, index) for index in range(topology.pipeline_ranks)]
+        by_target = {news.target: news for peer in peers for news in reports[peer].news}
+        own = {change.target for change in self._found}
+        return [news for target, news in by_target.items() if target not in own]
+
+    def _take(self, news: _News, *, can_repeat: bool) -> bool:
+        """Do what the news calls for on this rank. Return whether that is anything."""
+        untracked = self._late.untracked
+        unchanged = Change(news.path, untracked.object_at(news.path), WHOLE, ABSENT, ABSENT)
+        has_loss = any(stage.has_loss for stage in self._model.stages.values())
+        may_read = self._changes.is_in_reach(unchanged) or (has_loss and news.is_in_reach)
+        if unchanged.owner is ABSENT or not may_read:
+            return False
+        if news.is_of_data:
+            return self._begin_to_ask()
+        change = None
+        if news.letter and can_repeat:
+            change = from_letter(news.letter, news.path, untracked, self._context.device)
+        if change:
+            self._taken.append(change)
+            self._told.add(news.target)
+            self._late.follow(news.target)
+            return True
+        if news.target in self._times_told:  # A rank that sets it too has no stand-in.
+            return False
+        for piece in news.stand_ins:
+            self._late.mark_stale(piece)
+        return bool(news.stand_ins)
+
+    def _begin_to_ask(self) -> bool:
+        if all(stage.has_loss or 0 in stage.layers for stage in self._model.stages.values()):
+            return False
+        self._late.asks_for_data = True
+        return not self._context.findings.every_stage_asks
+
+    def _follow_own(self, own: Iterable[_News], taken: set[Path]) -> None:
+        """Save from now on what any layer may read. The rest belongs to the workload's data or its loss."""
+        for news in own:
+            if not news.is_of_data and (news.is_in_reach or news.target in taken):
+                self._late.follow(news.target)
+
+    def _check_same(self, first: Result, names: Sequence[str], second: Result) -> None:
+        job = self._context.job
+        tolerance = tolerance_for(self._context.device.type, job.precision)
+        is_exact = self._context.findings.inexact_forwards == [] and not job.compile
+        has_same_loss = _agree(first.loss, second.loss, 0 if is_exact else tolerance)
+        if not (has_same_loss and _agree(first.grad_norm, second.grad_norm, tolerance)):
+            raise Check.SIDE_CHANNELS.refusal(
+                f"workload: one rank sets {first_few(names)} in {self._occasion}, and the result of another depends on "
+                "that at once. Pass it on with the layers' outputs, work it out from the step, or give a "
+                "pipeline.layers_per_stage that keeps the two in one stage."
+            )
+
+
+def _agree(one: float, other: float, tolerance: float) -> bool:
+    return math.isclose(one, other, rel_tol=tolerance) or (math.isnan(one) and math.isnan(other))

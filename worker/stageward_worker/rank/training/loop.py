@@ -9,6 +9,7 @@ from stageward_worker.rank.training.committing import Committer
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.evaluation import Evaluator
 from stageward_worker.rank.training.going_back import GoingBack
+from stageward_worker.rank.training.late_writes import writes_for
 from stageward_worker.rank.training.metrics import StepRecorder
 from stageward_worker.rank.training.resuming import Resumption
 from stageward_worker.rank.training.second_runs import runs_for
@@ -29,11 +30,12 @@ class TrainingLoop:
         self._audit = Audit(attempt.model, attempt.hosts)
         self._checkpoints = Checkpointing(attempt, self._audit, resumption.saved_step)
         self._timelines = Timelines(attempt)
-        self._runner = StepRunner(attempt, shapes, self._audit)
-        self._committer = Committer(attempt, shapes, self._checkpoints, self._timelines)
+        late_writes = writes_for(attempt.model, attempt.hosts)
+        self._runner = StepRunner(attempt, shapes, self._audit, late_writes)
+        self._committer = Committer(attempt, shapes, self._checkpoints, self._timelines, late_writes)
         self._going_back = GoingBack(attempt)
         self._runs = runs_for(attempt, self._going_back)
-        self._evaluator = Evaluator(attempt)
+        self._evaluator = Evaluator(attempt, late_writes)
         self._recorder = StepRecorder(attempt)
 
     def run(self) -> None:

@@ -14,7 +14,8 @@ from stageward_worker.rank.pipeline.commit import DeviceTotals
 from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.context import AttemptContext
-from stageward_worker.rank.training.late_writes import LateWrites
+from stageward_worker.rank.training.late_changes import Occasion
+from stageward_worker.rank.training.late_writes import IgnoredWrites
 from stageward_worker.rank.training.second_runs import SingleRuns
 
 _WATCHED_STEPS = 2
@@ -37,7 +38,7 @@ class StepOutcome(NamedTuple):
 class StepRunner:
     """Takes a step from its start to complete gradients. No optimizer steps, so it can still be discarded."""
 
-    def __init__(self, attempt: AttemptContext, shapes: ShapePolicy, audit: Audit) -> None:
+    def __init__(self, attempt: AttemptContext, shapes: ShapePolicy, audit: Audit, late_writes: IgnoredWrites) -> None:
         self._job = attempt.job
         self._model = attempt.model
         self._backend = attempt.backend
@@ -50,7 +51,7 @@ class StepRunner:
         entries = entries_of(program.training)
         self._executor = shapes.executor(entries, self._model, self._connections, self._backend, self._progress)
         self._host_syncs = HostSyncCheck()
-        self._late_writes = LateWrites(self._model)
+        self._late_writes = late_writes
 
     def run_plan(self, step: int, runs: SingleRuns) -> StepOutcome:
         """Run this rank's op list, sum the gradients with the other ranks, and wait for the device."""
@@ -85,8 +86,7 @@ class StepRunner:
             # Some layers change their own weights. Those are copied now, so the replicas' sync of them has to be over.
             self._connections.drain()
         replay.begin_step()
-        if (runs.may_repeat or self._shapes.may_abandon or self._late_writes.is_on) and self._model.untracked:
-            self._model.untracked.begin_step()
+        self._late_writes.begin(Occasion(step, is_training=True))
         self._model.checksums.is_thorough = runs.is_thorough(step)
         self._shapes.begin_step(step)
         self._model.context.seeds.all_for("step", step, self._job.topology.data(self._backend.rank))
@@ -105,10 +105,9 @@ class StepRunner:
             read=partial(self._read_noting, step) if self._model.checksums.is_thorough else None,
         )
         self._executor.issue(batch)
-        warnings = self._late_writes.warnings(step)
-        if is_watched:
-            warnings += self._host_syncs.warnings.values()
-        if warnings:
+        self._late_writes.look()
+        warnings = self._host_syncs.warnings.values()
+        if is_watched and warnings:
             self._progress.note(warnings=list(dict.fromkeys([*self._progress.results.warnings, *warnings])))
 
     def _read_noting(self, step: int, microbatch: int) -> tuple[Any, Any]:

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -17,10 +16,10 @@ from stageward_worker.rank.pipeline.checksums import StepChecksums
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import gradients
 from stageward_worker.rank.pipeline.model.building import build_layers
-from stageward_worker.rank.pipeline.model.tracking import track_state
+from stageward_worker.rank.pipeline.model.tracking import track_late_state, track_state
 from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.state.data_uses import DataUses
-from stageward_worker.rank.state.objects import UntrackedState
+from stageward_worker.rank.state.objects import outside_objects
 from stageward_worker.rank.state.replay import Replay
 from stageward_worker.workloads.optimizers import members_of
 
@@ -38,6 +37,8 @@ class Model:
         findings = context.findings
         bounds = list(pairwise(accumulate(layers_per_stage, initial=0)))
         layers_of = {stage: range(*bounds[stage]) for stage in stages}
+        self.common_objects = None if workload.is_built_in else outside_objects(workload.source)
+        """The outside objects that are there before any layer is, and so are alike on all ranks."""
         self.layers, splits = build_layers(context, [index for stage in stages for index in layers_of[stage]])
         self._modules = [module for layer in self.layers.values() for module in layer.modules()]
         self.stages = {stage: self._make_stage({i: self.layers[i] for i in layers_of[stage]}) for stage in stages}
@@ -50,7 +51,11 @@ class Model:
         self.optimizer = workload.optimizer(updated) if updated else None
         self._scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
 
-        self.state = track_state(context, self.layers, self.sharding, self.optimizer, self._scheduler)
+        tracked = [*self._modules, *members_of(self.optimizer), *members_of(self._scheduler)]
+        self.late = track_late_state(context, tracked, self.sharding)
+        self.untracked = self.late.untracked if self.late else None
+        """The Python state that `replay` does not follow."""
+        self.state = track_state(context, self.layers, self.sharding, self.optimizer, self._scheduler, self.late)
         self.data_uses = DataUses(before_use=self._stash_weight)
         self.replay = Replay(self.state, self.data_uses, findings.changed_in_forward, findings.changed_in_evaluation)
         self.checksums = StepChecksums()
@@ -72,6 +77,8 @@ class Model:
     def discard_step(self) -> None:
         """Go back to the last commit."""
         self.replay.undo_step()
+        if self.late:
+            self.late.undo_step()
         self._clear_step()
 
     def can_repeat_step(self) -> bool:
@@ -83,6 +90,8 @@ class Model:
         if commit.skips:
             self.replay.undo_step()
         self.replay.forget()
+        if self.untracked:
+            self.untracked.end_step()
         if self.optimizer and commit.count:
             self._prepare_gradients(commit)
             self.context.seeds.all_for("update", commit.step)
@@ -100,16 +109,6 @@ class Model:
             yield
         self.replay.end_evaluation()
         self._clear_step()
-
-    @cached_property
-    def untracked(self) -> UntrackedState | None:
-        """The Python state that `replay` does not follow. A built-in workload has none."""
-        workload = self.context.workload
-        if workload.is_built_in:
-            return None
-        tracked = [*self._modules, *members_of(self.optimizer), *members_of(self._scheduler)]
-        parameters = self.sharding.parameters.values()
-        return UntrackedState(workload.source, tracked, parameters, self.context.findings.changed_by_data)
 
     def losses(self) -> tuple[Any, Any]:
         """Return the total of the loss's sums and that of its counts, as numbers or tensors.

@@ -1,6 +1,6 @@
 """Puts together a rank's `TrainingState`, from its model and what the rehearsal has seen that model change."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,11 @@ from stageward.spec.checks import Check
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.state.objects import (
+    LateState,
     OptimizerState,
     Reach,
     Tracker,
+    UntrackedState,
     possible_readers,
     save_model,
     track_layer,
@@ -23,7 +25,12 @@ from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
 
 def track_state(
-    context: RankContext, layers: Mapping[int, nn.Module], sharding: Sharding, optimizer: Any, scheduler: Any
+    context: RankContext,
+    layers: Mapping[int, nn.Module],
+    sharding: Sharding,
+    optimizer: Any,
+    scheduler: Any,
+    late: LateState | None,
 ) -> TrainingState:
     """Begin to follow the state. A rank with nothing to update has None for its optimizer and its scheduler."""
     workload = context.workload
@@ -44,7 +51,18 @@ def track_state(
         )
     else:
         _check_needs_no_optimizer(context, trackers)
-    return TrainingState(layers, sharding, trackers, optimizer_state, scheduler, workload, context.device)
+    return TrainingState(layers, sharding, trackers, late, optimizer_state, scheduler, workload, context.device)
+
+
+def track_late_state(context: RankContext, tracked: Sequence[object], sharding: Sharding) -> LateState | None:
+    """Begin to look out for changes in all but the `tracked` objects. A built-in workload makes none."""
+    workload = context.workload
+    if workload.is_built_in:
+        return None
+    findings = context.findings
+    parameters = sharding.parameters.values()
+    untracked = UntrackedState(workload.source, tracked, parameters, findings.changed_by_data)
+    return LateState(workload.source, [*tracked, *parameters], untracked, findings.written, context.device)
 
 
 def reach_of_layer(workload: CheckedWorkload, own: Reach) -> Reach:

@@ -244,7 +244,7 @@ class Stage:
     def _run_loss(self, batch: Batch, microbatch: int, value: Any, target: Any) -> list[torch.Tensor]:
         """Add to the step's loss and metrics, and return what the backward starts from."""
         self._context.seeds.all_for("loss", batch.step, microbatch)
-        with batch.watch:
+        with self.own_forward.loss_changes.refusing() if self.own_forward else nullcontext(), batch.watch:
             loss, count, metrics = self._context.workload.loss(value, target)
         batch.after_layer(microbatch, self._last + 1, (), loss)
         self.loss_sum = _add(self.loss_sum, loss)

@@ -8,6 +8,8 @@ Models keep state where `state_dict` does not look: in a counter, a list, a plai
     To restore in another       `track_layer` returns a `Tracker`, and an optimizer has its `OptimizerState`. Both pack
                                 what has changed since the objects were built.
     To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
+    To save what comes late     `LateState` has the outside state that first changes in training, and `as_letter`
+                                passes such a change on to another rank.
     To keep from being read     `StaleState` has stand-ins for the outside state that only other stages change.
 
 Import only from here. The modules within are private, and an import rule holds to that.
@@ -15,20 +17,30 @@ Import only from here. The modules within are private, and an import rule holds 
 
 from stageward_worker.rank.state.objects.changes import Change, Location
 from stageward_worker.rank.state.objects.contents import ABSENT, ATOMS, WHOLE, contents_of, is_same, put
-from stageward_worker.rank.state.objects.layers import name_in_layer, save_layer, save_model, track_layer
+from stageward_worker.rank.state.objects.late import LateState
+from stageward_worker.rank.state.objects.layers import (
+    name_in_layer,
+    save_layer,
+    save_model,
+    save_shared_with_model,
+    track_layer,
+)
+from stageward_worker.rank.state.objects.letters import as_letter, from_letter
 from stageward_worker.rank.state.objects.optimizers import OptimizerState, ParameterState, Unportable, save_optimizer
 from stageward_worker.rank.state.objects.outside import (
     Outside,
     may_read,
+    outside_objects,
     possible_readers,
     restoring_outside_state,
     save_outside_state,
 )
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
+from stageward_worker.rank.state.objects.paths import Path, is_within
 from stageward_worker.rank.state.objects.saved import Reach, Saved
 from stageward_worker.rank.state.objects.stale_state import StaleState, Written, keys_changed_by
 from stageward_worker.rank.state.objects.trackers import Tracker
-from stageward_worker.rank.state.objects.untracked import UntrackedState
+from stageward_worker.rank.state.objects.untracked import UntrackedState, is_of_hook
 from stageward_worker.rank.state.objects.user_code import is_user_module, is_users_type_check
 
 __all__ = [
@@ -36,11 +48,13 @@ __all__ = [
     "ATOMS",
     "WHOLE",
     "Change",
+    "LateState",
     "Location",
     "OptimizerState",
     "Outside",
     "Packed",
     "ParameterState",
+    "Path",
     "Reach",
     "Saved",
     "StaleState",
@@ -49,13 +63,18 @@ __all__ = [
     "Unportable",
     "UntrackedState",
     "Written",
+    "as_letter",
     "contents_of",
+    "from_letter",
+    "is_of_hook",
     "is_same",
     "is_user_module",
     "is_users_type_check",
+    "is_within",
     "keys_changed_by",
     "may_read",
     "name_in_layer",
+    "outside_objects",
     "possible_readers",
     "put",
     "restoring_outside_state",
@@ -63,5 +82,6 @@ __all__ = [
     "save_model",
     "save_optimizer",
     "save_outside_state",
+    "save_shared_with_model",
     "track_layer",
 ]

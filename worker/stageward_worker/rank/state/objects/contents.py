@@ -62,7 +62,7 @@ def contents_of(value: Any) -> dict[Any, Any] | None:
 
 
 def put(owner: Any, key: Any, value: Any) -> None:
-    """Give one key of an object a value, in the form that `contents_of` has it in."""
+    """Give one key of an object a value, in the form that `contents_of` has it in. A list also takes an index."""
     if isinstance(owner, Attribute):
         put(owner.owner, key, value)
     elif isinstance(value, ScriptValue):
@@ -77,6 +77,8 @@ def put(owner: Any, key: Any, value: Any) -> None:
     elif isinstance(owner, set):
         owner.clear()
         owner.update(value)
+    elif isinstance(owner, list) and key != WHOLE:
+        owner[key] = value
     elif isinstance(owner, list | deque):
         owner.clear()
         owner.extend(value)

@@ -7,7 +7,7 @@ from torch import nn
 
 from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.state.objects.changes import Change
-from stageward_worker.rank.state.objects.outside import Outside, roots_of
+from stageward_worker.rank.state.objects.outside import Outside, outside_objects, roots_of
 from stageward_worker.rank.state.objects.saved import Saved, SearchLimits, ids_of
 from stageward_worker.rank.state.objects.trackers import MayLose, Tracker
 
@@ -27,6 +27,16 @@ def save_layer(index: int, layer: nn.Module, skip: Iterable[object]) -> Saved:
 def save_model(model: object, skip: Iterable[object], *, copies_tensors: bool) -> Saved:
     """Save what a whole model, a part or its arguments refer to, without looking into the objects to `skip`."""
     return Saved({"model": model}, ids_of(skip), _STATEFUL if copies_tensors else SearchLimits(copied_bytes=-1))
+
+
+def save_shared_with_model(model: object, source: object) -> Saved:
+    """Save the outside objects that a model refers to as well, under their outside names, and copy no tensor."""
+    of_model = save_model(model, [source], copies_tensors=False)
+    outside = outside_objects(source)
+    roots: dict[str, object] = {}
+    for value in filter(of_model.looks_into, outside.objects()):
+        roots.setdefault(outside.name_of(value), value)  # A module's registries go by its own name.
+    return Saved(roots, {id(source)}, SearchLimits(copied_bytes=-1))
 
 
 def track_layer(

@@ -53,6 +53,11 @@ def may_read(reach: Reach, change: Change, source: object) -> bool:
     return _may_read(reach, change.path[0], change.owner, source)
 
 
+def outside_objects(source: object) -> Saved:
+    """Return the objects of the outside state, with no copy of any tensor."""
+    return Saved(all_roots(source), (), _LIMITS._replace(copied_bytes=-1))
+
+
 def possible_readers(
     pieces: Iterable[Outside], reach_by_layer: Mapping[int, Reach], source: object
 ) -> Iterator[tuple[str, int]]:

@@ -68,6 +68,11 @@ def unpack(packed: Packed, initial: Saved, device: torch.device) -> Change:
     return Change(path, _object_at(path, initial), key, ABSENT, value)
 
 
+def size_of(packed: Packed) -> int:
+    _, pickled, tensors = packed
+    return len(pickled) + sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
+
 def _object_at(path: Path, initial: Saved) -> Any:
     if path not in initial.by_path:
         raise UnknownObject(".".join(path))

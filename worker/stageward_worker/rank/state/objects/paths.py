@@ -5,7 +5,7 @@ Checkpoints hold paths. So the words for the steps, and the order of an object's
 
 import functools
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -67,6 +67,11 @@ def follow(roots: Mapping[str, object], path: Path) -> Any:
         children = dict(children_of(value, {}))
         value = children.get(step, ABSENT)
     return value
+
+
+def is_within(path: Path, others: Container[Path]) -> bool:
+    """Whether the path is one of the others, or leads through one."""
+    return any(path[:length] in others for length in range(1, len(path) + 1))
 
 
 def readable(path: Path) -> str:

@@ -139,6 +139,22 @@ class Saved:
         A tensor with no copy is judged by its version, which `.data` gets around. With `every_tensor`, it counts as
         changed too.
         """
+        yield from self._changed_contents()
+        for saved in self._arrays:
+            if saved.has_changed(compare=compare, every_tensor=every_tensor):
+                yield saved.as_change()
+
+    def writes(self) -> list[Change]:
+        """Return the changes quickly, and without waiting for a GPU, whose tensors are judged by their versions."""
+        contents = () if self.has_same_contents() else self._changed_contents()
+        return [*contents, *(saved.as_change() for saved in self._arrays if saved.was_written())]
+
+    def put_back(self, *, compare: bool = False) -> None:
+        """Undo all changes. With `compare`, a tensor is written to only if it differs from its copy."""
+        for change in list(self.changes(compare=compare)):
+            change.undo()
+
+    def _changed_contents(self) -> Iterator[Change]:
         for path, owner, before in self._contents:
             if still_has(owner, before):
                 continue
@@ -148,14 +164,6 @@ class Saved:
                 new = now.get(key, ABSENT)
                 if not is_same(old, new):
                     yield Change(path, owner, key, old, new)
-        for saved in self._arrays:
-            if saved.has_changed(compare=compare, every_tensor=every_tensor):
-                yield Change(saved.path, saved.array, WHOLE, saved.copy, saved.array)
-
-    def put_back(self, *, compare: bool = False) -> None:
-        """Undo all changes. With `compare`, a tensor is written to only if it differs from its copy."""
-        for change in list(self.changes(compare=compare)):
-            change.undo()
 
     def _search(self) -> list[tuple[Path, Any]]:
         """Visit the objects breadth first, and save their contents. Return the arrays among them."""
@@ -205,6 +213,14 @@ class _SavedArray(NamedTuple):
         if array_version(self.array) != self.version:
             return True
         return every_tensor and bytes_to_copy(self.array) < math.inf
+
+    def was_written(self) -> bool:
+        if isinstance(self.array, torch.Tensor) and not self.array.is_cpu:
+            return array_version(self.array) != self.version
+        return self.has_changed(compare=True, every_tensor=False)
+
+    def as_change(self) -> Change:
+        return Change(self.path, self.array, WHOLE, self.copy, self.array)
 
 
 def _save_arrays(arrays: list[tuple[Path, Any]], copied_bytes: float) -> list[_SavedArray]:

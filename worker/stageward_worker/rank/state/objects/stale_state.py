@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
 from stageward_worker.rank.state.objects.changes import Change
-from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE, contents_of, is_same, put
+from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE, contents_of, put
 from stageward_worker.rank.state.objects.outside import all_roots
 from stageward_worker.rank.state.objects.paths import Path, follow, step_to
 from stageward_worker.rank.state.objects.stale_values import StaleValue, own_value
@@ -23,14 +23,15 @@ class Written(NamedTuple):
     trusted: list[int]
     """The layers whose stages need no stand-in for it, such as those that write it."""
 
+    @property
+    def target(self) -> Path:
+        return self.path if self.key is None else (*self.path, str(self.key))
+
 
 def keys_changed_by(change: Change) -> list[str | int | None]:
     """Return the keys for the `Written` pieces that cover a change. Other keys could not be stored."""
-    if isinstance(change.owner, list) and len(change.old) == len(change.new):
-        pairs = enumerate(zip(change.old, change.new, strict=True))
-        return [index for index, pair in pairs if not is_same(*pair)]
     if change.key == WHOLE:
-        return [None]
+        return [None if item.key == WHOLE else cast(int, item.key) for item in change.itemized()]
     return [change.key] if type(change.key) is str or type(change.key) is int else []
 
 
@@ -62,21 +63,17 @@ class StaleState:
     """Within this, what is stale for some layers has stand-ins. No snapshot, optimizer or `microbatch` sees those."""
 
     def __init__(self, pieces: Collection[Written], layers: Mapping[int, nn.Module], source: object) -> None:
-        self._slots: list[_Slot] = []
-        stale = [piece for piece in pieces if layers.keys().isdisjoint(piece.trusted)]
-        if not stale:
-            return
-        roots = all_roots(source)
-        modules = [module for layer in layers.values() for module in layer.modules()]
-        for piece in stale:
-            self._slots += _slots_of(piece, roots, modules)
-        own = [piece for piece in pieces if piece not in stale and piece.key is not None]
-        own_slots = [slot for piece in own for slot in _slots_of(piece, roots, modules)]
-        # A table in which each layer makes its own entry is there to be listed, so it gets no others.
-        tables = {id(slot.owner) for slot in own_slots if _is_new_entry(slot)}
-        self._slots = [slot for slot in self._slots if not (id(slot.owner) in tables and _is_new_entry(slot))]
+        """More may be added to the `pieces` later."""
+        self._pieces = pieces
+        self._layers = layers
+        self._source = source
+        self._slots = self._find_slots()
+        self._pieces_with_slots = len(pieces)
 
     def __enter__(self) -> None:
+        if len(self._pieces) > self._pieces_with_slots:
+            self._slots = self._find_slots()
+            self._pieces_with_slots = len(self._pieces)
         for slot in self._slots:
             slot.set(StaleValue(slot.origin, own_value(slot.get())))
 
@@ -85,6 +82,19 @@ class StaleState:
             value = slot.get()
             if isinstance(value, StaleValue):
                 slot.set(own_value(value))
+
+    def _find_slots(self) -> list[_Slot]:
+        stale = [piece for piece in self._pieces if self._layers.keys().isdisjoint(piece.trusted)]
+        if not stale:
+            return []
+        roots = all_roots(self._source)
+        modules = [module for layer in self._layers.values() for module in layer.modules()]
+        slots = [slot for piece in stale for slot in _slots_of(piece, roots, modules)]
+        own = [piece for piece in self._pieces if piece not in stale and piece.key is not None]
+        own_slots = [slot for piece in own for slot in _slots_of(piece, roots, modules)]
+        # A table in which each layer makes its own entry is there to be listed, so it gets no others.
+        tables = {id(slot.owner) for slot in own_slots if _is_new_entry(slot)}
+        return [slot for slot in slots if not (id(slot.owner) in tables and _is_new_entry(slot))]
 
 
 def _is_new_entry(slot: _Slot) -> bool:

@@ -1,7 +1,6 @@
 """Undoes what a step changes in outside state that the rehearsal has not seen change, and so no replay restores."""
 
-from collections.abc import Collection, Iterable
-from types import CellType
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -11,9 +10,11 @@ from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.state.objects.changes import Change, Location
 from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE
 from stageward_worker.rank.state.objects.outside import all_roots
+from stageward_worker.rank.state.objects.paths import Path, is_within
 from stageward_worker.rank.state.objects.saved import Saved, SearchLimits, ids_of
 
-_LIMITS = SearchLimits(copied_bytes=64 << 10, most_objects=20_000, longest_container=256)
+_HOOKS = "a gradient's hook"
+LIMITS = SearchLimits(copied_bytes=64 << 10, most_objects=20_000, longest_container=256)
 """These keep the search short, since it is made in every step."""
 
 
@@ -34,12 +35,19 @@ class UntrackedState:
         self._parameters = parameters
         self._changed_by_data = set(changed_by_data)
         self._hooks: list[object] = []
-        roots = all_roots(source) | {"a gradient's hook": self._hooks}
-        self._saved = Saved(roots, ids_of([*skip, *parameters]), _LIMITS)
+        roots = all_roots(source) | {_HOOKS: self._hooks}
+        self._saved = Saved(roots, ids_of([*skip, *parameters]), LIMITS)
+        self.is_within_step = False
+        """Whether a step or an evaluation has begun and not ended. If it begins again, it keeps its first start."""
 
     def begin_step(self) -> None:
-        self._hooks[:] = self._current_hooks()
-        self._saved = self._saved.renewed()
+        if not self.is_within_step:
+            self._hooks[:] = self._current_hooks()
+            self._saved = self._saved.renewed()
+        self.is_within_step = True
+
+    def end_step(self) -> None:
+        self.is_within_step = False
 
     @property
     def has_iterator(self) -> bool:
@@ -49,11 +57,28 @@ class UntrackedState:
         """Whether the step has changed a tensor that was too large to copy, or which hooks the parameters have."""
         return self._saved.has_lost() or self._current_hooks() != self._hooks
 
-    def assignments(self) -> list[Change]:
-        """Return the attributes and the items that the step has set so far. A log that has grown is none."""
-        if self._saved.has_same_contents():
-            return []
-        return [change for change in self._saved.changes(compare=False) if _is_assignment(change)]
+    def writes(self) -> list[Change]:
+        """Return what the step has changed so far, apart from reading its data."""
+        changes = [change for change in self._saved.writes() if not self._is_parameter(change.owner)]
+        return [item for change in changes for item in change.itemized()]
+
+    def is_of_data(self, change: Change) -> bool:
+        """Whether `microbatch` is known to make this change, or to set an object that it lies in."""
+        whole = change._replace(key=WHOLE).location
+        return whole in self._changed_by_data or is_within(change.location, self._changed_by_data)
+
+    def note_changes_by_data(self, read: Callable[[], object]) -> None:
+        """Learn what a call of `microbatch` changes."""
+        before = self._saved.renewed()
+        read()
+        self._changed_by_data.update(change.location for change in before.writes())
+
+    def object_at(self, path: Path) -> object:
+        """Return the object that this path led to when the step began, or `ABSENT`."""
+        return self._saved.by_path.get(path, ABSENT)
+
+    def path_of(self, value: object) -> Path | None:
+        return self._saved.path_by_id.get(id(value))
 
     def undo_step(self) -> None:
         for change in list(self._saved.changes()):
@@ -76,7 +101,5 @@ class UntrackedState:
         return any(shares_memory(value, parameter) for parameter in self._parameters)
 
 
-def _is_assignment(change: Change) -> bool:
-    if isinstance(change.owner, list | CellType):
-        return len(change.old) == len(change.new)
-    return change.key != WHOLE
+def is_of_hook(change: Change) -> bool:
+    return change.path[0] == _HOOKS

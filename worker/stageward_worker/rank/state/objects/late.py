@@ -1,0 +1,91 @@
+"""Outside state that is first seen to change in training, and so has to be saved though no layer's tracker has it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from stageward_worker.rank.state.objects.changes import Change
+from stageward_worker.rank.state.objects.outside import all_roots
+from stageward_worker.rank.state.objects.packing import Packed, UnknownObject, size_of
+from stageward_worker.rank.state.objects.paths import Path, is_within
+from stageward_worker.rank.state.objects.saved import ids_of
+from stageward_worker.rank.state.objects.stale_state import Written
+from stageward_worker.rank.state.objects.trackers import Tracker
+from stageward_worker.rank.state.objects.untracked import LIMITS, UntrackedState
+
+_LARGEST_SAVED_BYTES = 1 << 20
+"""It is saved with each of a rank's layers, since nobody knows which of them needs it. More is taken for data."""
+
+
+class LateState:
+    """The pieces that training has added to those that the rehearsal found, with their values."""
+
+    def __init__(
+        self,
+        source: object,
+        skip: Iterable[object],
+        untracked: UntrackedState,
+        written: list[Written],
+        device: torch.device,
+    ) -> None:
+        """`written` is the list from which the stages take their stand-ins."""
+        self.untracked = untracked
+        self._written = written
+        self._found_in_rehearsal = len(written)
+        self._since_built = Tracker(all_roots(source), ids_of(skip), LIMITS, device, may_lose=lambda attribute: True)
+        self._targets: set[Path] = set()
+        self.asks_for_data = False
+        """Whether `microbatch` has begun to leave something that this rank's layers may read."""
+
+    def follow(self, target: Path) -> None:
+        self._targets.add(target)
+
+    def mark_stale(self, piece: Written) -> None:
+        """Give it a stand-in on the stages that it does not trust."""
+        if piece not in self._written:
+            self._written.append(piece)
+
+    def undo_step(self) -> None:
+        if self._targets and self.untracked.is_within_step:
+            for change in self.untracked.writes():
+                if is_within(change.target, self._targets):
+                    change.undo()
+
+    def pack(self, *, compare: bool) -> dict[str, Any]:
+        """Return nothing for an ordinary job. Checkpoints hold the result, so it names no class of Stageward's."""
+        stale = [tuple(piece) for piece in self._written[self._found_in_rehearsal :]]
+        if not (self._targets or stale or self.asks_for_data):
+            return {}
+        all_packed = self._since_built.pack(self._changes(compare=compare))
+        values = [packed for packed in all_packed if size_of(packed) <= _LARGEST_SAVED_BYTES]
+        return {"targets": sorted(self._targets), "values": values, "stale": stale, "asks": self.asks_for_data}
+
+    def restore(self, parts: Iterable[dict[str, Any]]) -> None:
+        """Take what has been saved with this rank's layers, which other ranks may have held."""
+        self.untracked.end_step()
+        for change in self._changes(compare=False):
+            change.undo()
+        for part in parts:
+            self._targets.update(part["targets"])
+            self.asks_for_data |= part["asks"]
+            for packed in part["values"]:
+                self._apply(packed)
+            for piece in part["stale"]:
+                self.mark_stale(Written(*piece))
+
+    def _changes(self, *, compare: bool) -> list[Change]:
+        """Return the changes to the objects as they were built that cover the pieces."""
+        if not self._targets:
+            return []
+        on_the_way = {target[:length] for target in self._targets for length in range(1, len(target))}
+        return [
+            change
+            for change in self._since_built.changes(compare=compare)
+            if change.target in on_the_way or is_within(change.target, self._targets)
+        ]
+
+    def _apply(self, packed: Packed) -> None:
+        with suppress(UnknownObject):  # It was built with a layer that another rank has now.
+            self._since_built.apply([packed])

@@ -1,0 +1,127 @@
+"""Finds what a step or an evaluation has changed in outside state that the rehearsal did not see change."""
+
+from collections import defaultdict
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from torch import nn
+
+from stageward_worker.rank.pipeline.model.model import Model
+from stageward_worker.rank.pipeline.model.tracking import reach_of_layers
+from stageward_worker.rank.state.objects import (
+    WHOLE,
+    Change,
+    LateState,
+    Path,
+    Reach,
+    is_of_hook,
+    is_within,
+    may_read,
+)
+from stageward_worker.workloads.whole.workload import WholeModelWorkload
+
+_MOST_OCCASIONS = 8
+_MOST_PARTS = 64
+"""A global or an attribute that changes in more parts, or in new ones more often, is a table: a cache, or a log."""
+
+
+class Occasion(NamedTuple):
+    """A training step, or the evaluation after it."""
+
+    step: int
+    is_training: bool
+
+    def __str__(self) -> str:
+        return f"step {self.step}" if self.is_training else f"the evaluation after step {self.step}"
+
+
+class LateChanges:
+    """Tells the changes that the layers and the loss make from those that `microbatch` makes."""
+
+    def __init__(self, model: Model, late: LateState) -> None:
+        self._model = model
+        self._context = model.context
+        self._workload = model.context.workload
+        self._untracked = late.untracked
+        findings = model.context.findings
+        self._seen_by_data = set(findings.changed_by_data)
+        self._containers = {piece.path for pieces in findings.outside.values() for piece in pieces}
+        self._containers.update(location[:-1] for location in findings.changed_by_data)
+        """The objects that the rehearsal has seen change."""
+        self._parts: dict[Path, dict[Path, Occasion]] = defaultdict(dict)
+        """For each global and each attribute of the workload: what has changed in it, and when it first did."""
+
+    def find(self, occasion: Occasion) -> list[Change]:
+        """Return the changes of the run under way that no finding covers, those of `microbatch` too."""
+        writes = self._untracked.writes()
+        if not writes:
+            return []
+        known = {piece.target for piece in self._context.findings.written} | self._seen_by_data
+        changes = [change for change in writes if not self._is_known(change, known)]
+        new = [change for change in changes if not self._has_seen(change) and self._admit(change, occasion)]
+        if new:
+            self._learn_of_data(occasion)
+        return list(filter(self._has_seen, changes))
+
+    def is_of_data(self, change: Change) -> bool:
+        return self._untracked.is_of_data(change)
+
+    def is_in_reach(self, change: Change) -> bool:
+        """Whether this rank's layers can get at it."""
+        return may_read(self._reach, change, self._workload.source)
+
+    def is_alike_on_all_ranks(self, change: Change) -> bool:
+        """The model's own state is not: in another process, its path may lead to that of another layer."""
+        if is_of_hook(change):
+            return False
+        if change.owner is self._workload.source or self.is_of_data(change):
+            return True
+        if isinstance(self._workload, WholeModelWorkload):
+            return change.owner not in self._reach
+        assert self._model.common_objects
+        return change.owner in self._model.common_objects.reach or change.owner not in self._reach
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return reach_of_layers(self._workload, self._model.layers.values())
+
+    def _is_known(self, change: Change, known: set[Path]) -> bool:
+        if _is_of_module(change) or is_within(change.location, known):
+            return True
+        if isinstance(change.owner, list):
+            return change._replace(key=WHOLE).location in known
+        is_entry = isinstance(change.owner, dict) and not isinstance(change.key, str)
+        return is_entry and change.path in self._containers
+
+    def _has_seen(self, change: Change) -> bool:
+        return change.target in self._parts[change.target[:2]]
+
+    def _admit(self, change: Change, occasion: Occasion) -> bool:
+        """Follow it from now on, unless it is one more entry of a table."""
+        parts = self._parts[change.target[:2]]
+        if len(parts) >= _MOST_PARTS or len({occasion, *parts.values()}) > _MOST_OCCASIONS:
+            return False
+        parts[change.target] = occasion
+        return True
+
+    def _learn_of_data(self, occasion: Occasion) -> None:
+        """Ask for an earlier micro-batch and then for the last one again, and see what that changes."""
+        is_at_an_end = 0 in self._model.layers or self._workload.num_layers - 1 in self._model.layers
+        if not (is_at_an_end or self._context.findings.every_stage_asks):
+            return
+        earlier = Occasion(max(1, occasion.step - occasion.is_training), is_training=True)
+        for asked, position in ((earlier, 0), (occasion, -1)):
+            indices = self._context.microbatches(asked.step, training=asked.is_training)
+            if indices:
+                self._untracked.note_changes_by_data(partial(self._ask, asked, indices[position]))
+
+    def _ask(self, occasion: Occasion, index: int) -> object:
+        step, is_training = occasion
+        self._context.seeds.all_for("data", step if is_training else 0, index)
+        return self._workload.microbatch(step, index) if is_training else self._workload.eval_microbatch(index)
+
+
+def _is_of_module(change: Change) -> bool:
+    return (
+        change.is_of_buffer or isinstance(change.owner, nn.Module) or isinstance(change.new, nn.Module | nn.Parameter)
+    )
