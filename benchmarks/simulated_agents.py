@@ -94,14 +94,15 @@ class SimulatedAgent:
             self.pace.hurry()
 
     async def heartbeats(self):
+        self.pace.hurry()
         while True:
-            heartbeat = pb.Heartbeat(interval_s=self.pace.interval_s, stacks=self.stacks, health=self.health)
+            heartbeat = pb.Heartbeat(stacks=self.stacks, health=self.health)
             for rank in self.ranks:
                 self.describe(heartbeat.processes.add(process=rank.process), rank)
             add_advances(heartbeat, self.job_of)
-            self.pace.sending()
             self.stacks.clear()
-            yield heartbeat
+            if self.pace.admits(heartbeat):
+                yield heartbeat
             await self.pace.wait()
 
     def describe(self, state, rank):
@@ -171,7 +172,7 @@ def even_pace(stage, step):
     steps = step - FIRST_STEP
     seconds = steps * STEP_S
     pace = pb.Pace(steps=steps, seconds=seconds, work_s=0.8 * seconds, plan_s=seconds, sent_bytes=steps << 30)
-    for sampled in (step - 1, step):
+    for sampled in range(step - 2, step + 1):
         sample = pace.link_samples.add(step=sampled, replicas_s=0.01)
         for cut in {stage.number - 1, stage.number}.intersection(range(stage.among - 1)):
             trip = sample.round_trips.add(cut=cut, is_before_cut=cut == stage.number, receiving_s=0.01, bytes=1 << 24)

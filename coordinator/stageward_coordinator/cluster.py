@@ -168,7 +168,8 @@ class Cluster:
     def hear(self, node: Node, heartbeat: pb.Heartbeat) -> None:
         """File a heartbeat's log lines, steps and timelines under their jobs, and wake those jobs' supervisors."""
         node.hear(heartbeat)
-        self._judge_hardware(node)
+        if not heartbeat.advances:  # A node with a broken GPU sends no summary.
+            self._judge_hardware(node)
         for job, lines in groupby(heartbeat.lines, key=lambda line: line.job):
             stored = self.jobs.get(job)
             if stored and stored.history_used_at is not None:

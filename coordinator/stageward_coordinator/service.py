@@ -74,6 +74,16 @@ class Service:
         self.cluster: Cluster | None = None
         """None while this coordinator is a standby."""
         self.leading = asyncio.Event()
+        self._is_elected = False
+
+    async def await_lead(self, patience_s: float) -> None:
+        """Return once it leads, or has not been elected within `patience_s`. Taking a large cluster over is slow."""
+        while self.cluster is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_s):
+                    await self.leading.wait()
+            if not self._is_elected:
+                return
 
     async def listen(self) -> None:
         """Bind both ports. Afterwards `http` and `grpc` hold the addresses, with any port 0 made real."""
@@ -92,7 +102,7 @@ class Service:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.http = settings.http._replace(port=listener.getsockname()[1])
         self._rpc = grpc.aio.server(options=SERVER_OPTIONS)
-        add_ControlServicer_to_server(Control(settings.tokens, lambda: self.cluster), self._rpc)
+        add_ControlServicer_to_server(Control(settings.tokens, self), self._rpc)
         try:
             self.grpc = settings.grpc._replace(port=self._add_port(str(settings.grpc)))
         except RuntimeError:
@@ -163,6 +173,7 @@ class Service:
         """Lead for one term. Raise `Deposed` when that ends, or `StoreAway` if the store cannot be loaded."""
         store = self._settings.store
         lease = Lease(store)
+        self._is_elected = True
         # The tasks that keep the lease and write the store outlast the others, so that the last changes are saved.
         store_tasks = [asyncio.create_task(lease.keep())]
         cluster_tasks = []
@@ -183,6 +194,7 @@ class Service:
         finally:
             led_cluster = self.cluster
             self.cluster = None
+            self._is_elected = False
             self.leading.clear()
             for task in cluster_tasks:
                 task.cancel()

@@ -24,6 +24,14 @@ def add_advances(heartbeat: pb.Heartbeat, job_of: Mapping[str, str]) -> None:
             heartbeat.advances[job].CopyFrom(_summary(states))
 
 
+def is_routine(heartbeat: pb.Heartbeat) -> bool:
+    """Whether all of the node's ranks advance, and the next heartbeat could tell all that this one does."""
+    summarised = sum(len(advance.processes.split()) for advance in heartbeat.advances.values())
+    if summarised != len(heartbeat.processes) or heartbeat.lines or heartbeat.stacks:
+        return False
+    return not any(state.history or state.timeline_json for state in heartbeat.processes)
+
+
 def process_list(processes: Iterable[str]) -> str:
     """Return the value of `Advance.processes` for these processes."""
     return " ".join(sorted(processes))

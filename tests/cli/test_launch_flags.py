@@ -156,7 +156,7 @@ def test_a_range_of_nodes_needs_c10d_as_under_torchrun():
         ("--virtual_local_rank train.py", "--virtual-local-rank"),
         ("--numa-binding node train.py", "--numa-binding"),
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),
-        ("--nproc-per-node 20000 train.py", "limit is 16,384"),
+        ("--nproc-per-node 70000 train.py", "limit is 65,536"),
         pytest.param(f"--tee {'9' * 5000}:1 train.py", "--tee", id="a rank of 5,000 digits"),
         ("--node-rank 2 --nnodes 2 train.py", "--node-rank"),
         ("--exit-barrier-timeout=-1 train.py", "--exit-barrier-timeout"),

@@ -33,7 +33,7 @@ from stageward.spec.uploads import check_upload
 from stageward.streams import DATA_STREAM, DEFAULT_MAX_CTAS, DEFAULT_STREAM, TENSOR_STREAM, CollectiveKind
 from stageward.topology import Topology
 
-MAX_RANKS = 16_384
+MAX_RANKS = 65_536
 MAX_JOB_BYTES = 1 << 20
 RECOVERIES_IN_A_ROW = 5
 _MAX_VALUES = 100_000

@@ -94,3 +94,36 @@ def test_an_agent_with_a_standby_leaves_a_leader_that_answers_pings_and_nothing_
 
     monkeypatch.setattr("stageward_worker.agent.link.stream.NO_RECEIPT_S", 0.3)
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(("processes", "streams"), [([], 2), ([pb.Assignment()], 1)], ids=["idle", "busy"])
+def test_an_idle_agent_makes_its_stream_anew_once_when_the_cluster_has_outgrown_its_pings(processes, streams):
+    class Grown(ControlServicer):
+        streams = 0
+
+        async def Attach(self, *_):
+            self.streams += 1
+            yield pb.Instruction(assignments=pb.Assignments(nodes=8192, processes=processes))
+            yield pb.Instruction(receipt=True)
+            await asyncio.Event().wait()
+
+    async def heartbeats():
+        yield pb.Heartbeat()
+        await asyncio.Event().wait()
+
+    async def main():
+        coordinator = Grown()
+        server = grpc.aio.server()
+        add_ControlServicer_to_server(coordinator, server)
+        link = Link([Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))], "token")
+        await server.start()
+        obeyed = asyncio.Queue()
+        agent = asyncio.create_task(link.keep_attached(pb.Node(), heartbeats, obeyed.put_nowait))
+        async with asyncio.timeout(20):
+            while not (await obeyed.get()).receipt:
+                pass
+        agent.cancel()
+        await server.stop(None)
+        return coordinator.streams
+
+    assert asyncio.run(main()) == streams

@@ -138,6 +138,7 @@ class Agent:
         for process in self._processes.values():
             process.resend_history()
         self._backlog.awaits_receipt = False
+        self._pace.hurry()
         while True:
             self._orphans.look()
             states = [process.observe() for process in self._processes.values()]
@@ -150,13 +151,12 @@ class Agent:
                 peers=self._peers.states(),
                 self_check=self._check,
                 health=health,
-                interval_s=self._pace.interval_s,
             )
             add_advances(heartbeat, self._jobs_to_summarise())
-            self._pace.sending()
             self._backlog.put_into(heartbeat)
             self._stacks.clear()
-            yield heartbeat
+            if self._pace.admits(heartbeat):
+                yield heartbeat
             await self._pace.wait()
 
     def _jobs_to_summarise(self) -> dict[str, str]:
@@ -258,6 +258,7 @@ class Agent:
             on_standstill=self._pace.hurry_if_affordable,
             launch=self._launcher.start,
             snapshot_bytes=self._keeper.held_bytes,
+            heartbeat_gap_s=self._pace.longest_gap_s,
         )
         if assignment.launcher == pb.SCRIPT:
             return ScriptProcess(assignment, self._scripts, host)

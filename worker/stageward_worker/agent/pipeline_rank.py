@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import socket
 import struct
@@ -126,6 +127,7 @@ class RankProcess(Process):
         before = _milestones(self.report)
         self._timeline_json = report.timeline_json or self._timeline_json
         report.timeline_json = ""
+        keep_link_samples(report, self.report, self._host.heartbeat_gap_s())
         self._take(report, report.history)
         report.ClearField("history")
         if _milestones(report) != before:
@@ -159,6 +161,18 @@ def has_begun_to_wait(report: pb.Report) -> bool:
         return False
     still_s = min(position.age_s for position in report.streams)
     return STANDSTILL_S <= still_s < _EARLY_S
+
+
+def keep_link_samples(report: pb.Report, earlier: pb.Report, for_s: float) -> None:
+    """Add the samples of an earlier report that the rank has dropped, and that are at most about `for_s` old.
+
+    A link is timed from a step that the reports of both its ends have, and their heartbeats may be that far apart.
+    """
+    steps = [sample.step for sample in report.pace.link_samples]
+    if not (steps and report.result.seconds and report.attempt == earlier.attempt):
+        return
+    wanted = range(max(steps) - math.ceil(for_s / report.result.seconds), min(steps))
+    report.pace.link_samples.extend(sample for sample in earlier.pace.link_samples if sample.step in wanted)
 
 
 def _milestones(report: pb.Report) -> object:

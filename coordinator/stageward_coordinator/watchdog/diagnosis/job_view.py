@@ -74,6 +74,11 @@ class JobView:
         return ()
 
     @cached_property
+    def nodes(self) -> list[str]:
+        """The nodes of the ranks, in the ranks' order. Whoever knows them already may set this."""
+        return list(dict.fromkeys(view.node for view in self.ranks))
+
+    @cached_property
     def unusual(self) -> list[RankView]:
         """The notable ranks that have more to tell than where they are, or whose nodes are silent."""
         return [view for view in self.notable if view.is_unusual]

@@ -44,7 +44,7 @@ def pairs_to_try(job: JobView, diagnosis: Diagnosis | None, witnesses: Sequence[
     """
     suspects = [job.ranks[rank].node for rank in diagnosis.ends] if diagnosis else []
     suspects += [view.node for view in job.unusual if view.node_may_be_gone or view.report.link_error]
-    nodes = list(dict.fromkeys([*suspects, *(view.node for view in job.ranks)]))
+    nodes = list(dict.fromkeys([*suspects, *job.nodes]))
     tried_in_full = nodes[:_MOST_IN_FULL]
     pairs = set(permutations(tried_in_full, 2)) | set(product(witnesses, tried_in_full))
     is_brief = not diagnosis and job.idle_s < deadlines.SUSPICIOUS_S + _PATIENCE_FOR_EACH_NODE_S * len(nodes)

@@ -172,9 +172,12 @@ class _Witnesses(NamedTuple):
         for (_, node), state in job.links.items():
             if state:
                 tries.setdefault(node, []).append(state)
-        peers = [peer for peer in job.ranks if peer.fresh and not peer.node_may_be_gone]
-        if any(peer.is_busy for peer in peers):
-            return cls(tries, is_busy=True, still_s=0, has_link_error=False)
+        peers = []
+        for peer in job.ranks:
+            if peer.fresh and not peer.node_may_be_gone:
+                if peer.is_busy:  # The other ranks' reports need not be read.
+                    return cls(tries, is_busy=True, still_s=0, has_link_error=False)
+                peers.append(peer)
         still_s = min([job.output_still_s, *(min(peer.still_s, peer.quiet_s) for peer in peers)])
         return cls(tries, False, still_s, any(peer.report.link_error for peer in peers))
 

@@ -88,6 +88,7 @@ class Observer:
         job: JobView = self._kind.view(RanksOnDemand(shares, self._readings) if advances else notable)
         job.notable = notable
         job.advances = advances
+        job.nodes = [share.node for share in shares.shares]
         return job
 
     def _read_nodes(self, shares: NodeShares, in_force: tuple[int, int]) -> list[NodeReading]:

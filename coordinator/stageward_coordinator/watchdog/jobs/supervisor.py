@@ -38,6 +38,7 @@ _LOOK_EVERY_S = 0.3
 """How often it looks at the ranks if no heartbeat comes sooner."""
 _QUICK_LOOK_S = 0.005
 _LONGEST_REST_S = 1.0
+_RESTS_WHILE_SILENT = 5
 _MOST_SLOW_ALERTS = 3
 
 Question = Callable[[], Coroutine[Any, Any, on.Event | None]]
@@ -227,7 +228,7 @@ class Supervisor:
         busy_s = time.perf_counter() - began
         await self.recorder.alerts.slow_work(self._state.attempt, slow, self.placement.read_stack)
         if busy_s > _QUICK_LOOK_S or len(self.stored.record.nodes) > 2:  # Heartbeats come too often to look after each.
-            await asyncio.sleep(_rest_after_look_s(busy_s))
+            await asyncio.sleep(_rest_after_look_s(busy_s, hears_all_nodes=job.hears_all_nodes))
         await self._await_news()
 
     def _record_reports(self, job: JobView) -> None:
@@ -318,10 +319,12 @@ class Supervisor:
         )
 
 
-def _rest_after_look_s(busy_s: float) -> float:
+def _rest_after_look_s(busy_s: float, *, hears_all_nodes: bool) -> float:
     """Return how long to rest after a look that took this long.
 
     A slow look is followed by as long a rest. Otherwise heartbeats would queue up, and sound nodes seem silent.
+    While some are silent, no hang can be named, and they may all be waiting to attach. The rest is then longer.
     """
     usual_s = min(10 * max(busy_s, _QUICK_LOOK_S), _LOOK_EVERY_S / 3)
-    return max(usual_s, min(busy_s, _LONGEST_REST_S))
+    earned_s = busy_s if hears_all_nodes else _RESTS_WHILE_SILENT * busy_s
+    return max(usual_s, min(earned_s, _LONGEST_REST_S))

@@ -37,6 +37,8 @@ class Node:
         self.assignments: dict[str, pb.Assignment] = {}
         self.heartbeat = pb.Heartbeat()
         """The last one."""
+        self.slack_s = 0.0
+        """How much longer than usual its silence may last, since it has been told to send few heartbeats."""
         self.watched: dict[str, set[str]] = {}
         """The nodes that it is to keep trying to reach, by who has asked for that."""
         self.check_id = ""
@@ -63,11 +65,6 @@ class Node:
     @property
     def silent_s(self) -> float:
         return self._clock.now() - self.heard_at
-
-    @property
-    def slack_s(self) -> float:
-        """How much longer than usual its silence may last, since it has been told to send few heartbeats."""
-        return max(0.0, self.heartbeat.interval_s - HEARTBEAT_INTERVAL_S)
 
     @property
     def heartbeat_age_s(self) -> float:
@@ -138,6 +135,7 @@ class Node:
 
     def hear(self, heartbeat: pb.Heartbeat) -> None:
         self.heartbeat = heartbeat
+        self.slack_s = max(0.0, heartbeat.interval_s - HEARTBEAT_INTERVAL_S)
         self.heard_at = self._clock.now()
         self.record.heard_at = now()
         self.leaving = heartbeat.leaving
@@ -213,13 +211,17 @@ class Nodes:
     def attach(self, hello: pb.Node) -> Node:
         """Take a new stream from an agent, in place of any that its node had."""
         facts = {field: getattr(hello, field) for field in _FACTS}
-        node = self.by_name.setdefault(hello.name, Node(NodeRecord(**facts), self._clock))
+        is_new = hello.name not in self.by_name
+        if is_new:
+            self.by_name[hello.name] = Node(NodeRecord(**facts), self._clock)
+        node = self.by_name[hello.name]
+        has_changed = is_new or any(getattr(node.record, field) != value for field, value in facts.items())
         if hello.instance != node.record.instance:
             if node.present:
                 raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
             # Its processes and snapshots went with the last agent.
             node.assignments = {}
-            node.heartbeat = pb.Heartbeat()
+            node.hear(pb.Heartbeat())
             node.record.judged_event = 0
             for watcher in self.by_name.values():
                 if watcher.watched:
@@ -232,7 +234,8 @@ class Nodes:
         node.leaving = False
         node.has_assignments_queued = False
         node.send_assignments()
-        self.save(node)
+        if has_changed or not node.stored_heard_at:  # After a failover, thousands attach that are as they were.
+            self.save(node)
         return node
 
     def threads_for_a_slot(self) -> dict[str, int]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Protocol
 
 import grpc
@@ -42,12 +42,21 @@ class Leadership(Protocol):
     def uploaded_files(self, job: str) -> Mapping[str, str]: ...
 
 
+class Office(Protocol):
+    """Whether a coordinator leads, or is about to."""
+
+    @property
+    def cluster(self) -> Leadership | None: ...
+
+    async def await_lead(self, patience_s: float) -> None: ...
+
+
 class Control(ControlServicer):
     """Serves one stream for each agent: heartbeats come in, and assignments go out."""
 
-    def __init__(self, tokens: Tokens, leading: Callable[[], Leadership | None]) -> None:
+    def __init__(self, tokens: Tokens, office: Office) -> None:
         self._tokens = tokens
-        self._leading = leading
+        self._office = office
         self._parcels = Parcels()
 
     async def Greet(self, _: pb.Node, context: Any) -> pb.Instruction:
@@ -122,18 +131,19 @@ class Control(ControlServicer):
         authorization = dict(context.invocation_metadata()).get("authorization", "")
         if self._tokens.role_of(authorization) not in ("agent", "operator"):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give it the agents' token in STAGEWARD_TOKEN.")
-        deadline = time.monotonic() + patience_s
-        while (leader := self._leading()) is None:
-            if time.monotonic() >= deadline:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
-            await asyncio.sleep(patience_s / 10)
+        if patience_s and self._office.cluster is None:
+            await self._office.await_lead(patience_s)
+        leader = self._office.cluster
+        if leader is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is a standby")
+        assert leader
         return leader
 
     async def _listen(self, leader: Leadership, node: Node, heartbeats: AsyncIterator[pb.Heartbeat]) -> None:
         outbox = node.outbox
         attached_at = answered_at = time.monotonic()
         async for heartbeat in heartbeats:
-            if self._leading() is not leader or node.outbox is not outbox:
+            if self._office.cluster is not leader or node.outbox is not outbox:
                 return
             leader.hear(node, heartbeat)
             if outbox and time.monotonic() - answered_at > RECEIPT_EVERY_S:

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from stageward_proto import control_pb2 as pb
+from stageward_proto.advances import is_routine
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, heartbeat_interval_s, wait_at_most
 
 _EXTRA_PER_S = 1024
@@ -10,15 +12,23 @@ _EXTRA_PER_S = 1024
 _MOST_EXTRA_AT_ONCE = 2
 _PAUSE_SHARE = 1 / 3
 """The share of a lengthened interval in which even news waits, as all of a job's ranks tend to have theirs at once."""
+_LONGEST_DOUBLED_S = 2.0
+"""No heartbeat is left out at a longer interval, so that a lost node is suspected well within `timeouts.node_s`."""
 
 
 class Pace:
-    """While ranks advance, heartbeats come at an interval that grows with the cluster. News brings one sooner."""
+    """While ranks advance, heartbeats come at an interval that grows with the cluster. News brings one sooner.
+
+    In a large cluster, every second routine heartbeat is left out. The agent still looks at its ranks each time, so
+    one that has ceased to advance is told of as early as if none were.
+    """
 
     def __init__(self) -> None:
         self.nodes = 1
         """About how many the cluster has."""
         self._due = asyncio.Event()
+        self._has_news = False
+        self._may_leave_out = False
         self._extra_allowed = 0.0
         """How many extra heartbeats this agent may send now."""
         self._counted_at = 0.0
@@ -27,7 +37,13 @@ class Pace:
     def interval_s(self) -> float:
         return heartbeat_interval_s(self.nodes)
 
+    def longest_gap_s(self) -> float:
+        """Return the time between two routine heartbeats."""
+        is_doubled = HEARTBEAT_INTERVAL_S < self.interval_s <= _LONGEST_DOUBLED_S
+        return 2 * self.interval_s if is_doubled else self.interval_s
+
     def hurry(self) -> None:
+        self._has_news = True
         self._due.set()
 
     def hurry_if_affordable(self) -> None:
@@ -38,11 +54,17 @@ class Pace:
         self._counted_at = now
         if self._extra_allowed >= 1 and not self._due.is_set():
             self._extra_allowed -= 1
-            self._due.set()
+            self.hurry()
 
-    def sending(self) -> None:
-        """Call this when a heartbeat is put together. Any later news is for the next one."""
+    def admits(self, heartbeat: pb.Heartbeat) -> bool:
+        """Return whether to send a heartbeat, and write into it when the next will come. Later news is for that."""
+        is_dispensable = self.longest_gap_s() > self.interval_s and is_routine(heartbeat)
+        is_left_out = is_dispensable and self._may_leave_out and not self._has_news
+        self._may_leave_out = is_dispensable and not is_left_out
+        heartbeat.interval_s = self.longest_gap_s() if self._may_leave_out else self.interval_s
+        self._has_news = False
         self._due.clear()
+        return not is_left_out
 
     async def wait(self) -> None:
         """Return when the next heartbeat is due."""

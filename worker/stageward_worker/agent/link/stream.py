@@ -16,7 +16,7 @@ from stageward.errors import BadInput, Unreachable
 from stageward_proto import control_pb2 as pb
 from stageward_proto.control_pb2_grpc import ControlStub
 from stageward_proto.timing import NO_RECEIPT_S
-from stageward_proto.transport import BULK_OPTIONS, Options, client_options
+from stageward_proto.transport import BULK_OPTIONS, Options, agent_ping_ms, client_options
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ _LARGEST_PIECE_BYTES = 1 << 20
 _PIECE_S = 0.1
 """A parcel's pieces are sized to take about this long, which is then the longest that a heartbeat waits behind one."""
 _PIECE_TIMEOUT_S = 30.0
+_OUTGROWN = 1.5
+"""A node without ranks makes its stream anew if that pings this many times as often as the cluster's size allows."""
 
 
 class Link:
@@ -49,6 +51,10 @@ class Link:
     def _patience_s(self) -> float:
         """How long a coordinator has to accept the stream. After a failover, all of a cluster's agents come at once."""
         return _ANSWER_TIMEOUT_S + _ANSWER_EACH_NODE_S * self._nodes
+
+    @property
+    def _ping_ms(self) -> int:
+        return agent_ping_ms(self._nodes, has_standby=len(self._coordinators) > 1)
 
     async def find_leader(self) -> Address:
         errors = []
@@ -80,9 +86,8 @@ class Link:
             try:
                 node.address = node.address or await asyncio.to_thread(_own_address, coordinator)
                 node.peer_port = node.peer_port or listen(node.address)
-                hello = pb.Node(jobs=running())
-                hello.MergeFrom(node)
-                await self._attach(coordinator, hello, heartbeats, obey)
+                while await self._attach(coordinator, _hello(node, running()), heartbeats, obey):
+                    pass
                 reason = "it closed the stream"
             except grpc.aio.AioRpcError as error:
                 _raise_if_refused(error, coordinator)
@@ -129,8 +134,13 @@ class Link:
         node: pb.Node,
         heartbeats: Callable[[], AsyncIterator[pb.Heartbeat]],
         obey: Callable[[pb.Instruction], None],
-    ) -> None:
+    ) -> bool:
+        """Serve one stream. Return whether it was ended only to be made anew, with fewer pings.
+
+        A stream's pings are set when it is made, and a cluster grows around its first nodes.
+        """
         accepted = asyncio.Event()
+        ping_ms = self._ping_ms
 
         async def send() -> None:
             with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # Reading says why the call has ended.
@@ -150,8 +160,8 @@ class Link:
                         raise ConnectionError("it has been replaced by another")
                     self._epoch = instruction.epoch
                     silence.reschedule(None)
+                    accepted.set()
                     if not self.attached:
-                        accepted.set()
                         self.attached = True
                         self._leader = coordinator
                         log.info("Node %s is attached to %s, with %d slots.", node.name, coordinator, node.slots)
@@ -161,18 +171,28 @@ class Link:
                         instruction = pb.Instruction.FromString(bytes(content))
                     self._nodes = instruction.assignments.nodes or self._nodes
                     obey(instruction)
+                    is_idle = instruction.HasField("assignments") and not instruction.assignments.processes
+                    if is_idle and self._ping_ms > _OUTGROWN * ping_ms:
+                        return True
                     if len(self._coordinators) > 1:
                         silence.reschedule(asyncio.get_running_loop().time() + NO_RECEIPT_S)
             finally:
                 had_ended = not sending.cancel()
                 if had_ended:
                     sending.result()  # Raises the error of making a heartbeat, if there was one.
+        return False
 
     def _channel(self, coordinator: Address, options: Options | None = None) -> grpc.aio.Channel:
-        options = options or client_options(self._nodes, has_standby=len(self._coordinators) > 1)
+        options = options or client_options(self._ping_ms)
         if self._authority is None:
             return grpc.aio.insecure_channel(str(coordinator), options)
         return grpc.aio.secure_channel(str(coordinator), grpc.ssl_channel_credentials(self._authority), options)
+
+
+def _hello(node: pb.Node, running: Iterable[pb.RunningJob]) -> pb.Node:
+    hello = pb.Node(jobs=running)
+    hello.MergeFrom(node)
+    return hello
 
 
 def _raise_if_refused(error: grpc.aio.AioRpcError, coordinator: Address) -> None:

@@ -36,6 +36,8 @@ class Host(NamedTuple):
     """Has the process started, as soon as its slot is free."""
     snapshot_bytes: Callable[[str | None], int] = lambda job: 0
     """Tells what the node holds of one job's snapshots, or with None of all."""
+    heartbeat_gap_s: Callable[[], float] = lambda: 0
+    """Tells how far apart the node's heartbeats may be."""
 
 
 class Process(ABC):
