@@ -75,7 +75,7 @@ def test_a_hang_inside_backward_shows_the_users_frame(jobs):
 @on_the_simulated_gpu
 @pytest.mark.parametrize("ends_kernel", ["0", "1"], ids=["the kernel spins", "the kernel leaves a bad index"])
 def test_a_broken_link_is_no_fault_of_the_workload(jobs, findings, ends_kernel):
-    env = {"SIM_LINK_FAILS_AT": "45", "SIM_BROKEN_LINK_ENDS_KERNEL": ends_kernel}
+    env = {"SIM_LINK_FAILS_AT": "105", "SIM_BROKEN_LINK_ENDS_KERNEL": ends_kernel}
     result = jobs.run(workload("Indexed"), env=env)
     assert [(incident["kind"], incident["phase"]) for incident in result.incidents] == [("stuck_transfer", "training")]
     assert all("device-side assert" in line for line in findings.take())

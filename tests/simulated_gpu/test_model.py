@@ -83,6 +83,20 @@ def test_a_sum_on_another_stream_hides_behind_products(ranks):
     assert_on_both(ranks, "overlap", 3 * PRODUCT_S)
 
 
+def test_a_sleep_takes_its_cycles(ranks):
+    assert_on_both(ranks, "sleep", 0.5)
+
+
+def test_the_probe_times_the_host_and_the_device_apart(ranks):
+    for results in ranks:
+        assert results["probed late launch"] == pytest.approx([0.02, PRODUCT_S], rel=0.1)
+
+
+def test_the_probe_counts_the_idling_after_a_layer_has_waited_for_the_device(ranks):
+    for results in ranks:
+        assert results["probed wait"] == pytest.approx([PRODUCT_S + 0.02, 2 * PRODUCT_S + 0.02], rel=0.1)
+
+
 def test_a_full_queue_holds_the_host_back(ranks):
     assert_on_both(ranks, "full queue", (2024 - 1024) * PRODUCT_S, tolerance=0.05)
 

@@ -660,7 +660,8 @@ def torchscript() -> bool:
     return is_listed and script_attribute(module, "training") is module.training is False
 
 
-# A kernel that takes a known time, with which `stageward doctor` sees whether a stream moves.
+# A kernel that takes a known time, with which `stageward doctor` sees whether a stream moves, and the probe gives the
+# host a head start.
 
 
 def sleep_kernel(cycles: int) -> Callable[[], None]:

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "cudart/calls.h"
+#include "driver/settings.h"
 
 using sim::number_of;
 using sim::runtime::call;
@@ -41,7 +42,11 @@ std::string name_of(const void* function) {
 // The kernel of `torch.cuda._sleep`.
 void launch_spin(int64_t cycles, cudaStream_t stream) {
   std::chrono::microseconds time(cycles / sim::kCyclesPerMicrosecond);
-  sim::launch(number_of(stream), {sim::Kind::kKernel, "spin_kernel", {}, [=] { std::this_thread::sleep_for(time); }});
+  auto spin = [=] {
+    if (!sim::settings().is_modelled) std::this_thread::sleep_for(time);
+  };
+  double modelled_s = std::chrono::duration<double>(time).count();
+  sim::launch(number_of(stream), {sim::Kind::kKernel, "spin_kernel", {}, spin, modelled_s});
 }
 
 }  // namespace

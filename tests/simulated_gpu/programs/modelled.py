@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from stageward_worker.rank.profiling.timing import median_of, timed_runs
+
 RANK = int(os.environ["RANK"])
 SIDE = 16384
 HEAD_START_PRODUCTS = 100
@@ -84,6 +86,27 @@ def meet_late_host(hosts):
     return time.perf_counter() - began_s
 
 
+def probed(work):
+    """Return the host's and the device's seconds, as Stageward's probe times them."""
+    (durations,) = timed_runs(torch.device("cuda"), work)
+    return median_of(durations)
+
+
+def keep_host_busy():
+    simulated_clock.move_host_to(simulated_clock.host_time_s() + 0.02)
+
+
+def launch_late():
+    keep_host_busy()
+    multiply()
+
+
+def launch_late_after_waiting():
+    multiply()
+    torch.cuda.synchronize()
+    launch_late()
+
+
 def small_sum():
     numbers = torch.arange(4.0, device="cuda") * (RANK + 1)
     dist.all_reduce(numbers)
@@ -108,6 +131,9 @@ def main():
         "late transfer": device_s(pass_on_late),
         "all-reduce": device_s(lambda: dist.all_reduce(floats)),
         "overlap": device_s(sum_beside_products),
+        "sleep": device_s(lambda: torch.cuda._sleep(10**9)),
+        "probed late launch": probed(launch_late),
+        "probed wait": probed(launch_late_after_waiting),
         "full queue": waited_s(lambda: multiply(2024)),
         "late host": meet_late_host(hosts),
         "small sum": small_sum(),

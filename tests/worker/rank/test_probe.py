@@ -11,6 +11,8 @@ from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.probe import probe
 from stageward_worker.rank.profiling import timing
 from stageward_worker.rank.profiling.model_probe import ModelProbe
+from stageward_worker.rank.profiling.op_times import op_times
+from stageward_worker.rank.profiling.timing import Duration
 from stageward_worker.tensors.seeds import Seeds
 from stageward_worker.workloads.contract import CheckedWorkload
 from tests.support import models
@@ -58,6 +60,29 @@ def test_a_layer_is_run_until_its_times_agree(monkeypatch, durations, typical):
 )
 def test_hiccups_count_for_all_layers_alike(timings, factor):
     assert timing.mean_to_median(timings) == pytest.approx(factor)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "overhead", "expected"),
+    [
+        (Duration(3), Duration(5), Duration(1), (2, 4, 1)),
+        (Duration(2, 4), Duration(3, 8), Duration(1, 0.25), (4, 8, 0.25)),
+        (Duration(7, 4), Duration(3, 8), Duration(1, 0.25), (4, 8, 0.25)),
+        (Duration(12, 4), Duration(3, 8), Duration(1, 0.25), (5, 8, 1)),
+        (Duration(7, 1), Duration(9, 2), Duration(1, 0.25), (6, 8, 1)),
+    ],
+    ids=["the CPU", "a host that is ahead", "a host that catches up", "a host that cannot", "short kernels"],
+)
+def test_a_layer_takes_the_longer_of_the_hosts_and_the_gpus_time(forward, backward, overhead, expected):
+    (times,), overhead_s = op_times([[(forward,), (backward,)]], overhead)
+    assert (times.forward, times.backward, overhead_s) == pytest.approx(expected)
+
+
+def test_a_split_backward_can_leave_the_host_behind_where_a_whole_one_does_not():
+    whole = [(Duration(1, 2),), (Duration(3, 4),)]
+    split = [(Duration(1, 2),), (Duration(6, 2),), (Duration(1, 2),)]
+    (times,), _ = op_times([whole + split], Duration(0))
+    assert times == pytest.approx((2, 4, 4, 2))
 
 
 def test_layers_with_the_same_ops_share_their_times_unless_one_takes_longer(monkeypatch):

@@ -17,6 +17,7 @@ from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import gradients
 from stageward_worker.rank.pipeline.stages.batch import Batch
+from stageward_worker.rank.profiling.link_probe import meet
 from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.timing import RUNS, Timings, are_alike, timed_runs, typical_times
 from stageward_worker.rank.speed.layers import shares_casts, with_shared_casts
@@ -82,7 +83,7 @@ class LayerProbe:
     def measure(self, known: KnownTimings, *, split: bool) -> dict[str, float]:
         """Return the layer's costs in seconds and MiB, leaving out the update and the state of its tied parameters.
 
-        Its timings are added to the `known` ones.
+        The times of its ops go into `timings` instead, and are added to the `known` ones.
         """
         self.one_pass()
         activation_bytes, peak_bytes, ops = self._memory()
@@ -92,7 +93,6 @@ class LayerProbe:
         untied = self.parameter_costs(self._parameters().keys() - self._context.workload.tied.keys())
         buffer_bytes = sum(buffer.nbytes for buffer in self._layer.buffers() if buffer.layout == torch.strided)
         return {
-            **_op_times(self.timings),
             "memory": activation_bytes / 2**20,
             "transient": (peak_bytes - activation_bytes) / 2**20,
             "update": untied["update"],
@@ -154,7 +154,7 @@ class LayerProbe:
 
         The run is needed, as a layer may also spend time outside of torch's ops.
         """
-        time_runs = partial(self._time_runs, before=self._cache_sweep(), split=split)
+        time_runs = partial(self._time_runs, before=self._preparation(), split=split)
         if self._context.tensor_group.size > 1:  # Ranks that take part in each other's passes have to make as many.
             return time_runs(range(RUNS.start, RUNS.start + 1))
         if of_same_ops:
@@ -174,8 +174,8 @@ class LayerProbe:
         timings = timed_runs(self._context.device, *calls, runs=runs, before=before)
         reading_s = statistics.median(self._reading_times_s or [0])
         return [
-            tuple(max(0.0, time_s - reading_s) for time_s in times) if call is forward else times
-            for call, times in zip(calls, timings, strict=True)
+            tuple(duration.less_on_host(reading_s) for duration in durations) if call is forward else durations
+            for call, durations in zip(calls, timings, strict=True)
         ]
 
     def _memory(self) -> _Metered:
@@ -195,12 +195,22 @@ class LayerProbe:
             self._stage.backward(0, self._gradient, split=False)
         return _Metered(activation_bytes, meter.peak, tuple(meter.ops))
 
-    def _cache_sweep(self) -> Callable[[], object]:
-        """Return a call that pushes this layer's weights out of the cache, as the other layers do in training."""
+    def _preparation(self) -> Callable[[], object]:
+        """Return a call that pushes this layer's weights out of the cache, as the other layers do in training.
+
+        It also lets the ranks of a tensor group meet.
+        """
         layer_bytes = sum(parameter.nbytes for parameter in self._layer.parameters())
         model_bytes = layer_bytes * self._context.workload.num_layers
         ballast = torch.zeros(min(model_bytes, _LARGEST_CACHE_BYTES) // 4, device=self._context.device)
-        return ballast.neg_
+        group = self._context.tensor_group
+
+        def prepare() -> None:
+            ballast.neg_()
+            if group.size > 1:
+                meet(group.peers, ballast.device)
+
+        return prepare
 
     def _forward(self) -> Message | None:
         if self._source and self._original_source:
@@ -225,19 +235,6 @@ class LayerProbe:
         for name in sorted(parameters, key=preference):
             name_by_id.setdefault(id(parameters[name]), name)
         return {name: parameters[name] for name in name_by_id.values()}
-
-
-def _op_times(timings: Timings) -> dict[str, float]:
-    forward_s, backward_s, *split_times = map(statistics.median, timings)
-    if not split_times:
-        return {"forward": forward_s, "backward": backward_s, "backward_input": backward_s, "backward_weight": 0.0}
-    second_forward_s, input_s, weight_s = split_times
-    return {
-        "forward": (forward_s + second_forward_s) / 2,
-        "backward": backward_s,
-        "backward_input": input_s,
-        "backward_weight": weight_s,
-    }
 
 
 def _cast_bytes(parameters: Iterable[nn.Parameter]) -> int:

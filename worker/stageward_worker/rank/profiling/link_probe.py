@@ -11,7 +11,7 @@ from stageward_worker.rank.comm.backends.base import Backend
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
-from stageward_worker.rank.profiling.timing import typical_times
+from stageward_worker.rank.profiling.timing import median_of, timed_runs
 
 _LARGEST_SAMPLE_BYTES = 32 << 20
 
@@ -61,19 +61,30 @@ def _time_link(backend: Backend, rank: int, progress: Progress, message_bytes: i
 
     def run(call: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
         peers.run(CollectiveKind.OUTSIDE_STEP, "measuring the link", call, tensor)
-        peers.settle()
+        if device.type != "cuda":  # A GPU's events time it, without the host's time to notice its end.
+            peers.settle()
 
-    round_trip_s, least_sum_s, sum_s, copy_s = typical_times(
+    timings = timed_runs(
         device,
         partial(run, there_and_back, message),
         partial(run, peers.communicator.all_reduce, gradient[:1]),
         partial(run, peers.communicator.all_reduce, gradient),
         lambda: bucket.copy_(gradient).sum(),
         runs=range(5, 6),
+        before=partial(meet, peers, device),
     )
+    peers.settle()
+    round_trip, least_sum, large_sum, copy = map(median_of, timings)
     return LinkTimes(
-        transfer=round_trip_s / 2,
-        least_sum=least_sum_s,
-        sum_per_byte=max(0.0, sum_s - least_sum_s) / gradient.nbytes,
-        copy_per_byte=copy_s / gradient.nbytes,
+        transfer=round_trip.working_s / 2,
+        least_sum=max(least_sum),
+        sum_per_byte=max(0.0, large_sum.working_s - least_sum.working_s) / gradient.nbytes,
+        copy_per_byte=copy.working_s / gradient.nbytes,
     )
+
+
+def meet(peers: MonitoredGroup, device: torch.device) -> None:
+    """Let the group's GPUs wait for each other, so that none times its wait for another's longer head start."""
+    if device.type == "cuda":
+        token = torch.zeros(1, device=device)
+        peers.run(CollectiveKind.OUTSIDE_STEP, "meeting before a timed run", peers.communicator.all_reduce, token)

@@ -14,11 +14,10 @@ from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.profiling.layer_probe import KnownTimings, LayerProbe, left_as_found, packed, plain_context
 from stageward_worker.rank.profiling.link_probe import LinkTimes
-from stageward_worker.rank.profiling.timing import Timings, mean_to_median, typical_times
+from stageward_worker.rank.profiling.op_times import op_times
+from stageward_worker.rank.profiling.timing import Duration, Timings, median_of, timed_runs
 from stageward_worker.rank.speed.layers import sped_up
 from stageward_worker.workloads.contract import layer_of
-
-_OP_TIMES = ("forward", "backward", "backward_input", "backward_weight")
 
 
 class LayerMeasurements(NamedTuple):
@@ -74,9 +73,9 @@ class ModelProbe:
         self.next_input: Buffer | None = None
         """The output of the last layer that was measured."""
         self._layer_costs: list[dict[str, float]] = []
-        self._timings: Timings = []
+        self._timings: list[Timings] = []
         self._known_timings: KnownTimings = {}
-        self._op_overheads_s: list[float] = []
+        self._op_overheads: list[Duration] = []
         self._output_bytes: list[int] = []
         self._trained_bytes: list[int] = []
         # These two go by the first name of each group of tied parameters.
@@ -92,22 +91,18 @@ class ModelProbe:
             probe = LayerProbe(index, layer, self.next_input, context, self._batch)
             with sped_up(index, layer, context):
                 self._layer_costs.append(probe.measure(self._known_timings, split=self._split))
-            self._timings += probe.timings
+            self._timings.append(probe.timings)
             self._trained_bytes.append(probe.trained_bytes())
             for name in tied_names:
                 self._tied_costs[name] = probe.parameter_costs({name})
         self.next_input = probe.output
         if probe.output:
             self._output_bytes.append(probe.output.layout.nbytes)
-            self._op_overheads_s.append(_op_overhead_s(index, probe.output, context, self._batch))
+            self._op_overheads.append(_op_overhead(index, probe.output, context, self._batch))
 
     def measurements(self) -> LayerMeasurements:
-        overhead_s = min(self._op_overheads_s, default=0.0)
-        noise_factor = mean_to_median(self._timings)
-        layers = []
-        for measured in self._layer_costs:
-            op_times = {op: max(0, measured[op] * noise_factor - overhead_s) for op in _OP_TIMES}
-            layers.append(LayerCost(**(measured | op_times)))
+        times, overhead_s = op_times(self._timings, overhead=min(self._op_overheads, default=Duration(0.0)))
+        layers = [LayerCost(**costs, **ops._asdict()) for costs, ops in zip(self._layer_costs, times, strict=True)]
         tied_names = sorted(self._tied_costs)
         tied = tuple(map(self._tied_cost, tied_names))
         names = tuple(self._context.workload.layer_names) or None
@@ -137,7 +132,7 @@ class _PassOn(nn.Module):
         return values
 
 
-def _op_overhead_s(index: int, source: Buffer, context: RankContext, batch: Batch) -> float:
+def _op_overhead(index: int, source: Buffer, context: RankContext, batch: Batch) -> Duration:
     """Return the mean time of a forward and a backward of a stage that computes nothing."""
     stage = Stage({index: _PassOn()}, plain_context(context))
     target = Buffer(context.device, [])
@@ -151,5 +146,5 @@ def _op_overhead_s(index: int, source: Buffer, context: RankContext, batch: Batc
         target.pack(message)
         target.pack(stage.backward(0, gradient, split=False))
 
-    (both_s,) = typical_times(context.device, forward_and_backward)
-    return both_s / 2
+    (both,) = map(median_of, timed_runs(context.device, forward_and_backward))
+    return Duration(both.host_s / 2, both.device_s / 2)
