@@ -32,6 +32,8 @@ class Simulation:
         self._last_step = WARM_UP_STEPS + options.steps
         self.plan = None
         """That of Stageward's last run."""
+        self.waited_s = {}
+        """How long compute has waited in the last step of the last run, by what for. Only Stageward reports that."""
 
     def even_cut(self, stages):
         """Return as many blocks for each stage, with the embedding on the first and the head on the last."""
@@ -90,8 +92,9 @@ class Simulation:
             f"{step.launches:.0f} launches, peak {metrics[-1]['peak_memory_mb'] / 1024:.1f} GiB",
             flush=True,
         )
-        if "waited_s" in metrics[-1]:
-            waits = [f"{kind} {time_s * 1e3:.1f}" for kind, time_s in metrics[-1]["waited_s"].items() if time_s]
+        self.waited_s = metrics[-1].get("waited_s", {})
+        if self.waited_s:
+            waits = [f"{kind} {time_s * 1e3:.1f}" for kind, time_s in self.waited_s.items() if time_s]
             print(f"    compute waits for {', '.join(waits)} ms", flush=True)
         for rank, times_s in enumerate(step.kernels_s if self.options.kernels else ()):
             longest = ", ".join(f"{name} {time_s * 1e3:.1f}" for name, time_s in times_s.most_common(12))
@@ -134,27 +137,48 @@ def step(simulation):
     print(f"The modelled step takes {ours_s / theirs_s[best]:.3f} of the peer's best, which is {best}.")
 
 
+def print_worth(choice, saved_s, step_s):
+    print(f"{choice} saves {saved_s * 1e3:.1f} ms, or {saved_s / step_s:.1%} of the step with the defaults.")
+
+
 def receives(simulation):
-    for policy in ("overlap", "recv_on_default", "default"):
-        simulation.stageward(f"streams: {policy}", one_f_one_b(simulation) | {"streams": policy})
+    def step_s(policy):
+        return simulation.stageward(f"streams: {policy}", one_f_one_b(simulation) | {"streams": policy}).seconds
+
+    default_s = step_s("overlap")
+    print_worth("Receiving on a side stream", step_s("recv_on_default") - default_s, default_s)
+    print_worth("Receiving and sending on side streams", step_s("default") - default_s, default_s)
 
 
 def tensor(simulation):
     """Two stages, each split over a pair of GPUs that always have NVLink."""
     gpus_per_node = max(2, GPUS_PER_NODE[simulation.options.link])
-    for choice in ({"backward_stream": "default"}, {"backward_stream": "side"}, {"partial_send": False}):
+
+    def step_s(**choice):
         split = {"ranks": 2} | choice
-        simulation.stageward(
-            f"tensor_parallel: {split}", one_f_one_b(simulation, 2), gpus_per_node, tensor_parallel=split
-        )
+        pipeline = one_f_one_b(simulation, 2)
+        return simulation.stageward(f"tensor_parallel: {split}", pipeline, gpus_per_node, tensor_parallel=split).seconds
+
+    default_s = step_s()
+    print_worth("The all-reduce on the compute stream", step_s(backward_stream="side") - default_s, default_s)
+    print_worth("Sending only a slice", step_s(partial_send=False) - default_s, default_s)
 
 
 def data(simulation):
-    """Two replicas of two stages."""
-    for sharding in ("none", "allgather"):
-        for overlap in (True, False):
-            replicas = {"ranks": 2, "sharding": sharding, "overlap": overlap}
-            simulation.stageward(f"data_parallel: {replicas}", one_f_one_b(simulation, 2), data_parallel=replicas)
+    """Two replicas of two stages. One key overlaps both gradients and parameters, so the waits tell the two apart."""
+
+    def step_s(**choice):
+        replicas = {"ranks": 2} | choice
+        pipeline = one_f_one_b(simulation, 2)
+        return simulation.stageward(f"data_parallel: {replicas}", pipeline, data_parallel=replicas).seconds
+
+    default_s = step_s()
+    print_worth("Summing gradients under the backward", step_s(overlap=False) - default_s, default_s)
+    sharded_s = step_s(sharding="allgather")
+    overlapped_wait_s = simulation.waited_s["parameters"]
+    print_worth("With allgather, overlapping both", step_s(sharding="allgather", overlap=False) - sharded_s, sharded_s)
+    saved_s = simulation.waited_s["parameters"] - overlapped_wait_s
+    print_worth("Of that, syncing parameters under the next forward", saved_s, sharded_s)
 
 
 PARTS = {part.__name__: part for part in (host, auto, step, receives, tensor, data)}
