@@ -82,6 +82,7 @@ CHANGES = {
     "shared_casts": lambda: renamed_in_nodes("_set_sequence_nr"),
     "many_at_once": lambda: renamed(torch, "_foreach_norm"),
     "compiling": lambda: patch.dict(torch._dynamo.config._config, recompile_limit=None),
+    "compiler_backends": lambda: renamed(torch._dynamo, "lookup_backend"),
     "compile_callbacks": lambda: renamed(type(torch._dynamo.callback_handler), "register_end_callback"),
     "fake_tensors": lambda: renamed(torch._subclasses.fake_tensor, "FakeTensorMode"),
     "torchscript": lambda: renamed(torch._C, "_jit_debug_module_iterators"),

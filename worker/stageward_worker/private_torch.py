@@ -615,6 +615,44 @@ def compiling() -> bool:
     return isinstance(_torch._dynamo.config.recompile_limit, int)
 
 
+def compile_with_inductor(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Do what `torch.compile` does by default with a graph that it has captured."""
+    return _torch._dynamo.lookup_backend("inductor")(graph, examples)  # type: ignore[no-any-return]
+
+
+def copy_of_captured(captured: Any) -> torch.fx.GraphModule:
+    """Return a copy that a back end may give more inputs. Torch's guards need to know where the others come from."""
+    graph = torch.fx.Graph()
+    copies: dict[Any, Any] = {}
+    graph.output(graph.graph_copy(captured.graph, copies))
+    for node in captured.graph.find_nodes(op="placeholder"):
+        copies[node]._dynamo_source = node._dynamo_source
+    module: Any = torch.fx.GraphModule(captured, graph)
+    module.meta.update(captured.meta)
+    module._param_name_to_source = captured._param_name_to_source
+    return module  # type: ignore[no-any-return]
+
+
+def add_graph_input(graph: torch.fx.Graph, name: str) -> torch.fx.Node:
+    """Give such a copy one more input, after its others, that comes from nowhere in the user's code."""
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        node: Any = graph.placeholder(name)
+    node._dynamo_source = None
+    return node  # type: ignore[no-any-return]
+
+
+def compilers_fake_mode() -> Any:
+    """Return the mode in which a back end has to make the examples of inputs that it adds."""
+    return _torch._guards.detect_fake_mode()
+
+
+@_trial(OPTIONAL, "lookup_backend or detect_fake_mode", "compiled layers do not add their gradients in place")
+def compiler_backends() -> bool:
+    """It would take seconds to compile anything."""
+    with fake_tensor_mode() as mode:
+        return compilers_fake_mode() is mode and callable(_torch._dynamo.lookup_backend("inductor"))
+
+
 def _compile_callback_adders() -> list[Any]:
     handler = _torch._dynamo.callback.callback_handler
     return [handler.register_start_callback, handler.register_end_callback]
