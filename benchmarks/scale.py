@@ -2,11 +2,12 @@
 
 python -m benchmarks.scale [--agents 51 2048] [--seconds 20]
 
-One job fills the cluster. A rank freezes, the leader is killed, and then a second job deadlocks. The agents all share
-one process, which needs about as much of a core as the coordinator, and more when they all have news at once.
+One job fills the cluster. A rank freezes, the leader is killed, and then a second job deadlocks. The agents share a
+few processes, which need more of a core than the coordinator. `--agents 8192` is 65,536 ranks, and takes some minutes.
 """
 
 import argparse
+import math
 import multiprocessing
 import re
 import statistics
@@ -26,6 +27,7 @@ from stageward_proto.timing import heartbeat_interval_s
 from tests.support.harness import PLANS, wait_until
 from tests.support.processes import TOKEN, Daemons, RedisServer, answers, free_port
 
+AGENTS_IN_A_PROCESS = 2048
 UNSAFE = {"plan": str(PLANS / "deadlock-1f1b-both-send-first-on-one-stream.json"), "allow_unsafe": True}
 
 
@@ -46,9 +48,12 @@ class Cluster:
         self.client = Client(f"{daemons.http},{http}", TOKEN)
         context = multiprocessing.get_context("spawn")
         self.fault = context.RawValue(Fault)
-        simulation = context.Process(target=run_agents, args=(agents, [daemons.grpc, grpc], self.fault), daemon=True)
-        simulation.start()
-        ending.callback(simulation.kill)
+        processes = math.ceil(agents / AGENTS_IN_A_PROCESS)
+        for first in range(processes):
+            arguments = (range(first, agents, processes), [daemons.grpc, grpc], self.fault)
+            simulation = context.Process(target=run_agents, args=arguments, daemon=True)
+            simulation.start()
+            ending.callback(simulation.kill)
         self.until_all_have_attached(daemons.processes[0].log)
 
     def until_all_have_attached(self, log):
@@ -99,7 +104,7 @@ class Cluster:
 
 
 def until(condition, pause_s=0.2):
-    return wait_until(lambda: time.sleep(pause_s) or answers(condition))
+    return wait_until(lambda: time.sleep(pause_s) or answers(condition), timeout_s=300)
 
 
 def measure(cluster, seconds):

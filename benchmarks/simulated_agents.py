@@ -1,6 +1,6 @@
 """Agents with the real link, pace and summaries, whose ranks are only reports made up from the plan.
 
-All share one process. Their ranks step along until the benchmark plants a fault, and then stand as real ones would.
+Many share a process. Their ranks step along until the benchmark plants a fault, and then stand as real ones would.
 """
 
 import asyncio
@@ -53,6 +53,7 @@ class SimulatedAgent:
     def __init__(self, fault):
         self.fault = fault
         self.pace = Pace()
+        self.has_assignments = asyncio.Event()
         self.ranks = []
         self.job_of = {}
         self.order = None
@@ -68,6 +69,7 @@ class SimulatedAgent:
             self.pace.hurry()
 
     def take(self, assignments):
+        self.has_assignments.set()
         self.pace.nodes = max(1, assignments.nodes)
         processes = assignments.processes
         self.ranks = [SimulatedRank(each.process, each.job, each.rank, stage_of(each.order)) for each in processes]
@@ -208,17 +210,19 @@ def committing(attempt, stage, since, stuck_s):
     return report
 
 
-def run_agents(count, addresses, fault):
+def run_agents(numbers, addresses, fault):
+    """Run the agents of these numbers. They come one after another, so that a slow machine only takes longer."""
+
     async def one(number, agent):
-        await asyncio.sleep(random.uniform(0, count / 200))
         node = pb.Node(name=f"node-{number:04}", instance="1", address="127.0.0.1", slots=SLOTS, cores=SLOTS)
         await Link([*map(Address.parse, addresses)], TOKEN).keep_attached(node, agent.heartbeats, agent.obey)
 
     async def all_of_them():
-        agents = [SimulatedAgent(fault) for _ in range(count)]
+        agents = [SimulatedAgent(fault) for _ in numbers]
         async with asyncio.TaskGroup() as tasks:
-            for number, agent in enumerate(agents):
+            for number, agent in zip(numbers, agents, strict=True):
                 tasks.create_task(one(number, agent))
+                await asyncio.gather(agent.has_assignments.wait(), asyncio.sleep(random.uniform(0, 0.01)))
             random.shuffle(agents)  # Real ones do not hear their ranks in the order of their names.
             while True:
                 await asyncio.sleep(QUICK_REPORT_INTERVAL_S)

@@ -127,3 +127,28 @@ def test_an_idle_agent_makes_its_stream_anew_once_when_the_cluster_has_outgrown_
         return coordinator.streams
 
     assert asyncio.run(main()) == streams
+
+
+def test_an_idle_agent_learns_to_wait_for_a_coordinator_that_is_swamped(monkeypatch):
+    class Swamped(ControlServicer):
+        async def Attach(self, *_):
+            await asyncio.sleep(0.3)
+            yield pb.Instruction(receipt=True)
+
+    async def heartbeats():
+        yield pb.Heartbeat()
+        await asyncio.Event().wait()
+
+    async def main():
+        server = grpc.aio.server()
+        add_ControlServicer_to_server(Swamped(), server)
+        link = Link([Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))], "token")
+        await server.start()
+        obeyed = asyncio.Queue()
+        agent = asyncio.create_task(link.keep_attached(pb.Node(), heartbeats, obeyed.put_nowait))
+        assert (await asyncio.wait_for(obeyed.get(), 20)).receipt
+        agent.cancel()
+        await server.stop(None)
+
+    monkeypatch.setattr("stageward_worker.agent.link.stream._ANSWER_TIMEOUT_S", 0.1)
+    asyncio.run(main())

@@ -24,6 +24,7 @@ _FIRST_RETRY_S = 0.1
 _LONGEST_RETRY_S = 1.0
 _ANSWER_TIMEOUT_S = 2.0
 _ANSWER_EACH_NODE_S = 0.003
+_MOST_ADDED_PATIENCE_S = 12.0
 _SMALLEST_PIECE_BYTES = 8 << 10
 _LARGEST_PIECE_BYTES = 1 << 20
 _PIECE_S = 0.1
@@ -46,11 +47,12 @@ class Link:
         self._epoch = 0
         """The newest epoch seen so far. A coordinator with an older one has been replaced, and is not obeyed."""
         self._nodes = 0
+        self._added_patience_s = 0.0
 
     @property
     def _patience_s(self) -> float:
         """How long a coordinator has to accept the stream. After a failover, all of a cluster's agents come at once."""
-        return _ANSWER_TIMEOUT_S + _ANSWER_EACH_NODE_S * self._nodes
+        return _ANSWER_TIMEOUT_S + _ANSWER_EACH_NODE_S * self._nodes + self._added_patience_s
 
     @property
     def _ping_ms(self) -> int:
@@ -94,6 +96,9 @@ class Link:
                 reason = error.details() or error.code().name
             except OSError as error:
                 reason = str(error) or "it does not answer"
+                if isinstance(error, TimeoutError) and not list(running()):
+                    # Thousands of new agents that all gave up as soon could keep each other out for good.
+                    self._added_patience_s = min(self._patience_s, _MOST_ADDED_PATIENCE_S)
             if self.attached:
                 self.attached = False
                 delay_s = _FIRST_RETRY_S
@@ -155,12 +160,16 @@ class Link:
             sending = asyncio.create_task(send())
             sending.add_done_callback(lambda _: call.cancel())
             try:
-                async for instruction in call:
+                while True:
+                    instruction = await call.read()  # An iterator that is left would keep the connection open.
+                    if instruction is grpc.aio.EOF:
+                        return False
                     if instruction.epoch < self._epoch:
                         raise ConnectionError("it has been replaced by another")
                     self._epoch = instruction.epoch
                     silence.reschedule(None)
                     accepted.set()
+                    self._added_patience_s = 0
                     if not self.attached:
                         self.attached = True
                         self._leader = coordinator
@@ -180,7 +189,6 @@ class Link:
                 had_ended = not sending.cancel()
                 if had_ended:
                     sending.result()  # Raises the error of making a heartbeat, if there was one.
-        return False
 
     def _channel(self, coordinator: Address, options: Options | None = None) -> grpc.aio.Channel:
         options = options or client_options(self._ping_ms)
