@@ -37,8 +37,10 @@ def test_each_layout_gives_the_reference(jobs, layout, chunk):
     assert (result.incidents, result.warnings) == ([], [])
 
 
-def test_under_bf16_gradients_that_are_added_in_place_move_the_weights_as_autocasts_do(jobs):
-    result = jobs.run(large(), steps=2, schedule="zero_bubble", precision="bf16")
+@pytest.mark.parametrize("tensor_ranks", [1, 2])
+def test_under_bf16_gradients_that_are_added_in_place_move_the_weights_as_autocasts_do(jobs, tensor_ranks):
+    split = {"ranks": tensor_ranks}
+    result = jobs.run(large(), steps=2, schedule="zero_bubble", precision="bf16", tensor_parallel=split)
     start = dict(train_in_one_process(large(), module=large_models, steps=0)[0])
     expected = dict(train_in_one_process(large(), module=large_models, steps=2)[0])
     for name, weight in result.weights.items():

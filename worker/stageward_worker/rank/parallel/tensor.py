@@ -11,13 +11,14 @@ from torch import nn
 
 from stageward.errors import BadInput
 from stageward.streams import DEFAULT_STREAM, CollectiveKind
-from stageward_worker.private_torch import in_place_gradients, version_of
+from stageward_worker.private_torch import in_place_gradients, own_parameters, version_of
 from stageward_worker.rank.comm.groups import MonitoredGroup
 from stageward_worker.rank.speed.in_place_gradients.functions import (
-    InPlaceLinear,
+    MixedLinear,
     is_wanted,
     parameter_gradients,
     rows_of,
+    saved_factors,
 )
 from stageward_worker.rank.speed.in_place_gradients.kernels import matmul
 from stageward_worker.rank.speed.in_place_gradients.modules import linear
@@ -116,24 +117,28 @@ class _ColumnLinear(_SplitLinear):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
-        weight: torch.Tensor = self.weight
-        bias: torch.Tensor | None = self.bias
-        if torch.is_autocast_enabled(input.device.type) and weight.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(input.device.type)
-            weight = weight.to(dtype)
-            bias = None if bias is None else bias.to(dtype)
+        weight, cast = _weight_and_cast(self, input)
+        bias = None if self.bias is None else self.bias.to(cast.dtype)
         if not in_place_gradients.holds:
-            summed = _SummedInput.apply(input.to(weight.dtype), _InputGradient(self._group, self._name))  # type: ignore[no-untyped-call]
-            return nn.functional.linear(summed, weight, bias)
+            summed = _SummedInput.apply(input.to(cast.dtype), _InputGradient(self._group, self._name))  # type: ignore[no-untyped-call]
+            return nn.functional.linear(summed, cast, bias)
         if not (input.requires_grad and torch.is_grad_enabled()):
-            return InPlaceLinear.apply(input.to(weight.dtype), weight, bias, True)  # type: ignore[no-untyped-call]
-        key = id(input), version_of(input), weight.dtype
+            return MixedLinear.apply(input.to(cast.dtype), weight, bias, True, cast.detach())  # type: ignore[no-untyped-call]
+        key = id(input), version_of(input), cast.dtype
         if key not in self._group.shared_inputs:
             total = _InputGradient(self._group, self._name)
-            self._group.shared_inputs[key] = input, _SharedInput.apply(input.to(weight.dtype), total), total  # type: ignore[no-untyped-call]
+            self._group.shared_inputs[key] = input, _SharedInput.apply(input.to(cast.dtype), total), total  # type: ignore[no-untyped-call]
         _, shared, total = self._group.shared_inputs[key]
         total.readers += 1
-        return _ColumnMatmul.apply(shared, weight, bias, total)  # type: ignore[no-untyped-call]
+        return _ColumnMatmul.apply(shared, weight, bias, total, cast.detach())  # type: ignore[no-untyped-call]
+
+
+def _weight_and_cast(module: _SplitLinear, input: torch.Tensor) -> tuple[Any, torch.Tensor]:
+    """Return the weight that gets the gradient, and the same in the type that the product is computed in."""
+    cast: torch.Tensor = module.weight  # Where a step shares its casts, this is one already.
+    if torch.is_autocast_enabled(input.device.type) and cast.dtype != torch.float64:
+        cast = cast.to(torch.get_autocast_dtype(input.device.type))
+    return own_parameters(module)["weight"], cast
 
 
 class _InputGradient:
@@ -194,24 +199,24 @@ class _SummedInput(_SharedInput):
         return _SharedInput.backward(ctx, None)
 
 
-class _ColumnMatmul(InPlaceLinear):
+class _ColumnMatmul(MixedLinear):
     """The last of an input's readers starts the all-reduce before it computes its weight's gradient.
 
     With `backward_stream: side`, the two therefore overlap.
     """
 
     @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, total: Any) -> Any:
+    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, total: Any, cast: Any) -> Any:  # type: ignore[override]
         ctx.total = total
-        return InPlaceLinear.forward(ctx, input, weight, bias, True)
+        return MixedLinear.forward(ctx, input, weight, bias, True, cast)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
+        input, cast = saved_factors(ctx)
         rows = rows_of(gradient)
-        is_last = is_wanted(ctx, 0) and ctx.total.add(matmul(rows, weight).view(ctx.shape))
+        is_last = is_wanted(ctx, 0) and ctx.total.add(matmul(rows, cast).view(ctx.shape))
         with ctx.total.summing() if is_last else nullcontext() as input_gradient:
-            return input_gradient, *parameter_gradients(ctx, input, rows), None
+            return input_gradient, *parameter_gradients(ctx, input, rows), None, None
 
 
 class _RowLinear(_SplitLinear):
@@ -222,7 +227,8 @@ class _RowLinear(_SplitLinear):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> Any:
         self._group.shared_inputs.clear()
-        output = linear(input, self.weight)
+        weight, cast = _weight_and_cast(self, input)
+        output = linear(input.to(cast.dtype), weight, cast)
         peers = self._group.peers
         # The gradient of a sum is that of each term, so autograd need not know of it.
         peers.run(

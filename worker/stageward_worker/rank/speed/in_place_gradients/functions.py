@@ -47,10 +47,15 @@ class MixedLinear(InPlaceLinear):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        input, cast = ctx.saved_tensors
-        if torch.is_grad_enabled():  # The input's gradient will be differentiated, and depends on the weight.
-            cast = cast + (ctx.weight - ctx.weight.detach()).to(cast.dtype)
-        return *_linear_gradients(ctx, input, cast, gradient), None, None
+        return *_linear_gradients(ctx, *saved_factors(ctx), gradient), None, None
+
+
+def saved_factors(ctx: Any) -> tuple[Any, torch.Tensor]:
+    """Return the input and the cast that `MixedLinear.forward` has saved."""
+    input, cast = ctx.saved_tensors
+    if torch.is_grad_enabled():  # The input's gradient will be differentiated, and depends on the weight.
+        cast = cast + (ctx.weight - ctx.weight.detach()).to(cast.dtype)
+    return input, cast
 
 
 def _linear_gradients(ctx: Any, input: Any, weight: torch.Tensor, gradient: torch.Tensor) -> tuple[Any, ...]:

@@ -47,11 +47,11 @@ def adding_gradients_in_place(layer: nn.Module) -> Iterator[None]:
             del module.forward
 
 
-def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-    """Do what `functional.linear` does."""
-    if weight.numel() >= SMALLEST_WEIGHT and _can_multiply(input, weight, bias):
-        return InPlaceLinear.apply(input, weight, bias, True)  # type: ignore[no-untyped-call]
-    return nn.functional.linear(input, weight, bias)
+def linear(input: torch.Tensor, weight: torch.Tensor, cast: torch.Tensor) -> Any:
+    """Do what `functional.linear` does without a bias. `cast` is the weight in the input's type."""
+    if weight.numel() >= SMALLEST_WEIGHT and weight.is_floating_point() and _are_ordinary(input, weight):
+        return MixedLinear.apply(input, weight, None, True, cast.detach())  # type: ignore[no-untyped-call]
+    return nn.functional.linear(input, cast)
 
 
 def can_mix(module: Any, input: Any) -> bool:
