@@ -5,6 +5,6 @@
     chunks               the last layer and the loss run on a few tokens at a time
     trusted_shapes       on a GPU, receives stop waiting for the sender to announce each message's shape
 
-`layers` applies the first two, or `torch.compile`, to a layer. `model` has the subclasses of `Model` and `Stage` that
+`layers` applies the first two, and `torch.compile`, to a layer. `model` has the subclasses of `Model` and `Stage` that
 use the first three, and `trusted_shapes` has its own subclass of `Executor`.
 """

@@ -1,14 +1,16 @@
-"""Makes a layer faster once it has been built and split: by compiling it, or else by adding its gradients in place."""
+"""Makes a layer faster once it has been built and split: by adding its gradients in place, and by compiling it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from stageward_worker.private_torch import compiling, limit_compilations
+from stageward_worker.private_torch import compiler_backends, compiling, in_place_gradients, limit_compilations
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.speed.casts import WeightCasts
+from stageward_worker.rank.speed.in_place_gradients.compiled import compile_with_taps
 from stageward_worker.rank.speed.in_place_gradients.kernels import widens_products
 from stageward_worker.rank.speed.in_place_gradients.modules import add_gradients_in_place
 
@@ -28,13 +30,12 @@ def shares_casts(layer: nn.Module, context: RankContext) -> bool:
 
 def speed_up(index: int, layer: nn.Module, context: RankContext) -> list[tuple[nn.Module, str]]:
     """Speed the layer up in place. Return the attributes that this has set, each with its module."""
-    if is_compiled(layer, context):
-        return _compile(layer)
-    if index in context.findings.plain_products:
-        return []
-    if context.job.precision == "bf16":
+    in_place = index not in context.findings.plain_products
+    if in_place and context.job.precision == "bf16":
         widens_products(context.device)  # No step should wait for that answer.
-    return [(module, "forward") for module in add_gradients_in_place(layer)]
+    if is_compiled(layer, context):
+        return _compile(layer, in_place=in_place and _can_tap())
+    return [(module, "forward") for module in add_gradients_in_place(layer)] if in_place else []
 
 
 @contextmanager
@@ -66,9 +67,17 @@ def with_shared_casts(layer: nn.Module, context: RankContext) -> Iterator[None]:
                 module.forward = forward
 
 
-def _compile(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+def _can_tap() -> bool:
+    """The trial compiles a function, so only a job that compiles anyway makes it."""
+    compiler_backends.try_out()
+    if not compiler_backends.holds:
+        warnings.warn(compiler_backends.complaint(), stacklevel=1)
+    return compiler_backends.holds and in_place_gradients.holds
+
+
+def _compile(layer: nn.Module, *, in_place: bool) -> list[tuple[nn.Module, str]]:
     limit_compilations(_MOST_COMPILATIONS)
     before = dict(vars(layer))
     # Each shape gets its own kernels. Dynamic ones depend on the shapes seen before, which a restart forgets.
-    layer.compile(dynamic=False)
+    layer.compile(dynamic=False, backend=compile_with_taps if in_place else "inductor")
     return [(layer, name) for name, value in vars(layer).items() if value is not before.get(name)]

@@ -16,7 +16,7 @@ from stageward_worker.rank.speed.layers import shares_casts, speed_up
 
 
 class FastModel(Model):
-    """A model whose layers are compiled, or else add their gradients in place and share their casts."""
+    """A model whose layers add their gradients in place, and are compiled or else share their casts."""
 
     def __init__(self, context: RankContext, layers_per_stage: Sequence[int], stages: Sequence[int]) -> None:
         self._casts = WeightCasts(context.device)

@@ -6,6 +6,8 @@ language model's head that is gigabytes of traffic, and for an embedding it is n
     modules     gives a layer's modules a forward that calls `functions`
     functions   the autograd functions, which add to the sum where autograd itself would have
     kernels     the matrix multiplications that those compute with
+    compiled    does for a compiled graph what `modules` does for a layer, by putting `taps` on it
+    taps        let the factors of a weight's gradient out of a compiled backward
 
-Tensor parallelism builds its column split on these functions, so that several splits can share one all-reduce.
+Tensor parallelism builds its splits on these functions, so that several splits can share one all-reduce.
 """
