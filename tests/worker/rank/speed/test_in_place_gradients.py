@@ -147,3 +147,12 @@ def test_a_forward_of_the_users_is_left_alone_and_a_copy_uses_its_own_weights():
         nn.init.zeros_((twin := copy.deepcopy(net))[1].weight)
         assert not twin(torch.ones(WIDTH)).any()
     assert "forward" not in vars(net[1])
+
+
+def test_a_head_that_is_multiplied_in_blocks_gives_torchs_logits(monkeypatch):
+    monkeypatch.setattr(kernels, "_BLOCK_COLUMNS", 4)
+    head = nn.Linear(WIDTH, 35, bias=False)
+    hidden = torch.randn(2, 3, WIDTH)
+    with modules.adding_gradients_in_place(head):
+        logits = head(hidden)
+    torch.testing.assert_close(logits, head(hidden))

@@ -15,10 +15,14 @@ _LONGEST_SUM = 4096
 """oneDNN slows down where it sums over more rows of the right matrix than this."""
 _BLOCK_ELEMENTS = 1 << 19
 """oneDNN cannot add in place, so it makes the product in blocks that stay in the cache."""
+_BLOCK_COLUMNS = 2048
+"""MKL first copies the right matrix into a layout of its own. With so many columns, that copy stays in the cache."""
 
 
 def matmul(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not _suits_onednn(left, right):
+        if bias is None and _suits_blocks(left, right):
+            return _in_blocks(left, right)
         return left @ right if bias is None else torch.addmm(bias, left, right)
     if len(right) <= _LONGEST_SUM or not right.is_contiguous():
         return _onednn(left, right, bias)
@@ -75,6 +79,19 @@ def widens_products(device: torch.device) -> bool:
     return bool((total == 16 + 2**-10).all())
 
 
+def _suits_blocks(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether MKL would multiply these, and `right` is a weight as wide as a language model's head."""
+    is_head = right.shape[1] > 8 * _BLOCK_COLUMNS and right.stride(0) == 1
+    return is_head and _is_plain_on_cpu(left, right)
+
+
+def _in_blocks(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    product = left.new_empty(len(left), right.shape[1])
+    for factor, block in zip(right.split(_BLOCK_COLUMNS, dim=1), product.split(_BLOCK_COLUMNS, dim=1), strict=True):
+        torch.mm(left, factor, out=block)
+    return product
+
+
 def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     weight = (right if is_dense else right.contiguous()).T
@@ -82,12 +99,15 @@ def _onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Whether oneDNN can multiply these, and is faster here. It has no derivative, and takes no empty matrix."""
-    is_plain = (
-        type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
-    )
+    """Whether oneDNN can multiply these, and is faster here."""
     is_usable = onednn.holds and bool(torch.backends.mkldnn.enabled)
-    return is_plain and not torch.is_grad_enabled() and is_usable and _is_amd_with_avx512()
+    return _is_plain_on_cpu(left, right) and is_usable and _is_amd_with_avx512()
+
+
+def _is_plain_on_cpu(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether they are real float32 matrices, not empty, whose product needs no derivative."""
+    is_float32 = type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32
+    return is_float32 and left.numel() > 0 and not torch.is_grad_enabled()
 
 
 @cache
