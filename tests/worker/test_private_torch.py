@@ -46,7 +46,7 @@ def test_a_change_to_an_optional_part_turns_off_only_what_it_serves(name):
     assert warning.endswith(f"So {RELIANCES[name].consequence}.")
 
 
-@pytest.mark.parametrize("name", ["fake_tensors", "torchscript", "sleep_kernels"])
+@pytest.mark.parametrize("name", ["fake_tensors", "torchscript", "sleep_kernels", "compiler_backends"])
 def test_a_change_to_a_part_that_few_need_stops_only_those(name):
     with CHANGES[name]():
         private_torch.try_all()

@@ -646,11 +646,19 @@ def compilers_fake_mode() -> Any:
     return _torch._guards.detect_fake_mode()
 
 
-@_trial(OPTIONAL, "lookup_backend or detect_fake_mode", "compiled layers do not add their gradients in place")
+@_trial(None, "lookup_backend, detect_fake_mode or _dynamo_source", "compiled layers add no gradients in place")
 def compiler_backends() -> bool:
-    """It would take seconds to compile anything."""
-    with fake_tensor_mode() as mode:
-        return compilers_fake_mode() is mode and callable(_torch._dynamo.lookup_backend("inductor"))
+    def with_one_more_input(captured: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        graph = copy_of_captured(captured)
+        add_graph_input(graph.graph, "unread")
+        graph.recompile()
+        with compilers_fake_mode():
+            example = torch.ones(1)
+        compiled = _torch._dynamo.lookup_backend("aot_eager")(graph, [*examples, example])
+        return lambda *inputs: compiled(*inputs, torch.ones(1))
+
+    negated = torch.compile(lambda tensor: tensor.neg(), backend=with_one_more_input, dynamic=False)
+    return bool(negated(torch.ones(1)).item() == -1)
 
 
 def _compile_callback_adders() -> list[Any]:
