@@ -212,7 +212,9 @@ class CudaBackend:
         return self._issue(stream, work, watch)
 
     def _issue(self, stream: _Stream, work: Callable[[], None], watch: Callable[[Task], None]) -> CudaTask:
-        with torch.cuda.stream(stream.cuda):
+        outer = torch.cuda.current_stream(self.device.index)
+        torch.cuda.set_stream(stream.cuda)  # `torch.cuda.stream` looks up the device three times.
+        try:
             task = CudaTask(stream, self._event(), self._event())
             self._undrained.append(task)
             watch(task)
@@ -220,6 +222,8 @@ class CudaBackend:
             work()
             task.close()
             task.delays = host_delays().since(before)
+        finally:
+            torch.cuda.set_stream(outer)
         return task
 
     def _make_wait(self, stream: _Stream, task: CudaTask) -> None:

@@ -165,9 +165,9 @@ class Communicators:
                 give_up_gpu(f"NCCL's abort has not returned after {ABORT_DEADLINE_S} s")
 
 
-def _current_stream() -> int:
+def _current_stream(data: torch.Tensor) -> int:
     # nccl4py's default is stream 0, not torch's current stream.
-    return int(torch.cuda.current_stream().cuda_stream)
+    return int(torch.cuda.current_stream(data.get_device()).cuda_stream)
 
 
 class NcclWire:
@@ -188,11 +188,11 @@ class NcclWire:
 
     def send(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
-        self.communicator.call(lambda pair: pair.send(data, self.RECEIVER, stream=_current_stream()))
+        self.communicator.call(lambda pair: pair.send(data, self.RECEIVER, stream=_current_stream(data)))
 
     def receive(self, data: torch.Tensor) -> None:
         assert data.is_contiguous()
-        self.communicator.call(lambda pair: pair.recv(data, self.SENDER, stream=_current_stream()))
+        self.communicator.call(lambda pair: pair.recv(data, self.SENDER, stream=_current_stream(data)))
 
 
 class NcclGroup:
@@ -215,23 +215,23 @@ class NcclGroup:
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         data = as_real(tensor)
-        self._call(lambda group: group.allreduce(data, data, nccl.SUM, stream=_current_stream()))
+        self._call(lambda group: group.allreduce(data, data, nccl.SUM, stream=_current_stream(data)))
 
     def reduce(self, tensor: torch.Tensor, root: int) -> None:
         data = as_real(tensor)
-        self._call(lambda group: group.reduce(data, data, nccl.SUM, root=root, stream=_current_stream()))
+        self._call(lambda group: group.reduce(data, data, nccl.SUM, root=root, stream=_current_stream(data)))
 
     def reduce_scatter(self, flat: torch.Tensor) -> None:
         data = as_real(flat)
-        self._call(lambda group: group.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream()))
+        self._call(lambda group: group.reduce_scatter(data, self._share(data), nccl.SUM, stream=_current_stream(data)))
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         data = as_real(tensor)
-        self._call(lambda group: group.broadcast(data, data, root, stream=_current_stream()))
+        self._call(lambda group: group.broadcast(data, data, root, stream=_current_stream(data)))
 
     def all_gather(self, flat: torch.Tensor) -> None:
         data = as_real(flat)
-        self._call(lambda group: group.allgather(self._share(data), data, stream=_current_stream()))
+        self._call(lambda group: group.allgather(self._share(data), data, stream=_current_stream(data)))
 
     def _share(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.chunk(self.communicator.size)[self.communicator.index]
