@@ -35,6 +35,7 @@ _PASS_CALLS_ON = (
     "stageward_worker.rank.rehearsal.whole_model.recording",
     "stageward_worker.rank.speed.casts",
     "stageward_worker.rank.speed.in_place_gradients",
+    "stageward_worker.rank.speed.mixed_linear",
     "stageward_worker.rank.profiling.meter",
     "stageward_worker.rank.rehearsal.used_parameters",
     "stageward_worker.workloads",

@@ -22,7 +22,7 @@ from stageward_worker.rank.speed.forwards import (
     has_users_forward,
     replace_forward,
 )
-from stageward_worker.rank.speed.in_place_gradients.modules import can_mix, mixed_linear
+from stageward_worker.rank.speed.mixed_linear import mixed_linear
 from stageward_worker.rank.state.data_uses import DataUses
 
 _CONVOLUTIONS: dict[str | None, type] = {
@@ -36,8 +36,8 @@ class _Cast(NamedTuple):
     tensor: torch.Tensor
     weight: nn.Parameter
     """Held so that no other object can get the weight's id, which is the cast's key."""
-    made_from: tuple[int, bool]
-    """The weight's version and `requires_grad` when it was cast."""
+    made_from: tuple[int, bool, torch.dtype]
+    """The weight's version, `requires_grad` and type when it was cast."""
 
 
 class WeightCasts:
@@ -57,28 +57,52 @@ class WeightCasts:
         def known_forward(module: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not self._can_share_now():
                 return usual_forward(*args, **kwargs)
-            adds_in_place = isinstance(usual_forward, FastForward)
-            if adds_in_place and len(args) == 1 and can_mix(module, *args):
-                return mixed_linear(module, args[0], self._cast)
-            return type(module).forward(_WithCasts(module, self._cast), *args, **kwargs)
+            return type(module).forward(_WithCasts(module, self.cast), *args, **kwargs)
+
+        def large_forward(
+            module: nn.Module, usual_forward: Callable[..., Any], transposed: bool, /, *args: Any, **kwargs: Any
+        ) -> Any:
+            is_usual_call = len(args) == 1 and not kwargs
+            output = mixed_linear(module, args[0], transposed, self.cast) if is_usual_call else None
+            return known_forward(module, usual_forward, *args, **kwargs) if output is None else output
 
         def overridden_forward(_: nn.Module, usual_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not self._can_share_now():
                 return usual_forward(*args, **kwargs)
-            with _CastsInMatmuls(self._can_share_now, self._cast):
+            with _CastsInMatmuls(self._can_share_now, self.cast):
                 return usual_forward(*args, **kwargs)
 
         changed = []
         for module in layer.modules():
             if has_users_forward(module):
                 continue
-            if _has_known_forward(type(module)):
+            origin = forward_origin(type(module))
+            adds_in_place = isinstance(module.forward, FastForward)
+            if adds_in_place and origin in (LINEAR, GPT2_LINEAR):
+                replace_forward(module, large_forward, module.forward, origin == LINEAR)
+                changed.append(module)
+            elif _has_known_forward(type(module)):
                 replace_forward(module, known_forward, module.forward)
                 changed.append(module)
             elif any(map(_has_known_forward, type(module).__mro__)):
                 replace_forward(module, overridden_forward, module.forward)
                 changed.append(module)
         return changed
+
+    def cast(self, weight: Any) -> Any:
+        """Return the shared cast of a float32 parameter on this device, and anything else as it is."""
+        if type(weight) is not nn.Parameter:
+            return weight
+        state = version_of(weight), weight.requires_grad, weight.dtype
+        cast = self._casts.get(id(weight))
+        if cast is None or cast.made_from != state:
+            if weight.dtype != torch.float32 or weight.device.type != self._device_type:
+                return weight
+            if torch.is_inference_mode_enabled():  # A cast made in that mode could never get a gradient.
+                return weight
+            cast = _Cast(_to_bf16(weight), weight, state)
+            self._casts[id(weight)] = cast
+        return cast.tensor
 
     def drop_stale(self, data_uses: DataUses) -> None:
         """Before a forward, drop the casts of weights whose `.data` is in use, since those may have changed."""
@@ -92,20 +116,8 @@ class WeightCasts:
     def _can_share_now(self) -> bool:
         if torch.compiler.is_compiling() or is_within_transform():
             return False
-        if torch.is_inference_mode_enabled():  # A cast made in that mode could never get a gradient.
-            return False
         device = self._device_type
         return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-
-    def _cast(self, weight: Any) -> Any:
-        if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or weight.device.type != self._device_type:
-            return weight
-        state = version_of(weight), weight.requires_grad
-        cast = self._casts.get(id(weight))
-        if cast is None or cast.made_from != state:
-            cast = _Cast(_to_bf16(weight), weight, state)
-            self._casts[id(weight)] = cast
-        return cast.tensor
 
 
 class _WithCasts:

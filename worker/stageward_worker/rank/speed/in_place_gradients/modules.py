@@ -5,7 +5,6 @@ That forward falls back on the class's for whatever is out of the ordinary, such
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch import nn
 from stageward_worker.private_torch import function_modes, in_place_gradients, is_fake, is_within_transform
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.speed.forwards import EMBEDDING, GPT2_LINEAR, LINEAR, forward_origin, replace_forward
-from stageward_worker.rank.speed.in_place_gradients.functions import InPlaceEmbedding, InPlaceLinear, MixedLinear
+from stageward_worker.rank.speed.in_place_gradients.functions import InPlaceEmbedding, InPlaceLinear
+from stageward_worker.rank.speed.mixed_linear import mixed_linear
 
 SMALLEST_WEIGHT = 1 << 18
 """In elements. Below this, a function that is written in Python costs more than it saves."""
@@ -54,38 +54,6 @@ def linear(input: torch.Tensor, weight: torch.Tensor, cast: torch.Tensor) -> Any
     return nn.functional.linear(input, cast)
 
 
-def can_mix(module: Any, input: Any) -> bool:
-    """Whether autocast is about to multiply this input by a bf16 cast of the linear module's float32 weight."""
-    if not isinstance(input, torch.Tensor) or input.dtype not in (torch.float32, torch.bfloat16):
-        return False
-    device = input.device.type
-    if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16):
-        return False
-    weight = module.weight
-    bias = module.bias
-    parameters = (weight,) if bias is None else (weight, bias)
-    return (
-        weight.requires_grad
-        and torch.is_grad_enabled()
-        and all(parameter.dtype == torch.float32 for parameter in parameters)
-        and _are_ordinary(input, *parameters)
-        and _is_usual_bias(bias, weight)
-    )
-
-
-def mixed_linear(module: Any, input: torch.Tensor, cast: Callable[[Any], Any] = torch.Tensor.bfloat16) -> Any:
-    """Run a linear module for which `can_mix` holds. `cast` gives a parameter in bf16."""
-    bias = None if module.bias is None else cast(module.bias).bfloat16()
-    weight = module.weight
-    transposed = _is_torchs_linear(module.__class__)
-    return MixedLinear.apply(input.bfloat16(), weight, bias, transposed, cast(weight).detach().bfloat16())  # type: ignore[no-untyped-call]
-
-
-@cache
-def _is_torchs_linear(kind: type) -> bool:
-    return forward_origin(kind) == LINEAR
-
-
 def _has_large_weight(module: nn.Module) -> bool:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     return weight is not None and weight.numel() >= SMALLEST_WEIGHT
@@ -94,13 +62,15 @@ def _has_large_weight(module: nn.Module) -> bool:
 def _linear(module: Any, input: torch.Tensor) -> Any:
     if _can_multiply(input, module.weight, module.bias):
         return InPlaceLinear.apply(input, module.weight, module.bias, True)  # type: ignore[no-untyped-call]
-    return mixed_linear(module, input) if can_mix(module, input) else type(module).forward(module, input)
+    output = mixed_linear(module, input, transposed=True)
+    return type(module).forward(module, input) if output is None else output
 
 
 def _gpt2_linear(module: Any, x: torch.Tensor) -> Any:
     if _can_multiply(x, module.weight, module.bias):
         return InPlaceLinear.apply(x, module.weight, module.bias, False)  # type: ignore[no-untyped-call]
-    return mixed_linear(module, x) if can_mix(module, x) else type(module).forward(module, x)
+    output = mixed_linear(module, x, transposed=False)
+    return type(module).forward(module, x) if output is None else output
 
 
 def _embedding(module: Any, input: torch.Tensor) -> Any:
