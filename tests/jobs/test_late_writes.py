@@ -40,10 +40,10 @@ def assert_reference(result, work, steps=STEPS, replicas=1, eval_every=None):
 @pytest.mark.parametrize("place", sampled(list(NAMES), every=9))
 def test_another_rank_reads_it_in_later_steps_through_a_kill_and_a_resume(jobs, place):
     work = workload(layers=[{"reads": 4}, {"reads": 4}, IN_STEP_3 | {"reads": 4}], place=place)
-    result = jobs.run(killed(jobs, work, step=6), steps=STEPS, checkpoint={"every_steps": 2})
+    result = jobs.run(killed(jobs, work, step=5), steps=STEPS, checkpoint={"every_steps": 5})
     assert_reference(result, work)
     assert kinds(result) == ["rank_died"]
-    assert_reference(jobs.resume(result.output / "checkpoints/step-00000004", 4, work, 3, steps=STEPS), work)
+    assert_reference(jobs.resume(result.output / "checkpoints/step-00000005", 5, work, 3, steps=STEPS), work)
 
 
 @pytest.mark.parametrize("place", sampled(list(NAMES), every=9))
@@ -94,6 +94,22 @@ def test_what_microbatch_begins_to_leave_reaches_every_stage(jobs, rank):
     result = jobs.run(killed(jobs, work, rank=rank, step=6), 3, steps=STEPS)
     assert_reference(result, work)
     assert kinds(result) == ["rank_died"]
+
+
+@pytest.mark.parametrize("in_evaluation", sampled([True, False], every=2))
+def test_what_the_loss_keeps_reaches_every_scheduler_and_is_saved(jobs, in_evaluation):
+    work = workload("Plateaus", in_evaluation=in_evaluation)
+    options = {"steps": 14, "eval": {"every_steps": 3, "microbatches": 1}}
+    result = jobs.run(killed(jobs, work, step=7), checkpoint={"every_steps": 12}, **options)
+    assert_reference(result, work, steps=14, eval_every=3)
+    resumed = jobs.resume(result.output / "checkpoints/step-00000012", 12, work, 3, **options)
+    assert_reference(resumed, work, steps=14, eval_every=3)
+
+
+@pytest.mark.full
+def test_a_hook_for_new_epochs_runs_once_for_each(jobs):
+    work = workload("HookedEpochs")
+    assert_reference(jobs.run(killed(jobs, work, step=10), 3, steps=13), work, steps=13)
 
 
 def steered(folder, **args):

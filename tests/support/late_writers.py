@@ -169,3 +169,48 @@ class InEpochs(LateWriters):
             self.epoch = step // 4
             self.shard = self.load(self.epoch)
         return x * self.shard[0], target
+
+
+class Plateaus(LateWriters):
+    """Its loss keeps a `level` that no layer can reach, in evaluations or from step 3 on. The scheduler reads it."""
+
+    def __init__(self, in_evaluation, kill=None):
+        super().__init__([{}] * 3, kill=kill)
+        self.in_evaluation = in_evaluation
+        self.level = 1.0
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return nn.Linear(WIDTH, WIDTH, dtype=torch.float64)
+
+    def loss(self, output, target):
+        is_due = not torch.is_grad_enabled() if self.in_evaluation else self.step >= 3
+        if is_due:
+            self.level *= 0.97
+        total, count = super().loss(output, target)
+        return total * self.level, count
+
+    def scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.level)
+
+
+class HookedEpochs(InEpochs):
+    """At each new epoch, its `microbatch` lowers a gain, and the rate of the optimizer that it keeps."""
+
+    gain = 1.0
+    own_optimizer = None
+
+    def load(self, epoch):
+        if epoch:
+            self.gain *= 0.8
+        return self.shard if epoch else torch.ones(1)
+
+    def microbatch(self, step, index):
+        x, target = super().microbatch(step, index)
+        if self.own_optimizer:
+            self.own_optimizer.param_groups[0]["lr"] = 0.1 / (1 + step // 3)
+        return x * self.gain, target
+
+    def optimizer(self, parameters):
+        self.own_optimizer = super().optimizer(parameters)
+        return self.own_optimizer

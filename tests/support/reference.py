@@ -41,7 +41,8 @@ def train_in_one_process(workload, steps=5, microbatches=4, clip=None, module=mo
             scheduler.step()
         if eval_every and (step % eval_every == 0 or step == steps):
             with torch.no_grad():
-                _forward(chain.eval(), source.eval_microbatch(0)[0])
+                inputs, target = source.eval_microbatch(0)
+                source.loss(_forward(chain.eval(), inputs), target)
             chain.train()
     return chain.state_dict(), history
 

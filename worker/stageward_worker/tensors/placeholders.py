@@ -34,9 +34,9 @@ class Placeholder(torch.Tensor):
         if func in _ALIASES or (func is torch.ops.aten.view.default and tuple(args[1]) == absent.shape):
             return cls(absent.shape, absent.dtype, absent.device, absent.description)
         raise BadInput(
-            f"workload: {users_line()} uses {absent.description}, which this stage does not have. Before training, the "
-            "model's forward did not use it there. Move that code into a module with what it uses, so that both stay "
-            "in one layer."
+            f"workload: {users_line()} uses {absent.description}, which this stage does not have. Before training, it "
+            "was not used there. Move that code into a module of the model with what it uses, so that both stay in one "
+            "layer."
         )
 
 

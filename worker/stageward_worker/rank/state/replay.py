@@ -74,12 +74,16 @@ class Replay:
     def undo_evaluation(self) -> None:
         """Go back to the start of the evaluation since the last commit, if there was one. Undo the step first."""
         self._go_back(self._evaluation)
+        if self._state.late:
+            self._state.late.undo_evaluation()
         self._evaluation = None
         self._evaluating = False
 
     def forget(self) -> None:
         """Give up going back, as the state is about to be updated or loaded."""
         self.weights_changed_in_forward.update(self._lost_since(self._step))
+        if self._state.late:
+            self._state.late.forget()
         self._step = None
         self._evaluation = None
         self._evaluating = False

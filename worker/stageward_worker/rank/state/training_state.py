@@ -95,6 +95,8 @@ class TrainingState:
         self.layers = layers
         self.sharding = sharding
         self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.late = late
         self.workload = workload
         self.committed = pb.Commit()
         """The last step that reached the weights."""
@@ -106,7 +108,7 @@ class TrainingState:
             Part.EXTRA_STATE: _ExtraState(modules),
             Part.ATTRIBUTES: _Attributes(trackers, late),
             Part.SCHEDULER: _Scheduler(scheduler, self) if scheduler else _Nothing(),
-            Part.OPTIMIZER: _Optimizer(optimizer) if optimizer else _Nothing(),
+            Part.OPTIMIZER: _Optimizer(optimizer, late) if optimizer else _Nothing(),
             Part.DATA: _Data(workload, self),
             Part.POSITION: _Position(self),
         }
@@ -278,20 +280,38 @@ class _Scheduler:
         return {"steps": self._state.committed.step}
 
     def write(self, values: Values, use: Use) -> None:
-        for _ in range(values["steps"] - self._state.committed.step):
+        """If the rates depend on state that training has changed, such as a best loss, the saved ones are taken."""
+        steps = values["steps"] - self._state.committed.step
+        late = self._state.late
+        optimizer = self._state.optimizer
+        if not (late and late.has_values and optimizer):
+            self._advance(steps)
+            return
+        before = optimizer.tracker.save()
+        with late.as_built():
+            self._advance(steps)
+        rates_as_built = optimizer.rates()
+        before.put_back()
+        self._advance(steps)
+        optimizer.takes_scheduled_rates = optimizer.rates() != rates_as_built
+
+    def _advance(self, steps: int) -> None:
+        for _ in range(steps):
             self._scheduler.step()
 
 
 class _Optimizer:
     """The optimizer's state: whole for a snapshot, and by parameter for a checkpoint."""
 
-    def __init__(self, state: OptimizerState) -> None:
+    def __init__(self, state: OptimizerState, late: LateState | None) -> None:
         self._state = state
+        self._late = late
 
     def read(self, use: Use) -> Values:
         if use is Use.SNAPSHOT:
             return {"whole": self._state.whole()}
-        return {"by_parameter": self._state.by_parameter(), "rest": self._state.rest()}
+        by_parameter = self._state.by_parameter(with_scheduled_rates=bool(self._late and self._late.has_values))
+        return {"by_parameter": by_parameter, "rest": self._state.rest()}
 
     def write(self, values: Values, use: Use) -> None:
         if use is Use.SNAPSHOT:

@@ -35,8 +35,8 @@ class Evaluator:
         while self._needs_late_writes(means["loss"]):
             model.replay.undo_evaluation()
             means = self._run()
-        if model.untracked:
-            model.untracked.end_step()
+        if model.late:
+            model.late.end_evaluation()
         return means
 
     def _needs_late_writes(self, loss: float) -> bool:

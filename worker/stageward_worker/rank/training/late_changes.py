@@ -14,15 +14,20 @@ from stageward_worker.rank.state.objects import (
     LateState,
     Path,
     Reach,
+    as_letter,
     is_of_hook,
     is_within,
     may_read,
+    save_model,
+    save_outside_state,
 )
+from stageward_worker.workloads.optimizers import members_of
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
 _MOST_OCCASIONS = 8
 _MOST_PARTS = 64
 """A global or an attribute that changes in more parts, or in new ones more often, is a table: a cache, or a log."""
+_LARGEST_HISTORY_BYTES = 4 << 10
 
 
 class Occasion(NamedTuple):
@@ -42,7 +47,9 @@ class LateChanges:
         self._model = model
         self._context = model.context
         self._workload = model.context.workload
+        self._late = late
         self._untracked = late.untracked
+        self.has_loss = self._workload.num_layers - 1 in model.layers
         findings = model.context.findings
         self._seen_by_data = set(findings.changed_by_data)
         self._containers = {piece.path for pieces in findings.outside.values() for piece in pieces}
@@ -67,14 +74,23 @@ class LateChanges:
         return self._untracked.is_of_data(change)
 
     def is_in_reach(self, change: Change) -> bool:
-        """Whether this rank's layers can get at it."""
-        return may_read(self._reach, change, self._workload.source)
+        """Whether this rank's layers, its optimizer or its scheduler can get at it."""
+        return any(may_read(reach, change, self._workload.source) for reach in (self._reach, self._reach_of_update))
 
-    def is_alike_on_all_ranks(self, change: Change) -> bool:
-        """The model's own state is not: in another process, its path may lead to that of another layer."""
+    def can_data_reach_model(self) -> bool:
+        """A `microbatch` that can reach a module or an optimizer may change it in any step, as to end a warm-up."""
+        modules = [module for layer in self._model.layers.values() for module in layer.modules()]
+        return not self._workload.has_dataset and any(map(self._untracked.path_of, [*modules, *self._updaters()]))
+
+    def concerns_others(self, change: Change) -> bool:
+        """The model's own state does not: in another process, its path may lead to that of another layer."""
         if is_of_hook(change):
             return False
-        if change.owner is self._workload.source or self.is_of_data(change):
+        if self.is_of_data(change):
+            return True
+        if not (self.has_loss or self.is_in_reach(change)):  # It is a cache of the data's that only grows.
+            return False
+        if change.owner is self._workload.source:
             return True
         if isinstance(self._workload, WholeModelWorkload):
             return change.owner not in self._reach
@@ -84,6 +100,13 @@ class LateChanges:
     @cached_property
     def _reach(self) -> Reach:
         return reach_of_layers(self._workload, self._model.layers.values())
+
+    @cached_property
+    def _reach_of_update(self) -> Reach:
+        return save_model(self._updaters(), [self._workload.source], copies_tensors=False).reach
+
+    def _updaters(self) -> list[object]:
+        return [*members_of(self._model.optimizer), *members_of(self._model.state.scheduler)]
 
     def _is_known(self, change: Change, known: set[Path]) -> bool:
         if _is_of_module(change) or is_within(change.location, known):
@@ -105,15 +128,25 @@ class LateChanges:
         return True
 
     def _learn_of_data(self, occasion: Occasion) -> None:
-        """Ask for an earlier micro-batch and then for the last one again, and see what that changes."""
-        is_at_an_end = 0 in self._model.layers or self._workload.num_layers - 1 in self._model.layers
-        if not (is_at_an_end or self._context.findings.every_stage_asks):
+        """Ask for an earlier micro-batch and then for the last one again, see what that changes, and undo it."""
+        if not (0 in self._model.layers or self.has_loss or self._context.findings.every_stage_asks):
             return
+        before = save_outside_state(self._workload.source, skip=self._model.sharding.parameters.values())
         earlier = Occasion(max(1, occasion.step - occasion.is_training), is_training=True)
+        changes = []
         for asked, position in ((earlier, 0), (occasion, -1)):
             indices = self._context.microbatches(asked.step, training=asked.is_training)
             if indices:
-                self._untracked.note_changes_by_data(partial(self._ask, asked, indices[position]))
+                changes += self._untracked.changes_by_data(partial(self._ask, asked, indices[position]))
+        if any(isinstance(change.new, int | float) for change in before.changes()):
+            self._follow_history(changes)
+        before.put_back(compare=True)
+
+    def _follow_history(self, changes: list[Change]) -> None:
+        """A number has not come back, so this is no cache. Save all of it or none, as a part would not fit the rest."""
+        if all(as_letter(change, self._untracked, _LARGEST_HISTORY_BYTES) for change in changes):
+            for change in changes:
+                self._late.follow(change.target)
 
     def _ask(self, occasion: Occasion, index: int) -> object:
         step, is_training = occasion

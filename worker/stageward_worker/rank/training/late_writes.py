@@ -4,8 +4,8 @@ A rank that has set such state tells the others when the step or the evaluation 
 run it again. The first run had the old value throughout and the second has the new one, so if both come out the same,
 it did not matter when the value changed. If they differ, the job fails.
 
-A value that cannot be sent, or that changes too often for that, gets a stand-in, as if the rehearsal had seen it.
-If it is `microbatch` that has set it, every stage calls that from then on.
+A value that cannot be sent, or that changes too often for that, gets a stand-in, as if the rehearsal had seen it. A
+small one is still sent, for the scheduler. If it is `microbatch` that has set it, every stage calls that from then on.
 """
 
 import math
@@ -38,6 +38,9 @@ _PURPOSE = "passing on outside state"
 _FREE_CHANGES = 8
 _STEPS_PER_CHANGE = 100
 """Each change costs a step. A piece may make the free ones, and then one in this many steps."""
+_LONGEST_LETTER = 128 << 10
+_LONGEST_FREQUENT_LETTER = 4 << 10
+"""Every rank of the job receives them."""
 
 
 class Result(NamedTuple):
@@ -84,9 +87,10 @@ class _News(BaseModel):
     is_of_data: bool
     is_in_reach: bool
     """Whether the sender's layers may have made it."""
+    is_first: bool
+    is_rare: bool
     letter: str | None = None
     stand_ins: list[Written] = []
-    needs_check: bool = True
 
 
 class _Report(BaseModel):
@@ -105,6 +109,7 @@ class LateWrites(IgnoredWrites):
         self._late = late
         self._hosts = hosts
         self._changes = LateChanges(model, late)
+        late.asks_for_data |= self._changes.can_data_reach_model()
         self._times_told: Counter[Path] = Counter()
         self._settled: set[Path] = set()
         """What the other ranks need not hear of again."""
@@ -132,7 +137,7 @@ class LateWrites(IgnoredWrites):
     def look(self) -> None:
         self._found = self._changes.find(self._occasion)
         new = [change for change in self._found if not (change.target in self._settled or change.target in self._told)]
-        self._untold = list(filter(self._changes.is_alike_on_all_ranks, new))
+        self._untold = list(filter(self._changes.concerns_others, new))
         self._settled.update({change.target for change in new} - {change.target for change in self._untold})
         self.has_news = bool(self._untold)
 
@@ -146,18 +151,17 @@ class LateWrites(IgnoredWrites):
         reports = list(map(_Report.model_validate, self._hosts.gather_json(_PURPOSE, own.model_dump())))
         can_repeat = all(report.can_repeat for report in reports)
         self._told.update(news.target for news in own.news)
-        own_taken = [news for news in self._news_of_pipeline(reports) if self._take(news, can_repeat=can_repeat)]
-        by_rank = self._hosts.gather_json(_PURPOSE, [news.model_dump(exclude={"letter"}) for news in own_taken])
-        taken = [_News.model_validate(news) for of_rank in by_rank for news in of_rank]
-        self._follow_own(own.news, {news.target for news in taken})
-        if not (can_repeat and any(news.needs_check for news in taken)):
+        own_to_check = [news for news in self._news_of_pipeline(reports) if self._take(news, can_repeat=can_repeat)]
+        by_rank = self._hosts.gather_json(_PURPOSE, [news.model_dump(exclude={"letter"}) for news in own_to_check])
+        to_check = [_News.model_validate(news) for of_rank in by_rank for news in of_rank]
+        if not (can_repeat and to_check):
             for change in self._taken:
                 change.redo()
             return False
-        if any(news.is_of_data for news in taken):  # It is the next run that counts as the first.
+        if any(news.is_of_data for news in to_check):  # It is the next run that counts as the first.
             self._start_afresh(self._occasion)
         else:
-            self._first = result, sorted({news.name for news in taken})
+            self._first = result, sorted({news.name for news in to_check})
         return True
 
     def _start_afresh(self, occasion: Occasion) -> None:
@@ -169,22 +173,25 @@ class LateWrites(IgnoredWrites):
     def _news_of(self, change: Change) -> _News:
         step, is_training = self._occasion
         target = change.target
+        is_first = target not in self._times_told
+        self._times_told[target] += is_training
         news = _News(
             name=str(change),
             path=change.path,
             target=target,
             is_of_data=self._changes.is_of_data(change),
             is_in_reach=self._changes.is_in_reach(change),
-            needs_check=is_training or target not in self._times_told,
+            is_first=is_first,
+            is_rare=self._times_told[target] <= _FREE_CHANGES + step // _STEPS_PER_CHANGE,
         )
-        self._times_told[target] += is_training
-        is_rare = self._times_told[target] <= _FREE_CHANGES + step // _STEPS_PER_CHANGE
         if not news.is_of_data:
-            origin = f"{change}, which rank {self._hosts.rank} has begun to set by {self._occasion}"
+            self._late.follow(target)
+            origin = f"{change}, which rank {self._hosts.rank} has begun to set in training"
             layers = sorted(self._model.layers)
             news.stand_ins = [Written(change.path, key, origin, layers) for key in keys_changed_by(change)]
-            news.letter = as_letter(change, self._late.untracked) if is_rare else None
-        if news.is_of_data or not is_rare:
+            longest = _LONGEST_LETTER if news.is_rare else _LONGEST_FREQUENT_LETTER
+            news.letter = as_letter(change, self._late.untracked, longest)
+        if news.is_of_data or not (news.is_rare or news.letter):
             self._settled.add(target)
         return news
 
@@ -203,40 +210,30 @@ class LateWrites(IgnoredWrites):
         return [news for target, news in by_target.items() if target not in own]
 
     def _take(self, news: _News, *, can_repeat: bool) -> bool:
-        """Do what the news calls for on this rank. Return whether that is anything."""
+        """Do what the news calls for on this rank. Return whether it takes another run to see that all is well."""
         untracked = self._late.untracked
         unchanged = Change(news.path, untracked.object_at(news.path), WHOLE, ABSENT, ABSENT)
-        has_loss = any(stage.has_loss for stage in self._model.stages.values())
-        may_read = self._changes.is_in_reach(unchanged) or (has_loss and news.is_in_reach)
-        if unchanged.owner is ABSENT or not may_read:
+        if unchanged.owner is ABSENT:
             return False
         if news.is_of_data:
-            return self._begin_to_ask()
-        change = None
-        if news.letter and can_repeat:
-            change = from_letter(news.letter, news.path, untracked, self._context.device)
+            return self._changes.is_in_reach(unchanged) and self._begin_to_ask()
+        change = from_letter(news.letter, news.path, untracked, self._context.device) if news.letter else None
         if change:
             self._taken.append(change)
             self._told.add(news.target)
             self._late.follow(news.target)
-            return True
-        if news.target in self._times_told:  # A rank that sets it too has no stand-in.
-            return False
-        for piece in news.stand_ins:
-            self._late.mark_stale(piece)
-        return bool(news.stand_ins)
+        if not (self._changes.is_in_reach(unchanged) or (self._changes.has_loss and news.is_in_reach)):
+            return bool(change) and news.is_first  # Only `microbatch` could have read it meanwhile.
+        if change and news.is_rare and can_repeat:
+            return news.is_first or self._occasion.is_training
+        sets_it_too = news.target in self._times_told
+        return not sets_it_too and self._late.mark_stale(news.stand_ins)
 
     def _begin_to_ask(self) -> bool:
         if all(stage.has_loss or 0 in stage.layers for stage in self._model.stages.values()):
             return False
         self._late.asks_for_data = True
         return not self._context.findings.every_stage_asks
-
-    def _follow_own(self, own: Iterable[_News], taken: set[Path]) -> None:
-        """Save from now on what any layer may read. The rest belongs to the workload's data or its loss."""
-        for news in own:
-            if not news.is_of_data and (news.is_in_reach or news.target in taken):
-                self._late.follow(news.target)
 
     def _check_same(self, first: Result, names: Sequence[str], second: Result) -> None:
         job = self._context.job

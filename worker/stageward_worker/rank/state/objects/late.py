@@ -1,7 +1,7 @@
 """Outside state that is first seen to change in training, and so has to be saved though no layer's tracker has it."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -36,22 +36,53 @@ class LateState:
         self._found_in_rehearsal = len(written)
         self._since_built = Tracker(all_roots(source), ids_of(skip), LIMITS, device, may_lose=lambda attribute: True)
         self._targets: set[Path] = set()
+        self._of_evaluation: list[Change] = []
         self.asks_for_data = False
-        """Whether `microbatch` has begun to leave something that this rank's layers may read."""
+        """Whether `microbatch` may leave something that this rank's layers or its optimizer read."""
 
     def follow(self, target: Path) -> None:
         self._targets.add(target)
 
-    def mark_stale(self, piece: Written) -> None:
-        """Give it a stand-in on the stages that it does not trust."""
-        if piece not in self._written:
-            self._written.append(piece)
+    @property
+    def has_values(self) -> bool:
+        return bool(self._targets)
+
+    @contextmanager
+    def as_built(self) -> Iterator[None]:
+        """Give the pieces their first values for a while."""
+        changes = [change.frozen() for change in self._changes(compare=True)]
+        for change in changes:
+            change.undo()
+        yield
+        for change in changes:
+            change.redo()
+
+    def mark_stale(self, pieces: Iterable[Written]) -> bool:
+        """Give them stand-ins on the stages that they do not trust. Return whether any is new."""
+        new = [piece for piece in pieces if piece not in self._written]
+        self._written += new
+        return bool(new)
 
     def undo_step(self) -> None:
-        if self._targets and self.untracked.is_within_step:
-            for change in self.untracked.writes():
-                if is_within(change.target, self._targets):
-                    change.undo()
+        for change in self._followed_writes():
+            change.undo()
+
+    def end_evaluation(self) -> None:
+        """Its changes can be undone until the next commit, as a recovery may evaluate again."""
+        self._of_evaluation = self._followed_writes()
+        self.untracked.end_step()
+
+    def undo_evaluation(self) -> None:
+        """Undo the step first."""
+        for change in self._of_evaluation:
+            change.undo()
+        if self._of_evaluation:
+            self.forget()
+
+    def forget(self) -> None:
+        """Give up going back."""
+        self._of_evaluation = []
+        self.untracked.end_step()
 
     def pack(self, *, compare: bool) -> dict[str, Any]:
         """Return nothing for an ordinary job. Checkpoints hold the result, so it names no class of Stageward's."""
@@ -64,7 +95,7 @@ class LateState:
 
     def restore(self, parts: Iterable[dict[str, Any]]) -> None:
         """Take what has been saved with this rank's layers, which other ranks may have held."""
-        self.untracked.end_step()
+        self.forget()
         for change in self._changes(compare=False):
             change.undo()
         for part in parts:
@@ -72,8 +103,12 @@ class LateState:
             self.asks_for_data |= part["asks"]
             for packed in part["values"]:
                 self._apply(packed)
-            for piece in part["stale"]:
-                self.mark_stale(Written(*piece))
+            self.mark_stale(Written(*piece) for piece in part["stale"])
+
+    def _followed_writes(self) -> list[Change]:
+        if not (self._targets and self.untracked.is_within_step):
+            return []
+        return [change for change in self.untracked.writes() if is_within(change.target, self._targets)]
 
     def _changes(self, *, compare: bool) -> list[Change]:
         """Return the changes to the objects as they were built that cover the pieces."""

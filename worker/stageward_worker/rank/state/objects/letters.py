@@ -16,14 +16,11 @@ from stageward_worker.rank.state.objects.contents import ABSENT
 from stageward_worker.rank.state.objects.paths import Path
 from stageward_worker.rank.state.objects.untracked import UntrackedState
 
-_LARGEST_BYTES = 64 << 10
-"""Every rank of the job receives it."""
 
-
-def as_letter(change: Change, state: UntrackedState) -> str | None:
+def as_letter(change: Change, state: UntrackedState, most_bytes: int) -> str | None:
     """Return None if the new value is too large, or is not plain data."""
     tensors = [leaf for leaf in tree_leaves(change.new) if isinstance(leaf, torch.Tensor)]
-    if sum(tensor.numel() * tensor.itemsize for tensor in tensors) > _LARGEST_BYTES:
+    if sum(tensor.numel() * tensor.itemsize for tensor in tensors) > most_bytes:
         return None
     path_of_value = None if change.new is change.owner else state.path_of(change.new)
     values = [] if path_of_value or change.new is ABSENT else [change.new]
@@ -31,7 +28,7 @@ def as_letter(change: Change, state: UntrackedState) -> str | None:
     try:
         # A view would take all of its storage along.
         torch.save((change.key, path_of_value, tree_map_only(torch.Tensor, _own_copy, values)), file)
-        if file.tell() > 2 * _LARGEST_BYTES:
+        if file.tell() > most_bytes:
             return None
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except (pickle.PickleError, TypeError, ValueError, AttributeError, RuntimeError):

@@ -29,6 +29,8 @@ _LIMITS = SearchLimits(copied_bytes=1 << 20)
 _NO_COPIES = SearchLimits(copied_bytes=0)
 _REQUIRES_GRAD = "#requires_grad"
 """The key in `ParameterState.group` for a parameter that has been frozen or thawed since it was built."""
+_SCHEDULED_RATE = "scheduled lr"
+"""The key there for a rate that a scheduler has set, and may not be able to work out again."""
 _LISTED = "optimizer "
 """How the name of a root starts that is one of several optimizers. Checkpoints hold it."""
 
@@ -73,6 +75,8 @@ class OptimizerState:
         The objects to `skip` are tracked elsewhere.
         """
         self._parameters = parameters
+        self.takes_scheduled_rates = False
+        """Whether `restore` puts the saved rates in the place of those that the scheduler has set."""
         self._unscheduled = _unscheduled(parameters, scheduler)
         self._kinds_in_list = {type(member).__name__ for member in members_of(optimizer)}
         parameter_roots = {_root_name(name): parameter for name, parameter in parameters.items()}
@@ -106,7 +110,10 @@ class OptimizerState:
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(name not in frozen)
 
-    def by_parameter(self) -> dict[str, ParameterState]:
+    def rates(self) -> list[float]:
+        return [float(group.get("lr") or 0) for group in _groups_of(self._optimizers)]
+
+    def by_parameter(self, *, with_scheduled_rates: bool = False) -> dict[str, ParameterState]:
         by_name = {name: ParameterState({}, {}) for name in self._parameters}
         for name, prefix, optimizer, group in self._memberships():
             state = _state_of(optimizer).get(self._parameters[name], {})
@@ -116,6 +123,8 @@ class OptimizerState:
             for key, value in group.items():
                 if self._is_setting(key, name) and (key not in initial or _differs(value, initial[key])):
                     by_name[name].group[f"{prefix}{key}"] = value
+            if with_scheduled_rates and "lr" in group:
+                by_name[name].group[f"{prefix}{_SCHEDULED_RATE}"] = group["lr"]
         for name in self._frozen() ^ self._initially_frozen:
             by_name[name].group[_REQUIRES_GRAD] = self._parameters[name].requires_grad
         return by_name
@@ -187,9 +196,12 @@ class OptimizerState:
 
     def _restore_group(self, group: dict[str, Any], changed: dict[str, Any], name: str) -> None:
         parameter = self._parameters[name]
-        settings = self._initial_groups.get(id(group), {}) | changed
+        saved = self._initial_groups.get(id(group), {}) | changed
+        settings = {key: value for key, value in saved.items() if self._is_setting(key, name)}
+        if self.takes_scheduled_rates and _SCHEDULED_RATE in saved:
+            settings["lr"] = saved[_SCHEDULED_RATE]
         for key, value in settings.items():
-            if self._is_setting(key, name) and (key not in group or _differs(value, group[key])):
+            if key not in group or _differs(value, group[key]):
                 current = group.get(key)
                 device = current.device if isinstance(current, torch.Tensor) else parameter.device
                 group[key] = _on_device(copy.deepcopy(value), device)
@@ -221,7 +233,7 @@ class OptimizerState:
         """Whether a group's key is saved with this parameter. A scheduled learning rate is the scheduler's to set."""
         if key == "lr":
             return name in self._unscheduled
-        return key not in ("params", "param_names", _REQUIRES_GRAD)
+        return key not in ("params", "param_names", _REQUIRES_GRAD, _SCHEDULED_RATE)
 
 
 def _optimizer_roots(optimizer: Optimizer) -> dict[str, Optimizer]:

@@ -67,11 +67,13 @@ class UntrackedState:
         whole = change._replace(key=WHOLE).location
         return whole in self._changed_by_data or is_within(change.location, self._changed_by_data)
 
-    def note_changes_by_data(self, read: Callable[[], object]) -> None:
-        """Learn what a call of `microbatch` changes."""
+    def changes_by_data(self, read: Callable[[], object]) -> list[Change]:
+        """Call `microbatch`, and return and remember what that changes."""
         before = self._saved.renewed()
         read()
-        self._changed_by_data.update(change.location for change in before.writes())
+        changes = before.writes()
+        self._changed_by_data.update(change.location for change in changes)
+        return changes
 
     def object_at(self, path: Path) -> object:
         """Return the object that this path led to when the step began, or `ABSENT`."""
