@@ -4,6 +4,7 @@
     loop          run the plan, commit, update, and then what follows a step
     step          runs the plan: the forwards, the backwards and the sums of gradients
     committing    this rank's side of the commit, with `non_finite_steps` for a loss or a gradient that is not finite
+    late_writes   passes on the outside state that `late_changes` has found to change for the first time
     audit, evaluation, metrics, timelines, checkpointing    what follows a step
     rank_state    what outlasts an attempt
     saving        carries out the orders to save, or to convert a snapshot, with no attempt
