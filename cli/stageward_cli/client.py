@@ -17,7 +17,7 @@ from stageward.spec.files import read_job
 from stageward.spec.overrides import with_overrides
 from stageward.spec.script_job import parse_job
 from stageward_cli.settings import DEFAULT_HTTP, find_authority, find_token
-from stageward_cli.submission import for_remote_nodes
+from stageward_cli.submission import code_origin, for_remote_nodes
 
 Record = dict[str, Any]
 ENDED = ("succeeded", "failed", "stopped")
@@ -79,7 +79,8 @@ class Client:
             parsed = read_job(Path(job), overrides)
         document = for_remote_nodes(parsed, folder) if upload else parsed.model_dump(mode="json")
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
-        return self._record("POST", "jobs", json=document, params={"folder": str(folder)}, headers=headers)
+        params = {"folder": str(folder), "code_origin": code_origin(parsed, folder) if upload else ""}
+        return self._record("POST", "jobs", json=document, params=params, headers=headers)
 
     def job(self, id: str) -> Record:
         return self._record("GET", f"jobs/{_segment(id)}")

@@ -148,8 +148,9 @@ def progress_line(record: Record) -> str:
     if record["learning_rate"] is not None and record["state"] not in ENDED:
         parts.append(f"lr {record['learning_rate']:.3g}")
     if record["steps"] and record["step_s"] and record["state"] not in ENDED:
-        left_s = (record["steps"] - record["step"]) * record["step_s"]
-        parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{duration(left_s)} left"]
+        parts.append(f"{record['tokens_per_s']:,.0f} tokens/s")
+    if record["time_left_s"] is not None:
+        parts.append(f"{duration(record['time_left_s'])} left")
     if record["state"] in ("queued", "recovering"):
         parts.append(record["state"])
     return plain("  ".join(parts))

@@ -10,6 +10,14 @@ from stageward.spec.script_job import AnyJob, ScriptJob
 from stageward.spec.uploads import code_beside, pack
 
 
+def code_origin(job: AnyJob, folder: Path) -> str:
+    """Return the folder that the job's uploaded code is from, or nothing if the job brings its `files` itself."""
+    if job.files:
+        return ""
+    file = job.script.file if isinstance(job, ScriptJob) else (job.workload.python or "").rpartition(":")[0]
+    return str((folder / file).parent) if file else ""
+
+
 def for_remote_nodes(job: AnyJob, folder: Path) -> dict[str, Any]:
     """Return the job as a document for nodes that do not share this machine's files.
 

@@ -27,11 +27,13 @@ from stageward_coordinator.submission import JobSpec
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.jobs.commands import End
+from stageward_coordinator.watchdog.jobs.job_alerts import JobAlerts
 from stageward_coordinator.watchdog.jobs.kind import JobKind
 from stageward_coordinator.watchdog.jobs.queue import hand_out_slots, site_check_before
 from stageward_coordinator.watchdog.jobs.recorder import Recorder
 from stageward_coordinator.watchdog.jobs.retention import Retention
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
+from stageward_coordinator.watchdog.jobs.successors import follow_successors
 from stageward_coordinator.watchdog.jobs.supervisor import Supervisor
 from stageward_coordinator.watchdog.nodes import quarantine
 from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
@@ -78,9 +80,12 @@ class Cluster:
         return self._lease.has_lapsed
 
     async def take_over_jobs(self) -> None:
+        alerted = {alert.job for alert in self.alerts.all.values() if alert.state == "firing"}
         for stored in self.jobs.values():
             if stored.record.ended:
                 stored.forget_secrets()  # The last leader may not have got to it.
+                if stored.record.id in alerted:
+                    JobAlerts(stored.record, self.alerts).settle_warnings()
                 continue
             await stored.load_history()
             if stored.missing:
@@ -115,7 +120,7 @@ class Cluster:
                 await wait_at_most(self._news, _TICK_S - rest_s)
                 self._news.clear()
 
-    async def submit(self, job: AnyJob, folder: str, key: str | None = None) -> JobRecord:
+    async def submit(self, job: AnyJob, folder: str, key: str | None = None, code_origin: str = "") -> JobRecord:
         """Check and queue a job, and return once the store has it. `folder` is where relative paths start."""
         digest = job.digest(folder)
         id = secrets.token_hex(6)
@@ -129,7 +134,8 @@ class Cluster:
             if earlier:
                 return earlier
             self._check_room_for(job)
-            stored = StoredJob(self.writer, record, JobSpec(job=job, folder=folder, idempotency_key=key, digest=digest))
+            spec = JobSpec(job=job, folder=folder, code_origin=code_origin, idempotency_key=key, digest=digest)
+            stored = StoredJob(self.writer, record, spec)
             stored.write_notes(notes)
             stored.save()
             try:
@@ -234,6 +240,7 @@ class Cluster:
         if time.monotonic() < self._tidy_at:
             return
         self._tidy_at = time.monotonic() + _TIDY_EVERY_S
+        follow_successors([each.stored for each in self.supervisors.values()], self.jobs.values(), self.alerts)
         ended = [stored for id, stored in self.jobs.items() if id not in self.supervisors]
         alerted = {alert.job for alert in self.alerts.all.values() if alert.state == "firing"}
         forgotten, without_logs = self._retention.expired((stored.record for stored in ended), alerted)
@@ -278,6 +285,7 @@ class Cluster:
     async def _supervise(self, supervisor: Supervisor) -> None:
         await supervisor.run()
         del self.supervisors[supervisor.stored.record.id]
+        follow_successors([supervisor.stored], self.jobs.values(), self.alerts)
         for node in self.nodes:
             node.forget_site_check(site_check_before(supervisor.stored.record.id))
         if supervisor.stored.record.id in self.jobs:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema, computed_field, model_validator
 
+from stageward_coordinator.stack_records import StackGroup
+
 Timestamp = Annotated[
     datetime,
     PlainSerializer(lambda time: time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"), when_used="json"),
@@ -44,9 +46,11 @@ AlertKind = (
         "node_quarantined",
         "low_memory",
         "job_failed",
+        "job_stopped",
     ]
 )
 WaitingFor = Literal["slots", "earlier_job", "nodes", "gpus", "spare_node"]
+NodeState = Literal["ready", "draining", "drained", "silent", "reconnecting", "quarantined"]
 
 
 def now() -> datetime:
@@ -112,6 +116,8 @@ class Incident(BaseModel):
     detected_at: Timestamp = Field(default_factory=now)
     resumed_at: Timestamp | None = None
     """When a step had finished again."""
+    healed_at: Timestamp | None = None
+    """When the job had got past the step at which it failed, or had succeeded."""
     steps_lost: int | None = 0
     """Null if it cannot be known which step a script has gone on from."""
     redone_s: float = 0
@@ -134,6 +140,8 @@ class Incident(BaseModel):
     node_of_rank: dict[int, str] = {}
     """Where the same ranks were."""
     stack: str = ""
+    stacks: list[StackGroup] = []
+    """The same as data, beginning with the culprit. Earlier releases have stored only the text."""
     log_tail: list[str] = []
     stream_changes: list[StreamChange] = []
     places: list[ScriptPlace] = []
@@ -176,6 +184,14 @@ class Incident(BaseModel):
             return stored | {"finding": finding, "outcome": outcome}
         return stored
 
+    @model_validator(mode="before")
+    @classmethod
+    def _healed_once_resumed(cls, stored: Any) -> Any:
+        """Earlier releases did not tell the two apart."""
+        if isinstance(stored, dict) and "healed_at" not in stored:
+            return stored | {"healed_at": stored.get("resumed_at")}
+        return stored
+
 
 class PlanSummary(BaseModel):
     """The plan that a job began with at its present size, and why it was chosen."""
@@ -213,6 +229,8 @@ class JobRecord(BaseModel):
     incident_count: int = 0
     stopping: str = ""
     """Once it has been told to stop, and until it has: what it waits for."""
+    stopped_unasked: bool = False
+    """Whether it stops, or has stopped, because of a signal to one of its ranks or agents."""
 
     kind: Literal["pipeline", "script"] = "pipeline"
     steps: int
@@ -232,6 +250,8 @@ class JobRecord(BaseModel):
     """Whether steps are lost because nothing could be saved at its end."""
     tokens_per_s: float | None = None
     step_s: float | None = None
+    time_left_s: float | None = None
+    """While it trains: how long its remaining steps take, with their evaluations and checkpoints."""
     learning_rate: float | None = None
     eval_loss: float | None = None
     """That of the last evaluation."""
@@ -315,6 +335,8 @@ class NodeRecord(BaseModel):
     """When one of its devices was proved to have computed wrongly, since a person last cleared its quarantine."""
     heard_at: Timestamp | None = None
     """When its last heartbeat came. While it is well, the store is told only once a minute."""
+    is_long_silent: bool = False
+    """Whether it has been silent for so long that the next coordinator need not expect it."""
     rerouted: str | None = None
     """If set, jobs start with this node's receives on the default stream, and this says why."""
 
@@ -356,7 +378,8 @@ class NodeHealth(BaseModel):
 class NodeView(NodeRecord):
     """A node, with how it is just now."""
 
-    state: Literal["ready", "draining", "silent", "quarantined"]
+    state: NodeState
+    """It is `drained` once its ranks and its agent are gone, and `reconnecting` just after a coordinator's start."""
     free_slots: int
     heartbeat_age_s: float
     jobs: list[str]
@@ -377,6 +400,10 @@ class Alert(BaseModel):
     incident: int | None = None
     """Its index in the job's incidents."""
     stack: str = ""
+    stacks: list[StackGroup] = []
+    """The same as data. Earlier releases have stored only the text."""
+    outlasts_job: bool = False
+    """Whether its job has ended with the cause unmended, so that only an acknowledgement resolves it."""
     state: Literal["firing", "resolved"] = "firing"
     fired_at: Timestamp = Field(default_factory=now)
     resolved_at: Timestamp | None = None

@@ -16,6 +16,8 @@ class JobSpec(BaseModel):
 
     job: AnyJob
     folder: str = ""
+    code_origin: str = ""
+    """The user's folder from which its files were uploaded, if that is known."""
     idempotency_key: str | None = None
     digest: str = ""
     """A hash of the request, to tell a repeat from another job under the same key."""

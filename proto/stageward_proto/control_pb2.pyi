@@ -3,6 +3,7 @@ from stageward_proto import health_pb2 as _health_pb2
 from stageward_proto import memory_pb2 as _memory_pb2
 from stageward_proto import pace_pb2 as _pace_pb2
 from stageward_proto import script_pb2 as _script_pb2
+from stageward_proto import stack_pb2 as _stack_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -30,6 +31,9 @@ from stageward_proto.script_pb2 import Journal as Journal
 from stageward_proto.script_pb2 import Makings as Makings
 from stageward_proto.script_pb2 import UnusedParameters as UnusedParameters
 from stageward_proto.script_pb2 import CommGroup as CommGroup
+from stageward_proto.stack_pb2 import RankStack as RankStack
+from stageward_proto.stack_pb2 import ThreadStack as ThreadStack
+from stageward_proto.stack_pb2 import StackFrame as StackFrame
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -139,7 +143,7 @@ class Assignments(_message.Message):
     def __init__(self, processes: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., snapshots_from: _Optional[_Mapping[str, int]] = ..., peer_key: _Optional[bytes] = ..., watched_peers: _Optional[_Mapping[str, str]] = ..., self_check: _Optional[str] = ..., uploads: _Optional[_Mapping[str, Parcel]] = ..., orphans: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ..., health: _Optional[_Union[_health_pb2.HealthOrder, _Mapping]] = ..., succeeded: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key", "local_slots")
+    __slots__ = ("process", "job", "rank", "slot", "threads", "job_json", "environment", "order", "stop", "folder", "code_folder", "launcher", "job_environment", "copy_to", "peer_key", "local_slots", "code_origin")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +174,7 @@ class Assignment(_message.Message):
     COPY_TO_FIELD_NUMBER: _ClassVar[int]
     PEER_KEY_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    CODE_ORIGIN_FIELD_NUMBER: _ClassVar[int]
     process: str
     job: str
     rank: int
@@ -186,7 +191,8 @@ class Assignment(_message.Message):
     copy_to: str
     peer_key: bytes
     local_slots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ...) -> None: ...
+    code_origin: str
+    def __init__(self, process: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., slot: _Optional[int] = ..., threads: _Optional[int] = ..., job_json: _Optional[str] = ..., environment: _Optional[_Mapping[str, str]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., stop: bool = ..., folder: _Optional[str] = ..., code_folder: _Optional[str] = ..., launcher: _Optional[_Union[Launcher, str]] = ..., job_environment: _Optional[_Mapping[str, str]] = ..., copy_to: _Optional[str] = ..., peer_key: _Optional[bytes] = ..., local_slots: _Optional[_Iterable[int]] = ..., code_origin: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("attempt", "kind", "rendezvous", "program", "snapshot", "commit", "plan_json", "announce_shapes", "findings_json", "snapshot_sources", "size", "resume_checkpoint", "interrupt", "take_snapshot", "memory", "doubts")
@@ -412,40 +418,8 @@ class Advance(_message.Message):
 class StackReading(_message.Message):
     __slots__ = ("ranks",)
     RANKS_FIELD_NUMBER: _ClassVar[int]
-    ranks: _containers.RepeatedCompositeFieldContainer[RankStack]
-    def __init__(self, ranks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ...) -> None: ...
-
-class RankStack(_message.Message):
-    __slots__ = ("threads", "note", "inner_rank")
-    THREADS_FIELD_NUMBER: _ClassVar[int]
-    NOTE_FIELD_NUMBER: _ClassVar[int]
-    INNER_RANK_FIELD_NUMBER: _ClassVar[int]
-    threads: _containers.RepeatedCompositeFieldContainer[ThreadStack]
-    note: str
-    inner_rank: int
-    def __init__(self, threads: _Optional[_Iterable[_Union[ThreadStack, _Mapping]]] = ..., note: _Optional[str] = ..., inner_rank: _Optional[int] = ...) -> None: ...
-
-class ThreadStack(_message.Message):
-    __slots__ = ("name", "frames")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    FRAMES_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    frames: _containers.RepeatedCompositeFieldContainer[StackFrame]
-    def __init__(self, name: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ...) -> None: ...
-
-class StackFrame(_message.Message):
-    __slots__ = ("file", "line", "function", "source", "is_users")
-    FILE_FIELD_NUMBER: _ClassVar[int]
-    LINE_FIELD_NUMBER: _ClassVar[int]
-    FUNCTION_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
-    IS_USERS_FIELD_NUMBER: _ClassVar[int]
-    file: str
-    line: int
-    function: str
-    source: str
-    is_users: bool
-    def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., source: _Optional[str] = ..., is_users: bool = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[_stack_pb2.RankStack]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[_stack_pb2.RankStack, _Mapping]]] = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
     __slots__ = ("job", "rank", "id", "is_copy")
@@ -790,7 +764,7 @@ class StepResult(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., seconds: _Optional[float] = ..., compute_s: _Optional[float] = ..., eval_loss: _Optional[float] = ..., longest_op_s: _Optional[float] = ..., eval_metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("summary", "traceback", "origin", "refusal", "shapes_changed", "copies_differ", "is_transient", "unfetched", "replay_differs", "internal", "shortage", "corruption")
+    __slots__ = ("summary", "traceback", "origin", "refusal", "shapes_changed", "copies_differ", "is_transient", "unfetched", "replay_differs", "internal", "shortage", "corruption", "frames")
     class UnfetchedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -810,6 +784,7 @@ class Failure(_message.Message):
     INTERNAL_FIELD_NUMBER: _ClassVar[int]
     SHORTAGE_FIELD_NUMBER: _ClassVar[int]
     CORRUPTION_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     summary: str
     traceback: str
     origin: str
@@ -822,4 +797,5 @@ class Failure(_message.Message):
     internal: bool
     shortage: _memory_pb2.Shortage
     corruption: _corruption_pb2.Corruption
-    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., shapes_changed: bool = ..., copies_differ: bool = ..., is_transient: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ..., shortage: _Optional[_Union[_memory_pb2.Shortage, _Mapping]] = ..., corruption: _Optional[_Union[_corruption_pb2.Corruption, _Mapping]] = ...) -> None: ...
+    frames: _containers.RepeatedCompositeFieldContainer[_stack_pb2.StackFrame]
+    def __init__(self, summary: _Optional[str] = ..., traceback: _Optional[str] = ..., origin: _Optional[str] = ..., refusal: bool = ..., shapes_changed: bool = ..., copies_differ: bool = ..., is_transient: bool = ..., unfetched: _Optional[_Mapping[int, str]] = ..., replay_differs: bool = ..., internal: bool = ..., shortage: _Optional[_Union[_memory_pb2.Shortage, _Mapping]] = ..., corruption: _Optional[_Union[_corruption_pb2.Corruption, _Mapping]] = ..., frames: _Optional[_Iterable[_Union[_stack_pb2.StackFrame, _Mapping]]] = ...) -> None: ...

@@ -1,3 +1,4 @@
+from stageward_proto import stack_pb2 as _stack_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -55,13 +56,13 @@ class ScriptReport(_message.Message):
     waiting_s: float
     working_s: float
     motionless_s: float
-    stack: str
+    stack: _stack_pb2.RankStack
     in_schedule: bool
     sure_phase: str
     journal: bytes
     makings: bytes
     unused: UnusedParameters
-    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[str] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ..., journal: _Optional[bytes] = ..., makings: _Optional[bytes] = ..., unused: _Optional[_Union[UnusedParameters, _Mapping]] = ...) -> None: ...
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[_Union[_stack_pb2.RankStack, _Mapping]] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ..., journal: _Optional[bytes] = ..., makings: _Optional[bytes] = ..., unused: _Optional[_Union[UnusedParameters, _Mapping]] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("file", "line")

@@ -89,3 +89,26 @@ def test_sigterm_to_an_agent_saves_first(daemons, remote):
     result = remote.finish(id)
     assert result.record["state"] == "stopped"
     assert (result.output / f"checkpoints/step-{result.metrics[-1]['step']:08}").exists()
+    (alert,) = remote.client.alerts(job=id)
+    assert (alert["kind"], alert["severity"], alert["state"]) == ("job_stopped", "critical", "firing")
+    assert result.record["reason"].startswith("It has stopped unasked. The agent of node a was told to stop")
+    assert f"'resume: true' and 'output: {result.output}'" in alert["summary"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("slots", [{"a": 2}, {"a": 1, "b": 1}], ids=["its only node", "one of its nodes"])
+def test_after_sigterm_to_an_agent_the_job_goes_on_elsewhere_to_the_same_bits(daemons, remote, jobs, slots):
+    daemons.coordinator()
+    agent = daemons.agents(**slots)["a"]
+    id = remote.submit(remote.scripted(PACED), steps=10**6, checkpoint={"every_steps": 10**6})
+    until_it_advances(remote, id)
+    daemons.agents(spare=2)
+    agent.terminate()
+    assert agent.wait(60) == 0
+    record = until_it_advances(remote, id)
+    assert (record["state"], "a" in record["nodes"], record["incidents"]) == ("running", False, [])
+    assert [warning for warning in record["warnings"] if not warning.startswith("Shared GPUs")] == [
+        "Told to stop: node a. All ranks save a checkpoint, and restart on the other nodes."
+    ]
+    stop_and_compare(remote, jobs, id)
+    assert "job_stopped" not in [alert["kind"] for alert in remote.client.alerts(job=id)]

@@ -30,7 +30,10 @@ def test_a_full_disk_is_an_alert_and_leaves_the_last_checkpoint_intact(jobs):
     jobs.client.stop(id)
     result = jobs.finish(id)
     alert = jobs.client.alerts(job=id)[-1]
-    assert (alert["rank"], alert["state"], result.incidents) == (1, "firing", [])
+    assert (alert["rank"], alert["state"], result.incidents) == (1, "resolved", [])
+    assert "Training goes on" not in alert["summary"]
+    (unsaved,) = [each for each in jobs.client.alerts(job=id) if each["state"] == "firing"]
+    assert jobs.client.acknowledge(unsaved["id"])["state"] == "resolved"
     assert "File too large" in alert["summary"]
     assert "could not be written" in result.record["reason"]
     assert f"Steps 4 to {result.record['step']} are lost." in result.record["reason"]

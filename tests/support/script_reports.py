@@ -22,6 +22,11 @@ def transfer(kind, peer, number=1, waited=True):
     return Op(kind=kind, name="op", peer=peer, number=number, group="world", state=Op.PENDING, waited=waited)
 
 
+def stack_in(function):
+    frame = pb.StackFrame(file="train.py", line=1, function=function, is_users=True)
+    return pb.RankStack(threads=[pb.ThreadStack(name="Main thread", frames=[frame], is_stalled=True)])
+
+
 def rank(*ops, for_s=2.0, script=(), members=(), **more):
     waits = any(op.waited for op in ops) and "ended_s" not in dict(script)
     groups = {op.group: pb.CommGroup(title=op.group, members=dict(members).get(op.group)) for op in ops}

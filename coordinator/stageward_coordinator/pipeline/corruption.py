@@ -67,6 +67,7 @@ def noted_by_ranks(job: JobView) -> Iterator[Incident]:
 def _healed(job: JobView, corruption: pb.Corruption) -> Incident:
     incident = incident_of(job, corruption)
     incident.resumed_at = now()
+    incident.healed_at = incident.resumed_at
     if corruption.kind == pb.Corruption.ONE_RUN:
         incident.action = "rerun"
         incident.outcome = "Ran the step until two runs agreed, and committed that result. No step was lost."

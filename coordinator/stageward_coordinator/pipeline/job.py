@@ -11,6 +11,7 @@ from stageward_coordinator.pipeline.resume import last_commit
 from stageward_coordinator.pipeline.sizes import PipelineSizes
 from stageward_coordinator.pipeline.state_keeping import PipelineState
 from stageward_coordinator.pipeline.stragglers.search import PlanStragglers
+from stageward_coordinator.pipeline.time_left import TimeLeft
 from stageward_coordinator.pipeline.verdicts import diagnose_pipeline
 from stageward_coordinator.pipeline.view import PipelineView
 from stageward_coordinator.records import Incident
@@ -48,6 +49,8 @@ class PipelineJob:
         self._state = PipelineState(stored, self._planning, self._doubts, nodes)
         self._remedies = PipelineRemedies(stored.record.id, self._planning, self._state, nodes)
         self._first_steps = FirstSteps()
+        evaluation = self._planning.full_job.eval
+        self._time_left = TimeLeft(evaluation.every_steps if evaluation else None)
         self.capabilities = Capabilities(
             plan=self._planning, state=self._state, size=self._sizes, adjustments=self._remedies
         )
@@ -84,6 +87,8 @@ class PipelineJob:
             if self._doubts.make_room_for(result.commit):
                 lines.append(metrics_line(result))
                 history.add_step(lines[-1])
+                self._time_left.add(result)
+        record.time_left_s = self._time_left.seconds_until(record.steps)
         if record.plan and lines:
             self._first_steps.add(record.plan, lines, is_last=history.steps[-1]["step"] == record.steps)
 

@@ -133,7 +133,10 @@ class PipelinePlanning:
 
     def change_size(self, size: JobSize | None) -> None:
         """Drop the plan, so that the next is made for this size. None stands for the full one."""
-        self.notes.size = None if size == full_size(self.full_job) else size
+        size = None if size == full_size(self.full_job) else size
+        if size == self.notes.size:  # The job only moves, and equal bits depend on its plan.
+            return
+        self.notes.size = size
         self.notes.plan = None
         self.notes.failed_peaks = {}
         self.notes.recuts = 0

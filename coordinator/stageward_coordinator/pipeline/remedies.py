@@ -11,7 +11,7 @@ from stageward.streams import DEFAULT_STREAM
 from stageward_coordinator.pipeline.full_gpus import AdoptSmallerPlan, RetryUnchanged, remedy_for_full_gpu
 from stageward_coordinator.pipeline.planning import PipelinePlanning
 from stageward_coordinator.pipeline.plans import PreparedPlan
-from stageward_coordinator.pipeline.reroutes import choose_reroute, stream_changes
+from stageward_coordinator.pipeline.reroutes import choose_reroute, describe_reordering, stream_changes
 from stageward_coordinator.pipeline.state_keeping import PipelineState
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
@@ -85,7 +85,8 @@ class PipelineRemedies:
         except CyclicOrder as cycle:
             return Remedy("fail", str(cycle))
         adjustment = _AdoptPlan(self._planning.prepare(rerouted))
-        return Remedy("reroute", reroute.outcome, adjustment, stream_changes(plan, rerouted))
+        outcome = reroute.outcome or describe_reordering(plan, rerouted)
+        return Remedy("reroute", outcome, adjustment, stream_changes(plan, rerouted))
 
     def _remember_node(self, incident: Incident) -> None:
         """Mark a node on which a side stream's receive has stuck, so that later jobs start rerouted there."""

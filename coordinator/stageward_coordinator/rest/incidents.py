@@ -13,7 +13,7 @@ from stageward_coordinator.rest.paging import Page
 
 router = APIRouter(prefix="/incidents", tags=["Jobs"])
 
-_EVIDENCE = {"stack", "log_tail", "waits", "streams"}
+_EVIDENCE = {"stack", "stacks", "log_tail", "waits", "streams"}
 
 
 class ListedIncident(Incident):

@@ -34,6 +34,9 @@ _Folder = Annotated[
         description="Where relative paths start, as the nodes see it.",
     ),
 ]
+_CodeOrigin = Annotated[
+    str, Query(max_length=2048, description="The folder that `files` are from. Stacks name them by their paths there.")
+]
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": _JOB_BODY})
@@ -41,12 +44,13 @@ async def submit_job(
     request: Request,
     cluster: Leader,
     folder: _Folder = None,
+    code_origin: _CodeOrigin = "",
     idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
 ) -> JobRecord:
     """Takes a job file as JSON. Repeating a request with the same `Idempotency-Key` returns the same job."""
     body = await read_body(request, MAX_BODY_BYTES)
     job = await asyncio.to_thread(lambda: parse_job(load_json(body)))
-    return await cluster.submit(job, folder or os.getcwd(), idempotency_key)
+    return await cluster.submit(job, folder or os.getcwd(), idempotency_key, code_origin)
 
 
 @router.get("")
@@ -55,16 +59,21 @@ async def list_jobs(
     page: Page,
     state: JobState | None = None,
     ended: bool | None = None,
-    search: Annotated[str, Query(description="Some of a job's name, id or state, in any letter case.")] = "",
+    search: Annotated[str, Query(description="Words from a job's name, id or state, in any letter case.")] = "",
     incidents: _WithIncidents = True,
 ) -> list[JobRecord]:
-    """Newest first."""
+    """Newest first. With `ended=true`, that goes by the time of ending."""
+    words = search.casefold().split()
 
     def is_wanted(record: JobRecord) -> bool:
-        is_found = search.strip().casefold() in f"{record.name} {record.id} {record.state}".casefold()
+        text = f"{record.name} {record.id} {record.state}".casefold()
+        is_found = all(word in text for word in words)
         return state in (None, record.state) and ended in (None, record.ended) and is_found
 
-    records = page.of({id: stored.record for id, stored in reversed(cluster.jobs.items())}, is_wanted)
+    newest_first = [stored.record for stored in reversed(cluster.jobs.values())]
+    if ended:
+        newest_first.sort(key=lambda record: record.ended_at or record.submitted_at, reverse=True)
+    records = page.of({record.id: record for record in newest_first}, is_wanted)
     return records if incidents else [record.without_incidents() for record in records]
 
 

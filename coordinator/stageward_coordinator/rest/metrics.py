@@ -47,8 +47,8 @@ class _ClusterCollector(Collector):
         yield _gauge("job_step", "The last finished step.", "job_id", steps)
         step_times_s = {record.id: record.step_s or 0 for record in stepping}
         yield _gauge("job_step_seconds", "The median of the last steps.", "job_id", step_times_s)
-        ages = {node.name: node.heartbeat_age_s for node in cluster.nodes}
-        yield _gauge("node_heartbeat_age_seconds", "Since the node was last heard.", "node", ages)
+        ages = {node.name: node.heartbeat_age_s for node in cluster.nodes if not node.is_drained}
+        yield _gauge("node_heartbeat_age_seconds", "Since the node was last heard, unless drained.", "node", ages)
         yield from _health_metrics(cluster.nodes)
         firing = Counter(alert.severity for alert in cluster.alerts.all.values() if alert.state == "firing")
         yield _gauge(

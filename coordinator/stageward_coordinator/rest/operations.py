@@ -60,7 +60,7 @@ async def clear_quarantine(node: TheNode, cluster: Leader) -> NodeView:
 @nodes.delete("/{name}", status_code=204)
 async def forget_node(node: TheNode, cluster: Leader) -> None:
     """Takes a node that has gone off the list."""
-    if node.outbox or node.assignments:
+    if node.present or node.assignments:
         raise Conflict(f"Node {node.name} is still attached, or still holds ranks. Stop its agent first.")
     cluster.nodes.forget(node)
     await cluster.writer.flush()
@@ -92,7 +92,7 @@ TheAlert = Annotated[Alert, Depends(_alert)]
 
 @alerts.post("/{id}/acknowledge")
 async def acknowledge_alert(alert: TheAlert, cluster: Leader) -> Alert:
-    """Marks it as seen. That resolves one about a failed job or a damaged checkpoint. Others end with their cause."""
+    """Marks it as seen. That resolves one about an ended job or a damaged checkpoint. Others end with their cause."""
     cluster.alerts.acknowledge(alert)
     await cluster.writer.flush()
     return alert

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import TypeVar
 
 from stageward.topology import name_ranks
@@ -10,10 +11,12 @@ from stageward_coordinator.script.causes import HANGS, RootCause, root_cause
 from stageward_coordinator.script.journals import event_of, read_journal
 from stageward_coordinator.script.purposes import cure_for, title_of
 from stageward_coordinator.script.view import ScriptView, awaited, has_ended, is_held_up_by_its_gpu
+from stageward_coordinator.stack_records import StackGroup
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import UNRECORDED, describe_op
 from stageward_proto.phases import Phase
+from stageward_proto.stacks import script_stack_text, stack_of_failure
 
 Key = TypeVar("Key")
 
@@ -21,8 +24,7 @@ _MOST_WAITS = 64
 _MOST_LINES = 12
 _MOST_STACKS = 16
 _ADVICE: dict[IncidentKind, str] = {
-    "deadlock": "Make these ranks communicate in one order. Where they send to each other, let some receive first, or "
-    "use batch_isend_irecv.",
+    "deadlock": "Make these ranks issue their collectives and transfers in one order.",
     "collective_mismatch": "All members of a group have to call the same collectives, in the same order and with the "
     "same sizes. Look for a branch, a loop or a shape that depends on the rank or on its data.",
     "rank_left": "Look for a loop that ends sooner on that rank, as when it has fewer batches, or for an early exit. "
@@ -35,6 +37,8 @@ _ADVICE: dict[IncidentKind, str] = {
     "rank_frozen": "Look for a debugger, or for whatever has sent it SIGSTOP.",
     "node_lost": "Look at that machine and its network.",
 }
+_CYCLE_OF_SENDS = "Let some of these ranks receive first, or use batch_isend_irecv."
+_CYCLE_OF_RECEIVES = "Let some of these ranks send first, or use batch_isend_irecv."
 _SLOW_KERNEL = (
     "Its GPU has not finished the work that was queued before the op, so a kernel hangs or is slow there. Look at "
     "nvidia-smi and dmesg on that node. With CUDA_LAUNCH_BLOCKING=1, the stack shows the line that launches it."
@@ -140,14 +144,14 @@ def with_whereabouts(job: ScriptView, incident: Incident, waits: Sequence[Wait] 
     lines = [f"  {name_ranks(ranks)}  {text}" for text, ranks in rows.items()]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = ["  and others"]
-    incident.finding = "\n".join([*headlines, *lines, *_advice(incident.kind, views, cure)])
+    incident.finding = "\n".join([*headlines, *lines, *_advice(job, incident, views, cure)])
 
     places = _grouped(views, lambda view: (view.report.script.place.file, view.report.script.place.line))
     for (file, line), ranks in list(places.items())[:_MOST_WAITS]:
         if file:
             incident.places.append(ScriptPlace(file=file, line=line, ranks=ranks))
-    if incident.kind != "rank_frozen" or views[0].report.script.stack:  # Or else its agent is asked for it.
-        incident.stack = stacks_of(views)
+    if incident.kind != "rank_frozen" or views[0].report.script.stack.threads:  # Or else its agent is asked.
+        add_stacks(job, incident, views)
     return incident
 
 
@@ -181,10 +185,13 @@ def _take_in(job: ScriptView, incident: Incident, cause: RootCause) -> list[str]
     return [f"{title}: {cause.text}.", f"That showed{when}: {symptom}"]
 
 
-def _advice(kind: IncidentKind, culprits_first: Sequence[RankView], cure: str) -> list[str]:
+def _advice(job: ScriptView, incident: Incident, culprits_first: Sequence[RankView], cure: str) -> list[str]:
+    kind = incident.kind
     advice = []
     if not cure and kind in HANGS and kind != "stuck_transfer":
         cure = cure_for(op.origin.purpose for view in culprits_first for op in awaited(view))
+    if not cure and kind == "deadlock":
+        cure = _cure_for_cycle(job.ranks[wait.rank] for wait in incident.waits)
     if cure:
         advice.append(cure)
     elif kind == "stuck_compute" and is_held_up_by_its_gpu(culprits_first[0]):
@@ -198,20 +205,37 @@ def _advice(kind: IncidentKind, culprits_first: Sequence[RankView], cure: str) -
     return advice
 
 
-def stacks_of(views: Iterable[RankView]) -> str:
-    """Return the ranks' stacks, with each that several ranks share given once."""
-    stacks = _grouped(views, _stack_of)
-    stacks.pop("", None)
-    blocks = [f"{name_ranks(ranks).capitalize()}:\n{stack.rstrip()}" for stack, ranks in stacks.items()]
-    return "\n\n".join(blocks[:_MOST_STACKS])
+def _cure_for_cycle(members: Iterable[RankView]) -> str:
+    """Return what cures a cycle in which all send, or all receive. For any other, return nothing."""
+    kinds = {op.kind for view in members for op in awaited(view)}
+    if kinds == {pb.CommOp.SEND}:
+        return _CYCLE_OF_SENDS
+    return _CYCLE_OF_RECEIVES if kinds == {pb.CommOp.RECEIVE} else ""
 
 
-def _stack_of(view: RankView) -> str:
-    """Return its exception, or only its stack if that exception says no more than that a peer is gone."""
+def add_stacks(job: ScriptView, incident: Incident, views: Iterable[RankView]) -> None:
+    """Give an incident these ranks' stacks, with each that several ranks share given once."""
+    ranks_by_text = _grouped(views, _stack_text)
+    ranks_by_text.pop("", None)
+    blocks = []
+    incident.stacks = []
+    for text, ranks in islice(ranks_by_text.items(), _MOST_STACKS):
+        blocks.append(f"{name_ranks(ranks).capitalize()}:\n{text.rstrip()}")
+        report = job.ranks[ranks[0]].report
+        stack = stack_of_failure(report.failure) if _shows_exception(report) else report.script.stack
+        incident.stacks.append(StackGroup.of(stack, ranks))
+    incident.stack = "\n\n".join(blocks)
+
+
+def _stack_text(view: RankView) -> str:
     report = view.report
-    if report.failure.summary == report.link_error and report.script.stack:
-        return report.script.stack
-    return report.failure.traceback or report.script.stack
+    return report.failure.traceback if _shows_exception(report) else script_stack_text(report.script.stack)
+
+
+def _shows_exception(report: pb.Report) -> bool:
+    """An exception that says no more than that a peer is gone is left out, if the rank has a stack besides."""
+    has_only_lost_a_peer = report.failure.summary == report.link_error
+    return bool(report.failure.traceback) and not (has_only_lost_a_peer and report.script.stack.threads)
 
 
 def _grouped(views: Iterable[RankView], key_of: Callable[[RankView], Key]) -> dict[Key, list[int]]:

@@ -58,7 +58,7 @@ def late_ranks(job: ScriptView) -> Iterator[Suspicion]:
     def suspicion(view: RankView, seconds: float) -> Suspicion:
         text = f"{who(view)} is {_work_and_line(view)}, and has kept others waiting for {seconds:.1f} s"
         # An alert is not repeated, so one that a short limit would bring early waits for the rank's stack.
-        least_s = 0.0 if view.report.script.stack else deadlines.SLOW_SCRIPT_S
+        least_s = 0.0 if view.report.script.stack.threads else deadlines.SLOW_SCRIPT_S
         is_due = seconds > max(least_s, _patience_s(job, view))
         return Suspicion("stuck_compute", [view], text, seconds, job.work_keys(view), is_due)
 

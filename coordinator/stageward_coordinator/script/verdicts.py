@@ -10,7 +10,7 @@ from itertools import chain, islice
 from stageward.spec.script_job import ScriptTimeouts
 from stageward_coordinator.records import Incident, IncidentKind, ScriptPlace
 from stageward_coordinator.script.endings import causes_of_follow_on_errors, first_causes
-from stageward_coordinator.script.explanations import in_step, incident_about, stacks_of, with_whereabouts
+from stageward_coordinator.script.explanations import add_stacks, in_step, incident_about, with_whereabouts
 from stageward_coordinator.script.hangs import hopeless_waits
 from stageward_coordinator.script.mismatches import mismatches
 from stageward_coordinator.script.suspicions import RULES, Suspicion
@@ -124,7 +124,7 @@ def _alert(job: ScriptView, suspicion: Suspicion) -> Incident:
         waiter = job.waiters[0]
         place = waiter.report.script.place
         incident.places = [ScriptPlace(file=place.file, line=place.line, ranks=[waiter.rank])]
-    incident.stack = stacks_of(dict.fromkeys([first, *job.ranks]))
+    add_stacks(job, incident, dict.fromkeys([first, *job.ranks]))
     if not first.node_is_heard:  # Or else its agent would be asked for one.
         incident.stack = incident.stack or "No stack: the node is silent."
     return incident

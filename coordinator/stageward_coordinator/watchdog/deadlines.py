@@ -128,6 +128,7 @@ SITE_CHECK_S = 10.0  # Until a node that has failed the site's check runs it aga
 LONGEST_QUARANTINE_S = 6 * 3600.0
 
 # How long the coordinator itself waits.
+RECONNECT_S = 10.0  # For agents to find a coordinator that has just started, before their nodes show as silent.
 STACK_S = 3.5  # For an agent to send a rank's stack.
 ALL_STACKS_S = 8.0  # For it to send those of all its ranks.
 ADMISSION_S = 30.0  # For reading and checking the files that a submitted job names.

@@ -1,11 +1,13 @@
 """Which streams a reroute moves, and where training goes on from."""
 
+from dataclasses import replace
+
 import pytest
 
 from stageward.plans.builtin_schedules import make_schedule
 from stageward.plans.lowering import Routing, lower
 from stageward.topology import Topology
-from stageward_coordinator.pipeline.reroutes import choose_reroute
+from stageward_coordinator.pipeline.reroutes import choose_reroute, describe_reordering
 from stageward_coordinator.pipeline.resume import last_commit
 from stageward_coordinator.records import Incident
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
@@ -20,6 +22,23 @@ def test_reroutes_escalate_from_the_culprits_receives_to_every_transfer_and_then
         routings.append(reroute.routing)
         plan = lower(plan.schedule, reroute.routing)
     assert routings == [Routing(frozenset({1})), Routing.of_policy("default", 2)]
+
+
+def test_a_deadlock_on_the_default_stream_is_said_to_be_reordered_and_not_rerouted():
+    deadlock = Diagnosis(Incident(kind="deadlock", finding=""), receivers=(0, 1))
+    safe = lower(make_schedule("1f1b", 2, 4), Routing.of_policy("default", 2))
+    first, second, *rest = safe.ranks[1]
+    unsafe = replace(safe, ranks=(safe.ranks[0], (second, first, *rest)))
+    assert choose_reroute(deadlock, unsafe, Topology(2)).outcome is None
+    assert describe_reordering(unsafe, safe) == (
+        f"Reordered the sends and receives of pipeline rank 1: {first.op} now comes before {second.op}."
+    )
+
+
+def test_a_reroute_names_only_the_ranks_whose_receives_move():
+    deadlock = Diagnosis(Incident(kind="deadlock", finding=""), receivers=(0, 1))
+    plan = lower(make_schedule("1f1b", 2, 4), Routing(receives=frozenset({0})))
+    assert "the receives of rank 1 to" in choose_reroute(deadlock, plan, Topology(2)).outcome
 
 
 def held(step=None, gradients=False):

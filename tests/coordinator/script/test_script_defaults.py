@@ -8,7 +8,7 @@ from stageward_coordinator.submission import JobSpec
 from stageward_coordinator.watchdog.diagnosis import links
 from stageward_proto import control_pb2 as pb
 from tests.support import reports
-from tests.support.script_reports import Op, collective, done, rank, transfer, verdict, view
+from tests.support.script_reports import Op, collective, done, rank, stack_in, transfer, verdict, view
 
 TIMED_OUT = "RuntimeError: gloo: Timed out waiting 60000ms for recv operation to complete"
 HOURS = {"timeout_s": 10800}
@@ -16,11 +16,11 @@ DOWN = pb.PeerState(up=False, for_s=5000)
 
 
 def waiting(seconds, script=HOURS):
-    return rank(collective(), for_s=seconds, script={"stack": "waiting"} | script)
+    return rank(collective(), for_s=seconds, script={"stack": stack_in("waiting")} | script)
 
 
 def late(seconds, script=(), **more):
-    return rank(done(), for_s=seconds, script={"stack": "late"} | HOURS | dict(script), **more)
+    return rank(done(), for_s=seconds, script={"stack": stack_in("late")} | HOURS | dict(script), **more)
 
 
 def suspended(seconds):
@@ -30,7 +30,10 @@ def suspended(seconds):
 
 
 def unproved(seconds):
-    return [rank(transfer(Op.SEND, peer), for_s=seconds, script={"may_act": True, "stack": "s"}) for peer in (1, 0)]
+    return [
+        rank(transfer(Op.SEND, peer), for_s=seconds, script={"may_act": True, "stack": stack_in("send")})
+        for peer in (1, 0)
+    ]
 
 
 def timed_out(*ops, error=TIMED_OUT):
@@ -96,7 +99,11 @@ def test_under_watch_only_a_proved_hang_is_only_recorded_and_a_crash_still_count
 
 def test_work_that_moves_gets_an_alert_too():
     (alert,) = slow_script(view(waiting(11), late(11, {"motionless_s": 0}, phase="evaluating")))
-    assert (alert.rank, "10800 s" in alert.summary, alert.stack.split()[2::3]) == (1, True, ["late", "waiting"])
+    assert (
+        alert.rank,
+        "10800 s" in alert.summary,
+        [group.threads[0].frames[0].function for group in alert.stacks],
+    ) == (1, True, ["late", "waiting"])
 
 
 def test_a_functions_name_can_only_lengthen_a_limit():

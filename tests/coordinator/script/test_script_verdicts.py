@@ -4,7 +4,7 @@ import pytest
 
 from stageward_coordinator.script.verdicts import diagnose_script, slow_script
 from stageward_proto import control_pb2 as pb
-from tests.support.script_reports import CLOSED, Op, collective, done, rank, transfer, verdict, view
+from tests.support.script_reports import CLOSED, Op, collective, done, rank, stack_in, transfer, verdict, view
 
 
 def test_a_ring_of_sends_is_a_deadlock_only_if_all_of_it_is_proved():
@@ -148,13 +148,21 @@ def test_all_have_arrived_and_nothing_moves():
 def test_ranks_that_have_only_lost_a_peer_share_a_stack_without_their_errors():
     def echo(port):
         failure = pb.Failure(summary=f"{CLOSED} {port}", traceback=f"backward\n{CLOSED} {port}")
-        script = {"ended_s": 1, "stack": "backward"}
+        script = {"ended_s": 1, "stack": stack_in("backward")}
         return rank(collective(), script=script, link_error=failure.summary, failure=failure, exit_code=1)
 
     failure = pb.Failure(summary="KeyError", traceback="collate\nKeyError")
-    raised = rank(done(), script={"ended_s": 2, "stack": "collate"}, failure=failure)
+    raised = rank(done(), script={"ended_s": 2, "stack": stack_in("collate")}, failure=failure)
     incident = diagnose_script(view(echo(1), raised, echo(2))).incident
-    assert incident.stack == "Rank 1:\ncollate\nKeyError\n\nRanks 0 and 2:\nbackward"
+    assert incident.stack == "Rank 1:\ncollate\nKeyError\n\nRanks 0 and 2:\n" + '  File "train.py", line 1, in backward'
+    shown = [(group.ranks, group.threads[0].name, group.note) for group in incident.stacks]
+    assert shown == [([1], "Traceback", "KeyError"), ([0, 2], "Main thread", "")]
+
+
+@pytest.mark.parametrize(("kind", "advice"), [(Op.SEND, "receive first"), (Op.RECEIVE, "send first")])
+def test_ranks_in_a_cycle_are_told_to_do_first_what_none_of_them_does(kind, advice):
+    finding = diagnose_script(view(rank(transfer(kind, 1)), rank(transfer(kind, 0)))).incident.finding
+    assert f"Let some of these ranks {advice}," in finding.splitlines()[-1]
 
 
 def test_the_first_cause_is_named_and_not_its_echoes():

@@ -7,6 +7,7 @@ import pytest
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.script.last_report import LastReport
 from stageward_worker.agent.script.report import OutsideLook, ProcessFacts, script_state
+from tests.support.script_reports import stack_in
 
 TRAIN = pb.Order(kind=pb.Order.TRAIN, attempt=1)
 LINE = pb.Place(file="train.py", line=7)
@@ -53,9 +54,9 @@ def test_a_wait_ends_with_its_watcher_unless_that_has_told_of_it_in_its_last_rep
 @pytest.mark.parametrize(("place", "still_waits"), [(LINE, True), (OTHER_LINE, False)])
 def test_a_silent_rank_waits_only_if_it_is_still_on_the_same_line(place, still_waits):
     last = waiting()
-    last.note_outside_look(OutsideLook(place, "The stack.", "evaluating", "training"), last.facts.report)
+    last.note_outside_look(OutsideLook(place, stack_in("work"), "evaluating", "training"), last.facts.report)
     report = state_of(last).report
-    assert (report.script.place, report.script.stack, report.phase) == (place, "The stack.", "evaluating")
+    assert (report.script.place, report.script.stack, report.phase) == (place, stack_in("work"), "evaluating")
     assert report.HasField("waiting_in") == bool(report.script.motionless_s) == still_waits
 
 
@@ -63,7 +64,7 @@ def test_a_newer_report_wins_over_a_look_from_outside_and_inherits_the_last_line
     last = waiting()
     older = last.facts.report
     last.hear(pb.Report(phase="training"), 1, is_last=False)
-    last.note_outside_look(OutsideLook(OTHER_LINE, "", "evaluating", ""), older)
+    last.note_outside_look(OutsideLook(OTHER_LINE, pb.RankStack(), "evaluating", ""), older)
     report = state_of(last).report
     assert (report.phase, report.script.place) == ("training", LINE)
 

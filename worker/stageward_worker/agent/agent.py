@@ -31,6 +31,7 @@ from stageward_worker.agent.processes.orphans import Orphans
 from stageward_worker.agent.processes.rank_process import Host, Process
 from stageward_worker.agent.script.kept.node_state import KeptNodeState
 from stageward_worker.agent.script.process import OwnLaunch, ScriptHost, ScriptProcess
+from stageward_worker.agent.stacks.own_paths import OwnPaths
 from stageward_worker.agent.stacks.threads import NoStack
 
 _WIND_DOWN_POLL_S = 0.02
@@ -141,7 +142,7 @@ class Agent:
         self._pace.hurry()
         while True:
             self._orphans.look()
-            states = [process.observe() for process in self._processes.values()]
+            states = [_observe(process) for process in self._processes.values()]
             health = self._health(states)
             heartbeat = pb.Heartbeat(
                 processes=[*states, *self._awaiting_code()],
@@ -277,12 +278,20 @@ class Agent:
             stacks = await process.read_stacks()
         except NoStack as cause:
             stacks = [no_stack(cause)]
+        for stack in stacks:
+            OwnPaths(process.assignment).in_stack(stack)
         self._stacks[process.assignment.process] = pb.StackReading(ranks=stacks)
         self._pace.hurry()
 
     async def _check_self(self, check_id: str) -> None:
         problem = await asyncio.to_thread(first_problem, self._node.gpus)
         self._check = pb.SelfCheck(id=check_id, problem=problem)
+
+
+def _observe(process: Process) -> pb.ProcessState:
+    state = process.observe()
+    OwnPaths(process.assignment).in_state(state)
+    return state
 
 
 def _describe_node(settings: NodeSettings, counted_gpus: int) -> pb.Node:

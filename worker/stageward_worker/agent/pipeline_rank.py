@@ -13,7 +13,7 @@ from stageward_proto.timing import STANDSTILL_S
 from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes.rank_process import Host, Lines, Process
 from stageward_worker.agent.stacks.reader import MOST_ANSWER_BYTES, StackReader
-from stageward_worker.agent.stacks.threads import as_messages, of_pipeline_rank
+from stageward_worker.agent.stacks.threads import as_messages, mark_users_own, of_pipeline_rank
 from stageward_worker.interprocess.entry_points import FORK_SERVER, THREAD_ROLES
 from stageward_worker.interprocess.stack_answers import INTRODUCTION
 from stageward_worker.interprocess.step_marker import StepMarker
@@ -127,6 +127,7 @@ class RankProcess(Process):
         before = _milestones(self.report)
         self._timeline_json = report.timeline_json or self._timeline_json
         report.timeline_json = ""
+        mark_users_own(report.failure.frames)
         keep_link_samples(report, self.report, self._host.heartbeat_gap_s())
         self._take(report, report.history)
         report.ClearField("history")

@@ -14,6 +14,8 @@ from stageward_worker.snapshots.copies import FetchFailed
 
 _MAX_SUMMARY_CHARS = 1000
 _MAX_TRACEBACK_CHARS = 20_000
+_MAX_FRAMES = 100
+_MAX_SOURCE_CHARS = 200
 
 
 def _printable(text: str) -> str:
@@ -36,14 +38,22 @@ def failure_of(error: Exception) -> pb.Failure:
         return pb.Failure(summary=message, copies_differ=True)
     if isinstance(error, ReplayDiffers):
         return pb.Failure(summary=message, replay_differs=True)
-    raised_at = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    raised_at = frames[-1]
     error_type = type(error).__name__
     full_traceback = _printable("".join(traceback.format_exception(error)))
     return pb.Failure(
         summary=f"{error_type}: {message}"[:_MAX_SUMMARY_CHARS],
         traceback=full_traceback[-_MAX_TRACEBACK_CHARS:],
+        frames=map(_as_message, frames[-_MAX_FRAMES:]),
         origin=_printable(f"{error_type} {raised_at.filename}:{raised_at.lineno}"),
         is_transient=isinstance(error, OSError),
         internal=shortage is None and is_internal(error),
         shortage=shortage,
     )
+
+
+def _as_message(frame: traceback.FrameSummary) -> pb.StackFrame:
+    """The agent adds whose code it is."""
+    source = _printable(frame.line or "")[:_MAX_SOURCE_CHARS]
+    return pb.StackFrame(file=_printable(frame.filename), line=frame.lineno, function=frame.name, source=source)

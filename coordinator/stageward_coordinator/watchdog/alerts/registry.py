@@ -84,4 +84,4 @@ class Alerts:
 
 
 def _cannot_end(alert: Alert) -> bool:
-    return alert.severity == "critical" or alert.kind == "checkpoint_damaged"
+    return alert.severity == "critical" or alert.outlasts_job or alert.kind == "checkpoint_damaged"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from stageward.topology import name_ranks
 from stageward_coordinator.records import Incident
+from stageward_coordinator.stack_records import StackGroup
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.diagnosis.bad_nodes import BadNode
 from stageward_coordinator.watchdog.diagnosis.explanations import blame, doing, who
@@ -21,6 +22,7 @@ from stageward_coordinator.watchdog.diagnosis.stalls import unexplained_stall
 from stageward_proto import control_pb2 as pb
 from stageward_proto.inner_ranks import UNKNOWN_EXIT
 from stageward_proto.phases import Phase
+from stageward_proto.stacks import stack_of_failure
 
 
 class Signature(NamedTuple):
@@ -128,6 +130,8 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
                 text = f"{who(view)} was {doing(job, view)}, and raised {failure.summary}"
                 incident = blame(job, "workload_error", view, f"Workload error {job.when(view)}: {text}", 0)
             incident.stack = failure.traceback
+            if failure.traceback:
+                incident.stacks = [StackGroup.of(stack_of_failure(failure), [view.rank])]
             yield Diagnosis(incident, failure=failure)
 
 

@@ -7,6 +7,7 @@ from stageward_coordinator.records import Alert, AlertKind, Incident, JobRecord,
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.rank_view import RankView
+from stageward_coordinator.watchdog.jobs.stacks import StackEvidence
 from stageward_proto import control_pb2 as pb
 
 _STORAGE_ALERTS: dict["pb.StorageProblem.Kind", tuple[AlertKind, str]] = {
@@ -22,6 +23,8 @@ _STORAGE_ALERTS: dict["pb.StorageProblem.Kind", tuple[AlertKind, str]] = {
 }
 """The alert for each problem with storage, and the advice that ends it."""
 _OUTLAST_THE_JOB = ("node_quarantined", "checkpoint_damaged")
+_FAILED_WRITES = ("checkpoint_failed", "output_failed")
+_NOT_TRIED_AGAIN = "The job has ended since, so it is not tried again."
 
 
 class JobAlerts:
@@ -62,9 +65,25 @@ class JobAlerts:
         has_failed_of_incident = bool(record.incidents) and record.incidents[-1].action == "fail"
         if record.state == "failed" and not has_failed_of_incident:
             self._fire_critical("failed", "job_failed", record.reason.partition("\n")[0])
+        if record.stopped_unasked:
+            self._fire_critical("stopped", "job_stopped", f"{record.reason} {_how_to_go_on(record)}")
+        self.settle_warnings()
+
+    def settle_warnings(self) -> None:
+        """Resolve those of a job that has ended. One about a write that was never made good stays for a person."""
+        record = self._record
         for alert in self._firing():
-            is_unsaved = alert.kind in ("checkpoint_failed", "output_failed") and record.state != "succeeded"
-            if alert.severity == "warning" and not is_unsaved and alert.kind not in _OUTLAST_THE_JOB:
+            if alert.severity == "critical" or alert.outlasts_job or alert.kind in _OUTLAST_THE_JOB:
+                continue
+            if alert.kind not in _FAILED_WRITES or record.state == "succeeded":
+                self._alerts.resolve(alert)
+                continue
+            advice = dict(_STORAGE_ALERTS.values())[alert.kind]
+            alert.summary = alert.summary.removesuffix(advice) + _NOT_TRIED_AGAIN
+            alert.outlasts_job = True
+            self._alerts.save(alert)
+            is_told_by_another = alert.kind == "checkpoint_failed" and record.state == "stopped" and record.save_failed
+            if is_told_by_another or alert.acknowledged_at:
                 self._alerts.resolve(alert)
 
     def storage_problems(self, job: JobView) -> None:
@@ -86,15 +105,19 @@ class JobAlerts:
                 self._fire(self._alert(f"{kind}-{subject}", kind, summary, view.rank, view.node))
 
     async def slow_work(
-        self, attempt: int, slow: Iterable[Incident], read_stack: Callable[[int], Awaitable[str]]
+        self, attempt: int, slow: Iterable[Incident], read_stack: Callable[[int], Awaitable[StackEvidence]]
     ) -> None:
         """Raise an alert, with a stack, for each new piece of slow work. Resolve those of the other ranks."""
         slow_ranks = set()
         for work in slow:
             slow_ranks.add(work.rank)
             alert = self._alert(_slow_subject(attempt, work), "slow_compute", work.summary, work.rank, work.node)
-            if alert.id not in self._alerts.all and work.rank is not None:
-                alert.stack = work.stack or await read_stack(work.rank)
+            if alert.id in self._alerts.all:
+                self._alerts.all[alert.id].summary = work.summary  # Its time has grown, which is not worth a write.
+            elif work.rank is not None:
+                stacks = StackEvidence(work.stack, work.stacks) if work.stack else await read_stack(work.rank)
+                alert.stack = stacks.text
+                alert.stacks = stacks.groups
                 self._fire(alert)
         self.resolve("slow_compute", except_ranks=slow_ranks)
 
@@ -130,6 +153,12 @@ class JobAlerts:
             rank=rank,
             node=node,
         )
+
+
+def _how_to_go_on(record: JobRecord) -> str:
+    if record.checkpoints:
+        return f"To go on, submit it again with 'resume: true' and 'output: {record.output}'."
+    return "To go on, submit it again."
 
 
 def _slow_subject(attempt: int, work: Incident) -> str:

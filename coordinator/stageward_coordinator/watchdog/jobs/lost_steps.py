@@ -44,7 +44,7 @@ def account_for(record: JobRecord, saving: LastSave, began_after: int) -> LostSt
     sentences = []
     own_checkpoint_step = max(record.checkpoints or (), default=0)
     if own_checkpoint_step:
-        sentences.append(f"The checkpoint of step {own_checkpoint_step} is in {record.output}.")
+        sentences.append(describe_checkpoint(own_checkpoint_step, record.output))
     saved_step = max(own_checkpoint_step, began_after)
     if saved_step >= finished_step:
         return LostSteps(0, False, " ".join(sentences))
@@ -56,6 +56,10 @@ def account_for(record: JobRecord, saving: LastSave, began_after: int) -> LostSt
     sentences.append(f"{cause.removesuffix('.')}.")
     sentences.append(describe_lost(saved_step, finished_step))
     return LostSteps(finished_step - saved_step, save_failed, " ".join(sentences))
+
+
+def describe_checkpoint(step: int, output: str) -> str:
+    return f"The checkpoint of step {step} is in {output}."
 
 
 def describe_lost(saved_step: int, finished_step: int) -> str:

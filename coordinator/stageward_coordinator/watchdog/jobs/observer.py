@@ -21,7 +21,7 @@ from stageward_coordinator.watchdog.jobs.kind import JobKind
 from stageward_coordinator.watchdog.jobs.placement import Placement
 from stageward_coordinator.watchdog.jobs.readings import NodeReading, RanksOnDemand
 from stageward_coordinator.watchdog.jobs.shares import NodeShares
-from stageward_coordinator.watchdog.jobs.stacks import read_stacks, stacks_text
+from stageward_coordinator.watchdog.jobs.stacks import StackEvidence, of_many_ranks, read_stacks
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 from stageward_coordinator.watchdog.nodes.registry import Nodes
 from stageward_proto import control_pb2 as pb
@@ -125,7 +125,8 @@ class Observer:
         """Return the diagnosis with its cause, stacks, the nodes of the ranks involved, and their last output."""
         diagnosis = await inquire(self._stored.record, self._diagnosed, diagnosis, self._nodes, self._clock)
         incident = diagnosis.incident.model_copy()
-        incident.stack = incident.stack or await self._read_stacks(diagnosis)
+        if not incident.stack:
+            incident.stack, incident.stacks = await self._read_stacks(diagnosis)
         if incident.kind == "rank_died" and incident.exit_code is None and not incident.node_of_rank:
             incident.exit_code = self._diagnosed.ranks[diagnosis.culprits[0]].state.exit_code
         involved = [] if incident.rank is None else [incident.rank]
@@ -142,16 +143,16 @@ class Observer:
             incident.log_tail = history.tail(diagnosis.culprits[0])
         return replace(diagnosis, incident=incident)
 
-    async def _read_stacks(self, diagnosis: Diagnosis) -> str:
+    async def _read_stacks(self, diagnosis: Diagnosis) -> StackEvidence:
         """Ask the agents for the stacks that could explain an incident, for which the ranks have sent none."""
         incident = diagnosis.incident
         if incident.kind == "unexplained_stall":
             stacks = await read_stacks(self._placement.ranks, self._nodes)
             stacks.sort(key=lambda shared: set(shared.ranks).isdisjoint(diagnosis.culprits))
-            return stacks_text(stacks[:_MOST_STACKS])
+            return of_many_ranks(stacks[:_MOST_STACKS])
         if incident.rank is not None and incident.kind in ("stuck_transfer", "stuck_compute", "rank_frozen"):
             return await self._placement.read_stack(diagnosis.culprits[0])
-        return ""
+        return StackEvidence("", [])
 
     def _watch(self, pairs: set[NodePair]) -> None:
         if pairs != self._pairs:

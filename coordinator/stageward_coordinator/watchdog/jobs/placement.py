@@ -9,6 +9,7 @@ from stageward_coordinator.watchdog.jobs.environments import rank_environments
 from stageward_coordinator.watchdog.jobs.launch import Launch
 from stageward_coordinator.watchdog.jobs.recoveries import RecoveryPolicy
 from stageward_coordinator.watchdog.jobs.shares import NodeShares
+from stageward_coordinator.watchdog.jobs.stacks import StackEvidence, of_one_rank
 from stageward_coordinator.watchdog.jobs.stored import PlacedRank, StoredJob
 from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
 from stageward_proto import control_pb2 as pb
@@ -103,6 +104,7 @@ class Placement:
                 threads=placed.threads,
                 job_json=job_json,
                 folder=self._stored.spec.folder,
+                code_origin=self._stored.spec.code_origin,
                 environment=environments[rank] | job.env,
                 launcher=self._launch.launcher,
                 order=order_for(rank),
@@ -188,6 +190,8 @@ class Placement:
         self._launch = launch
         if not self.ranks:  # It has never been placed, and keeps its turn in the queue.
             return
+        if launch.ranks == len(self.ranks):  # The ranks keep their thread counts, which equal bits depend on.
+            return
         self.ranks[:] = [
             PlacedRank(node="", instance="", slot=0, process="", vacant=True, threads=0) for _ in range(launch.ranks)
         ]
@@ -219,9 +223,9 @@ class Placement:
             self._by_node = NodeShares.of(self.ranks)
         return self._by_node
 
-    async def read_stack(self, rank: int, timeout_s: float = deadlines.STACK_S) -> str:
+    async def read_stack(self, rank: int, timeout_s: float = deadlines.STACK_S) -> StackEvidence:
         node = self._node_of(rank)
-        return await node.read_stack(self.ranks[rank].process, timeout_s) if node else ""
+        return of_one_rank(rank, await node.read_stacks(self.ranks[rank].process, timeout_s) if node else [])
 
     def node_names(self) -> list[str]:
         return sorted({placed.node for placed in self.ranks if placed.node})

@@ -36,7 +36,8 @@ def hand_out_slots(oldest_first: Iterable[Supervisor], nodes: Nodes) -> None:
                 job_ahead = job_ahead or record.id
             continue
         total = placement.room(lambda node: node.record.slots)
-        supervisor.recorder.waiting(*_why_waiting(supervisor, nodes, job_ahead, free=free, total=total))
+        if not (record.waiting_for and any(node.is_reconnecting for node in nodes)):  # The old reason is the better.
+            supervisor.recorder.waiting(*_why_waiting(supervisor, nodes, job_ahead, free=free, total=total))
         if not job_ahead and total >= record.ranks:
             job_ahead = record.id
 

@@ -38,6 +38,8 @@ class Recorder:
         self.alerts = JobAlerts(stored.record, alerts)
         self._saved_at = time.monotonic()
         self._is_resizing = False
+        self._unhealed = [old for old in stored.record.incidents if old.resumed_at and not old.healed_at]
+        """The incidents after which the job runs again, and has yet to get past where it failed."""
 
     def status(self, state: JobState, reason: str = "", waiting_for: WaitingFor | None = None) -> None:
         record = self._record
@@ -50,6 +52,8 @@ class Recorder:
         record.waiting_for = waiting_for
         if state == "running":
             record.started_at = record.started_at or now()
+        else:
+            record.time_left_s = None
         self._stored.save()
 
     def waiting(self, what: WaitingFor, reason: str) -> None:
@@ -77,7 +81,10 @@ class Recorder:
         record.tokenised = None
         record.downloaded = None
         record.stopping = ""
-        reason = ending.reason
+        record.stopped_unasked = record.stopped_unasked and ending.state == "stopped"
+        if ending.state == "succeeded":
+            self._heal(self._unhealed)
+        reason = f"It has stopped unasked. {ending.reason}" if record.stopped_unasked else ending.reason
         if ending.saving:
             record.step = max(record.step, ending.saving.finished_step, ending.saving.held_step)
             began_after = self._stored.supervision.began_after or 0
@@ -92,6 +99,9 @@ class Recorder:
 
     def stopping(self, waits_for: str) -> None:
         self._record.stopping = waits_for
+
+    def stop_request(self, *, is_unasked: bool) -> None:
+        self._record.stopped_unasked = is_unasked
 
     def steps(self, results: Iterable[pb.StepResult]) -> None:
         """Record the job's progress and speed, after these steps have been added to its history."""
@@ -144,6 +154,7 @@ class Recorder:
         pending = self._being_recovered()
         for incident in pending:
             incident.resumed_at = now()
+        self._unhealed += pending
         if pending:
             pending[0].steps_lost = resumption.steps_lost
             pending[0].redone_s = (resumption.steps_lost or 0) * (record.step_s or 0)
@@ -194,11 +205,12 @@ class Recorder:
         moves[-1].outcome += f" {news}"
 
     def training(self, job: JobView) -> None:
-        """Record what training ranks report besides their steps: the incidents that need no remedy."""
+        """Record what training ranks report besides their steps: healed incidents, and those that need no remedy."""
         for incident in (*skipped_steps(job), *job.noted_incidents()):
             key = incident.kind, incident.step, incident.action
             if not any((old.kind, old.step, old.action) == key for old in self._record.incidents):
                 self.incident(incident)
+        self._heal([incident for incident in self._unhealed if _has_got_past(job, incident)])
         if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._saved_at = time.monotonic()
             self._stored.save()
@@ -208,6 +220,12 @@ class Recorder:
         warnings = self._record.warnings
         if text not in warnings and len(warnings) < _MOST_WARNINGS:
             warnings.append(text)
+
+    def _heal(self, incidents: Iterable[Incident]) -> None:
+        for incident in incidents:
+            incident.healed_at = now()
+            self._stored.save()
+        self._unhealed = [incident for incident in self._unhealed if not incident.healed_at]
 
     def _note_size(self, step: int, size: ChangesSize) -> str:
         """Record the size at which the job goes on after `step`. Return a sentence if that is a change."""
@@ -226,8 +244,17 @@ class Recorder:
         ]
 
 
+def _has_got_past(job: JobView, incident: Incident) -> bool:
+    """Whether all ranks are in a later step than the incident's. Some of a script's ranks may have no steps."""
+    failed_step = incident.noticed_step or incident.step
+    if job.ranks[0].report.step <= failed_step or not job.has_resumed:
+        return False
+    return not any(0 < view.report.step <= failed_step for view in job.ranks)
+
+
 def _drop_evidence(incident: Incident) -> None:
     incident.stack = ""
+    incident.stacks = []
     incident.log_tail = []
     incident.waits = []
     incident.streams = []

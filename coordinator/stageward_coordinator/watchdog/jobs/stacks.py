@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stageward.topology import name_ranks
+from stageward_coordinator.stack_records import StackGroup
 from stageward_coordinator.watchdog import deadlines
 from stageward_coordinator.watchdog.jobs.stored import PlacedRank
 from stageward_coordinator.watchdog.nodes.registry import Nodes
@@ -19,6 +20,13 @@ class SharedStack(NamedTuple):
     ranks: list[int]
     started_by: int | None = None
     """If set, `ranks` are inner ranks whose numbers hold only below this placed rank."""
+
+
+class StackEvidence(NamedTuple):
+    """Stacks in both forms that users get."""
+
+    text: str
+    groups: list[StackGroup]
 
 
 async def read_stacks(placed_ranks: Sequence[PlacedRank], nodes: Nodes) -> list[SharedStack]:
@@ -53,3 +61,19 @@ def stacks_text(stacks: Iterable[SharedStack]) -> str:
         origin = "" if started_by is None else f" of those that rank {started_by} has started"
         blocks.append(f"{name_ranks(ranks).capitalize()}{origin}:\n{stack_text(stack)}")
     return "\n\n".join(blocks)
+
+
+def of_many_ranks(stacks: Sequence[SharedStack]) -> StackEvidence:
+    return StackEvidence(stacks_text(stacks), [StackGroup.of(*shared) for shared in stacks])
+
+
+def of_one_rank(rank: int, stacks: Sequence[pb.RankStack]) -> StackEvidence:
+    """`stacks` has the rank's own, or those of its inner ranks."""
+    blocks = []
+    groups = []
+    for stack in stacks:
+        is_inner = stack.HasField("inner_rank")
+        heading = f"Rank {stack.inner_rank}:\n" if is_inner else ""
+        blocks.append(heading + stack_text(stack))
+        groups.append(StackGroup.of(stack, [stack.inner_rank if is_inner else rank]))
+    return StackEvidence("\n\n".join(blocks), groups)

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from stageward.errors import BadInput
+from stageward.wording import first_few
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
@@ -103,6 +104,7 @@ class Supervisor:
         self._handle(on.Placed())
 
     def stop(self, reason: str) -> None:
+        self.recorder.stop_request(is_unasked=False)
         if self._handle(on.StopRequested(reason)):
             self.recorder.stopping(self._kind.describe_stop(self.view))
         self.news.set()
@@ -260,8 +262,8 @@ class Supervisor:
         snapshots = self._capabilities.snapshots
         if snapshots and not self._state.has_snapshots and snapshots.is_in_use(job):
             self._handle(on.TakesSnapshots())
-        if job.is_told_to_stop and not (self.is_stopping or self._state.growing):
-            return self._handle(self._told_to_stop())
+        if job.is_told_to_stop and not self.is_stopping and self._handle_signal():
+            return True
         without_gpu = job.ranks_without_gpu
         if without_gpu and self._handle(on.GpusLost(without_gpu)):
             return True
@@ -284,13 +286,18 @@ class Supervisor:
         move = self._slow_ranks.look(job, self._clock.now(), may_move=moves.may_begin(self._state))
         return move is not None and self._handle(move)
 
-    def _told_to_stop(self) -> on.NodesLeave | on.StopRequested:
-        """A job that restarts all its ranks anyway outlives nodes that are told to stop, if enough others are left."""
+    def _handle_signal(self) -> bool:
+        """Deal with ranks that have been told to stop. The job outlives nodes that leave, if the others have room."""
         leaving = self.placement.leaving_nodes()
-        has_room = self._capabilities.size and self._sizing.fits()
-        if leaving and has_room and self._kind.recovery_policy.restarts_all_ranks:
-            return on.NodesLeave(leaving)
-        return on.StopRequested(TOLD_TO_STOP)
+        if leaving and self._capabilities.size and self._sizing.fits():
+            return self._handle(on.NodesLeave(leaving))
+        if self._state.growing and not leaving:  # The job has told them itself.
+            return False
+        reason = TOLD_TO_STOP
+        if leaving:
+            reason = f"The agent of node {first_few(leaving)} was told to stop, and no other node has room."
+        self.recorder.stop_request(is_unasked=True)
+        return self._handle(on.StopRequested(reason))
 
     def _order_done(self, job: JobView) -> on.OrderDone:
         commits = [view.report.held.committed for view in job.ranks]

@@ -5,16 +5,15 @@ import math
 import secrets
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
 from stageward.addresses import Address
 from stageward.errors import BadInput
-from stageward_coordinator.records import NodeRecord, NodeView, now
+from stageward_coordinator.records import NodeRecord, NodeState, NodeView, now
 from stageward_coordinator.store.write_behind import WriteBehind
-from stageward_coordinator.watchdog.deadlines import SILENT_NODE_S
+from stageward_coordinator.watchdog.deadlines import RECONNECT_S, SILENT_NODE_S
 from stageward_coordinator.watchdog.nodes.health import describe_health
 from stageward_proto import control_pb2 as pb
-from stageward_proto.stacks import no_stack, stack_text
+from stageward_proto.stacks import no_stack
 from stageward_proto.timing import HEARTBEAT_INTERVAL_S, AwakeClock
 
 _STORE_HEARTBEAT_S = 60.0
@@ -56,6 +55,8 @@ class Node:
         self.outbox: asyncio.Queue[pb.Instruction | None] | None = None
         """What the attached stream is to send. An empty one stands for the newest assignments, and None closes it."""
         self.has_assignments_queued = False
+        self.has_attached = False
+        """Whether it has ever attached to this coordinator."""
         self._stacks: dict[str, asyncio.Future[pb.StackReading]] = {}
 
     @property
@@ -76,6 +77,16 @@ class Node:
     @property
     def present(self) -> bool:
         return self.outbox is not None and self.silent_s < SILENT_NODE_S + self.slack_s
+
+    @property
+    def is_reconnecting(self) -> bool:
+        """Whether the last coordinator had it, and this one has only just started."""
+        return not (self.has_attached or self.record.is_long_silent) and self.silent_s < RECONNECT_S
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether it has gone on purpose."""
+        return self.record.draining and not (self.present or self.assignments)
 
     @property
     def takes_ranks(self) -> bool:
@@ -164,16 +175,11 @@ class Node:
         self._stacks.pop(process, None)
         return [no_stack("the node did not send it in time.")]
 
-    async def read_stack(self, process: str, timeout_s: float) -> str:
-        blocks = []
-        for stack in await self.read_stacks(process, timeout_s):
-            heading = f"Rank {stack.inner_rank}:\n" if stack.HasField("inner_rank") else ""
-            blocks.append(heading + stack_text(stack))
-        return "\n\n".join(blocks)
-
-    def _state(self) -> Literal["ready", "draining", "silent", "quarantined"]:
+    def _state(self) -> NodeState:
+        if self.is_reconnecting:
+            return "reconnecting"
         if not self.present:
-            return "silent"
+            return "drained" if self.is_drained else "silent"
         if self.record.quarantine:
             return "quarantined"
         return "draining" if self.is_closed else "ready"
@@ -230,6 +236,7 @@ class Nodes:
             node.outbox.put_nowait(None)
         node.record = node.record.model_copy(update=facts | {"heard_at": now()})
         node.outbox = asyncio.Queue()
+        node.has_attached = True
         node.heard_at = self._clock.now()
         node.leaving = False
         node.has_assignments_queued = False
@@ -320,6 +327,10 @@ class Nodes:
     def save_heartbeats(self, older_than_s: float = _STORE_HEARTBEAT_S) -> None:
         """Store the time of a node's last heartbeat when it falls silent, and otherwise when the stored one is old."""
         for node in self:
+            is_long_silent = not node.present and (node.record.is_long_silent or node.silent_s > RECONNECT_S)
+            if is_long_silent != node.record.is_long_silent:
+                node.record.is_long_silent = is_long_silent
+                self.save(node)
             if not (node.record.heard_at and node.stored_heard_at):
                 continue
             behind_s = (node.record.heard_at - node.stored_heard_at).total_seconds()
@@ -328,5 +339,7 @@ class Nodes:
                 self.save(node)
 
     def forget(self, node: Node) -> None:
+        if node.outbox:  # A machine that is switched off does not close its connection.
+            node.outbox.put_nowait(None)
         del self.by_name[node.name]
         self._writer.put("node", node.name, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,8 +19,11 @@ from stageward_proto.timing import GAP_S, AwakeClock
 from stageward_proto.transport import MAX_HISTORY
 from stageward_worker.agent.processes.fork_client import ForkClient, ServerKind
 from stageward_worker.agent.processes.shortages import ShortageWatch
+from stageward_worker.agent.stacks.own_paths import OwnPaths
 
 _MAX_LINE_BYTES = 4096
+_UP_AND_DOWN = re.compile(rb"\x1b\[1?A\r?\n")
+"""This comes to the same as a carriage return. It is how a bar below another is redrawn."""
 _STALE_S = 1.0
 """A report of this age is no longer evidence of a hang."""
 
@@ -205,7 +209,7 @@ class Process(ABC):
 
     def log(self, text: str) -> None:
         self._shortages.hear_line(text, self.report.step)
-        self._host.on_line(self.assignment, text)
+        self._host.on_line(self.assignment, OwnPaths(self.assignment).in_traceback(text))
 
     def _add_results(self, results: Sequence[pb.StepResult]) -> None:
         self._history.extend(result.SerializeToString() for result in results)
@@ -228,7 +232,11 @@ class Lines:
 
     def add(self, block: bytes) -> None:
         """Take the stream's next bytes. An empty block is its end."""
-        *lines, unfinished = (self._unfinished + block).split(b"\n")
+        text = self._unfinished + block
+        moves = 1
+        while moves:
+            text, moves = _UP_AND_DOWN.subn(b"\r", text)
+        *lines, unfinished = text.split(b"\n")
         # A carriage return at the very end stays, since it may be the first half of a line's ending.
         unfinished = unfinished[unfinished.rfind(b"\r", 0, -1) + 1 :]
         if unfinished and (len(unfinished) > _MAX_LINE_BYTES or not block):

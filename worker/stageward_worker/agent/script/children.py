@@ -10,7 +10,7 @@ from stageward_worker.agent.script.report import ChildrenLook
 from stageward_worker.agent.script.watchers import WatcherMessage
 from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.agent.stacks.threads import NoStack, SeenThread, main_stack
-from stageward_worker.script.watcher.frames import Stack, format_stack, is_users, users_line
+from stageward_worker.script.watcher.frames import Stack, describe_frames, is_users, users_line
 
 _MOST_CHILDREN = 16
 
@@ -24,7 +24,9 @@ class AwaitedChild(NamedTuple):
 
     @property
     def as_thread(self) -> SeenThread:
-        return SeenThread("A child process" if self.worker is None else f"DataLoader worker {self.worker}", self.stack)
+        if self.worker is None:
+            return SeenThread("A child process", self.stack)
+        return SeenThread(f"DataLoader worker {self.worker}", self.stack, is_stalled=True)
 
 
 async def read_children(stack_reader: StackReader, message: WatcherMessage) -> list[AwaitedChild]:
@@ -45,10 +47,13 @@ def describe_children(children: Sequence[AwaitedChild]) -> ChildrenLook | None:
     """This reads source files."""
     if not children:
         return None
-    text = "\n".join(f"  {child.as_thread.name}:\n{format_stack(child.stack)}" for child in children)
+    threads = [
+        pb.ThreadStack(name=thread.name, frames=describe_frames(thread.stack), is_stalled=thread.is_stalled)
+        for thread in (child.as_thread for child in children)
+    ]
     first = children[0]
     line = users_line(first.stack) or first.stack[0]
-    return ChildrenLook(text, first.worker, pb.Place(file=line.file, line=line.line), is_users(line))
+    return ChildrenLook(threads, first.worker, pb.Place(file=line.file, line=line.line), is_users(line))
 
 
 async def _stack_at_work(stack_reader: StackReader, pid: int) -> Stack:

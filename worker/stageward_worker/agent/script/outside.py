@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 
 from stageward_proto import control_pb2 as pb
-from stageward_proto.stacks import no_stack
+from stageward_proto.stacks import add_threads, no_stack
 from stageward_worker.agent.script.children import read_children
 from stageward_worker.agent.script.last_report import LastReport
 from stageward_worker.agent.script.ras import ask_ras
@@ -17,7 +17,7 @@ from stageward_worker.agent.script.report import OutsideLook
 from stageward_worker.agent.script.watchers import WatcherMessage
 from stageward_worker.agent.stacks.reader import StackReader
 from stageward_worker.agent.stacks.threads import NoStack, SeenThread, as_messages, main_stack, of_script
-from stageward_worker.script.watcher.frames import Frame, Stack, format_stack, phase_of, users_line
+from stageward_worker.script.watcher.frames import Frame, Stack, describe_threads, phase_of, users_line
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +63,12 @@ class OutsideReader:
         if not is_silent:
             stack = await self._read_threads(pid)
             children = await read_children(self._stack_reader, message) if message else []
-            stack.threads.extend(await as_messages([child.as_thread for child in children]))
+            add_threads(stack, await as_messages([child.as_thread for child in children]))
             return stack
         stack, nccls_report = await asyncio.gather(
             self._read_threads(pid), asyncio.to_thread(ask_ras, pid, self.environment)
         )
-        stack.note = _joined(stack.note, nccls_report).lstrip()
+        stack.note = "\n".join(filter(None, [stack.note, nccls_report]))
         return stack
 
     async def _read_threads(self, pid: int) -> pb.RankStack:
@@ -78,7 +78,7 @@ class OutsideReader:
             stack = no_stack(cause)
             place = self._last_report.facts.newest_place
             if place and place.file:
-                last_seen = SeenThread("Last seen at", (Frame(place.file, "?", place.line),))
+                last_seen = SeenThread("Last seen at", (Frame(place.file, "?", place.line),), is_stalled=True)
                 stack.threads.extend(await as_messages([last_seen]))
             return stack
         return pb.RankStack(threads=await as_messages(threads))
@@ -103,11 +103,8 @@ class OutsideReader:
         await asyncio.sleep(_BEFORE_RAS_S)
         if self._last_report.facts.report is after:
             nccls_report = await asyncio.to_thread(ask_ras, pid, self.environment)
-            self._last_report.note_outside_look(replace(look, stack=_joined(look.stack, nccls_report)), after)
-
-
-def _joined(stack: str, nccls_report: str) -> str:
-    return f"{stack.rstrip()}\n{nccls_report}" if nccls_report else stack
+            stack = pb.RankStack(threads=look.stack.threads, note=nccls_report)
+            self._last_report.note_outside_look(replace(look, stack=stack), after)
 
 
 def _describe(stack: Stack) -> OutsideLook | None:
@@ -115,4 +112,5 @@ def _describe(stack: Stack) -> OutsideLook | None:
     if not line:
         return None
     place = pb.Place(file=line.file, line=line.line)
-    return OutsideLook(place, format_stack(stack), phase_of(stack), phase_of(stack, by_names=False))
+    message = pb.RankStack(threads=describe_threads(stack))
+    return OutsideLook(place, message, phase_of(stack), phase_of(stack, by_names=False))

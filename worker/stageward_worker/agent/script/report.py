@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stageward_proto import control_pb2 as pb
 from stageward_proto.comm_ops import describe_op
+from stageward_proto.stacks import add_threads
 
 _UNWATCHED_S = 30.0
 """A rank that has run for this long without a word from a watcher is taken to have none."""
@@ -21,7 +22,7 @@ class OutsideLook:
     """Where the rank's main thread stands, as read from outside after its watcher had fallen silent."""
 
     place: pb.Place
-    stack: str
+    stack: pb.RankStack
     phase: str
     sure_phase: str
     """The phase as far as it is certain, without any hint from a function's name."""
@@ -31,7 +32,7 @@ class OutsideLook:
 class ChildrenLook:
     """Where the processes stand that the rank waits for."""
 
-    stacks: str
+    threads: Sequence[pb.ThreadStack]
     loader_worker: int | None
     """Set if that is a `DataLoader`'s worker."""
     place: pb.Place
@@ -197,7 +198,7 @@ def _as_launcher(report: pb.Report, inner_ranks: Sequence[pb.InnerRank]) -> None
 
 
 def _add_children(report: pb.Report, children: ChildrenLook) -> None:
-    report.script.stack += f"\n{children.stacks}"
+    add_threads(report.script.stack, children.threads)
     if children.loader_worker is not None:
         report.loader_worker = children.loader_worker
         report.script.place.CopyFrom(children.place)
@@ -215,7 +216,7 @@ def _up_to_date(watcher: WatcherFacts) -> pb.Report:
     if watcher.outside:
         report.phase = watcher.outside.phase
         script.sure_phase = watcher.outside.sure_phase
-        script.stack = watcher.outside.stack
+        script.stack.CopyFrom(watcher.outside.stack)
     if watcher.has_moved_on:
         script.working_s = 0
         script.motionless_s = 0

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 
+from stageward_proto.stacks import script_stack_text
 from stageward_proto.timing import AwakeClock
 from stageward_worker.agent.script.activity import Usage, has_moved, has_worked, usage_below
 from stageward_worker.agent.script.children import describe_children, read_children
@@ -68,7 +69,7 @@ class Standstill:
     def _note_usages(self, usages: dict[int, Usage], message: WatcherMessage) -> None:
         now = self._clock.now()
         seconds = now - self._looked_at
-        stack = message.report.script.stack
+        stack = script_stack_text(message.report.script.stack)
         self._stacks.append(stack)
         if not usages or has_worked(self._usages, usages, seconds) or has_moved(self._stacks):
             self.idle_s = 0.0

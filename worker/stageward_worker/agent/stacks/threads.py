@@ -4,7 +4,7 @@ import asyncio
 import linecache
 import os
 import threading
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import stageward_worker
@@ -28,10 +28,15 @@ class SeenThread(NamedTuple):
     name: str
     stack: Stack
     is_main: bool = False
+    is_stalled: bool = False
+    """Whether it shows where its rank stands still, if that does."""
 
 
 def of_pipeline_rank(threads: Sequence[SeenThread], roles_by_function: Mapping[str, str]) -> list[SeenThread]:
-    """Return the threads that are within one of those functions, named for it, and any that run the user's code."""
+    """Return the threads that are within one of those functions, named for it, and any that run the user's code.
+
+    The one in the first of those roles counts as the stalled one.
+    """
     chosen = []
     for thread in threads:
         roles = [roles_by_function.get(_without_class(frame).function) for frame in thread.stack]
@@ -42,14 +47,20 @@ def of_pipeline_rank(threads: Sequence[SeenThread], roles_by_function: Mapping[s
             chosen.append(SeenThread(_title(thread), thread.stack))
     if not chosen:
         raise NoStack("the rank is between two pieces of work.")
-    return sorted(chosen)
+    chosen.sort()
+    for role in roles_by_function.values():
+        for index, thread in enumerate(chosen):
+            if thread.name == role:
+                chosen[index] = thread._replace(is_stalled=True)
+                return chosen
+    return chosen
 
 
 def of_script(threads: Sequence[SeenThread]) -> list[SeenThread]:
     """Return the main thread, and then any other that is at work for the script."""
     others = [thread for thread in threads if not thread.is_main and _is_at_work(thread.stack)]
     named = sorted(SeenThread(_title(thread), _as_in_watcher(thread.stack)) for thread in others)
-    return [SeenThread("Main thread", main_stack(threads), is_main=True), *named]
+    return [SeenThread("Main thread", main_stack(threads), is_main=True, is_stalled=True), *named]
 
 
 def main_stack(threads: Sequence[SeenThread]) -> Stack:
@@ -70,7 +81,15 @@ async def as_messages(threads: Sequence[SeenThread]) -> list[pb.ThreadStack]:
         is_own = _is_users_own(frame)
         return pb.StackFrame(file=file, line=frame.line, function=frame.function, source=source, is_users=is_own)
 
-    return [pb.ThreadStack(name=thread.name, frames=map(message, reversed(thread.stack))) for thread in threads]
+    return [
+        pb.ThreadStack(name=thread.name, frames=map(message, reversed(thread.stack)), is_stalled=thread.is_stalled)
+        for thread in threads
+    ]
+
+
+def mark_users_own(frames: Iterable[pb.StackFrame]) -> None:
+    for frame in frames:
+        frame.is_users = _is_users_own(Frame(frame.file, frame.function, frame.line))
 
 
 def _title(thread: SeenThread) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from stageward_worker.script.watcher.calls import Calls
 from stageward_worker.script.watcher.causes import cause_fields, origin_of
-from stageward_worker.script.watcher.frames import Stack, format_stack, in_torch
+from stageward_worker.script.watcher.frames import Stack, describe_threads, in_torch
 from stageward_worker.script.watcher.gpu_ops import GpuOps, gpu_ops
 from stageward_worker.script.watcher.groups import DEFAULT_GROUP, Groups
 from stageward_worker.script.watcher.ops import GPU, CommOp, OpState, gloo_ops, group_ops, worth_telling
@@ -56,7 +56,7 @@ def details(calls: Calls, ops: RankOps, awaited: Sequence[CommOp], stacks: Seque
         "detailed": True,
         "ops": waited_json + others_json,
         "groups": {op.group_key(groups): _describe_group(groups, op) for op in described},
-        "stack": "\n  Another thread:\n".join(map(format_stack, stacks)),
+        "stack": {"threads": describe_threads(*stacks)},
         "in_schedule": any(map(_is_in_schedule, stacks)),
         **cause_fields(calls, awaited, stacks),
     }

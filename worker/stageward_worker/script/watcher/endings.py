@@ -9,7 +9,7 @@ from importlib import import_module
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
-from stageward_worker.script.watcher.frames import Frame, Stack, without_ours
+from stageward_worker.script.watcher.frames import Frame, Stack, describe_frames, without_ours
 from stageward_worker.script.watcher.private_torch import RUNS_MAIN_MODULE, patch_exit
 
 _OF_A_LINK = re.compile(
@@ -82,6 +82,7 @@ def _described(error: BaseException) -> Uncaught:
     failure: dict[str, object] = {
         "summary": _first_line(f"{kind}: {error}".strip()).removesuffix(":"),
         "traceback": "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:],
+        "frames": describe_frames(stack),
         "origin": f"{kind} {stack[0].file}:{stack[0].line}" if stack else kind,
         "is_transient": isinstance(error, OSError),
     }

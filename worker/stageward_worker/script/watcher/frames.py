@@ -21,6 +21,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("script", "interprocess"))
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _MOST_FRAMES = 40
+_MOST_SOURCE_CHARACTERS = 200
 
 _COMPILERS = ("_dynamo/convert_frame", "_inductor/compile_fx", "_inductor/async_compile", "utils/cpp_extension")
 _SAVERS = ("serialization", "distributed/checkpoint/")
@@ -158,20 +159,31 @@ def _blocks_without_gradients(file: str) -> list[tuple[int, int]]:
     return blocks
 
 
-def format_stack(stack: Stack) -> str:
-    """Write a stack as a traceback. Of each run of libraries' frames, only the first and the last are kept."""
+def describe_frames(stack: Stack) -> list[dict[str, object]]:
+    """Return a stack as the fields of `StackFrame`s. Of each run of libraries' frames, only the ends are kept."""
     is_own = [is_users(frame) for frame in stack]
-    lines = []
+    kept = []
     for index, frame in enumerate(stack):
         is_called_by_user = index + 1 < len(stack) and is_own[index + 1]
         is_innermost_of_run = index == 0 or is_own[index - 1]
         is_below_user = any(is_own[index:])
         if is_own[index] or is_called_by_user or (is_innermost_of_run and is_below_user) or not any(is_own):
-            lines.append(format_frame(frame, linecache.getline(frame.file, frame.line)))
-    return "\n".join(reversed(lines[:_MOST_FRAMES]))
+            kept.append(frame)
+    return [_describe_frame(frame) for frame in reversed(kept[:_MOST_FRAMES])]
 
 
-def format_frame(frame: Frame, source: str) -> str:
-    heading = f'  File "{frame.file}", line {frame.line}, in {frame.function}'
-    source = source.strip()
-    return f"{heading}\n    {source[:200]}" if source else heading
+def _describe_frame(frame: Frame) -> dict[str, object]:
+    return {
+        "file": frame.file,
+        "line": frame.line,
+        "function": frame.function,
+        "source": linecache.getline(frame.file, frame.line).strip()[:_MOST_SOURCE_CHARACTERS],
+        "is_users": is_users(frame),
+    }
+
+
+def describe_threads(main: Stack, *others: Stack) -> list[dict[str, object]]:
+    """Return a script's threads as the fields of `ThreadStack`s."""
+    threads: list[dict[str, object]] = [{"name": "Main thread", "frames": describe_frames(main), "is_stalled": True}]
+    threads += [{"name": "Another thread", "frames": describe_frames(stack)} for stack in others]
+    return threads if main or others else []
