@@ -118,3 +118,13 @@ def test_a_compiled_language_model_trains_like_a_plain_one_and_survives_a_kill(j
     compiled = jobs.run(workload, compile=True, **options)
     assert_close(compiled.weights, jobs.run(workload, **options).weights)
     assert_same_bits(jobs.run_through_a_kill(workload, compile=True, **options).weights, compiled.weights)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["replicas", "recompute"])
+def test_compiled_layers_with_large_weights_give_the_reference_and_survive_a_kill(jobs, layout):
+    options = LAYOUTS[layout] | {"compile": True, "pipeline": {"layers_per_stage": [2, 2]}}
+    result = jobs.run(large(), **options)
+    assert_close(result.weights, reference(large()))
+    assert (result.incidents, result.warnings) == ([], [])
+    assert_same_bits(jobs.run_through_a_kill(large(), **options).weights, result.weights)
