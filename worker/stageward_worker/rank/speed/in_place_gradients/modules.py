@@ -13,7 +13,7 @@ from torch import nn
 from stageward_worker.private_torch import function_modes, in_place_gradients, is_fake, is_within_transform
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.speed.forwards import EMBEDDING, GPT2_LINEAR, LINEAR, forward_origin, replace_forward
-from stageward_worker.rank.speed.in_place_gradients.functions import InPlaceEmbedding, InPlaceLinear
+from stageward_worker.rank.speed.in_place_gradients.functions import InPlaceEmbedding, InPlaceLinear, MixedLinear
 from stageward_worker.rank.speed.mixed_linear import mixed_linear
 
 SMALLEST_WEIGHT = 1 << 18
