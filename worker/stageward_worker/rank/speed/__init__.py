@@ -6,6 +6,6 @@
     chunks               the last layer and the loss run on a few tokens at a time
     trusted_shapes       on a GPU, receives stop waiting for the sender to announce each message's shape
 
-`layers` applies the first three, and `torch.compile`, to a layer. `model` has the subclasses of `Model` and `Stage` that
-use the first four, and `trusted_shapes` has its own subclass of `Executor`.
+`layers` applies the first three, and `torch.compile`, to a layer. `model` has the subclasses of `Model` and `Stage`
+that use the first four, and `trusted_shapes` has its own subclass of `Executor`.
 """
