@@ -15,12 +15,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, float16, strided
 
 from stageward_worker.private_torch import hook_first, tree_leaves
 from stageward_worker.tensors.fingerprints import fingerprints
 from stageward_worker.workloads.contract import layer_of
 
-_SUMMED = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+_SUMMED = {float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 _INTEGERS_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -75,15 +76,21 @@ class StepChecksums:
 
     def follow(self, microbatch: int, layer: int, inputs: Sequence[Any], output: Any) -> None:
         """Note a layer's output now, and in the backward that output's gradient, which the next layer computes."""
-        for position, tensor in enumerate(_results(inputs, output)):
+        results = (output,) if isinstance(output, Tensor) else _results(inputs, output)
+        for position, tensor in enumerate(results):
             self.note((Work.FORWARD, layer, microbatch, position), tensor)
             if tensor.grad_fn:  # What the layer's own hooks do to the gradient is its doing, so they come later.
-                hook_first(tensor, partial(self._note_gradient, (Work.BACKWARD, layer + 1, microbatch, position)))
+                hook_first(tensor, partial(self.note, (Work.BACKWARD, layer + 1, microbatch, position)))
 
-    def note(self, site: _Where, tensor: torch.Tensor) -> None:
-        """On the CPU it is read at once. Kept as a tensor, it would split a gap that the next activation could fill."""
-        values = tensor.detach()
-        total = values.sum(dtype=torch.float32) if values.dtype == torch.float16 else values.sum()
+    def note(self, site: _Where, tensor: Tensor | None) -> None:
+        """Keep the checksum of a dense tensor of floats, and ignore any other.
+
+        On the CPU it is read at once. Kept as a tensor, it would split a gap that the next activation could fill.
+        """
+        if tensor is None or not _is_summed(tensor):
+            return
+        values = tensor.detach() if tensor.requires_grad else tensor
+        total = values.sum(dtype=torch.float32) if values.dtype is float16 else values.sum()
         if self.is_thorough:
             checksum = _completed(Checksum(total), values)
             self._kept.append((site, _as_numbers(checksum) if values.is_cpu else checksum))
@@ -93,11 +100,10 @@ class StepChecksums:
     def note_data(self, microbatch: int, data: Any) -> None:
         self._kept.append((Site(Work.DATA, 0, microbatch, None), Checksum(0.0, bits=repr(fingerprints(data)))))
 
-    def note_gradients(self, work: Work, gradients: Mapping[str, torch.Tensor]) -> None:
+    def note_gradients(self, work: Work, gradients: Mapping[str, Tensor]) -> None:
         for name, gradient in gradients.items():
             values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            if _is_summed(values):
-                self.note(Site(work, layer_of(name), None, name), values)
+            self.note(Site(work, layer_of(name), None, name), values)
 
     def output_totals(self) -> "OutputTotals":
         outputs = [(layer, kept) for (work, layer, _, _), kept in self._kept if work is Work.FORWARD]
@@ -114,19 +120,15 @@ class StepChecksums:
             checksums[unique] = _as_numbers(kept if isinstance(kept, Checksum) else Checksum(kept))
         return checksums
 
-    def _note_gradient(self, site: _Where, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and _is_summed(gradient):
-            self.note(site, gradient)
-
 
 class OutputTotals:
     """The totals of the layers' outputs on their way to the host, with one copy for each dtype."""
 
     def __init__(self, totals: Sequence[tuple[int, Any]]) -> None:
         self._on_host = []
-        by_kind: dict[Any, list[tuple[int, torch.Tensor]]] = defaultdict(list)
+        by_kind: dict[Any, list[tuple[int, Tensor]]] = defaultdict(list)
         for layer, total in totals:
-            if isinstance(total, torch.Tensor):
+            if isinstance(total, Tensor):
                 by_kind[total.dtype].append((layer, total))
             else:
                 self._on_host.append((layer, total))
@@ -145,7 +147,7 @@ class OutputTotals:
         return sizes
 
 
-def _completed(checksum: Checksum, tensor: torch.Tensor) -> Checksum:
+def _completed(checksum: Checksum, tensor: Tensor) -> Checksum:
     values = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).resolve_neg().reshape(-1)
     wide = torch.promote_types(values.dtype, torch.float32)
     integers = _INTEGERS_OF_SIZE[values.itemsize]
@@ -157,18 +159,16 @@ def _completed(checksum: Checksum, tensor: torch.Tensor) -> Checksum:
 
 
 def _as_numbers(checksum: Checksum) -> Checksum:
-    return Checksum(*[part.item() if isinstance(part, torch.Tensor) else part for part in checksum])
+    return Checksum(*[part.item() if isinstance(part, Tensor) else part for part in checksum])
 
 
-def _results(inputs: Sequence[Any], output: Any) -> list[torch.Tensor]:
+def _results(inputs: Sequence[Any], output: Any) -> list[Tensor]:
     """Return the tensors that a layer has computed: those that need gradients, or else the first of its numbers."""
-    if isinstance(output, torch.Tensor):
-        return [output] if _is_summed(output) else []
     passed_on = set(map(id, inputs))
-    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
     tensors = [tensor for tensor in tensors if _is_summed(tensor) and id(tensor) not in passed_on]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
 
 
-def _is_summed(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _SUMMED and tensor.layout == torch.strided and not tensor.is_nested
+def _is_summed(tensor: Tensor) -> bool:
+    return tensor.dtype in _SUMMED and tensor.layout is strided and not tensor.is_nested

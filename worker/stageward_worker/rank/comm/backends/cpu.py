@@ -20,6 +20,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
@@ -31,7 +32,7 @@ from stageward_worker.rank.comm.backends.gloo import GlooGroup
 from stageward_worker.rank.comm.backends.sockets import SocketWire, accept, connect
 from stageward_worker.rank.comm.cancellation import Aborted, Cancellation
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.monitoring.host_delays import NO_DELAYS, host_delays
+from stageward_worker.rank.monitoring.host_delays import NO_DELAYS, HostDelays, host_delays
 from stageward_worker.rank.monitoring.progress import Progress
 
 SMALL_BYTES = 64 << 10
@@ -59,6 +60,22 @@ class CpuTask:
         self.delays = NO_DELAYS
         self.waiters: list[Wakeup] = []
 
+    def run(self, before: HostDelays) -> HostDelays:
+        """Do the work, given the thread's delays so far. Return what they are afterwards."""
+        self.started_at = time.perf_counter()
+        self.work()
+        self.ended_at = time.perf_counter()
+        delays = host_delays()
+        if delays != before:
+            self.delays = delays.since(before)
+        self.finished = True
+        # A task is kept for its times. The tensors that it refers to can be freed now.
+        self.after = ()
+        self.work = _nothing
+        for waiter in self.waiters:
+            waiter.put(None)
+        return delays
+
     def query(self) -> tuple[bool, bool]:
         return self.started_at > 0, self.finished
 
@@ -68,6 +85,9 @@ class CpuTask:
 
 def _nothing() -> None:
     pass
+
+
+_stream_of = attrgetter("stream")
 
 
 class _Stream:
@@ -187,14 +207,16 @@ class CpuBackend:
 
         A task that calls `_release_held` empties both lists, which ends the loop.
         """
+        delays = host_delays()  # Nothing waits between these tasks, so each one's last reading is the next one's first.
         while self._held:
             task = self._held[0]
             if task.lazy:
                 self._deferred.append(self._held.popleft())
-            elif self._may_pass(task):
-                self._run(self._held.popleft(), self._default.wakeup)
-            else:
-                self._run(self._deferred.popleft(), self._default.wakeup)
+                continue
+            source = self._held if self._may_pass(task) else self._deferred
+            if self._failure:
+                raise self._failure
+            delays = source.popleft().run(delays)
 
     def _may_pass(self, task: CpuTask) -> bool:
         """Whether `task` may run before the deferred receives.
@@ -202,9 +224,10 @@ class CpuBackend:
         All that it waits for has to be finished. And if it blocks, those receives must be able to go on without the
         training thread, so none of them may be on the default stream.
         """
-        if not all(earlier.finished for earlier in task.after):
-            return False
-        return all(receive.stream != DEFAULT_STREAM for receive in self._deferred)
+        for earlier in task.after:
+            if not earlier.finished:
+                return False
+        return DEFAULT_STREAM not in map(_stream_of, self._deferred)
 
     def _release_held(self) -> None:
         """Hand the held tasks to their streams, and hold no more until the next `begin`."""
@@ -235,17 +258,7 @@ class CpuBackend:
 
     def _run(self, task: CpuTask, wakeup: Wakeup) -> None:
         self._await(task.after, wakeup)
-        before = host_delays()
-        task.started_at = time.perf_counter()
-        task.work()
-        task.ended_at = time.perf_counter()
-        task.delays = host_delays().since(before)
-        task.finished = True
-        # A task is kept for its times. The tensors that it refers to can be freed now.
-        task.after = ()
-        task.work = _nothing
-        for waiter in task.waiters:
-            waiter.put(None)
+        task.run(host_delays())
 
     def _await(self, tasks: Sequence[CpuTask], wakeup: Wakeup) -> None:
         for task in tasks:

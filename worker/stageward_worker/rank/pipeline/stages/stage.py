@@ -64,13 +64,14 @@ class Stage:
         self._last = max(layers)
         self.has_loss = self._last == context.workload.num_layers - 1
 
+        self._recomputed = set(filter(context.recomputes, layers))
         self._anchor = torch.zeros((), device=context.device, requires_grad=True)
         self._modules_with_buffers = [m for layer in layers.values() for m in layer.modules() if own_buffers(m)]
         self._parameters = [parameter for layer in layers.values() for parameter in layer.parameters()]
         self._recomputed_parameters = list(self._only_recomputed_parameters())
         self._seeders = {index: context.seeds.for_layer(layer) for index, layer in layers.items()}
         of_whole_model = {index: layer for index, layer in layers.items() if isinstance(layer, ModelLayer)}
-        recomputes = any(map(context.recomputes, layers))
+        recomputes = bool(self._recomputed)
         self.own_forward = StageForward(of_whole_model, recomputes=recomputes) if of_whole_model else None
 
         findings = context.findings
@@ -138,7 +139,7 @@ class Stage:
         if source:
             flight.buffers.append(source)
             gradients = put_together(source.layout.structure, (view.detach() for view in source.views))
-        if self._context.findings.every_stage_asks and any(map(self._context.recomputes, self.layers)):
+        if self._recomputed and self._context.findings.every_stage_asks:
             # A recomputed layer has to find what `microbatch` left for it, and not for a later micro-batch.
             self._read(flight.batch, flight.microbatch)
 
@@ -203,12 +204,12 @@ class Stage:
     def _run_layer(self, batch: Batch, microbatch: int, index: int, value: Any) -> Any:
         layer = self.layers[index]
         arguments = as_arguments(value)
-        seed = partial(self._seeders[index], "forward", batch.step, microbatch, index)
-        if batch.training and self._context.recomputes(index):
+        seed = self._seeders[index]
+        if batch.training and index in self._recomputed:
             with batch.watch:
-                output = run_recomputed(layer, arguments, seed)
+                output = run_recomputed(layer, arguments, partial(seed, "forward", batch.step, microbatch, index))
         else:
-            seed()
+            seed("forward", batch.step, microbatch, index)
             with batch.watch:
                 output = layer(*arguments)
         self._after_layer(batch, microbatch, index, output, arguments)
@@ -225,7 +226,7 @@ class Stage:
 
         def call_part(index: int, part: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
             args, kwargs = call
-            if batch.training and self._context.recomputes(index) and list(part.parameters()):
+            if batch.training and index in self._recomputed and list(part.parameters()):
                 assert self.own_forward
                 return run_part_recomputed(part, forward, call, self.own_forward.rewinder.mark(part))
             return forward(*args, **kwargs)
@@ -236,7 +237,7 @@ class Stage:
 
     def _only_recomputed_parameters(self) -> Iterator[nn.Parameter]:
         """Yield the parameters of the recomputed layers, but for those whose changes the rehearsal has checked."""
-        for index in filter(self._context.recomputes, self.layers):
+        for index in self._recomputed:
             for name, parameter in self.layers[index].named_parameters(str(index)):
                 if name not in self._context.findings.changed_in_forward:
                     yield parameter
