@@ -10,6 +10,7 @@ from itertools import accumulate
 from math import inf
 
 from stageward.planner.placement_bound import LeastCosts, PlacementBound, most_work_held
+from stageward.planner.supply_bound import supply_bound
 from stageward.plans.costs import Costs
 
 _HALVINGS = 10
@@ -18,9 +19,9 @@ _MOST_GROUPS = 4
 
 
 def lower_bound(costs: Costs, ranks: int, microbatches: int) -> float:
-    """Return the largest of three bounds on the last op's end, plus the least time that has to follow it."""
+    """Return the largest of four bounds on the last op's end, plus the least time that has to follow it."""
     updates = [*(layer.update for layer in costs.layers), *(tied.update for tied in costs.tied)]
-    last_end = max(_by_busiest_rank(costs, ranks, microbatches), _by_slowest_layer(costs, ranks, microbatches))
+    last_end = max(bound(costs, ranks, microbatches) for bound in (_by_busiest_rank, _by_slowest_layer, supply_bound))
     last_end = PlacementBound(costs, ranks, microbatches).least(last_end)
     return last_end + costs.commit + max(*updates, sum(updates) / ranks)
 

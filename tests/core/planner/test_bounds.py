@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 from stageward.planner.bounds import lower_bound
+from stageward.planner.supply_bound import supply_bound
 from stageward.plans.costs import Costs, LayerCost
 
 
@@ -112,6 +113,13 @@ def test_the_rank_of_a_heavy_head_has_no_time_for_a_block():
     head = LayerCost(forward=6, backward_input=6, backward_weight=6, memory=6)
     # The head's rank needs 49 + 16 * 18 for it alone, and 32 more for a block's backwards. So the others take 7 each.
     assert lower_bound(Costs(layers=[*[block] * 49, head]), 8, 16) == pytest.approx(6 + 16 * 7 * 3, abs=0.1)
+
+
+def test_ranks_wait_for_a_heavy_heads_gradients():
+    block = LayerCost(forward=1, backward_input=1, backward_weight=0, memory=1)
+    head = LayerCost(forward=5, backward_input=5, backward_weight=0, memory=1)
+    # The second gradient leaves the head at 24 + 20. By then the blocks have done at most 72 + 10, and it 20.
+    assert supply_bound(Costs(layers=[*[block] * 24, head]), 4, 3) >= 44 + (144 - 82 + 10) / 4
 
 
 def test_rounding_never_raises_the_bound_of_one_rank_above_its_work():
