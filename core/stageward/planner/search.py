@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice, zip_longest
 from math import ceil, inf, log
 
@@ -12,6 +12,7 @@ from stageward.planner.neighbours import MAX_STAGES_PER_RANK, Candidate, Neighbo
 from stageward.planner.polish import Polisher
 from stageward.planner.starts import FinishEstimator, Layout, usual_placements
 from stageward.plans.costs import Costs
+from stageward.plans.simulator import ideal_step_time
 
 _OPS_BUDGET = 340_000
 """The search stops after simulating about this many ops. A time limit would make its result depend on the machine."""
@@ -34,6 +35,12 @@ _PASSES_EACH = 16
 """As many layouts are polished as the budget gives this many passes."""
 _GOOD_ENOUGH = 1.005
 """The search ends early at this many times the lower bound."""
+_FAR = 1.05
+"""Above this many times the lower bound, a model that is not small gets a second search."""
+_THRIFTY = Policy(stretch=2.0, patience=0.35)
+_ROOMY = Policy(stretch=2.7, patience=0.3)
+"""The policies that the first search and the second start with."""
+_EXTRA_IN_FLIGHT_PER_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -76,15 +83,33 @@ class LocalSearch:
         self._simulated = min(microbatches, max(2 * ranks, 8))
         """A trial simulates only this many micro-batches, as ranks idle mostly while the pipeline fills and drains."""
         budget = _OPS_BUDGET * min(max(4 * ranks / microbatches, 1) ** 2, _MOST_BUDGETS)
-        self._ops_left = min(budget, _OPS_PER_LAYER_AND_RANK * self._layers * (ranks - 1))
+        most_ops = _OPS_PER_LAYER_AND_RANK * self._layers * (ranks - 1)
+        self._budget = min(budget, most_ops)
+        self._has_second_budget = 2 * budget <= most_ops
+        self._ops_left = 0.0
 
     def run(self, bound: float) -> Choice | None:
         """Return the fastest plan found, or None if none fits in memory. No plan can be faster than `bound`.
 
-        Walking and polishing each go in three rounds, of which each keeps only the best few of the round before.
+        Walks stall, so a longer search gains less than a new one. If the first ends far from the bound, there is a
+        second, with more micro-batches in flight. That takes more memory, but often fills the pipeline sooner.
         """
+        first = self._search(bound, _THRIFTY, extra_in_flight=0)
+        if not (first and self._has_second_budget) or self._step_time(first) <= bound * _FAR:
+            return first
+        second = self._search(bound, _ROOMY, extra_in_flight=_EXTRA_IN_FLIGHT_PER_RANK * self._ranks)
+        return min(first, second or first, key=self._step_time)
+
+    def _step_time(self, choice: Choice) -> float:
+        return ideal_step_time(choice.schedule, choice.stage_costs(self._costs))
+
+    def _search(self, bound: float, policy: Policy, extra_in_flight: int) -> Choice | None:
+        """Walking and polishing each go in three rounds, of which each keeps only the best few of the round before."""
+        self._random.seed(0)
+        self._tried.clear()
+        self._ops_left = self._budget
         polishing_ops = _POLISHING_SHARE * self._ops_left
-        starts = list(self._starts(bound))
+        starts = list(self._starts(bound, policy, extra_in_flight))
         walking_ops = self._ops_left - polishing_ops
         walkers = starts
         for count, share in _WALKING_ROUNDS:
@@ -101,7 +126,7 @@ class LocalSearch:
             ratings.extend(rating for rating in pair if rating)
         return self._polish(ratings, polishing_ops, bound) if ratings else None
 
-    def _starts(self, bound: float) -> Iterator[Rating]:
+    def _starts(self, bound: float, policy: Policy, extra_in_flight: int) -> Iterator[Rating]:
         """Rate the first layouts, until their share of the budget is spent or one is good enough."""
         fastest = inf
         stop_at = self._ops_left * (1 - _STARTING_SHARE)
@@ -109,8 +134,8 @@ class LocalSearch:
         splits = (True, False) if self._costs.split_costs_more else (True,)
         for cut, placement in layouts:
             for split in splits:
-                policy = Policy(split, stretch=2.0, patience=0.35, extra_in_flight=(0,) * len(cut))
-                candidate = Candidate(cut, placement, policy)
+                extras = (extra_in_flight,) * len(cut)
+                candidate = Candidate(cut, placement, replace(policy, split=split, extra_in_flight=extras))
                 if candidate in self._tried:
                     continue
                 rating = self._try(candidate, 1.06 * fastest)

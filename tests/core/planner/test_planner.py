@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from benchmarks.planner import best_of_torch
+from benchmarks.planner import best_of_torch, random_profiles
 from stageward.errors import BadInput
 from stageward.planner import bounds, search
 from stageward.planner.auto import choose
@@ -52,6 +52,16 @@ def test_any_costs_give_a_safe_plan_within_the_memory_limit_and_above_the_bound(
 def test_a_heavy_head_is_planned_around():
     costs = costs_of([0.05, *[1] * 8, 4], transfer=0.2, memory_limit=12)
     assert simulated(choose(costs, 4, 8), costs).step_time < best_of_torch(costs, 4, 8)[0] / 1.25
+
+
+def test_a_second_search_brings_a_plan_nearer_to_the_bound(monkeypatch):
+    monkeypatch.undo()  # The whole budget.
+    *_, (_, costs, ranks, microbatches) = random_profiles(25)
+    after_two = simulated(choose(costs, ranks, microbatches), costs)
+    monkeypatch.setattr(search, "_FAR", 100)
+    after_one = simulated(choose(costs, ranks, microbatches), costs)
+    assert after_two.step_time < 1.06 * lower_bound(costs, ranks, microbatches) < after_one.step_time
+    assert after_two.peak_memory <= costs.memory_limit + 1e-6
 
 
 def test_the_price_of_more_stages_and_of_a_split_is_counted():
