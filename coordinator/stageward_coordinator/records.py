@@ -335,8 +335,8 @@ class NodeRecord(BaseModel):
     """When one of its devices was proved to have computed wrongly, since a person last cleared its quarantine."""
     heard_at: Timestamp | None = None
     """When its last heartbeat came. While it is well, the store is told only once a minute."""
-    is_long_silent: bool = False
-    """Whether it has been silent for so long that the next coordinator need not expect it."""
+    is_expected: bool = False
+    """Whether it has been heard so lately that the next coordinator gives it a moment to attach."""
     rerouted: str | None = None
     """If set, jobs start with this node's receives on the default stream, and this says why."""
 

@@ -44,6 +44,7 @@ def stored_part(answer):
         return answer
     afresh = NOT_STORED | ({"reason"} if answer.get("state") == "queued" else set())
     afresh |= {"state", "resolved_at"} if answer.get("kind") == "slow_compute" else set()
+    afresh |= {"state"} if answer.get("draining") else set()  # Without its agent, it is now drained and not silent.
     return {key: stored_part(value) for key, value in answer.items() if key not in afresh}
 
 

@@ -81,7 +81,7 @@ class Node:
     @property
     def is_reconnecting(self) -> bool:
         """Whether the last coordinator had it, and this one has only just started."""
-        return not (self.has_attached or self.record.is_long_silent) and self.silent_s < RECONNECT_S
+        return self.record.is_expected and not self.has_attached and self.silent_s < RECONNECT_S
 
     @property
     def is_drained(self) -> bool:
@@ -217,11 +217,12 @@ class Nodes:
     def attach(self, hello: pb.Node) -> Node:
         """Take a new stream from an agent, in place of any that its node had."""
         facts = {field: getattr(hello, field) for field in _FACTS}
-        is_new = hello.name not in self.by_name
-        if is_new:
+        if hello.name not in self.by_name:
             self.by_name[hello.name] = Node(NodeRecord(**facts), self._clock)
         node = self.by_name[hello.name]
-        has_changed = is_new or any(getattr(node.record, field) != value for field, value in facts.items())
+        has_changed = not node.record.is_expected or any(
+            getattr(node.record, field) != value for field, value in facts.items()
+        )
         if hello.instance != node.record.instance:
             if node.present:
                 raise BadInput(f"--name: another agent is attached as '{hello.name}'. Give this one another name.")
@@ -234,7 +235,7 @@ class Nodes:
                     watcher.send_assignments()
         if node.outbox:
             node.outbox.put_nowait(None)
-        node.record = node.record.model_copy(update=facts | {"heard_at": now()})
+        node.record = node.record.model_copy(update=facts | {"heard_at": now(), "is_expected": True})
         node.outbox = asyncio.Queue()
         node.has_attached = True
         node.heard_at = self._clock.now()
@@ -327,9 +328,9 @@ class Nodes:
     def save_heartbeats(self, older_than_s: float = _STORE_HEARTBEAT_S) -> None:
         """Store the time of a node's last heartbeat when it falls silent, and otherwise when the stored one is old."""
         for node in self:
-            is_long_silent = not node.present and (node.record.is_long_silent or node.silent_s > RECONNECT_S)
-            if is_long_silent != node.record.is_long_silent:
-                node.record.is_long_silent = is_long_silent
+            is_expected = node.present or (node.record.is_expected and node.silent_s < RECONNECT_S)
+            if is_expected != node.record.is_expected:
+                node.record.is_expected = is_expected
                 self.save(node)
             if not (node.record.heard_at and node.stored_heard_at):
                 continue
