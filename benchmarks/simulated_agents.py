@@ -26,6 +26,7 @@ from tests.support.processes import TOKEN
 SLOTS, LAYERS, STEP_S = 8, 8, 2.0
 COSTS = Costs(layers=unit_costs(LAYERS, STEP_S / 24).layers).model_dump_json()
 FIRST_STEP = int(time.time() / STEP_S % 10**6) - 1
+ATTACHING_AT_ONCE = 32
 DEADLOCK = -1
 CYCLE = [("0F1", "0SEND_F1", "0SEND_F0"), ("1B0", "1SEND_B0", "1RECV_F0")]
 """Where two ranks stand when both send first on one stream: the last compute, the send, and the transfer before it."""
@@ -211,7 +212,7 @@ def committing(attempt, stage, since, stuck_s):
 
 
 def run_agents(numbers, addresses, fault):
-    """Run the agents of these numbers. They come one after another, so that a slow machine only takes longer."""
+    """Run the agents of these numbers. They come a few at a time, so that a slow machine only takes longer."""
 
     async def one(number, agent):
         node = pb.Node(name=f"node-{number:04}", instance="1", address="127.0.0.1", slots=SLOTS, cores=SLOTS)
@@ -220,9 +221,11 @@ def run_agents(numbers, addresses, fault):
     async def all_of_them():
         agents = [SimulatedAgent(fault) for _ in numbers]
         async with asyncio.TaskGroup() as tasks:
-            for number, agent in zip(numbers, agents, strict=True):
-                tasks.create_task(one(number, agent))
-                await asyncio.gather(agent.has_assignments.wait(), asyncio.sleep(random.uniform(0, 0.01)))
+            for place, agent in enumerate(agents):
+                if place >= ATTACHING_AT_ONCE:
+                    await agents[place - ATTACHING_AT_ONCE].has_assignments.wait()
+                tasks.create_task(one(numbers[place], agent))
+                await asyncio.sleep(random.uniform(0, 0.008))
             random.shuffle(agents)  # Real ones do not hear their ranks in the order of their names.
             while True:
                 await asyncio.sleep(QUICK_REPORT_INTERVAL_S)
