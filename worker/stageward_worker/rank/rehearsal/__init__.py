@@ -20,6 +20,7 @@ The checks work with these:
 
     trial             runs forwards and backwards on one layer, and puts its state back
     dummy_training    runs the optimizer on small tensors in the parameters' place
+    twins             tells which layers of a built-in workload are alike, so that one's trials hold for all
     unpicklable       tells whether state that cannot be pickled is made again when it is missing
     used_parameters   notes which parameters some code uses
 

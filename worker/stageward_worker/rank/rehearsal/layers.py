@@ -8,6 +8,7 @@ backward of micro-batch 0, "E" switches to evaluation and back, and "C" calls th
 
 import pickle
 import time
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.findings import Findings
 from stageward_worker.rank.rehearsal.repeats import note_inexact_work
 from stageward_worker.rank.rehearsal.trial import NO_GRADIENT, LayerTrial, TrialResult, layer_name
+from stageward_worker.rank.rehearsal.twins import makeup_of
 from stageward_worker.rank.rehearsal.unpicklable import (
     CURE,
     UnpicklableValue,
@@ -53,7 +55,20 @@ class LayerCheck:
         self.has_auxiliary_loss = False
         """Whether the layer's backward adds a gradient of its own."""
 
-    def run(self) -> None:
+    def run(self, plain_makeups: set[Hashable]) -> None:
+        """`plain_makeups` are those of the layers in which the trials have found nothing. Their twins need none."""
+        makeup = makeup_of(self._trial, self.first, self.second)
+        if makeup is None:
+            self._run_trials()
+        elif makeup not in plain_makeups:
+            before = self._findings.model_dump()
+            self._run_trials()
+            if self._findings.model_dump() == before and not self.has_auxiliary_loss:
+                plain_makeups.add(makeup)
+        if self._job.eval:
+            self._note_changes(self._trial.run("E"), self._findings.changed_in_evaluation)
+
+    def _run_trials(self) -> None:
         self._check_backward()
         self.has_auxiliary_loss = self._finds_auxiliary_loss()
         self._note_changes(self.first, self._findings.changed_in_forward)
@@ -68,8 +83,6 @@ class LayerCheck:
         recomputed = self._check_recomputation() if self._may_be_recomputed else None
         if self._findings.inexact_forwards is not None:
             note_inexact_work(self._trial, self.first, self._findings, recomputed, repeating_since)
-        if self._job.eval:
-            self._note_changes(self._trial.run("E"), self._findings.changed_in_evaluation)
 
     def _check_backward(self) -> None:
         trial = self._trial

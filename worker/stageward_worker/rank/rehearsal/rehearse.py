@@ -1,6 +1,6 @@
 """Runs the whole rehearsal. Rank 0 does most of it, while rank 1 does what needs another process."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -118,6 +118,7 @@ class _Rehearsal:
         self._channels = SideChannels(context, self._findings)
         self._trainable: dict[str, ParameterSpec] = {}
         self._with_auxiliary_loss: set[int] = set()
+        self._plain_makeups: set[Hashable] = set()
         self._loss_counts: list[float] = []
         """What the loss has counted in the two micro-batches."""
         self._with_dense_gradient: set[str] = set()
@@ -170,7 +171,7 @@ class _Rehearsal:
             check_chunking(trial, target, self._channels.writes, self._findings)
 
         check = LayerCheck(trial, self._findings, split=split)
-        check.run()
+        check.run(self._plain_makeups)
         if check.has_auxiliary_loss:
             self._with_auxiliary_loss.add(trial.index)
         results = [check.first, check.second]
