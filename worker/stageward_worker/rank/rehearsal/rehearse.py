@@ -164,7 +164,6 @@ class _Rehearsal:
         is_last = trial.index == self._workload.num_layers - 1
         if self._sample.changes:
             self._note_reader_of_data(reach_of_layer(self._workload, trial.saved_layer.reach))
-        self._note_layer_in_reach_of_data(trial)
         self._channels.begin_layer(trial)
         if is_last:
             _, target = self._sample.read(0)
@@ -222,12 +221,6 @@ class _Rehearsal:
         if not self._sample.is_checked:
             return
         if any(may_read(reach, change, self._workload.source) for change in self._sample.changes):
-            self._findings.every_stage_asks = True
-
-    def _note_layer_in_reach_of_data(self, trial: LayerTrial) -> None:
-        """A `microbatch` that can reach a module may change it in any step, as to end a warm-up."""
-        can_reach = any(module in trial.saved_outside.reach for module in trial.layer.modules())
-        if can_reach and self._sample.is_checked and not self._workload.has_dataset:
             self._findings.every_stage_asks = True
 
     def _check_data_after_layers(self) -> None:
