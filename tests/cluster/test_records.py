@@ -11,9 +11,9 @@ from tests.support.scripts import run_script, script_job
 
 STALLS_BESIDE_A_THREAD = """
 import threading, time, torch.distributed as dist
-def log_now_and_then():
+def upload_now_and_then():
     time.sleep(600)
-threading.Thread(target=log_now_and_then, daemon=True).start()
+threading.Thread(target=upload_now_and_then, daemon=True).start()
 dist.init_process_group("gloo")
 if dist.get_rank():
     time.sleep(500)
@@ -45,7 +45,9 @@ def stalled_line(group):
 def test_a_scripts_stalled_line_is_not_that_of_its_background_thread(jobs, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(STALLS_BESIDE_A_THREAD)
-    (incident,) = run_script(jobs, script, compute_s=4).incidents
+    (incident,) = run_script(jobs, script, compute_s=4, checkpoint_s=4).incidents
+    assert "saving" not in incident["finding"]
+    assert "is busy at train.py:8" in incident["finding"]
     assert [(group["ranks"], len(group["threads"]), stalled_line(group)) for group in incident["stacks"]] == [
         ([1], 2, (str(script), "time.sleep(500)")),
         ([0], 2, (str(script), "dist.barrier()")),

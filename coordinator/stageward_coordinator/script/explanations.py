@@ -68,7 +68,7 @@ def incident_about(
         ops=list(dict.fromkeys(ops))[:_MOST_WAITS],
         finding=text,
         step=first.report.step,
-        phase=first.phase,
+        phase=first.own_phase,
         stalled_s=stalled_s,
     )
 
@@ -89,7 +89,7 @@ def work_of(view: RankView) -> str:
         return f"waiting for its DataLoader's worker {view.report.loader_worker}"
     if is_held_up_by_its_gpu(view):
         return "waiting for its own GPU"
-    return "busy" if view.phase is Phase.TRAINING else view.phase
+    return "busy" if view.own_phase is Phase.TRAINING else view.own_phase
 
 
 def doubts_about(ends: Iterable[RankView]) -> str:

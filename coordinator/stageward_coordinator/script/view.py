@@ -117,7 +117,7 @@ class ScriptView(JobView):
         elif absent.done:
             on_op = "its end"
         else:
-            on_op = absent.phase
+            on_op = absent.own_phase
         return Wait(rank=view.rank, op=describe_op(op), stream="host", on_rank=absent.rank, on_op=on_op)
 
     def partners(self, view: RankView, op: pb.CommOp) -> list[RankView]:

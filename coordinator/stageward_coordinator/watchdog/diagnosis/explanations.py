@@ -42,4 +42,4 @@ def doing(job: JobView, view: RankView) -> str:
     if view.main_op:
         verb = "evaluating" if view.report.evaluating else "running"
         return f"{verb} {job.describe_op(view.main_op)}"
-    return view.phase
+    return view.own_phase

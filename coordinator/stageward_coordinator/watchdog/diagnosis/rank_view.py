@@ -152,11 +152,16 @@ class RankView:
         default = [position.age_s for position in self.report.streams if position.stream == DEFAULT_STREAM]
         return min([self.report.phase_s, self.steady_s, *default])
 
+    @property
+    def own_phase(self) -> Phase:
+        """The phase to tell with its line. That of a script's other thread bears only on the time limits."""
+        return Phase.TRAINING if self.report.script.is_phase_of_other_thread else self.phase
+
     def activity(self) -> str:
         """The collective, op or phase that it is in."""
         if self.waiting_in:
             return self.waiting_in.purpose
-        return self.main_op.started if self.main_op else self.phase
+        return self.main_op.started if self.main_op else self.own_phase
 
 
 def may_be_gone(node_silent_s: float, node_detached: bool, slack_s: float) -> bool:
