@@ -16,6 +16,7 @@ MAKEFLAGS += --jobs=3
 # Hosts that spin would take the cores from other tests, so the tests for which that matters switch it on themselves.
 SIMULATED := PATH="$(CURDIR)/$(BIN):$$PATH" SIM_DRIVER_LOCK=1 SIM_GPUS=2 SIM_SPIN=0 tests/simulated_gpu/run
 JOBS_ON_GPU := @tests/simulated_gpu/cross_section.txt
+PAGES_ON_GPU := tests/coordinator/dashboard/test_on_gpu.py
 # These need no GPU, but hold Stageward against the torch that is installed.
 AGAINST_TORCH := tests/cli/test_launch_flags.py tests/worker/test_private_torch.py
 
@@ -41,7 +42,7 @@ test-cpu: install programs
 	$(BIN)/pytest -n 3 --dist loadfile --device cpu --ignore tests/gpu --ignore tests/simulated_gpu $(MARKS)
 
 test-simulated: simulated-gpu
-	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(AGAINST_TORCH) $(JOBS_ON_GPU) $(MARKS)
+	$(SIMULATED) pytest -n 2 --dist loadfile tests/gpu tests/simulated_gpu $(AGAINST_TORCH) $(PAGES_ON_GPU) $(JOBS_ON_GPU) $(MARKS)
 
 # The last torch that has the old NCCL back end, and the oldest that we declare.
 test-older-torches:

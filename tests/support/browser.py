@@ -8,6 +8,18 @@ from axe_playwright_python.sync_playwright import Axe
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_ARROW_ENDS = """picture => {
+    const top = picture.getBoundingClientRect().top;
+    function end({ x, y }) {
+        const box = [...picture.querySelectorAll("g")].find((box) => box.getBoundingClientRect().bottom > top + y);
+        const rank = /^Rank (\\d+)/.exec(box.textContent);
+        return { point: [Math.round(x / 20), Math.round(y)], rank: rank && Number(rank[1]) };
+    }
+    return [...picture.querySelectorAll(".arrow")].map((arrow) => ({
+        tail: end(arrow.getPointAtLength(0)),
+        head: end(arrow.getPointAtLength(arrow.getTotalLength())),
+    }));
+}"""
 
 
 def launch(playwright):
@@ -34,6 +46,15 @@ def assert_sound(page, name):
 
 def section(page, title):
     return page.get_by_role("region", name=title, exact=True)
+
+
+def arrows(page):
+    """Each arrow of the waits, as the ranks beside its tail and its head. A box of several ranks gives None."""
+    page.locator(".waits .arrow").first.wait_for(state="attached")
+    drawn = page.locator(".waits").evaluate(_ARROW_ENDS)
+    tails = {tuple(arrow["tail"]["point"]) for arrow in drawn}
+    assert not tails & {tuple(arrow["head"]["point"]) for arrow in drawn}, "A head hides a tail."
+    return {(arrow["tail"]["rank"], arrow["head"]["rank"]) for arrow in drawn}
 
 
 def fact(page, name):

@@ -9,6 +9,7 @@ import trustme
 from playwright.sync_api import expect
 
 from stageward_cli.client import Client
+from stageward_cli.drill.hardware import MadeUpHardware
 from tests.support.browser import assert_sound, fact, section
 from tests.support.harness import PLANS, model, wait_until
 from tests.support.processes import TOKEN, free_port
@@ -39,9 +40,12 @@ def test_from_no_node_to_a_lost_one_and_a_coordinator_that_restarts(page, daemon
     coordinator.kill()
     expect(page.get_by_role("alert")).to_contain_text(re.compile(r"Unreachable since .*\d.* stale"))
     expect(page.locator("main.stale")).to_contain_text(long)
+    page.get_by_role("button", name="Forget").click()
+    expect(page.get_by_text("The coordinator did not answer.")).to_be_visible()
     assert_sound(page, "unreachable")
     daemons.coordinator()
     expect(page.locator("main.stale")).to_have_count(0)
+    expect(page.get_by_text("The coordinator did not answer.")).to_have_count(0)
     (node,) = remote.client.nodes()
     age_s = datetime.now().astimezone() - datetime.fromisoformat(lost["heard_at"])
     assert (node["heard_at"], node["heartbeat_age_s"]) == (lost["heard_at"], pytest.approx(age_s.seconds, abs=2))
@@ -53,8 +57,13 @@ def test_from_no_node_to_a_lost_one_and_a_coordinator_that_restarts(page, daemon
     for first in (35, 10):
         page.get_by_role("button", name="Older").click()
         expect(page.get_by_role("row").nth(1)).to_contain_text(remote.ids[first])
+        expect(page.get_by_role("heading", level=1)).to_be_in_viewport()
+    page.get_by_role("button", name="Newer").click()
+    expect(page.get_by_role("row").nth(1)).to_contain_text(remote.ids[35])
+    page.go_back()
+    expect(page.get_by_role("row").nth(1)).to_contain_text(remote.ids[10])
     assert_sound(page, "jobs")
-    page.get_by_label("Search").fill("lON")
+    page.get_by_label("Search").fill("queued lON")
     expect(page.get_by_role("row")).to_contain_text(["Job", long])
 
 
@@ -86,6 +95,28 @@ def test_across_nodes_a_deadlock_a_quarantine_a_shrunk_job_and_one_that_waits_fo
     page.goto(f"http://{daemons.http}/jobs/{id}")
     expect(page.get_by_text("It has shrunk to 1 of its 2 pipeline ranks.")).to_be_visible()
     remote.client.delete(id, force=True)
+
+
+@pytest.mark.full
+def test_a_nodes_health_and_a_drained_node_that_is_switched_off(page, daemons, tmp_path):
+    hardware = MadeUpHardware(tmp_path / "hardware")
+    daemons.environment |= hardware.environment()
+    daemons.coordinator()
+    agent = daemons.agents(a=1)["a"]
+    page.goto(f"http://{daemons.http}/#token={TOKEN}")
+    nodes = section(page, "Nodes")
+    nodes.get_by_text("1 link").click()
+    expect(nodes.get_by_text(re.compile("mlx5_0.*: up"))).to_be_visible()
+    hardware.set_port(is_up=False)
+    expect(nodes.locator(".warn")).to_contain_text(re.compile("mlx5_0.* down"))
+    assert_sound(page, "health")
+
+    daemons.client.drain("a")
+    agent.terminate()
+    expect(nodes.locator(".badge")).to_contain_text("Drained")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Nothing needs you")
+    nodes.get_by_role("button", name="Forget").click()
+    expect(nodes).to_contain_text("No nodes yet")
 
 
 def test_under_tls_a_page_on_the_standby_comes_alive_at_a_failover(page, daemons, redis_server, tmp_path, monkeypatch):

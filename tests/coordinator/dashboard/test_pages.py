@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from stageward_coordinator.tokens import Tokens
-from tests.support.browser import HOSTILE, assert_sound, fact, section
+from tests.support.browser import HOSTILE, arrows, assert_sound, fact, section
 from tests.support.harness import PLANS, model
 from tests.support.scripts import CASES, marked, run_script
 
@@ -55,6 +55,8 @@ def test_a_hang_stays_in_view_once_it_has_healed_and_the_pages_can_be_used_meanw
     for name in ("Evaluation loss", "Learning rate", "Time spent training"):
         expect(fact(page, name)).to_contain_text(re.compile(r"\d"))
     assert_sound(page, "job")
+    page.set_viewport_size({"width": 340, "height": 720})
+    assert lanes.first.evaluate("lane => lane.getBoundingClientRect().height") >= 11
     page.get_by_role("button", name="Stop").click()
     result = jobs.finish(id)
     on_disk = sorted(map(str, result.output.glob("checkpoints/*")), reverse=True)
@@ -78,7 +80,7 @@ def test_a_rank_that_hangs_again_is_not_called_recovered_and_a_stop_says_what_it
     os.kill(jobs.reached(1)["pid"], signal.SIGKILL)
     jobs.reached(2)
     visit(f"/jobs/{id}/incidents/0")
-    expect(page.get_by_role("status").filter(has_text="No step has finished")).to_contain_text("Still hung")
+    expect(page.get_by_role("status").filter(has_text="No step has finished")).to_contain_text("Not yet recovered")
     expect(page.locator("main")).not_to_contain_text("Recovered")
     visit(f"/jobs/{id}")
     page.get_by_role("button", name="Stop").click()
@@ -143,7 +145,8 @@ def test_logs_open_at_their_end_without_colours_and_old_bars_and_can_be_searched
     with page.expect_download() as download:
         page.get_by_role("button", name="Download the logs").click()
     saved = download.value.path().read_text()
-    assert (saved.count("] line "), "\x1b" in saved) == (2400, False)
+    assert (saved.count("] line "), "\x1b" in saved) == (1200, False)
+    assert "[rank 0]" not in saved
 
 
 def test_signing_in_a_viewer_and_a_stale_link(page, cluster, jobs):
@@ -177,6 +180,7 @@ def test_a_scripts_pages_show_its_own_lines_and_nothing_of_plans(page, visit, jo
     expect(section(page, "Loss").or_(section(page, "Timeline of a step"))).to_have_count(0)
     page.get_by_role("link", name="Deadlock").first.click()
     expect(page.locator(".waits .culprit")).to_have_count(2)
+    assert arrows(page) == {(0, 1), (1, 0)}
     expect(page.locator("pre").first).to_contain_text(f"cases.py:{marked('ring')[1]}  waiting in send #1 to rank 1")
     expect(page.locator(".stack")).to_contain_text(f"Ranks 0 and 1cases.py:{marked('ring')[1]} in ring_of_sends")
     assert_sound(page, "script")

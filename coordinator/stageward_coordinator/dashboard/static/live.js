@@ -5,7 +5,7 @@ import { createContext, useContext, useEffect, useState } from "./vendor/htm-pre
 
 const REFRESH_MS = 400;
 
-/** Holds the `session`, and `report(source, error)`, which every request's outcome goes to. */
+/** Holds the `session`, whether the page `isStale`, and `report(source, error)`, which every request's outcome goes to. */
 export const Frame = createContext();
 
 const sleepers = new Set();
@@ -30,34 +30,35 @@ export function useLive(load, dependencies = [], everyMs = REFRESH_MS) {
   const [result, setResult] = useState({});
   useEffect(() => {
     const source = { isWanted: true };
-    (async () => {
-      for (let data; source.isWanted; ) {
+    let data;
+    async function loadOnce() {
+      try {
+        data = await load(data);
+        return { loaded: { data } };
+      } catch (error) {
+        return error instanceof Refused ? { loaded: { refusal: error.message } } : { error };
+      }
+    }
+    async function keepLoading() {
+      while (source.isWanted) {
         const began = performance.now();
-        const error = await load(data).then((loaded) => void (data = loaded), (failure) => failure);
+        const { loaded, error } = await loadOnce();
         if (!source.isWanted) return;
-        if (!error || error instanceof Refused) setResult(error ? { refusal: error.message } : { data });
-        report(source, error instanceof Refused ? null : error);
-        const busyMs = error ? 0 : Math.min(4 * (performance.now() - began), 2000);
+        if (loaded) setResult(loaded);
+        if (loaded && source.hasFailed) refresh(); // An outage is over for the others too.
+        source.hasFailed = !loaded;
+        report(source, error);
+        const busyMs = loaded ? Math.min(4 * (performance.now() - began), 2000) : 0;
         await pause(Math.max(everyMs, busyMs) * (document.hidden ? 5 : 1));
       }
-    })();
+    }
+    keepLoading();
     return () => {
       source.isWanted = false;
       report(source, null);
     };
   }, dependencies);
   return result;
-}
-
-/** Returns the values in the page's query, and a function that changes some. So a link keeps its filters. */
-export function useQuery() {
-  const [query, setQuery] = useState(() => Object.fromEntries(new URLSearchParams(location.search)));
-  const change = (changes) => {
-    const changed = Object.fromEntries(Object.entries({ ...query, ...changes }).filter(([, value]) => value));
-    history.replaceState(null, "", `${location.pathname}?${new URLSearchParams(changed)}`.replace(/\?$/, ""));
-    setQuery(changed);
-  };
-  return [query, change];
 }
 
 export const useTitle = (title) => useEffect(() => void (document.title = title ?? "Stageward"), [title]);

@@ -1,6 +1,6 @@
 // The frame around every page: signing in, the choice of the page, and whether what it shows is live.
 
-import { SignedOut, Unreachable, api, root, token } from "./api.js";
+import { SignedOut, Unreachable, root, token } from "./api.js";
 import { Frame, useLive } from "./live.js";
 import { HistoryPage } from "./pages/history.js";
 import { IncidentPage } from "./pages/incident.js";
@@ -8,7 +8,9 @@ import { JobPage } from "./pages/job.js";
 import { JobsPage } from "./pages/jobs.js";
 import { OverviewPage } from "./pages/overview.js";
 import { Badge, NotFound } from "./parts/basics.js";
-import { html, render, useEffect, useMemo, useRef, useState } from "./vendor/htm-preact.js";
+import { steadyThePointer } from "./pointer.js";
+import { SignIn, signInByLink } from "./session.js";
+import { html, render, useMemo, useState } from "./vendor/htm-preact.js";
 import { clock } from "./words.js";
 
 const PAGES = [
@@ -45,10 +47,14 @@ function App() {
       if (error && !(error instanceof SignedOut || error instanceof Unreachable)) reportError(error);
     };
   }, []);
-  const frame = useMemo(() => ({ session, report }), [session]);
-  const signOut = () => (token.forget(), location.reload());
+  const isStale = Boolean(outage);
+  const frame = useMemo(() => ({ session, isStale, report }), [session, isStale]);
   const tab = (to, label) => html`<a href=${root + to} aria-current=${path === to ? "page" : undefined}>${label}</a>`;
-  const enter = (value) => (token.set(value), setSession(null), setSignIn(null));
+  function enter(value) {
+    token.set(value);
+    setSession(null);
+    setSignIn(null);
+  }
   return html`
     <${Frame.Provider} value=${frame}>
       <header>
@@ -67,25 +73,14 @@ function App() {
   `;
 }
 
+function signOut() {
+  token.forget();
+  location.reload();
+}
+
 function Greeting({ then }) {
   useLive(async () => then(await signInByLink()));
   return html`<h1 class="empty">Loading…</h1>`;
-}
-
-/** Returns the session. A link's token replaces the stored one only if it is good. A fragment never reaches a server's logs. */
-async function signInByLink() {
-  const linked = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (linked) {
-    try {
-      await api("session", { bearer: linked });
-      token.set(linked);
-    } catch (error) {
-      if (!(error instanceof SignedOut)) throw error;
-      if (!token.get()) token.set(linked); // So that the form says that it was refused.
-    }
-    history.replaceState(null, "", location.pathname + location.search);
-  }
-  return api("session");
 }
 
 const Outage = ({ since, error }) => html`
@@ -94,29 +89,15 @@ const Outage = ({ since, error }) => html`
   </p>
 `;
 
-function SignIn({ wasRefused, enter }) {
-  const field = useRef();
-  useEffect(() => field.current.focus(), []);
-  const onSubmit = (event) => (event.preventDefault(), enter(field.current.value.trim()));
-  return html`
-    <form class="card sign-in" onSubmit=${onSubmit}>
-      <h1>Sign in</h1>
-      ${wasRefused && html`<p class="notice bad" role="alert">That token was refused.</p>`}
-      <label for="token">Token</label>
-      <input id="token" ref=${field} type="password" required autocomplete="current-password" />
-      <button class="primary">Sign in</button>
-      <p class="muted">The coordinator keeps it in its state folder: <code>token</code> to operate, <code>viewer-token</code> only to look.</p>
-    </form>
-  `;
-}
-
 const { dataset } = document.documentElement;
 
 function switchTheme() {
   const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  localStorage.setItem("theme", (dataset.theme = isDark ? "light" : "dark"));
+  dataset.theme = isDark ? "light" : "dark";
+  localStorage.setItem("theme", dataset.theme);
 }
 
 dataset.theme = localStorage.getItem("theme") ?? "";
 addEventListener("hashchange", () => location.hash.startsWith("#token=") && location.reload());
+steadyThePointer();
 render(html`<${App} />`, document.getElementById("app"));

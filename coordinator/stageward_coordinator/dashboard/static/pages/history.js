@@ -1,24 +1,33 @@
 // The incidents of all jobs, by node, kind and time, with what they have cost.
 
 import { all } from "../api.js";
-import { useLive, useQuery, useTitle } from "../live.js";
-import { Choice, Empty, Field, Pager } from "../parts/basics.js";
+import { useLive, useTitle } from "../live.js";
+import { Choice, Empty, Field } from "../parts/basics.js";
+import { Pager } from "../parts/pager.js";
 import { IncidentTable, incidentKey, nodesOf } from "../parts/tables.js";
+import { useQuery } from "../query.js";
 import { html } from "../vendor/htm-preact.js";
-import { count, duration, sentence, timeLost } from "../words.js";
+import { count, measured, sentence, timeLost } from "../words.js";
 
-const [PAGE, EVERY_MS] = [25, 2000];
+const PAGE = 25;
+const EVERY_MS = 2000;
+const REST_OF_MINUTE_MS = 59_999;
 
 /** A field for a date and a time gives the browser's local time, and nothing while it is half filled in. */
-const instant = (local) => (Number.isNaN(Date.parse(local)) ? null : new Date(local).toISOString());
+function instant(local, laterMs = 0) {
+  const time = Date.parse(local);
+  return Number.isNaN(time) ? null : new Date(time + laterMs).toISOString();
+}
 
 export function HistoryPage() {
-  const [{ job, node, kind, since, until, after }, change] = useQuery();
-  const filter = (changes) => change({ ...changes, after: "" });
-  const { data } = useLive(() => all("incidents", { job, since: instant(since), until: instant(until) }, incidentKey), [job, since, until], EVERY_MS);
+  const { query, filter, turn } = useQuery();
+  const { job, node, kind, since, until, after } = query;
+  const wanted = { job, since: instant(since), until: instant(until, REST_OF_MINUTE_MS) };
+  const { data } = useLive(() => all("incidents", wanted, incidentKey), [job, since, until], EVERY_MS);
   useTitle("Incidents");
   const incidents = data ?? [];
   const found = incidents.filter((each) => (!kind || each.kind === kind) && (!node || nodesOf(each).includes(node)));
+  const lost = measured(timeLost(found));
   const start = found.findIndex((each) => incidentKey(each) === after) + 1;
   const shown = found.slice(start, start + PAGE);
   const options = (values, chosen, words) => [["", "All"], ...[...new Set([...values, chosen])].filter(Boolean).sort().map((each) => [each, words(each)])];
@@ -28,7 +37,7 @@ export function HistoryPage() {
   return html`
     <div class="row">
       <h1 class="grow">Incidents${job && html` of job <code>${job}</code>`}</h1>
-      ${data && html`<p class="lead">${count(found.length, "incident")}${timeLost(found) > 0 && `, ${duration(timeLost(found))} lost`}</p>`}
+      ${data && html`<p class="lead">${count(found.length, "incident")}${lost && `, ${lost} lost`}</p>`}
     </div>
     <section class="card">
       <div class="row filters">
@@ -37,7 +46,7 @@ export function HistoryPage() {
         ${time("From", "since", since)}${time("Until", "until", until)}
       </div>
       ${shown.length ? html`<${IncidentTable} incidents=${shown} />` : html`<${Empty}>${data && "There is no such incident."}<//>`}
-      <${Pager} after=${after} last=${shown.length && incidentKey(shown.at(-1))} hasMore=${start + PAGE < found.length} go=${(after) => change({ after })} />
+      <${Pager} query=${query} turn=${turn} last=${shown.length && incidentKey(shown.at(-1))} hasMore=${start + PAGE < found.length} />
     </section>
   `;
 }

@@ -3,13 +3,14 @@
 import { api } from "../api.js";
 import { useLive, useTitle } from "../live.js";
 import { Acknowledge } from "../parts/alerts.js";
-import { Action, Badge, Block, Card, Empty, Facts, JobLink, NotFound, download } from "../parts/basics.js";
-import { plain } from "../parts/logs.js";
-import { Stack } from "../parts/stack.js";
+import { Action, Badge, Block, Card, Empty, Facts, JobLink, NotFound, Tail, download } from "../parts/basics.js";
+import { Stacks } from "../parts/stack.js";
 import { nodesOf } from "../parts/tables.js";
+import { plain } from "../parts/terminal.js";
 import { Waits } from "../parts/waits.js";
-import { html } from "../vendor/htm-preact.js";
-import { between, clock, duration, firstLine, linkTo, outlook, sentence, stateOf } from "../words.js";
+import { html, useState } from "../vendor/htm-preact.js";
+import { outlook } from "../verdicts.js";
+import { CAUSES, between, clock, linkTo, measured, sentence, stateOf } from "../words.js";
 
 const MOST_CHANGES = 16;
 
@@ -18,16 +19,22 @@ export function IncidentPage({ id, index }) {
   const { data: [job, incident, alerts] = [], refusal } = useLive(() => Promise.all(routes.map((route) => api(route))));
   useTitle(job && `${sentence(incident.kind)} in ${job.name}`);
   if (!job) return refusal ? html`<${NotFound}>${refusal}<//>` : html`<h1 class="empty">Loading…</h1>`;
-  const { stack, places, log_tail, rank, waits } = incident;
+  const { log_tail, rank, waits, streams } = incident;
   return html`
     <${Heading} job=${job} incident=${incident} index=${Number(index)} alerts=${alerts} />
-    ${stack && html`<${Card} title=${places.length || rank === null ? "The ranks' stacks" : "The culprit's stack"}><${Stack} text=${stack} /><//>`}
+    <${Cause} ...${incident} />
+    <${StacksThen} ...${incident} />
     <div class="columns">
-      ${(waits.length > 0 || rank !== null) && html`<${Card} title="Who waits for whom"><${Waits} incident=${incident} /><//>`}
-      <${Details} incident=${incident} />
+      ${(waits.length > 0 || streams.length > 0) && html`<${Card} title="Who waits for whom"><${Waits} incident=${incident} /><//>`}
+      <div class="columns">
+        <${Card} title="Where"><${Facts} of=${placeOf(incident, job)} /><//>
+        <${Cost} ...${incident} />
+        <${StreamChanges} changes=${incident.stream_changes} />
+      </div>
     </div>
     <${Card} title=${rank === null ? "The ranks' last log lines" : "The culprit's last log lines"}>
-      ${log_tail.length ? html`<${Block}>${log_tail.map(plain).join("\n")}<//>` : html`<${Empty}>None were kept with this incident. <a href=${linkTo(id)}>The job's page</a> has its logs.<//>`}
+      ${log_tail.length > 0 && html`<${Tail}>${log_tail.map(plain).join("\n")}<//>`}
+      ${log_tail.length === 0 && html`<${Empty}>None were kept with this incident. See <a href=${linkTo(id)}>the job's page</a>.<//>`}
     <//>
   `;
 }
@@ -35,8 +42,11 @@ export function IncidentPage({ id, index }) {
 function Heading({ job, incident, index, alerts }) {
   const [tone, verdict, advice] = outlook(incident, index, job, alerts);
   const alert = alerts.find((each) => each.incident === index);
-  const [lead, chain] = [firstLine(incident.finding), incident.finding.split("\n").slice(1).join("\n")];
-  const save = async () => download(`stageward-${job.id}-incident-${index}.json`, JSON.stringify(await api(`jobs/${job.id}/incidents/${index}/report`), null, 1));
+  const [lead, ...chain] = incident.finding.split("\n");
+  async function save() {
+    const report = await api(`jobs/${job.id}/incidents/${index}/report`);
+    download(`stageward-${job.id}-incident-${index}.json`, JSON.stringify(report, null, 1));
+  }
   return html`
     <section class="card">
       <p class="row"><${JobLink} ...${job} /><${Badge} state=${stateOf(job)} /><span class="muted">${clock(incident.detected_at)}</span></p>
@@ -46,7 +56,7 @@ function Heading({ job, incident, index, alerts }) {
         <${Action} key="report" act=${save} forAnyone>Download report<//>
       </div>
       <p class="lead">${lead}</p>
-      ${chain && html`<${Block}>${chain}<//>`}
+      ${chain.length > 0 && html`<${Block}>${chain.join("\n")}<//>`}
       <div class="notice ${tone}" role="status">
         <strong>${verdict}</strong>
         <p>${`${incident.outcome} ${advice}`}</p>
@@ -56,21 +66,77 @@ function Heading({ job, incident, index, alerts }) {
   `;
 }
 
-function Details({ incident }) {
-  const { rank, ops, stream, stage, microbatch, step, resumed_at, stream_changes } = incident;
-  const place = { Node: nodesOf(incident).join(", ") || null, Rank: rank, Op: ops.join(", ") || incident.phase || null, Stream: stream, Step: step || null, Stage: stage, "Micro-batch": microbatch };
-  const cost = {
-    "Time to detect": duration(incident.stalled_s),
-    "Time to resume": resumed_at && duration(between(incident.detected_at, resumed_at)),
-    "Steps lost": resumed_at && incident.steps_lost,
-    "Time lost in all": duration(incident.lost_s),
-  };
-  const change = ({ rank, transfers, before, after }) => html`<p>${`Pipeline rank ${rank}'s ${transfers}: `}<code>${before.join(", ")}</code> → <code>${after.join(", ")}</code></p>`;
+function Cause({ cause, evidence }) {
+  if (!cause && !evidence.length) return null;
   return html`
-    <div class="columns">
-      <${Card} title="Where"><${Facts} of=${place} /><//>
-      <${Card} title="What it cost"><${Facts} of=${cost} /><//>
-      ${stream_changes.length > 0 && html`<${Card} title="What the reroute changed">${stream_changes.slice(0, MOST_CHANGES).map(change)}<//>`}
-    </div>
+    <${Card} title=${cause ? "Cause" : "Evidence"}>
+      ${cause && html`<p class="lead">${sentence(CAUSES[cause])} <code class="muted">${cause}</code></p>`}
+      ${evidence.length > 0 && html`<ul>${evidence.map((seen) => html`<li>${seen}</li>`)}</ul>`}
+    <//>
+  `;
+}
+
+/** Only the text has the exceptions that have led to the last one. */
+function StacksThen({ stacks, stack, places, rank }) {
+  if (!stacks.length && !stack) return null;
+  const isOfSeveral = places.length > 0 || rank === null || stacks.length > 1;
+  return html`
+    <${Card} title=${isOfSeveral ? "The ranks' stacks" : "The culprit's stack"}>
+      <${Stacks} groups=${stacks} text=${stack} />
+      ${stacks.length > 0 && stack && html`<${AsText} text=${stack} />`}
+    <//>
+  `;
+}
+
+function AsText({ text }) {
+  const [isOpen, setIsOpen] = useState(false);
+  return html`
+    <details onToggle=${({ target }) => setIsOpen(target.open)}><summary>All of it as text</summary>${isOpen && html`<${Block}>${text}<//>`}</details>
+  `;
+}
+
+const listed = (items) => items.join(", ") || null;
+
+function placeOf(incident, job) {
+  const layerName = job.plan?.layer_names[incident.layer];
+  return {
+    Node: listed(nodesOf(incident)),
+    Rank: listed(incident.ranks) ?? incident.rank,
+    Op: listed(incident.ops) ?? (incident.phase || null),
+    Stream: incident.stream,
+    Step: incident.step || null,
+    "Noticed in step": incident.noticed_step,
+    Stage: incident.stage,
+    "Micro-batch": incident.microbatch,
+    Layer: layerName ? `${incident.layer} (${layerName})` : incident.layer,
+    Module: incident.module || null,
+    Parameters: listed(incident.parameters),
+    "Rows of the data": listed(incident.rows),
+  };
+}
+
+/** What the ranks have dealt with by themselves has no times. */
+function Cost({ stalled_s, detected_at, resumed_at, steps_lost, lost_s }) {
+  if (!stalled_s && !resumed_at) return null;
+  const resumingS = resumed_at ? between(detected_at, resumed_at) : 0;
+  const cost = {
+    "Time to detect": measured(stalled_s),
+    "Time to resume": measured(resumingS),
+    "Steps lost": resumed_at && (steps_lost ?? "Not known"),
+    "Time lost in all": measured(lost_s),
+  };
+  return html`<${Card} title="What it cost"><${Facts} of=${cost} /><//>`;
+}
+
+function StreamChanges({ changes }) {
+  if (!changes.length) return null;
+  const change = ({ rank, transfers, before, after }) => html`
+    <p>${`Pipeline rank ${rank}'s ${transfers}: `}<code>${before.join(", ")}</code> → <code>${after.join(", ")}</code></p>
+  `;
+  return html`
+    <${Card} title="What the reroute changed">
+      ${changes.slice(0, MOST_CHANGES).map(change)}
+      ${changes.length > MOST_CHANGES && html`<p class="muted">The report has the others.</p>`}
+    <//>
   `;
 }

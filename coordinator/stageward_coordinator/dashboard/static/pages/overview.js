@@ -1,62 +1,73 @@
 // What needs a human, what is being handled, and what has healed itself. Then the jobs and the nodes.
 
-import { all, page, root } from "../api.js";
-import { useLive, useTitle } from "../live.js";
-import { AlertNotice, needsHuman } from "../parts/alerts.js";
+import { all, now, page, root } from "../api.js";
+import { Frame, useLive, useTitle } from "../live.js";
+import { needsHuman, noticeOf } from "../parts/alerts.js";
 import { Card, Empty } from "../parts/basics.js";
 import { NodeNotice, Nodes, needsAttention } from "../parts/nodes.js";
+import { Notices } from "../parts/notices.js";
 import { IncidentTable, JobTable, incidentKey } from "../parts/tables.js";
-import { html, useRef, useState } from "../vendor/htm-preact.js";
-import { count, duration, linkTo, timeLost } from "../words.js";
+import { html, useContext, useRef } from "../vendor/htm-preact.js";
+import { count, linkTo, measured, timeLost } from "../words.js";
 
-const [DAY_MS, FEW, FEW_ENDED] = [24 * 3600 * 1000, 5, 10];
+const DAY_MS = 24 * 3600 * 1000;
+const FEW_HEALED = 5;
+const FEW_ENDED = 10;
+const PRIORITY = { lackOfNodes: 2, badNode: 1, other: 0 };
 const byId = (each) => each.id;
 
-export function OverviewPage() {
-  // An alert that is acknowledged here keeps its place, so that nothing else slips under the pointer, and it can be undone.
-  const acknowledged = useRef(new Map()).current;
-  const { data: alerts } = useLive(async () => {
-    const firing = await all("alerts", { state: "firing" }, byId);
-    const gone = [...acknowledged.values()].filter(({ id }) => !firing.some((alert) => alert.id === id));
-    const ofJobs = await Promise.all([...new Set(gone.map((alert) => alert.job))].map((job) => all("alerts", { job }, byId)));
-    const kept = ofJobs.flat().filter(({ id }) => gone.some((alert) => alert.id === id));
-    return [...firing, ...kept].sort((a, b) => b.fired_at.localeCompare(a.fired_at));
-  });
-  const { data: jobs } = useLive(() => Promise.all([all("jobs", { ended: false, incidents: false }, byId), page("jobs", { ended: true, incidents: false, limit: FEW_ENDED })]));
-  const { data: nodes } = useLive(() => all("nodes", {}, (node) => node.name));
-  const { data: incidents } = useLive(() => all("incidents", { since: new Date(Date.now() - DAY_MS).toISOString() }, incidentKey));
+/** Returns the firing alerts, and those that are `kept`: one that is acknowledged here keeps its place, so that this can be undone. */
+async function loadAlerts(kept) {
+  const firing = await all("alerts", { state: "firing" }, byId);
+  const gone = [...kept.values()].filter(({ id }) => !firing.some((alert) => alert.id === id));
+  const jobs = [...new Set(gone.map((alert) => alert.job))];
+  const ofJobs = await Promise.all(jobs.map((job) => all("alerts", { job }, byId)));
+  const resolved = ofJobs.flat().filter(({ id }) => gone.some((alert) => alert.id === id));
+  return [...firing, ...resolved].sort((a, b) => b.fired_at.localeCompare(a.fired_at));
+}
 
-  const notice = (alert) => html`<${AlertNotice} key=${alert.id} alert=${alert} before=${() => acknowledged.set(alert.id, alert)} />`;
-  const [open = [], ended] = jobs ?? [];
+export function OverviewPage() {
+  const kept = useRef(new Map()).current;
+  const { data: alerts } = useLive(() => loadAlerts(kept));
+  const { data: [open, ended] = [] } = useLive(() => Promise.all([
+    all("jobs", { ended: false, incidents: false }, byId),
+    page("jobs", { ended: true, incidents: false, limit: FEW_ENDED }),
+  ]));
+  const { data: nodes } = useLive(() => all("nodes", {}, (node) => node.name));
+  const { data: incidents } = useLive(() => all("incidents", { since: new Date(now() - DAY_MS).toISOString() }, incidentKey));
+
   const urgent = alerts?.filter((alert) => needsHuman(alert) && alert.kind !== "node_quarantined") ?? [];
   const badNodes = nodes?.filter(needsAttention) ?? [];
-  const stranded = open.filter((job) => ["nodes", "gpus", "spare_node"].includes(job.waiting_for) && !urgent.some((alert) => alert.job === job.id && alert.kind === "waiting_for_spare"));
+  const hasAlertForSpare = (job) => urgent.some((alert) => alert.job === job.id && alert.kind === "waiting_for_spare");
+  const stranded = open?.filter((job) => ["nodes", "gpus", "spare_node"].includes(job.waiting_for) && !hasAlertForSpare(job)) ?? [];
   const needs = urgent.filter((alert) => alert.state === "firing").length + badNodes.length + stranded.length;
   useTitle(`${needs ? `(${needs}) ` : ""}Stageward`);
-  if (!(alerts && jobs && nodes && incidents)) return html`<h1 class="empty">Loading…</h1>`;
+  if (!(alerts && open && nodes && incidents)) return html`<h1 class="empty">Loading…</h1>`;
 
+  const notice = (alert) => ({
+    ...noticeOf(alert, () => kept.set(alert.id, alert)),
+    priority: alert.kind === "waiting_for_spare" ? PRIORITY.lackOfNodes : PRIORITY.other,
+  });
   const watched = alerts.filter((alert) => !needsHuman(alert));
-  const healed = incidents.filter((incident) => incident.resumed_at);
+  const healed = incidents.filter((incident) => incident.healed_at);
+  const cost = measured(timeLost(healed));
   return html`
     <div class="row">
       <h1 class="grow toned ${needs ? "bad" : "good"}">${needs ? `${count(needs, "thing")} need${needs === 1 ? "s" : ""} you` : "Nothing needs you"}</h1>
-      <p class="lead">${`In the last day, ${count(healed.length, "incident")} healed`}${healed.length > 0 && `, at a cost of ${duration(timeLost(healed))}`}.</p>
+      <p class="lead">${`In the last day, ${count(healed.length, "incident")} healed`}${cost && `, at a cost of ${cost}`}.</p>
     </div>
-    <${Notices} title="Needs you" notices=${[
-      ...stranded.map((job) => html`<${WaitingJob} key=${job.id} job=${job} />`),
-      ...urgent.filter((alert) => alert.kind === "waiting_for_spare").map(notice),
-      ...badNodes.map((node) => html`<${NodeNotice} key=${node.name} node=${node} />`),
-      ...urgent.filter((alert) => alert.kind !== "waiting_for_spare").map(notice),
+    <${NoticeCard} title="Needs you" notices=${[
+      ...stranded.map((job) => ({ key: `job ${job.id}`, priority: PRIORITY.lackOfNodes, view: html`<${WaitingJob} job=${job} />` })),
+      ...badNodes.map((node) => ({ key: `node ${node.name}`, priority: PRIORITY.badNode, view: html`<${NodeNotice} node=${node} />` })),
+      ...urgent.map(notice),
     ]} />
-    <${Notices} title="Being handled or watched" notices=${watched.map(notice)} />
+    <${NoticeCard} title="Being handled or watched" notices=${watched.map(notice)} />
     ${healed.length > 0 && html`
       <${Card} key="healed" title="Healed itself" aside=${html`<a href="${root}incidents">All incidents</a>`}>
-        <${IncidentTable} incidents=${healed.slice(0, FEW)} />
+        <${IncidentTable} incidents=${healed.slice(0, FEW_HEALED)} />
       <//>
     `}
-    <${Card} key="open" title="Open jobs">
-      ${open.length ? html`<${JobTable} jobs=${open} />` : html`<${Empty}>None. Send one with <code>stageward submit job.yaml</code><//>`}
-    <//>
+    <${Card} key="open" title="Open jobs">${open.length ? html`<${JobTable} jobs=${open} />` : html`<${HowToSubmit} />`}<//>
     <${Nodes} key="nodes" nodes=${nodes} />
     ${ended.items.length > 0 && html`
       <${Card} key="ended" title="Ended jobs" aside=${html`<a href="${root}jobs">Search all jobs</a>`}><${JobTable} jobs=${ended.items} /><//>
@@ -64,11 +75,17 @@ export function OverviewPage() {
   `;
 }
 
-function Notices({ title, notices }) {
-  const [showsAll, setShowsAll] = useState(false);
-  const shown = notices.slice(0, showsAll ? undefined : 2 * FEW);
-  const more = shown.length < notices.length && html`<p><button onClick=${() => setShowsAll(true)}>${`Show ${notices.length - shown.length} more`}</button></p>`;
-  return html`<div aria-live="polite">${notices.length > 0 && html`<${Card} title=${title}><div>${shown}</div>${more}<//>`}</div>`;
+const NoticeCard = ({ title, notices }) => html`
+  <div aria-live="polite">${notices.length > 0 && html`<${Card} title=${title}><${Notices} notices=${notices} /><//>`}</div>
+`;
+
+function HowToSubmit() {
+  const { tls } = useContext(Frame).session;
+  const address = `${location.origin}${root.slice(0, -1)}`;
+  const command = `STAGEWARD_ADDRESS=${address}${tls ? " STAGEWARD_TLS_CA=ca.pem" : ""} stageward submit job.yaml`;
+  return html`
+    <${Empty}>None. Send one with <code class="hint">${command}</code>. On another machine, set <code>STAGEWARD_TOKEN</code> too.<//>
+  `;
 }
 
 const WaitingJob = ({ job }) => html`

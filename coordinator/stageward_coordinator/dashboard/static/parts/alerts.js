@@ -1,17 +1,20 @@
 // Alerts, and which of them a person has to act on.
 
-import { api } from "../api.js";
+import { api, now } from "../api.js";
 import { html } from "../vendor/htm-preact.js";
-import { clock, linkTo, sentence } from "../words.js";
+import { between, clock, duration, linkTo, sentence } from "../words.js";
 import { Action } from "./basics.js";
-import { Stack } from "./stack.js";
+import { Stacks } from "./stack.js";
 
 const BEYOND_ITS_POWERS = ["waiting_for_spare", "node_quarantined", "replay_mismatch", "checkpoint_damaged", "checkpoint_failed", "output_failed"];
 
 export const needsHuman = (alert) => alert.severity === "critical" || BEYOND_ITS_POWERS.includes(alert.kind);
 
 export function Acknowledge({ alert, before = () => {} }) {
-  const act = async () => (before(), api(`alerts/${alert.id}/acknowledge`, { method: alert.acknowledged_at ? "DELETE" : "POST" }));
+  function act() {
+    before();
+    return api(`alerts/${alert.id}/acknowledge`, { method: alert.acknowledged_at ? "DELETE" : "POST" });
+  }
   return html`
     <span class="row">
       ${alert.acknowledged_at && html`<span class="muted">Acknowledged</span>`}
@@ -20,7 +23,15 @@ export function Acknowledge({ alert, before = () => {} }) {
   `;
 }
 
-export function AlertNotice({ alert, before }) {
+/** An alert as an item for `Notices`. `before` is called as it is acknowledged, or as that is undone. */
+export const noticeOf = (alert, before) => ({
+  key: alert.id,
+  isAcknowledged: Boolean(alert.acknowledged_at),
+  view: html`<${AlertNotice} alert=${alert} before=${before} />`,
+});
+
+function AlertNotice({ alert, before }) {
+  const ageS = Math.max(1, Math.floor(between(alert.fired_at, now())));
   const [tone, sign] = alert.state === "resolved" ? ["plain", "✓"] : needsHuman(alert) ? ["bad", "✕"] : ["warn", "!"];
   const hasFailed = alert.severity === "critical" && alert.incident !== null;
   return html`
@@ -29,11 +40,11 @@ export function AlertNotice({ alert, before }) {
         <div class="grow">
           <a href=${linkTo(alert.job, alert.incident)}><strong>${`${sign} ${sentence(alert.kind)} in ${alert.job_name}${hasFailed ? ", which has failed" : ""}`}</strong></a>
           <p>${alert.summary}</p>
-          <p class="muted">${clock(alert.fired_at)} · job <code>${alert.job}</code></p>
+          <p class="muted">${`${clock(alert.fired_at)}, ${duration(ageS)} ago`} · job <code>${alert.job}</code></p>
         </div>
         <${Acknowledge} alert=${alert} before=${before} />
       </div>
-      ${alert.stack && html`<${Stack} text=${alert.stack} isBrief />`}
+      <${Stacks} groups=${alert.stacks} text=${alert.stack} isBrief />
     </div>
   `;
 }

@@ -1,15 +1,18 @@
 // The small pieces that all pages are made of. Text only ever becomes text nodes, never markup.
 
-import { root } from "../api.js";
-import { refresh, useMayAct } from "../live.js";
-import { html, useState } from "../vendor/htm-preact.js";
+import { Unreachable, root } from "../api.js";
+import { Frame, refresh, useMayAct } from "../live.js";
+import { html, useContext, useEffect, useLayoutEffect, useRef, useState } from "../vendor/htm-preact.js";
 import { linkTo, sentence } from "../words.js";
+
+const TIME_TO_READ_MS = 2000;
 
 // A state always has a sign and a word besides its colour.
 const STATES = {
   queued: ["plain", "○"], running: ["info", "▶"], recovering: ["warn", "↻"], stopping: ["warn", "■"],
   succeeded: ["good", "✓"], failed: ["bad", "✕"], stopped: ["plain", "■"],
-  ready: ["good", "✓"], draining: ["plain", "↓"], silent: ["bad", "✕"], quarantined: ["bad", "!"],
+  ready: ["good", "✓"], draining: ["plain", "↓"], drained: ["plain", "■"],
+  reconnecting: ["warn", "↻"], silent: ["bad", "✕"], quarantined: ["bad", "!"],
   live: ["good", "●"], stale: ["bad", "✕"], read_only: ["plain", "◎", "Read-only"],
 };
 
@@ -43,6 +46,13 @@ export function Table({ items, keyOf, columns }) {
   `;
 }
 
+/** A block that opens at its end, as a log does. */
+export function Tail({ children }) {
+  const block = useRef();
+  useLayoutEffect(() => block.current.scrollTo(0, block.current.scrollHeight), []);
+  return html`<pre ref=${block} tabindex="0">${children}</pre>`;
+}
+
 export function Facts({ of }) {
   const known = Object.entries(of).filter(([, value]) => value !== null && value !== undefined);
   return html`<dl class="facts">${known.map(([name, value]) => html`<div key=${name}><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>`;
@@ -51,17 +61,28 @@ export function Facts({ of }) {
 /** A button that tells its failure beside it. A double click counts once, whatever has come under the pointer meanwhile. */
 export function Action({ act, forAnyone, children }) {
   const [{ isBusy, failure }, setState] = useState({});
+  const { isStale } = useContext(Frame);
   const isAllowed = useMayAct() || forAnyone;
+  useEffect(() => {
+    if (!(failure instanceof Unreachable) || isStale) return;
+    const timer = setTimeout(() => setState({}), TIME_TO_READ_MS); // That it did not answer holds no longer.
+    return () => clearTimeout(timer);
+  }, [failure, isStale]);
   async function onClick(event) {
     if (isBusy || event.detail > 1) return;
     setState({ isBusy: true });
-    setState({ failure: await act().then(() => "", (error) => error.message || "The coordinator did not answer.") });
+    try {
+      await act();
+      setState({});
+    } catch (error) {
+      setState({ failure: error });
+    }
     refresh();
   }
   return html`
     <span>
       <button disabled=${!isAllowed} title=${isAllowed ? undefined : "Your token is read-only."} onClick=${onClick}>${children}</button>
-      <span class="muted" role="status">${failure && ` ${failure}`}</span>
+      <span class="muted" role="status">${failure && ` ${failure.message || "The coordinator did not answer."}`}</span>
     </span>
   `;
 }
@@ -75,14 +96,6 @@ export const Choice = ({ label, value, options, choose }) => html`
       ${options.map(([each, words]) => html`<option key=${each} value=${each} selected=${each === (value ?? "")}>${words}</option>`)}
     </select>
   <//>
-`;
-
-/** Goes through a list that the API pages. `after` is the key that ended the page before, and `last` the one that ends this. */
-export const Pager = ({ after, last, hasMore, go }) => html`
-  <p class="row">
-    ${after && html`<button onClick=${() => go("")}>Newest</button>`}
-    ${hasMore && html`<button key="older" onClick=${() => go(last)}>Older</button>`}
-  </p>
 `;
 
 export function download(name, text) {

@@ -1,27 +1,53 @@
-// Metrics over the steps, with a dashed line at each incident.
+// Metrics over the steps, with a mark at each incident.
 
 import { html, useEffect, useRef } from "../vendor/htm-preact.js";
-import { number } from "../words.js";
+import { linkTo, number, sentence } from "../words.js";
 import { Card } from "./basics.js";
 
 const HEIGHT = 170;
+const FEW_NAMED = 4;
 const TONES = ["accent", "warn"];
+/** The incidents that bear on the loss itself. */
+const MARKS = {
+  loss_spike: { tone: "warn", sign: "▲" },
+  silent_corruption: { tone: "bad", sign: "◆" },
+  copy_mismatch: { tone: "bad", sign: "◆" },
+};
+const OTHER_MARK = { tone: "muted", sign: "" };
 
-/** `series` maps keys of the `steps` to their labels. `marks` are the steps of the incidents. */
-export function Chart({ title, series, steps, marks }) {
-  const [holder, plot] = [useRef(), useRef()];
+/** `series` maps keys of the `steps` to their labels. `incidents` are newest first. */
+export function Chart({ title, series, steps, incidents }) {
+  const holder = useRef();
+  const plot = useRef();
   const keys = Object.keys(series);
   useEffect(() => {
-    const made = (plot.current = new uPlot(optionsFor(series), [[], ...keys.map(() => [])], holder.current));
+    const made = new uPlot(optionsFor(series), [[], ...keys.map(() => [])], holder.current);
+    plot.current = made;
     const resizing = new ResizeObserver(([{ contentRect }]) => made.setSize({ width: contentRect.width, height: HEIGHT }));
     resizing.observe(holder.current);
-    return () => (resizing.disconnect(), made.destroy());
+    return () => {
+      resizing.disconnect();
+      made.destroy();
+    };
   }, [keys.join()]);
   useEffect(() => {
-    plot.current.marks = marks;
+    plot.current.incidents = incidents;
     plot.current.setData(["step", ...keys].map((key) => steps.map((line) => line[key] ?? null)));
-  }, [keys.join(), steps, marks.join(), colour("accent")]);
-  return html`<${Card} title=${title}><div ref=${holder} /><//>`;
+  }, [keys.join(), steps, incidents[0]?.index, colour("accent")]);
+  return html`<${Card} title=${title}><div ref=${holder} />${series.loss && html`<${NamedMarks} incidents=${incidents} />`}<//>`;
+}
+
+function NamedMarks({ incidents }) {
+  const marked = incidents.filter((incident) => incident.kind in MARKS);
+  const named = ({ kind, step, job, index }) => html`
+    <p class="legend">
+      <span class="toned ${MARKS[kind].tone}">${MARKS[kind].sign}</span> <a href=${linkTo(job, index)}>${`${sentence(kind)} in step ${step}`}</a>
+    </p>
+  `;
+  return html`
+    ${marked.slice(0, FEW_NAMED).map(named)}
+    ${marked.length > FEW_NAMED && html`<p class="legend muted">Earlier ones are among the job's incidents.</p>`}
+  `;
 }
 
 function optionsFor(series) {
@@ -50,15 +76,21 @@ function colour(name) {
 }
 
 function markIncidents(plot) {
-  const { ctx, bbox, marks = [] } = plot;
+  const { ctx, bbox, incidents = [] } = plot;
+  const colours = Object.fromEntries(["warn", "bad", "muted"].map((tone) => [tone, colour(tone)]));
   ctx.save();
-  ctx.strokeStyle = colour("bad");
   ctx.setLineDash([4, 4]);
-  ctx.beginPath();
-  for (const x of marks.map((step) => plot.valToPos(step, "x", true)).filter((x) => x >= bbox.left)) {
-    ctx.moveTo(x, bbox.top);
-    ctx.lineTo(x, bbox.top + bbox.height);
+  ctx.font = `${13 * devicePixelRatio}px system-ui`;
+  ctx.textAlign = "center";
+  ctx.textBaseline = "bottom";
+  for (const { kind, step } of incidents) {
+    const x = Math.round(plot.valToPos(step, "x", true));
+    if (x < bbox.left - 1 || x > bbox.left + bbox.width + 1) continue;
+    const { tone, sign } = MARKS[kind] ?? OTHER_MARK;
+    ctx.strokeStyle = colours[tone];
+    ctx.fillStyle = colours[tone];
+    ctx.stroke(new Path2D(`M${x},${bbox.top} v${bbox.height}`));
+    ctx.fillText(sign, x, bbox.top);
   }
-  ctx.stroke();
   ctx.restore();
 }

@@ -3,64 +3,90 @@
 import { api } from "../api.js";
 import { useLive } from "../live.js";
 import { html, useLayoutEffect, useMemo, useRef, useState } from "../vendor/htm-preact.js";
-import { count } from "../words.js";
+import { count, whole } from "../words.js";
 import { Action, Card, Choice, Empty, Field, download } from "./basics.js";
+import { plain } from "./terminal.js";
 
-const [MOST_KEPT, SHOWN_AT_FIRST] = [5000, 300];
-const CONTROL_CODES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])|[\x00-\x08\x0b-\x1f\x7f]/g;
-const PROGRESS_BAR = /^(.*?)\s*\d+%\s*\|.*\|/;
-
-/** What a terminal would show of a line, without its colours. */
-export const plain = (text) => (text.split("\r").findLast(Boolean) ?? "").replace(CONTROL_CODES, "");
+const MOST_KEPT = 5000;
+const SHOWN_AT_FIRST = 300;
 
 const written = ({ rank, text }) => `[rank ${rank}] ${text}\n`;
 
-/** Of a progress bar that a rank prints again and again, this keeps only the last state. */
-function withoutOldBars(lines) {
-  const nextBar = new Map();
-  return lines.toReversed().filter(({ rank, text }) => {
-    const [label, later] = [PROGRESS_BAR.exec(text)?.[1], nextBar.get(rank)];
-    if (text.trim()) nextBar.set(rank, label);
-    return later === undefined || (label !== later && text.trim());
-  }).reverse();
+/** Returns the newest lines, and any older ones that are in one of the lists `inUse`. */
+function useLines(id, inUse) {
+  const { data = [] } = useLive(async (known = []) => {
+    const more = await api(`jobs/${id}/logs?after=${known.at(-1)?.number ?? 0}`);
+    if (!more.length) return known;
+    const lines = [...known, ...more.map((line) => ({ ...line, text: plain(line.text) }))];
+    const used = new Set(Object.values(inUse).flatMap((list) => list.slice(-MOST_KEPT)));
+    return lines.filter((line, at) => at >= lines.length - MOST_KEPT || used.has(line));
+  });
+  return data;
 }
 
+const ofRank = (lines, rank) => (rank === "" ? lines : lines.filter((line) => line.rank === Number(rank)));
+const find = (lines, search) => lines.filter((line) => line.text.toLowerCase().includes(search.toLowerCase()));
+
 export function Logs({ id }) {
-  const { data: lines = [] } = useLive(async (known = []) => {
-    const more = await api(`jobs/${id}/logs?after=${known.at(-1)?.number ?? 0}`);
-    return more.length ? [...known, ...more.map((line) => ({ ...line, text: plain(line.text) }))].slice(-MOST_KEPT) : known;
-  });
-  const [[rank, setRank], [search, setSearch], [shown, setShown]] = [useState(""), useState(""), useState(SHOWN_AT_FIRST)];
-  const [heldAt, setHeldAt] = useState(null); // While someone reads further up, no line comes or goes.
+  const inUse = useRef({ found: [], lastHeld: [] }).current;
+  const lines = useLines(id, inUse);
+  const [rank, setRank] = useState("");
+  const [search, setSearch] = useState("");
+  const [mostShown, setMostShown] = useState(SHOWN_AT_FIRST);
+  const [held, setHeld] = useState(null); // While someone reads further up, no line comes or goes.
   const box = useRef();
   const ranks = useMemo(() => [...new Set(lines.map((line) => line.rank))].sort((a, b) => a - b), [lines]);
-  const found = useMemo(() => {
-    const isWanted = (line) => [String(line.rank), ""].includes(rank) && line.text.toLowerCase().includes(search.toLowerCase());
-    return withoutOldBars(lines.filter((line) => line.number <= (heldAt ?? Infinity))).filter(isWanted);
-  }, [lines, rank, search, heldAt]);
-  useLayoutEffect(() => void (heldAt === null && box.current?.scrollTo(0, box.current.scrollHeight)), [found]);
+  const found = useMemo(() => find(ofRank(lines, rank), search), [lines, rank, search]);
+  inUse.found = found;
+  useLayoutEffect(() => {
+    if (!held) box.current?.scrollTo(0, box.current.scrollHeight);
+  }, [found, held]);
+  if (!lines.length) return html`<${Card} title="Logs"><${Empty}>No printed lines are kept for this job.<//><//>`;
 
-  if (!lines.length) return html`<${Card} title="Logs"><${Empty}>The ranks have printed nothing.<//><//>`;
-  const hold = () => setHeldAt((at) => at ?? lines.at(-1).number);
-  const onScroll = ({ target }) => target.scrollTop + target.clientHeight < target.scrollHeight - 4 && hold();
-  const save = async () => download(`stageward-${id}.log`, lines.map(written).join(""));
-  const dropped = lines[0].number - 1;
+  function hold() {
+    inUse.lastHeld = held ?? found;
+    setHeld(inUse.lastHeld);
+  }
+  function follow() {
+    setHeld(null);
+    setMostShown(SHOWN_AT_FIRST);
+  }
+  const andFollow = (set) => (value) => {
+    set(value);
+    follow();
+  };
+  function onScroll({ target }) {
+    if (target.scrollTop + target.clientHeight < target.scrollHeight - 4) hold();
+  }
+  function showAll() {
+    hold();
+    setMostShown(Infinity);
+  }
+  const save = async () => download(`stageward-${id}${rank && `-rank-${rank}`}.log`, ofRank(lines, rank).map(written).join(""));
+
+  const listed = held ?? found;
+  const shown = listed.slice(-mostShown);
+  const hasNewer = found.at(-1) !== listed.at(-1);
+  const dropped = lines.at(-1).number - lines.length;
   return html`
     <${Card} title="Logs">
       <div class="row filters">
-        <${Field} label="Search the logs"><input type="search" value=${search} onInput=${(event) => setSearch(event.target.value)} /><//>
-        <${Choice} label="Rank" value=${rank} choose=${setRank} options=${[["", "All"], ...ranks.map((each) => [String(each), each])]} />
-        <label><input type="checkbox" checked=${heldAt === null} onChange=${(event) => (event.target.checked ? setHeldAt(null) : hold())} /> Follow</label>
+        <${Field} label="Search the logs">
+          <input type="search" value=${search} onInput=${(event) => andFollow(setSearch)(event.target.value)} />
+        <//>
+        <${Choice} label="Rank" value=${rank} choose=${andFollow(setRank)} options=${[["", "All"], ...ranks.map((each) => [String(each), each])]} />
+        <label><input type="checkbox" checked=${!held} onChange=${held ? follow : hold} /> Follow</label>
         <${Action} act=${save} forAnyone>Download the logs<//>
       </div>
       <p class="row muted">
-        ${`The newest ${Math.min(shown, found.length).toLocaleString("en")} of ${count(found.length, "line")}.`}
-        ${dropped > 0 && ` The coordinator no longer has the first ${dropped.toLocaleString("en")}.`}
-        ${found.length > shown && html`<button onClick=${() => (hold(), setShown(MOST_KEPT))}>Show all</button>`}
+        ${`The ${hasNewer ? "last" : "newest"} ${whole(shown.length)} of ${count(listed.length, "line")}.`}
+        ${dropped > 0 && ` Left out for their age: ${whole(dropped)}.`}
+        ${shown.length < listed.length && html`<button onClick=${showAll}>Show all</button>`}
       </p>
       <pre class="log" ref=${box} tabindex="0" onScroll=${onScroll} onPointerDown=${hold}>
-        ${found.slice(-shown).map((line) => html`<span key=${line.number}>${written(line)}</span>`)}
+        ${shown.map((line) => html`<span key=${line.number}>${written(line)}</span>`)}
       </pre>
+      ${hasNewer && html`<p><button onClick=${follow}>Go to the newer lines</button></p>`}
     <//>
   `;
 }

@@ -5,17 +5,17 @@ import { Frame } from "../live.js";
 import { html, useContext, useState } from "../vendor/htm-preact.js";
 import { clock, duration } from "../words.js";
 import { Action, Badge, Card, Empty, Table } from "./basics.js";
+import { Health, isAttached } from "./health.js";
 
 const FEW = 12;
 
-/** A node that was drained before it fell silent has been taken out on purpose. */
-export const needsAttention = (node) => Boolean(node.quarantine) || (node.state === "silent" && !node.draining);
+export const needsAttention = (node) => Boolean(node.quarantine) || node.state === "silent";
 
 const remove = (node, what) => () => api(`nodes/${encodeURIComponent(node.name)}${what}`, { method: "DELETE" });
 const historyOf = (node) => withQuery(`${root}incidents`, { node: node.name });
 
 function heartbeat({ state, heard_at, heartbeat_age_s }) {
-  if (state !== "silent") return "just now";
+  if (isAttached({ state })) return "just now";
   return heard_at ? `${clock(heard_at)}, ${duration(Math.floor(heartbeat_age_s) || 1)} ago` : "before this coordinator started";
 }
 
@@ -36,15 +36,16 @@ export function NodeNotice({ node }) {
 
 const COLUMNS = {
   Node: (node) => html`<a href=${historyOf(node)}>${node.name}</a>`,
-  State: (node) => html`<${Badge} state=${node.state} />`,
+  State: (node) => html`<${Badge} state=${node.state} /> ${node.state === "drained" && html`<${Action} act=${remove(node, "")}>Forget<//>`}`,
   "Slots in use": (node) => `${node.slots - node.free_slots} of ${node.slots}`,
   "Last heartbeat": heartbeat,
+  Health: (node) => html`<${Health} node=${node} />`,
   "Remembered reroute": (node) => (node.rerouted ? html`${node.rerouted} <${Action} act=${remove(node, "/reroute")}>Clear<//>` : "none"),
 };
 
 export function Nodes({ nodes }) {
   const [showsAll, setShowsAll] = useState(false);
-  const urgency = (node) => 2 * (node.state !== "ready") + Boolean(node.rerouted);
+  const urgency = (node) => 2 * (node.state !== "ready") + Boolean(node.rerouted || node.health.problems.length);
   const shown = nodes.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, showsAll ? undefined : FEW);
   const ready = nodes.filter((node) => node.state === "ready").length;
   if (!nodes.length) return html`<${Card} title="Nodes"><${FirstNode} /><//>`;

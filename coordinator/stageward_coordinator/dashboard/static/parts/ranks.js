@@ -5,7 +5,9 @@ import { useLive } from "../live.js";
 import { html, useState } from "../vendor/htm-preact.js";
 import { Card, Field } from "./basics.js";
 
-const [FEW, RARE, COLUMNS] = [24, 8, 128];
+const FEW = 24;
+const RARE = 8;
+const COLUMNS = 128;
 const SIGNS = { silent: ["bad", "◆"], computing: ["info", "■"], waiting: ["plain", "○"] };
 const SHAPES = { silent: "m5,-2l7,7l-7,7l-7,-7z", computing: "m1,1h8v8h-8z", waiting: "m3.5,3.5h3v3h-3z" };
 

@@ -1,23 +1,28 @@
 // The tables of jobs and of incidents, which several pages show.
 
 import { html } from "../vendor/htm-preact.js";
-import { clock, duration, firstLine, linkTo, number, progress, sentence, standing, stateOf } from "../words.js";
+import { standing } from "../verdicts.js";
+import { CAUSES, clock, firstLine, hasEnded, linkTo, measured, number, progress, sentence, stateOf, whole } from "../words.js";
 import { Badge, JobLink, Table } from "./basics.js";
 
 const JOB_COLUMNS = {
   Job: (job) => html`
     <${JobLink} ...${job} />
-    <p class="muted">${job.stopping || (job.state !== "stopped" && firstLine(job.reason))}</p>
+    <p class="muted">${job.stopping || firstLine(job.reason)}</p>
   `,
   State: (job) => html`<${Badge} state=${stateOf(job)} />`,
   Progress: (job) => html`${job.steps > 0 && html`<progress value=${job.step} max=${job.steps} aria-label="Steps" />`}${progress(job)}`,
   Loss: (job) => number(job.loss),
-  Ranks: (job) => `${job.ranks.toLocaleString("en")}${job.shrunk_to ? ", shrunk" : ""}`,
+  Ranks: (job) => `${whole(job.ranks)}${job.shrunk_to ? ", shrunk" : ""}`,
   Incidents: (job) => (job.incident_count ? html`<a href=${linkTo(job.id, job.incident_count - 1)}>${job.incident_count}</a>` : "none"),
   Submitted: (job) => clock(job.submitted_at),
 };
 
-export const JobTable = ({ jobs }) => html`<${Table} items=${jobs} keyOf=${(job) => job.id} columns=${JOB_COLUMNS} />`;
+export function JobTable({ jobs }) {
+  const columns = { ...JOB_COLUMNS };
+  if (jobs.some(hasEnded)) columns.Ended = (job) => job.ended_at && clock(job.ended_at);
+  return html`<${Table} items=${jobs} keyOf=${(job) => job.id} columns=${columns} />`;
+}
 
 export const incidentKey = ({ job, index }) => `${job}-${index}`;
 export const nodesOf = (incident) => (incident.node ? [incident.node] : [...new Set(Object.values(incident.node_of_rank))]);
@@ -28,6 +33,7 @@ export function IncidentTable({ incidents, isOfOneJob }) {
     Incident: (incident) => html`
       <a href=${linkTo(incident.job, incident.index)}>${sentence(incident.kind)}${incident.rank !== null && ` on rank ${incident.rank}`}</a>
       <p class="muted">${firstLine(incident.finding)}</p>
+      ${incident.cause && html`<p>Cause: ${CAUSES[incident.cause]}</p>`}
     `,
     ...(!isOfOneJob && { Job: (incident) => html`<${JobLink} id=${incident.job} name=${incident.job_name} />` }),
     Node: (incident) => nodesOf(incident).join(", "),
@@ -35,7 +41,7 @@ export function IncidentTable({ incidents, isOfOneJob }) {
       const [tone, verdict] = standing(incident, incident.job_state, incidents.find(({ job }) => job === incident.job) === incident);
       return html`<strong class="toned ${tone}">${verdict}</strong><p class="muted">${firstLine(incident.outcome)}</p>`;
     },
-    "Time lost": (incident) => duration(incident.lost_s),
+    "Time lost": (incident) => measured(incident.lost_s),
     Detected: (incident) => clock(incident.detected_at),
   };
   return html`<div class="incidents"><${Table} items=${incidents} keyOf=${incidentKey} columns=${columns} /></div>`;

@@ -3,57 +3,90 @@
 import { api } from "../api.js";
 import { useLive } from "../live.js";
 import { html, useMemo } from "../vendor/htm-preact.js";
-import { duration } from "../words.js";
+import { clip, duration, hasEnded } from "../words.js";
 import { Card, Empty } from "./basics.js";
+import { AtWidth } from "./width.js";
 
-const [LEFT, WIDTH, ROW, AXIS, EVERY_MS, MOST_LABELLED] = [210, 890, 17, 18, 3000, 3000];
+const EVERY_MS = 3000;
+const MOST_LABELLED = 3000;
+const NARROWEST = 760;
+const LONGEST_LANE = 34;
+const ROW = 20;
+const AXIS = 20;
+const RIGHT = 28;
+const LETTER = 7.3;
 const KINDS = { F: "Forward", B: "Backward", I: "Backward for the input", W: "Backward for the weights", other: "Transfer or collective" };
 
-export function Timeline({ id, ranks }) {
+export function Timeline({ job }) {
   const { data } = useLive(async (known) => {
-    const loaded = await api(`jobs/${id}/timeline`);
-    const isSame = known?.step === loaded.step && Object.keys(known.by_rank).length === Object.keys(loaded.by_rank).length;
-    return isSame && known.predicted.length === loaded.predicted.length ? known : loaded;
+    const loaded = await api(`jobs/${job.id}/timeline`);
+    return known && versionOf(known) === versionOf(loaded) ? known : loaded;
   }, [], EVERY_MS);
-  const pictures = useMemo(() => data && (data.measured.length > 0 || data.predicted.length > 0) && html`<${Pictures} ...${data} ranks=${ranks} />`, [data, ranks]);
-  return html`<${Card} title="Timeline of a step">${pictures || html`<${Empty}>It appears after the first steps.<//>`}<//>`;
+  const hasBars = data && data.measured.length + data.predicted.length > 0;
+  const pictures = useMemo(() => hasBars && html`<${Pictures} ...${data} ranks=${job.ranks} />`, [data, job.ranks]);
+  const lack = hasEnded(job) ? "None is kept for this job." : "It appears after the first steps.";
+  return html`<${Card} title="Timeline of a step">${pictures || html`<${Empty}>${data && lack}<//>`}<//>`;
+}
+
+const versionOf = ({ step, by_rank, predicted }) => `${step} ${Object.keys(by_rank).length} ${predicted.length}`;
+
+function barOf(owner, [, op, stream, start, end]) {
+  const kind = /^\d+([FBIW])\d+$/.exec(op)?.[1] ?? "other";
+  return { lane: `${owner} ${stream}`, op, start, end, kind };
 }
 
 function Pictures({ step, by_rank, predicted, ranks }) {
-  const barOf = (owner) => ([, op, stream, start, end]) => ({ lane: `${owner} ${stream}`, op, start, end, kind: /^\d+([FBIW])\d+$/.exec(op)?.[1] ?? "other" });
-  const measured = Object.entries(by_rank).flatMap(([rank, rows]) => rows.map(barOf(`rank ${rank}`)));
-  const expected = predicted.map((row) => barOf(`pipeline rank ${row[0]}`)(row));
-  const length = Math.max(...[measured, expected].filter((bars) => bars.length).map((bars) => extent(bars).length));
-  const kinds = new Set([...measured, ...expected].map((bar) => bar.kind));
+  const measured = Object.entries(by_rank).flatMap(([rank, rows]) => rows.map((row) => barOf(`rank ${rank}`, row)));
+  const expected = predicted.map((row) => barOf(`pipeline rank ${row[0]}`, row));
+  const bars = [...measured, ...expected];
+  const length = Math.max(extent(measured).length, extent(expected).length);
+  const longestLane = bars.reduce((longest, bar) => Math.max(longest, bar.lane.length), 0);
+  const left = LETTER * (Math.min(longestLane, LONGEST_LANE) + 2);
+  const kinds = Object.keys(KINDS).filter((kind) => bars.some((bar) => bar.kind === kind));
   const shown = Object.keys(by_rank).length;
+  const title = `Step ${step}, measured${shown < ranks ? ` on ${shown} of ${ranks} ranks` : ""}`;
+  function draw(room) {
+    const frame = { length, left, width: Math.max(room, NARROWEST) };
+    return html`
+      <div class="scroll" tabindex="0" role="group" aria-label="The timelines">
+        <${Picture} title=${title} bars=${measured} ...${frame} />
+        <${Picture} title="Predicted" bars=${expected} ...${frame} />
+      </div>
+    `;
+  }
   return html`
-    <p class="row legend">${Object.entries(KINDS).map(([kind, words]) => kinds.has(kind) && html`<span><span class="swatch ${kind}" /> ${words}</span>`)}</p>
-    <div class="scroll" tabindex="0" role="group" aria-label="The timelines">
-      <${Picture} title="Step ${step}, measured${shown < ranks ? ` on ${shown} of ${ranks} ranks` : ""}" bars=${measured} length=${length} />
-      <${Picture} title="Predicted" bars=${expected} length=${length} />
-    </div>
+    <p class="row legend">${kinds.map((kind) => html`<span><span class="swatch ${kind}" /> ${KINDS[kind]}</span>`)}</p>
+    <${AtWidth} draw=${draw} />
   `;
 }
 
 function extent(bars) {
-  const [first, last] = bars.reduce(([low, high], bar) => [Math.min(low, bar.start), Math.max(high, bar.end)], [Infinity, -Infinity]);
+  const first = bars.reduce((low, bar) => Math.min(low, bar.start), Infinity);
+  const last = bars.reduce((high, bar) => Math.max(high, bar.end), -Infinity);
   return { first, length: last - first };
 }
 
-function Picture({ title, bars, length }) {
+function Picture({ title, bars, length, left, width }) {
   if (!bars.length) return null;
   const lanes = [...new Set(bars.map((bar) => bar.lane))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-  const [own, scale, rowOf] = [extent(bars), WIDTH / length, new Map(lanes.map((lane, row) => [lane, AXIS + row * ROW]))];
-  const placed = bars.map((bar) => ({ ...bar, x: LEFT + (bar.start - own.first) * scale, y: rowOf.get(bar.lane), width: Math.max(1, (bar.end - bar.start) * scale) }));
+  const topOf = new Map(lanes.map((lane, row) => [lane, AXIS + row * ROW]));
+  const own = extent(bars);
+  const scale = (width - left - RIGHT) / length;
+  const placed = bars.map((bar) => ({
+    ...bar,
+    x: left + (bar.start - own.first) * scale,
+    y: topOf.get(bar.lane),
+    width: Math.max(1, (bar.end - bar.start) * scale),
+  }));
   const height = AXIS + lanes.length * ROW;
   const tick = (seconds) => html`
-    <g class="tick" transform="translate(${LEFT + seconds * scale} 0)"><line y1="12" y2=${height} /><text y="9">${seconds ? duration(seconds) : "0"}</text></g>
+    <g class="tick" transform="translate(${left + seconds * scale} 0)"><line y1="14" y2=${height} /><text y="11">${seconds ? duration(seconds) : "0"}</text></g>
   `;
   return html`
     <p class="muted">${`${title}: ${duration(own.length)} from the first op to the last`}</p>
-    <svg class="timeline" viewBox="0 0 ${LEFT + WIDTH + 20} ${height}" role="img" aria-label=${title}>
+    <svg class="timeline" width=${width} height=${height} role="img" aria-label=${title}>
       ${ticksUpTo(length).map(tick)}
-      ${lanes.map((lane) => html`<text class="lane" y=${rowOf.get(lane) + 11}>${lane.slice(0, 34)}</text>`)}
+      ${lanes.map((lane) => html`<text class="lane" y=${topOf.get(lane) + 13}>${clip(lane, LONGEST_LANE)}</text>`)}
       ${placed.length > MOST_LABELLED ? [...Map.groupBy(placed, (bar) => bar.kind)].map(manyBars) : placed.map(labelledBar)}
     </svg>
   `;
@@ -65,10 +98,10 @@ function ticksUpTo(length) {
 }
 
 function labelledBar({ op, kind, start, end, x, y, width }) {
-  const label = kind !== "other" && (width > 6.5 * op.length + 3 ? op : width > 9 && kind);
+  const label = kind !== "other" && [op, kind].find((text) => width > LETTER * text.length + 3);
   return html`
     <rect class=${kind} x=${x} y=${y} width=${width} height=${ROW - 3} rx="2"><title>${`${op}: ${duration(end - start)}`}</title></rect>
-    ${label && html`<text class="op" x=${x + 2} y=${y + 11}>${label}</text>`}
+    ${label && html`<text class="op" x=${x + 2} y=${y + 13}>${label}</text>`}
   `;
 }
 
