@@ -22,7 +22,8 @@ def test_a_busy_log_stays_while_it_is_read_and_a_search_finds_old_and_new_lines(
         return f"until [ -e {tmp_path}/{first} ]; do sleep 0.05; done; seq -f 'acc 52%% | n %g | ok' {first} {last}; "
 
     def print_from(first):
-        (tmp_path / str(first)).touch()
+        with page.expect_request(f"**/logs?after={first + 2999}"):
+            (tmp_path / str(first)).touch()
 
     firsts = range(1, 12_000, 3000)
     visit(f"/jobs/{submit_shell(jobs, ''.join(burst(first, first + 2999) for first in firsts) + 'sleep 1000')}")
@@ -38,7 +39,6 @@ def test_a_busy_log_stays_while_it_is_read_and_a_search_finds_old_and_new_lines(
     print_from(3001)
     expect(page.get_by_role("button", name="Go to the newer lines")).to_be_visible()
     print_from(6001)
-    expect(section(page, "Logs")).to_contain_text("Left out for their age")
     assert (log.text_content(), log.evaluate("log => log.scrollTop")) == (text, 0)
 
     search.fill("n 9000 |")

@@ -1,7 +1,8 @@
-// What an incident means for a person: how it has ended, and what to do about it.
+// What alerts and incidents mean for a person: whether they are over, and what to do about them.
 
 import { firstLine, hasEnded } from "./words.js";
 
+const BEYOND_ITS_POWERS = ["waiting_for_spare", "node_quarantined", "replay_mismatch", "checkpoint_damaged", "checkpoint_failed", "output_failed"];
 const HANGS = ["deadlock", "stuck_transfer", "stuck_compute", "collective_mismatch", "unexplained_stall"];
 const LEFT_ALONE = { straggler: "! Slower than it should be", loss_spike: "! The step was kept" };
 const ADVICE = {
@@ -9,6 +10,8 @@ const ADVICE = {
   straggler: "Nothing is urgent.",
   loss_spike: "Look at that step's data.",
 };
+
+export const needsHuman = (alert) => alert.severity === "critical" || BEYOND_ITS_POWERS.includes(alert.kind);
 
 /** A tone and a few words for how an incident has ended, or that it has not. `isLatest` is whether none has followed it. */
 export function standing(incident, jobState, isLatest) {
@@ -24,7 +27,8 @@ export function standing(incident, jobState, isLatest) {
 
 /** The same with what to do about it, for an incident's own page. `alerts` are the job's. */
 export function outlook(incident, index, job, alerts) {
-  const isSlow = alerts.some((alert) => alert.state === "firing" && alert.kind === "slow_compute");
+  const firing = alerts.filter((alert) => alert.state === "firing");
+  const isSlow = firing.some((alert) => alert.kind === "slow_compute");
   const [tone, verdict] = standing(incident, job.state, index === job.incident_count - 1);
   if (incident.action === "fail") return [tone, `${verdict}. It needs you.`, nextStep(job)];
   if (incident.kind === "replay_mismatch") return [tone, verdict, "Check the workload before you trust the result."];
@@ -37,7 +41,9 @@ export function outlook(incident, index, job, alerts) {
     return [tone, verdict, "No step has finished since."];
   }
   if (job.state === "failed") return ["bad", "✕ It recovered from this, but failed later.", firstLine(job.reason)];
-  if (job.state === "recovering") return ["warn", "! It recovered from this, but has had another incident.", "The job's page has the newest."];
+  const urgent = firing.find(needsHuman);
+  if (urgent) return ["warn", "! It recovered from this, but something still needs you.", urgent.summary];
+  if (job.state === "recovering") return ["warn", "! It recovered from this, but is recovering again.", "The job's page has the newest."];
   if (isSlow) return ["warn", "! It recovered from this, but is slow or hung now.", "The job's page has the newest."];
   return [tone, `${verdict}. Nothing for you to do.`, ""];
 }

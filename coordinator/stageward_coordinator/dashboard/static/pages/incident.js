@@ -2,7 +2,7 @@
 
 import { api } from "../api.js";
 import { useLive, useTitle } from "../live.js";
-import { Acknowledge } from "../parts/alerts.js";
+import { Acknowledge, loadAlerts } from "../parts/alerts.js";
 import { Action, Badge, Block, Card, Empty, Facts, JobLink, NotFound, Tail, download } from "../parts/basics.js";
 import { Stacks } from "../parts/stack.js";
 import { nodesOf } from "../parts/tables.js";
@@ -15,8 +15,11 @@ import { CAUSES, between, clock, linkTo, measured, sentence, stateOf } from "../
 const MOST_CHANGES = 16;
 
 export function IncidentPage({ id, index }) {
-  const routes = [`jobs/${id}?incidents=false`, `jobs/${id}/incidents/${index}`, `alerts?job=${id}`];
-  const { data: [job, incident, alerts] = [], refusal } = useLive(() => Promise.all(routes.map((route) => api(route))));
+  const { data: [job, incident, alerts] = [], refusal } = useLive(() => Promise.all([
+    api(`jobs/${id}?incidents=false`),
+    api(`jobs/${id}/incidents/${index}`),
+    loadAlerts({ job: id }),
+  ]));
   useTitle(job && `${sentence(incident.kind)} in ${job.name}`);
   if (!job) return refusal ? html`<${NotFound}>${refusal}<//>` : html`<h1 class="empty">Loading…</h1>`;
   const { log_tail, rank, waits, streams } = incident;

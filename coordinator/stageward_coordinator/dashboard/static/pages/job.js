@@ -2,7 +2,7 @@
 
 import { api, page, root } from "../api.js";
 import { useLive, useTitle } from "../live.js";
-import { needsHuman, noticeOf } from "../parts/alerts.js";
+import { loadAlerts, noticeOf } from "../parts/alerts.js";
 import { Action, Badge, Block, Card, NotFound } from "../parts/basics.js";
 import { Logs } from "../parts/logs.js";
 import { Notices } from "../parts/notices.js";
@@ -13,7 +13,7 @@ import { StacksOnDemand } from "../parts/stacks-on-demand.js";
 import { IncidentTable } from "../parts/tables.js";
 import { Timeline } from "../parts/timeline.js";
 import { html } from "../vendor/htm-preact.js";
-import { nextStep } from "../verdicts.js";
+import { needsHuman, nextStep } from "../verdicts.js";
 import { checkpointOf, clock, count, firstLine, hasEnded, stateOf } from "../words.js";
 
 const MOST_MARKS = 100;
@@ -24,7 +24,7 @@ const FEW_CHECKPOINTS = 10;
 async function load(id) {
   const [job, alerts, { items: incidents }] = await Promise.all([
     api(`jobs/${id}?incidents=false`),
-    api(`alerts?job=${id}`),
+    loadAlerts({ job: id }),
     page("incidents", { job: id, limit: MOST_MARKS }),
   ]);
   const [latest] = incidents;

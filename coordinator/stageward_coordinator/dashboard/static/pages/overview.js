@@ -2,35 +2,35 @@
 
 import { all, now, page, root } from "../api.js";
 import { Frame, useLive, useTitle } from "../live.js";
-import { needsHuman, noticeOf } from "../parts/alerts.js";
+import { loadAlerts, noticeOf } from "../parts/alerts.js";
 import { Card, Empty } from "../parts/basics.js";
 import { NodeNotice, Nodes, needsAttention } from "../parts/nodes.js";
 import { Notices } from "../parts/notices.js";
 import { IncidentTable, JobTable, incidentKey } from "../parts/tables.js";
 import { html, useContext, useRef } from "../vendor/htm-preact.js";
+import { needsHuman } from "../verdicts.js";
 import { count, linkTo, measured, timeLost } from "../words.js";
 
 const DAY_MS = 24 * 3600 * 1000;
 const FEW_HEALED = 5;
 const FEW_ENDED = 10;
 const PRIORITY = { lackOfNodes: 2, badNode: 1, other: 0 };
-const byId = (each) => each.id;
 
 /** Returns the firing alerts, and those that are `kept`: one that is acknowledged here keeps its place, so that this can be undone. */
-async function loadAlerts(kept) {
-  const firing = await all("alerts", { state: "firing" }, byId);
+async function alertsToShow(kept) {
+  const firing = await loadAlerts({ state: "firing" });
   const gone = [...kept.values()].filter(({ id }) => !firing.some((alert) => alert.id === id));
   const jobs = [...new Set(gone.map((alert) => alert.job))];
-  const ofJobs = await Promise.all(jobs.map((job) => all("alerts", { job }, byId)));
+  const ofJobs = await Promise.all(jobs.map((job) => loadAlerts({ job })));
   const resolved = ofJobs.flat().filter(({ id }) => gone.some((alert) => alert.id === id));
   return [...firing, ...resolved].sort((a, b) => b.fired_at.localeCompare(a.fired_at));
 }
 
 export function OverviewPage() {
   const kept = useRef(new Map()).current;
-  const { data: alerts } = useLive(() => loadAlerts(kept));
+  const { data: alerts } = useLive(() => alertsToShow(kept));
   const { data: [open, ended] = [] } = useLive(() => Promise.all([
-    all("jobs", { ended: false, incidents: false }, byId),
+    all("jobs", { ended: false, incidents: false }, (job) => job.id),
     page("jobs", { ended: true, incidents: false, limit: FEW_ENDED }),
   ]));
   const { data: nodes } = useLive(() => all("nodes", {}, (node) => node.name));

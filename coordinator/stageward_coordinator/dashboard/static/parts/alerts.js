@@ -1,14 +1,13 @@
-// Alerts, and which of them a person has to act on.
+// Alerts as notices, and their acknowledgement.
 
-import { api, now } from "../api.js";
+import { all, api, now } from "../api.js";
 import { html } from "../vendor/htm-preact.js";
+import { needsHuman } from "../verdicts.js";
 import { between, clock, duration, linkTo, sentence } from "../words.js";
 import { Action } from "./basics.js";
 import { Stacks } from "./stack.js";
 
-const BEYOND_ITS_POWERS = ["waiting_for_spare", "node_quarantined", "replay_mismatch", "checkpoint_damaged", "checkpoint_failed", "output_failed"];
-
-export const needsHuman = (alert) => alert.severity === "critical" || BEYOND_ITS_POWERS.includes(alert.kind);
+export const loadAlerts = (filters) => all("alerts", filters, (alert) => alert.id);
 
 export function Acknowledge({ alert, before = () => {} }) {
   function act() {

@@ -4,11 +4,12 @@ import { html } from "../vendor/htm-preact.js";
 import { count } from "../words.js";
 
 export const isAttached = (node) => ["ready", "draining", "quarantined"].includes(node.state);
+export const hasHealth = (node) => Object.values(node.health).some((list) => list.length > 0);
 
 export function Health({ node }) {
+  if (!hasHealth(node)) return "not reported";
   const { problems, events, gpus, links } = node.health;
   const details = [...events, ...gpus.map(gpuInWords), ...links.map(linkInWords)];
-  if (!problems.length && !details.length) return "not reported";
   const parts = [
     gpus.length && count(gpus.length, "GPU"),
     links.length && count(links.length, "link"),

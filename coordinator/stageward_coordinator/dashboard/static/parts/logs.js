@@ -80,7 +80,7 @@ export function Logs({ id }) {
       </div>
       <p class="row muted">
         ${`The ${hasNewer ? "last" : "newest"} ${whole(shown.length)} of ${count(listed.length, "line")}.`}
-        ${dropped > 0 && ` Left out for their age: ${whole(dropped)}.`}
+        ${dropped > 0 && ` No longer kept: ${count(dropped, "earlier line")}.`}
         ${shown.length < listed.length && html`<button onClick=${showAll}>Show all</button>`}
       </p>
       <pre class="log" ref=${box} tabindex="0" onScroll=${onScroll} onPointerDown=${hold}>

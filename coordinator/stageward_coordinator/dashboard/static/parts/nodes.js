@@ -5,7 +5,7 @@ import { Frame } from "../live.js";
 import { html, useContext, useState } from "../vendor/htm-preact.js";
 import { clock, duration } from "../words.js";
 import { Action, Badge, Card, Empty, Table } from "./basics.js";
-import { Health, isAttached } from "./health.js";
+import { Health, hasHealth, isAttached } from "./health.js";
 
 const FEW = 12;
 
@@ -14,8 +14,9 @@ export const needsAttention = (node) => Boolean(node.quarantine) || node.state =
 const remove = (node, what) => () => api(`nodes/${encodeURIComponent(node.name)}${what}`, { method: "DELETE" });
 const historyOf = (node) => withQuery(`${root}incidents`, { node: node.name });
 
-function heartbeat({ state, heard_at, heartbeat_age_s }) {
-  if (isAttached({ state })) return "just now";
+function heartbeat(node) {
+  const { heard_at, heartbeat_age_s } = node;
+  if (isAttached(node)) return "just now";
   return heard_at ? `${clock(heard_at)}, ${duration(Math.floor(heartbeat_age_s) || 1)} ago` : "before this coordinator started";
 }
 
@@ -39,7 +40,6 @@ const COLUMNS = {
   State: (node) => html`<${Badge} state=${node.state} /> ${node.state === "drained" && html`<${Action} act=${remove(node, "")}>Forget<//>`}`,
   "Slots in use": (node) => `${node.slots - node.free_slots} of ${node.slots}`,
   "Last heartbeat": heartbeat,
-  Health: (node) => html`<${Health} node=${node} />`,
   "Remembered reroute": (node) => (node.rerouted ? html`${node.rerouted} <${Action} act=${remove(node, "/reroute")}>Clear<//>` : "none"),
 };
 
@@ -48,10 +48,12 @@ export function Nodes({ nodes }) {
   const urgency = (node) => 2 * (node.state !== "ready") + Boolean(node.rerouted || node.health.problems.length);
   const shown = nodes.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, showsAll ? undefined : FEW);
   const ready = nodes.filter((node) => node.state === "ready").length;
+  const columns = { ...COLUMNS };
+  if (nodes.some(hasHealth)) columns.Health = (node) => html`<${Health} node=${node} />`;
   if (!nodes.length) return html`<${Card} title="Nodes"><${FirstNode} /><//>`;
   return html`
     <${Card} title="Nodes" aside=${html`<span class="muted">${`${ready} of ${nodes.length} ready`}</span>`}>
-      <${Table} items=${shown} keyOf=${(node) => node.name} columns=${COLUMNS} />
+      <${Table} items=${shown} keyOf=${(node) => node.name} columns=${columns} />
       ${shown.length < nodes.length && html`<button onClick=${() => setShowsAll(true)}>Show all nodes</button>`}
     <//>
   `;
