@@ -29,7 +29,7 @@ def test_a_stalled_line_is_boxed_and_not_that_of_the_scripts_own_thread(page, vi
 
     page.get_by_role("button", name="Read the stacks now").click()
     stacks = section(page, "Stacks")
-    expect(stacks.locator("h3")).to_have_text(["Rank 0", "Rank 1"])
+    expect(stacks.locator(".ranks")).to_have_text(["Rank 0", "Rank 1"])
     expect(stacks.locator(".own-line")).to_contain_text(["dist.all_reduce(batch)", stalled_line])
     expect(stacks).to_contain_text("upload_for_ever")
     assert_sound(page, "stacks")
@@ -43,7 +43,7 @@ def test_a_cycle_of_ten_ranks_closes(page, daemons, remote):
     page.goto(f"{daemons.client.url}/jobs/{id}/incidents/0#token={TOKEN}")
     expect(page.locator(".waits .culprit")).to_have_count(10)
     assert arrows(page) == {(rank, (rank + 1) % 10) for rank in range(10)}
-    expect(page.locator(".stack h3")).to_have_text("Ranks 0–9")
+    expect(page.locator(".stack .ranks")).to_have_text("Ranks 0–9")
     assert_sound(page, "cycle")
 
 

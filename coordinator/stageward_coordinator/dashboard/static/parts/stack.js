@@ -20,7 +20,7 @@ function Group({ ranks, started_by, threads, note, isBrief }) {
   const own = threads.find((thread) => thread.is_stalled)?.frames.findLast((frame) => frame.is_users);
   return html`
     <div class="stack">
-      ${ranks.length > 0 && html`<h3>${nameRanks(ranks)}${origin}</h3>`}
+      ${ranks.length > 0 && html`<p class="ranks">${nameRanks(ranks)}${origin}</p>`}
       ${own && html`<${OwnLine} ...${own} />`}
       <${Folded} isFolded=${isBrief && threads.length > 0}>
         ${threads.map((thread) => html`<${Thread} ...${thread} />`)}
