@@ -18,6 +18,7 @@ def erring(name, **args):
     return {"python": f"{erring_models.__file__}:{name}", "args": args}
 
 
+@pytest.mark.full
 def test_a_stalled_line_is_boxed_and_not_that_of_the_scripts_own_thread(page, visit, jobs):
     id = jobs.client.submit(script_job(ON_CALL, "stall", watch_only=True))["id"]
     stalled_line = f"on_call.py:{marked('stall', ON_CALL)[1]} in load_batch"

@@ -91,6 +91,7 @@ def test_a_queued_job_is_offered_no_checkpoint_and_a_viewers_link_takes_no_right
     expect(section(page, "Open jobs")).to_contain_text(f"STAGEWARD_ADDRESS={cluster.client.url} stageward submit")
 
 
+@pytest.mark.full
 def test_until_a_minute_includes_that_minute(page, visit, jobs):
     record = jobs.finish(submit_shell(jobs, "false")).record
     detected_at = datetime.fromisoformat(record["incidents"][0]["detected_at"]).astimezone()

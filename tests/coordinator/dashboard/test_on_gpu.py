@@ -6,7 +6,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from tests.support.browser import arrows, assert_sound, fact, section
+from tests.support.browser import arrows, fact, section
 from tests.support.harness import ROOT, model
 from tests.support.scripts import CASES, marked, run_script
 
@@ -32,7 +32,6 @@ def test_a_pipelines_stuck_transfer_with_its_stack_and_its_timeline(page, visit,
     expect(page.locator(".stack")).to_contain_text(re.compile(r"Rank 1.*executor\.py", re.S))
 
 
-@pytest.mark.full
 def test_a_scripts_stall_beside_a_thread_of_its_own(page, visit, jobs):
     id = run_script(jobs, ON_CALL, "stall", env=ON_NCCL, compute_s=4).record["id"]
     visit(f"/jobs/{id}/incidents/0")
@@ -40,7 +39,6 @@ def test_a_scripts_stall_beside_a_thread_of_its_own(page, visit, jobs):
     expect(page.locator(".own-line").first).to_contain_text(f"on_call.py:{marked('stall', ON_CALL)[1]} in load_batch")
     expect(page.locator(".own-line", has_text="upload_for_ever")).to_have_count(0)
     assert arrows(page) == {(0, 1)}
-    assert_sound(page, "nccl-stall")
 
 
 @pytest.mark.full

@@ -30,7 +30,7 @@ export const noticeOf = (alert, before) => ({
 });
 
 function AlertNotice({ alert, before }) {
-  const ageS = Math.max(1, Math.floor(between(alert.fired_at, now())));
+  const ageS = Math.max(0, between(alert.fired_at, now()));
   const [tone, sign] = alert.state === "resolved" ? ["plain", "✓"] : needsHuman(alert) ? ["bad", "✕"] : ["warn", "!"];
   const hasFailed = alert.severity === "critical" && alert.incident !== null;
   return html`
@@ -39,7 +39,7 @@ function AlertNotice({ alert, before }) {
         <div class="grow">
           <a href=${linkTo(alert.job, alert.incident)}><strong>${`${sign} ${sentence(alert.kind)} in ${alert.job_name}${hasFailed ? ", which has failed" : ""}`}</strong></a>
           <p>${alert.summary}</p>
-          <p class="muted">${`${clock(alert.fired_at)}, ${duration(ageS)} ago`} · job <code>${alert.job}</code></p>
+          <p class="muted">${`Raised ${clock(alert.fired_at)}, ${duration(ageS)} ago`} · job <code>${alert.job}</code></p>
         </div>
         <${Acknowledge} alert=${alert} before=${before} />
       </div>
