@@ -44,7 +44,7 @@ def test_a_cycle_of_ten_ranks_closes(page, daemons, remote):
     page.goto(f"{daemons.client.url}/jobs/{id}/incidents/0#token={TOKEN}")
     expect(page.locator(".waits .culprit")).to_have_count(10)
     assert arrows(page) == {(rank, (rank + 1) % 10) for rank in range(10)}
-    expect(page.locator(".stack .ranks")).to_have_text("Ranks 0–9")
+    expect(page.locator(".stack .ranks")).to_have_text("Ranks 0 to 9")
     assert_sound(page, "cycle")
 
 
@@ -58,7 +58,7 @@ def test_a_cycle_too_long_to_draw_closes_too_and_a_rank_behind_it_is_not_in_it(p
     visit(f"/jobs/{id}/incidents/0")
     expect(page.locator(".waits .culprit .title")).to_contain_text([f"Rank {rank}" for rank in range(14)])
     expect(page.locator(".waits .culprit")).to_have_count(14)
-    expect(page.locator(".waits g").last).to_contain_text("26 more ranksRanks 14–39")
+    expect(page.locator(".waits g").last).to_contain_text("26 more ranksRanks 14 to 39")
     assert arrows(page) == {*pairs[:14], (13, None), (None, 0)}
 
 

@@ -27,14 +27,14 @@ export const stateOf = (job) => (job.stopping ? "stopping" : job.state);
 export const linkTo = (job, incident = null) => `${root}jobs/${job}${incident === null ? "" : `/incidents/${incident}`}`;
 export const checkpointOf = (job, step) => `${job.output}/checkpoints/step-${String(step).padStart(8, "0")}`;
 
-/** As "Rank 3" or "Ranks 0, 2 and 4–63". */
+/** As "Rank 3" or "Ranks 0, 2 and 4 to 63". */
 export function nameRanks(ranks) {
   const runs = [];
   for (const rank of ranks.toSorted((a, b) => a - b)) {
     if (runs.at(-1)?.at(-1) === rank - 1) runs.at(-1).push(rank);
     else runs.push([rank]);
   }
-  const names = runs.flatMap((run) => (run.length > 3 ? `${run[0]}–${run.at(-1)}` : run.map(String)));
+  const names = runs.flatMap((run) => (run.length > 3 ? `${run[0]} to ${run.at(-1)}` : run.map(String)));
   return `${ranks.length === 1 ? "Rank" : "Ranks"} ${new Intl.ListFormat("en-GB").format(names)}`;
 }
 

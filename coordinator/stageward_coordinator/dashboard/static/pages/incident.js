@@ -13,6 +13,7 @@ import { outlook } from "../verdicts.js";
 import { CAUSES, between, clock, linkTo, measured, sentence, stateOf } from "../words.js";
 
 const MOST_CHANGES = 16;
+const MOST_LISTED = 8;
 
 export function IncidentPage({ id, index }) {
   const { data: [job, incident, alerts] = [], refusal } = useLive(() => Promise.all([
@@ -98,7 +99,10 @@ function AsText({ text }) {
   `;
 }
 
-const listed = (items) => items.join(", ") || null;
+function listed(items) {
+  const first = items.slice(0, MOST_LISTED).join(", ") || null;
+  return items.length > MOST_LISTED ? `${first} and ${items.length - MOST_LISTED} more` : first;
+}
 
 function placeOf(incident, job) {
   const layerName = job.plan?.layer_names[incident.layer];
@@ -114,7 +118,7 @@ function placeOf(incident, job) {
     Layer: layerName ? `${incident.layer} (${layerName})` : incident.layer,
     Module: incident.module || null,
     Parameters: listed(incident.parameters),
-    "Rows of the data": listed(incident.rows),
+    "Rows of the data": incident.rows.join(", ") || null,
   };
 }
 

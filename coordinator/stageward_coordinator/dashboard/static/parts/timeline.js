@@ -9,7 +9,8 @@ import { AtWidth } from "./width.js";
 
 const EVERY_MS = 3000;
 const MOST_LABELLED = 3000;
-const NARROWEST = 760;
+const NARROW = 600;
+const TICK_ROOM = 90;
 const LONGEST_LANE = 34;
 const ROW = 20;
 const AXIS = 20;
@@ -41,17 +42,15 @@ function Pictures({ step, by_rank, predicted, ranks }) {
   const bars = [...measured, ...expected];
   const length = Math.max(extent(measured).length, extent(expected).length);
   const longestLane = bars.reduce((longest, bar) => Math.max(longest, bar.lane.length), 0);
-  const left = LETTER * (Math.min(longestLane, LONGEST_LANE) + 2);
+  const labelWidth = LETTER * (Math.min(longestLane, LONGEST_LANE) + 2);
   const kinds = Object.keys(KINDS).filter((kind) => bars.some((bar) => bar.kind === kind));
   const shown = Object.keys(by_rank).length;
   const title = `Step ${step}, measured${shown < ranks ? ` on ${shown} of ${ranks} ranks` : ""}`;
-  function draw(room) {
-    const frame = { length, left, width: Math.max(room, NARROWEST) };
+  function draw(width) {
+    const frame = { length, width, labelWidth };
     return html`
-      <div class="scroll" tabindex="0" role="group" aria-label="The timelines">
-        <${Picture} title=${title} bars=${measured} ...${frame} />
-        <${Picture} title="Predicted" bars=${expected} ...${frame} />
-      </div>
+      <${Picture} title=${title} bars=${measured} ...${frame} />
+      <${Picture} title="Predicted" bars=${expected} ...${frame} />
     `;
   }
   return html`
@@ -66,34 +65,39 @@ function extent(bars) {
   return { first, length: last - first };
 }
 
-function Picture({ title, bars, length, left, width }) {
+/** On a narrow screen, each lane has its label above it. */
+function Picture({ title, bars, length, width, labelWidth }) {
   if (!bars.length) return null;
+  const left = width < NARROW ? LETTER : labelWidth;
+  const labelHeight = width < NARROW ? ROW : 0;
+  const laneHeight = labelHeight + ROW;
   const lanes = [...new Set(bars.map((bar) => bar.lane))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-  const topOf = new Map(lanes.map((lane, row) => [lane, AXIS + row * ROW]));
+  const topOf = new Map(lanes.map((lane, row) => [lane, AXIS + row * laneHeight]));
   const own = extent(bars);
   const scale = (width - left - RIGHT) / length;
   const placed = bars.map((bar) => ({
     ...bar,
     x: left + (bar.start - own.first) * scale,
-    y: topOf.get(bar.lane),
+    y: topOf.get(bar.lane) + labelHeight,
     width: Math.max(1, (bar.end - bar.start) * scale),
   }));
-  const height = AXIS + lanes.length * ROW;
+  const height = AXIS + lanes.length * laneHeight;
   const tick = (seconds) => html`
     <g class="tick" transform="translate(${left + seconds * scale} 0)"><line y1="14" y2=${height} /><text y="11">${seconds ? duration(seconds) : "0"}</text></g>
   `;
   return html`
     <p class="muted">${`${title}: ${duration(own.length)} from the first op to the last`}</p>
     <svg class="timeline" width=${width} height=${height} role="img" aria-label=${title}>
-      ${ticksUpTo(length).map(tick)}
+      ${ticksUpTo(length, Math.max(3, (width - left) / TICK_ROOM)).map(tick)}
       ${lanes.map((lane) => html`<text class="lane" y=${topOf.get(lane) + 13}>${clip(lane, LONGEST_LANE)}</text>`)}
       ${placed.length > MOST_LABELLED ? [...Map.groupBy(placed, (bar) => bar.kind)].map(manyBars) : placed.map(labelledBar)}
     </svg>
   `;
 }
 
-function ticksUpTo(length) {
-  const stride = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(length / 8))).find((each) => length / each <= 8);
+function ticksUpTo(length, most) {
+  const unit = 10 ** Math.floor(Math.log10(length / most));
+  const stride = unit * [1, 2, 5, 10].find((digit) => length / (digit * unit) <= most);
   return Array.from({ length: Math.floor(length / stride) + 1 }, (_, at) => at * stride);
 }
 
