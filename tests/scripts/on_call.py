@@ -12,7 +12,7 @@ import torch.distributed as dist
 DEVICE = "cuda" if os.environ.get("BACKEND") == "nccl" else "cpu"
 
 
-def upload_for_ever():
+def poll_for_ever():
     while True:
         time.sleep(1000)
 
@@ -25,7 +25,7 @@ def load_batch():
 
 def stall():
     """Rank 1 stalls, while a thread of the script sleeps on every rank."""
-    threading.Thread(target=upload_for_ever, daemon=True).start()
+    threading.Thread(target=poll_for_ever, daemon=True).start()
     dist.barrier()
     batch = load_batch()
     dist.all_reduce(batch)

@@ -32,7 +32,7 @@ def test_a_stalled_line_is_boxed_and_not_that_of_the_scripts_own_thread(page, vi
     stacks = section(page, "Stacks")
     expect(stacks.locator(".ranks")).to_have_text(["Rank 0", "Rank 1"])
     expect(stacks.locator(".own-line")).to_contain_text(["dist.all_reduce(batch)", stalled_line])
-    expect(stacks).to_contain_text("upload_for_ever")
+    expect(stacks).to_contain_text("poll_for_ever")
     assert_sound(page, "stacks")
 
 

@@ -29,7 +29,7 @@ def test_a_pipelines_stuck_transfer_with_its_stack_and_its_timeline(page, visit,
     expect(page.get_by_text("Recovered. Nothing for you to do.")).to_be_visible()
     expect(fact(page, "Op")).to_contain_text("1RECV_F0")
     expect(page.locator(".waits .culprit")).to_contain_text(re.compile("Rank 1.*1RECV_F0 stalled"))
-    expect(page.locator(".stack")).to_contain_text(re.compile(r"Rank 1.*executor\.py", re.S))
+    expect(page.locator(".stack")).to_contain_text(re.compile(r"Rank 1.*training/loop\.py", re.S))
 
 
 def test_a_scripts_stall_beside_a_thread_of_its_own(page, visit, jobs):
@@ -37,7 +37,7 @@ def test_a_scripts_stall_beside_a_thread_of_its_own(page, visit, jobs):
     visit(f"/jobs/{id}/incidents/0")
     expect(page.get_by_role("heading", level=1)).to_have_text("Stuck compute on rank 1")
     expect(page.locator(".own-line").first).to_contain_text(f"on_call.py:{marked('stall', ON_CALL)[1]} in load_batch")
-    expect(page.locator(".own-line", has_text="upload_for_ever")).to_have_count(0)
+    expect(page.locator(".own-line", has_text="poll_for_ever")).to_have_count(0)
     assert arrows(page) == {(0, 1)}
 
 
