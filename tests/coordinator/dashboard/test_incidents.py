@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import erring_models
-from tests.support.browser import arrows, assert_sound, fact, section
+from tests.support.browser import HOSTILE, arrows, assert_sound, fact, section
 from tests.support.harness import ROOT, wait_until
 from tests.support.processes import TOKEN
 from tests.support.scripts import CASES, marked, script_job
@@ -114,3 +114,19 @@ def test_the_chart_follows_a_script_that_begins_again(page, visit, jobs, tmp_pat
     wait_until(lambda: 0 < last_step_drawn() <= 5)
     section(page, "Incidents").get_by_role("link", name="on rank 0").click()
     expect(fact(page, "Steps lost")).to_have_text(re.compile(r"[1-9]\d|Not known"))
+
+
+@pytest.mark.full
+def test_the_last_log_lines_open_at_their_end_and_evidence_stays_text(page, visit, jobs):
+    script = {"command": ["sh", "-c", "seq 100; sleep 1; false"], "no_python": True}
+    id = jobs.client.submit({"script": script, "max_recoveries": 0})["id"]
+    incident = jobs.finish(id).incidents[0]
+    incident |= {"cause": "host_memory", "evidence": [HOSTILE], "module": "blocks.3.experts"}
+    incident |= {"resumed_at": incident["detected_at"], "steps_lost": None}
+    page.route(f"**/api/v1/jobs/{id}/incidents/0", lambda route: route.fulfill(json=incident))
+    visit(f"/jobs/{id}/incidents/0")
+    expect(section(page, "Cause").get_by_role("listitem")).to_have_text(HOSTILE)
+    expect(fact(page, "Module")).to_have_text("blocks.3.experts")
+    expect(fact(page, "Steps lost")).to_have_text("Not known")
+    tail = section(page, "The culprit's last log lines").locator("pre")
+    assert tail.evaluate("tail => tail.scrollTop > 0 && tail.scrollTop + tail.clientHeight >= tail.scrollHeight - 1")
