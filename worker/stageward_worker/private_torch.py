@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -398,13 +398,20 @@ def changes_first_argument(operator: Any) -> bool:
     return bool(operator._schema.is_mutable and operator._schema.arguments[0].is_write)
 
 
-def remove_hooks_since(module: nn.Module, first_id: int) -> None:
-    """Remove the hooks that were added to a module since `RemovableHandle.next_id` had this value."""
-    for name in HOOK_REGISTRIES:
-        registry = vars(module).get(name)
-        if registry and isinstance(registry, dict):
-            for key in [key for key in registry if key >= first_id]:
-                del registry[key]
+def hooks_by_id(owner: Any) -> list[dict[int, Any]]:
+    """Return the dictionaries that hold a module's or a tensor's hooks, by the ids of their handles."""
+    if isinstance(owner, nn.Module):
+        registries = [vars(owner).get(name) for name in HOOK_REGISTRIES]
+    else:
+        registries = [owner._backward_hooks, owner._post_accumulate_grad_hooks]
+    return [registry for registry in registries if registry and isinstance(registry, dict)]
+
+
+def remove_hooks_since(owner: Any, first_id: int) -> None:
+    """Remove the hooks that were added to a module or a tensor since `RemovableHandle.next_id` had this value."""
+    for registry in hooks_by_id(owner):
+        for key in [key for key in registry if key >= first_id]:
+            del registry[key]
 
 
 @_trial(None, "_make_wrapper_subclass, _schema or the stack of function modes", "it cannot run a whole model in stages")
@@ -448,6 +455,13 @@ def function_modes() -> list[TorchFunctionMode]:
 def is_within_transform() -> bool:
     """Whether the caller runs within one of `torch.func`'s, such as `vmap`."""
     return bool(_torch._C._are_functorch_transforms_active())
+
+
+def outside_of_transforms() -> AbstractContextManager[object]:
+    """Leave all of those for a while."""
+    if not is_within_transform():
+        return nullcontext()
+    return _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()  # type: ignore[no-any-return]
 
 
 @_trial(

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
-from stageward_worker.private_torch import own_buffers, own_parameters
+from stageward_worker.private_torch import hooks_by_id, own_buffers, own_parameters
 from stageward_worker.rank.own_forward.accesses import READ_BY_EVERY_CALL, Watch, key_of
 from stageward_worker.rank.own_forward.calls import PLAIN_VALUES, not_intercepting
 from stageward_worker.rank.own_forward.outer_state import OuterState
@@ -93,7 +94,9 @@ class OwnParts:
         with self._without_notes(part):
             state = self._state_of(part)
             marks = state.marks()
+        first_new_hook = RemovableHandle.next_id
         yield
+        self._refuse_hooks_since(first_new_hook, part)
         with self._without_notes(part):
             changed = [(attribute_at(change.location, part), change.owner) for change in state.changes()]
             changed += state.tensors_changed_since(marks)
@@ -123,6 +126,17 @@ class OwnParts:
     def _save_arguments(self, arguments: Sequence[Any]) -> Saved:
         modules = [argument for argument in arguments if isinstance(argument, nn.Module)]
         return save_model(tuple(arguments), [self._chain.source, *modules], copies_tensors=False)
+
+    def _refuse_hooks_since(self, first_id: int, part: str) -> None:
+        """All new hooks on modules are removed when the forward ends."""
+        if RemovableHandle.next_id == first_id or not self._uses.are_checked:
+            return
+        for name, module in self._modules[part].named_modules(prefix=part):
+            if any(max(registry) >= first_id for registry in hooks_by_id(module)):
+                raise Check.STATE.refusal(
+                    f"workload: {part} has begun to leave a hook on {name}, which would not last to the next "
+                    "micro-batch. Register it when the model is built, and let it test a flag."
+                )
 
     def _refuse_if_shared(self, part: str, name: str, owner: object) -> None:
         """The rehearsal has compared the copies of what it has seen change in an object of several parts."""

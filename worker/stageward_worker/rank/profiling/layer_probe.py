@@ -22,7 +22,7 @@ from stageward_worker.rank.profiling.meter import Meter
 from stageward_worker.rank.profiling.timing import RUNS, Timings, are_alike, timed_runs, typical_times
 from stageward_worker.rank.speed.layers import shares_casts, with_shared_casts
 from stageward_worker.rank.speed.model import FastStage
-from stageward_worker.rank.state.objects import Saved, save_layer
+from stageward_worker.rank.state.objects import Saved, SavedHooks, save_layer
 from stageward_worker.workloads.whole.chain import ModelLayer
 
 _LARGEST_CACHE_BYTES = 64 << 20
@@ -308,6 +308,7 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
     weights = [data_of(parameter) for name, parameter in layer.named_parameters(str(index)) if name in changing]
     originals = [weight.clone() for weight in weights]
     plain_state = _plain_state_of(index, layer) if isinstance(layer, ModelLayer) else None
+    hooks = SavedHooks(layer)
     try:
         yield
     finally:
@@ -322,6 +323,7 @@ def left_as_found(layer: nn.Module, changing: Container[str] = (), index: int = 
                 own_buffers(module)[name] = buffer
         if plain_state:
             plain_state.put_back(compare=True)
+            hooks.put_back()
         layer.zero_grad()
 
 

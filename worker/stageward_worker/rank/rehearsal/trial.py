@@ -28,7 +28,7 @@ from stageward_worker.rank.profiling.layer_probe import copied, packed
 from stageward_worker.rank.speed.in_place_gradients.modules import adding_gradients_in_place
 from stageward_worker.rank.speed.model import FastStage
 from stageward_worker.rank.state.data_uses import DataUses
-from stageward_worker.rank.state.objects import Change, Saved, save_layer, save_outside_state
+from stageward_worker.rank.state.objects import Change, Saved, SavedHooks, save_layer, save_outside_state
 from stageward_worker.rank.state.training_state import has_extra_state
 from stageward_worker.tensors.fingerprints import Fingerprint, differ, distance, fingerprint, fingerprints
 
@@ -156,6 +156,7 @@ class LayerTrial:
         calls = iter(calls)
         versions = {name: version_of(parameter) for name, parameter in self.parameters.items()}
         self._data_uses.clear()
+        hooks = SavedHooks(self.layer)
         result = TrialResult()
         if with_checksums:
             result.checksums = StepChecksums(is_thorough=True)
@@ -180,6 +181,7 @@ class LayerTrial:
             result.layer_changes = self._changes_since(self.saved_layer)
             result.outside_changes = self._changes_since(self.saved_outside)
         finally:
+            hooks.put_back()
             self._put_back(versions)
         return result
 

@@ -261,7 +261,7 @@ class _Attributes:
         for tracker in self._trackers.values():
             tracker.reset()
         if self._late:
-            self._late.restore(values[name] for name in self._late_names if name in values)
+            self._late.restore([values[name] for name in self._late_names if name in values])
         for name, tracker in self._trackers.items():
             try:
                 tracker.apply(values.get(name, ()))

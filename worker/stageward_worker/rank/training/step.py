@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from stageward.spec.checks import Check
 from stageward_proto.phases import Phase
 from stageward_proto.programs import entries_of
 from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
@@ -106,9 +107,20 @@ class StepRunner:
         )
         self._executor.issue(batch)
         self._late_writes.look()
+        self._check_hooks()
         warnings = self._host_syncs.warnings.values()
         if is_watched and warnings:
             self._progress.note(warnings=list(dict.fromkeys([*self._progress.results.warnings, *warnings])))
+
+    def _check_hooks(self) -> None:
+        model = self._model
+        lacking = model.late.hooks.layers_that_lack_some() if model.late and not self._shapes.is_abandoned else []
+        for index in lacking:
+            self._job.refuse(
+                Check.STATE,
+                f"workload: {model.context.workload.describe_layer(index)} had added a hook in training, which cannot "
+                "be saved, and has not added it again. Register it when the layer is built, and let it test a flag.",
+            )
 
     def _read_noting(self, step: int, microbatch: int) -> tuple[Any, Any]:
         """Read a micro-batch and note its checksum, so that data which changes is not taken for a device's error."""

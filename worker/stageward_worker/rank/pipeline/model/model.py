@@ -52,7 +52,7 @@ class Model:
         self._scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
 
         tracked = [*self._modules, *members_of(self.optimizer), *members_of(self._scheduler)]
-        self.late = track_late_state(context, tracked, self.sharding)
+        self.late = track_late_state(context, self.layers, tracked, self.sharding)
         self.untracked = self.late.untracked if self.late else None
         """The Python state that `replay` does not follow."""
         self.state = track_state(context, self.layers, self.sharding, self.optimizer, self._scheduler, self.late)
@@ -90,14 +90,14 @@ class Model:
         if commit.skips:
             self.replay.undo_step()
         self.replay.forget()
-        if self.untracked:
-            self.untracked.end_step()
         if self.optimizer and commit.count:
             self._prepare_gradients(commit)
             self.context.seeds.all_for("update", commit.step)
             self.optimizer.step()
         if self._scheduler:
             self._scheduler.step()
+        if self.late:
+            self.late.hooks.commit()
         self.state.committed = commit
         self._clear_step()
 

@@ -10,6 +10,7 @@ from stageward.spec.checks import Check
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.state.objects import (
+    AddedHooks,
     LateState,
     OptimizerState,
     Reach,
@@ -54,7 +55,9 @@ def track_state(
     return TrainingState(layers, sharding, trackers, late, optimizer_state, scheduler, workload, context.device)
 
 
-def track_late_state(context: RankContext, tracked: Sequence[object], sharding: Sharding) -> LateState | None:
+def track_late_state(
+    context: RankContext, layers: Mapping[int, nn.Module], tracked: Sequence[object], sharding: Sharding
+) -> LateState | None:
     """Begin to look out for changes in all but the `tracked` objects. A built-in workload makes none."""
     workload = context.workload
     if workload.is_built_in:
@@ -62,7 +65,9 @@ def track_late_state(context: RankContext, tracked: Sequence[object], sharding: 
     findings = context.findings
     parameters = sharding.parameters.values()
     untracked = UntrackedState(workload.source, tracked, parameters, findings.changed_by_data)
-    return LateState(workload.source, [*tracked, *parameters], untracked, findings.written, context.device)
+    return LateState(
+        workload.source, [*tracked, *parameters], untracked, AddedHooks(layers), findings.written, context.device
+    )
 
 
 def reach_of_layer(workload: CheckedWorkload, own: Reach) -> Reach:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stageward.spec.checks import Check
+from stageward_worker.private_torch import has_accumulation_hooks
 from stageward_worker.rank.comm.messages import Buffer
 from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.own_forward.walk import LayerWalk, watched_modules
@@ -51,7 +52,9 @@ def difference(runs: ModelRuns, cases: Sequence[Case]) -> str | None:
             return f"its loss is {loss:.6g} {occasion}, where the model's own is {own:.6g}"
     # Some gradients are zero but for rounding, so each is judged against the largest too.
     floor = 1e-2 * max((norm for terms in expected.gradients.values() for norm, *_ in terms), default=0)
-    for name in reversed(runs.workload.tensors.originals):
+    for name, original in reversed(runs.workload.tensors.originals.items()):
+        if has_accumulation_hooks(original):  # They run for leaves only, and the model's own forward has had none.
+            continue
         norm, *projections = sum_of(expected.gradients.get(name, []))
         other_norm, *others = sum_of(actual.gradients.get(name, []))
         larger = max(norm, other_norm)

@@ -14,7 +14,14 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stageward_worker.private_torch import BUFFERS, PARAMETERS, gradient_hooks, version_of, without_function_modes
+from stageward_worker.private_torch import (
+    BUFFERS,
+    PARAMETERS,
+    gradient_hooks,
+    outside_of_transforms,
+    version_of,
+    without_function_modes,
+)
 from stageward_worker.tensors.fingerprints import Fingerprint, fingerprint
 from stageward_worker.workloads.whole.tensors import ModelTensors
 
@@ -98,7 +105,7 @@ class StreamedModel:
     def _weight(self, alias: str) -> torch.Tensor:
         name = self._tensors.first_name[alias]
         weight = self._weights.get(name)
-        with without_function_modes():
+        with without_function_modes(), outside_of_transforms():
             if weight is None:
                 weight = self._weights[name] = self._read(name)
             self._newest[name] = weight
@@ -166,9 +173,16 @@ class _Parameters(dict[str, Any]):
         super().__init__(usual)
         self._prefix = prefix
         self._weight = weight
+        self._substituted: set[str] = set()
+        """The keys that the forward has set, as `functional_call` does."""
 
     def __getitem__(self, key: str) -> Any:
-        return None if super().__getitem__(key) is None else self._weight(self._prefix + key)
+        value = super().__getitem__(key)
+        return value if value is None or key in self._substituted else self._weight(self._prefix + key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._substituted.add(key)
+        super().__setitem__(key, value)
 
     def items(self) -> Any:
         return ((key, self[key]) for key in self)

@@ -24,8 +24,8 @@ class InPlaceLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, transposed: bool) -> Any:
-        weight_needs_gradient = ctx.needs_input_grad[1]
-        ctx.save_for_backward(input if weight_needs_gradient else None, weight)
+        input_needs_gradient, weight_needs_gradient, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(input if weight_needs_gradient else None, weight if input_needs_gradient else None)
         ctx.transposed = transposed
         ctx.shape = input.shape
         output = matmul(rows_of(input), weight.T if transposed else weight, bias)
@@ -53,7 +53,8 @@ class MixedLinear(InPlaceLinear):
 def saved_factors(ctx: Any) -> tuple[Any, torch.Tensor]:
     """Return the input and the cast that `MixedLinear.forward` has saved."""
     input, cast = ctx.saved_tensors
-    if torch.is_grad_enabled():  # The input's gradient will be differentiated, and depends on the weight.
+    # The input's gradient may be differentiated in turn, and depends on the weight.
+    if torch.is_grad_enabled() and cast is not None:
         cast = cast + (ctx.weight - ctx.weight.detach()).to(cast.dtype)
     return input, cast
 

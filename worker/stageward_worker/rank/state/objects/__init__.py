@@ -5,6 +5,7 @@ Models keep state where `state_dict` does not look: in a counter, a list, a plai
 
     To undo within a process    The functions called `save_...` return a `Saved`. That lists
                                 what has changed since, each a `Change` to undo or redo, and knows its `Reach`.
+                                `SavedHooks` has what those do not see.
     To restore in another       `track_layer` returns a `Tracker`, and an optimizer has its `OptimizerState`. Both pack
                                 what has changed since the objects were built.
     To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
@@ -17,6 +18,7 @@ Import only from here. The modules within are private, and an import rule holds 
 
 from stageward_worker.rank.state.objects.changes import Change, Location
 from stageward_worker.rank.state.objects.contents import ABSENT, ATOMS, WHOLE, contents_of, is_same, put
+from stageward_worker.rank.state.objects.hooks import AddedHooks, SavedHooks
 from stageward_worker.rank.state.objects.late import LateState
 from stageward_worker.rank.state.objects.layers import (
     name_in_layer,
@@ -47,6 +49,7 @@ __all__ = [
     "ABSENT",
     "ATOMS",
     "WHOLE",
+    "AddedHooks",
     "Change",
     "LateState",
     "Location",
@@ -57,6 +60,7 @@ __all__ = [
     "Path",
     "Reach",
     "Saved",
+    "SavedHooks",
     "StaleState",
     "Tracker",
     "UnknownObject",

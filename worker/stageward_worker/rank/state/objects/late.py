@@ -1,12 +1,13 @@
 """Outside state that is first seen to change in training, and so has to be saved though no layer's tracker has it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from stageward_worker.rank.state.objects.changes import Change
+from stageward_worker.rank.state.objects.hooks import AddedHooks
 from stageward_worker.rank.state.objects.outside import all_roots
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject, size_of
 from stageward_worker.rank.state.objects.paths import Path, is_within
@@ -27,11 +28,13 @@ class LateState:
         source: object,
         skip: Iterable[object],
         untracked: UntrackedState,
+        hooks: AddedHooks,
         written: list[Written],
         device: torch.device,
     ) -> None:
         """`written` is the list from which the stages take their stand-ins."""
         self.untracked = untracked
+        self.hooks = hooks
         self._written = written
         self._found_in_rehearsal = len(written)
         self._since_built = Tracker(all_roots(source), ids_of(skip), LIMITS, device, may_lose=lambda attribute: True)
@@ -66,6 +69,8 @@ class LateState:
     def undo_step(self) -> None:
         for change in self._followed_writes():
             change.undo()
+        if self.untracked.is_within_step:
+            self.hooks.go_back()
 
     def end_evaluation(self) -> None:
         """Its changes can be undone until the next commit, as a recovery may evaluate again."""
@@ -87,17 +92,24 @@ class LateState:
     def pack(self, *, compare: bool) -> dict[str, Any]:
         """Return nothing for an ordinary job. Checkpoints hold the result, so it names no class of Stageward's."""
         stale = [tuple(piece) for piece in self._written[self._found_in_rehearsal :]]
-        if not (self._targets or stale or self.asks_for_data):
+        if not (self._targets or stale or self.asks_for_data or self.hooks.committed):
             return {}
         all_packed = self._since_built.pack(self._changes(compare=compare))
         values = [packed for packed in all_packed if size_of(packed) <= _LARGEST_SAVED_BYTES]
-        return {"targets": sorted(self._targets), "values": values, "stale": stale, "asks": self.asks_for_data}
+        return {
+            "targets": sorted(self._targets),
+            "values": values,
+            "stale": stale,
+            "asks": self.asks_for_data,
+            "hooks": self.hooks.committed,
+        }
 
-    def restore(self, parts: Iterable[dict[str, Any]]) -> None:
+    def restore(self, parts: Sequence[dict[str, Any]]) -> None:
         """Take what has been saved with this rank's layers, which other ranks may have held."""
         self.forget()
         for change in self._changes(compare=False):
             change.undo()
+        self.hooks.restore({index: count for part in parts for index, count in part["hooks"].items()})
         for part in parts:
             self._targets.update(part["targets"])
             self.asks_for_data |= part["asks"]
