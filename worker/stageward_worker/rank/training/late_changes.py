@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.pipeline.model.tracking import reach_of_layers
 from stageward_worker.rank.state.objects import (
@@ -148,13 +149,18 @@ class LateChanges:
             for change in changes:
                 self._late.follow(change.target)
 
-    def _ask(self, occasion: Occasion, index: int) -> object:
+    def _ask(self, occasion: Occasion, index: int) -> None:
         step, is_training = occasion
         self._context.seeds.all_for("data", step if is_training else 0, index)
-        return self._workload.microbatch(step, index) if is_training else self._workload.eval_microbatch(index)
+        try:
+            if is_training:
+                self._workload.microbatch(step, index)
+            else:
+                self._workload.eval_microbatch(index)
+        except Exception as error:  # Its earlier data may be gone, which matters only to a recovery.
+            raise_if_internal(error)
 
 
 def _is_of_module(change: Change) -> bool:
-    return (
-        change.is_of_buffer or isinstance(change.owner, nn.Module) or isinstance(change.new, nn.Module | nn.Parameter)
-    )
+    sets_a_part = isinstance(change.new, nn.Module | nn.Parameter)
+    return change.is_of_buffer or isinstance(change.owner, nn.Module) or sets_a_part
