@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ScriptReport(_message.Message):
-    __slots__ = ("watched", "place", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "may_be_computing", "keeps_to_one_stream", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase", "is_phase_of_other_thread", "journal", "makings", "unused")
+    __slots__ = ("watched", "place", "has_left", "ended_s", "aborted", "stopping", "blocked_s", "timeout_s", "detailed", "ops", "groups", "may_act", "may_be_computing", "keeps_to_one_stream", "waiting_s", "working_s", "motionless_s", "stack", "in_schedule", "sure_phase", "journal", "makings", "unused")
     class GroupsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,7 +36,6 @@ class ScriptReport(_message.Message):
     STACK_FIELD_NUMBER: _ClassVar[int]
     IN_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     SURE_PHASE_FIELD_NUMBER: _ClassVar[int]
-    IS_PHASE_OF_OTHER_THREAD_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_FIELD_NUMBER: _ClassVar[int]
     MAKINGS_FIELD_NUMBER: _ClassVar[int]
     UNUSED_FIELD_NUMBER: _ClassVar[int]
@@ -60,11 +59,10 @@ class ScriptReport(_message.Message):
     stack: _stack_pb2.RankStack
     in_schedule: bool
     sure_phase: str
-    is_phase_of_other_thread: bool
     journal: bytes
     makings: bytes
     unused: UnusedParameters
-    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[_Union[_stack_pb2.RankStack, _Mapping]] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ..., is_phase_of_other_thread: bool = ..., journal: _Optional[bytes] = ..., makings: _Optional[bytes] = ..., unused: _Optional[_Union[UnusedParameters, _Mapping]] = ...) -> None: ...
+    def __init__(self, watched: bool = ..., place: _Optional[_Union[Place, _Mapping]] = ..., has_left: bool = ..., ended_s: _Optional[float] = ..., aborted: bool = ..., stopping: bool = ..., blocked_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., detailed: bool = ..., ops: _Optional[_Iterable[_Union[CommOp, _Mapping]]] = ..., groups: _Optional[_Mapping[str, CommGroup]] = ..., may_act: bool = ..., may_be_computing: bool = ..., keeps_to_one_stream: bool = ..., waiting_s: _Optional[float] = ..., working_s: _Optional[float] = ..., motionless_s: _Optional[float] = ..., stack: _Optional[_Union[_stack_pb2.RankStack, _Mapping]] = ..., in_schedule: bool = ..., sure_phase: _Optional[str] = ..., journal: _Optional[bytes] = ..., makings: _Optional[bytes] = ..., unused: _Optional[_Union[UnusedParameters, _Mapping]] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("file", "line")

@@ -154,8 +154,8 @@ class RankView:
 
     @property
     def own_phase(self) -> Phase:
-        """The phase to tell with its line. That of a script's other thread bears only on the time limits."""
-        return Phase.TRAINING if self.report.script.is_phase_of_other_thread else self.phase
+        """The phase to tell with its line. That of another thread bears only on the time limits."""
+        return Phase.TRAINING if self.report.is_phase_of_other_thread else self.phase
 
     def activity(self) -> str:
         """The collective, op or phase that it is in."""

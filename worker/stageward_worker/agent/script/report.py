@@ -215,7 +215,7 @@ def _up_to_date(watcher: WatcherFacts) -> pb.Report:
         script.place.CopyFrom(watcher.newest_place)
     if watcher.outside:
         report.phase = watcher.outside.phase
-        script.is_phase_of_other_thread = False
+        report.is_phase_of_other_thread = False
         script.sure_phase = watcher.outside.sure_phase
         script.stack.CopyFrom(watcher.outside.stack)
     if watcher.has_moved_on:

@@ -236,7 +236,6 @@ class RankObserver:
             "may_be_computing": waiting.may_be_computing,
             "keeps_to_one_stream": bool(self._steps.first) and len(self._calls.marks.streams()) == 1,
             "sure_phase": _phase_of_all(stacks, by_names=False),
-            "is_phase_of_other_thread": report["phase"] != phase_of(stacks[0]) and not threads[0].is_parked,
             "working_s": min(report["phase_s"], in_phase_s + _WORKING_S),
         }
         if waiting.ops:
