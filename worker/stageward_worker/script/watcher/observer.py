@@ -229,6 +229,7 @@ class RankObserver:
         waiting = find_waits(threads, self._calls, ops.on_gloo, ops.on_gpu)
         stacks = [thread.stack for thread in threads]
         report["phase"] = _phase_of_all(stacks, by_names=True)
+        report["is_phase_of_other_thread"] = report["phase"] != phase_of(stacks[0]) and not threads[0].is_parked
         in_phase_s = self._same_phase.seconds((report["phase"], self._changes), now)
         report["script"] |= details(self._calls, ops, waiting.ops, stacks)
         report["script"] |= {
