@@ -3,7 +3,8 @@
 import json
 
 import httpx
-import psutil
+import psutilfrom datetime import timedelta
+
 import pytest
 import redis
 
@@ -126,8 +127,8 @@ def test_neither_a_restart_of_redis_nor_an_older_copy_deposes_the_leader_or_undo
 
 def test_ended_jobs_are_kept_by_when_they_ended_and_one_with_an_open_alert_for_good():
     records = {name: JobRecord(id=name, name=name, steps=1, ranks=1, output="") for name in ("long", *"abcd", "open")}
-    for name in (*"abcd", "long"):
-        records[name].state, records[name].ended_at = "failed", now()
+    for minute, name in enumerate((*"abcd", "long")):
+        records[name].state, records[name].ended_at = "failed", now() + timedelta(minutes=minute)
     assert Retention(jobs=3, logs=1).expired(records.values(), alerted={"a", "c"}) == (["b"], ["d"])
 
 

@@ -29,9 +29,10 @@ def test_a_hook_that_would_not_last_fails_the_job(jobs):
     assert "0 has begun to leave a hook on 0.linear" in jobs.run(workload("hooks_a_module")).record["reason"]
 
 
-def test_a_recovery_that_has_lost_a_hook_fails_the_job(jobs, tmp_path):
-    result = jobs.run(workload("hooks_late", kill=str(tmp_path / "killed")), checkpoint={"every_steps": 2})
-    assert "had added a hook in training" in result.record["reason"]
+def test_a_resume_that_has_lost_a_hook_fails_the_job(jobs):
+    first = jobs.run(workload("hooks_late"), checkpoint={"every_steps": 3})
+    resumed = jobs.run(workload("hooks_late"), resume=str(first.output / "checkpoints/step-00000003"))
+    assert "had added a hook in training" in resumed.record["reason"]
 
 
 @pytest.mark.full
