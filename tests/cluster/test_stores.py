@@ -1,10 +1,10 @@
 """Real coordinators on a Redis that is wiped, restored and failed over, and what they keep of ended jobs."""
 
 import json
+from datetime import timedelta
 
 import httpx
-import psutilfrom datetime import timedelta
-
+import psutil
 import pytest
 import redis
 
