@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.harness import PLANS, assert_same_bits, model, wait_until
+from tests.support.hungry import hungry
 from tests.support.matrices import sampled
 
 STEPS = 8
@@ -245,3 +246,9 @@ def test_a_stall_that_no_rule_explains_is_an_incident_with_all_stacks(jobs, tmp_
     assert [f"Rank {rank}:\n" in result.incidents[0]["stack"] for rank in (0, 1)] == [True, True]
     assert "in Stalling.microbatch" in result.incidents[0]["stack"]
     assert_same_bits(result.weights, jobs.run(model("Mlp", layers=2)).weights)
+
+
+@pytest.mark.full
+def test_a_rank_that_has_long_waited_for_a_dying_one_is_not_blamed_for_their_link(jobs, tmp_path):
+    result = jobs.run(hungry("Eating", marker=str(tmp_path / "killed"), how="lingers"))
+    assert [(incident["kind"], incident["rank"]) for incident in result.incidents] == [("rank_died", 1)]

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import socket
 import sys
+import time
 import weakref
 from importlib import import_module
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -131,8 +134,20 @@ class Eating(LargeState):
             Path("/proc/self/oom_score_adj").write_text("1000")
             if self._how == "eats":
                 torch.ones(3 << 30, dtype=torch.uint8)
+            if self._how == "lingers":
+                _linger()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().loss(output, target)
+
+
+def _linger():
+    """Works for a while, and then ends as a large process does: its connections close some time before it is gone."""
+    time.sleep(3)
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_ESTABLISHED:
+            with socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
+    time.sleep(0.5)
 
 
 def running_out(module, name, folder, times, **args):

@@ -99,7 +99,9 @@ class Reporter:
             report.waiting_in.purpose,
             report.collective_running,
         )
-        report.phase_s = self._age_s("phase", (scope, report.phase, report.step, collectives, advances))
+        # A link's error starts the count again. However long the rank has waited, its peer may only now be dying.
+        state = scope, report.phase, report.step, collectives, advances, report.link_error
+        report.phase_s = self._age_s("phase", state)
         for position in report.streams:
             position.age_s = self._age_s(("stream", position.stream), (scope, position.started, position.finished))
         if report.HasField("waiting_in"):
