@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.state.objects import LateState, OptimizerState, Tracker, UnknownObject
+from stageward_worker.rank.state.schedule import Schedule
 from stageward_worker.workloads.contract import CheckedWorkload, layer_of
 
 
@@ -47,8 +47,7 @@ class Part(Enum):
     """The place in the data, for a workload that does not go by the step alone. It decides how many steps are left of
     a job in epochs, which a scheduler may ask."""
     SCHEDULER = auto()
-    """Its own state is tied to this rank's parameter groups. So a checkpoint has only how often it has stepped, and a
-    snapshot has it together with the optimizer."""
+    """How often it has stepped, and its own state in case that does not tell. A snapshot has it with the optimizer."""
     OPTIMIZER = auto()
     POSITION = auto()
     """The last commit. Its step is also the random state, as every global generator is seeded from the step."""
@@ -68,7 +67,8 @@ OF_LAYERS = Part.BUFFERS, Part.WEIGHTS, Part.EXTRA_STATE, Part.ATTRIBUTES
 """The parts whose values are named `<layer index>.<name in that layer>`."""
 ATTRIBUTES = "#attributes"
 """The name within its layer of a layer's `Part.ATTRIBUTES`."""
-_LATE = f"#late{ATTRIBUTES}"
+LATE = f"#late{ATTRIBUTES}"
+"""The same for its rank's late state. The rank's first layer has that, and the others have the name of its entry."""
 
 Values = dict[str, Any]
 Captured = dict[Part, Values]
@@ -88,14 +88,14 @@ class TrainingState:
         trackers: Mapping[int, Tracker],
         late: LateState | None,
         optimizer: OptimizerState | None,
-        scheduler: LRScheduler | None,
+        schedule: Schedule | None,
         workload: CheckedWorkload,
         device: torch.device,
     ) -> None:
         self.layers = layers
         self.sharding = sharding
         self.optimizer = optimizer
-        self.scheduler = scheduler
+        self._scheduler = _Scheduler(schedule, self) if schedule else None
         self.late = late
         self.workload = workload
         self.committed = pb.Commit()
@@ -107,8 +107,8 @@ class TrainingState:
             Part.WEIGHTS: _Weights(layers, frozen if workload.trains_adapter else set()),
             Part.EXTRA_STATE: _ExtraState(modules),
             Part.ATTRIBUTES: _Attributes(trackers, late),
-            Part.SCHEDULER: _Scheduler(scheduler, self) if scheduler else _Nothing(),
-            Part.OPTIMIZER: _Optimizer(optimizer, late) if optimizer else _Nothing(),
+            Part.SCHEDULER: self._scheduler or _Nothing(),
+            Part.OPTIMIZER: _Optimizer(optimizer) if optimizer else _Nothing(),
             Part.DATA: _Data(workload, self),
             Part.POSITION: _Position(self),
         }
@@ -122,6 +122,9 @@ class TrainingState:
 
     def restore(self, captured: Captured, use: Use) -> None:
         """Write the values back. `captured` has to hold every part that is kept for this use."""
+        if use is Use.CHECKPOINT and self._scheduler:
+            self._parts[Part.DATA].write(captured[Part.DATA], use)
+            self._scheduler.try_beforehand(captured[Part.SCHEDULER])
         for part in _PARTS_FOR[use]:
             self._parts[part].write(captured[part], use)
 
@@ -238,14 +241,15 @@ class _Attributes:
     def __init__(self, trackers: Mapping[int, Tracker], late: LateState | None) -> None:
         self._trackers = {f"{index}.{ATTRIBUTES}": tracker for index, tracker in trackers.items()}
         self._late = late
-        self._late_names = [f"{index}.{_LATE}" for index in trackers]
+        self._late_names = [f"{index}.{LATE}" for index in trackers]
 
     def read(self, use: Use) -> Values:
         if use is Use.REPLAY:
             return {name: tracker.save() for name, tracker in self._trackers.items()}
         compare = use is Use.CHECKPOINT  # A snapshot must not wait for the GPU.
         late = self._late.pack(compare=compare) if self._late else None
-        values: Values = dict.fromkeys(self._late_names, late) if late else {}
+        first, *others = self._late_names
+        values: Values = {first: late} | dict.fromkeys(others, first) if late else {}
         for name, tracker in self._trackers.items():
             packed = tracker.pack(tracker.changes(compare=compare))
             if packed:
@@ -261,7 +265,9 @@ class _Attributes:
         for tracker in self._trackers.values():
             tracker.reset()
         if self._late:
-            self._late.restore([values[name] for name in self._late_names if name in values])
+            own = [name for name in self._late_names if name in values]
+            holders = dict.fromkeys(values[name] if isinstance(values[name], str) else name for name in own)
+            self._late.restore([values[name] for name in holders])
         for name, tracker in self._trackers.items():
             try:
                 tracker.apply(values.get(name, ()))
@@ -270,48 +276,44 @@ class _Attributes:
 
 
 class _Scheduler:
-    """The learning-rate scheduler, which is stepped up to a checkpoint's step."""
+    """The learning-rate scheduler. `of_ranks` has what all ranks have saved of it, which older checkpoints lack."""
 
-    def __init__(self, scheduler: LRScheduler, state: TrainingState) -> None:
-        self._scheduler = scheduler
+    def __init__(self, schedule: Schedule, state: TrainingState) -> None:
+        self._schedule = schedule
         self._state = state
+        self._beforehand: object = None
 
     def read(self, use: Use) -> Values:
-        return {"steps": self._state.committed.step}
+        own = self._schedule.state
+        return {"steps": self._state.committed.step, "of_ranks": [own.read()] if own else []}
+
+    def try_beforehand(self, values: Values) -> None:
+        if values["of_ranks"] and self._schedule.state:
+            self._beforehand = self._schedule.trial(self._steps_until(values))
 
     def write(self, values: Values, use: Use) -> None:
-        """If the rates depend on state that training has changed, such as a best loss, the saved ones are taken."""
-        steps = values["steps"] - self._state.committed.step
-        late = self._state.late
-        optimizer = self._state.optimizer
-        if not (late and late.has_values and optimizer):
-            self._advance(steps)
-            return
-        before = optimizer.tracker.save()
-        with late.as_built():
-            self._advance(steps)
-        rates_as_built = optimizer.rates()
-        before.put_back()
-        self._advance(steps)
-        optimizer.takes_scheduled_rates = optimizer.rates() != rates_as_built
+        schedule = self._schedule
+        steps = self._steps_until(values)
+        has_choice = values["of_ranks"] and steps
+        if has_choice and schedule.state and schedule.trial_after_data(values["steps"], steps) != self._beforehand:
+            schedule.state.write(values["of_ranks"])
+        else:
+            schedule.advance(steps)
 
-    def _advance(self, steps: int) -> None:
-        for _ in range(steps):
-            self._scheduler.step()
+    def _steps_until(self, values: Values) -> int:
+        return int(values["steps"] - self._state.committed.step)
 
 
 class _Optimizer:
     """The optimizer's state: whole for a snapshot, and by parameter for a checkpoint."""
 
-    def __init__(self, state: OptimizerState, late: LateState | None) -> None:
+    def __init__(self, state: OptimizerState) -> None:
         self._state = state
-        self._late = late
 
     def read(self, use: Use) -> Values:
         if use is Use.SNAPSHOT:
             return {"whole": self._state.whole()}
-        by_parameter = self._state.by_parameter(with_scheduled_rates=bool(self._late and self._late.has_values))
-        return {"by_parameter": by_parameter, "rest": self._state.rest()}
+        return {"by_parameter": self._state.by_parameter(), "rest": self._state.rest()}
 
     def write(self, values: Values, use: Use) -> None:
         if use is Use.SNAPSHOT:

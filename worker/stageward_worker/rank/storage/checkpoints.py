@@ -3,10 +3,12 @@
     model.<name>               a parameter or buffer
     volatile.<name>            a buffer that the layer's `state_dict` leaves out
     volatile.<layer>.#attributes   what else that layer has changed, as a list of `objects.Packed`
+    volatile.<layer>.#late#attributes   the outside state that its rank has first seen change in training
     optimizer.<name>/<key>     the optimizer's state for that parameter
     group.<name>               what the optimizer itself has changed in that parameter's group
     kind.<name>/<place>        the classes of the optimizer of each of a rank's parameters, under the first of those
     rest.<name>/<place>        the rest of a rank's optimizer, if it has any, under the first parameter that it updates
+    scheduler.<name>/<place>   the state of a rank's scheduler, under the same
     replica.<name>/<data rank> that replica's own buffer, such as its running statistics
 
 A tensor that is divided among ranks is one entry, made of their chunks, so torch's own tools read it whole.
@@ -36,6 +38,7 @@ from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.state.objects import Packed, ParameterState, Unportable
 from stageward_worker.rank.state.training_state import (
     ATTRIBUTES,
+    LATE,
     Captured,
     Part,
     TrainingState,
@@ -124,6 +127,7 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
     weights, volatile = _layer_values(sections, state.sharding)
     optimizer = _optimizer_by_parameter(sections, state.sharding)
     rest = list(sections["rest"].values())
+    schedulers = list(sections["scheduler"].values())
     changed = _changed_optimizers(state, sections["kind"])
     if changed:
         name = next(iter(changed))
@@ -135,6 +139,7 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         )
         optimizer |= {name: ParameterState({}, {}) for name in changed}
         rest = []
+        schedulers = []
 
     if manifest.unfinished_commit:
         commit = bytes.fromhex(manifest.unfinished_commit)
@@ -144,7 +149,7 @@ def restore(state: TrainingState, checkpoint: Path, manifest: Manifest, sections
         Part.BUFFERS: weights | volatile,
         Part.WEIGHTS: weights,
         Part.ATTRIBUTES: volatile,
-        Part.SCHEDULER: {"steps": manifest.step},
+        Part.SCHEDULER: {"steps": manifest.step, "of_ranks": schedulers},
         Part.OPTIMIZER: {"by_parameter": optimizer, "rest": _own_rest(state, rest)},
         Part.DATA: manifest.data,
         Part.POSITION: {"commit": commit},
@@ -232,8 +237,8 @@ def read_entries(
         if layer_of(name) >= num_layers:
             raise BadInput(f"resume: {checkpoint} is of a model with more layers. Use the same workload.")
         if section in ("model", "volatile", "replica"):
-            return layer_of(name) in state.layers
-        if section in ("kind", "rest"):
+            return layer_of(name) in state.layers or LATE in name
+        if section in ("kind", "rest", "scheduler"):
             return True
         parameter, _, _ = name.partition("/")
         return parameter in state.sharding.shards

@@ -13,7 +13,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.parallel.sharding import Place, Sharding
 from stageward_worker.rank.state.copies import Copy, copies_in
-from stageward_worker.rank.state.objects import OptimizerState, ParameterState
+from stageward_worker.rank.state.objects import ParameterState
 from stageward_worker.rank.state.training_state import Captured, Part, TrainingState, Use, Values
 from stageward_worker.rank.storage.manifests import VERSION, Manifest
 from stageward_worker.rank.storage.pieces import Piece
@@ -133,7 +133,7 @@ def _entries(state: TrainingState, captured: Captured, shards: dict[str, str]) -
     if state.optimizer:
         optimizer = state.read(Part.OPTIMIZER, Use.CHECKPOINT)
         yield from _entries_by_parameter(optimizer["by_parameter"], sharding)
-        yield from _entries_by_rank(state.optimizer, optimizer["rest"], sharding)
+        yield from _entries_by_rank(state, optimizer["rest"])
 
 
 def _layer_entries(section: str, values: Values, sharding: Sharding) -> Iterator[tuple[str, _Entry]]:
@@ -160,13 +160,17 @@ def _entries_by_parameter(by_name: dict[str, ParameterState], sharding: Sharding
             yield f"group.{name}", _Entry(group)
 
 
-def _entries_by_rank(optimizer: OptimizerState, rest: list[Any], sharding: Sharding) -> Iterator[tuple[str, _Entry]]:
+def _entries_by_rank(state: TrainingState, rest: list[Any]) -> Iterator[tuple[str, _Entry]]:
+    assert state.optimizer
+    sharding = state.sharding
     if sharding.data_rank > 0 and not sharding.divides_updates:
         return  # The first replica's optimizer is the same.
     places = places_of(sharding)
     first_parameter = next(iter(places))
     places_checksum = zlib.crc32(repr(places).encode())
     key = f"{first_parameter}/{places_checksum:08x}"
-    yield f"kind.{key}", _Entry(optimizer.kinds())
+    yield f"kind.{key}", _Entry(state.optimizer.kinds())
     if rest:
         yield f"rest.{key}", _Entry({"places": places, "changes": rest})
+    for scheduler in state.read(Part.SCHEDULER, Use.CHECKPOINT).get("of_ranks", ()):
+        yield f"scheduler.{key}", _Entry(scheduler)

@@ -1,6 +1,6 @@
 """Finds what a step or an evaluation has changed in outside state that the rehearsal did not see change."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from stageward_worker.rank.state.objects import (
     LateState,
     Path,
     Reach,
+    Saved,
     as_letter,
     is_of_hook,
     is_within,
@@ -22,12 +23,10 @@ from stageward_worker.rank.state.objects import (
     save_model,
     save_outside_state,
 )
+from stageward_worker.rank.training.late_tables import Pieces, is_entry
 from stageward_worker.workloads.optimizers import members_of
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
-_MOST_OCCASIONS = 8
-_MOST_PARTS = 64
-"""A global or an attribute that changes in more parts, or in new ones more often, is a table: a cache, or a log."""
 _LARGEST_HISTORY_BYTES = 4 << 10
 
 
@@ -53,23 +52,36 @@ class LateChanges:
         self.has_loss = self._workload.num_layers - 1 in model.layers
         findings = model.context.findings
         self._seen_by_data = set(findings.changed_by_data)
-        self._containers = {piece.path for pieces in findings.outside.values() for piece in pieces}
-        self._containers.update(location[:-1] for location in findings.changed_by_data)
-        """The objects that the rehearsal has seen change."""
-        self._parts: dict[Path, dict[Path, Occasion]] = defaultdict(dict)
-        """For each global and each attribute of the workload: what has changed in it, and when it first did."""
+        self._caches_of_data = {location[:-1] for location in findings.changed_by_data}
+        tracked = [piece for index in model.layers for piece in findings.outside.get(index, ())]
+        self._tracked = {(*piece.path, piece.attribute) if piece.attribute else piece.path for piece in tracked}
+        """What the rehearsal has seen this rank's layers change. It is saved with them."""
+        self.pieces = Pieces(self._tracked)
+        self._made_by_data: set[Path] = set()
+        """The pieces that `microbatch` sets if they are missing, and leaves alone after that."""
 
-    def find(self, occasion: Occasion) -> list[Change]:
-        """Return the changes of the run under way that no finding covers, those of `microbatch` too."""
+    def find(self, occasion: Occasion, taken: Sequence[Change]) -> list[Change]:
+        """Return the changes of the run under way that no finding covers, those of `microbatch` too.
+
+        Those that have been `taken` from other ranks are left out.
+        """
         writes = self._untracked.writes()
         if not writes:
             return []
         known = {piece.target for piece in self._context.findings.written} | self._seen_by_data
+        known.update(change.target for change in taken)
         changes = [change for change in writes if not self._is_known(change, known)]
-        new = [change for change in changes if not self._has_seen(change) and self._admit(change, occasion)]
-        if new:
+        new = [change for change in changes if self.pieces.add(change, occasion)]
+        if new and self._reads_data():
             self._learn_of_data(occasion)
-        return list(filter(self._has_seen, changes))
+            self._learn_of_caches(occasion, [change for change in new if not self.is_of_data(change)])
+        return changes
+
+    def follow(self, change: Change) -> None:
+        """Have the piece saved from now on."""
+        piece = self.pieces.piece_of(change)
+        if not is_within(piece, self._tracked):
+            self._late.follow(piece, is_of_data=piece in self._made_by_data)
 
     def is_of_data(self, change: Change) -> bool:
         return self._untracked.is_of_data(change)
@@ -107,32 +119,36 @@ class LateChanges:
         return save_model(self._updaters(), [self._workload.source], copies_tensors=False).reach
 
     def _updaters(self) -> list[object]:
-        return [*members_of(self._model.optimizer), *members_of(self._model.state.scheduler)]
+        return [*members_of(self._model.optimizer), *members_of(self._model.scheduler)]
 
     def _is_known(self, change: Change, known: set[Path]) -> bool:
-        if _is_of_module(change) or is_within(change.location, known):
+        if is_within(change.location, known) or self._is_of_model(change):
             return True
         if isinstance(change.owner, list):
             return change._replace(key=WHOLE).location in known
-        is_entry = isinstance(change.owner, dict) and not isinstance(change.key, str)
-        return is_entry and change.path in self._containers
+        return is_entry(change) and change.path in self._caches_of_data
 
-    def _has_seen(self, change: Change) -> bool:
-        return change.target in self._parts[change.target[:2]]
-
-    def _admit(self, change: Change, occasion: Occasion) -> bool:
-        """Follow it from now on, unless it is one more entry of a table."""
-        parts = self._parts[change.target[:2]]
-        if len(parts) >= _MOST_PARTS or len({occasion, *parts.values()}) > _MOST_OCCASIONS:
+    def _is_of_model(self, change: Change) -> bool:
+        """Whether it is about a module that is looked after elsewhere. One that only the loss uses may not be."""
+        sets_a_part = isinstance(change.new, nn.Module | nn.Parameter)
+        if not (sets_a_part or change.is_of_buffer or isinstance(change.owner, nn.Module)):
             return False
-        parts[change.target] = occasion
-        return True
+        if is_within(change.location, self._tracked):
+            return True
+        return id(change.new) in self._parts_of_model if sets_a_part else change.owner in self._reach
+
+    @cached_property
+    def _parts_of_model(self) -> set[int]:
+        whole = [self._workload.model] if isinstance(self._workload, WholeModelWorkload) else []
+        roots = [*self._model.layers.values(), *whole]
+        return {id(part) for root in roots for part in (*root.modules(), *root.parameters())}
+
+    def _reads_data(self) -> bool:
+        return 0 in self._model.layers or self.has_loss or self._context.findings.every_stage_asks
 
     def _learn_of_data(self, occasion: Occasion) -> None:
         """Ask for an earlier micro-batch and then for the last one again, see what that changes, and undo it."""
-        if not (0 in self._model.layers or self.has_loss or self._context.findings.every_stage_asks):
-            return
-        before = save_outside_state(self._workload.source, skip=self._model.sharding.parameters.values())
+        before = self._save_outside_state()
         earlier = Occasion(max(1, occasion.step - occasion.is_training), is_training=True)
         changes = []
         for asked, position in ((earlier, 0), (occasion, -1)):
@@ -143,11 +159,37 @@ class LateChanges:
             self._follow_history(changes)
         before.put_back(compare=True)
 
+    def _learn_of_caches(self, occasion: Occasion, changes: Sequence[Change]) -> None:
+        """Take the changes back for a moment, and see which of them `microbatch` makes again."""
+        if not changes or self._workload.has_dataset:
+            return
+        before = self._save_outside_state()
+        for change in changes:
+            change.undo()
+        without = self._save_outside_state()
+        for index in self._context.microbatches(occasion.step, training=occasion.is_training):
+            self._ask(occasion, index)
+        made_again = {item.place for change in without.writes() for item in (change, *change.itemized())}
+        before.put_back(compare=True)
+        for change in changes:
+            if change.place in made_again:
+                self._note_made_by_data(change)
+
+    def _note_made_by_data(self, change: Change) -> None:
+        self._made_by_data.add(self.pieces.piece_of(change))
+        table = self.pieces.table_of(change)
+        if table:  # Its entries are too many to send, so the ranks that need them have to make their own.
+            self._untracked.take_for_data(table)
+            self.follow(change)
+
+    def _save_outside_state(self) -> Saved:
+        return save_outside_state(self._workload.source, skip=self._model.sharding.parameters.values())
+
     def _follow_history(self, changes: list[Change]) -> None:
         """A number has not come back, so this is no cache. Save all of it or none, as a part would not fit the rest."""
         if all(as_letter(change, self._untracked, _LARGEST_HISTORY_BYTES) for change in changes):
             for change in changes:
-                self._late.follow(change.target)
+                self._late.follow(change.target, is_of_data=True)
 
     def _ask(self, occasion: Occasion, index: int) -> None:
         step, is_training = occasion
@@ -159,8 +201,3 @@ class LateChanges:
                 self._workload.eval_microbatch(index)
         except Exception as error:  # Its earlier data may be gone, which matters only to a recovery.
             raise_if_internal(error)
-
-
-def _is_of_module(change: Change) -> bool:
-    sets_a_part = isinstance(change.new, nn.Module | nn.Parameter)
-    return change.is_of_buffer or isinstance(change.owner, nn.Module) or sets_a_part

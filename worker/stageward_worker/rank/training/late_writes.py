@@ -5,13 +5,14 @@ run it again. The first run had the old value throughout and the second has the 
 it did not matter when the value changed. If they differ, the job fails.
 
 A value that cannot be sent, or that changes too often for that, gets a stand-in, as if the rehearsal had seen it. A
-small one is still sent, for the scheduler. If it is `microbatch` that has set it, every stage calls that from then on.
+small one is still sent, for the scheduler. A table that keeps getting entries gets one stand-in for all of them. If it
+is `microbatch` that has set the state, every stage calls that from then on.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from pydantic import BaseModel
 
@@ -30,6 +31,7 @@ from stageward_worker.rank.state.objects import (
     as_letter,
     from_letter,
     keys_changed_by,
+    readable,
 )
 from stageward_worker.rank.training.late_changes import LateChanges, Occasion
 
@@ -109,6 +111,7 @@ class LateWrites(IgnoredWrites):
         self._late = late
         self._hosts = hosts
         self._changes = LateChanges(model, late)
+        self._pieces = self._changes.pieces
         late.asks_for_data |= self._changes.can_data_reach_model()
         self._times_told: Counter[Path] = Counter()
         self._settled: set[Path] = set()
@@ -124,7 +127,7 @@ class LateWrites(IgnoredWrites):
 
     def begin(self, occasion: Occasion) -> None:
         if self._late.untracked.is_within_step:
-            for change in self._changes.find(occasion):
+            for change in self._changes.find(occasion, self._taken):
                 if not self._changes.is_of_data(change):
                     change.undo()
         super().begin(occasion)
@@ -135,10 +138,14 @@ class LateWrites(IgnoredWrites):
             change.redo()
 
     def look(self) -> None:
-        self._found = self._changes.find(self._occasion)
-        new = [change for change in self._found if not (change.target in self._settled or change.target in self._told)]
-        self._untold = list(filter(self._changes.concerns_others, new))
-        self._settled.update({change.target for change in new} - {change.target for change in self._untold})
+        self._found = self._changes.find(self._occasion, self._taken)
+        by_piece = {self._pieces.piece_of(change): change for change in self._found}
+        self._untold = []
+        for piece in [piece for piece in by_piece if not (piece in self._settled or piece in self._told)]:
+            if self._changes.concerns_others(by_piece[piece]):
+                self._untold.append(by_piece[piece])
+            else:
+                self._settled.add(piece)
         self.has_news = bool(self._untold)
 
     def wants_another(self, result: Result, *, has_any_news: bool) -> bool:
@@ -149,15 +156,16 @@ class LateWrites(IgnoredWrites):
             return False
         own = _Report(news=list(map(self._news_of, self._untold)), can_repeat=self._can_repeat())
         reports = list(map(_Report.model_validate, self._hosts.gather_json(_PURPOSE, own.model_dump())))
-        can_repeat = all(report.can_repeat for report in reports)
         self._told.update(news.target for news in own.news)
-        own_to_check = [news for news in self._news_of_pipeline(reports) if self._take(news, can_repeat=can_repeat)]
+        own_to_check = list(filter(self._take, self._news_of_pipeline(reports)))
         by_rank = self._hosts.gather_json(_PURPOSE, [news.model_dump(exclude={"letter"}) for news in own_to_check])
         to_check = [_News.model_validate(news) for of_rank in by_rank for news in of_rank]
-        if not (can_repeat and to_check):
+        if not to_check:
             for change in self._taken:
                 change.redo()
             return False
+        if not all(report.can_repeat for report in reports):
+            self._refuse_unchecked(sorted({news.name for news in to_check}))
         if any(news.is_of_data for news in to_check):  # It is the next run that counts as the first.
             self._start_afresh(self._occasion)
         else:
@@ -172,12 +180,13 @@ class LateWrites(IgnoredWrites):
 
     def _news_of(self, change: Change) -> _News:
         step, is_training = self._occasion
-        target = change.target
+        table = self._pieces.table_of(change)
+        target = table or change.target
         is_first = target not in self._times_told
         self._times_told[target] += is_training
         news = _News(
-            name=str(change),
-            path=change.path,
+            name=readable(target),
+            path=table or change.path,
             target=target,
             is_of_data=self._changes.is_of_data(change),
             is_in_reach=self._changes.is_in_reach(change),
@@ -185,13 +194,13 @@ class LateWrites(IgnoredWrites):
             is_rare=self._times_told[target] <= _FREE_CHANGES + step // _STEPS_PER_CHANGE,
         )
         if not news.is_of_data:
-            self._late.follow(target)
-            origin = f"{change}, which rank {self._hosts.rank} has begun to set in training"
-            layers = sorted(self._model.layers)
-            news.stand_ins = [Written(change.path, key, origin, layers) for key in keys_changed_by(change)]
+            self._changes.follow(change)
+            origin = f"{news.name}, which rank {self._hosts.rank} has begun to set in training"
+            keys = [] if table else keys_changed_by(change)
+            news.stand_ins = [Written(news.path, key, origin, sorted(self._model.layers)) for key in keys or [None]]
             longest = _LONGEST_LETTER if news.is_rare else _LONGEST_FREQUENT_LETTER
-            news.letter = as_letter(change, self._late.untracked, longest)
-        if news.is_of_data or not (news.is_rare or news.letter):
+            news.letter = None if table else as_letter(change, self._late.untracked, longest)
+        if table or news.is_of_data or not (news.is_rare or news.letter):
             self._settled.add(target)
         return news
 
@@ -206,10 +215,10 @@ class LateWrites(IgnoredWrites):
         topology = self._context.job.topology
         peers = [topology.peer(self._hosts.rank, index) for index in range(topology.pipeline_ranks)]
         by_target = {news.target: news for peer in peers for news in reports[peer].news}
-        own = {change.target for change in self._found}
+        own = {target for change in self._found for target in (change.target, self._pieces.piece_of(change))}
         return [news for target, news in by_target.items() if target not in own]
 
-    def _take(self, news: _News, *, can_repeat: bool) -> bool:
+    def _take(self, news: _News) -> bool:
         """Do what the news calls for on this rank. Return whether it takes another run to see that all is well."""
         untracked = self._late.untracked
         unchanged = Change(news.path, untracked.object_at(news.path), WHOLE, ABSENT, ABSENT)
@@ -222,18 +231,25 @@ class LateWrites(IgnoredWrites):
             self._taken.append(change)
             self._told.add(news.target)
             self._late.follow(news.target)
-        if not (self._changes.is_in_reach(unchanged) or (self._changes.has_loss and news.is_in_reach)):
-            return bool(change) and news.is_first  # Only `microbatch` could have read it meanwhile.
-        if change and news.is_rare and can_repeat:
-            return news.is_first or self._occasion.is_training
-        sets_it_too = news.target in self._times_told
-        return not sets_it_too and self._late.mark_stale(news.stand_ins)
+        may_be_read = self._changes.is_in_reach(unchanged) or (self._changes.has_loss and news.is_in_reach)
+        if change and (news.is_rare or not may_be_read):  # Out of their reach, `microbatch` may still read it.
+            return news.is_first or (may_be_read and self._occasion.is_training)
+        if self._pieces.has_any_within(news.target):  # This rank sets it too.
+            return False
+        return self._late.mark_stale(news.stand_ins, are_sent=bool(change)) and may_be_read
 
     def _begin_to_ask(self) -> bool:
         if all(stage.has_loss or 0 in stage.layers for stage in self._model.stages.values()):
             return False
         self._late.asks_for_data = True
         return not self._context.findings.every_stage_asks
+
+    def _refuse_unchecked(self, names: Sequence[str]) -> NoReturn:
+        raise Check.SIDE_CHANNELS.refusal(
+            f"workload: one rank sets {first_few(names)} in {self._occasion}, which another may have read. Only a "
+            "second run could tell, but a parameter or a large tensor has changed in place too, for the first time, "
+            "and cannot be put back. Make such a tensor a buffer of a layer, or let the two happen in different steps."
+        )
 
     def _check_same(self, first: Result, names: Sequence[str], second: Result) -> None:
         job = self._context.job

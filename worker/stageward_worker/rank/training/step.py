@@ -13,6 +13,7 @@ from stageward_worker.rank.monitoring.host_syncs import HostSyncCheck
 from stageward_worker.rank.monitoring.step_times import StepTimes
 from stageward_worker.rank.pipeline.commit import DeviceTotals
 from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
+from stageward_worker.rank.state.objects import refuse_stand_ins
 from stageward_worker.rank.training.audit import Audit
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.late_changes import Occasion
@@ -98,12 +99,13 @@ class StepRunner:
 
     def _issue_ops(self, step: int) -> None:
         is_watched = step <= _WATCHED_STEPS and not self._job.compile
+        watches_data = self._model.checksums.is_thorough or bool(self._model.context.findings.written)
         batch = replace(
             self._connections.batch(step, self._microbatch_count, training=True),
             audited=self._audit.is_due(step),
             watch=self._host_syncs if is_watched else nullcontext(),
             after_layer=self._model.checksums.follow,
-            read=partial(self._read_noting, step) if self._model.checksums.is_thorough else None,
+            read=partial(self._read, step) if watches_data else None,
         )
         self._executor.issue(batch)
         self._late_writes.look()
@@ -122,8 +124,10 @@ class StepRunner:
                 "be saved, and has not added it again. Register it when the layer is built, and let it test a flag.",
             )
 
-    def _read_noting(self, step: int, microbatch: int) -> tuple[Any, Any]:
-        """Read a micro-batch and note its checksum, so that data which changes is not taken for a device's error."""
-        data = self._model.context.workload.microbatch(step, microbatch)
-        self._model.checksums.note_data(microbatch, data)
+    def _read(self, step: int, microbatch: int) -> tuple[Any, Any]:
+        with self._model.stale_in_data:
+            data = self._model.context.workload.microbatch(step, microbatch)
+        refuse_stand_ins(data, reader="microbatch()")
+        if self._model.checksums.is_thorough:  # Data that changes must not be taken for a device's error.
+            self._model.checksums.note_data(microbatch, data)
         return data

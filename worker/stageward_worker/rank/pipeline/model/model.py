@@ -19,7 +19,7 @@ from stageward_worker.rank.pipeline.model.building import build_layers
 from stageward_worker.rank.pipeline.model.tracking import track_late_state, track_state
 from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.state.data_uses import DataUses
-from stageward_worker.rank.state.objects import outside_objects
+from stageward_worker.rank.state.objects import StaleState, outside_objects, refuse_stand_ins
 from stageward_worker.rank.state.replay import Replay
 from stageward_worker.workloads.optimizers import members_of
 
@@ -49,13 +49,19 @@ class Model:
         context.seeds.all_for("optimizer")
         updated = {name: shard.parameter for name, shard in self.sharding.shards.items()}
         self.optimizer = workload.optimizer(updated) if updated else None
-        self._scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
+        self.scheduler = workload.scheduler(self.optimizer) if self.optimizer else None
 
-        tracked = [*self._modules, *members_of(self.optimizer), *members_of(self._scheduler)]
+        tracked = [*self._modules, *members_of(self.optimizer), *members_of(self.scheduler)]
         self.late = track_late_state(context, self.layers, tracked, self.sharding)
         self.untracked = self.late.untracked if self.late else None
         """The Python state that `replay` does not follow."""
-        self.state = track_state(context, self.layers, self.sharding, self.optimizer, self._scheduler, self.late)
+        self.state = track_state(
+            context, self.layers, self.sharding, self.optimizer, self.scheduler, self.late, self.common_objects
+        )
+        self._stale_in_update = StaleState(self.late.unsent if self.late else (), self.layers, workload.source)
+        with_data = [*range(*bounds[0]), *range(*bounds[-1])]
+        self.stale_in_data = StaleState(findings.written, self.layers, workload.source, beside=with_data)
+        """For `microbatch`. If it depends on what the first or the last stage sets, the audit sees those two differ."""
         self.data_uses = DataUses(before_use=self._stash_weight)
         self.replay = Replay(self.state, self.data_uses, findings.changed_in_forward, findings.changed_in_evaluation)
         self.checksums = StepChecksums()
@@ -76,9 +82,7 @@ class Model:
 
     def discard_step(self) -> None:
         """Go back to the last commit."""
-        self.replay.undo_step()
-        if self.late:
-            self.late.undo_step()
+        self._undo_step()
         self._clear_step()
 
     def can_repeat_step(self) -> bool:
@@ -88,14 +92,10 @@ class Model:
     def apply(self, commit: pb.Commit) -> None:
         """End a step as the ranks have agreed: update the weights, unless it is skipped, and advance the scheduler."""
         if commit.skips:
-            self.replay.undo_step()
+            self._undo_step()
         self.replay.forget()
-        if self.optimizer and commit.count:
-            self._prepare_gradients(commit)
-            self.context.seeds.all_for("update", commit.step)
-            self.optimizer.step()
-        if self._scheduler:
-            self._scheduler.step()
+        with self._stale_in_update:
+            self._update(commit)
         if self.late:
             self.late.hooks.commit()
         self.state.committed = commit
@@ -137,6 +137,23 @@ class Model:
     def has_finite_weights(self) -> bool:
         """Whether all the weights that this rank updates are finite. On a GPU the host waits for the answer."""
         return all(bool(shard.parameter.isfinite().all()) for shard in self.sharding.shards.values())
+
+    def _undo_step(self) -> None:
+        self.replay.undo_step()
+        if self.late:
+            self.late.undo_step()
+
+    def _update(self, commit: pb.Commit) -> None:
+        if self.optimizer and commit.count:
+            self._prepare_gradients(commit)
+            self.context.seeds.all_for("update", commit.step)
+            self.optimizer.step()
+        if self.scheduler:
+            self.scheduler.step()
+        if self.late and self.late.unsent:
+            groups = getattr(self.optimizer, "param_groups", ())
+            settings = [value for group in groups for key, value in group.items() if key != "params"]
+            refuse_stand_ins(settings, reader="the optimizer or its scheduler")
 
     def _make_stage(self, layers: Mapping[int, nn.Module]) -> Stage:
         return Stage(layers, self.context)

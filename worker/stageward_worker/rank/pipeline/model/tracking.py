@@ -14,12 +14,15 @@ from stageward_worker.rank.state.objects import (
     LateState,
     OptimizerState,
     Reach,
+    Saved,
+    SchedulerState,
     Tracker,
     UntrackedState,
     possible_readers,
     save_model,
     track_layer,
 )
+from stageward_worker.rank.state.schedule import Schedule
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
@@ -32,14 +35,17 @@ def track_state(
     optimizer: Any,
     scheduler: Any,
     late: LateState | None,
+    common_objects: Saved | None,
 ) -> TrainingState:
     """Begin to follow the state. A rank with nothing to update has None for its optimizer and its scheduler."""
     workload = context.workload
     trackers = {index: _track_layer(context, index, layer) for index, layer in layers.items()}
     optimizer_state = None
+    schedule = None
     if optimizer:
         updated = {name: shard.parameter for name, shard in sharding.shards.items()}
         modules = [module for layer in layers.values() for module in layer.modules()]
+        may_lose = partial(context.may_lose, check=Check.OPTIMIZER)
         optimizer_state = OptimizerState(
             optimizer,
             scheduler,
@@ -47,12 +53,18 @@ def track_state(
             context.device,
             source=workload.source,
             outside=context.findings.outside_of_optimizer,
-            may_lose=partial(context.may_lose, check=Check.OPTIMIZER),
+            may_lose=may_lose,
             skip=modules,
         )
+        if scheduler:
+            state = None
+            if common_objects:
+                skip = [*modules, *common_objects.objects()]
+                state = SchedulerState(optimizer, scheduler, updated, context.device, skip=skip, may_lose=may_lose)
+            schedule = Schedule(scheduler, state, optimizer_state, workload)
     else:
         _check_needs_no_optimizer(context, trackers)
-    return TrainingState(layers, sharding, trackers, late, optimizer_state, scheduler, workload, context.device)
+    return TrainingState(layers, sharding, trackers, late, optimizer_state, schedule, workload, context.device)
 
 
 def track_late_state(
@@ -66,7 +78,13 @@ def track_late_state(
     parameters = sharding.parameters.values()
     untracked = UntrackedState(workload.source, tracked, parameters, findings.changed_by_data)
     return LateState(
-        workload.source, [*tracked, *parameters], untracked, AddedHooks(layers), findings.written, context.device
+        workload.source,
+        [*tracked, *parameters],
+        untracked,
+        AddedHooks(layers),
+        findings.written,
+        context.device,
+        may_lose=partial(context.may_lose, check=Check.STATE),
     )
 
 

@@ -7,7 +7,7 @@ Models keep state where `state_dict` does not look: in a counter, a list, a plai
                                 what has changed since, each a `Change` to undo or redo, and knows its `Reach`.
                                 `SavedHooks` has what those do not see.
     To restore in another       `track_layer` returns a `Tracker`, and an optimizer has its `OptimizerState`. Both pack
-                                what has changed since the objects were built.
+                                what has changed since the objects were built, and so does a `SchedulerState`.
     To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
     To save what comes late     `LateState` has the outside state that first changes in training, and `as_letter`
                                 passes such a change on to another rank.
@@ -38,9 +38,11 @@ from stageward_worker.rank.state.objects.outside import (
     save_outside_state,
 )
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
-from stageward_worker.rank.state.objects.paths import Path, is_within
+from stageward_worker.rank.state.objects.paths import Path, is_within, outermost, readable
 from stageward_worker.rank.state.objects.saved import Reach, Saved
+from stageward_worker.rank.state.objects.schedulers import SchedulerState
 from stageward_worker.rank.state.objects.stale_state import StaleState, Written, keys_changed_by
+from stageward_worker.rank.state.objects.stale_values import refuse_stand_ins
 from stageward_worker.rank.state.objects.trackers import Tracker
 from stageward_worker.rank.state.objects.untracked import UntrackedState, is_of_hook
 from stageward_worker.rank.state.objects.user_code import is_user_module, is_users_type_check
@@ -61,6 +63,7 @@ __all__ = [
     "Reach",
     "Saved",
     "SavedHooks",
+    "SchedulerState",
     "StaleState",
     "Tracker",
     "UnknownObject",
@@ -78,9 +81,12 @@ __all__ = [
     "keys_changed_by",
     "may_read",
     "name_in_layer",
+    "outermost",
     "outside_objects",
     "possible_readers",
     "put",
+    "readable",
+    "refuse_stand_ins",
     "restoring_outside_state",
     "save_layer",
     "save_model",

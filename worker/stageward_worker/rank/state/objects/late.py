@@ -1,27 +1,29 @@
 """Outside state that is first seen to change in training, and so has to be saved though no layer's tracker has it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from stageward.spec.checks import Check
 from stageward_worker.rank.state.objects.changes import Change
 from stageward_worker.rank.state.objects.hooks import AddedHooks
+from stageward_worker.rank.state.objects.late_values import pack_late
 from stageward_worker.rank.state.objects.outside import all_roots
-from stageward_worker.rank.state.objects.packing import Packed, UnknownObject, size_of
+from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
 from stageward_worker.rank.state.objects.paths import Path, is_within
 from stageward_worker.rank.state.objects.saved import ids_of
 from stageward_worker.rank.state.objects.stale_state import Written
-from stageward_worker.rank.state.objects.trackers import Tracker
+from stageward_worker.rank.state.objects.trackers import MayLose, Tracker
 from stageward_worker.rank.state.objects.untracked import LIMITS, UntrackedState
-
-_LARGEST_SAVED_BYTES = 1 << 20
-"""It is saved with each of a rank's layers, since nobody knows which of them needs it. More is taken for data."""
 
 
 class LateState:
-    """The pieces that training has added to those that the rehearsal found, with their values."""
+    """The pieces that training has added to those that the rehearsal found, with their values.
+
+    A rank that takes over any of this one's layers gets them all, since nobody knows which layer needs them.
+    """
 
     def __init__(
         self,
@@ -31,46 +33,44 @@ class LateState:
         hooks: AddedHooks,
         written: list[Written],
         device: torch.device,
+        may_lose: MayLose,
     ) -> None:
         """`written` is the list from which the stages take their stand-ins."""
         self.untracked = untracked
         self.hooks = hooks
         self._written = written
         self._found_in_rehearsal = len(written)
-        self._since_built = Tracker(all_roots(source), ids_of(skip), LIMITS, device, may_lose=lambda attribute: True)
-        self._targets: set[Path] = set()
+        self._since_built = Tracker(all_roots(source), ids_of(skip), LIMITS, device, may_lose)
+        self._targets = untracked.followed
+        self._of_data: set[Path] = set()
+        """Those of the targets that `microbatch` sets."""
+        self.unsent = list(written)
+        """The pieces whose values do not come when a step ends either, and so are stale for the update too."""
         self._of_evaluation: list[Change] = []
         self.asks_for_data = False
         """Whether `microbatch` may leave something that this rank's layers or its optimizer read."""
 
-    def follow(self, target: Path) -> None:
+    def follow(self, target: Path, *, is_of_data: bool = False) -> None:
         self._targets.add(target)
+        if is_of_data:
+            self._of_data.add(target)
 
-    @property
-    def has_values(self) -> bool:
-        return bool(self._targets)
-
-    @contextmanager
-    def as_built(self) -> Iterator[None]:
-        """Give the pieces their first values for a while."""
-        changes = [change.frozen() for change in self._changes(compare=True)]
-        for change in changes:
-            change.undo()
-        yield
-        for change in changes:
-            change.redo()
-
-    def mark_stale(self, pieces: Iterable[Written]) -> bool:
+    def mark_stale(self, pieces: Sequence[Written], *, are_sent: bool) -> bool:
         """Give them stand-ins on the stages that they do not trust. Return whether any is new."""
+        if not are_sent:
+            self.unsent += [piece for piece in pieces if piece not in self.unsent]
         new = [piece for piece in pieces if piece not in self._written]
         self._written += new
         return bool(new)
 
     def undo_step(self) -> None:
-        for change in self._followed_writes():
-            change.undo()
-        if self.untracked.is_within_step:
-            self.hooks.go_back()
+        """A step that is cut short may have begun to change more than is followed."""
+        if not self.untracked.is_within_step:
+            return
+        for change in self.untracked.writes():
+            if is_within(change.target, self._targets) or not self.untracked.is_of_data(change):
+                change.undo()
+        self.hooks.go_back()
 
     def end_evaluation(self) -> None:
         """Its changes can be undone until the next commit, as a recovery may evaluate again."""
@@ -94,12 +94,14 @@ class LateState:
         stale = [tuple(piece) for piece in self._written[self._found_in_rehearsal :]]
         if not (self._targets or stale or self.asks_for_data or self.hooks.committed):
             return {}
-        all_packed = self._since_built.pack(self._changes(compare=compare))
-        values = [packed for packed in all_packed if size_of(packed) <= _LARGEST_SAVED_BYTES]
+        values, left_out = pack_late(self._since_built, self._changes(compare=compare), self._of_data)
+        self._targets -= left_out
         return {
             "targets": sorted(self._targets),
+            "of_data": sorted(self._of_data),
             "values": values,
             "stale": stale,
+            "unsent": [tuple(piece) for piece in self.unsent[self._found_in_rehearsal :]],
             "asks": self.asks_for_data,
             "hooks": self.hooks.committed,
         }
@@ -107,15 +109,26 @@ class LateState:
     def restore(self, parts: Sequence[dict[str, Any]]) -> None:
         """Take what has been saved with this rank's layers, which other ranks may have held."""
         self.forget()
-        for change in self._changes(compare=False):
-            change.undo()
+        self._go_back_to_built(restored={path for part in parts for path, _, _ in part["values"]})
         self.hooks.restore({index: count for part in parts for index, count in part["hooks"].items()})
         for part in parts:
             self._targets.update(part["targets"])
+            self._of_data.update(part["of_data"])
             self.asks_for_data |= part["asks"]
             for packed in part["values"]:
                 self._apply(packed)
-            self.mark_stale(Written(*piece) for piece in part["stale"])
+            self.mark_stale([Written(*piece) for piece in part["stale"]], are_sent=True)
+            self.mark_stale([Written(*piece) for piece in part["unsent"]], are_sent=False)
+        self.untracked.note_restored()
+
+    def _go_back_to_built(self, restored: Container[Path]) -> None:
+        for change in map(self.untracked.spare_copies.since_built, self._changes(compare=False)):
+            if not (change.can_be_undone or change.path in restored or is_within(change.target, self._of_data)):
+                raise Check.STATE.refusal(
+                    f"workload: {change} has changed for the first time in steps that have to be run again, and is too "
+                    "large to have been copied. Make it a buffer of a layer."
+                )
+            change.undo()
 
     def _followed_writes(self) -> list[Change]:
         if not (self._targets and self.untracked.is_within_step):

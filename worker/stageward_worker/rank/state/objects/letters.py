@@ -19,11 +19,14 @@ from stageward_worker.rank.state.objects.untracked import UntrackedState
 
 def as_letter(change: Change, state: UntrackedState, most_bytes: int) -> str | None:
     """Return None if the new value is too large, or is not plain data."""
-    tensors = [leaf for leaf in tree_leaves(change.new) if isinstance(leaf, torch.Tensor)]
+    leaves = tree_leaves(change.new)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if sum(tensor.numel() * tensor.itemsize for tensor in tensors) > most_bytes:
         return None
     path_of_value = None if change.new is change.owner else state.path_of(change.new)
     values = [] if path_of_value or change.new is ABSENT else [change.new]
+    if values and any(isinstance(leaf, torch.nn.Module) for leaf in leaves):  # It may be too large even to try.
+        return None
     file = io.BytesIO()
     try:
         # A view would take all of its storage along.

@@ -9,7 +9,8 @@ places in the list, which may differ from rank to rank.
 
 import copy
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +30,6 @@ _LIMITS = SearchLimits(copied_bytes=1 << 20)
 _NO_COPIES = SearchLimits(copied_bytes=0)
 _REQUIRES_GRAD = "#requires_grad"
 """The key in `ParameterState.group` for a parameter that has been frozen or thawed since it was built."""
-_SCHEDULED_RATE = "scheduled lr"
-"""The key there for a rate that a scheduler has set, and may not be able to work out again."""
 _LISTED = "optimizer "
 """How the name of a root starts that is one of several optimizers. Checkpoints hold it."""
 
@@ -75,12 +74,10 @@ class OptimizerState:
         The objects to `skip` are tracked elsewhere.
         """
         self._parameters = parameters
-        self.takes_scheduled_rates = False
-        """Whether `restore` puts the saved rates in the place of those that the scheduler has set."""
         self._unscheduled = _unscheduled(parameters, scheduler)
         self._kinds_in_list = {type(member).__name__ for member in members_of(optimizer)}
         parameter_roots = {_root_name(name): parameter for name, parameter in parameters.items()}
-        roots = {**parameter_roots, **_optimizer_roots(optimizer), **roots_of(outside, source)}
+        roots = {**parameter_roots, **optimizer_roots(optimizer), **roots_of(outside, source)}
         skipped_ids = ids_of([source, *skip, *parameters.values()])
         scheduler_ids = ids_of(members_of(scheduler))
 
@@ -107,13 +104,18 @@ class OptimizerState:
         packed, frozen = whole
         self.tracker.reset()
         self.tracker.apply(packed)
-        for name, parameter in self._parameters.items():
-            parameter.requires_grad_(name not in frozen)
+        self._freeze(frozen)
 
-    def rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in _groups_of(self._optimizers)]
+    @contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """Undo what the scheduler changes within this."""
+        saved = self.tracker.save()
+        frozen = self._frozen()
+        yield
+        saved.put_back(compare=True)
+        self._freeze(frozen)
 
-    def by_parameter(self, *, with_scheduled_rates: bool = False) -> dict[str, ParameterState]:
+    def by_parameter(self) -> dict[str, ParameterState]:
         by_name = {name: ParameterState({}, {}) for name in self._parameters}
         for name, prefix, optimizer, group in self._memberships():
             state = _state_of(optimizer).get(self._parameters[name], {})
@@ -123,8 +125,6 @@ class OptimizerState:
             for key, value in group.items():
                 if self._is_setting(key, name) and (key not in initial or _differs(value, initial[key])):
                     by_name[name].group[f"{prefix}{key}"] = value
-            if with_scheduled_rates and "lr" in group:
-                by_name[name].group[f"{prefix}{_SCHEDULED_RATE}"] = group["lr"]
         for name in self._frozen() ^ self._initially_frozen:
             by_name[name].group[_REQUIRES_GRAD] = self._parameters[name].requires_grad
         return by_name
@@ -198,13 +198,15 @@ class OptimizerState:
         parameter = self._parameters[name]
         saved = self._initial_groups.get(id(group), {}) | changed
         settings = {key: value for key, value in saved.items() if self._is_setting(key, name)}
-        if self.takes_scheduled_rates and _SCHEDULED_RATE in saved:
-            settings["lr"] = saved[_SCHEDULED_RATE]
         for key, value in settings.items():
             if key not in group or _differs(value, group[key]):
                 current = group.get(key)
                 device = current.device if isinstance(current, torch.Tensor) else parameter.device
                 group[key] = _on_device(copy.deepcopy(value), device)
+
+    def _freeze(self, names: Container[str]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name not in names)
 
     def _frozen(self) -> set[str]:
         """Return the parameters that the optimizer or the scheduler has frozen."""
@@ -233,10 +235,10 @@ class OptimizerState:
         """Whether a group's key is saved with this parameter. A scheduled learning rate is the scheduler's to set."""
         if key == "lr":
             return name in self._unscheduled
-        return key not in ("params", "param_names", _REQUIRES_GRAD, _SCHEDULED_RATE)
+        return key not in ("params", "param_names", _REQUIRES_GRAD)
 
 
-def _optimizer_roots(optimizer: Optimizer) -> dict[str, Optimizer]:
+def optimizer_roots(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Name each of several optimizers after its class, as in `optimizer AdamW 1 of 2`.
 
     With the count in the name, a rank that has only some optimizers of a class cannot take one for another.

@@ -71,7 +71,15 @@ def follow(roots: Mapping[str, object], path: Path) -> Any:
 
 def is_within(path: Path, others: Container[Path]) -> bool:
     """Whether the path is one of the others, or leads through one."""
-    return any(path[:length] in others for length in range(1, len(path) + 1))
+    return outermost(path, others) is not None
+
+
+def outermost(path: Path, others: Container[Path]) -> Path | None:
+    """Return the shortest of the others that the path is, or leads through."""
+    for length in range(1, len(path) + 1):
+        if path[:length] in others:
+            return path[:length]
+    return None
 
 
 def readable(path: Path) -> str:

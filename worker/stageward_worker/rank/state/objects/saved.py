@@ -128,6 +128,11 @@ class Saved:
             for key, value in contents.items():
                 yield Change(path, owner, key, value, value)
 
+    def uncopied_tensors(self) -> list[Change]:
+        """Return those that were too large to copy, and could be, each as a change to itself."""
+        uncopied = [saved for saved in self._arrays if saved.copy is ABSENT and torch.is_tensor(saved.array)]
+        return [saved.as_change() for saved in uncopied if bytes_to_copy(saved.array) < math.inf]
+
     def has_lost(self) -> bool:
         """Whether a tensor that was too large to copy has changed."""
         return any(saved.copy is ABSENT and array_version(saved.array) != saved.version for saved in self._arrays)
@@ -231,6 +236,11 @@ def _save_arrays(arrays: list[tuple[Path, Any]], copied_bytes: float) -> list[_S
         array_copy = copy_of(array) if copied_bytes >= 0 else ABSENT
         saved.append(_SavedArray(path, array, array_version(array), array_copy))
     return saved
+
+
+def is_opaque(value: object) -> bool:
+    """Whether it is a library's object, which a search does not look into."""
+    return not (isinstance(value, (*ATOMS, *ARRAYS)) or _should_look_into(value, package=""))
 
 
 def _should_look_into(value: Any, package: str) -> bool:

@@ -60,11 +60,14 @@ class _Slot(NamedTuple):
 
 
 class StaleState:
-    """Within this, what is stale for some layers has stand-ins. No snapshot, optimizer or `microbatch` sees those."""
+    """Within this, what is stale for some layers has stand-ins. No snapshot sees those."""
 
-    def __init__(self, pieces: Collection[Written], layers: Mapping[int, nn.Module], source: object) -> None:
-        """More may be added to the `pieces` later."""
+    def __init__(
+        self, pieces: Collection[Written], layers: Mapping[int, nn.Module], source: object, beside: Iterable[int] = ()
+    ) -> None:
+        """More may be added to the `pieces` later. What the layers `beside` these keep up to date gets no stand-in."""
         self._pieces = pieces
+        self._up_to_date = {*layers, *beside}
         self._layers = layers
         self._source = source
         self._slots = self._find_slots()
@@ -84,7 +87,7 @@ class StaleState:
                 slot.set(own_value(value))
 
     def _find_slots(self) -> list[_Slot]:
-        stale = [piece for piece in self._pieces if self._layers.keys().isdisjoint(piece.trusted)]
+        stale = [piece for piece in self._pieces if self._up_to_date.isdisjoint(piece.trusted)]
         if not stale:
             return []
         roots = all_roots(self._source)
@@ -104,7 +107,7 @@ def _is_new_entry(slot: _Slot) -> bool:
 def _slots_of(piece: Written, roots: Mapping[str, object], modules: Iterable[nn.Module]) -> list[_Slot]:
     """An object that changes in place is replaced where its path ends, and in the modules that have it."""
     owner = follow(roots, piece.path)
-    if owner is ABSENT or contents_of(owner) is None:
+    if owner is ABSENT or (contents_of(owner) is None and not isinstance(owner, tuple)):
         return []
     if piece.key is not None or isinstance(owner, CellType):
         return [_Slot(owner, piece.key, piece.origin)]

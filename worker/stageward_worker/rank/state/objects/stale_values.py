@@ -80,11 +80,21 @@ class StaleValue:
             self._refuse()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Check.SIDE_CHANNELS.refusal(
-            f"workload: {users_line()} reads {self._origin}, but the two may be on different ranks. Pass it on with "
-            "the layers' outputs, work it out from the step, or give a pipeline.layers_per_stage that keeps the two in "
-            "one stage."
-        )
+        raise _refusal(users_line(), self._origin)
+
+
+def refuse_stand_ins(values: Any, reader: str) -> None:
+    """Raise if there is one among some nested values, which the `reader` has worked out."""
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, StaleValue):
+            raise _refusal(reader, leaf._origin)
+
+
+def _refusal(reader: str, origin: str) -> Exception:
+    return Check.SIDE_CHANNELS.refusal(
+        f"workload: {reader} reads {origin}, but the two may be on different ranks. Pass it on with the layers' "
+        "outputs, work it out from the step, or give a pipeline.layers_per_stage that keeps the two in one stage."
+    )
 
 
 def own_value(value: Any) -> Any:

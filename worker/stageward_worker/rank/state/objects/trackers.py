@@ -55,12 +55,15 @@ class Tracker:
         """Pack changes, without copying tensors. One that cannot be pickled leaves a mark, at which `apply` refuses."""
         all_packed = []
         for change in changes:
-            packed = self._pack(change)
+            packed = self.try_to_pack(change)
             if packed is None and not self._may_lose(change.attribute):
-                packed = self._pack(change._replace(key=change.attribute, new=NOT_PICKLED))
+                packed = self.try_to_pack(change._replace(key=change.attribute, new=NOT_PICKLED))
             if packed is not None:
                 all_packed.append(packed)
         return all_packed
+
+    def try_to_pack(self, change: Change) -> Packed | None:
+        return packing.pack(change, self._initial, self._names, self._device)
 
     def unpack(self, packed: Packed) -> Change:
         return packing.unpack(packed, self._initial, self._device)
@@ -78,7 +81,7 @@ class Tracker:
                 )
 
     def unpicklable_changes(self) -> list[Change]:
-        return [change for change in self.changes() if self._pack(change) is None]
+        return [change for change in self.changes() if self.try_to_pack(change) is None]
 
     def data_in(self, value: object) -> list[object] | None:
         """Return the tensors, numbers and strings in a value, by which to compare one that cannot be pickled.
@@ -100,9 +103,6 @@ class Tracker:
             else:
                 data.append([child for _, child in children_of(part, {}) if isinstance(child, ATOMS)])
         return data
-
-    def _pack(self, change: Change) -> Packed | None:
-        return packing.pack(change, self._initial, self._names, self._device)
 
 
 def _is_unreadable_file(value: object) -> bool:

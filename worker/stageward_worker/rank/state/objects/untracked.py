@@ -12,6 +12,7 @@ from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE
 from stageward_worker.rank.state.objects.outside import all_roots
 from stageward_worker.rank.state.objects.paths import Path, is_within
 from stageward_worker.rank.state.objects.saved import Saved, SearchLimits, ids_of
+from stageward_worker.rank.state.objects.spare_copies import SpareCopies
 
 _HOOKS = "a gradient's hook"
 LIMITS = SearchLimits(copied_bytes=64 << 10, most_objects=20_000, longest_container=256)
@@ -37,6 +38,9 @@ class UntrackedState:
         self._hooks: list[object] = []
         roots = all_roots(source) | {_HOOKS: self._hooks}
         self._saved = Saved(roots, ids_of([*skip, *parameters]), LIMITS)
+        self.spare_copies = SpareCopies(change.owner for change in self._saved.uncopied_tensors())
+        self.followed: set[Path] = set()
+        """What training has been seen to change. It can be undone whatever its size."""
         self.is_within_step = False
         """Whether a step or an evaluation has begun and not ended. If it begins again, it keeps its first start."""
 
@@ -44,10 +48,15 @@ class UntrackedState:
         if not self.is_within_step:
             self._hooks[:] = self._current_hooks()
             self._saved = self._saved.renewed()
+            self.spare_copies.renew(self._followed_tensors())
         self.is_within_step = True
 
     def end_step(self) -> None:
         self.is_within_step = False
+
+    def note_restored(self) -> None:
+        """A large tensor is judged by its version, which writing it back has left as it was."""
+        torch.autograd.graph.increment_version(self._followed_tensors())
 
     @property
     def has_iterator(self) -> bool:
@@ -60,7 +69,7 @@ class UntrackedState:
     def writes(self) -> list[Change]:
         """Return what the step has changed so far, apart from reading its data."""
         changes = [change for change in self._saved.writes() if not self._is_parameter(change.owner)]
-        return [item for change in changes for item in change.itemized()]
+        return [item for change in changes for item in self.spare_copies.since_step(change).itemized()]
 
     def is_of_data(self, change: Change) -> bool:
         """Whether `microbatch` is known to make this change, or to set an object that it lies in."""
@@ -75,6 +84,9 @@ class UntrackedState:
         self._changed_by_data.update(change.location for change in changes)
         return changes
 
+    def take_for_data(self, table: Path) -> None:
+        self._changed_by_data.add(table)
+
     def object_at(self, path: Path) -> object:
         """Return the object that this path led to when the step began, or `ABSENT`."""
         return self._saved.by_path.get(path, ABSENT)
@@ -83,7 +95,7 @@ class UntrackedState:
         return self._saved.path_by_id.get(id(value))
 
     def undo_step(self) -> None:
-        for change in list(self._saved.changes()):
+        for change in list(map(self.spare_copies.since_step, self._saved.changes())):
             if change.location in self._changed_by_data or self._is_parameter(change.owner):
                 continue
             if change.old is ABSENT and isinstance(change.owner, torch.Tensor):
@@ -92,6 +104,11 @@ class UntrackedState:
                     "too large to have been copied. Make it a buffer of a layer."
                 )
             change.undo()
+
+    def _followed_tensors(self) -> list[torch.Tensor]:
+        uncopied = self._saved.uncopied_tensors() if self.followed else []
+        followed = [change for change in uncopied if is_within(change.target, self.followed)]
+        return [change.owner for change in followed if not self.is_of_data(change)]
 
     def _current_hooks(self) -> list[object]:
         return [hook for parameter in self._parameters for hook in all_gradient_hooks(parameter)]
