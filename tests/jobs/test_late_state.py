@@ -38,7 +38,7 @@ def size_of(folder):
 def test_it_lasts_through_a_kill_and_a_resume(jobs, tmp_path, kind):
     work = workload("Remembering", kind=kind, log=str(tmp_path / "log"))
     options = {"pipeline": {"layers_per_stage": [1, 2]}, "checkpoint": {"every_steps": 14}}
-    result = jobs.run(killed(jobs, work, rank=1, step=14), steps=STEPS, **options)
+    result = jobs.run(killed(jobs, work, rank=1, step=5), steps=STEPS, **options)
     assert_reference(result, work)
     assert kinds(result) == ["rank_died"]
     assert size_of(checkpoint(result, 14)) < 3 << 20

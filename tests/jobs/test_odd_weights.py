@@ -8,20 +8,26 @@ from tests.support.odd_weights import OddWeights
 from tests.support.reference import train_whole_model
 
 DEEDS = ["hooks_late", "hooks_at_once", "freezes_late", "clamps", "maps", "substitutes", "masks_its_sum"]
+DEEDS += ["freezes_at_once", "freezes_for_a_while"]
 
 
 def workload(deed, **args):
     return {"python": f"{ROOT}/tests/support/odd_weights.py:OddWeights", "args": {"deed": deed, **args}}
 
 
-def assert_plain_loop(result, deed):
-    model, _ = train_whole_model(OddWeights(deed))
+def assert_plain_loop(result, deed, **args):
+    model, _ = train_whole_model(OddWeights(deed, **args))
     assert_close(result.weights, model.state_dict(), 1e-9)
 
 
 @pytest.mark.parametrize("deed", sampled(DEEDS, every=3))
 def test_it_gives_the_plain_loop(jobs, deed):
     assert_plain_loop(jobs.run(workload(deed)), deed)
+
+
+@pytest.mark.full
+def test_blocks_that_all_use_vmap_are_cut_apart(jobs):
+    assert_plain_loop(jobs.run(workload("maps", others="maps"), 3), "maps", others="maps")
 
 
 @pytest.mark.full

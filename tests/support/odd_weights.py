@@ -55,6 +55,17 @@ class Block(nn.Module):
             self.linear.bias.requires_grad_(False)
         return self.linear(x)
 
+    def freezes_for_a_while(self, x):
+        self.linear.requires_grad_(False)
+        x = self.linear(x).tanh()
+        for parameter in self.linear.parameters():
+            parameter.requires_grad = True
+        return self.linear(x)
+
+    def freezes_at_once(self, x):
+        self.linear.weight.requires_grad = False
+        return self.linear(x)
+
     def clamps(self, x):
         with torch.no_grad():
             self.linear.weight.clamp_(-0.03, 0.03)
@@ -68,13 +79,14 @@ class Block(nn.Module):
 
 
 class OddWeights:
-    def __init__(self, deed, kill=None):
+    def __init__(self, deed, others="plain", kill=None):
         self.deed = deed
+        self.others = others
         self.kill = kill
 
     def model(self):
         torch.manual_seed(0)
-        return nn.Sequential(Block(self.deed), Block(), Block())
+        return nn.Sequential(Block(self.deed), Block(self.others), Block(self.others))
 
     def microbatch(self, step, index):
         if self.kill and (step, os.environ["RANK"]) == (4, "0") and not Path(self.kill).exists():

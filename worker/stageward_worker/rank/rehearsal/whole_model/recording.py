@@ -125,6 +125,8 @@ class ForwardRecorder(TorchFunctionMode):
         self._recording = Recording()
         self._call = ModuleCall("", None)
         self._moment = 0
+        self._last_sources = 0
+        """Those of the last result. What comes out of code that no mode sees, such as `vmap`, gets them too."""
         self._alive: dict[int, Value] = {}
         self._checkpoint_frame: FrameType | None = None
         self._checkpoints = 0
@@ -156,6 +158,7 @@ class ForwardRecorder(TorchFunctionMode):
             return result
         used, sources = self._note_uses((args, kwargs), computes=True)
         if has_tensors:
+            self._last_sources = sources
             older = set(map(id, tensors_in((args, kwargs)))) - self._alive.keys()
             self._note_results(result, Producer(moment, self._call, place_of_call(func), 0), used, sources)
             for key in older & self._alive.keys():
@@ -216,7 +219,7 @@ class ForwardRecorder(TorchFunctionMode):
             if name:
                 names.append(name)
             elif value is None and tensor.grad_fn:  # Code that no function mode sees has just made it.
-                value = self._new_value(tensor, [], 0)
+                value = self._new_value(tensor, [], self._last_sources)
                 value.producers.append(Producer(self._moment - 1, self._call, "", 0))
                 value.is_custom = True
             if value:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stageward_worker.private_torch import (
@@ -27,6 +28,7 @@ from stageward_worker.workloads.whole.tensors import ModelTensors
 
 _KEPT_BYTES = 64 << 20
 """How much of the weights that were last read stays in memory, with whatever the model has written to them."""
+_FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 class _WeightView(NamedTuple):
@@ -59,6 +61,8 @@ class StreamedModel:
         """The name of each parameter and buffer that is in memory."""
         self.gradients: dict[str, list[Fingerprint]] = {}
         """For each parameter, a fingerprint of each term of its gradient."""
+        self._requires_grad: dict[str, bool] = {}
+        """For the parameters that the forward has frozen or thawed."""
         self.written_buffers: set[str] = set()
         self.on_new_buffer: Callable[[str, Any], None] = lambda name, value: None
 
@@ -81,7 +85,7 @@ class StreamedModel:
             tensors.put(name, buffer)
         self.written_buffers.clear()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), _Freezing(self._before_freezing):
                 yield
             self.written_buffers |= {name for name, buffer in buffers.items() if self._has_changed(name, buffer)}
         finally:
@@ -117,7 +121,7 @@ class StreamedModel:
     def _read(self, name: str) -> torch.Tensor:
         original = self._tensors.originals[name]
         weight = self._tensors.first_value(name)
-        if original.requires_grad:
+        if self._requires_grad.get(name, original.requires_grad):
             terms = self.gradients.setdefault(name, [])
             with torch.enable_grad():
                 weight = _Weight.apply(self._anchor, [weight], terms)  # type: ignore[no-untyped-call]
@@ -127,6 +131,20 @@ class StreamedModel:
         self.names[weight] = name
         self._name_by_address[_address_of(weight)] = name
         return weight
+
+    def _before_freezing(self, weight: torch.Tensor, requires_grad: bool = True) -> None:
+        """Only a leaf can be frozen or thawed. So the weight becomes one, which has to report its own gradient."""
+        name = self.names.get(weight)
+        if not (name and self._tensors.is_parameter(name)) or weight.requires_grad == requires_grad:
+            return
+        self._requires_grad[name] = requires_grad
+        weight.detach_()
+        if requires_grad and not gradient_hooks(weight):
+            terms = self.gradients.setdefault(name, [])
+            weight.requires_grad_()
+            for hook in gradient_hooks(self._tensors.originals[name]).values():
+                weight.register_hook(hook)
+            weight.register_hook(lambda gradient: terms.append(fingerprint(gradient)))
 
     def _pack(self, tensor: torch.Tensor) -> _WeightView | _OnHost:
         with without_function_modes():
@@ -164,6 +182,20 @@ class _Weight(torch.autograd.Function):
         if gradient is not None:
             ctx.terms.append(fingerprint(gradient))
         return None, None, None
+
+
+class _Freezing(TorchFunctionMode):
+    """Tells of each tensor whose `requires_grad` is about to be set."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FREEZING:
+            self._note(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 class _Parameters(dict[str, Any]):
