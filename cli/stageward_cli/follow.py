@@ -150,7 +150,8 @@ def progress_line(record: Record) -> str:
     if record["steps"] and record["step_s"] and record["state"] not in ENDED:
         parts.append(f"{record['tokens_per_s']:,.0f} tokens/s")
     if record["time_left_s"] is not None:
-        parts.append(f"{duration(record['time_left_s'])} left")
+        at_least = "at least " if record["time_left_is_least"] else ""
+        parts.append(f"{at_least}{duration(record['time_left_s'])} left")
     if record["state"] in ("queued", "recovering"):
         parts.append(record["state"])
     return plain("  ".join(parts))

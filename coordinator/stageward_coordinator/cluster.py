@@ -29,6 +29,7 @@ from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.jobs.commands import End
 from stageward_coordinator.watchdog.jobs.job_alerts import JobAlerts
 from stageward_coordinator.watchdog.jobs.kind import JobKind
+from stageward_coordinator.watchdog.jobs.left_checkpoints import LeftCheckpoints
 from stageward_coordinator.watchdog.jobs.queue import hand_out_slots, site_check_before
 from stageward_coordinator.watchdog.jobs.recorder import Recorder
 from stageward_coordinator.watchdog.jobs.retention import Retention
@@ -68,6 +69,7 @@ class Cluster:
         """Every job by its id, oldest first."""
         self.supervisors: dict[str, Supervisor] = {}
         """One for each job that has not ended, by the job's id."""
+        self.left_checkpoints = LeftCheckpoints()
         self.has_spares = True
         """Whether other nodes can ever attach. A job that needs one fails at once if not."""
         self._deleted: deque[str] = deque(maxlen=MAX_OPEN_JOBS)

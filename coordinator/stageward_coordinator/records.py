@@ -252,6 +252,8 @@ class JobRecord(BaseModel):
     step_s: float | None = None
     time_left_s: float | None = None
     """While it trains: how long its remaining steps take, with their evaluations and checkpoints."""
+    time_left_is_least: bool = False
+    """Whether that leaves out evaluations, as none has been timed yet."""
     learning_rate: float | None = None
     eval_loss: float | None = None
     """That of the last evaluation."""

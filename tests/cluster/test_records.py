@@ -101,6 +101,22 @@ def test_a_job_that_ends_last_heads_the_ended_ones_and_loses_the_checkpoints_tha
     assert f"checkpoint of step {stopped['step']} is gone" in jobs.client.job(long)["reason"]
 
 
+def test_an_ended_job_lists_only_the_checkpoints_that_are_there(jobs, tmp_path):
+    result = jobs.run(model("Mlp"), 1, steps=4, checkpoint={"every_steps": 2})
+
+    def listed():
+        return jobs.client.job(result.record["id"])["checkpoints"]
+
+    assert listed() == [2, 4]
+    checkpoint = result.output / "checkpoints/step-00000002"
+    checkpoint.rename(tmp_path / "moved")
+    assert listed() == [4]
+    (tmp_path / "moved").rename(checkpoint)
+    assert listed() == [2, 4]
+    shutil.rmtree(result.output)
+    assert listed() == []
+
+
 def test_an_incident_of_an_earlier_release_keeps_its_text_and_counts_as_healed_once_resumed():
     old = Incident.model_validate_json(
         '{"kind": "rank_died", "finding": "It died.", "stack": "A stack.", "resumed_at": "2026-01-01T00:00:00Z"}'

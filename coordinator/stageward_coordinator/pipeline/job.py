@@ -89,6 +89,7 @@ class PipelineJob:
                 history.add_step(lines[-1])
                 self._time_left.add(result)
         record.time_left_s = self._time_left.seconds_until(record.steps)
+        record.time_left_is_least = self._time_left.leaves_out_evaluations
         if record.plan and lines:
             self._first_steps.add(record.plan, lines, is_last=history.steps[-1]["step"] == record.steps)
 

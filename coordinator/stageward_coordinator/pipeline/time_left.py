@@ -33,6 +33,10 @@ class TimeLeft:
             is_evaluated = self._eval_every_steps and commit.step % self._eval_every_steps == 0
             (self._evaluated_s if is_evaluated else self._plain_s).append(result.seconds)
 
+    @property
+    def leaves_out_evaluations(self) -> bool:
+        return bool(self._eval_every_steps and not self._evaluated_s)
+
     def seconds_until(self, last_step: int) -> float | None:
         """Until an evaluation has been timed, it counts as free."""
         if not (last_step and (self._plain_s or self._evaluated_s)):

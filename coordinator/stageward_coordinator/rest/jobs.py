@@ -78,8 +78,9 @@ async def list_jobs(
 
 
 @router.get("/{id}")
-async def get_job(job: TheJob, incidents: _WithIncidents = True) -> JobRecord:
-    return job.record if incidents else job.record.without_incidents()
+async def get_job(job: TheJob, cluster: Leader, incidents: _WithIncidents = True) -> JobRecord:
+    record = await cluster.left_checkpoints.in_record(job.record)
+    return record if incidents else record.without_incidents()
 
 
 @router.post("/{id}/stop")

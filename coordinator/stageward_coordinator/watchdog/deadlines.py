@@ -132,7 +132,7 @@ RECONNECT_S = 10.0  # For agents to find a coordinator that has just started, be
 STACK_S = 3.5  # For an agent to send a rank's stack.
 ALL_STACKS_S = 8.0  # For it to send those of all its ranks.
 ADMISSION_S = 30.0  # For reading and checking the files that a submitted job names.
-STORAGE_S = 0.375  # For the size of a file in the job's output folder.
+STORAGE_S = 0.375  # For a look into a job's output folder.
 STANDBY_S = 0.7  # For how long a standby lets an agent wait, as it may be about to lead.
 DOUBTFUL_LEADER_S = 2.5  # With a lapsed lease, for how long it keeps an agent from trying the other coordinators.
 

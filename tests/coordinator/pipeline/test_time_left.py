@@ -19,6 +19,16 @@ def test_slow_evaluations_count_however_rare_they_are(every, done, last):
     assert time_left.seconds_until(last) == sum(seconds[step] for step in range(done + 1, last + 1))
 
 
+def test_it_is_known_to_be_too_short_until_an_evaluation_has_been_timed():
+    time_left = TimeLeft(3)
+    is_least = []
+    for step in range(1, 5):
+        time_left.add(result(step, 1))
+        is_least.append(time_left.leaves_out_evaluations)
+    assert is_least == [True, True, False, False]
+    assert not TimeLeft(None).leaves_out_evaluations
+
+
 def test_a_start_and_a_recovery_do_not_count_but_a_slow_step_now_and_then_does():
     time_left = TimeLeft(None)
     time_left.add(result(1, 600))

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from stageward_coordinator.records import JobRecord
 from stageward_coordinator.watchdog.alerts.registry import Alerts
 from stageward_coordinator.watchdog.jobs.job_alerts import JobAlerts
-from stageward_coordinator.watchdog.jobs.lost_steps import describe_checkpoint
+from stageward_coordinator.watchdog.jobs.left_checkpoints import forget_checkpoints
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
 
 
@@ -24,12 +23,5 @@ def follow_successors(active: Iterable[StoredJob], all_jobs: Iterable[StoredJob]
             JobAlerts(job.record, alerts).resolve("job_stopped")
         deleted = set(job.record.checkpoints or ()) - set(successor.checkpoints or ())
         if deleted:
-            _forget_checkpoints(job.record, deleted, successor.id)
+            forget_checkpoints(job.record, deleted, f"job {successor.id} has gone on in {successor.output}")
             job.save()
-
-
-def _forget_checkpoints(record: JobRecord, deleted: set[int], successor: str) -> None:
-    record.checkpoints = [step for step in record.checkpoints or () if step not in deleted]
-    for step in deleted:
-        gone = f"Its checkpoint of step {step} is gone, as job {successor} has gone on in {record.output}."
-        record.reason = record.reason.replace(describe_checkpoint(step, record.output), gone)

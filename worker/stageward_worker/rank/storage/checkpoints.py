@@ -30,6 +30,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoint_name, checkpoints_in
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward_proto import control_pb2 as pb
@@ -46,14 +47,8 @@ from stageward_worker.rank.state.training_state import (
     Values,
     WeightsMismatch,
 )
-from stageward_worker.rank.storage.manifests import (
-    Damaged,
-    Manifest,
-    checkpoint_name,
-    checkpoints_in,
-    checksums,
-)
-from stageward_worker.rank.storage.output import CHECKPOINTS, Output, sync, write_durably
+from stageward_worker.rank.storage.manifests import Damaged, Manifest, checksums
+from stageward_worker.rank.storage.output import Output, sync, write_durably
 from stageward_worker.rank.storage.parts import places_of
 from stageward_worker.rank.storage.pieces import PiecePlanner, join_named_pieces
 from stageward_worker.workloads.contract import layer_of

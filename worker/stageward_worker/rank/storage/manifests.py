@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoints_in
 from stageward.errors import BadInput
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, OWNER_ONLY, sync, write_durably
+from stageward_worker.rank.storage.output import MANIFEST, OWNER_ONLY, sync, write_durably
 
 VERSION = 1
 _BLOCK_BYTES = 4 << 20
@@ -82,22 +83,6 @@ class Manifest(BaseModel):
 
 def checksums(checkpoint: Path, files: Iterable[Path]) -> dict[str, int]:
     return {str(path.relative_to(checkpoint)): _checksum_of_file(path) for path in files}
-
-
-def checkpoint_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """Return the folders that are named as checkpoints, by their steps and oldest first. They need not be sound."""
-    if not folder.is_dir():
-        return {}
-    by_step = {}
-    for name in os.listdir(folder):
-        digits = name.removeprefix("step-")
-        if digits.isdecimal() and name == checkpoint_name(int(digits)):
-            by_step[int(digits)] = folder / name
-    return dict(sorted(by_step.items()))
 
 
 def passed_over(resume: Path, chosen: Path) -> list[str]:

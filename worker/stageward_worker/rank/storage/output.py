@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from stageward.checkpoint_names import CHECKPOINTS
 from stageward.errors import BadInput
 from stageward_proto.output_folder import PRIVATE, lock_file
 
@@ -28,7 +29,6 @@ ADAPTER = "adapter_model.safetensors"
 TENSORBOARD = "tensorboard"
 PLAN = "plan.json"
 EXTRA_STATE = "extra_state.pt"
-CHECKPOINTS = "checkpoints"
 MANIFEST = "stageward.json"
 SETTINGS = f"{PRIVATE}/settings"
 MODEL_STEP = f"{PRIVATE}/model-step"

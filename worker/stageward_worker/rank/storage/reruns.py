@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoints_in
 from stageward.errors import BadInput
 from stageward.spec.checks import Check
 from stageward.spec.finetuning import USUAL_LENGTH
 from stageward.spec.job import Job
-from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in
-from stageward_worker.rank.storage.output import ADAPTER, CHECKPOINTS, MANIFEST, METRICS, MODEL, MODEL_STEP
+from stageward_worker.rank.storage.manifests import Damaged, Manifest
+from stageward_worker.rank.storage.output import ADAPTER, MANIFEST, METRICS, MODEL, MODEL_STEP
 from stageward_worker.rank.storage.settings import DATA, Settings, settings_of_workload
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.whole.workload import SAVED_AS

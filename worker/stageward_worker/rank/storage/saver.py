@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoint_name, checkpoints_in
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.monitoring.storage_problems import StorageProblems, root_cause
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import checkpoint_name, checkpoints_in
-from stageward_worker.rank.storage.output import CHECKPOINTS, Output
+from stageward_worker.rank.storage.output import Output
 from stageward_worker.rank.storage.parts import part_after_step
 from stageward_worker.rank.storage.results import ResultFiles
 from stageward_worker.rank.storage.settings import Settings

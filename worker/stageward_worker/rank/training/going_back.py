@@ -6,9 +6,8 @@ from typing import NoReturn
 
 import torch
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoints_in
 from stageward_proto import control_pb2 as pb
-from stageward_worker.rank.storage.manifests import checkpoints_in
-from stageward_worker.rank.storage.output import CHECKPOINTS
 from stageward_worker.rank.storage.retries import read_patiently
 from stageward_worker.rank.storage.saver import report_checkpoints
 from stageward_worker.rank.training.context import AttemptContext

@@ -9,13 +9,14 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoints_in
 from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import Damaged, Manifest, checkpoints_in, damage_of
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST, METRICS, PLAN, SETTINGS, Output
+from stageward_worker.rank.storage.manifests import Damaged, Manifest, damage_of
+from stageward_worker.rank.storage.output import MANIFEST, METRICS, PLAN, SETTINGS, Output
 from stageward_worker.rank.storage.reruns import Rerun, changed_settings
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import read_patiently

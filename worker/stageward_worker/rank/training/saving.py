@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from stageward.checkpoint_names import CHECKPOINTS, checkpoint_name
 from stageward.spec.job import Job
 from stageward_proto import control_pb2 as pb
 from stageward_proto.phases import Phase
@@ -16,8 +17,8 @@ from stageward_worker.rank.monitoring.progress import Progress
 from stageward_worker.rank.state.copies import CopiesDiffer, Fingerprinted, find_disagreement, fingerprint_copies
 from stageward_worker.rank.state.training_state import Use
 from stageward_worker.rank.storage import checkpoints
-from stageward_worker.rank.storage.manifests import Manifest, checkpoint_name
-from stageward_worker.rank.storage.output import CHECKPOINTS, MANIFEST
+from stageward_worker.rank.storage.manifests import Manifest
+from stageward_worker.rank.storage.output import MANIFEST
 from stageward_worker.rank.storage.results import Line, ResultFiles
 from stageward_worker.rank.storage.retries import keep_writing, write_together
 from stageward_worker.rank.storage.saver import report_checkpoints

@@ -40,6 +40,7 @@ function trainingShare(job, steps) {
 }
 
 export function Figures({ job, steps }) {
+  const timeLeft = duration(job.time_left_s);
   const figures = {
     Step: progress(job),
     Tokenised: percent(job.tokenised),
@@ -49,7 +50,7 @@ export function Figures({ job, steps }) {
     "Learning rate": job.learning_rate?.toPrecision(3),
     "Tokens a second": number(job.tokens_per_s),
     "Step time": duration(job.step_s),
-    "Time left": duration(job.time_left_s),
+    "Time left": timeLeft && `${job.time_left_is_least ? "at least " : ""}${timeLeft}`,
     "Time spent training": percent(trainingShare(job, steps)),
     Ranks: whole(job.ranks),
   };
