@@ -14,7 +14,7 @@ from stageward_worker.rank.state.objects import OptimizerState, SchedulerState, 
 from stageward_worker.workloads.contract import CheckedWorkload
 
 
-class Schedule:
+class RateSchedule:
     """One rank's scheduler. That of a built-in workload goes by the step alone, and has no `state`."""
 
     def __init__(

@@ -15,7 +15,7 @@ from stageward_proto import control_pb2 as pb
 from stageward_worker.private_torch import own_buffers
 from stageward_worker.rank.parallel.sharding import Sharding
 from stageward_worker.rank.state.objects import LateState, OptimizerState, Tracker, UnknownObject
-from stageward_worker.rank.state.schedule import Schedule
+from stageward_worker.rank.state.schedule import RateSchedule
 from stageward_worker.workloads.contract import CheckedWorkload, layer_of
 
 
@@ -88,7 +88,7 @@ class TrainingState:
         trackers: Mapping[int, Tracker],
         late: LateState | None,
         optimizer: OptimizerState | None,
-        schedule: Schedule | None,
+        schedule: RateSchedule | None,
         workload: CheckedWorkload,
         device: torch.device,
     ) -> None:
@@ -278,7 +278,7 @@ class _Attributes:
 class _Scheduler:
     """The learning-rate scheduler. `of_ranks` has what all ranks have saved of it, which older checkpoints lack."""
 
-    def __init__(self, schedule: Schedule, state: TrainingState) -> None:
+    def __init__(self, schedule: RateSchedule, state: TrainingState) -> None:
         self._schedule = schedule
         self._state = state
         self._beforehand: object = None

@@ -22,7 +22,7 @@ from stageward_worker.rank.state.objects import (
     save_model,
     track_layer,
 )
-from stageward_worker.rank.state.schedule import Schedule
+from stageward_worker.rank.state.schedule import RateSchedule
 from stageward_worker.rank.state.training_state import TrainingState
 from stageward_worker.workloads.contract import CheckedWorkload
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
@@ -61,7 +61,7 @@ def track_state(
             if common_objects:
                 skip = [*modules, *common_objects.objects()]
                 state = SchedulerState(optimizer, scheduler, updated, context.device, skip=skip, may_lose=may_lose)
-            schedule = Schedule(scheduler, state, optimizer_state, workload)
+            schedule = RateSchedule(scheduler, state, optimizer_state, workload)
     else:
         _check_needs_no_optimizer(context, trackers)
     return TrainingState(layers, sharding, trackers, late, optimizer_state, schedule, workload, context.device)
