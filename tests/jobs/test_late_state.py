@@ -13,6 +13,7 @@ from tests.support.reference import train_in_one_process
 full = pytest.mark.full
 STEPS = 16
 KILLS = [("count", 3), ("bank", 3), ("bank", 4), ("bank", 9)]
+USES = [("rate", "a setting of the optimizer"), ("momentum", r"0\.mean")]
 METRICS = [("loss", 3, 2), ("loss", 0, 1), ("data", 0, 2)]
 
 
@@ -78,11 +79,28 @@ def test_a_table_that_keeps_growing_gets_a_stand_in(jobs, writes):
 @pytest.mark.parametrize("is_late", sampled([True, False], every=2))
 def test_a_scheduler_that_begins_to_read_what_it_is_not_sent_fails_the_job(jobs, is_late):
     result = jobs.run(workload("Scheduled", is_late=is_late), steps=STEPS)
-    assert "the optimizer or its scheduler reads workload.kept" in result.record["reason"]
+    assert "the scheduler reads workload.kept" in result.record["reason"]
+
+
+def test_one_that_only_logs_it_goes_on(jobs):
+    work = workload("LoggingScheduler")
+    assert_reference(jobs.run(killed(jobs, work, rank=1, step=7), steps=STEPS), work)
+
+
+@pytest.mark.parametrize(("use", "what"), sampled(USES, every=2, spread=True))
+def test_a_value_that_at_once_changes_what_a_step_leaves_fails_the_job(jobs, use, what):
+    result = jobs.run(workload("Lowering", use=use), steps=STEPS)
+    assert re.search(rf"sets workload.level in step 3, and on another, .*{what}", result.record["reason"])
 
 
 @full
-def test_so_does_data_that_goes_by_a_middle_stage(jobs):
+def test_what_differs_in_any_two_runs_does_not(jobs):
+    work = workload("Lowering", use="clock")
+    assert_reference(jobs.run(work, steps=STEPS), work)
+
+
+@full
+def test_data_that_goes_by_a_middle_stage_fails_the_job(jobs):
     result = jobs.run(workload("Curriculum"), 3, steps=STEPS)
     assert len(result.metrics) == 4
     assert re.search(r"late_keepers\.py:\d+ reads workload\.kept, which rank 1", result.record["reason"])

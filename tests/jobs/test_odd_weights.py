@@ -1,18 +1,21 @@
 """What a whole model does to its weights has a plain loop's effect, and the runs before step 1 leave none of it."""
 
+import re
+
 import pytest
 
 from tests.support.harness import ROOT, assert_close
 from tests.support.matrices import sampled
-from tests.support.odd_weights import OddWeights
+from tests.support.odd_weights import DeedsBetween, OddWeights
 from tests.support.reference import train_whole_model
 
 DEEDS = ["hooks_late", "hooks_at_once", "freezes_late", "clamps", "maps", "substitutes", "masks_its_sum"]
 DEEDS += ["freezes_at_once", "freezes_for_a_while"]
+BETWEEN = {"replaces": "sets a parameter's data", "freezes": "freezes or thaws", "differentiates": "takes a gradient"}
 
 
-def workload(deed, **args):
-    return {"python": f"{ROOT}/tests/support/odd_weights.py:OddWeights", "args": {"deed": deed, **args}}
+def workload(deed, name="OddWeights", **args):
+    return {"python": f"{ROOT}/tests/support/odd_weights.py:{name}", "args": {"deed": deed, **args}}
 
 
 def assert_plain_loop(result, deed, **args):
@@ -44,3 +47,15 @@ def test_a_resume_that_has_lost_a_hook_fails_the_job(jobs):
 @pytest.mark.full
 def test_one_whose_layer_adds_it_again_goes_on(jobs, tmp_path):
     assert_plain_loop(jobs.run(workload("hooks_at_once", kill=str(tmp_path / "killed"))), "hooks_at_once")
+
+
+def test_the_forward_may_flatten_a_recurrent_blocks_weights(jobs):
+    model, _ = train_whole_model(DeedsBetween("flattens"))
+    assert_close(jobs.run(workload("flattens", "DeedsBetween"), 3).weights, model.state_dict(), 1e-9)
+
+
+@pytest.mark.parametrize(("deed", "words"), sampled(BETWEEN.items(), every=3, spread=True))
+def test_what_other_stages_would_not_follow_is_refused_with_its_line(jobs, deed, words):
+    result = jobs.run(workload(deed, "DeedsBetween"))
+    assert result.record["refused"]
+    assert re.search(rf"odd_weights\.py:\d+ {words}", result.record["reason"])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -164,6 +165,71 @@ class Scheduled(Keeper):
 
     def scheduler(self, optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.kept.level if step >= 14 else 1)
+
+
+class LoggingScheduler(Keeper):
+    """Its scheduler prints a mean of the losses, and counts its own calls."""
+
+    def __init__(self, kill=None):
+        super().__init__(kill)
+        self.losses = []
+        self.calls = 0
+
+    def loss(self, output, target):
+        total, count = super().loss(output, target)
+        self.losses.append(total.item())
+        return total, count
+
+    def scheduler(self, optimizer):
+        def factor(step):
+            self.calls += 1
+            if step % 5 == 4 and self.losses:
+                print(f"Mean loss: {sum(self.losses) / len(self.losses)}")
+            return 1 / self.calls
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+class Averaging(nn.Linear):
+    def __init__(self, workload):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.workload = workload
+        self.register_buffer("mean", torch.zeros(WIDTH, dtype=torch.float64))
+
+    def forward(self, x):
+        if self.workload.use == "momentum":
+            self.mean.lerp_(x.detach().mean(0), self.workload.level / 4)
+        if self.workload.use == "clock":
+            self.called_at = time.time()
+        return super().forward(x)
+
+
+class Lowering(Keeper):
+    """Its loss lowers a level in step 3. That sets a rate or a momentum, and so leaves that step's result alone."""
+
+    own_optimizer = None
+
+    def __init__(self, use, kill=None):
+        super().__init__(kill)
+        self.use = use
+        self.level = 1.0
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return Averaging(self)
+
+    def microbatch(self, step, index):
+        if self.own_optimizer and self.use == "rate":
+            self.own_optimizer.param_groups[0]["lr"] = 0.05 * self.level
+        return super().microbatch(step, index)
+
+    def keep(self, loss):
+        self.level = 0.5
+        return 1
+
+    def optimizer(self, parameters):
+        self.own_optimizer = super().optimizer(parameters)
+        return self.own_optimizer
 
 
 class Setting(nn.Linear):

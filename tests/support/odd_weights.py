@@ -100,3 +100,36 @@ class OddWeights:
 
     def optimizer(self, parameters):
         return torch.optim.SGD(parameters.values(), lr=0.1)
+
+
+class Between(nn.Module):
+    """Its own forward does the `deed`, between its blocks."""
+
+    def __init__(self, deed):
+        super().__init__()
+        self.deed = deed
+        self.rnn = nn.LSTM(WIDTH, WIDTH // 8, dtype=torch.float64)
+        self.blocks = nn.Sequential(Block(), Block(), Block())
+
+    def forward(self, x):
+        first, *others = self.blocks
+        x = first(x)
+        if self.deed == "flattens":
+            self.rnn.flatten_parameters()
+        x = x + self.rnn(x)[0].repeat(1, 8)
+        if self.deed == "replaces":
+            others[1].linear.bias.data = others[1].linear.bias.data / 2
+        if self.deed == "freezes":
+            self.blocks[1:].requires_grad_(False)
+        y = others[1](others[0](x))
+        if self.deed == "freezes":
+            self.blocks[1:].requires_grad_(True)
+        if self.deed == "differentiates":
+            y = y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+        return y
+
+
+class DeedsBetween(OddWeights):
+    def model(self):
+        torch.manual_seed(0)
+        return Between(self.deed)

@@ -39,6 +39,8 @@ class _StateFindings(BaseModel):
     """The outside state that each layer changes. The loss counts as part of the last layer."""
     written: list[Written] = []
     """The outside state that layers change, and that is stale on the stages without them. Training may add to it."""
+    untrained: list[int] = []
+    """The layers that have no parameter to update. A rank with only those has no optimizer and no scheduler."""
     outside_of_optimizer: list[Outside] = []
     """The outside state that the optimizer or its scheduler changes."""
     shared_by_optimizer: list[Outside] = []

@@ -27,6 +27,7 @@ from stageward_worker.rank.rehearsal.trial import LayerTrial, TrialResult, layer
 from stageward_worker.rank.rehearsal.whole_model.find import find_layers
 from stageward_worker.rank.state.objects import Reach, may_read, restoring_outside_state, save_outside_state
 from stageward_worker.tensors.fingerprints import Fingerprint, differ
+from stageward_worker.workloads.contract import layer_of
 from stageward_worker.workloads.whole.outline import Outline
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
@@ -236,6 +237,7 @@ class _Rehearsal:
 
     def _check_optimizer(self) -> None:
         job = self._context.job
+        self._findings.untrained = sorted(set(range(self._workload.num_layers)) - set(map(layer_of, self._trainable)))
         check = OptimizerCheck(self._context, self._trainable, self._findings)
         check.run()
         self._note_reader_of_data(check.reach)

@@ -9,7 +9,7 @@ import torch
 
 from stageward_worker.private_torch import data_of, version_of
 from stageward_worker.rank.state.data_uses import DataUses
-from stageward_worker.rank.state.objects import Saved
+from stageward_worker.rank.state.objects import Change, Saved
 from stageward_worker.rank.state.training_state import Captured, Part, TrainingState, Use
 
 
@@ -92,6 +92,12 @@ class Replay:
     def irreversible_in_step(self) -> list[str]:
         """Return what a layer may have changed in this step with no copy having been made."""
         return self._lost_since(self._step)
+
+    def changes(self) -> list[Change]:
+        """Return what the step or the evaluation since the last commit has changed in the layers' attributes."""
+        point = self._step or self._evaluation
+        all_saved = point.captured[Part.ATTRIBUTES].values() if point else ()
+        return [change for saved in all_saved for change in saved.changes()]
 
     def reaches_iterator(self) -> bool:
         """Whether a layer may have advanced an iterator in this step, which nothing could notice or undo."""

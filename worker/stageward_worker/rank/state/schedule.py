@@ -31,13 +31,17 @@ class RateSchedule:
 
     def trial(self, steps: int) -> object:
         """Return what so many steps would make of the scheduler, and undo them."""
-        assert self.state
         with self._optimizer.undoing_changes(), restoring_outside_state(self._workload.source):
-            try:
-                self.advance(steps)
-            except Exception as error:  # What it reads may not be there yet.
-                return repr(error)
-            return self.state.contents()
+            return self.outcome_of(steps)
+
+    def outcome_of(self, steps: int) -> object:
+        """Advance, and return a value that is equal for equal results."""
+        assert self.state
+        try:
+            self.advance(steps)
+        except Exception as error:  # What it reads may not be there yet.
+            return repr(error)
+        return self.state.contents()
 
     def trial_after_data(self, step: int, steps: int) -> object:
         """The same, with whatever `microbatch` leaves behind in that step."""

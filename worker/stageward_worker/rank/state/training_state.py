@@ -95,6 +95,7 @@ class TrainingState:
         self.layers = layers
         self.sharding = sharding
         self.optimizer = optimizer
+        self.schedule = schedule
         self._scheduler = _Scheduler(schedule, self) if schedule else None
         self.late = late
         self.workload = workload

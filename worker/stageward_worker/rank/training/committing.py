@@ -11,7 +11,8 @@ from stageward_worker.rank.pipeline.commit import Vote, decide, exchange_votes, 
 from stageward_worker.rank.speed.trusted_shapes import ShapePolicy
 from stageward_worker.rank.training.checkpointing import Checkpointing
 from stageward_worker.rank.training.context import AttemptContext
-from stageward_worker.rank.training.late_writes import IgnoredWrites, Result
+from stageward_worker.rank.training.late_runs import Result
+from stageward_worker.rank.training.late_writes import IgnoredWrites
 from stageward_worker.rank.training.non_finite_steps import NonFiniteSteps
 from stageward_worker.rank.training.second_runs import SingleRuns
 from stageward_worker.rank.training.step import StepOutcome

@@ -6,7 +6,8 @@ from stageward_worker.rank.pipeline.commit import as_numbers, mean_metrics
 from stageward_worker.rank.pipeline.executor import Executor
 from stageward_worker.rank.training.context import AttemptContext
 from stageward_worker.rank.training.late_changes import Occasion
-from stageward_worker.rank.training.late_writes import IgnoredWrites, Result
+from stageward_worker.rank.training.late_runs import Result
+from stageward_worker.rank.training.late_writes import IgnoredWrites
 
 
 class Evaluator:

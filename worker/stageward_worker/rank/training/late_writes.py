@@ -9,17 +9,15 @@ small one is still sent, for the scheduler. A table that keeps getting entries g
 is `microbatch` that has set the state, every stage calls that from then on.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from pydantic import BaseModel
 
 from stageward.spec.checks import Check
 from stageward.wording import first_few
 from stageward_worker.rank.comm.host_group import HostGroup
-from stageward_worker.rank.monitoring.replays import tolerance_for
 from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.objects import (
     ABSENT,
@@ -34,6 +32,7 @@ from stageward_worker.rank.state.objects import (
     readable,
 )
 from stageward_worker.rank.training.late_changes import LateChanges, Occasion
+from stageward_worker.rank.training.late_runs import LateRuns, Result
 
 _NEEDED_CHECKS = frozenset({Check.SIDE_CHANNELS, Check.DATA, Check.STATE})
 _PURPOSE = "passing on outside state"
@@ -43,13 +42,6 @@ _STEPS_PER_CHANGE = 100
 _LONGEST_LETTER = 128 << 10
 _LONGEST_FREQUENT_LETTER = 4 << 10
 """Every rank of the job receives them."""
-
-
-class Result(NamedTuple):
-    """What two runs are compared by."""
-
-    loss: float
-    grad_norm: float = 0.0
 
 
 class IgnoredWrites:
@@ -122,8 +114,7 @@ class LateWrites(IgnoredWrites):
         self._told: set[Path] = set()
         """What has been told of in an earlier run of the same step, by any rank."""
         self._taken: list[Change] = []
-        self._first: tuple[Result, list[str]] | None = None
-        """The result with the old values, and the names of those that have been replaced since."""
+        self._runs: LateRuns | None = None
 
     def begin(self, occasion: Occasion) -> None:
         if self._late.untracked.is_within_step:
@@ -149,9 +140,9 @@ class LateWrites(IgnoredWrites):
         self.has_news = bool(self._untold)
 
     def wants_another(self, result: Result, *, has_any_news: bool) -> bool:
-        if self._first:
-            self._check_same(*self._first, result)
-            self._first = None
+        if self._runs and self._runs.want_another(result):
+            return True
+        self._runs = None
         if not has_any_news:
             return False
         own = _Report(news=list(map(self._news_of, self._untold)), can_repeat=self._can_repeat())
@@ -164,19 +155,21 @@ class LateWrites(IgnoredWrites):
             for change in self._taken:
                 change.redo()
             return False
+        names = sorted({news.name for news in to_check})
         if not all(report.can_repeat for report in reports):
-            self._refuse_unchecked(sorted({news.name for news in to_check}))
+            self._refuse_unchecked(names)
         if any(news.is_of_data for news in to_check):  # It is the next run that counts as the first.
             self._start_afresh(self._occasion)
         else:
-            self._first = result, sorted({news.name for news in to_check})
+            sent = {change.target for change in self._taken}
+            self._runs = LateRuns(self._model, self._hosts, self._occasion, result, sent=sent, names=names)
         return True
 
     def _start_afresh(self, occasion: Occasion) -> None:
         self._occasion = occasion
         self._told = set()
         self._taken = []
-        self._first = None
+        self._runs = None
 
     def _news_of(self, change: Change) -> _News:
         step, is_training = self._occasion
@@ -200,6 +193,8 @@ class LateWrites(IgnoredWrites):
             news.stand_ins = [Written(news.path, key, origin, sorted(self._model.layers)) for key in keys or [None]]
             longest = _LONGEST_LETTER if news.is_rare else _LONGEST_FREQUENT_LETTER
             news.letter = None if table else as_letter(change, self._late.untracked, longest)
+            if not news.letter:
+                self._late.note_unsent(news.stand_ins)
         if table or news.is_of_data or not (news.is_rare or news.letter):
             self._settled.add(target)
         return news
@@ -233,7 +228,7 @@ class LateWrites(IgnoredWrites):
             self._late.follow(news.target)
         may_be_read = self._changes.is_in_reach(unchanged) or (self._changes.has_loss and news.is_in_reach)
         if change and (news.is_rare or not may_be_read):  # Out of their reach, `microbatch` may still read it.
-            return news.is_first or (may_be_read and self._occasion.is_training)
+            return news.is_first or (news.is_rare and self._occasion.is_training)
         if self._pieces.has_any_within(news.target):  # This rank sets it too.
             return False
         return self._late.mark_stale(news.stand_ins, are_sent=bool(change)) and may_be_read
@@ -250,19 +245,3 @@ class LateWrites(IgnoredWrites):
             "second run could tell, but a parameter or a large tensor has changed in place too, for the first time, "
             "and cannot be put back. Make such a tensor a buffer of a layer, or let the two happen in different steps."
         )
-
-    def _check_same(self, first: Result, names: Sequence[str], second: Result) -> None:
-        job = self._context.job
-        tolerance = tolerance_for(self._context.device.type, job.precision)
-        is_exact = self._context.findings.inexact_forwards == [] and not job.compile
-        has_same_loss = _agree(first.loss, second.loss, 0 if is_exact else tolerance)
-        if not (has_same_loss and _agree(first.grad_norm, second.grad_norm, tolerance)):
-            raise Check.SIDE_CHANNELS.refusal(
-                f"workload: one rank sets {first_few(names)} in {self._occasion}, and the result of another depends on "
-                "that at once. Pass it on with the layers' outputs, work it out from the step, or give a "
-                "pipeline.layers_per_stage that keeps the two in one stage."
-            )
-
-
-def _agree(one: float, other: float, tolerance: float) -> bool:
-    return math.isclose(one, other, rel_tol=tolerance) or (math.isnan(one) and math.isnan(other))

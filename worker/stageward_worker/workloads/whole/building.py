@@ -3,7 +3,9 @@
 The meta device would not do. Models make their buffers on their parameters' device, and some refuse that one.
 """
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,3 +75,16 @@ def parameter_like(original: torch.Tensor, value: torch.Tensor) -> nn.Parameter:
     for hook in gradient_hooks(original).values():
         parameter.register_hook(hook)
     return parameter
+
+
+def leave_flattening_to_torch(rnn: nn.RNNBase) -> None:
+    """Many a forward calls `flatten_parameters`, which needs weights that its stage may lack.
+
+    It changes no value, and torch calls it whenever the weights are moved or replaced.
+    """
+    vars(rnn)["flatten_parameters"] = partial(_flatten_for_torch, rnn)
+
+
+def _flatten_for_torch(rnn: nn.RNNBase) -> None:
+    if sys._getframe(1).f_globals is vars(nn.modules.rnn):
+        type(rnn).flatten_parameters(rnn)

@@ -12,7 +12,7 @@ from stageward.errors import BadInput
 from stageward.spec.job import Job
 from stageward_worker.private_torch import whole_models
 from stageward_worker.workloads.contract import CheckedWorkload
-from stageward_worker.workloads.whole.building import lacks_values, without_memory
+from stageward_worker.workloads.whole.building import lacks_values, leave_flattening_to_torch, without_memory
 from stageward_worker.workloads.whole.chain import ModelChain
 from stageward_worker.workloads.whole.outline import Outline
 from stageward_worker.workloads.whole.tensors import ModelTensors, Reader
@@ -141,6 +141,8 @@ def _build(source: Any, *, has_memory: bool) -> nn.Module:
                 f"workload: {name or 'the model'} is TorchScript, whose weights cannot be left to another rank. Return "
                 "the model without torch.jit, or write it as a chain of layers."
             )
+        if isinstance(module, nn.RNNBase):
+            leave_flattening_to_torch(module)
     return model
 
 

@@ -16,6 +16,7 @@ from stageward_worker.rank.pipeline.checksums import StepChecksums
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model import gradients
 from stageward_worker.rank.pipeline.model.building import build_layers
+from stageward_worker.rank.pipeline.model.scheduler_reads import SchedulerReads
 from stageward_worker.rank.pipeline.model.tracking import track_late_state, track_state
 from stageward_worker.rank.pipeline.stages.stage import Stage
 from stageward_worker.rank.state.data_uses import DataUses
@@ -59,6 +60,12 @@ class Model:
             context, self.layers, self.sharding, self.optimizer, self.scheduler, self.late, self.common_objects
         )
         self._stale_in_update = StaleState(self.late.unsent if self.late else (), self.layers, workload.source)
+        self._scheduler_reads = None
+        if self.late and self.state.schedule and context.job.pipeline.ranks > 1:
+            all_stages = [range(*pair) for pair in bounds]
+            self._scheduler_reads = SchedulerReads(
+                self.state.schedule, self.late, context, all_stages, self.optimizer_settings
+            )
         with_data = [*range(*bounds[0]), *range(*bounds[-1])]
         self.stale_in_data = StaleState(findings.written, self.layers, workload.source, beside=with_data)
         """For `microbatch`. If it depends on what the first or the last stage sets, the audit sees those two differ."""
@@ -94,8 +101,12 @@ class Model:
         if commit.skips:
             self._undo_step()
         self.replay.forget()
-        with self._stale_in_update:
+        if self.optimizer and commit.count:
             self._update(commit)
+        if self._scheduler_reads:
+            self._scheduler_reads.step()
+        elif self.scheduler:
+            self.scheduler.step()
         if self.late:
             self.late.hooks.commit()
         self.state.committed = commit
@@ -129,6 +140,10 @@ class Model:
         rates = [group.get("lr") for group in groups if group["params"]]
         return max((float(rate) for rate in rates if isinstance(rate, int | float | torch.Tensor)), default=math.nan)
 
+    def optimizer_settings(self) -> list[Any]:
+        groups = getattr(self.optimizer, "param_groups", ())
+        return [value for group in groups for key, value in group.items() if key != "params"]
+
     def drop_gradients(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self.sharding.shards:
@@ -144,16 +159,13 @@ class Model:
             self.late.undo_step()
 
     def _update(self, commit: pb.Commit) -> None:
-        if self.optimizer and commit.count:
-            self._prepare_gradients(commit)
-            self.context.seeds.all_for("update", commit.step)
+        assert self.optimizer
+        self._prepare_gradients(commit)
+        self.context.seeds.all_for("update", commit.step)
+        with self._stale_in_update:
             self.optimizer.step()
-        if self.scheduler:
-            self.scheduler.step()
         if self.late and self.late.unsent:
-            groups = getattr(self.optimizer, "param_groups", ())
-            settings = [value for group in groups for key, value in group.items() if key != "params"]
-            refuse_stand_ins(settings, reader="the optimizer or its scheduler")
+            refuse_stand_ins(self.optimizer_settings(), reader="the optimizer")
 
     def _make_stage(self, layers: Mapping[int, nn.Module]) -> Stage:
         return Stage(layers, self.context)

@@ -17,8 +17,9 @@ from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
 from stageward_worker.rank.rehearsal.whole_model.comparison import depends_on_order, difference
 from stageward_worker.rank.rehearsal.whole_model.leftovers import LeftoverSearch
 from stageward_worker.rank.rehearsal.whole_model.outlining import outline_of
-from stageward_worker.rank.rehearsal.whole_model.recording import Recording
+from stageward_worker.rank.rehearsal.whole_model.recording import DIFFERENTIATES, Recording
 from stageward_worker.rank.rehearsal.whole_model.runs import Case, ModelRuns
+from stageward_worker.rank.rehearsal.whole_model.streaming import FREEZING
 from stageward_worker.workloads.whole.outline import Outline
 from stageward_worker.workloads.whole.workload import WholeModelWorkload
 
@@ -26,6 +27,10 @@ _ALL_OPENED = (
     "The model's blocks pass something on other than by returning it, so each stage repeats the Python code of all "
     "earlier blocks, without computing. It is faster if they return all that is used later."
 )
+_LIKELY_CAUSES = {
+    DIFFERENTIATES: "takes a gradient through blocks that may be on other stages",
+    **dict.fromkeys(FREEZING, "freezes or thaws blocks that may be on other stages"),
+}
 
 
 def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch) -> tuple[Outline, list[str]]:
@@ -43,7 +48,7 @@ def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch
             outline = _adopt_outline(runs, blocks, cases, recordings)
         except BadInput as refusal:  # With all blocks opened, it may be about something that a block is free to do.
             raise first_problem or refusal from None
-        problem = None if Check.MODEL in context.job.waive else _problem(runs, cases)
+        problem = None if Check.MODEL in context.job.waive else _problem(runs, cases, _advice(blocks, recordings))
         if not problem:
             carry_over.check_caches(runs, blocks, recordings)
             if Check.MODEL not in context.job.waive:
@@ -98,7 +103,15 @@ def _evaluation_reader(context: RankContext) -> Any:
     return read
 
 
-def _problem(runs: ModelRuns, cases: Sequence[Case]) -> BadInput | None:
+def _advice(blocks: Blocks, recordings: Sequence[Recording]) -> str:
+    """Say what to do if the layers differ from the model."""
+    for deed in (deed for recording in recordings for deed in recording.deeds if blocks.is_outer(deed.call)):
+        if deed.function in _LIKELY_CAUSES:
+            return f"{deed.line} {_LIKELY_CAUSES[deed.function]}. Put that code into one module with those blocks"
+    return "Let its blocks and its forward return all that is used later, also by loss()"
+
+
+def _problem(runs: ModelRuns, cases: Sequence[Case], advice: str) -> BadInput | None:
     for _, in_one_mode in groupby(cases, lambda case: case.batch.training):
         try:
             symptom = difference(runs, list(in_one_mode))
@@ -110,7 +123,6 @@ def _problem(runs: ModelRuns, cases: Sequence[Case]) -> BadInput | None:
         if symptom:
             return Check.MODEL.refusal(
                 f"workload: {type(runs.workload.model).__name__} is not the same when it is cut into layers: "
-                f"{symptom}. Let its blocks and its forward return all that is used later, also by loss(), or write it "
-                "as a chain of layers."
+                f"{symptom}. {advice}, or write it as a chain of layers."
             )
     return None

@@ -8,8 +8,22 @@ from stageward.wording import first_few
 from stageward_worker.rank.own_forward.calls import site
 from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
 from stageward_worker.rank.rehearsal.whole_model.drafting import Draft, DraftLayer, LayerMoments
-from stageward_worker.rank.rehearsal.whole_model.recording import FROM_INPUTS, Producer, Recording, Value
+from stageward_worker.rank.rehearsal.whole_model.recording import (
+    FROM_INPUTS,
+    REPLACES_VALUES,
+    TAKES_ADDRESS,
+    Producer,
+    Recording,
+    Value,
+)
 from stageward_worker.workloads.whole.outline import Outline, OutlinedLayer, is_within
+
+_REFUSED = {
+    TAKES_ADDRESS: "takes a tensor's address between the model's blocks, as the launch of a kernel does, but later "
+    "stages run that code without the tensor. Move it into a module of its own.",
+    REPLACES_VALUES: "sets a parameter's data between the model's blocks, which other stages would not "
+    "follow. Make the change after the optimizer's step, with register_step_post_hook.",
+}
 
 
 def outline_of(blocks: Blocks, recordings: Sequence[Recording]) -> Outline:
@@ -112,12 +126,9 @@ def _check_can_be_followed(recording: Recording, timeline: LayerMoments, blocks:
                 f"workload: {call.reentrant_checkpoint} runs {call.name} in a reentrant checkpoint, across which the "
                 "model cannot be cut. Pass use_reentrant=False, or set 'recompute: true' in its place."
             )
-    for call, moment, line in recording.addresses_taken:
-        if blocks.is_outer(call) and moment < timeline.beginnings[-1]:
-            raise BadInput(
-                f"workload: {line} takes a tensor's address between the model's blocks, as the launch of a kernel "
-                "does, but later stages run that code without the tensor. Move it into a module of its own."
-            )
+    for function, call, moment, line in recording.deeds:
+        if function in _REFUSED and blocks.is_outer(call) and moment < timeline.beginnings[-1]:
+            raise BadInput(f"workload: {line} {_REFUSED[function]}")
 
 
 def _outlined(layer: DraftLayer, blocks: Blocks) -> OutlinedLayer:

@@ -22,11 +22,15 @@ from stageward_worker.rank.own_forward.calls import intercepting, place_of_call,
 from stageward_worker.rank.own_forward.stage_walk import INPUTS
 from stageward_worker.rank.own_forward.tape import can_tape
 from stageward_worker.rank.own_forward.walk import Call
-from stageward_worker.rank.rehearsal.whole_model.streaming import StreamedModel
+from stageward_worker.rank.rehearsal.whole_model.streaming import FREEZING, StreamedModel
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.tensors.placeholders import users_line
 
 FROM_INPUTS = 1
+TAKES_ADDRESS = torch.Tensor.data_ptr
+DIFFERENTIATES = torch.autograd.grad
+REPLACES_VALUES = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_OF_WEIGHTS = REPLACES_VALUES, *FREEZING
 
 
 @dataclass(eq=False)
@@ -96,6 +100,15 @@ class Read(NamedTuple):
     alive: list[Value]
 
 
+class Deed(NamedTuple):
+    """A call of torch whose effect a stage that only reads the tape would miss."""
+
+    function: Any
+    call: ModuleCall
+    moment: int
+    line: str
+
+
 @dataclass
 class Recording:
     """All that one forward has done, each in the order in which it began."""
@@ -104,8 +117,7 @@ class Recording:
     values: list[Value] = field(default_factory=list)
     tensor_uses: list[TensorUse] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    addresses_taken: list[tuple[ModuleCall, int, str]] = field(default_factory=list)
-    """The calls, moments and lines that have asked where a tensor lies in memory, as the launch of a kernel does."""
+    deeds: list[Deed] = field(default_factory=list)
     forward_ended: int = 0
     written_buffers: set[str] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
@@ -151,8 +163,8 @@ class ForwardRecorder(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         moment = self._next_moment()
-        if func is torch.Tensor.data_ptr:
-            self._recording.addresses_taken.append((self._call, moment, users_line()))
+        if func in (TAKES_ADDRESS, DIFFERENTIATES) or (func in _OF_WEIGHTS and self._streamed.is_parameter(args[0])):
+            self._recording.deeds.append(Deed(func, self._call, moment, users_line()))
         has_tensors = bool(tensors_in(result))
         if not (has_tensors or uses_values(func, args, kwargs)):
             return result

@@ -28,7 +28,7 @@ from stageward_worker.workloads.whole.tensors import ModelTensors
 
 _KEPT_BYTES = 64 << 20
 """How much of the weights that were last read stays in memory, with whatever the model has written to them."""
-_FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 class _WeightView(NamedTuple):
@@ -93,6 +93,9 @@ class StreamedModel:
                 attributes.update(registries)
             self._newest.clear()
 
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        return tensor in self.names and self._tensors.is_parameter(self.names[tensor])
+
     def _has_changed(self, name: str, buffer: torch.Tensor) -> bool:
         """Batch norm changes its statistics without raising their version."""
         if version_of(buffer):
@@ -134,9 +137,9 @@ class StreamedModel:
 
     def _before_freezing(self, weight: torch.Tensor, requires_grad: bool = True) -> None:
         """Only a leaf can be frozen or thawed. So the weight becomes one, which has to report its own gradient."""
-        name = self.names.get(weight)
-        if not (name and self._tensors.is_parameter(name)) or weight.requires_grad == requires_grad:
+        if not self.is_parameter(weight) or weight.requires_grad == requires_grad:
             return
+        name = self.names[weight]
         self._requires_grad[name] = requires_grad
         weight.detach_()
         if requires_grad and not gradient_hooks(weight):
@@ -193,7 +196,7 @@ class _Freezing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FREEZING:
+        if func in FREEZING:
             self._note(*args, **kwargs)
         return func(*args, **kwargs)
 

@@ -42,7 +42,7 @@ from stageward_worker.rank.state.objects.paths import Path, is_within, outermost
 from stageward_worker.rank.state.objects.saved import Reach, Saved
 from stageward_worker.rank.state.objects.schedulers import SchedulerState
 from stageward_worker.rank.state.objects.stale_state import StaleState, Written, keys_changed_by
-from stageward_worker.rank.state.objects.stale_values import refuse_stand_ins
+from stageward_worker.rank.state.objects.stale_values import own_value, refuse_stand_ins
 from stageward_worker.rank.state.objects.trackers import Tracker
 from stageward_worker.rank.state.objects.untracked import UntrackedState, is_of_hook
 from stageward_worker.rank.state.objects.user_code import is_user_module, is_users_type_check
@@ -83,6 +83,7 @@ __all__ = [
     "name_in_layer",
     "outermost",
     "outside_objects",
+    "own_value",
     "possible_readers",
     "put",
     "readable",

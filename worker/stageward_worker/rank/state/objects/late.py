@@ -1,7 +1,7 @@
 """Outside state that is first seen to change in training, and so has to be saved though no layer's tracker has it."""
 
-from collections.abc import Container, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -58,10 +58,25 @@ class LateState:
     def mark_stale(self, pieces: Sequence[Written], *, are_sent: bool) -> bool:
         """Give them stand-ins on the stages that they do not trust. Return whether any is new."""
         if not are_sent:
-            self.unsent += [piece for piece in pieces if piece not in self.unsent]
+            self.note_unsent(pieces)
         new = [piece for piece in pieces if piece not in self._written]
         self._written += new
         return bool(new)
+
+    def note_unsent(self, pieces: Sequence[Written]) -> None:
+        self.unsent += [piece for piece in pieces if piece not in self.unsent]
+
+    @contextmanager
+    def as_built(self, pieces: Iterable[Written]) -> Iterator[None]:
+        """Give the pieces their first values for a while."""
+        changes = self._changes_to({piece.target for piece in pieces}, compare=True)
+        changes = [self.untracked.spare_copies.since_built(change).frozen() for change in changes]
+        for change in changes:
+            change.undo()
+        yield
+        for change in changes:
+            if change.can_be_undone:
+                change.redo()
 
     def undo_step(self) -> None:
         """A step that is cut short may have begun to change more than is followed."""
@@ -94,7 +109,7 @@ class LateState:
         stale = [tuple(piece) for piece in self._written[self._found_in_rehearsal :]]
         if not (self._targets or stale or self.asks_for_data or self.hooks.committed):
             return {}
-        values, left_out = pack_late(self._since_built, self._changes(compare=compare), self._of_data)
+        values, left_out = pack_late(self._since_built, self._changes_to(self._targets, compare=compare), self._of_data)
         self._targets -= left_out
         return {
             "targets": sorted(self._targets),
@@ -122,7 +137,7 @@ class LateState:
         self.untracked.note_restored()
 
     def _go_back_to_built(self, restored: Container[Path]) -> None:
-        for change in map(self.untracked.spare_copies.since_built, self._changes(compare=False)):
+        for change in map(self.untracked.spare_copies.since_built, self._changes_to(self._targets, compare=False)):
             if not (change.can_be_undone or change.path in restored or is_within(change.target, self._of_data)):
                 raise Check.STATE.refusal(
                     f"workload: {change} has changed for the first time in steps that have to be run again, and is too "
@@ -135,16 +150,13 @@ class LateState:
             return []
         return [change for change in self.untracked.writes() if is_within(change.target, self._targets)]
 
-    def _changes(self, *, compare: bool) -> list[Change]:
-        """Return the changes to the objects as they were built that cover the pieces."""
-        if not self._targets:
+    def _changes_to(self, targets: Collection[Path], *, compare: bool) -> list[Change]:
+        """Return the changes to the objects as they were built that cover the targets."""
+        if not targets:
             return []
-        on_the_way = {target[:length] for target in self._targets for length in range(1, len(target))}
-        return [
-            change
-            for change in self._since_built.changes(compare=compare)
-            if change.target in on_the_way or is_within(change.target, self._targets)
-        ]
+        on_the_way = {target[:length] for target in targets for length in range(1, len(target))}
+        changes = self._since_built.changes(compare=compare)
+        return [change for change in changes if change.target in on_the_way or is_within(change.target, targets)]
 
     def _apply(self, packed: Packed) -> None:
         with suppress(UnknownObject):  # It was built with a layer that another rank has now.

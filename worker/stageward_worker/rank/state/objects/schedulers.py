@@ -4,7 +4,7 @@ That is one which reads something that training changes, such as the last loss.
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -56,6 +56,21 @@ class SchedulerState:
             (path, pickled, [tensor.tolist() for tensor in tensors]) for path, pickled, tensors in state["changes"]
         ]
         return changes, [float(rate) for rate in state["rates"].values() if rate is not None]
+
+    def save(self) -> Callable[[], None]:
+        """Return a function that puts the schedulers and their groups back as they are now."""
+        saved = self._tracker.save()
+        groups = [(group, dict(group)) for optimizer in self._optimizers for group in optimizer.param_groups]
+        rates = [(group["lr"], group["lr"].clone()) for group, _ in groups if torch.is_tensor(group.get("lr"))]
+
+        def put_back() -> None:
+            saved.put_back()
+            for group, settings in groups:
+                group.update(settings)
+            for rate, value in rates:
+                rate.copy_(value)
+
+        return put_back
 
     def write(self, of_ranks: Sequence[dict[str, Any]]) -> None:
         """Take what `read` has returned on all ranks. Those that have had this one's parameters count most."""

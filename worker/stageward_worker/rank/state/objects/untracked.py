@@ -84,6 +84,9 @@ class UntrackedState:
         self._changed_by_data.update(change.location for change in changes)
         return changes
 
+    def save(self) -> Saved:
+        return self._saved.renewed()
+
     def take_for_data(self, table: Path) -> None:
         self._changed_by_data.add(table)
 
