@@ -250,6 +250,8 @@ class JobRecord(BaseModel):
     """Whether steps are lost because nothing could be saved at its end."""
     tokens_per_s: float | None = None
     step_s: float | None = None
+    step_is_since_restart: bool = False
+    """Whether `step` counts from a script's last restart, as it is not known which step that has gone on from."""
     time_left_s: float | None = None
     """While it trains: how long its remaining steps take, with their evaluations and checkpoints."""
     time_left_is_least: bool = False

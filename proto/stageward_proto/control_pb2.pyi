@@ -554,7 +554,7 @@ class InnerRank(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., size: _Optional[int] = ..., world: _Optional[str] = ..., age_s: _Optional[float] = ..., state: _Optional[_Union[ProcessState, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "is_phase_of_other_thread", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop", "loader_worker", "idle_s", "has_begun_anew", "first_weights", "keeps_state", "saved_in", "pace", "reruns")
+    __slots__ = ("attempt", "kind", "done", "failure", "phase", "phase_s", "is_phase_of_other_thread", "step", "round", "streams", "waiting_in", "joined", "saving_s", "steady_s", "link_error", "held", "rendezvous", "costs_json", "resumed_step", "recorded_step", "result", "evaluating", "history", "warnings", "timeline_json", "collective_running", "findings_json", "changes", "quiet_s", "resending", "storage_problems", "snapshot_safe", "skipped", "resume_checkpoint", "earlier_plan_json", "script", "share_done", "last_step", "checkpoints", "told_to_stop", "loader_worker", "idle_s", "has_begun_anew", "first_weights", "keeps_state", "saved_in", "pace", "reruns", "non_finite")
     class JoinedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -610,6 +610,7 @@ class Report(_message.Message):
     SAVED_IN_FIELD_NUMBER: _ClassVar[int]
     PACE_FIELD_NUMBER: _ClassVar[int]
     RERUNS_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     kind: Order.Kind
     done: bool
@@ -658,7 +659,8 @@ class Report(_message.Message):
     saved_in: str
     pace: _pace_pb2.Pace
     reruns: _corruption_pb2.Reruns
-    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., is_phase_of_other_thread: bool = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., storage_problems: _Optional[_Iterable[_Union[StorageProblem, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[_script_pb2.ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ..., loader_worker: _Optional[int] = ..., idle_s: _Optional[float] = ..., has_begun_anew: bool = ..., first_weights: _Optional[str] = ..., keeps_state: bool = ..., saved_in: _Optional[str] = ..., pace: _Optional[_Union[_pace_pb2.Pace, _Mapping]] = ..., reruns: _Optional[_Union[_corruption_pb2.Reruns, _Mapping]] = ...) -> None: ...
+    non_finite: LayerPlace
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Order.Kind, str]] = ..., done: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., phase: _Optional[str] = ..., phase_s: _Optional[float] = ..., is_phase_of_other_thread: bool = ..., step: _Optional[int] = ..., round: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., waiting_in: _Optional[_Union[CollectiveWait, _Mapping]] = ..., joined: _Optional[_Mapping[str, int]] = ..., saving_s: _Optional[float] = ..., steady_s: _Optional[float] = ..., link_error: _Optional[str] = ..., held: _Optional[_Union[HeldState, _Mapping]] = ..., rendezvous: _Optional[str] = ..., costs_json: _Optional[str] = ..., resumed_step: _Optional[int] = ..., recorded_step: _Optional[int] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., evaluating: bool = ..., history: _Optional[_Iterable[_Union[StepResult, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., timeline_json: _Optional[str] = ..., collective_running: bool = ..., findings_json: _Optional[str] = ..., changes: _Optional[int] = ..., quiet_s: _Optional[float] = ..., resending: bool = ..., storage_problems: _Optional[_Iterable[_Union[StorageProblem, _Mapping]]] = ..., snapshot_safe: bool = ..., skipped: _Optional[_Iterable[_Union[SkippedStep, _Mapping]]] = ..., resume_checkpoint: _Optional[str] = ..., earlier_plan_json: _Optional[str] = ..., script: _Optional[_Union[_script_pb2.ScriptReport, _Mapping]] = ..., share_done: _Optional[float] = ..., last_step: _Optional[int] = ..., checkpoints: _Optional[_Union[CheckpointList, _Mapping]] = ..., told_to_stop: bool = ..., loader_worker: _Optional[int] = ..., idle_s: _Optional[float] = ..., has_begun_anew: bool = ..., first_weights: _Optional[str] = ..., keeps_state: bool = ..., saved_in: _Optional[str] = ..., pace: _Optional[_Union[_pace_pb2.Pace, _Mapping]] = ..., reruns: _Optional[_Union[_corruption_pb2.Reruns, _Mapping]] = ..., non_finite: _Optional[_Union[LayerPlace, _Mapping]] = ...) -> None: ...
 
 class CheckpointList(_message.Message):
     __slots__ = ("steps",)
@@ -691,12 +693,22 @@ class StorageProblem(_message.Message):
     def __init__(self, kind: _Optional[_Union[StorageProblem.Kind, str]] = ..., text: _Optional[str] = ..., mended: bool = ...) -> None: ...
 
 class SkippedStep(_message.Message):
-    __slots__ = ("step", "cause")
+    __slots__ = ("step", "cause", "place")
     STEP_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     step: int
     cause: str
-    def __init__(self, step: _Optional[int] = ..., cause: _Optional[str] = ...) -> None: ...
+    place: LayerPlace
+    def __init__(self, step: _Optional[int] = ..., cause: _Optional[str] = ..., place: _Optional[_Union[LayerPlace, _Mapping]] = ...) -> None: ...
+
+class LayerPlace(_message.Message):
+    __slots__ = ("layer", "microbatch")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    microbatch: int
+    def __init__(self, layer: _Optional[int] = ..., microbatch: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("stream", "started", "finished", "age_s", "bytes", "issuing", "computes")

@@ -108,7 +108,7 @@ def test_after_sigterm_to_an_agent_the_job_goes_on_elsewhere_to_the_same_bits(da
     record = until_it_advances(remote, id)
     assert (record["state"], "a" in record["nodes"], record["incidents"]) == ("running", False, [])
     assert [warning for warning in record["warnings"] if not warning.startswith("Shared GPUs")] == [
-        "Told to stop: node a. All ranks save a checkpoint, and restart on the other nodes."
+        "Node a was told to stop. So all ranks were to save a checkpoint, to restart on the other nodes."
     ]
     stop_and_compare(remote, jobs, id)
     assert "job_stopped" not in [alert["kind"] for alert in remote.client.alerts(job=id)]

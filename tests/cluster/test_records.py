@@ -78,6 +78,14 @@ def test_an_uploaded_workload_that_always_raises_never_heals_and_is_named_by_its
     assert f'File "{own_file}"' in result.record["reason"]
 
 
+def test_a_warning_names_an_uploaded_workload_by_its_own_path(jobs, tmp_path):
+    own_file = shutil.copy(ROOT / "tests/support/late_keepers.py", tmp_path)
+    result = jobs.finish(
+        jobs.client.submit(jobs.document({"python": f"{own_file}:LoggingScheduler"}), upload=True)["id"]
+    )
+    assert any(f"Host synchronisation at {own_file}:" in warning for warning in result.record["warnings"])
+
+
 def test_a_job_that_ends_last_heads_the_ended_ones_and_loses_the_checkpoints_that_its_successor_deletes(jobs, cluster):
     def listed(**params):
         headers = {"Authorization": f"Bearer {cluster.token}"}

@@ -29,6 +29,7 @@ def test_the_first_rank_and_layer_are_named_and_no_weight_is_touched(jobs, momen
     result = run(jobs, {"at": moment, "do": "nan", "rank": rank, "step": 4}, waive=waive)
     assert result.culprits == [(kind, rank, action)]
     assert where in result.incidents[0]["explanation"]
+    assert result.incidents[0]["layer"] == rank
     assert_same_bits(result.weights, run(jobs).weights)
 
 

@@ -23,6 +23,8 @@ from stageward_coordinator.records import PlanSummary
 from stageward_proto import control_pb2 as pb
 from stageward_proto.programs import program_of
 
+_ASKED_TO_RECOMPUTE = "It recomputes its layers, as its job file asks."
+
 
 class SizePeriod(BaseModel):
     """The job's size and cut from some attempt on. A snapshot is whole with a part from each rank of its period."""
@@ -159,7 +161,7 @@ def summary_of(job: Job, choice: Choice, plan: Plan, costs: Costs) -> PlanSummar
         layer_names=list(costs.names or ()),
         rank_of_stage=plan.schedule.placement,
         recomputed_stages=list(choice.recomputed_stages),
-        reason=choice.explanation.strip(),
+        reason=f"{choice.explanation} {_ASKED_TO_RECOMPUTE if job.recompute else ''}".strip(),
         collective_streams=job.collective_streams(),
         predicted_step_s=predicted_s,
         predicted_peak_memory_mb=predicted_peak(choice, costs),

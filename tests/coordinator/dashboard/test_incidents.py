@@ -1,6 +1,7 @@
 """What the pages tell of an incident: its cause, its place, its stacks and its waits."""
 
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -130,3 +131,50 @@ def test_the_last_log_lines_open_at_their_end_and_evidence_stays_text(page, visi
     expect(fact(page, "Steps lost")).to_have_text("Not known")
     tail = section(page, "The culprit's last log lines").locator("pre")
     assert tail.evaluate("tail => tail.scrollTop > 0 && tail.scrollTop + tail.clientHeight >= tail.scrollHeight - 1")
+
+
+GOES_ON_FROM_ITS_WEIGHTS = """
+import os, sys, time, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+has_restarted = os.path.exists(sys.argv[1])
+if has_restarted:
+    model.load_state_dict(torch.load(sys.argv[1]))
+for _ in range(3 if has_restarted else 9):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    time.sleep(0.1)
+if not has_restarted:
+    torch.save(model.state_dict(), sys.argv[1])
+    os._exit(3)
+time.sleep(600)
+"""
+
+
+@pytest.mark.full
+def test_what_is_not_known_of_a_scripts_restart_is_not_claimed(page, visit, jobs, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(GOES_ON_FROM_ITS_WEIGHTS)
+    id = jobs.client.submit(script_job(script, tmp_path / "weights.pt", ranks=1, restarts=1))["id"]
+    visit(f"/jobs/{id}")
+    expect(fact(page, "Step")).to_have_text("3 since its restart")
+    section(page, "Incidents").get_by_role("link", name="on rank 0").click()
+    expect(fact(page, "Steps lost")).to_have_text("Not known")
+    expect(fact(page, "Time lost in all")).to_contain_text("at least")
+    expect(page.get_by_text("↻ Running again")).to_be_visible()
+
+
+@pytest.mark.full
+def test_a_nan_has_its_place_and_a_deleted_checkpoint_is_not_offered(page, visit, jobs):
+    nan = {"at": "forward", "do": "nan", "rank": 1, "step": 4}
+    result = jobs.run(jobs.scripted(nan, layers=2), steps=5, waive=["corruption"], recompute=True)
+    id = result.record["id"]
+    visit(f"/jobs/{id}/incidents/0")
+    expect(fact(page, "Layer")).to_have_text("1")
+    expect(fact(page, "Micro-batch")).to_have_text(re.compile(r"\d"))
+    visit(f"/jobs/{id}")
+    expect(page.get_by_text("It recomputes its layers")).to_be_visible()
+    expect(section(page, "Results")).to_contain_text("Checkpoint of step 5")
+    shutil.rmtree(result.output / "checkpoints")
+    visit(f"/jobs/{id}")
+    expect(section(page, "Results")).to_contain_text("It has no checkpoint")

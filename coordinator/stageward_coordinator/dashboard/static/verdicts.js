@@ -3,7 +3,7 @@
 import { firstLine, hasEnded } from "./words.js";
 
 const BEYOND_ITS_POWERS = ["waiting_for_spare", "node_quarantined", "replay_mismatch", "checkpoint_damaged", "checkpoint_failed", "output_failed"];
-const HANGS = ["deadlock", "stuck_transfer", "stuck_compute", "collective_mismatch", "unexplained_stall"];
+export const HANGS = ["deadlock", "stuck_transfer", "stuck_compute", "collective_mismatch", "unexplained_stall"];
 const LEFT_ALONE = { straggler: "! Slower than it should be", loss_spike: "! The step was kept" };
 const ADVICE = {
   workload_error: "Look at its data, and at the layer.",
@@ -22,7 +22,8 @@ export function standing(incident, jobState, isLatest) {
   if (incident.healed_at) return ["good", "✓ Recovered"];
   if (["failed", "stopped", "succeeded"].includes(jobState)) return ["bad", `✕ The job ${jobState} before it recovered`];
   if (!isLatest) return ["bad", "! Not yet recovered"];
-  return ["warn", incident.resumed_at ? "↻ Redoing its lost steps" : "↻ Recovering"];
+  if (!incident.resumed_at) return ["warn", "↻ Recovering"];
+  return ["warn", incident.steps_lost ? "↻ Redoing its lost steps" : "↻ Running again"];
 }
 
 /** The same with what to do about it, for an incident's own page. `alerts` are the job's. */
@@ -36,6 +37,7 @@ export function outlook(incident, index, job, alerts) {
   if (!incident.healed_at) {
     if (hasEnded(job)) return [tone, verdict, job.state === "failed" ? nextStep(job) : job.reason];
     if (job.waiting_for) return ["bad", "! Not yet recovered. It needs a node.", job.reason];
+    if (incident.resumed_at && incident.steps_lost === null) return [tone, verdict, "So it is not known either whether it has got past this step."];
     if (incident.resumed_at) return [tone, verdict, "It runs again, but has not got past this step yet."];
     if (isSlow && HANGS.includes(incident.kind)) return ["bad", "! Still hung", "No step has finished since."];
     return [tone, verdict, "No step has finished since."];
@@ -53,6 +55,6 @@ export function nextStep(job) {
   if (job.kind === "script") return "Mend the cause, and start the script again.";
   if (job.checkpoints?.length) return `Mend the cause, and submit it with 'resume: true' to go on from the checkpoint of step ${job.checkpoints.at(-1)}.`;
   if (job.refused) return "Mend the cause, and submit it again. It had not begun to train, so nothing is lost.";
-  if (job.checkpoints) return "Mend the cause, and submit it again from the start, since it had not saved a checkpoint yet.";
+  if (job.checkpoints) return "Mend the cause, and submit it again from the start, since it has no checkpoint.";
   return `Mend the cause. If ${job.output}/checkpoints holds anything, 'resume: true' goes on from there.`;
 }

@@ -8,7 +8,7 @@ export const CAUSES = {
   shared_memory: "shared memory ran out",
   gpu_fault: "a faulty or slow device",
   network: "the network",
-  storage: "the storage",
+  storage: "storage that is full or has failed",
   data: "the data, or its loading",
   code: "the job's own code",
 };
@@ -21,7 +21,7 @@ export const clock = (time) => new Date(time).toLocaleString([], { month: "short
 export const between = (from, to) => (new Date(to) - new Date(from)) / 1000;
 export const firstLine = (text) => text.split("\n")[0];
 export const clip = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
-export const progress = ({ step, steps }) => (steps ? `${whole(step)} / ${whole(steps)}` : whole(step));
+export const progress = ({ step, steps, step_is_since_restart }) => whole(step) + (steps ? ` / ${whole(steps)}` : "") + (step_is_since_restart ? " since its restart" : "");
 export const hasEnded = (job) => job.ended_at !== null;
 export const stateOf = (job) => (job.stopping ? "stopping" : job.state);
 export const linkTo = (job, incident = null) => `${root}jobs/${job}${incident === null ? "" : `/incidents/${incident}`}`;
@@ -48,8 +48,9 @@ export function duration(seconds) {
 /** A duration, or nothing for one that was never measured, which the records give as next to no time. */
 export const measured = (seconds) => (seconds > 0.002 ? duration(seconds) : null);
 
-/** The time that these incidents have lost. Those that one recovery has ended overlap, so they count once. */
+/** The time that these incidents have lost, in words. Those that one recovery has ended overlap, so they count once. */
 export function timeLost(incidents) {
   const recoveries = Map.groupBy(incidents, ({ job, resumed_at }) => `${job} ${resumed_at}`);
-  return [...recoveries.values()].reduce((sum, same) => sum + Math.max(...same.map((incident) => incident.lost_s ?? 0)), 0);
+  const known = measured([...recoveries.values()].reduce((sum, same) => sum + Math.max(...same.map((incident) => incident.lost_s ?? 0)), 0));
+  return known && incidents.some((incident) => incident.steps_lost === null) ? `at least ${known}` : known;
 }

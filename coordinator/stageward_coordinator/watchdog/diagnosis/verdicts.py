@@ -103,7 +103,7 @@ def slow_work(job: JobView) -> Iterator[Incident]:
 def skipped_steps(job: JobView) -> Iterator[Incident]:
     for view in job.unusual:
         for skipped in view.report.skipped:
-            yield Incident(
+            incident = Incident(
                 kind="workload_error",
                 rank=view.rank,
                 node=view.node,
@@ -112,6 +112,11 @@ def skipped_steps(job: JobView) -> Iterator[Incident]:
                 finding=f"Workload error in step {skipped.step}, on {who(view)}: {skipped.cause}",
                 outcome="The step was skipped, as skip_non_finite allows. It has changed nothing.",
             )
+            yield _at_place(incident, skipped.place)
+
+
+def _at_place(incident: Incident, place: pb.LayerPlace) -> Incident:
+    return incident.model_copy(update={field.name: value for field, value in place.ListFields()})
 
 
 def _failures(job: JobView) -> Iterator[Diagnosis]:
@@ -132,7 +137,7 @@ def _failures(job: JobView) -> Iterator[Diagnosis]:
             incident.stack = failure.traceback
             if failure.traceback:
                 incident.stacks = [StackGroup.of(stack_of_failure(failure), [view.rank])]
-            yield Diagnosis(incident, failure=failure)
+            yield Diagnosis(_at_place(incident, view.report.non_finite), failure=failure)
 
 
 def _deaths(job: JobView) -> Iterator[Diagnosis]:

@@ -13,7 +13,7 @@ from stageward_proto import control_pb2 as pb
 _STORAGE_ALERTS: dict["pb.StorageProblem.Kind", tuple[AlertKind, str]] = {
     pb.StorageProblem.CHECKPOINT: (
         "checkpoint_failed",
-        "Earlier checkpoints are intact. Training goes on, and it is tried again.",
+        "No earlier checkpoint was touched. Training goes on, and it is tried again.",
     ),
     pb.StorageProblem.OUTPUT: ("output_failed", "Nothing is lost yet, and it is tried again."),
     pb.StorageProblem.SNAPSHOT: ("snapshot_failed", "Training goes on, and it is tried again."),

@@ -102,8 +102,8 @@ def _transition(state: State, event: on.Event, now: float) -> Transition:
             return _grow(state)
         case Mode.STARTING | Mode.TRAINING, on.NodesLeave(names) if not (state.growing or state.stop_reason):
             state = replace(state, growing=True)
-            how = "save a checkpoint" if state.keeps_state else "get SIGTERM"
-            warning = f"Told to stop: node {', '.join(names)}. All ranks {how}, and restart on the other nodes."
+            how = "were to save a checkpoint" if state.keeps_state else "got SIGTERM"
+            warning = f"Node {', '.join(names)} was told to stop. So all ranks {how}, to restart on the other nodes."
             return state, [do.RecordWarning(warning), give(state)]
 
         case Mode.QUIESCING, on.OrderDone() | on.Diagnosed() if now < state.recoveries.resume_at:

@@ -164,6 +164,7 @@ class Recorder:
         elif size_change:
             self.warning(size_change)
         self._is_resizing = False
+        record.step_is_since_restart = resumption.steps_lost is None
         record.step = max(record.step, step)
         self.alerts.resumption()
         self.status("running")

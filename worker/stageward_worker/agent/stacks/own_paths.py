@@ -1,6 +1,7 @@
 """Names uploaded code by the user's own paths, since its copy on a node is temporary and means nothing to them."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from stageward_proto import control_pb2 as pb
@@ -22,7 +23,11 @@ class OwnPaths:
         if script.place.file:
             script.place.file = self._of_file(script.place.file)
         self.in_stack(script.stack)
+        if state.report.warnings:
+            state.report.warnings[:] = map(self._in_lines, state.report.warnings)
         failure = state.report.failure
+        if failure.refusal:
+            failure.summary = self._in_lines(failure.summary)
         if failure.traceback:
             failure.traceback = self.in_traceback(failure.traceback)
             failure.origin = failure.origin.replace(self._copy, self._origin)
@@ -35,6 +40,10 @@ class OwnPaths:
     def in_traceback(self, text: str) -> str:
         """Only the frames change. Any other path, as that of a missing file, is one that was really used."""
         return text.replace(f'File "{self._copy}', f'File "{self._origin}') if self._copy else text
+
+    def _in_lines(self, text: str) -> str:
+        """Rewrite each place that is given as `file:line`."""
+        return re.sub(rf"{re.escape(self._copy)}(?=[^:]*:\d)", lambda _: self._origin, text)
 
     def _in_frames(self, frames: Iterable[pb.StackFrame]) -> None:
         for frame in frames:

@@ -15,6 +15,8 @@ class Origin(NamedTuple):
 
     rank: int
     cause: str
+    layer: int | None = None
+    microbatch: int | None = None
 
 
 class _NonFinite(NamedTuple):
@@ -80,7 +82,7 @@ def _origin_in_forward(outputs: list[_NonFinite], step: int, loss_layer: int, na
     else:
         place = f"the output of {describe_layer(layer, names)}"
     cause = f"The loss of step {step} is not finite. It first arose in {place}, for micro-batch {microbatch}."
-    return Origin(by_layer[layer].rank, cause)
+    return Origin(by_layer[layer].rank, cause, None if layer == loss_layer else layer, microbatch)
 
 
 def _origin_in_backward(
@@ -108,4 +110,5 @@ def _origin_in_backward(
         return Origin(len(ranks) - 1, f"The loss, its count or the gradients' norm is not finite in step {step}.")
     place = "the loss" if layer >= loss_layer else describe_layer(layer, names)
     gradient = f"The gradient of {name}" if name else "A gradient"
-    return Origin(rank, f"{gradient} is not finite in step {step}. It first arose in the backward of {place}.")
+    cause = f"{gradient} is not finite in step {step}. It first arose in the backward of {place}."
+    return Origin(rank, cause, layer if layer < loss_layer else None)

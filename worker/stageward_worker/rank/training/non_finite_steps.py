@@ -35,7 +35,8 @@ class NonFiniteSteps:
         if commit.skipped > self._attempt.job.skip_non_finite or not all_can_go_back:
             self._fail(origin, can_save=all_can_go_back)
         if origin.rank == self._hosts.rank:
-            skipped = [*self._progress.results.skipped, pb.SkippedStep(step=commit.step, cause=origin.cause)]
+            step = pb.SkippedStep(step=commit.step, cause=origin.cause, place=_place_of(origin))
+            skipped = [*self._progress.results.skipped, step]
             self._progress.note(skipped=skipped[-_SKIPS_REPORTED:])
 
     def _find_origin(self, step: int, gradients: list[str]) -> Origin:
@@ -62,5 +63,10 @@ class NonFiniteSteps:
         self._hosts.gather("finishing a checkpoint", torch.zeros(1))  # Rank 0 has published it by then.
         self._progress.phase = Phase.COMMITTING
         if origin.rank == self._hosts.rank:
+            self._progress.note(non_finite=_place_of(origin))
             raise FloatingPointError(f"{origin.cause} The weights were not updated.")
         self._hosts.wait_for_abort()
+
+
+def _place_of(origin: Origin) -> pb.LayerPlace:
+    return pb.LayerPlace(layer=origin.layer, microbatch=origin.microbatch)

@@ -7,7 +7,7 @@ import { Pager } from "../parts/pager.js";
 import { IncidentTable, incidentKey, nodesOf } from "../parts/tables.js";
 import { useQuery } from "../query.js";
 import { html } from "../vendor/htm-preact.js";
-import { count, measured, sentence, timeLost } from "../words.js";
+import { count, sentence, timeLost } from "../words.js";
 
 const PAGE = 25;
 const EVERY_MS = 2000;
@@ -27,7 +27,7 @@ export function HistoryPage() {
   useTitle("Incidents");
   const incidents = data ?? [];
   const found = incidents.filter((each) => (!kind || each.kind === kind) && (!node || nodesOf(each).includes(node)));
-  const lost = measured(timeLost(found));
+  const lost = timeLost(found);
   const start = found.findIndex((each) => incidentKey(each) === after) + 1;
   const shown = found.slice(start, start + PAGE);
   const options = (values, chosen, words) => [["", "All"], ...[...new Set([...values, chosen])].filter(Boolean).sort().map((each) => [each, words(each)])];

@@ -10,7 +10,7 @@ import { plain } from "../parts/terminal.js";
 import { Waits } from "../parts/waits.js";
 import { html, useState } from "../vendor/htm-preact.js";
 import { outlook } from "../verdicts.js";
-import { CAUSES, between, clock, linkTo, measured, sentence, stateOf } from "../words.js";
+import { CAUSES, between, clock, linkTo, measured, sentence, stateOf, timeLost } from "../words.js";
 
 const MOST_CHANGES = 16;
 const MOST_LISTED = 8;
@@ -32,7 +32,7 @@ export function IncidentPage({ id, index }) {
       ${(waits.length > 0 || streams.length > 0) && html`<${Card} title="Who waits for whom"><${Waits} incident=${incident} /><//>`}
       <div class="columns">
         <${Card} title="Where"><${Facts} of=${placeOf(incident, job)} /><//>
-        <${Cost} ...${incident} />
+        <${Cost} incident=${incident} />
         <${StreamChanges} changes=${incident.stream_changes} />
       </div>
     </div>
@@ -109,7 +109,8 @@ function placeOf(incident, job) {
   return {
     Node: listed(nodesOf(incident)),
     Rank: listed(incident.ranks) ?? incident.rank,
-    Op: listed(incident.ops) ?? (incident.phase || null),
+    Op: listed(incident.ops),
+    Phase: (!incident.ops.length && incident.phase) || null,
     Stream: incident.stream,
     Step: incident.step || null,
     "Noticed in step": incident.noticed_step,
@@ -123,14 +124,15 @@ function placeOf(incident, job) {
 }
 
 /** What the ranks have dealt with by themselves has no times. */
-function Cost({ stalled_s, detected_at, resumed_at, steps_lost, lost_s }) {
+function Cost({ incident }) {
+  const { stalled_s, detected_at, resumed_at, steps_lost } = incident;
   if (!stalled_s && !resumed_at) return null;
   const resumingS = resumed_at ? between(detected_at, resumed_at) : 0;
   const cost = {
     "Time to detect": measured(stalled_s),
     "Time to resume": measured(resumingS),
     "Steps lost": resumed_at && (steps_lost ?? "Not known"),
-    "Time lost in all": measured(lost_s),
+    "Time lost in all": timeLost([incident]),
   };
   return html`<${Card} title="What it cost"><${Facts} of=${cost} /><//>`;
 }

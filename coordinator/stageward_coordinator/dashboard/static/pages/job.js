@@ -61,12 +61,8 @@ function questionBeforeStop(job) {
   return job.state === "running" && job.step > 0 ? "Save a checkpoint and stop this job?" : "Stop this job?";
 }
 
-function planInWords({ schedule, layers_per_stage, recomputed_stages, reason, misprediction }) {
-  const sentences = [`Plan: ${schedule}, ${count(layers_per_stage.length, "stage")}.`];
-  if (recomputed_stages.length) {
-    sentences.push(`To save memory, it recomputes stage${recomputed_stages.length > 1 ? "s" : ""} ${recomputed_stages.join(", ")}.`);
-  }
-  return [...sentences, reason, misprediction].join(" ");
+function planInWords({ schedule, layers_per_stage, reason, misprediction }) {
+  return `Plan: ${schedule}, ${count(layers_per_stage.length, "stage")}. ${reason} ${misprediction}`;
 }
 
 function Heading({ job, alerts, fatal }) {

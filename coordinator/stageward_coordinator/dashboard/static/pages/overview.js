@@ -9,7 +9,7 @@ import { Notices } from "../parts/notices.js";
 import { IncidentTable, JobTable, incidentKey } from "../parts/tables.js";
 import { html, useContext, useRef } from "../vendor/htm-preact.js";
 import { needsHuman } from "../verdicts.js";
-import { count, linkTo, measured, timeLost } from "../words.js";
+import { count, linkTo, timeLost } from "../words.js";
 
 const DAY_MS = 24 * 3600 * 1000;
 const FEW_HEALED = 5;
@@ -50,7 +50,7 @@ export function OverviewPage() {
   });
   const watched = alerts.filter((alert) => !needsHuman(alert));
   const healed = incidents.filter((incident) => incident.healed_at);
-  const cost = measured(timeLost(healed));
+  const cost = timeLost(healed);
   return html`
     <div class="row">
       <h1 class="grow toned ${needs ? "bad" : "good"}">${needs ? `${count(needs, "thing")} need${needs === 1 ? "s" : ""} you` : "Nothing needs you"}</h1>

@@ -17,7 +17,7 @@ const historyOf = (node) => withQuery(`${root}incidents`, { node: node.name });
 function heartbeat(node) {
   const { heard_at, heartbeat_age_s } = node;
   if (isAttached(node)) return "just now";
-  return heard_at ? `${clock(heard_at)}, ${duration(Math.floor(heartbeat_age_s) || 1)} ago` : "before this coordinator started";
+  return heard_at && node.state !== "reconnecting" ? `${clock(heard_at)}, ${duration(Math.floor(heartbeat_age_s) || 1)} ago` : "before this coordinator started";
 }
 
 export function NodeNotice({ node }) {

@@ -2,7 +2,7 @@
 
 import { html } from "../vendor/htm-preact.js";
 import { standing } from "../verdicts.js";
-import { CAUSES, clock, firstLine, hasEnded, linkTo, measured, number, progress, sentence, stateOf, whole } from "../words.js";
+import { CAUSES, clock, firstLine, hasEnded, linkTo, number, progress, sentence, stateOf, timeLost, whole } from "../words.js";
 import { Badge, JobLink, Table } from "./basics.js";
 
 const JOB_COLUMNS = {
@@ -41,7 +41,7 @@ export function IncidentTable({ incidents, isOfOneJob }) {
       const [tone, verdict] = standing(incident, incident.job_state, incidents.find(({ job }) => job === incident.job) === incident);
       return html`<strong class="toned ${tone}">${verdict}</strong><p class="muted">${firstLine(incident.outcome)}</p>`;
     },
-    "Time lost": (incident) => measured(incident.lost_s),
+    "Time lost": (incident) => timeLost([incident]),
     Detected: (incident) => clock(incident.detected_at),
   };
   return html`<div class="incidents"><${Table} items=${incidents} keyOf=${incidentKey} columns=${columns} /></div>`;

@@ -1,6 +1,7 @@
 // An incident as a picture: a box for each rank with its streams, and an arrow for each wait.
 
 import { html } from "../vendor/htm-preact.js";
+import { HANGS } from "../verdicts.js";
 import { clip, count, nameRanks } from "../words.js";
 import { AtWidth } from "./width.js";
 
@@ -85,7 +86,8 @@ function rowsOf(rank, incident, ownWaits) {
     if (!op) return "not begun";
     if (!running) return `${op} done`;
     if (ownWaits.some((wait) => wait.op === op)) return `${op} waits`;
-    return `${op} ${incident.ops.includes(op) ? "stalled" : "started"}`;
+    if (!incident.ops.includes(op)) return `${op} started`;
+    return `${op} ${HANGS.includes(incident.kind) ? "stalled" : "stopped"}`;
   }
   const streams = incident.streams.filter((state) => state.rank === rank).sort((a, b) => a.stream.localeCompare(b.stream));
   const rows = streams.map((state) => ({ stream: state.stream, op: state.op, text: stateOf(state), style: state.running ? "" : "label" }));
