@@ -1,6 +1,8 @@
 """Real daemons for tests, each ended by its own handle."""
 
+import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -20,9 +22,22 @@ def stageward(*words, **options):
     return subprocess.run([*STAGEWARD, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
 
 
+def _ports():
+    """These lie below those that the kernel hands out, and each of pytest's workers has its own."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 16
+    own = list(range(12_000 + worker * 1000, 13_000 + worker * 1000))
+    random.SystemRandom().shuffle(own)
+    return itertools.cycle(own)
+
+
+_PORTS = _ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Nothing else takes it before the test listens on it."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def all_gone(processes):

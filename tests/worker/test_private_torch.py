@@ -22,7 +22,7 @@ def _nothing_is_tried(monkeypatch):
         monkeypatch.setattr(reliance, "fault", None)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # Those are of earlier tests' garbage.
 def test_every_part_works_in_this_torch_and_no_trial_draws_a_number():
     generator = torch.get_rng_state()
     for reliance in RELIANCES.values():
