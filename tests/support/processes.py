@@ -35,7 +35,8 @@ _PORTS = _ports()
 
 def free_port():
     """Nothing else takes it before the test listens on it."""
-    for port in _PORTS:
+    while True:
+        port = next(_PORTS)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

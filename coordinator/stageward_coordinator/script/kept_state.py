@@ -1,5 +1,7 @@
 """Knows which snapshots the nodes hold of a script whose state is kept."""
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel
 
 from stageward_coordinator.watchdog.diagnosis.job_view import JobView
@@ -7,7 +9,7 @@ from stageward_coordinator.watchdog.jobs.commands import LastSave
 from stageward_coordinator.watchdog.jobs.events import StateChosen, UsableSnapshot
 from stageward_coordinator.watchdog.jobs.lost_steps import LostSteps, describe_lost
 from stageward_coordinator.watchdog.jobs.stored import StoredJob
-from stageward_coordinator.watchdog.nodes.registry import Nodes
+from stageward_coordinator.watchdog.nodes.registry import Node, Nodes
 from stageward_coordinator.watchdog.nodes.snapshots import holdings_of, newest_snapshot
 from stageward_proto import control_pb2 as pb
 
@@ -34,15 +36,15 @@ class KeptScriptState:
             self._stored.write_notes(self._notes)
 
     def usable_snapshot(self) -> UsableSnapshot | None:
-        """Return the newest whole snapshot, with a source for every part. Any number of ranks can go on from it."""
-        snapshot = newest_snapshot(holdings_of(self._record.id, self._nodes), self._ranks_in)
-        return UsableSnapshot(snapshot.id, snapshot.sources()) if snapshot else None
+        """Return the snapshot to go on from. A node that leaves is gone before any rank asks it for a part."""
+        staying = [node for node in self._nodes if not node.leaving]
+        return self._newest_on(staying) or self._newest_on(self._nodes)
 
     def is_in_use(self, job: JobView) -> bool:
         return job.ranks[0].report.keeps_state
 
     async def newest_state(self, job: JobView, spoiled_step: int | None) -> StateChosen:
-        snapshot = self.usable_snapshot()
+        snapshot = self._newest_on(self._nodes)
         if snapshot is None:
             return StateChosen(0, None)
         save = pb.Order(kind=pb.Order.SAVE, snapshot=snapshot.id, snapshot_sources=snapshot.sources)
@@ -64,6 +66,11 @@ class KeptScriptState:
 
     def discard(self) -> None:
         self._nodes.succeeded.append(self._record.id)
+
+    def _newest_on(self, nodes: Iterable[Node]) -> UsableSnapshot | None:
+        """Return the newest whole snapshot, with a source for every part. Any number of ranks can go on from it."""
+        snapshot = newest_snapshot(holdings_of(self._record.id, nodes), self._ranks_in)
+        return UsableSnapshot(snapshot.id, snapshot.sources()) if snapshot else None
 
     def _ranks_in(self, attempt: int) -> int:
         sizes = self._notes.ranks_from_attempt

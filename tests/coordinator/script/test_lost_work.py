@@ -6,7 +6,7 @@ import pytest
 
 from stageward_coordinator.records import Incident
 from stageward_coordinator.script.job import script_recovery_policy
-from stageward_coordinator.script.kept_state import KeptScriptState
+from stageward_coordinator.script.kept_state import KeptScriptState, KeptStateNotes
 from stageward_coordinator.script.resumptions import Resumptions
 from stageward_coordinator.watchdog.diagnosis.verdicts import Diagnosis
 from stageward_coordinator.watchdog.jobs import commands as do
@@ -114,3 +114,23 @@ def test_a_script_whose_snapshots_are_all_gone_ends_without_a_save():
     script.lose_a_rank()
     ending = script.meet(on.OrderDone(0), on.StateChosen(0, None))[-1]
     assert (ending.state, ending.saving.held_step) == ("failed", 0)
+
+
+def holder(name, *steps, leaving=False):
+    held = [pb.HeldSnapshot(job="j", rank=0, id=pb.SnapshotId(step=step, attempt=1)) for step in steps]
+    heartbeat = pb.Heartbeat(snapshots=held)
+    record = SimpleNamespace(quarantine=None)
+    return SimpleNamespace(
+        name=name, peer_address=name, present=True, leaving=leaving, heartbeat=heartbeat, record=record
+    )
+
+
+@pytest.mark.parametrize(
+    ("copies", "expected"), [([5, 6], (6, {0: "stays"})), ([5], (5, {0: "stays"})), ([], (6, {0: "leaves"}))]
+)
+def test_a_node_that_leaves_is_the_last_resort_for_a_snapshot(copies, expected):
+    notes = KeptStateNotes(ranks_from_attempt={1: 1})
+    stored = SimpleNamespace(record=SimpleNamespace(id="j"), read_notes=lambda form: notes)
+    nodes = [holder("leaves", 5, 6, leaving=True), holder("stays", *copies)]
+    snapshot = KeptScriptState(stored, nodes).usable_snapshot()
+    assert (snapshot.id.step, snapshot.sources) == expected
