@@ -78,19 +78,10 @@ def test_every_layout(jobs, options):
     assert result.warnings == []
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    "way",
-    [
-        "branches_on_data",
-        "skips_blocks",
-        "exits_early",
-        "keeps_buffers",
-        "runs_twice",
-        "checkpoints",
-        "stashes_its_result",
-    ],
-)
+WAYS = ["checkpoints", "branches_on_data", "skips_blocks", "exits_early", "keeps_buffers", "runs_twice"]
+
+
+@pytest.mark.parametrize("way", sampled([*WAYS, "stashes_its_result"], every=7))
 def test_a_forward_that_takes_its_own_ways(jobs, way):
     result = jobs.run(whole("Odd", way=way, kill=str(jobs.folder / "killed")), schedule="interleaved", eval=EVAL)
     assert_plain_loop(result, "Odd", eval_every=2, way=way)

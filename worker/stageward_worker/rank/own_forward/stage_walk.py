@@ -128,7 +128,8 @@ class StageWalk(LayerWalk):
 
     def _call_torch(self, function: Callable[..., Any], call: Call) -> Any:
         args, kwargs = call
-        if self._layer == self._final:
+        # Each rank has another GPU. A checkpoint asks for its number, to save that GPU's random state.
+        if self._layer == self._final or function is torch.Tensor.get_device:
             return function(*args, **kwargs)
         tensors = tensors_in(call)
         if tensors and not any(map(self._tape.has, tensors)) and not uses_values(function, args, kwargs):
