@@ -8,6 +8,7 @@ from stageward_worker.offline.export import export_checkpoint
 from tests.support import stateful_models
 from tests.support import whole_models as models
 from tests.support.harness import ROOT, assert_close, assert_same_bits
+from tests.support.matrices import sampled
 from tests.support.reference import train_whole_model
 
 KINDS = ["Gpt", "Bert", "T5", "Vit", "ResNet", "UNet", "Moe", "Mixtral", "Recurrent"]
