@@ -31,6 +31,7 @@ T = TypeVar("T")
 _FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
 _STORE_CONNECT_TIMEOUT = timedelta(seconds=30)
 _UNUSED_TAG = 2**31 - 1
+_PASSING_TAG = _UNUSED_TAG - 1
 
 
 class Rendezvous:
@@ -130,6 +131,18 @@ class HostGroup:
         padded = text.ljust(int(lengths.max()))
         rows = self.gather(purpose, from_bytes(padded))
         return [json.loads(to_bytes(row)) for row in rows]
+
+    def pass_on_json(self, purpose: str, value: object, *, to: int, source: int) -> Any:
+        """Send `value` to one rank, and return that of another. All ranks call it together."""
+        sent = from_bytes(json.dumps(value).encode())
+        lengths = self.gather(purpose, torch.tensor([len(sent)]))
+        received = sent.new_empty(int(lengths[source]))
+        with self._progress.waiting_for_peers("all", purpose, size=received.nbytes):
+            receive = self.guarded(lambda: self.world.recv([received], source, _PASSING_TAG))
+            send = self.guarded(lambda: self.world.send([sent], to, _PASSING_TAG))
+            self.wait(receive.wait)
+            self.wait(send.wait)
+        return json.loads(to_bytes(received))
 
     def guarded(self, call: Callable[[], T]) -> T:
         """Make a call on this thread. If it fails as a broken link would, report that and wait for the abort."""

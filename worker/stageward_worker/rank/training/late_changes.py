@@ -110,6 +110,10 @@ class LateChanges:
         assert self._model.common_objects
         return change.owner in self._model.common_objects.reach or change.owner not in self._reach
 
+    def is_shared(self, change: Change) -> bool:
+        """Whether another rank has the same piece under the same path."""
+        return not self._is_of_model(change) and self.concerns_others(change)
+
     @cached_property
     def _reach(self) -> Reach:
         return reach_of_layers(self._workload, self._model.layers.values())

@@ -9,6 +9,7 @@ from stageward.wording import first_few
 from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.monitoring.replays import tolerance_for
+from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.objects import Path, is_within, own_value
 from stageward_worker.rank.state.training_state import Part, Use
@@ -54,7 +55,7 @@ class LateRuns:
 
         What differs only in the state that is left may do so in any two runs, as a timer does. A third run tells.
         """
-        if not self._has_same_result(result):
+        if not are_same(self._model.context, self._first, result):
             self._refuse("the result")
         self._left.append(self._what_is_left())
         first, second, *third = self._left
@@ -63,12 +64,6 @@ class LateRuns:
         if of_all and third:
             self._refuse(first_few(of_all))
         return bool(of_all)
-
-    def _has_same_result(self, result: Result) -> bool:
-        context = self._model.context
-        is_exact = context.findings.inexact_forwards == [] and not context.job.compile
-        has_same_loss = _agree(self._first.loss, result.loss, 0 if is_exact else self._tolerance)
-        return has_same_loss and _agree(self._first.grad_norm, result.grad_norm, self._tolerance)
 
     def _what_is_left(self) -> _Left:
         """A value may leave this step's result alone and yet reach the next, as by a momentum or a rate."""
@@ -93,6 +88,14 @@ class LateRuns:
             "that at once. Pass it on with the layers' outputs, work it out from the step, or give a "
             "pipeline.layers_per_stage that keeps the two in one stage."
         )
+
+
+def are_same(context: RankContext, one: Result, other: Result) -> bool:
+    """The losses have to be equal to the bit, if the forwards are known to repeat."""
+    tolerance = tolerance_for(context.device.type, context.job.precision)
+    is_exact = context.findings.inexact_forwards == [] and not context.job.compile
+    has_same_loss = _agree(one.loss, other.loss, 0 if is_exact else tolerance)
+    return has_same_loss and _agree(one.grad_norm, other.grad_norm, tolerance)
 
 
 def _agree(one: float, other: float, tolerance: float) -> bool:

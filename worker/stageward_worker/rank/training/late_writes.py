@@ -6,7 +6,8 @@ it did not matter when the value changed. If they differ, the job fails.
 
 A value that cannot be sent, or that changes too often for that, gets a stand-in, as if the rehearsal had seen it. A
 small one is still sent, for the scheduler. A table that keeps getting entries gets one stand-in for all of them. If it
-is `microbatch` that has set the state, every stage calls that from then on.
+is `microbatch` that has set the state, every stage calls that from then on. What gets past all that is left to
+`shared_reads`.
 """
 
 from collections import Counter
@@ -19,6 +20,7 @@ from stageward.spec.checks import Check
 from stageward.wording import first_few
 from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.pipeline.model.model import Model
+from stageward_worker.rank.pipeline.stages.batch import Batch
 from stageward_worker.rank.state.objects import (
     ABSENT,
     WHOLE,
@@ -33,6 +35,7 @@ from stageward_worker.rank.state.objects import (
 )
 from stageward_worker.rank.training.late_changes import LateChanges, Occasion
 from stageward_worker.rank.training.late_runs import LateRuns, Result
+from stageward_worker.rank.training.shared_reads import SharedReads
 
 _NEEDED_CHECKS = frozenset({Check.SIDE_CHANNELS, Check.DATA, Check.STATE})
 _PURPOSE = "passing on outside state"
@@ -57,6 +60,10 @@ class IgnoredWrites:
         """Call it before each run of a step or an evaluation."""
         if self._model.untracked:
             self._model.untracked.begin_step()
+
+    def watching(self, batch: Batch) -> Batch:
+        """Return the batch with which to run a step."""
+        return batch
 
     def look(self) -> None:
         """Call it when all of the run's work has been issued."""
@@ -104,6 +111,7 @@ class LateWrites(IgnoredWrites):
         self._hosts = hosts
         self._changes = LateChanges(model, late)
         self._pieces = self._changes.pieces
+        self._shared_reads = SharedReads(model, self._changes, hosts)
         late.asks_for_data |= self._changes.can_data_reach_model()
         self._times_told: Counter[Path] = Counter()
         self._settled: set[Path] = set()
@@ -127,8 +135,15 @@ class LateWrites(IgnoredWrites):
         self._context.findings.every_stage_asks |= self._late.asks_for_data
         for change in self._taken:
             change.redo()
+        self._shared_reads.begin(occasion)
+
+    def watching(self, batch: Batch) -> Batch:
+        return self._shared_reads.watching(batch)
 
     def look(self) -> None:
+        if self._shared_reads.is_trial:  # Some of its changes are those of other ranks.
+            self.has_news = False
+            return
         self._found = self._changes.find(self._occasion, self._taken)
         by_piece = {self._pieces.piece_of(change): change for change in self._found}
         self._untold = []
@@ -137,9 +152,14 @@ class LateWrites(IgnoredWrites):
                 self._untold.append(by_piece[piece])
             else:
                 self._settled.add(piece)
-        self.has_news = bool(self._untold)
+        self.has_news = bool(self._untold) or self._shared_reads.has_news
 
     def wants_another(self, result: Result, *, has_any_news: bool) -> bool:
+        if self._wants_another_with_news(result, has_any_news=has_any_news):
+            return True
+        return self._shared_reads.wants_another(result, has_any_news=has_any_news)
+
+    def _wants_another_with_news(self, result: Result, *, has_any_news: bool) -> bool:
         if self._runs and self._runs.want_another(result):
             return True
         self._runs = None

@@ -107,7 +107,7 @@ class StepRunner:
             after_layer=self._model.checksums.follow,
             read=partial(self._read, step) if watches_data else None,
         )
-        self._executor.issue(batch)
+        self._executor.issue(self._late_writes.watching(batch))
         self._late_writes.look()
         self._check_hooks()
         warnings = self._host_syncs.warnings.values()

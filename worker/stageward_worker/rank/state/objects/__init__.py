@@ -41,7 +41,7 @@ from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
 from stageward_worker.rank.state.objects.paths import Path, is_within, outermost, readable
 from stageward_worker.rank.state.objects.saved import Reach, Saved
 from stageward_worker.rank.state.objects.schedulers import SchedulerState
-from stageward_worker.rank.state.objects.stale_state import StaleState, Written, keys_changed_by
+from stageward_worker.rank.state.objects.stale_state import StaleState, Written, current_values, keys_changed_by
 from stageward_worker.rank.state.objects.stale_values import own_value, refuse_stand_ins
 from stageward_worker.rank.state.objects.trackers import Tracker
 from stageward_worker.rank.state.objects.untracked import UntrackedState, is_of_hook
@@ -72,6 +72,7 @@ __all__ = [
     "Written",
     "as_letter",
     "contents_of",
+    "current_values",
     "from_letter",
     "is_of_hook",
     "is_same",

@@ -91,6 +91,13 @@ class Saved:
         """Return every object that was reached, the nearest first."""
         return self.by_path.values()
 
+    def object_at(self, path: Path) -> object:
+        """Return the object that this path led to, or `ABSENT`."""
+        return self.by_path.get(path, ABSENT)
+
+    def path_of(self, value: object) -> Path | None:
+        return self.path_by_id.get(id(value))
+
     def name_of(self, value: object) -> str:
         """Return the name of an object within reach, as a user would write it."""
         return readable(self.path_by_id[id(value)])

@@ -1,6 +1,6 @@
 """Keeps a stage's layers from using outside state that only another stage's layers keep up to date."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CellType
 from typing import Any, NamedTuple, cast
 
@@ -98,6 +98,15 @@ class StaleState:
         # A table in which each layer makes its own entry is there to be listed, so it gets no others.
         tables = {id(slot.owner) for slot in own_slots if _is_new_entry(slot)}
         return [slot for slot in slots if not (id(slot.owner) in tables and _is_new_entry(slot))]
+
+
+def current_values(pieces: Iterable[Written], source: object) -> Iterator[Change]:
+    """Yield each piece that is one key of an object, as a change to the value that it has now."""
+    roots = all_roots(source)
+    for piece in pieces:
+        slots = _slots_of(piece, roots, modules=()) if piece.key is not None else []
+        for slot in slots:
+            yield Change(piece.path, slot.owner, slot.key, slot.get(), slot.get())
 
 
 def _is_new_entry(slot: _Slot) -> bool:

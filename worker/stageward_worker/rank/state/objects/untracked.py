@@ -68,7 +68,11 @@ class UntrackedState:
 
     def writes(self) -> list[Change]:
         """Return what the step has changed so far, apart from reading its data."""
-        changes = [change for change in self._saved.writes() if not self._is_parameter(change.owner)]
+        return self.writes_since(self._saved)
+
+    def writes_since(self, saved: Saved) -> list[Change]:
+        """The same, since a moment within the step at which `save` was called."""
+        changes = [change for change in saved.writes() if not self._is_parameter(change.owner)]
         return [item for change in changes for item in self.spare_copies.since_step(change).itemized()]
 
     def is_of_data(self, change: Change) -> bool:
@@ -92,10 +96,10 @@ class UntrackedState:
 
     def object_at(self, path: Path) -> object:
         """Return the object that this path led to when the step began, or `ABSENT`."""
-        return self._saved.by_path.get(path, ABSENT)
+        return self._saved.object_at(path)
 
     def path_of(self, value: object) -> Path | None:
-        return self._saved.path_by_id.get(id(value))
+        return self._saved.path_of(value)
 
     def undo_step(self) -> None:
         for change in list(map(self.spare_copies.since_step, self._saved.changes())):

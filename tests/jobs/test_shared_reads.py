@@ -1,0 +1,93 @@
+"""A read that begins in training and meets no stand-in fails the job, and harmless sharing leaves it as it was."""
+
+from itertools import product
+
+import pytest
+
+from tests.support import late_sharers
+from tests.support.harness import ROOT, assert_close
+from tests.support.matrices import sampled
+from tests.support.reference import train_in_one_process
+
+STEPS = 6
+HALVES = {"layers_per_stage": [2, 2]}
+READS = [
+    ("leaves_a_penalty", False, "penalties"),
+    ("adds_the_last_input", False, "last"),
+    ("adds_the_last_input", True, "last"),
+    ("keeps_and_adds_it_late", False, "last"),
+    ("keeps_and_adds_it_late", True, "last"),
+    ("adds_a_large_one", True, "last"),
+    ("scales_by_a_total", False, "total"),
+    ("scales_the_first_by_a_count", False, "calls"),
+    ("balances_a_load", False, "load"),
+    ("asks_if_it_is_true", False, "is_warm"),
+    ("asks_for_the_mode", False, "mode"),
+]
+HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts"]
+LAYOUTS = {
+    "interleaved": {"pipeline": {"schedule": "interleaved", "layers_per_stage": [1, 1, 1, 1]}},
+    "replicas": {"pipeline": HALVES, "data_parallel": {"ranks": 2}},
+    "recomputed": {"pipeline": HALVES, "recompute": True},
+}
+
+
+def workload(kind, deed, **args):
+    return {"python": f"{ROOT}/tests/support/late_sharers.py:{kind}", "args": {"deed": deed, **args}}
+
+
+def assert_fails(result, name, step=STEPS):
+    assert result.record["state"] == "failed"
+    assert f"by step {step}, one stage's result has come to depend on" in result.record["reason"]
+    assert f"BOARD.{name}" in result.record["reason"]
+    assert not (result.output / "model.safetensors").exists()
+
+
+def assert_reference(result, work, steps=STEPS, replicas=1):
+    assert result.record["state"] == "succeeded", result.record["reason"]
+    weights, _ = train_in_one_process(work, steps, 4 * replicas, module=late_sharers)
+    assert_close(result.weights, weights, 1e-10)
+
+
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=11, spread=True))
+def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
+    assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("deed", "resets", "name"), READS)
+def test_so_it_does_in_a_whole_model(jobs, deed, resets, name):
+    assert_fails(jobs.run(workload("SharingModel", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_and_in_other_layouts(jobs, layout):
+    work = workload("SharingChain", "adds_a_large_one", resets=True)
+    assert_fails(jobs.run(work, steps=STEPS, **LAYOUTS[layout]), "last")
+
+
+@pytest.mark.full
+def test_a_long_job_does_not_have_to_end_first(jobs):
+    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=1000), "total", step=10)
+
+
+@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=6, spread=True))
+def test_layers_may_share_logs_caches_and_containers(jobs, deed, cut):
+    work = workload("SharingChain", deed)
+    assert_reference(jobs.run(work, steps=12, pipeline={"layers_per_stage": cut}), work, steps=12)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_they_may_in_other_layouts_too(jobs, layout):
+    work = workload("SharingChain", "only_logs")
+    assert_reference(jobs.run(work, steps=STEPS, **LAYOUTS[layout]), work, replicas=1 + (layout == "replicas"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("deed", HARMLESS)
+def test_and_so_may_the_blocks_of_a_whole_model(jobs, deed):
+    divided = jobs.run(workload("SharingModel", deed), steps=STEPS, pipeline=HALVES)
+    assert divided.record["state"] == "succeeded", divided.record["reason"]
+    assert_close(divided.weights, jobs.run(workload("SharingModel", deed), 1, steps=STEPS).weights, 1e-10)

@@ -1,0 +1,167 @@
+"""Workloads whose layers all leave something in the outside state, and begin to read it in step 4 or never."""
+
+import enum
+import sys
+
+import torch
+from torch import nn
+
+WIDTH = 4
+LATE_STEP = 4
+
+
+class Mode(enum.Enum):
+    COLD = 0
+    WARM = 1
+
+
+class Board:
+    def __init__(self):
+        self.step = 0
+        self.last = None
+        self.total = 0.0
+        self.calls = 0
+        self.penalties = []
+        self.history = []
+        self.load = torch.zeros(WIDTH, dtype=torch.float64)
+        self.levels = torch.zeros(8, dtype=torch.float64)
+        self.is_warm = False
+        self.mode = Mode.COLD
+        self.rows = None
+        self.slope = None
+        self.ramp = None
+
+
+BOARD = Board()
+
+
+class Sharer(nn.Linear):
+    """Runs the method that `deed` names on its input."""
+
+    def __init__(self, index, deed):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.index = index
+        self.deed = deed
+
+    def forward(self, x):
+        return super().forward(getattr(self, self.deed)(x, BOARD.step >= LATE_STEP)).tanh()
+
+    def adds_the_last_input(self, x, is_late):
+        y = x + BOARD.last if is_late and BOARD.last is not None else x
+        BOARD.last = x.detach().mean(0)
+        return y
+
+    def keeps_and_adds_it_late(self, x, is_late):
+        return self.adds_the_last_input(x, is_late) if is_late else x
+
+    def adds_a_large_one(self, x, is_late):
+        y = x + BOARD.last[0] if is_late and BOARD.last is not None else x
+        BOARD.last = x.detach().mean(0).repeat(1 << 15, 1)
+        return y
+
+    def scales_by_a_total(self, x, is_late):
+        BOARD.total += x.mean().item()
+        return x * (1 + BOARD.total / 100) if is_late else x
+
+    def scales_the_first_by_a_count(self, x, is_late):
+        BOARD.calls += 1
+        return x * (1 + BOARD.calls / 1000) if is_late and self.index == 0 else x
+
+    def balances_a_load(self, x, is_late):
+        BOARD.load.add_(x.detach().abs().mean(0).cpu())
+        return x - BOARD.load.to(x.device) / 1000 if is_late else x
+
+    def leaves_a_penalty(self, x, is_late):
+        BOARD.penalties.append(x.detach().square().mean())
+        return x
+
+    def asks_if_it_is_true(self, x, is_late):
+        if self.index == 0:
+            BOARD.is_warm = True
+        return 2 * x if is_late and BOARD.is_warm is True else x
+
+    def asks_for_the_mode(self, x, is_late):
+        if self.index == 3:
+            BOARD.mode = Mode.WARM
+        return 2 * x if is_late and BOARD.mode is Mode.WARM else x
+
+    def only_logs(self, x, is_late):
+        BOARD.calls += 1
+        BOARD.total += x.mean().item()
+        BOARD.last = x.detach()
+        BOARD.load.add_(x.detach().abs().mean(0).cpu())
+        if is_late:
+            print(BOARD.total / BOARD.calls, float(BOARD.load.max()), float(BOARD.last.max()), file=sys.stderr)
+        return x
+
+    def uses_its_own_parts(self, x, is_late):
+        if is_late:
+            BOARD.levels[self.index] += 0.01
+            BOARD.history.append(self.index)
+        return x * (1 + BOARD.levels[self.index].item() + BOARD.history.count(self.index) / 100)
+
+    def fills_a_cache(self, x, is_late):
+        slope = 0.2 if self.index in (1, 3) else 0.1
+        if len(x) != BOARD.rows or slope != BOARD.slope:
+            BOARD.rows = len(x)
+            BOARD.slope = slope
+            BOARD.ramp = torch.arange(len(x), device=x.device)[:, None] * slope
+        return x + BOARD.ramp
+
+
+class Sharing:
+    """With `resets`, each micro-batch begins with no last input."""
+
+    def __init__(self, deed, resets=False):
+        BOARD.__init__()
+        self.deed = deed
+        self.resets = resets
+
+    def microbatch(self, step, index):
+        BOARD.step = step
+        generator = torch.Generator().manual_seed(100 * step + index)
+        x = torch.randn(3 + index % 2, WIDTH, generator=generator, dtype=torch.float64)
+        return x, x.flip(1)
+
+    def loss(self, output, target):
+        total = (output - target).square().sum()
+        if BOARD.step >= LATE_STEP:
+            total = total * (1 + sum(BOARD.penalties))
+        BOARD.penalties.clear()
+        return total, target.numel()
+
+    def optimizer(self, parameters):
+        return torch.optim.SGD(parameters.values(), lr=0.05)
+
+
+class SharingChain(Sharing):
+    num_layers = 4
+
+    def layer(self, index):
+        torch.manual_seed(index)
+        return Sharer(index, self.deed)
+
+    def microbatch(self, step, index):
+        if self.resets:
+            BOARD.last = None
+        return super().microbatch(step, index)
+
+
+class Stack(nn.Module):
+    def __init__(self, deed, resets):
+        super().__init__()
+        self.blocks = nn.ModuleList(Sharer(index, deed) for index in range(4))
+        self.resets = resets
+
+    def forward(self, x):
+        if self.resets:
+            BOARD.last = None
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class SharingModel(Sharing):
+    def model(self):
+        torch.manual_seed(0)
+        return Stack(self.deed, self.resets)
