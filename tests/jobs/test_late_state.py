@@ -53,6 +53,12 @@ def test_the_rank_that_keeps_it_goes_back_when_another_dies(jobs, kind, step):
 
 
 @full
+def test_the_first_change_to_a_tensor_of_24_mib_lasts(jobs):
+    work = workload("Remembering", kind="vault")
+    assert_reference(jobs.run(work, steps=STEPS), work)
+
+
+@full
 def test_a_resume_that_would_lose_some_is_refused(jobs):
     work = workload("Remembering", kind="lambda")
     result = jobs.run(work, steps=STEPS, checkpoint={"every_steps": 14})

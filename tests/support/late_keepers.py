@@ -65,7 +65,7 @@ class Remembering(Keeper):
         self.log = log
         self.kept = None
         self.count = 0
-        self.bank = torch.zeros(1 << 18, dtype=torch.float64)
+        self.bank = torch.zeros(3 << 20 if kind == "vault" else 1 << 18, dtype=torch.float64)
         self.history = {}
         self.criterion = nn.Module()
         self.criterion.register_buffer("centre", torch.zeros((), dtype=torch.float64))
@@ -79,7 +79,7 @@ class Remembering(Keeper):
                 if self.kept is None:
                     self.kept = torch.full((1 << 18,), loss, dtype=torch.float64)
                 return 1 + self.kept[0].item() / 100
-            case "bank":
+            case "bank" | "vault":
                 self.bank.add_(0.05)
                 return 1 + self.bank[0].item()
             case "table":

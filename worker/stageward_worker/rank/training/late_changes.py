@@ -168,13 +168,16 @@ class LateChanges:
         if not changes or self._workload.has_dataset:
             return
         before = self._save_outside_state()
-        for change in changes:
+        undone = [change.frozen() for change in changes if change.can_be_undone]
+        for change in undone:
             change.undo()
         without = self._save_outside_state()
         for index in self._context.microbatches(occasion.step, training=occasion.is_training):
             self._ask(occasion, index)
         made_again = {item.place for change in without.writes() for item in (change, *change.itemized())}
         before.put_back(compare=True)
+        for change in undone:  # `before` has neither a hook's state nor a large tensor.
+            change.redo()
         for change in changes:
             if change.place in made_again:
                 self._note_made_by_data(change)
