@@ -100,7 +100,7 @@ LAYOUTS = {
 
 @pytest.mark.full
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_what_an_incident_says_of_equal_bits_is_true(jobs, tmp_path, layout):
+def test_what_an_incident_says_of_equal_bits_is_true(jobs, findings, tmp_path, layout):
     module, name, options = LAYOUTS[layout]
 
     def run(times, **more):
@@ -112,6 +112,8 @@ def test_what_an_incident_says_of_equal_bits_is_true(jobs, tmp_path, layout):
     calm = run(0)
     for times, change in ((1, "recomputation"), (2, "in flight")):
         result = run(times, pipeline={"layers_per_stage": calm.record["plan"]["layers_per_stage"]})
+        # Labels that an aborted receive has left as garbage may cost a GPU its context.
+        assert all("device-side assert" in line for line in findings.take())
         assert change in outcomes(result)[-1]
         if all("Equal bits hold" in outcome for outcome in outcomes(result)):
             assert_same_bits(result.weights, calm.weights)
