@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -99,12 +100,18 @@ def test_a_resume_after_a_push_goes_on_with_the_checkpoints_commit(jobs, hub, tm
 def test_a_download_may_outlast_the_time_to_start_and_shows_how_far_it_is(jobs, hub):
     save_tiny_model("llama", hub.root / "someone/model", config={"vocab_size": 2_500_000})
     hub.may_finish.clear()
-    jobs.device = "cpu"  # A simulated GPU would take longer than the limit to probe a model this large.
-    id = jobs.submit(named(), 1, steps=1, microbatches=1, env=hub.environment, timeouts={"startup_s": 15})
-    shares = set()
-    jobs.until(id, lambda record: shares.add(record["downloaded"]) or record["plan"] or record["incidents"], 280)
-    assert jobs.client.job(id)["incidents"] == []
-    assert len({share for share in shares if share and share < 1}) > 5
+    id = jobs.submit(named(), 1, steps=1, microbatches=1, env=hub.environment, timeouts={"startup_s": 60})
+    seen_at = {}
+
+    def has_downloaded(record):
+        share = record["downloaded"]
+        if share and share < 1:
+            seen_at.setdefault(share, time.monotonic())
+        return record["incidents"] or (share or 0) > 0.9
+
+    assert jobs.until(id, has_downloaded, 280)["incidents"] == []
+    assert len(seen_at) > 5
+    assert max(seen_at.values()) - min(seen_at.values()) > 60
 
 
 @pytest.mark.parametrize("name", ["models/tiny-lama", "model/tiny-llama", "models/Tiny-Llama/", "models/a/b"])

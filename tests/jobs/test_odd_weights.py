@@ -50,6 +50,8 @@ def test_one_whose_layer_adds_it_again_goes_on(jobs, tmp_path):
 
 
 def test_the_forward_may_flatten_a_recurrent_blocks_weights(jobs):
+    if jobs.is_simulated:
+        pytest.skip("The simulated GPU has no kernel for an LSTM.")
     model, _ = train_whole_model(DeedsBetween("flattens"))
     assert_close(jobs.run(workload("flattens", "DeedsBetween"), 3).weights, model.state_dict(), 1e-9)
 

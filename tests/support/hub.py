@@ -66,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         body *= self.command != "HEAD"
-        while len(body) > PIECE and not self.server.may_finish.wait(0.3):
+        while len(body) > PIECE and not self.server.may_finish.wait(1):
             self.wfile.write(body[:PIECE])
             body = body[PIECE:]
         self.wfile.write(body)

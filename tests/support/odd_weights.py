@@ -108,7 +108,7 @@ class Between(nn.Module):
     def __init__(self, deed):
         super().__init__()
         self.deed = deed
-        self.rnn = nn.LSTM(WIDTH, WIDTH // 8, dtype=torch.float64)
+        self.rnn = nn.LSTM(WIDTH, WIDTH // 8, dtype=torch.float64) if deed == "flattens" else None
         self.blocks = nn.Sequential(Block(), Block(), Block())
 
     def forward(self, x):
@@ -116,7 +116,7 @@ class Between(nn.Module):
         x = first(x)
         if self.deed == "flattens":
             self.rnn.flatten_parameters()
-        x = x + self.rnn(x)[0].repeat(1, 8)
+            x = x + self.rnn(x)[0].repeat(1, 8)
         if self.deed == "replaces":
             others[1].linear.bias.data = others[1].linear.bias.data / 2
         if self.deed == "freezes":

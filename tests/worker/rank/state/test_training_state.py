@@ -74,7 +74,7 @@ def everything(model):
     (layer,), optimizer = model.layers[0], model.optimizer
     tensors = [layer.weight, layer.bias, layer.growing, layer.unsaved, layer.late]
     tensors += [value for state in optimizer.state.values() for _, value in sorted(state.items())]
-    rest = layer.seen, optimizer.param_groups[0]["lr"], model._scheduler.last_epoch, model.state.committed.step
+    rest = layer.seen, optimizer.param_groups[0]["lr"], model.scheduler.last_epoch, model.state.committed.step
     return [None if tensor is None else tensor.tolist() for tensor in tensors], copy.deepcopy(rest)
 
 
