@@ -388,6 +388,10 @@ class OddModel(GptModel):
     def applies_a_function(self, ids, x, blocks):
         return self.through(Reverse.apply(blocks[0](x)), blocks[1:])
 
+    def keeps_a_functions_result_later(self, ids, x, blocks):
+        kept = Reverse.apply(x) if ids.size(1) == 8 else 0
+        return self.through(x, blocks) + kept  # HERE kept
+
     def runs_twice(self, ids, x, blocks):
         return self.through(x, blocks) + self.through(self.embed(ids.flip(1)), blocks)
 

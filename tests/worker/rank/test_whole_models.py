@@ -115,6 +115,12 @@ def test_what_would_differ_from_a_plain_loop_is_refused(source, expected):
         Found(source)
 
 
+def test_a_functions_gradient_is_never_applied_twice():
+    found = Found(models.Odd(way="keeps_a_functions_result_later"))
+    with pytest.raises(BadInput, match=re.escape(f"{marked_line(models, 'kept')} uses an earlier result")):
+        found.differences()
+
+
 def test_a_path_that_the_layers_cannot_take_is_an_error_with_its_line():
     found = Found(models.Odd(way="goes_back_later"))
     with pytest.raises(

@@ -134,7 +134,8 @@ class StageWalk(LayerWalk):
         tensors = tensors_in(call)
         if tensors and not any(map(self._tape.has, tensors)) and not uses_values(function, args, kwargs):
             return function(*args, **kwargs)  # Any stage can tell the shape of a parameter, and not all need ask.
-        source = Source(name_of(function), place_of_call(function), self._layer, (*args, *kwargs.values()))
+        arguments = *args, *kwargs.values()
+        source = Source(name_of(function), place_of_call(function), self._layer, arguments, is_of_torch=True)
         is_reading = self._layer < self._first
         if is_reading and (tensors or self._tape.next_name() == source.name):
             return self._tape.read(source)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from stageward.errors import BadInput
 from stageward.plans.costs import MAX_LAYERS
@@ -43,6 +44,7 @@ class _Taped:
     first_layer: int
     last_layer: int
     """The last that needs it."""
+    is_of_torch: bool
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class Source:
     place: str
     layer: int
     arguments: tuple[Any, ...] = ()
+    is_of_torch: bool = False
+    """Whether the outer code has called torch, and not a part."""
     tensors_so_far: int = 0
 
 
@@ -93,11 +97,15 @@ class Tape:
         return [tensor for taped, tensor in self._alive() if taped.first_layer == layer < taped.last_layer]
 
     def crossing(self, layer: int, in_use: Any) -> Crossing:
-        """Return what the stage after this layer needs. That includes the tensors in `in_use`."""
+        """Return what the stage after this layer needs. That includes the tensors in `in_use`.
+
+        The result of an `autograd.Function` in the outer code stays behind, since each later stage applies that again.
+        """
         used_ids = set(map(id, tensors_in(in_use)))
         tensors = {}
         for taped, tensor in self._alive():
-            if taped.last_layer > layer or id(tensor) in used_ids:
+            is_applied_again = taped.is_of_torch and isinstance(tensor.grad_fn, BackwardCFunction)
+            if (taped.last_layer > layer or id(tensor) in used_ids) and not is_applied_again:
                 tensors[taped.number] = tensor.to(self._device)
         line = json.dumps(self._written, separators=(",", ":"))
         return f"{self._text}{line}\n", tensors
@@ -203,7 +211,9 @@ class Tape:
         if taped:
             taped.last_layer = max(taped.last_layer, last_layer)
         else:
-            self._by_id[id(tensor)] = _Taped(self._count, weakref.ref(tensor), source.layer, last_layer)
+            self._by_id[id(tensor)] = _Taped(
+                self._count, weakref.ref(tensor), source.layer, last_layer, source.is_of_torch
+            )
             self._count += 1
 
 
