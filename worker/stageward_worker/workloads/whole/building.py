@@ -35,14 +35,18 @@ class _Unbuilt(Placeholder):
         try:
             meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs or {}))
             result = func(*meta_args, **(meta_kwargs | {"device": "meta"} if "device" in meta_kwargs else meta_kwargs))
-            if any(result is meta and not isinstance(real, cls) for meta, real in zip(meta_args, args, strict=True)):
-                raise NotImplementedError
-        except (NotImplementedError, RuntimeError):
-            raise BadInput(
-                f"workload: {users_line()} needs a parameter's values while the model is built, but with 'weights' it "
-                "has none yet. Leave that out, or remove 'weights' and load them in model()."
-            ) from None
+        except RuntimeError:
+            raise _needs_values() from None
+        if any(result is meta and not isinstance(real, cls) for meta, real in zip(meta_args, args, strict=True)):
+            raise _needs_values()  # It writes to a tensor that has values.
         return tree_map_only(torch.Tensor, cls.like, result)
+
+
+def _needs_values() -> BadInput:
+    return BadInput(
+        f"workload: {users_line()} needs a parameter's values while the model is built, but with 'weights' it has none "
+        "yet. Leave that out, or remove 'weights' and load them in model()."
+    )
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
