@@ -343,7 +343,9 @@ def test_random_traits_under_a_random_layout_with_one_fault(jobs, seed):
     if ranks > 1 and draw.random() < 0.3:
         result = jobs.run(work, ranks, faults=[{"kind": "side_stream_recv", "step": draw.randint(1, 5)}], **options)
     else:
-        result = jobs.run(killed(jobs, work, draw.randrange(replicas), draw.randint(3, 6)), ranks, **options)
+        rank = draw.randrange(replicas)
+        rank = None if options["schedule"] == "auto" else rank  # The planner may give rank 0 no stage that reads data.
+        result = jobs.run(killed(jobs, work, rank, draw.randint(3, 6)), ranks, **options)
 
     impossible = {
         "data": "iterator" in data,

@@ -780,7 +780,7 @@ OPTIMIZERS = {
 
 
 class Traits:
-    """A chain of the named layers. With `kill`, one rank dies once, in the middle of a step."""
+    """A chain of the named layers. With `kill`, its `rank`, or else any that reads data, dies once in a step."""
 
     def __init__(
         self,
@@ -808,9 +808,12 @@ class Traits:
         return globals()[self.kinds[index]](self, index)
 
     def microbatch(self, step, index):
-        here = step, index % 4, os.environ.get("RANK")
-        is_due = self.kill and here == (self.kill["step"], 2, str(self.kill["rank"]))
-        if is_due and not (marker := Path(self.kill["marker"])).exists():
+        is_due = self.kill and (step, index % 4) == (self.kill["step"], 2) and "RANK" in os.environ
+        if (
+            is_due
+            and self.kill["rank"] in (None, int(os.environ["RANK"]))
+            and not (marker := Path(self.kill["marker"])).exists()
+        ):
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         x, self.step = self.data(step, index), step
