@@ -18,13 +18,16 @@ READS = [
     ("keeps_and_adds_it_late", False, "last"),
     ("keeps_and_adds_it_late", True, "last"),
     ("adds_a_large_one", True, "last"),
-    ("scales_by_a_total", False, "total"),
+    ("scales_in_one_step", False, "total"),
+    ("adds_the_last_note", True, "last"),
+    ("looks_in_a_large_bank", False, "bank"),
+    ("counts_in_an_array", False, "counts"),
     ("scales_the_first_by_a_count", False, "calls"),
     ("balances_a_load", False, "load"),
     ("asks_if_it_is_true", False, "is_warm"),
     ("asks_for_the_mode", False, "mode"),
 ]
-HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts"]
+HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts", "logs_objects", "keeps_its_own_entries"]
 LAYOUTS = {
     "interleaved": {"pipeline": {"schedule": "interleaved", "layers_per_stage": [1, 1, 1, 1]}},
     "replicas": {"pipeline": HALVES, "data_parallel": {"ranks": 2}},
@@ -36,7 +39,7 @@ def workload(kind, deed, **args):
     return {"python": f"{ROOT}/tests/support/late_sharers.py:{kind}", "args": {"deed": deed, **args}}
 
 
-def assert_fails(result, name, step=STEPS):
+def assert_fails(result, name, step=late_sharers.LATE_STEP):
     assert result.record["state"] == "failed"
     assert f"by step {step}, one stage's result has come to depend on" in result.record["reason"]
     assert f"BOARD.{name}" in result.record["reason"]
@@ -49,7 +52,7 @@ def assert_reference(result, work, steps=STEPS, replicas=1):
     assert_close(result.weights, weights, 1e-10)
 
 
-@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=11, spread=True))
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=14, spread=True))
 def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
     assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
 
@@ -68,20 +71,36 @@ def test_and_in_other_layouts(jobs, layout):
 
 
 @pytest.mark.full
-def test_a_long_job_does_not_have_to_end_first(jobs):
-    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=1000), "total", step=10)
+@pytest.mark.parametrize(("deed", "found_in"), [("skips_a_layer", late_sharers.LATE_STEP), ("skips_back", STEPS)])
+def test_and_between_two_stages_of_one_rank(jobs, deed, found_in):
+    assert_fails(jobs.run(workload("SharingChain", deed), steps=STEPS, **LAYOUTS["interleaved"]), "last", found_in)
 
 
-@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=6, spread=True))
+@pytest.mark.full
+def test_what_cannot_be_pickled_gets_a_stand_in(jobs):
+    result = jobs.run(workload("SharingChain", "calls_the_last_function", resets=True), steps=STEPS, pipeline=HALVES)
+    assert result.record["state"] == "failed"
+    assert "BOARD.last, which stage 0 sets" in result.record["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("steps", "found_in"), [(STEPS, STEPS), (1000, 10)])
+def test_a_read_that_leaves_the_graph_as_it_was_is_found_at_a_fixed_step(jobs, steps, found_in):
+    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=steps), "total", step=found_in)
+
+
+@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=10, spread=True))
 def test_layers_may_share_logs_caches_and_containers(jobs, deed, cut):
     work = workload("SharingChain", deed)
     assert_reference(jobs.run(work, steps=12, pipeline={"layers_per_stage": cut}), work, steps=12)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_they_may_in_other_layouts_too(jobs, layout):
-    work = workload("SharingChain", "only_logs")
+@pytest.mark.parametrize(
+    ("deed", "layout"), [*product(HARMLESS, ["interleaved"]), ("only_logs", "replicas"), ("only_logs", "recomputed")]
+)
+def test_they_may_in_other_layouts_too(jobs, deed, layout):
+    work = workload("SharingChain", deed)
     assert_reference(jobs.run(work, steps=STEPS, **LAYOUTS[layout]), work, replicas=1 + (layout == "replicas"))
 
 

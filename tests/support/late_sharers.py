@@ -2,7 +2,9 @@
 
 import enum
 import sys
+from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import nn
 
@@ -15,6 +17,11 @@ class Mode(enum.Enum):
     WARM = 1
 
 
+@dataclass
+class Note:
+    mean: torch.Tensor
+
+
 class Board:
     def __init__(self):
         self.step = 0
@@ -25,6 +32,9 @@ class Board:
         self.history = []
         self.load = torch.zeros(WIDTH, dtype=torch.float64)
         self.levels = torch.zeros(8, dtype=torch.float64)
+        self.bank = torch.zeros(1 << 15, WIDTH, dtype=torch.float64)
+        self.counts = numpy.zeros(8)
+        self.by_layer = {}
         self.is_warm = False
         self.mode = Mode.COLD
         self.rows = None
@@ -56,12 +66,47 @@ class Sharer(nn.Linear):
 
     def adds_a_large_one(self, x, is_late):
         y = x + BOARD.last[0] if is_late and BOARD.last is not None else x
-        BOARD.last = x.detach().mean(0).repeat(1 << 15, 1)
+        BOARD.last = x.detach().mean(0).repeat(5 << 18, 1)
         return y
 
     def scales_by_a_total(self, x, is_late):
         BOARD.total += x.mean().item()
-        return x * (1 + BOARD.total / 100) if is_late else x
+        return x * (1 + is_late * BOARD.total / 100)
+
+    def scales_in_one_step(self, x, is_late):
+        BOARD.total += x.mean().item()
+        return x * (1 + BOARD.total / 100) if BOARD.step == LATE_STEP else x
+
+    def adds_the_last_note(self, x, is_late):
+        y = x + BOARD.last.mean if is_late and BOARD.last is not None else x
+        BOARD.last = Note(x.detach().mean(0))
+        return y
+
+    def calls_the_last_function(self, x, is_late):
+        y = x + BOARD.last() if is_late and BOARD.last is not None else x
+        mean = x.detach().mean(0)
+        BOARD.last = (lambda: mean) if is_late else None
+        return y
+
+    def looks_in_a_large_bank(self, x, is_late):
+        BOARD.bank[self.index] = x.detach().mean(0).cpu()
+        return x + BOARD.bank[:4].mean(0).to(x.device) if is_late else x
+
+    def counts_in_an_array(self, x, is_late):
+        BOARD.counts[self.index] += 1
+        return x * (1 + BOARD.counts.sum().item() / 1000) if is_late else x
+
+    def skips_a_layer(self, x, is_late):
+        y = x + BOARD.last if is_late and self.index == 2 else x
+        if self.index in (0, 2):
+            BOARD.last = x.detach().mean(0)
+        return y
+
+    def skips_back(self, x, is_late):
+        y = x + BOARD.last if is_late and self.index == 0 else x
+        if self.index in (0, 2):
+            BOARD.last = x.detach().mean(0)
+        return y
 
     def scales_the_first_by_a_count(self, x, is_late):
         BOARD.calls += 1
@@ -94,6 +139,22 @@ class Sharer(nn.Linear):
             print(BOARD.total / BOARD.calls, float(BOARD.load.max()), float(BOARD.last.max()), file=sys.stderr)
         return x
 
+    def logs_objects(self, x, is_late):
+        if is_late:
+            print([float(note.mean.max()) for note in BOARD.history[-4:]], file=sys.stderr)
+            BOARD.history.append(Note(x.detach().mean(0)))
+            BOARD.last = sys.stderr, x.detach()
+        return x * 2 if is_late else x
+
+    def keeps_its_own_entries(self, x, is_late):
+        if not is_late:
+            return x
+        BOARD.by_layer[self.index] = BOARD.by_layer.get(self.index, 0) + 0.01
+        BOARD.counts[self.index] += 0.01
+        BOARD.bank[self.index] += 0.01
+        own = BOARD.by_layer[self.index] + BOARD.counts[self.index].item() + BOARD.bank[self.index, 0].item()
+        return x * (1 + own)
+
     def uses_its_own_parts(self, x, is_late):
         if is_late:
             BOARD.levels[self.index] += 0.01
@@ -125,7 +186,7 @@ class Sharing:
 
     def loss(self, output, target):
         total = (output - target).square().sum()
-        if BOARD.step >= LATE_STEP:
+        if BOARD.step >= LATE_STEP and BOARD.penalties:
             total = total * (1 + sum(BOARD.penalties))
         BOARD.penalties.clear()
         return total, target.numel()

@@ -30,8 +30,9 @@ def call_with_parts(work, device, hosts, progress, cancellation, *, lockstep):
 class Threads:
     """Calls `work` on each rank, as `call_with_parts` does. Leaving the block aborts them all."""
 
-    def __init__(self, size, work, *, lockstep=True):
+    def __init__(self, size, work, *, lockstep=True, keys=None):
         self.lockstep = lockstep
+        self.keys = keys or [b"shared"] * size
         self.order = order = pb.Order(attempt=next(_attempts), rendezvous=_rendezvous().address)
         self.progress = [Progress(order) for _ in range(size)]
         self.cancellations = [Cancellation() for _ in range(size)]
@@ -41,7 +42,7 @@ class Threads:
     def _run(self, rank, work):
         try:
             parts = self.progress[rank], self.cancellations[rank]
-            hosts = HostGroup(rank, len(self.threads), "127.0.0.1", self.order, *parts)
+            hosts = HostGroup(rank, len(self.threads), "127.0.0.1", self.order, *parts, self.keys[rank])
             self.futures[rank].set_result(
                 call_with_parts(work, torch.device("cpu"), hosts, *parts, lockstep=self.lockstep)
             )

@@ -542,6 +542,22 @@ def split_backward() -> bool:
     return hooked == [False] * len(plain) + [True] * len(packed) and function_of(plain[-1].grad_fn) is _Saving
 
 
+# The size of a step's graph, which tells at no cost that the workload has taken a new branch.
+
+
+def nodes_made() -> int:
+    """Return how many nodes autograd has made on this thread."""
+    return _torch._C._autograd._get_sequence_nr() if counted_nodes.holds else 0
+
+
+@_trial(OPTIONAL, "_get_sequence_nr", "a new read of shared state is looked for only at fixed steps")
+def counted_nodes() -> bool:
+    count = _torch._C._autograd._get_sequence_nr
+    before = count()
+    _weight().exp().sin()
+    return bool(count() == before + 2)
+
+
 # Casts that micro-batches share. Their nodes are old, and so would run last, when no bucket could be summed early.
 
 _FIRST = 2**64 - 2  # Autograd runs the ready node with the highest number. Only accumulation has a higher one.

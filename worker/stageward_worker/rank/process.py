@@ -210,7 +210,8 @@ class Rank:
         """Connect to the others among the job's first `size` ranks, and open a back end for this order."""
         device = self._load().device
         progress.phase = Phase.CONNECTING
-        hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation)
+        key = self._copier.assignment.peer_key
+        hosts = HostGroup(self._assignment.rank, size, self._host, order, progress, cancellation, key)
         pipeline = self._job.pipeline
         backend = open_backend(
             device, hosts, progress, cancellation, lockstep=pipeline.allow_unsafe, max_ctas=pipeline.max_ctas

@@ -4,13 +4,15 @@ gloo has no abort. So the training thread never blocks there itself: it hands th
 abandons. The abort then breaks the group's connections, which releases that thread a little later.
 """
 
+import hmac
 import ipaddress
 import json
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -31,7 +33,8 @@ T = TypeVar("T")
 _FOREVER = timedelta(days=20)  # The coordinator decides when a wait is too long.
 _STORE_CONNECT_TIMEOUT = timedelta(seconds=30)
 _UNUSED_TAG = 2**31 - 1
-_PASSING_TAG = _UNUSED_TAG - 1
+_SIGNED_TAG = _UNUSED_TAG - 1
+_SIGNATURE_BYTES = 32
 
 
 class Rendezvous:
@@ -70,12 +73,23 @@ class HostGroup:
     """The processes of one attempt, as a gloo group apart from any device, and the key-value store that they share."""
 
     def __init__(
-        self, rank: int, size: int, host: str, order: pb.Order, progress: Progress, cancellation: Cancellation
+        self,
+        rank: int,
+        size: int,
+        host: str,
+        order: pb.Order,
+        progress: Progress,
+        cancellation: Cancellation,
+        key: bytes = b"",
     ) -> None:
-        """Return once all `size` ranks have come to the order's rendezvous. `host` is this rank's own address."""
+        """Return once all `size` ranks have come to the order's rendezvous.
+
+        `host` is this rank's own address. All have the same `key`, which only `exchange_signed` needs.
+        """
         self.rank = rank
         self.size = size
         self.host = host
+        self._key = key
         self._progress = progress
         self._cancellation = cancellation
         self._training_thread = threading.get_ident()
@@ -132,17 +146,19 @@ class HostGroup:
         rows = self.gather(purpose, from_bytes(padded))
         return [json.loads(to_bytes(row)) for row in rows]
 
-    def pass_on_json(self, purpose: str, value: object, *, to: int, source: int) -> Any:
-        """Send `value` to one rank, and return that of another. All ranks call it together."""
-        sent = from_bytes(json.dumps(value).encode())
-        lengths = self.gather(purpose, torch.tensor([len(sent)]))
-        received = sent.new_empty(int(lengths[source]))
-        with self._progress.waiting_for_peers("all", purpose, size=received.nbytes):
-            receive = self.guarded(lambda: self.world.recv([received], source, _PASSING_TAG))
-            send = self.guarded(lambda: self.world.send([sent], to, _PASSING_TAG))
-            self.wait(receive.wait)
-            self.wait(send.wait)
-        return json.loads(to_bytes(received))
+    def exchange_signed(self, purpose: str, sent: Mapping[int, bytes], sizes: Mapping[int, int]) -> dict[int, bytes]:
+        """Send bytes to some ranks, and return as many as `sizes` says from each of some others. All ranks call it.
+
+        Only what a holder of the key has signed is returned, so it may be unpickled.
+        """
+        outgoing = {peer: from_bytes(self._signature(data) + data) for peer, data in sent.items()}
+        incoming = {peer: torch.empty(_SIGNATURE_BYTES + size, dtype=torch.uint8) for peer, size in sizes.items()}
+        transfers = [partial(self.world.recv, [frame], peer, _SIGNED_TAG) for peer, frame in incoming.items()]
+        transfers += [partial(self.world.send, [frame], peer, _SIGNED_TAG) for peer, frame in outgoing.items()]
+        with self._progress.waiting_for_peers("all", purpose, size=sum([*map(len, sent.values()), *sizes.values()])):
+            for work in list(map(self.guarded, transfers)):
+                self.wait(work.wait)
+        return {peer: self._verified(frame, peer) for peer, frame in incoming.items()}
 
     def guarded(self, call: Callable[[], T]) -> T:
         """Make a call on this thread. If it fails as a broken link would, report that and wait for the abort."""
@@ -163,6 +179,16 @@ class HostGroup:
         """Block until the coordinator has decided what to do, and then raise `Aborted`."""
         self._cancellation.wait()
         raise Aborted
+
+    def _signature(self, data: bytes) -> bytes:
+        assert self._key
+        return hmac.digest(self._key, data, "sha256")
+
+    def _verified(self, frame: torch.Tensor, peer: int) -> bytes:
+        data = to_bytes(frame[_SIGNATURE_BYTES:])
+        if not hmac.compare_digest(to_bytes(frame[:_SIGNATURE_BYTES]), self._signature(data)):
+            self.blame_link(f"A message from rank {peer} has the wrong signature.")
+        return data
 
     def _make_calls(self) -> None:
         """Make the blocking calls that the training thread hands over, until the abort."""

@@ -111,7 +111,7 @@ class LateWrites(IgnoredWrites):
         self._hosts = hosts
         self._changes = LateChanges(model, late)
         self._pieces = self._changes.pieces
-        self._shared_reads = SharedReads(model, self._changes, hosts)
+        self._shared_reads = SharedReads(model, self._changes, hosts, self._can_repeat)
         late.asks_for_data |= self._changes.can_data_reach_model()
         self._times_told: Counter[Path] = Counter()
         self._settled: set[Path] = set()
@@ -145,6 +145,7 @@ class LateWrites(IgnoredWrites):
             self.has_news = False
             return
         self._found = self._changes.find(self._occasion, self._taken)
+        self._shared_reads.look(self._found)
         by_piece = {self._pieces.piece_of(change): change for change in self._found}
         self._untold = []
         for piece in [piece for piece in by_piece if not (piece in self._settled or piece in self._told)]:

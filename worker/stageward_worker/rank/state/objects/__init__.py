@@ -11,11 +11,13 @@ Models keep state where `state_dict` does not look: in a counter, a list, a plai
     To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
     To save what comes late     `LateState` has the outside state that first changes in training, and `as_letter`
                                 passes such a change on to another rank.
+    To try out on another rank  `as_pickle` writes any change, whatever its size and its type.
     To keep from being read     `StaleState` has stand-ins for the outside state that only other stages change.
 
 Import only from here. The modules within are private, and an import rule holds to that.
 """
 
+from stageward_worker.rank.state.objects.arrays import ARRAYS, are_equal, copy_on_host
 from stageward_worker.rank.state.objects.changes import Change, Location
 from stageward_worker.rank.state.objects.contents import ABSENT, ATOMS, WHOLE, contents_of, is_same, put
 from stageward_worker.rank.state.objects.hooks import AddedHooks, SavedHooks
@@ -39,16 +41,18 @@ from stageward_worker.rank.state.objects.outside import (
 )
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
 from stageward_worker.rank.state.objects.paths import Path, is_within, outermost, readable
+from stageward_worker.rank.state.objects.pickles import as_pickle, from_pickle, has_librarys_object
 from stageward_worker.rank.state.objects.saved import Reach, Saved
 from stageward_worker.rank.state.objects.schedulers import SchedulerState
 from stageward_worker.rank.state.objects.stale_state import StaleState, Written, current_values, keys_changed_by
-from stageward_worker.rank.state.objects.stale_values import own_value, refuse_stand_ins
+from stageward_worker.rank.state.objects.stale_values import StaleValue, own_value, refuse_stand_ins
 from stageward_worker.rank.state.objects.trackers import Tracker
 from stageward_worker.rank.state.objects.untracked import UntrackedState, is_of_hook
 from stageward_worker.rank.state.objects.user_code import is_user_module, is_users_type_check
 
 __all__ = [
     "ABSENT",
+    "ARRAYS",
     "ATOMS",
     "WHOLE",
     "AddedHooks",
@@ -65,15 +69,21 @@ __all__ = [
     "SavedHooks",
     "SchedulerState",
     "StaleState",
+    "StaleValue",
     "Tracker",
     "UnknownObject",
     "Unportable",
     "UntrackedState",
     "Written",
+    "are_equal",
     "as_letter",
+    "as_pickle",
     "contents_of",
+    "copy_on_host",
     "current_values",
     "from_letter",
+    "from_pickle",
+    "has_librarys_object",
     "is_of_hook",
     "is_same",
     "is_user_module",

@@ -16,6 +16,10 @@ def copy_of(array: Any) -> Any:
     return array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
 
 
+def copy_on_host(array: Any) -> Any:
+    return array.detach().to("cpu", copy=True) if isinstance(array, torch.Tensor) else array.copy()
+
+
 def are_equal(array: Any, copy: Any) -> bool:
     """Whether an array still equals its copy. A NaN equals a NaN."""
     if isinstance(array, numpy.ndarray):

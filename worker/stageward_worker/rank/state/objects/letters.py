@@ -1,6 +1,6 @@
 """Writes a change to the outside state as text, for another rank to make too.
 
-Ranks take no pickles from the network. So a value goes only if it is plain data, or an object that both ranks have.
+A letter has no signature, and what it sets lasts. So it holds only plain data, or an object that both ranks have.
 """
 
 import base64
@@ -14,11 +14,10 @@ from stageward_worker.private_torch import tree_leaves, tree_map_only
 from stageward_worker.rank.state.objects.changes import Change
 from stageward_worker.rank.state.objects.contents import ABSENT
 from stageward_worker.rank.state.objects.paths import Path
-from stageward_worker.rank.state.objects.saved import Saved
 from stageward_worker.rank.state.objects.untracked import UntrackedState
 
 
-def as_letter(change: Change, state: UntrackedState | Saved, most_bytes: int) -> str | None:
+def as_letter(change: Change, state: UntrackedState, most_bytes: int) -> str | None:
     """Return None if the new value is too large, or is not plain data."""
     leaves = tree_leaves(change.new)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -40,7 +39,7 @@ def as_letter(change: Change, state: UntrackedState | Saved, most_bytes: int) ->
     return base64.b64encode(file.getvalue()).decode()
 
 
-def from_letter(letter: str, path: Path, state: UntrackedState | Saved, device: torch.device) -> Change | None:
+def from_letter(letter: str, path: Path, state: UntrackedState, device: torch.device) -> Change | None:
     """Return the change to this rank's object at that path, or None if it lacks the object that is the new value."""
 
     def to_own_device(storage: Any, senders_device: str) -> Any:

@@ -63,9 +63,15 @@ def pack(change: Change, initial: Saved, named_ids: Container[int], device: torc
 
 
 def unpack(packed: Packed, initial: Saved, device: torch.device) -> Change:
-    path, pickled, tensors = packed
-    key, value = _Unpickler(pickled, tensors, initial, device).load()
+    path, _, _ = packed
+    key, value = key_and_value(packed, initial, device)
     return Change(path, _object_at(path, initial), key, ABSENT, value)
+
+
+def key_and_value(packed: Packed, initial: Saved, device: torch.device) -> tuple[Any, Any]:
+    _, pickled, tensors = packed
+    key, value = _Unpickler(pickled, tensors, initial, device).load()
+    return key, value
 
 
 def size_of(packed: Packed) -> int:

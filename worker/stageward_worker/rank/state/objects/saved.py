@@ -135,10 +135,13 @@ class Saved:
             for key, value in contents.items():
                 yield Change(path, owner, key, value, value)
 
-    def uncopied_tensors(self) -> list[Change]:
+    def uncopied_arrays(self) -> list[Change]:
         """Return those that were too large to copy, and could be, each as a change to itself."""
-        uncopied = [saved for saved in self._arrays if saved.copy is ABSENT and torch.is_tensor(saved.array)]
+        uncopied = [saved for saved in self._arrays if saved.copy is ABSENT]
         return [saved.as_change() for saved in uncopied if bytes_to_copy(saved.array) < math.inf]
+
+    def uncopied_tensors(self) -> list[Change]:
+        return [change for change in self.uncopied_arrays() if torch.is_tensor(change.owner)]
 
     def has_lost(self) -> bool:
         """Whether a tensor that was too large to copy has changed."""

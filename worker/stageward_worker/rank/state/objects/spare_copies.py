@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from stageward_worker.rank.state.objects.arrays import array_version, bytes_to_copy, copy_of
+from stageward_worker.rank.state.objects.arrays import array_version, bytes_to_copy, copy_of, copy_on_host
 from stageward_worker.rank.state.objects.changes import Change
 
 _MOST_BYTES = 32 << 20
@@ -29,7 +29,7 @@ class SpareCopies:
         for tensor in sorted(tensors, key=bytes_to_copy):
             bytes_left -= bytes_to_copy(tensor)
             if bytes_left >= 0:
-                self._as_built[id(tensor)] = _Copy(tensor, array_version(tensor), tensor.detach().to("cpu", copy=True))
+                self._as_built[id(tensor)] = _Copy(tensor, array_version(tensor), copy_on_host(tensor))
         self._latest = dict(self._as_built)
 
     def renew(self, changing: Iterable[torch.Tensor]) -> None:
