@@ -21,6 +21,7 @@ READS = [
     ("scales_in_one_step", False, "total"),
     ("adds_the_last_note", True, "last"),
     ("looks_in_a_large_bank", False, "bank"),
+    ("sums_by_module", False, "by_layer"),
     ("counts_in_an_array", False, "counts"),
     ("scales_the_first_by_a_count", False, "calls"),
     ("balances_a_load", False, "load"),
@@ -28,6 +29,7 @@ READS = [
     ("asks_for_the_mode", False, "mode"),
 ]
 HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts", "logs_objects", "keeps_its_own_entries"]
+HARMLESS += ["logs_by_module", "shares_a_table", "keeps_its_own_input"]
 LAYOUTS = {
     "interleaved": {"pipeline": {"schedule": "interleaved", "layers_per_stage": [1, 1, 1, 1]}},
     "replicas": {"pipeline": HALVES, "data_parallel": {"ranks": 2}},
@@ -52,7 +54,7 @@ def assert_reference(result, work, steps=STEPS, replicas=1):
     assert_close(result.weights, weights, 1e-10)
 
 
-@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=14, spread=True))
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=15, spread=True))
 def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
     assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
 
@@ -89,7 +91,7 @@ def test_a_read_that_leaves_the_graph_as_it_was_is_found_at_a_fixed_step(jobs, s
     assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=steps), "total", step=found_in)
 
 
-@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=10, spread=True))
+@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=16, spread=True))
 def test_layers_may_share_logs_caches_and_containers(jobs, deed, cut):
     work = workload("SharingChain", deed)
     assert_reference(jobs.run(work, steps=12, pipeline={"layers_per_stage": cut}), work, steps=12)
@@ -110,3 +112,14 @@ def test_and_so_may_the_blocks_of_a_whole_model(jobs, deed):
     divided = jobs.run(workload("SharingModel", deed), steps=STEPS, pipeline=HALVES)
     assert divided.record["state"] == "succeeded", divided.record["reason"]
     assert_close(divided.weights, jobs.run(workload("SharingModel", deed), 1, steps=STEPS).weights, 1e-10)
+
+
+@pytest.mark.full
+def test_a_forward_may_stash_what_passes_between_its_blocks_and_still_recover(jobs):
+    work = workload("StashingModel", "fills_a_cache")
+    whole = jobs.run(work, 1, steps=STEPS).weights
+    faults = [{"kind": "side_stream_recv", "step": 3}]
+    divided = jobs.run(work, steps=STEPS, pipeline=HALVES, faults=faults, checkpoint={"every_steps": 2})
+    assert_close(divided.weights, whole, 1e-10)
+    resumed = jobs.run(work, steps=STEPS, pipeline=HALVES, resume=str(divided.output / "checkpoints/step-00000002"))
+    assert_close(resumed.weights, whole, 1e-10)

@@ -79,6 +79,8 @@ CHANGES = {
     "in_place_gradients": lambda: renamed(torch._C, "_will_engine_execute_node"),
     "onednn": lambda: patch.object(torch.ops.mkldnn, "_linear_pointwise", lambda input, *_: input),
     "split_backward": lambda: renamed_in_nodes("_raw_saved_mat1"),
+    "function_forwards": lambda: renamed(torch._C, "_is_fwd_grad_enabled"),
+    "memory_users": lambda: renamed(torch._C, "_storage_Use_Count"),
     "counted_nodes": lambda: renamed(torch._C._autograd, "_get_sequence_nr"),
     "shared_casts": lambda: renamed_in_nodes("_set_sequence_nr"),
     "many_at_once": lambda: renamed(torch, "_foreach_norm"),

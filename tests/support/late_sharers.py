@@ -1,6 +1,7 @@
 """Workloads whose layers all leave something in the outside state, and begin to read it in step 4 or never."""
 
 import enum
+import functools
 import sys
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ class Board:
         self.bank = torch.zeros(1 << 15, WIDTH, dtype=torch.float64)
         self.counts = numpy.zeros(8)
         self.by_layer = {}
+        self.levels_by_index = {}
+        self.ramps = {}
         self.is_warm = False
         self.mode = Mode.COLD
         self.rows = None
@@ -43,6 +46,11 @@ class Board:
 
 
 BOARD = Board()
+
+
+@functools.cache
+def cached_ramp(rows, device):
+    return torch.arange(rows, device=device)[:, None] / 10
 
 
 class Sharer(nn.Linear):
@@ -129,6 +137,28 @@ class Sharer(nn.Linear):
         if self.index == 3:
             BOARD.mode = Mode.WARM
         return 2 * x if is_late and BOARD.mode is Mode.WARM else x
+
+    def keeps_its_own_input(self, x, is_late):
+        y = x + getattr(self, "kept", x).detach().mean(0)
+        if is_late:
+            self.kept = x.detach()
+        return y
+
+    def logs_by_module(self, x, is_late):
+        if is_late:
+            BOARD.by_layer[self] = x.detach()
+            BOARD.levels_by_index[self.index] = x.mean().item()
+            print([(layer.index, float(layer.weight.detach().sum())) for layer in BOARD.by_layer], file=sys.stderr)
+        return x
+
+    def sums_by_module(self, x, is_late):
+        BOARD.by_layer[self] = x.detach().mean()
+        return x + sum(BOARD.by_layer.values()) if is_late else x
+
+    def shares_a_table(self, x, is_late):
+        if len(x) not in BOARD.ramps:
+            BOARD.ramps[len(x)] = torch.arange(len(x), device=x.device)[:, None] / 10
+        return x + BOARD.ramps[len(x)] * cached_ramp(len(x), x.device)
 
     def only_logs(self, x, is_late):
         BOARD.calls += 1
@@ -226,3 +256,17 @@ class SharingModel(Sharing):
     def model(self):
         torch.manual_seed(0)
         return Stack(self.deed, self.resets)
+
+
+class StashingStack(Stack):
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            x = block(x)
+            BOARD.by_layer[index] = x.detach()
+        return x
+
+
+class StashingModel(Sharing):
+    def model(self):
+        torch.manual_seed(0)
+        return StashingStack(self.deed, self.resets)

@@ -486,6 +486,11 @@ class OddModel(GptModel):
     def checkpoints_reentrantly(self, ids, x, blocks):
         return checkpoint(self.through, x, blocks, use_reentrant=True)  # HERE reentrant
 
+    def checkpoints_reentrantly_later(self, ids, x, blocks):
+        if ids.size(1) == 8:
+            return checkpoint(blocks[0], x, use_reentrant=True)  # HERE later
+        return self.through(x, blocks)
+
     def goes_back_later(self, ids, x, blocks):
         x = self.through(x, blocks)
         return blocks[0](x) if ids.size(1) == 8 else x  # HERE back

@@ -542,6 +542,48 @@ def split_backward() -> bool:
     return hooked == [False] * len(plain) + [True] * len(packed) and function_of(plain[-1].grad_fn) is _Saving
 
 
+# Views of a message that outlive their micro-batch.
+
+
+def users_of_memory(tensor: torch.Tensor) -> int:
+    """Return a count that is one higher for each further tensor that shares this one's memory."""
+    storage: Any = tensor.untyped_storage()
+    return _torch._C._storage_Use_Count(storage._cdata)  # type: ignore[no-any-return]
+
+
+@_trial(ESSENTIAL, "_storage_Use_Count", "it cannot tell whether a layer has kept its input")
+def memory_users() -> bool:
+    tensor = torch.zeros(2)
+    alone = users_of_memory(tensor)
+    view = tensor.detach()
+    shared = users_of_memory(view)
+    del view
+    return shared == alone + 1 and users_of_memory(tensor) == alone
+
+
+# The forward of an `autograd.Function`, in which no stage may end. Unlike `no_grad`, it turns forward gradients off.
+
+
+def is_in_autograd_function() -> bool:
+    return not (_torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@_trial(ESSENTIAL, "_is_fwd_grad_enabled", "it cannot tell where a whole model may be cut")
+def function_forwards() -> bool:
+    class Asking(torch.autograd.Function):
+        """Notes the answer from within."""
+
+        @staticmethod
+        def forward(context: Any, input: torch.Tensor) -> torch.Tensor:
+            answers.append(is_in_autograd_function())
+            return input.clone()
+
+    with torch.no_grad():
+        answers = [is_in_autograd_function()]
+    Asking.apply(_weight())  # type: ignore[no-untyped-call]
+    return answers == [False, True]
+
+
 # The size of a step's graph, which tells at no cost that the workload has taken a new branch.
 
 

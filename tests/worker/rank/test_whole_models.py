@@ -115,9 +115,16 @@ def test_what_would_differ_from_a_plain_loop_is_refused(source, expected):
         Found(source)
 
 
-def test_a_functions_gradient_is_never_applied_twice():
-    found = Found(models.Odd(way="keeps_a_functions_result_later"))
-    with pytest.raises(BadInput, match=re.escape(f"{marked_line(models, 'kept')} uses an earlier result")):
+@pytest.mark.parametrize(
+    ("way", "mark", "complaint"),
+    [
+        ("keeps_a_functions_result_later", "kept", "uses an earlier result of the autograd.Function at"),
+        ("checkpoints_reentrantly_later", "later", "runs a block in a reentrant checkpoint"),
+    ],
+)
+def test_a_function_that_a_late_branch_applies_across_a_cut_is_an_error_with_its_line(way, mark, complaint):
+    found = Found(models.Odd(way=way))
+    with pytest.raises(BadInput, match=re.escape(f"{marked_line(models, mark)} {complaint}")):
         found.differences()
 
 

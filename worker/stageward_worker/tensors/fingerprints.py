@@ -13,6 +13,8 @@ from typing import Any
 import numpy
 import torch
 
+from stageward_worker.tensors.placeholders import Placeholder
+
 Fingerprint = list[float]
 
 _CHUNK = 1 << 16
@@ -103,6 +105,8 @@ def _fingerprints(value: Any, depth: int) -> Iterator[Fingerprint]:
 
 
 def _plain_tensors(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    if isinstance(tensor, Placeholder):  # A whole model's forward may leave one in a log.
+        return []
     if tensor.is_nested:
         return tensor.unbind()
     if tensor.is_quantized:

@@ -18,7 +18,7 @@ import numpy
 import torch
 
 from stageward.errors import BadInput
-from stageward_worker.private_torch import raw_parts
+from stageward_worker.private_torch import raw_parts, users_of_memory
 
 PREFIX_BYTES = 64
 """Zeros at the head of each message, for its channel's use. Tensors are aligned to the same size."""
@@ -186,14 +186,29 @@ class Buffer:
         """If only a slice travels: all the tensors' bytes, which the receivers complete by an all-gather."""
         self.views: list[torch.Tensor] = []
         """The message's tensors, as views of the buffer's memory."""
+        self._own_users = users_of_memory(self._memory)
 
     def fit(self, layout: MessageLayout) -> None:
-        """Make `frame` and `views` match the layout, growing the memory if it is too small."""
-        if layout is self.layout:
-            return
-        if layout.nbytes > len(self._memory):
+        """Make `frame` and `views` ready for the next message.
+
+        It gets new memory if the old is too small, or if the workload has kept a view of the last message.
+        """
+        if layout.nbytes > len(self._memory) or users_of_memory(self._memory) > self._own_users:
             self._outgrown.append(self._memory)  # Queued kernels may use it until the streams have drained.
             self._memory = self._memory.new_zeros(layout.nbytes)
+        elif layout is self.layout:
+            return
+        self._lay_out(layout)
+        self._own_users = users_of_memory(self._memory)
+
+    def pack(self, message: Message) -> None:
+        self.fit(message.layout)
+        for view, tensor in zip(self.views, message.tensors, strict=True):
+            view.copy_(tensor.detach())
+        if self.to_gather is not None:
+            self.frame[:PREFIX_BYTES].zero_()
+
+    def _lay_out(self, layout: MessageLayout) -> None:
         self.views = [self._view_of(slot) for slot in layout.slots]
         self.layout = layout
         self.frame = self._memory[: layout.nbytes]
@@ -205,13 +220,6 @@ class Buffer:
             # The bytes before the slice serve as its prefix. They are another rank's to send.
             start = index * slice_bytes
             self.frame = self.frame[start : start + PREFIX_BYTES + slice_bytes]
-
-    def pack(self, message: Message) -> None:
-        self.fit(message.layout)
-        for view, tensor in zip(self.views, message.tensors, strict=True):
-            view.copy_(tensor.detach())
-        if self.to_gather is not None:
-            self.frame[:PREFIX_BYTES].zero_()
 
     def _view_of(self, slot: TensorSpec) -> torch.Tensor:
         # `set_` gives each tensor a version counter of its own, which views of one base would share.

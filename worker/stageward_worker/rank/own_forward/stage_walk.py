@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stageward_worker.private_torch import without_function_modes
+from stageward.errors import BadInput
+from stageward_worker.private_torch import is_in_autograd_function, without_function_modes
 from stageward_worker.rank.own_forward.calls import name_of, place_of_call, tensors_in, uses_values
 from stageward_worker.rank.own_forward.leftovers import Leftovers
 from stageward_worker.rank.own_forward.missed_changes import MissedChanges
@@ -18,6 +19,7 @@ from stageward_worker.rank.own_forward.places import Entries
 from stageward_worker.rank.own_forward.shared_parts import SharedParts
 from stageward_worker.rank.own_forward.tape import Crossing, Source, Tape, Untapeable
 from stageward_worker.rank.own_forward.walk import Call, LayerWalk
+from stageward_worker.tensors.placeholders import users_line
 from stageward_worker.workloads.whole.chain import ModelChain, ModelLayer
 
 INPUTS = "the micro-batch"
@@ -123,6 +125,8 @@ class StageWalk(LayerWalk):
         if self._layer >= self._first:
             self._hooks.after(self._layer, self._tape.made_in(self._layer))
         if self._layer == self._last:
+            if self._hooks.turn and is_in_autograd_function():
+                raise in_a_function(users_line(), "a block")
             self._is_in_outer_code = False  # What the model does as it unwinds is not taped.
             raise Stopped(self._tape.crossing(self._layer, in_use))
 
@@ -134,8 +138,7 @@ class StageWalk(LayerWalk):
         tensors = tensors_in(call)
         if tensors and not any(map(self._tape.has, tensors)) and not uses_values(function, args, kwargs):
             return function(*args, **kwargs)  # Any stage can tell the shape of a parameter, and not all need ask.
-        arguments = *args, *kwargs.values()
-        source = Source(name_of(function), place_of_call(function), self._layer, arguments, is_of_torch=True)
+        source = Source(name_of(function), place_of_call(function), self._layer, (*args, *kwargs.values()))
         is_reading = self._layer < self._first
         if is_reading and (tensors or self._tape.next_name() == source.name):
             return self._tape.read(source)
@@ -178,3 +181,10 @@ class StageWalk(LayerWalk):
         if self._layer < self._final:
             self._tape.write(source, result)
         return result
+
+
+def in_a_function(line: str, name: str) -> BadInput:
+    return BadInput(
+        f"workload: {line} runs {name} in a reentrant checkpoint or another autograd.Function, across which the model "
+        "cannot be cut. Pass use_reentrant=False, or set 'recompute: true' in its place."
+    )

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from stageward.errors import BadInput
 from stageward.plans.costs import MAX_LAYERS
+from stageward_worker.private_torch import is_in_autograd_function
 from stageward_worker.rank.own_forward.calls import site, tensors_in
 from stageward_worker.tensors.placeholders import Placeholder, users_line
 
@@ -44,7 +44,8 @@ class _Taped:
     first_layer: int
     last_layer: int
     """The last that needs it."""
-    is_of_torch: bool
+    is_of_function: bool
+    """Whether it was made within an `autograd.Function` that the outer code applies."""
 
 
 @dataclass(slots=True)
@@ -55,8 +56,6 @@ class Source:
     place: str
     layer: int
     arguments: tuple[Any, ...] = ()
-    is_of_torch: bool = False
-    """Whether the outer code has called torch, and not a part."""
     tensors_so_far: int = 0
 
 
@@ -99,12 +98,12 @@ class Tape:
     def crossing(self, layer: int, in_use: Any) -> Crossing:
         """Return what the stage after this layer needs. That includes the tensors in `in_use`.
 
-        The result of an `autograd.Function` in the outer code stays behind, since each later stage applies that again.
+        A function's result stays behind if it has a gradient, since each later stage applies that function again.
         """
         used_ids = set(map(id, tensors_in(in_use)))
         tensors = {}
         for taped, tensor in self._alive():
-            is_applied_again = taped.is_of_torch and isinstance(tensor.grad_fn, BackwardCFunction)
+            is_applied_again = taped.is_of_function and tensor.requires_grad
             if (taped.last_layer > layer or id(tensor) in used_ids) and not is_applied_again:
                 tensors[taped.number] = tensor.to(self._device)
         line = json.dumps(self._written, separators=(",", ":"))
@@ -189,7 +188,8 @@ class Tape:
         device = self._device_of(device_type)
         tensor = self._received.get(self._count)
         if tensor is None:
-            tensor = Placeholder(shape, getattr(torch, dtype), device, f"an earlier result of {source.name}")
+            maker = f"the autograd.Function at {users_line()}" if is_in_autograd_function() else source.name
+            tensor = Placeholder(shape, getattr(torch, dtype), device, f"an earlier result of {maker}")
         elif device != self._device:
             tensor = tensor.to(device)
         self._read_tensors.append(tensor)
@@ -211,8 +211,9 @@ class Tape:
         if taped:
             taped.last_layer = max(taped.last_layer, last_layer)
         else:
+            reference = weakref.ref(tensor)
             self._by_id[id(tensor)] = _Taped(
-                self._count, weakref.ref(tensor), source.layer, last_layer, source.is_of_torch
+                self._count, reference, source.layer, last_layer, is_in_autograd_function()
             )
             self._count += 1
 

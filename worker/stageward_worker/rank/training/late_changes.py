@@ -49,6 +49,9 @@ class LateChanges:
         self._workload = model.context.workload
         self._late = late
         self._untracked = late.untracked
+        whole = [self._workload.model] if isinstance(self._workload, WholeModelWorkload) else []
+        self.modules = [module for root in (*whole, *model.layers.values()) for module in root.modules()]
+        """All of the model's that this rank has, and last those that it holds."""
         self.has_loss = self._workload.num_layers - 1 in model.layers
         findings = model.context.findings
         self._seen_by_data = set(findings.changed_by_data)
@@ -71,7 +74,8 @@ class LateChanges:
         known = {piece.target for piece in self._context.findings.written} | self._seen_by_data
         known.update(change.target for change in taken)
         changes = [change for change in writes if not self._is_known(change, known)]
-        new = [change for change in changes if self.pieces.add(change, occasion)]
+        new_targets = {change.target for change in changes if self.pieces.add(change, occasion)}
+        new = [change for change in changes if change.target in new_targets]
         if new and self._reads_data():
             self._learn_of_data(occasion)
             self._learn_of_caches(occasion, [change for change in new if not self.is_of_data(change)])
@@ -143,9 +147,7 @@ class LateChanges:
 
     @cached_property
     def _parts_of_model(self) -> set[int]:
-        whole = [self._workload.model] if isinstance(self._workload, WholeModelWorkload) else []
-        roots = [*self._model.layers.values(), *whole]
-        return {id(part) for root in roots for part in (*root.modules(), *root.parameters())}
+        return {id(part) for module in self.modules for part in (module, *module.parameters(recurse=False))}
 
     def _reads_data(self) -> bool:
         return 0 in self._model.layers or self.has_loss or self._context.findings.every_stage_asks

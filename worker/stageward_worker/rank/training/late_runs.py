@@ -1,7 +1,7 @@
 """Compares a step's run with the old values of some outside state, and its run with the new ones."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from stageward.spec.checks import Check
@@ -16,8 +16,8 @@ from stageward_worker.rank.state.training_state import Part, Use
 from stageward_worker.rank.training.late_changes import Occasion
 from stageward_worker.tensors.fingerprints import Fingerprint, differ, fingerprints
 
-_Left = dict[str, list[Fingerprint]]
-"""What a run has left on one rank, by name."""
+_Left = dict[tuple[str, Hashable], list[Fingerprint]]
+"""What a run has left on one rank, by name and key. Keys such as two layers of one class have the same name."""
 
 
 class Result(NamedTuple):
@@ -62,7 +62,7 @@ class LateRuns:
         suspects = self._differences(first, second) - (self._differences(second, *third) if third else set())
         of_all = [name for names in self._hosts.gather_json("comparing two runs", sorted(suspects)) for name in names]
         if of_all and third:
-            self._refuse(first_few(of_all))
+            self._refuse(first_few(sorted(set(of_all))))
         return bool(of_all)
 
     def _what_is_left(self) -> _Left:
@@ -70,17 +70,19 @@ class LateRuns:
         model = self._model
         if not (self._sent and model.untracked):
             return {}
-        values = dict(model.state.read(Part.BUFFERS, Use.REPLAY))
-        values |= {name: model.sharding.parameters[name] for name in model.replay.weights_changed_in_forward}
-        values["a setting of the optimizer"] = model.optimizer_settings()
+        by_name = dict(model.state.read(Part.BUFFERS, Use.REPLAY))
+        by_name |= {name: model.sharding.parameters[name] for name in model.replay.weights_changed_in_forward}
+        by_name["a setting of the optimizer"] = model.optimizer_settings()
+        values: dict[tuple[str, Hashable], object] = {(name, None): value for name, value in by_name.items()}
         for change in [*model.replay.changes(), *model.untracked.writes()]:
             if not is_within(change.target, self._sent):
-                values[str(change)] = change.new
-        return {name: fingerprints(list(map(own_value, tree_leaves(value)))) for name, value in values.items()}
+                values[str(change), change.key] = change.new
+        return {place: fingerprints(list(map(own_value, tree_leaves(value)))) for place, value in values.items()}
 
     def _differences(self, one: _Left, other: _Left) -> set[str]:
-        names = one.keys() | other.keys()
-        return {name for name in names if differ(one.get(name, []), other.get(name, []), self._tolerance)}
+        places = one.keys() | other.keys()
+        differing = [place for place in places if differ(one.get(place, []), other.get(place, []), self._tolerance)]
+        return {name for name, _ in differing}
 
     def _refuse(self, what: str) -> None:
         raise Check.SIDE_CHANNELS.refusal(

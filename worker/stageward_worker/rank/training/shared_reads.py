@@ -66,7 +66,7 @@ class SharedReads:
         self._changes = changes
         self._hosts = hosts
         self._can_repeat = can_repeat
-        self._writes = StageWrites(model, changes.is_shared)
+        self._writes = StageWrites(model, changes)
         self._check = _StepCheck(Occasion(0, is_training=False), _Run.UNCHECKED)
         self._nodes_before = 0
         self._graph_sizes: set[int] = set()

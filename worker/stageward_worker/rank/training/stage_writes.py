@@ -1,7 +1,7 @@
 """What a stage's forward leaves in the outside state, in a form that another stage can be given."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from enum import StrEnum, auto
 from typing import Any
 
@@ -14,19 +14,18 @@ from stageward_worker.rank.state.objects import (
     WHOLE,
     Change,
     Path,
+    Pickles,
     Saved,
     StaleValue,
     are_equal,
-    as_pickle,
     contents_of,
     copy_on_host,
     current_values,
-    from_pickle,
-    has_librarys_object,
     is_same,
     is_within,
     readable,
 )
+from stageward_worker.rank.training.late_changes import LateChanges
 
 
 class WriteKind(StrEnum):
@@ -64,14 +63,15 @@ class StageWrite(BaseModel):
 class StageWrites:
     """Writes down the changes of this rank's stages, and makes those of the others."""
 
-    def __init__(self, model: Model, is_shared: Callable[[Change], bool]) -> None:
+    def __init__(self, model: Model, changes: LateChanges) -> None:
         assert model.untracked
         assert model.common_objects
         self._model = model
         self._context = model.context
         self._untracked = model.untracked
         self._as_built = model.common_objects
-        self._is_shared = is_shared
+        self._is_shared = changes.is_shared
+        self._pickles = Pickles(model.common_objects, changes.modules, model.context.device)
         self._before: Saved | None = None
         self._large_before: list[Change] = []
         self.noted: list[StageWrite] = []
@@ -96,7 +96,7 @@ class StageWrites:
     def change_for(self, write: StageWrite) -> Change | None:
         """Return what would make that write to this rank's state, if it has a place for it."""
         owner: Any = self._untracked.object_at(write.path)
-        unpickled = from_pickle(write.pickled, self._as_built, self._context.device)
+        unpickled = self._pickles.read(write.pickled)
         if unpickled is None or type(owner).__name__ != write.type_of_owner:
             return None
         key, value = unpickled
@@ -160,12 +160,11 @@ class StageWrites:
 
     def _pickle(self, change: Change, stage: int) -> bytes | None:
         """A value such as a lambda goes as a stand-in. A handle does not go, as its library would take no stand-in."""
-        device = self._context.device
-        pickled = as_pickle(change, self._as_built, device)
-        if pickled or isinstance(change.owner, ARRAYS) or has_librarys_object(change.new, self._as_built):
+        pickled = self._pickles.write(change)
+        if pickled or isinstance(change.owner, ARRAYS) or self._pickles.has_librarys_object(change.new):
             return pickled
         stand_in = StaleValue(f"{change}, which stage {stage} sets", ABSENT)
-        return as_pickle(change.with_value((stand_in,) if change.key == WHOLE else stand_in), self._as_built, device)
+        return self._pickles.write(change.with_value((stand_in,) if change.key == WHOLE else stand_in))
 
 
 def _part_that_has_changed(change: Change) -> tuple[WriteKind, object]:
@@ -176,7 +175,7 @@ def _part_that_has_changed(change: Change) -> tuple[WriteKind, object]:
         return WriteKind.CHANGED_ELEMENTS, (has_changed, new[has_changed])
     if isinstance(change.owner, list | deque) and change.key == WHOLE and is_same(old, change.new[: len(old)]):
         return WriteKind.APPENDED_ITEMS, change.new[len(old) :]
-    return WriteKind.VALUE, change.new
+    return WriteKind.VALUE, copy_on_host(change.new) if change.new is change.owner else change.new
 
 
 def _whole_of(kind: WriteKind, part: Any, old: Any) -> Any:

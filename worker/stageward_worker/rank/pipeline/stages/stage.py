@@ -177,7 +177,7 @@ class Stage:
         return self._context.workload.eval_microbatch(microbatch)
 
     def _run_layers_on_message(self, batch: Batch, microbatch: int, source: Buffer) -> tuple[Any, InputGradients]:
-        """Run the layers on a received buffer. That is used again later, so no layer may keep a view of it."""
+        """Run the layers on a received buffer. Those that are known to keep state get a copy, as it is used again."""
         inputs = StageInputs(source, self._anchor, copy=self._may_keep_inputs)
         output = self._run_layers(batch, microbatch, inputs.values)
         if inputs.has_changed_alias():

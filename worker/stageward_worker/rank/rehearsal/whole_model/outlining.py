@@ -6,6 +6,7 @@ from stageward.errors import BadInput
 from stageward.plans.costs import MAX_LAYERS
 from stageward.wording import first_few
 from stageward_worker.rank.own_forward.calls import site
+from stageward_worker.rank.own_forward.stage_walk import in_a_function
 from stageward_worker.rank.rehearsal.whole_model.blocks import Blocks
 from stageward_worker.rank.rehearsal.whole_model.drafting import Draft, DraftLayer, LayerMoments
 from stageward_worker.rank.rehearsal.whole_model.recording import (
@@ -122,10 +123,7 @@ def _check_can_be_followed(recording: Recording, timeline: LayerMoments, blocks:
     """Refuse outer code that could not run on placeholders, or be stopped half way."""
     for call in recording.calls:
         if call.reentrant_checkpoint and call.caller and blocks.is_outer(call.caller):
-            raise BadInput(
-                f"workload: {call.reentrant_checkpoint} runs {call.name} in a reentrant checkpoint, across which the "
-                "model cannot be cut. Pass use_reentrant=False, or set 'recompute: true' in its place."
-            )
+            raise in_a_function(call.reentrant_checkpoint, call.name)
     for function, call, moment, line in recording.deeds:
         if function in _REFUSED and blocks.is_outer(call) and moment < timeline.beginnings[-1]:
             raise BadInput(f"workload: {line} {_REFUSED[function]}")

@@ -119,6 +119,8 @@ class Recording:
     reads: list[Read] = field(default_factory=list)
     deeds: list[Deed] = field(default_factory=list)
     forward_ended: int = 0
+    has_shared_a_constant: bool = False
+    """Whether a module has left a tensor for others that does not depend on the inputs, as when it fills a cache."""
     written_buffers: set[str] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
     """What it has changed in the model's Python objects."""
@@ -251,6 +253,7 @@ class ForwardRecorder(TorchFunctionMode):
         value.last_use = self._moment
         while value.visible_in.ended:  # It has left that call by some way other than being returned.
             assert value.visible_in.caller
+            self._recording.has_shared_a_constant |= not value.sources & FROM_INPUTS
             value.visible_in.is_opaque = False
             value.visible_in = value.visible_in.caller
 

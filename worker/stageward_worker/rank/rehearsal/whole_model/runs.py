@@ -64,9 +64,18 @@ class ModelRuns:
 
     def record(self, case: Case) -> Recording:
         with self.undoing():
-            recording = self.record_and_leave(case)
-        recording.changes = self.state.changes
+            with self.state.undoing():
+                recording = self.record_and_leave(case)
+            recording.changes = self.state.changes
+            if recording.has_shared_a_constant:
+                self._excuse_caches(recording, case)
         return recording
+
+    def _excuse_caches(self, recording: Recording, case: Case) -> None:
+        """A module that shares nothing once the outside state is warm has only filled a cache, as any stage can."""
+        sharing = {call.name for call in self.record_and_leave(case).calls if not call.is_opaque}
+        for call in recording.calls:
+            call.is_opaque |= call.name not in sharing
 
     def record_and_leave(self, case: Case) -> Recording:
         """Record a forward, and leave what it changes in Python objects."""

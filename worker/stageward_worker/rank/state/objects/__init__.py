@@ -11,7 +11,7 @@ Models keep state where `state_dict` does not look: in a counter, a list, a plai
     To undo all the rest        `UntrackedState` covers, for one step, the outside state that no tracker follows.
     To save what comes late     `LateState` has the outside state that first changes in training, and `as_letter`
                                 passes such a change on to another rank.
-    To try out on another rank  `as_pickle` writes any change, whatever its size and its type.
+    To try out on another rank  `Pickles` writes any change, whatever its size and its type.
     To keep from being read     `StaleState` has stand-ins for the outside state that only other stages change.
 
 Import only from here. The modules within are private, and an import rule holds to that.
@@ -41,7 +41,7 @@ from stageward_worker.rank.state.objects.outside import (
 )
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
 from stageward_worker.rank.state.objects.paths import Path, is_within, outermost, readable
-from stageward_worker.rank.state.objects.pickles import as_pickle, from_pickle, has_librarys_object
+from stageward_worker.rank.state.objects.pickles import Pickles
 from stageward_worker.rank.state.objects.saved import Reach, Saved
 from stageward_worker.rank.state.objects.schedulers import SchedulerState
 from stageward_worker.rank.state.objects.stale_state import StaleState, Written, current_values, keys_changed_by
@@ -64,6 +64,7 @@ __all__ = [
     "Packed",
     "ParameterState",
     "Path",
+    "Pickles",
     "Reach",
     "Saved",
     "SavedHooks",
@@ -77,13 +78,10 @@ __all__ = [
     "Written",
     "are_equal",
     "as_letter",
-    "as_pickle",
     "contents_of",
     "copy_on_host",
     "current_values",
     "from_letter",
-    "from_pickle",
-    "has_librarys_object",
     "is_of_hook",
     "is_same",
     "is_user_module",

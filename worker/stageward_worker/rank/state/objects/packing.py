@@ -54,7 +54,7 @@ def pack(change: Change, initial: Saved, named_ids: Container[int], device: torc
     if value is change.owner:  # It has changed in place, so it is its elements that have to go.
         value = value.detach() if isinstance(value, torch.Tensor) else value.copy()
     file = io.BytesIO()
-    pickler = _Pickler(file, initial, named_ids, device)
+    pickler = ChangePickler(file, initial, named_ids, device)
     try:
         pickler.dump((change.key, value))
     except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError):
@@ -63,15 +63,9 @@ def pack(change: Change, initial: Saved, named_ids: Container[int], device: torc
 
 
 def unpack(packed: Packed, initial: Saved, device: torch.device) -> Change:
-    path, _, _ = packed
-    key, value = key_and_value(packed, initial, device)
+    path, pickled, tensors = packed
+    key, value = ChangeUnpickler(pickled, tensors, initial, device).load()
     return Change(path, _object_at(path, initial), key, ABSENT, value)
-
-
-def key_and_value(packed: Packed, initial: Saved, device: torch.device) -> tuple[Any, Any]:
-    _, pickled, tensors = packed
-    key, value = _Unpickler(pickled, tensors, initial, device).load()
-    return key, value
 
 
 def size_of(packed: Packed) -> int:
@@ -85,7 +79,7 @@ def _object_at(path: Path, initial: Saved) -> Any:
     return initial.by_path[path]
 
 
-class _Pickler(pickle.Pickler):
+class ChangePickler(pickle.Pickler):
     """Writes references in place of the initial objects and of tensors, and collects those tensors."""
 
     def __init__(self, file: io.BytesIO, initial: Saved, named_ids: Container[int], device: torch.device) -> None:
@@ -111,8 +105,8 @@ class _Pickler(pickle.Pickler):
         return None
 
 
-class _Unpickler(pickle.Unpickler):
-    """Reads what `_Pickler` wrote, and turns each reference into an object of this process."""
+class ChangeUnpickler(pickle.Unpickler):
+    """Reads what `ChangePickler` wrote, and turns each reference into an object of this process."""
 
     def __init__(self, pickled: bytes, tensors: list[torch.Tensor], initial: Saved, device: torch.device) -> None:
         super().__init__(io.BytesIO(pickled))
