@@ -35,8 +35,8 @@ def write(tmp_path, monkeypatch):
 
 
 @contextmanager
-def start(*words):
-    command = [*STAGEWARD, "launch", *map(str, words)]
+def start(*words, program=STAGEWARD):
+    command = [*program, "launch", *map(str, words)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -183,12 +183,23 @@ def test_a_job_that_fails_lets_a_save_finish(write, tmp_path, case):
     assert (result.returncode, "Rank died" in result.stderr, (tmp_path / "saved").exists()) == (1, True, True)
 
 
+MISSES_THE_END = """
+import runpy
+from stageward_worker.agent.agent import Agent
+reconcile = Agent._reconcile
+Agent._reconcile = lambda agent, told: reconcile(agent, told) if told.processes or not agent._processes else None
+runpy.run_module("stageward_cli", run_name="__main__")
+"""
+
+
 @pytest.mark.full
-def test_a_save_on_another_node_may_finish_too(write, tmp_path):
+@pytest.mark.parametrize("program", [STAGEWARD, [sys.executable, "-c", MISSES_THE_END]], ids=["agent", "launcher"])
+def test_a_save_on_another_node_may_finish_too_whoever_hears_of_the_end_first(write, tmp_path, program):
     words = ["--nnodes=2", "--master-port", free_port(), "--set", f"env.SAVED={tmp_path}/saved", "--set", "env.DYING=0"]
-    with start(*words, CASES, "fails_while_torch_writes") as first:
-        second = stageward("launch", *words, "--node-rank=1", CASES, "fails_while_torch_writes")
-        first.communicate(timeout=60)
+    case = CASES, "fails_while_torch_writes"
+    with start(*words, *case) as first, start(*words, "--node-rank=1", *case, program=program) as second:
+        first.communicate(timeout=90)
+        second.communicate(timeout=60)
     assert (first.returncode, second.returncode, (tmp_path / "saved").exists()) == (1, 1, True)
 
 

@@ -192,6 +192,8 @@ class LaunchedNode:
 
             async def follow_to_the_end() -> None:
                 await follow()
+                if self._record:
+                    agent.end_ranks()
                 await self._wind_down(agent)
 
             await until_first_ends(follow_to_the_end(), agent.run())

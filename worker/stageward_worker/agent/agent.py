@@ -99,6 +99,11 @@ class Agent:
                     self._node, self._heartbeats, self._obey, self._keeper.listen, self._jobs
                 )
 
+    def end_ranks(self) -> None:
+        """Their job is over, though the coordinator may be gone before it has said so. A save under way may finish."""
+        for name in [name for name, process in self._processes.items() if process.exit_code is None]:
+            self._end(self._processes.pop(name))
+
     async def wind_down(self) -> None:
         """Have the ranks save and stop, and return when they have."""
         self._leaving = True
