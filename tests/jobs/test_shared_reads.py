@@ -48,9 +48,9 @@ def assert_fails(result, name, step=late_sharers.LATE_STEP):
     assert not (result.output / "model.safetensors").exists()
 
 
-def assert_reference(result, work, steps=STEPS, replicas=1):
+def assert_reference(result, work, steps=STEPS, replicas=1, in_turn=False):
     assert result.record["state"] == "succeeded", result.record["reason"]
-    weights, _ = train_in_one_process(work, steps, 4 * replicas, module=late_sharers)
+    weights, _ = train_in_one_process(work, steps, 4 * replicas, module=late_sharers, in_turn=in_turn)
     assert_close(result.weights, weights, 1e-10)
 
 
@@ -123,3 +123,9 @@ def test_a_forward_may_stash_what_passes_between_its_blocks_and_still_recover(jo
     assert_close(divided.weights, whole, 1e-10)
     resumed = jobs.run(work, steps=STEPS, pipeline=HALVES, resume=str(divided.output / "checkpoints/step-00000002"))
     assert_close(resumed.weights, whole, 1e-10)
+
+
+@pytest.mark.full
+def test_a_hook_may_begin_to_keep_the_gradient_that_its_stage_has_received(jobs):
+    work = workload("SmoothingChain", deed=None)
+    assert_reference(jobs.run(work, steps=STEPS, pipeline=HALVES), work, in_turn=True)

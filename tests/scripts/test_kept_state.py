@@ -36,6 +36,7 @@ def test_a_hand_written_loop_outlasts_a_killed_rank_and_a_preemption(scripts):
     assert (scripts.steps_begun_again(rank=1)[0] in (3, 4), scripts.on_disk()) == (True, [])
 
 
+@full
 def test_a_trainer_that_never_saves_goes_on_after_a_restart(tmp_path):
     scripts = KeptScripts(tmp_path, STEPS="6")
     launched = scripts.launch("trainer", "--keep-state", "--max-restarts=1", faults={4: "raise"})

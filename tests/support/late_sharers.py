@@ -270,3 +270,31 @@ class StashingModel(Sharing):
     def model(self):
         torch.manual_seed(0)
         return StashingStack(self.deed, self.resets)
+
+
+class Smoothing(nn.Linear):
+    """Adds the last gradient of its output to the next, from the late step on."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.last = None
+
+    def forward(self, x):
+        y = super().forward(x)
+        if BOARD.step >= LATE_STEP:
+            y.register_hook(self.smooth)
+        return y
+
+    def smooth(self, gradient):
+        smoothed = gradient if self.last is None else gradient + self.last.mean(0)
+        self.last = gradient
+        return smoothed
+
+
+class SmoothingChain(SharingChain):
+    def layer(self, index):
+        torch.manual_seed(index)
+        return Smoothing()
+
+    def microbatch(self, step, index):
+        return super().microbatch(step, 2 * index)  # These have as many rows.
