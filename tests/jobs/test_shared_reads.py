@@ -23,7 +23,6 @@ READS = [
     ("looks_in_a_large_bank", False, "bank"),
     ("sums_by_module", False, "by_layer"),
     ("counts_in_an_array", False, "counts"),
-    ("scales_the_first_by_a_count", False, "calls"),
     ("balances_a_load", False, "load"),
     ("asks_if_it_is_true", False, "is_warm"),
     ("asks_for_the_mode", False, "mode"),
@@ -54,7 +53,7 @@ def assert_reference(result, work, steps=STEPS, replicas=1, in_turn=False):
     assert_close(result.weights, weights, 1e-10)
 
 
-@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=15, spread=True))
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=14, spread=True))
 def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
     assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
 
@@ -66,7 +65,7 @@ def test_so_it_does_in_a_whole_model(jobs, deed, resets, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["replicas", "recomputed"])
 def test_and_in_other_layouts(jobs, layout):
     work = workload("SharingChain", "adds_a_large_one", resets=True)
     assert_fails(jobs.run(work, steps=STEPS, **LAYOUTS[layout]), "last")
@@ -86,9 +85,22 @@ def test_what_cannot_be_pickled_gets_a_stand_in(jobs):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("steps", "found_in"), [(STEPS, STEPS), (1000, 10)])
-def test_a_read_that_leaves_the_graph_as_it_was_is_found_at_a_fixed_step(jobs, steps, found_in):
-    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=steps), "total", step=found_in)
+@pytest.mark.parametrize(
+    ("kind", "deed", "name", "layout"),
+    [
+        ("SharingChain", "scales_by_a_total", "total", {"pipeline": HALVES}),
+        ("SharingChain", "scales_the_first_by_a_count", "calls", {"pipeline": HALVES}),
+        ("SharingModel", "scales_the_first_by_a_count", "calls", {"pipeline": HALVES}),
+        ("SharingChain", "adds_a_large_one", "last", LAYOUTS["interleaved"]),
+    ],
+)
+def test_a_read_that_leaves_the_graph_as_it_was_is_found_in_the_last_step(jobs, kind, deed, name, layout):
+    assert_fails(jobs.run(workload(kind, deed, resets=name == "last"), steps=STEPS, **layout), name, step=STEPS)
+
+
+@pytest.mark.full
+def test_a_long_job_does_not_have_to_end_first(jobs):
+    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=1000), "total", step=10)
 
 
 @pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=16, spread=True))
