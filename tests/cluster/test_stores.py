@@ -10,7 +10,7 @@ import redis
 
 from stageward_coordinator.records import JobRecord, now
 from stageward_coordinator.watchdog.jobs.retention import Retention
-from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances
+from tests.cluster.long_jobs import PACED, stop_and_compare, until_it_advances, until_metrics_grow
 from tests.support.harness import model, wait_until
 from tests.support.processes import RedisServer, answers, free_port
 
@@ -52,7 +52,8 @@ def test_a_job_goes_on_under_an_older_copy_of_the_store(daemons, remote, jobs, r
     store.flushall()
     store.hset(RECORDS, mapping=copy)
     daemons.coordinator("--redis", redis_server.url)
-    remote.until(id, lambda record: record["step"] > 100)
+    remote.until(id, lambda record: record["step"] > 100 and record["state"] == "running")
+    until_metrics_grow(remote, by=3)  # A stop among the steps that run again would lose the rest of them.
     stop_and_compare(remote, jobs, id)
 
 
