@@ -16,6 +16,9 @@ _FORWARD_S = 0.02
 """Every layer takes this long, so that a step has a time of which a share can be lost."""
 _FIRST_STEPS = (3, 12)
 """A rank is slow from the first step that is measured, or becomes so."""
+_SCRIPT_STEPS = 150
+_SCRIPT_FIRST_STEP = 30
+"""The script sends point to point, so its first steps show what is usual. Glances then need many more to be sure."""
 _SLOW_MBIT_PER_S = 200
 _MESSAGE_MB = 1
 _SPIN_UNTIL_ORPHANED = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
@@ -32,6 +35,7 @@ def slow_trial(kind: str, moment: str, rng: random.Random) -> Trial:
     schedule = PLAIN_SCRIPT if moment == "script" else rng.choice(("1f1b", "gpipe"))
     rank = 0 if moment == "data" else rng.randrange(ranks)
     step = _FIRST_STEPS[-1] if moment == "link" else rng.choice(_FIRST_STEPS)
+    step = _SCRIPT_FIRST_STEP if moment == "script" else step
     slowness_s = rng.uniform(0.6, 1.2) * _FORWARD_S
     mark: Event = {"at": "data", "do": "mark", "rank": 0, "step": step}
     work: Event = {"at": "forward", "do": "sleep", "seconds": _FORWARD_S, "times": 0}
@@ -63,7 +67,7 @@ def slow_trial(kind: str, moment: str, rng: random.Random) -> Trial:
         case "script":
             step_s = MICROBATCHES * _FORWARD_S
             events = [mark, work | {"seconds": step_s}, slow | {"seconds": 1.5 * step_s}]
-            return replace(slowed(None, slow), events=events)
+            return replace(slowed(None, slow), events=events, shape=Shape(ranks, schedule, _SCRIPT_STEPS))
         case "link":
             trial = replace(slowed("network", slow), events=[mark | {"do": "pause"}, work], inject=slow_link)
             return replace(trial, message_mb=_MESSAGE_MB, needs_nodes=True)
