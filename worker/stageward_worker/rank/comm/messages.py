@@ -187,19 +187,25 @@ class Buffer:
         self.views: list[torch.Tensor] = []
         """The message's tensors, as views of the buffer's memory."""
         self._own_users = users_of_memory(self._memory)
+        self._is_kept = False
 
     def fit(self, layout: MessageLayout) -> None:
         """Make `frame` and `views` ready for the next message.
 
         It gets new memory if the old is too small, or if the workload has kept a view of the last message.
         """
-        if layout.nbytes > len(self._memory) or users_of_memory(self._memory) > self._own_users:
+        if layout.nbytes > len(self._memory) or self._is_kept:
             self._outgrown.append(self._memory)  # Queued kernels may use it until the streams have drained.
             self._memory = self._memory.new_zeros(layout.nbytes)
+            self._is_kept = False
         elif layout is self.layout:
             return
         self._lay_out(layout)
         self._own_users = users_of_memory(self._memory)
+
+    def release(self) -> None:
+        """Call it when the message's last op has been issued. No receive waits for a later op that reads a view."""
+        self._is_kept = users_of_memory(self._memory) > self._own_users
 
     def pack(self, message: Message) -> None:
         self.fit(message.layout)

@@ -119,11 +119,17 @@ class Executor:
     def _make_instructions(self) -> list[_Instruction]:
         # A stage's last `B` or `W` completes its gradients, so data parallelism starts its sums from within that op.
         last_backwards = {entry.op.stage: entry.op for entry in self._entries if entry.op.action in ("B", "W")}
+        readers_until = defaultdict(list)
+        for entry in self._entries:
+            if entry.op.action in ("F", "B", "I"):
+                readers_until[self._schedule.last_use(entry.op)].append(entry.op)
         instructions = []
         for entry, waits in zip(self._entries, waits_in(self._entries), strict=True):
             work = self._work(entry)
             if entry.op == last_backwards.get(entry.op.stage):
                 work = partial(self._last_backward, entry.op.stage, work)
+            if entry.op in readers_until:
+                work = partial(self._last_use, readers_until[entry.op], work)
             positions = [self._position[op] for op in waits]
             on_other_streams = [position for position in positions if self._entries[position].stream != entry.stream]
             instructions.append(_Instruction(work, on_other_streams))
@@ -172,6 +178,12 @@ class Executor:
     def _last_backward(self, stage: int, work: Callable[[], None]) -> None:
         with self._batch.last_backward(stage):
             work()
+
+    def _last_use(self, readers: Sequence[Op], work: Callable[[], None]) -> None:
+        work()
+        for reader in readers:
+            if reader in self._inputs:
+                self._inputs[reader].release()
 
     def _hand_over(self, message: Message | None, reader: Op | None) -> None:
         """Pack a compute op's result into a buffer for its reader.
