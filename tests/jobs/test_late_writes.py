@@ -130,3 +130,12 @@ def test_a_loss_that_does_so_fails_the_job(jobs, tmp_path, where):
     result = jobs.run(steered(tmp_path, by="loss", where=where))
     assert len(result.metrics) == 2
     assert re.search(r"loss\(\) changes workload\.\S+\.level, which is part of the model", result.record["reason"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_is_replaced_within_an_epoch_loads_its_shard_again_and_so_does_a_resume(jobs, rank):
+    work = workload("InEpochs")
+    result = jobs.run(killed(jobs, work, rank=rank, step=6), 3, steps=7, checkpoint={"every_steps": 1})
+    assert_reference(result, work, steps=7)
+    assert_reference(jobs.run(work, 3, steps=7, resume=str(result.output / "checkpoints/step-00000006")), work, steps=7)

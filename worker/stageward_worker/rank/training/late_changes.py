@@ -90,6 +90,10 @@ class LateChanges:
     def is_of_data(self, change: Change) -> bool:
         return self._untracked.is_of_data(change)
 
+    def is_made_by_data(self, change: Change) -> bool:
+        """Whether any rank gets it by calling `microbatch`."""
+        return self.is_of_data(change) or self.pieces.piece_of(change) in self._made_by_data
+
     def is_in_reach(self, change: Change) -> bool:
         """Whether this rank's layers, its optimizer or its scheduler can get at it."""
         return any(may_read(reach, change, self._workload.source) for reach in (self._reach, self._reach_of_update))
@@ -180,9 +184,12 @@ class LateChanges:
         before.put_back(compare=True)
         for change in undone:  # `before` has neither a hook's state nor a large tensor.
             change.redo()
-        for change in changes:
-            if change.place in made_again:
-                self._note_made_by_data(change)
+        of_data = [change for change in changes if change.place in made_again]
+        for change in of_data:
+            self._note_made_by_data(change)
+        if not self._late.can_save_cache(of_data):  # A shard's number must not be saved without the shard.
+            for change in of_data:
+                self._untracked.take_for_data(change.location)
 
     def _note_made_by_data(self, change: Change) -> None:
         self._made_by_data.add(self.pieces.piece_of(change))

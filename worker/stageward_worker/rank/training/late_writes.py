@@ -202,13 +202,14 @@ class LateWrites(IgnoredWrites):
             name=readable(target),
             path=table or change.path,
             target=target,
-            is_of_data=self._changes.is_of_data(change),
+            is_of_data=self._changes.is_made_by_data(change),
             is_in_reach=self._changes.is_in_reach(change),
             is_first=is_first,
             is_rare=self._times_told[target] <= _FREE_CHANGES + step // _STEPS_PER_CHANGE,
         )
-        if not news.is_of_data:
+        if not self._changes.is_of_data(change):
             self._changes.follow(change)
+        if not news.is_of_data:
             origin = f"{news.name}, which rank {self._hosts.rank} has begun to set in training"
             keys = [] if table else keys_changed_by(change)
             news.stand_ins = [Written(news.path, key, origin, sorted(self._model.layers)) for key in keys or [None]]

@@ -9,7 +9,7 @@ import torch
 from stageward.spec.checks import Check
 from stageward_worker.rank.state.objects.changes import Change
 from stageward_worker.rank.state.objects.hooks import AddedHooks
-from stageward_worker.rank.state.objects.late_values import pack_late
+from stageward_worker.rank.state.objects.late_values import pack_cache, pack_late
 from stageward_worker.rank.state.objects.outside import all_roots
 from stageward_worker.rank.state.objects.packing import Packed, UnknownObject
 from stageward_worker.rank.state.objects.paths import Path, is_within
@@ -54,6 +54,9 @@ class LateState:
         self._targets.add(target)
         if is_of_data:
             self._of_data.add(target)
+
+    def can_save_cache(self, changes: Collection[Change]) -> bool:
+        return pack_cache(self._since_built, changes) is not None
 
     def mark_stale(self, pieces: Sequence[Written], *, are_sent: bool) -> bool:
         """Give them stand-ins on the stages that they do not trust. Return whether any is new."""

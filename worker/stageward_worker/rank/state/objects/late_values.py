@@ -28,12 +28,18 @@ def pack_late(tracker: Tracker, changes: Iterable[Change], of_data: Collection[P
         if cache is None:
             values += tracker.pack(change for change in of_cache if not _is_handle(change, tracker))
             continue
-        packed = [packed for packed in map(tracker.try_to_pack, of_cache) if packed]
-        if len(packed) == len(of_cache) and sum(map(size_of, packed)) <= _LARGEST_CACHE_BYTES:
-            values += packed
-        else:
+        packed = pack_cache(tracker, of_cache)
+        if packed is None:
             left_out.add(cache)
+        else:
+            values += packed
     return values, left_out
+
+
+def pack_cache(tracker: Tracker, changes: Collection[Change]) -> list[Packed] | None:
+    """Return None unless all that `microbatch` has set can be saved, as a part would not fit the rest."""
+    packed = [packed for packed in map(tracker.try_to_pack, changes) if packed]
+    return packed if len(packed) == len(changes) and sum(map(size_of, packed)) <= _LARGEST_CACHE_BYTES else None
 
 
 def _is_handle(change: Change, tracker: Tracker) -> bool:

@@ -91,8 +91,8 @@ class UntrackedState:
     def save(self) -> Saved:
         return self._saved.renewed()
 
-    def take_for_data(self, table: Path) -> None:
-        self._changed_by_data.add(table)
+    def take_for_data(self, location: Location) -> None:
+        self._changed_by_data.add(location)
 
     def object_at(self, path: Path) -> object:
         """Return the object that this path led to when the step began, or `ABSENT`."""
