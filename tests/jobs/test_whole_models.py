@@ -83,8 +83,10 @@ WAYS = ["checkpoints", "branches_on_data", "skips_blocks", "exits_early", "keeps
 
 
 @pytest.mark.parametrize("way", sampled([*WAYS, "stashes_its_result"], every=7))
-def test_a_forward_that_takes_its_own_ways(jobs, way):
+def test_a_forward_that_takes_its_own_ways(jobs, findings, way):
     result = jobs.run(whole("Odd", way=way, kill=str(jobs.folder / "killed")), schedule="interleaved", eval=EVAL)
+    # Ids that an aborted receive has left as garbage may cost a GPU its context.
+    assert all("device-side assert" in line for line in findings.take())
     assert_plain_loop(result, "Odd", eval_every=2, way=way)
 
 
