@@ -1,5 +1,6 @@
 """A read that begins in training and meets no stand-in fails the job, and harmless sharing leaves it as it was."""
 
+import re
 from itertools import product
 
 import pytest
@@ -11,6 +12,8 @@ from tests.support.reference import train_in_one_process
 
 STEPS = 6
 HALVES = {"layers_per_stage": [2, 2]}
+KINDS = ["SharingChain", "SharingModel"]
+EVALUATIONS = {"every_steps": 2, "microbatches": 1}
 READS = [
     ("leaves_a_penalty", False, "penalties"),
     ("adds_the_last_input", False, "last"),
@@ -26,9 +29,28 @@ READS = [
     ("balances_a_load", False, "load"),
     ("asks_if_it_is_true", False, "is_warm"),
     ("asks_for_the_mode", False, "mode"),
+    # These leave the autograd graph as it was.
+    ("scales_by_a_total", False, "total"),
+    ("scales_in_a_window", False, "total"),
+    ("skips_a_reset_in_a_window", False, "total"),
+    ("begins_both_in_a_window", False, "total"),
+    ("ramps_up_in_a_window", False, "total"),
+    ("scales_one_microbatch", False, "total"),
+    ("uses_a_calibration", False, "peak"),
+    ("uses_a_late_calibration", False, "load"),
+    ("asks_in_a_window", False, "is_warm"),
+    ("scales_the_first_by_a_count", False, "calls"),
+]
+IDLE_READS = [
+    ("weighs_a_total", "total"),
+    ("weighs_the_last_input", "load"),
+    ("weighs_a_count_in_the_first", "calls"),
+    ("weighs_an_array", "counts"),
+    ("waits_for_a_peak", "peak"),
 ]
 HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts", "logs_objects", "keeps_its_own_entries"]
-HARMLESS += ["logs_by_module", "shares_a_table", "keeps_its_own_input"]
+HARMLESS += ["logs_by_module", "shares_a_table", "keeps_its_own_input", "makes_a_table_for_all", "grows_a_mask"]
+HARMLESS += ["updates_its_own_entry_at_times"]
 LAYOUTS = {
     "interleaved": {"pipeline": {"schedule": "interleaved", "layers_per_stage": [1, 1, 1, 1]}},
     "replicas": {"pipeline": HALVES, "data_parallel": {"ranks": 2}},
@@ -40,20 +62,20 @@ def workload(kind, deed, **args):
     return {"python": f"{ROOT}/tests/support/late_sharers.py:{kind}", "args": {"deed": deed, **args}}
 
 
-def assert_fails(result, name, step=late_sharers.LATE_STEP):
+def assert_fails(result, name):
     assert result.record["state"] == "failed"
-    assert f"by step {step}, one stage's result has come to depend on" in result.record["reason"]
+    assert f"by step {late_sharers.LATE_STEP}, one stage's result has come to depend on" in result.record["reason"]
     assert f"BOARD.{name}" in result.record["reason"]
     assert not (result.output / "model.safetensors").exists()
 
 
-def assert_reference(result, work, steps=STEPS, replicas=1, in_turn=False):
+def assert_reference(result, work, steps=STEPS, replicas=1, **options):
     assert result.record["state"] == "succeeded", result.record["reason"]
-    weights, _ = train_in_one_process(work, steps, 4 * replicas, module=late_sharers, in_turn=in_turn)
+    weights, _ = train_in_one_process(work, steps, 4 * replicas, module=late_sharers, **options)
     assert_close(result.weights, weights, 1e-10)
 
 
-@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=14, spread=True))
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=24, spread=True))
 def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
     assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
 
@@ -72,9 +94,9 @@ def test_and_in_other_layouts(jobs, layout):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("deed", "found_in"), [("skips_a_layer", late_sharers.LATE_STEP), ("skips_back", STEPS)])
-def test_and_between_two_stages_of_one_rank(jobs, deed, found_in):
-    assert_fails(jobs.run(workload("SharingChain", deed), steps=STEPS, **LAYOUTS["interleaved"]), "last", found_in)
+@pytest.mark.parametrize("deed", ["skips_a_layer", "skips_back", "adds_a_large_one"])
+def test_and_between_two_stages_of_one_rank(jobs, deed):
+    assert_fails(jobs.run(workload("SharingChain", deed), steps=STEPS, **LAYOUTS["interleaved"]), "last")
 
 
 @pytest.mark.full
@@ -85,25 +107,36 @@ def test_what_cannot_be_pickled_gets_a_stand_in(jobs):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("kind", "deed", "name", "layout"),
-    [
-        ("SharingChain", "scales_by_a_total", "total", {"pipeline": HALVES}),
-        ("SharingChain", "scales_the_first_by_a_count", "calls", {"pipeline": HALVES}),
-        ("SharingModel", "scales_the_first_by_a_count", "calls", {"pipeline": HALVES}),
-        ("SharingChain", "adds_a_large_one", "last", LAYOUTS["interleaved"]),
-    ],
-)
-def test_a_read_that_leaves_the_graph_as_it_was_is_found_in_the_last_step(jobs, kind, deed, name, layout):
-    assert_fails(jobs.run(workload(kind, deed, resets=name == "last"), steps=STEPS, **layout), name, step=STEPS)
+@pytest.mark.parametrize(("kind", "deed", "name"), [(kind, *read) for kind in KINDS for read in IDLE_READS])
+def test_a_read_that_has_no_effect_yet_and_needs_no_branch_is_refused_at_once(jobs, kind, deed, name):
+    result = jobs.run(workload(kind, deed), steps=STEPS, pipeline=HALVES)
+    assert result.record["state"] == "failed"
+    assert re.search(rf"reads \S*BOARD\.{name}, which .* may be on two ranks", result.record["reason"])
 
 
 @pytest.mark.full
-def test_a_long_job_does_not_have_to_end_first(jobs):
-    assert_fails(jobs.run(workload("SharingChain", "scales_by_a_total"), 3, steps=1000), "total", step=10)
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_evaluation_is_checked_too(jobs, kind):
+    result = jobs.run(workload(kind, "evaluates_with_a_peak"), steps=STEPS, pipeline=HALVES, eval=EVALUATIONS)
+    assert result.record["state"] == "failed"
+    assert "by the evaluation after step 2, one stage's result" in result.record["reason"]
 
 
-@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=16, spread=True))
+@pytest.mark.full
+def test_a_read_is_found_in_the_step_that_a_recovery_goes_on_with(jobs):
+    faults = [{"kind": "side_stream_recv", "step": late_sharers.LATE_STEP}]
+    result = jobs.run(workload("SharingChain", "scales_in_a_window"), steps=STEPS, pipeline=HALVES, faults=faults)
+    assert_fails(result, "total")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("deed", HARMLESS)
+def test_harmless_sharing_leaves_evaluations_as_they_were(jobs, deed):
+    work = workload("SharingChain", deed)
+    assert_reference(jobs.run(work, steps=STEPS, pipeline=HALVES, eval=EVALUATIONS), work, eval_every=2)
+
+
+@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=22, spread=True))
 def test_layers_may_share_logs_caches_and_containers(jobs, deed, cut):
     work = workload("SharingChain", deed)
     assert_reference(jobs.run(work, steps=12, pipeline={"layers_per_stage": cut}), work, steps=12)

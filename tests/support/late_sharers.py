@@ -28,6 +28,7 @@ class Board:
         self.step = 0
         self.last = None
         self.total = 0.0
+        self.peak = 0.0
         self.calls = 0
         self.penalties = []
         self.history = []
@@ -43,6 +44,8 @@ class Board:
         self.rows = None
         self.slope = None
         self.ramp = None
+        self.table = None
+        self.mask = None
 
 
 BOARD = Board()
@@ -79,7 +82,77 @@ class Sharer(nn.Linear):
 
     def scales_by_a_total(self, x, is_late):
         BOARD.total += x.mean().item()
+        return x * (1 + (BOARD.total / 100 if is_late else 0))
+
+    def weighs_a_total(self, x, is_late):
+        BOARD.total += x.mean().item()
         return x * (1 + is_late * BOARD.total / 100)
+
+    def weighs_the_last_input(self, x, is_late):
+        y = x + is_late * BOARD.load.to(x.device)
+        BOARD.load = x.detach().mean(0)
+        return y
+
+    def weighs_a_count_in_the_first(self, x, is_late):
+        BOARD.calls += 1
+        return x * (1 + is_late * BOARD.calls / 1000) if self.index == 0 else x
+
+    def weighs_an_array(self, x, is_late):
+        BOARD.counts[self.index] += 1
+        return x * (1 + is_late * BOARD.counts.sum().item() / 1000)
+
+    def waits_for_a_peak(self, x, is_late):
+        BOARD.peak = max(BOARD.peak, x.abs().max().item())
+        return x / 2 if BOARD.peak > 100 else x
+
+    def scales_in_a_window(self, x, is_late):
+        factor = BOARD.total if BOARD.step == LATE_STEP and self.index > 0 else 1.0
+        BOARD.total = x.std().item()
+        return x * factor
+
+    def skips_a_reset_in_a_window(self, x, is_late):
+        factor = BOARD.total
+        BOARD.total = x.std().item()
+        if BOARD.step != LATE_STEP:
+            factor = 1.0
+        return x * factor
+
+    def begins_both_in_a_window(self, x, is_late):
+        if BOARD.step != LATE_STEP:
+            return x * 1.0
+        BOARD.total += x.std().item()
+        return x * BOARD.total
+
+    def ramps_up_in_a_window(self, x, is_late):
+        BOARD.total += x.mean().item()
+        since = BOARD.step - (LATE_STEP - 1)
+        return x * (1 + since * BOARD.total if since in (0, 1) else 1.0)
+
+    def scales_one_microbatch(self, x, is_late):
+        factor = BOARD.total if BOARD.step == LATE_STEP and len(x) == 4 else 1.0
+        BOARD.total = x.std().item()
+        return x * factor
+
+    def uses_a_calibration(self, x, is_late):
+        if BOARD.step < LATE_STEP - 1:
+            BOARD.peak = max(BOARD.peak, x.abs().max().item())
+        return x / (BOARD.peak if BOARD.step == LATE_STEP else 1.0)
+
+    def uses_a_late_calibration(self, x, is_late):
+        if BOARD.step == LATE_STEP - 2:
+            BOARD.load.copy_(BOARD.load.maximum(x.detach().abs().amax(0).cpu()))
+        return x / (BOARD.load.to(x.device) if BOARD.step == LATE_STEP else 1.0)
+
+    def asks_in_a_window(self, x, is_late):
+        if self.index == 0:
+            BOARD.is_warm = True
+        return x * (2 if BOARD.step == LATE_STEP and BOARD.is_warm is True else 1)
+
+    def evaluates_with_a_peak(self, x, is_late):
+        if not self.training:
+            return x / BOARD.peak
+        BOARD.peak = max(BOARD.peak, x.abs().max().item())
+        return x
 
     def scales_in_one_step(self, x, is_late):
         BOARD.total += x.mean().item()
@@ -191,6 +264,30 @@ class Sharer(nn.Linear):
             BOARD.history.append(self.index)
         return x * (1 + BOARD.levels[self.index].item() + BOARD.history.count(self.index) / 100)
 
+    def makes_a_table_for_all(self, x, is_late):
+        BOARD.calls += 1
+        if not is_late:
+            return x
+        if BOARD.table is None:
+            BOARD.table = {}
+            BOARD.last = torch.zeros(4, dtype=torch.float64)
+        if BOARD.step % 2:
+            BOARD.last[self.index] += 0.01
+        BOARD.table[self.index] = BOARD.table.get(self.index, 0) + 0.01
+        return x * (1 + BOARD.table[self.index] + BOARD.last[self.index].item())
+
+    def updates_its_own_entry_at_times(self, x, is_late):
+        if len(x) == 4 and BOARD.step % 2 == 0:
+            BOARD.by_layer[self.index] = BOARD.by_layer.get(self.index, 0) + 0.01
+        return x * (1 + BOARD.by_layer.get(self.index, 0))
+
+    def grows_a_mask(self, x, is_late):
+        rows = len(x) + self.index + is_late
+        if rows > (BOARD.rows or 0):
+            BOARD.rows = rows
+            BOARD.mask = torch.full((rows, WIDTH), 0.5, dtype=x.dtype, device=x.device).triu_()
+        return x + BOARD.mask[torch.arange(rows)].mean(0)
+
     def fills_a_cache(self, x, is_late):
         slope = 0.2 if self.index in (1, 3) else 0.1
         if len(x) != BOARD.rows or slope != BOARD.slope:
@@ -212,6 +309,10 @@ class Sharing:
         BOARD.step = step
         generator = torch.Generator().manual_seed(100 * step + index)
         x = torch.randn(3 + index % 2, WIDTH, generator=generator, dtype=torch.float64)
+        return x, x.flip(1)
+
+    def eval_microbatch(self, index):
+        x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(index), dtype=torch.float64)
         return x, x.flip(1)
 
     def loss(self, output, target):

@@ -11,6 +11,7 @@ ways that a job would, and compares. What a job can allow for goes into the `Fin
       auxiliary_loss  whether a loss that a layer adds in its backward is scaled as a sum
       chunking        whether the last layer and the loss may run on a few tokens at a time
       side_channels   whether values pass between layers other than through their outputs
+        idle_reads    whether a layer reads such a value with no effect yet
       optimizer       whether the updates are the same in parts as whole, and across a save
     layout            runs while the layers are measured, and checks the parameters that they share
       tensor_split    whether a layer is the same under tensor parallelism

@@ -2,7 +2,7 @@
 
 A layer may leave something in a shared object, a global or an attribute, for another layer, the loss, `microbatch` or
 the optimizer to read. Leaving it does no harm. So each reader runs with and without it, and the results are compared.
-A read that has no effect yet is left to `stale_reads`.
+A read that has no effect yet is left to `idle_reads` and `stale_reads`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -17,11 +17,12 @@ from stageward.plans.builtin_schedules import stage_count
 from stageward.spec.checks import Check
 from stageward.spec.job import Job, is_csv
 from stageward.spec.sizes import fixed_cut
-from stageward_worker.private_torch import tree_leaves, tree_map_only
+from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.comm.messages import shares_memory
 from stageward_worker.rank.pipeline.blame import raise_if_internal
 from stageward_worker.rank.pipeline.context import RankContext
 from stageward_worker.rank.pipeline.findings import Findings
+from stageward_worker.rank.rehearsal.idle_reads import MOST_SUSPECTS, IdleReads
 from stageward_worker.rank.rehearsal.layers import note_order_dependence
 from stageward_worker.rank.rehearsal.stale_reads import StaleReads
 from stageward_worker.rank.rehearsal.trial import LayerTrial, TrialResult, layer_name
@@ -29,10 +30,6 @@ from stageward_worker.rank.rehearsal.used_parameters import UsedParameters
 from stageward_worker.rank.state.objects import Change
 from stageward_worker.workloads.contract import layer_of
 
-_MOST_SUSPECTS = 16
-"""How many changes are tried one by one, to name the one that is read."""
-_LATE_COUNT = 10**9 + 7
-"""A count that is past any warm-up, and at which nothing periodic is due."""
 _TOGETHER = "or give a pipeline.layers_per_stage that keeps the two in one stage"
 
 
@@ -105,14 +102,10 @@ class SideChannels:
         needed = self.needed_by(trial.index)
         later = self.writes_of_later_layers(trial.index)
         usual = trial.run("F0", given=needed)
-        if _gives(trial, [*later, *needed], usual) or trial.is_unrepeatable(needed):
+        read = None if trial.is_unrepeatable(needed) else _read_of_later(trial, later, needed, usual)
+        if read is None:
             self._stale_reads.check(trial, usual, needed)
             return usual
-        read = later[0]
-        for suspect in later[:_MOST_SUSPECTS]:
-            if not _gives(trial, [suspect, *needed], usual):
-                read = suspect
-                break
         self._check_read(trial.index, read)
         note_order_dependence(trial, self._findings, str(read))
         return usual
@@ -135,9 +128,8 @@ class SideChannels:
         self._writes_after_layer = expected.outside_changes
         read = needed_change(self.writes, lambda given: _gives(trial, given, expected))
         if read is None:
-            read = _read_without_effect(trial, self.writes, expected)
-        if read is None:
-            read = _count_with_late_effect(trial, self.writes, expected)
+            idle = IdleReads(trial, self.writes, expected, alone=trial.run("F0"))
+            read = idle.among_others_tensors(self.writes) or idle.among_joint(self.writes)
         if read is None:
             return
         self._check_read(trial.index, read)
@@ -192,7 +184,7 @@ def needed_change(changes: Sequence[Change], is_same_with: Callable[[Sequence[Ch
     """Return a change without which a result is not the same as with all of them, if there is one."""
     if is_same_with(()):
         return None
-    for suspect in changes[-_MOST_SUSPECTS:]:
+    for suspect in changes[-MOST_SUSPECTS:]:
         if not is_same_with([change for change in changes if change is not suspect]):
             return suspect
     return changes[0]
@@ -211,6 +203,15 @@ def _in_one_stage(job: Job, one: int, other: int) -> bool:
     return stage_count(pipeline.schedule, pipeline.ranks, pipeline.chunks) == 1
 
 
+def _read_of_later(
+    trial: LayerTrial, later: Sequence[Change], needed: Sequence[Change], usual: TrialResult
+) -> Change | None:
+    given = [*later, *needed]
+    if not _gives(trial, given, usual):
+        return next((one for one in later[:MOST_SUSPECTS] if not _gives(trial, [one, *needed], usual)), later[0])
+    return IdleReads(trial, given, trial.run("F0", given=given), alone=usual).among_joint(later)
+
+
 def _gives(trial: LayerTrial, given: Sequence[Change], expected: TrialResult) -> bool:
     """Whether the layer gives the expected output after only these changes."""
     try:
@@ -218,72 +219,3 @@ def _gives(trial: LayerTrial, given: Sequence[Change], expected: TrialResult) ->
     except Exception as error:  # It has missed what it wanted to read.
         raise_if_internal(error)
         return False
-
-
-def _read_without_effect(trial: LayerTrial, writes: Sequence[Change], expected: TrialResult) -> Change | None:
-    """Return a change whose tensors reach the layer's output, though they happen to make no difference to it yet.
-
-    That is so for a mask that hides nothing, or a term whose weight warms up from zero. What the layer would fill in by
-    itself is a cache, and does not count.
-    """
-    with_tensors = [change for change in writes if any(map(torch.is_tensor, tree_leaves(change.new)))]
-    if not with_tensors:
-        return None
-    caches = {change.place for change in trial.run("F0").outside_changes}
-    suspects = [change for change in with_tensors if change.place not in caches]
-    reach_output = partial(_reach_output, trial, writes, expected)
-    if not suspects or not reach_output(suspects):
-        return None
-    for suspect in suspects[-_MOST_SUSPECTS:]:
-        if reach_output([suspect]):
-            return suspect
-    return suspects[0]
-
-
-def _count_with_late_effect(trial: LayerTrial, writes: Sequence[Change], expected: TrialResult) -> Change | None:
-    """Return a count that the layer carries on from the earlier ones, if its output changes once that is high.
-
-    Each of their stages has a part of such a count, and no stand-in for it.
-    """
-    after = {change.place: change.new for change in expected.outside_changes}
-    counts = [change for change in writes if type(change.new) is int and type(after.get(change.place)) is int]
-    carried_on = [change for change in counts if after[change.place] > change.new]
-    for count in carried_on[-_MOST_SUSPECTS:]:
-        try:
-            if trial.outputs_differ(trial.run("F0", given=[*writes, count.with_value(_LATE_COUNT)]), expected):
-                return count
-        except Exception as error:  # It is an index, as into a log.
-            raise_if_internal(error)
-    return None
-
-
-def _reach_output(
-    trial: LayerTrial, writes: Sequence[Change], expected: TrialResult, suspects: Sequence[Change]
-) -> bool:
-    """Whether the output changes when the tensors of these writes are spoiled.
-
-    A layer that only looks at them, for a log or an assertion, may raise at a NaN, but not at other numbers.
-    """
-    # A trial run cannot undo a change to a tensor that was too large for it to copy.
-    originals = [change.with_value(change.owner.clone()) for change in suspects if torch.is_tensor(change.owner)]
-    for factor in (torch.nan, 0.5):
-        spoil = partial(_spoiled, factor=factor)
-        spoiled = [change.with_value(tree_map_only(torch.Tensor, spoil, change.new)) for change in suspects]
-        try:
-            return trial.outputs_differ(trial.run("F0", given=[*writes, *spoiled]), expected)
-        except Exception as error:
-            raise_if_internal(error)
-        finally:
-            for change in originals:
-                change.redo()
-    return True
-
-
-def _spoiled(tensor: torch.Tensor, factor: float) -> torch.Tensor:
-    """Return other values of the same shape and dtype. Indices stay within their range."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.detach() * factor
-    every_other = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 2 == 1
-    if tensor.dtype == torch.bool:
-        return tensor ^ every_other
-    return tensor * every_other

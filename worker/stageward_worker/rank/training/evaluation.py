@@ -34,6 +34,8 @@ class Evaluator:
             return {}
         means = self._run()
         while self._needs_late_writes(means["loss"]):
+            if model.late:
+                model.late.undo_step()
             model.replay.undo_evaluation()
             means = self._run()
         if model.late:
@@ -56,7 +58,8 @@ class Evaluator:
         model.context.seeds.all_for("evaluation", model.step)
         self._late_writes.begin(Occasion(model.step, is_training=False))
         with model.evaluating():
-            self._executor.run(self._connections.batch(model.step, attempt.job.eval.microbatches, training=False))
+            batch = self._connections.batch(model.step, attempt.job.eval.microbatches, training=False)
+            self._executor.run(self._late_writes.watching(batch))
             self._connections.merge_changes([*findings.changed_in_forward, *findings.changed_in_evaluation])
             attempt.backend.drain()
             attempt.progress.take_collectives()

@@ -62,18 +62,20 @@ class LateChanges:
         self.pieces = Pieces(self._tracked)
         self._made_by_data: set[Path] = set()
         """The pieces that `microbatch` sets if they are missing, and leaves alone after that."""
+        self.all_writes: list[Change] = []
+        """What the last `find` has chosen from."""
 
     def find(self, occasion: Occasion, taken: Sequence[Change]) -> list[Change]:
         """Return the changes of the run under way that no finding covers, those of `microbatch` too.
 
         Those that have been `taken` from other ranks are left out.
         """
-        writes = self._untracked.writes()
-        if not writes:
+        self.all_writes = self._untracked.writes()
+        if not self.all_writes:
             return []
         known = {piece.target for piece in self._context.findings.written} | self._seen_by_data
         known.update(change.target for change in taken)
-        changes = [change for change in writes if not self._is_known(change, known)]
+        changes = [change for change in self.all_writes if not self._is_known(change, known)]
         new_targets = {change.target for change in changes if self.pieces.add(change, occasion)}
         new = [change for change in changes if change.target in new_targets]
         if new and self._reads_data():

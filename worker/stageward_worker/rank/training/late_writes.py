@@ -62,7 +62,7 @@ class IgnoredWrites:
             self._model.untracked.begin_step()
 
     def watching(self, batch: Batch) -> Batch:
-        """Return the batch with which to run a step."""
+        """Return the batch with which to run a step or an evaluation."""
         return batch
 
     def look(self) -> None:

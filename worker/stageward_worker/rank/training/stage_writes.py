@@ -1,16 +1,20 @@
 """What a stage's forward leaves in the outside state, in a form that another stage can be given."""
 
+import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 from typing import Any
 
+import torch
 from pydantic import BaseModel, Field
 
+from stageward_worker.private_torch import version_of
 from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.objects import (
     ABSENT,
     ARRAYS,
+    ATOMS,
     WHOLE,
     Change,
     Path,
@@ -36,6 +40,16 @@ class WriteKind(StrEnum):
     CHANGED_ELEMENTS = auto()
 
 
+class WriteTime(IntEnum):
+    """When the value was set, from the longest ago."""
+
+    PERHAPS_NEVER = auto()
+    EARLIER = auto()
+    """By an earlier forward, as in a calibration that has ended. Another stage may have set it too."""
+    NOW = auto()
+    """Or this forward has set another key of its object. A cache and its key have to go together."""
+
+
 class StageWrite(BaseModel):
     """One piece of outside state, as one stage's forward has left it."""
 
@@ -50,8 +64,8 @@ class StageWrite(BaseModel):
     kind: WriteKind
     has_identity: bool
     """Whether `is` can tell the value from a stand-in, as for None, a flag or a member of an enumeration."""
-    is_new: bool
-    """Whether this forward has set it, or another key of its object. A cache and its key have to go together."""
+    time: WriteTime
+    checksum: int
     size: int
     pickled: bytes = Field(b"", exclude=True, repr=False)
     """The key and the value, in `size` bytes. Only the ranks that ask for them are sent them."""
@@ -64,17 +78,21 @@ class StageWrites:
     """Writes down the changes of this rank's stages, and makes those of the others."""
 
     def __init__(self, model: Model, changes: LateChanges) -> None:
-        assert model.untracked
+        assert model.late
         assert model.common_objects
         self._model = model
         self._context = model.context
-        self._untracked = model.untracked
+        self._late = model.late
+        self._untracked = model.late.untracked
         self._as_built = model.common_objects
-        self._is_shared = changes.is_shared
+        self._changes = changes
         self._pickles = Pickles(model.common_objects, changes.modules, model.context.device)
         self._before: Saved | None = None
         self._large_before: list[Change] = []
         self.noted: list[StageWrite] = []
+
+    def before_data(self, stage: int) -> None:
+        """What `microbatch` changes is no write of a stage's."""
 
     def begin_forward(self, stage: int) -> None:
         self._before = self._untracked.save()
@@ -83,15 +101,21 @@ class StageWrites:
         self._large_before = [change._replace(old=copy_on_host(change.owner)) for change in large]
 
     def end_forward(self, stage: int) -> None:
-        made = list(filter(self._is_shared, self._take_changes()))
-        for change in made:
-            self._note(stage, change, is_new=True)
-        targets = {change.target for change in made}
-        beside_those = self._set_earlier_in({change.path for change in made})
-        for change in self._kept_up_to_date_by(stage):
-            is_new = change.target in beside_those
-            if change.target not in targets and (is_new or self._has_identity(change)):
-                self._note(stage, change, is_new=is_new)
+        made = list(filter(self._changes.is_shared, self._take_changes()))
+        beside_those = self._set_earlier_beside(made)
+        up_to_date = list(self._kept_up_to_date_by(stage))
+        by_time = [
+            (WriteTime.NOW, made),
+            (WriteTime.NOW, [change for change in up_to_date if change.target in beside_those]),
+            (WriteTime.EARLIER, self._joint_changes(stage)),
+            (WriteTime.PERHAPS_NEVER, list(filter(self._has_identity, up_to_date))),
+        ]
+        targets: set[Path] = set()
+        for time, changes in by_time:
+            for change in changes:
+                if change.target not in targets:
+                    self._note(stage, change, time)
+            targets.update(change.target for change in changes)
 
     def change_for(self, write: StageWrite) -> Change | None:
         """Return what would make that write to this rank's state, if it has a place for it."""
@@ -121,22 +145,42 @@ class StageWrites:
         self._large_before = []
         return list(by_place.values())
 
-    def _set_earlier_in(self, objects: Collection[Path]) -> set[Path]:
-        """Return the keys of those objects that no longer have the values that they were built with."""
+    def _set_earlier_beside(self, made: Collection[Change]) -> set[Path]:
+        """Return the keys of those objects that no longer have the values that they were built with.
+
+        A table in which the forward has changed something is left out, as the rest of it may be another stage's.
+        """
+        objects = {change.path for change in made}
+        tables = {path[:length] for path in objects for length in range(1, len(path) + 1)}
         changes = self._as_built.writes() if objects else []
-        return {change.target for change in changes if change.path in objects and change.new is not ABSENT}
+        return {change.target for change in changes if change.path in objects and change.new is not ABSENT} - tables
 
     def _kept_up_to_date_by(self, stage: int) -> Iterator[Change]:
         layers = self._model.stages[stage].layers.keys()
         pieces = [piece for piece in self._context.findings.written if not layers.isdisjoint(piece.trusted)]
         return current_values(pieces, self._context.workload.source)
 
+    def _joint_changes(self, stage: int) -> list[Change]:
+        """Return how the state that this stage and others may both change differs from what was built."""
+        layers = self._model.stages[stage].layers.keys()
+        written = self._context.findings.written
+        stale = {piece.target for piece in written if layers.isdisjoint(piece.trusted)}
+        joint = {piece.target for piece in written if not layers >= set(piece.trusted)} | self._untracked.followed
+        changes = [item for change in self._late.since_built(joint - stale) for item in change.itemized()]
+        return [
+            change
+            for change in changes
+            if self._changes.is_shared(change)
+            and not (is_within(change.target, stale) or self._changes.is_made_by_data(change))
+            and (change.key == WHOLE or _is_as_made(change.new))
+        ]
+
     def _has_identity(self, change: Change) -> bool:
         if change.key == WHOLE:
             return False
         return change.new is None or type(change.new) is bool or self._as_built.path_of(change.new) is not None
 
-    def _note(self, stage: int, change: Change, *, is_new: bool) -> None:
+    def _note(self, stage: int, change: Change, time: WriteTime) -> None:
         if not change.can_be_undone:  # Without its old values, nobody knows which part has changed.
             return
         kind, part = _part_that_has_changed(change)
@@ -152,7 +196,8 @@ class StageWrites:
             target=change.target,
             kind=kind,
             has_identity=self._has_identity(change),
-            is_new=is_new,
+            time=time,
+            checksum=zlib.crc32(pickled),
             size=len(pickled),
             pickled=pickled,
         )
@@ -165,6 +210,13 @@ class StageWrites:
             return pickled
         stand_in = StaleValue(f"{change}, which stage {stage} sets", ABSENT)
         return self._pickles.write(change.with_value((stand_in,) if change.key == WHOLE else stand_in))
+
+
+def _is_as_made(value: object) -> bool:
+    """A table that each stage has made for itself and then filled in has parts that are not the giver's."""
+    if isinstance(value, torch.Tensor):
+        return value.is_inference() or version_of(value) == 0
+    return all(map(_is_as_made, value)) if isinstance(value, tuple) else isinstance(value, ATOMS)
 
 
 def _part_that_has_changed(change: Change) -> tuple[WriteKind, object]:

@@ -10,7 +10,7 @@ from stageward_worker.rank.comm.host_group import HostGroup
 from stageward_worker.rank.pipeline.model.model import Model
 from stageward_worker.rank.state.objects import ABSENT, WHOLE, Change, is_within
 from stageward_worker.rank.training.late_changes import LateChanges
-from stageward_worker.rank.training.stage_writes import StageWrite, StageWrites, WriteKind
+from stageward_worker.rank.training.stage_writes import StageWrite, StageWrites, WriteKind, WriteTime
 
 PURPOSE = "comparing outside state"
 
@@ -29,6 +29,7 @@ class TrialWrites:
 
         offered = self._gather_offers()
         self._given = {stage: self._choose(offered, stage) for stage in model.stages}
+        self.has_any_for_rank = any(self._given.values())
         wanted = {(write.rank, write.number): write for given in self._given.values() for write in given}
         own_report = list(wanted), [str(write) for write in wanted.values()]
         requests, names = zip(*hosts.gather_json(PURPOSE, own_report), strict=True)
@@ -36,10 +37,9 @@ class TrialWrites:
         """What any rank's stages are given."""
         self._fetch(wanted.values(), requests)
 
-    def begin_step(self) -> None:
+    def before_data(self, stage: int) -> None:
         self._lent = []
-        for stage, given in self._given.items():
-            self._make(write for write in given if self._comes_before_data(write, stage))
+        self._make(write for write in self._given[stage] if self._comes_before_data(write, stage))
 
     def begin_forward(self, stage: int) -> None:
         self._make(write for write in self._given[stage] if not self._comes_before_data(write, stage))
@@ -67,12 +67,21 @@ class TrialWrites:
         unguarded = [write for write in readable if self._is_unguarded(write, stage)]
         chosen: list[StageWrite] = []
         overwritten = set()
-        for write in sorted(unguarded, key=lambda write: (write.stage < stage, write.is_new, write.stage))[::-1]:
+        for write in sorted(unguarded, key=lambda write: (write.stage < stage, write.time, write.stage))[::-1]:
             if write.target not in overwritten:
                 chosen.append(write)
             if write.kind is WriteKind.VALUE:
                 overwritten.add(write.target)
-        return chosen[::-1]
+        return [write for write in reversed(chosen) if not self._is_outdated(write)]
+
+    def _is_outdated(self, write: StageWrite) -> bool:
+        """Whether it is an earlier write that this rank has too, or has changed in this step."""
+        if write.time is not WriteTime.EARLIER:
+            return False
+        if any(change.target == write.target for change in self._changes.all_writes):
+            return True
+        alike = [own for own in self._own if own.target == write.target]
+        return any(own.time is WriteTime.NOW or own.checksum == write.checksum for own in alike)
 
     def _can_reach(self, write: StageWrite) -> bool:
         assert self._model.untracked
@@ -82,7 +91,9 @@ class TrialWrites:
         return self._changes.has_loss or self._changes.is_in_reach(Change(write.path, owner, WHOLE, ABSENT, ABSENT))
 
     def _is_unguarded(self, write: StageWrite, stage: int) -> bool:
-        return write.has_identity if self._has_stand_in(write, stage) else write.is_new
+        if self._has_stand_in(write, stage):
+            return write.has_identity
+        return write.time is WriteTime.NOW or (write.time is WriteTime.EARLIER and write.rank != self._hosts.rank)
 
     def _has_stand_in(self, write: StageWrite, stage: int) -> bool:
         layers = self._model.stages[stage].layers.keys()

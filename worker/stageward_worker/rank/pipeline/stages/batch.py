@@ -21,6 +21,10 @@ class Batch:
     audited: bool = False
     """Whether the stages keep a fingerprint of their first micro-batch, for the audit."""
 
+    before_data: Callable[[int, int], None] = lambda layer, position: None
+    """Called as a stage begins a forward, with its first layer and the micro-batch's position after the padding."""
+    around_forward: Callable[[int], AbstractContextManager[object]] = nullcontext
+    """Given that position, returns what is entered around the rest of the forward, once the data has been read."""
     watch: AbstractContextManager[object] = field(default_factory=nullcontext)
     """Entered around the workload's layers and its loss."""
     before_layer: Callable[[int], None] = lambda index: None

@@ -97,8 +97,10 @@ class Stage:
 
         `source` holds the input. The first stage has none, and asks the workload for its data.
         """
-        is_padding = slot < batch.padding
-        microbatch = batch.first_index + max(0, slot - batch.padding)
+        position = slot - batch.padding
+        is_padding = position < 0
+        microbatch = batch.first_index + max(0, position)
+        batch.before_data(self._first, position)
         uses_data = source is None or self.has_loss
         inputs = target = None
         if uses_data or self._context.findings.every_stage_asks:
@@ -109,7 +111,8 @@ class Stage:
         message = None
         outputs: Sequence[torch.Tensor] = []
         input_gradients: InputGradients = []
-        with batch.around_padding() if is_padding else nullcontext(), autocast_for(self._context), self._stale_state:
+        around = batch.around_padding() if is_padding else batch.around_forward(position)
+        with around, autocast_for(self._context), self._stale_state:
             if source is None:
                 output = self._run_layers(batch, microbatch, batch.upload(inputs))
             else:

@@ -69,11 +69,13 @@ class LateState:
     def note_unsent(self, pieces: Sequence[Written]) -> None:
         self.unsent += [piece for piece in pieces if piece not in self.unsent]
 
+    def since_built(self, targets: Collection[Path]) -> list[Change]:
+        return list(map(self.untracked.spare_copies.since_built, self._changes_to(targets, compare=True)))
+
     @contextmanager
     def as_built(self, pieces: Iterable[Written]) -> Iterator[None]:
         """Give the pieces their first values for a while."""
-        changes = self._changes_to({piece.target for piece in pieces}, compare=True)
-        changes = [self.untracked.spare_copies.since_built(change).frozen() for change in changes]
+        changes = [change.frozen() for change in self.since_built({piece.target for piece in pieces})]
         for change in changes:
             change.undo()
         yield
