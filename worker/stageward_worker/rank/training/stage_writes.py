@@ -64,6 +64,8 @@ class StageWrite(BaseModel):
     kind: WriteKind
     has_identity: bool
     """Whether `is` can tell the value from a stand-in, as for None, a flag or a member of an enumeration."""
+    is_new_table: bool
+    """Whether the value was missing, and has parts that can be filled in."""
     time: WriteTime
     checksum: int
     size: int
@@ -196,6 +198,7 @@ class StageWrites:
             target=change.target,
             kind=kind,
             has_identity=self._has_identity(change),
+            is_new_table=(change.old is None or change.old is ABSENT) and not _is_as_made(change.new),
             time=time,
             checksum=zlib.crc32(pickled),
             size=len(pickled),

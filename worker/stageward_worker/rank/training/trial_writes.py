@@ -64,7 +64,10 @@ class TrialWrites:
     def _choose(self, offered: Sequence[StageWrite], stage: int) -> list[StageWrite]:
         """Return those that the stage could read with no stand-in to notice, in the order of a plain loop."""
         readable = [write for write in offered if write.stage != stage and self._can_reach(write)]
+        # In a plain loop no stage would replace these, and with them what this rank's earlier stages have put in.
+        tables = {write.target for write in self._own if write.is_new_table and write.stage < stage}
         unguarded = [write for write in readable if self._is_unguarded(write, stage)]
+        unguarded = [write for write in unguarded if not (write.is_new_table and write.target in tables)]
         chosen: list[StageWrite] = []
         overwritten = set()
         for write in sorted(unguarded, key=lambda write: (write.stage < stage, write.time, write.stage))[::-1]:
