@@ -24,7 +24,7 @@ TELLS_IT_LATE = ["posts_late", None, "looks"]
         *("asks_is", "asks_in", "asks_len", "asks_isinstance", "asks_is_tensor", "has_a_flag_and_a_hook"),
     ],
 )
-@pytest.mark.parametrize("on_one_rank", [False, True])
+@pytest.mark.parametrize("on_one_rank", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_what_the_outer_code_keeps_is_there_for_the_next_microbatch(way, on_one_rank):
     pipeline = Pipeline(models.Stateful(way=way), on_one_rank=on_one_rank)
     pipeline.assert_plain_loop(MICROBATCHES)

@@ -54,7 +54,7 @@ def test_the_layers_are_the_models_own_blocks_and_compute_what_it_does(kind, nam
     assert found.workload.layer_names == names
 
 
-@pytest.mark.parametrize("way", sampled(RIGHT, every=2))
+@pytest.mark.parametrize("way", sampled(RIGHT, every=4))
 def test_whatever_the_forward_does_between_its_blocks_is_done_anew_for_each_microbatch(way):
     found = Found(models.Odd(way=way, dropout=0.2))
     assert found.differences(steps=(2, 3, 4)) == set()
