@@ -8,7 +8,7 @@ import pytest
 from tests.support import late_sharers
 from tests.support.harness import ROOT, assert_close
 from tests.support.matrices import sampled
-from tests.support.reference import train_in_one_process
+from tests.support.reference import train_in_one_process, train_whole_model
 
 STEPS = 6
 HALVES = {"layers_per_stage": [2, 2]}
@@ -38,6 +38,8 @@ READS = [
     ("scales_one_microbatch", False, "total"),
     ("uses_a_calibration", False, "peak"),
     ("uses_a_late_calibration", False, "load"),
+    ("looks_up_the_previous_entry", False, "by_layer"),
+    ("looks_up_an_old_entry", False, "by_layer"),
     ("asks_in_a_window", False, "is_warm"),
     ("scales_the_first_by_a_count", False, "calls"),
 ]
@@ -50,7 +52,7 @@ IDLE_READS = [
 ]
 HARMLESS = ["fills_a_cache", "only_logs", "uses_its_own_parts", "logs_objects", "keeps_its_own_entries"]
 HARMLESS += ["logs_by_module", "shares_a_table", "keeps_its_own_input", "makes_a_table_for_all", "grows_a_mask"]
-HARMLESS += ["updates_its_own_entry_at_times"]
+HARMLESS += ["updates_its_own_entry_at_times", "dumps_its_notes"]
 LAYOUTS = {
     "interleaved": {"pipeline": {"schedule": "interleaved", "layers_per_stage": [1, 1, 1, 1]}},
     "replicas": {"pipeline": HALVES, "data_parallel": {"ranks": 2}},
@@ -75,7 +77,7 @@ def assert_reference(result, work, steps=STEPS, replicas=1, **options):
     assert_close(result.weights, weights, 1e-10)
 
 
-@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=24, spread=True))
+@pytest.mark.parametrize(("deed", "resets", "name"), sampled(READS, every=26, spread=True))
 def test_it_fails_the_job_before_any_weights_are_exported(jobs, deed, resets, name):
     assert_fails(jobs.run(workload("SharingChain", deed, resets=resets), steps=STEPS, pipeline=HALVES), name)
 
@@ -123,6 +125,22 @@ def test_an_evaluation_is_checked_too(jobs, kind):
 
 
 @pytest.mark.full
+def test_a_whole_models_evaluation_may_count_on_what_training_has_left(jobs):
+    result = jobs.run(workload("SharingModel", "evaluates_with_its_own_scale"), steps=STEPS, eval=EVALUATIONS)
+    assert result.record["state"] == "succeeded", result.record["reason"]
+    source = late_sharers.SharingModel("evaluates_with_its_own_scale")
+    model, evaluations = train_whole_model(source, STEPS, eval_every=2)
+    assert_close(result.weights, model.state_dict(), 1e-10)
+    assert [line["eval_loss"] for line in result.metrics if line.get("eval_loss")] == pytest.approx(evaluations)
+
+
+@pytest.mark.full
+def test_a_library_that_rejects_a_stand_in_fails_the_job_with_the_line_and_the_name(jobs):
+    result = jobs.run(workload("SharingChain", "dumps_the_first_ones_total"), steps=STEPS, pipeline=HALVES)
+    assert re.search(r"late_sharers\.py:\d+ reads \S*BOARD\.total, which layer 0 sets", result.record["reason"])
+
+
+@pytest.mark.full
 def test_a_read_is_found_in_the_step_that_a_recovery_goes_on_with(jobs):
     faults = [{"kind": "side_stream_recv", "step": late_sharers.LATE_STEP}]
     result = jobs.run(workload("SharingChain", "scales_in_a_window"), steps=STEPS, pipeline=HALVES, faults=faults)
@@ -136,7 +154,7 @@ def test_harmless_sharing_leaves_evaluations_as_they_were(jobs, deed):
     assert_reference(jobs.run(work, steps=STEPS, pipeline=HALVES, eval=EVALUATIONS), work, eval_every=2)
 
 
-@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=22, spread=True))
+@pytest.mark.parametrize(("deed", "cut"), sampled(list(product(HARMLESS, ([1, 3], [2, 2]))), every=24, spread=True))
 def test_layers_may_share_logs_caches_and_containers(jobs, deed, cut):
     work = workload("SharingChain", deed)
     assert_reference(jobs.run(work, steps=12, pipeline={"layers_per_stage": cut}), work, steps=12)

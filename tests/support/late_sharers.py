@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import json
 import sys
 from dataclasses import dataclass
 
@@ -143,6 +144,28 @@ class Sharer(nn.Linear):
             BOARD.load.copy_(BOARD.load.maximum(x.detach().abs().amax(0).cpu()))
         return x / (BOARD.load.to(x.device) if BOARD.step == LATE_STEP else 1.0)
 
+    def looks_up_the_previous_entry(self, x, is_late):
+        BOARD.by_layer[self.index] = x.std().item()
+        return x * (BOARD.by_layer.get(self.index - 1, 1.0) if BOARD.step == LATE_STEP else 1.0)
+
+    def looks_up_an_old_entry(self, x, is_late):
+        if BOARD.step == 1:
+            BOARD.by_layer[self.index] = x.std().item()
+        return x * (BOARD.by_layer.get(self.index - 1, 1.0) if BOARD.step == LATE_STEP else 1.0)
+
+    def dumps_the_first_ones_total(self, x, is_late):
+        if self.index == 0:
+            BOARD.total = x.std().item()
+        if is_late:
+            json.dumps({"total": BOARD.total})
+        return x
+
+    def evaluates_with_its_own_scale(self, x, is_late):
+        if self.training:
+            self.scale = x.std().item()
+            BOARD.by_layer[self.index] = 2.0
+        return x / self.scale / BOARD.by_layer[self.index]
+
     def asks_in_a_window(self, x, is_late):
         if self.index == 0:
             BOARD.is_warm = True
@@ -280,6 +303,12 @@ class Sharer(nn.Linear):
         if len(x) == 4 and BOARD.step % 2 == 0:
             BOARD.by_layer[self.index] = BOARD.by_layer.get(self.index, 0) + 0.01
         return x * (1 + BOARD.by_layer.get(self.index, 0))
+
+    def dumps_its_notes(self, x, is_late):
+        BOARD.by_layer[f"{self.training} {self.index}"] = Note(x.detach().mean())
+        if is_late:
+            json.dumps({name: note.mean.item() for name, note in BOARD.by_layer.items()})
+        return x
 
     def grows_a_mask(self, x, is_late):
         rows = len(x) + self.index + is_late

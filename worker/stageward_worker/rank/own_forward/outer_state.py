@@ -84,11 +84,13 @@ class OuterState:
 
     @contextmanager
     def undoing(self) -> Iterator[None]:
-        self._saved = self._saved.renewed()
+        saved = self._saved.renewed()
+        self._saved = saved
         first_new_hook = RemovableHandle.next_id
         try:
             yield
         finally:
+            self._saved = saved  # Another of these may have come between.
             self.changes = self.changes_so_far()
             for change in self.changes:
                 change.undo()

@@ -76,10 +76,11 @@ class StaleReads:
         stand_ins = StaleState(stale, {trial.index: trial.layer}, self._context.workload.source)
         try:
             return not trial.outputs_differ(trial.run("F0", given=given, watch=stand_ins), usual)
-        except BadInput:
-            if not may_look:
+        except BadInput as refusal:
+            is_only_rejected = isinstance(refusal.__cause__, TypeError)
+            if not (may_look or is_only_rejected):
                 raise
-        except Exception as error:  # It has passed one to a library that takes only the real thing, as `json` does.
+        except Exception as error:  # It has passed one to a library that takes only the real thing.
             raise_if_internal(error)
         return False
 

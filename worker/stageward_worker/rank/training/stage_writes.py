@@ -109,7 +109,7 @@ class StageWrites:
         by_time = [
             (WriteTime.NOW, made),
             (WriteTime.NOW, [change for change in up_to_date if change.target in beside_those]),
-            (WriteTime.EARLIER, self._joint_changes(stage)),
+            (WriteTime.EARLIER, self._unguarded_changes(stage)),
             (WriteTime.PERHAPS_NEVER, list(filter(self._has_identity, up_to_date))),
         ]
         targets: set[Path] = set()
@@ -162,19 +162,24 @@ class StageWrites:
         pieces = [piece for piece in self._context.findings.written if not layers.isdisjoint(piece.trusted)]
         return current_values(pieces, self._context.workload.source)
 
-    def _joint_changes(self, stage: int) -> list[Change]:
-        """Return how the state that this stage and others may both change differs from what was built."""
+    def _unguarded_changes(self, stage: int) -> list[Change]:
+        """Return how this stage's state differs from what was built, where others may have no stand-in for it.
+
+        That is so if they change it too, and for a table's entry.
+        """
         layers = self._model.stages[stage].layers.keys()
         written = self._context.findings.written
         stale = {piece.target for piece in written if layers.isdisjoint(piece.trusted)}
-        joint = {piece.target for piece in written if not layers >= set(piece.trusted)} | self._untracked.followed
-        changes = [item for change in self._late.since_built(joint - stale) for item in change.itemized()]
+        own = {piece.target for piece in written if layers >= set(piece.trusted)}
+        targets = {piece.target for piece in written} | self._untracked.followed
+        changes = [item for change in self._late.since_built(targets - stale) for item in change.itemized()]
         return [
             change
             for change in changes
-            if self._changes.is_shared(change)
-            and not (is_within(change.target, stale) or self._changes.is_made_by_data(change))
+            if (change.old is ABSENT or change.target not in own)
             and (change.key == WHOLE or _is_as_made(change.new))
+            and self._changes.is_shared(change)
+            and not (is_within(change.target, stale) or self._changes.is_made_by_data(change))
         ]
 
     def _has_identity(self, change: Change) -> bool:

@@ -26,6 +26,7 @@ class TrialWrites:
         self._own = writes.noted
         self._lent: list[Change] = []
         """What has been made for one of this rank's stages on behalf of another."""
+        self._with_stand_ins = {index: stage.stale_state.targets for index, stage in model.stages.items()}
 
         offered = self._gather_offers()
         self._given = {stage: self._choose(offered, stage) for stage in model.stages}
@@ -99,9 +100,7 @@ class TrialWrites:
         return write.time is WriteTime.NOW or (write.time is WriteTime.EARLIER and write.rank != self._hosts.rank)
 
     def _has_stand_in(self, write: StageWrite, stage: int) -> bool:
-        layers = self._model.stages[stage].layers.keys()
-        stale = {piece.target for piece in self._model.context.findings.written if layers.isdisjoint(piece.trusted)}
-        return is_within(write.target, stale)
+        return is_within(write.target, self._with_stand_ins[stage])
 
     def _fetch(self, wanted: Iterable[StageWrite], requests: Sequence[Sequence[tuple[int, int]]]) -> None:
         """Fill in the values of the other ranks' writes. `requests` has those that each rank wants."""

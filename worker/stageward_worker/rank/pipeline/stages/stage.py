@@ -77,7 +77,7 @@ class Stage:
         findings = context.findings
         self._may_keep_inputs = any(index in findings.stateful for index in layers)
         self._can_split = not context.job.compile and not any(index in findings.not_split for index in layers)
-        self._stale_state = StaleState(findings.written, layers, context.workload.source)
+        self.stale_state = StaleState(findings.written, layers, context.workload.source)
         self.audited_data: AuditedData | None = None
         self.reset()
 
@@ -112,7 +112,7 @@ class Stage:
         outputs: Sequence[torch.Tensor] = []
         input_gradients: InputGradients = []
         around = batch.around_padding() if is_padding else batch.around_forward(position)
-        with around, autocast_for(self._context), self._stale_state:
+        with around, autocast_for(self._context), self.stale_state:
             if source is None:
                 output = self._run_layers(batch, microbatch, batch.upload(inputs))
             else:
@@ -146,7 +146,7 @@ class Stage:
             # A recomputed layer has to find what `microbatch` left for it, and not for a later micro-batch.
             self._read(flight.batch, flight.microbatch)
 
-        with self.weight_stash.backward(slot, is_last=not split), self._stale_state:
+        with self.weight_stash.backward(slot, is_last=not split), self.stale_state:
             if split and self._can_split:
                 flight.backward.inputs(gradients)
             else:
@@ -162,7 +162,7 @@ class Stage:
     def backward_weights(self, slot: int) -> None:
         """Compute the weight gradients that a split backward has put off."""
         flight = self._in_flight.pop(slot)
-        with self.weight_stash.backward(slot, is_last=True), self._stale_state:
+        with self.weight_stash.backward(slot, is_last=True), self.stale_state:
             flight.backward.weights()
         self._unshare_gradients(flight.buffers)
 

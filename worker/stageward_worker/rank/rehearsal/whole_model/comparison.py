@@ -81,16 +81,17 @@ def _own_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
     seeds = runs.context.seeds
     streamed = StreamedModel(workload.model, workload.tensors)
     losses = []
-    with runs.undoing(), streamed.in_place(), in_mode_of(cases[0], workload.model):
+    with runs.undoing(), streamed.in_place():
         for case in cases:
             inputs, target = runs.data(case)
             seed = partial(seeds.all_for, "forward", case.batch.step, case.microbatch)
-            with autocast_for(runs.context):
-                output = LayerWalk(workload.chain, watched_modules(workload.chain), seed).run(inputs)
-                seeds.all_for("loss", case.batch.step, case.microbatch)
-                loss, *_ = workload.loss(output, target)
-            if case is cases[0] and loss.requires_grad:
-                loss.backward()
+            with in_mode_of(case, workload.model):
+                with autocast_for(runs.context):
+                    output = LayerWalk(workload.chain, watched_modules(workload.chain), seed).run(inputs)
+                    seeds.all_for("loss", case.batch.step, case.microbatch)
+                    loss, *_ = workload.loss(output, target)
+                if case is cases[0] and loss.requires_grad:
+                    loss.backward()
             losses.append(loss.item())
     return _Result(losses, streamed.gradients, [runs.state.changes])
 
@@ -103,11 +104,12 @@ def _layers_forwards(runs: ModelRuns, cases: Sequence[Case]) -> _Forwards:
     losses = []
     for index in range(runs.workload.num_layers):
         sources.append(newest[0])
-        with _stage(runs, cases[0], index) as (stage, _):
+        with _stage(runs, index) as (stage, layer):
             for number, (case, source) in enumerate(zip(cases, newest, strict=True)):
                 stage.reset()
                 runs.data(case)  # What `microbatch` leaves in the workload is there for every layer.
-                message = stage.forward(case.batch, case.microbatch, copied(source) if source else None)
+                with in_mode_of(case, layer):
+                    message = stage.forward(case.batch, case.microbatch, copied(source) if source else None)
                 newest[number] = packed(message, device) if message else None
                 if stage.has_loss:
                     losses.append(float(stage.loss_sum))
@@ -127,7 +129,7 @@ def _layers_result(runs: ModelRuns, cases: Sequence[Case]) -> _Result:
 
     output_gradients = None
     for index in reversed(range(runs.workload.num_layers)):
-        with _stage(runs, case, index) as (stage, layer):
+        with _stage(runs, index) as (stage, layer), in_mode_of(case, layer):
             runs.data(case)
             stage.forward(case.batch, case.microbatch, sources.pop())
             output_gradients = packed(stage.backward(case.microbatch, output_gradients, split=False), device)
@@ -145,11 +147,11 @@ def _note_what_was_left(runs: ModelRuns) -> None:
 
 
 @contextmanager
-def _stage(runs: ModelRuns, case: Case, index: int) -> Iterator[tuple[Stage, nn.Module]]:
+def _stage(runs: ModelRuns, index: int) -> Iterator[tuple[Stage, nn.Module]]:
     """Yield a layer as a stage that finds nothing of what other layers have left, as on a rank of its own."""
     layer = runs.workload.layer(index).to(runs.context.device)
     weights = {name for name, _ in layer.named_parameters(str(index))}
-    with left_as_found(layer, weights, index), runs.undoing(), in_mode_of(case, layer):
+    with left_as_found(layer, weights, index), runs.undoing():
         tied = {name: p for name, p in layer.named_parameters(str(index)) if name in runs.workload.tied}
         before = {name: fingerprint(parameter) for name, parameter in tied.items()}
         yield Stage({index: layer}, runs.context), layer

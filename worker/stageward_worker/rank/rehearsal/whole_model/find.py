@@ -36,10 +36,12 @@ _LIKELY_CAUSES = {
 def find_layers(workload: WholeModelWorkload, context: RankContext, batch: Batch) -> tuple[Outline, list[str]]:
     """Give the workload its outline, and return that with any warnings. `batch` reads the first two micro-batches."""
     cases = [Case(batch, 0), Case(batch, 1)]
-    if context.job.eval:
-        cases.append(Case(replace(batch, training=False, read=_evaluation_reader(context)), 0))
     runs, first = _first_recording(workload, context, cases[0])
-    recordings = [first, *map(runs.record, cases[1:])]
+    recordings = [first, runs.record(cases[1])]
+    if context.job.eval:
+        evaluation, recording = _record_evaluation(runs, cases[0])
+        cases.append(evaluation)
+        recordings.append(recording)
 
     first_problem = None
     for opens_all in (False, True):
@@ -95,6 +97,17 @@ def _first_recording(workload: WholeModelWorkload, context: RankContext, case: C
     return runs, runs.record(case)
 
 
+def _record_evaluation(runs: ModelRuns, training: Case) -> tuple[Case, Recording]:
+    """An evaluation may count on what training has left, such as an observer's scale."""
+    case = Case(replace(training.batch, training=False, read=_evaluation_reader(runs.context)), 0)
+    try:
+        return case, runs.record(case)
+    except Exception as error:
+        raise_if_internal(error)
+    case = case._replace(after=training)
+    return case, runs.record(case)
+
+
 def _evaluation_reader(context: RankContext) -> Any:
     def read(index: int) -> Any:
         context.seeds.all_for("data", 0, index)
@@ -113,8 +126,9 @@ def _advice(blocks: Blocks, recordings: Sequence[Recording]) -> str:
 
 def _problem(runs: ModelRuns, cases: Sequence[Case], advice: str) -> BadInput | None:
     for _, in_one_mode in groupby(cases, lambda case: case.batch.training):
+        in_turn = [one for case in in_one_mode for one in (case.after, case) if one]
         try:
-            symptom = difference(runs, list(in_one_mode))
+            symptom = difference(runs, in_turn)
         except BadInput as refusal:
             return BadInput(str(refusal))
         except Exception as error:

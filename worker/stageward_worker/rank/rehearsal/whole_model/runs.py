@@ -24,6 +24,8 @@ class Case(NamedTuple):
 
     batch: Batch
     microbatch: int
+    after: "Case | None" = None
+    """The one that has to come first, if this cannot run on the model as it was built."""
 
 
 class ModelRuns:
@@ -64,6 +66,8 @@ class ModelRuns:
 
     def record(self, case: Case) -> Recording:
         with self.undoing():
+            if case.after:
+                self.record_and_leave(case.after)
             with self.state.undoing():
                 recording = self.record_and_leave(case)
             recording.changes = self.state.changes

@@ -10,7 +10,7 @@ from stageward_worker.rank.state.objects.changes import Change
 from stageward_worker.rank.state.objects.contents import ABSENT, WHOLE, contents_of, put
 from stageward_worker.rank.state.objects.outside import all_roots
 from stageward_worker.rank.state.objects.paths import Path, follow, step_to
-from stageward_worker.rank.state.objects.stale_values import StaleValue, own_value
+from stageward_worker.rank.state.objects.stale_values import StaleValue, own_value, refuse_rejected_stand_in
 
 
 class Written(NamedTuple):
@@ -40,7 +40,7 @@ class _Slot(NamedTuple):
 
     owner: Any
     key: Any
-    origin: str
+    piece: Written
 
     def get(self) -> Any:
         if isinstance(self.owner, list):
@@ -70,34 +70,42 @@ class StaleState:
         self._up_to_date = {*layers, *beside}
         self._layers = layers
         self._source = source
-        self._slots = self._find_slots()
-        self._pieces_with_slots = len(pieces)
+        self._tables: set[Path] = set()
+        """Those in which these layers make their own entries. They are there to be listed, so they get no others."""
+        self._find_slots()
+
+    @property
+    def targets(self) -> set[Path]:
+        """What has a stand-in."""
+        return {slot.piece.target for slot in self._slots}
 
     def __enter__(self) -> None:
         if len(self._pieces) > self._pieces_with_slots:
-            self._slots = self._find_slots()
-            self._pieces_with_slots = len(self._pieces)
+            self._find_slots()
         for slot in self._slots:
-            slot.set(StaleValue(slot.origin, own_value(slot.get())))
+            slot.set(StaleValue(slot.piece.origin, own_value(slot.get())))
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for slot in self._slots:
             value = slot.get()
             if isinstance(value, StaleValue):
                 slot.set(own_value(value))
+        if isinstance(error, TypeError):
+            refuse_rejected_stand_in(error)
 
-    def _find_slots(self) -> list[_Slot]:
+    def _find_slots(self) -> None:
+        self._pieces_with_slots = len(self._pieces)
+        self._slots: list[_Slot] = []
+        if not self._pieces:
+            return
         stale = [piece for piece in self._pieces if self._up_to_date.isdisjoint(piece.trusted)]
-        if not stale:
-            return []
         roots = all_roots(self._source)
         modules = [module for layer in self._layers.values() for module in layer.modules()]
-        slots = [slot for piece in stale for slot in _slots_of(piece, roots, modules)]
         own = [piece for piece in self._pieces if piece not in stale and piece.key is not None]
         own_slots = [slot for piece in own for slot in _slots_of(piece, roots, modules)]
-        # A table in which each layer makes its own entry is there to be listed, so it gets no others.
-        tables = {id(slot.owner) for slot in own_slots if _is_new_entry(slot)}
-        return [slot for slot in slots if not (id(slot.owner) in tables and _is_new_entry(slot))]
+        self._tables |= {slot.piece.path for slot in own_slots if _is_new_entry(slot)}
+        slots = [slot for piece in stale for slot in _slots_of(piece, roots, modules)]
+        self._slots = [slot for slot in slots if not (slot.piece.path in self._tables and _is_new_entry(slot))]
 
 
 def current_values(pieces: Iterable[Written], source: object) -> Iterator[Change]:
@@ -119,10 +127,10 @@ def _slots_of(piece: Written, roots: Mapping[str, object], modules: Iterable[nn.
     if owner is ABSENT or (contents_of(owner) is None and not isinstance(owner, tuple)):
         return []
     if piece.key is not None or isinstance(owner, CellType):
-        return [_Slot(owner, piece.key, piece.origin)]
+        return [_Slot(owner, piece.key, piece)]
     holder = follow(roots, piece.path[:-1])
     keys = [key for key, value in (contents_of(holder) or {}).items() if value is owner]
-    slots = [_Slot(holder, key, piece.origin) for key in keys if step_to(key) == piece.path[-1]]
+    slots = [_Slot(holder, key, piece) for key in keys if step_to(key) == piece.path[-1]]
     for module in modules:
-        slots += [_Slot(module, key, piece.origin) for key, value in vars(module).items() if value is owner]
+        slots += [_Slot(module, key, piece) for key, value in vars(module).items() if value is owner]
     return slots

@@ -6,6 +6,7 @@ stand-in too. It raises where it would decide a branch, become a plain number or
 
 import operator
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ import torch
 from stageward.spec.checks import Check
 from stageward_worker.private_torch import tree_leaves
 from stageward_worker.rank.state.objects.contents import ABSENT
-from stageward_worker.rank.state.objects.user_code import is_users_type_check
+from stageward_worker.rank.state.objects.user_code import is_user_module, is_users_type_check
 from stageward_worker.tensors.placeholders import users_line
 
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -88,6 +89,19 @@ def refuse_stand_ins(values: Any, reader: str) -> None:
     for leaf in tree_leaves(values):
         if isinstance(leaf, StaleValue):
             raise _refusal(reader, leaf._origin)
+
+
+def refuse_rejected_stand_in(error: TypeError) -> None:
+    """Raise if a library that takes only the real thing, as `json` does, has raised the error over a stand-in."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    of_user = [(frame, line) for frame, line in frames if is_user_module(frame.f_globals.get("__name__", ""))]
+    if not of_user or of_user[-1] == frames[-1]:
+        return
+    caller, line = of_user[-1]
+    raiser, _ = frames[-1]
+    for value in raiser.f_locals.values():
+        if type(value) is StaleValue:
+            raise _refusal(f"{caller.f_code.co_filename}:{line}", value._origin) from error
 
 
 def _refusal(reader: str, origin: str) -> Exception:
