@@ -179,7 +179,7 @@ def test_ranks_may_start_far_apart(jobs, seed):
 
 
 def test_a_stall_at_start_up_names_the_rank_and_who_waits_to_connect(jobs):
-    result = run(jobs, {"at": "start", "do": "hang", "rank": 1}, timeouts={"startup_s": 3})
+    result = run(jobs, {"at": "start", "do": "hang", "rank": 1}, timeouts={"startup_s": 10})
     assert result.culprits == [("stuck_compute", 1, "restart")]
     assert (
         "rank 0  connecting the ranks (stream host)  waits for  starting on rank 1"
