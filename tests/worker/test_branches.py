@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from types import FunctionType
 
 import pytest
 
@@ -50,6 +51,11 @@ def branches():
 def test_each_way_is_new_once(branches, function):
     flags = [False] * 100 + [True] * 100 + [False]
     assert [index for index, flag in enumerate(flags) if grows(branches, function, flag)] == [0, 100]
+
+
+def test_generated_code_may_have_constants_without_a_hash(branches):
+    code = chooses.__code__.replace(co_consts=(*chooses.__code__.co_consts, []))
+    assert grows(branches, FunctionType(code, globals()), True)
 
 
 def test_other_modules_are_not_followed(branches):

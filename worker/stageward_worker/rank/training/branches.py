@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 
@@ -17,7 +17,8 @@ class Branches:
     def __init__(self, is_followed: Callable[[str], bool]) -> None:
         """`is_followed` is asked about the names of modules."""
         self._is_followed = is_followed
-        self._pairs: defaultdict[CodeType, set[tuple[int, int]]] = defaultdict(set)
+        self._pairs: defaultdict[tuple[int, bytes], set[tuple[int, int]]] = defaultdict(set)
+        """By the code's id and its instructions. What `torch.compile` makes may have no hash, and has to be freed."""
 
     def __len__(self) -> int:
         return sum(map(len, self._pairs.values()))
@@ -37,7 +38,7 @@ class Branches:
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if not self._is_followed(frame.f_globals.get("__name__", "")):
             return None
-        pairs = self._pairs[frame.f_code]
+        pairs = self._pairs[id(frame.f_code), frame.f_code.co_code]
         previous = frame.f_lasti
 
         def on_instruction(frame: FrameType, event: str, argument: object) -> Any:
