@@ -135,6 +135,7 @@ class ScriptProcess(Process):
     def kill(self) -> None:
         self.is_wanted = False
         self._keeping.dismiss()
+        self._setup.release_port()
         if self.pid:
             self._end_after_saving()
 
@@ -310,6 +311,7 @@ class ScriptProcess(Process):
 
     def has_ended(self, exit_code: int) -> None:
         super().has_ended(exit_code)
+        self._setup.release_port()
         self._note_end()
         self._last_report.note_exit(exit_code, self._host.clock.now())
         self._scripts.note_exit(self.assignment.rank, exit_code)

@@ -1,7 +1,6 @@
 """What torchrun would give a script's rank: its command, its environment, its log folder and a rendezvous."""
 
 import os
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -10,6 +9,7 @@ from stageward.addresses import Address
 from stageward.spec.script_job import Script, ScriptJob
 from stageward_proto import control_pb2 as pb
 from stageward_worker.agent.script.console import Console
+from stageward_worker.agent.script.ports import ReservedPort
 from stageward_worker.interprocess.entry_points import KEEP_FRAMEWORKS
 
 
@@ -34,7 +34,7 @@ class RankSetup:
     output: str | None
     console: Console | None = None
     """Set if the job comes from a `stageward launch` on this node."""
-    _free_port: int = 0
+    _port: ReservedPort | None = None
 
     @property
     def is_launched_here(self) -> bool:
@@ -88,11 +88,14 @@ class RankSetup:
 
     def rendezvous(self) -> str:
         """Return the address at which this rank would hold the store. Every call returns the same."""
-        address = Address(self.node.address, 0)
-        if not (self.script.master_port or self._free_port):
-            with socket.create_server(address, family=address.family) as probe:
-                self._free_port = probe.getsockname()[1]
-        return str(address._replace(port=self.script.master_port or self._free_port))
+        if self.script.master_port:
+            return str(Address(self.node.address, self.script.master_port))
+        self._port = self._port or ReservedPort()
+        return str(Address(self.node.address, self._port.number))
+
+    def release_port(self) -> None:
+        if self._port:
+            self._port.release()
 
     def _command(self, local_rank: str) -> list[str]:
         """Under `launch`, put the rank's number for `${local_rank}` and `$` for `$$`, as torchrun does."""
