@@ -141,6 +141,18 @@ def test_a_library_that_rejects_a_stand_in_fails_the_job_with_the_line_and_the_n
 
 
 @pytest.mark.full
+def test_a_read_is_found_in_the_step_that_compiles_it(jobs):
+    work = workload("SharingChain", "scales_in_a_compiled_window")
+    assert_fails(jobs.run(work, steps=STEPS, pipeline=HALVES, compile=True), "total")
+
+
+@pytest.mark.full
+def test_a_step_that_cannot_be_undone_leaves_its_check_to_the_next(jobs):
+    result = jobs.run(workload("SharingChain", "looks_at_its_weight_too"), steps=STEPS, pipeline=HALVES)
+    assert f"by step {late_sharers.LATE_STEP + 1}, one stage's result" in result.record["reason"]
+
+
+@pytest.mark.full
 def test_a_read_is_found_in_the_step_that_a_recovery_goes_on_with(jobs):
     faults = [{"kind": "side_stream_recv", "step": late_sharers.LATE_STEP}]
     result = jobs.run(workload("SharingChain", "scales_in_a_window"), steps=STEPS, pipeline=HALVES, faults=faults)

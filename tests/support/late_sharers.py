@@ -111,6 +111,16 @@ class Sharer(nn.Linear):
         BOARD.total = x.std().item()
         return x * factor
 
+    def scales_in_a_compiled_window(self, x, is_late):
+        y = nn.functional.linear(x, self.weight) * (BOARD.total if is_late else 1.0)
+        BOARD.total = y.detach().std().item()
+        return y
+
+    def looks_at_its_weight_too(self, x, is_late):
+        if is_late:
+            print(self.weight.data.norm(), file=sys.stderr)
+        return self.scales_by_a_total(x, is_late)
+
     def skips_a_reset_in_a_window(self, x, is_late):
         factor = BOARD.total
         BOARD.total = x.std().item()

@@ -8,6 +8,7 @@ Names are looked up when they are used, so that this module can be imported what
 """
 
 import inspect
+import sys
 import threading
 import warnings
 from collections import OrderedDict
@@ -138,7 +139,9 @@ def noting_data_uses(note: Callable[[nn.Parameter], None]) -> Iterator[None]:
 
 
 def _get_data(parameter: nn.Parameter) -> torch.Tensor:
-    _note_data_use(parameter)
+    reader = sys._getframe(1).f_globals.get("__name__")
+    if reader != "torch._functorch._aot_autograd.runtime_wrappers":  # In a graph's first run, it looks for aliases.
+        _note_data_use(parameter)
     return data_of(parameter)
 
 

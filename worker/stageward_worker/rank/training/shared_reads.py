@@ -109,6 +109,7 @@ class SharedReads:
         own = sorted(self._suspects.positions - self._checked), self._can_repeat()
         asked, able = zip(*self._hosts.gather_json(PURPOSE, own), strict=True)
         if not all(able):
+            self._suspects.put_off()
             return False
         if check and check.run is _Run.NOTING and self._begin_trial(check, result):
             return True

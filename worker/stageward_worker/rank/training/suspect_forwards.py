@@ -60,6 +60,11 @@ class SuspectForwards:
         """Follow the branches until the next check in any case."""
         self._follows_until = self._occasion.step + EVERY_STEPS
 
+    def put_off(self) -> None:
+        """This run cannot be undone. What it has changed for the first time will have a copy in the next step."""
+        if self._occasion.is_training:
+            self._positions_in_next_step |= self.positions
+
     @contextmanager
     def around_forward(self, position: int) -> Iterator[None]:
         if not self._is_following:
