@@ -56,6 +56,7 @@ def kill_rank_on(testbed, node):
     rank.kill()
 
 
+@pytest.mark.full
 def test_a_spare_goes_on_from_the_copies_also_after_the_node_that_had_them_is_lost(testbed, remote, jobs):
     id = remote.submit(remote.scripted(PACED), **NO_CHECKPOINTS)
     until_it_advances(remote, id, by=15)

@@ -56,6 +56,7 @@ def submit_program(remote, *command, **keys):
     return remote.client.submit({"script": {"command": list(command), "no_python": True}, **keys})["id"]
 
 
+@pytest.mark.full
 def test_an_xid_after_the_ranks_error_is_its_cause_and_moves_the_rank_at_once(testbed, remote, jobs):
     id = remote.submit(remote.scripted(CUDA_ERROR | {"do": "pause"}, CUDA_ERROR))
     testbed.hardware["b"].show_process(0, remote.reached(0)["pid"])

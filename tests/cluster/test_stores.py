@@ -17,6 +17,7 @@ from tests.support.processes import RedisServer, answers, free_port
 RECORDS = "{stageward}:records"
 
 
+@pytest.mark.full
 def test_a_leader_refills_a_wiped_store_and_a_job_that_is_lost_with_it_saves_and_stops(daemons, remote, redis_server):
     store, coordinator = redis.Redis.from_url(redis_server.url), daemons.coordinator("--redis", redis_server.url)
     daemons.agents(a=2)

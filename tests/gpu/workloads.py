@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -22,7 +23,8 @@ class Profiled(Language):
 
     def __init__(self, folder, step=3, **args):
         super().__init__(**args)
-        self.folder, self.recorded_step, self.updates, self.host_waits = Path(folder), step, 0, []
+        self.folder, self.recorded_step, self.updates = Path(folder), step, 0
+        self.host_waits = queue.SimpleQueue()  # A list would be state that both stages change, which repeats the step.
 
     def optimizer(self, parameters):
         optimizer = super().optimizer(parameters)
@@ -42,13 +44,14 @@ class Profiled(Language):
             self.profile.stop()
             rank = os.environ["RANK"]
             self.profile.export_chrome_trace(str(self.folder / f"profile-{rank}.json"))
-            notes = {"waits": self.host_waits, "training thread": threading.get_native_id()}
+            waits = [self.host_waits.get() for _ in range(self.host_waits.qsize())]
+            notes = {"waits": waits, "training thread": threading.get_native_id()}
             (self.folder / f"host-{rank}.json").write_text(json.dumps(notes))
 
     def _note_host_waits(self, frame, event, _):
         """Every wait for another rank's host goes through `HostGroup.wait`. A query may wait for the driver."""
         if event == "call" and frame.f_code.co_qualname in ("HostGroup.wait", "Event.query", "Stream.query"):
-            self.host_waits.append(frame.f_back.f_code.co_name)
+            self.host_waits.put(frame.f_back.f_code.co_name)
 
 
 class ProfiledSnapshots(Profiled):

@@ -89,6 +89,7 @@ def test_a_llama_block_has_two_all_reduces_in_its_backward(jobs, tiny, tmp_path)
     assert sum("backward all-reduce" in event["name"] for event in events) == 2 * 2  # On each of the two ranks.
 
 
+@pytest.mark.full
 def test_compiling_in_a_later_step_is_not_taken_for_a_hang(jobs):
     result = jobs.run(large("SlowToCompile", seconds=4), timeouts={"compute_s": 2})
     assert result.incidents == []

@@ -107,6 +107,7 @@ def test_steps_are_counted_and_nothing_is_printed(jobs, case):
 @pytest.mark.parametrize(
     "fault", sampled([("trainer", "hang"), ("trainer", "kill"), ("accelerate", "hang"), ("accelerate", "kill")], 4)
 )
+@pytest.mark.full
 def test_hugging_face_scripts_are_diagnosed_and_restarted_unchanged(jobs, tmp_path, fault):
     library, harm = fault
     result = run_script(

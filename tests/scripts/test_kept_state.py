@@ -20,6 +20,7 @@ def scripts(tmp_path):
     return KeptScripts(tmp_path)
 
 
+@pytest.mark.full
 def test_a_hand_written_loop_outlasts_a_killed_rank_and_a_preemption(scripts):
     faults = {4: "kill", 9: "wait"}
     with scripts.start("ddp", "--max-restarts=1", faults=faults) as process:

@@ -88,6 +88,7 @@ def test_a_job_grows_for_free_and_goes_on_without_a_lost_node(start, tmp_path):
     assert "same batches" not in first.said
 
 
+@pytest.mark.full
 def test_a_spare_takes_a_lost_nodes_place_and_that_node_comes_back_as_a_spare(start, tmp_path):
     first, second = running_pair(start)
     spare = waiting_spare(start)
